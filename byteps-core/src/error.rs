@@ -1,0 +1,89 @@
+//! The one error type of the crate.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// The result of any call that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for programs that act on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting or an environment variable is not valid.
+    Config,
+    /// An argument was refused. Nothing was sent, and the job goes on.
+    Input,
+    /// The operating system refused a socket, a mapping or a thread.
+    System,
+    /// The job did not form: a process is missing, doubled, unreachable or set up differently.
+    Startup,
+    /// A rank, a server, the coordinator or a link is gone.
+    PeerLost,
+    /// Ranks disagree about a tensor or a model.
+    Mismatch,
+    /// A process ended the job on purpose.
+    Aborted,
+    /// A peer sent something that makes no sense, or byteps has a bug.
+    Protocol,
+    /// The runtime was used after its shutdown, or in a forked child.
+    ShutDown,
+}
+
+/// An error with a message that names its cause.
+///
+/// Most errors are *verdicts*: the job has ended, every live rank gets the same error, and every
+/// later call returns it at once.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    message: Arc<str>,
+    culprit: Option<usize>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, message: message.to_string().into(), culprit: None }
+    }
+
+    /// An error of kind [`ErrorKind::Input`], for adapters that refuse what they were given.
+    pub fn input(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Input, message)
+    }
+
+    /// For `map_err`: the system refused while we were trying to do `what`.
+    pub(crate) fn system<E: fmt::Display>(what: &str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::new(ErrorKind::System, format_args!("cannot {what}: {cause}"))
+    }
+
+    pub(crate) fn blaming(self, culprit: Option<usize>) -> Self {
+        Self { culprit, ..self }
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The rank whose failure or exit ended the job, if one rank did.
+    pub fn culprit(&self) -> Option<usize> {
+        self.culprit
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+/// The same as `Display`, because this is what `main` and `unwrap` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,3 @@
+//! Gradient synchronisation for data-parallel training.
+
+pub use byteps_core::*;
