@@ -1,0 +1,149 @@
+"""Runs commands on emulated hosts, and leaves neither a process nor a namespace behind."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+PEERS = Path(__file__).resolve().parent / "peers"
+NETLAB = str(PEERS / "netlab")
+RUN_LIMIT_S = 600
+
+
+class BenchError(Exception):
+    """Something could not be built or run; the message says what and why."""
+
+
+@dataclass(frozen=True)
+class Process:
+    """A command, the variables to add for it, and the host that it runs on."""
+
+    command: Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+    host: int = 0
+
+
+def run_together(processes: Sequence[Process]) -> str:
+    """Runs processes until all have ended or one fails, and returns their standard output."""
+    with ExitStack() as stack:
+        started = []
+        for process in processes:
+            out, err = (
+                stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+                for _ in range(2)
+            )
+            try:
+                child = subprocess.Popen(
+                    process.command,
+                    env={**os.environ, **process.env},
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=err,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise BenchError(f"cannot run {process.command[0]}: {error.strerror}") from error
+            stack.callback(_stop, child)
+            started.append((process, child, out, err))
+
+        deadline = time.monotonic() + RUN_LIMIT_S
+        while True:
+            statuses = [child.poll() for _, child, _, _ in started]
+            for status, (process, _, _, err) in zip(statuses, started, strict=True):
+                if status or (status is None and time.monotonic() > deadline):
+                    err.seek(0)
+                    how = f"ended with status {status}" if status else f"took over {RUN_LIMIT_S} s"
+                    raise BenchError(f"{shlex.join(process.command)} {how}\n{err.read()[-2000:]}")
+            if None not in statuses:
+                break
+            # Seldom, because the contenders need every core.
+            time.sleep(0.2)
+        for _, _, out, _ in started:
+            out.seek(0)
+        return "".join(out.read() for _, _, out, _ in started)
+
+
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    """SIGTERM first, which lets a launcher end its own ranks."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        if child.poll() is None:
+            os.killpg(child.pid, number)
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(timeout=10)
+
+
+class Machine:
+    """This machine as it is: one host, on its real network."""
+
+    def run(self, processes: Sequence[Process]) -> str:
+        return run_together(processes)
+
+
+class Lab(Machine):
+    """Hosts made by netlab, under a name that no other run has."""
+
+    def __init__(self) -> None:
+        self.prefix = f"bench{os.getpid()}"
+        self.env = {"NETLAB_PREFIX": self.prefix}
+
+    def name(self, host: int) -> str:
+        return f"{self.prefix}-h{host}"
+
+    def address(self, host: int) -> str:
+        return self.netlab("addr", str(host)).strip()
+
+    def netlab(self, *arguments: str) -> str:
+        return run_together([Process([NETLAB, *arguments], self.env)])
+
+    def run(self, processes: Sequence[Process]) -> str:
+        return run_together(
+            [
+                Process([NETLAB, "exec", str(p.host), *p.command], {**self.env, **p.env})
+                for p in processes
+            ]
+        )
+
+    def goodput(self) -> float:
+        """The bytes per second that TCP carries over one link, by iperf3."""
+        server = self.address(0)
+        # The client has no option to wait for the server.
+        client = 'until ss -Hltn -N "$0" "sport = 5201" | grep -q .; do sleep 0.1; done; exec "$@"'
+        iperf = ["iperf3", "--client", server, "--time", "2", "--omit", "1", "--json"]
+        report = self.run(
+            [
+                Process(["iperf3", "--server", "--one-off", "-B", server, "--logfile", os.devnull]),
+                Process(["sh", "-c", client, self.name(0), *iperf], host=1),
+            ]
+        )
+        try:
+            return float(json.loads(report)["end"]["sum_received"]["bits_per_second"]) / 8
+        except (KeyError, ValueError) as error:
+            raise BenchError(f"iperf3 measured nothing:\n{report[-2000:]}") from error
+
+    def remove(self, hosts: int) -> None:
+        """Ends what still runs on the hosts, such as a failed mpirun's daemons, then the lab."""
+        for host in range(hosts):
+            listing = ["ip", "netns", "pids", self.name(host)]
+            for pid in subprocess.run(listing, capture_output=True, check=False).stdout.split():
+                with suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+        self.netlab("down")
+
+
+@contextmanager
+def open_lab(hosts: int, rate: str) -> Iterator[Lab]:
+    lab = Lab()
+    lab.netlab("up", str(hosts), rate)
+    try:
+        yield lab
+    finally:
+        lab.remove(hosts)
