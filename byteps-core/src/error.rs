@@ -28,7 +28,7 @@ pub enum ErrorKind {
     Aborted,
     /// A peer sent something that makes no sense, or byteps has a bug.
     Protocol,
-    /// The runtime was used after its shutdown, or in a forked child.
+    /// The runtime was used after its shutdown.
     ShutDown,
 }
 
@@ -36,7 +36,7 @@ pub enum ErrorKind {
 ///
 /// Most errors are *verdicts*: the job has ended, every live rank gets the same error, and every
 /// later call returns it at once.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
@@ -56,6 +56,10 @@ impl Error {
     /// For `map_err`: the system refused while we were trying to do `what`.
     pub(crate) fn system<E: fmt::Display>(what: &str) -> impl FnOnce(E) -> Self {
         move |cause| Self::new(ErrorKind::System, format_args!("cannot {what}: {cause}"))
+    }
+
+    pub(crate) fn shut_down() -> Self {
+        Self::new(ErrorKind::ShutDown, "the byteps runtime has been shut down")
     }
 
     pub(crate) fn blaming(self, culprit: Option<usize>) -> Self {

@@ -4,8 +4,23 @@
 compile_error!("byteps runs on 64-bit little-endian Linux");
 
 mod error;
+mod kernels;
+mod log;
+mod pipeline;
+mod plan;
+mod protocol;
+mod runtime;
 mod tensor;
+mod transport;
 
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+#[doc(hidden)]
+pub use runtime::WeakRuntime;
+pub use runtime::{Batch, Config, Op, Outcome, Pending, Reduction, Runtime, Scheduler, serve};
 pub use tensor::{DType, Element, Tensor};
+
+/// Locks even after a panic elsewhere: ranks must still be able to report it and end.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

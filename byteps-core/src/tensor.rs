@@ -107,6 +107,8 @@ pub(crate) struct Span {
 unsafe impl Send for Span {}
 
 impl Span {
+    pub const EMPTY: Self = Self { start: std::ptr::dangling_mut(), len: 0 };
+
     pub fn new(start: *mut u8, len: usize) -> Self {
         Self { start, len }
     }

@@ -1,3 +1,15 @@
 //! Gradient synchronisation for data-parallel training.
+//!
+//! ```
+//! let bps = byteps::init()?;
+//! let mut gradient = vec![bps.rank() as f32; 1000];
+//! bps.push_pull("gradient", &mut gradient, byteps::Op::Average)?;
+//! # Ok::<(), byteps::Error>(())
+//! ```
+//!
+//! Start such a program with `byteps run -n 4 PROGRAM`. On its own it is a job of one.
+
+mod init;
 
 pub use byteps_core::*;
+pub use init::init;

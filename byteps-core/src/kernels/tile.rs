@@ -1,0 +1,233 @@
+//! One pass over memory that evaluates a whole tree, a tile at a time.
+//!
+//! There is one body, compiled once per instruction set. Each element goes through the same
+//! operations in the same order whatever the vector width, and Rust never fuses a multiply with an
+//! add, so every path gives the same bits.
+
+use std::mem::MaybeUninit;
+
+use half::{bf16, f16};
+
+use super::Combine;
+use super::number::{Accumulator, Stored, TILE, Tile, map};
+use crate::tensor::{DType, Span};
+
+/// The deepest stack that a tree needs: enough for 2^23 positions.
+const DEPTH_MAX: usize = 24;
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Isa {
+    /// What the crate was compiled for: SSE2 on x86-64, NEON on AArch64.
+    Baseline,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl Isa {
+    /// From the narrowest to the widest.
+    pub fn available() -> Vec<Self> {
+        #[allow(unused_mut)]
+        let mut available = vec![Self::Baseline];
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+            available.push(Self::Avx2);
+            if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
+                available.push(Self::Avx512);
+            }
+        }
+        available
+    }
+
+    pub fn best() -> Self {
+        Self::available().pop().unwrap_or(Self::Baseline)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Baseline => "baseline SIMD",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => "AVX-512",
+        }
+    }
+}
+
+/// A step of a tree in postfix order. The number is the input's factor in an average.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Step {
+    /// Starts a subtree with an input.
+    Push(Span, f64),
+    /// Combines the current subtree with an input on its right.
+    Join(Span, f64),
+    /// Combines the current subtree with the one on its left.
+    Merge,
+}
+
+pub(super) struct Pass<'a> {
+    pub steps: &'a [Step],
+    pub divisor: Option<f64>,
+    pub output: Span,
+    pub copy: Option<Span>,
+}
+
+const SUM: u8 = 0;
+const AVERAGE: u8 = 1;
+const MIN: u8 = 2;
+const MAX: u8 = 3;
+
+impl Pass<'_> {
+    /// # Safety
+    /// All spans must be alive, of one length, not in use elsewhere, and pairwise the same or
+    /// apart. `isa` must come from `Isa::available`, and the steps must form one tree.
+    pub unsafe fn run(&self, isa: Isa, dtype: DType, combine: Combine) {
+        type Run<'a> = unsafe fn(&Pass<'a>, Isa);
+        /// `A` is what `E` accumulates in, and `M` what its mean is taken in.
+        fn pick<'a, E, A, M>(combine: Combine) -> Run<'a>
+        where
+            E: Stored<A> + Stored<M>,
+            A: Accumulator,
+            M: Accumulator,
+        {
+            match combine {
+                Combine::Sum | Combine::Copy => Pass::dispatch::<E, A, SUM>,
+                Combine::Average => Pass::dispatch::<E, M, AVERAGE>,
+                Combine::Min => Pass::dispatch::<E, A, MIN>,
+                Combine::Max => Pass::dispatch::<E, A, MAX>,
+            }
+        }
+        let run = match dtype {
+            DType::F32 => pick::<f32, f32, f32>(combine),
+            DType::F64 => pick::<f64, f64, f64>(combine),
+            DType::F16 => pick::<f16, f32, f32>(combine),
+            DType::BF16 => pick::<bf16, f32, f32>(combine),
+            DType::U8 => pick::<u8, u8, f64>(combine),
+            DType::I8 => pick::<i8, i8, f64>(combine),
+            DType::I32 => pick::<i32, i32, f64>(combine),
+            DType::I64 => pick::<i64, i64, f64>(combine),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { run(self, isa) }
+    }
+
+    unsafe fn dispatch<E: Stored<A>, A: Accumulator, const OP: u8>(&self, isa: Isa) {
+        // SAFETY: the promise made to `run`, which covers the instruction set.
+        unsafe {
+            match isa {
+                Isa::Baseline => self.sweep::<E, A, OP, false>(),
+                #[cfg(target_arch = "x86_64")]
+                Isa::Avx2 => self.sweep_avx2::<E, A, OP>(),
+                #[cfg(target_arch = "x86_64")]
+                Isa::Avx512 => self.sweep_avx512::<E, A, OP>(),
+            }
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn sweep_avx2<E: Stored<A>, A: Accumulator, const OP: u8>(&self) {
+        // SAFETY: the promise made to `run`.
+        unsafe { self.sweep::<E, A, OP, true>() }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx512f,avx512bw,f16c")]
+    unsafe fn sweep_avx512<E: Stored<A>, A: Accumulator, const OP: u8>(&self) {
+        // SAFETY: the promise made to `run`.
+        unsafe { self.sweep::<E, A, OP, true>() }
+    }
+
+    #[inline(always)]
+    unsafe fn sweep<E: Stored<A>, A: Accumulator, const OP: u8, const F16C: bool>(&self) {
+        let len = self.output.len() / size_of::<E>();
+        let whole = len - len % TILE;
+        // SAFETY: the promise made to `run`; every tile lies within the first `len` elements.
+        unsafe {
+            for start in (0..whole).step_by(TILE) {
+                self.tile::<E, A, OP, F16C>(start, TILE);
+            }
+            if whole < len {
+                self.tile::<E, A, OP, F16C>(whole, len - whole);
+            }
+        }
+    }
+
+    /// Every input is read before an output is written, so an output may be one of the inputs.
+    #[inline(always)]
+    unsafe fn tile<E: Stored<A>, A: Accumulator, const OP: u8, const F16C: bool>(
+        &self,
+        start: usize,
+        count: usize,
+    ) {
+        let (offset, bytes) = (start * size_of::<E>(), count * size_of::<E>());
+        let mut stack = [const { MaybeUninit::<Tile<A>>::uninit() }; DEPTH_MAX];
+        let mut depth = 0;
+        let [Step::Push(first, scale), ref rest @ ..] = *self.steps else { return };
+        // SAFETY: the caller keeps `offset + bytes` within every span. In a tree, each `Merge`
+        // follows the `Push` that wrote the stack entry which it reads.
+        unsafe {
+            let mut top = load::<E, A, OP, F16C>(first.start().add(offset), bytes, scale);
+            for step in rest {
+                top = match *step {
+                    Step::Push(input, scale) => {
+                        stack[depth].write(top);
+                        depth += 1;
+                        load::<E, A, OP, F16C>(input.start().add(offset), bytes, scale)
+                    }
+                    Step::Join(input, scale) => {
+                        let right = load::<E, A, OP, F16C>(input.start().add(offset), bytes, scale);
+                        combine::<A, OP>(&top, &right)
+                    }
+                    Step::Merge => {
+                        depth -= 1;
+                        combine::<A, OP>(stack[depth].assume_init_ref(), &top)
+                    }
+                };
+            }
+            if let (AVERAGE, Some(divisor)) = (OP, self.divisor) {
+                top = map(&top, |x| x.over(divisor));
+            }
+            let result = E::narrow_tile::<F16C>(&top);
+            let result = result.as_ptr().cast::<u8>();
+            result.copy_to_nonoverlapping(self.output.start().add(offset), bytes);
+            if let Some(copy) = self.copy {
+                result.copy_to_nonoverlapping(copy.start().add(offset), bytes);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `bytes`, at most a tile's, must be readable at `from`.
+#[inline(always)]
+unsafe fn load<E: Stored<A>, A: Accumulator, const OP: u8, const F16C: bool>(
+    from: *const u8,
+    bytes: usize,
+    scale: f64,
+) -> Tile<A> {
+    let mut stored = [E::default(); TILE];
+    // SAFETY: the caller's promise; any bits are a valid element.
+    let wide = unsafe {
+        from.copy_to_nonoverlapping(stored.as_mut_ptr().cast::<u8>(), bytes);
+        E::widen_tile::<F16C>(&stored)
+    };
+    if OP == AVERAGE { map(&wide, |x| x.times(scale)) } else { wide }
+}
+
+#[inline(always)]
+fn combine<A: Accumulator, const OP: u8>(left: &Tile<A>, right: &Tile<A>) -> Tile<A> {
+    let mut combined = *right;
+    for i in 0..TILE {
+        let (a, b) = (left[i], right[i]);
+        combined[i] = match OP {
+            MIN if (a < b) | a.is_nan() => a,
+            MAX if (a > b) | a.is_nan() => a,
+            MIN | MAX => b,
+            _ => a.plus(b),
+        };
+    }
+    combined
+}

@@ -1,0 +1,79 @@
+//! Log lines go to the host program's `tracing` subscriber if it has one, and otherwise to standard
+//! error at `BYTEPS_LOG_LEVEL`. No subscriber is installed, so the host can still install its own.
+
+use std::fmt::{self, Write as _};
+use std::io::Write as _;
+use std::sync::LazyLock;
+
+use tracing::Level;
+use tracing::level_filters::LevelFilter;
+use tracing::subscriber::NoSubscriber;
+
+pub(crate) const LEVEL_VARIABLE: &str = "BYTEPS_LOG_LEVEL";
+pub(crate) const LEVELS: &str = "TRACE, DEBUG, INFO, WARNING, ERROR or FATAL";
+
+pub(crate) fn parse_level(text: &str) -> Option<LevelFilter> {
+    Some(match text.trim().to_ascii_uppercase().as_str() {
+        "TRACE" => LevelFilter::TRACE,
+        "DEBUG" => LevelFilter::DEBUG,
+        "INFO" => LevelFilter::INFO,
+        "WARNING" | "WARN" => LevelFilter::WARN,
+        "ERROR" => LevelFilter::ERROR,
+        // Nothing is fatal to the process: what ends a job is returned as an error.
+        "FATAL" => LevelFilter::OFF,
+        _ => return None,
+    })
+}
+
+/// Whether a line of this level belongs on standard error.
+#[inline]
+pub(crate) fn wants_stderr(level: Level) -> bool {
+    static LIMIT: LazyLock<LevelFilter> = LazyLock::new(|| {
+        let text = std::env::var(LEVEL_VARIABLE).unwrap_or_default();
+        parse_level(&text).unwrap_or(LevelFilter::WARN)
+    });
+    level <= *LIMIT && tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>())
+}
+
+/// One write per line, so that the lines of several ranks do not mix.
+#[cold]
+pub(crate) fn to_stderr(level: Level, text: fmt::Arguments<'_>) {
+    let level = if level == Level::WARN { "WARNING" } else { level.as_str() };
+    let _ = std::io::stderr().write_all(format!("[byteps {level}] {text}\n").as_bytes());
+}
+
+macro_rules! enabled {
+    ($level:ident) => {
+        tracing::enabled!(target: "byteps", tracing::Level::$level)
+            || $crate::log::wants_stderr(tracing::Level::$level)
+    };
+}
+
+macro_rules! line_at {
+    ($level:ident, $($text:tt)*) => {
+        if $crate::log::wants_stderr(tracing::Level::$level) {
+            $crate::log::to_stderr(tracing::Level::$level, format_args!($($text)*))
+        } else {
+            tracing::event!(target: "byteps", tracing::Level::$level, "{}", format_args!($($text)*))
+        }
+    };
+}
+
+macro_rules! error { ($($text:tt)*) => { $crate::log::line_at!(ERROR, $($text)*) } }
+macro_rules! warning { ($($text:tt)*) => { $crate::log::line_at!(WARN, $($text)*) } }
+macro_rules! info { ($($text:tt)*) => { $crate::log::line_at!(INFO, $($text)*) } }
+macro_rules! debug { ($($text:tt)*) => { $crate::log::line_at!(DEBUG, $($text)*) } }
+macro_rules! trace { ($($text:tt)*) => { $crate::log::line_at!(TRACE, $($text)*) } }
+pub(crate) use {debug, enabled, error, info, line_at, trace, warning};
+
+/// Someone's text, shown with its control characters escaped so that it cannot forge a line.
+pub(crate) struct Text<'a>(pub &'a str);
+
+impl fmt::Display for Text<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| match c.is_control() {
+            true => write!(f, "{}", c.escape_default()),
+            false => f.write_char(c),
+        })
+    }
+}

@@ -1,0 +1,279 @@
+//! A rank's operations, from submission to their end. Those on one name run in program order, one
+//! at a time, once the coordinator has given the name its key.
+
+use std::collections::VecDeque;
+use std::ops::Index;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::ticket::Ticket;
+use crate::error::{Error, Result};
+use crate::kernels::Share;
+use crate::log;
+use crate::plan::{Key, MemberId, Name, Partition, Signature};
+use crate::protocol::control::{Declaration, Rounds};
+use crate::protocol::coordinator::rounds_of;
+use crate::protocol::fault::Fault;
+use crate::tensor::Span;
+
+const STALL_WARNING_AFTER: Duration = Duration::from_secs(60);
+
+/// Numbers the names that this rank has used, from zero.
+pub(super) type NameId = usize;
+
+pub(crate) struct Label {
+    pub id: NameId,
+    pub name: Name,
+}
+
+/// What a caller asks for. `data` must stay alive, and be left alone, until `ticket` is done.
+pub(crate) struct Submission {
+    pub label: Arc<Label>,
+    pub signature: Signature,
+    pub data: Span,
+    pub share: Share,
+    pub priority: i32,
+    pub ticket: Arc<Ticket>,
+    /// Owns `data` for an asynchronous call, whose handle may be dropped or forgotten.
+    pub keeper: Option<Arc<dyn Send + Sync>>,
+}
+
+impl Submission {
+    pub fn finish(self, result: Result<Share>) {
+        drop(self.keeper);
+        self.ticket.finish(result);
+    }
+}
+
+/// A submission under way.
+pub(super) struct Operation {
+    pub submission: Submission,
+    pub declaration: Declaration,
+    pub partition: Partition,
+    pub round: u64,
+    pub rank: usize,
+    pub is_traced: bool,
+    /// What the result stands for, which is the same in every chunk.
+    pub result: Share,
+    parts_left: usize,
+    /// When a sleeping driver first saw it, and how long after that it is worth a warning.
+    stall: Option<(Instant, Duration)>,
+}
+
+impl Operation {
+    pub fn key(&self, part: usize) -> Key {
+        Key::new(self.declaration.key, part)
+    }
+
+    pub fn position(&self, part: usize) -> u64 {
+        self.declaration.position + part as u64
+    }
+
+    pub fn chunk(&self, part: usize) -> Span {
+        self.submission.data.slice(self.partition.range(part))
+    }
+
+    /// This rank's contribution to a chunk.
+    pub fn share(&self, part: usize) -> Share {
+        match self.partition.root(part) {
+            Some(root) => Share { contributors: (root == self.rank).into(), ..Share::default() },
+            None => self.submission.share,
+        }
+    }
+}
+
+#[derive(Default)]
+struct NameState {
+    declaration: Option<Declaration>,
+    submitted: u64,
+    running: Option<Operation>,
+    waiting: VecDeque<Submission>,
+}
+
+#[derive(Default)]
+pub(super) struct Operations {
+    rank: usize,
+    ranks: usize,
+    chunk_bytes: usize,
+    names: Vec<NameState>,
+    by_key: FxHashMap<u32, NameId>,
+    /// Names to ask the coordinator about, and all those it has not yet answered for.
+    to_declare: Vec<(Name, u64)>,
+    undeclared: VecDeque<NameId>,
+    started: VecDeque<NameId>,
+    leaver: Option<(MemberId, Rounds)>,
+    unfinished: usize,
+    pub finished: u64,
+    pub finished_bytes: u64,
+}
+
+impl Operations {
+    pub fn new(rank: usize, ranks: usize, chunk_bytes: usize) -> Self {
+        Self { rank, ranks, chunk_bytes, ..Self::default() }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.unfinished == 0
+    }
+
+    pub fn submit(&mut self, submission: Submission) -> Result<(), Fault> {
+        let id = submission.label.id;
+        self.names.resize_with(self.names.len().max(id + 1), NameState::default);
+        let name = &mut self.names[id];
+        if name.submitted == 0 {
+            self.to_declare.push((submission.label.name.clone(), submission.signature.bytes));
+            self.undeclared.push_back(id);
+        }
+        name.submitted += 1;
+        name.waiting.push_back(submission);
+        self.unfinished += 1;
+        self.start_next(id);
+        self.check_against_leaver(id)
+    }
+
+    pub fn poll_declare(&mut self) -> Option<Vec<(Name, u64)>> {
+        (!self.to_declare.is_empty()).then(|| std::mem::take(&mut self.to_declare))
+    }
+
+    pub fn handle_declared(&mut self, declarations: Vec<Declaration>) -> Result<(), Fault> {
+        for declaration in declarations {
+            let Some(id) = self.undeclared.pop_front() else { break };
+            self.names[id].declaration = Some(declaration);
+            self.by_key.insert(declaration.key, id);
+            self.start_next(id);
+            self.log_declaration(&self[id]);
+            self.check_against_leaver(id)?;
+        }
+        Ok(())
+    }
+
+    fn log_declaration(&self, operation: &Operation) {
+        let (name, rank) = (&operation.submission.label.name, self.rank);
+        let (key, parts) = (operation.declaration.key, operation.partition.parts());
+        log::info!("Declared tensor byteps.{name}, declared key (not PS key): {key} rank={rank}");
+        log::debug!(
+            "byteps.{name} partitioned to {parts} part(s), total_len={}, key_range=[{}, {}] rank={rank}",
+            operation.submission.data.len(),
+            operation.key(0).0,
+            operation.key(parts - 1).0,
+        );
+    }
+
+    pub fn handle_left(&mut self, leaver: MemberId, rounds: Rounds) -> Result<(), Fault> {
+        self.leaver = Some((leaver, rounds));
+        (0..self.names.len()).try_for_each(|id| self.check_against_leaver(id))
+    }
+
+    fn check_against_leaver(&self, id: NameId) -> Result<(), Fault> {
+        let name = &self.names[id];
+        match (&self.leaver, name.declaration) {
+            (Some((leaver, rounds)), Some(Declaration { key, .. }))
+                if name.submitted > rounds_of(rounds, key) =>
+            {
+                Err(Fault::Abandoned { declared: key, leaver: *leaver })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// `None` while some name has no key yet.
+    pub fn rounds(&self) -> Option<Rounds> {
+        self.undeclared.is_empty().then(|| {
+            let rounds = self.by_key.iter().map(|(&key, &id)| (key, self.names[id].submitted));
+            let mut rounds: Rounds = rounds.collect();
+            rounds.sort_unstable();
+            rounds
+        })
+    }
+
+    fn start_next(&mut self, id: NameId) {
+        let name = &mut self.names[id];
+        let (Some(declaration), None) = (name.declaration, &name.running) else { return };
+        let round = name.submitted - name.waiting.len() as u64;
+        let Some(submission) = name.waiting.pop_front() else { return };
+        let partition = Partition::new(submission.signature, self.chunk_bytes, self.ranks);
+        name.running = Some(Operation {
+            submission,
+            declaration,
+            partition,
+            round,
+            rank: self.rank,
+            is_traced: log::enabled!(TRACE),
+            result: Share::default(),
+            parts_left: partition.parts(),
+            stall: None,
+        });
+        self.started.push_back(id);
+    }
+
+    /// An operation that has yet to enter its first stage.
+    pub fn poll_started(&mut self) -> Option<NameId> {
+        self.started.pop_front()
+    }
+
+    /// The name with this declared key, if an operation on it is under way.
+    pub fn running(&self, declared: u32) -> Option<NameId> {
+        self.by_key.get(&declared).copied().filter(|&id| self.names[id].running.is_some())
+    }
+
+    pub fn set_result(&mut self, id: NameId, result: Share) {
+        self.names[id].running.iter_mut().for_each(|operation| operation.result = result);
+    }
+
+    /// No stage may refer to these chunks any more.
+    pub fn finish_parts(&mut self, id: NameId, parts: usize) {
+        let is_last = |operation: &mut Operation| {
+            operation.parts_left -= parts;
+            operation.parts_left == 0
+        };
+        if let Some(Operation { submission, result, .. }) = self.names[id].running.take_if(is_last)
+        {
+            self.unfinished -= 1;
+            self.finished += 1;
+            self.finished_bytes += submission.data.len() as u64;
+            submission.finish(Ok(result));
+            self.start_next(id);
+        }
+    }
+
+    /// No stage may refer to any operation any more.
+    pub fn fail_all(&mut self, error: &Error) {
+        for name in &mut self.names {
+            let running = name.running.take().map(|operation| operation.submission);
+            let all = running.into_iter().chain(name.waiting.drain(..));
+            all.for_each(|submission| submission.finish(Err(error.clone())));
+        }
+        self.unfinished = 0;
+    }
+
+    /// Warns of operations that have long been under way, at doubling intervals.
+    pub fn warn_of_stalls(&mut self, now: Instant) {
+        let running = self.names.iter_mut().filter_map(|name| name.running.as_mut());
+        let mut stalled = running.filter_map(|operation| {
+            let (since, limit) = operation.stall.get_or_insert((now, STALL_WARNING_AFTER));
+            let waited = now - *since;
+            (waited >= *limit).then(|| {
+                *limit *= 2;
+                (&operation.submission.label.name, waited.as_secs())
+            })
+        });
+        if let Some((name, seconds)) = stalled.next() {
+            log::warning!(
+                "rank {} has waited over {seconds} s for \"{name}\" and {} more; every rank is \
+                 alive, so one of them is busy or has not made this call",
+                self.rank,
+                stalled.count(),
+            );
+        }
+    }
+}
+
+impl Index<NameId> for Operations {
+    type Output = Operation;
+
+    fn index(&self, id: NameId) -> &Operation {
+        self.names[id].running.as_ref().expect("stages hold only running operations")
+    }
+}

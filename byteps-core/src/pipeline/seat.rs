@@ -1,0 +1,289 @@
+//! Who drives the engine.
+//!
+//! A caller that waits takes the engine from its seat and drives it, so a blocking call involves no
+//! other thread. Further callers park until their operation ends or the seat is free. While no
+//! caller waits, a *watcher* thread sleeps on the engine's descriptors and drives it when they
+//! stir: that is how exchange overlaps with computation, and how an owner serves meanwhile.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Interest, Poll, Registry};
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use super::engine::{DOORBELL, Engine, Input, closing_error};
+use super::operations::Submission;
+use super::ticket::Ticket;
+use crate::error::{Error, Result};
+use crate::kernels::Share;
+use crate::lock;
+use crate::protocol::control::Notice;
+use crate::transport::shm::Doorbell;
+
+/// With a core to itself, an idle driver only spins for this long. After that it also yields, in
+/// case the rank that it waits for has landed on the same core.
+const SPIN: Duration = Duration::from_micros(20);
+
+/// How long an idle driver stays awake, with a core to itself and without. Waking costs tens of
+/// microseconds; staying awake on a shared core costs the others far more.
+const AWAKE_SPARE: Duration = Duration::from_millis(2);
+const AWAKE_CROWDED: Duration = Duration::from_micros(50);
+
+pub(crate) struct Seat {
+    state: Mutex<State>,
+    /// Tells parked callers that an operation has ended or the seat is free.
+    changed: Condvar,
+    parked: AtomicUsize,
+    has_mail: AtomicBool,
+    driver_sleeps: AtomicBool,
+    /// Wakes a sleeping driver, or else the watcher.
+    doorbell: Doorbell,
+    /// The watcher's epoll, which holds the engine's and reports it once per arming.
+    watch: OwnedFd,
+    watched: Registry,
+    /// Done when the job has ended.
+    pub end: Ticket,
+    /// Whether a caller has been given an error.
+    told: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    /// `None` while someone drives.
+    driver: Option<Box<Driver>>,
+    mail: Vec<Input>,
+    /// What submitting returns from now on.
+    closed: Option<Error>,
+    is_armed: bool,
+}
+
+/// The engine, and the mail that is being read to it.
+struct Driver {
+    engine: Engine,
+    mail: Vec<Input>,
+}
+
+impl Seat {
+    /// An empty seat, which can already take mail, and the poll to build its engine on.
+    pub fn new() -> io::Result<(Self, Poll)> {
+        let (poll, doorbell) = (Poll::new()?, Doorbell::new()?);
+        let watched = poll.registry().try_clone()?;
+        let source = doorbell.as_fd().as_raw_fd();
+        watched.register(&mut SourceFd(&source), DOORBELL, Interest::READABLE)?;
+        let watch = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(&watch, &watched, EventData::new_u64(0), EventFlags::ONESHOT)?;
+        let seat = Self {
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            parked: AtomicUsize::new(0),
+            has_mail: AtomicBool::new(false),
+            driver_sleeps: AtomicBool::new(false),
+            doorbell,
+            watch,
+            watched,
+            end: Ticket::default(),
+            told: AtomicBool::new(false),
+        };
+        Ok((seat, poll))
+    }
+
+    pub fn install(&self, engine: Engine) {
+        self.leave(Box::new(Driver { engine, mail: Vec::new() }), true);
+    }
+
+    /// Submits all or nothing. A caller that `will_wait` must do so next, and saves a wake-up.
+    pub fn submit(
+        &self,
+        submissions: impl Iterator<Item = Submission>,
+        will_wait: bool,
+    ) -> Result<()> {
+        let state = lock(&self.state);
+        if let Some(error) = &state.closed {
+            return self.tell(Err(error.clone()));
+        }
+        self.post(state, submissions.map(Input::Submit), will_wait);
+        Ok(())
+    }
+
+    /// Refuses further submissions, and tells the job.
+    pub fn close(&self) {
+        let mut state = lock(&self.state);
+        if state.closed.is_none() {
+            state.closed = Some(Error::shut_down());
+            self.post(state, [Input::Leave], false);
+        }
+    }
+
+    pub fn notify(&self, notice: Notice) {
+        self.post(lock(&self.state), [Input::Notice(notice)], false);
+    }
+
+    fn post(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        mail: impl IntoIterator<Item = Input>,
+        will_wait: bool,
+    ) {
+        state.mail.extend(mail);
+        let had_mail = self.has_mail.swap(true, SeqCst);
+        let wants_watcher = state.driver.is_some() && !will_wait;
+        drop(state);
+        // Whoever posted the unread mail has already seen to it that it will be read.
+        if !had_mail && (wants_watcher || self.driver_sleeps.load(SeqCst)) {
+            self.doorbell.ring();
+        }
+    }
+
+    /// Passes a result on to a caller.
+    pub fn tell<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|_| self.told.store(true, Relaxed))
+    }
+
+    pub fn has_told(&self) -> bool {
+        self.told.load(Relaxed)
+    }
+
+    /// Returns when the ticket is done, and never unwinds before that.
+    pub fn wait(&self, ticket: &Ticket) -> Result<Share> {
+        loop {
+            if let Some(result) = ticket.result() {
+                return self.tell(result.clone());
+            }
+            let mut state = lock(&self.state);
+            if let Some(mut driver) = state.driver.take() {
+                if driver.engine.has_network() {
+                    // Otherwise the first packet would wake the watcher for nothing.
+                    self.arm(&mut state, false);
+                }
+                drop(state);
+                self.drive(&mut driver, ticket);
+                self.leave(driver, false);
+                continue;
+            }
+            self.parked.fetch_add(1, SeqCst);
+            if ticket.result().is_none() {
+                drop(self.changed.wait(state).unwrap_or_else(PoisonError::into_inner));
+            }
+            self.parked.fetch_sub(1, SeqCst);
+        }
+    }
+
+    fn drive(&self, driver: &mut Driver, ticket: &Ticket) {
+        let (spin, awake) = match driver.engine.has_spare_cores {
+            true => (SPIN, AWAKE_SPARE),
+            false => (Duration::ZERO, AWAKE_CROWDED),
+        };
+        driver.engine.set_asleep(false);
+        let mut idle_since = None;
+        while ticket.result().is_none() {
+            if self.turn(driver) {
+                idle_since = None;
+                continue;
+            }
+            let now = Instant::now();
+            let idle = now - *idle_since.get_or_insert(now);
+            if idle < spin {
+                std::hint::spin_loop();
+            } else if idle < awake {
+                std::thread::yield_now();
+            } else {
+                self.driver_sleeps.store(true, SeqCst);
+                driver.engine.set_asleep(true);
+                if self.turn(driver) {
+                    idle_since = None;
+                } else {
+                    driver.engine.sleep();
+                }
+                driver.engine.set_asleep(false);
+                self.driver_sleeps.store(false, SeqCst);
+            }
+        }
+    }
+
+    /// Reads the mail and steps the engine. Returns whether there may be more to do at once.
+    fn turn(&self, Driver { engine, mail }: &mut Driver) -> bool {
+        let has_mail = self.has_mail.load(SeqCst);
+        if has_mail {
+            let mut state = lock(&self.state);
+            self.has_mail.store(false, SeqCst);
+            std::mem::swap(&mut state.mail, mail);
+            mail.reverse();
+        }
+        let finished = engine.finished();
+        let worked = catch_unwind(AssertUnwindSafe(|| {
+            std::iter::from_fn(|| mail.pop()).for_each(|input| engine.handle(input));
+            engine.step()
+        }));
+        let worked = worked.unwrap_or_else(|_| {
+            engine.crash();
+            true
+        });
+        let has_ended = self.end.result().is_none() && engine.outcome().is_some();
+        if let (true, Some(outcome)) = (has_ended, engine.outcome().cloned()) {
+            let mut state = lock(&self.state);
+            state.closed = Some(closing_error(&outcome));
+            mail.append(&mut state.mail);
+            drop(state);
+            mail.drain(..).for_each(|input| engine.handle(input));
+            self.end.finish(outcome.map(|()| Share::default()));
+        }
+        if (has_ended || engine.finished() > finished) && self.parked.load(SeqCst) > 0 {
+            let _parked_callers_are_waiting = lock(&self.state);
+            self.changed.notify_all();
+        }
+        worked || has_mail
+    }
+
+    /// Puts the engine back, so that the watcher wakes when there is something to do.
+    fn leave(&self, mut driver: Box<Driver>, mut has_work: bool) {
+        if driver.engine.is_needed() {
+            driver.engine.set_asleep(true);
+            has_work |= self.turn(&mut driver);
+        }
+        let mut state = lock(&self.state);
+        state.driver = Some(driver);
+        self.arm(&mut state, true);
+        if has_work || !state.mail.is_empty() || self.end.result().is_some() {
+            self.doorbell.ring();
+        }
+        if self.parked.load(SeqCst) > 0 {
+            self.changed.notify_all();
+        }
+    }
+
+    fn arm(&self, state: &mut State, armed: bool) {
+        if std::mem::replace(&mut state.is_armed, armed) != armed {
+            let events = if armed { EventFlags::IN } else { EventFlags::empty() };
+            let (data, flags) = (EventData::new_u64(0), events | EventFlags::ONESHOT);
+            // It fails only on a descriptor that was not added, and this one was.
+            let _ = epoll::modify(&self.watch, &self.watched, data, flags);
+        }
+    }
+
+    /// The watcher's life, which ends with the job.
+    pub fn watch(&self) {
+        let mut events = Vec::with_capacity(1);
+        while self.end.result().is_none() {
+            events.clear();
+            // It can only be interrupted, and a needless look does no harm.
+            let _ = epoll::wait(&self.watch, rustix::buffer::spare_capacity(&mut events), None);
+            let mut state = lock(&self.state);
+            state.is_armed = false;
+            let Some(mut driver) = state.driver.take() else { continue };
+            drop(state);
+            driver.engine.set_asleep(false);
+            driver.engine.gather_events(Duration::ZERO);
+            let mut has_work = true;
+            while has_work && self.parked.load(SeqCst) == 0 {
+                has_work = self.turn(&mut driver);
+            }
+            self.leave(driver, has_work);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! The names of the stages, and the TRACE lines that follow a chunk through them. The lines keep
+//! BytePS's wording, which its users search for.
+
+use std::ops::Range;
+
+use super::operations::Operation;
+use crate::log;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Stage {
+    CoordinateReduce,
+    Reduce,
+    Push,
+    Pull,
+    CoordinateBroadcast,
+    Broadcast,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Event {
+    Enters(Stage),
+    Starts(Stage),
+    /// It finishes one stage and enters the next.
+    Moves(Stage, Stage),
+    /// It finishes its last stage.
+    Ends(Stage),
+}
+
+impl Stage {
+    fn name(self) -> &'static str {
+        match self {
+            Self::CoordinateReduce => "COORDINATE_REDUCE",
+            Self::Reduce => "REDUCE",
+            Self::Push => "PUSH",
+            Self::Pull => "PULL",
+            Self::CoordinateBroadcast => "COORDINATE_BROADCAST",
+            Self::Broadcast => "BROADCAST",
+        }
+    }
+}
+
+impl Operation {
+    #[inline]
+    pub(super) fn trace(&self, part: usize, events: &[Event]) {
+        self.trace_all(part..part + 1, events);
+    }
+
+    #[inline]
+    pub(super) fn trace_all(&self, parts: Range<usize>, events: &[Event]) {
+        if self.is_traced {
+            parts.for_each(|part| events.iter().for_each(|&event| self.write(part, event)));
+        }
+    }
+
+    #[cold]
+    fn write(&self, part: usize, event: Event) {
+        let chunk = format_args!("byteps.{}_{part}", self.submission.label.name);
+        let (key, rank) = (self.key(part).0, self.rank);
+        let queue = |stage: Stage, verb| {
+            log::trace!("Queue {} {verb}: {chunk} key: {key} rank: {rank}", stage.name());
+        };
+        let finishes = |stage: Stage, then| {
+            log::trace!(
+                "Rank={rank} finishes {}, tensor: {chunk}, key={key}; {then}.",
+                stage.name()
+            );
+        };
+        match event {
+            Event::Enters(stage) => queue(stage, "addTask"),
+            Event::Starts(stage) => queue(stage, "getTask"),
+            Event::Moves(from, to) => {
+                finishes(from, "Passing to the next queue");
+                queue(to, "addTask");
+            }
+            Event::Ends(stage) => finishes(stage, "Done"),
+        }
+    }
+}

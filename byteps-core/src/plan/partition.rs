@@ -1,0 +1,92 @@
+//! How a tensor is cut into chunks, and their keys.
+
+use std::ops::Range;
+
+use super::{Rule, Signature};
+
+/// The parts that a key has room for.
+pub(crate) const PARTS_MAX: usize = 1 << 16;
+
+/// Names a chunk: `declared key << 16 | part`, as in BytePS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Key(pub u64);
+
+impl Key {
+    pub fn new(declared: u32, part: usize) -> Self {
+        Self(u64::from(declared) << 16 | part as u64)
+    }
+
+    pub fn declared(self) -> u32 {
+        (self.0 >> 16) as u32
+    }
+
+    pub fn part(self) -> usize {
+        self.0 as usize % PARTS_MAX
+    }
+}
+
+/// The chunks of one tensor. No chunk spans two pieces of a gather, so each has one root. An empty
+/// piece has one empty chunk, so that the ranks still meet.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Partition {
+    rule: Rule,
+    piece_bytes: usize,
+    part_bytes: usize,
+    parts_per_piece: usize,
+    parts: usize,
+}
+
+impl Partition {
+    /// `chunk_bytes` is a multiple of every element size, and `ranks` at most `PARTS_MAX`.
+    pub fn new(signature: Signature, chunk_bytes: usize, ranks: usize) -> Self {
+        let pieces = if signature.rule == Rule::Gather { ranks } else { 1 };
+        let piece_bytes = signature.bytes as usize;
+        let part_bytes_min = piece_bytes.div_ceil(PARTS_MAX / pieces).next_multiple_of(8);
+        let part_bytes = chunk_bytes.max(part_bytes_min);
+        let parts_per_piece = piece_bytes.div_ceil(part_bytes).max(1);
+        let parts = parts_per_piece * pieces;
+        Self { rule: signature.rule, piece_bytes, part_bytes, parts_per_piece, parts }
+    }
+
+    pub fn parts(&self) -> usize {
+        self.parts
+    }
+
+    /// The bytes of the tensor that `part` covers.
+    pub fn range(&self, part: usize) -> Range<usize> {
+        let piece = part / self.parts_per_piece * self.piece_bytes;
+        let start = part % self.parts_per_piece * self.part_bytes;
+        piece + start..piece + self.piece_bytes.min(start + self.part_bytes)
+    }
+
+    /// The one rank that has this part's data, under a rule that copies.
+    pub fn root(&self, part: usize) -> Option<usize> {
+        match self.rule {
+            Rule::Broadcast { root } => Some(root as usize),
+            Rule::Gather => Some(part / self.parts_per_piece),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+
+    #[test]
+    fn parts_cover_every_byte_once_and_fit_in_a_key() {
+        for (rule, pieces) in [(Rule::Sum, 1), (Rule::Gather, 3)] {
+            for bytes in [0, 8, 56, 64, 72, 64 << 16, (64 << 16) + 8, 5 << 30] {
+                let partition = Partition::new(Signature { bytes, dtype: DType::F64, rule }, 64, 3);
+                assert!((pieces..=PARTS_MAX).contains(&partition.parts()));
+                let end = (0..partition.parts()).fold(0, |end, part| {
+                    let range = partition.range(part);
+                    assert_eq!((range.start, range.len() % 8), (end, 0), "{bytes} bytes");
+                    range.end
+                });
+                assert_eq!(end, bytes as usize * pieces);
+            }
+        }
+    }
+}

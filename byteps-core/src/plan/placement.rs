@@ -1,0 +1,193 @@
+//! Who shares a host, and who carries and owns each chunk.
+//!
+//! With `n` worker hosts and `k` server hosts, the links are equally busy when each server host
+//! owns `2(n−1)` chunks for every `n−k` that a worker host owns (BytePS, OSDI 2020). Tensors are
+//! laid end to end in order of declaration, and the chunks of that stream are dealt out in those
+//! proportions. So shares are even in bytes, and neighbouring small tensors have one owner.
+
+use super::MemberId;
+
+/// Everything that depends on who is in the job.
+#[derive(Clone, Debug)]
+pub(crate) struct Roster {
+    /// Counts the rosters that the job has had, and travels in every frame.
+    pub epoch: u16,
+    pub ranks: usize,
+    /// The ranks of each worker host, in order.
+    pub worker_hosts: Vec<Vec<MemberId>>,
+    /// The servers of each host that has no rank. A server beside a rank adds no link, and with
+    /// one worker host no link is used at all, so such servers own nothing and are not listed.
+    pub server_hosts: Vec<Vec<MemberId>>,
+    /// For each rank, its index in `worker_hosts`.
+    host_of: Vec<usize>,
+}
+
+/// Where a chunk goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Placement {
+    pub owner: MemberId,
+    rotation: u64,
+}
+
+impl Placement {
+    /// The local index of the carrier on a host of `size` ranks. An owner carries its own chunks.
+    pub fn carrier(self, size: usize) -> usize {
+        (self.rotation % size as u64) as usize
+    }
+}
+
+impl Roster {
+    /// `leaders` gives, for each member, the lowest member that it can share memory with.
+    pub fn new(ranks: usize, leaders: &[MemberId]) -> Self {
+        let mut hosts: Vec<Vec<MemberId>> = Vec::new();
+        let mut host_of = Vec::new();
+        for (member, &leader) in leaders.iter().enumerate() {
+            let host = host_of.get(leader).copied().unwrap_or(hosts.len());
+            hosts.resize(hosts.len().max(host + 1), Vec::new());
+            if member < ranks || hosts[host].first().is_none_or(|&first| first >= ranks) {
+                hosts[host].push(member);
+            }
+            host_of.push(host);
+        }
+        host_of.truncate(ranks);
+        let mut server_hosts = hosts.split_off(hosts.partition_point(|host| host[0] < ranks));
+        if hosts.len() == 1 {
+            server_hosts.clear();
+        }
+        Self { epoch: 0, ranks, worker_hosts: hosts, server_hosts, host_of }
+    }
+
+    /// The index of a rank's host; `None` for a server.
+    pub fn host_of(&self, member: MemberId) -> Option<usize> {
+        self.host_of.get(member).copied()
+    }
+
+    /// The ranks on a rank's host, itself included; none for a server.
+    pub fn neighbours(&self, member: MemberId) -> &[MemberId] {
+        self.host_of(member).map_or(&[], |host| &self.worker_hosts[host])
+    }
+
+    /// How many chunks go to server hosts for how many to worker hosts.
+    fn proportion(&self) -> (u64, u64) {
+        let (n, k) = (self.worker_hosts.len() as u64, self.server_hosts.len() as u64);
+        (k * 2 * (n - 1), n * n.saturating_sub(k))
+    }
+
+    /// The fraction of all bytes that dedicated servers own.
+    pub fn server_share(&self) -> f64 {
+        let (servers, workers) = self.proportion();
+        servers as f64 / (servers + workers) as f64
+    }
+
+    /// The hosts that own chunks.
+    pub fn owner_hosts(&self) -> usize {
+        let workers_own = self.proportion().1 > 0;
+        self.server_hosts.len() + if workers_own { self.worker_hosts.len() } else { 0 }
+    }
+
+    /// Places the chunk at `position` in the stream of all tensors.
+    pub fn place(&self, position: u64) -> Placement {
+        let (servers, workers) = self.proportion();
+        let to_servers_before = |position: u64| match servers {
+            0 => 0,
+            _ => {
+                (u128::from(position) * u128::from(servers) / u128::from(servers + workers)) as u64
+            }
+        };
+        let before = to_servers_before(position);
+        let (hosts, dealt) = match to_servers_before(position + 1) > before {
+            true => (&self.server_hosts, before),
+            false => (&self.worker_hosts, position - before),
+        };
+        let (turn, host) = (dealt / hosts.len() as u64, dealt % hosts.len() as u64);
+        // Adding the host makes neighbouring chunks use different carriers.
+        let rotation = turn + host;
+        let members = &hosts[host as usize];
+        Placement { owner: members[(rotation % members.len() as u64) as usize], rotation }
+    }
+
+    /// The members that `member` exchanges chunks with. Indices `i` of `a` and `j` of `b` are the
+    /// remainders of one rotation exactly when they are equal modulo `gcd(a, b)`.
+    pub fn peers(&self, member: MemberId) -> Vec<MemberId> {
+        let mut hosts = self.worker_hosts.iter().chain(&self.server_hosts);
+        let Some((own, index)) = hosts.find_map(|h| Some((h, h.binary_search(&member).ok()?)))
+        else {
+            return Vec::new();
+        };
+        let is_rank = member < self.ranks;
+        let workers = self.worker_hosts.iter().filter(|_| !is_rank || self.proportion().1 > 0);
+        let servers = self.server_hosts.iter().filter(|_| is_rank);
+        let others = workers.chain(servers).filter(|host| host[0] != own[0]);
+        others
+            .flat_map(|host| {
+                let step = gcd(own.len(), host.len());
+                host.iter().copied().skip(index % step).step_by(step)
+            })
+            .collect()
+    }
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn roster(workers: &[usize], servers: &[usize]) -> Roster {
+        let mut leaders = Vec::new();
+        for &size in workers.iter().chain(servers) {
+            leaders.extend(vec![leaders.len(); size]);
+        }
+        Roster::new(workers.iter().sum(), &leaders)
+    }
+
+    #[test]
+    fn hosts_own_their_optimal_share() {
+        for n in 2..7 {
+            for k in 0..9 {
+                let roster = roster(&vec![1; n], &vec![1; k]);
+                let (server, worker) = (2 * (n - 1), n.saturating_sub(k));
+                let mut owned = vec![0; n + k];
+                (0..k * server + n * worker).for_each(|i| owned[roster.place(i as u64).owner] += 1);
+                assert_eq!(owned, [vec![worker; n], vec![server; k]].concat(), "{n} and {k}");
+            }
+        }
+    }
+
+    #[test]
+    fn exactly_the_carriers_and_owners_that_meet_are_peers() {
+        for workers in [&[2, 2][..], &[3, 1], &[4, 6, 1], &[1, 1, 1, 1]] {
+            for servers in [&[][..], &[1], &[2, 3], &[1, 1, 1, 1, 1]] {
+                let roster = roster(workers, servers);
+                let members = workers.iter().chain(servers).sum();
+                let mut met = vec![std::collections::BTreeSet::new(); members];
+                for placement in (0..2000).map(|position| roster.place(position)) {
+                    for host in &roster.worker_hosts {
+                        let carrier = host[placement.carrier(host.len())];
+                        if host.contains(&placement.owner) {
+                            assert_eq!(carrier, placement.owner);
+                        } else {
+                            met[carrier].insert(placement.owner);
+                            met[placement.owner].insert(carrier);
+                        }
+                    }
+                }
+                for (member, met) in met.into_iter().enumerate() {
+                    assert_eq!(
+                        roster.peers(member),
+                        Vec::from_iter(met),
+                        "{workers:?} {servers:?}"
+                    );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn servers_that_add_no_link_own_nothing() {
+        assert_eq!(Roster::new(2, &[0, 1, 0, 3, 3]).server_hosts, [[3, 4]]);
+        assert_eq!(Roster::new(2, &[0, 0, 2]).server_share(), 0.0);
+    }
+}

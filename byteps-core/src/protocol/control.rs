@@ -1,0 +1,168 @@
+//! The messages between a member and the coordinator. No tensor data is among them.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::fault::Fault;
+use crate::error::Error;
+use crate::log::Text;
+use crate::plan::{MemberId, Name};
+
+pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The longest message from a process that has not joined, and from one that has.
+pub(crate) const HELLO_BYTES_MAX: usize = 16 << 10;
+pub(crate) const MESSAGE_BYTES_MAX: usize = 256 << 20;
+
+/// What a process tells the others about itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Profile {
+    /// `None` for a server.
+    pub rank: Option<usize>,
+    pub hostname: String,
+    pub pid: u32,
+    pub host_id: String,
+    /// Identifies the running kernel.
+    pub machine: String,
+    /// The processors that it may run on.
+    pub processors: Vec<u16>,
+    /// Names its abstract Unix socket.
+    pub local_socket: u128,
+    pub runs_coordinator: bool,
+}
+
+/// A member, as messages name it: `rank 3 (host node7, pid 4242)`.
+pub(crate) struct Who<'a> {
+    pub member: MemberId,
+    pub ranks: usize,
+    pub profile: Option<&'a Profile>,
+}
+
+impl fmt::Display for Who<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.member.checked_sub(self.ranks) {
+            None => write!(f, "rank {}", self.member)?,
+            Some(server) => write!(f, "server {server}")?,
+        }
+        self.profile.map_or(Ok(()), |profile| write!(f, " ({profile})"))
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "host {}", Text(&self.hostname))?;
+        if !self.host_id.is_empty() {
+            write!(f, "/{}", Text(&self.host_id))?;
+        }
+        write!(f, ", pid {}", self.pid)
+    }
+}
+
+/// The settings that all ranks must share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Shape {
+    pub ranks: usize,
+    pub servers: usize,
+    pub chunk_bytes: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Hello {
+    pub version: String,
+    /// A hash of the token. It keeps jobs apart; it does not stop someone who can read the network.
+    pub job: u128,
+    /// `None` from a server, which takes the ranks' settings.
+    pub shape: Option<Shape>,
+    pub heartbeat_timeout: Duration,
+    pub profile: Profile,
+}
+
+/// What each member says in one of the start-up rounds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    /// The lowest member that it can share memory with.
+    Leader(MemberId),
+    /// Where it accepts its peers, if it has any.
+    Address(Option<SocketAddr>),
+    Connected,
+}
+
+/// A name's key, and where its first chunk lies in the stream that `Roster::place` deals out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Declaration {
+    pub key: u32,
+    pub position: u64,
+}
+
+/// How many operations a rank submitted under each declared key, in order of key.
+pub(crate) type Rounds = Vec<(u32, u64)>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Request {
+    Hello(Box<Hello>),
+    Heartbeat,
+    Answer(Answer),
+    /// Names, each with its size in bytes.
+    Declare(Vec<(Name, u64)>),
+    Fault(Fault),
+    /// The rank will submit nothing more.
+    Leaving(Rounds),
+    /// All that it submitted has finished.
+    Drained,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Welcome {
+    pub member: MemberId,
+    pub shape: Shape,
+    /// Members prove with it that they belong to the job when they connect to each other.
+    pub secret: u128,
+    pub profiles: Vec<Profile>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Notice {
+    /// The job's verdict, or the refusal of a process that does not belong to it.
+    Verdict(Error),
+    Heartbeat,
+    Welcome(Welcome),
+    /// Every member's answer in a start-up round.
+    Answers(Vec<Answer>),
+    /// Answers a `Declare`, in its order.
+    Declared(Vec<Declaration>),
+    /// The first rank to leave. No one can complete more than it submitted.
+    Left(MemberId, Rounds),
+    /// Every rank has left.
+    Finish,
+}
+
+/// Appends a message: its length in four bytes, then its postcard encoding.
+pub(crate) fn encode(message: &impl Serialize, into: &mut Vec<u8>) {
+    let body = postcard::to_stdvec(message).expect("messages hold only plain data");
+    into.extend((body.len() as u32).to_le_bytes());
+    into.extend(body);
+}
+
+/// Bytes that are not a message.
+#[derive(Debug)]
+pub(crate) struct Garbled;
+
+/// Removes the first message from `bytes`, if all of it is there.
+pub(crate) fn decode<T: DeserializeOwned>(
+    bytes: &mut Vec<u8>,
+    len_max: usize,
+) -> Result<Option<T>, Garbled> {
+    let Some((len, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+    let len = u32::from_le_bytes(*len) as usize;
+    if len > len_max {
+        return Err(Garbled);
+    }
+    let Some(body) = rest.get(..len) else { return Ok(None) };
+    let message = postcard::from_bytes(body).map_err(|_| Garbled)?;
+    bytes.drain(..4 + len);
+    Ok(Some(message))
+}

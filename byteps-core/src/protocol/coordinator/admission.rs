@@ -1,0 +1,139 @@
+//! How a job forms: who may join, the rounds in which members find each other, and the wait.
+
+use std::time::{Duration, Instant};
+
+use super::{Connection, Coordinator, Member};
+use crate::error::{Error, ErrorKind};
+use crate::log::{self, Text};
+use crate::plan::MemberId;
+use crate::protocol::control::{Answer, Hello, Notice, VERSION, Welcome};
+
+const REMINDER_PERIOD: Duration = Duration::from_secs(10);
+
+impl Coordinator {
+    pub(super) fn admit(&mut self, now: Instant, connection: Connection, hello: Hello) {
+        let startup = |message: &str| Error::new(ErrorKind::Startup, message);
+        let formed = self.members.iter().all(Option::is_some);
+        let refusal = match &self.outcome {
+            _ if hello.job != self.charter.job => startup(
+                "the coordinator belongs to another job: check BYTEPS_COORDINATOR and BYTEPS_TOKEN",
+            ),
+            Some(Err(verdict)) => verdict.clone(),
+            Some(Ok(())) => startup("the coordinator's job has already finished"),
+            None => match self.find_place(&hello) {
+                Ok(id) => return self.seat(now, connection, id, hello),
+                // A latecomer does not bring down a job that has everyone it needs.
+                Err(conflict) if formed => startup(&conflict),
+                Err(conflict) => {
+                    self.end(Err(startup(&conflict)));
+                    startup(&conflict)
+                }
+            },
+        };
+        self.notices.push_front((connection, Notice::Verdict(refusal)));
+    }
+
+    fn find_place(&self, hello: &Hello) -> Result<MemberId, String> {
+        let (ranks, servers, profile) = (self.charter.ranks, self.charter.servers, &hello.profile);
+        if hello.version != VERSION {
+            let theirs = Text(&hello.version);
+            return Err(format!(
+                "a process ({profile}) runs byteps {theirs}, the coordinator {VERSION}"
+            ));
+        }
+        let (Some(rank), Some(shape)) = (profile.rank, hello.shape) else {
+            return (ranks..ranks + servers).find(|&id| self.members[id].is_none()).ok_or_else(
+                || format!("a server ({profile}) is one too many: BYTEPS_NUM_SERVERS is {servers}"),
+            );
+        };
+        let differs =
+            |variable: &str, theirs: usize, holder: &str, ours: usize| match theirs == ours {
+                true => Ok(()),
+                false => Err(format!(
+                    "rank {rank} ({profile}) has {variable}={theirs}, but {holder} has {ours}"
+                )),
+            };
+        differs("BYTEPS_SIZE", shape.ranks, "the coordinator", ranks)?;
+        differs("BYTEPS_NUM_SERVERS", shape.servers, "the coordinator", servers)?;
+        if let Some((first, agreed)) = self.shape {
+            let first = self.who(first).to_string();
+            differs("BYTEPS_PARTITION_BYTES", shape.chunk_bytes, &first, agreed.chunk_bytes)?;
+        }
+        match self.members[..ranks].get(rank) {
+            Some(None) if shape.chunk_bytes > 0 => Ok(rank),
+            Some(Some(holder)) => Err(format!(
+                "two processes claim rank {rank}: ({}) and ({profile})",
+                holder.profile
+            )),
+            _ => Err(format!("a process ({profile}) claims rank {rank} of {ranks}")),
+        }
+    }
+
+    fn seat(&mut self, now: Instant, connection: Connection, id: MemberId, hello: Hello) {
+        self.forming_since.get_or_insert(now);
+        self.shape =
+            self.shape.or(hello.shape.filter(|_| id < self.charter.ranks).map(|s| (id, s)));
+        self.by_connection.insert(connection, id);
+        self.members[id] = Some(Member {
+            connection,
+            profile: hello.profile,
+            heard_at: now,
+            silence_max: hello.heartbeat_timeout,
+            answer: None,
+            drained: false,
+        });
+        let (Some((_, shape)), true) = (self.shape, self.members.iter().all(Option::is_some))
+        else {
+            return;
+        };
+        let profiles: Vec<_> = self.members.iter().flatten().map(|m| m.profile.clone()).collect();
+        for (member, Member { connection, .. }) in self.members.iter().flatten().enumerate() {
+            let (secret, profiles) = (self.charter.secret, profiles.clone());
+            let welcome = Welcome { member, shape, secret, profiles };
+            self.notices.push_back((*connection, Notice::Welcome(welcome)));
+        }
+    }
+
+    /// Shares the answers of a start-up round, once all are in.
+    pub(super) fn close_round(&mut self) {
+        let answers = self.members.iter().map(|member| member.as_ref()?.answer);
+        let Some(answers) = answers.collect::<Option<Vec<_>>>() else { return };
+        if answers[0] == Answer::Connected {
+            self.forming_since = None;
+        }
+        self.members.iter_mut().flatten().for_each(|member| member.answer = None);
+        self.tell_all(&Notice::Answers(answers));
+    }
+
+    pub(super) fn watch_startup(&mut self, now: Instant) {
+        let Some(since) = self.forming_since else { return };
+        let (waited, limit) = (now.saturating_duration_since(since), self.charter.startup_timeout);
+        if waited >= limit {
+            let message = format!(
+                "the job did not form within {limit:?} (BYTEPS_STARTUP_TIMEOUT): still waiting for {}",
+                self.awaited()
+            );
+            self.end(Err(Error::new(ErrorKind::Startup, message)));
+        } else if waited >= REMINDER_PERIOD * (self.reminders + 1) {
+            self.reminders = waited.div_duration_f64(REMINDER_PERIOD) as u32;
+            log::warning!("after {} s, still waiting for {}", waited.as_secs(), self.awaited());
+        }
+    }
+
+    fn awaited(&self) -> String {
+        const SHOWN_MAX: usize = 8;
+        let all_joined = self.members.iter().all(Option::is_some);
+        let is_awaited = |&id: &MemberId| match &self.members[id] {
+            Some(member) => all_joined && member.answer.is_none(),
+            None => true,
+        };
+        let awaited: Vec<_> = (0..self.members.len()).filter(is_awaited).collect();
+        let shown: Vec<_> =
+            awaited.iter().take(SHOWN_MAX).map(|&m| self.who(m).to_string()).collect();
+        let more = match awaited.len() - shown.len() {
+            0 => String::new(),
+            hidden => format!(" and {hidden} more"),
+        };
+        format!("{}{more} to {}", shown.join(", "), if all_joined { "connect" } else { "join" })
+    }
+}

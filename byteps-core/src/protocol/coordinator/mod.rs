@@ -1,0 +1,212 @@
+//! The coordinator: it forms the job, gives out keys, hears heartbeats and issues the verdict.
+//!
+//! Feed it with `handle_request` and `handle_closed`, call `handle_tick` at least every `TICK`, and
+//! send what `poll_notice` gives, in that order.
+
+mod admission;
+mod keys;
+#[cfg(test)]
+mod tests;
+mod verdict;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use self::keys::Keys;
+use super::control::{Answer, Notice, Profile, Request, Rounds, Shape, Who};
+use super::fault::Fault;
+use crate::error::{Error, ErrorKind, Result};
+use crate::plan::MemberId;
+
+pub(crate) const TICK: Duration = Duration::from_millis(100);
+
+/// How long a broken link waits to be explained by a death before it is the verdict itself.
+const ECHO_GRACE: Duration = Duration::from_millis(300);
+
+/// A longer gap between ticks means that the coordinator itself was not running, as after Ctrl-Z.
+const PAUSE_MIN: Duration = Duration::from_millis(500);
+
+/// A connection to the coordinator.
+pub(crate) type Connection = usize;
+
+/// What the coordinator is told before anyone joins.
+#[derive(Clone, Debug)]
+pub(crate) struct Charter {
+    pub ranks: usize,
+    pub servers: usize,
+    pub job: u128,
+    pub secret: u128,
+    pub startup_timeout: Duration,
+}
+
+struct Member {
+    connection: Connection,
+    profile: Profile,
+    heard_at: Instant,
+    silence_max: Duration,
+    answer: Option<Answer>,
+    drained: bool,
+}
+
+pub(crate) struct Coordinator {
+    charter: Charter,
+    /// The first rank to join, and its settings.
+    shape: Option<(MemberId, Shape)>,
+    members: Vec<Option<Member>>,
+    by_connection: FxHashMap<Connection, MemberId>,
+    /// Set when the first process arrives, and cleared when all are connected to each other.
+    forming_since: Option<Instant>,
+    reminders: u32,
+    ticked_at: Instant,
+    keys: Keys,
+    first_leaver: Option<(MemberId, Rounds)>,
+    suspicion: Option<(Instant, Error)>,
+    outcome: Option<Result<()>>,
+    notices: VecDeque<(Connection, Notice)>,
+}
+
+impl Coordinator {
+    pub fn new(charter: Charter, now: Instant) -> Self {
+        Self {
+            members: (0..charter.ranks + charter.servers).map(|_| None).collect(),
+            charter,
+            shape: None,
+            by_connection: FxHashMap::default(),
+            forming_since: None,
+            reminders: 0,
+            ticked_at: now,
+            keys: Keys::default(),
+            first_leaver: None,
+            suspicion: None,
+            outcome: None,
+            notices: VecDeque::new(),
+        }
+    }
+
+    pub fn outcome(&self) -> Option<&Result<()>> {
+        self.outcome.as_ref()
+    }
+
+    pub fn is_member(&self, connection: Connection) -> bool {
+        self.by_connection.contains_key(&connection)
+    }
+
+    pub fn poll_notice(&mut self) -> Option<(Connection, Notice)> {
+        self.notices.pop_front()
+    }
+
+    pub fn handle_request(&mut self, now: Instant, connection: Connection, request: Request) {
+        let Some(&from) = self.by_connection.get(&connection) else {
+            if let Request::Hello(hello) = request {
+                self.admit(now, connection, *hello);
+            }
+            return;
+        };
+        let (Some(member), None) = (&mut self.members[from], &self.outcome) else { return };
+        member.heard_at = now;
+        match request {
+            Request::Heartbeat => self.notices.push_back((connection, Notice::Heartbeat)),
+            Request::Answer(answer) => {
+                member.answer = Some(answer);
+                self.close_round();
+            }
+            Request::Declare(names) => {
+                let chunk_bytes = self.shape.map_or(1, |(_, shape)| shape.chunk_bytes);
+                let keys = names.into_iter().map(|name| self.keys.declare(name, chunk_bytes));
+                self.notices.push_back((connection, Notice::Declared(keys.collect())));
+            }
+            Request::Fault(fault @ Fault::LinkLost { .. }) => {
+                let verdict = self.judge(from, fault);
+                self.suspicion.get_or_insert((now + ECHO_GRACE, verdict));
+            }
+            Request::Fault(fault) => self.end(Err(self.judge(from, fault))),
+            Request::Leaving(rounds) => self.handle_leaving(from, rounds),
+            Request::Drained => {
+                member.drained = true;
+                let ranks = &self.members[..self.charter.ranks];
+                if ranks.iter().all(|rank| rank.as_ref().is_some_and(|rank| rank.drained)) {
+                    self.end(Ok(()));
+                }
+            }
+            Request::Hello(_) => self.end(Err(self.judge(from, Fault::nonsense(from, "a hello")))),
+        }
+    }
+
+    /// In a sound job all ranks submit the same operations, so the first leaver's counts are the
+    /// job's. Ranks check that they do not exceed them; a later leaver is checked here.
+    fn handle_leaving(&mut self, from: MemberId, rounds: Rounds) {
+        let Some((first, expected)) = &self.first_leaver else {
+            self.tell_all(&Notice::Left(from, rounds.clone()));
+            self.first_leaver = Some((from, rounds));
+            return;
+        };
+        let exceeds = |(ahead, more): (MemberId, &Rounds), (leaver, fewer): (MemberId, &Rounds)| {
+            let &(declared, _) = more.iter().find(|&&(key, n)| n > rounds_of(fewer, key))?;
+            Some(self.judge(ahead, Fault::Abandoned { declared, leaver }))
+        };
+        let (one, other) = ((*first, expected), (from, &rounds));
+        if let Some(verdict) = exceeds(one, other).or_else(|| exceeds(other, one)) {
+            self.end(Err(verdict));
+        }
+    }
+
+    pub fn handle_closed(&mut self, connection: Connection) {
+        if let Some(member) = self.by_connection.remove(&connection) {
+            let what = "died: its connection closed without a shutdown; see its own output for why";
+            self.blame(member, what);
+        }
+    }
+
+    pub fn handle_tick(&mut self, now: Instant) {
+        let gap = now.saturating_duration_since(std::mem::replace(&mut self.ticked_at, now));
+        if gap >= PAUSE_MIN {
+            self.members.iter_mut().flatten().for_each(|member| member.heard_at = now);
+        }
+        if self.outcome.is_some() {
+            return;
+        }
+        let silent = self.members.iter().enumerate().find_map(|(id, member)| {
+            let Member { heard_at, silence_max, .. } = *member.as_ref()?;
+            (now.saturating_duration_since(heard_at) >= silence_max).then_some((id, silence_max))
+        });
+        if let Some((member, silence)) = silent {
+            let hint = "it is frozen or cut off (the limit is BYTEPS_HEARTBEAT_TIMEOUT)";
+            self.blame(member, &format!("sent no heartbeat for {silence:?}: {hint}"));
+        }
+        if let Some((_, verdict)) = self.suspicion.take_if(|(due, _)| now >= *due) {
+            self.end(Err(verdict));
+        }
+        self.watch_startup(now);
+    }
+
+    fn blame(&mut self, member: MemberId, what: &str) {
+        let fault = Fault::Failed { kind: ErrorKind::PeerLost, what: what.to_owned() };
+        self.end(Err(self.judge(member, fault)));
+    }
+
+    /// Ends the job, unless it has ended.
+    pub fn end(&mut self, outcome: Result<()>) {
+        if self.outcome.is_none() {
+            self.tell_all(&outcome.clone().map_or_else(Notice::Verdict, |()| Notice::Finish));
+            self.outcome = Some(outcome);
+        }
+    }
+
+    /// Rank 0 comes last: it may exit on the news, and take the coordinator with it.
+    fn tell_all(&mut self, notice: &Notice) {
+        let members = self.members.iter().rev().flatten();
+        self.notices.extend(members.map(|member| (member.connection, notice.clone())));
+    }
+
+    fn who(&self, member: MemberId) -> Who<'_> {
+        let profile = self.members.get(member).and_then(Option::as_ref).map(|m| &m.profile);
+        Who { member, ranks: self.charter.ranks, profile }
+    }
+}
+
+/// How many operations `rounds` has under `key`.
+pub(crate) fn rounds_of(rounds: &Rounds, key: u32) -> u64 {
+    rounds.binary_search_by_key(&key, |&(key, _)| key).map_or(0, |index| rounds[index].1)
+}

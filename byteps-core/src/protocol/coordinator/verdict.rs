@@ -1,0 +1,52 @@
+//! The wording of verdicts: what happened, to which tensor, where, and what to try.
+
+use super::Coordinator;
+use crate::error::{Error, ErrorKind};
+use crate::plan::MemberId;
+use crate::protocol::fault::Fault;
+
+impl Coordinator {
+    pub(super) fn judge(&self, reporter: MemberId, fault: Fault) -> Error {
+        let who = |member| self.who(member);
+        let (kind, culprit, message) = match fault {
+            Fault::Mismatch { declared, sides: [(one, this), (other, that)] } => {
+                let message = format!(
+                    "ranks disagree about {}: {} asked for the {this}, but {} for the {that}; \
+                     every rank must pass the same length, dtype, operation and root",
+                    self.keys.describe(declared),
+                    who(one),
+                    who(other),
+                );
+                (ErrorKind::Mismatch, None, message)
+            }
+            Fault::Abandoned { declared, leaver } => {
+                let message = format!(
+                    "{} shut down without its part in {}, which {} needs; if it did not fail, \
+                     check that all ranks make the same calls",
+                    who(leaver),
+                    self.keys.describe(declared),
+                    who(reporter),
+                );
+                (ErrorKind::PeerLost, Some(leaver), message)
+            }
+            Fault::LinkLost { peer, cause } => {
+                let message = format!(
+                    "the link between {} and {} failed: {cause}; check the network and any \
+                     firewall between their hosts",
+                    who(reporter),
+                    who(peer),
+                );
+                (ErrorKind::PeerLost, None, message)
+            }
+            Fault::Nonsense { from, what } => {
+                let message = format!("{} broke the protocol: it sent {what}", who(from));
+                (ErrorKind::Protocol, Some(from), message)
+            }
+            Fault::Failed { kind, what } => {
+                (kind, Some(reporter), format!("{} {what}", who(reporter)))
+            }
+            Fault::Stated { kind, message } => (kind, None, message),
+        };
+        Error::new(kind, message).blaming(culprit.filter(|&member| member < self.charter.ranks))
+    }
+}

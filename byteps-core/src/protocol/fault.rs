@@ -1,0 +1,42 @@
+//! What a member reports when it sees something wrong. The coordinator turns the first cause into
+//! the verdict, because only it knows every name and who has died.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::ErrorKind;
+use crate::plan::{MemberId, Signature};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Fault {
+    /// Two ranks passed different things under one name.
+    Mismatch { declared: u32, sides: [(MemberId, Signature); 2] },
+    /// The reporter submitted an operation that `leaver` left without.
+    Abandoned { declared: u32, leaver: MemberId },
+    /// The reporter's connection to `peer` broke. Often the echo of a death.
+    LinkLost { peer: MemberId, cause: String },
+    /// `from` sent something that the protocol does not allow.
+    Nonsense { from: MemberId, what: String },
+    /// The reporter cannot go on. `what` continues a sentence that starts with its name.
+    Failed { kind: ErrorKind, what: String },
+    /// A finished message that blames no single rank.
+    Stated { kind: ErrorKind, message: String },
+}
+
+impl Fault {
+    pub fn nonsense(from: MemberId, what: &str) -> Self {
+        Self::Nonsense { from, what: what.to_owned() }
+    }
+
+    #[inline]
+    pub fn check_agreement(
+        declared: u32,
+        one: (MemberId, Signature),
+        other: (MemberId, Signature),
+    ) -> Result<(), Self> {
+        if one.1 == other.1 {
+            return Ok(());
+        }
+        let sides = if one.0 < other.0 { [one, other] } else { [other, one] };
+        Err(Self::Mismatch { declared, sides })
+    }
+}

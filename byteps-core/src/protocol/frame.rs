@@ -1,0 +1,80 @@
+//! The header of everything that carriers and owners send each other.
+//!
+//! It holds no payload length: that follows from the signature and the key, which the receiver
+//! checks first.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::kernels::Share;
+use crate::plan::{Key, Signature};
+
+pub(crate) const HEADER_BYTES: usize = 48;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A host's contribution, from its carrier to the owner.
+    Push = 1,
+    /// The result, from the owner to each carrier.
+    Pull = 2,
+    /// The owner has the contribution and is waiting for others. Returns the carrier's credit.
+    Held = 3,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Header {
+    pub kind: Kind,
+    pub epoch: u16,
+    pub key: Key,
+    /// How many operations on this name came before.
+    pub round: u64,
+    pub signature: Signature,
+    pub share: Share,
+    /// Whether the chunk's bytes follow.
+    pub has_payload: bool,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Wire {
+    kind: u8,
+    flags: u8,
+    epoch: u16,
+    contributors: u32,
+    key: u64,
+    round: u64,
+    signature: [u64; 2],
+    weight: f64,
+}
+const _: () = assert!(size_of::<Wire>() == HEADER_BYTES);
+
+const PAYLOAD: u8 = 1;
+const WEIGHTED: u8 = 2;
+
+impl Header {
+    pub fn encode(&self) -> [u8; HEADER_BYTES] {
+        bytemuck::cast(Wire {
+            kind: self.kind as u8,
+            flags: u8::from(self.has_payload) * PAYLOAD + u8::from(self.share.weighted) * WEIGHTED,
+            epoch: self.epoch,
+            contributors: self.share.contributors,
+            key: self.key.0,
+            round: self.round,
+            signature: self.signature.encode(),
+            weight: self.share.weight,
+        })
+    }
+
+    pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Option<Self> {
+        let Wire { kind, flags, epoch, contributors, key, round, signature, weight } =
+            bytemuck::pod_read_unaligned(bytes);
+        Some(Self {
+            kind: [Kind::Push, Kind::Pull, Kind::Held].into_iter().find(|&k| k as u8 == kind)?,
+            epoch,
+            key: Key(key),
+            round,
+            signature: Signature::decode(signature)?,
+            share: Share { weight, contributors, weighted: flags & WEIGHTED != 0 },
+            has_payload: flags & PAYLOAD != 0,
+        })
+    }
+}

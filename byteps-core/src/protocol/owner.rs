@@ -1,0 +1,248 @@
+//! The owner of chunks: it gathers one contribution per worker host, applies the rule, and answers.
+//!
+//! Feed it with `handle_push` and `handle_own`, drain `poll_reply` and `poll_own_result`, and call
+//! `handle_tick` every `TICK` while `wants_tick` holds.
+//!
+//! A carrier's credit normally returns with the result, which paces all hosts alike. But when ranks
+//! submit in different orders, each could spend its credit on chunks that the others have not
+//! reached. So an owner that gets nowhere says that it holds them, which also returns the credit.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::fault::Fault;
+use super::frame::{Header, Kind};
+use super::pool::{Block, Pool};
+use crate::kernels::{Combine, Extent, Folder, Share};
+use crate::plan::{Key, MemberId, Partition, Roster};
+use crate::tensor::Span;
+
+pub(crate) const TICK: Duration = Duration::from_millis(20);
+
+/// After this many ticks a contribution counts as held even though other chunks are moving.
+const PATIENCE_TICKS: u64 = 10;
+
+/// A frame to send. `block` keeps `payload` alive; give it back with `release`.
+pub(crate) struct Reply {
+    pub to: MemberId,
+    pub header: Header,
+    pub payload: Span,
+    pub block: Option<Block>,
+}
+
+struct Contribution {
+    from: MemberId,
+    share: Share,
+    data: Span,
+    block: Option<Block>,
+}
+
+struct Slot {
+    /// The first contribution's sender and header, which the others must agree with.
+    first: (MemberId, Header),
+    by_host: Vec<Option<Contribution>>,
+    missing: usize,
+}
+
+/// A contribution that may still hold its carrier's credit.
+struct Unanswered {
+    from: MemberId,
+    header: Header,
+    tick: u64,
+}
+
+pub(crate) struct Owner {
+    me: MemberId,
+    roster: Arc<Roster>,
+    chunk_bytes: usize,
+    slots: FxHashMap<Key, Slot>,
+    spare_slots: Vec<Vec<Option<Contribution>>>,
+    pool: Pool,
+    folder: Folder,
+    replies: VecDeque<Reply>,
+    own_results: VecDeque<(Key, Share)>,
+    unanswered: VecDeque<Unanswered>,
+    /// Contributions of other hosts that lie in slots.
+    waiting: usize,
+    tick: u64,
+    received_since_tick: bool,
+    /// Set by a stall and kept until nothing waits: contributions count as held on arrival.
+    stalled: bool,
+}
+
+impl Owner {
+    pub fn new(me: MemberId, roster: Arc<Roster>, chunk_bytes: usize) -> Self {
+        Self {
+            me,
+            roster,
+            chunk_bytes,
+            slots: FxHashMap::default(),
+            spare_slots: Vec::new(),
+            pool: Pool::default(),
+            folder: Folder::new(),
+            replies: VecDeque::new(),
+            own_results: VecDeque::new(),
+            unanswered: VecDeque::new(),
+            waiting: 0,
+            tick: 0,
+            received_since_tick: false,
+            stalled: false,
+        }
+    }
+
+    fn chunk_len(&self, header: &Header) -> Option<usize> {
+        let partition = Partition::new(header.signature, self.chunk_bytes, self.roster.ranks);
+        let part = header.key.part();
+        (part < partition.parts()).then(|| partition.range(part).len())
+    }
+
+    /// Checks a contribution's header, and returns room for its payload if it has one.
+    pub fn reserve(
+        &mut self,
+        from: MemberId,
+        header: &Header,
+    ) -> Result<Option<(Block, Span)>, Fault> {
+        let len = self.chunk_len(header).filter(|_| header.has_payload == header.share.has_data());
+        let len = len.ok_or_else(|| Fault::nonsense(from, "a chunk outside its tensor"))?;
+        Ok(header.has_payload.then(|| {
+            let block = self.pool.take(len);
+            let span = block.span(len);
+            (block, span)
+        }))
+    }
+
+    /// Takes another host's contribution, with the block from `reserve`, now filled.
+    pub fn handle_push(
+        &mut self,
+        from: MemberId,
+        header: Header,
+        block: Option<Block>,
+    ) -> Result<(), Fault> {
+        let len = self.chunk_len(&header).unwrap_or(0);
+        let data = block.as_ref().map_or(Span::EMPTY, |block| block.span(len));
+        self.waiting += 1;
+        self.received_since_tick = true;
+        if self.accept(header, Contribution { from, share: header.share, data, block })? {
+            self.unanswered.push_back(Unanswered { from, header, tick: self.tick });
+        }
+        self.hold(|owner, _| owner.stalled);
+        Ok(())
+    }
+
+    /// Takes the contribution of the owner's own host, where it lies.
+    ///
+    /// # Safety
+    /// `data` must stay alive and unused until `poll_own_result` gives its key or the owner is
+    /// dropped. The result is written there.
+    pub unsafe fn handle_own(&mut self, header: Header, data: Span) -> Result<(), Fault> {
+        let own = Contribution { from: self.me, share: header.share, data, block: None };
+        self.accept(header, own).map(drop)
+    }
+
+    /// Returns whether the chunk still waits for others.
+    fn accept(&mut self, header: Header, contribution: Contribution) -> Result<bool, Fault> {
+        let (from, hosts) = (contribution.from, self.roster.worker_hosts.len());
+        let slot = self.slots.entry(header.key).or_insert_with(|| {
+            let mut by_host = self.spare_slots.pop().unwrap_or_default();
+            by_host.resize_with(hosts, || None);
+            Slot { first: (from, header), by_host, missing: hosts }
+        });
+        let (first, agreed) = slot.first;
+        let sides = ((first, agreed.signature), (from, header.signature));
+        Fault::check_agreement(header.key.declared(), sides.0, sides.1)?;
+        match self.roster.host_of(from).map(|host| &mut slot.by_host[host]) {
+            Some(place @ None) if header.round == agreed.round => *place = Some(contribution),
+            _ => return Err(Fault::nonsense(from, "a contribution out of turn")),
+        }
+        slot.missing -= 1;
+        let waits = slot.missing > 0;
+        if !waits && let Some(slot) = self.slots.remove(&header.key) {
+            self.answer(header, slot.by_host);
+        }
+        Ok(waits)
+    }
+
+    fn answer(&mut self, header: Header, mut by_host: Vec<Option<Contribution>>) {
+        let len = self.chunk_len(&header).unwrap_or(0);
+        let contributions = || by_host.iter().flatten();
+        let own = contributions().find(|c| c.from == self.me).map(|c| c.data);
+        let block = contributions().find_map(|c| c.block.clone());
+        let block = block.unwrap_or_else(|| self.pool.take(len));
+        let (result, combine) = (block.span(len), header.signature.rule.combine());
+        let how = (header.signature.dtype, combine, Extent::Job);
+        let inputs = contributions().map(|c| (c.share, c.data));
+        // SAFETY: each input with data is a filled block that only this slot holds, or the span
+        // promised to `handle_own`. `result` is one of those blocks or a fresh one.
+        let share = unsafe { self.folder.fold(how, inputs, result, own) };
+
+        for contribution in by_host.drain(..).flatten() {
+            if contribution.from == self.me {
+                self.own_results.push_back((header.key, share));
+                continue;
+            }
+            self.waiting -= 1;
+            let has_it_already = combine == Combine::Copy && contribution.share.has_data();
+            let has_payload = share.has_data() && !has_it_already;
+            self.replies.push_back(Reply {
+                to: contribution.from,
+                header: Header { kind: Kind::Pull, share, has_payload, ..header },
+                payload: if has_payload { result } else { Span::EMPTY },
+                block: has_payload.then(|| block.clone()),
+            });
+            contribution.block.into_iter().for_each(|block| self.pool.release(block));
+        }
+        self.pool.release(block);
+        self.spare_slots.push(by_host);
+        if self.waiting == 0 {
+            self.stalled = false;
+            self.unanswered.clear();
+        }
+    }
+
+    /// Forgets the oldest contributions that were answered, and returns the credit of those that
+    /// are `overdue`.
+    fn hold(&mut self, overdue: impl Fn(&Self, &Unanswered) -> bool) {
+        while let Some(oldest @ &Unanswered { from, header, .. }) = self.unanswered.front() {
+            let slot = self.slots.get(&header.key);
+            if slot.is_some_and(|slot| slot.first.1.round == header.round) {
+                if !overdue(self, oldest) {
+                    break;
+                }
+                let header = Header { kind: Kind::Held, has_payload: false, ..header };
+                self.replies.push_back(Reply {
+                    to: from,
+                    header,
+                    payload: Span::EMPTY,
+                    block: None,
+                });
+            }
+            self.unanswered.pop_front();
+        }
+    }
+
+    pub fn wants_tick(&self) -> bool {
+        !self.unanswered.is_empty()
+    }
+
+    pub fn handle_tick(&mut self) {
+        self.tick += 1;
+        self.stalled |= !std::mem::take(&mut self.received_since_tick) && self.waiting > 0;
+        self.hold(|owner, oldest| owner.stalled || oldest.tick + PATIENCE_TICKS <= owner.tick);
+    }
+
+    pub fn poll_reply(&mut self) -> Option<Reply> {
+        self.replies.pop_front()
+    }
+
+    /// A chunk given to `handle_own` that now holds its result.
+    pub fn poll_own_result(&mut self) -> Option<(Key, Share)> {
+        self.own_results.pop_front()
+    }
+
+    pub fn release(&mut self, block: Block) {
+        self.pool.release(block);
+    }
+}

@@ -1,0 +1,54 @@
+//! An owner's buffers, reused so that the steady state allocates nothing per chunk.
+
+use std::cell::UnsafeCell;
+use std::sync::Arc;
+
+use crate::tensor::Span;
+
+/// Free blocks beyond this go back to the allocator, so that a burst does not stay resident.
+const FREE_BYTES_MAX: usize = 32 << 20;
+
+/// A buffer that stays alive and in place while any clone does.
+#[derive(Clone)]
+pub(crate) struct Block(Arc<Memory>);
+
+struct Memory(Box<[UnsafeCell<u8>]>);
+
+// SAFETY: the bytes are reached only through spans, whose users argue for their own access.
+unsafe impl Sync for Memory {}
+
+impl Block {
+    /// The first `len` bytes.
+    pub fn span(&self, len: usize) -> Span {
+        Span::new(UnsafeCell::raw_get(self.0.0.as_ptr()), self.0.0.len()).slice(0..len)
+    }
+}
+
+/// Free blocks, by the logarithm of their size.
+#[derive(Default)]
+pub(crate) struct Pool {
+    free: Vec<Vec<Block>>,
+    free_bytes: usize,
+}
+
+impl Pool {
+    pub fn take(&mut self, len: usize) -> Block {
+        let size = len.next_power_of_two();
+        if let Some(block) = self.free.get_mut(size.ilog2() as usize).and_then(Vec::pop) {
+            self.free_bytes -= size;
+            return block;
+        }
+        Block(Arc::new(Memory((0..size).map(|_| UnsafeCell::new(0)).collect())))
+    }
+
+    /// Keeps the block if this was its last user.
+    pub fn release(&mut self, block: Block) {
+        let size = block.0.0.len();
+        if Arc::strong_count(&block.0) == 1 && self.free_bytes + size <= FREE_BYTES_MAX {
+            let class = size.ilog2() as usize;
+            self.free.resize_with(self.free.len().max(class + 1), Vec::new);
+            self.free[class].push(block);
+            self.free_bytes += size;
+        }
+    }
+}

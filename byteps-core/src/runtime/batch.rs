@@ -1,0 +1,82 @@
+//! Many operations at once, on borrowed tensors.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use super::calls::Call;
+use super::handle::Runtime;
+use super::op::{Outcome, Reduction};
+use super::pending::wait;
+use crate::error::Result;
+use crate::pipeline::Submission;
+use crate::tensor::Tensor;
+
+/// Operations that start together and overlap, which is much faster than one after another. Nothing
+/// is sent before [`run`](Self::run). Other ranks need not group their calls in the same way.
+///
+/// ```
+/// # use byteps_core::{Config, Op, Runtime};
+/// # let bps = Runtime::start(Config::new())?;
+/// let (mut weights, mut bias) = (vec![0.5_f32; 1000], [0.1_f32; 10]);
+/// let mut batch = bps.batch();
+/// batch.push_pull("weights", &mut weights, Op::Average)?;
+/// batch.push_pull("bias", &mut bias, Op::Average.priority(1))?;
+/// assert_eq!(batch.run()?.len(), 2);
+/// # Ok::<(), byteps_core::Error>(())
+/// ```
+#[must_use = "nothing is sent before `run`"]
+pub struct Batch<'a> {
+    runtime: &'a Runtime,
+    submissions: Vec<Submission>,
+    tensors: PhantomData<&'a mut [u8]>,
+}
+
+impl Runtime {
+    /// An empty [`Batch`].
+    pub fn batch(&self) -> Batch<'_> {
+        Batch { runtime: self, submissions: Vec::new(), tensors: PhantomData }
+    }
+}
+
+impl<'a> Batch<'a> {
+    /// Adds a [`Runtime::push_pull`].
+    pub fn push_pull(
+        &mut self,
+        name: &str,
+        tensor: &'a mut (impl Tensor + ?Sized),
+        op: impl Into<Reduction>,
+    ) -> Result<()> {
+        self.add(Call::push_pull(name, op.into())?, tensor)
+    }
+
+    /// Adds a [`Runtime::broadcast`].
+    pub fn broadcast(
+        &mut self,
+        name: &str,
+        tensor: &'a mut (impl Tensor + ?Sized),
+        root: usize,
+    ) -> Result<()> {
+        self.add(Call::broadcast(name, root, self.runtime.size())?, tensor)
+    }
+
+    fn add(&mut self, call: Call<'_>, tensor: &'a mut (impl Tensor + ?Sized)) -> Result<()> {
+        self.submissions.push(self.runtime.prepare(call, tensor.raw_mut())?);
+        Ok(())
+    }
+
+    /// Runs the operations, and returns their outcomes in the order in which they were added.
+    pub fn run(self) -> Result<Vec<Outcome>> {
+        let tickets: Vec<_> = self.submissions.iter().map(|each| each.ticket.clone()).collect();
+        let seat = self.runtime.submit(self.submissions, !tickets.is_empty())?;
+        // Every one is waited for, even after an error, because the tensors are only borrowed. The
+        // last tends to end last, so starting with it drives the engine in one go.
+        let results: Vec<_> = tickets.iter().rev().map(|ticket| wait(seat, ticket)).collect();
+        results.into_iter().rev().collect()
+    }
+}
+
+impl fmt::Debug for Batch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch").field("operations", &self.submissions.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,176 @@
+//! The settings of a process.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::plan::PARTS_MAX;
+use crate::protocol::control::Shape;
+
+/// How a process takes part in a job. Each setting has an environment variable, named below.
+///
+/// Values are checked when the configuration is used.
+#[derive(Clone)]
+pub struct Config {
+    pub(super) rank: Option<usize>,
+    pub(super) size: Option<usize>,
+    pub(super) coordinator: Option<String>,
+    pub(super) servers: usize,
+    pub(super) host_id: String,
+    pub(super) token: String,
+    pub(super) partition_bytes: usize,
+    pub(super) scheduling_credit: Option<usize>,
+    pub(super) startup_timeout: Duration,
+    pub(super) heartbeat_timeout: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            rank: None,
+            size: None,
+            coordinator: None,
+            servers: 0,
+            host_id: String::new(),
+            token: String::new(),
+            partition_bytes: 64 << 10,
+            scheduling_credit: None,
+            startup_timeout: Duration::from_secs(300),
+            heartbeat_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+impl Config {
+    /// A job of one, with the default settings. It reads no environment variable.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// This process's rank, and the number of ranks (`BYTEPS_RANK`, `BYTEPS_SIZE`).
+    pub fn rank(self, rank: usize, size: usize) -> Self {
+        Self { rank: Some(rank), size: Some(size), ..self }
+    }
+
+    /// The number of ranks, for a [`Scheduler`](crate::Scheduler) (`BYTEPS_SIZE`).
+    pub fn size(self, size: usize) -> Self {
+        Self { size: Some(size), ..self }
+    }
+
+    /// The coordinator's `host:port` (`BYTEPS_COORDINATOR`). If no scheduler listens there, rank 0
+    /// does.
+    pub fn coordinator(self, address: impl Into<String>) -> Self {
+        Self { coordinator: Some(address.into()), ..self }
+    }
+
+    /// How many dedicated servers the job waits for (`BYTEPS_NUM_SERVERS`). The default is none.
+    pub fn servers(self, servers: usize) -> Self {
+        Self { servers, ..self }
+    }
+
+    /// Processes with different host ids never share memory, even on one machine
+    /// (`BYTEPS_HOST_ID`).
+    pub fn host_id(self, id: impl Into<String>) -> Self {
+        Self { host_id: id.into(), ..self }
+    }
+
+    /// A word that all processes of the job share, and other jobs do not (`BYTEPS_TOKEN`).
+    pub fn token(self, token: impl Into<String>) -> Self {
+        Self { token: token.into(), ..self }
+    }
+
+    /// The size of a chunk, rounded down to a multiple of 8 (`BYTEPS_PARTITION_BYTES`). The default
+    /// is 64 KiB. Larger chunks cost less processor time, and leave links idle for longer.
+    pub fn partition_bytes(self, bytes: usize) -> Self {
+        Self { partition_bytes: bytes, ..self }
+    }
+
+    /// How many chunks a rank may have pushed but not yet pulled (`BYTEPS_SCHEDULING_CREDIT`). By
+    /// default a host has four per owning host. Too few leave a long link idle; too many overflow
+    /// switch queues and delay urgent tensors.
+    pub fn scheduling_credit(self, chunks: usize) -> Self {
+        Self { scheduling_credit: Some(chunks), ..self }
+    }
+
+    /// How long the job may take to form (`BYTEPS_STARTUP_TIMEOUT`). The default is 5 minutes.
+    pub fn startup_timeout(self, timeout: Duration) -> Self {
+        Self { startup_timeout: timeout, ..self }
+    }
+
+    /// How long a process may be silent before it counts as lost (`BYTEPS_HEARTBEAT_TIMEOUT`). The
+    /// default is 30 seconds. Heartbeats have their own thread, so computing is not silence.
+    pub fn heartbeat_timeout(self, timeout: Duration) -> Self {
+        Self { heartbeat_timeout: timeout, ..self }
+    }
+
+    pub(super) fn shape(&self) -> Shape {
+        let (ranks, chunk_bytes) = (self.size.unwrap_or(1), self.partition_bytes / 8 * 8);
+        Shape { ranks, servers: self.servers, chunk_bytes }
+    }
+
+    pub(super) fn job(&self) -> u128 {
+        xxhash_rust::xxh3::xxh3_128(self.token.as_bytes())
+    }
+
+    /// The coordinator's address, which `who` cannot do without.
+    pub(super) fn address_for(&self, who: &str) -> Result<&str> {
+        let hint = "set BYTEPS_COORDINATOR to its host:port, or start the job with `byteps run`";
+        let missing = || invalid(format_args!("{who} needs a coordinator: {hint}"));
+        self.coordinator.as_deref().ok_or_else(missing)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        const YEAR: f64 = 365.0 * 24.0 * 3600.0;
+        let Shape { ranks, servers, .. } = self.shape();
+        within("BYTEPS_SIZE", ranks, 1..=PARTS_MAX)?;
+        within("BYTEPS_RANK", self.rank.unwrap_or(0), 0..=ranks - 1)?;
+        within("BYTEPS_NUM_SERVERS", servers, 0..=PARTS_MAX)?;
+        within("BYTEPS_PARTITION_BYTES", self.partition_bytes, 8..=1 << 28)?;
+        within("BYTEPS_SCHEDULING_CREDIT", self.scheduling_credit.unwrap_or(1), 1..=1 << 30)?;
+        within("BYTEPS_STARTUP_TIMEOUT", self.startup_timeout.as_secs_f64(), 0.1..=YEAR)?;
+        within("BYTEPS_HEARTBEAT_TIMEOUT", self.heartbeat_timeout.as_secs_f64(), 0.1..=YEAR)?;
+        within("the length of BYTEPS_HOST_ID", self.host_id.len(), 0..=255)?;
+        let is_address = |address: &str| {
+            let parts = address.rsplit_once(':');
+            parts.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
+        };
+        match &self.coordinator {
+            Some(address) if !is_address(address) => Err(invalid(format_args!(
+                "BYTEPS_COORDINATOR is {address:?}, but must be host:port, such as node0:29400"
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(super) fn invalid(message: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Config, message)
+}
+
+fn within<T: PartialOrd + fmt::Display>(
+    name: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<()> {
+    let (low, high) = (range.start(), range.end());
+    let outside = || invalid(format_args!("{name} is {value}, but must be from {low} to {high}"));
+    range.contains(&value).then_some(()).ok_or_else(outside)
+}
+
+/// Leaves out the token.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("rank", &self.rank)
+            .field("size", &self.size)
+            .field("coordinator", &self.coordinator)
+            .field("servers", &self.servers)
+            .field("host_id", &self.host_id)
+            .field("partition_bytes", &self.partition_bytes)
+            .field("scheduling_credit", &self.scheduling_credit)
+            .field("startup_timeout", &self.startup_timeout)
+            .field("heartbeat_timeout", &self.heartbeat_timeout)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,90 @@
+//! A process's presence in a job, as a rank or a server: its threads, and how they end.
+
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use super::config::Config;
+use super::scheduler::Scheduler;
+use super::startup::{self, Joined};
+use crate::error::{Error, Result};
+use crate::lock;
+use crate::pipeline::Seat;
+use crate::plan::Roster;
+use crate::protocol::control::Request;
+use crate::protocol::fault::Fault;
+use crate::transport::control_link::{Control, ControlLink};
+
+pub(super) struct Member {
+    pub roster: Arc<Roster>,
+    pub seat: Arc<Seat>,
+    control: Control,
+    pid: u32,
+    threads: Mutex<Option<Threads>>,
+}
+
+/// The watcher, the link and the coordinator: joined in this order when the job has ended.
+type Threads = (JoinHandle<()>, ControlLink, Option<Scheduler>);
+
+/// Makes this thread a dedicated server of the job at `config`'s coordinator, until the job ends.
+///
+/// A server sums chunks and contributes none. It helps when it has a link of its own: on a host
+/// without ranks, in a job of several hosts.
+pub fn serve(config: Config) -> Result<()> {
+    config.check()?;
+    Member::join(&config, None)?.wait_for_end()
+}
+
+impl Member {
+    /// `rank` is `None` for a server.
+    pub fn join(config: &Config, rank: Option<usize>) -> Result<Self> {
+        let Joined { roster, seat, link, scheduler } = startup::join(config, rank)?;
+        let watched = seat.clone();
+        let watcher = thread::Builder::new().name("byteps-engine".into());
+        let watcher =
+            watcher.spawn(move || watched.watch()).map_err(Error::system("start a thread"))?;
+        let (control, pid) = (link.control.clone(), std::process::id());
+        Ok(Self {
+            roster,
+            seat,
+            control,
+            pid,
+            threads: Mutex::new(Some((watcher, link, scheduler))),
+        })
+    }
+
+    /// Whether this is a child's copy, which has none of the threads and must not end the job.
+    pub fn is_forked(&self) -> bool {
+        self.pid != std::process::id()
+    }
+
+    pub fn shut_down(&self) -> Result<()> {
+        self.seat.close();
+        self.wait_for_end()
+    }
+
+    /// Returns the verdict.
+    pub fn report(&self, fault: Fault) -> Error {
+        self.control.send(Request::Fault(fault));
+        self.wait_for_end().err().unwrap_or_else(Error::shut_down)
+    }
+
+    fn wait_for_end(&self) -> Result<()> {
+        let outcome = self.seat.wait(&self.seat.end);
+        // The lock is kept, so that no caller goes on to exit while the coordinator still writes.
+        let mut threads = lock(&self.threads);
+        if let Some((watcher, link, scheduler)) = threads.take() {
+            let _ = watcher.join();
+            drop((link, scheduler));
+        }
+        outcome.map(drop)
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        if self.is_forked() {
+            // Closing would shut down the parent's sockets, and joining would never return.
+            std::mem::forget(self.threads.get_mut().map(Option::take));
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Configuration, start-up, and the handles that programs use.
+
+mod batch;
+mod calls;
+mod config;
+mod environment;
+mod handle;
+mod member;
+mod op;
+mod pending;
+mod roster_log;
+mod scheduler;
+mod startup;
+mod threads;
+
+pub use batch::Batch;
+pub use config::Config;
+pub use handle::{Runtime, WeakRuntime};
+pub use member::serve;
+pub use op::{Op, Outcome, Reduction};
+pub use pending::Pending;
+pub use scheduler::Scheduler;

@@ -1,0 +1,114 @@
+//! What a `push_pull` does, and what it found.
+
+use crate::error::{Error, Result};
+use crate::kernels::Share;
+use crate::plan::Rule;
+
+/// Within these, a weight is a normal f32, and the sum of all ranks' weights is too.
+const WEIGHTS: std::ops::RangeInclusive<f64> = 1e-12..=1e12;
+
+/// How the ranks' tensors are combined, element by element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// The sum. Integers wrap around.
+    Sum,
+    /// `Σ weight·x / Σ weight`. Integers go through `f64`, and are rounded once in each host and
+    /// once between hosts.
+    Average,
+    /// The least, or NaN if any is NaN.
+    Min,
+    /// The greatest, or NaN if any is NaN.
+    Max,
+}
+
+/// An [`Op`] with this rank's options, such as `Op::Average.weight(32.0).priority(-3)`. Ranks must
+/// agree on the `Op`; the options may differ.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Reduction {
+    op: Op,
+    weight: f64,
+    has_data: bool,
+    pub(super) priority: i32,
+}
+
+impl From<Op> for Reduction {
+    fn from(op: Op) -> Self {
+        Self { op, weight: 1.0, has_data: true, priority: 0 }
+    }
+}
+
+impl Op {
+    /// See [`Reduction::weight`].
+    pub fn weight(self, weight: f64) -> Reduction {
+        Reduction::from(self).weight(weight)
+    }
+
+    /// See [`Reduction::priority`].
+    pub fn priority(self, priority: i32) -> Reduction {
+        Reduction::from(self).priority(priority)
+    }
+
+    /// See [`Reduction::without_data`].
+    pub fn without_data(self) -> Reduction {
+        Reduction::from(self).without_data()
+    }
+}
+
+impl Reduction {
+    /// This rank's weight in an average: 1 by default, and otherwise from 1e-12 to 1e12, or 0.
+    ///
+    /// With weight 0 the rank is absent, under any `Op`: its tensor is not read, and still
+    /// receives the result.
+    pub fn weight(self, weight: f64) -> Self {
+        Self { weight, ..self }
+    }
+
+    /// Among the chunks that are ready, those of higher priority go first. The default is 0.
+    pub fn priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
+    }
+
+    /// This rank's weight counts, but its tensor is not read: it is zero in a sum or an average,
+    /// and left out of a minimum or a maximum. If no rank has data, no tensor is written.
+    pub fn without_data(self) -> Self {
+        Self { has_data: false, ..self }
+    }
+
+    pub(super) fn rule(self) -> Rule {
+        match self.op {
+            Op::Sum => Rule::Sum,
+            Op::Average => Rule::Average,
+            Op::Min => Rule::Min,
+            Op::Max => Rule::Max,
+        }
+    }
+
+    pub(super) fn share(self, name: &str) -> Result<Share> {
+        let weight = self.weight;
+        if weight != 0.0 && !WEIGHTS.contains(&weight) {
+            let accepted = "0, or from 1e-12 to 1e12";
+            return Err(Error::input(format_args!(
+                "the weight of {name:?} is {weight}, but must be {accepted}"
+            )));
+        }
+        let contributors = u32::from(self.has_data && weight != 0.0);
+        Ok(Share { weight: weight.abs(), contributors, weighted: false })
+    }
+}
+
+/// What went into a result. It is the same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Outcome(pub(super) Share);
+
+impl Outcome {
+    /// The sum of all ranks' weights in a `push_pull`.
+    pub fn weight(&self) -> f64 {
+        self.0.weight
+    }
+
+    /// How many ranks sent data. If none did, the tensor is as it was.
+    pub fn contributors(&self) -> usize {
+        self.0.contributors as usize
+    }
+}

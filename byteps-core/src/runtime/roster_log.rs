@@ -1,0 +1,57 @@
+//! The INFO lines that answer "is this really distributed?".
+
+use crate::kernels::Folder;
+use crate::log;
+use crate::plan::{MemberId, Roster};
+use crate::protocol::control::{Welcome, Who};
+
+pub(super) fn alone() {
+    log::info!("rank 0 of 1: a job of one, so nothing is exchanged; `byteps run -n N` starts more");
+}
+
+/// Every member describes itself, and rank 0 the whole job.
+pub(super) fn joined(welcome: &Welcome, roster: &Roster) {
+    if !log::enabled!(INFO) {
+        return;
+    }
+    let (me, shape) = (welcome.member, welcome.shape);
+    let who = |member, profile| Who { member, ranks: shape.ranks, profile };
+    let list = |members: &[MemberId], in_full: bool| {
+        let named = members.iter().map(|&m| who(m, welcome.profiles.get(m).filter(|_| in_full)));
+        let named: Vec<_> = named.map(|member| member.to_string()).collect();
+        if named.is_empty() { "no one".to_owned() } else { named.join(", ") }
+    };
+    if me == 0 {
+        log::info!(
+            "roster: {} rank(s) on {} host(s), {} server(s); chunks of {} bytes",
+            shape.ranks,
+            roster.worker_hosts.len(),
+            shape.servers,
+            shape.chunk_bytes,
+        );
+        for (kind, hosts) in [("worker", &roster.worker_hosts), ("server", &roster.server_hosts)] {
+            for (index, host) in hosts.iter().enumerate() {
+                log::info!("roster: {kind} host {index}: {}", list(host, true));
+            }
+        }
+        let idle = shape.servers - roster.server_hosts.iter().map(Vec::len).sum::<usize>();
+        if idle < shape.servers {
+            log::info!("roster: servers own {:.0}% of the bytes", 100.0 * roster.server_share());
+        }
+        if idle > 0 {
+            log::info!(
+                "roster: {idle} server(s) own nothing: a server helps only on a host without ranks, \
+                 in a job of several hosts"
+            );
+        }
+    }
+    let others: Vec<_> = roster.neighbours(me).iter().copied().filter(|&rank| rank != me).collect();
+    log::info!(
+        "{} joined a job of {} rank(s): device CPU ({}); shared memory with {}; TCP with {}",
+        who(me, welcome.profiles.get(me)),
+        shape.ranks,
+        Folder::instructions(),
+        list(&others, false),
+        list(&roster.peers(me), false),
+    );
+}

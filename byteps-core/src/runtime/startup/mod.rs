@@ -1,0 +1,239 @@
+//! How a process joins a job: it reaches the coordinator, finds out who shares its host, and
+//! connects to them and to its peers on other hosts. Every wait ends when a verdict comes.
+
+mod coordinator;
+mod profile;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use socket2::Socket;
+
+use super::config::Config;
+use super::roster_log;
+use super::scheduler::Scheduler;
+use crate::error::{Error, ErrorKind, Result};
+use crate::pipeline::{Engine, Parts, Seat};
+use crate::plan::{MemberId, Roster};
+use crate::protocol::control::{Answer, Hello, Notice, Request, VERSION, Welcome};
+use crate::protocol::fault::Fault;
+use crate::transport::Transport;
+use crate::transport::control_link::{Control, ControlLink};
+use crate::transport::rendezvous;
+use crate::transport::shm::Segment;
+use crate::transport::tcp::Tcp;
+
+/// A peer is already listening when it is called, so a longer wait means a firewall.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) struct Joined {
+    pub roster: Arc<Roster>,
+    pub seat: Arc<Seat>,
+    pub link: ControlLink,
+    pub scheduler: Option<Scheduler>,
+}
+
+/// `rank` is `None` for a server.
+pub(super) fn join(config: &Config, rank: Option<usize>) -> Result<Joined> {
+    let (stream, scheduler) = coordinator::reach(config, rank)?;
+    let prepare = || -> io::Result<_> {
+        let profile = profile::own(config, rank, scheduler.is_some())?;
+        let addresses = (stream.local_addr()?, stream.peer_addr()?);
+        Ok((rendezvous::listen_local(profile.local_socket)?, profile, addresses, Seat::new()?))
+    };
+    let (local_listener, profile, (own_address, their_address), (seat, poll)) =
+        prepare().map_err(Error::system("prepare to join the job"))?;
+    let hello = Request::Hello(Box::new(Hello {
+        version: VERSION.into(),
+        job: config.job(),
+        shape: rank.map(|_| config.shape()),
+        heartbeat_timeout: config.heartbeat_timeout,
+        profile,
+    }));
+
+    let (seat, verdict, (sender, notices)) = (Arc::new(seat), Arc::default(), mpsc::channel());
+    let deliver = coordinator::postman(their_address, seat.clone(), sender, Arc::clone(&verdict));
+    let link = ControlLink::start(stream, hello, config.heartbeat_timeout, deliver);
+    let link = link.map_err(Error::system("talk to the coordinator"))?;
+    let talk = Talk { control: link.control.clone(), notices, verdict };
+    let connect = || {
+        let Notice::Welcome(welcome) = talk.next()? else { return Err(out_of_turn()) };
+        Startup { config, talk: &talk, welcome }.connect(local_listener, own_address, poll)
+    };
+    match connect() {
+        Ok((roster, engine)) => {
+            seat.install(engine);
+            Ok(Joined { roster, seat, link, scheduler })
+        }
+        Err(fault) => {
+            talk.control.send(Request::Fault(fault));
+            Err(talk.verdict.wait().clone())
+        }
+    }
+}
+
+/// The conversation with the coordinator.
+struct Talk {
+    control: Control,
+    notices: Receiver<Notice>,
+    verdict: Arc<OnceLock<Error>>,
+}
+
+impl Talk {
+    /// Fails once there is a verdict, and then the fault is of no account.
+    fn next(&self) -> Result<Notice, Fault> {
+        self.notices.recv().map_err(|_| out_of_turn())
+    }
+
+    fn keep_waiting(&self) -> io::Result<()> {
+        self.verdict.get().map_or(Ok(()), |verdict| Err(io::Error::other(verdict.clone())))
+    }
+}
+
+fn out_of_turn() -> Fault {
+    let what = "got a message out of turn from the coordinator".into();
+    Fault::Failed { kind: ErrorKind::Protocol, what }
+}
+
+fn cannot(what: &str) -> impl Fn(io::Error) -> Fault {
+    move |cause| Fault::Failed { kind: ErrorKind::System, what: format!("cannot {what}: {cause}") }
+}
+
+fn cannot_reach(peer: MemberId, place: impl std::fmt::Display) -> impl Fn(io::Error) -> Fault {
+    move |cause| Fault::LinkLost { peer, cause: format!("{place}: {cause}") }
+}
+
+struct Startup<'a> {
+    config: &'a Config,
+    talk: &'a Talk,
+    welcome: Welcome,
+}
+
+impl Startup<'_> {
+    fn connect(
+        &self,
+        local_listener: Socket,
+        own_address: SocketAddr,
+        poll: mio::Poll,
+    ) -> Result<(Arc<Roster>, Engine), Fault> {
+        let Welcome { member: me, shape, ref profiles, .. } = self.welcome;
+        let leaders = self.round(Answer::Leader(self.find_leader()), |answer| match answer {
+            Answer::Leader(leader) => Some(leader),
+            _ => None,
+        })?;
+        let roster = Arc::new(Roster::new(shape.ranks, &leaders));
+        let segment = self.share_memory(roster.neighbours(me), &local_listener)?;
+        let sockets = self.connect_peers(roster.peers(me), own_address)?;
+        let mut transport: Option<Box<dyn Transport>> = None;
+        if !sockets.is_empty() {
+            let tcp = Tcp::new(sockets, poll.registry(), self.config.heartbeat_timeout);
+            transport = Some(Box::new(tcp.map_err(cannot("set up its sockets"))?));
+        }
+        let parts = Parts {
+            me,
+            roster: roster.clone(),
+            chunk_bytes: shape.chunk_bytes,
+            credit: self.config.scheduling_credit,
+            control: self.talk.control.clone(),
+            poll,
+            segment,
+            transport,
+            has_spare_cores: profile::has_spare_cores(me, profiles, &roster),
+        };
+        let engine = Engine::new(parts).map_err(cannot("start its engine"))?;
+        self.round(Answer::Connected, Some)?;
+        roster_log::joined(&self.welcome, &roster);
+        Ok((roster, engine))
+    }
+
+    /// Gives an answer, and returns everyone's.
+    fn round<T>(&self, own: Answer, read: fn(Answer) -> Option<T>) -> Result<Vec<T>, Fault> {
+        self.talk.control.send(Request::Answer(own));
+        match self.talk.next()? {
+            Notice::Answers(all) if all.len() == self.welcome.profiles.len() => {
+                all.into_iter().map(|answer| read(answer).ok_or_else(out_of_turn)).collect()
+            }
+            _ => Err(out_of_turn()),
+        }
+    }
+
+    /// The lowest member whose Unix socket this one can reach. Equal host names would prove
+    /// nothing: containers on one machine may be apart, and machines may share a name.
+    fn find_leader(&self) -> MemberId {
+        let (me, profiles) = (self.welcome.member, &self.welcome.profiles);
+        let is_neighbour = |&other: &MemberId| {
+            let (theirs, ours) = (&profiles[other], &profiles[me]);
+            (&theirs.machine, &theirs.host_id) == (&ours.machine, &ours.host_id)
+                && rendezvous::connect_local(theirs.local_socket).is_ok()
+        };
+        (0..me).find(is_neighbour).unwrap_or(me)
+    }
+
+    fn share_memory(&self, host: &[MemberId], listener: &Socket) -> Result<Option<Segment>, Fault> {
+        let &[leader, _, ..] = host else { return Ok(None) };
+        let Welcome { member: me, secret, ref profiles, .. } = self.welcome;
+        let (keep_waiting, place) = (|| self.talk.keep_waiting(), "passing shared memory");
+        let descriptors = if me == leader {
+            let descriptors =
+                Segment::create(host.len()).map_err(cannot("create shared memory"))?;
+            let followers = rendezvous::accept(listener, secret, host[1..].to_vec(), &keep_waiting);
+            for (rank, socket) in followers.map_err(cannot("accept the ranks of its host"))? {
+                let send = |descriptor| rendezvous::send_descriptor(&socket, descriptor);
+                descriptors.iter().try_for_each(send).map_err(cannot_reach(rank, place))?;
+            }
+            descriptors
+        } else {
+            let receive = || -> io::Result<_> {
+                let socket = rendezvous::connect_local(profiles[leader].local_socket)?;
+                rendezvous::greet(&socket, secret, me)?;
+                (0..=host.len())
+                    .map(|_| rendezvous::receive_descriptor(&socket, &keep_waiting))
+                    .collect()
+            };
+            receive().map_err(cannot_reach(leader, place))?
+        };
+        Segment::open(descriptors).map(Some).map_err(cannot("map shared memory"))
+    }
+
+    /// Calls the lower peers and accepts the higher ones. Only a member that expects a call
+    /// listens, only until all have called, and only on the address that reached the coordinator.
+    fn connect_peers(
+        &self,
+        peers: Vec<MemberId>,
+        mut own_address: SocketAddr,
+    ) -> Result<Vec<(MemberId, Socket)>, Fault> {
+        let Welcome { member: me, secret, .. } = self.welcome;
+        let (lower, higher): (Vec<_>, Vec<_>) = peers.into_iter().partition(|&peer| peer < me);
+        own_address.set_port(0);
+        let listen = || rendezvous::listen_tcp(own_address).and_then(|l| Ok((l.local_addr()?, l)));
+        let listening = (!higher.is_empty()).then(listen).transpose();
+        let (address, listener) = listening.map_err(cannot("listen for its peers"))?.unzip();
+        let addresses = self.round(Answer::Address(address), |answer| match answer {
+            Answer::Address(address) => Some(address),
+            _ => None,
+        })?;
+
+        let mut sockets = Vec::new();
+        for peer in lower {
+            let address = addresses[peer].ok_or_else(out_of_turn)?;
+            let call = || {
+                self.talk.keep_waiting()?;
+                let socket = rendezvous::connect_tcp(address, CONNECT_TIMEOUT)?;
+                rendezvous::greet(&socket, secret, me).map(|()| socket)
+            };
+            sockets.push((
+                peer,
+                call().map_err(cannot_reach(peer, format!("connecting to {address}")))?,
+            ));
+        }
+        if let Some(listener) = listener {
+            let callers =
+                rendezvous::accept(&listener.into(), secret, higher, &|| self.talk.keep_waiting());
+            sockets.extend(callers.map_err(cannot("accept its peers"))?);
+        }
+        Ok(sockets)
+    }
+}

@@ -1,0 +1,60 @@
+//! How bytes move: shared memory inside a host, a `Transport` between hosts, and the connections to
+//! the coordinator.
+
+pub(crate) mod control_link;
+pub(crate) mod control_server;
+pub(crate) mod rendezvous;
+pub(crate) mod shm;
+pub(crate) mod tcp;
+
+use mio::event::Event;
+
+use crate::plan::MemberId;
+use crate::protocol::fault::Fault;
+use crate::protocol::frame::Header;
+use crate::protocol::pool::Block;
+use crate::tensor::Span;
+
+/// A frame on its way out. `block`, if there is one, keeps `payload` alive.
+pub(crate) struct Outgoing {
+    pub header: Header,
+    pub payload: Span,
+    pub block: Option<Block>,
+}
+
+/// Where a frame's payload goes. `block`, if there is one, keeps `payload` alive.
+pub(crate) struct Landing {
+    pub payload: Span,
+    pub block: Option<Block>,
+}
+
+/// Moves frames between this member and its peers, in order per peer, without copying payloads
+/// through buffers of its own where it can. Once it is dropped it touches no payload.
+pub(crate) trait Transport: Send {
+    /// Queues a frame.
+    ///
+    /// # Safety
+    /// The payload must stay alive and unwritten until `Endpoint::sent` returns the frame.
+    unsafe fn send(&mut self, to: MemberId, frame: Outgoing) -> Result<(), Fault>;
+
+    /// Takes note of an event on a descriptor that it registered.
+    fn notify(&mut self, event: &Event);
+
+    /// Does a bounded amount of work without waiting. Returns whether it should be called again
+    /// before the next event.
+    fn poll(&mut self, endpoint: &mut dyn Endpoint) -> Result<bool, Fault>;
+}
+
+/// What a transport delivers to.
+///
+/// # Safety
+/// The payload that `land` returns must stay alive and unused until `received` is called for it or
+/// the transport is dropped.
+pub(crate) unsafe trait Endpoint {
+    /// Checks a header. The landing's length is that of the payload.
+    fn land(&mut self, from: MemberId, header: &Header) -> Result<Landing, Fault>;
+
+    fn received(&mut self, from: MemberId, header: Header, landing: Landing) -> Result<(), Fault>;
+
+    fn sent(&mut self, frame: Outgoing);
+}

@@ -1,0 +1,169 @@
+//! How members connect to each other at start-up, over abstract Unix sockets and TCP.
+
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::plan::MemberId;
+
+const BACKLOG: i32 = 4096;
+
+/// The job's secret, then the number of the member that connects.
+const GREETING_BYTES: usize = 24;
+
+/// Connections that have not yet said who they are, beyond the members still expected.
+const STRANGERS_MAX: usize = 64;
+
+/// A wait calls this now and then, and gives up if it fails.
+pub(crate) type KeepWaiting<'a> = &'a dyn Fn() -> io::Result<()>;
+
+pub(crate) fn random() -> io::Result<u128> {
+    let mut bytes = [0; 16];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(u128::from_ne_bytes(bytes))
+}
+
+fn local_address(name: u128) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0byteps-{name:032x}"))
+}
+
+fn listen(address: &SockAddr) -> io::Result<Socket> {
+    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+    if !address.is_unix() {
+        socket.set_reuse_address(true)?;
+    }
+    socket.bind(address)?;
+    socket.listen(BACKLOG)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
+pub(crate) fn listen_local(name: u128) -> io::Result<Socket> {
+    listen(&local_address(name)?)
+}
+
+pub(crate) fn listen_tcp(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    listen(&address.into()).map(Into::into)
+}
+
+/// Succeeds only within one network namespace and one user, which is what makes a host.
+pub(crate) fn connect_local(name: u128) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    socket.connect(&local_address(name)?)?;
+    if rustix::net::sockopt::socket_peercred(&socket)?.uid != rustix::process::geteuid() {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    Ok(socket)
+}
+
+pub(crate) fn connect_tcp(address: SocketAddr, timeout: Duration) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.connect_timeout(&address.into(), timeout)?;
+    // TCP lets a socket that was given the very port it is calling connect to itself.
+    if socket.local_addr()?.as_socket() == Some(address) {
+        socket.set_linger(Some(Duration::ZERO))?;
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    Ok(socket)
+}
+
+/// Writes everything to a blocking socket, without raising SIGPIPE.
+pub(crate) fn send_all(socket: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let send = || rustix::net::send(&socket, bytes, SendFlags::NOSIGNAL);
+        bytes = &bytes[rustix::io::retry_on_intr(send)?..];
+    }
+    Ok(())
+}
+
+pub(crate) fn greet(socket: &Socket, secret: u128, me: MemberId) -> io::Result<()> {
+    send_all(socket, &[&secret.to_le_bytes()[..], &me.to_le_bytes()].concat())
+}
+
+/// Waits a moment for one of `sockets` to be readable.
+fn pause<'a>(sockets: impl Iterator<Item = &'a Socket>) -> io::Result<bool> {
+    let mut watched: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+    let moment = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+    Ok(rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, Some(&moment)))? > 0)
+}
+
+/// Accepts until each of `expected` has greeted. Anyone else is dropped.
+pub(crate) fn accept(
+    listener: &Socket,
+    secret: u128,
+    mut expected: Vec<MemberId>,
+    keep_waiting: KeepWaiting<'_>,
+) -> io::Result<Vec<(MemberId, Socket)>> {
+    let mut accepted = Vec::new();
+    let mut strangers: Vec<(Socket, Vec<u8>)> = Vec::new();
+    while !expected.is_empty() {
+        keep_waiting()?;
+        pause(strangers.iter().map(|stranger| &stranger.0).chain([listener]))?;
+        match listener.accept() {
+            Ok((socket, _)) => {
+                socket.set_nonblocking(true)?;
+                strangers.push((socket, Vec::new()));
+            }
+            Err(error) if is_passing(&error) => {}
+            Err(error) => return Err(error),
+        }
+        if strangers.len() > expected.len() + STRANGERS_MAX {
+            strangers.remove(0);
+        }
+        for (socket, mut greeting) in std::mem::take(&mut strangers) {
+            let missing = (GREETING_BYTES - greeting.len()) as u64;
+            if (&socket).take(missing).read_to_end(&mut greeting).is_err_and(|e| is_passing(&e)) {
+                strangers.push((socket, greeting));
+            } else if let Some(member) = greeting.strip_prefix(&secret.to_le_bytes())
+                && let Some(index) = expected.iter().position(|id| id.to_le_bytes() == member)
+            {
+                socket.set_nonblocking(false)?;
+                accepted.push((expected.swap_remove(index), socket));
+            }
+        }
+    }
+    Ok(accepted)
+}
+
+/// Whether an error of `accept` or `read` says only to try again later.
+pub(crate) fn is_passing(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(error.kind(), WouldBlock | Interrupted | ConnectionAborted)
+}
+
+pub(crate) fn send_descriptor(socket: &Socket, descriptor: &OwnedFd) -> io::Result<()> {
+    let descriptors = [descriptor.as_fd()];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut rights = SendAncillaryBuffer::new(&mut space);
+    rights.push(SendAncillaryMessage::ScmRights(&descriptors));
+    let byte = [IoSlice::new(&[0])];
+    let send = || rustix::net::sendmsg(socket, &byte, &mut rights, SendFlags::NOSIGNAL);
+    Ok(rustix::io::retry_on_intr(send).map(drop)?)
+}
+
+pub(crate) fn receive_descriptor(
+    socket: &Socket,
+    keep_waiting: KeepWaiting<'_>,
+) -> io::Result<OwnedFd> {
+    while !pause([socket].into_iter())? {
+        keep_waiting()?;
+    }
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut rights = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC;
+    rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut rights, flags)?;
+    let descriptor = rights.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    descriptor.ok_or_else(|| io::Error::other("no descriptor arrived"))
+}

@@ -1,0 +1,206 @@
+//! The memory that a host's ranks share, and the doorbells that wake them.
+//!
+//! It is one `memfd`, so nothing appears in `/dev/shm` and a crash leaves nothing behind. Each rank
+//! has a `Board` of atomics, followed by a staging ring for tensor data.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{MapFlags, ProtFlags};
+
+use crate::tensor::Span;
+
+/// The most data staged at a time. With a few of these per ring, the ring stays in cache.
+pub(crate) const PIECE_BYTES: usize = 64 << 10;
+
+/// Pieces start on cache lines, and each has one line of header.
+pub(crate) const LINE_BYTES: usize = 64;
+
+const SIGNALS: u64 = 256;
+
+/// A reader tells the writer how far it is once in this many signals.
+const SIGNALS_PER_RECEIPT: u64 = 64;
+
+/// Two cache lines to itself, since processors fetch them in pairs.
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+/// The first word is the signal's number plus one, and is written last.
+#[repr(C, align(64))]
+struct SignalSlot([AtomicU64; 6]);
+
+/// Signals from one rank to one other.
+#[repr(C)]
+pub(crate) struct SignalRing {
+    receipt: Apart<AtomicU64>,
+    slots: [SignalSlot; SIGNALS as usize],
+}
+
+/// How far a rank has come through the pieces of the log, as positions in the staging stream.
+#[derive(Clone, Copy)]
+pub(crate) enum Cursor {
+    Staged,
+    Carried,
+    Drained,
+}
+
+#[repr(C, align(4096))]
+pub(crate) struct Board {
+    cursors: Apart<[AtomicU64; 3]>,
+    asleep: Apart<AtomicU64>,
+    pub to_leader: SignalRing,
+    pub from_leader: SignalRing,
+}
+
+impl Board {
+    pub fn cursor(&self, cursor: Cursor) -> u64 {
+        self.cursors.0[cursor as usize].load(Acquire)
+    }
+
+    pub fn advance(&self, cursor: Cursor, position: u64) {
+        self.cursors.0[cursor as usize].store(position, Release);
+    }
+
+    /// After saying that it sleeps, a rank must look for work once more before it does.
+    pub fn set_asleep(&self, asleep: bool) {
+        self.asleep.0.store(asleep.into(), Relaxed);
+        fence(SeqCst);
+    }
+}
+
+/// The writer and the reader each count their own signals, and pass that count in.
+impl SignalRing {
+    pub fn has_room(&self, written: u64) -> bool {
+        written < self.receipt.0.load(Acquire) + SIGNALS
+    }
+
+    /// There must be room.
+    pub fn write(&self, written: &mut u64, words: [u64; 5]) {
+        let [number, slot @ ..] = &self.slots[(*written % SIGNALS) as usize].0;
+        slot.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+        *written += 1;
+        number.store(*written, Release);
+    }
+
+    /// The next signal, and whether taking it made room that the writer may be waiting for.
+    pub fn read(&self, read: &mut u64) -> Option<([u64; 5], bool)> {
+        let [number, slot @ ..] = &self.slots[(*read % SIGNALS) as usize].0;
+        if number.load(Acquire) != *read + 1 {
+            return None;
+        }
+        let words = slot.each_ref().map(|word| word.load(Relaxed));
+        *read += 1;
+        let made_room = read.is_multiple_of(SIGNALS_PER_RECEIPT);
+        if made_room {
+            self.receipt.0.store(*read, Release);
+        }
+        Some((words, made_room))
+    }
+}
+
+/// Wakes whoever polls it. It is watched edge-triggered, so it never needs to be read.
+pub(crate) struct Doorbell(OwnedFd);
+
+impl Doorbell {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    pub fn ring(&self) {
+        // This can only fail after 2^64 rings.
+        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+    }
+}
+
+impl AsFd for Doorbell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub(crate) struct Segment {
+    mapping: Span,
+    ring_bytes: usize,
+    doorbells: Vec<Doorbell>,
+}
+
+// SAFETY: boards hold only atomics, and staging memory is reached only through spans.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    /// A rank stages the pieces that others carry, so this is room for about four per carrier.
+    fn ring_bytes(ranks: usize) -> usize {
+        ((4 * ranks).min(32) * (LINE_BYTES + PIECE_BYTES)).next_multiple_of(align_of::<Board>())
+    }
+
+    fn bytes(ranks: usize) -> usize {
+        ranks * (size_of::<Board>() + Self::ring_bytes(ranks))
+    }
+
+    /// What the leader hands to each rank: the memory, then every rank's doorbell.
+    pub fn create(ranks: usize) -> io::Result<Vec<OwnedFd>> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let memory = rustix::fs::memfd_create("byteps", flags)?;
+        rustix::fs::ftruncate(&memory, Self::bytes(ranks) as u64)?;
+        rustix::fs::fcntl_add_seals(&memory, SealFlags::SHRINK)?;
+        let doorbells = (0..ranks).map(|_| Ok(Doorbell::new()?.0));
+        [Ok(memory)].into_iter().chain(doorbells).collect()
+    }
+
+    pub fn open(mut descriptors: Vec<OwnedFd>) -> io::Result<Self> {
+        let memory = descriptors.remove(0);
+        let (ranks, len) = (descriptors.len(), Self::bytes(descriptors.len()));
+        if rustix::fs::fstat(&memory)?.st_size as usize != len {
+            return Err(io::Error::other("the leader's shared memory has the wrong size"));
+        }
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
+        // SAFETY: a new mapping at an address that the kernel picks overlaps nothing.
+        let start =
+            unsafe { rustix::mm::mmap(std::ptr::null_mut(), len, access, flags, memory, 0)? };
+        let doorbells = descriptors.into_iter().map(Doorbell).collect();
+        let (mapping, ring_bytes) = (Span::new(start.cast(), len), Self::ring_bytes(ranks));
+        Ok(Self { mapping, ring_bytes, doorbells })
+    }
+
+    fn area(&self, rank: usize) -> Span {
+        let len = size_of::<Board>() + self.ring_bytes;
+        self.mapping.slice(rank * len..(rank + 1) * len)
+    }
+
+    pub fn board(&self, rank: usize) -> &Board {
+        // SAFETY: each area is page-aligned, mapped as long as `self` lives, and starts with a
+        // board. A board is all atomics, for which any bits and any sharing are valid.
+        unsafe { &*self.area(rank).start().cast::<Board>() }
+    }
+
+    pub fn ring(&self, rank: usize) -> Span {
+        self.area(rank).slice(size_of::<Board>()..size_of::<Board>() + self.ring_bytes)
+    }
+
+    pub fn doorbell(&self, rank: usize) -> &Doorbell {
+        &self.doorbells[rank]
+    }
+
+    /// Rings for those of `ranks` that sleep. With the fence in `set_asleep`, either the sleeper
+    /// sees what was published before this call, or this call sees the sleeper.
+    pub fn wake(&self, ranks: impl Iterator<Item = usize>) {
+        fence(SeqCst);
+        for rank in ranks {
+            let asleep = &self.board(rank).asleep.0;
+            if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
+                self.doorbells[rank].ring();
+            }
+        }
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping made in `open`, and boards borrow from `self`.
+        let _ = unsafe { rustix::mm::munmap(self.mapping.start().cast(), self.mapping.len()) };
+    }
+}

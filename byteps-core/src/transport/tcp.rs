@@ -1,0 +1,228 @@
+//! Frames over TCP, written from and read into the tensors themselves.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::time::Duration;
+
+use mio::event::Event;
+use mio::net::TcpStream;
+use mio::{Interest, Registry, Token};
+use rustc_hash::FxHashMap;
+use socket2::{Socket, TcpKeepalive};
+
+use super::{Endpoint, Landing, Outgoing, Transport};
+use crate::plan::MemberId;
+use crate::protocol::fault::Fault;
+use crate::protocol::frame::{HEADER_BYTES, Header};
+
+/// The frames that share one write.
+const FRAMES_PER_WRITE: usize = 64;
+
+/// Headers and small payloads are read through a buffer of this size, many at a time.
+const BUFFER_BYTES: usize = 16 << 10;
+
+/// How far to read beyond a large payload. Another large one probably follows, and what is read of
+/// it this way has to be copied.
+const LOOKAHEAD_BYTES: usize = 1 << 10;
+
+pub(crate) struct Tcp {
+    links: FxHashMap<MemberId, Link>,
+    /// The peers whose link may have something to do.
+    active: Vec<MemberId>,
+}
+
+struct Link {
+    stream: TcpStream,
+    is_active: bool,
+    readable: bool,
+    writable: bool,
+    hung_up: bool,
+    outgoing: VecDeque<([u8; HEADER_BYTES], Outgoing)>,
+    /// How much of the first outgoing frame is written.
+    written: usize,
+    /// The frame being read, and how much of its payload is there.
+    incoming: Option<(Header, Landing, usize)>,
+    buffer: Box<[u8]>,
+    /// The start of a header that lies at the front of `buffer`.
+    buffered: usize,
+}
+
+impl Tcp {
+    /// Each socket is registered with its peer's number as the token. A link that stays silent for
+    /// `silence_max` fails, even if both ends still reach the coordinator.
+    pub fn new(
+        sockets: Vec<(MemberId, Socket)>,
+        registry: &Registry,
+        silence_max: Duration,
+    ) -> io::Result<Self> {
+        let mut tcp = Self { links: FxHashMap::default(), active: Vec::new() };
+        for (peer, socket) in sockets {
+            tune(&socket, silence_max)?;
+            let mut stream = TcpStream::from_std(socket.into());
+            registry.register(&mut stream, Token(peer), Interest::READABLE | Interest::WRITABLE)?;
+            let link = Link {
+                stream,
+                is_active: false,
+                readable: false,
+                writable: true,
+                hung_up: false,
+                outgoing: VecDeque::new(),
+                written: 0,
+                incoming: None,
+                buffer: vec![0; BUFFER_BYTES].into(),
+                buffered: 0,
+            };
+            tcp.links.insert(peer, link);
+        }
+        Ok(tcp)
+    }
+
+    fn activate(&mut self, peer: MemberId) -> Option<&mut Link> {
+        let link = self.links.get_mut(&peer)?;
+        if !std::mem::replace(&mut link.is_active, true) {
+            self.active.push(peer);
+        }
+        Some(link)
+    }
+}
+
+fn tune(socket: &Socket, silence_max: Duration) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
+    socket.set_tcp_nodelay(true)?;
+    // BBR took up to five times as long on shaped links. Where CUBIC is not allowed, do without.
+    let _ = socket.set_tcp_congestion(b"cubic");
+    // Later than the heartbeats, which can tell a frozen process from a broken link.
+    let limit = silence_max.min(Duration::from_secs(10_000)) + Duration::from_secs(2);
+    let probes = TcpKeepalive::new().with_time(limit / 2).with_interval(Duration::from_secs(1));
+    socket.set_tcp_keepalive(&probes)?;
+    socket.set_tcp_user_timeout(Some(limit))
+}
+
+impl Transport for Tcp {
+    unsafe fn send(&mut self, to: MemberId, frame: Outgoing) -> Result<(), Fault> {
+        let link = self.activate(to).ok_or_else(|| lost(to, "there is no connection"))?;
+        link.outgoing.push_back((frame.header.encode(), frame));
+        Ok(())
+    }
+
+    fn notify(&mut self, event: &Event) {
+        if let Some(link) = self.activate(event.token().0) {
+            link.hung_up |= event.is_read_closed() || event.is_error();
+            link.readable |= event.is_readable() || link.hung_up;
+            link.writable |= event.is_writable();
+        }
+    }
+
+    fn poll(&mut self, endpoint: &mut dyn Endpoint) -> Result<bool, Fault> {
+        let worked = !self.active.is_empty();
+        let mut kept = 0;
+        for index in 0..self.active.len() {
+            let peer = self.active[index];
+            let Some(link) = self.links.get_mut(&peer) else { continue };
+            if link.can_write() {
+                link.write(endpoint).map_err(|cause| lost(peer, cause))?;
+            }
+            if link.readable {
+                link.read(peer, endpoint)?;
+            }
+            link.is_active = link.readable || link.can_write();
+            self.active[kept] = peer;
+            kept += usize::from(link.is_active);
+        }
+        self.active.truncate(kept);
+        Ok(worked)
+    }
+}
+
+fn lost(peer: MemberId, cause: impl ToString) -> Fault {
+    Fault::LinkLost { peer, cause: cause.to_string() }
+}
+
+impl Link {
+    fn can_write(&self) -> bool {
+        self.writable && !self.outgoing.is_empty()
+    }
+
+    fn write(&mut self, endpoint: &mut dyn Endpoint) -> io::Result<()> {
+        let mut slices = [IoSlice::new(&[]); 2 * FRAMES_PER_WRITE];
+        for (pair, (header, frame)) in slices.chunks_mut(2).zip(&self.outgoing) {
+            // SAFETY: the promise made to `send`.
+            let payload = unsafe { frame.payload.bytes() };
+            pair.copy_from_slice(&[IoSlice::new(header), IoSlice::new(payload)]);
+        }
+        let mut slices = &mut slices[..2 * self.outgoing.len().min(FRAMES_PER_WRITE)];
+        IoSlice::advance_slices(&mut slices, self.written);
+        // Without NOSIGNAL a dead peer would kill a host program that has not ignored SIGPIPE.
+        let flags = rustix::net::SendFlags::NOSIGNAL.bits() as i32;
+        match socket2::SockRef::from(&self.stream).send_vectored_with_flags(slices, flags) {
+            Ok(count) => self.written += count,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.writable = false,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+        let len = |frame: &Outgoing| HEADER_BYTES + frame.payload.len();
+        while let Some((_, frame)) = self.outgoing.pop_front_if(|f| len(&f.1) <= self.written) {
+            self.written -= len(&frame);
+            endpoint.sent(frame);
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, peer: MemberId, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
+        let (payload, room): (&mut [u8], _) = match &self.incoming {
+            Some((_, landing, filled)) => {
+                let is_large = landing.payload.len() > BUFFER_BYTES;
+                // SAFETY: the promise of `Endpoint::land`.
+                let payload = unsafe { landing.payload.bytes_mut() };
+                (&mut payload[*filled..], if is_large { LOOKAHEAD_BYTES } else { BUFFER_BYTES })
+            }
+            None => (&mut [], BUFFER_BYTES),
+        };
+        let (wanted, spare) = (payload.len(), room - self.buffered);
+        let spill = IoSliceMut::new(&mut self.buffer[self.buffered..room]);
+        let count = match self.stream.read_vectored(&mut [IoSliceMut::new(payload), spill]) {
+            Ok(0) => return Err(lost(peer, "the connection was closed")),
+            Ok(count) => count,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(()),
+            Err(error) => return Err(lost(peer, error)),
+        };
+        // A short read has emptied the socket, and more data will bring another event.
+        self.readable = count == wanted + spare || (self.hung_up && count > 0);
+        if let Some((_, _, filled)) = &mut self.incoming {
+            *filled += count.min(wanted);
+        }
+        self.buffered += count.saturating_sub(wanted);
+        self.deliver(peer, endpoint)
+    }
+
+    /// Hands over every complete frame, and moves what is buffered of a payload to its place.
+    fn deliver(&mut self, peer: MemberId, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
+        let mut unread = &self.buffer[..self.buffered];
+        loop {
+            let (header, landing, filled) = match (self.incoming.take(), unread.first_chunk()) {
+                (Some(incoming), _) => incoming,
+                (None, Some(bytes)) => {
+                    let header = Header::decode(bytes);
+                    let header = header.ok_or_else(|| Fault::nonsense(peer, "a garbled frame"))?;
+                    unread = &unread[HEADER_BYTES..];
+                    (header, endpoint.land(peer, &header)?, 0)
+                }
+                (None, None) => break,
+            };
+            // SAFETY: the promise of `Endpoint::land`.
+            let mut missing = unsafe { &mut landing.payload.bytes_mut()[filled..] };
+            let copied = missing.write(unread).unwrap_or(0);
+            unread = &unread[copied..];
+            if !missing.is_empty() {
+                self.incoming = Some((header, landing, filled + copied));
+                break;
+            }
+            endpoint.received(peer, header, landing)?;
+        }
+        let left = unread.len();
+        self.buffer.copy_within(self.buffered - left..self.buffered, 0);
+        self.buffered = left;
+        Ok(())
+    }
+}
