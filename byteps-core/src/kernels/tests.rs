@@ -1,1 +1,131 @@
+//! Every instruction set against one scalar loop that is written without tiles.
 
+use bytemuck::Pod;
+use fastrand::Rng;
+use half::{bf16, f16};
+
+use super::*;
+
+/// `Σ`, min or max of the inputs that are present, in the tree that the module describes.
+fn tree<A: Copy>(inputs: &[Option<A>], join: &impl Fn(A, A) -> A) -> Option<A> {
+    let mut level = inputs.to_vec();
+    while level.len() > 1 {
+        level = level.chunks(2).map(|pair| pair.iter().flatten().copied().reduce(join)).collect();
+    }
+    level[0]
+}
+
+/// The result for one element, from each input's weight and value.
+type Scalar<E> = fn(Combine, &[(f64, Option<E>)]) -> Option<E>;
+
+fn total<E>(inputs: &[(f64, Option<E>)]) -> f64 {
+    let weights: Vec<_> = inputs.iter().map(|input| Some(input.0)).collect();
+    tree(&weights, &|a, b| a + b).unwrap()
+}
+
+macro_rules! float {
+    ($wide:ty, $divides_last:expr, $widen:expr, $narrow:expr) => {
+        |combine, inputs| {
+            let is_average = combine == Combine::Average;
+            let scale = |w: f64| if $divides_last { w } else { w / total(inputs) } as $wide;
+            let scaled = |w, x: $wide| if is_average { x * scale(w) } else { x };
+            let wide: Vec<_> = inputs.iter().map(|&(w, x)| Some(scaled(w, $widen(x?)))).collect();
+            let mut result = tree(&wide, &|a: $wide, b: $wide| match combine {
+                _ if a.is_nan() || b.is_nan() => <$wide>::NAN,
+                Combine::Min => {
+                    if a < b {
+                        a
+                    } else {
+                        b
+                    }
+                }
+                Combine::Max => {
+                    if a > b {
+                        a
+                    } else {
+                        b
+                    }
+                }
+                _ => a + b,
+            })?;
+            if is_average && $divides_last {
+                result /= total(inputs) as $wide;
+            }
+            let nan = std::hint::black_box(<$wide>::NAN);
+            Some($narrow(if result.is_nan() { nan } else { result }))
+        }
+    };
+}
+
+macro_rules! integer {
+    ($integer:ty) => {
+        |combine, inputs| {
+            let values = inputs.iter().filter_map(|input| input.1);
+            let scaled = inputs.iter().map(|&(w, x)| Some(x? as f64 * (w / total(inputs))));
+            match combine {
+                Combine::Min => values.min(),
+                Combine::Max => values.max(),
+                Combine::Sum => values.reduce(<$integer>::wrapping_add),
+                _ => tree(&scaled.collect::<Vec<_>>(), &|a, b| a + b)
+                    .map(|x| x.round_ties_even() as _),
+            }
+        }
+    };
+}
+
+/// Inputs are random bits, so NaNs, infinities and subnormals are among them, and are unaligned.
+fn check<E: Pod>(dtype: DType, scalar: Scalar<E>) {
+    let size = size_of::<E>();
+    for seed in 0..120 {
+        let rng = &mut Rng::with_seed(seed);
+        let combine =
+            [Combine::Sum, Combine::Average, Combine::Min, Combine::Max][seed as usize % 4];
+        let len = rng.choice([0, 1, 63, 64, 65, 128, 700]).unwrap() * size;
+        let input = |rng: &mut Rng| {
+            let (weight, contributors) = (0.1 + rng.f64(), u32::from(rng.f64() < 0.8));
+            // Mostly of like size, so that additions round.
+            let byte = |i: usize, x: u8| {
+                if i.is_multiple_of(size) && x > 64 { 0x40 | x & 0x81 } else { x }
+            };
+            let bytes: Vec<u8> = (0..=len).map(|i| byte(i, rng.u8(..))).collect();
+            (Share { weight, contributors, weighted: false }, bytes)
+        };
+        let inputs: Vec<_> = (0..rng.usize(1..12)).map(|_| input(rng)).collect();
+
+        let mut expected = inputs[0].1[1..].to_vec();
+        for start in (0..len).step_by(size) {
+            let read = |bytes: &[u8]| bytemuck::pod_read_unaligned(&bytes[1 + start..][..size]);
+            let column =
+                inputs.iter().map(|(s, bytes)| (s.weight, s.has_data().then(|| read(bytes))));
+            if let Some(value) = scalar(combine, &column.collect::<Vec<_>>()) {
+                expected[start..][..size].copy_from_slice(bytemuck::bytes_of(&value));
+            }
+        }
+        for isa in Isa::available() {
+            let (mut inputs, mut copy) = (inputs.clone(), inputs[0].1[1..].to_vec());
+            let spans: Vec<_> =
+                inputs.iter_mut().map(|(s, bytes)| (*s, Span::of(&mut bytes[1..]))).collect();
+            let (how, output) = ((dtype, combine, Extent::Job), spans[0].1);
+            // SAFETY: each span is a live vector of its own, and the output is the first of them.
+            unsafe {
+                Folder { isa, ..Folder::new() }.fold(how, spans, output, Some(Span::of(&mut copy)))
+            };
+            assert!(
+                inputs[0].1[1..] == expected && copy == expected,
+                "seed {seed}, {dtype}, {isa:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn every_instruction_set_gives_the_scalar_bits() {
+    check::<f32>(DType::F32, float!(f32, true, f32::from, f32::from));
+    check::<f64>(DType::F64, float!(f64, true, f64::from, f64::from));
+    check::<f16>(DType::F16, float!(f32, false, f16::to_f32_const, f16::from_f32_const));
+    check::<bf16>(DType::BF16, float!(f32, false, bf16::to_f32_const, bf16::from_f32_const));
+    check::<u8>(DType::U8, integer!(u8));
+    check::<i8>(DType::I8, integer!(i8));
+    check::<i32>(DType::I32, integer!(i32));
+    check::<i64>(DType::I64, integer!(i64));
+}

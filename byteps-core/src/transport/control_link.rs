@@ -119,7 +119,6 @@ fn read_notices(
         while let Some(notice) = control::decode(&mut bytes, MESSAGE_BYTES_MAX).map_err(garbled)? {
             match notice {
                 Notice::Verdict(_) | Notice::Finish => return Ok(notice),
-                Notice::Heartbeat => {}
                 _ => deliver(Ok(notice)),
             }
         }

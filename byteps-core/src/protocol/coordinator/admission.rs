@@ -74,6 +74,8 @@ impl Coordinator {
         self.shape =
             self.shape.or(hello.shape.filter(|_| id < self.charter.ranks).map(|s| (id, s)));
         self.by_connection.insert(connection, id);
+        // The wait for the others may be long. This says that it has come to the right place.
+        self.notices.push_back((connection, Notice::Heartbeat));
         self.members[id] = Some(Member {
             connection,
             profile: hello.profile,

@@ -1,1 +1,93 @@
+//! The coordinator's decisions about time, on a clock that the test moves.
 
+use super::*;
+use crate::protocol::control::{Hello, VERSION};
+
+const SILENCE_MAX: Duration = Duration::from_secs(30);
+
+/// A formed job of three ranks, each on the connection of its own number.
+struct Job {
+    coordinator: Coordinator,
+    now: Instant,
+}
+
+impl Job {
+    fn new() -> Self {
+        let (now, startup_timeout) = (Instant::now(), Duration::from_secs(5));
+        let charter = Charter { ranks: 3, servers: 0, job: 1, secret: 2, startup_timeout };
+        let mut job = Self { coordinator: Coordinator::new(charter, now), now };
+        for rank in 0..3 {
+            let hello = Hello {
+                version: VERSION.into(),
+                job: 1,
+                shape: Some(Shape { ranks: 3, servers: 0, chunk_bytes: 64 }),
+                heartbeat_timeout: SILENCE_MAX,
+                profile: Profile { rank: Some(rank), ..Profile::default() },
+            };
+            job.hear(rank, Request::Hello(hello.into()));
+        }
+        (0..3).for_each(|rank| job.hear(rank, Request::Answer(Answer::Connected)));
+        job
+    }
+
+    fn hear(&mut self, rank: usize, request: Request) {
+        self.coordinator.handle_request(self.now, rank, request);
+    }
+
+    fn pass(&mut self, time: Duration, beating: &[usize]) {
+        for _ in 0..time.div_duration_f64(TICK).round() as u32 {
+            self.now += TICK;
+            beating.iter().for_each(|&rank| self.hear(rank, Request::Heartbeat));
+            self.coordinator.handle_tick(self.now);
+        }
+    }
+
+    fn verdict(&self) -> Option<Error> {
+        self.coordinator.outcome()?.clone().err()
+    }
+
+    fn lose_link(&mut self, reporter: usize, peer: usize) {
+        self.hear(reporter, Request::Fault(Fault::LinkLost { peer, cause: "reset".into() }));
+    }
+}
+
+#[test]
+fn heartbeats_alone_keep_a_job_alive_and_silence_ends_it_at_the_limit() {
+    let mut job = Job::new();
+    job.pass(10 * SILENCE_MAX, &[0, 1, 2]);
+    job.pass(SILENCE_MAX - TICK, &[0, 2]);
+    assert_eq!(job.verdict(), None);
+    job.pass(TICK, &[0, 2]);
+    assert_eq!(job.verdict().unwrap().culprit(), Some(1));
+}
+
+#[test]
+fn the_coordinators_own_pause_is_no_ones_silence() {
+    let mut job = Job::new();
+    job.now += 10 * SILENCE_MAX;
+    job.pass(Duration::from_secs(1), &[]);
+    assert_eq!(job.verdict(), None);
+}
+
+#[test]
+fn a_death_is_the_verdict_even_if_its_echo_comes_first() {
+    let mut job = Job::new();
+    job.lose_link(0, 2);
+    job.pass(TICK, &[]);
+    job.coordinator.handle_closed(2);
+    job.coordinator.handle_closed(0);
+    job.pass(2 * ECHO_GRACE, &[]);
+    assert_eq!(job.verdict().unwrap().culprit(), Some(2));
+    let notices = std::iter::from_fn(|| job.coordinator.poll_notice());
+    let told = notices.filter(|(_, notice)| matches!(notice, Notice::Verdict(_)));
+    assert_eq!(Vec::from_iter(told.map(|(rank, _)| rank)), [2, 1, 0]);
+}
+
+#[test]
+fn a_broken_link_between_live_ranks_names_both_ends() {
+    let mut job = Job::new();
+    job.lose_link(0, 2);
+    job.pass(ECHO_GRACE, &[0, 1, 2]);
+    let verdict = job.verdict().unwrap().to_string();
+    assert!(verdict.contains("between rank 0 (") && verdict.contains("and rank 2 ("), "{verdict}");
+}

@@ -81,8 +81,15 @@ pub(super) fn postman(
 ) -> impl FnMut(Result<Notice, String>) {
     let mut startup = Some(startup);
     let (mut name, mut culprit) = (format!("the coordinator at {address}"), None);
+    let mut has_answered = false;
     move |notice| {
+        has_answered |= notice.is_ok();
         let notice = notice.unwrap_or_else(|how| {
+            if !has_answered {
+                let doubt = "another program may hold that port";
+                let message = format_args!("{name} never answered: {how}; {doubt}");
+                return Notice::Verdict(Error::new(ErrorKind::Startup, message));
+            }
             let message = format_args!("{name} died or is cut off: {how}");
             Notice::Verdict(Error::new(ErrorKind::PeerLost, message).blaming(culprit))
         });
@@ -95,6 +102,7 @@ pub(super) fn postman(
             Notice::Welcome(_) | Notice::Answers(_) => {
                 return drop(startup.as_ref().map(|startup| startup.send(notice)));
             }
+            Notice::Heartbeat => return,
             Notice::Verdict(error) => drop((verdict.set(error.clone()), startup.take())),
             Notice::Finish => drop((verdict.set(Error::shut_down()), startup.take())),
             _ => {}

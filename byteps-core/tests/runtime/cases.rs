@@ -1,0 +1,178 @@
+//! Seeded operations of every kind, and the plain reference that they are compared with.
+
+use byteps_core::{DType, Element, Op, Outcome, Pending, Runtime, bf16, f16};
+use fastrand::Rng;
+
+const DTYPES: [DType; 8] = {
+    use DType::*;
+    [F32, F64, F16, BF16, U8, I8, I32, I64]
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Reduce(Op),
+    Broadcast,
+    Gather,
+}
+
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub kind: Kind,
+    pub dtype: DType,
+    len: usize,
+    seed: u64,
+    root: usize,
+    /// Each rank's weight, and whether it has data.
+    shares: Vec<(f64, bool)>,
+}
+
+pub trait Number: Element {
+    /// The relative error of one rounding; zero for integers.
+    const EPSILON: f64;
+    fn random(rng: &mut Rng) -> Self;
+    fn exact(self) -> f64;
+    fn sum(values: &[Self]) -> f64;
+}
+
+macro_rules! floats {
+    ($($float:ty, $epsilon:expr, $from:expr;)*) => {$(
+        impl Number for $float {
+            const EPSILON: f64 = $epsilon;
+            fn random(rng: &mut Rng) -> Self { $from((rng.f64() - 0.5) * 200.0) }
+            fn exact(self) -> f64 { self.into() }
+            fn sum(values: &[Self]) -> f64 { values.iter().map(|x| x.exact()).sum() }
+        }
+    )*};
+}
+floats! {
+    f32, 1.2e-7, |x| x as f32;
+    f64, 2.3e-16, |x| x;
+    f16, 4.9e-4, f16::from_f64;
+    bf16, 4e-3, bf16::from_f64;
+}
+
+macro_rules! integers {
+    ($($integer:ty),*) => {$(
+        impl Number for $integer {
+            const EPSILON: f64 = 0.0;
+            // The whole range, except that an i64 stays exact in the reference's f64.
+            fn random(rng: &mut Rng) -> Self { (rng.i64(..) >> 20) as Self }
+            fn exact(self) -> f64 { self as f64 }
+            fn sum(values: &[Self]) -> f64 {
+                values.iter().fold(0, |sum: Self, &x| sum.wrapping_add(x)) as f64
+            }
+        }
+    )*};
+}
+integers!(u8, i8, i32, i64);
+
+/// Every operation on every dtype, `each` times, with lengths around the edges of `chunk_bytes`.
+pub fn cases(seed: u64, ranks: usize, chunk_bytes: usize, each: usize) -> Vec<Case> {
+    let rng = &mut Rng::with_seed(seed);
+    let kinds = [Op::Sum, Op::Average, Op::Min, Op::Max].map(Kind::Reduce);
+    let mut cases = Vec::new();
+    for kind in kinds.into_iter().chain([Kind::Broadcast, Kind::Gather]) {
+        for dtype in DTYPES.repeat(each) {
+            let edge = rng.choice([0, 1, 1, 2, 3, 5]).unwrap() * chunk_bytes / dtype.size();
+            let len = (edge + rng.usize(0..3)).saturating_sub(1);
+            let odds_of_data = rng.choice([1.0, 1.0, 0.7, 0.2]).unwrap();
+            let weights = [0.0, 0.3, 1.0, 1.0, 7.0, 64.0];
+            let shares =
+                (0..ranks).map(|_| (rng.choice(weights).unwrap(), rng.f64() < odds_of_data));
+            let shares = shares.collect();
+            cases.push(Case {
+                kind,
+                dtype,
+                len,
+                seed: rng.u64(..),
+                root: rng.usize(..ranks),
+                shares,
+            });
+        }
+    }
+    cases
+}
+
+/// Waits for an operation, checks its result, and returns its bytes if all ranks must share them.
+pub type Finish<'a> = Box<dyn FnOnce() -> Vec<u8> + 'a>;
+
+impl Case {
+    pub fn submit(&self, bps: &Runtime, name: &str, priority: i32) -> Finish<'_> {
+        match self.dtype {
+            DType::F32 => self.submit_as::<f32>(bps, name, priority),
+            DType::F64 => self.submit_as::<f64>(bps, name, priority),
+            DType::F16 => self.submit_as::<f16>(bps, name, priority),
+            DType::BF16 => self.submit_as::<bf16>(bps, name, priority),
+            DType::U8 => self.submit_as::<u8>(bps, name, priority),
+            DType::I8 => self.submit_as::<i8>(bps, name, priority),
+            DType::I32 => self.submit_as::<i32>(bps, name, priority),
+            _ => self.submit_as::<i64>(bps, name, priority),
+        }
+    }
+
+    fn input<T: Number>(&self, rank: usize) -> Vec<T> {
+        let mut rng = Rng::with_seed(self.seed.wrapping_add(rank as u64));
+        (0..self.len).map(|_| T::random(&mut rng)).collect()
+    }
+
+    fn submit_as<T: Number>(&self, bps: &Runtime, name: &str, priority: i32) -> Finish<'_> {
+        let (rank, input) = (bps.rank(), self.input::<T>(bps.rank()));
+        let pending: Pending<Vec<T>> = match self.kind {
+            Kind::Broadcast => bps.broadcast_async(name, input, self.root),
+            Kind::Gather => bps.all_gather_async(name, &input),
+            Kind::Reduce(op) => {
+                let (weight, has_data) = self.shares[rank];
+                let op = op.weight(weight).priority(priority);
+                bps.push_pull_async(name, input, if has_data { op } else { op.without_data() })
+            }
+        }
+        .unwrap();
+        Box::new(move || {
+            let (result, outcome) = pending.wait().unwrap();
+            let inputs: Vec<Vec<T>> = (0..self.shares.len()).map(|rank| self.input(rank)).collect();
+            let bytes = |values: &[T]| bytemuck::cast_slice::<T, u8>(values).to_vec();
+            match self.kind {
+                Kind::Broadcast => assert!(bytes(&result) == bytes(&inputs[self.root]), "{self:?}"),
+                Kind::Gather => assert!(bytes(&result) == bytes(&inputs.concat()), "{self:?}"),
+                Kind::Reduce(op) if self.check(op, &inputs, &result, outcome) => {}
+                Kind::Reduce(_) => {
+                    assert!(bytes(&result) == bytes(&inputs[rank]), "touched: {self:?}");
+                    return Vec::new();
+                }
+            }
+            bytes(&result)
+        })
+    }
+
+    /// Returns whether any rank had data.
+    fn check<T: Number>(&self, op: Op, inputs: &[Vec<T>], result: &[T], outcome: Outcome) -> bool {
+        let total: f64 = self.shares.iter().map(|share| share.0).sum();
+        let present = self.shares.iter().zip(inputs).filter(|(share, _)| share.0 > 0.0 && share.1);
+        let (weights, inputs): (Vec<f64>, Vec<_>) = present.map(|(share, x)| (share.0, x)).unzip();
+        assert_eq!((outcome.contributors(), result.len()), (inputs.len(), self.len), "{self:?}");
+        assert!((outcome.weight() - total).abs() < 1e-12, "{self:?}");
+        let mut column = Vec::new();
+        for (index, got) in result.iter().enumerate().filter(|_| !inputs.is_empty()) {
+            column.splice(.., inputs.iter().map(|input| input[index]));
+            let values = || column.iter().map(|x| x.exact());
+            let roundings = 4.0 * T::EPSILON * values().map(f64::abs).sum::<f64>();
+            let (expected, tolerance) = match op {
+                Op::Sum => (T::sum(&column), roundings),
+                Op::Min => (values().fold(f64::INFINITY, f64::min), 0.0),
+                Op::Max => (values().fold(f64::NEG_INFINITY, f64::max), 0.0),
+                _ => {
+                    let mean = values().zip(&weights).map(|(x, w)| x * w).sum::<f64>() / total;
+                    // An integer is rounded twice. A small f16 loses digits as a subnormal.
+                    let floor = if T::EPSILON == 0.0 { 1.01 } else { T::EPSILON * 1e-3 };
+                    (mean, roundings + floor)
+                }
+            };
+            let got = got.exact();
+            assert!(
+                (got - expected).abs() <= tolerance,
+                "{got} for {expected} at {index}: {self:?}"
+            );
+        }
+        !inputs.is_empty()
+    }
+}

@@ -1,0 +1,10 @@
+//! The runtime through its public API: ranks and servers are threads, joined by real sockets and
+//! real shared memory.
+
+mod calls;
+mod cases;
+mod conformance;
+mod job;
+mod scheduling;
+mod startup;
+mod verdicts;
