@@ -23,6 +23,8 @@ pub struct Config {
     pub(super) scheduling_credit: Option<usize>,
     pub(super) startup_timeout: Duration,
     pub(super) heartbeat_timeout: Duration,
+    /// Why a missing rank is an error here, and not a job of one.
+    pub(super) foreign_launcher: Option<Error>,
 }
 
 impl Default for Config {
@@ -38,6 +40,7 @@ impl Default for Config {
             scheduling_credit: None,
             startup_timeout: Duration::from_secs(300),
             heartbeat_timeout: Duration::from_secs(30),
+            foreign_launcher: None,
         }
     }
 }

@@ -20,6 +20,7 @@ impl Config {
             servers: count("BYTEPS_NUM_SERVERS")?.unwrap_or(0),
             host_id: text("BYTEPS_HOST_ID")?.unwrap_or_default(),
             token: text("BYTEPS_TOKEN")?.unwrap_or_default(),
+            foreign_launcher: refuse_foreign_launcher().err(),
             ..Self::tuning_from_env()?
         };
         if config.rank.is_some() && config.size.is_none() {
@@ -45,7 +46,7 @@ impl Config {
 }
 
 /// Fails if another launcher started several processes, each of which would train alone.
-pub(super) fn refuse_foreign_launcher() -> Result<()> {
+fn refuse_foreign_launcher() -> Result<()> {
     for name in FOREIGN_SIZES {
         if let Ok(Some(size @ 2..)) = count(name) {
             return Err(invalid(format_args!(

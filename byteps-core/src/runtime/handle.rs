@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::config::{Config, invalid};
 use super::member::Member;
-use super::{environment, roster_log};
+use super::roster_log;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lock;
 use crate::log::{self, Text};
@@ -59,15 +59,15 @@ impl Runtime {
     /// Joins the job that `config` describes, and returns when all its processes are connected.
     pub fn start(config: Config) -> Result<Self> {
         config.check()?;
-        let is_alone = config.shape().ranks == 1 && config.servers == 0;
-        let rank = match config.rank {
-            Some(rank) => rank,
-            None if is_alone && config.coordinator.is_none() => {
-                environment::refuse_foreign_launcher().map(|()| 0)?
-            }
-            None => return Err(invalid("a job is configured, but BYTEPS_RANK is not set")),
+        let is_alone =
+            config.shape().ranks == 1 && config.servers == 0 && config.coordinator.is_none();
+        let rank = match (config.rank, &config.foreign_launcher) {
+            (Some(rank), _) => rank,
+            (None, Some(error)) => return Err(error.clone()),
+            (None, None) if is_alone => 0,
+            (None, None) => return Err(invalid("a job is configured, but BYTEPS_RANK is not set")),
         };
-        let (roster, presence) = if is_alone && config.coordinator.is_none() {
+        let (roster, presence) = if is_alone {
             roster_log::alone();
             (Arc::new(Roster::new(1, &[0])), Presence::Alone(Mutex::default()))
         } else {
