@@ -1,0 +1,180 @@
+//! The timed loop, the check of its result, and the memory that it took.
+
+use std::fs;
+use std::time::Instant;
+
+use byteps::{Element, Op, Runtime};
+
+use super::workload::{Workload, format_size};
+use crate::{Failure, Result};
+
+/// The data repeats after this many elements. It is prime, so that a misplaced chunk changes the
+/// result.
+const PERIOD: usize = 113;
+
+/// Each time is the slowest rank's, and the memory the largest over the ranks.
+pub struct Measurement {
+    pub median_us: f64,
+    pub min_us: f64,
+    pub p90_us: f64,
+    pub iters: usize,
+    /// The process's peak resident memory, less the tensors.
+    pub extra_rss_bytes: u64,
+}
+
+/// Every rank must call this, with the same arguments.
+pub fn measure<T>(bps: &Runtime, workload: &Workload, iters: Option<usize>) -> Result<Measurement>
+where
+    T: Element + PartialEq + TryFrom<u8>,
+{
+    let iters = iters.unwrap_or_else(|| ((512 << 20) / workload.bytes).clamp(9, 1000));
+    let warmup = 1 + iters / 10;
+    let contribution = Pattern::<T>::new(|i| share(i, bps.rank(), bps.size()));
+
+    reset_peak_rss();
+    let buffers = workload.tensors.iter().map(|&(_, len)| allocate::<T>(len));
+    let mut buffers = buffers.collect::<Result<Vec<_>>>()?;
+    let mut times_us = Vec::with_capacity(warmup + iters);
+    for _ in 0..warmup + iters {
+        for (index, buffer) in buffers.iter_mut().enumerate() {
+            contribution.fill(index, buffer);
+        }
+        bps.barrier()?;
+        let start = Instant::now();
+        sum(bps, workload, &mut buffers)?;
+        times_us.push(start.elapsed().as_secs_f64() * 1e6);
+        // Keeps an early rank's refill from taking the CPU of a late one.
+        bps.barrier()?;
+    }
+    let mut extra_rss_bytes = peak_rss()?.saturating_sub(workload.bytes as u64) as i64;
+
+    let expected = Pattern::<T>::new(total);
+    if let Some(index) = (0..buffers.len()).find(|&i| !expected.matches(i, &buffers[i])) {
+        let name = &workload.tensors[index].0;
+        return Err(bps.abort(&format!("the benchmark got a wrong sum for {name:?}")).into());
+    }
+
+    let times_us = &mut times_us[warmup..];
+    // The tensors' names hold no space, so these cannot be among them.
+    bps.push_pull("bench times", times_us, Op::Max)?;
+    bps.push_pull("bench memory", &mut extra_rss_bytes, Op::Max)?;
+    times_us.sort_by(f64::total_cmp);
+    Ok(Measurement {
+        median_us: times_us[iters / 2],
+        min_us: times_us[0],
+        p90_us: times_us[iters * 9 / 10],
+        iters,
+        extra_rss_bytes: extra_rss_bytes as u64,
+    })
+}
+
+fn sum<T: Element>(
+    bps: &Runtime,
+    workload: &Workload,
+    buffers: &mut [Vec<T>],
+) -> byteps::Result<()> {
+    if let [buffer] = buffers {
+        return bps.push_pull(&workload.tensors[0].0, buffer, Op::Sum).map(drop);
+    }
+    let mut batch = bps.batch();
+    for ((name, _), buffer) in workload.tensors.iter().zip(buffers) {
+        batch.push_pull(name, buffer, Op::Sum)?;
+    }
+    batch.run().map(drop)
+}
+
+fn allocate<T: Element>(len: usize) -> Result<Vec<T>> {
+    let mut buffer = Vec::new();
+    buffer.try_reserve_exact(len).map_err(|_| {
+        Failure::new(format_args!(
+            "no memory for a tensor of {}",
+            format_size(len * size_of::<T>())
+        ))
+    })?;
+    buffer.resize(len, T::zeroed());
+    Ok(buffer)
+}
+
+/// The sum at place `i` of the period: 15 to 127, which every type holds exactly, as it does every
+/// partial sum.
+fn total(i: usize) -> usize {
+    i8::MAX as usize - i
+}
+
+/// What `rank` contributes to [`total`]. For any `t`, `(t + r) / n` rounded down and summed over
+/// `r` in `0..n` is `t`; the ranks take turns at the larger shares.
+fn share(i: usize, rank: usize, ranks: usize) -> usize {
+    (total(i) + (rank + i) % ranks) / ranks
+}
+
+/// Many periods of data, so that filling a tensor is a few long copies.
+struct Pattern<T>(Vec<T>);
+
+impl<T: Element + PartialEq + TryFrom<u8>> Pattern<T> {
+    const BLOCK: usize = 8 * PERIOD;
+
+    fn new(value_at: impl Fn(usize) -> usize) -> Self {
+        let element = |i| T::try_from(value_at(i % PERIOD) as u8).ok().expect("at most 127");
+        Self((0..Self::BLOCK + PERIOD).map(element).collect())
+    }
+
+    /// Each tensor starts at another place, so that tensors that are mixed up change the result.
+    fn block(&self, tensor: usize) -> &[T] {
+        &self.0[tensor % PERIOD..][..Self::BLOCK]
+    }
+
+    fn fill(&self, tensor: usize, buffer: &mut [T]) {
+        for part in buffer.chunks_mut(Self::BLOCK) {
+            part.copy_from_slice(&self.block(tensor)[..part.len()]);
+        }
+    }
+
+    fn matches(&self, tensor: usize, buffer: &[T]) -> bool {
+        buffer.chunks(Self::BLOCK).all(|part| self.block(tensor).starts_with(part))
+    }
+}
+
+/// Where the kernel refuses, the peak of an earlier and larger size stands, which errs on the
+/// high side.
+fn reset_peak_rss() {
+    let _ = fs::write("/proc/self/clear_refs", "5");
+}
+
+fn peak_rss() -> Result<u64> {
+    let status =
+        fs::read("/proc/self/status").map_err(Failure::cannot("read /proc/self/status"))?;
+    let kibibytes = String::from_utf8_lossy(&status).lines().find_map(|line| {
+        line.strip_prefix("VmHWM:")?.strip_suffix("kB")?.trim().parse::<u64>().ok()
+    });
+    kibibytes.map(|k| k << 10).ok_or_else(|| Failure::new("/proc/self/status gives no peak memory"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares_add_up_for_any_number_of_ranks() {
+        for ranks in [1, 2, 3, 7, 128, 1000] {
+            for i in 0..PERIOD {
+                let sum: usize = (0..ranks).map(|rank| share(i, rank, ranks)).sum();
+                assert_eq!(sum, total(i), "place {i} of {ranks} ranks");
+            }
+        }
+    }
+
+    #[test]
+    fn the_check_sees_a_wrong_element_a_misplaced_chunk_and_a_wrong_tensor() {
+        let pattern = Pattern::<i8>::new(total);
+        let mut buffer = vec![0; 4096];
+        pattern.fill(3, &mut buffer);
+        assert!(pattern.matches(3, &buffer));
+        assert!(!pattern.matches(4, &buffer));
+
+        let mut swapped = buffer.clone();
+        swapped[2048..].rotate_left(1024);
+        assert!(!pattern.matches(3, &swapped));
+        buffer[4095] -= 1;
+        assert!(!pattern.matches(3, &buffer));
+    }
+}

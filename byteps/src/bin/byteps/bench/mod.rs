@@ -1,0 +1,179 @@
+//! `byteps bench`: times an in-place sum by the method of `benches/README.md`.
+
+mod measure;
+mod workload;
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use byteps::{DType, bf16, f16};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde_json::json;
+
+use self::measure::{Measurement, measure};
+use self::workload::{Workload, format_size, parse_size};
+use crate::run::{Job, own_program, process_count};
+use crate::{Failure, Result, print_line};
+
+const DEFAULT_SIZES: [usize; 5] = [4 << 10, 256 << 10, 4 << 20, 64 << 20, 256 << 20];
+
+/// Every iteration's time is kept, and counts as extra memory.
+const ITERS_MAX: usize = 10_000_000;
+
+type Measure = fn(&byteps::Runtime, &Workload, Option<usize>) -> Result<Measurement>;
+
+const DTYPES: [(&str, DType, Measure); 8] = [
+    ("f32", DType::F32, measure::<f32>),
+    ("f64", DType::F64, measure::<f64>),
+    ("f16", DType::F16, measure::<f16>),
+    ("bf16", DType::BF16, measure::<bf16>),
+    ("u8", DType::U8, measure::<u8>),
+    ("i8", DType::I8, measure::<i8>),
+    ("i32", DType::I32, measure::<i32>),
+    ("i64", DType::I64, measure::<i64>),
+];
+
+#[derive(clap::Args)]
+#[command(after_help = "ITERS in the environment sets the number of timed iterations.")]
+pub struct Args {
+    /// Start this many ranks on this host [default: be one rank under any launcher]
+    #[arg(short = 'n', value_name = "N", value_parser = process_count(1))]
+    ranks: Option<usize>,
+
+    /// Start this many dedicated servers beside them
+    #[arg(long, value_name = "K", requires = "ranks", value_parser = process_count(0))]
+    servers: Option<usize>,
+
+    /// Tensor sizes in bytes, with an optional K, M or G [default: 4K,256K,4M,64M,256M]
+    #[arg(long, value_delimiter = ',', value_parser = parse_size)]
+    sizes: Vec<usize>,
+
+    /// Sum all the gradients that this file lists, one a line: name, element count
+    #[arg(long, value_name = "FILE")]
+    model: Option<PathBuf>,
+
+    /// The type of the elements
+    #[arg(long, value_name = "T", default_value = "f32", value_parser = dtype_parser())]
+    dtype: (&'static str, DType, Measure),
+
+    /// Print one JSON object a line instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+fn dtype_parser() -> impl TypedValueParser<Value = (&'static str, DType, Measure)> {
+    PossibleValuesParser::new(DTYPES.map(|(name, ..)| name))
+        .try_map(|text| DTYPES.into_iter().find(|(name, ..)| *name == text).ok_or("no such type"))
+}
+
+pub fn main(args: Args) -> Result {
+    // Also where the ranks will do it again, so that a mistake is reported once.
+    let workloads = args.workloads()?;
+    let iters = forced_iters()?;
+    if let Some(ranks) = args.ranks {
+        let (servers, arguments) = (args.servers.unwrap_or(0), args.for_ranks());
+        return Job { ranks, servers, program: own_program()?, arguments, prefix_stdout: false }
+            .run();
+    }
+
+    let (_, dtype, measure) = args.dtype;
+    let bps = byteps::init()?;
+    let prints = bps.rank() == 0;
+    if prints && !args.json {
+        let (ranks, hosts, servers) = (bps.size(), bps.hosts(), bps.servers());
+        print_line(format_args!(
+            "{dtype} sum: {ranks} rank(s), {hosts} host(s), {servers} server(s)"
+        ))?;
+        print_line(table_row([
+            "size",
+            "median us",
+            "min us",
+            "p90 us",
+            "GB/s",
+            "iters",
+            "extra MiB",
+        ]))?;
+    }
+    for workload in &workloads {
+        let measurement = measure(&bps, workload, iters)?;
+        if prints && args.json {
+            print_line(as_json(workload, &measurement, bps.size(), dtype))?;
+        } else if prints {
+            print_line(as_row(workload, &measurement))?;
+        }
+    }
+    Ok(bps.shutdown()?)
+}
+
+impl Args {
+    fn workloads(&self) -> Result<Vec<Workload>> {
+        let (_, dtype, _) = self.dtype;
+        let by_default = self.sizes.is_empty() && self.model.is_none();
+        let sizes = if by_default { &DEFAULT_SIZES } else { self.sizes.as_slice() };
+        let tensors = sizes.iter().map(|&bytes| Workload::of_size(bytes, dtype));
+        let model = self.model.iter().map(|path| Workload::of_model(path, dtype));
+        tensors.chain(model).map(|workload| workload.map_err(Failure::usage)).collect()
+    }
+
+    /// The arguments that make a process one rank of this benchmark.
+    fn for_ranks(&self) -> Vec<OsString> {
+        let mut arguments = vec!["bench".into(), format!("--dtype={}", self.dtype.0).into()];
+        arguments.extend(self.sizes.iter().map(|bytes| format!("--sizes={bytes}").into()));
+        if let Some(path) = &self.model {
+            arguments.push(["--model=".as_ref(), path.as_os_str()].into_iter().collect());
+        }
+        arguments.extend(self.json.then(|| "--json".into()));
+        arguments
+    }
+}
+
+/// `ITERS`, where an empty value and zero mean "by size", as they do to the peers.
+fn forced_iters() -> Result<Option<usize>> {
+    let value = env::var_os("ITERS").unwrap_or_default();
+    match value.to_string_lossy().trim() {
+        "" | "0" => Ok(None),
+        text => match text.parse() {
+            Ok(iters @ 1..=ITERS_MAX) => Ok(Some(iters)),
+            _ => Err(Failure::usage(format_args!(
+                "ITERS is {value:?}, but must be a whole number up to {ITERS_MAX}"
+            ))),
+        },
+    }
+}
+
+fn as_json(workload: &Workload, measured: &Measurement, ranks: usize, dtype: DType) -> String {
+    let rounded = |us: f64| (us * 100.0).round() / 100.0;
+    let mut line = json!({
+        "peer": "byteps",
+        "ranks": ranks,
+        "bytes": workload.bytes,
+        "median_us": rounded(measured.median_us),
+        "min_us": rounded(measured.min_us),
+        "p90_us": rounded(measured.p90_us),
+        "iters": measured.iters,
+        "dtype": dtype.to_string(),
+        "extra_rss_bytes": measured.extra_rss_bytes,
+    });
+    if let Some(model) = &workload.model {
+        line["model"] = json!(model);
+    }
+    line.to_string()
+}
+
+fn as_row(workload: &Workload, measured: &Measurement) -> String {
+    let label = workload.model.as_ref().map(|model| model.escape_debug().to_string());
+    table_row([
+        &label.unwrap_or_else(|| format_size(workload.bytes)),
+        &format!("{:.2}", measured.median_us),
+        &format!("{:.2}", measured.min_us),
+        &format!("{:.2}", measured.p90_us),
+        &format!("{:.3}", workload.bytes as f64 / measured.median_us / 1e3),
+        &measured.iters.to_string(),
+        &format!("{:.1}", measured.extra_rss_bytes as f64 / f64::from(1 << 20)),
+    ])
+}
+
+fn table_row(cells: [&str; 7]) -> String {
+    cells.map(|cell| format!("{cell:>11}")).join(" ")
+}

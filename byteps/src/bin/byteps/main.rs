@@ -1,0 +1,102 @@
+//! The `byteps` command; `docs/command.md` is its manual.
+
+mod bench;
+mod roles;
+mod run;
+
+use std::fmt;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Starts, serves and measures jobs that synchronise gradients.
+#[derive(Parser)]
+#[command(name = "byteps", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start a job's ranks on this host and supervise them
+    Run(run::Args),
+    /// Be a dedicated server of a job, until the job ends
+    Server(roles::ServerArgs),
+    /// Be the coordinator of a job, until the job ends
+    Scheduler(roles::SchedulerArgs),
+    /// Time an in-place sum over all ranks, and check its result
+    Bench(bench::Args),
+}
+
+/// Why the command did not succeed.
+#[derive(Debug)]
+struct Failure {
+    status: u8,
+    /// `None` where a shell would say nothing either, as for a closed pipe.
+    message: Option<String>,
+}
+
+type Result<T = ()> = std::result::Result<T, Failure>;
+
+impl Failure {
+    fn new(message: impl fmt::Display) -> Self {
+        Self::with_status(1, message)
+    }
+
+    /// Bad arguments, with the status that clap gives to those that it finds.
+    fn usage(message: impl fmt::Display) -> Self {
+        Self::with_status(2, message)
+    }
+
+    fn with_status(status: u8, message: impl fmt::Display) -> Self {
+        Self { status, message: Some(message.to_string()) }
+    }
+
+    /// For `map_err`: the system refused while we were trying to do `what`.
+    fn cannot<E: fmt::Display>(what: &str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::new(format_args!("cannot {what}: {cause}"))
+    }
+
+    fn of_output(cause: io::Error) -> Self {
+        match cause.kind() {
+            io::ErrorKind::BrokenPipe => {
+                Self { status: signal_status(libc::SIGPIPE), message: None }
+            }
+            _ => Self::cannot("write the output")(cause),
+        }
+    }
+}
+
+impl From<byteps::Error> for Failure {
+    fn from(error: byteps::Error) -> Self {
+        Self::new(error)
+    }
+}
+
+/// The exit status by which shells report a death by `signal`.
+fn signal_status(signal: i32) -> u8 {
+    128 | signal as u8
+}
+
+/// `println!` without its panic.
+fn print_line(line: impl fmt::Display) -> Result {
+    writeln!(io::stdout(), "{line}").map_err(Failure::of_output)
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Run(args) => run::main(args),
+        Command::Server(args) => roles::server(args),
+        Command::Scheduler(args) => roles::scheduler(args),
+        Command::Bench(args) => bench::main(args),
+    };
+    let Err(failure) = result else { return ExitCode::SUCCESS };
+    if let Some(message) = failure.message {
+        // One write keeps the line whole among other processes' lines. If it fails, the status
+        // is all that is left to tell.
+        let _ = io::stderr().write_all(format!("byteps: {message}\n").as_bytes());
+    }
+    ExitCode::from(failure.status)
+}

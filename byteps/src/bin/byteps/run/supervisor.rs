@@ -1,0 +1,257 @@
+//! Watches a job's processes, and ends all of them when the job is over.
+
+use std::collections::HashMap;
+use std::process::Command;
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+use std::{io, mem, ptr, thread};
+
+use byteps::{ErrorKind, Scheduler};
+use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::Signals;
+
+use super::exits::{Ending, Exit, Role, first_failure, name_of};
+use super::family::Family;
+use super::relay::Relay;
+use crate::{Failure, Result, signal_status};
+
+/// How long survivors have to report the verdict and exit by themselves.
+const GRACE: Duration = Duration::from_secs(2);
+/// How long a signal has to take effect.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// How often to look for what sends no signal: an adopted orphan, the end of the output.
+const TICK: Duration = Duration::from_millis(10);
+
+pub struct Supervisor {
+    scheduler: Scheduler,
+    family: Family,
+    relay: Relay,
+    prefix_stdout: bool,
+    signals: Receiver<Signal>,
+    running: HashMap<Pid, Role>,
+    /// In the order of their reaping.
+    exits: Vec<Exit>,
+    /// The signals by which we tried to end the job.
+    sent: Vec<Signal>,
+    /// A signal that asked the launcher to end, until it is acted on.
+    interrupt: Option<Signal>,
+}
+
+impl Supervisor {
+    /// The calling thread must outlive the job: its end kills the children.
+    pub fn new(scheduler: Scheduler, prefix_stdout: bool) -> io::Result<Self> {
+        Ok(Self {
+            scheduler,
+            family: Family::new()?,
+            relay: Relay::new()?,
+            prefix_stdout,
+            signals: catch_signals()?,
+            running: HashMap::new(),
+            exits: Vec::new(),
+            sent: Vec::new(),
+            interrupt: None,
+        })
+    }
+
+    pub fn start(&mut self, role: Role, mut command: Command) -> Result {
+        let prefix = role.prefix();
+        let spawn = || {
+            command.stdout(self.relay.stdout(if self.prefix_stdout { &prefix } else { "" })?);
+            command.stderr(self.relay.stderr(&prefix)?);
+            self.family.spawn(&mut command)
+        };
+        let child = { spawn }().map_err(|cause| {
+            // The statuses that a shell gives.
+            let status = if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+            let program = command.get_program();
+            Failure::with_status(status, format_args!("cannot run {program:?} as {role}: {cause}"))
+        })?;
+        self.running.insert(Pid::from_child(&child), role);
+        Ok(())
+    }
+
+    /// Ends a job that could not be started in full.
+    pub fn cancel(mut self) {
+        self.end_all(Signal::TERM);
+    }
+
+    /// Waits for the job to end, removes what is left of it, and returns its first failure.
+    pub fn wait(mut self) -> Result {
+        self.wait_until(None, Self::is_over);
+        let interrupted_first = self.interrupt.filter(|_| self.failure().is_none());
+        self.wait_until(Some(GRACE), |this| this.running.is_empty());
+        let interrupt = self.interrupt.take();
+        self.end_all(interrupt.unwrap_or(Signal::TERM));
+
+        // A slow reader gets all of the output, unless we were asked to end.
+        self.relay.close();
+        let limit = interrupt.or(self.interrupt.take()).map(|_| GRACE);
+        let mut output = None;
+        self.wait_until(limit, |this| {
+            output = this.relay.poll_finished();
+            output.is_some()
+        });
+
+        if let Some(signal) = interrupted_first.or(self.interrupt).map(Signal::as_raw) {
+            // With the output stalled, a message would stall too.
+            let message = output.map(|_| format!("interrupted by {}", name_of(signal)));
+            return Err(Failure { status: signal_status(signal), message });
+        }
+        match (self.failure(), output) {
+            (Some(exit), Some(Err(cause))) if exit.ending == Ending::Killed(libc::SIGPIPE) => {
+                Err(Failure::of_output(cause))
+            }
+            (Some(exit), None) => Err(Failure { status: exit.status(), message: None }),
+            (Some(exit), _) => Err(Failure::with_status(exit.status(), exit)),
+            (None, Some(Err(cause))) if cause.kind() != io::ErrorKind::BrokenPipe => {
+                Err(Failure::of_output(cause))
+            }
+            (None, _) => Ok(()),
+        }
+    }
+
+    fn failure(&self) -> Option<Exit> {
+        first_failure(&self.exits, self.scheduler.verdict().and_then(|verdict| verdict.culprit()))
+    }
+
+    /// A verdict alone does not end the processes: a program may handle the error and succeed.
+    /// But a rank that was lost to its job may be frozen, and is not waited for.
+    fn is_over(&mut self) -> bool {
+        let lost = self.scheduler.verdict().filter(|verdict| verdict.kind() == ErrorKind::PeerLost);
+        let lost = lost.and_then(|verdict| verdict.culprit());
+        let mut ranks = self.running.values().filter_map(|role| role.rank());
+        self.failure().is_some() || (!self.exits.is_empty() && ranks.all(|rank| Some(rank) == lost))
+    }
+
+    /// Sends `signal` to all that is left of the job, and SIGKILL to what outlasts it.
+    fn end_all(&mut self, signal: Signal) {
+        self.sent.push(signal);
+        let mut signalled = Vec::new();
+        let gone = self.wait_until(Some(PATIENCE), |this| {
+            let groups = this.groups();
+            for &group in &groups {
+                if !signalled.contains(&group) {
+                    signalled.push(group);
+                    signal_group(group, signal);
+                    // A stopped process acts on no other signal.
+                    signal_group(group, Signal::CONT);
+                }
+            }
+            groups.is_empty()
+        });
+        if gone {
+            return;
+        }
+        self.sent.push(Signal::KILL);
+        let interrupt = self.interrupt.take();
+        // The limit is for processes that we may not signal, or that hang in the kernel.
+        self.wait_until(Some(PATIENCE), |this| {
+            let groups = this.groups();
+            groups.iter().for_each(|&group| signal_group(group, Signal::KILL));
+            groups.is_empty()
+        });
+        self.interrupt = self.interrupt.or(interrupt);
+        for (_, role) in self.running.drain() {
+            self.exits.push(Exit { role, ending: Ending::Stopped(Signal::KILL.as_raw()) });
+        }
+    }
+
+    fn groups(&self) -> Vec<Pid> {
+        let mut groups = self.family.groups();
+        groups.extend(self.running.keys());
+        groups.into_iter().collect()
+    }
+
+    /// Reaps children and takes signals until `done`. Gives up, with `false`, after `limit` or at
+    /// an interrupt.
+    fn wait_until(
+        &mut self,
+        limit: Option<Duration>,
+        mut done: impl FnMut(&mut Self) -> bool,
+    ) -> bool {
+        let start = Instant::now();
+        loop {
+            self.reap();
+            if done(self) {
+                return true;
+            }
+            if self.interrupt.is_some() || limit.is_some_and(|limit| start.elapsed() >= limit) {
+                return false;
+            }
+            // While the job runs, only signals bring news.
+            let idle = limit.is_none() && !self.running.is_empty();
+            match self.signals.recv_timeout(if idle { Duration::MAX } else { TICK }) {
+                Ok(Signal::CHILD) | Err(_) => {}
+                Ok(signal @ (Signal::USR1 | Signal::USR2)) => self.pass_to_ranks(signal),
+                Ok(signal) => self.interrupt = Some(signal),
+            }
+        }
+    }
+
+    /// Cluster schedulers use the user signals to ask for a checkpoint.
+    fn pass_to_ranks(&self, signal: Signal) {
+        for (&pid, _) in self.running.iter().filter(|(_, role)| role.rank().is_some()) {
+            // A rank that has changed its user is out of our reach.
+            let _ = kill_process(pid, signal);
+        }
+    }
+
+    fn reap(&mut self) {
+        let mut exits = Vec::new();
+        while let Some((pid, status)) = self.family.reap() {
+            if let Some(role) = self.running.remove(&pid) {
+                exits.push(Exit { role, ending: self.ending(status) });
+            }
+        }
+        // After a verdict a server only repeats it; what counts is what the ranks make of it.
+        let judged = self.scheduler.verdict().is_some();
+        exits.retain(|exit| match (exit.role, exit.ending) {
+            (Role::Rank(_), _) | (Role::Server(_), Ending::Killed(_)) => true,
+            (Role::Server(_), Ending::Exited(status)) => status != 0 && !judged,
+            (Role::Server(_), Ending::Stopped(_)) => false,
+        });
+        // The coordinator cannot see the end of a process that never joined, and the others would
+        // wait for it. To a job that has finished or failed already, this does nothing.
+        if let Some(exit) = first_failure(&exits, None).or(exits.first().copied()) {
+            self.scheduler.abort(exit.role.rank(), &format!("{exit} before the job had finished"));
+        }
+        self.exits.append(&mut exits);
+    }
+
+    fn ending(&self, status: WaitStatus) -> Ending {
+        match status.terminating_signal() {
+            Some(signal) if self.sent.iter().any(|sent| sent.as_raw() == signal) => {
+                Ending::Stopped(signal)
+            }
+            Some(signal) => Ending::Killed(signal),
+            None => Ending::Exited(status.exit_status().map_or(1, |status| status as u8)),
+        }
+    }
+}
+
+/// A group that has just emptied, or that is out of our reach, is no reason to spare the others.
+fn signal_group(group: Pid, signal: Signal) {
+    let _ = kill_process_group(group, signal);
+}
+
+fn catch_signals() -> io::Result<Receiver<Signal>> {
+    let mut signals = Signals::new([SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2])?;
+    if !under_nohup() {
+        signals.add_signal(SIGHUP)?;
+    }
+    let (sender, receiver) = mpsc::channel();
+    thread::Builder::new().name("byteps-signals".into()).spawn(move || {
+        signals.forever().filter_map(Signal::from_named_raw).try_for_each(|s| sender.send(s))
+    })?;
+    Ok(receiver)
+}
+
+fn under_nohup() -> bool {
+    // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(SIGHUP, ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
