@@ -2,8 +2,9 @@
 //!
 //! The token has no flag, because any user of a host can read a command line.
 
+use std::num::NonZeroUsize;
+
 use byteps::{Config, ErrorKind, Scheduler};
-use clap::builder::RangedU64ValueParser;
 
 use crate::{Result, print_line};
 
@@ -21,8 +22,8 @@ pub struct ServerArgs {
 #[derive(clap::Args)]
 pub struct SchedulerArgs {
     /// How many ranks the job has, on all hosts [default: $BYTEPS_SIZE]
-    #[arg(short = 'n', value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
-    ranks: Option<usize>,
+    #[arg(short = 'n', value_name = "N")]
+    ranks: Option<NonZeroUsize>,
 
     /// How many dedicated servers the job has [default: $BYTEPS_NUM_SERVERS, or 0]
     #[arg(long, value_name = "K")]
@@ -43,7 +44,7 @@ pub fn server(args: ServerArgs) -> Result {
 pub fn scheduler(args: SchedulerArgs) -> Result {
     let mut config = config(args.coordinator)?;
     if let Some(ranks) = args.ranks {
-        config = config.size(ranks);
+        config = config.size(ranks.get());
     }
     if let Some(servers) = args.servers {
         config = config.servers(servers);
@@ -56,7 +57,7 @@ pub fn scheduler(args: SchedulerArgs) -> Result {
 fn config(coordinator: Option<String>) -> Result<Config> {
     let config = Config::from_env()?;
     Ok(match coordinator {
-        Some(address) => config.coordinator(address.as_str()),
+        Some(address) => config.coordinator(address),
         None => config,
     })
 }

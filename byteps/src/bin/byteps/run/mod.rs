@@ -62,7 +62,7 @@ impl Job {
     pub fn run(&self) -> Result {
         let token = random_token().map_err(Failure::cannot("make the job's token"))?;
         let config = Config::from_env()?.rank(0, self.ranks).servers(self.servers);
-        let scheduler = Scheduler::start(&config.coordinator("127.0.0.1:0").token(token.as_str()))?;
+        let scheduler = Scheduler::start(&config.coordinator("127.0.0.1:0").token(&token))?;
         let variables = [
             ("BYTEPS_SIZE", self.ranks.to_string()),
             ("BYTEPS_COORDINATOR", scheduler.address().to_string()),

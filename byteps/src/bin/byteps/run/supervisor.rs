@@ -8,7 +8,7 @@ use std::{io, mem, ptr, thread};
 
 use byteps::{ErrorKind, Scheduler};
 use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group};
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
 use super::exits::{Ending, Exit, Role, first_failure, name_of};
@@ -56,12 +56,10 @@ impl Supervisor {
 
     pub fn start(&mut self, role: Role, mut command: Command) -> Result {
         let prefix = role.prefix();
-        let spawn = || {
-            command.stdout(self.relay.stdout(if self.prefix_stdout { &prefix } else { "" })?);
-            command.stderr(self.relay.stderr(&prefix)?);
-            self.family.spawn(&mut command)
-        };
-        let child = { spawn }().map_err(|cause| {
+        let stdout = self.relay.stdout(if self.prefix_stdout { &prefix } else { "" });
+        let stderr = self.relay.stderr(&prefix);
+        let child = stdout.and_then(|out| self.family.spawn(command.stdout(out).stderr(stderr?)));
+        let child = child.map_err(|cause| {
             // The statuses that a shell gives.
             let status = if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
             let program = command.get_program();
@@ -99,7 +97,8 @@ impl Supervisor {
             return Err(Failure { status: signal_status(signal), message });
         }
         match (self.failure(), output) {
-            (Some(exit), Some(Err(cause))) if exit.ending == Ending::Killed(libc::SIGPIPE) => {
+            // The rank only met the pipe that we closed on it.
+            (Some(exit), Some(Err(cause))) if exit.status() == signal_status(SIGPIPE) => {
                 Err(Failure::of_output(cause))
             }
             (Some(exit), None) => Err(Failure { status: exit.status(), message: None }),

@@ -1,0 +1,61 @@
+//! Mistakes on the command line and in the environment.
+
+use std::net::TcpListener;
+
+use crate::process::{Process, byteps};
+
+#[test]
+fn bad_arguments_are_named() {
+    for (arguments, named) in [
+        ("walk", "walk"),
+        ("run true", "-n"),
+        ("run -n 2", "CMD"),
+        ("run -n 0 true", "0"),
+        ("run -n two true", "two"),
+        ("run -n 100000 true", "1024"),
+        ("run -n 2 --servers x true", "--servers"),
+        ("run -n 2 --sevrers 1 true", "--sevrers"),
+        ("scheduler -n 0", "-n"),
+        ("bench --sizes 4K,many", "many"),
+        ("bench --sizes 0", "positive"),
+        ("bench -n 2 --sizes 6", "multiple"),
+        ("bench --dtype f8", "bf16"),
+        ("bench --servers 1", "-n"),
+        ("bench -n 2 --model absent.txt", "absent.txt"),
+        ("bench --model /dev/null", "no elements"),
+        ("bench --model /dev/zero", "too long"),
+    ] {
+        let process = Process::run(&mut byteps(arguments.split(' ')), 2);
+        process.expect_stderr(named);
+        assert_eq!(process.stdout(), "", "{arguments}");
+    }
+}
+
+#[test]
+fn bad_variables_are_named() {
+    Process::run(byteps(["bench"]).env("ITERS", "lots"), 2).expect_stderr("ITERS is \"lots\"");
+    let mut run = byteps(["run", "-n", "1", "true"]);
+    Process::run(run.env("BYTEPS_HEARTBEAT_TIMEOUT", "soon"), 1)
+        .expect_stderr("BYTEPS_HEARTBEAT_TIMEOUT");
+}
+
+#[test]
+fn a_server_or_scheduler_without_an_address_says_how_to_give_one() {
+    for arguments in ["server", "scheduler -n 2"] {
+        Process::run(&mut byteps(arguments.split(' ')), 1).expect_stderr("BYTEPS_COORDINATOR");
+    }
+}
+
+#[test]
+fn a_scheduler_whose_port_is_taken_names_it() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = taken.local_addr().unwrap().to_string();
+    Process::run(&mut byteps(["scheduler", "-n", "2", "--coordinator", &address]), 1)
+        .expect_stderr(&address);
+}
+
+#[test]
+fn a_program_that_cannot_run_has_the_status_that_a_shell_gives() {
+    Process::run(&mut byteps(["run", "-n", "2", "./absent"]), 127).expect_stderr("./absent");
+    Process::run(&mut byteps(["run", "-n", "2", "/dev/null"]), 126).expect_stderr("/dev/null");
+}

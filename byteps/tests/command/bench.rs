@@ -1,0 +1,77 @@
+//! What `byteps bench` prints.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::process::{BYTEPS, Process, byteps};
+
+fn json_lines(command: &mut Command) -> Vec<Value> {
+    let run = Process::run(command, 0);
+    assert_eq!(run.stderr(), "");
+    run.stdout().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn bench(arguments: &str) -> Command {
+    let mut command = byteps(["bench"].into_iter().chain(arguments.split(' ')));
+    command.env("ITERS", "3");
+    command
+}
+
+#[test]
+fn each_size_gives_a_line_with_the_peers_fields() {
+    let lines = json_lines(&mut bench("-n 2 --sizes 4,4K,1M --json"));
+    assert_eq!(lines.len(), 3);
+    for (line, bytes) in lines.iter().zip([4, 4 << 10, 1 << 20]) {
+        let fields = ["peer", "ranks", "bytes", "iters", "dtype"].map(|field| &line[field]);
+        assert_eq!(json!(fields), json!(["byteps", 2, bytes, 3, "f32"]));
+        let times = ["min_us", "median_us", "p90_us"].map(|field| line[field].as_f64().unwrap());
+        assert!(times[0] > 0.0 && times.is_sorted(), "{line}");
+    }
+}
+
+#[test]
+fn without_a_launcher_it_is_one_rank_and_iterations_go_by_size() {
+    let lines = json_lines(bench("--sizes 4K,2M --json").env_remove("ITERS"));
+    let counts: Vec<_> = lines.iter().map(|line| [&line["ranks"], &line["iters"]]).collect();
+    assert_eq!(json!(counts), json!([[1, 1000], [1, 256]]));
+}
+
+#[test]
+fn every_type_passes_the_check() {
+    for dtype in ["f32", "f64", "f16", "bf16", "u8", "i8", "i32", "i64"] {
+        let arguments = format!("-n 3 --servers 1 --sizes 300K --dtype {dtype} --json");
+        let lines = json_lines(&mut bench(&arguments));
+        assert_eq!(json!([lines[0]["dtype"], lines[0]["bytes"]]), json!([dtype, 300 << 10]));
+    }
+}
+
+#[test]
+fn a_model_gives_one_line_under_its_name() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("my \"net\".txt");
+    fs::write(&path, "conv.weight 70000\nunused 0\nconv.bias 3\n").unwrap();
+    let lines = json_lines(bench("-n 2 --dtype f16 --json --model").arg(path));
+    assert_eq!(lines.len(), 1);
+    assert_eq!(json!([lines[0]["model"], lines[0]["bytes"]]), json!(["my \"net\"", 140_006]));
+}
+
+#[test]
+fn extra_memory_counts_neither_the_tensor_nor_an_earlier_one() {
+    let lines = json_lines(bench("-n 2 --sizes 96M,4K --json").env("ITERS", "1"));
+    assert_eq!(lines.len(), 2);
+    for line in lines {
+        let extra = line["extra_rss_bytes"].as_u64().unwrap();
+        assert!((1 << 20..64 << 20).contains(&extra), "{line}");
+    }
+}
+
+#[test]
+fn under_a_launcher_only_rank_0_prints_the_table() {
+    let mut command = byteps(["run", "-n", "2", BYTEPS, "bench", "--sizes", "64K"]);
+    let stdout = Process::run(command.env("ITERS", "3"), 0).stdout();
+    let rows: Vec<Vec<_>> = stdout.lines().map(|line| line.split_whitespace().collect()).collect();
+    assert!(stdout.starts_with("[0] f32 sum: 2 rank(s), 1 host(s), 0 server(s)\n"), "{stdout}");
+    assert_eq!((rows.len(), &rows[2][..2]), (3, &["[0]", "64K"][..]), "{stdout}");
+}

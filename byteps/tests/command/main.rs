@@ -1,0 +1,11 @@
+//! The `byteps` command, and jobs of real processes started with it.
+
+mod arguments;
+mod bench;
+mod cluster;
+mod faults;
+mod logging;
+mod network;
+mod process;
+mod run_ending;
+mod run_output;
