@@ -6,19 +6,26 @@ compile_error!("byteps runs on 64-bit little-endian Linux");
 mod error;
 mod kernels;
 mod log;
+mod optim;
 mod pipeline;
 mod plan;
 mod protocol;
 mod runtime;
 mod tensor;
+mod trainer;
 mod transport;
 
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+pub use optim::{Adam, AdamW, Optimizer, Sgd};
 #[doc(hidden)]
 pub use runtime::WeakRuntime;
 pub use runtime::{Batch, Config, Op, Outcome, Pending, Reduction, Runtime, Scheduler, serve};
 pub use tensor::{DType, Element, Tensor};
+pub use trainer::{
+    DistributedTrainer, IntoModel, Model, Parameter, Sharder, Step, TrainerBuilder, Update, Values,
+    ValuesMut,
+};
 
 /// Locks even after a panic elsewhere: ranks must still be able to report it and end.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

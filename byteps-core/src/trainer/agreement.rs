@@ -1,0 +1,106 @@
+//! Checks that all ranks train the same model, and that their copies of it stay equal.
+//!
+//! While all is well each check gathers one hash per rank. The details travel only to explain a
+//! difference.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::ROOT;
+use super::model::Model;
+use super::replica::Entry;
+use crate::{ErrorKind, Result, Runtime};
+
+/// How many differences or ranks a message lists.
+const LISTED_MAX: usize = 8;
+
+/// What must be equal on all ranks, by subject.
+pub(super) type Description = BTreeMap<String, String>;
+
+pub(super) fn check_description(bps: &Runtime, trainer: &str, own: &Description) -> Result<()> {
+    let encoded = postcard::to_stdvec(own).expect("strings can be encoded");
+    let hashes = bps.all_gather("description.hash", &[xxh3_64(&encoded) as i64])?;
+    let dissenters = dissenters(&hashes);
+    let Some(&other) = dissenters.first() else { return Ok(()) };
+
+    let lengths = bps.all_gather("description.length", &[encoded.len() as i64])?;
+    let fetch = |rank: usize| -> Result<Description> {
+        let mut bytes = encoded.clone();
+        bytes.resize(lengths[rank] as usize, 0);
+        bps.broadcast(&format!("description.{rank}"), &mut bytes, rank)?;
+        postcard::from_bytes(&bytes).map_err(|cause| {
+            bps.fail(ErrorKind::Protocol, &format!("rank {rank}'s model is unreadable: {cause}"))
+        })
+    };
+    let (roots, others) = (fetch(ROOT)?, fetch(other)?);
+    let subjects: BTreeSet<_> = roots.keys().chain(others.keys()).collect();
+    let differing: Vec<_> =
+        subjects.into_iter().filter(|&s| roots.get(s) != others.get(s)).collect();
+
+    let mut message =
+        format!("{trainer} is not the same on {} as on rank {ROOT}:", list(&dissenters));
+    for &subject in differing.iter().take(LISTED_MAX) {
+        let [ours, theirs] =
+            [&roots, &others].map(|side| side.get(subject).map_or("missing", String::as_str));
+        _ = write!(message, "\n  {subject}: {ours} on rank {ROOT}, {theirs} on rank {other}");
+    }
+    if differing.len() > LISTED_MAX {
+        _ = write!(message, "\n  and {} more differences", differing.len() - LISTED_MAX);
+    }
+    message += "\nbuild the same model on every rank, and create trainers in the same order or \
+                name them";
+    Err(bps.fail(ErrorKind::Mismatch, &message))
+}
+
+/// Compares the trained parameters of all ranks, after `step` steps.
+pub(super) fn check_drift(
+    bps: &Runtime,
+    trainer: &str,
+    step: u64,
+    model: &mut impl Model,
+    entries: &[Entry],
+) -> Result<()> {
+    let trained = || entries.iter().filter(|entry| entry.role.is_trained());
+    let own = trained().map(|entry| entry.hash(model)).collect::<Result<Vec<u64>>>()?;
+    let totals = bps.all_gather("drift.total", &[combine(&own) as i64])?;
+    if dissenters(&totals).is_empty() {
+        return Ok(());
+    }
+    let all: Vec<i64> = bps.all_gather("drift.each", bytemuck::cast_slice(&own))?;
+    for (at, entry) in trained().enumerate() {
+        let by_rank: Vec<i64> = all.iter().skip(at).step_by(own.len()).copied().collect();
+        let dissenters = dissenters(&by_rank);
+        if !dissenters.is_empty() {
+            let message = format!(
+                "the replicas of {trainer} have drifted apart: after step {step}, parameter '{}' \
+                 is not the same on {} as on rank {ROOT}; change parameters alike on all ranks, \
+                 and declare those that the forward pass changes as buffers",
+                entry.name(),
+                list(&dissenters),
+            );
+            return Err(bps.fail(ErrorKind::Mismatch, &message));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn combine(hashes: &[u64]) -> u64 {
+    xxh3_64(bytemuck::cast_slice(hashes))
+}
+
+/// The ranks whose hash is not the root's.
+fn dissenters(hashes: &[i64]) -> Vec<usize> {
+    (0..hashes.len()).filter(|&rank| hashes[rank] != hashes[ROOT]).collect()
+}
+
+fn list(ranks: &[usize]) -> String {
+    let listed: Vec<_> = ranks.iter().take(LISTED_MAX).map(usize::to_string).collect();
+    let listed = listed.join(", ");
+    match ranks.len() {
+        1 => format!("rank {listed}"),
+        ..=LISTED_MAX => format!("ranks {listed}"),
+        count => format!("ranks {listed} and {} more", count - LISTED_MAX),
+    }
+}

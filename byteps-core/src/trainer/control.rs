@@ -1,0 +1,96 @@
+//! The small tensor that travels with the gradients. It tells all ranks whether any of them still
+//! has batches, and which learning rates apply.
+//!
+//! It is reduced with `Max`. Each half of each rate sits in the low 32 bits of a word, below the
+//! sender's standing and its rank reversed, so the whole result comes from one rank: the lowest of
+//! those with the highest standing.
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::log::Text;
+use crate::{ErrorKind, Op, Result, Runtime};
+
+pub(super) const NAME: &str = "control";
+
+/// How far a rank is through its epoch. The later a rank last ran the user's loop, and so the
+/// user's learning-rate schedule, the higher it stands.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Standing {
+    /// In `finish_epoch` since an earlier exchange.
+    Waiting = 0,
+    /// In the first exchange of `finish_epoch`.
+    Finishing = 1,
+    /// In `step`.
+    Stepping = 2,
+}
+
+const RANK_SHIFT: u32 = 32;
+const STANDING_SHIFT: u32 = 61;
+const RANK_MAX: i64 = (1 << (STANDING_SHIFT - RANK_SHIFT)) - 1;
+/// Loses against every word that a rank can send.
+const SILENT: i64 = i64::MIN;
+
+/// A pair of words for a metric's name, then a pair for each group's rate.
+pub(super) struct Control {
+    pairs: Vec<[i64; 2]>,
+}
+
+impl Control {
+    pub fn new(groups: usize) -> Self {
+        Self { pairs: vec![[SILENT; 2]; 1 + groups] }
+    }
+
+    /// The tensor to exchange.
+    pub fn stage(
+        &mut self,
+        rank: usize,
+        standing: Standing,
+        rates: impl Iterator<Item = f64>,
+    ) -> &mut [i64] {
+        let claim = (standing as i64) << STANDING_SHIFT | (RANK_MAX - rank as i64) << RANK_SHIFT;
+        self.pairs[0] = [SILENT; 2];
+        for (pair, rate) in self.pairs[1..].iter_mut().zip(rates) {
+            let halves: [u32; 2] = bytemuck::cast(rate);
+            *pair = halves.map(|half| claim | i64::from(half));
+        }
+        self.pairs.as_flattened_mut()
+    }
+
+    pub fn anyone_stepping(&self) -> bool {
+        self.pairs[1][0] >> STANDING_SHIFT == Standing::Stepping as i64
+    }
+
+    /// The rank whose rates won.
+    pub fn leader(&self) -> usize {
+        (RANK_MAX - (self.pairs[1][0] >> RANK_SHIFT & RANK_MAX)) as usize
+    }
+
+    pub fn rates(&self) -> impl Iterator<Item = f64> {
+        self.pairs[1..].iter().map(|pair| bytemuck::cast(pair.map(|word| word as u32)))
+    }
+
+    /// Makes sure that all ranks are about to average the metric `name`. One that is in a step
+    /// instead would wait for this rank for ever, and it has sent this same tensor.
+    pub fn meet_for_metric(&mut self, bps: &Runtime, name: &str) -> Result<()> {
+        let hash = xxh3_64(name.as_bytes()) as i64;
+        self.pairs.fill([SILENT; 2]);
+        self.pairs[0] = [hash, !hash];
+        bps.push_pull(NAME, self.pairs.as_flattened_mut(), Op::Max)?;
+        let [largest, not_smallest] = self.pairs[0];
+        let others = if self.pairs[1][0] != SILENT {
+            let call = if self.anyone_stepping() { "step" } else { "finish_epoch" };
+            format!("rank {} is in {call}", self.leader())
+        } else if largest != !not_smallest {
+            "another rank averages another metric".to_owned()
+        } else {
+            return Ok(());
+        };
+        let message = format!(
+            "rank {} averages the metric '{}' while {others}; all ranks must average the same \
+             metrics in the same order, after finish_epoch if their numbers of batches differ",
+            bps.rank(),
+            Text(name),
+        );
+        Err(bps.fail(ErrorKind::Mismatch, &message))
+    }
+}

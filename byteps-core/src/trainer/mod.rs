@@ -1,0 +1,181 @@
+//! Synchronous data-parallel training, built on the runtime's operations alone.
+
+mod agreement;
+mod builder;
+mod control;
+mod model;
+mod replica;
+mod sharder;
+mod slot;
+mod state;
+mod step;
+
+use std::fmt;
+
+pub use builder::TrainerBuilder;
+use control::Control;
+pub use model::{IntoModel, Model, Parameter, Values, ValuesMut};
+use replica::{Buffers, Entry};
+pub use sharder::Sharder;
+use step::{Pending, Trained};
+pub use step::{Step, Update};
+
+use crate::log::Text;
+use crate::optim::{Optimizer, check_non_negative};
+use crate::{Error, Op, Result, Runtime};
+
+/// The rank whose parameters and buffers the others take.
+const ROOT: usize = 0;
+
+/// Trains one model on all ranks, as one process would on all their batches together.
+///
+/// Every rank builds a trainer, calls [`step`](Self::step) for each of its batches, and calls
+/// [`finish_epoch`](Self::finish_epoch) when it has no more. The ranks start from rank 0's
+/// parameters and apply the same averaged gradients, so their copies stay equal bit for bit.
+///
+/// The trainer knows no framework. It reaches the parameters through a [`Model`]; the `candle`
+/// feature of the `byteps` crate provides one for `VarMap`.
+///
+/// A step that fails leaves the parameters and the [optimizer's state](Self::optimizer_state)
+/// whole, either all from before it or all from after it, and both can still be read.
+pub struct DistributedTrainer<M> {
+    /// In this trainer's own namespace.
+    bps: Runtime,
+    /// What messages call this trainer.
+    label: String,
+    model: M,
+    /// All tensors, in the order of their names, which is the same on all ranks.
+    entries: Vec<Entry>,
+    trained: Vec<Trained>,
+    buffers: Buffers,
+    control: Control,
+    /// The default group comes first.
+    groups: Vec<Group>,
+    accumulation: usize,
+    norm_max: Option<f64>,
+    drift_check_interval: u64,
+    pending: Pending,
+    steps: u64,
+    skipped_steps: u64,
+    warned_of_rates: bool,
+}
+
+/// Parameters that share an optimizer and a learning rate.
+struct Group {
+    name: String,
+    /// `None` when the user's own optimizer makes the updates.
+    optimizer: Option<Optimizer>,
+    rate: f64,
+    rate_initial: f64,
+}
+
+impl Group {
+    fn new(name: &str, rate: f64, optimizer: Option<Optimizer>) -> Self {
+        Self { name: name.to_owned(), optimizer, rate, rate_initial: rate }
+    }
+}
+
+impl<M: Model> DistributedTrainer<M> {
+    /// Starts a trainer with the default settings, and gives the model rank 0's values. All ranks
+    /// must call it. Ranks whose models or optimizers differ get a verdict that shows how.
+    pub fn new(
+        bps: &Runtime,
+        model: impl IntoModel<M>,
+        optimizer: impl Into<Optimizer>,
+    ) -> Result<Self> {
+        Self::builder(bps, model).build(optimizer)
+    }
+
+    /// For groups, frozen parameters, accumulation, clipping, or your own optimizer.
+    pub fn builder(bps: &Runtime, model: impl IntoModel<M>) -> TrainerBuilder<M> {
+        TrainerBuilder::new(bps, model.into_model())
+    }
+
+    /// The model.
+    pub fn model(&self) -> &M {
+        &self.model
+    }
+
+    /// The model. A change to a trained parameter must be made alike on all ranks.
+    pub fn model_mut(&mut self) -> &mut M {
+        &mut self.model
+    }
+
+    /// Ends the trainer. Batches that are still accumulating are dropped, so finish the epoch first.
+    pub fn into_model(self) -> M {
+        self.model
+    }
+
+    /// The steps so far, with those that were skipped and those taken in
+    /// [`finish_epoch`](Self::finish_epoch). It is the same on all ranks, so base schedules on it.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// How many of the steps were skipped because the gradient was not finite.
+    pub fn skipped_steps(&self) -> u64 {
+        self.skipped_steps
+    }
+
+    /// The learning rate of the default group.
+    pub fn learning_rate(&self) -> f64 {
+        self.groups[0].rate
+    }
+
+    /// Sets the default group's learning rate from the next step on. The other groups follow, in
+    /// the ratios that they were built with; if the default group was built with rate 0, they stay.
+    ///
+    /// Rates travel with the gradients. All ranks use, and keep, those of the lowest rank that still
+    /// has batches.
+    pub fn set_learning_rate(&mut self, rate: f64) -> Result<()> {
+        check_non_negative("the learning rate", rate)?;
+        let (default, others) = self.groups.split_first_mut().expect("there is a default group");
+        default.rate = rate;
+        if default.rate_initial > 0.0 {
+            let factor = rate / default.rate_initial;
+            others.iter_mut().for_each(|group| group.rate = group.rate_initial * factor);
+        }
+        Ok(())
+    }
+
+    /// Sets the rate of one [group](TrainerBuilder::group) alone, until the next
+    /// [`set_learning_rate`](Self::set_learning_rate).
+    pub fn set_group_learning_rate(&mut self, group: &str, rate: f64) -> Result<()> {
+        check_non_negative("the learning rate", rate)?;
+        let Some(found) = self.groups.iter_mut().find(|candidate| candidate.name == group) else {
+            let known: Vec<_> = self.groups.iter().map(|group| &group.name).collect();
+            let group = Text(group);
+            return Err(Error::input(format_args!("no group '{group}'; the groups are {known:?}")));
+        };
+        found.rate = rate;
+        Ok(())
+    }
+
+    /// The mean of a metric over all ranks' samples, given its `mean` over this rank's `samples`.
+    /// A rank with no samples may pass any mean. If no rank has any, the result is NaN.
+    ///
+    /// All ranks must average the same metrics in the same order, so do it after
+    /// [`finish_epoch`](Self::finish_epoch) unless they have equal numbers of batches. Otherwise
+    /// they get a verdict.
+    pub fn average_metric(&mut self, name: &str, mut mean: f64, samples: usize) -> Result<f64> {
+        self.control.meet_for_metric(&self.bps, name)?;
+        let total = self.bps.push_pull("metric", &mut mean, Op::Average.weight(samples as f64))?;
+        Ok(if total.weight() > 0.0 { mean } else { f64::NAN })
+    }
+
+    /// A hash of this rank's parameters and buffers, for comparing ranks or runs. It sends nothing.
+    pub fn parameter_hash(&mut self) -> Result<u64> {
+        let hashes = self.entries.iter().map(|entry| entry.hash(&mut self.model));
+        Ok(agreement::combine(&hashes.collect::<Result<Vec<_>>>()?))
+    }
+}
+
+impl<M> fmt::Debug for DistributedTrainer<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DistributedTrainer")
+            .field("label", &self.label)
+            .field("tensors", &self.entries.len())
+            .field("steps", &self.steps)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,179 @@
+//! What the trainer needs to know of a machine-learning framework.
+
+use std::fmt;
+
+use crate::{DType, Element, Result};
+
+/// A model's tensors, as a framework adapter presents them to the trainer.
+///
+/// Tensors are addressed by their index in [`parameters`](Self::parameters), and lent for the
+/// length of a call, so that an adapter can hold its framework's lock meanwhile.
+pub trait Model {
+    /// What the framework's backward pass returns.
+    type Gradients;
+
+    /// Every tensor of the model. The trainer asks once. Ranks match tensors by name, so the order
+    /// may differ between them.
+    fn parameters(&self) -> Vec<Parameter>;
+
+    /// Calls `visit` with the values of a tensor, which it may change.
+    ///
+    /// Before an update the trainer visits every tensor once, so an error then still leaves the
+    /// model whole. An error during the update itself does not.
+    fn visit_values(&mut self, index: usize, visit: impl FnOnce(ValuesMut<'_>)) -> Result<()>;
+
+    /// Calls `visit` with the gradient of a tensor, which has that tensor's type and length, or
+    /// does not call it if there is none.
+    fn visit_gradient(
+        &self,
+        gradients: &Self::Gradients,
+        index: usize,
+        visit: impl FnOnce(Values<'_>),
+    ) -> Result<()>;
+
+    /// Puts averaged gradients, given with their indices, into the form that the framework's own
+    /// optimizers take.
+    fn collect_gradients<'a>(
+        &self,
+        averaged: impl Iterator<Item = (usize, Values<'a>)>,
+    ) -> Result<Self::Gradients>;
+}
+
+/// A [`Model`], or a framework's own type that an adapter turns into one.
+pub trait IntoModel<M: Model> {
+    /// Fails if the adapter cannot train what it was given.
+    fn into_model(self) -> Result<M>;
+}
+
+impl<M: Model> IntoModel<M> for M {
+    fn into_model(self) -> Result<M> {
+        Ok(self)
+    }
+}
+
+/// The name, type and shape of one of a model's tensors.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Parameter {
+    name: String,
+    dtype: DType,
+    shape: Vec<usize>,
+    is_buffer: bool,
+}
+
+impl Parameter {
+    /// A tensor that is trained, unless the trainer is told otherwise.
+    pub fn new(name: impl Into<String>, dtype: DType, shape: &[usize]) -> Self {
+        Self { name: name.into(), dtype, shape: shape.to_vec(), is_buffer: false }
+    }
+
+    /// Marks a tensor that the forward pass changes, such as BatchNorm's statistics. It is not
+    /// trained, and takes rank 0's values at every step.
+    #[must_use]
+    pub fn buffer(self) -> Self {
+        Self { is_buffer: true, ..self }
+    }
+
+    /// The name, which is unique in the model.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The length of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub(super) fn is_buffer(&self) -> bool {
+        self.is_buffer
+    }
+
+    /// Saturates, so that an absurd shape fails the comparison with the real values.
+    pub(super) fn layout(&self) -> Layout {
+        let len = self.shape.iter().fold(1_usize, |len, &dimension| len.saturating_mul(dimension));
+        Layout { dtype: self.dtype, len }
+    }
+}
+
+/// A type and a number of elements.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Layout {
+    pub dtype: DType,
+    pub len: usize,
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} elements of {}", self.len, self.dtype)
+    }
+}
+
+/// Borrowed elements of any one type, in row-major order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Values<'a> {
+    dtype: DType,
+    bytes: &'a [u8],
+}
+
+impl<'a> Values<'a> {
+    /// Borrows a slice.
+    pub fn new<T: Element>(elements: &'a [T]) -> Self {
+        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice(elements) }
+    }
+
+    /// The type of the elements.
+    pub fn dtype(self) -> DType {
+        self.dtype
+    }
+
+    /// The elements, if they are of type `T`.
+    pub fn as_slice<T: Element>(self) -> Option<&'a [T]> {
+        (self.dtype == T::DTYPE).then(|| bytemuck::cast_slice(self.bytes))
+    }
+
+    /// The elements as little-endian bytes.
+    pub fn as_bytes(self) -> &'a [u8] {
+        self.bytes
+    }
+
+    pub(super) fn layout(self) -> Layout {
+        Layout { dtype: self.dtype, len: self.bytes.len() / self.dtype.size() }
+    }
+}
+
+impl fmt::Debug for Values<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Values({})", self.layout())
+    }
+}
+
+/// [`Values`] that the trainer may change.
+pub struct ValuesMut<'a> {
+    dtype: DType,
+    bytes: &'a mut [u8],
+}
+
+impl<'a> ValuesMut<'a> {
+    /// Borrows a slice.
+    pub fn new<T: Element>(elements: &'a mut [T]) -> Self {
+        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice_mut(elements) }
+    }
+
+    pub(super) fn layout(&self) -> Layout {
+        Values { dtype: self.dtype, bytes: self.bytes }.layout()
+    }
+
+    pub(super) fn into_bytes(self) -> &'a mut [u8] {
+        self.bytes
+    }
+}
+
+impl fmt::Debug for ValuesMut<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ValuesMut({})", self.layout())
+    }
+}

@@ -1,0 +1,60 @@
+//! Splits a data set over the ranks.
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::Runtime;
+
+/// Gives each rank its share of a data set's indices, with no communication.
+///
+/// Every sample goes to exactly one rank: nothing is dropped or repeated to even out the shares,
+/// which differ by at most one. The ranks are dealt to in turn, so their `k`-th batches together
+/// are the `k`-th batch of one process with the same seed and a batch as large as all of theirs.
+///
+/// ```
+/// # use byteps_core::{Runtime, Sharder};
+/// let shares = Runtime::threads(2, |bps| Sharder::new(&bps, 5).in_order())?;
+/// assert_eq!(shares, [vec![0, 2, 4], vec![1, 3]]);
+/// # Ok::<(), byteps_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Sharder {
+    rank: usize,
+    size: usize,
+    samples: usize,
+    seed: u64,
+}
+
+impl Sharder {
+    /// Shares out the indices `0..samples`.
+    pub fn new(bps: &Runtime, samples: usize) -> Self {
+        Self { rank: bps.rank(), size: bps.size(), samples, seed: 0 }
+    }
+
+    /// Chooses the shuffles. It must be the same on all ranks. The default is 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// This rank's share of a shuffle that depends only on the seed and the epoch.
+    pub fn shuffled(&self, epoch: usize) -> Vec<usize> {
+        // Fisher and Yates's shuffle. It draws from a hash whose output is fixed by a
+        // specification, so that ranks built with different library versions still agree.
+        let stream = xxh3_64_with_seed(&epoch.to_le_bytes(), self.seed);
+        let mut order: Vec<usize> = (0..self.samples).collect();
+        for last in 1..self.samples {
+            let draw = u128::from(xxh3_64_with_seed(&last.to_le_bytes(), stream));
+            order.swap(last, ((draw * (last as u128 + 1)) >> 64) as usize);
+        }
+        self.share(order.into_iter())
+    }
+
+    /// This rank's share with no shuffle, as for evaluation.
+    pub fn in_order(&self) -> Vec<usize> {
+        self.share(0..self.samples)
+    }
+
+    fn share(&self, order: impl Iterator<Item = usize>) -> Vec<usize> {
+        order.skip(self.rank).step_by(self.size).collect()
+    }
+}

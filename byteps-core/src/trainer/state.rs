@@ -1,0 +1,92 @@
+//! Reading and restoring the optimizer's state, as named tensors.
+
+use std::collections::BTreeMap;
+
+use super::model::{Values, ValuesMut};
+use super::{DistributedTrainer, Model};
+use crate::log::Text;
+use crate::{Error, Result};
+
+impl<M: Model> DistributedTrainer<M> {
+    /// What it takes, beside the model's values, to go on with the same bits. It sends nothing, so
+    /// it works after a failure too, and it is the same on all ranks.
+    ///
+    /// `steps`, `skipped_steps` and `learning_rate/GROUP` belong to the trainer. With a built-in
+    /// optimizer each trained parameter has `NAME/updates`, and as needed `NAME/momentum`,
+    /// `NAME/mean`, `NAME/variance` and `NAME/master`, all under `parameter/`.
+    pub fn optimizer_state(&self) -> Vec<(String, Values<'_>)> {
+        let count = |count| Values::new::<i64>(bytemuck::cast_slice(std::slice::from_ref(count)));
+        let mut state = vec![
+            ("steps".to_owned(), count(&self.steps)),
+            ("skipped_steps".to_owned(), count(&self.skipped_steps)),
+        ];
+        for group in &self.groups {
+            let rate = Values::new(std::slice::from_ref(&group.rate));
+            state.push((format!("learning_rate/{}", group.name), rate));
+        }
+        for trained in self.trained.iter().filter(|_| !self.is_external()) {
+            let name = trained.entry.parameter.name();
+            let parts = trained.slot.state().into_iter();
+            state.extend(parts.map(|(part, values)| (format!("parameter/{name}/{part}"), values)));
+        }
+        state
+    }
+
+    /// Takes back what [`optimizer_state`](Self::optimizer_state) gave, in any order. It sends
+    /// nothing, so every rank must restore the same state. A state that does not fit is an error
+    /// and changes nothing.
+    pub fn restore_optimizer_state<'a>(
+        &mut self,
+        saved: impl IntoIterator<Item = (impl AsRef<str>, Values<'a>)>,
+    ) -> Result<()> {
+        let mut saved: BTreeMap<_, _> =
+            saved.into_iter().map(|(name, values)| (name.as_ref().to_owned(), values)).collect();
+        let refuse = |name: &str, problem: String| {
+            Error::input(format_args!("'{}' of the saved optimizer state {problem}", Text(name)))
+        };
+        let mut sources = Vec::new();
+        for (name, own) in self.optimizer_state() {
+            let source = saved.remove(&name).ok_or_else(|| refuse(&name, "is missing".into()))?;
+            if source.layout() != own.layout() {
+                return Err(refuse(
+                    &name,
+                    format!("has {}, not {}", source.layout(), own.layout()),
+                ));
+            }
+            if !name.starts_with("parameter/") || name.ends_with("/updates") {
+                check_scalar(source).map_err(|problem| refuse(&name, problem))?;
+            }
+            sources.push(source);
+        }
+        if let Some(name) = saved.keys().next() {
+            return Err(refuse(name, "belongs to another model or optimizer".into()));
+        }
+        for (target, source) in self.state_mut().into_iter().zip(sources) {
+            target.into_bytes().copy_from_slice(source.as_bytes());
+        }
+        Ok(())
+    }
+
+    /// In the order of [`Self::optimizer_state`].
+    fn state_mut(&mut self) -> Vec<ValuesMut<'_>> {
+        let is_external = self.is_external();
+        let counts = [&mut self.steps, &mut self.skipped_steps].into_iter().map(|count| {
+            ValuesMut::new::<i64>(bytemuck::cast_slice_mut(std::slice::from_mut(count)))
+        });
+        let rates =
+            self.groups.iter_mut().map(|g| ValuesMut::new(std::slice::from_mut(&mut g.rate)));
+        let slots = self.trained.iter_mut().filter(|_| !is_external);
+        counts.chain(rates).chain(slots.flat_map(|trained| trained.slot.state_mut())).collect()
+    }
+}
+
+/// A count or a rate.
+fn check_scalar(scalar: Values<'_>) -> Result<(), String> {
+    match (scalar.as_slice::<i64>(), scalar.as_slice::<f64>()) {
+        (Some([count]), _) if *count < 0 => Err(format!("is {count}, which is no count")),
+        (_, Some([rate])) if !rate.is_finite() || *rate < 0.0 => {
+            Err(format!("is {rate}, which is no learning rate"))
+        }
+        _ => Ok(()),
+    }
+}

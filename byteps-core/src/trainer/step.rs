@@ -1,0 +1,311 @@
+//! One step: accumulate, exchange, decide, update.
+//!
+//! The exchange works on the trainer's own buffers, and the model is touched only once it has
+//! succeeded. Every decision is taken from its result, which has the same bits on all ranks, so
+//! the ranks decide alike with no further message.
+
+use std::fmt::Display;
+
+use super::control::{self, Standing};
+use super::replica::Entry;
+use super::slot::Slot;
+use super::{DistributedTrainer, Model, ROOT, agreement};
+use crate::log::warning;
+use crate::optim::Rates;
+use crate::{Error, Op, Result};
+
+/// What a call of [`DistributedTrainer::step`] did.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Step {
+    /// The batch was added to those that await the next exchange.
+    Accumulated,
+    /// The parameters were updated.
+    #[non_exhaustive]
+    Applied {
+        /// The samples of all ranks that went into the update.
+        samples: usize,
+        /// The norm of the averaged gradient, before clipping.
+        gradient_norm: f64,
+    },
+    /// The averaged gradient held an infinity or NaN. No rank changed its parameters, and the
+    /// buffers went back to their values of the step before.
+    Skipped,
+    /// No rank had any samples, so there was nothing to do.
+    Empty,
+}
+
+/// What your own optimizer is given for one step. It is the same on all ranks.
+#[non_exhaustive]
+pub struct Update<'a, M: Model> {
+    /// The model to update.
+    pub model: &'a mut M,
+    /// Averaged and clipped. Parameters that are not trained, or that had no gradient on any rank,
+    /// have none.
+    pub gradients: M::Gradients,
+    /// The rate for this step, which follows [`DistributedTrainer::set_learning_rate`].
+    pub learning_rate: f64,
+}
+
+/// The batches that this rank has taken since the last exchange.
+#[derive(Default)]
+pub(super) struct Pending {
+    batches: usize,
+    samples: f64,
+}
+
+/// A trained tensor.
+pub(super) struct Trained {
+    pub entry: Entry,
+    pub slot: Box<dyn Slot>,
+    group: usize,
+    exchange_name: String,
+    /// The slot holds the mean gradient of the first so many pending samples; those after them had
+    /// none. Zero if it holds nothing.
+    samples: f64,
+    /// Whether any rank had a gradient in the last exchange.
+    has_average: bool,
+}
+
+impl Trained {
+    pub fn new(entry: Entry, group: usize, slot: Box<dyn Slot>) -> Self {
+        let exchange_name = format!("gradient.{}", entry.parameter.name());
+        Self { entry, slot, group, exchange_name, samples: 0.0, has_average: false }
+    }
+}
+
+/// Updates the model with the averaged gradients times a scale.
+type Apply<'a, M> = &'a mut dyn FnMut(&mut DistributedTrainer<M>, f64) -> Result<()>;
+
+impl<M: Model> DistributedTrainer<M> {
+    /// Takes the gradients of a loss that is the *mean* over a batch of `samples`, averages them
+    /// with the other ranks' in proportion to their samples, and updates the model.
+    ///
+    /// A parameter with no gradient counts as zero here. If it has none on any rank, it and its
+    /// optimizer state stay as they are. With 0 samples the gradients are not read.
+    pub fn step(&mut self, gradients: M::Gradients, samples: usize) -> Result<Step> {
+        self.expect_built_in("step")?;
+        self.take_batch(gradients, samples, &mut Self::apply_built_in)
+    }
+
+    /// Call this when this rank has run out of batches. It sends those that are still
+    /// [accumulating](super::TrainerBuilder::accumulate), and then takes part in the other ranks'
+    /// steps, with no weight, until they have all run out.
+    pub fn finish_epoch(&mut self) -> Result<()> {
+        self.expect_built_in("finish_epoch")?;
+        self.keep_step(&mut Self::apply_built_in)
+    }
+
+    /// [`step`](Self::step) for a trainer from
+    /// [`build_external`](super::TrainerBuilder::build_external): `optimize` makes the update, if
+    /// there is one to make. Its failure ends the job, because the replicas would differ.
+    pub fn step_with<E: Display>(
+        &mut self,
+        gradients: M::Gradients,
+        samples: usize,
+        mut optimize: impl FnMut(Update<'_, M>) -> Result<(), E>,
+    ) -> Result<Step> {
+        self.expect_external("step")?;
+        self.take_batch(gradients, samples, &mut |this, scale| this.hand_over(scale, &mut optimize))
+    }
+
+    /// [`finish_epoch`](Self::finish_epoch) for your own optimizer: `optimize` is called for each
+    /// step that is still to come, and must do what it does in [`step_with`](Self::step_with).
+    pub fn finish_epoch_with<E: Display>(
+        &mut self,
+        mut optimize: impl FnMut(Update<'_, M>) -> Result<(), E>,
+    ) -> Result<()> {
+        self.expect_external("finish_epoch")?;
+        self.keep_step(&mut |this, scale| this.hand_over(scale, &mut optimize))
+    }
+
+    pub(super) fn is_external(&self) -> bool {
+        self.groups[0].optimizer.is_none()
+    }
+
+    fn expect_built_in(&self, call: &str) -> Result<()> {
+        if !self.is_external() {
+            return Ok(());
+        }
+        Err(Error::input(format_args!("{} has no optimizer; call {call}_with", self.label)))
+    }
+
+    fn expect_external(&self, call: &str) -> Result<()> {
+        if self.is_external() {
+            return Ok(());
+        }
+        Err(Error::input(format_args!(
+            "{} has a built-in optimizer; call {call}, or build it with build_external",
+            self.label
+        )))
+    }
+
+    fn take_batch(
+        &mut self,
+        gradients: M::Gradients,
+        samples: usize,
+        apply: Apply<'_, M>,
+    ) -> Result<Step> {
+        if samples > 0 {
+            self.accumulate(&gradients, samples as f64)?;
+        }
+        drop(gradients);
+        self.pending.batches += 1;
+        if self.pending.batches < self.accumulation {
+            return Ok(Step::Accumulated);
+        }
+        self.round(Standing::Stepping, apply)
+    }
+
+    fn keep_step(&mut self, apply: Apply<'_, M>) -> Result<()> {
+        self.round(Standing::Finishing, apply)?;
+        while self.control.anyone_stepping() {
+            self.round(Standing::Waiting, apply)?;
+        }
+        self.check_drift()
+    }
+
+    fn accumulate(&mut self, gradients: &M::Gradients, samples: f64) -> Result<()> {
+        // A batch with one bad gradient must leave no trace of its others.
+        for trained in &self.trained {
+            trained.entry.visit_gradient(&self.model, gradients, |_| ())?;
+        }
+        self.pending.samples += samples;
+        let total = self.pending.samples;
+        for trained in &mut self.trained {
+            trained.entry.visit_gradient(&self.model, gradients, |incoming| {
+                trained.slot.blend(trained.samples / total, samples / total, incoming);
+                trained.samples = total;
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The other ranks go on whatever happens here, so any failure has to end the job. After a
+    /// verdict, aborting only returns that verdict.
+    fn round(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<Step> {
+        let step = self.exchange(standing).and_then(|samples| self.settle(samples, apply));
+        step.map_err(|cause| match cause.kind() {
+            crate::ErrorKind::Input => self.bps.abort(&format!("{}: {cause}", self.label)),
+            _ => cause,
+        })
+    }
+
+    /// Returns the samples of all ranks.
+    fn exchange(&mut self, standing: Standing) -> Result<f64> {
+        let samples = std::mem::take(&mut self.pending).samples;
+        let mut batch = self.bps.batch();
+        let rates = self.groups.iter().map(|group| group.rate);
+        let words = self.control.stage(self.bps.rank(), standing, rates);
+        batch.push_pull(control::NAME, words, Op::Max)?;
+        for trained in &mut self.trained {
+            let mut how = Op::Average.weight(samples);
+            match std::mem::take(&mut trained.samples) {
+                0.0 => how = how.without_data(),
+                covered => trained.slot.scale(covered / samples),
+            }
+            trained.slot.submit(&mut batch, &trained.exchange_name, how)?;
+        }
+        if let Some(buffers) = self.buffers.stage(&mut self.model)? {
+            batch.broadcast("buffers", buffers, ROOT)?;
+        }
+        let outcomes = batch.run()?;
+
+        let gradients = &outcomes[1..];
+        for (trained, outcome) in self.trained.iter_mut().zip(gradients) {
+            trained.has_average = outcome.contributors() > 0;
+        }
+        self.adopt_rates(standing);
+        Ok(gradients[0].weight())
+    }
+
+    fn adopt_rates(&mut self, standing: Standing) {
+        for (group, rate) in self.groups.iter_mut().zip(self.control.rates()) {
+            if standing == Standing::Stepping && group.rate != rate && !self.warned_of_rates {
+                self.warned_of_rates = true;
+                warning!(
+                    "{}: rank {} set the learning rate {}, but all ranks use rank {}'s, which is \
+                     {rate}; base schedules on the trainer's count of steps",
+                    self.label,
+                    self.bps.rank(),
+                    group.rate,
+                    self.control.leader()
+                );
+            }
+            group.rate = rate;
+        }
+    }
+
+    /// Acts on the result of the exchange.
+    fn settle(&mut self, samples: f64, apply: Apply<'_, M>) -> Result<Step> {
+        if samples == 0.0 {
+            self.buffers.adopt(&mut self.model)?;
+            return Ok(Step::Empty);
+        }
+        let (mut squares, mut first_non_finite) = (0.0, None);
+        for trained in self.trained.iter_mut().filter(|trained| trained.has_average) {
+            // If the model cannot be reached, find out before any of it has changed.
+            trained.entry.visit_values(&mut self.model, |_| ())?;
+            squares += trained.slot.receive();
+            if !squares.is_finite() {
+                first_non_finite.get_or_insert(&trained.entry);
+            }
+        }
+        self.steps += 1;
+        let step = if let Some(entry) = first_non_finite {
+            self.skipped_steps += 1;
+            if self.skipped_steps.is_power_of_two() && self.bps.rank() == ROOT {
+                warning!(
+                    "{} skips step {}, because the gradient of '{}' is not finite ({} skipped so far)",
+                    self.label,
+                    self.steps,
+                    entry.name(),
+                    self.skipped_steps
+                );
+            }
+            self.buffers.roll_back(&mut self.model)?;
+            Step::Skipped
+        } else {
+            let gradient_norm = squares.sqrt();
+            let clip = self.norm_max.filter(|&norm_max| gradient_norm > norm_max);
+            self.buffers.adopt(&mut self.model)?;
+            apply(self, clip.map_or(1.0, |norm_max| norm_max / gradient_norm))?;
+            Step::Applied { samples: samples as usize, gradient_norm }
+        };
+        if self.steps.is_multiple_of(self.drift_check_interval) {
+            self.check_drift()?;
+        }
+        Ok(step)
+    }
+
+    fn apply_built_in(&mut self, gradient_scale: f64) -> Result<()> {
+        for trained in self.trained.iter_mut().filter(|trained| trained.has_average) {
+            let group = &self.groups[trained.group];
+            let optimizer = group.optimizer.as_ref().expect("the trainer is not external");
+            let rates = Rates { learning_rate: group.rate, gradient_scale };
+            let update = |weights: &mut [u8]| trained.slot.update(weights, optimizer, rates);
+            trained.entry.visit_values(&mut self.model, update)?;
+        }
+        Ok(())
+    }
+
+    fn hand_over<E: Display>(
+        &mut self,
+        scale: f64,
+        optimize: impl FnOnce(Update<'_, M>) -> Result<(), E>,
+    ) -> Result<()> {
+        let averaged = self.trained.iter_mut().filter(|trained| trained.has_average);
+        let averaged = averaged.map(|trained| (trained.entry.index, trained.slot.export(scale)));
+        let gradients = self.model.collect_gradients(averaged)?;
+        let learning_rate = self.learning_rate();
+        optimize(Update { model: &mut self.model, gradients, learning_rate })
+            .map_err(|cause| Error::input(format_args!("the optimizer failed: {cause}")))
+    }
+
+    fn check_drift(&mut self) -> Result<()> {
+        if self.drift_check_interval == 0 || self.bps.size() == 1 {
+            return Ok(());
+        }
+        agreement::check_drift(&self.bps, &self.label, self.steps, &mut self.model, &self.entries)
+    }
+}
