@@ -9,6 +9,8 @@
 //!
 //! Start such a program with `byteps run -n 4 PROGRAM`. On its own it is a job of one.
 
+#[cfg(feature = "candle")]
+pub mod candle;
 mod init;
 
 pub use byteps_core::*;
