@@ -1,0 +1,158 @@
+//! Trains a classifier of handwritten digits on several workers.
+//!
+//! ```text
+//! cargo run --release --example mnist -- --workers 2
+//! ```
+
+mod data;
+mod idx;
+mod net;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::Result;
+use byteps::{DistributedTrainer, Runtime, Sgd, Sharder};
+use candle_core::{D, DType, Module};
+use candle_nn::VarMap;
+use candle_nn::loss::cross_entropy;
+use clap::Parser;
+use indicatif::{ProgressBar, ProgressFinish, ProgressIterator};
+
+use crate::data::{DataSet, Digits};
+use crate::net::Net;
+
+/// Trains a classifier of handwritten digits on several workers.
+#[derive(Parser)]
+struct Options {
+    /// Run this many workers as threads [default: be one rank of the launcher's job, or alone]
+    #[arg(long, value_name = "N")]
+    workers: Option<NonZeroUsize>,
+    /// A directory with MNIST's four IDX files, gzipped or not [default: 1,797 embedded digits]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// Passes over the training set [default: 2 with --data, else 30]
+    #[arg(long, value_name = "N")]
+    epochs: Option<NonZeroUsize>,
+    /// Chooses the first weights and the order of the samples
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Samples per worker and step
+    #[arg(long, value_name = "N", default_value = "64")]
+    batch_size: NonZeroUsize,
+}
+
+/// How a rank's training ended.
+#[derive(Debug, PartialEq)]
+struct Trained {
+    accuracy: f64,
+    parameter_hash: u64,
+}
+
+fn main() -> ExitCode {
+    match run(&Options::parse()) {
+        Ok(_) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Returns the results of this process's ranks.
+fn run(options: &Options) -> Result<Vec<Trained>> {
+    let data = options.data.as_deref().map_or_else(DataSet::embedded, DataSet::mnist)?;
+    // A rank that fails tells the others why, so that all of them report the same cause.
+    let work = |bps: Runtime| {
+        train(&bps, &data, options).map_err(|cause| bps.abort(&format!("{cause:#}")).into())
+    };
+    match options.workers {
+        Some(workers) => Runtime::threads(workers.get(), work)?.into_iter().collect(),
+        None => Ok(vec![work(byteps::init()?)?]),
+    }
+}
+
+fn train(bps: &Runtime, data: &DataSet, options: &Options) -> Result<Trained> {
+    let varmap = VarMap::new();
+    let net = Net::new(&varmap, data.train.side(), options.seed)?;
+    let optimizer = Sgd::new(0.01 * bps.size() as f64).momentum(0.9);
+    let mut trainer = DistributedTrainer::new(bps, &varmap, optimizer)?;
+    let sharder = Sharder::new(bps, data.train.len()).seed(options.seed);
+    let test_share = Sharder::new(bps, data.test.len()).in_order();
+
+    let is_root = bps.rank() == 0;
+    let epochs_default = if options.data.is_some() { 2 } else { 30 };
+    let mut accuracy = 0.0;
+    for epoch in 1..=options.epochs.map_or(epochs_default, NonZeroUsize::get) {
+        let start = Instant::now();
+        let share = sharder.shuffled(epoch);
+        let batches = share.chunks(options.batch_size.get());
+        let mut loss_sum = 0.0;
+        for batch in batches.clone().progress_with(progress_bar(is_root, batches.len())) {
+            let (images, labels) = data.train.batch(batch)?;
+            let loss = cross_entropy(&net.forward(&images)?, &labels)?;
+            trainer.step(loss.backward()?, batch.len())?;
+            loss_sum += f64::from(loss.to_scalar::<f32>()?) * batch.len() as f64;
+        }
+        trainer.finish_epoch()?;
+        let speed = data.train.len() as f64 / start.elapsed().as_secs_f64();
+
+        let loss = trainer.average_metric("loss", loss_sum / share.len() as f64, share.len())?;
+        let own_accuracy = evaluate(&net, &data.test, &test_share)?;
+        accuracy = trainer.average_metric("accuracy", own_accuracy, test_share.len())?;
+        if is_root {
+            println!("epoch={epoch} loss={loss:.4} accuracy={accuracy:.4} samples/s={speed:.0}");
+        }
+    }
+    // All ranks print their hashes after the root's last line.
+    bps.barrier()?;
+    let parameter_hash = trainer.parameter_hash()?;
+    println!("rank={} parameters={parameter_hash:016x}", bps.rank());
+    Ok(Trained { accuracy, parameter_hash })
+}
+
+/// The share of these samples that the net gets right.
+fn evaluate(net: &Net, digits: &Digits, samples: &[usize]) -> Result<f64> {
+    let mut correct = 0;
+    for batch in samples.chunks(64) {
+        let (images, labels) = digits.batch(batch)?;
+        let hits = net.forward(&images)?.argmax(D::Minus1)?.eq(&labels)?;
+        correct += hits.to_dtype(DType::U32)?.sum_all()?.to_scalar::<u32>()?;
+    }
+    Ok(f64::from(correct) / samples.len() as f64)
+}
+
+/// Drawn only by the root, and only on a terminal.
+fn progress_bar(is_root: bool, batches: usize) -> ProgressBar {
+    let bar = if is_root { ProgressBar::new(batches as u64) } else { ProgressBar::hidden() };
+    bar.with_finish(ProgressFinish::AndClear)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn run_with(arguments: &str) -> Vec<Trained> {
+        run(&Options::parse_from(arguments.split(' '))).unwrap()
+    }
+
+    #[test]
+    fn two_workers_learn_the_embedded_digits_with_the_same_bits_in_two_runs() {
+        let first = run_with("mnist --workers 2");
+        assert!(first[0].accuracy >= 0.95, "{first:?}");
+        assert_eq!(first[0], first[1]);
+        assert_eq!(first, run_with("mnist --workers 2"));
+    }
+
+    #[test]
+    fn ranks_agree_when_one_has_a_batch_more_and_the_seed_matters() {
+        // 1,438 samples are shares of 480, 479 and 479.
+        let [first, second] = [1, 2].map(|seed| {
+            run_with(&format!("mnist --workers 3 --batch-size 479 --epochs 2 --seed {seed}"))
+        });
+        assert!(first.iter().all(|rank| *rank == first[0]), "{first:?}");
+        assert_ne!(first[0].parameter_hash, second[0].parameter_hash);
+    }
+}
