@@ -15,6 +15,8 @@ from lab import BenchError, Machine
 # fastest variant's, and it is among this many fastest.
 VARIANT_FACTOR_MAX = 2.0
 VARIANTS_MAX = 6
+# A run of a smaller size is short enough for one disturbance to spoil it, and cheap to repeat.
+SECOND_CHANCE_BELOW = 32 << 20
 
 
 @dataclass
@@ -72,6 +74,8 @@ class Rounds:
         for size in self.sizes:
             variants = sorted(self.of(size, "ompi"), key=lambda series: min(series.medians_us))
             for place, series in enumerate(variants):
+                if size < SECOND_CHANCE_BELOW and len(series.medians_us) < 2:
+                    continue
                 limit_us = VARIANT_FACTOR_MAX * min(variants[0].medians_us)
                 if place >= VARIANTS_MAX or min(series.medians_us) > limit_us:
                     self.series.remove(series)
