@@ -8,12 +8,13 @@ mod data;
 mod idx;
 mod net;
 
+use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use byteps::{DistributedTrainer, Runtime, Sgd, Sharder};
 use candle_core::{D, DType, Module};
 use candle_nn::VarMap;
@@ -44,16 +45,12 @@ struct Options {
     batch_size: NonZeroUsize,
 }
 
-/// How a rank's training ended.
-#[derive(Debug, PartialEq)]
-struct Trained {
-    accuracy: f64,
-    parameter_hash: u64,
-}
+/// Writes a line of output.
+type Print<'a> = &'a (dyn Fn(String) -> io::Result<()> + Sync);
 
 fn main() -> ExitCode {
-    match run(&Options::parse()) {
-        Ok(_) => ExitCode::SUCCESS,
+    match run(&Options::parse(), &|line| writeln!(io::stdout(), "{line}")) {
+        Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
@@ -61,20 +58,26 @@ fn main() -> ExitCode {
     }
 }
 
-/// Returns the results of this process's ranks.
-fn run(options: &Options) -> Result<Vec<Trained>> {
-    let data = options.data.as_deref().map_or_else(DataSet::embedded, DataSet::mnist)?;
+fn run(options: &Options, print: Print<'_>) -> Result<()> {
+    let load = || options.data.as_deref().map_or_else(DataSet::embedded, DataSet::mnist);
     // A rank that fails tells the others why, so that all of them report the same cause.
-    let work = |bps: Runtime| {
-        train(&bps, &data, options).map_err(|cause| bps.abort(&format!("{cause:#}")).into())
+    let abort = |bps: &Runtime, cause| bps.abort(&format!("{cause:#}")).into();
+    let work = |bps: Runtime, data: &DataSet| {
+        train(&bps, data, options, print).map_err(|cause| abort(&bps, cause))
     };
-    match options.workers {
-        Some(workers) => Runtime::threads(workers.get(), work)?.into_iter().collect(),
-        None => Ok(vec![work(byteps::init()?)?]),
+    if let Some(workers) = options.workers {
+        let is_launched = std::env::var_os("BYTEPS_RANK").is_some();
+        ensure!(!is_launched, "--workers starts a job of its own; leave it out under a launcher");
+        let data = load()?;
+        Runtime::threads(workers.get(), |bps| work(bps, &data))?.into_iter().collect()
+    } else {
+        let bps = byteps::init()?;
+        let data = load().map_err(|cause| abort(&bps, cause))?;
+        work(bps, &data)
     }
 }
 
-fn train(bps: &Runtime, data: &DataSet, options: &Options) -> Result<Trained> {
+fn train(bps: &Runtime, data: &DataSet, options: &Options, print: Print<'_>) -> Result<()> {
     let varmap = VarMap::new();
     let net = Net::new(&varmap, data.train.side(), options.seed)?;
     let optimizer = Sgd::new(0.01 * bps.size() as f64).momentum(0.9);
@@ -84,7 +87,6 @@ fn train(bps: &Runtime, data: &DataSet, options: &Options) -> Result<Trained> {
 
     let is_root = bps.rank() == 0;
     let epochs_default = if options.data.is_some() { 2 } else { 30 };
-    let mut accuracy = 0.0;
     for epoch in 1..=options.epochs.map_or(epochs_default, NonZeroUsize::get) {
         let start = Instant::now();
         let share = sharder.shuffled(epoch);
@@ -101,16 +103,16 @@ fn train(bps: &Runtime, data: &DataSet, options: &Options) -> Result<Trained> {
 
         let loss = trainer.average_metric("loss", loss_sum / share.len() as f64, share.len())?;
         let own_accuracy = evaluate(&net, &data.test, &test_share)?;
-        accuracy = trainer.average_metric("accuracy", own_accuracy, test_share.len())?;
+        let accuracy = trainer.average_metric("accuracy", own_accuracy, test_share.len())?;
         if is_root {
-            println!("epoch={epoch} loss={loss:.4} accuracy={accuracy:.4} samples/s={speed:.0}");
+            print(format!(
+                "epoch={epoch} loss={loss:.4} accuracy={accuracy:.4} samples/s={speed:.0}"
+            ))?;
         }
     }
     // All ranks print their hashes after the root's last line.
     bps.barrier()?;
-    let parameter_hash = trainer.parameter_hash()?;
-    println!("rank={} parameters={parameter_hash:016x}", bps.rank());
-    Ok(Trained { accuracy, parameter_hash })
+    Ok(print(format!("rank={} parameters={:016x}", bps.rank(), trainer.parameter_hash()?))?)
 }
 
 /// The share of these samples that the net gets right.
@@ -132,27 +134,38 @@ fn progress_bar(is_root: bool, batches: usize) -> ProgressBar {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Mutex;
+
     use super::*;
 
-    fn run_with(arguments: &str) -> Vec<Trained> {
-        run(&Options::parse_from(arguments.split(' '))).unwrap()
+    /// The last accuracy that a run prints, and the hash that all its workers print.
+    fn run_with(workers: usize, arguments: &str) -> (f64, String) {
+        let arguments = format!("mnist --workers {workers} {arguments}");
+        let lines = Mutex::new(Vec::new());
+        let print = |line| {
+            lines.lock().unwrap().push(line);
+            Ok(())
+        };
+        run(&Options::parse_from(arguments.split_whitespace()), &print).unwrap();
+
+        let output = lines.into_inner().unwrap().join("\n");
+        let values = |key| output.split_whitespace().filter_map(move |word| word.strip_prefix(key));
+        let hashes: Vec<_> = values("parameters=").collect();
+        assert_eq!(hashes, vec![hashes[0]; workers]);
+        (values("accuracy=").next_back().unwrap().parse().unwrap(), hashes[0].to_owned())
     }
 
     #[test]
     fn two_workers_learn_the_embedded_digits_with_the_same_bits_in_two_runs() {
-        let first = run_with("mnist --workers 2");
-        assert!(first[0].accuracy >= 0.95, "{first:?}");
-        assert_eq!(first[0], first[1]);
-        assert_eq!(first, run_with("mnist --workers 2"));
+        let first = run_with(2, "");
+        assert!(first.0 >= 0.95, "{first:?}");
+        assert_eq!(first, run_with(2, ""));
     }
 
     #[test]
     fn ranks_agree_when_one_has_a_batch_more_and_the_seed_matters() {
         // 1,438 samples are shares of 480, 479 and 479.
-        let [first, second] = [1, 2].map(|seed| {
-            run_with(&format!("mnist --workers 3 --batch-size 479 --epochs 2 --seed {seed}"))
-        });
-        assert!(first.iter().all(|rank| *rank == first[0]), "{first:?}");
-        assert_ne!(first[0].parameter_hash, second[0].parameter_hash);
+        let hash = |seed| run_with(3, &format!("--batch-size 479 --epochs 2 --seed {seed}")).1;
+        assert_ne!(hash(1), hash(2));
     }
 }
