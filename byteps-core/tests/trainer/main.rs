@@ -4,6 +4,7 @@ mod agreement;
 mod equivalence;
 mod faults;
 mod optimizers;
+mod processes;
 mod sharder;
 mod steps;
 mod toy;
