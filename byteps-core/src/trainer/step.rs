@@ -12,7 +12,7 @@ use super::slot::Slot;
 use super::{DistributedTrainer, Model, ROOT, agreement};
 use crate::log::warning;
 use crate::optim::Rates;
-use crate::{Error, Op, Result};
+use crate::{Error, ErrorKind, Op, Result};
 
 /// What a call of [`DistributedTrainer::step`] did.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -162,7 +162,7 @@ impl<M: Model> DistributedTrainer<M> {
         while self.control.anyone_stepping() {
             self.round(Standing::Waiting, apply)?;
         }
-        self.check_drift()
+        self.check_drift().map_err(|cause| self.end_job(cause))
     }
 
     fn accumulate(&mut self, gradients: &M::Gradients, samples: f64) -> Result<()> {
@@ -181,14 +181,17 @@ impl<M: Model> DistributedTrainer<M> {
         Ok(())
     }
 
-    /// The other ranks go on whatever happens here, so any failure has to end the job. After a
-    /// verdict, aborting only returns that verdict.
     fn round(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<Step> {
         let step = self.exchange(standing).and_then(|samples| self.settle(samples, apply));
-        step.map_err(|cause| match cause.kind() {
-            crate::ErrorKind::Input => self.bps.abort(&format!("{}: {cause}", self.label)),
+        step.map_err(|cause| self.end_job(cause))
+    }
+
+    /// Makes a verdict of an error that only this rank has, since the others count on it to go on.
+    fn end_job(&self, cause: Error) -> Error {
+        match cause.kind() {
+            ErrorKind::Input => self.bps.abort(&format!("{}: {cause}", self.label)),
             _ => cause,
-        })
+        }
     }
 
     /// Returns the samples of all ranks.
