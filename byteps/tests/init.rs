@@ -1,0 +1,78 @@
+//! `byteps::init` in real processes: each test starts copies of itself as the ranks.
+
+use std::process::{Command, Output, Stdio};
+
+use byteps::{Config, Op, Scheduler};
+
+const CHILD: &str = "INIT_TEST_CHILD";
+
+/// Runs `rank` in one process per environment.
+fn in_processes(environments: &[Vec<(&str, String)>], rank: fn()) -> Vec<Output> {
+    if std::env::var_os(CHILD).is_some() {
+        rank();
+        std::process::exit(0);
+    }
+    let start = |environment: &Vec<_>| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]);
+        command.env(CHILD, "1").envs(environment.clone());
+        command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let children: Vec<_> = environments.iter().map(start).collect();
+    children.into_iter().map(|child| child.wait_with_output().unwrap()).collect()
+}
+
+/// The job's outcome, and what its two ranks wrote to standard error.
+fn job(rank: fn()) -> (byteps::Result<()>, Vec<String>) {
+    let scheduler = Scheduler::start(&Config::new().size(2).coordinator("127.0.0.1:0")).unwrap();
+    let environment = |rank: usize| {
+        let coordinator = ("BYTEPS_COORDINATOR", scheduler.address().to_string());
+        vec![("BYTEPS_RANK", rank.to_string()), ("BYTEPS_SIZE", " 2 ".into()), coordinator]
+    };
+    let outputs = in_processes(&[environment(0), environment(1)], rank);
+    (scheduler.wait(), outputs.into_iter().map(|o| String::from_utf8(o.stderr).unwrap()).collect())
+}
+
+#[test]
+fn exiting_with_a_live_handle_is_a_clean_shutdown() {
+    let ended = job(|| {
+        let (first, again) = (byteps::init().unwrap(), byteps::init().unwrap());
+        let pending = first.push_pull_async("x", vec![1_i32; 100_000], Op::Sum).unwrap();
+        if again.rank() == 1 {
+            assert!(pending.wait().unwrap().0 == [2; 100_000]);
+        }
+        std::process::exit(0);
+    });
+    assert_eq!(ended, (Ok(()), vec![String::new(); 2]));
+}
+
+#[test]
+fn a_verdict_that_no_call_returned_is_logged() {
+    let (outcome, errors) = job(|| {
+        let bps = byteps::init().unwrap();
+        assert!(bps.rank() == 0, "rank 1 gives up");
+    });
+    assert_eq!(outcome.unwrap_err().culprit(), Some(1));
+    assert!(
+        errors[0].contains("ERROR] rank 0: rank 1 (") && errors[0].contains("panicked"),
+        "{errors:?}"
+    );
+}
+
+#[test]
+fn a_half_set_environment_never_trains_alone() {
+    let cases = [
+        ("WORLD_SIZE", "4", "WORLD_SIZE is 4, but BYTEPS_RANK is not set"),
+        ("OMPI_COMM_WORLD_SIZE", "2", "OMPI_COMM_WORLD_SIZE is 2"),
+        ("BYTEPS_SIZE", "2", "BYTEPS_RANK is not set"),
+        ("BYTEPS_RANK", "0", "BYTEPS_SIZE must be too"),
+        ("BYTEPS_RANK", "", "BYTEPS_RANK is \"\", but must be a whole number"),
+        ("BYTEPS_LOG_LEVEL", "loud", "must be TRACE, DEBUG"),
+    ];
+    let environments = cases.map(|(name, value, _)| vec![(name, value.to_owned())]);
+    let outputs = in_processes(&environments, || eprintln!("{}", byteps::init().unwrap_err()));
+    for ((.., expected), output) in cases.into_iter().zip(outputs) {
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success() && said.contains(expected), "{said}");
+    }
+}
