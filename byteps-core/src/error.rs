@@ -30,6 +30,8 @@ pub enum ErrorKind {
     Protocol,
     /// The runtime was used after its shutdown.
     ShutDown,
+    /// A GPU, its driver or NCCL is missing or has failed.
+    Device,
 }
 
 /// An error with a message that names its cause.
@@ -51,6 +53,11 @@ impl Error {
     /// An error of kind [`ErrorKind::Input`], for adapters that refuse what they were given.
     pub fn input(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Input, message)
+    }
+
+    /// An error of kind [`ErrorKind::Device`], for implementations of a [device](crate::device).
+    pub fn device(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Device, message)
     }
 
     /// For `map_err`: the system refused while we were trying to do `what`.

@@ -3,9 +3,11 @@
 #[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
 compile_error!("byteps runs on 64-bit little-endian Linux");
 
+pub mod device;
 mod error;
 mod kernels;
 mod log;
+mod memory;
 mod optim;
 mod pipeline;
 mod plan;
@@ -17,11 +19,12 @@ mod transport;
 
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+pub use memory::{Memory, Tensor};
 pub use optim::{Adam, AdamW, Optimizer, Sgd};
 #[doc(hidden)]
 pub use runtime::WeakRuntime;
 pub use runtime::{Batch, Config, Op, Outcome, Pending, Reduction, Runtime, Scheduler, serve};
-pub use tensor::{DType, Element, Tensor};
+pub use tensor::{DType, Element};
 pub use trainer::{
     DistributedTrainer, IntoModel, Model, Parameter, Sharder, Step, TrainerBuilder, Update, Values,
     ValuesMut,

@@ -52,17 +52,8 @@ pub trait Element: sealed::Element + bytemuck::Pod + Send + Sync {
     const DTYPE: DType;
 }
 
-/// Contiguous elements that an operation can work on in place: one [`Element`], or a slice, array,
-/// `Vec` or boxed slice of them.
-pub trait Tensor: sealed::Tensor {}
-
-pub(crate) mod sealed {
+mod sealed {
     pub trait Element {}
-
-    pub trait Tensor {
-        /// The type and the bytes of the elements.
-        fn raw_mut(&mut self) -> (super::DType, &mut [u8]);
-    }
 }
 
 macro_rules! elements {
@@ -74,24 +65,6 @@ macro_rules! elements {
     )*};
 }
 elements!(f32 => F32, f64 => F64, f16 => F16, bf16 => BF16, u8 => U8, i8 => I8, i32 => I32, i64 => I64);
-
-macro_rules! tensors {
-    ($([$($generics:tt)*] $tensor:ty => $as_slice:expr;)*) => {$(
-        impl<$($generics)*> Tensor for $tensor {}
-        impl<$($generics)*> sealed::Tensor for $tensor {
-            fn raw_mut(&mut self) -> (DType, &mut [u8]) {
-                (T::DTYPE, bytemuck::cast_slice_mut::<T, u8>($as_slice(self)))
-            }
-        }
-    )*};
-}
-tensors! {
-    [T: Element] T => std::slice::from_mut;
-    [T: Element] [T] => AsMut::as_mut;
-    [T: Element, const N: usize] [T; N] => AsMut::as_mut;
-    [T: Element] Vec<T> => AsMut::as_mut;
-    [T: Element] Box<[T]> => AsMut::as_mut;
-}
 
 /// Bytes that belong to someone else: a caller's tensor, a staging ring or a pooled block.
 ///

@@ -14,4 +14,5 @@ pub mod candle;
 mod init;
 
 pub use byteps_core::*;
+pub use byteps_cuda as cuda;
 pub use init::init;

@@ -7,6 +7,8 @@
 mod number;
 mod tile;
 
+use serde::{Deserialize, Serialize};
+
 use self::tile::{Isa, Pass, Step};
 use crate::tensor::{DType, Span};
 
@@ -22,7 +24,7 @@ pub(crate) enum Combine {
 }
 
 /// What a contribution or a result stands for.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Share {
     pub weight: f64,
     /// How many ranks' data it holds. With none, its bytes mean nothing and are never read.

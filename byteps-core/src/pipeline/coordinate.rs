@@ -62,7 +62,12 @@ impl Coordinate {
 
     /// The next entry of the host's log. The leader writes one only if it `has_room` to work on it,
     /// so that priority decides for as long as possible.
-    pub fn poll_entry(&mut self, has_room: bool) -> Result<Option<Entry>, Fault> {
+    /// It calls `prepare` before the other ranks can see the entry.
+    pub fn poll_entry(
+        &mut self,
+        has_room: bool,
+        prepare: impl FnOnce(&Entry) -> Result<(), Fault>,
+    ) -> Result<Option<Entry>, Fault> {
         let ring = |index| &self.segment.board(index).from_leader;
         let followers = 1..self.neighbours.len();
         let Some(log) = &mut self.log else {
@@ -81,6 +86,7 @@ impl Coordinate {
             return Ok(None);
         }
         let Some(entry) = log.poll_entry() else { return Ok(None) };
+        prepare(&entry)?;
         let words = Signal::Log(entry.clone()).encode();
         followers.clone().for_each(|index| ring(index).write(&mut self.written.clone(), words));
         self.written += 1;

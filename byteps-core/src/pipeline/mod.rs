@@ -5,8 +5,11 @@
 //! a lone rank  PUSH ⇢ owner ⇢ PULL
 //! otherwise    COORDINATE_REDUCE → REDUCE → PUSH ⇢ owner ⇢ PULL → COORDINATE_BROADCAST → BROADCAST
 //! ```
+//!
+//! For a tensor on a device, COPYD2H comes before PUSH and COPYH2D after PULL; see `devices`.
 
 mod coordinate;
+mod devices;
 mod engine;
 mod network;
 mod operations;
@@ -14,6 +17,7 @@ mod seat;
 mod stage;
 mod staging;
 mod ticket;
+mod timer;
 
 pub(crate) use engine::{Engine, Parts};
 pub(crate) use operations::{Label, Submission};

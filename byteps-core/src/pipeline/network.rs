@@ -5,16 +5,16 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use mio::event::Event;
 use rustc_hash::FxHashMap;
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use super::operations::{NameId, Operations};
 use super::stage::Event::{Moves, Starts};
 use super::stage::Stage;
+use super::timer::Timer;
 use crate::kernels::Share;
 use crate::plan::{Key, MemberId, Roster};
 use crate::protocol::fault::Fault;
@@ -54,8 +54,7 @@ pub(super) struct Network {
     roster: Arc<Roster>,
     queue: Queue<Flight>,
     window_bytes: usize,
-    timer: OwnedFd,
-    timer_is_set: bool,
+    timer: Timer,
 }
 
 /// The side of `Network` that the transport calls into.
@@ -82,7 +81,6 @@ impl Network {
         let carriers = roster.neighbours(me).len().max(1);
         let usual = (CHUNKS_PER_OWNER * roster.owner_hosts()).div_ceil(carriers);
         let chunks = credit.unwrap_or(usual.max(CHUNKS_PER_OWNER));
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         Ok(Self {
             transport,
             station: Station {
@@ -99,8 +97,7 @@ impl Network {
             roster,
             queue: Queue::new(),
             window_bytes: chunks.saturating_mul(chunk_bytes + HEADER_BYTES),
-            timer: rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?,
-            timer_is_set: false,
+            timer: Timer::new()?,
         })
     }
 
@@ -110,7 +107,7 @@ impl Network {
     }
 
     pub fn handle_timer(&mut self) {
-        self.timer_is_set = false;
+        self.timer.handle_event();
         self.station.owner.handle_tick();
     }
 
@@ -169,11 +166,8 @@ impl Network {
                 operations.running(key.declared()).map(|id| Pulled { id, part: key.part(), share });
             self.station.pulled.extend(pulled);
         }
-        if self.station.owner.wants_tick() && !std::mem::replace(&mut self.timer_is_set, true) {
-            let after = |nanos: u32| Timespec { tv_sec: 0, tv_nsec: nanos.into() };
-            let once = Itimerspec { it_interval: after(0), it_value: after(TICK.subsec_nanos()) };
-            // It fails only on a bad descriptor or time, and these are neither.
-            let _ = rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
+        if self.station.owner.wants_tick() {
+            self.timer.set(TICK);
         }
         Ok(worked)
     }

@@ -2,20 +2,25 @@
 //! at a time, once the coordinator has given the name its key.
 
 use std::collections::VecDeque;
-use std::ops::Index;
+use std::ops::{Index, IndexMut};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::stage::Event::{Ends, Moves};
+use super::stage::Stage;
 use super::ticket::Ticket;
 use crate::error::{Error, Result};
 use crate::kernels::Share;
 use crate::log;
+use crate::memory::OnDevice;
 use crate::plan::{Key, MemberId, Name, Partition, Signature};
 use crate::protocol::control::{Declaration, Rounds};
 use crate::protocol::coordinator::rounds_of;
 use crate::protocol::fault::Fault;
+use crate::protocol::host_log::{Means, Offer, Signal};
 use crate::tensor::Span;
 
 const STALL_WARNING_AFTER: Duration = Duration::from_secs(60);
@@ -26,23 +31,31 @@ pub(super) type NameId = usize;
 pub(crate) struct Label {
     pub id: NameId,
     pub name: Name,
+    /// Whether an operation that asked to hold its stream has finished under this name.
+    pub may_hold_streams: AtomicBool,
 }
 
-/// What a caller asks for. `data` must stay alive, and be left alone, until `ticket` is done.
+/// What a caller asks for. The tensor must stay alive, and be left alone, until `ticket` is done.
 pub(crate) struct Submission {
     pub label: Arc<Label>,
     pub signature: Signature,
+    /// The tensor; for one on a device, its mirror, once the operation has started.
     pub data: Span,
+    pub device: Option<Box<OnDevice>>,
     pub share: Share,
     pub priority: i32,
     pub ticket: Arc<Ticket>,
-    /// Owns `data` for an asynchronous call, whose handle may be dropped or forgotten.
+    /// Owns the tensor for an asynchronous call, whose handle may be dropped or forgotten.
     pub keeper: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Submission {
+    pub fn bytes(&self) -> usize {
+        self.device.as_ref().map_or(self.data.len(), |device| device.bytes)
+    }
+
     pub fn finish(self, result: Result<Share>) {
-        drop(self.keeper);
+        drop((self.device, self.keeper));
         self.ticket.finish(result);
     }
 }
@@ -75,6 +88,21 @@ impl Operation {
         self.submission.data.slice(self.partition.range(part))
     }
 
+    /// Where the chunk lies on the device.
+    pub fn address(&self, part: usize) -> u64 {
+        let start = self.submission.device.as_ref().map_or(0, |device| device.address);
+        start + self.partition.range(part).start as u64
+    }
+
+    pub fn ready(&self, offer: Option<Offer>) -> Signal {
+        let Submission { signature, priority, .. } = self.submission;
+        Signal::Ready { declared: self.declaration.key, signature, priority, offer }
+    }
+
+    pub fn arrived(&self, part: usize, means: Means) -> Signal {
+        Signal::Arrived { key: self.key(part), priority: self.submission.priority, means }
+    }
+
     /// This rank's contribution to a chunk.
     pub fn share(&self, part: usize) -> Share {
         match self.partition.root(part) {
@@ -103,6 +131,7 @@ pub(super) struct Operations {
     to_declare: Vec<(Name, u64)>,
     undeclared: VecDeque<NameId>,
     started: VecDeque<NameId>,
+    uploads: VecDeque<(NameId, usize)>,
     leaver: Option<(MemberId, Rounds)>,
     unfinished: usize,
     pub finished: u64,
@@ -155,7 +184,7 @@ impl Operations {
         log::info!("Declared tensor byteps.{name}, declared key (not PS key): {key} rank={rank}");
         log::debug!(
             "byteps.{name} partitioned to {parts} part(s), total_len={}, key_range=[{}, {}] rank={rank}",
-            operation.submission.data.len(),
+            operation.submission.bytes(),
             operation.key(0).0,
             operation.key(parts - 1).0,
         );
@@ -218,8 +247,29 @@ impl Operations {
         self.by_key.get(&declared).copied().filter(|&id| self.names[id].running.is_some())
     }
 
-    pub fn set_result(&mut self, id: NameId, result: Share) {
-        self.names[id].running.iter_mut().for_each(|operation| operation.result = result);
+    /// Takes a chunk that holds its result on the host, from the last stage that works there.
+    pub fn deliver(&mut self, id: NameId, part: usize, from: Stage) {
+        if self[id].submission.device.is_some() {
+            self[id].trace(part, &[Moves(from, Stage::CopyToDevice)]);
+            self.uploads.push_back((id, part));
+        } else {
+            self[id].trace(part, &[Ends(from)]);
+            self.finish_parts(id, 1);
+        }
+    }
+
+    /// A delivered chunk that has yet to reach its device.
+    pub fn poll_upload(&mut self) -> Option<(NameId, usize)> {
+        self.uploads.pop_front()
+    }
+
+    /// Lets go of every caller's stream.
+    pub fn drop_fences(&mut self) {
+        for name in &mut self.names {
+            let running = name.running.iter_mut().map(|operation| &mut operation.submission);
+            let on_devices = running.chain(&mut name.waiting).filter_map(|s| s.device.as_mut());
+            on_devices.for_each(|on_device| on_device.fence = None);
+        }
     }
 
     /// No stage may refer to these chunks any more.
@@ -232,7 +282,7 @@ impl Operations {
         {
             self.unfinished -= 1;
             self.finished += 1;
-            self.finished_bytes += submission.data.len() as u64;
+            self.finished_bytes += submission.bytes() as u64;
             submission.finish(Ok(result));
             self.start_next(id);
         }
@@ -275,5 +325,11 @@ impl Index<NameId> for Operations {
 
     fn index(&self, id: NameId) -> &Operation {
         self.names[id].running.as_ref().expect("stages hold only running operations")
+    }
+}
+
+impl IndexMut<NameId> for Operations {
+    fn index_mut(&mut self, id: NameId) -> &mut Operation {
+        self.names[id].running.as_mut().expect("stages hold only running operations")
     }
 }

@@ -10,8 +10,10 @@ use crate::log;
 pub(super) enum Stage {
     CoordinateReduce,
     Reduce,
+    CopyToHost,
     Push,
     Pull,
+    CopyToDevice,
     CoordinateBroadcast,
     Broadcast,
 }
@@ -31,6 +33,8 @@ impl Stage {
         match self {
             Self::CoordinateReduce => "COORDINATE_REDUCE",
             Self::Reduce => "REDUCE",
+            Self::CopyToHost => "COPYD2H",
+            Self::CopyToDevice => "COPYH2D",
             Self::Push => "PUSH",
             Self::Pull => "PULL",
             Self::CoordinateBroadcast => "COORDINATE_BROADCAST",

@@ -18,7 +18,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::operations::{NameId, Operations};
-use super::stage::Event::{Ends, Moves, Starts};
+use super::stage::Event::{Moves, Starts};
 use super::stage::Stage;
 use crate::kernels::{Extent, Folder, Share};
 use crate::plan::Roster;
@@ -192,7 +192,7 @@ impl Staging {
             others(self.size, self.me).all(has_staged).then_some(())?;
             let share = self.fold(&piece, operations);
             if work == Work::Exchange {
-                operations.set_result(id, share);
+                operations[id].result = share;
             } else if piece.is_last {
                 self.reduced.push_back(Reduced { id, part, share });
             }
@@ -249,7 +249,7 @@ impl Staging {
             // SAFETY: the carrier has written the place, and no one writes it again before this
             // rank's cursor passes. The tensor belongs to a running operation.
             unsafe {
-                operations.set_result(piece.id, place.share());
+                operations[piece.id].result = place.share();
                 if place.share().has_data() && !is_root {
                     piece.data.copy_from(place.data);
                     self.copied_bytes += piece.data.len() as u64;
@@ -260,8 +260,7 @@ impl Staging {
         (self.staged, self.carried) = (self.staged - 1, self.carried - 1);
         self.segment.board(self.me).advance(Cursor::Drained, piece.end);
         if piece.is_last && source.is_some() {
-            operations[piece.id].trace(piece.part, &[Ends(Stage::Broadcast)]);
-            operations.finish_parts(piece.id, 1);
+            operations.deliver(piece.id, piece.part, Stage::Broadcast);
         }
         Some(())
     }

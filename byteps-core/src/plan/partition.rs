@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Rule, Signature};
 
 /// The parts that a key has room for.
 pub(crate) const PARTS_MAX: usize = 1 << 16;
 
 /// Names a chunk: `declared key << 16 | part`, as in BytePS.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Key(pub u64);
 
 impl Key {

@@ -3,13 +3,16 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::ErrorKind;
+use crate::error::{Error, ErrorKind};
+use crate::log::Text;
 use crate::plan::{MemberId, Signature};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Fault {
     /// Two ranks passed different things under one name.
     Mismatch { declared: u32, sides: [(MemberId, Signature); 2] },
+    /// Of two ranks of a host, one has the tensor on a device and the other does not.
+    Misplaced { declared: u32, on_device: MemberId, on_host: MemberId },
     /// The reporter submitted an operation that `leaver` left without.
     Abandoned { declared: u32, leaver: MemberId },
     /// The reporter's connection to `peer` broke. Often the echo of a death.
@@ -25,6 +28,11 @@ pub(crate) enum Fault {
 impl Fault {
     pub fn nonsense(from: MemberId, what: &str) -> Self {
         Self::Nonsense { from, what: what.to_owned() }
+    }
+
+    pub fn device(error: &Error) -> Self {
+        let what = format!("had an error on its device: {}", Text(&error.to_string()));
+        Self::Failed { kind: ErrorKind::Device, what }
     }
 
     #[inline]

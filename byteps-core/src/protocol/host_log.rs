@@ -1,19 +1,25 @@
 //! The leader's side of both COORDINATE stages: it turns the signals of a host's ranks into the one
-//! order in which they all use shared memory.
+//! order in which they all use shared memory, or call their devices' collectives.
 
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::fault::Fault;
 use super::queue::Queue;
-use crate::plan::{Key, MemberId, Partition, Signature};
+use crate::kernels::Share;
+use crate::plan::{Key, MemberId, Partition, Rule, Signature};
+use crate::tensor::DType;
 
 /// The most chunks in one entry: what an urgent tensor may have to wait behind.
 const ENTRY_PARTS_MAX: usize = 16;
 
+/// A group of collectives is closed once it has this many calls.
+const GROUP_CALLS: usize = 32;
+
 /// What a host's ranks do together with a run of chunks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Work {
     /// Fold into the carrier's buffer.
     Reduce,
@@ -23,49 +29,66 @@ pub(crate) enum Work {
     Exchange,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Why tensors on devices cannot use collectives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Obstacle {
+    /// NCCL's min and max drop NaNs and cannot leave a rank out, and it cannot weight integers.
+    Rule,
+    NoLibrary,
+    SharedDevice,
+}
+
+/// By what means the work is done.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Means {
+    SharedMemory,
+    /// Collectives carry only data, so the log says what their result stands for.
+    Collectives(Share),
+    /// None yet: each rank copies the tensor to the host, and is then ready anew.
+    Download(Obstacle),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Entry {
     pub work: Work,
+    pub means: Means,
     pub declared: u32,
     pub parts: Range<usize>,
+    /// Whether the collectives logged so far are launched now. All ranks must group them alike.
+    pub closes_group: bool,
+}
+
+/// What a rank says about a tensor that is on a device.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub device: u64,
+    pub has_collectives: bool,
+    pub share: Share,
 }
 
 /// A message between a leader and another rank of its host.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Signal {
     /// To the leader: this rank's buffer for the name is in place.
-    Ready { declared: u32, signature: Signature, priority: i32 },
+    Ready { declared: u32, signature: Signature, priority: i32, offer: Option<Offer> },
     /// To the leader: this carrier has the chunk's result.
-    Arrived { key: Key, priority: i32 },
+    Arrived { key: Key, priority: i32, means: Means },
     /// From the leader: the next entry of the log.
     Log(Entry),
 }
 
+/// A signal as it lies in a ring: with its number, one cache line.
+pub(crate) type SignalWords = [u64; 7];
+
 impl Signal {
-    pub fn encode(&self) -> [u64; 5] {
-        match *self {
-            Self::Ready { declared, signature, priority } => {
-                let [bytes, rest] = signature.encode();
-                [0, declared.into(), priority as u64, bytes, rest]
-            }
-            Self::Arrived { key, priority } => [1, key.0, priority as u64, 0, 0],
-            Self::Log(Entry { work, declared, ref parts }) => {
-                [2, declared.into(), work as u64, parts.start as u64, parts.end as u64]
-            }
-        }
+    pub fn encode(&self) -> SignalWords {
+        let mut words = SignalWords::default();
+        postcard::to_slice(self, bytemuck::bytes_of_mut(&mut words)).expect("every signal fits");
+        words
     }
 
-    pub fn decode([kind, a, b, c, d]: [u64; 5]) -> Option<Self> {
-        let (declared, priority) = (a as u32, b as i32);
-        Some(match kind {
-            0 => Self::Ready { declared, signature: Signature::decode([c, d])?, priority },
-            1 => Self::Arrived { key: Key(a), priority },
-            2 => {
-                let work = *[Work::Reduce, Work::Broadcast, Work::Exchange].get(b as usize)?;
-                Self::Log(Entry { work, declared, parts: c as usize..d as usize })
-            }
-            _ => return None,
-        })
+    pub fn decode(words: SignalWords) -> Option<Self> {
+        postcard::from_bytes(bytemuck::bytes_of(&words)).ok()
     }
 }
 
@@ -74,6 +97,35 @@ struct Gathering {
     first: (MemberId, Signature),
     ready: usize,
     priority: i32,
+    offers: Vec<(MemberId, Offer)>,
+}
+
+impl Gathering {
+    fn means(&mut self) -> Means {
+        let Signature { rule, dtype, .. } = self.first.1;
+        let is_float = matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16);
+        if self.offers.is_empty() {
+            return Means::SharedMemory;
+        }
+        if self.offers.iter().any(|(_, offer)| !offer.has_collectives) {
+            return Means::Download(Obstacle::NoLibrary);
+        }
+        self.offers.sort_unstable_by_key(|(_, offer)| offer.device);
+        if self.offers.windows(2).any(|pair| pair[0].1.device == pair[1].1.device) {
+            return Means::Download(Obstacle::SharedDevice);
+        }
+        if matches!(rule, Rule::Min | Rule::Max) || (rule == Rule::Average && !is_float) {
+            return Means::Download(Obstacle::Rule);
+        }
+        // In order of rank, so that the total weight does not depend on who came first.
+        self.offers.sort_unstable_by_key(|&(rank, _)| rank);
+        let shares = || self.offers.iter().map(|(_, offer)| offer.share);
+        Means::Collectives(Share {
+            weight: shares().map(|share| share.weight).sum(),
+            contributors: shares().filter(|share| share.has_data()).count() as u32,
+            weighted: false,
+        })
+    }
 }
 
 pub(crate) struct HostLog {
@@ -82,33 +134,50 @@ pub(crate) struct HostLog {
     chunk_bytes: usize,
     gathering: FxHashMap<u32, Gathering>,
     queue: Queue<Entry>,
+    /// The collectives logged since a group was closed.
+    group_calls: usize,
 }
 
 impl HostLog {
     pub fn new(host_size: usize, job_size: usize, chunk_bytes: usize) -> Self {
         let (gathering, queue) = (FxHashMap::default(), Queue::new());
-        Self { host_size, job_size, chunk_bytes, gathering, queue }
+        Self { host_size, job_size, chunk_bytes, gathering, queue, group_calls: 0 }
     }
 
     pub fn handle_signal(&mut self, from: MemberId, signal: Signal) -> Result<(), Fault> {
+        let closes_group = false;
         match signal {
-            Signal::Ready { declared, signature, priority } => {
-                let new = Gathering { first: (from, signature), ready: 0, priority };
+            Signal::Ready { declared, signature, priority, offer } => {
+                let first = (from, signature);
+                let new = Gathering { first, ready: 0, priority, offers: Vec::new() };
                 let name = self.gathering.entry(declared).or_insert(new);
                 Fault::check_agreement(declared, name.first, (from, signature))?;
+                if name.ready > 0 && name.offers.is_empty() != offer.is_none() {
+                    let mut sides = [from, name.first.0];
+                    sides.rotate_left(offer.is_none().into());
+                    return Err(Fault::Misplaced {
+                        declared,
+                        on_device: sides[0],
+                        on_host: sides[1],
+                    });
+                }
                 name.ready += 1;
                 name.priority = name.priority.max(priority);
+                name.offers.extend(offer.map(|offer| (from, offer)));
                 if name.ready == self.host_size {
                     let alone = self.host_size == self.job_size;
                     let work = if alone { Work::Exchange } else { Work::Reduce };
                     let parts = Partition::new(signature, self.chunk_bytes, self.job_size).parts();
-                    self.queue.push(name.priority, Entry { work, declared, parts: 0..parts });
+                    let (means, parts) = (name.means(), 0..parts);
+                    self.queue
+                        .push(name.priority, Entry { work, means, declared, parts, closes_group });
                     self.gathering.remove(&declared);
                 }
             }
-            Signal::Arrived { key, priority } => {
-                let (declared, parts) = (key.declared(), key.part()..key.part() + 1);
-                self.queue.push(priority, Entry { work: Work::Broadcast, declared, parts });
+            Signal::Arrived { key, priority, means } => {
+                let (work, declared, parts) =
+                    (Work::Broadcast, key.declared(), key.part()..key.part() + 1);
+                self.queue.push(priority, Entry { work, means, declared, parts, closes_group });
             }
             Signal::Log(_) => return Err(Fault::nonsense(from, "a log entry for its leader")),
         }
@@ -120,24 +189,42 @@ impl HostLog {
     pub fn poll_entry(&mut self) -> Option<Entry> {
         let head = self.queue.with_first(|run| {
             let start = run.parts.start;
-            (run.parts.len() > ENTRY_PARTS_MAX).then(|| {
+            (!run.is_one_step() && run.parts.len() > ENTRY_PARTS_MAX).then(|| {
                 run.parts.start += ENTRY_PARTS_MAX;
                 Entry { parts: start..run.parts.start, ..*run }
             })
         })?;
-        head.or_else(|| self.queue.pop())
+        let mut entry = head.or_else(|| self.queue.pop())?;
+        let is_collective = |entry: &Entry| matches!(entry.means, Means::Collectives(_));
+        if is_collective(&entry) {
+            self.group_calls += if entry.is_one_step() { 1 } else { entry.parts.len() };
+        }
+        let has_more = self.queue.first().is_some_and(is_collective);
+        if self.group_calls >= if has_more { GROUP_CALLS } else { 1 } {
+            (entry.closes_group, self.group_calls) = (true, 0);
+        }
+        Some(entry)
+    }
+}
+
+impl Entry {
+    /// Whether it treats the tensor as a whole, and not chunk by chunk.
+    fn is_one_step(&self) -> bool {
+        matches!(
+            (self.means, self.work),
+            (Means::Download(_), _) | (Means::Collectives(_), Work::Exchange)
+        )
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::DType;
-    use crate::plan::Rule;
+    use crate::plan::TENSOR_BYTES_MAX;
 
     fn ready(declared: u32, parts: u64, priority: i32) -> Signal {
         let signature = Signature { bytes: parts * 8, dtype: DType::U8, rule: Rule::Sum };
-        Signal::decode(Signal::Ready { declared, signature, priority }.encode()).unwrap()
+        Signal::Ready { declared, signature, priority, offer: None }
     }
 
     #[test]
@@ -152,5 +239,22 @@ mod tests {
         log.handle_signal(0, ready(2, 1, -1)).unwrap();
         let rest: Vec<_> = std::iter::from_fn(|| next(&mut log)).collect();
         assert_eq!(rest, [(2, 0..1), (1, 16..32), (1, 32..40)]);
+    }
+
+    #[test]
+    fn the_longest_signals_fit() {
+        let share = Share { weight: 0.1, contributors: u32::MAX, weighted: true };
+        let (declared, priority, means) = (u32::MAX, i32::MIN, Means::Collectives(share));
+        let rule = Rule::Broadcast { root: u32::MAX };
+        let signature = Signature { bytes: TENSOR_BYTES_MAX, dtype: DType::BF16, rule };
+        let offer = Some(Offer { device: u64::MAX, has_collectives: true, share });
+        let (work, parts) = (Work::Exchange, usize::MAX - 1..usize::MAX);
+        for signal in [
+            Signal::Ready { declared, signature, priority, offer },
+            Signal::Arrived { key: Key(u64::MAX), priority, means },
+            Signal::Log(Entry { work, means, declared, parts, closes_group: true }),
+        ] {
+            assert_eq!(Signal::decode(signal.encode()), Some(signal));
+        }
     }
 }

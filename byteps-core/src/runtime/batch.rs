@@ -8,8 +8,8 @@ use super::handle::Runtime;
 use super::op::{Outcome, Reduction};
 use super::pending::wait;
 use crate::error::Result;
+use crate::memory::Tensor;
 use crate::pipeline::Submission;
-use crate::tensor::Tensor;
 
 /// Operations that start together and overlap, which is much faster than one after another. Nothing
 /// is sent before [`run`](Self::run). Other ranks need not group their calls in the same way.
@@ -60,7 +60,7 @@ impl<'a> Batch<'a> {
     }
 
     fn add(&mut self, call: Call<'_>, tensor: &'a mut (impl Tensor + ?Sized)) -> Result<()> {
-        self.submissions.push(self.runtime.prepare(call, tensor.raw_mut())?);
+        self.submissions.push(self.runtime.prepare(call, tensor.memory())?);
         Ok(())
     }
 

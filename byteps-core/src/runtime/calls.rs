@@ -1,16 +1,18 @@
 //! The operations.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::handle::Runtime;
 use super::op::{Outcome, Reduction};
-use super::pending::Pending;
+use super::pending::{Pending, wait};
 use crate::error::{Error, Result};
 use crate::kernels::Share;
 use crate::lock;
+use crate::memory::{Memory, Tensor};
 use crate::pipeline::Submission;
 use crate::plan::{Rule, Signature, TENSOR_BYTES_MAX};
-use crate::tensor::{DType, Element, Span, Tensor};
+use crate::tensor::Element;
 
 const NAME_BYTES_MAX: usize = 4096;
 
@@ -77,7 +79,7 @@ impl Runtime {
         tensor: &mut (impl Tensor + ?Sized),
         op: impl Into<Reduction>,
     ) -> Result<Outcome> {
-        self.run(Call::push_pull(name, op.into())?, tensor.raw_mut())
+        self.run(Call::push_pull(name, op.into())?, tensor.memory())
     }
 
     /// Replaces `tensor` with the bits of the one on rank `root`.
@@ -87,19 +89,24 @@ impl Runtime {
         tensor: &mut (impl Tensor + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.run(Call::broadcast(name, root, self.size())?, tensor.raw_mut()).map(drop)
+        self.run(Call::broadcast(name, root, self.size())?, tensor.memory()).map(drop)
     }
 
     /// Returns all ranks' pieces end to end, in order of rank. They must have the same length.
     pub fn all_gather<T: Element>(&self, name: &str, piece: &[T]) -> Result<Vec<T>> {
-        let (call, mut all) = (Call::named(name, Rule::Gather)?, self.room_for_all(name, piece)?);
-        self.run(call, (T::DTYPE, bytemuck::cast_slice_mut(&mut all)))?;
-        Ok(all)
+        let mut all = self.room_for_all(name, piece)?;
+        self.all_gather_in_place(name, &mut all).map(|()| all)
+    }
+
+    /// An [`all_gather`](Self::all_gather) for any tensor, such as one on a GPU. `all` has one equal
+    /// piece per rank; this rank's is read, and the others are written.
+    pub fn all_gather_in_place(&self, name: &str, all: &mut (impl Tensor + ?Sized)) -> Result<()> {
+        self.run(Call::named(name, Rule::Gather)?, all.memory()).map(drop)
     }
 
     /// Returns when every rank has called it. It does not wait for other operations.
     pub fn barrier(&self) -> Result<()> {
-        self.run(Call::BARRIER, (DType::U8, &mut [])).map(drop)
+        self.run(Call::BARRIER, Ok(Memory::host::<u8>(&mut []))).map(drop)
     }
 
     /// Starts a [`push_pull`](Self::push_pull), which goes on in the background and gives the
@@ -110,7 +117,7 @@ impl Runtime {
         tensor: B,
         op: impl Into<Reduction>,
     ) -> Result<Pending<B>> {
-        self.spawn(Call::push_pull(name, op.into())?, tensor, B::raw_mut)
+        self.spawn(Call::push_pull(name, op.into())?, tensor, B::memory)
     }
 
     /// Starts a [`broadcast`](Self::broadcast).
@@ -120,18 +127,26 @@ impl Runtime {
         tensor: B,
         root: usize,
     ) -> Result<Pending<B>> {
-        self.spawn(Call::broadcast(name, root, self.size())?, tensor, B::raw_mut)
+        self.spawn(Call::broadcast(name, root, self.size())?, tensor, B::memory)
     }
 
     /// Starts an [`all_gather`](Self::all_gather).
     pub fn all_gather_async<T: Element>(&self, name: &str, piece: &[T]) -> Result<Pending<Vec<T>>> {
-        let (call, all) = (Call::named(name, Rule::Gather)?, self.room_for_all(name, piece)?);
-        self.spawn(call, all, |all| (T::DTYPE, bytemuck::cast_slice_mut(all)))
+        self.all_gather_in_place_async(name, self.room_for_all(name, piece)?)
+    }
+
+    /// Starts an [`all_gather_in_place`](Self::all_gather_in_place).
+    pub fn all_gather_in_place_async<B: Tensor + Send + 'static>(
+        &self,
+        name: &str,
+        all: B,
+    ) -> Result<Pending<B>> {
+        self.spawn(Call::named(name, Rule::Gather)?, all, B::memory)
     }
 
     /// Starts a [`barrier`](Self::barrier).
     pub fn barrier_async(&self) -> Result<Pending<()>> {
-        self.spawn(Call::BARRIER, (), |()| (DType::U8, &mut []))
+        self.spawn(Call::BARRIER, (), |()| Ok(Memory::host::<u8>(&mut [])))
     }
 
     /// The result of a gather, with this rank's piece in place.
@@ -144,39 +159,65 @@ impl Runtime {
         Ok(all)
     }
 
-    /// Whoever submits the result must keep `bytes` borrowed until its ticket is done.
-    pub(super) fn prepare(
-        &self,
-        call: Call<'_>,
-        (dtype, bytes): (DType, &mut [u8]),
-    ) -> Result<Submission> {
-        let Call { name, rule, share, priority } = call;
-        if bytes.len() as u64 > TENSOR_BYTES_MAX {
+    /// Whoever submits the result must keep the tensor borrowed until its ticket is done.
+    pub(super) fn prepare(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Submission> {
+        let (Call { name, rule, share, priority }, memory) =
+            (call, memory.map_err(|e| self.escalate(e))?);
+        let (bytes, dtype) = (memory.bytes(), memory.dtype);
+        if bytes as u64 > TENSOR_BYTES_MAX {
             return Err(Error::input(format_args!("{name:?} is larger than the limit of 1 TiB")));
         }
         let pieces = if rule == Rule::Gather { self.size() } else { 1 };
-        let signature = Signature { bytes: (bytes.len() / pieces) as u64, dtype, rule };
-        let (label, data, ticket) = (self.label(name), Span::of(bytes), Arc::default());
-        Ok(Submission { label, signature, data, share, priority, ticket, keeper: None })
+        if !bytes.is_multiple_of(pieces * dtype.size()) {
+            let len = bytes / dtype.size();
+            return Err(Error::input(format_args!(
+                "{name:?} has {len} elements, which are not {pieces} equal pieces"
+            )));
+        }
+        let signature = Signature { bytes: (bytes / pieces) as u64, dtype, rule };
+        let (label, data, device, ticket) =
+            (self.label(name), memory.host, memory.device, Arc::default());
+        Ok(Submission { label, signature, data, device, share, priority, ticket, keeper: None })
     }
 
-    fn run(&self, call: Call<'_>, tensor: (DType, &mut [u8])) -> Result<Outcome> {
-        let submission = self.prepare(call, tensor)?;
+    fn run(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Outcome> {
+        let submission = self.prepare(call, memory)?;
         let ticket = submission.ticket.clone();
-        super::pending::wait(self.submit([submission], true)?, &ticket)
+        wait(self.submit([submission], true)?, &ticket)
     }
 
     fn spawn<B: Send + 'static>(
         &self,
         call: Call<'_>,
         tensor: B,
-        bytes_of: fn(&mut B) -> (DType, &mut [u8]),
+        memory_of: fn(&mut B) -> Result<Memory<'_>>,
     ) -> Result<Pending<B>> {
         // The tensor goes to the heap first, since its elements may lie in the value itself.
         let home = Arc::new(Mutex::new(None));
-        let mut submission = self.prepare(call, bytes_of(lock(&home).insert(tensor)))?;
+        let mut at_home = lock(&home);
+        let memory = memory_of(at_home.insert(tensor));
+        let is_in_stream = memory.as_ref().is_ok_and(|memory| memory.is_in_stream);
+        let mut submission = self.prepare(call, memory)?;
+        drop(at_home);
         submission.keeper = Some(home.clone());
-        let ticket = submission.ticket.clone();
-        Ok(Pending::new(self.submit([submission], false)?.cloned(), ticket, home))
+        let (ticket, label) = (submission.ticket.clone(), submission.label.clone());
+
+        let must_wait = is_in_stream && !self.hold_stream(&mut submission)?;
+        let seat = self.submit([submission], must_wait)?;
+        if must_wait {
+            wait(seat, &ticket)?;
+            label.may_hold_streams.store(true, Relaxed);
+        }
+        Ok(Pending::new(seat.cloned(), ticket, home))
+    }
+
+    /// Returns whether the caller's stream now waits for the operation.
+    fn hold_stream(&self, submission: &mut Submission) -> Result<bool> {
+        match submission.device.as_mut().and_then(|on_device| on_device.fence.as_mut()) {
+            Some(fence) if submission.label.may_hold_streams.load(Relaxed) => {
+                fence.hold_stream().map_err(|error| self.escalate(error))
+            }
+            _ => Ok(false),
+        }
     }
 }

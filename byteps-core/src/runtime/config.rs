@@ -23,6 +23,7 @@ pub struct Config {
     pub(super) scheduling_credit: Option<usize>,
     pub(super) startup_timeout: Duration,
     pub(super) heartbeat_timeout: Duration,
+    pub(super) nccl: bool,
     /// Why a missing rank is an error here, and not a job of one.
     pub(super) foreign_launcher: Option<Error>,
 }
@@ -40,6 +41,7 @@ impl Default for Config {
             scheduling_credit: None,
             startup_timeout: Duration::from_secs(300),
             heartbeat_timeout: Duration::from_secs(30),
+            nccl: true,
             foreign_launcher: None,
         }
     }
@@ -105,6 +107,12 @@ impl Config {
     /// default is 30 seconds. Heartbeats have their own thread, so computing is not silence.
     pub fn heartbeat_timeout(self, timeout: Duration) -> Self {
         Self { heartbeat_timeout: timeout, ..self }
+    }
+
+    /// Whether GPUs of one host may be summed with NCCL (`BYTEPS_NCCL`), as they are by default.
+    /// Without it they go through shared memory: slower, and with the same bits as CPU tensors.
+    pub fn nccl(self, allowed: bool) -> Self {
+        Self { nccl: allowed, ..self }
     }
 
     pub(super) fn shape(&self) -> Shape {
@@ -174,6 +182,7 @@ impl fmt::Debug for Config {
             .field("scheduling_credit", &self.scheduling_credit)
             .field("startup_timeout", &self.startup_timeout)
             .field("heartbeat_timeout", &self.heartbeat_timeout)
+            .field("nccl", &self.nccl)
             .finish_non_exhaustive()
     }
 }

@@ -40,6 +40,7 @@ impl Config {
             startup_timeout: seconds("BYTEPS_STARTUP_TIMEOUT")?.unwrap_or(usual.startup_timeout),
             heartbeat_timeout: seconds("BYTEPS_HEARTBEAT_TIMEOUT")?
                 .unwrap_or(usual.heartbeat_timeout),
+            nccl: switch("BYTEPS_NCCL")?.unwrap_or(usual.nccl),
             ..usual
         })
     }
@@ -77,4 +78,12 @@ fn count(name: &str) -> Result<Option<usize>> {
 
 fn seconds(name: &str) -> Result<Option<Duration>> {
     parsed(name, "a number of seconds", |text| Duration::try_from_secs_f64(text.parse().ok()?).ok())
+}
+
+fn switch(name: &str) -> Result<Option<bool>> {
+    parsed(name, "1 or 0", |text| match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "on" => Some(true),
+        "0" | "false" | "off" => Some(false),
+        _ => None,
+    })
 }

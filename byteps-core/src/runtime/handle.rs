@@ -149,6 +149,14 @@ impl Runtime {
         self.end_with(Fault::Stated { kind, message: message.into() }, Error::new(kind, message))
     }
 
+    /// A device's failure ends the job, since the other ranks will wait for this one in vain.
+    pub(super) fn escalate(&self, error: Error) -> Error {
+        match error.kind() {
+            ErrorKind::Device => self.end_with(Fault::device(&error), error),
+            _ => error,
+        }
+    }
+
     fn end_with(&self, fault: Fault, if_alone: Error) -> Error {
         match &self.job.presence {
             Presence::Joined(member) => member.report(fault),
@@ -168,7 +176,10 @@ impl Runtime {
         }
         let id = self.job.names_used.fetch_add(1, Relaxed);
         let full = Name { namespaces: self.namespace.path.clone(), name: name.to_owned() };
-        labels.entry(name.into()).or_insert(Arc::new(Label { id, name: full })).clone()
+        labels
+            .entry(name.into())
+            .or_insert(Arc::new(Label { id, name: full, may_hold_streams: false.into() }))
+            .clone()
     }
 
     /// Submits all or nothing. Returns the seat to wait in, unless they have already finished.

@@ -6,12 +6,14 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::{AtomicU8, AtomicU64, fence};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{MapFlags, ProtFlags};
 
+use crate::device::CommunicatorId;
+use crate::protocol::host_log::SignalWords;
 use crate::tensor::Span;
 
 /// The most data staged at a time. With a few of these per ring, the ring stays in cache.
@@ -31,7 +33,7 @@ struct Apart<T>(T);
 
 /// The first word is the signal's number plus one, and is written last.
 #[repr(C, align(64))]
-struct SignalSlot([AtomicU64; 6]);
+struct SignalSlot([AtomicU64; 8]);
 
 /// Signals from one rank to one other.
 #[repr(C)]
@@ -52,6 +54,7 @@ pub(crate) enum Cursor {
 pub(crate) struct Board {
     cursors: Apart<[AtomicU64; 3]>,
     asleep: Apart<AtomicU64>,
+    communicator_id: [AtomicU8; size_of::<CommunicatorId>()],
     pub to_leader: SignalRing,
     pub from_leader: SignalRing,
 }
@@ -63,6 +66,15 @@ impl Board {
 
     pub fn advance(&self, cursor: Cursor, position: u64) {
         self.cursors.0[cursor as usize].store(position, Release);
+    }
+
+    /// The signal that the leader writes next is what publishes it.
+    pub fn set_communicator_id(&self, id: CommunicatorId) {
+        self.communicator_id.iter().zip(id).for_each(|(place, byte)| place.store(byte, Relaxed));
+    }
+
+    pub fn communicator_id(&self) -> CommunicatorId {
+        self.communicator_id.each_ref().map(|byte| byte.load(Relaxed))
     }
 
     /// After saying that it sleeps, a rank must look for work once more before it does.
@@ -79,7 +91,7 @@ impl SignalRing {
     }
 
     /// There must be room.
-    pub fn write(&self, written: &mut u64, words: [u64; 5]) {
+    pub fn write(&self, written: &mut u64, words: SignalWords) {
         let [number, slot @ ..] = &self.slots[(*written % SIGNALS) as usize].0;
         slot.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
         *written += 1;
@@ -87,7 +99,7 @@ impl SignalRing {
     }
 
     /// The next signal, and whether taking it made room that the writer may be waiting for.
-    pub fn read(&self, read: &mut u64) -> Option<([u64; 5], bool)> {
+    pub fn read(&self, read: &mut u64) -> Option<(SignalWords, bool)> {
         let [number, slot @ ..] = &self.slots[(*read % SIGNALS) as usize].0;
         if number.load(Acquire) != *read + 1 {
             return None;

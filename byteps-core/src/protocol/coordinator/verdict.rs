@@ -19,6 +19,16 @@ impl Coordinator {
                 );
                 (ErrorKind::Mismatch, None, message)
             }
+            Fault::Misplaced { declared, on_device, on_host } => {
+                let message = format!(
+                    "ranks disagree about {}: {} has it on a GPU, but {} on the CPU; the ranks of \
+                     one host must keep a tensor on the same kind of device",
+                    self.keys.describe(declared),
+                    who(on_device),
+                    who(on_host),
+                );
+                (ErrorKind::Mismatch, None, message)
+            }
             Fault::Abandoned { declared, leaver } => {
                 let message = format!(
                     "{} shut down without its part in {}, which {} needs; if it did not fail, \

@@ -137,6 +137,7 @@ impl Startup<'_> {
             roster: roster.clone(),
             chunk_bytes: shape.chunk_bytes,
             credit: self.config.scheduling_credit,
+            may_use_nccl: self.config.nccl,
             control: self.talk.control.clone(),
             poll,
             segment,

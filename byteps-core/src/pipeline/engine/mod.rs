@@ -1,4 +1,6 @@
-//! One engine per member polls all its stages, and routes chunks from each to the next.
+//! One engine per member polls all its stages, from the start of the job to its end.
+
+mod routes;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -9,24 +11,25 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
 use super::coordinate::Coordinate;
-use super::network::{Network, Pulled};
-use super::operations::{NameId, Operations, Submission};
-use super::stage::Event::{Ends, Enters, Moves, Starts};
-use super::stage::Stage;
-use super::staging::{Reduced, Staging};
+use super::devices::Devices;
+use super::network::Network;
+use super::operations::{Operations, Submission};
+use super::staging::Staging;
+use super::timer::Timer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::plan::{MemberId, Roster};
 use crate::protocol::control::{Notice, Request, Who};
 use crate::protocol::fault::Fault;
-use crate::protocol::host_log::{Entry, HostLog, Signal};
+use crate::protocol::host_log::HostLog;
 use crate::transport::Transport;
 use crate::transport::control_link::Control;
 use crate::transport::shm::Segment;
 
 /// Tokens below these are the transport's.
 pub(super) const DOORBELL: Token = Token(usize::MAX - 1);
-const TIMER: Token = Token(usize::MAX - 2);
+const OWNER_TIMER: Token = Token(usize::MAX - 2);
+const DEVICE_TIMER: Token = Token(usize::MAX - 3);
 
 /// How often a sleeping driver looks for operations that have stalled.
 const STALL_CHECK_PERIOD: Duration = Duration::from_secs(5);
@@ -44,6 +47,7 @@ pub(crate) struct Parts {
     pub roster: Arc<Roster>,
     pub chunk_bytes: usize,
     pub credit: Option<usize>,
+    pub may_use_nccl: bool,
     pub control: Control,
     pub poll: Poll,
     pub segment: Option<Segment>,
@@ -70,7 +74,10 @@ pub(crate) struct Engine {
     /// These refer to the buffers of `operations`, and go first.
     network: Option<Network>,
     host: Option<(Coordinate, Staging)>,
+    devices: Option<Devices>,
     operations: Operations,
+    has_used_devices: bool,
+    device_timer: Timer,
     me: MemberId,
     roster: Arc<Roster>,
     control: Control,
@@ -90,7 +97,11 @@ impl Engine {
             poll.registry().register(&mut SourceFd(&source), token, Interest::READABLE)
         };
         let mut host = None;
-        if let Some(segment) = parts.segment.map(Arc::new) {
+        let segment = parts.segment.map(Arc::new);
+        let devices = Some(Devices::new(me, roster.clone(), segment.clone(), parts.may_use_nccl));
+        let device_timer = Timer::new()?;
+        watch(&device_timer, DEVICE_TIMER)?;
+        if let Some(segment) = segment {
             let neighbours = roster.neighbours(me);
             let (size, index) = (neighbours.len(), neighbours.partition_point(|&rank| rank < me));
             watch(segment.doorbell(index), DOORBELL)?;
@@ -100,10 +111,13 @@ impl Engine {
         }
         let network = |transport| Network::new(transport, me, roster.clone(), chunk_bytes, credit);
         let network = parts.transport.map(network).transpose()?;
-        network.iter().try_for_each(|network| watch(&network.timer(), TIMER))?;
+        network.iter().try_for_each(|network| watch(&network.timer(), OWNER_TIMER))?;
         Ok(Self {
             network,
             host,
+            devices,
+            has_used_devices: false,
+            device_timer,
             operations: Operations::new(me, roster.ranks, chunk_bytes),
             me,
             roster,
@@ -175,6 +189,7 @@ impl Engine {
     fn end(&mut self, outcome: Result<()>) {
         let (sent, received) = self.network.take().map_or((0, 0), |network| network.traffic());
         let copied = self.host.take().map_or(0, |(_, staging)| staging.copied_bytes);
+        self.devices.take().into_iter().for_each(|devices| devices.stop(&mut self.operations));
         log::info!(
             "{} is done: {} operations on {} bytes; {copied} bytes copied through shared memory, \
              {sent} sent and {received} received over TCP",
@@ -208,86 +223,6 @@ impl Engine {
         })
     }
 
-    fn poll_stages(&mut self) -> Result<bool, Fault> {
-        if let Some(names) = self.operations.poll_declare() {
-            self.control.send(Request::Declare(names));
-        }
-        let mut worked = false;
-        while let Some(id) = self.operations.poll_started() {
-            self.route(id)?;
-            worked = true;
-        }
-        Ok(worked | self.poll_host()? | self.poll_network()?)
-    }
-
-    /// Puts an operation's chunks into the first stage of its route.
-    fn route(&mut self, id: NameId) -> Result<(), Fault> {
-        let operation = &self.operations[id];
-        let (parts, Submission { signature, priority, .. }) =
-            (operation.partition.parts(), &operation.submission);
-        if let Some((coordinate, _)) = &mut self.host {
-            operation.trace_all(0..parts, &[Enters(Stage::CoordinateReduce)]);
-            let (declared, signature, priority) =
-                (operation.declaration.key, *signature, *priority);
-            coordinate.signal(Signal::Ready { declared, signature, priority });
-        } else if let Some(network) = &mut self.network {
-            operation.trace_all(0..parts, &[Enters(Stage::Push)]);
-            for part in 0..parts {
-                network.push((id, part, operation.share(part)), &self.operations)?;
-            }
-        } else {
-            self.operations.set_result(id, operation.share(0));
-            self.operations.finish_parts(id, parts);
-        }
-        Ok(())
-    }
-
-    fn poll_host(&mut self) -> Result<bool, Fault> {
-        let Some((coordinate, staging)) = &mut self.host else { return Ok(false) };
-        let mut worked = coordinate.poll()?;
-        while let Some(Entry { work, declared, parts }) =
-            coordinate.poll_entry(staging.has_room())?
-        {
-            let fits = |&id: &NameId| parts.end <= self.operations[id].partition.parts();
-            let Some(id) = self.operations.running(declared).filter(fits) else {
-                let leader = self.roster.neighbours(self.me)[0];
-                return Err(Fault::nonsense(leader, "a log entry that no one was ready for"));
-            };
-            staging.append((work, id, parts), &self.operations, &self.roster);
-            worked = true;
-        }
-        worked |= staging.poll(&mut self.operations);
-        while let (Some(network), Some(Reduced { id, part, share })) =
-            (&mut self.network, staging.poll_reduced())
-        {
-            network.push((id, part, share), &self.operations)?;
-        }
-        Ok(worked)
-    }
-
-    fn poll_network(&mut self) -> Result<bool, Fault> {
-        if self.has_network() {
-            self.gather_events(Duration::ZERO);
-        }
-        let Some(network) = &mut self.network else { return Ok(false) };
-        let mut worked = network.poll(&self.operations)?;
-        while let Some(Pulled { id, part, share }) = network.poll_pulled() {
-            self.operations.set_result(id, share);
-            let operation = &self.operations[id];
-            if let Some((coordinate, _)) = &mut self.host {
-                let next = Moves(Stage::Pull, Stage::CoordinateBroadcast);
-                operation.trace(part, &[Starts(Stage::Pull), next]);
-                let (key, priority) = (operation.key(part), operation.submission.priority);
-                coordinate.signal(Signal::Arrived { key, priority });
-            } else {
-                operation.trace(part, &[Starts(Stage::Pull), Ends(Stage::Pull)]);
-                self.operations.finish_parts(id, 1);
-            }
-            worked = true;
-        }
-        Ok(worked)
-    }
-
     /// Tells the host's other ranks whether to ring. After saying so, step once more.
     pub(super) fn set_asleep(&mut self, asleep: bool) {
         // Whoever rings clears the flag, so it is set anew every time.
@@ -298,16 +233,16 @@ impl Engine {
         }
     }
 
-    /// Waits up to `timeout` for the doorbell, a socket or the timer.
+    /// Waits up to `timeout` for the doorbell, a socket or a timer.
     pub(super) fn gather_events(&mut self, timeout: Duration) {
         // It can only be interrupted, and then there are no events.
         let _ = self.poll.poll(&mut self.events, Some(timeout));
-        let Some(network) = &mut self.network else { return };
         for event in &self.events {
-            match event.token() {
-                DOORBELL => {}
-                TIMER => network.handle_timer(),
-                _ => network.notify(event),
+            match (event.token(), &mut self.network) {
+                (DEVICE_TIMER, _) => self.device_timer.handle_event(),
+                (DOORBELL, _) | (_, None) => {}
+                (OWNER_TIMER, Some(network)) => network.handle_timer(),
+                (_, Some(network)) => network.notify(event),
             }
         }
     }

@@ -1,0 +1,150 @@
+//! Where a chunk goes when a stage is done with it.
+
+use std::time::Duration;
+
+use super::Engine;
+use crate::error::Error;
+use crate::pipeline::devices::Handoff;
+use crate::pipeline::network::Pulled;
+use crate::pipeline::operations::NameId;
+use crate::pipeline::stage::Event::{Enters, Moves, Starts};
+use crate::pipeline::stage::Stage;
+use crate::pipeline::staging::Reduced;
+use crate::protocol::control::Request;
+use crate::protocol::fault::Fault;
+use crate::protocol::host_log::{Entry, Means};
+
+/// How often a driver that sleeps looks at devices that are at work.
+const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(100);
+
+fn device_failed(error: Error) -> Fault {
+    Fault::device(&error)
+}
+
+impl Engine {
+    pub(super) fn poll_stages(&mut self) -> Result<bool, Fault> {
+        if let Some(names) = self.operations.poll_declare() {
+            self.control.send(Request::Declare(names));
+        }
+        let mut worked = false;
+        while let Some(id) = self.operations.poll_started() {
+            self.route(id)?;
+            worked = true;
+        }
+        Ok(worked | self.poll_host()? | self.poll_network()? | self.poll_devices()?)
+    }
+
+    /// Puts an operation's chunks into the first stage of its route.
+    fn route(&mut self, id: NameId) -> Result<(), Fault> {
+        let operation = &self.operations[id];
+        let parts = operation.partition.parts();
+        if self.host.is_none() && self.network.is_none() {
+            self.operations[id].result = operation.share(0);
+            self.operations.finish_parts(id, parts);
+        } else if let (Some(_), Some(devices)) = (&operation.submission.device, &mut self.devices) {
+            self.has_used_devices = true;
+            devices.start(id, &mut self.operations).map_err(device_failed)?;
+        } else if let Some((coordinate, _)) = &mut self.host {
+            operation.trace_all(0..parts, &[Enters(Stage::CoordinateReduce)]);
+            coordinate.signal(operation.ready(None));
+        } else if let Some(network) = &mut self.network {
+            operation.trace_all(0..parts, &[Enters(Stage::Push)]);
+            for part in 0..parts {
+                network.push((id, part, operation.share(part)), &self.operations)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn poll_host(&mut self) -> Result<bool, Fault> {
+        let (Some((coordinate, staging)), Some(devices)) = (&mut self.host, &mut self.devices)
+        else {
+            return Ok(false);
+        };
+        let mut worked = coordinate.poll()?;
+        loop {
+            let has_room = staging.has_room() && devices.has_room();
+            let prepare = |entry: &Entry| match entry.means {
+                Means::Collectives(_) => devices.prepare_to_log().map_err(device_failed),
+                _ => Ok(()),
+            };
+            let Some(entry) = coordinate.poll_entry(has_room, prepare)? else { break };
+            let is_staged = entry.means == Means::SharedMemory;
+            let fits = |&id: &NameId| {
+                let operation = &self.operations[id];
+                entry.parts.end <= operation.partition.parts()
+                    && (is_staged || operation.submission.device.is_some())
+            };
+            let Some(id) = self.operations.running(entry.declared).filter(fits) else {
+                let leader = self.roster.neighbours(self.me)[0];
+                return Err(Fault::nonsense(leader, "a log entry that no one was ready for"));
+            };
+            if is_staged {
+                staging.append((entry.work, id, entry.parts), &self.operations, &self.roster);
+            } else {
+                devices.append(id, &entry, &self.operations).map_err(device_failed)?;
+            }
+            if entry.closes_group {
+                devices.close_group().map_err(device_failed)?;
+            }
+            worked = true;
+        }
+        worked |= staging.poll(&mut self.operations);
+        while let (Some(network), Some(Reduced { id, part, share })) =
+            (&mut self.network, staging.poll_reduced())
+        {
+            network.push((id, part, share), &self.operations)?;
+        }
+        Ok(worked)
+    }
+
+    fn poll_network(&mut self) -> Result<bool, Fault> {
+        if self.has_network() {
+            self.gather_events(Duration::ZERO);
+        }
+        let Some(network) = &mut self.network else { return Ok(false) };
+        let mut worked = network.poll(&self.operations)?;
+        while let Some(Pulled { id, part, share }) = network.poll_pulled() {
+            self.operations[id].result = share;
+            let operation = &self.operations[id];
+            operation.trace(part, &[Starts(Stage::Pull)]);
+            let skips_staging = operation.submission.device.is_some()
+                && self.devices.as_ref().is_some_and(|devices| devices.uploads_when_pulled(id));
+            match &mut self.host {
+                Some((coordinate, _)) if !skips_staging => {
+                    operation.trace(part, &[Moves(Stage::Pull, Stage::CoordinateBroadcast)]);
+                    coordinate.signal(operation.arrived(part, Means::SharedMemory));
+                }
+                _ => self.operations.deliver(id, part, Stage::Pull),
+            }
+            worked = true;
+        }
+        Ok(worked)
+    }
+
+    fn poll_devices(&mut self) -> Result<bool, Fault> {
+        let (true, Some(devices)) = (self.has_used_devices, &mut self.devices) else {
+            return Ok(false);
+        };
+        let mut worked = false;
+        while let Some((id, part)) = self.operations.poll_upload() {
+            devices.upload(id, part, &mut self.operations).map_err(device_failed)?;
+            worked = true;
+        }
+        worked |= devices.poll(&mut self.operations).map_err(device_failed)?;
+        while let Some(handoff) = devices.poll_handoff() {
+            match (handoff, &mut self.host, &mut self.network) {
+                (Handoff::Signal(signal), Some((coordinate, _)), _) => coordinate.signal(signal),
+                (Handoff::Push(id, part, share), _, Some(network)) => {
+                    network.push((id, part, share), &self.operations)?;
+                }
+                _ => unreachable!("a route has only stages that this member has"),
+            }
+            worked = true;
+        }
+        if devices.is_busy() && !worked {
+            self.device_timer.set(DEVICE_POLL_PERIOD);
+        }
+        Ok(worked)
+    }
+}

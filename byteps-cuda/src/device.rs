@@ -1,0 +1,132 @@
+//! One GPU, through its primary context: the one that cudarc, candle and PyTorch use.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, Weak};
+
+use byteps_core::device::{Collectives, Communicator, CommunicatorId, Device, Stream};
+use byteps_core::{Error, Result};
+use cudarc::driver::sys::{self, CUcontext, CUdevice};
+
+use crate::driver::{cuda, devices};
+use crate::fence::Flags;
+use crate::stream::OwnStream;
+use crate::{lock, nccl};
+
+/// A hold on a primary context.
+pub(crate) struct Context {
+    device: CUdevice,
+    context: CUcontext,
+}
+
+// SAFETY: the driver lets any thread use a context, also several at once.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// Runs `work` with this context current. The engine runs on its callers' threads, so theirs
+    /// is put back afterwards.
+    pub fn enter<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        // SAFETY: the context is retained, and what is pushed here is what is popped.
+        unsafe {
+            cuda!(cuCtxPushCurrent_v2(self.context))?;
+            let result = work();
+            let popped = cuda!(cuCtxPopCurrent_v2(&mut null_mut()));
+            result.and_then(|value| popped.map(|()| value))
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: it undoes the one retain in `Cuda::open`.
+        let _ = unsafe { cuda!(cuDevicePrimaryCtxRelease_v2(self.device)) };
+    }
+}
+
+pub(crate) struct Cuda {
+    pub context: Arc<Context>,
+    pub flags: Flags,
+    name: String,
+    id: u64,
+}
+
+impl Cuda {
+    /// The GPU with this ordinal. It stays open while a runtime that was given a tensor on it runs.
+    pub fn get(ordinal: usize) -> Result<Arc<Self>> {
+        static OPEN: Mutex<Vec<Weak<Cuda>>> = Mutex::new(Vec::new());
+        let count = devices()?;
+        let mut open = lock(&OPEN);
+        open.resize_with(count, Weak::new);
+        let absent =
+            || Error::input(format_args!("there is no GPU {ordinal}: {count} are visible"));
+        let place = open.get_mut(ordinal).ok_or_else(absent)?;
+        let cuda = place.upgrade().map_or_else(|| Self::open(ordinal).map(Arc::new), Ok)?;
+        *place = Arc::downgrade(&cuda);
+        Ok(cuda)
+    }
+
+    fn open(ordinal: usize) -> Result<Self> {
+        let (mut device, mut context) = (0, null_mut());
+        let (mut name, mut uuid) = ([0_u8; 256], sys::CUuuid { bytes: [0; 16] });
+        // SAFETY: the driver is started, and each pointer is to as much room as the call is told.
+        unsafe {
+            cuda!(cuDeviceGet(&mut device, ordinal as i32))?;
+            cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
+            cuda!(cuDeviceGetUuid_v2(&mut uuid, device))?;
+            cuda!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+        let context = Arc::new(Context { device, context });
+        let halves = uuid.bytes.map(|byte| byte.to_ne_bytes()[0]);
+        let id = u128::from_le_bytes(halves);
+        let id = id as u64 ^ ((id >> 64) as u64).rotate_left(31);
+        let (flags, name) =
+            (Flags::new(context.clone()), format!("CUDA device {ordinal} ({name})"));
+        Ok(Self { context, flags, name, id })
+    }
+}
+
+impl Device for Cuda {
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn stream(&self) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(OwnStream::new(self.context.clone())?))
+    }
+
+    unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<()> {
+        // Registering, unlike cudarc's pinned allocation, keeps the memory cached for the CPU.
+        // SAFETY: the caller keeps the memory until it unpins it.
+        self.context.enter(|| unsafe { cuda!(cuMemHostRegister_v2(start.cast(), bytes, 0)) })
+    }
+
+    unsafe fn unpin(&self, start: *mut u8) {
+        // SAFETY: the caller's promise.
+        let _ = self.context.enter(|| unsafe { cuda!(cuMemHostUnregister(start.cast())) });
+    }
+
+    fn collectives(&self) -> Result<&dyn Collectives> {
+        nccl::library().map(|_| self as &dyn Collectives)
+    }
+}
+
+impl Collectives for Cuda {
+    fn name(&self) -> String {
+        format!("NCCL {}", nccl::nccl_version().unwrap_or_default())
+    }
+
+    fn new_id(&self) -> Result<CommunicatorId> {
+        self.context.enter(|| nccl::library()?.new_id())
+    }
+
+    fn join(&self, id: CommunicatorId, rank: usize, size: usize) -> Result<Box<dyn Communicator>> {
+        Ok(Box::new(nccl::Launcher::start(self.context.clone(), id, rank, size)?))
+    }
+}

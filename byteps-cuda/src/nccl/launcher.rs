@@ -1,0 +1,118 @@
+//! The thread that makes a communicator's calls.
+//!
+//! The engine moves between threads, some of them the user's, but NCCL keeps a group's state with
+//! the thread that began it, and may be busy with it after the call has returned.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use byteps_core::device::{Collective, Communicator, CommunicatorId};
+use byteps_core::{Error, Result};
+
+use super::communicator::Comm;
+use crate::device::Context;
+use crate::stream::{Event, OwnStream};
+
+/// How often an idle thread asks NCCL for errors, which leave a collective waiting for ever.
+const CHECK_PERIOD: Duration = Duration::from_millis(100);
+
+pub(crate) struct Launcher {
+    running: Option<(Sender<Vec<Collective>>, JoinHandle<()>)>,
+    stop: Arc<AtomicBool>,
+    /// For each group the event behind it, or else the thread's last word.
+    launched: Receiver<Result<Event>>,
+    events: std::collections::VecDeque<Event>,
+}
+
+impl Launcher {
+    pub fn start(
+        context: Arc<Context>,
+        id: CommunicatorId,
+        rank: usize,
+        size: usize,
+    ) -> Result<Self> {
+        let ((sender, groups), (report, launched)) = (mpsc::channel(), mpsc::channel());
+        let (stop, stream) = (Arc::new(AtomicBool::new(false)), OwnStream::new(context.clone())?);
+        let stopped = stop.clone();
+        let run = move || {
+            let result = context.enter(|| {
+                let comm = Comm::join((id, rank, size), &stream, &stopped)?;
+                // The error goes out before the abort, which would let events pass with no result.
+                launch_all(&comm, &stream, &groups, &report, &stopped)
+                    .or_else(|error| report.send(Err(error)).or(Ok(())))
+            });
+            result.err().into_iter().for_each(|error| drop(report.send(Err(error))));
+        };
+        let thread = thread::Builder::new().name("byteps-nccl".into()).spawn(run);
+        let thread =
+            thread.map_err(|cause| Error::device(format_args!("no thread for NCCL: {cause}")))?;
+        Ok(Self { running: Some((sender, thread)), stop, launched, events: Default::default() })
+    }
+
+    fn read_reports(&mut self) -> Result<()> {
+        loop {
+            match self.launched.try_recv() {
+                Ok(report) => self.events.push_back(report?),
+                Err(TryRecvError::Empty) => return Ok(()),
+                Err(TryRecvError::Disconnected) => {
+                    return Err(Error::device("NCCL's thread has ended"));
+                }
+            }
+        }
+    }
+}
+
+fn launch_all(
+    comm: &Comm<'_>,
+    stream: &OwnStream,
+    groups: &Receiver<Vec<Collective>>,
+    report: &Sender<Result<Event>>,
+    stop: &AtomicBool,
+) -> Result<()> {
+    while !stop.load(Relaxed) {
+        match groups.recv_timeout(CHECK_PERIOD) {
+            Ok(group) => {
+                let event = Event::new(&stream.context)?;
+                // SAFETY: the promise made to `Communicator::launch`. The stream is our own.
+                unsafe {
+                    comm.launch(&group)?;
+                    event.record(stream.handle)?;
+                }
+                let _ = report.send(Ok(event));
+            }
+            Err(RecvTimeoutError::Timeout) => drop(comm.check("a NCCL collective")?),
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
+    }
+    Ok(())
+}
+
+impl Communicator for Launcher {
+    unsafe fn launch(&mut self, group: Vec<Collective>) -> Result<()> {
+        // If the thread has ended, polling will say why.
+        self.running.iter().for_each(|(groups, _)| drop(groups.send(group.clone())));
+        Ok(())
+    }
+
+    fn poll_group(&mut self) -> Result<bool> {
+        let is_passed = self.events.front().map_or(Ok(false), Event::is_passed)?;
+        // Afterwards, so that an event which passed because of an abort does not count.
+        self.read_reports()?;
+        Ok(self.events.pop_front_if(|_| is_passed).is_some())
+    }
+}
+
+/// The thread aborts the communicator, and then waits for its stream.
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        self.stop.store(true, Relaxed);
+        if let Some((groups, thread)) = self.running.take() {
+            drop(groups);
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! NCCL, loaded at run time.
+//!
+//! We bind it ourselves because cudarc's binding does not look for `libnccl.so.2`, the name that pip
+//! installs, and has neither asynchronous errors nor a safe abort.
+
+mod communicator;
+mod launcher;
+mod sys;
+
+use std::ffi::{CStr, c_char, c_int};
+use std::mem::ManuallyDrop;
+use std::sync::LazyLock;
+
+use byteps_core::device::CommunicatorId;
+use byteps_core::{Error, Result};
+pub(crate) use launcher::Launcher;
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+/// 2.18, from which a communicator can be aborted while it is still being set up.
+const VERSION_MIN: c_int = 21_800;
+
+pub(crate) struct Nccl {
+    functions: sys::Functions,
+    version: c_int,
+}
+
+/// The version of the NCCL that would be used, such as `2.27.3`, or why there is none.
+pub fn nccl_version() -> Result<String> {
+    library().map(|nccl| dotted(nccl.version))
+}
+
+fn dotted(version: c_int) -> String {
+    format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100)
+}
+
+pub(crate) fn library() -> Result<&'static Nccl> {
+    static LIBRARY: LazyLock<Result<Nccl>> = LazyLock::new(load);
+    LIBRARY.as_ref().map_err(Error::clone)
+}
+
+fn load() -> Result<Nccl> {
+    let unusable = |why: &str| Error::device(format_args!("no NCCL: {why}"));
+    // This is NCCL's own name for itself, so the loader prefers a copy that the process has already
+    // loaded, such as PyTorch's.
+    // SAFETY: loading NCCL runs only its own initialisers.
+    let library = unsafe { Library::open(Some("libnccl.so.2"), RTLD_NOW | RTLD_LOCAL) };
+    let library = library.map_err(|_| {
+        unusable("libnccl.so.2 cannot be loaded; put its folder in LD_LIBRARY_PATH")
+    })?;
+    // SAFETY: the name says that it is NCCL 2, and it is never unloaded.
+    let functions = unsafe { sys::Functions::find(&ManuallyDrop::new(library)) };
+    let functions = functions
+        .map_err(|name| unusable(&format!("it has no {name}; 2.18 or later is needed")))?;
+    let mut nccl = Nccl { functions, version: 0 };
+    // SAFETY: the pointer is to a live integer.
+    let code = unsafe { (nccl.functions.ncclGetVersion)(&mut nccl.version) };
+    nccl.check("ncclGetVersion", code).map_err(|error| unusable(&error.to_string()))?;
+    if nccl.version < VERSION_MIN {
+        return Err(unusable(&format!("it is {}; 2.18 or later is needed", dotted(nccl.version))));
+    }
+    Ok(nccl)
+}
+
+impl Nccl {
+    /// "In progress" is no error.
+    fn check(&self, function: &str, code: sys::ncclResult_t) -> Result<()> {
+        if matches!(code, sys::ncclSuccess | sys::ncclInProgress) {
+            return Ok(());
+        }
+        // SAFETY: both return null or a string that outlives this call, and the second ignores
+        // its argument.
+        let (kind, detail) = unsafe {
+            let text = |text: *const c_char| match text.is_null() {
+                true => "".into(),
+                false => CStr::from_ptr(text).to_string_lossy(),
+            };
+            let kind = text((self.functions.ncclGetErrorString)(code));
+            (kind, text((self.functions.ncclGetLastError)(std::ptr::null_mut())))
+        };
+        let colon = if detail.is_empty() { "" } else { ": " };
+        Err(Error::device(format_args!(
+            "{function} failed with {kind}{colon}{}; NCCL_DEBUG=INFO says more, and BYTEPS_NCCL=0 does without NCCL",
+            detail.trim()
+        )))
+    }
+
+    pub fn new_id(&self) -> Result<CommunicatorId> {
+        let mut id = sys::ncclUniqueId { internal: [0; _] };
+        // SAFETY: the pointer is to a live id.
+        self.check("ncclGetUniqueId", unsafe { (self.functions.ncclGetUniqueId)(&mut id) })?;
+        Ok(id.internal.map(|byte| byte.to_ne_bytes()[0]))
+    }
+}
