@@ -1,0 +1,39 @@
+//! A simulation of the CUDA driver and of NCCL, for tests only.
+//!
+//! One shared library serves as both `libcuda` and `libnccl.so.2`. A test makes a [`Simulation`]
+//! and gives its [`env`](Simulation::env) to child processes, which load the library as they would
+//! the real ones. It runs no kernels and says nothing about speed.
+//!
+//! ```no_run
+//! let simulation = byteps_cuda_sim::Simulation::new().gpus(2).seed(7);
+//! std::process::Command::new("byteps").arg("selftest").envs(simulation.env()).status().unwrap();
+//! assert!(simulation.reports().iter().all(|report| report.calls("cuInit") > 0));
+//! ```
+//!
+//! It takes every freedom that the real libraries have:
+//! - Work on a stream waits until a query, a sync or another rank's collective needs it. Under an
+//!   odd seed, some also runs early. A query may say "not ready" a few times.
+//! - New device memory holds garbage, and its address faults if the host reads it.
+//! - A non-blocking communicator stays in progress for a while, with its work not yet on the stream.
+//! - A collective waits for every rank, and for a dead one until `ncclCommAbort`, which leaves
+//!   garbage in its output.
+//!
+//! What they would refuse, or punish only now and then, is a **violation**. It ends the process and
+//! fails the test:
+//! - a wrong or missing current context, or a stream, event or communicator that is gone;
+//! - memory that is freed, on another GPU or too short; freeing or unpinning it with work pending;
+//! - a device-wide sync while a stream with a priority, as all of byteps's are, has work pending;
+//! - using a communicator, or the stream of its last call, before it has reported success;
+//! - two ranks on one GPU; calls in one group that overlap in memory; collectives whose order,
+//!   grouping, count, type, operation or root differ between ranks.
+
+mod driver;
+mod ledger;
+mod machine;
+mod nccl;
+mod settings;
+mod simulation;
+
+pub use ledger::Report;
+pub use settings::Fault;
+pub use simulation::{Simulation, this_test};

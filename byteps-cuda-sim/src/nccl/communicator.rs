@@ -1,0 +1,189 @@
+//! A communicator's life: joining, calls that are in progress, and errors.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Once;
+use std::thread;
+use std::time::Duration;
+
+use super::board::{Board, Row};
+use super::collective::Group;
+use super::{Code, IN_PROGRESS, Outcome, REMOTE_ERROR, UNHANDLED_CUDA_ERROR};
+use crate::machine::{Machine, Mark, Span, Work, machine, require, violation};
+
+/// A call that has returned, and whose success the caller has not yet been told.
+enum Progress {
+    Joining,
+    /// The group is here until it is on its stream.
+    Launching {
+        stream: usize,
+        group: Option<Group>,
+    },
+}
+
+pub(crate) struct Communicator {
+    pub context: usize,
+    pub(super) rank: usize,
+    pub(super) size: usize,
+    pub(super) is_blocking: bool,
+    pub(super) board: Board,
+    pub(super) row: Row,
+    pub(super) error: Option<Code>,
+    /// The pre-multiplied sums: each one's data type and scalar.
+    pub(super) operators: BTreeMap<u32, (u32, Vec<u8>)>,
+    pub(super) finished: u64,
+    launched: u64,
+    /// The end of each group that is on a stream and may not have finished, with its number.
+    marks: VecDeque<(u64, Mark)>,
+    progress: Option<Progress>,
+    reluctance: u8,
+}
+
+impl Communicator {
+    pub fn lose_peer(&mut self) {
+        self.error.get_or_insert(REMOTE_ERROR);
+    }
+
+    pub fn lose_device(&mut self) {
+        self.error.get_or_insert(UNHANDLED_CUDA_ERROR);
+        self.progress = None;
+    }
+
+    pub fn is_launching_on(&self, wanted: usize) -> bool {
+        matches!(self.progress, Some(Progress::Launching { stream, .. }) if stream == wanted)
+    }
+
+    pub fn will_touch(&self, span: Span) -> bool {
+        let Some(Progress::Launching { group: Some(group), .. }) = &self.progress else {
+            return false;
+        };
+        group.touches(span)
+    }
+
+    pub(super) fn publish(&self) {
+        self.board.set_row(self.rank, self.row);
+    }
+
+    fn have_all_joined(&self) -> bool {
+        let rows = self.board.rows();
+        for (rank, row) in rows.iter().enumerate().filter(|(_, row)| row.size != 0) {
+            let Row { size, gpu, .. } = self.row;
+            require!(row.size == size, "NCCL rank {rank} counts {} ranks, not {size}", row.size);
+            let is_shared = rank != self.rank && row.gpu == gpu;
+            require!(!is_shared, "NCCL ranks {rank} and {} are both on GPU {gpu}", self.rank);
+        }
+        rows.iter().all(|row| row.size != 0)
+    }
+}
+
+impl Machine {
+    /// Returns its handle.
+    pub(super) fn join(&mut self, id: u128, rank: usize, size: u8, is_blocking: bool) -> usize {
+        let (context, handle) = (self.current(), self.new_handle());
+        let board = Board::open(&self.settings.directory, id, size.into());
+        require!(board.rows()[rank].size == 0, "NCCL rank {rank} has joined with this id before");
+        let comm = Communicator {
+            context,
+            rank,
+            size: size.into(),
+            is_blocking,
+            board,
+            row: Row { size, gpu: self.devices[context].gpu, ..Row::default() },
+            error: None,
+            operators: BTreeMap::new(),
+            finished: 0,
+            launched: 0,
+            marks: VecDeque::new(),
+            progress: Some(Progress::Joining),
+            reluctance: self.reluctance(),
+        };
+        comm.publish();
+        self.communicators.insert(handle, comm);
+        static SERVICE: Once = Once::new();
+        SERVICE.call_once(|| drop(thread::spawn(serve_peers)));
+        handle
+    }
+
+    pub(super) fn communicator(&mut self, handle: usize) -> &mut Communicator {
+        let comm = self.communicators.get_mut(&handle);
+        comm.unwrap_or_else(|| violation!("the communicator is aborted, destroyed or unknown"))
+    }
+
+    /// The same, for a call that the communicator must be ready for.
+    pub(super) fn ready(&mut self, handle: usize) -> Result<&mut Communicator, Code> {
+        let comm = self.communicator(handle);
+        require!(comm.progress.is_none(), "the communicator's last call is still in progress");
+        comm.error.map_or(Ok(comm), Err)
+    }
+
+    pub(super) fn launch(&mut self, mut group: Group) -> Outcome {
+        let reluctance = self.reluctance();
+        self.require_current(self.streams[group.stream].context, "group's stream");
+        let comm = self.ready(group.communicator)?;
+        group.number = comm.launched;
+        comm.launched += 1;
+        comm.row.has_called = true;
+        comm.publish();
+        comm.reluctance = reluctance;
+        comm.progress = Some(Progress::Launching { stream: group.stream, group: Some(group) });
+        Ok(())
+    }
+
+    /// Takes the call in progress a step on. Returns whether it is over.
+    fn advance(&mut self, handle: usize) -> bool {
+        let comm = self.communicator(handle);
+        if comm.reluctance > 0 {
+            comm.reluctance -= 1;
+            return false;
+        }
+        match &mut comm.progress {
+            None | Some(Progress::Launching { group: None, .. }) => true,
+            Some(Progress::Joining) => comm.have_all_joined(),
+            // NCCL connects its ranks during their first collective, which so waits for them all.
+            Some(_) if !comm.board.rows().iter().all(|row| row.has_called) => false,
+            Some(Progress::Launching { group, .. }) => {
+                let group = group.take().expect("it was just matched");
+                let number = group.number;
+                let mark = self.enqueue(group.stream, Work::Collectives(group));
+                self.communicator(handle).marks.push_back((number, mark));
+                true
+            }
+        }
+    }
+
+    /// The communicator's state, which its caller is about to be told.
+    pub(super) fn poll(&mut self, handle: usize) -> Outcome {
+        if self.communicator(handle).error.is_none() && !self.advance(handle) {
+            return Err(IN_PROGRESS);
+        }
+        let comm = self.communicator(handle);
+        comm.progress = None;
+        comm.error.map_or(Ok(()), Err)
+    }
+
+    /// Runs this rank's side of a group that another rank has posted.
+    fn serve(&mut self, handle: usize) {
+        let comm = self.communicator(handle);
+        let next = comm.finished;
+        comm.marks.retain(|&(number, _)| number >= next);
+        if comm.error.is_some() || comm.launched == next {
+            return;
+        }
+        let is_needed = |(rank, row): (usize, &Row)| rank != comm.rank && row.posted != next as u8;
+        if comm.board.rows().iter().enumerate().any(is_needed) {
+            match comm.marks.front() {
+                Some(&(_, mark)) => self.reach(mark),
+                None => self.advance(handle),
+            };
+        }
+    }
+}
+
+/// A real GPU works whether or not its process is looking.
+fn serve_peers() {
+    loop {
+        thread::sleep(Duration::from_millis(2));
+        let mut machine = machine();
+        let handles: Vec<_> = machine.communicators.keys().copied().collect();
+        handles.into_iter().for_each(|handle| machine.serve(handle));
+    }
+}
