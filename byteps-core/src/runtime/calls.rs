@@ -196,7 +196,9 @@ impl Runtime {
         let home = Arc::new(Mutex::new(None));
         let mut at_home = lock(&home);
         let memory = memory_of(at_home.insert(tensor));
-        let is_in_stream = memory.as_ref().is_ok_and(|memory| memory.is_in_stream);
+        // In a job of one the tensor already is the result, so there is nothing to order.
+        let is_in_stream =
+            self.size() > 1 && memory.as_ref().is_ok_and(|memory| memory.is_in_stream);
         let mut submission = self.prepare(call, memory)?;
         drop(at_home);
         submission.keeper = Some(home.clone());

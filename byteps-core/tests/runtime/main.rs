@@ -5,6 +5,7 @@ mod calls;
 mod cases;
 mod conformance;
 mod job;
+mod other_device;
 mod scheduling;
 mod startup;
 mod verdicts;
