@@ -38,6 +38,8 @@ fn memory_of<T: Element>(slice: &mut impl DevicePtrMut<T>) -> Result<Memory<'_>>
     let (stream, len) = (slice.stream().clone(), slice.len());
     // This also makes the stream wait for what other streams are doing with the slice.
     let (address, _) = slice.device_ptr_mut(&stream);
+    // If that failed, cudarc has only noted it, and the operation would start too early.
+    stream.context().check_err().or_else(|error| check("an earlier call of cudarc", error.0))?;
     // SAFETY: the slice is borrowed mutably for as long as the memory, and the stream is its own.
     unsafe {
         RawTensor::new(stream.context().ordinal(), address, len, T::DTYPE, stream.cu_stream())
