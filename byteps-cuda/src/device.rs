@@ -103,8 +103,14 @@ impl Device for Cuda {
 
     unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<()> {
         // Registering, unlike cudarc's pinned allocation, keeps the memory cached for the CPU.
-        // SAFETY: the caller keeps the memory until it unpins it.
-        self.context.enter(|| unsafe { cuda!(cuMemHostRegister_v2(start.cast(), bytes, 0)) })
+        let mut is_pinned = false;
+        let result = self.context.enter(|| {
+            // SAFETY: the caller keeps the memory until it unpins it.
+            unsafe { cuda!(cuMemHostRegister_v2(start.cast(), bytes, 0)) }
+                .map(|()| is_pinned = true)
+        });
+        // Whatever failed afterwards, the caller must know that it has to unpin.
+        if is_pinned { Ok(()) } else { result }
     }
 
     unsafe fn unpin(&self, start: *mut u8) {
