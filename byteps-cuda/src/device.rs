@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use byteps_core::device::{Collectives, Communicator, CommunicatorId, Device, Stream};
 use byteps_core::{Error, Result};
+use cudarc::driver::result::ctx;
 use cudarc::driver::sys::{self, CUcontext, CUdevice};
 
 use crate::driver::{cuda, devices};
@@ -34,6 +35,14 @@ impl Context {
             let result = work();
             let popped = cuda!(cuCtxPopCurrent_v2(&mut null_mut()));
             result.and_then(|value| popped.map(|()| value))
+        }
+    }
+
+    /// Makes this context current on a thread that has none, and leaves it so.
+    pub fn bind_if_none(&self) {
+        if ctx::get_current() == Ok(None) {
+            // SAFETY: the context is retained.
+            let _ = unsafe { ctx::set_current(self.context) };
         }
     }
 }

@@ -82,6 +82,9 @@ pub(crate) struct StreamFence {
     stream: CUstream,
     event: Event,
     held: Option<Flag>,
+    /// If its handle is gone, the slice is dropped after the fence, on whichever thread ends the
+    /// operation. cudarc then needs a current context, and does not see to it.
+    is_of_owned_slice: bool,
 }
 
 // SAFETY: the stream's handle is used only in `hold_stream`, which the runtime calls on the thread
@@ -92,11 +95,11 @@ impl StreamFence {
     /// # Safety
     /// `stream` must be a stream of the GPU's primary context that outlives the call which starts
     /// the operation.
-    pub unsafe fn new(cuda: Arc<Cuda>, stream: CUstream) -> Result<Self> {
+    pub unsafe fn new(cuda: Arc<Cuda>, stream: CUstream, is_of_owned_slice: bool) -> Result<Self> {
         let event = Event::new(&cuda.context)?;
         // SAFETY: the caller's promise.
         unsafe { event.record(stream)? };
-        Ok(Self { cuda, stream, event, held: None })
+        Ok(Self { cuda, stream, event, held: None, is_of_owned_slice })
     }
 }
 
@@ -122,6 +125,9 @@ impl Drop for StreamFence {
         if let Some(flag) = self.held {
             flag.counter.store(flag.value, Release);
             lock(&self.cuda.flags.free).get_or_insert_default().push(flag);
+        }
+        if self.is_of_owned_slice {
+            self.cuda.context.bind_if_none();
         }
     }
 }

@@ -18,23 +18,23 @@ pub struct Gpu<B>(pub B);
 
 impl<T: Element> Tensor for Gpu<CudaSlice<T>> {
     fn memory(&mut self) -> Result<Memory<'_>> {
-        memory_of(&mut self.0)
+        memory_of(&mut self.0, true)
     }
 }
 
 impl<T: Element> Tensor for Gpu<&mut CudaSlice<T>> {
     fn memory(&mut self) -> Result<Memory<'_>> {
-        memory_of(self.0)
+        memory_of(self.0, false)
     }
 }
 
 impl<T: Element> Tensor for Gpu<CudaViewMut<'_, T>> {
     fn memory(&mut self) -> Result<Memory<'_>> {
-        memory_of(&mut self.0)
+        memory_of(&mut self.0, false)
     }
 }
 
-fn memory_of<T: Element>(slice: &mut impl DevicePtrMut<T>) -> Result<Memory<'_>> {
+fn memory_of<T: Element>(slice: &mut impl DevicePtrMut<T>, is_owned: bool) -> Result<Memory<'_>> {
     let (stream, len) = (slice.stream().clone(), slice.len());
     // This also makes the stream wait for what other streams are doing with the slice.
     let (address, _) = slice.device_ptr_mut(&stream);
@@ -43,7 +43,7 @@ fn memory_of<T: Element>(slice: &mut impl DevicePtrMut<T>) -> Result<Memory<'_>>
     // SAFETY: the slice is borrowed mutably for as long as the memory, and the stream is its own.
     unsafe {
         RawTensor::new(stream.context().ordinal(), address, len, T::DTYPE, stream.cu_stream())
-            .lend()
+            .lend(is_owned)
     }
 }
 
@@ -93,14 +93,14 @@ impl RawTensor {
 
     /// # Safety
     /// The promise made to `new` must hold for `'a`.
-    unsafe fn lend<'a>(&self) -> Result<Memory<'a>> {
+    unsafe fn lend<'a>(&self, is_owned_slice: bool) -> Result<Memory<'a>> {
         let cuda = Cuda::get(self.device)?;
         if self.len > 0 {
             cuda.context.enter(|| self.check_address())?;
         }
         // SAFETY: the caller's promise.
         let memory = unsafe {
-            let fence = Box::new(StreamFence::new(cuda.clone(), self.stream)?);
+            let fence = Box::new(StreamFence::new(cuda.clone(), self.stream, is_owned_slice)?);
             Memory::device(cuda, self.address, self.len, self.dtype, fence)
         };
         Ok(if self.is_in_stream { memory.in_stream() } else { memory })
@@ -130,6 +130,6 @@ impl RawTensor {
 impl Tensor for RawTensor {
     fn memory(&mut self) -> Result<Memory<'_>> {
         // SAFETY: the promise made to `new`.
-        unsafe { self.lend() }
+        unsafe { self.lend(false) }
     }
 }
