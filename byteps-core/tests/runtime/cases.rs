@@ -1,6 +1,7 @@
-//! Seeded operations of every kind, and the plain reference that they are compared with.
+//! Seeded operations of every kind, and the plain reference that they are compared with. The
+//! tests of `byteps-cuda` include this file too.
 
-use byteps_core::{DType, Element, Op, Outcome, Pending, Runtime, bf16, f16};
+use byteps_core::{DType, Element, Op, Outcome, Runtime, Tensor, bf16, f16};
 use fastrand::Rng;
 
 const DTYPES: [DType; 8] = {
@@ -29,6 +30,8 @@ pub struct Case {
 pub trait Number: Element {
     /// The relative error of one rounding; zero for integers.
     const EPSILON: f64;
+    /// What fills a tensor that must not be read: a NaN, if the type has one.
+    fn poison() -> Self;
     fn random(rng: &mut Rng) -> Self;
     fn exact(self) -> f64;
     fn sum(values: &[Self]) -> f64;
@@ -38,6 +41,7 @@ macro_rules! floats {
     ($($float:ty, $epsilon:expr, $from:expr;)*) => {$(
         impl Number for $float {
             const EPSILON: f64 = $epsilon;
+            fn poison() -> Self { Self::NAN }
             fn random(rng: &mut Rng) -> Self { $from((rng.f64() - 0.5) * 200.0) }
             fn exact(self) -> f64 { self.into() }
             fn sum(values: &[Self]) -> f64 { values.iter().map(|x| x.exact()).sum() }
@@ -55,6 +59,7 @@ macro_rules! integers {
     ($($integer:ty),*) => {$(
         impl Number for $integer {
             const EPSILON: f64 = 0.0;
+            fn poison() -> Self { Self::MAX }
             // The whole range, except that an i64 stays exact in the reference's f64.
             fn random(rng: &mut Rng) -> Self { (rng.i64(..) >> 20) as Self }
             fn exact(self) -> f64 { self as f64 }
@@ -93,42 +98,111 @@ pub fn cases(seed: u64, ranks: usize, chunk_bytes: usize, each: usize) -> Vec<Ca
     cases
 }
 
+/// Where tensors of one type live.
+pub trait Place<T> {
+    type Tensor: Tensor + Send + 'static;
+    fn put(&self, values: Vec<T>) -> Self::Tensor;
+    fn take(&self, tensor: Self::Tensor) -> Vec<T>;
+}
+
+pub struct Heap;
+
+impl<T: Element> Place<T> for Heap {
+    type Tensor = Vec<T>;
+
+    fn put(&self, values: Vec<T>) -> Vec<T> {
+        values
+    }
+
+    fn take(&self, tensor: Vec<T>) -> Vec<T> {
+        tensor
+    }
+}
+
 /// Waits for an operation, checks its result, and returns its bytes if all ranks must share them.
 pub type Finish<'a> = Box<dyn FnOnce() -> Vec<u8> + 'a>;
 
+/// Runs `count` cases, in another order and with other priorities on each rank, and returns their
+/// results. Half of the names are used twice, with both uses in flight. `submit` is given a case's
+/// index, its name and its priority.
+pub fn run_shuffled<'a>(
+    count: usize,
+    seed: u64,
+    rank: usize,
+    submit: impl Fn(usize, &str, i32) -> Finish<'a>,
+) -> Vec<Vec<u8>> {
+    let names = count * 2 / 3;
+    let mut rng = Rng::with_seed(seed * 100 + rank as u64);
+    let mut order: Vec<_> = (0..names).collect();
+    rng.shuffle(&mut order);
+    let uses = order.into_iter().flat_map(|name| (name..count).step_by(names));
+    let submit = |i: usize| (i, submit(i, &format!("t{}", i % names), rng.i32(-2..3)));
+    let mut pending: Vec<_> = uses.map(submit).collect();
+    rng.shuffle(&mut pending);
+    let mut results = vec![Vec::new(); count];
+    pending.into_iter().for_each(|(i, finish)| results[i] = finish());
+    results
+}
+
 impl Case {
-    pub fn submit(&self, bps: &Runtime, name: &str, priority: i32) -> Finish<'_> {
+    pub fn submit<'a, P>(
+        &'a self,
+        bps: &Runtime,
+        at: &'a P,
+        name: &str,
+        priority: i32,
+    ) -> Finish<'a>
+    where
+        P: Place<f32> + Place<f64> + Place<f16> + Place<bf16>,
+        P: Place<u8> + Place<i8> + Place<i32> + Place<i64>,
+    {
         match self.dtype {
-            DType::F32 => self.submit_as::<f32>(bps, name, priority),
-            DType::F64 => self.submit_as::<f64>(bps, name, priority),
-            DType::F16 => self.submit_as::<f16>(bps, name, priority),
-            DType::BF16 => self.submit_as::<bf16>(bps, name, priority),
-            DType::U8 => self.submit_as::<u8>(bps, name, priority),
-            DType::I8 => self.submit_as::<i8>(bps, name, priority),
-            DType::I32 => self.submit_as::<i32>(bps, name, priority),
-            _ => self.submit_as::<i64>(bps, name, priority),
+            DType::F32 => self.submit_as::<f32>(bps, at, name, priority),
+            DType::F64 => self.submit_as::<f64>(bps, at, name, priority),
+            DType::F16 => self.submit_as::<f16>(bps, at, name, priority),
+            DType::BF16 => self.submit_as::<bf16>(bps, at, name, priority),
+            DType::U8 => self.submit_as::<u8>(bps, at, name, priority),
+            DType::I8 => self.submit_as::<i8>(bps, at, name, priority),
+            DType::I32 => self.submit_as::<i32>(bps, at, name, priority),
+            _ => self.submit_as::<i64>(bps, at, name, priority),
         }
     }
 
     fn input<T: Number>(&self, rank: usize) -> Vec<T> {
+        let (weight, has_data) = self.shares[rank];
+        if matches!(self.kind, Kind::Reduce(_)) && (weight == 0.0 || !has_data) {
+            return vec![T::poison(); self.len];
+        }
         let mut rng = Rng::with_seed(self.seed.wrapping_add(rank as u64));
         (0..self.len).map(|_| T::random(&mut rng)).collect()
     }
 
-    fn submit_as<T: Number>(&self, bps: &Runtime, name: &str, priority: i32) -> Finish<'_> {
+    fn submit_as<'a, T: Number>(
+        &'a self,
+        bps: &Runtime,
+        place: &'a impl Place<T>,
+        name: &str,
+        priority: i32,
+    ) -> Finish<'a> {
         let (rank, input) = (bps.rank(), self.input::<T>(bps.rank()));
-        let pending: Pending<Vec<T>> = match self.kind {
-            Kind::Broadcast => bps.broadcast_async(name, input, self.root),
-            Kind::Gather => bps.all_gather_async(name, &input),
+        let pending = match self.kind {
+            Kind::Broadcast => bps.broadcast_async(name, place.put(input), self.root),
+            Kind::Gather => {
+                let mut all = vec![T::poison(); bps.size() * self.len];
+                all[rank * self.len..][..self.len].copy_from_slice(&input);
+                bps.all_gather_in_place_async(name, place.put(all))
+            }
             Kind::Reduce(op) => {
                 let (weight, has_data) = self.shares[rank];
                 let op = op.weight(weight).priority(priority);
-                bps.push_pull_async(name, input, if has_data { op } else { op.without_data() })
+                let op = if has_data { op } else { op.without_data() };
+                bps.push_pull_async(name, place.put(input), op)
             }
         }
         .unwrap();
         Box::new(move || {
-            let (result, outcome) = pending.wait().unwrap();
+            let (tensor, outcome) = pending.wait().unwrap();
+            let result = place.take(tensor);
             let inputs: Vec<Vec<T>> = (0..self.shares.len()).map(|rank| self.input(rank)).collect();
             let bytes = |values: &[T]| bytemuck::cast_slice::<T, u8>(values).to_vec();
             match self.kind {

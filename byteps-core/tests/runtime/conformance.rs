@@ -1,27 +1,17 @@
 //! Every operation and dtype against a plain reference, and the promise of the same bits.
 
 use byteps_core::{DType, Op, bf16, f16};
-use fastrand::Rng;
 
-use crate::cases::{Case, Kind, cases};
+use crate::cases::{Case, Heap, Kind, cases, run_shuffled};
 use crate::job::*;
 
-/// Runs the cases, in another order and with other priorities on each rank, and returns the results
-/// that all ranks agree on. Half of the names are used twice, with both uses in flight.
+/// Runs the cases, and returns the results that all ranks agree on.
 fn results(job: Job, cases: &[Case], seed: u64) -> Vec<Vec<u8>> {
     println!("seed {seed}: {job:?}");
-    let names = cases.len() * 2 / 3;
     let mut ranks = job.run(|bps| {
-        let mut rng = Rng::with_seed(seed * 100 + bps.rank() as u64);
-        let mut order: Vec<_> = (0..names).collect();
-        rng.shuffle(&mut order);
-        let uses = order.into_iter().flat_map(|name| (name..cases.len()).step_by(names));
-        let submit =
-            |i: usize| (i, cases[i].submit(&bps, &format!("t{}", i % names), rng.i32(-2..3)));
-        let mut pending: Vec<_> = uses.map(submit).collect();
-        rng.shuffle(&mut pending);
-        let mut results = vec![Vec::new(); cases.len()];
-        pending.into_iter().for_each(|(i, finish)| results[i] = finish());
+        let results = run_shuffled(cases.len(), seed, bps.rank(), |i, name, priority| {
+            cases[i].submit(&bps, &Heap, name, priority)
+        });
         bps.shutdown().unwrap();
         results
     });

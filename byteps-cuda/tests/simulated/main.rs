@@ -1,0 +1,12 @@
+//! GPU tensors on the simulated driver, with a process for each rank. Nothing here runs on a real
+//! GPU.
+
+#[path = "../../../byteps-core/tests/runtime/cases.rs"]
+mod cases;
+mod conformance;
+mod fallbacks;
+mod faults;
+mod job;
+mod rank;
+mod routes;
+mod streams;
