@@ -24,8 +24,8 @@
 //! - memory that is freed, on another GPU or too short; freeing or unpinning it with work pending;
 //! - a device-wide sync while a stream with a priority, as all of byteps's are, has work pending;
 //! - using a communicator, or the stream of its last call, before it has reported success;
-//! - two ranks on one GPU; calls in one group that overlap in memory; collectives whose order,
-//!   grouping, count, type, operation or root differ between ranks.
+//! - two ranks on one GPU with the same `NCCL_HOSTID`; calls in one group that overlap in memory;
+//!   collectives whose order, grouping, count, type, operation or root differ between ranks.
 
 mod driver;
 mod ledger;

@@ -61,6 +61,7 @@ extern "C" fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: i32) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32) -> Code {
     const CAN_MAP_HOST_MEMORY: u32 = 19;
+    const COMPUTE_MODE: u32 = 20;
     const UNIFIED_ADDRESSING: u32 = 41;
     const COMPUTE_CAPABILITY_MAJOR: u32 = 75;
     const COMPUTE_CAPABILITY_MINOR: u32 = 76;
@@ -70,7 +71,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32)
         value.give(match attribute {
             CAN_MAP_HOST_MEMORY | UNIFIED_ADDRESSING | MEMORY_POOLS_SUPPORTED => 1,
             COMPUTE_CAPABILITY_MAJOR => 9,
-            COMPUTE_CAPABILITY_MINOR => 0,
+            COMPUTE_CAPABILITY_MINOR | COMPUTE_MODE => 0,
             _ => violation!("attribute {attribute} is not simulated"),
         })
     })

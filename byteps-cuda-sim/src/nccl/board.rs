@@ -23,6 +23,8 @@ pub(super) struct Row {
 pub(super) struct Board {
     rows: File,
     posts: Vec<[File; 2]>,
+    /// Each rank's `NCCL_HOSTID`, written before its row.
+    hosts: Vec<File>,
 }
 
 impl Board {
@@ -33,7 +35,19 @@ impl Board {
             options.open(directory.join(format!("{id:x}.{suffix}"))).expect("a file for NCCL opens")
         };
         let posts = (0..size).map(|rank| [0, 1].map(|slot| open(format!("{rank}.{slot}"))));
-        Self { rows: open("board".to_owned()), posts: posts.collect() }
+        let hosts = (0..size).map(|rank| open(format!("{rank}.host"))).collect();
+        Self { rows: open("board".to_owned()), posts: posts.collect(), hosts }
+    }
+
+    pub fn set_host(&self, rank: usize, host: &[u8]) {
+        self.hosts[rank].write_all_at(host, 0).expect("a host's name is writable");
+    }
+
+    /// NCCL, too, looks only at the start of a long name.
+    pub fn host(&self, rank: usize) -> [u8; 1023] {
+        let mut host = [0; _];
+        self.hosts[rank].read_at(&mut host, 0).expect("a host's name is readable");
+        host
     }
 
     pub fn rows(&self) -> Vec<Row> {

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Once;
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
 use super::board::{Board, Row};
 use super::collective::Group;
@@ -68,7 +68,8 @@ impl Communicator {
         for (rank, row) in rows.iter().enumerate().filter(|(_, row)| row.size != 0) {
             let Row { size, gpu, .. } = self.row;
             require!(row.size == size, "NCCL rank {rank} counts {} ranks, not {size}", row.size);
-            let is_shared = rank != self.rank && row.gpu == gpu;
+            let is_shared = (rank != self.rank && row.gpu == gpu)
+                && self.board.host(rank) == self.board.host(self.rank);
             require!(!is_shared, "NCCL ranks {rank} and {} are both on GPU {gpu}", self.rank);
         }
         rows.iter().all(|row| row.size != 0)
@@ -81,6 +82,7 @@ impl Machine {
         let (context, handle) = (self.current(), self.new_handle());
         let board = Board::open(&self.settings.directory, id, size.into());
         require!(board.rows()[rank].size == 0, "NCCL rank {rank} has joined with this id before");
+        board.set_host(rank, env::var_os("NCCL_HOSTID").unwrap_or_default().as_encoded_bytes());
         let comm = Communicator {
             context,
             rank,
