@@ -88,13 +88,21 @@ impl Cuda {
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         let context = Arc::new(Context { device, context });
-        let halves = uuid.bytes.map(|byte| byte.to_ne_bytes()[0]);
-        let id = u128::from_le_bytes(halves);
-        let id = id as u64 ^ ((id >> 64) as u64).rotate_left(31);
+        let id = identity(uuid);
         let (flags, name) =
             (Flags::new(context.clone()), format!("CUDA device {ordinal} ({name})"));
         Ok(Self { context, flags, name, id })
     }
+}
+
+/// NCCL takes ranks whose `NCCL_HOSTID` differs to be on different GPUs, and so must we. The hash
+/// is FNV-1a, which is the same in every build.
+fn identity(uuid: sys::CUuuid) -> u64 {
+    let host = std::env::var_os("NCCL_HOSTID").unwrap_or_default().into_encoded_bytes();
+    let bytes = uuid.bytes.into_iter().map(|byte| byte.to_ne_bytes()[0]).chain(host);
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
 }
 
 impl Device for Cuda {
