@@ -26,6 +26,8 @@ mod tensor;
 
 pub use cudarc;
 pub use driver::devices;
+#[doc(hidden)]
+pub use nccl::Baseline;
 pub use nccl::nccl_version;
 pub use tensor::{Gpu, RawTensor};
 

@@ -190,7 +190,7 @@ impl<'a> Comm<'a> {
     }
 }
 
-fn type_of(dtype: DType) -> Result<sys::ncclDataType_t> {
+pub(super) fn type_of(dtype: DType) -> Result<sys::ncclDataType_t> {
     Ok(match dtype {
         DType::F32 => sys::ncclFloat32,
         DType::F64 => sys::ncclFloat64,

@@ -3,6 +3,7 @@
 //! We bind it ourselves because cudarc's binding does not look for `libnccl.so.2`, the name that pip
 //! installs, and has neither asynchronous errors nor a safe abort.
 
+mod baseline;
 mod communicator;
 mod launcher;
 mod sys;
@@ -11,6 +12,7 @@ use std::ffi::{CStr, c_char, c_int};
 use std::mem::ManuallyDrop;
 use std::sync::LazyLock;
 
+pub use baseline::Baseline;
 use byteps_core::device::CommunicatorId;
 use byteps_core::{Error, Result};
 pub(crate) use launcher::Launcher;
