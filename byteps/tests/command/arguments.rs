@@ -21,9 +21,12 @@ fn bad_arguments_are_named() {
         ("bench -n 2 --sizes 6", "multiple"),
         ("bench --dtype f8", "bf16"),
         ("bench --servers 1", "-n"),
+        ("bench --device tpu", "cuda"),
         ("bench -n 2 --model absent.txt", "absent.txt"),
         ("bench --model /dev/null", "no elements"),
         ("bench --model /dev/zero", "too long"),
+        ("selftest --device auto", "cuda"),
+        ("selftest --timeout 0", "--timeout"),
     ] {
         let process = Process::run(&mut byteps(arguments.split(' ')), 2);
         process.expect_stderr(named);

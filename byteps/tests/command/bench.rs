@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 
 use crate::process::{BYTEPS, Process, byteps};
 
-fn json_lines(command: &mut Command) -> Vec<Value> {
+pub fn json_lines(command: &mut Command) -> Vec<Value> {
     let run = Process::run(command, 0);
     assert_eq!(run.stderr(), "");
     run.stdout().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn bench(arguments: &str) -> Command {
+pub fn bench(arguments: &str) -> Command {
     let mut command = byteps(["bench"].into_iter().chain(arguments.split(' ')));
     command.env("ITERS", "3");
     command

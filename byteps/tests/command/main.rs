@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bench;
+mod bench_gpu;
 mod cluster;
 mod faults;
 mod logging;
@@ -9,3 +10,4 @@ mod network;
 mod process;
 mod run_ending;
 mod run_output;
+mod selftest;

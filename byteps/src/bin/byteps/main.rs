@@ -1,13 +1,16 @@
 //! The `byteps` command; `docs/command.md` is its manual.
 
 mod bench;
+mod place;
 mod roles;
 mod run;
+mod selftest;
 
 use std::fmt;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use byteps::cuda::cudarc::driver::DriverError;
 use clap::{Parser, Subcommand};
 
 /// Starts, serves and measures jobs that synchronise gradients.
@@ -28,6 +31,8 @@ enum Command {
     Scheduler(roles::SchedulerArgs),
     /// Time an in-place sum over all ranks, and check its result
     Bench(bench::Args),
+    /// Check every operation, type and route on this machine's hardware
+    Selftest(selftest::Args),
 }
 
 /// Why the command did not succeed.
@@ -75,6 +80,12 @@ impl From<byteps::Error> for Failure {
     }
 }
 
+impl From<DriverError> for Failure {
+    fn from(DriverError(code): DriverError) -> Self {
+        Self::new(format_args!("the CUDA driver failed with {code:?}"))
+    }
+}
+
 /// The exit status by which shells report a death by `signal`.
 fn signal_status(signal: i32) -> u8 {
     128 | signal as u8
@@ -85,18 +96,23 @@ fn print_line(line: impl fmt::Display) -> Result {
     writeln!(io::stdout(), "{line}").map_err(Failure::of_output)
 }
 
+/// One write keeps the line whole among other processes' lines. If it fails, the exit status is all
+/// that is left to tell.
+fn print_error_line(line: impl fmt::Display) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Server(args) => roles::server(args),
         Command::Scheduler(args) => roles::scheduler(args),
         Command::Bench(args) => bench::main(args),
+        Command::Selftest(args) => selftest::main(args),
     };
     let Err(failure) = result else { return ExitCode::SUCCESS };
     if let Some(message) = failure.message {
-        // One write keeps the line whole among other processes' lines. If it fails, the status
-        // is all that is left to tell.
-        let _ = io::stderr().write_all(format!("byteps: {message}\n").as_bytes());
+        print_error_line(format_args!("byteps: {message}"));
     }
     ExitCode::from(failure.status)
 }

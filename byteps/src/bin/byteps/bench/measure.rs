@@ -3,75 +3,104 @@
 use std::fs;
 use std::time::Instant;
 
+use byteps::cuda::cudarc::driver::DeviceRepr;
 use byteps::{Element, Op, Runtime};
 
+use super::setup::Setup;
 use super::workload::{Workload, format_size};
+use crate::place::Buffer;
 use crate::{Failure, Result};
 
 /// The data repeats after this many elements. It is prime, so that a misplaced chunk changes the
 /// result.
 const PERIOD: usize = 113;
 
-/// Each time is the slowest rank's, and the memory the largest over the ranks.
-pub struct Measurement {
+/// Each time is the slowest rank's.
+pub struct Times {
     pub median_us: f64,
     pub min_us: f64,
     pub p90_us: f64,
+}
+
+pub struct Measurement {
+    pub times: Times,
+    pub baseline: Option<Times>,
     pub iters: usize,
-    /// The process's peak resident memory, less the tensors.
+    /// The process's peak resident memory, less the tensors; the largest over the ranks.
     pub extra_rss_bytes: u64,
 }
 
-/// Every rank must call this, with the same arguments.
-pub fn measure<T>(bps: &Runtime, workload: &Workload, iters: Option<usize>) -> Result<Measurement>
+/// Every rank must call this, with the same workload and `iters`.
+pub fn measure<T>(setup: &Setup, workload: &Workload, iters: Option<usize>) -> Result<Measurement>
 where
-    T: Element + PartialEq + TryFrom<u8>,
+    T: Element + DeviceRepr + PartialEq + TryFrom<u8>,
 {
+    let bps = &setup.bps;
     let iters = iters.unwrap_or_else(|| ((512 << 20) / workload.bytes).clamp(9, 1000));
-    let warmup = 1 + iters / 10;
-    let contribution = Pattern::<T>::new(|i| share(i, bps.rank(), bps.size()));
 
     reset_peak_rss();
-    let buffers = workload.tensors.iter().map(|&(_, len)| allocate::<T>(len));
-    let mut buffers = buffers.collect::<Result<Vec<_>>>()?;
-    let mut times_us = Vec::with_capacity(warmup + iters);
-    for _ in 0..warmup + iters {
-        for (index, buffer) in buffers.iter_mut().enumerate() {
-            contribution.fill(index, buffer);
-        }
-        bps.barrier()?;
-        let start = Instant::now();
-        sum(bps, workload, &mut buffers)?;
-        times_us.push(start.elapsed().as_secs_f64() * 1e6);
-        // Keeps an early rank's refill from taking the CPU of a late one.
-        bps.barrier()?;
-    }
+    let buffers = workload.tensors.iter().map(|&(_, len)| setup.place.hold(allocate::<T>(len)?));
+    let buffers = buffers.collect::<Result<Vec<_>>>()?;
+    let mut timed = Timed { bps, workload, buffers, iters };
+    let times = timed.run("the benchmark", |buffers| Ok(sum(bps, workload, buffers)?))?;
     let mut extra_rss_bytes = peak_rss()?.saturating_sub(workload.bytes as u64) as i64;
-
-    let expected = Pattern::<T>::new(total);
-    if let Some(index) = (0..buffers.len()).find(|&i| !expected.matches(i, &buffers[i])) {
-        let name = &workload.tensors[index].0;
-        return Err(bps.abort(&format!("the benchmark got a wrong sum for {name:?}")).into());
-    }
-
-    let times_us = &mut times_us[warmup..];
-    // The tensors' names hold no space, so these cannot be among them.
-    bps.push_pull("bench times", times_us, Op::Max)?;
     bps.push_pull("bench memory", &mut extra_rss_bytes, Op::Max)?;
-    times_us.sort_by(f64::total_cmp);
-    Ok(Measurement {
-        median_us: times_us[iters / 2],
-        min_us: times_us[0],
-        p90_us: times_us[iters * 9 / 10],
-        iters,
-        extra_rss_bytes: extra_rss_bytes as u64,
-    })
+
+    let baseline = setup.baseline().map(|baseline| {
+        timed.run("ncclAllReduce", |buffers| {
+            Ok(baseline.sum(buffers.iter_mut().filter_map(Buffer::on_gpu))?)
+        })
+    });
+    let (baseline, extra_rss_bytes) = (baseline.transpose()?, extra_rss_bytes as u64);
+    Ok(Measurement { times, baseline, iters, extra_rss_bytes })
+}
+
+/// The loop that times byteps and the baseline alike.
+struct Timed<'a, T> {
+    bps: &'a Runtime,
+    workload: &'a Workload,
+    buffers: Vec<Buffer<T>>,
+    iters: usize,
+}
+
+impl<T: Element + DeviceRepr + PartialEq + TryFrom<u8>> Timed<'_, T> {
+    fn run(&mut self, who: &str, sum: impl Fn(&mut [Buffer<T>]) -> Result) -> Result<Times> {
+        let (bps, iters, warmup) = (self.bps, self.iters, 1 + self.iters / 10);
+        let contribution = Pattern::<T>::new(|i| share(i, bps.rank(), bps.size()));
+        let mut times_us = Vec::with_capacity(warmup + iters);
+        for _ in 0..warmup + iters {
+            for (index, buffer) in self.buffers.iter_mut().enumerate() {
+                buffer.write(|elements| contribution.fill(index, elements))?;
+            }
+            bps.barrier()?;
+            let start = Instant::now();
+            sum(&mut self.buffers)?;
+            times_us.push(start.elapsed().as_secs_f64() * 1e6);
+            // Keeps an early rank's refill from taking the CPU of a late one.
+            bps.barrier()?;
+        }
+
+        let expected = Pattern::<T>::new(total);
+        for (index, buffer) in self.buffers.iter_mut().enumerate() {
+            if !expected.matches(index, buffer.read()?) {
+                let name = &self.workload.tensors[index].0;
+                return Err(bps.abort(&format!("{who} got a wrong sum for {name:?}")).into());
+            }
+        }
+
+        let times_us = &mut times_us[warmup..];
+        // The tensors' names hold no space, so ours cannot be among them.
+        bps.push_pull("bench times", times_us, Op::Max)?;
+        times_us.sort_by(f64::total_cmp);
+        let (median_us, p90_us) = (times_us[iters / 2], times_us[iters * 9 / 10]);
+        Ok(Times { median_us, min_us: times_us[0], p90_us })
+    }
 }
 
 fn sum<T: Element>(
     bps: &Runtime,
     workload: &Workload,
-    buffers: &mut [Vec<T>],
+    buffers: &mut [Buffer<T>],
 ) -> byteps::Result<()> {
     if let [buffer] = buffers {
         return bps.push_pull(&workload.tensors[0].0, buffer, Op::Sum).map(drop);

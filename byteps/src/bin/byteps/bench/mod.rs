@@ -1,17 +1,21 @@
 //! `byteps bench`: times an in-place sum by the method of `benches/README.md`.
 
 mod measure;
+mod setup;
 mod workload;
 
 use std::env;
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use byteps::{DType, bf16, f16};
+use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
-use self::measure::{Measurement, measure};
+use self::measure::{Measurement, Times, measure};
+use self::setup::{Device, Setup};
 use self::workload::{Workload, format_size, parse_size};
 use crate::run::{Job, own_program, process_count};
 use crate::{Failure, Result, print_line};
@@ -21,7 +25,7 @@ const DEFAULT_SIZES: [usize; 5] = [4 << 10, 256 << 10, 4 << 20, 64 << 20, 256 <<
 /// Every iteration's time is kept, and counts as extra memory.
 const ITERS_MAX: usize = 10_000_000;
 
-type Measure = fn(&byteps::Runtime, &Workload, Option<usize>) -> Result<Measurement>;
+type Measure = fn(&Setup, &Workload, Option<usize>) -> Result<Measurement>;
 
 const DTYPES: [(&str, DType, Measure); 8] = [
     ("f32", DType::F32, measure::<f32>),
@@ -57,6 +61,10 @@ pub struct Args {
     #[arg(long, value_name = "T", default_value = "f32", value_parser = dtype_parser())]
     dtype: (&'static str, DType, Measure),
 
+    /// Where the tensors lie; on GPUs a plain ncclAllReduce is timed too
+    #[arg(long, value_enum, default_value_t = Device::Cpu)]
+    device: Device,
+
     /// Print one JSON object a line instead of a table
     #[arg(long)]
     json: bool,
@@ -71,42 +79,45 @@ pub fn main(args: Args) -> Result {
     // Also where the ranks will do it again, so that a mistake is reported once.
     let workloads = args.workloads()?;
     let iters = forced_iters()?;
+    if args.device == Device::Cuda {
+        byteps::cuda::devices()?;
+    }
     if let Some(ranks) = args.ranks {
         let (servers, arguments) = (args.servers.unwrap_or(0), args.for_ranks());
         return Job { ranks, servers, program: own_program()?, arguments, prefix_stdout: false }
             .run();
     }
 
-    let (_, dtype, measure) = args.dtype;
     let bps = byteps::init()?;
-    let prints = bps.rank() == 0;
-    if prints && !args.json {
-        let (ranks, hosts, servers) = (bps.size(), bps.hosts(), bps.servers());
-        print_line(format_args!(
-            "{dtype} sum: {ranks} rank(s), {hosts} host(s), {servers} server(s)"
-        ))?;
-        print_line(table_row([
-            "size",
-            "median us",
-            "min us",
-            "p90 us",
-            "GB/s",
-            "iters",
-            "extra MiB",
-        ]))?;
-    }
-    for workload in &workloads {
-        let measurement = measure(&bps, workload, iters)?;
-        if prints && args.json {
-            print_line(as_json(workload, &measurement, bps.size(), dtype))?;
-        } else if prints {
-            print_line(as_row(workload, &measurement))?;
-        }
-    }
+    // A rank that only left would have to wait for the others, which may be waiting in NCCL.
+    let abort = |failure: Failure| match &failure.message {
+        Some(message) => bps.abort(message).into(),
+        None => failure,
+    };
+    let setup = Setup::new(bps.clone(), args.device).map_err(abort)?;
+    args.be_rank(&setup, &workloads, iters).map_err(abort)?;
+    drop(setup);
     Ok(bps.shutdown()?)
 }
 
 impl Args {
+    fn be_rank(&self, setup: &Setup, workloads: &[Workload], iters: Option<usize>) -> Result {
+        let (_, dtype, measure) = self.dtype;
+        let prints = setup.bps.rank() == 0;
+        if prints && !self.json {
+            print_heading(setup, dtype)?;
+        }
+        for workload in workloads {
+            let measurement = measure(setup, workload, iters)?;
+            if prints && self.json {
+                print_line(as_json(workload, &measurement, setup, dtype))?;
+            } else if prints {
+                print_line(as_row(workload, &measurement))?;
+            }
+        }
+        Ok(())
+    }
+
     fn workloads(&self) -> Result<Vec<Workload>> {
         let (_, dtype, _) = self.dtype;
         let by_default = self.sizes.is_empty() && self.model.is_none();
@@ -119,6 +130,8 @@ impl Args {
     /// The arguments that make a process one rank of this benchmark.
     fn for_ranks(&self) -> Vec<OsString> {
         let mut arguments = vec!["bench".into(), format!("--dtype={}", self.dtype.0).into()];
+        let device = self.device.to_possible_value();
+        arguments.extend(device.map(|value| format!("--device={}", value.get_name()).into()));
         arguments.extend(self.sizes.iter().map(|bytes| format!("--sizes={bytes}").into()));
         if let Some(path) = &self.model {
             arguments.push(["--model=".as_ref(), path.as_os_str()].into_iter().collect());
@@ -142,38 +155,75 @@ fn forced_iters() -> Result<Option<usize>> {
     }
 }
 
-fn as_json(workload: &Workload, measured: &Measurement, ranks: usize, dtype: DType) -> String {
+fn as_json(workload: &Workload, measured: &Measurement, setup: &Setup, dtype: DType) -> String {
     let rounded = |us: f64| (us * 100.0).round() / 100.0;
     let mut line = json!({
         "peer": "byteps",
-        "ranks": ranks,
+        "ranks": setup.bps.size(),
         "bytes": workload.bytes,
-        "median_us": rounded(measured.median_us),
-        "min_us": rounded(measured.min_us),
-        "p90_us": rounded(measured.p90_us),
+        "median_us": rounded(measured.times.median_us),
+        "min_us": rounded(measured.times.min_us),
+        "p90_us": rounded(measured.times.p90_us),
         "iters": measured.iters,
         "dtype": dtype.to_string(),
         "extra_rss_bytes": measured.extra_rss_bytes,
+        "device": if setup.gpu_name().is_some() { "cuda" } else { "cpu" },
     });
     if let Some(model) = &workload.model {
         line["model"] = json!(model);
     }
+    if let Some(name) = setup.gpu_name() {
+        line["gpu"] = json!(name);
+    }
+    if let Some(baseline) = &measured.baseline {
+        line["nccl_median_us"] = json!(rounded(baseline.median_us));
+        line["nccl_min_us"] = json!(rounded(baseline.min_us));
+        line["nccl_p90_us"] = json!(rounded(baseline.p90_us));
+        line["ratio"] = json!(measured.times.median_us / baseline.median_us);
+    }
+    if let Some(why) = setup.why_no_baseline() {
+        line["no_baseline"] = json!(why);
+    }
     line.to_string()
+}
+
+fn print_heading(setup: &Setup, dtype: DType) -> Result {
+    let (ranks, hosts, servers) = (setup.bps.size(), setup.bps.hosts(), setup.bps.servers());
+    let on = setup.gpu_name().map(|name| format!(" on {name}")).unwrap_or_default();
+    print_line(format_args!(
+        "{dtype} sum{on}: {ranks} rank(s), {hosts} host(s), {servers} server(s)"
+    ))?;
+    let mut titles = vec!["size", "median us", "min us", "p90 us", "GB/s", "iters", "extra MiB"];
+    if let Some(why) = setup.why_no_baseline() {
+        print_line(format_args!("no baseline: {why}"))?;
+    } else if setup.baseline().is_some() {
+        let version = byteps::cuda::nccl_version()?;
+        print_line(format_args!(
+            "baseline: ncclAllReduce of NCCL {version}; a ratio above 1 means that byteps is slower"
+        ))?;
+        titles.extend(["NCCL us", "ratio"]);
+    }
+    print_line(table_row(titles))
 }
 
 fn as_row(workload: &Workload, measured: &Measurement) -> String {
     let label = workload.model.as_ref().map(|model| model.escape_debug().to_string());
-    table_row([
-        &label.unwrap_or_else(|| format_size(workload.bytes)),
-        &format!("{:.2}", measured.median_us),
-        &format!("{:.2}", measured.min_us),
-        &format!("{:.2}", measured.p90_us),
-        &format!("{:.3}", workload.bytes as f64 / measured.median_us / 1e3),
-        &measured.iters.to_string(),
-        &format!("{:.1}", measured.extra_rss_bytes as f64 / f64::from(1 << 20)),
-    ])
+    let Times { median_us, min_us, p90_us } = measured.times;
+    let mut cells = vec![
+        label.unwrap_or_else(|| format_size(workload.bytes)),
+        format!("{median_us:.2}"),
+        format!("{min_us:.2}"),
+        format!("{p90_us:.2}"),
+        format!("{:.3}", workload.bytes as f64 / median_us / 1e3),
+        measured.iters.to_string(),
+        format!("{:.1}", measured.extra_rss_bytes as f64 / f64::from(1 << 20)),
+    ];
+    if let Some(Times { median_us: baseline_us, .. }) = measured.baseline {
+        cells.extend([baseline_us, median_us / baseline_us].map(|value| format!("{value:.2}")));
+    }
+    table_row(cells)
 }
 
-fn table_row(cells: [&str; 7]) -> String {
-    cells.map(|cell| format!("{cell:>11}")).join(" ")
+fn table_row(cells: Vec<impl Display>) -> String {
+    cells.iter().map(|cell| format!("{cell:>11}")).collect::<Vec<_>>().join(" ")
 }

@@ -15,7 +15,8 @@ use byteps::{Config, Scheduler};
 use clap::builder::RangedU64ValueParser;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use self::exits::Role;
+pub use self::exits::{Ending, Exit, Role};
+pub use self::family::Family;
 use self::supervisor::Supervisor;
 use crate::{Failure, Result};
 
@@ -117,7 +118,7 @@ pub fn own_program() -> Result<PathBuf> {
     env::current_exe().map_err(Failure::cannot("find the byteps command"))
 }
 
-fn random_token() -> io::Result<String> {
+pub fn random_token() -> io::Result<String> {
     let mut bytes = [0; 16];
     // The kernel never cuts a request of up to 256 bytes short.
     getrandom(&mut bytes, GetRandomFlags::empty())?;

@@ -1,0 +1,330 @@
+//! Every operation on every type, against plain arithmetic and against CPU tensors.
+
+use std::fmt;
+
+use byteps::cuda::cudarc::driver::DeviceRepr;
+use byteps::{Element, Op, Outcome, Pending, Reduction, Runtime, bf16, f16};
+
+use super::crew::Word;
+use crate::Result;
+use crate::place::{Buffer, Place};
+
+/// Inputs repeat after this many elements. It is prime, so a misplaced chunk changes the result.
+const PERIOD: usize = 1009;
+/// Three chunks of the default size, before a few elements are added.
+const CHUNKS_BYTES: usize = 3 << 16;
+/// More than the pinned buffers of one direction hold.
+const LARGE_BYTES: usize = 6 << 20;
+
+trait Number: Element + DeviceRepr {
+    /// The relative error of one rounding; zero for integers.
+    const EPSILON: f64;
+    /// Floats round, and integers wrap around.
+    fn of(value: f64) -> Self;
+    fn exact(self) -> f64;
+}
+
+macro_rules! numbers {
+    ($($number:ty: $epsilon:expr, $of:expr, $exact:expr;)*) => {$(
+        impl Number for $number {
+            const EPSILON: f64 = $epsilon;
+            fn of(value: f64) -> Self { $of(value) }
+            fn exact(self) -> f64 { $exact(self) }
+        }
+    )*};
+}
+numbers! {
+    f32: f32::EPSILON as f64 / 2.0, |x| x as f32, f64::from;
+    f64: f64::EPSILON, f64::from, f64::from;
+    f16: 1.0 / 2048.0, f16::from_f64, f64::from;
+    bf16: 1.0 / 256.0, bf16::from_f64, f64::from;
+    u8: 0.0, |x| x as i64 as u8, f64::from;
+    i8: 0.0, |x| x as i64 as i8, f64::from;
+    i32: 0.0, |x| x as i64 as i32, f64::from;
+    i64: 0.0, |x| x as i64, |x| x as f64;
+}
+
+/// Who contributes to a reduction.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Shares {
+    Equal,
+    Weighted,
+    /// The first rank has weight zero.
+    OneAbsent,
+    /// The last rank has a weight, but no data.
+    OneWithoutData,
+    NoData,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Reduce(Op, Shares),
+    Broadcast { root: usize },
+    Gather,
+}
+
+#[derive(Clone, Copy)]
+struct Case {
+    kind: Kind,
+    /// Of a gather, the length of one piece.
+    len: usize,
+    ranks: usize,
+    seed: usize,
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kind {
+            Kind::Reduce(op, shares) => write!(f, "{op:?} ({shares:?})"),
+            Kind::Broadcast { root } => write!(f, "Broadcast from {root}"),
+            Kind::Gather => f.write_str("Gather"),
+        }?;
+        write!(f, " of {}", self.len)
+    }
+}
+
+impl Case {
+    /// Each operation meets a single element, an odd length and several chunks.
+    fn all<T: Number>(ranks: usize) -> Vec<Self> {
+        use Shares::*;
+        let lens = [CHUNKS_BYTES / size_of::<T>() + 5, 1, 1001];
+        let shares = [Equal, Weighted, OneAbsent, OneWithoutData, NoData];
+        let reductions = [Op::Sum, Op::Average, Op::Min, Op::Max]
+            .into_iter()
+            .flat_map(|op| shares.map(|shares| Kind::Reduce(op, shares)));
+        let broadcasts = [0, ranks / 2, ranks - 1].map(|root| Kind::Broadcast { root });
+        let kinds = reductions.chain(broadcasts).chain([Kind::Gather; 3]);
+        // The types start at different lengths, so that all pairs of kind and length occur.
+        let sized = kinds.zip(lens.into_iter().cycle().skip(T::DTYPE as usize));
+        let all = sized.chain([(Kind::Reduce(Op::Sum, Equal), 0)]).enumerate();
+        all.map(|(seed, (kind, len))| Self { kind, len, ranks, seed }).collect()
+    }
+
+    fn weight(self, rank: usize) -> f64 {
+        match self.kind {
+            Kind::Reduce(_, Shares::Equal) => 1.0,
+            Kind::Reduce(_, Shares::OneAbsent) if rank == 0 => 0.0,
+            _ => [3.0, 0.25, 7.0][rank % 3],
+        }
+    }
+
+    fn has_data(self, rank: usize) -> bool {
+        match self.kind {
+            Kind::Reduce(_, Shares::OneAbsent) => rank != 0,
+            Kind::Reduce(_, Shares::OneWithoutData) => rank != self.ranks - 1,
+            Kind::Reduce(_, Shares::NoData) => false,
+            Kind::Broadcast { root } => rank == root,
+            _ => true,
+        }
+    }
+
+    fn reduction(self, op: Op, rank: usize) -> Reduction {
+        let reduction = op.weight(self.weight(rank));
+        let is_absent = self.weight(rank) == 0.0;
+        if self.has_data(rank) || is_absent { reduction } else { reduction.without_data() }
+    }
+
+    /// Floats that must not be read are NaN, which no factor of zero would hide.
+    fn element<T: Number>(self, rank: usize, index: usize) -> T {
+        let mut bits = ((self.seed << 32) + (rank << 16) + index + 1) as u64;
+        for _ in 0..2 {
+            bits = bits.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            bits ^= bits >> 29;
+        }
+        T::of(match T::EPSILON {
+            // Sums of these are still exact in an f64.
+            0.0 => (bits as i64 >> 24) as f64,
+            _ if self.has_data(rank) => bits as i64 as f64 / i64::MAX as f64 * 100.0,
+            _ => f64::NAN,
+        })
+    }
+
+    fn input<T: Number>(self, rank: usize) -> Vec<T> {
+        let period: Vec<T> = (0..PERIOD).map(|index| self.element(rank, index)).collect();
+        let own = &period.repeat(self.len.div_ceil(PERIOD))[..self.len];
+        if self.kind != Kind::Gather {
+            return own.to_vec();
+        }
+        let mut all = vec![T::of(f64::NAN); self.len * self.ranks];
+        all[rank * self.len..][..self.len].copy_from_slice(own);
+        all
+    }
+
+    fn start<T: Number>(self, bps: &Runtime, place: &Place) -> Result<Pending<Buffer<T>>> {
+        let (name, rank) = (&format!("{} {}", T::DTYPE, self.seed), bps.rank());
+        let tensor = place.hold(self.input(rank))?;
+        Ok(match self.kind {
+            Kind::Reduce(op, _) => bps.push_pull_async(name, tensor, self.reduction(op, rank)),
+            Kind::Broadcast { root } => bps.broadcast_async(name, tensor, root),
+            Kind::Gather => bps.all_gather_in_place_async(name, tensor),
+        }?)
+    }
+
+    fn contributors(self) -> impl Iterator<Item = usize> {
+        (0..self.ranks).filter(move |&rank| self.has_data(rank))
+    }
+
+    fn total_weight(self) -> f64 {
+        (0..self.ranks).map(|rank| self.weight(rank)).sum()
+    }
+
+    /// What `rank` should get at `index` of the period in `piece`, and by how much it may miss.
+    fn expected<T: Number>(self, rank: usize, piece: usize, index: usize) -> (f64, f64) {
+        let of = |rank| self.element::<T>(rank, index).exact();
+        let rounded = |terms: Vec<f64>| {
+            let size: f64 = terms.iter().map(|term| term.abs()).sum();
+            // In the worst order each rank adds a rounding, and scaling a few more.
+            (terms.iter().sum(), (self.ranks + 4) as f64 * T::EPSILON * (size + 1e-3))
+        };
+        let (values, is_integer) = (self.contributors().map(of), T::EPSILON == 0.0);
+        match self.kind {
+            Kind::Gather => (of(piece), 0.0),
+            Kind::Broadcast { root } => (of(root), 0.0),
+            Kind::Reduce(_, Shares::NoData) => (of(rank), 0.0),
+            Kind::Reduce(Op::Min, _) => (values.fold(f64::INFINITY, f64::min), 0.0),
+            Kind::Reduce(Op::Max, _) => (values.fold(f64::NEG_INFINITY, f64::max), 0.0),
+            Kind::Reduce(Op::Sum, _) if is_integer => (T::of(values.sum()).exact(), 0.0),
+            Kind::Reduce(Op::Sum, _) => rounded(values.collect()),
+            Kind::Reduce(..) => {
+                let term = |rank| of(rank) * self.weight(rank) / self.total_weight();
+                let (mean, slack) = rounded(self.contributors().map(term).collect());
+                // An integer is rounded in its host, and again between hosts.
+                (mean, if is_integer { 1.001 } else { slack })
+            }
+        }
+    }
+
+    /// The first element of `result` that plain arithmetic does not explain.
+    fn find_error<T: Number>(self, rank: usize, result: &[T]) -> Option<String> {
+        result.chunks(self.len.max(1)).enumerate().find_map(|(piece, elements)| {
+            let period = (0..PERIOD.min(self.len)).map(|i| self.expected::<T>(rank, piece, i));
+            let period: Vec<_> = period.collect();
+            let mut pairs = elements.iter().map(|x| x.exact()).zip(period.iter().cycle());
+            let index = pairs.position(|(got, &(wanted, slack))| {
+                !((got - wanted).abs() <= slack || (got.is_nan() && wanted.is_nan()))
+            })?;
+            let (got, wanted) = (elements[index].exact(), period[index % PERIOD].0);
+            Some(format!("element {} is {got} instead of {wanted}", piece * self.len + index))
+        })
+    }
+
+    fn find_miscount(self, outcome: Outcome) -> Option<String> {
+        let got = (outcome.weight(), outcome.contributors());
+        let wanted = (self.total_weight(), self.contributors().count());
+        (matches!(self.kind, Kind::Reduce(..)) && got != wanted)
+            .then(|| format!("weight and contributors are {got:?} instead of {wanted:?}"))
+    }
+}
+
+fn digest<T: Number>(elements: &[T]) -> i64 {
+    let add =
+        |digest: u64, bits: u64| (digest.rotate_left(23) ^ bits).wrapping_mul(0x100_0000_01b3);
+    elements.iter().map(|element| element.exact().to_bits()).fold(0, add) as i64
+}
+
+struct Checker<'a> {
+    bps: &'a Runtime,
+    place: &'a Place,
+    uses_nccl: bool,
+}
+
+impl Checker<'_> {
+    fn complain<T: Number>(&self, case: Case, what: &str) {
+        Word::Wrong.say(format_args!("{case} {} on rank {}: {what}", T::DTYPE, self.bps.rank()));
+    }
+
+    /// Runs the cases side by side, and returns a digest of each result that is right.
+    fn run<T: Number>(&self, cases: &[Case], place: &Place) -> Result<Vec<Option<i64>>> {
+        let device = if matches!(place, Place::Cpu) { "CPU" } else { "GPU" };
+        let bps = self.bps.namespace(device);
+        Word::Step.say(format_args!("starting {} on the {device}", T::DTYPE));
+        let started = cases.iter().map(|case| case.start::<T>(&bps, place));
+        let mut results = Vec::new();
+        for (case, pending) in cases.iter().zip(started.collect::<Result<Vec<_>>>()?) {
+            Word::Step.say(format_args!("waiting for {case} {} on the {device}", T::DTYPE));
+            results.push(pending.wait()?);
+        }
+        let check = |(&case, (mut tensor, outcome)): (&Case, (Buffer<T>, Outcome))| {
+            let result = tensor.read()?;
+            let error = case.find_error(bps.rank(), result).or(case.find_miscount(outcome));
+            error.iter().for_each(|error| self.complain::<T>(case, &format!("{error} ({device})")));
+            Ok(error.is_none().then(|| digest(result)))
+        };
+        cases.iter().zip(results).map(check).collect()
+    }
+
+    fn compare<T: Number>(&self) -> Result {
+        let cases = &Case::all::<T>(self.bps.size());
+        let digests = self.run::<T>(cases, self.place)?;
+        let on_cpu = match self.place {
+            Place::Cpu => digests.clone(),
+            Place::Gpu(_) => self.run::<T>(cases, &Place::Cpu)?,
+        };
+        let mut of_rank_0: Vec<_> = digests.iter().map(|digest| digest.unwrap_or(0)).collect();
+        self.bps.broadcast("digests", &mut of_rank_0, 0)?;
+        for (index, &case) in cases.iter().enumerate() {
+            let Some(digest) = digests[index] else { continue };
+            let is_summed = matches!(case.kind, Kind::Reduce(Op::Sum | Op::Average, _));
+            let may_round = self.uses_nccl && is_summed && T::EPSILON > 0.0;
+            let is_own = matches!(case.kind, Kind::Reduce(_, Shares::NoData));
+            if !may_round && on_cpu[index] != Some(digest) {
+                self.complain::<T>(case, "the bits are not those of CPU tensors");
+            } else if !is_own && of_rank_0[index] != digest {
+                self.complain::<T>(case, "the bits are not those of rank 0");
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Wrong results are reported as they are found. An error is what made it impossible to go on.
+pub fn check_all(bps: &Runtime, place: &Place, uses_nccl: bool) -> Result {
+    let checker = Checker { bps, place, uses_nccl };
+    checker.compare::<f32>()?;
+    checker.compare::<f64>()?;
+    checker.compare::<f16>()?;
+    checker.compare::<bf16>()?;
+    checker.compare::<u8>()?;
+    checker.compare::<i8>()?;
+    checker.compare::<i32>()?;
+    checker.compare::<i64>()?;
+
+    // Blocking calls, and a name that is used again with other data.
+    let (kind, rank) = (Kind::Reduce(Op::Average, Shares::Weighted), bps.rank());
+    for seed in 0..2 {
+        let case = Case { kind, len: LARGE_BYTES / size_of::<f32>() + 1, ranks: bps.size(), seed };
+        Word::Step.say(format_args!("in a blocking {case} f32"));
+        let mut tensor = place.hold(case.input::<f32>(rank))?;
+        bps.push_pull("large", &mut tensor, case.reduction(Op::Average, rank))?;
+        let error = case.find_error(rank, tensor.read()?);
+        error.iter().for_each(|error| checker.complain::<f32>(case, error));
+    }
+    Word::Step.say("in a barrier");
+    Ok(bps.barrier()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_sharp<T: Number>() {
+        for case in Case::all::<T>(3).into_iter().filter(|case| case.len > PERIOD) {
+            let pieces = if case.kind == Kind::Gather { case.ranks } else { 1 };
+            let right = |i| T::of(case.expected::<T>(1, i / case.len, i % case.len % PERIOD).0);
+            let mut result: Vec<T> = (0..pieces * case.len).map(right).collect();
+            assert_eq!(case.find_error(1, &result), None, "{case}");
+            if case.contributors().any(|rank| rank != 1) {
+                assert!(case.find_error(1, &case.input::<T>(1)).is_some(), "untouched: {case}");
+                result[1024..3072].rotate_left(1024);
+                assert!(case.find_error(1, &result).is_some(), "misplaced: {case}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_reference_refuses_an_untouched_tensor_and_a_misplaced_chunk() {
+        assert_sharp::<bf16>();
+        assert_sharp::<f64>();
+        assert_sharp::<i32>();
+    }
+}

@@ -1,0 +1,102 @@
+//! What the command's child processes do.
+
+use std::process::Command;
+
+use byteps::{ErrorKind, Op, Runtime};
+use clap::ValueEnum;
+
+use super::crew::Word;
+use super::{cases, hardware, streams};
+use crate::place::{Place, open_gpu};
+use crate::run::own_program;
+use crate::{Failure, Result};
+
+/// The rank that is killed in [`Task::Outlive`].
+pub const VICTIM: usize = 1;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Task {
+    /// Look for GPUs and NCCL
+    Probe,
+    /// Every operation on every type; a GPU must give the CPU's bits
+    Operations,
+    /// The same, but sums of floats may be rounded differently
+    NcclOperations,
+    /// An operation waits for the caller's stream
+    AfterStream,
+    /// The caller's stream waits for an operation
+    InStream,
+    /// Sum until a rank is killed
+    Outlive,
+}
+
+impl Task {
+    pub fn command(self, gpu: Option<usize>) -> Result<Command> {
+        let mut command = Command::new(own_program()?);
+        let task = self.to_possible_value().map(|value| format!("--task={}", value.get_name()));
+        command.arg("selftest").args(task).args(gpu.map(|gpu| format!("--gpu={gpu}")));
+        Ok(command)
+    }
+
+    pub fn run(self, gpu: Option<usize>) -> Result {
+        if self == Self::Probe {
+            return hardware::report();
+        }
+        Word::Step.say("joining the job");
+        let bps = byteps::init()?;
+        // As the verdict, the cause reaches the table whichever rank reports first.
+        self.check(&bps, gpu).map_err(|failure| bps.abort(&failure.message.unwrap_or_default()))?;
+        Word::Step.say("shutting down");
+        match bps.shutdown() {
+            Err(_) if self == Self::Outlive => Ok(()),
+            result => Ok(result?),
+        }
+    }
+
+    fn check(self, bps: &Runtime, gpu: Option<usize>) -> Result {
+        Word::Step.say("opening its device");
+        let place = gpu.map(open_gpu).transpose()?.map_or(Place::Cpu, Place::Gpu);
+        match (self, &place) {
+            (Self::Operations, _) => cases::check_all(bps, &place, false),
+            (Self::NcclOperations, _) => cases::check_all(bps, &place, true),
+            (Self::AfterStream, Place::Gpu(gpu)) => streams::check_after(bps, gpu.context()),
+            (Self::InStream, Place::Gpu(gpu)) => streams::check_within(bps, gpu.context()),
+            (Self::Outlive, _) => outlive(bps, &place),
+            _ => Err(Failure::usage("this task needs a GPU")),
+        }
+    }
+}
+
+/// The sums are large and back to back, so the victim all but surely dies in the middle of one.
+fn outlive(bps: &Runtime, place: &Place) -> Result {
+    let mut tensor = place.hold(vec![0.0_f32; 2 << 20])?;
+    Word::Step.say("summing before the kill");
+    for _ in 0..2 {
+        bps.push_pull("endless", &mut tensor, Op::Sum)?;
+    }
+    bps.barrier()?;
+    Word::Step.say("summing until the verdict");
+    if bps.rank() == VICTIM {
+        Word::Busy.say("");
+    }
+    let verdict = loop {
+        if let Err(verdict) = bps.push_pull("endless", &mut tensor, Op::Sum) {
+            break verdict;
+        }
+    };
+    // NCCL may notice the death before the coordinator does, but cannot say whose it was.
+    let is_from_nccl = verdict.kind() == ErrorKind::Device && verdict.to_string().contains("NCCL");
+    match (verdict.kind(), verdict.culprit()) {
+        (ErrorKind::PeerLost, Some(VICTIM)) => Word::Found.say("the verdict names the killed rank"),
+        _ if is_from_nccl => Word::Found.say(format_args!("the verdict: {verdict}")),
+        _ => return Err(verdict.into()),
+    }
+
+    // A program would now save a checkpoint.
+    Word::Step.say("using its device after the verdict");
+    tensor.write(|elements| elements.fill(1.0))?;
+    if tensor.read()?.iter().any(|&element| element != 1.0) {
+        Word::Wrong.say(format_args!("rank {}'s tensor was written after the verdict", bps.rank()));
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! Runs one row's job, and judges it.
+
+use std::env;
+use std::iter::repeat_n;
+use std::process::Command;
+use std::time::Duration;
+
+use byteps::{Config, Scheduler};
+
+use super::crew::{Crew, Word};
+use super::rank::VICTIM;
+use super::route::{Route, remarks};
+use super::rows::Plan;
+use crate::run::{Role, own_program, random_token};
+use crate::{Failure, Result};
+
+pub enum Finding {
+    /// With the route that was taken.
+    Passed(String),
+    Failed(String),
+    Skipped(String),
+}
+
+/// With a failure comes an excerpt of the processes' output.
+pub fn run(plan: &Plan, limit: Duration) -> Result<(Finding, Vec<String>)> {
+    let token = random_token().map_err(Failure::cannot("make the job's token"))?;
+    let config = Config::new().rank(0, plan.hosts.iter().sum()).servers(plan.servers);
+    let scheduler = Scheduler::start(&config.coordinator("127.0.0.1:0").token(&token))?;
+    let mut crew = Crew::new()?;
+    for (role, mut command) in commands(plan)? {
+        command.env("BYTEPS_COORDINATOR", scheduler.address().to_string());
+        crew.start(role, command.env("BYTEPS_TOKEN", &token))?;
+    }
+
+    let mut victim = None;
+    crew.watch(limit, |crew| {
+        if victim.is_none() && crew.said(Word::Busy).next().is_some() {
+            crew.kill(*victim.insert(Role::Rank(VICTIM)));
+        }
+        // The others would wait for a process that failed before it joined.
+        if let Some(exit) = crew.failures(victim).next() {
+            scheduler.abort(exit.role.rank(), &exit.to_string());
+        }
+    });
+    let finding = judge(plan, &crew, victim);
+    let output = if matches!(finding, Finding::Failed(_)) { crew.excerpt() } else { Vec::new() };
+    Ok((finding, output))
+}
+
+fn commands(plan: &Plan) -> Result<Vec<(Role, Command)>> {
+    let mut commands = Vec::new();
+    let hosts = plan.hosts.iter().enumerate().flat_map(|(host, &ranks)| repeat_n(host, ranks));
+    for (rank, host) in hosts.enumerate() {
+        let mut command = plan.task.command(rank.checked_rem(plan.gpus))?;
+        prepare(&mut command, plan, host);
+        command.env("BYTEPS_RANK", rank.to_string());
+        if plan.has_host_ids {
+            // NCCL must not look for NVLink between the hosts that it believes in.
+            command.env("NCCL_HOSTID", format!("selftest-{rank}")).env("NCCL_MNNVL_ENABLE", "0");
+        }
+        commands.push((Role::Rank(rank), command));
+    }
+    for server in 0..plan.servers {
+        let mut command = Command::new(own_program()?);
+        prepare(command.arg("server"), plan, plan.hosts.len() + server);
+        commands.push((Role::Server(server), command));
+    }
+    Ok(commands)
+}
+
+/// A row is a job of its own on loopback, whatever job the command's environment describes.
+fn prepare(command: &mut Command, plan: &Plan, host: usize) {
+    for (name, _) in env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"BYTEPS_") || name == "NCCL_COMM_ID" {
+            command.env_remove(name);
+        }
+    }
+    command
+        .env("BYTEPS_SIZE", plan.hosts.iter().sum::<usize>().to_string())
+        .env("BYTEPS_NUM_SERVERS", plan.servers.to_string())
+        .env("BYTEPS_HOST_ID", host.to_string())
+        .env("BYTEPS_NCCL", if plan.is_nccl_off { "0" } else { "1" })
+        .env("BYTEPS_LOG_LEVEL", "INFO")
+        .envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_NET", "Socket"), ("NCCL_IB_DISABLE", "1")])
+        .env("NCCL_DEBUG", "INFO");
+}
+
+fn judge(plan: &Plan, crew: &Crew, victim: Option<Role>) -> Finding {
+    let mut wrong = crew.said(Word::Wrong);
+    let wrong = wrong.next().map(|first| match wrong.count() {
+        0 => first.to_owned(),
+        more => format!("{first}, and {more} more"),
+    });
+    let faults: Vec<_> = wrong.into_iter().chain(crew.trouble(victim)).collect();
+    if !faults.is_empty() {
+        return Finding::Failed(faults.join("; "));
+    }
+    if let Some(why) = crew.said(Word::Skipped).next() {
+        return Finding::Skipped(why.into());
+    }
+    let taken = Route::taken(crew, plan.gpus > 0);
+    if !taken.fulfils(plan.intended) {
+        return Finding::Failed(format!("the route was {taken}, instead of {}", plan.intended));
+    }
+    let mut parts = vec![taken.to_string()];
+    parts.extend(plan.has_host_ids.then(|| "NCCL over sockets on a shared GPU".into()));
+    parts.extend(remarks(crew).chain(crew.said(Word::Found).take(1)).map(str::to_owned));
+    Finding::Passed(parts.join("; "))
+}
