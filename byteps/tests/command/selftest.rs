@@ -171,5 +171,6 @@ fn a_rank_that_hangs_fails_its_row_and_is_removed() {
         run.wait_for("rank", |run| run.children(3).into_iter().filter(is_rank).find(stop));
     run.expect_status(1);
     assert!(run.stdout().contains("  no end after 2 s: rank "), "{}", run.stdout());
+    run.expect_stderr(" had to be ended with SIGKILL");
     assert!(!is_alive(stopped));
 }

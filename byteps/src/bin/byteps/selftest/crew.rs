@@ -169,17 +169,22 @@ impl Crew {
         step.map(|step| format!(", {step}")).unwrap_or_default()
     }
 
-    /// Each process's warnings, wrong results and last lines.
+    /// Each process's warnings, wrong results, last lines and end.
     pub fn excerpt(&self) -> Vec<String> {
+        let is_routine = |line: &str| {
+            line.is_empty()
+                || line.contains("Declared tensor")
+                || Word::Step.find_in(line).is_some()
+        };
+        let is_alarm = |line: &str| line.contains("WARN") || Word::Wrong.find_in(line).is_some();
         let mut excerpt = Vec::new();
-        for &Member { role, .. } in &self.members {
-            let is_telling = |line: &str| !line.is_empty() && !line.contains("Declared tensor");
-            let own: Vec<_> = self.lines().filter(|l| l.0 == role && is_telling(l.1)).collect();
+        for &Member { role, ending, .. } in &self.members {
+            let own: Vec<_> = self.lines().filter(|l| l.0 == role && !is_routine(l.1)).collect();
             let (earlier, tail) = own.split_at(own.len().saturating_sub(TAIL));
-            let is_alarm =
-                |line: &str| line.contains("WARN") || Word::Wrong.find_in(line).is_some();
             let shown = earlier.iter().filter(|line| is_alarm(line.1)).take(TAIL).chain(tail);
             excerpt.extend(shown.map(|(_, line)| format!("    {}{line}", role.prefix())));
+            let exit = ending.map(|ending| Exit { role, ending });
+            excerpt.extend(exit.map(|exit| format!("    {exit}{}", self.last_step(role))));
         }
         excerpt
     }
