@@ -3,6 +3,7 @@
 #[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
 compile_error!("byteps runs on 64-bit little-endian Linux");
 
+pub mod array;
 pub mod device;
 mod error;
 mod kernels;
@@ -26,8 +27,8 @@ pub use runtime::WeakRuntime;
 pub use runtime::{Batch, Config, Op, Outcome, Pending, Reduction, Runtime, Scheduler, serve};
 pub use tensor::{DType, Element};
 pub use trainer::{
-    DistributedTrainer, IntoModel, Model, Parameter, Sharder, Step, TrainerBuilder, Update, Values,
-    ValuesMut,
+    DistributedTrainer, IntoModel, Model, OptimizerState, Parameter, Sharder, Step, TrainerBuilder,
+    Update, Values, ValuesMut,
 };
 
 /// Locks even after a panic elsewhere: ranks must still be able to report it and end.

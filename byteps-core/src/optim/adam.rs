@@ -1,6 +1,7 @@
 //! Adam, and AdamW, which differs only in how the weights decay.
 
 use super::{Rates, Real, State, check_fraction, check_non_negative};
+use crate::array::{Arithmetic, Array, Elementwise};
 use crate::{Error, Result};
 
 /// Adam, as in `torch.optim.Adam`.
@@ -54,21 +55,27 @@ impl Adam {
         Ok(())
     }
 
+    /// For update number `updates`: the weights' share in the gradient, what they are multiplied
+    /// by, the rate with the mean's bias undone, and the root of the variance's bias.
+    fn coefficients(&self, updates: i64, rates: Rates, decay: Decay) -> [f64; 4] {
+        let [penalty, shrink] = match decay {
+            Decay::Penalty => [self.weight_decay, 1.0],
+            Decay::Decoupled => [0.0, 1.0 - rates.learning_rate * self.weight_decay],
+        };
+        let [bias1, bias2] = self.betas.map(|beta| 1.0 - power(beta, updates));
+        [penalty, shrink, rates.learning_rate / bias1, bias2.sqrt()]
+    }
+
     pub(super) fn update<R: Real>(
         &self,
         weights: &mut [R],
         gradient: &[R],
-        state: &mut State<R>,
+        state: &mut State<Vec<R>>,
         rates: Rates,
         decay: Decay,
     ) {
-        let [penalty, shrink] = match decay {
-            Decay::Penalty => [self.weight_decay, 1.0],
-            Decay::Decoupled => [0.0, 1.0 - rates.learning_rate * self.weight_decay],
-        }
-        .map(R::of);
-        let [bias1, bias2] = self.betas.map(|beta| 1.0 - power(beta, state.updates));
-        let [rate, bias2_root] = [rates.learning_rate / bias1, bias2.sqrt()].map(R::of);
+        let [penalty, shrink, rate, bias2_root] =
+            self.coefficients(state.updates, rates, decay).map(R::of);
         let [scale, epsilon] = [rates.gradient_scale, self.epsilon].map(R::of);
         let [keep1, keep2] = self.betas.map(R::of);
         let [take1, take2] = self.betas.map(|beta| R::of(1.0 - beta));
@@ -82,6 +89,28 @@ impl Adam {
             *v = keep2 * *v + take2 * g * g;
             *w = shrink * *w - rate * (*m / (v.sqrt() / bias2_root + epsilon));
         }
+    }
+
+    pub(super) fn update_array<A: Array>(
+        &self,
+        weights: &A,
+        gradient: &A,
+        state: &mut State<A>,
+        rates: Rates,
+        decay: Decay,
+    ) -> Result<A> {
+        let [penalty, shrink, rate, bias2_root] = self.coefficients(state.updates, rates, decay);
+        let [beta1, beta2] = self.betas;
+        let [(_, m), (_, v)] = &mut state.moments[..] else {
+            unreachable!("the state of another optimizer")
+        };
+        let g = gradient.mix(rates.gradient_scale, penalty, weights)?;
+        *m = m.mix(beta1, 1.0 - beta1, &g)?;
+        *v = v.mix(beta2, 1.0, &g.times(1.0 - beta2)?.compute(Elementwise::Multiply(&g))?)?;
+        drop(g);
+        let unbias = Elementwise::Affine { factor: bias2_root.recip(), offset: self.epsilon };
+        let divisor = v.compute(Elementwise::Sqrt)?.compute(unbias)?;
+        weights.mix(shrink, -rate, &m.compute(Elementwise::Divide(&divisor))?)
     }
 }
 

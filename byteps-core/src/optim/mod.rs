@@ -1,7 +1,8 @@
 //! Optimizers, with PyTorch's formulas and defaults.
 //!
 //! An update is a pure function of its inputs, with no fused multiply-add and no call into the
-//! system's maths library, so every machine that applies it gets the same bits.
+//! system's maths library, so every machine that applies it gets the same bits. Each rule is written
+//! twice from one set of coefficients: as one pass over slices, and as operations on [`Array`]s.
 
 mod adam;
 mod sgd;
@@ -12,6 +13,7 @@ use adam::Decay;
 pub use adam::{Adam, AdamW};
 pub use sgd::Sgd;
 
+use crate::array::Array;
 use crate::{Element, Error, Result};
 
 /// Any of the built-in optimizers: [`Sgd`], [`Adam`] and [`AdamW`] convert into it.
@@ -69,14 +71,18 @@ impl Optimizer {
         }
     }
 
-    /// The state of a tensor of `len` elements before its first update.
-    pub(crate) fn state<R: Real>(&self, len: usize) -> State<R> {
-        let names = match &self.0 {
+    /// The names of the running averages that it keeps.
+    pub(crate) fn moments(&self) -> &'static [&'static str] {
+        match &self.0 {
             Rule::Sgd(sgd) => sgd.moments(),
             Rule::Adam(_) | Rule::AdamW(_) => Adam::MOMENTS,
-        };
-        let moments = names.iter().map(|&name| (name, bytemuck::zeroed_vec(len))).collect();
-        State { updates: 0, moments }
+        }
+    }
+
+    /// The state of a tensor of `len` elements before its first update.
+    pub(crate) fn state<R: Real>(&self, len: usize) -> State<Vec<R>> {
+        let moments = self.moments().iter().map(|&name| (name, bytemuck::zeroed_vec(len)));
+        State { updates: 0, moments: moments.collect() }
     }
 
     /// Moves `weights` by one step. `state` comes from [`Self::state`], for the same length.
@@ -84,7 +90,7 @@ impl Optimizer {
         &self,
         weights: &mut [R],
         gradient: &[R],
-        state: &mut State<R>,
+        state: &mut State<Vec<R>>,
         rates: Rates,
     ) {
         assert_eq!(weights.len(), gradient.len());
@@ -93,6 +99,24 @@ impl Optimizer {
             Rule::Sgd(sgd) => sgd.update(weights, gradient, state, rates),
             Rule::Adam(adam) => adam.update(weights, gradient, state, rates, Decay::Penalty),
             Rule::AdamW(adam) => adam.0.update(weights, gradient, state, rates, Decay::Decoupled),
+        }
+    }
+
+    /// [`Self::update`] for arrays. Returns the new weights.
+    pub(crate) fn update_array<A: Array>(
+        &self,
+        weights: &A,
+        gradient: &A,
+        state: &mut State<A>,
+        rates: Rates,
+    ) -> Result<A> {
+        state.updates = state.updates.saturating_add(1);
+        match &self.0 {
+            Rule::Sgd(sgd) => sgd.update_array(weights, gradient, state, rates),
+            Rule::Adam(adam) => adam.update_array(weights, gradient, state, rates, Decay::Penalty),
+            Rule::AdamW(AdamW(adam)) => {
+                adam.update_array(weights, gradient, state, rates, Decay::Decoupled)
+            }
         }
     }
 }
@@ -107,11 +131,11 @@ pub(crate) struct Rates {
 
 /// What an optimizer remembers about one tensor.
 #[derive(Debug, Default)]
-pub(crate) struct State<R> {
+pub(crate) struct State<V> {
     /// Counted per tensor, because a tensor without a gradient sits a step out.
     pub updates: i64,
     /// Named running averages, each as long as the tensor.
-    pub moments: Vec<(&'static str, Vec<R>)>,
+    pub moments: Vec<(&'static str, V)>,
 }
 
 /// The types that optimizers compute in.

@@ -1,6 +1,7 @@
 //! Stochastic gradient descent.
 
 use super::{Rates, Real, State, check_fraction, check_non_negative};
+use crate::array::{Arithmetic, Array};
 use crate::{Error, Result};
 
 /// Stochastic gradient descent, as in `torch.optim.SGD`.
@@ -60,17 +61,21 @@ impl Sgd {
         if self.momentum == 0.0 { &[] } else { &["momentum"] }
     }
 
+    /// The share of the gradient that goes into the momentum in update number `updates`.
+    fn intake(&self, updates: i64) -> f64 {
+        if updates == 1 { 1.0 } else { 1.0 - self.dampening }
+    }
+
     pub(super) fn update<R: Real>(
         &self,
         weights: &mut [R],
         gradient: &[R],
-        state: &mut State<R>,
+        state: &mut State<Vec<R>>,
         rates: Rates,
     ) {
-        let dampening = if state.updates == 1 { 0.0 } else { self.dampening };
         let [rate, scale] = [rates.learning_rate, rates.gradient_scale].map(R::of);
         let [momentum, intake, decay] =
-            [self.momentum, 1.0 - dampening, self.weight_decay].map(R::of);
+            [self.momentum, self.intake(state.updates), self.weight_decay].map(R::of);
         let elements = weights.iter_mut().zip(gradient);
         let Some((_, velocity)) = state.moments.first_mut() else {
             return elements.for_each(|(w, &g)| *w = *w - rate * (scale * g + decay * *w));
@@ -80,5 +85,19 @@ impl Sgd {
             *m = momentum * *m + intake * g;
             *w = *w - rate * if self.nesterov { g + momentum * *m } else { *m };
         }
+    }
+
+    pub(super) fn update_array<A: Array>(
+        &self,
+        weights: &A,
+        gradient: &A,
+        state: &mut State<A>,
+        rates: Rates,
+    ) -> Result<A> {
+        let descend = |direction: &A| weights.mix(1.0, -rates.learning_rate, direction);
+        let g = gradient.mix(rates.gradient_scale, self.weight_decay, weights)?;
+        let Some((_, m)) = state.moments.first_mut() else { return descend(&g) };
+        *m = m.mix(self.momentum, self.intake(state.updates), &g)?;
+        if self.nesterov { descend(&g.mix(1.0, self.momentum, m)?) } else { descend(m) }
     }
 }

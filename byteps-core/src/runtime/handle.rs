@@ -150,7 +150,7 @@ impl Runtime {
     }
 
     /// A device's failure ends the job, since the other ranks will wait for this one in vain.
-    pub(super) fn escalate(&self, error: Error) -> Error {
+    pub(crate) fn escalate(&self, error: Error) -> Error {
         match error.kind() {
             ErrorKind::Device => self.end_with(Fault::device(&error), error),
             _ => error,

@@ -3,8 +3,10 @@
 use super::agreement::{self, Description};
 use super::control::Control;
 use super::model::{Model, Parameter};
-use super::replica::{self, Buffers, Entry, Role};
-use super::{DistributedTrainer, Group, ROOT, Trained, slot};
+use super::replica::{Entry, Role};
+use super::slot::Slot;
+use super::snapshot::{Buffers, take_roots_values};
+use super::{DistributedTrainer, Group, Trained};
 use crate::log::{Text, info};
 use crate::optim::{Optimizer, check_non_negative};
 use crate::{Error, Result, Runtime};
@@ -96,7 +98,8 @@ impl<M: Model> TrainerBuilder<M> {
     }
 
     /// Compares the ranks' parameters after every so many steps, and at the end of each epoch. A
-    /// check reads the model once. The default is 100; 0 turns all checks off.
+    /// check reads the model once, copying it to the host if it is on a device. The default is 100;
+    /// 0 turns all checks off.
     pub fn drift_check_interval(self, steps: u64) -> Self {
         Self { drift_check_interval: steps, ..self }
     }
@@ -143,19 +146,13 @@ impl<M: Model> TrainerBuilder<M> {
         self.check_roles()?;
 
         let (mut model, entries, groups) = (self.model?, self.entries, self.groups);
-        take_roots_values(&bps, &mut model, &entries)?;
+        let escalate = |error| bps.escalate(error);
+        take_roots_values(&bps, &mut model, &entries).map_err(escalate)?;
         let mut trained = Vec::new();
         for entry in &entries {
             let Role::Trained { group } = entry.role else { continue };
-            let layout = entry.parameter.layout();
-            let slot = slot::new(layout, groups[group].optimizer.as_ref()).ok_or_else(|| {
-                Error::input(format_args!(
-                    "parameter '{}' is of type {}, which cannot be trained; freeze it or make it \
-                     a buffer",
-                    entry.name(),
-                    layout.dtype,
-                ))
-            })?;
+            let slot =
+                Slot::new(entry, &model, groups[group].optimizer.as_ref()).map_err(escalate)?;
             trained.push(Trained::new(entry.clone(), group, slot));
         }
         info!(
@@ -166,7 +163,7 @@ impl<M: Model> TrainerBuilder<M> {
             bps.rank()
         );
         Ok(DistributedTrainer {
-            buffers: Buffers::new(&mut model, &entries)?,
+            buffers: Buffers::new(&mut model, &entries).map_err(escalate)?,
             control: Control::new(groups.len()),
             bps,
             label,
@@ -250,7 +247,9 @@ impl<M: Model> TrainerBuilder<M> {
                 Role::Buffer => " buffer".to_owned(),
             };
             let (dtype, shape) = (entry.parameter.dtype(), entry.parameter.shape());
-            (format!("parameter '{}'", entry.name()), format!("{dtype}{shape:?}{role}"))
+            // A device rounds differently, so a replica there would drift from one on a host.
+            let place = if entry.is_on_device() { " on a device" } else { "" };
+            (format!("parameter '{}'", entry.name()), format!("{dtype}{shape:?}{place}{role}"))
         });
         let groups = self.groups.iter().enumerate().map(|(at, group)| {
             let optimizer = group.optimizer.as_ref().map_or("external".into(), Optimizer::describe);
@@ -263,13 +262,4 @@ impl<M: Model> TrainerBuilder<M> {
         let settings = settings.map(|(name, value)| (format!("setting {name}"), value));
         parameters.chain(groups).chain(settings).collect()
     }
-}
-
-/// Through a copy, so that a failure leaves the model as it was. The copy is gone before the
-/// gradients, which are as large, are allocated.
-fn take_roots_values(bps: &Runtime, model: &mut impl Model, entries: &[Entry]) -> Result<()> {
-    let mut packed = Vec::new();
-    replica::pack(model, entries, &mut packed)?;
-    bps.broadcast("parameters", &mut packed, ROOT)?;
-    replica::unpack(model, entries, &packed)
 }

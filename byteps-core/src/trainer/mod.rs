@@ -1,12 +1,15 @@
 //! Synchronous data-parallel training, built on the runtime's operations alone.
 
 mod agreement;
+mod array_slot;
 mod builder;
 mod control;
+mod host_slot;
 mod model;
 mod replica;
 mod sharder;
 mod slot;
+mod snapshot;
 mod state;
 mod step;
 
@@ -15,8 +18,10 @@ use std::fmt;
 pub use builder::TrainerBuilder;
 use control::Control;
 pub use model::{IntoModel, Model, Parameter, Values, ValuesMut};
-use replica::{Buffers, Entry};
+use replica::Entry;
 pub use sharder::Sharder;
+use snapshot::Buffers;
+pub use state::OptimizerState;
 use step::{Pending, Trained};
 pub use step::{Step, Update};
 
@@ -37,8 +42,9 @@ const ROOT: usize = 0;
 /// feature of the `byteps` crate provides one for `VarMap`.
 ///
 /// A step that fails leaves the parameters and the [optimizer's state](Self::optimizer_state)
-/// whole, either all from before it or all from after it, and both can still be read.
-pub struct DistributedTrainer<M> {
+/// whole, either all from before it or all from after it, and both can still be read. The
+/// exception is a device that fails, or runs out of memory, during the update itself.
+pub struct DistributedTrainer<M: Model> {
     /// In this trainer's own namespace.
     bps: Runtime,
     /// What messages call this trainer.
@@ -46,8 +52,8 @@ pub struct DistributedTrainer<M> {
     model: M,
     /// All tensors, in the order of their names, which is the same on all ranks.
     entries: Vec<Entry>,
-    trained: Vec<Trained>,
-    buffers: Buffers,
+    trained: Vec<Trained<M>>,
+    buffers: Buffers<M>,
     control: Control,
     /// The default group comes first.
     groups: Vec<Group>,
@@ -163,14 +169,15 @@ impl<M: Model> DistributedTrainer<M> {
         Ok(if total.weight() > 0.0 { mean } else { f64::NAN })
     }
 
-    /// A hash of this rank's parameters and buffers, for comparing ranks or runs. It sends nothing.
+    /// A hash of this rank's parameters and buffers, for comparing ranks or runs. It sends nothing,
+    /// but copies tensors that are on a device to the host.
     pub fn parameter_hash(&mut self) -> Result<u64> {
         let hashes = self.entries.iter().map(|entry| entry.hash(&mut self.model));
         Ok(agreement::combine(&hashes.collect::<Result<Vec<_>>>()?))
     }
 }
 
-impl<M> fmt::Debug for DistributedTrainer<M> {
+impl<M: Model> fmt::Debug for DistributedTrainer<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DistributedTrainer")
             .field("label", &self.label)

@@ -2,15 +2,21 @@
 
 use std::fmt;
 
-use crate::{DType, Element, Result};
+use crate::array::Array;
+use crate::{DType, Element, Error, Result};
 
 /// A model's tensors, as a framework adapter presents them to the trainer.
 ///
 /// Tensors are addressed by their index in [`parameters`](Self::parameters), and lent for the
-/// length of a call, so that an adapter can hold its framework's lock meanwhile.
+/// length of a call, so that an adapter can hold its framework's lock meanwhile. Those marked
+/// [`on_device`](Parameter::on_device) are reached only through the four methods that deal in
+/// arrays, which a model on the host leaves out.
 pub trait Model {
     /// What the framework's backward pass returns.
     type Gradients;
+
+    /// The framework's tensor on a device, or [`Infallible`](std::convert::Infallible).
+    type Array: Array;
 
     /// Every tensor of the model. The trainer asks once. Ranks match tensors by name, so the order
     /// may differ between them.
@@ -37,6 +43,40 @@ pub trait Model {
         &self,
         averaged: impl Iterator<Item = (usize, Values<'a>)>,
     ) -> Result<Self::Gradients>;
+
+    /// The values of a tensor on a device. They need not be a copy: the trainer only reads them.
+    fn array(&self, index: usize) -> Result<Self::Array> {
+        Err(no_arrays(index))
+    }
+
+    /// Overwrites the values of a tensor on a device with a copy of `values`.
+    fn set_array(&mut self, index: usize, _values: &Self::Array) -> Result<()> {
+        Err(no_arrays(index))
+    }
+
+    /// The gradient of a tensor on a device, if it has one. The trainer only reads it.
+    fn gradient_array(
+        &self,
+        _gradients: &Self::Gradients,
+        index: usize,
+    ) -> Result<Option<Self::Array>> {
+        Err(no_arrays(index))
+    }
+
+    /// Adds the averaged gradient of a tensor on a device to what
+    /// [`collect_gradients`](Self::collect_gradients) made.
+    fn insert_gradient_array(
+        &self,
+        _gradients: &mut Self::Gradients,
+        index: usize,
+        _averaged: Self::Array,
+    ) -> Result<()> {
+        Err(no_arrays(index))
+    }
+}
+
+fn no_arrays(index: usize) -> Error {
+    Error::input(format_args!("tensor {index} is on a device, but the model deals in no arrays"))
 }
 
 /// A [`Model`], or a framework's own type that an adapter turns into one.
@@ -58,12 +98,19 @@ pub struct Parameter {
     dtype: DType,
     shape: Vec<usize>,
     is_buffer: bool,
+    pub(super) is_on_device: bool,
 }
 
 impl Parameter {
     /// A tensor that is trained, unless the trainer is told otherwise.
     pub fn new(name: impl Into<String>, dtype: DType, shape: &[usize]) -> Self {
-        Self { name: name.into(), dtype, shape: shape.to_vec(), is_buffer: false }
+        Self {
+            name: name.into(),
+            dtype,
+            shape: shape.to_vec(),
+            is_buffer: false,
+            is_on_device: false,
+        }
     }
 
     /// Marks a tensor that the forward pass changes, such as BatchNorm's statistics. It is not
@@ -71,6 +118,12 @@ impl Parameter {
     #[must_use]
     pub fn buffer(self) -> Self {
         Self { is_buffer: true, ..self }
+    }
+
+    /// Marks a tensor that the trainer reaches as an [`Array`]. It must be so on all ranks.
+    #[must_use]
+    pub fn on_device(self) -> Self {
+        Self { is_on_device: true, ..self }
     }
 
     /// The name, which is unique in the model.
@@ -104,6 +157,13 @@ impl Parameter {
 pub(super) struct Layout {
     pub dtype: DType,
     pub len: usize,
+}
+
+impl Layout {
+    pub fn of(array: &impl Array) -> Self {
+        let (dtype, len) = array.layout();
+        Self { dtype, len }
+    }
 }
 
 impl fmt::Display for Layout {
@@ -142,6 +202,24 @@ impl<'a> Values<'a> {
 
     pub(super) fn layout(self) -> Layout {
         Layout { dtype: self.dtype, len: self.bytes.len() / self.dtype.size() }
+    }
+}
+
+/// A copy of [`Values`].
+pub(super) struct OwnedValues {
+    layout: Layout,
+    /// Words, so that the elements are aligned whatever their type.
+    words: Vec<u64>,
+}
+
+impl OwnedValues {
+    pub fn new(values: Values<'_>) -> Self {
+        Self { layout: values.layout(), words: bytemuck::pod_collect_to_vec(values.bytes) }
+    }
+
+    pub fn as_values(&self) -> Values<'_> {
+        let Layout { dtype, len } = self.layout;
+        Values { dtype, bytes: &bytemuck::cast_slice(&self.words)[..len * dtype.size()] }
     }
 }
 

@@ -3,6 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::model::{Layout, Model, Parameter};
+use crate::array::Array;
 use crate::log::Text;
 use crate::{Error, Result};
 
@@ -34,7 +35,12 @@ impl Entry {
         Text(self.parameter.name())
     }
 
-    /// Lends the tensor's bytes to `visit`, provided that they are what the model declared.
+    pub fn is_on_device(&self) -> bool {
+        self.parameter.is_on_device
+    }
+
+    /// Lends the bytes of a tensor on the host to `visit`, provided that they are what the model
+    /// declared.
     pub fn visit_values<R>(
         &self,
         model: &mut impl Model,
@@ -51,21 +57,54 @@ impl Entry {
     }
 
     /// The same for the tensor's gradient, if it has one.
-    pub fn visit_gradient<M: Model>(
+    pub fn visit_gradient<M: Model, R>(
         &self,
         model: &M,
         gradients: &M::Gradients,
-        visit: impl FnOnce(&[u8]),
-    ) -> Result<()> {
-        let mut result = Ok(());
+        visit: impl FnOnce(&[u8]) -> R,
+    ) -> Result<Option<R>> {
+        let mut result = None;
         model.visit_gradient(gradients, self.index, |values| {
             let checked = self.check("the gradient of", values.layout());
-            result = checked.map(|()| visit(values.as_bytes()));
+            result = Some(checked.map(|()| visit(values.as_bytes())));
         })?;
-        result
+        result.transpose()
+    }
+
+    /// The values of a tensor on a device, provided that they are what the model declared.
+    pub fn array<M: Model>(&self, model: &M) -> Result<M::Array> {
+        let array = model.array(self.index)?;
+        self.check("parameter", Layout::of(&array)).map(|()| array)
+    }
+
+    /// The same for the tensor's gradient, if it has one.
+    pub fn gradient_array<M: Model>(
+        &self,
+        model: &M,
+        gradients: &M::Gradients,
+    ) -> Result<Option<M::Array>> {
+        let Some(array) = model.gradient_array(gradients, self.index)? else { return Ok(None) };
+        self.check("the gradient of", Layout::of(&array)).map(|()| Some(array))
+    }
+
+    pub fn check_values(&self, model: &mut impl Model) -> Result<()> {
+        if self.is_on_device() {
+            return self.array(model).map(drop);
+        }
+        self.visit_values(model, |_| ())
+    }
+
+    pub fn check_gradient<M: Model>(&self, model: &M, gradients: &M::Gradients) -> Result<()> {
+        if self.is_on_device() {
+            return self.gradient_array(model, gradients).map(drop);
+        }
+        self.visit_gradient(model, gradients, |_| ()).map(drop)
     }
 
     pub fn hash(&self, model: &mut impl Model) -> Result<u64> {
+        if self.is_on_device() {
+            return self.array(model)?.download(|values| xxh3_64(values.as_bytes()));
+        }
         self.visit_values(model, |bytes| xxh3_64(bytes))
     }
 
@@ -75,59 +114,5 @@ impl Entry {
             return Ok(());
         }
         Err(Error::input(format_args!("{what} '{}' has {found}, not {declared}", self.name())))
-    }
-}
-
-/// Replaces the contents of `packed` with the values of `entries`, end to end.
-pub(super) fn pack(model: &mut impl Model, entries: &[Entry], packed: &mut Vec<u8>) -> Result<()> {
-    packed.clear();
-    entries
-        .iter()
-        .try_for_each(|entry| entry.visit_values(model, |bytes| packed.extend_from_slice(bytes)))
-}
-
-/// The reverse of [`pack`].
-pub(super) fn unpack(model: &mut impl Model, entries: &[Entry], mut packed: &[u8]) -> Result<()> {
-    entries.iter().try_for_each(|entry| {
-        entry.visit_values(model, |bytes| {
-            let (own, rest) = packed.split_at(bytes.len());
-            bytes.copy_from_slice(own);
-            packed = rest;
-        })
-    })
-}
-
-/// The model's buffers, which travel as one tensor. The exchange works on a copy, so that one
-/// that fails cannot damage the model.
-pub(super) struct Buffers {
-    entries: Vec<Entry>,
-    travelling: Vec<u8>,
-    /// The values that all ranks last agreed on.
-    agreed: Vec<u8>,
-}
-
-impl Buffers {
-    pub fn new(model: &mut impl Model, entries: &[Entry]) -> Result<Self> {
-        let entries: Vec<_> = entries.iter().filter(|e| e.role == Role::Buffer).cloned().collect();
-        let mut agreed = Vec::new();
-        pack(model, &entries, &mut agreed)?;
-        Ok(Self { entries, travelling: Vec::new(), agreed })
-    }
-
-    /// The tensor to broadcast, if the model has any buffers.
-    pub fn stage(&mut self, model: &mut impl Model) -> Result<Option<&mut Vec<u8>>> {
-        pack(model, &self.entries, &mut self.travelling)?;
-        Ok((!self.travelling.is_empty()).then_some(&mut self.travelling))
-    }
-
-    /// Gives the model the values that were broadcast.
-    pub fn adopt(&mut self, model: &mut impl Model) -> Result<()> {
-        std::mem::swap(&mut self.agreed, &mut self.travelling);
-        self.roll_back(model)
-    }
-
-    /// Gives the model the values of the last step that was not skipped.
-    pub fn roll_back(&self, model: &mut impl Model) -> Result<()> {
-        unpack(model, &self.entries, &self.agreed)
     }
 }

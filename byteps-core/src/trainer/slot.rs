@@ -1,202 +1,159 @@
-//! The numbers that the trainer keeps for one trained tensor, in that tensor's type.
+//! The seam between a step's decisions and its arithmetic, which is on slices for a tensor on the
+//! host and on the framework's arrays for one on a device.
 
-use bytemuck::{cast_slice, cast_slice_mut, zeroed_vec};
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
+use super::array_slot::ArraySlot;
+use super::host_slot::{self, HostSlot};
+use super::model::Model;
+use super::replica::Entry;
+use super::state::{Part, PartMut};
+use crate::array::Array;
+use crate::optim::{Optimizer, Rates};
+use crate::{Batch, DType, Error, Reduction, Result};
 
-use super::model::{Layout, Values, ValuesMut};
-use crate::optim::{Optimizer, Rates, Real, State};
-use crate::{Batch, DType, Element, Reduction, Result};
-
-/// A gradient on its way from the backward pass to the update, and the optimizer's state.
-///
-/// Bytes that are passed in have the tensor's type and length.
-pub(super) trait Slot: Send {
-    /// Makes the gradient `keep * gradient + take * incoming`. With `keep` 0 it is not read.
-    fn blend(&mut self, keep: f64, take: f64, incoming: &[u8]);
-
-    fn scale(&mut self, factor: f64);
-
-    /// Adds the gradient to an exchange. Follow it with [`Self::receive`].
-    fn submit<'a>(&'a mut self, batch: &mut Batch<'a>, name: &str, how: Reduction) -> Result<()>;
-
-    /// Takes in the result of the exchange, and returns the sum of its squares.
-    fn receive(&mut self) -> f64;
-
-    /// The gradient times `scale`, in the tensor's own type.
-    fn export(&mut self, scale: f64) -> Values<'_>;
-
-    fn update(&mut self, weights: &mut [u8], optimizer: &Optimizer, rates: Rates);
-
-    /// The parts of the optimizer's state, by name.
-    fn state(&self) -> Vec<(&'static str, Values<'_>)>;
-
-    /// The same parts in the same order.
-    fn state_mut(&mut self) -> Vec<ValuesMut<'_>>;
+/// One trained tensor's gradient, on its way from the backward pass to the update, and its
+/// optimizer state. Methods take the entry that the slot was made for.
+pub(super) enum Slot<M: Model> {
+    Host(Box<dyn HostSlot>),
+    Device(ArraySlot<M::Array>),
 }
 
-/// `None` if the type cannot be trained. With no optimizer the slot holds only the gradient.
-pub(super) fn new(layout: Layout, optimizer: Option<&Optimizer>) -> Option<Box<dyn Slot>> {
-    Some(match layout.dtype {
-        DType::F32 => Box::new(Full::<f32>::new(layout.len, optimizer)),
-        DType::F64 => Box::new(Full::<f64>::new(layout.len, optimizer)),
-        DType::F16 => Box::new(Mixed::<f16>::new(layout.len, optimizer)),
-        DType::BF16 => Box::new(Mixed::<bf16>::new(layout.len, optimizer)),
-        _ => return None,
-    })
-}
-
-/// For f32 and f64: one buffer accumulates and is exchanged, and the weights change in place.
-struct Full<R> {
-    gradient: Vec<R>,
-    state: State<R>,
-}
-
-impl<R: Real> Full<R> {
-    fn new(len: usize, optimizer: Option<&Optimizer>) -> Self {
-        let state = optimizer.map(|optimizer| optimizer.state(len)).unwrap_or_default();
-        Self { gradient: zeroed_vec(len), state }
-    }
-}
-
-fn blend<R: Real>(gradient: &mut [R], keep: f64, take: f64, incoming: &[R]) {
-    let pairs = gradient.iter_mut().zip(incoming);
-    let take = R::of(take);
-    if keep == 0.0 {
-        pairs.for_each(|(mean, &new)| *mean = take * new);
-    } else {
-        let keep = R::of(keep);
-        pairs.for_each(|(mean, &new)| *mean = keep * *mean + take * new);
-    }
-}
-
-impl<R: Real> Slot for Full<R> {
-    fn blend(&mut self, keep: f64, take: f64, incoming: &[u8]) {
-        blend(&mut self.gradient, keep, take, cast_slice(incoming));
+impl<M: Model> Slot<M> {
+    /// With no optimizer the slot holds only the gradient.
+    pub fn new(entry: &Entry, model: &M, optimizer: Option<&Optimizer>) -> Result<Self> {
+        let layout = entry.parameter.layout();
+        let is_float = matches!(layout.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
+        if entry.is_on_device() && is_float {
+            return ArraySlot::new(&entry.array(model)?, optimizer).map(Self::Device);
+        }
+        host_slot::new(layout, optimizer).map(Self::Host).ok_or_else(|| {
+            Error::input(format_args!(
+                "parameter '{}' is of type {}, which cannot be trained; freeze it or make it a buffer",
+                entry.name(),
+                layout.dtype,
+            ))
+        })
     }
 
-    fn scale(&mut self, factor: f64) {
-        if factor != 1.0 {
-            let factor = R::of(factor);
-            self.gradient.iter_mut().for_each(|g| *g = *g * factor);
+    /// Makes the gradient `keep * gradient + take * incoming`, and returns whether there was one in
+    /// `incoming`. With `keep` 0 the old gradient is not read.
+    pub fn blend(
+        &mut self,
+        entry: &Entry,
+        model: &M,
+        incoming: &M::Gradients,
+        [keep, take]: [f64; 2],
+    ) -> Result<bool> {
+        let blended = match self {
+            Self::Host(slot) => {
+                entry.visit_gradient(model, incoming, |bytes| slot.blend(keep, take, bytes))?
+            }
+            Self::Device(slot) => {
+                let incoming = entry.gradient_array(model, incoming)?;
+                incoming.map(|array| slot.blend(keep, take, array)).transpose()?
+            }
+        };
+        Ok(blended.is_some())
+    }
+
+    pub fn scale(&mut self, factor: f64) -> Result<()> {
+        match self {
+            Self::Host(slot) => slot.scale(factor),
+            Self::Device(slot) => slot.scale(factor)?,
+        }
+        Ok(())
+    }
+
+    /// Adds the gradient to an exchange. Follow it with [`Self::receive_all`].
+    pub fn submit<'a>(
+        &'a mut self,
+        batch: &mut Batch<'a>,
+        name: &str,
+        how: Reduction,
+    ) -> Result<()> {
+        match self {
+            Self::Host(slot) => slot.submit(batch, name, how),
+            Self::Device(slot) => slot.submit(batch, name, how),
         }
     }
 
-    fn submit<'a>(&'a mut self, batch: &mut Batch<'a>, name: &str, how: Reduction) -> Result<()> {
-        batch.push_pull(name, &mut self.gradient, how)
-    }
-
-    fn receive(&mut self) -> f64 {
-        // Independent sums let the loop use SIMD, and their fixed number fixes the bits.
-        let mut sums = [0.0_f64; 16];
-        let square = |&g: &R| g.into() * g.into();
-        let (blocks, rest) = self.gradient.as_chunks::<16>();
-        for block in blocks {
-            sums.iter_mut().zip(block).for_each(|(sum, g)| *sum += square(g));
+    /// Takes in the results of the exchange, and returns the sum of the squares of each. Those on a
+    /// device are read together.
+    pub fn receive_all<'a>(slots: impl Iterator<Item = &'a mut Self>) -> Result<Vec<f64>>
+    where
+        M: 'a,
+    {
+        let (mut sums, mut arrays) = (Vec::new(), Vec::new());
+        for slot in slots {
+            sums.push(match slot {
+                Self::Host(slot) => Some(slot.receive()),
+                Self::Device(slot) => {
+                    slot.receive().map(|array| arrays.push(array)).map(|()| None)?
+                }
+            });
         }
-        sums.into_iter().chain(rest.iter().map(square)).sum()
+        let read = if arrays.is_empty() { Vec::new() } else { Array::sums_of_squares(&arrays)? };
+        let mut read = read.into_iter();
+        let sums = sums.into_iter().map(|sum| sum.or_else(|| read.next()));
+        sums.collect::<Option<_>>()
+            .ok_or_else(|| Error::input("the model left out a sum of squares"))
     }
 
-    fn export(&mut self, scale: f64) -> Values<'_> {
-        self.scale(scale);
-        Values::new(&self.gradient)
-    }
-
-    fn update(&mut self, weights: &mut [u8], optimizer: &Optimizer, rates: Rates) {
-        optimizer.update(cast_slice_mut(weights), &self.gradient, &mut self.state, rates);
-    }
-
-    fn state(&self) -> Vec<(&'static str, Values<'_>)> {
-        let updates = ("updates", Values::new(std::slice::from_ref(&self.state.updates)));
-        let moments = self.state.moments.iter().map(|(name, moment)| (*name, Values::new(moment)));
-        moments.chain([updates]).collect()
-    }
-
-    fn state_mut(&mut self) -> Vec<ValuesMut<'_>> {
-        let updates = ValuesMut::new(std::slice::from_mut(&mut self.state.updates));
-        let moments = self.state.moments.iter_mut().map(|(_, moment)| ValuesMut::new(moment));
-        moments.chain([updates]).collect()
-    }
-}
-
-/// For f16 and bf16: the gradient travels in 16 bits, and all arithmetic is in f32.
-struct Mixed<H> {
-    wide: Full<f32>,
-    narrow: Vec<H>,
-    /// The weights with the low bits that small updates would otherwise lose.
-    master: Vec<f32>,
-}
-
-/// Elements converted at a time, few enough to stay in the first-level cache.
-const BLOCK: usize = 1024;
-
-impl<H: Element> Mixed<H> {
-    fn new(len: usize, optimizer: Option<&Optimizer>) -> Self {
-        let master = zeroed_vec(if optimizer.is_some() { len } else { 0 });
-        Self { wide: Full::new(len, optimizer), narrow: zeroed_vec(len), master }
-    }
-}
-
-impl<H: Element + Into<f32>> Slot for Mixed<H>
-where
-    [H]: HalfFloatSliceExt,
-{
-    fn blend(&mut self, keep: f64, take: f64, incoming: &[u8]) {
-        let mut widened = [0.0; BLOCK];
-        let incoming = cast_slice::<u8, H>(incoming).chunks(BLOCK);
-        for (gradient, incoming) in self.wide.gradient.chunks_mut(BLOCK).zip(incoming) {
-            let widened = &mut widened[..incoming.len()];
-            incoming.convert_to_f32_slice(widened);
-            blend(gradient, keep, take, widened);
-        }
-    }
-
-    fn scale(&mut self, factor: f64) {
-        self.wide.scale(factor);
-    }
-
-    fn submit<'a>(&'a mut self, batch: &mut Batch<'a>, name: &str, how: Reduction) -> Result<()> {
-        self.narrow.convert_from_f32_slice(&self.wide.gradient);
-        batch.push_pull(name, &mut self.narrow, how)
-    }
-
-    fn receive(&mut self) -> f64 {
-        self.narrow.convert_to_f32_slice(&mut self.wide.gradient);
-        self.wide.receive()
-    }
-
-    fn export(&mut self, scale: f64) -> Values<'_> {
-        if scale != 1.0 {
-            self.wide.scale(scale);
-            self.narrow.convert_from_f32_slice(&self.wide.gradient);
-        }
-        Values::new(&self.narrow)
-    }
-
-    fn update(&mut self, weights: &mut [u8], optimizer: &Optimizer, rates: Rates) {
-        let weights = cast_slice_mut::<u8, H>(weights);
-        // A weight that is not its master, rounded, was set from outside: at the start, or by a
-        // user who loads or clamps weights. The master follows it.
-        self.narrow.convert_from_f32_slice(&self.master);
-        let (rounded, actual) = (self.narrow.reinterpret_cast(), weights.reinterpret_cast());
-        if rounded != actual {
-            for at in (0..actual.len()).filter(|&at| rounded[at] != actual[at]) {
-                self.master[at] = weights[at].into();
+    pub fn update(
+        &mut self,
+        entry: &Entry,
+        model: &mut M,
+        optimizer: &Optimizer,
+        rates: Rates,
+    ) -> Result<()> {
+        match self {
+            Self::Host(slot) => {
+                entry.visit_values(model, |weights| slot.update(weights, optimizer, rates))
+            }
+            Self::Device(slot) => {
+                let weights = slot.update(&entry.array(model)?, optimizer, rates)?;
+                model.set_array(entry.index, &weights)
             }
         }
-        self.wide.update(cast_slice_mut(&mut self.master), optimizer, rates);
-        weights.convert_from_f32_slice(&self.master);
     }
 
-    fn state(&self) -> Vec<(&'static str, Values<'_>)> {
-        let mut state = self.wide.state();
-        state.push(("master", Values::new(&self.master)));
-        state
+    /// The gradients times `scale`, in the form that the framework's optimizers take.
+    pub fn export_all<'a>(
+        slots: impl Iterator<Item = (&'a Entry, &'a mut Self)>,
+        model: &M,
+        scale: f64,
+    ) -> Result<M::Gradients>
+    where
+        M: 'a,
+    {
+        let (mut on_host, mut on_device) = (Vec::new(), Vec::new());
+        for (entry, slot) in slots {
+            match slot {
+                Self::Host(slot) => on_host.push((entry.index, slot.export(scale))),
+                Self::Device(slot) => on_device.push((entry.index, slot.export(scale)?)),
+            }
+        }
+        let mut gradients = model.collect_gradients(on_host.into_iter())?;
+        for (index, array) in on_device {
+            model.insert_gradient_array(&mut gradients, index, array)?;
+        }
+        Ok(gradients)
     }
 
-    fn state_mut(&mut self) -> Vec<ValuesMut<'_>> {
-        let mut state = self.wide.state_mut();
-        state.push(ValuesMut::new(&mut self.master));
-        state
+    /// The parts of the optimizer's state, by name.
+    pub fn state(&self) -> Vec<(&'static str, Part<'_, M::Array>)> {
+        match self {
+            Self::Host(slot) => {
+                slot.state().into_iter().map(|(name, values)| (name, Part::Host(values))).collect()
+            }
+            Self::Device(slot) => slot.state(),
+        }
+    }
+
+    /// The same parts in the same order.
+    pub fn state_mut(&mut self) -> Vec<PartMut<'_, M::Array>> {
+        match self {
+            Self::Host(slot) => slot.state_mut().into_iter().map(PartMut::Host).collect(),
+            Self::Device(slot) => slot.state_mut(),
+        }
     }
 }

@@ -1,28 +1,84 @@
 //! Reading and restoring the optimizer's state, as named tensors.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
-use super::model::{Values, ValuesMut};
+use super::model::{Layout, OwnedValues, Values, ValuesMut};
 use super::{DistributedTrainer, Model};
+use crate::array::Array;
 use crate::log::Text;
 use crate::{Error, Result};
 
+/// Named tensors on the host, from [`DistributedTrainer::optimizer_state`].
+pub struct OptimizerState<'a>(Vec<(String, OnHost<'a>)>);
+
+enum OnHost<'a> {
+    Borrowed(Values<'a>),
+    Downloaded(OwnedValues),
+}
+
+impl OptimizerState<'_> {
+    /// Each tensor's name and values.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Values<'_>)> {
+        self.0.iter().map(|(name, part)| match part {
+            OnHost::Borrowed(values) => (name.as_str(), *values),
+            OnHost::Downloaded(values) => (name.as_str(), values.as_values()),
+        })
+    }
+}
+
+impl PartialEq for OptimizerState<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.iter().eq(other.iter())
+    }
+}
+
+impl fmt::Debug for OptimizerState<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.iter()).finish()
+    }
+}
+
+/// One tensor of the state, where it lives.
+pub(super) enum Part<'a, A> {
+    Host(Values<'a>),
+    Device(&'a A),
+}
+
+pub(super) enum PartMut<'a, A> {
+    Host(ValuesMut<'a>),
+    Device(&'a mut A),
+}
+
 impl<M: Model> DistributedTrainer<M> {
     /// What it takes, beside the model's values, to go on with the same bits. It sends nothing, so
-    /// it works after a failure too, and it is the same on all ranks.
+    /// it works after a failure too, and it is the same on all ranks. What is on a device is
+    /// copied to the host, and only that can fail.
     ///
     /// `steps`, `skipped_steps` and `learning_rate/GROUP` belong to the trainer. With a built-in
     /// optimizer each trained parameter has `NAME/updates`, and as needed `NAME/momentum`,
     /// `NAME/mean`, `NAME/variance` and `NAME/master`, all under `parameter/`.
-    pub fn optimizer_state(&self) -> Vec<(String, Values<'_>)> {
-        let count = |count| Values::new::<i64>(bytemuck::cast_slice(std::slice::from_ref(count)));
+    pub fn optimizer_state(&self) -> Result<OptimizerState<'_>> {
+        let on_host = self.state().into_iter().map(|(name, part)| match part {
+            Part::Host(values) => Ok((name, OnHost::Borrowed(values))),
+            Part::Device(array) => {
+                Ok((name, OnHost::Downloaded(array.download(OwnedValues::new)?)))
+            }
+        });
+        on_host.collect::<Result<_>>().map(OptimizerState)
+    }
+
+    fn state(&self) -> Vec<(String, Part<'_, M::Array>)> {
+        let count = |count| {
+            Part::Host(Values::new::<i64>(bytemuck::cast_slice(std::slice::from_ref(count))))
+        };
         let mut state = vec![
             ("steps".to_owned(), count(&self.steps)),
             ("skipped_steps".to_owned(), count(&self.skipped_steps)),
         ];
         for group in &self.groups {
             let rate = Values::new(std::slice::from_ref(&group.rate));
-            state.push((format!("learning_rate/{}", group.name), rate));
+            state.push((format!("learning_rate/{}", group.name), Part::Host(rate)));
         }
         for trained in self.trained.iter().filter(|_| !self.is_external()) {
             let name = trained.entry.parameter.name();
@@ -45,13 +101,14 @@ impl<M: Model> DistributedTrainer<M> {
             Error::input(format_args!("'{}' of the saved optimizer state {problem}", Text(name)))
         };
         let mut sources = Vec::new();
-        for (name, own) in self.optimizer_state() {
+        for (name, own) in self.state() {
+            let own = match own {
+                Part::Host(values) => values.layout(),
+                Part::Device(array) => Layout::of(array),
+            };
             let source = saved.remove(&name).ok_or_else(|| refuse(&name, "is missing".into()))?;
-            if source.layout() != own.layout() {
-                return Err(refuse(
-                    &name,
-                    format!("has {}, not {}", source.layout(), own.layout()),
-                ));
+            if source.layout() != own {
+                return Err(refuse(&name, format!("has {}, not {own}", source.layout())));
             }
             if !name.starts_with("parameter/") || name.ends_with("/updates") {
                 check_scalar(source).map_err(|problem| refuse(&name, problem))?;
@@ -62,13 +119,16 @@ impl<M: Model> DistributedTrainer<M> {
             return Err(refuse(name, "belongs to another model or optimizer".into()));
         }
         for (target, source) in self.state_mut().into_iter().zip(sources) {
-            target.into_bytes().copy_from_slice(source.as_bytes());
+            match target {
+                PartMut::Host(values) => values.into_bytes().copy_from_slice(source.as_bytes()),
+                PartMut::Device(array) => *array = array.upload(source)?,
+            }
         }
         Ok(())
     }
 
-    /// In the order of [`Self::optimizer_state`].
-    fn state_mut(&mut self) -> Vec<ValuesMut<'_>> {
+    /// In the order of [`Self::state`].
+    fn state_mut(&mut self) -> Vec<PartMut<'_, M::Array>> {
         let is_external = self.is_external();
         let counts = [&mut self.steps, &mut self.skipped_steps].into_iter().map(|count| {
             ValuesMut::new::<i64>(bytemuck::cast_slice_mut(std::slice::from_mut(count)))
@@ -76,7 +136,8 @@ impl<M: Model> DistributedTrainer<M> {
         let rates =
             self.groups.iter_mut().map(|g| ValuesMut::new(std::slice::from_mut(&mut g.rate)));
         let slots = self.trained.iter_mut().filter(|_| !is_external);
-        counts.chain(rates).chain(slots.flat_map(|trained| trained.slot.state_mut())).collect()
+        let scalars = counts.chain(rates).map(PartMut::Host);
+        scalars.chain(slots.flat_map(|trained| trained.slot.state_mut())).collect()
     }
 }
 

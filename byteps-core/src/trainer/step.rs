@@ -55,9 +55,9 @@ pub(super) struct Pending {
 }
 
 /// A trained tensor.
-pub(super) struct Trained {
+pub(super) struct Trained<M: Model> {
     pub entry: Entry,
-    pub slot: Box<dyn Slot>,
+    pub slot: Slot<M>,
     group: usize,
     exchange_name: String,
     /// The slot holds the mean gradient of the first so many pending samples; those after them had
@@ -67,8 +67,8 @@ pub(super) struct Trained {
     has_average: bool,
 }
 
-impl Trained {
-    pub fn new(entry: Entry, group: usize, slot: Box<dyn Slot>) -> Self {
+impl<M: Model> Trained<M> {
+    pub fn new(entry: Entry, group: usize, slot: Slot<M>) -> Self {
         let exchange_name = format!("gradient.{}", entry.parameter.name());
         Self { entry, slot, group, exchange_name, samples: 0.0, has_average: false }
     }
@@ -147,7 +147,7 @@ impl<M: Model> DistributedTrainer<M> {
         apply: Apply<'_, M>,
     ) -> Result<Step> {
         if samples > 0 {
-            self.accumulate(&gradients, samples as f64)?;
+            self.accumulate(&gradients, samples as f64).map_err(|e| self.bps.escalate(e))?;
         }
         drop(gradients);
         self.pending.batches += 1;
@@ -168,15 +168,15 @@ impl<M: Model> DistributedTrainer<M> {
     fn accumulate(&mut self, gradients: &M::Gradients, samples: f64) -> Result<()> {
         // A batch with one bad gradient must leave no trace of its others.
         for trained in &self.trained {
-            trained.entry.visit_gradient(&self.model, gradients, |_| ())?;
+            trained.entry.check_gradient(&self.model, gradients)?;
         }
         self.pending.samples += samples;
         let total = self.pending.samples;
         for trained in &mut self.trained {
-            trained.entry.visit_gradient(&self.model, gradients, |incoming| {
-                trained.slot.blend(trained.samples / total, samples / total, incoming);
+            let shares = [trained.samples / total, samples / total];
+            if trained.slot.blend(&trained.entry, &self.model, gradients, shares)? {
                 trained.samples = total;
-            })?;
+            }
         }
         Ok(())
     }
@@ -190,7 +190,7 @@ impl<M: Model> DistributedTrainer<M> {
     fn end_job(&self, cause: Error) -> Error {
         match cause.kind() {
             ErrorKind::Input => self.bps.abort(&format!("{}: {cause}", self.label)),
-            _ => cause,
+            _ => self.bps.escalate(cause),
         }
     }
 
@@ -205,13 +205,11 @@ impl<M: Model> DistributedTrainer<M> {
             let mut how = Op::Average.weight(samples);
             match std::mem::take(&mut trained.samples) {
                 0.0 => how = how.without_data(),
-                covered => trained.slot.scale(covered / samples),
+                covered => trained.slot.scale(covered / samples)?,
             }
             trained.slot.submit(&mut batch, &trained.exchange_name, how)?;
         }
-        if let Some(buffers) = self.buffers.stage(&mut self.model)? {
-            batch.broadcast("buffers", buffers, ROOT)?;
-        }
+        self.buffers.submit(&mut batch, &mut self.model)?;
         let outcomes = batch.run()?;
 
         let gradients = &outcomes[1..];
@@ -245,11 +243,13 @@ impl<M: Model> DistributedTrainer<M> {
             self.buffers.adopt(&mut self.model)?;
             return Ok(Step::Empty);
         }
+        let averaged = self.trained.iter_mut().filter(|trained| trained.has_average);
+        let sums = Slot::receive_all(averaged.map(|trained| &mut trained.slot))?;
         let (mut squares, mut first_non_finite) = (0.0, None);
-        for trained in self.trained.iter_mut().filter(|trained| trained.has_average) {
+        for (trained, sum) in self.trained.iter().filter(|trained| trained.has_average).zip(sums) {
             // If the model cannot be reached, find out before any of it has changed.
-            trained.entry.visit_values(&mut self.model, |_| ())?;
-            squares += trained.slot.receive();
+            trained.entry.check_values(&mut self.model)?;
+            squares += sum;
             if !squares.is_finite() {
                 first_non_finite.get_or_insert(&trained.entry);
             }
@@ -286,8 +286,7 @@ impl<M: Model> DistributedTrainer<M> {
             let group = &self.groups[trained.group];
             let optimizer = group.optimizer.as_ref().expect("the trainer is not external");
             let rates = Rates { learning_rate: group.rate, gradient_scale };
-            let update = |weights: &mut [u8]| trained.slot.update(weights, optimizer, rates);
-            trained.entry.visit_values(&mut self.model, update)?;
+            trained.slot.update(&trained.entry, &mut self.model, optimizer, rates)?;
         }
         Ok(())
     }
@@ -298,8 +297,8 @@ impl<M: Model> DistributedTrainer<M> {
         optimize: impl FnOnce(Update<'_, M>) -> Result<(), E>,
     ) -> Result<()> {
         let averaged = self.trained.iter_mut().filter(|trained| trained.has_average);
-        let averaged = averaged.map(|trained| (trained.entry.index, trained.slot.export(scale)));
-        let gradients = self.model.collect_gradients(averaged)?;
+        let averaged = averaged.map(|trained| (&trained.entry, &mut trained.slot));
+        let gradients = Slot::export_all(averaged, &self.model, scale)?;
         let learning_rate = self.learning_rate();
         optimize(Update { model: &mut self.model, gradients, learning_rate })
             .map_err(|cause| Error::input(format_args!("the optimizer failed: {cause}")))

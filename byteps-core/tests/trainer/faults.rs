@@ -35,11 +35,11 @@ fn after_a_failed_step_the_state_is_whole_and_resumes_with_the_same_bits() {
     });
     let failed = failed.into_iter().flatten().next().unwrap();
     assert_eq!(failed.steps(), 3);
-    let (model, state) = (failed.model(), failed.optimizer_state());
+    let (model, state) = (failed.model(), failed.optimizer_state().unwrap());
 
     let resumed = agreed(2, |bps| {
         let mut trainer = start(&bps, model.clone())?;
-        trainer.restore_optimizer_state(state.clone())?;
+        trainer.restore_optimizer_state(state.iter())?;
         train(&mut trainer, 6)?;
         trainer.parameter_hash()
     });
@@ -65,12 +65,13 @@ fn a_state_that_does_not_fit_is_refused_and_changes_nothing() {
             ("learning_rate/default", Some(Values::new(&[f64::NAN])), "no learning rate"),
             ("parameter/c/mean", Some(Values::new(&[0_f32])), "another model"),
         ] {
-            let mut state = source.optimizer_state();
+            let saved = source.optimizer_state()?;
+            let mut state: Vec<_> = saved.iter().collect();
             state.retain(|part| part.0 != name);
-            state.extend(values.map(|values| (name.to_owned(), values)));
+            state.extend(values.map(|values| (name, values)));
             let error = target.restore_optimizer_state(state).unwrap_err();
             assert_error(&error, ErrorKind::Input, &[name, phrase]);
-            assert_eq!(target.optimizer_state(), fresh.optimizer_state());
+            assert_eq!(target.optimizer_state()?, fresh.optimizer_state()?);
         }
         Ok(())
     });

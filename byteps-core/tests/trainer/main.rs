@@ -1,9 +1,11 @@
 //! The trainer, with real ranks as threads and a model that needs no framework.
 
 mod agreement;
+mod device;
 mod equivalence;
 mod faults;
 mod optimizers;
+mod oracle;
 mod processes;
 mod sharder;
 mod steps;

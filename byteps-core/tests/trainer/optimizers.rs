@@ -1,67 +1,19 @@
 //! The built-in optimizers, against trajectories recorded from PyTorch.
 
 use byteps_core::{Adam, AdamW, DistributedTrainer, Element, ErrorKind, Optimizer, Sgd, bf16, f16};
-use serde_json::Value;
 
+use crate::oracle;
 use crate::toy::{Toy, agreed, assert_error, job, scalar};
 
-fn numbers(array: &Value) -> Vec<f64> {
-    array.as_array().unwrap().iter().map(|number| number.as_f64().unwrap()).collect()
-}
-
-/// Sets only what the case sets, so that the defaults are tested too.
-fn optimizer(case: &Value) -> Optimizer {
-    let params = &case["params"];
-    let rate = params["lr"].as_f64().unwrap_or(0.001);
-    macro_rules! configure {
-        ($optimizer:expr, $($key:literal => |$it:ident, $value:ident| $set:expr),*) => {{
-            let mut optimizer = $optimizer;
-            $(if let ($it, Some($value)) = (optimizer.clone(), params.get($key)) {
-                optimizer = $set;
-            })*
-            match params["weight_decay"].as_f64() {
-                Some(decay) => optimizer.weight_decay(decay).into(),
-                None => optimizer.into(),
-            }
-        }};
-        ($adam:expr) => {
-            configure!($adam,
-                "betas" => |adam, betas| adam.betas(numbers(betas)[0], numbers(betas)[1]),
-                "eps" => |adam, epsilon| adam.epsilon(epsilon.as_f64().unwrap()))
-        };
-    }
-    match case["optimizer"].as_str().unwrap() {
-        "sgd" => configure!(Sgd::new(rate),
-            "momentum" => |sgd, momentum| sgd.momentum(momentum.as_f64().unwrap()),
-            "dampening" => |sgd, dampening| sgd.dampening(dampening.as_f64().unwrap()),
-            "nesterov" => |sgd, nesterov| sgd.nesterov(nesterov.as_bool().unwrap())),
-        "adam" => configure!(Adam::new(rate)),
-        "adamw" => configure!(AdamW::new(rate)),
-        other => panic!("no optimizer {other}"),
-    }
-}
-
 fn replay_pytorch<T: Element + Into<f64>>(convert: fn(f64) -> T) {
-    let oracle: Value =
-        serde_json::from_str(include_str!("../data/torch_optimizers.json")).unwrap();
-    let (inputs, cases) = (&oracle["inputs"]["float32"], oracle["cases"].as_array().unwrap());
-    assert_eq!(cases.len(), 14);
-    let tensor = |array| Toy(vec![("w", numbers(array).into_iter().map(convert).collect())]);
+    let tensor = |numbers: &[f64]| Toy(vec![("w", numbers.iter().copied().map(convert).collect())]);
     job(2, |bps| {
-        for case in cases {
-            let mut trainer =
-                DistributedTrainer::new(&bps, tensor(&inputs["weight"]), optimizer(case))?;
-            for (t, gradient) in inputs["grads"].as_array().unwrap().iter().enumerate() {
-                if let Some(rate) = case["learning_rates"][t].as_f64() {
-                    trainer.set_learning_rate(rate)?;
-                }
-                trainer.step(tensor(gradient).0, 1)?;
-                let wanted = numbers(&case["steps"][t]["weight"]);
-                for (&got, want) in trainer.model().get("w").iter().zip(wanted) {
-                    let (got, name): (f64, _) = (got.into(), &case["name"]);
-                    let close = (got - want).abs() <= 1e-6 + 1e-5 * want.abs();
-                    assert!(close, "{name}, step {t}: {got}, not {want}");
-                }
+        for case in oracle::cases() {
+            let mut trainer = DistributedTrainer::new(&bps, tensor(&case.weights), case.optimizer)?;
+            for step in case.steps {
+                step.rate.map(|rate| trainer.set_learning_rate(rate)).transpose()?;
+                trainer.step(tensor(&step.gradient).0, 1)?;
+                step.assert_weights(trainer.model().get("w").iter().map(|&w| w.into()).collect());
             }
         }
         Ok(())

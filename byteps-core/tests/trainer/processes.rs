@@ -65,7 +65,7 @@ fn kill_on(host: &str) {
         Ok(trainer)
     });
     assert!(survivor.model() == unbroken[0].model(), "after {steps} steps");
-    assert_eq!(survivor.optimizer_state(), unbroken[0].optimizer_state());
+    assert_eq!(survivor.optimizer_state().unwrap(), unbroken[0].optimizer_state().unwrap());
 }
 
 #[test]

@@ -29,6 +29,7 @@ impl<T: Element> Toy<T> {
 
 impl<T: Element> Model for Toy<T> {
     type Gradients = Gradients<T>;
+    type Array = std::convert::Infallible;
 
     fn parameters(&self) -> Vec<Parameter> {
         self.0

@@ -1,10 +1,15 @@
 //! The trainer on candle models, with real ranks as threads.
 #![cfg(feature = "candle")]
 
+mod operations;
+#[path = "../../../byteps-core/tests/trainer/oracle.rs"]
+mod oracle;
+
+use std::fmt::Debug;
 use std::ops::Range;
 
 use byteps::candle::Vars;
-use byteps::{AdamW, DistributedTrainer, ErrorKind, Runtime, Sgd, Update};
+use byteps::{AdamW, DistributedTrainer, ErrorKind, IntoModel, Runtime, Sgd, Update};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, ModuleT, Tensor, Var};
 use candle_nn::{BatchNorm, Linear, Optimizer, VarBuilder, VarMap};
@@ -45,6 +50,10 @@ impl Net {
         Ok(candle_nn::loss::mse(&hidden.tanh()?.apply(&self.output)?, &x.mean_keepdim(1)?)?)
     }
 
+    fn vars(&self, as_if_on_device: bool) -> Result<Vars> {
+        Ok(self.varmap.into_model()?.as_if_on_device(|_| as_if_on_device))
+    }
+
     fn backward(&self, samples: Range<usize>) -> Result<GradStore> {
         Ok(self.loss(samples)?.backward()?)
     }
@@ -63,7 +72,7 @@ fn noise(range: Range<usize>) -> Result<Tensor> {
 }
 
 /// Runs a job whose ranks must all return the same values.
-fn job(size: usize, rank: impl Fn(Runtime) -> Result<Vec<f32>> + Sync) -> Vec<f32> {
+fn job<R: Send + PartialEq + Debug>(size: usize, rank: impl Fn(Runtime) -> Result<R> + Sync) -> R {
     let mut all: Vec<_> =
         Runtime::threads(size, rank).unwrap().into_iter().map(Result::unwrap).collect();
     all.dedup();
@@ -93,10 +102,11 @@ fn assert_close(got: &[f32], want: &[f32], tolerance: f32) {
     assert!(close && got.len() == want.len(), "{got:?} is not {want:?}");
 }
 
-fn train_built_in(workers: usize, dtype: DType) -> Vec<f32> {
+fn train_built_in(workers: usize, dtype: DType, as_if_on_device: bool) -> Vec<f32> {
     job(workers, |bps| {
         let net = Net::new(bps.rank(), dtype, false)?;
-        let mut trainer = DistributedTrainer::new(&bps, &net.varmap, AdamW::new(0.01))?;
+        let mut trainer =
+            DistributedTrainer::new(&bps, net.vars(as_if_on_device)?, AdamW::new(0.01))?;
         for samples in (0..20).map(|step| part(step, &bps)) {
             trainer.step(net.backward(samples.clone())?, samples.len())?;
         }
@@ -108,76 +118,92 @@ fn train_built_in(workers: usize, dtype: DType) -> Vec<f32> {
 #[test]
 fn workers_with_uneven_batches_match_plain_candle_on_the_whole_batch() -> Result<()> {
     let want = one_process()?;
-    for workers in 1..=3 {
-        assert_close(&train_built_in(workers, DType::F32), &want, 1e-5);
+    for as_if_on_device in [false, true] {
+        for workers in 1..=3 {
+            assert_close(&train_built_in(workers, DType::F32, as_if_on_device), &want, 1e-5);
+        }
+        assert_close(&train_built_in(2, DType::F64, as_if_on_device), &want, 1e-5);
+        assert_close(&train_built_in(2, DType::F16, as_if_on_device), &want, 5e-3);
     }
-    assert_close(&train_built_in(2, DType::F64), &want, 1e-5);
-    assert_close(&train_built_in(2, DType::F16), &want, 5e-3);
     Ok(())
 }
 
 #[test]
 fn candles_own_optimizer_takes_the_averaged_gradients() -> Result<()> {
-    let got = job(3, |bps| {
-        let net = Net::new(bps.rank(), DType::F32, false)?;
-        let mut trainer = DistributedTrainer::builder(&bps, &net.varmap).build_external(0.01)?;
-        let mut optimizer = candle_nn::AdamW::new_lr(net.varmap.all_vars(), 0.0)?;
-        let mut optimize = |update: Update<'_, Vars>| {
-            optimizer.set_learning_rate(update.learning_rate);
-            optimizer.step(&update.gradients)
-        };
-        for samples in (0..20).map(|step| part(step, &bps)) {
-            trainer.step_with(net.backward(samples.clone())?, samples.len(), &mut optimize)?;
-        }
-        trainer.finish_epoch_with(optimize)?;
-        net.values()
-    });
-    assert_close(&got, &one_process()?, 1e-5);
+    let train = |as_if_on_device| {
+        job(3, |bps| {
+            let net = Net::new(bps.rank(), DType::F32, false)?;
+            let mut trainer = DistributedTrainer::builder(&bps, net.vars(as_if_on_device)?)
+                .build_external(0.01)?;
+            let mut optimizer = candle_nn::AdamW::new_lr(net.varmap.all_vars(), 0.0)?;
+            let mut optimize = |update: Update<'_, Vars>| {
+                optimizer.set_learning_rate(update.learning_rate);
+                optimizer.step(&update.gradients)
+            };
+            for samples in (0..20).map(|step| part(step, &bps)) {
+                trainer.step_with(net.backward(samples.clone())?, samples.len(), &mut optimize)?;
+            }
+            trainer.finish_epoch_with(optimize)?;
+            net.values()
+        })
+    };
+    assert_close(&train(false), &one_process()?, 1e-5);
+    assert_eq!(train(true), train(false));
     Ok(())
 }
 
 #[test]
 fn a_batch_norm_model_trains_without_a_false_drift_alarm() {
-    job(3, |bps| {
-        let net = Net::new(bps.rank(), DType::F32, true)?;
-        let builder = DistributedTrainer::builder(&bps, &net.varmap).drift_check_interval(1);
-        let mut trainer = builder.build(Sgd::new(0.05).momentum(0.5))?;
-        let before = net.loss(0..64)?.to_scalar::<f32>()?;
-        for _ in 0..5 {
-            // The root runs out first.
-            for batch in 0..3 + bps.rank() {
-                let first = 16 * (3 * batch + bps.rank());
-                trainer.step(net.backward(first..first + 16)?, 16)?;
+    let train = |as_if_on_device| {
+        job(3, |bps| {
+            let net = Net::new(bps.rank(), DType::F32, true)?;
+            let builder = DistributedTrainer::builder(&bps, net.vars(as_if_on_device)?)
+                .drift_check_interval(1);
+            let mut trainer = builder.build(Sgd::new(0.05).momentum(0.5))?;
+            let before = net.loss(0..64)?.to_scalar::<f32>()?;
+            for _ in 0..5 {
+                // The root runs out first.
+                for batch in 0..3 + bps.rank() {
+                    let first = 16 * (3 * batch + bps.rank());
+                    trainer.step(net.backward(first..first + 16)?, 16)?;
+                }
+                trainer.finish_epoch()?;
             }
-            trainer.finish_epoch()?;
-        }
-        let values = net.values()?;
-        assert_ne!(net.norm.as_ref().unwrap().running_var().to_vec1::<f32>()?, [1.0; 8]);
-        assert!(net.loss(0..64)?.to_scalar::<f32>()? < before / 4.0);
-        Ok(values)
-    });
+            let values = net.values()?;
+            assert_ne!(net.norm.as_ref().unwrap().running_var().to_vec1::<f32>()?, [1.0; 8]);
+            assert!(net.loss(0..64)?.to_scalar::<f32>()? < before / 4.0);
+            Ok(values)
+        })
+    };
+    assert_eq!(train(true), train(false));
 }
 
 #[test]
 fn tied_weights_step_once_and_gradients_may_be_views() {
-    let after = job(2, |bps| {
-        let var = Var::zeros((2, 2), DType::F32, &Device::Cpu)?;
-        let vars = Vars::new([("input", var.clone()), ("output", var.clone())])?;
-        let mut trainer = DistributedTrainer::new(&bps, vars, Sgd::new(1.0))?;
-        let mut step = |gradient| {
-            let mut gradients = GradStore::default();
-            gradients.insert(&var, gradient);
-            trainer.step(gradients, 1)
-        };
-        let rows = Tensor::new(&[[9_f32, 9.0], [1.0, 2.0], [3.0, 4.0]], &Device::Cpu)?;
-        let square = rows.narrow(0, 1, 2)?;
-        let error = step(square.flatten_all()?).unwrap_err();
-        assert!(error.to_string().contains("\"input\": its shape is [4], not [2, 2]"), "{error}");
-        step(square.t()?)?;
-        step(square)?;
-        Ok(var.flatten_all()?.to_vec1()?)
-    });
-    assert_eq!(after, [-2.0, -5.0, -5.0, -8.0]);
+    let train = |as_if_on_device| {
+        job(2, |bps| {
+            let var = Var::zeros((2, 2), DType::F32, &Device::Cpu)?;
+            let vars = Vars::new([("input", var.clone()), ("output", var.clone())])?;
+            let vars = vars.as_if_on_device(|_| as_if_on_device);
+            let mut trainer = DistributedTrainer::new(&bps, vars, Sgd::new(1.0))?;
+            let mut step = |gradient| {
+                let mut gradients = GradStore::default();
+                gradients.insert(&var, gradient);
+                trainer.step(gradients, 1)
+            };
+            let rows = Tensor::new(&[[9_f32, 9.0], [1.0, 2.0], [3.0, 4.0]], &Device::Cpu)?;
+            let square = rows.narrow(0, 1, 2)?;
+            let error = step(square.flatten_all()?).unwrap_err();
+            assert!(
+                error.to_string().contains("\"input\": its shape is [4], not [2, 2]"),
+                "{error}"
+            );
+            step(square.t()?)?;
+            step(square)?;
+            Ok(var.flatten_all()?.to_vec1::<f32>()?)
+        })
+    };
+    assert_eq!([false, true].map(train), [[-2.0, -5.0, -5.0, -8.0]; 2]);
 }
 
 #[test]
