@@ -87,14 +87,18 @@ impl Digits {
     }
 
     /// The images, as `[batch, pixels]` from 0 to 1, and their labels.
-    pub fn batch(&self, indices: &[usize]) -> candle_core::Result<(Tensor, Tensor)> {
+    pub fn batch(
+        &self,
+        indices: &[usize],
+        device: &Device,
+    ) -> candle_core::Result<(Tensor, Tensor)> {
         let area = self.side * self.side;
         let pixels = indices.iter().flat_map(|&at| &self.pixels[at * area..][..area]);
         let pixels = pixels.map(|&pixel| f32::from(pixel) / self.ink).collect();
         let labels = indices.iter().map(|&at| u32::from(self.labels[at]));
         Ok((
-            Tensor::from_vec(pixels, (indices.len(), area), &Device::Cpu)?,
-            Tensor::from_iter(labels, &Device::Cpu)?,
+            Tensor::from_vec(pixels, (indices.len(), area), device)?,
+            Tensor::from_iter(labels, device)?,
         ))
     }
 }

@@ -5,6 +5,7 @@
 //! ```
 
 mod data;
+mod device;
 mod idx;
 mod net;
 
@@ -16,21 +17,25 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use byteps::{DistributedTrainer, Runtime, Sgd, Sharder};
-use candle_core::{D, DType, Module};
+use candle_core::{D, DType, Device, Module};
 use candle_nn::VarMap;
 use candle_nn::loss::cross_entropy;
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressIterator};
 
 use crate::data::{DataSet, Digits};
+use crate::device::{Hardware, Wish};
 use crate::net::Net;
+
+/// Each is a thread with a model of its own, so a larger number is a slip of the finger.
+const WORKERS_MAX: i64 = 1024;
 
 /// Trains a classifier of handwritten digits on several workers.
 #[derive(Parser)]
 struct Options {
     /// Run this many workers as threads [default: be one rank of the launcher's job, or alone]
-    #[arg(long, value_name = "N")]
-    workers: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=WORKERS_MAX))]
+    workers: Option<u16>,
     /// A directory with MNIST's four IDX files, gzipped or not [default: 1,797 embedded digits]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
@@ -43,6 +48,9 @@ struct Options {
     /// Samples per worker and step
     #[arg(long, value_name = "N", default_value = "64")]
     batch_size: NonZeroUsize,
+    /// Where to train; a rank takes the GPU of its local rank, modulo the number visible
+    #[arg(long, value_enum, default_value_t = Wish::Auto)]
+    device: Wish,
 }
 
 /// Writes a line of output.
@@ -59,27 +67,38 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options, print: Print<'_>) -> Result<()> {
-    let load = || options.data.as_deref().map_or_else(DataSet::embedded, DataSet::mnist);
+    let prepare = || -> Result<_> {
+        let hardware = options.device.resolve()?;
+        Ok((hardware, options.data.as_deref().map_or_else(DataSet::embedded, DataSet::mnist)?))
+    };
     // A rank that fails tells the others why, so that all of them report the same cause.
     let abort = |bps: &Runtime, cause| bps.abort(&format!("{cause:#}")).into();
-    let work = |bps: Runtime, data: &DataSet| {
-        train(&bps, data, options, print).map_err(|cause| abort(&bps, cause))
+    let work = |bps: Runtime, (hardware, data): &(Hardware, DataSet)| {
+        train(&bps, hardware, data, options, print).map_err(|cause| abort(&bps, cause))
     };
     if let Some(workers) = options.workers {
         let is_launched = std::env::var_os("BYTEPS_RANK").is_some();
         ensure!(!is_launched, "--workers starts a job of its own; leave it out under a launcher");
-        let data = load()?;
-        Runtime::threads(workers.get(), |bps| work(bps, &data))?.into_iter().collect()
+        let prepared = prepare()?;
+        Runtime::threads(workers.into(), |bps| work(bps, &prepared))?.into_iter().collect()
     } else {
         let bps = byteps::init()?;
-        let data = load().map_err(|cause| abort(&bps, cause))?;
-        work(bps, &data)
+        let prepared = prepare().map_err(|cause| abort(&bps, cause))?;
+        work(bps, &prepared)
     }
 }
 
-fn train(bps: &Runtime, data: &DataSet, options: &Options, print: Print<'_>) -> Result<()> {
+fn train(
+    bps: &Runtime,
+    hardware: &Hardware,
+    data: &DataSet,
+    options: &Options,
+    print: Print<'_>,
+) -> Result<()> {
+    let device = hardware.open(bps.local_rank())?;
+    print(format!("rank={} device={}", bps.rank(), hardware.describe(bps.local_rank())))?;
     let varmap = VarMap::new();
-    let net = Net::new(&varmap, data.train.side(), options.seed)?;
+    let net = Net::new(&varmap, data.train.side(), options.seed, &device)?;
     let optimizer = Sgd::new(0.01 * bps.size() as f64).momentum(0.9);
     let mut trainer = DistributedTrainer::new(bps, &varmap, optimizer)?;
     let sharder = Sharder::new(bps, data.train.len()).seed(options.seed);
@@ -93,7 +112,7 @@ fn train(bps: &Runtime, data: &DataSet, options: &Options, print: Print<'_>) -> 
         let batches = share.chunks(options.batch_size.get());
         let mut loss_sum = 0.0;
         for batch in batches.clone().progress_with(progress_bar(is_root, batches.len())) {
-            let (images, labels) = data.train.batch(batch)?;
+            let (images, labels) = data.train.batch(batch, &device)?;
             let loss = cross_entropy(&net.forward(&images)?, &labels)?;
             trainer.step(loss.backward()?, batch.len())?;
             loss_sum += f64::from(loss.to_scalar::<f32>()?) * batch.len() as f64;
@@ -102,7 +121,7 @@ fn train(bps: &Runtime, data: &DataSet, options: &Options, print: Print<'_>) -> 
         let speed = data.train.len() as f64 / start.elapsed().as_secs_f64();
 
         let loss = trainer.average_metric("loss", loss_sum / share.len() as f64, share.len())?;
-        let own_accuracy = evaluate(&net, &data.test, &test_share)?;
+        let own_accuracy = evaluate(&net, &data.test, &test_share, &device)?;
         let accuracy = trainer.average_metric("accuracy", own_accuracy, test_share.len())?;
         if is_root {
             print(format!(
@@ -116,10 +135,10 @@ fn train(bps: &Runtime, data: &DataSet, options: &Options, print: Print<'_>) -> 
 }
 
 /// The share of these samples that the net gets right.
-fn evaluate(net: &Net, digits: &Digits, samples: &[usize]) -> Result<f64> {
+fn evaluate(net: &Net, digits: &Digits, samples: &[usize], device: &Device) -> Result<f64> {
     let mut correct = 0;
     for batch in samples.chunks(64) {
-        let (images, labels) = digits.batch(batch)?;
+        let (images, labels) = digits.batch(batch, device)?;
         let hits = net.forward(&images)?.argmax(D::Minus1)?.eq(&labels)?;
         correct += hits.to_dtype(DType::U32)?.sum_all()?.to_scalar::<u32>()?;
     }
@@ -140,7 +159,7 @@ mod tests {
 
     /// The last accuracy that a run prints, and the hash that all its workers print.
     fn run_with(workers: usize, arguments: &str) -> (f64, String) {
-        let arguments = format!("mnist --workers {workers} {arguments}");
+        let arguments = format!("mnist --device cpu --workers {workers} {arguments}");
         let lines = Mutex::new(Vec::new());
         let print = |line| {
             lines.lock().unwrap().push(line);
@@ -160,6 +179,15 @@ mod tests {
         let first = run_with(2, "");
         assert!(first.0 >= 0.95, "{first:?}");
         assert_eq!(first, run_with(2, ""));
+    }
+
+    #[test]
+    fn a_senseless_number_of_workers_is_blamed_on_the_flag() {
+        for workers in ["0", "100000"] {
+            let error = Options::try_parse_from(["mnist", "--workers", workers]).err().unwrap();
+            let error = error.to_string();
+            assert!(error.contains("--workers") && error.contains("1..=1024"), "{error}");
+        }
     }
 
     #[test]

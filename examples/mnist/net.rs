@@ -19,8 +19,8 @@ pub struct Net {
 impl Net {
     /// The classic net for MNIST's images. Smaller ones have no room for its convolutions, and get
     /// its dense layers alone.
-    pub fn new(varmap: &VarMap, mut side: usize, seed: u64) -> Result<Self> {
-        let mut layers = Layers { varmap: varmap.clone(), random: StdRng::seed_from_u64(seed) };
+    pub fn new(varmap: &VarMap, mut side: usize, seed: u64, device: &Device) -> Result<Self> {
+        let mut layers = Layers::new(varmap, seed, device);
         let mut convolutions = Vec::new();
         let mut channels = 1;
         if side == MNIST_SIDE {
@@ -50,18 +50,23 @@ impl Module for Net {
 struct Layers {
     varmap: VarMap,
     random: StdRng,
+    device: Device,
 }
 
 impl Layers {
+    fn new(varmap: &VarMap, seed: u64, device: &Device) -> Self {
+        Self { varmap: varmap.clone(), random: StdRng::seed_from_u64(seed), device: device.clone() }
+    }
+
     /// With He's initialisation.
     fn dense(&mut self, name: &str, inputs: usize, outputs: usize) -> Result<Linear> {
         let zeros = |part: &str, shape: &[usize]| {
             let path = format!("{name}.{part}");
-            self.varmap.get(shape, &path, Init::Const(0.0), DType::F32, &Device::Cpu)
+            self.varmap.get(shape, &path, Init::Const(0.0), DType::F32, &self.device)
         };
         let (weight, bias) = (zeros("weight", &[outputs, inputs])?, zeros("bias", &[outputs])?);
         let normal = StandardNormal.sample_iter(&mut self.random).take(outputs * inputs);
-        let normal = Tensor::from_vec::<_, f32>(normal.collect(), weight.shape(), &Device::Cpu)?;
+        let normal = Tensor::from_vec::<_, f32>(normal.collect(), weight.shape(), &self.device)?;
         self.varmap.set_one(format!("{name}.weight"), (normal * (2.0 / inputs as f64).sqrt())?)?;
         Ok(Linear::new(weight, Some(bias)))
     }
@@ -88,7 +93,7 @@ impl Convolution {
         let starts =
             grid(2, 1).flat_map(|corner| grid(pooled_side(side), 2).map(move |w| corner + w));
         let pixels = starts.flat_map(|start| grid(KERNEL, 1).map(move |at| (start + at) as u32));
-        Ok(Self { filter, patches: Tensor::from_iter(pixels, &Device::Cpu)? })
+        Ok(Self { patches: Tensor::from_iter(pixels, filter.weight().device())?, filter })
     }
 
     fn forward(&self, images: &Tensor) -> Result<Tensor> {
@@ -112,7 +117,7 @@ mod tests {
 
     #[test]
     fn the_convolution_equals_candles_own() -> Result<()> {
-        let mut layers = Layers { varmap: VarMap::new(), random: StdRng::seed_from_u64(1) };
+        let mut layers = Layers::new(&VarMap::new(), 1, &Device::Cpu);
         let filter = layers.dense("conv", KERNEL * KERNEL * 3, 4)?;
         let images = Tensor::arange(0_f32, 2.0 * 144.0 * 3.0, &Device::Cpu)?.sqr()?.sin()?;
 

@@ -115,7 +115,7 @@ fn a_missing_file_or_directory_is_named() {
 fn the_embedded_set_holds_every_image_once() {
     let DataSet { train, test } = DataSet::embedded().unwrap();
     assert_eq!((train.len(), test.len()), (1438, 359));
-    let (images, labels) = train.batch(&[0, 1, 2, 3, 4]).unwrap();
+    let (images, labels) = train.batch(&[0, 1, 2, 3, 4], &Device::Cpu).unwrap();
     assert_eq!(labels.to_vec1::<u32>().unwrap(), [0, 1, 2, 3, 5]);
     assert_eq!(images.dims(), [5, 64]);
     assert_eq!(images.max_all().unwrap().to_scalar::<f32>().unwrap(), 1.0);
