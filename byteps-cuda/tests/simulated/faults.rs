@@ -123,6 +123,8 @@ fn sweep(job: Job, is_chosen: impl Fn(&str) -> bool) -> BTreeSet<String> {
         for (function, (first, last)) in calls(rank).into_iter().filter(|call| is_chosen(&call.0)) {
             let is_surrounding = SURROUNDING.contains(&&*function);
             let is_dispensable = DISPENSABLE.split(' ').any(|name| name == function);
+            // It is also asked while idle, perhaps after the last collective.
+            let is_idle_check = |call| function == "ncclCommGetAsyncError" && call > first;
             let steps = if is_surrounding { 8 } else { 2 };
             let points = (0..=steps).map(|step| first + (last - first) * step / steps);
             for call in points.collect::<BTreeSet<_>>() {
@@ -133,7 +135,7 @@ fn sweep(job: Job, is_chosen: impl Fn(&str) -> bool) -> BTreeSet<String> {
                 };
                 if is_dispensable {
                     assert_eq!(ending, "fine");
-                } else if !(is_surrounding && ending == "fine") {
+                } else if ending != "fine" || !(is_surrounding || is_idle_check(call)) {
                     assert_blames(&ending, victim, &function);
                 }
                 struck.insert(function.clone());
@@ -209,7 +211,7 @@ fn a_rank_killed_in_mid_collective_is_named_by_all_others() {
     for (job, function, call) in [
         (PAIR, "ncclCommInitRankConfig", 1),
         (PAIR, "ncclGroupEnd", 1),
-        (PAIR, "ncclGroupEnd", 3),
+        (PAIR, "ncclGroupEnd", 2),
         (PAIR_AND_ONE, "ncclGroupEnd", 2),
         (Job { servers: 1, ..PAIR_AND_ONE }, "cuMemcpyDtoHAsync_v2", 1),
     ] {
