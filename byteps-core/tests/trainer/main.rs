@@ -7,6 +7,7 @@ mod faults;
 mod optimizers;
 mod oracle;
 mod processes;
+mod remote;
 mod sharder;
 mod steps;
 mod toy;

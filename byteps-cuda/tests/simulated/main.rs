@@ -8,5 +8,8 @@ mod fallbacks;
 mod faults;
 mod job;
 mod rank;
+#[path = "../../../byteps-core/tests/trainer/remote.rs"]
+mod remote;
 mod routes;
 mod streams;
+mod trainer;
