@@ -9,7 +9,9 @@ static CURRENT: Mutex<Option<WeakRuntime>> = Mutex::new(None);
 /// Joins the job that the `BYTEPS_*` environment variables describe; with none set, a job of one.
 ///
 /// While that runtime is running, another call returns a handle to it. It shuts down when its last
-/// handle is dropped, or else when the process exits.
+/// handle is dropped, or else when the process exits. A shutdown waits for the other ranks, so a
+/// rank that fails should call [`Runtime::abort`]; a panic or an exit with a status other than 0
+/// also ends the job at once.
 pub fn init() -> Result<Runtime> {
     let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(runtime) = current.as_ref().and_then(WeakRuntime::running) {
@@ -18,14 +20,38 @@ pub fn init() -> Result<Runtime> {
     let runtime = Runtime::start(Config::from_env()?)?;
     *current = Some(runtime.downgrade());
     static AT_EXIT: Once = Once::new();
-    // SAFETY: `at_exit` is a plain function that lives as long as the program and cannot unwind.
-    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+    AT_EXIT.call_once(call_at_exit);
     Ok(runtime)
 }
 
+#[cfg(target_env = "gnu")]
+fn call_at_exit() {
+    use std::ffi::{c_int, c_void};
+    unsafe extern "C" {
+        fn on_exit(function: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn exiting(status: c_int, _: *mut c_void) {
+        at_exit(status);
+    }
+    // SAFETY: that is glibc's signature, and `exiting` lives as long as the program.
+    unsafe { on_exit(exiting, std::ptr::null_mut()) };
+}
+
+/// Other C libraries do not tell the status.
+#[cfg(not(target_env = "gnu"))]
+fn call_at_exit() {
+    extern "C" fn exiting() {
+        at_exit(0);
+    }
+    // SAFETY: `exiting` lives as long as the program.
+    unsafe { libc::atexit(exiting) };
+}
+
 /// Without this, `process::exit` or a handle in a static would look like a death to other ranks.
-extern "C" fn at_exit() {
+fn at_exit(status: i32) {
     // Another thread may be inside `init`, waiting for the job to form.
     let current = CURRENT.try_lock().ok().and_then(|mut current| current.take());
-    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| current.map(|it| it.end())));
+    let failure = (status != 0).then(|| format!("exited with status {status}"));
+    let end = || current.map(|runtime| runtime.end(failure));
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(end));
 }

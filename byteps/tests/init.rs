@@ -60,6 +60,17 @@ fn a_verdict_that_no_call_returned_is_logged() {
 }
 
 #[test]
+#[cfg(target_env = "gnu")]
+fn exiting_with_a_failure_ends_the_job_at_once() {
+    let (outcome, _) = job(|| {
+        let bps = byteps::init().unwrap();
+        std::process::exit(3 * bps.rank() as i32);
+    });
+    let verdict = outcome.unwrap_err();
+    assert!(verdict.culprit() == Some(1) && verdict.to_string().ends_with("exited with status 3"));
+}
+
+#[test]
 fn a_half_set_environment_never_trains_alone() {
     let cases = [
         ("WORLD_SIZE", "4", "WORLD_SIZE is 4, but BYTEPS_RANK is not set"),

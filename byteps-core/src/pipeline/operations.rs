@@ -310,11 +310,14 @@ impl Operations {
             })
         });
         if let Some((name, seconds)) = stalled.next() {
+            let more = match stalled.count() {
+                0 => String::new(),
+                count => format!(" and {count} more"),
+            };
             log::warning!(
-                "rank {} has waited over {seconds} s for \"{name}\" and {} more; every rank is \
-                 alive, so one of them is busy or has not made this call",
+                "rank {} has waited over {seconds} s for \"{name}\"{more}; every rank is alive, so \
+                 one of them is busy, or waits in another call and has not made this one",
                 self.rank,
-                stalled.count(),
             );
         }
     }

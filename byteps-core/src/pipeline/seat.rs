@@ -15,9 +15,10 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Poll, Registry};
+use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use super::engine::{DOORBELL, Engine, Input, closing_error};
+use super::engine::{DOORBELL, Engine, Input, STALL_CHECK_PERIOD, closing_error};
 use super::operations::Submission;
 use super::ticket::Ticket;
 use crate::error::{Error, Result};
@@ -198,7 +199,7 @@ impl Seat {
                 if self.turn(driver) {
                     idle_since = None;
                 } else {
-                    driver.engine.sleep();
+                    driver.engine.sleep(STALL_CHECK_PERIOD);
                 }
                 driver.engine.set_asleep(false);
                 self.driver_sleeps.store(false, SeqCst);
@@ -269,16 +270,21 @@ impl Seat {
     /// The watcher's life, which ends with the job.
     pub fn watch(&self) {
         let mut events = Vec::with_capacity(1);
+        let timeout = Timespec::try_from(STALL_CHECK_PERIOD).ok();
         while self.end.result().is_none() {
             events.clear();
             // It can only be interrupted, and a needless look does no harm.
-            let _ = epoll::wait(&self.watch, rustix::buffer::spare_capacity(&mut events), None);
+            let _ = epoll::wait(
+                &self.watch,
+                rustix::buffer::spare_capacity(&mut events),
+                timeout.as_ref(),
+            );
             let mut state = lock(&self.state);
             state.is_armed = false;
             let Some(mut driver) = state.driver.take() else { continue };
             drop(state);
             driver.engine.set_asleep(false);
-            driver.engine.gather_events(Duration::ZERO);
+            driver.engine.sleep(Duration::ZERO);
             let mut has_work = true;
             while has_work && self.parked.load(SeqCst) == 0 {
                 has_work = self.turn(&mut driver);

@@ -217,14 +217,15 @@ impl fmt::Debug for Runtime {
 
 impl Job {
     /// The shutdown that no one asked for. A verdict that no caller has seen goes to the log.
-    fn end_unasked(&self) {
+    fn end_unasked(&self, failure: Option<String>) {
         let Presence::Joined(member) = &self.presence else { return };
         if member.is_forked() {
             return;
         }
         let was_told = member.seat.has_told();
-        if std::thread::panicking() {
-            member.report(Fault::Failed { kind: ErrorKind::PeerLost, what: "panicked".into() });
+        if let Some(what) = failure.or_else(|| std::thread::panicking().then(|| "panicked".into()))
+        {
+            member.report(Fault::Failed { kind: ErrorKind::PeerLost, what });
         } else if let (Err(verdict), false) = (member.shut_down(), was_told) {
             log::error!("rank {}: {verdict}", self.rank);
         }
@@ -233,7 +234,7 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.end_unasked();
+        self.end_unasked(None);
     }
 }
 
@@ -252,8 +253,8 @@ impl WeakRuntime {
         is_running.then_some(runtime)
     }
 
-    /// Does what dropping the last handle would.
-    pub fn end(&self) {
-        self.0.upgrade().inspect(|job| job.end_unasked());
+    /// Does what dropping the last handle would, or ends the job with this rank's `failure`.
+    pub fn end(&self, failure: Option<String>) {
+        self.0.upgrade().inspect(|job| job.end_unasked(failure));
     }
 }

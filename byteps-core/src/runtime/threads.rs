@@ -39,7 +39,7 @@ impl Runtime {
             let runtime = Self::start(config).inspect_err(give_up)?;
             let result = work(runtime.clone());
             // The result may hold a clone, which must not keep the other ranks waiting.
-            runtime.downgrade().end();
+            runtime.downgrade().end(None);
             Ok(result)
         };
         let mut joined = thread::scope(|scope| {

@@ -64,7 +64,7 @@ impl ControlServer {
         for connection in ready {
             if self.serve(now, connection).is_none() {
                 self.clients.remove(&connection);
-                self.coordinator.handle_closed(connection);
+                self.coordinator.handle_closed(now, connection);
             }
         }
         if now - self.ticked_at >= TICK {

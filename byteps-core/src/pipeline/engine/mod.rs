@@ -1,6 +1,8 @@
 //! One engine per member polls all its stages, from the start of the job to its end.
 
 mod routes;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -31,8 +33,8 @@ pub(super) const DOORBELL: Token = Token(usize::MAX - 1);
 const OWNER_TIMER: Token = Token(usize::MAX - 2);
 const DEVICE_TIMER: Token = Token(usize::MAX - 3);
 
-/// How often a sleeping driver looks for operations that have stalled.
-const STALL_CHECK_PERIOD: Duration = Duration::from_secs(5);
+/// The longest that a driver or the watcher sleeps before it looks for what has stalled.
+pub(super) const STALL_CHECK_PERIOD: Duration = Duration::from_secs(5);
 
 pub(crate) enum Input {
     Submit(Submission),
@@ -85,7 +87,9 @@ pub(crate) struct Engine {
     events: Events,
     phase: Phase,
     is_asleep: bool,
+    has_slept: bool,
     stalls_checked_at: Instant,
+    checks_since_drained: u64,
     pub(super) has_spare_cores: bool,
 }
 
@@ -126,7 +130,9 @@ impl Engine {
             events: Events::with_capacity(256),
             phase: Phase::Running,
             is_asleep: false,
+            has_slept: false,
             stalls_checked_at: Instant::now(),
+            checks_since_drained: 0,
             has_spare_cores,
         })
     }
@@ -206,6 +212,9 @@ impl Engine {
         if matches!(self.phase, Phase::Frozen | Phase::Ended(_)) {
             return false;
         }
+        if std::mem::take(&mut self.has_slept) {
+            self.warn_of_stalls();
+        }
         let worked = self.poll_stages();
         if self.phase == Phase::Leaving
             && let Some(rounds) = self.operations.rounds()
@@ -233,8 +242,12 @@ impl Engine {
         }
     }
 
-    /// Waits up to `timeout` for the doorbell, a socket or a timer.
-    pub(super) fn gather_events(&mut self, timeout: Duration) {
+    /// Waits up to `timeout` for the doorbell, a socket or a timer. Returns whether one stirred.
+    ///
+    /// An event is reported only once, and what it announces may have come after the mail or a
+    /// stage was last looked at. So after `true` there must be another turn before any sleep.
+    #[must_use]
+    fn gather_events(&mut self, timeout: Duration) -> bool {
         // It can only be interrupted, and then there are no events.
         let _ = self.poll.poll(&mut self.events, Some(timeout));
         for event in &self.events {
@@ -245,14 +258,32 @@ impl Engine {
                 (_, Some(network)) => network.notify(event),
             }
         }
+        !self.events.is_empty()
     }
 
-    pub(super) fn sleep(&mut self) {
-        self.gather_events(STALL_CHECK_PERIOD);
+    /// Sleeps up to `timeout`. A turn must follow.
+    pub(super) fn sleep(&mut self, timeout: Duration) {
+        let _ = self.gather_events(timeout);
+        self.has_slept = true;
+    }
+
+    fn warn_of_stalls(&mut self) {
         let now = Instant::now();
-        if now - self.stalls_checked_at >= STALL_CHECK_PERIOD {
-            self.stalls_checked_at = now;
-            self.operations.warn_of_stalls(now);
+        if now - self.stalls_checked_at < STALL_CHECK_PERIOD {
+            return;
+        }
+        self.stalls_checked_at = now;
+        self.operations.warn_of_stalls(now);
+        if self.phase == Phase::Drained {
+            self.checks_since_drained += 1;
+            // The rank may be on its way out with an error, which it can print only afterwards.
+            if self.checks_since_drained == 2 {
+                log::warning!(
+                    "{} has shut down, dropped its runtime or is exiting, and waits for the other \
+                     ranks to finish; if it has failed, Runtime::abort would end the job at once",
+                    self.who()
+                );
+            }
         }
     }
 }

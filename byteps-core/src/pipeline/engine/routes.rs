@@ -99,11 +99,9 @@ impl Engine {
     }
 
     fn poll_network(&mut self) -> Result<bool, Fault> {
-        if self.has_network() {
-            self.gather_events(Duration::ZERO);
-        }
+        let stirred = self.has_network() && self.gather_events(Duration::ZERO);
         let Some(network) = &mut self.network else { return Ok(false) };
-        let mut worked = network.poll(&self.operations)?;
+        let mut worked = network.poll(&self.operations)? | stirred;
         while let Some(Pulled { id, part, share }) = network.poll_pulled() {
             self.operations[id].result = share;
             let operation = &self.operations[id];

@@ -19,7 +19,10 @@ impl Coordinator {
                 "the coordinator belongs to another job: check BYTEPS_COORDINATOR and BYTEPS_TOKEN",
             ),
             Some(Err(verdict)) => verdict.clone(),
-            Some(Ok(())) => startup("the coordinator's job has already finished"),
+            Some(Ok(())) => startup(
+                "the coordinator's job has already finished: a rank leaves it for good when it \
+                 shuts down or drops its last Runtime, so keep the handle that init returns",
+            ),
             None => match self.find_place(&hello) {
                 Ok(id) => return self.seat(now, connection, id, hello),
                 // A latecomer does not bring down a job that has everyone it needs.

@@ -60,6 +60,8 @@ pub(crate) struct Coordinator {
     forming_since: Option<Instant>,
     reminders: u32,
     ticked_at: Instant,
+    /// The end and the length of a pause that has just ended.
+    pause: Option<(Instant, Duration)>,
     keys: Keys,
     first_leaver: Option<(MemberId, Rounds)>,
     suspicion: Option<(Instant, Error)>,
@@ -77,6 +79,7 @@ impl Coordinator {
             forming_since: None,
             reminders: 0,
             ticked_at: now,
+            pause: None,
             keys: Keys::default(),
             first_leaver: None,
             suspicion: None,
@@ -152,18 +155,37 @@ impl Coordinator {
         }
     }
 
-    pub fn handle_closed(&mut self, connection: Connection) {
-        if let Some(member) = self.by_connection.remove(&connection) {
+    pub fn handle_closed(&mut self, now: Instant, connection: Connection) {
+        self.notice_pause(now);
+        let Some(id) = self.by_connection.remove(&connection) else { return };
+        let gave_up = |pause: &Duration| {
+            self.members[id].as_ref().is_some_and(|member| *pause >= member.silence_max)
+        };
+        let Some(pause) = self.pause.map(|(_, length)| length).filter(gave_up) else {
             let what = "died: its connection closed without a shutdown; see its own output for why";
-            self.blame(member, what);
+            return self.blame(id, what);
+        };
+        let what = format!("was frozen for {pause:.1?}, and the others gave up on it");
+        match self.members[0].as_ref().is_some_and(|first| first.profile.runs_coordinator) {
+            true => self.blame(0, &format!("runs the coordinator, which {what}")),
+            false => {
+                self.end(Err(Error::new(ErrorKind::PeerLost, format!("the coordinator {what}"))))
+            }
+        }
+    }
+
+    /// The coordinator's own pause is no one's silence, and explains those who hung up during it.
+    fn notice_pause(&mut self, now: Instant) {
+        let gap = now.saturating_duration_since(std::mem::replace(&mut self.ticked_at, now));
+        self.pause.take_if(|(ended_at, _)| now >= *ended_at + PAUSE_MIN);
+        if gap >= PAUSE_MIN {
+            self.pause = Some((now, gap));
+            self.members.iter_mut().flatten().for_each(|member| member.heard_at = now);
         }
     }
 
     pub fn handle_tick(&mut self, now: Instant) {
-        let gap = now.saturating_duration_since(std::mem::replace(&mut self.ticked_at, now));
-        if gap >= PAUSE_MIN {
-            self.members.iter_mut().flatten().for_each(|member| member.heard_at = now);
-        }
+        self.notice_pause(now);
         if self.outcome.is_some() {
             return;
         }

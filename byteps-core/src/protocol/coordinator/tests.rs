@@ -74,8 +74,8 @@ fn a_death_is_the_verdict_even_if_its_echo_comes_first() {
     let mut job = Job::new();
     job.lose_link(0, 2);
     job.pass(TICK, &[]);
-    job.coordinator.handle_closed(2);
-    job.coordinator.handle_closed(0);
+    job.coordinator.handle_closed(job.now, 2);
+    job.coordinator.handle_closed(job.now, 0);
     job.pass(2 * ECHO_GRACE, &[]);
     assert_eq!(job.verdict().unwrap().culprit(), Some(2));
     let notices = std::iter::from_fn(|| job.coordinator.poll_notice());
@@ -90,4 +90,17 @@ fn a_broken_link_between_live_ranks_names_both_ends() {
     job.pass(ECHO_GRACE, &[0, 1, 2]);
     let verdict = job.verdict().unwrap().to_string();
     assert!(verdict.contains("between rank 0 (") && verdict.contains("and rank 2 ("), "{verdict}");
+}
+
+#[test]
+fn those_who_gave_up_on_a_frozen_coordinator_are_not_blamed() {
+    for (since_waking, culprit) in [(Duration::ZERO, None), (TICK, None), (10 * TICK, Some(1))] {
+        let mut job = Job::new();
+        job.now += SILENCE_MAX;
+        job.pass(since_waking, &[]);
+        job.coordinator.handle_closed(job.now, 1);
+        let verdict = job.verdict().unwrap();
+        assert_eq!(verdict.culprit(), culprit);
+        assert_eq!(verdict.to_string().contains("coordinator was frozen"), culprit.is_none());
+    }
 }

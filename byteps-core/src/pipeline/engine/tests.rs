@@ -1,0 +1,36 @@
+//! Races that are too narrow to meet from outside.
+
+use std::net::{TcpListener, TcpStream};
+
+use super::*;
+use crate::transport::control_link::ControlLink;
+use crate::transport::shm::Doorbell;
+use crate::transport::tcp::Tcp;
+
+/// Whoever rang will not ring again, so a driver that went to sleep now would miss its news.
+#[test]
+fn a_step_that_takes_the_doorbells_event_asks_for_another() {
+    let (poll, doorbell, limit) =
+        (Poll::new().unwrap(), Doorbell::new().unwrap(), Duration::from_secs(60));
+    let source = doorbell.as_fd().as_raw_fd();
+    poll.registry().register(&mut SourceFd(&source), DOORBELL, Interest::READABLE).unwrap();
+    let coordinator = TcpListener::bind("127.0.0.1:0").unwrap();
+    let stream = TcpStream::connect(coordinator.local_addr().unwrap()).unwrap();
+    let link = ControlLink::start(stream, Request::Heartbeat, limit, drop).unwrap();
+    let parts = Parts {
+        me: 0,
+        roster: Arc::new(Roster::new(2, &[0, 1])),
+        chunk_bytes: 64,
+        credit: None,
+        may_use_nccl: false,
+        control: link.control.clone(),
+        transport: Some(Box::new(Tcp::new(Vec::new(), poll.registry(), limit).unwrap())),
+        poll,
+        segment: None,
+        has_spare_cores: false,
+    };
+    let mut engine = Engine::new(parts).unwrap();
+    assert!(!engine.step());
+    doorbell.ring();
+    assert_eq!([engine.step(), engine.step()], [true, false]);
+}
