@@ -178,6 +178,7 @@ impl<M: Model> TrainerBuilder<M> {
             steps: 0,
             skipped_steps: 0,
             warned_of_rates: false,
+            warned_of_no_gradients: false,
         })
     }
 

@@ -10,7 +10,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::log::Text;
 use crate::{ErrorKind, Op, Result, Runtime};
 
-pub(super) const NAME: &str = "control";
+/// Users see it in a verdict or a warning, when some rank has not made one of these calls.
+pub(super) const NAME: &str = "step_or_finish_epoch";
 
 /// How far a rank is through its epoch. The later a rank last ran the user's loop, and so the
 /// user's learning-rate schedule, the higher it stands.
@@ -30,14 +31,14 @@ const RANK_MAX: i64 = (1 << (STANDING_SHIFT - RANK_SHIFT)) - 1;
 /// Loses against every word that a rank can send.
 const SILENT: i64 = i64::MIN;
 
-/// A pair of words for a metric's name, then a pair for each group's rate.
+/// A pair of words for a metric's name, one for each group's rate, and one for the count of steps.
 pub(super) struct Control {
     pairs: Vec<[i64; 2]>,
 }
 
 impl Control {
     pub fn new(groups: usize) -> Self {
-        Self { pairs: vec![[SILENT; 2]; 1 + groups] }
+        Self { pairs: vec![[SILENT; 2]; 2 + groups] }
     }
 
     /// The tensor to exchange.
@@ -45,10 +46,12 @@ impl Control {
         &mut self,
         rank: usize,
         standing: Standing,
+        steps: u64,
         rates: impl Iterator<Item = f64>,
     ) -> &mut [i64] {
         let claim = (standing as i64) << STANDING_SHIFT | (RANK_MAX - rank as i64) << RANK_SHIFT;
-        self.pairs[0] = [SILENT; 2];
+        let last = self.pairs.len() - 1;
+        (self.pairs[0], self.pairs[last]) = ([SILENT; 2], [steps as i64, !(steps as i64)]);
         for (pair, rate) in self.pairs[1..].iter_mut().zip(rates) {
             let halves: [u32; 2] = bytemuck::cast(rate);
             *pair = halves.map(|half| claim | i64::from(half));
@@ -60,13 +63,21 @@ impl Control {
         self.pairs[1][0] >> STANDING_SHIFT == Standing::Stepping as i64
     }
 
+    /// The fewest and the most steps that a rank has taken.
+    pub fn steps(&self) -> (i64, i64) {
+        let [most, not_fewest] = self.pairs[self.pairs.len() - 1];
+        (!not_fewest, most)
+    }
+
     /// The rank whose rates won.
     pub fn leader(&self) -> usize {
         (RANK_MAX - (self.pairs[1][0] >> RANK_SHIFT & RANK_MAX)) as usize
     }
 
     pub fn rates(&self) -> impl Iterator<Item = f64> {
-        self.pairs[1..].iter().map(|pair| bytemuck::cast(pair.map(|word| word as u32)))
+        self.pairs[1..self.pairs.len() - 1]
+            .iter()
+            .map(|pair| bytemuck::cast(pair.map(|word| word as u32)))
     }
 
     /// Makes sure that all ranks are about to average the metric `name`. One that is in a step

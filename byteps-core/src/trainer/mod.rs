@@ -64,6 +64,7 @@ pub struct DistributedTrainer<M: Model> {
     steps: u64,
     skipped_steps: u64,
     warned_of_rates: bool,
+    warned_of_no_gradients: bool,
 }
 
 /// Parameters that share an optimizer and a learning rate.

@@ -6,7 +6,7 @@ use crate::Runtime;
 
 /// Gives each rank its share of a data set's indices, with no communication.
 ///
-/// Every sample goes to exactly one rank: nothing is dropped or repeated to even out the shares,
+/// By default every sample goes to exactly one rank: nothing is dropped or repeated to even out the shares,
 /// which differ by at most one. The ranks are dealt to in turn, so their `k`-th batches together
 /// are the `k`-th batch of one process with the same seed and a batch as large as all of theirs.
 ///
@@ -23,17 +23,25 @@ pub struct Sharder {
     size: usize,
     samples: usize,
     seed: u64,
+    is_equal: bool,
 }
 
 impl Sharder {
     /// Shares out the indices `0..samples`.
     pub fn new(bps: &Runtime, samples: usize) -> Self {
-        Self { rank: bps.rank(), size: bps.size(), samples, seed: 0 }
+        Self { rank: bps.rank(), size: bps.size(), samples, seed: 0, is_equal: false }
     }
 
     /// Chooses the shuffles. It must be the same on all ranks. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// Leaves out the last `samples % size` of each order, so that all ranks have the same number
+    /// of batches. A loop needs that if it makes calls with the other ranks besides one trainer's
+    /// `step`.
+    pub fn equal_shares(self) -> Self {
+        Self { is_equal: true, ..self }
     }
 
     /// This rank's share of a shuffle that depends only on the seed and the epoch.
@@ -55,6 +63,7 @@ impl Sharder {
     }
 
     fn share(&self, order: impl Iterator<Item = usize>) -> Vec<usize> {
-        order.skip(self.rank).step_by(self.size).collect()
+        let left_out = if self.is_equal { self.samples % self.size } else { 0 };
+        order.take(self.samples - left_out).skip(self.rank).step_by(self.size).collect()
     }
 }

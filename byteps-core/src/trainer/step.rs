@@ -91,6 +91,10 @@ impl<M: Model> DistributedTrainer<M> {
     /// Call this when this rank has run out of batches. It sends those that are still
     /// [accumulating](super::TrainerBuilder::accumulate), and then takes part in the other ranks'
     /// steps, with no weight, until they have all run out.
+    ///
+    /// It stands in for this trainer's steps only. If the loop also makes other calls that all
+    /// ranks must join, such as another trainer's `step`, give the ranks equal numbers of batches
+    /// with [`Sharder::equal_shares`](super::Sharder::equal_shares).
     pub fn finish_epoch(&mut self) -> Result<()> {
         self.expect_built_in("finish_epoch")?;
         self.keep_step(&mut Self::apply_built_in)
@@ -199,7 +203,7 @@ impl<M: Model> DistributedTrainer<M> {
         let samples = std::mem::take(&mut self.pending).samples;
         let mut batch = self.bps.batch();
         let rates = self.groups.iter().map(|group| group.rate);
-        let words = self.control.stage(self.bps.rank(), standing, rates);
+        let words = self.control.stage(self.bps.rank(), standing, self.steps, rates);
         batch.push_pull(control::NAME, words, Op::Max)?;
         for trained in &mut self.trained {
             let mut how = Op::Average.weight(samples);
@@ -211,6 +215,16 @@ impl<M: Model> DistributedTrainer<M> {
         }
         self.buffers.submit(&mut batch, &mut self.model)?;
         let outcomes = batch.run()?;
+        // Such ranks would come to the drift check at different steps, and wait for each other.
+        let (fewest, most) = self.control.steps();
+        if fewest != most {
+            let message = format!(
+                "the ranks of {} have taken from {fewest} to {most} steps; call \
+                 restore_optimizer_state on every rank, with the same state",
+                self.label
+            );
+            return Err(self.bps.fail(ErrorKind::Mismatch, &message));
+        }
 
         let gradients = &outcomes[1..];
         for (trained, outcome) in self.trained.iter_mut().zip(gradients) {
@@ -242,6 +256,14 @@ impl<M: Model> DistributedTrainer<M> {
         if samples == 0.0 {
             self.buffers.adopt(&mut self.model)?;
             return Ok(Step::Empty);
+        }
+        let has_gradients = self.trained.iter().any(|trained| trained.has_average);
+        if !has_gradients && !std::mem::replace(&mut self.warned_of_no_gradients, true) {
+            warning!(
+                "{}: no rank has a gradient for any trained parameter, so this step changes \
+                 nothing; does the loss depend on the variables that the trainer was given?",
+                self.label
+            );
         }
         let averaged = self.trained.iter_mut().filter(|trained| trained.has_average);
         let sums = Slot::receive_all(averaged.map(|trained| &mut trained.slot))?;

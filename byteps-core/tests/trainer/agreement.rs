@@ -86,3 +86,34 @@ fn a_metric_that_not_all_ranks_average_is_a_verdict_and_no_hang() {
     });
     assert_error(&misnamed, ErrorKind::Mismatch, &["another metric"]);
 }
+
+#[test]
+fn state_restored_on_one_rank_only_is_a_verdict_and_no_hang() {
+    let error = verdict(2, |bps| {
+        let mut earlier = Trainer::new(&bps, scalar(0.0), Sgd::new(1.0))?;
+        (0..3).try_for_each(|_| earlier.step(scalar(1.0).0, 1).map(drop))?;
+        let builder = Trainer::builder(&bps, scalar(0.0)).drift_check_interval(4);
+        let mut trainer = builder.build(Sgd::new(1.0))?;
+        if bps.rank() == 0 {
+            trainer.restore_optimizer_state(earlier.optimizer_state()?.iter())?;
+        }
+        (0..2).try_for_each(|_| trainer.step(scalar(1.0).0, 1).map(drop))
+    });
+    assert_error(&error, ErrorKind::Mismatch, &["from 0 to 3 steps", "on every rank"]);
+}
+
+#[test]
+fn with_equal_shares_two_trainers_take_turns() {
+    let steps = agreed(2, |bps| {
+        let new = || Trainer::new(&bps, scalar(0.0), Sgd::new(1.0));
+        let mut trainers = [new()?, new()?];
+        for batch in byteps_core::Sharder::new(&bps, 65).equal_shares().shuffled(0).chunks(8) {
+            for trainer in &mut trainers {
+                trainer.step(scalar(1.0).0, batch.len())?;
+            }
+        }
+        trainers.iter_mut().try_for_each(|trainer| trainer.finish_epoch())?;
+        Ok(trainers.map(|trainer| trainer.steps()))
+    });
+    assert_eq!(steps, [4, 4]);
+}
