@@ -96,7 +96,8 @@ pub trait Collectives {
     fn join(&self, id: CommunicatorId, rank: usize, size: usize) -> Result<Box<dyn Communicator>>;
 }
 
-/// Dropping it aborts what is under way, and waits until no tensor is touched any more.
+/// Dropping it aborts what is under way, and waits until no tensor is touched any more. It must not
+/// abort before that, even after an error: the other ranks have to be warned first.
 #[doc(hidden)]
 pub trait Communicator: Send {
     /// Starts calls as one group. All ranks launch the same groups in the same order.

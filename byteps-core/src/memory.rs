@@ -60,8 +60,8 @@ impl<'a> Memory<'a> {
     /// Makes an asynchronous call order the caller's later work on the device after the result,
     /// with [`Fence::hold_stream`].
     ///
-    /// The call waits on the host instead if the device cannot do that, and on a name's first use:
-    /// that may load kernels or allocate, which can wait for the very stream that is held.
+    /// The call waits on the host instead if the device cannot do that, and on a name's first use
+    /// with this length, dtype, operation and root: that may load kernels or allocate, which can wait for the very stream that is held.
     pub fn in_stream(self) -> Self {
         Self { is_in_stream: true, ..self }
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use byteps_core::device::{Collectives, Communicator, CommunicatorId, Device, Stream};
 use byteps_core::{Error, Result};
 use cudarc::driver::result::ctx;
-use cudarc::driver::sys::{self, CUcontext, CUdevice};
+use cudarc::driver::sys::{CUcontext, CUdevice};
 
 use crate::driver::{cuda, devices};
 use crate::fence::Flags;
@@ -78,28 +78,29 @@ impl Cuda {
 
     fn open(ordinal: usize) -> Result<Self> {
         let (mut device, mut context) = (0, null_mut());
-        let (mut name, mut uuid) = ([0_u8; 256], sys::CUuuid { bytes: [0; 16] });
+        let (mut name, mut bus_id) = ([0_u8; 256], [0_u8; 32]);
         // SAFETY: the driver is started, and each pointer is to as much room as the call is told.
         unsafe {
             cuda!(cuDeviceGet(&mut device, ordinal as i32))?;
             cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
-            cuda!(cuDeviceGetUuid_v2(&mut uuid, device))?;
+            cuda!(cuDeviceGetPCIBusId(bus_id.as_mut_ptr().cast(), bus_id.len() as i32, device))?;
             cuda!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         let context = Arc::new(Context { device, context });
-        let id = identity(uuid);
+        crate::exit::after_driver_starts();
+        let id = identity(bus_id);
         let (flags, name) =
             (Flags::new(context.clone()), format!("CUDA device {ordinal} ({name})"));
         Ok(Self { context, flags, name, id })
     }
 }
 
-/// NCCL takes ranks whose `NCCL_HOSTID` differs to be on different GPUs, and so must we. The hash
-/// is FNV-1a, which is the same in every build.
-fn identity(uuid: sys::CUuuid) -> u64 {
+/// We must tell GPUs apart as NCCL does: by bus id, so that MIG slices of one are the same, and by
+/// `NCCL_HOSTID`. The hash is FNV-1a, which is the same in every build.
+fn identity(bus_id: [u8; 32]) -> u64 {
     let host = std::env::var_os("NCCL_HOSTID").unwrap_or_default().into_encoded_bytes();
-    let bytes = uuid.bytes.into_iter().map(|byte| byte.to_ne_bytes()[0]).chain(host);
+    let bytes = bus_id.into_iter().chain(host);
     bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
     })

@@ -1,7 +1,7 @@
 //! Finding the driver, and turning its codes into errors.
 
 use std::ffi::c_int;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use byteps_core::{Error, Result};
 use cudarc::driver::sys::{self, CUresult};
@@ -11,11 +11,36 @@ const VERSION_MIN: c_int = 12_000;
 
 /// What we call. cudarc panics on a missing library or symbol, so they are looked for first.
 const SYMBOLS: &str = "cuInit cuDriverGetVersion cuDeviceGetCount cuDeviceGet cuDeviceGetName \
-    cuDeviceGetUuid_v2 cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxPushCurrent_v2 \
+    cuDeviceGetPCIBusId cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxPushCurrent_v2 \
     cuCtxPopCurrent_v2 cuCtxGetStreamPriorityRange cuPointerGetAttribute cuStreamCreateWithPriority \
     cuStreamSynchronize cuStreamDestroy_v2 cuStreamWaitValue32_v2 cuEventCreate cuEventRecord \
     cuEventQuery cuEventDestroy_v2 cuMemHostRegister_v2 cuMemHostUnregister \
     cuMemHostGetDevicePointer_v2 cuMemcpyDtoHAsync_v2 cuMemcpyHtoDAsync_v2 cuMemsetD8Async";
+
+type WaitValue = unsafe extern "C" fn(sys::CUstream, u64, u32, u32) -> CUresult;
+
+/// cudarc leaves this one out when it is built beside a toolkit older than 11.7.
+static WAIT_VALUE: OnceLock<WaitValue> = OnceLock::new();
+
+/// Makes `stream` wait until the counter at `address` is at least `value`.
+///
+/// # Safety
+/// The stream must be alive and of the current context, and the counter mapped for ever.
+pub(crate) unsafe fn wait_for_counter(
+    stream: sys::CUstream,
+    address: u64,
+    value: u32,
+) -> Result<()> {
+    let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+    let wait = WAIT_VALUE.get().ok_or_else(|| Error::device("the CUDA driver is not loaded"))?;
+    // SAFETY: the caller's promise.
+    check("cuStreamWaitValue32_v2", unsafe { wait(stream, address, value, at_least) })
+}
+
+/// The loader's own words, which `libloading` keeps as the source of its error.
+pub(crate) fn cause(error: &libloading::Error) -> String {
+    std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
+}
 
 /// Calls the driver, and names the function in the error.
 macro_rules! cuda {
@@ -46,8 +71,8 @@ fn probe() -> Result<usize> {
     // SAFETY: loading the driver runs only its own initialisers.
     let open = |name: &str| unsafe { libloading::Library::new(name) };
     let library = open("libcuda.so").or_else(|_| open("libcuda.so.1"));
-    let library =
-        library.map_err(|_| Error::device("no CUDA driver: libcuda.so.1 was not found"))?;
+    let library = library
+        .map_err(|error| Error::device(format_args!("no CUDA driver: {}", cause(&error))))?;
     // The driver does not survive being unloaded.
     let library = std::mem::ManuallyDrop::new(library);
     let too_old =
@@ -56,6 +81,11 @@ fn probe() -> Result<usize> {
         // SAFETY: the symbol is only looked up, never used.
         unsafe { library.get::<*const ()>(name) }
             .map_err(|_| too_old(&format!("it has no {name}")))?;
+    }
+
+    // SAFETY: that is the function's signature in `cuda.h`, and the library stays loaded.
+    if let Ok(wait) = unsafe { library.get::<WaitValue>("cuStreamWaitValue32_v2") } {
+        WAIT_VALUE.get_or_init(|| *wait);
     }
 
     let (mut version, mut count) = (0, 0);

@@ -11,10 +11,10 @@ use std::sync::{Arc, Mutex};
 
 use byteps_core::Result;
 use byteps_core::device::Fence;
-use cudarc::driver::sys::{self, CUstream, CUstreamWaitValue_flags};
+use cudarc::driver::sys::{self, CUstream};
 
 use crate::device::{Context, Cuda};
-use crate::driver::cuda;
+use crate::driver::{cuda, wait_for_counter};
 use crate::lock;
 use crate::stream::Event;
 
@@ -112,10 +112,8 @@ impl Fence for StreamFence {
         let Some(flag) = self.cuda.flags.take()? else { return Ok(false) };
         let Flag { address, value, .. } =
             *self.held.insert(Flag { value: flag.value.wrapping_add(1), ..flag });
-        let at_least = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
         // SAFETY: the promise made to `new`; the counter is mapped for ever.
-        let wait =
-            || unsafe { cuda!(cuStreamWaitValue32_v2(self.stream, address, value, at_least)) };
+        let wait = || unsafe { wait_for_counter(self.stream, address, value) };
         self.cuda.context.enter(wait).map(|()| true)
     }
 }

@@ -19,6 +19,7 @@
 
 mod device;
 mod driver;
+mod exit;
 mod fence;
 mod nccl;
 mod stream;
@@ -26,6 +27,8 @@ mod tensor;
 
 pub use cudarc;
 pub use driver::devices;
+#[doc(hidden)]
+pub use exit::keep_exit_handler_first;
 #[doc(hidden)]
 pub use nccl::Baseline;
 pub use nccl::nccl_version;

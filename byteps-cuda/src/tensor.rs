@@ -36,8 +36,14 @@ impl<T: Element> Tensor for Gpu<CudaViewMut<'_, T>> {
 
 fn memory_of<T: Element>(slice: &mut impl DevicePtrMut<T>, is_owned: bool) -> Result<Memory<'_>> {
     let (stream, len) = (slice.stream().clone(), slice.len());
-    // This also makes the stream wait for what other streams are doing with the slice.
-    let (address, _) = slice.device_ptr_mut(&stream);
+    // In another context the fence would order nothing.
+    if !stream.context().is_primary() {
+        return Err(Error::input("the slice is not in its GPU's primary context"));
+    }
+    // This also makes the stream wait for what other streams are doing with the slice. cudarc
+    // binds its context to the thread for that, so ours goes on top meanwhile.
+    let cuda = Cuda::get(stream.context().ordinal())?;
+    let address = cuda.context.enter(|| Ok(slice.device_ptr_mut(&stream).0))?;
     // If that failed, cudarc has only noted it, and the operation would start too early.
     stream.context().check_err().or_else(|error| check("an earlier call of cudarc", error.0))?;
     // SAFETY: the slice is borrowed mutably for as long as the memory, and the stream is its own.

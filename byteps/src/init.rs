@@ -21,6 +21,8 @@ pub fn init() -> Result<Runtime> {
     *current = Some(runtime.downgrade());
     static AT_EXIT: Once = Once::new();
     AT_EXIT.call_once(call_at_exit);
+    #[cfg(feature = "cuda")]
+    byteps_cuda::keep_exit_handler_first(call_at_exit);
     Ok(runtime)
 }
 

@@ -14,5 +14,6 @@ pub mod candle;
 mod init;
 
 pub use byteps_core::*;
+#[cfg(feature = "cuda")]
 pub use byteps_cuda as cuda;
 pub use init::init;

@@ -1,6 +1,6 @@
 //! The choice between the CPU and a GPU.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use candle_core::Device;
 use clap::ValueEnum;
 
@@ -26,9 +26,9 @@ impl Wish {
     /// Touches no GPU.
     pub fn resolve(self) -> Result<Hardware> {
         self.resolve_with(|| {
-            if !cfg!(feature = "cuda") {
-                bail!("this build has no CUDA support; build it with --features cuda");
-            }
+            #[cfg(not(feature = "cuda"))]
+            anyhow::bail!("this build has no CUDA support; build it with --features cuda");
+            #[cfg(feature = "cuda")]
             Ok(byteps::cuda::devices()?)
         })
     }
@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn without_a_gpu_auto_takes_the_cpu_and_cuda_fails_and_both_say_why() -> Result<()> {
-        let none = || bail!("no driver");
+        let none = || anyhow::bail!("no driver");
         assert_eq!(Wish::Auto.resolve_with(none)?.describe(0), "cpu (no driver)");
         let error = Wish::Cuda.resolve_with(none).unwrap_err();
         assert_eq!(format!("{error:#}"), "--device cuda: no driver");

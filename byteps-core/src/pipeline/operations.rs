@@ -3,8 +3,7 @@
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -31,8 +30,9 @@ pub(super) type NameId = usize;
 pub(crate) struct Label {
     pub id: NameId,
     pub name: Name,
-    /// Whether an operation that asked to hold its stream has finished under this name.
-    pub may_hold_streams: AtomicBool,
+    /// The last operation that asked to hold its stream, and was waited for on the host instead.
+    /// What it needed is set up, so the next one like it may hold.
+    pub rehearsed: Mutex<Option<Signature>>,
 }
 
 /// What a caller asks for. The tensor must stay alive, and be left alone, until `ticket` is done.

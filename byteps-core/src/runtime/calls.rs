@@ -1,6 +1,5 @@
 //! The operations.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::handle::Runtime;
@@ -204,11 +203,12 @@ impl Runtime {
         submission.keeper = Some(home.clone());
         let (ticket, label) = (submission.ticket.clone(), submission.label.clone());
 
+        let signature = submission.signature;
         let must_wait = is_in_stream && !self.hold_stream(&mut submission)?;
         let seat = self.submit([submission], must_wait)?;
         if must_wait {
             wait(seat, &ticket)?;
-            label.may_hold_streams.store(true, Relaxed);
+            *lock(&label.rehearsed) = Some(signature);
         }
         Ok(Pending::new(seat.cloned(), ticket, home))
     }
@@ -216,7 +216,7 @@ impl Runtime {
     /// Returns whether the caller's stream now waits for the operation.
     fn hold_stream(&self, submission: &mut Submission) -> Result<bool> {
         match submission.device.as_mut().and_then(|on_device| on_device.fence.as_mut()) {
-            Some(fence) if submission.label.may_hold_streams.load(Relaxed) => {
+            Some(fence) if *lock(&submission.label.rehearsed) == Some(submission.signature) => {
                 fence.hold_stream().map_err(|error| self.escalate(error))
             }
             _ => Ok(false),

@@ -178,7 +178,7 @@ impl Runtime {
         let full = Name { namespaces: self.namespace.path.clone(), name: name.to_owned() };
         labels
             .entry(name.into())
-            .or_insert(Arc::new(Label { id, name: full, may_hold_streams: false.into() }))
+            .or_insert(Arc::new(Label { id, name: full, rehearsed: Mutex::default() }))
             .clone()
     }
 

@@ -54,6 +54,7 @@ pub(crate) enum Cursor {
 pub(crate) struct Board {
     cursors: Apart<[AtomicU64; 3]>,
     asleep: Apart<AtomicU64>,
+    is_aborting: AtomicU8,
     communicator_id: [AtomicU8; size_of::<CommunicatorId>()],
     pub to_leader: SignalRing,
     pub from_leader: SignalRing,
@@ -75,6 +76,15 @@ impl Board {
 
     pub fn communicator_id(&self) -> CommunicatorId {
         self.communicator_id.each_ref().map(|byte| byte.load(Relaxed))
+    }
+
+    /// Says that this rank is about to abort its communicator.
+    pub fn set_aborting(&self) {
+        self.is_aborting.store(1, SeqCst);
+    }
+
+    pub fn is_aborting(&self) -> bool {
+        self.is_aborting.load(SeqCst) != 0
     }
 
     /// After saying that it sleeps, a rank must look for work once more before it does.

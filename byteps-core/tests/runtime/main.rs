@@ -1,6 +1,7 @@
 //! The runtime through its public API: ranks and servers are threads, joined by real sockets and
 //! real shared memory.
 
+mod aborted_collective;
 mod calls;
 mod cases;
 mod conformance;

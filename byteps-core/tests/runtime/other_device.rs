@@ -63,7 +63,7 @@ unsafe impl Stream for Lazy {
     }
 }
 
-struct Passed;
+pub struct Passed;
 
 impl Fence for Passed {
     fn is_passed(&mut self) -> Result<bool> {

@@ -54,6 +54,16 @@ extern "C" fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, device: i32) -> Code {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetPCIBusId(id: Out<[u8; 13]>, room: i32, device: i32) -> Code {
+    device_call("cuDeviceGetPCIBusId", || {
+        require!(room >= 13, "{room} bytes are too few for a bus id");
+        let mut bytes = [0; 13];
+        bytes[..12].copy_from_slice(format!("0000:{:02x}:00.0", gpu(device)?).as_bytes());
+        id.give(bytes)
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: i32) -> Code {
     device_call("cuDeviceTotalMem_v2", || gpu(device).and_then(|_| bytes.give(MEMORY_BYTES)))
 }

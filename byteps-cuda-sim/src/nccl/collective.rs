@@ -73,6 +73,12 @@ pub(crate) struct Group {
 }
 
 impl Group {
+    /// What peers receive from a kernel that is aborted: valid flags over stale data.
+    pub(super) fn stale(&self) -> Vec<Vec<u8>> {
+        let data = self.calls.iter().map(|call| vec![0x42; call.count * call.data_type.size]);
+        [self.describe().into_bytes()].into_iter().chain(data).collect()
+    }
+
     pub fn touches(&self, span: Span) -> bool {
         self.calls.iter().any(|call| call.touches(span))
     }

@@ -36,9 +36,22 @@ pub(crate) struct Communicator {
     marks: VecDeque<(u64, Mark)>,
     progress: Option<Progress>,
     reluctance: u8,
+    /// For each group on the stream, what peers would get if it were aborted.
+    stale: BTreeMap<u64, Vec<Vec<u8>>>,
 }
 
 impl Communicator {
+    /// An aborted kernel stops waiting but still signals its peers, whose kernels then end normally.
+    pub(super) fn flush(&mut self) {
+        if let (Some(parts), true) =
+            (self.stale.get(&self.finished), self.row.posted == self.finished as u8)
+        {
+            self.board.post(self.rank, self.finished, parts);
+            self.row.posted = (self.finished + 1) as u8;
+            self.publish();
+        }
+    }
+
     pub fn lose_peer(&mut self) {
         self.error.get_or_insert(REMOTE_ERROR);
     }
@@ -94,6 +107,7 @@ impl Machine {
             operators: BTreeMap::new(),
             finished: 0,
             launched: 0,
+            stale: BTreeMap::new(),
             marks: VecDeque::new(),
             progress: Some(Progress::Joining),
             reluctance: self.reluctance(),
@@ -145,6 +159,9 @@ impl Machine {
             Some(Progress::Launching { group, .. }) => {
                 let group = group.take().expect("it was just matched");
                 let number = group.number;
+                let communicator = self.communicator(handle);
+                communicator.stale = communicator.stale.split_off(&communicator.finished);
+                communicator.stale.insert(number, group.stale());
                 let mark = self.enqueue(group.stream, Work::Collectives(group));
                 self.communicator(handle).marks.push_back((number, mark));
                 true

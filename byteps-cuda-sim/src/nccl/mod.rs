@@ -139,7 +139,7 @@ extern "C" fn ncclCommAbort(comm: usize) -> Code {
         require!(!calls::is_in_group(), "a group is still open");
         if comm != 0 {
             let mut machine = machine();
-            machine.communicator(comm);
+            machine.communicator(comm).flush();
             machine.communicators.remove(&comm);
         }
         if fails { Err(SYSTEM_ERROR) } else { Ok(()) }

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use byteps_core::device::{Collective, CollectiveKind, CommunicatorId};
 use byteps_core::{DType, Error, Result, bf16, f16};
@@ -17,6 +17,9 @@ use crate::stream::OwnStream;
 /// Launching takes a few looks; setting up takes seconds, and should not cost a core.
 const EAGER_LOOKS: usize = 200;
 const PAUSE: Duration = Duration::from_micros(200);
+
+/// A broken connection is usually the echo of a death, which should be the verdict instead.
+const ECHO_GRACE: Duration = Duration::from_millis(300);
 
 /// The version whose `ncclConfig_t` we have.
 const CONFIG_VERSION: u32 = 21_700;
@@ -71,6 +74,12 @@ impl<'a> Comm<'a> {
         let mut state = sys::ncclSuccess;
         // SAFETY: the communicator is alive, and the pointer is to a live integer.
         unsafe { nccl!(self.ncclCommGetAsyncError(self.handle, &mut state))? };
+        if matches!(state, sys::ncclSystemError | sys::ncclRemoteError) {
+            let since = Instant::now();
+            while since.elapsed() < ECHO_GRACE && !self.stop.load(Relaxed) {
+                std::thread::sleep(PAUSE);
+            }
+        }
         self.nccl.check(what, state).map(|()| state == sys::ncclInProgress)
     }
 

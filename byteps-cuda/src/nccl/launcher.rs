@@ -41,9 +41,13 @@ impl Launcher {
         let run = move || {
             let result = context.enter(|| {
                 let comm = Comm::join((id, rank, size), &stream, &stopped)?;
-                // The error goes out before the abort, which would let events pass with no result.
-                launch_all(&comm, &stream, &groups, &report, &stopped)
-                    .or_else(|error| report.send(Err(error)).or(Ok(())))
+                crate::exit::after_nccl_starts();
+                if let Err(error) = launch_all(&comm, &stream, &groups, &report, &stopped) {
+                    let _ = report.send(Err(error));
+                    // The abort waits for the engine, which warns the other ranks first.
+                    groups.iter().for_each(drop);
+                }
+                Ok(())
             });
             result.err().into_iter().for_each(|error| drop(report.send(Err(error))));
         };
@@ -100,7 +104,7 @@ impl Communicator for Launcher {
 
     fn poll_group(&mut self) -> Result<bool> {
         let is_passed = self.events.front().map_or(Ok(false), Event::is_passed)?;
-        // Afterwards, so that an event which passed because of an abort does not count.
+        // Afterwards, so that an event which passed after an error does not count.
         self.read_reports()?;
         Ok(self.events.pop_front_if(|_| is_passed).is_some())
     }

@@ -46,8 +46,8 @@ fn load() -> Result<Nccl> {
     // loaded, such as PyTorch's.
     // SAFETY: loading NCCL runs only its own initialisers.
     let library = unsafe { Library::open(Some("libnccl.so.2"), RTLD_NOW | RTLD_LOCAL) };
-    let library = library.map_err(|_| {
-        unusable("libnccl.so.2 cannot be loaded; put its folder in LD_LIBRARY_PATH")
+    let library = library.map_err(|error| {
+        unusable(&format!("{}; put its folder in LD_LIBRARY_PATH", crate::driver::cause(&error)))
     })?;
     // SAFETY: the name says that it is NCCL 2, and it is never unloaded.
     let functions = unsafe { sys::Functions::find(&ManuallyDrop::new(library)) };

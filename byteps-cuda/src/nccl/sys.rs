@@ -14,6 +14,8 @@ pub type ncclRedOp_t = c_int;
 pub type ncclScalarResidence_t = c_int;
 
 pub const ncclSuccess: ncclResult_t = 0;
+pub const ncclSystemError: ncclResult_t = 2;
+pub const ncclRemoteError: ncclResult_t = 6;
 pub const ncclInProgress: ncclResult_t = 7;
 pub const ncclInt8: ncclDataType_t = 0;
 pub const ncclUint8: ncclDataType_t = 1;

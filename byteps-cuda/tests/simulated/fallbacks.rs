@@ -50,7 +50,7 @@ fn each_reason_to_do_without_nccl_is_logged_at_info() {
     let shared = Job { devices: &[0, 1, 2, 0], ..ONE_HOST };
     let lacking = "shared memory because not every rank of its host has NCCL";
     for (job, simulation, cause, consequence) in [
-        (ONE_HOST, Simulation::new().without_nccl(), "libnccl.so.2 cannot be loaded", lacking),
+        (ONE_HOST, Simulation::new().without_nccl(), "put its folder in LD_LIBRARY_PATH", lacking),
         (ONE_HOST, Simulation::new().nccl_version(21701), "it is 2.17.1", lacking),
         (turned_off, Simulation::new(), "NCCL is turned off", lacking),
         (shared, Simulation::new(), "on CUDA device 0", "shared memory because ranks share a GPU"),

@@ -227,6 +227,33 @@ fn a_rank_killed_in_mid_collective_is_named_by_all_others() {
     }
 }
 
+/// The aborted rank's kernel hands its peer rubbish, and the peer's ends as if all were well.
+#[test]
+fn another_ranks_abort_never_passes_for_a_result() {
+    as_process(|bps| {
+        let device = Device::open();
+        let sum = || {
+            let raw = device.raw(&[1.0 + bps.rank() as f32; LEN]);
+            bps.push_pull("sum", &mut raw.tensor(), Op::Sum)?;
+            let mut values = [0.0_f32; LEN];
+            // SAFETY: the copy is over when it returns.
+            unsafe { result::memcpy_dtoh_sync(&mut values, raw.address) }.unwrap();
+            Ok(values == [3.0; LEN])
+        };
+        let sums: Vec<Result<bool>> = (0..4).map(|_| sum()).collect();
+        format!("{:?}", (sums.contains(&Ok(false)), sums[3].is_err()))
+    });
+    for seed in 0..12 {
+        let simulation = Simulation::new().inject(Fault::AsyncNccl, "ncclGroupEnd", 2, Some(1));
+        let late =
+            Simulation::new().inject(Fault::Error, "ncclCommGetAsyncError", 4 + seed, Some(1));
+        for simulation in [simulation, late] {
+            let ranks = Job { seed, ..PAIR }.run_on(simulation);
+            assert!(ranks.iter().all(|rank| rank.answer.starts_with("(false")), "{}", logs(&ranks));
+        }
+    }
+}
+
 #[test]
 fn an_error_that_cudarc_keeps_to_itself_ends_cleanly() {
     as_process(|bps| {

@@ -26,7 +26,8 @@ fn assert_has_baseline(line: &Value) {
 fn without_a_driver_cuda_is_refused_in_one_line_and_auto_is_the_cpu() {
     let simulation = Simulation::new().without_driver();
     let refused = Process::run(&mut bench_on(&simulation, "-n 2 --device cuda"), 1);
-    assert_eq!(refused.stderr(), "byteps: no CUDA driver: libcuda.so.1 was not found\n");
+    let said = refused.stderr();
+    assert!(said.starts_with("byteps: no CUDA driver: ") && said.lines().count() == 1, "{said}");
     let lines = json_lines(&mut bench_on(&simulation, "-n 2 --device auto --sizes 4K --json"));
     assert_eq!(json!([lines[0]["device"], lines[0]["ratio"]]), json!(["cpu", null]));
 }

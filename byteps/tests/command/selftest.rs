@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::process::{Process, byteps, is_alive};
 
-const NO_DRIVER: &str = "no CUDA driver: libcuda.so.1 was not found";
+const NO_DRIVER: &str = "no CUDA driver: ";
 const NCCL_ROWS: [&str; 3] =
     ["GPU, NCCL on one host", "GPU, NCCL on two hosts", "GPU, NCCL with a server"];
 

@@ -26,7 +26,7 @@ use crate::kernels::Share;
 use crate::plan::{MemberId, Roster};
 use crate::protocol::host_log::{Entry, Means, Offer, Signal, Work};
 use crate::tensor::Span;
-use crate::transport::shm::Segment;
+use crate::transport::shm::{Board, Segment};
 
 /// What the engine passes on to other stages.
 pub(super) enum Handoff {
@@ -114,6 +114,11 @@ impl Devices {
     pub fn poll(&mut self, operations: &mut Operations) -> Result<bool> {
         let mut worked = self.poll_fences(operations)?;
         while let Some(step) = self.groups.as_mut().map_or(Ok(None), Groups::poll_step)? {
+            // An aborted NCCL kernel still signals its peers, whose own then end normally with
+            // rubbish. A rank aborts only at the end of the job, so a verdict is on its way.
+            if self.boards().any(Board::is_aborting) {
+                return Ok(false);
+            }
             self.handle_step(step, operations)?;
             worked = true;
         }
@@ -149,6 +154,7 @@ impl Devices {
         let operation = &operations[id];
         let parts = 0..operation.partition.parts();
         if self.segment.is_none() {
+            self.opened.prepare_copies(self.tensors[&id].device)?;
             operation.trace_all(parts.clone(), &[Enters(Stage::CopyToHost)]);
             return parts.into_iter().try_for_each(|part| self.download(id, part, operations));
         }
@@ -157,6 +163,17 @@ impl Devices {
         let offer = Offer { device, has_collectives, share: operation.share(0) };
         self.handoffs.push_back(Handoff::Signal(operation.ready(Some(offer))));
         Ok(())
+    }
+
+    /// Those of the host's ranks, in order.
+    fn boards(&self) -> impl Iterator<Item = &Board> {
+        let size = self.roster.neighbours(self.me).len();
+        self.segment.iter().flat_map(move |segment| (0..size).map(|rank| segment.board(rank)))
+    }
+
+    /// This rank's index on its host.
+    fn index(&self) -> usize {
+        self.roster.neighbours(self.me).partition_point(|&rank| rank < self.me)
     }
 
     fn set_route(&mut self, id: NameId, route: Route) {
@@ -172,6 +189,9 @@ impl Devices {
             _ => (Stage::CoordinateReduce, Stage::Reduce),
         };
         operation.trace_all(parts.clone(), &[Starts(from), Moves(from, to)]);
+        if work == Work::Reduce || matches!(entry.means, Means::Download(_)) {
+            self.opened.prepare_copies(self.tensors[&id].device)?;
+        }
         match entry.means {
             Means::SharedMemory => {}
             Means::Download(obstacle) => {
@@ -209,11 +229,8 @@ impl Devices {
     }
 
     fn join(&mut self) -> Result<Groups> {
-        let host = self.roster.neighbours(self.me);
-        let id =
-            self.segment.as_ref().map_or([0; 128], |segment| segment.board(0).communicator_id());
-        let index = host.partition_point(|&rank| rank < self.me);
-        self.opened.join(id, index, host.len()).map(Groups::new)
+        let id = self.boards().next().map_or([0; 128], Board::communicator_id);
+        self.opened.join(id, self.index(), self.boards().count()).map(Groups::new)
     }
 
     fn handle_step(&mut self, step: Step, operations: &mut Operations) -> Result<()> {
@@ -226,7 +243,7 @@ impl Devices {
             operations.finish_parts(id, parts.len());
             return Ok(());
         }
-        let (size, index) = (host.len(), host.partition_point(|&rank| rank < self.me));
+        let (size, index) = (host.len(), self.index());
         for part in parts {
             if self.roster.place(operation.position(part)).carrier(size) == index {
                 operation.trace(part, &[Moves(Stage::Reduce, Stage::CopyToHost)]);
@@ -252,9 +269,9 @@ impl Devices {
     }
 
     fn download(&mut self, id: NameId, part: usize, operations: &Operations) -> Result<()> {
-        let operation = &operations[id];
+        let (operation, device) = (&operations[id], self.tensors[&id].device);
         if self.contribution(id, part, operations).has_data() {
-            let copies = self.opened.copies(self.tensors[&id].device, Stage::CopyToHost)?;
+            let copies = self.opened.copies(device, Stage::CopyToHost)?;
             copies.push(id, part, operation.submission.priority);
         } else {
             operation.trace(part, &[Starts(Stage::CopyToHost)]);
@@ -313,9 +330,10 @@ impl Devices {
 
     /// Returns once no device touches a tensor any more.
     pub fn stop(mut self, operations: &mut Operations) {
-        self.opened.drain();
-        // Aborting and unpinning may wait for the whole device, and so for a stream that is held.
+        // Aborting, draining and unpinning may each wait behind a stream that is held.
         operations.drop_fences();
-        drop(self.groups);
+        self.boards().nth(self.index()).inspect(|board| board.set_aborting());
+        self.groups = None;
+        self.opened.drain();
     }
 }

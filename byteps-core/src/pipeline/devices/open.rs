@@ -108,6 +108,14 @@ impl Opened {
         library.join(id, index, size)
     }
 
+    /// For a route that may copy. A later use of the name may hold a stream, and must then find
+    /// everything in place, even if this one happens to need no copy.
+    pub fn prepare_copies(&mut self, index: usize) -> Result<()> {
+        [Stage::CopyToHost, Stage::CopyToDevice]
+            .into_iter()
+            .try_for_each(|stage| self.copies(index, stage).map(drop))
+    }
+
     pub fn copies(&mut self, index: usize, stage: Stage) -> Result<&mut Copies> {
         let Open { device, copies, .. } = &mut self.devices[index];
         match &mut copies[direction(stage)] {
