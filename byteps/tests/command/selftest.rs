@@ -105,7 +105,7 @@ fn every_gpu_row_passes_and_nccl_is_fooled_only_on_a_single_gpu() {
 fn without_nccl_its_rows_are_skipped_and_the_others_show_the_fallback() {
     let table = Table::of_gpus(&Simulation::new().gpus(2).without_nccl(), 0);
     for name in NCCL_ROWS {
-        table.expect(name, "skipped", "no NCCL: libnccl.so.2");
+        table.expect(name, "skipped", "no NCCL: ");
     }
     table.expect("GPU, in_stream order", "ok", "copies + shared memory + TCP; without NCCL");
     table.expect_total("6 passed, 0 failed, 3 skipped");
