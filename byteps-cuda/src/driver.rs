@@ -26,11 +26,7 @@ static WAIT_VALUE: OnceLock<WaitValue> = OnceLock::new();
 ///
 /// # Safety
 /// The stream must be alive and of the current context, and the counter mapped for ever.
-pub(crate) unsafe fn wait_for_counter(
-    stream: sys::CUstream,
-    address: u64,
-    value: u32,
-) -> Result<()> {
+pub unsafe fn wait_for_counter(stream: sys::CUstream, address: u64, value: u32) -> Result<()> {
     let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
     let wait = WAIT_VALUE.get().ok_or_else(|| Error::device("the CUDA driver is not loaded"))?;
     // SAFETY: the caller's promise.

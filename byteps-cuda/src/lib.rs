@@ -28,6 +28,8 @@ mod tensor;
 pub use cudarc;
 pub use driver::devices;
 #[doc(hidden)]
+pub use driver::wait_for_counter;
+#[doc(hidden)]
 pub use exit::keep_exit_handler_first;
 #[doc(hidden)]
 pub use nccl::Baseline;

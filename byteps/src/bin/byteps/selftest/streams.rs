@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Release;
 use std::thread;
 use std::time::Duration;
 
-use byteps::cuda::cudarc::driver::sys::{self, CUresult, CUstreamWaitValue_flags};
+use byteps::cuda::cudarc::driver::sys::{self, CUresult};
 use byteps::cuda::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut, DriverError};
 use byteps::cuda::{Gpu, RawTensor};
 use byteps::{DType, Op, Runtime};
@@ -51,12 +51,8 @@ impl Gate {
     }
 
     fn hold(&self, stream: &CudaStream, round: u32) -> Result {
-        let at_least = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
-        // SAFETY: the stream is alive, and the counter is mapped for ever.
-        let code = unsafe {
-            sys::cuStreamWaitValue32_v2(stream.cu_stream(), self.address, round, at_least)
-        };
-        Ok(code.result()?)
+        // SAFETY: the stream is alive, its context is current, and the counter is mapped for ever.
+        Ok(unsafe { byteps::cuda::wait_for_counter(stream.cu_stream(), self.address, round) }?)
     }
 }
 
