@@ -33,6 +33,10 @@ impl DType {
         }
     }
 
+    pub(crate) fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::BF16)
+    }
+
     pub(crate) fn from_code(code: u8) -> Option<Self> {
         use DType::*;
         [F32, F64, F16, U8, I32, I8, I64, BF16].get(usize::from(code)).copied()

@@ -1,5 +1,7 @@
 //! GPU memory as tensors.
 
+use std::sync::Arc;
+
 use byteps_core::{DType, Element, Error, Memory, Result, Tensor};
 use cudarc::driver::sys::{self, CUpointer_attribute, CUresult, CUstream};
 use cudarc::driver::{CudaSlice, CudaViewMut, DevicePtrMut};
@@ -49,7 +51,7 @@ fn memory_of<T: Element>(slice: &mut impl DevicePtrMut<T>, is_owned: bool) -> Re
     // SAFETY: the slice is borrowed mutably for as long as the memory, and the stream is its own.
     unsafe {
         RawTensor::new(stream.context().ordinal(), address, len, T::DTYPE, stream.cu_stream())
-            .lend(is_owned)
+            .lend(cuda, is_owned)
     }
 }
 
@@ -98,9 +100,8 @@ impl RawTensor {
     }
 
     /// # Safety
-    /// The promise made to `new` must hold for `'a`.
-    unsafe fn lend<'a>(&self, is_owned_slice: bool) -> Result<Memory<'a>> {
-        let cuda = Cuda::get(self.device)?;
+    /// The promise made to `new` must hold for `'a`, and `cuda` must be the tensor's GPU.
+    unsafe fn lend<'a>(&self, cuda: Arc<Cuda>, is_owned_slice: bool) -> Result<Memory<'a>> {
         if self.len > 0 {
             cuda.context.enter(|| self.check_address())?;
         }
@@ -135,7 +136,8 @@ impl RawTensor {
 
 impl Tensor for RawTensor {
     fn memory(&mut self) -> Result<Memory<'_>> {
+        let cuda = Cuda::get(self.device)?;
         // SAFETY: the promise made to `new`.
-        unsafe { self.lend(false) }
+        unsafe { self.lend(cuda, false) }
     }
 }

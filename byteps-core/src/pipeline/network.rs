@@ -11,18 +11,17 @@ use std::sync::Arc;
 use mio::event::Event;
 use rustc_hash::FxHashMap;
 
-use super::operations::{NameId, Operations};
+use super::operations::{Chunk, NameId, Operations};
 use super::stage::Event::{Moves, Starts};
 use super::stage::Stage;
 use super::timer::Timer;
-use crate::kernels::Share;
 use crate::plan::{Key, MemberId, Roster};
 use crate::protocol::fault::Fault;
-use crate::protocol::frame::{HEADER_BYTES, Header, Kind};
-use crate::protocol::owner::{Owner, Reply, TICK};
+use crate::protocol::frame::{HEADER_BYTES, Header, Kind, Outgoing};
+use crate::protocol::owner::{Owner, TICK};
 use crate::protocol::queue::Queue;
 use crate::tensor::Span;
-use crate::transport::{Endpoint, Landing, Outgoing, Transport};
+use crate::transport::{Endpoint, Landing, Transport};
 
 /// The window, unless `BYTEPS_SCHEDULING_CREDIT` sets it.
 const CHUNKS_PER_OWNER: usize = 4;
@@ -37,13 +36,6 @@ struct Flight {
     credit: usize,
     /// Until then the transport is reading `data`, so no result may land there.
     is_sent: bool,
-}
-
-/// A chunk that holds its result.
-pub(super) struct Pulled {
-    pub id: NameId,
-    pub part: usize,
-    pub share: Share,
 }
 
 pub(super) struct Network {
@@ -64,7 +56,7 @@ struct Station {
     flights: FxHashMap<Key, Flight>,
     credit_used: usize,
     pushed: Vec<(NameId, usize)>,
-    pulled: VecDeque<Pulled>,
+    pulled: VecDeque<Chunk>,
     sent_bytes: u64,
     received_bytes: u64,
 }
@@ -120,14 +112,15 @@ impl Network {
         (self.station.sent_bytes, self.station.received_bytes)
     }
 
-    pub fn poll_pulled(&mut self) -> Option<Pulled> {
+    /// A chunk that holds its result.
+    pub fn poll_pulled(&mut self) -> Option<Chunk> {
         self.station.pulled.pop_front()
     }
 
     /// Takes a chunk that holds this host's contribution, and leaves the result in it.
     pub fn push(
         &mut self,
-        (id, part, share): (NameId, usize, Share),
+        Chunk { id, part, share }: Chunk,
         operations: &Operations,
     ) -> Result<(), Fault> {
         let operation = &operations[id];
@@ -163,7 +156,7 @@ impl Network {
         }
         while let Some((key, share)) = self.station.owner.poll_own_result() {
             let pulled =
-                operations.running(key.declared()).map(|id| Pulled { id, part: key.part(), share });
+                operations.running(key.declared()).map(|id| Chunk { id, part: key.part(), share });
             self.station.pulled.extend(pulled);
         }
         if self.station.owner.wants_tick() {
@@ -175,9 +168,9 @@ impl Network {
     /// Gives the transport the owner's replies, then as many chunks as the window allows.
     fn dispatch(&mut self, operations: &Operations) -> Result<(), Fault> {
         let station = &mut self.station;
-        while let Some(Reply { to, header, payload, block }) = station.owner.poll_reply() {
+        while let Some((to, reply)) = station.owner.poll_reply() {
             // SAFETY: the block keeps the payload alive, and no one writes a result once it is made.
-            unsafe { self.transport.send(to, Outgoing { header, payload, block })? };
+            unsafe { self.transport.send(to, reply)? };
         }
         let fits = |used, next: &Flight| used == 0 || used + next.credit <= self.window_bytes;
         while self.queue.first().is_some_and(|next| fits(station.credit_used, next))
@@ -229,7 +222,7 @@ unsafe impl Endpoint for Station {
             Kind::Pull => {
                 if let Some(Flight { id, credit, .. }) = self.flights.remove(&header.key) {
                     self.credit_used -= credit;
-                    self.pulled.push_back(Pulled {
+                    self.pulled.push_back(Chunk {
                         id,
                         part: header.key.part(),
                         share: header.share,

@@ -60,6 +60,13 @@ impl Submission {
     }
 }
 
+/// A chunk on its way to the network or back, and what its bytes stand for.
+pub(super) struct Chunk {
+    pub id: NameId,
+    pub part: usize,
+    pub share: Share,
+}
+
 /// A submission under way.
 pub(super) struct Operation {
     pub submission: Submission,

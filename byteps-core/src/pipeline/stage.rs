@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::operations::Operation;
 use crate::log;
+use crate::protocol::host_log::Work;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Stage {
@@ -29,6 +30,11 @@ pub(super) enum Event {
 }
 
 impl Stage {
+    /// Where an entry of the host's log starts.
+    pub fn doing(work: Work) -> Self {
+        if work == Work::Broadcast { Self::Broadcast } else { Self::Reduce }
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::CoordinateReduce => "COORDINATE_REDUCE",

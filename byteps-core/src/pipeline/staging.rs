@@ -17,7 +17,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::operations::{NameId, Operations};
+use super::operations::{Chunk, NameId, Operations};
 use super::stage::Event::{Moves, Starts};
 use super::stage::Stage;
 use crate::kernels::{Extent, Folder, Share};
@@ -47,13 +47,6 @@ struct Piece {
     is_last: bool,
 }
 
-/// A chunk that this rank carries, now holding its host's contribution.
-pub(super) struct Reduced {
-    pub id: NameId,
-    pub part: usize,
-    pub share: Share,
-}
-
 pub(super) struct Staging {
     segment: Arc<Segment>,
     size: usize,
@@ -68,7 +61,7 @@ pub(super) struct Staging {
     end: u64,
     /// The stream is known to be free up to here.
     free_until: u64,
-    reduced: VecDeque<Reduced>,
+    reduced: VecDeque<Chunk>,
     pub copied_bytes: u64,
 }
 
@@ -98,7 +91,8 @@ impl Staging {
         self.segment.board(self.me).set_asleep(asleep);
     }
 
-    pub fn poll_reduced(&mut self) -> Option<Reduced> {
+    /// A chunk that this rank carries, now holding its host's contribution.
+    pub fn poll_reduced(&mut self) -> Option<Chunk> {
         self.reduced.pop_front()
     }
 
@@ -110,11 +104,6 @@ impl Staging {
         roster: &Roster,
     ) {
         let (operation, ring_bytes) = (&operations[id], self.segment.ring(0).len());
-        let (from, to) = match work {
-            Work::Broadcast => (Stage::CoordinateBroadcast, Stage::Broadcast),
-            _ => (Stage::CoordinateReduce, Stage::Reduce),
-        };
-        operation.trace_all(parts.clone(), &[Starts(from), Moves(from, to)]);
         for part in parts {
             let carrier = roster.place(operation.position(part)).carrier(self.size);
             let chunk = operation.chunk(part);
@@ -175,8 +164,7 @@ impl Staging {
             }
         }
         if piece.is_first {
-            let stage = if is_broadcast { Stage::Broadcast } else { Stage::Reduce };
-            operation.trace(piece.part, &[Starts(stage)]);
+            operation.trace(piece.part, &[Starts(Stage::doing(piece.work))]);
         }
         self.staged += 1;
         self.segment.board(self.me).advance(Cursor::Staged, piece.end);
@@ -194,7 +182,7 @@ impl Staging {
             if work == Work::Exchange {
                 operations[id].result = share;
             } else if piece.is_last {
-                self.reduced.push_back(Reduced { id, part, share });
+                self.reduced.push_back(Chunk { id, part, share });
             }
         }
         if piece.is_last {

@@ -67,6 +67,11 @@ impl Roster {
         self.host_of(member).map_or(&[], |host| &self.worker_hosts[host])
     }
 
+    /// A rank's index among its neighbours.
+    pub fn local_index(&self, rank: MemberId) -> usize {
+        self.neighbours(rank).partition_point(|&neighbour| neighbour < rank)
+    }
+
     /// How many chunks go to server hosts for how many to worker hosts.
     fn proportion(&self) -> (u64, u64) {
         let (n, k) = (self.worker_hosts.len() as u64, self.server_hosts.len() as u64);

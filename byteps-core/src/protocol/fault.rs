@@ -30,7 +30,7 @@ impl Fault {
         Self::Nonsense { from, what: what.to_owned() }
     }
 
-    pub fn device(error: &Error) -> Self {
+    pub fn device(error: Error) -> Self {
         let what = format!("had an error on its device: {}", Text(&error.to_string()));
         Self::Failed { kind: ErrorKind::Device, what }
     }

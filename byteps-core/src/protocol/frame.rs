@@ -5,8 +5,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::pool::Block;
 use crate::kernels::Share;
 use crate::plan::{Key, Signature};
+use crate::tensor::Span;
 
 pub(crate) const HEADER_BYTES: usize = 48;
 
@@ -31,6 +33,13 @@ pub(crate) struct Header {
     pub share: Share,
     /// Whether the chunk's bytes follow.
     pub has_payload: bool,
+}
+
+/// A frame on its way out. `block`, if there is one, keeps `payload` alive.
+pub(crate) struct Outgoing {
+    pub header: Header,
+    pub payload: Span,
+    pub block: Option<Block>,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -10,7 +10,6 @@ use super::fault::Fault;
 use super::queue::Queue;
 use crate::kernels::Share;
 use crate::plan::{Key, MemberId, Partition, Rule, Signature};
-use crate::tensor::DType;
 
 /// The most chunks in one entry: what an urgent tensor may have to wait behind.
 const ENTRY_PARTS_MAX: usize = 16;
@@ -103,7 +102,6 @@ struct Gathering {
 impl Gathering {
     fn means(&mut self) -> Means {
         let Signature { rule, dtype, .. } = self.first.1;
-        let is_float = matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16);
         if self.offers.is_empty() {
             return Means::SharedMemory;
         }
@@ -114,7 +112,7 @@ impl Gathering {
         if self.offers.windows(2).any(|pair| pair[0].1.device == pair[1].1.device) {
             return Means::Download(Obstacle::SharedDevice);
         }
-        if matches!(rule, Rule::Min | Rule::Max) || (rule == Rule::Average && !is_float) {
+        if matches!(rule, Rule::Min | Rule::Max) || (rule == Rule::Average && !dtype.is_float()) {
             return Means::Download(Obstacle::Rule);
         }
         // In order of rank, so that the total weight does not depend on who came first.
@@ -221,6 +219,7 @@ impl Entry {
 mod tests {
     use super::*;
     use crate::plan::TENSOR_BYTES_MAX;
+    use crate::tensor::DType;
 
     fn ready(declared: u32, parts: u64, priority: i32) -> Signal {
         let signature = Signature { bytes: parts * 8, dtype: DType::U8, rule: Rule::Sum };

@@ -14,7 +14,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::fault::Fault;
-use super::frame::{Header, Kind};
+use super::frame::{Header, Kind, Outgoing};
 use super::pool::{Block, Pool};
 use crate::kernels::{Combine, Extent, Folder, Share};
 use crate::plan::{Key, MemberId, Partition, Roster};
@@ -24,14 +24,6 @@ pub(crate) const TICK: Duration = Duration::from_millis(20);
 
 /// After this many ticks a contribution counts as held even though other chunks are moving.
 const PATIENCE_TICKS: u64 = 10;
-
-/// A frame to send. `block` keeps `payload` alive; give it back with `release`.
-pub(crate) struct Reply {
-    pub to: MemberId,
-    pub header: Header,
-    pub payload: Span,
-    pub block: Option<Block>,
-}
 
 struct Contribution {
     from: MemberId,
@@ -62,7 +54,7 @@ pub(crate) struct Owner {
     spare_slots: Vec<Vec<Option<Contribution>>>,
     pool: Pool,
     folder: Folder,
-    replies: VecDeque<Reply>,
+    replies: VecDeque<(MemberId, Outgoing)>,
     own_results: VecDeque<(Key, Share)>,
     unanswered: VecDeque<Unanswered>,
     /// Contributions of other hosts that lie in slots.
@@ -186,12 +178,12 @@ impl Owner {
             self.waiting -= 1;
             let has_it_already = combine == Combine::Copy && contribution.share.has_data();
             let has_payload = share.has_data() && !has_it_already;
-            self.replies.push_back(Reply {
-                to: contribution.from,
+            let reply = Outgoing {
                 header: Header { kind: Kind::Pull, share, has_payload, ..header },
                 payload: if has_payload { result } else { Span::EMPTY },
                 block: has_payload.then(|| block.clone()),
-            });
+            };
+            self.replies.push_back((contribution.from, reply));
             contribution.block.into_iter().for_each(|block| self.pool.release(block));
         }
         self.pool.release(block);
@@ -212,12 +204,8 @@ impl Owner {
                     break;
                 }
                 let header = Header { kind: Kind::Held, has_payload: false, ..header };
-                self.replies.push_back(Reply {
-                    to: from,
-                    header,
-                    payload: Span::EMPTY,
-                    block: None,
-                });
+                self.replies
+                    .push_back((from, Outgoing { header, payload: Span::EMPTY, block: None }));
             }
             self.unanswered.pop_front();
         }
@@ -233,7 +221,8 @@ impl Owner {
         self.hold(|owner, oldest| owner.stalled || oldest.tick + PATIENCE_TICKS <= owner.tick);
     }
 
-    pub fn poll_reply(&mut self) -> Option<Reply> {
+    /// A frame to send, and to whom. Give its block back with `release`.
+    pub fn poll_reply(&mut self) -> Option<(MemberId, Outgoing)> {
         self.replies.pop_front()
     }
 

@@ -94,7 +94,7 @@ impl Runtime {
 
     /// This rank's index among those that it shares memory with.
     pub fn local_rank(&self) -> usize {
-        self.job.roster.neighbours(self.rank()).partition_point(|&rank| rank < self.rank())
+        self.job.roster.local_index(self.rank())
     }
 
     /// The number of ranks on this host.
@@ -152,7 +152,7 @@ impl Runtime {
     /// A device's failure ends the job, since the other ranks will wait for this one in vain.
     pub(crate) fn escalate(&self, error: Error) -> Error {
         match error.kind() {
-            ErrorKind::Device => self.end_with(Fault::device(&error), error),
+            ErrorKind::Device => self.end_with(Fault::device(error.clone()), error),
             _ => error,
         }
     }

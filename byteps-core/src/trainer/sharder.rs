@@ -6,9 +6,10 @@ use crate::Runtime;
 
 /// Gives each rank its share of a data set's indices, with no communication.
 ///
-/// By default every sample goes to exactly one rank: nothing is dropped or repeated to even out the shares,
-/// which differ by at most one. The ranks are dealt to in turn, so their `k`-th batches together
-/// are the `k`-th batch of one process with the same seed and a batch as large as all of theirs.
+/// By default every sample goes to exactly one rank: nothing is dropped or repeated to even out
+/// the shares, which differ by at most one. The ranks are dealt to in turn, so their `k`-th batches
+/// together are the `k`-th batch of one process with the same seed and a batch as large as all of
+/// theirs.
 ///
 /// ```
 /// # use byteps_core::{Runtime, Sharder};

@@ -8,7 +8,7 @@ use super::replica::Entry;
 use super::state::{Part, PartMut};
 use crate::array::Array;
 use crate::optim::{Optimizer, Rates};
-use crate::{Batch, DType, Error, Reduction, Result};
+use crate::{Batch, Error, Reduction, Result};
 
 /// One trained tensor's gradient, on its way from the backward pass to the update, and its
 /// optimizer state. Methods take the entry that the slot was made for.
@@ -21,8 +21,7 @@ impl<M: Model> Slot<M> {
     /// With no optimizer the slot holds only the gradient.
     pub fn new(entry: &Entry, model: &M, optimizer: Option<&Optimizer>) -> Result<Self> {
         let layout = entry.parameter.layout();
-        let is_float = matches!(layout.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
-        if entry.is_on_device() && is_float {
+        if entry.is_on_device() && layout.dtype.is_float() {
             return ArraySlot::new(&entry.array(model)?, optimizer).map(Self::Device);
         }
         host_slot::new(layout, optimizer).map(Self::Host).ok_or_else(|| {

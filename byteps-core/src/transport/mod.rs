@@ -11,16 +11,9 @@ use mio::event::Event;
 
 use crate::plan::MemberId;
 use crate::protocol::fault::Fault;
-use crate::protocol::frame::Header;
+use crate::protocol::frame::{Header, Outgoing};
 use crate::protocol::pool::Block;
 use crate::tensor::Span;
-
-/// A frame on its way out. `block`, if there is one, keeps `payload` alive.
-pub(crate) struct Outgoing {
-    pub header: Header,
-    pub payload: Span,
-    pub block: Option<Block>,
-}
 
 /// Where a frame's payload goes. `block`, if there is one, keeps `payload` alive.
 pub(crate) struct Landing {

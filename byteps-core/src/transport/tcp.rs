@@ -10,10 +10,10 @@ use mio::{Interest, Registry, Token};
 use rustc_hash::FxHashMap;
 use socket2::{Socket, TcpKeepalive};
 
-use super::{Endpoint, Landing, Outgoing, Transport};
+use super::{Endpoint, Landing, Transport};
 use crate::plan::MemberId;
 use crate::protocol::fault::Fault;
-use crate::protocol::frame::{HEADER_BYTES, Header};
+use crate::protocol::frame::{HEADER_BYTES, Header, Outgoing};
 
 /// The frames that share one write.
 const FRAMES_PER_WRITE: usize = 64;

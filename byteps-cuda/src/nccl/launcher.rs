@@ -98,7 +98,9 @@ fn launch_all(
 impl Communicator for Launcher {
     unsafe fn launch(&mut self, group: Vec<Collective>) -> Result<()> {
         // If the thread has ended, polling will say why.
-        self.running.iter().for_each(|(groups, _)| drop(groups.send(group.clone())));
+        if let Some((groups, _)) = &self.running {
+            let _ = groups.send(group);
+        }
         Ok(())
     }
 

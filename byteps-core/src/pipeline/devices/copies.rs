@@ -16,7 +16,7 @@ use crate::tensor::Span;
 
 const BUFFERS: usize = 4;
 
-/// Many chunks share a buffer, because a copy and its mark cost as much as moving 100 KiB.
+/// Many chunks share a buffer, so that they share the driver calls for a copy and its mark.
 const BUFFER_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Zeroable)]

@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 
 use self::groups::{Groups, Step, local_root};
 use self::open::Opened;
-use super::operations::{NameId, Operations};
+use super::operations::{Chunk, NameId, Operations};
 use super::stage::Event::{Ends, Enters, Moves, Starts};
 use super::stage::Stage;
 use crate::error::{Error, Result};
@@ -32,7 +32,7 @@ use crate::transport::shm::{Board, Segment};
 pub(super) enum Handoff {
     Signal(Signal),
     /// A chunk whose mirror holds this host's contribution.
-    Push(NameId, usize, Share),
+    Push(Chunk),
 }
 
 #[derive(Clone, Copy)]
@@ -76,6 +76,10 @@ impl Devices {
         let opened = Opened::new(me, segment.is_some(), nccl);
         let (groups, tensors, fenced, handoffs) = Default::default();
         Self { roster, segment, me, opened, groups, tensors, fenced, polls: 0, handoffs }
+    }
+
+    pub fn has_tensors(&self) -> bool {
+        !self.tensors.is_empty()
     }
 
     pub fn has_room(&self) -> bool {
@@ -171,11 +175,6 @@ impl Devices {
         self.segment.iter().flat_map(move |segment| (0..size).map(|rank| segment.board(rank)))
     }
 
-    /// This rank's index on its host.
-    fn index(&self) -> usize {
-        self.roster.neighbours(self.me).partition_point(|&rank| rank < self.me)
-    }
-
     fn set_route(&mut self, id: NameId, route: Route) {
         self.tensors.entry(id).and_modify(|tensor| tensor.route = route);
     }
@@ -183,12 +182,6 @@ impl Devices {
     /// Takes an entry of the host's log whose means is not shared memory.
     pub fn append(&mut self, id: NameId, entry: &Entry, operations: &Operations) -> Result<()> {
         let (operation, work, parts) = (&operations[id], entry.work, entry.parts.clone());
-        let (from, to) = match (entry.means, work) {
-            (Means::Download(_), _) => (Stage::CoordinateReduce, Stage::CopyToHost),
-            (_, Work::Broadcast) => (Stage::CoordinateBroadcast, Stage::Broadcast),
-            _ => (Stage::CoordinateReduce, Stage::Reduce),
-        };
-        operation.trace_all(parts.clone(), &[Starts(from), Moves(from, to)]);
         if work == Work::Reduce || matches!(entry.means, Means::Download(_)) {
             self.opened.prepare_copies(self.tensors[&id].device)?;
         }
@@ -203,7 +196,7 @@ impl Devices {
                 if work == Work::Reduce {
                     self.set_route(id, Route::Collectives(share));
                 }
-                operation.trace_all(parts.clone(), &[Starts(to)]);
+                operation.trace_all(parts.clone(), &[Starts(Stage::doing(work))]);
                 let groups = match self.groups.take() {
                     Some(groups) => groups,
                     None => self.join()?,
@@ -230,7 +223,9 @@ impl Devices {
 
     fn join(&mut self) -> Result<Groups> {
         let id = self.boards().next().map_or([0; 128], Board::communicator_id);
-        self.opened.join(id, self.index(), self.boards().count()).map(Groups::new)
+        self.opened
+            .join(id, self.roster.local_index(self.me), self.boards().count())
+            .map(Groups::new)
     }
 
     fn handle_step(&mut self, step: Step, operations: &mut Operations) -> Result<()> {
@@ -243,7 +238,7 @@ impl Devices {
             operations.finish_parts(id, parts.len());
             return Ok(());
         }
-        let (size, index) = (host.len(), self.index());
+        let (size, index) = (host.len(), self.roster.local_index(self.me));
         for part in parts {
             if self.roster.place(operation.position(part)).carrier(size) == index {
                 operation.trace(part, &[Moves(Stage::Reduce, Stage::CopyToHost)]);
@@ -288,11 +283,8 @@ impl Devices {
             self.handoffs.extend((missing == 1).then(|| Handoff::Signal(operation.ready(None))));
         } else {
             operation.trace(part, &[Moves(Stage::CopyToHost, Stage::Push)]);
-            self.handoffs.push_back(Handoff::Push(
-                id,
-                part,
-                self.contribution(id, part, operations),
-            ));
+            let share = self.contribution(id, part, operations);
+            self.handoffs.push_back(Handoff::Push(Chunk { id, part, share }));
         }
     }
 
@@ -332,7 +324,7 @@ impl Devices {
     pub fn stop(mut self, operations: &mut Operations) {
         // Aborting, draining and unpinning may each wait behind a stream that is held.
         operations.drop_fences();
-        self.boards().nth(self.index()).inspect(|board| board.set_aborting());
+        self.boards().nth(self.roster.local_index(self.me)).inspect(|board| board.set_aborting());
         self.groups = None;
         self.opened.drain();
     }

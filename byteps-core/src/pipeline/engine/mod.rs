@@ -78,7 +78,6 @@ pub(crate) struct Engine {
     host: Option<(Coordinate, Staging)>,
     devices: Option<Devices>,
     operations: Operations,
-    has_used_devices: bool,
     device_timer: Timer,
     me: MemberId,
     roster: Arc<Roster>,
@@ -107,7 +106,7 @@ impl Engine {
         watch(&device_timer, DEVICE_TIMER)?;
         if let Some(segment) = segment {
             let neighbours = roster.neighbours(me);
-            let (size, index) = (neighbours.len(), neighbours.partition_point(|&rank| rank < me));
+            let (size, index) = (neighbours.len(), roster.local_index(me));
             watch(segment.doorbell(index), DOORBELL)?;
             let log = HostLog::new(size, roster.ranks, chunk_bytes);
             let coordinate = Coordinate::new(segment.clone(), neighbours.to_vec(), index, log);
@@ -120,7 +119,6 @@ impl Engine {
             network,
             host,
             devices,
-            has_used_devices: false,
             device_timer,
             operations: Operations::new(me, roster.ranks, chunk_bytes),
             me,

@@ -3,23 +3,16 @@
 use std::time::Duration;
 
 use super::Engine;
-use crate::error::Error;
 use crate::pipeline::devices::Handoff;
-use crate::pipeline::network::Pulled;
-use crate::pipeline::operations::NameId;
+use crate::pipeline::operations::{Chunk, NameId};
 use crate::pipeline::stage::Event::{Enters, Moves, Starts};
 use crate::pipeline::stage::Stage;
-use crate::pipeline::staging::Reduced;
 use crate::protocol::control::Request;
 use crate::protocol::fault::Fault;
-use crate::protocol::host_log::{Entry, Means};
+use crate::protocol::host_log::{Entry, Means, Work};
 
 /// How often a driver that sleeps looks at devices that are at work.
 const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(100);
-
-fn device_failed(error: Error) -> Fault {
-    Fault::device(&error)
-}
 
 impl Engine {
     pub(super) fn poll_stages(&mut self) -> Result<bool, Fault> {
@@ -42,15 +35,14 @@ impl Engine {
             self.operations[id].result = operation.share(0);
             self.operations.finish_parts(id, parts);
         } else if let (Some(_), Some(devices)) = (&operation.submission.device, &mut self.devices) {
-            self.has_used_devices = true;
-            devices.start(id, &mut self.operations).map_err(device_failed)?;
+            devices.start(id, &mut self.operations).map_err(Fault::device)?;
         } else if let Some((coordinate, _)) = &mut self.host {
             operation.trace_all(0..parts, &[Enters(Stage::CoordinateReduce)]);
             coordinate.signal(operation.ready(None));
         } else if let Some(network) = &mut self.network {
             operation.trace_all(0..parts, &[Enters(Stage::Push)]);
             for part in 0..parts {
-                network.push((id, part, operation.share(part)), &self.operations)?;
+                network.push(Chunk { id, part, share: operation.share(part) }, &self.operations)?;
             }
         }
         Ok(())
@@ -65,7 +57,7 @@ impl Engine {
         loop {
             let has_room = staging.has_room() && devices.has_room();
             let prepare = |entry: &Entry| match entry.means {
-                Means::Collectives(_) => devices.prepare_to_log().map_err(device_failed),
+                Means::Collectives(_) => devices.prepare_to_log().map_err(Fault::device),
                 _ => Ok(()),
             };
             let Some(entry) = coordinate.poll_entry(has_room, prepare)? else { break };
@@ -79,21 +71,25 @@ impl Engine {
                 let leader = self.roster.neighbours(self.me)[0];
                 return Err(Fault::nonsense(leader, "a log entry that no one was ready for"));
             };
+            let (from, to) = match (entry.means, entry.work) {
+                (Means::Download(_), _) => (Stage::CoordinateReduce, Stage::CopyToHost),
+                (_, Work::Broadcast) => (Stage::CoordinateBroadcast, Stage::Broadcast),
+                _ => (Stage::CoordinateReduce, Stage::Reduce),
+            };
+            self.operations[id].trace_all(entry.parts.clone(), &[Starts(from), Moves(from, to)]);
             if is_staged {
                 staging.append((entry.work, id, entry.parts), &self.operations, &self.roster);
             } else {
-                devices.append(id, &entry, &self.operations).map_err(device_failed)?;
+                devices.append(id, &entry, &self.operations).map_err(Fault::device)?;
             }
             if entry.closes_group {
-                devices.close_group().map_err(device_failed)?;
+                devices.close_group().map_err(Fault::device)?;
             }
             worked = true;
         }
         worked |= staging.poll(&mut self.operations);
-        while let (Some(network), Some(Reduced { id, part, share })) =
-            (&mut self.network, staging.poll_reduced())
-        {
-            network.push((id, part, share), &self.operations)?;
+        while let (Some(network), Some(chunk)) = (&mut self.network, staging.poll_reduced()) {
+            network.push(chunk, &self.operations)?;
         }
         Ok(worked)
     }
@@ -102,7 +98,7 @@ impl Engine {
         let stirred = self.has_network() && self.gather_events(Duration::ZERO);
         let Some(network) = &mut self.network else { return Ok(false) };
         let mut worked = network.poll(&self.operations)? | stirred;
-        while let Some(Pulled { id, part, share }) = network.poll_pulled() {
+        while let Some(Chunk { id, part, share }) = network.poll_pulled() {
             self.operations[id].result = share;
             let operation = &self.operations[id];
             operation.trace(part, &[Starts(Stage::Pull)]);
@@ -121,20 +117,20 @@ impl Engine {
     }
 
     fn poll_devices(&mut self) -> Result<bool, Fault> {
-        let (true, Some(devices)) = (self.has_used_devices, &mut self.devices) else {
+        let Some(devices) = self.devices.as_mut().filter(|devices| devices.has_tensors()) else {
             return Ok(false);
         };
         let mut worked = false;
         while let Some((id, part)) = self.operations.poll_upload() {
-            devices.upload(id, part, &mut self.operations).map_err(device_failed)?;
+            devices.upload(id, part, &mut self.operations).map_err(Fault::device)?;
             worked = true;
         }
-        worked |= devices.poll(&mut self.operations).map_err(device_failed)?;
+        worked |= devices.poll(&mut self.operations).map_err(Fault::device)?;
         while let Some(handoff) = devices.poll_handoff() {
             match (handoff, &mut self.host, &mut self.network) {
                 (Handoff::Signal(signal), Some((coordinate, _)), _) => coordinate.signal(signal),
-                (Handoff::Push(id, part, share), _, Some(network)) => {
-                    network.push((id, part, share), &self.operations)?;
+                (Handoff::Push(chunk), _, Some(network)) => {
+                    network.push(chunk, &self.operations)?;
                 }
                 _ => unreachable!("a route has only stages that this member has"),
             }
