@@ -63,7 +63,7 @@ impl Folder {
         Isa::best().name()
     }
 
-    /// Folds `inputs`, in order of position, into `output` and also into `copy`. If no input has
+    /// Folds `inputs`, in order of position, into `output` and also into `copies`. If no input has
     /// data, nothing is written.
     ///
     /// An f32 or f64 average is `Σ weight·x`, divided by the total weight once the whole job is in.
@@ -77,7 +77,7 @@ impl Folder {
         (dtype, combine, extent): (DType, Combine, Extent),
         inputs: impl IntoIterator<Item = (Share, Span)>,
         output: Span,
-        copy: Option<Span>,
+        copies: &[Span],
     ) -> Share {
         self.inputs.clear();
         self.inputs.extend(inputs);
@@ -91,11 +91,13 @@ impl Folder {
             return total;
         };
         let with_data = self.inputs.iter().filter(|input| input.0.has_data());
-        assert!(with_data.map(|input| input.1).chain(copy).all(|span| span.len() == output.len()));
+        assert!(
+            with_data.map(|input| &input.1).chain(copies).all(|span| span.len() == output.len())
+        );
 
         if combine == Combine::Copy {
             // SAFETY: the caller's promise.
-            [output].into_iter().chain(copy).for_each(|to| unsafe { to.copy_from(first) });
+            [output].iter().chain(copies).for_each(|to| unsafe { to.copy_from(first) });
             return total;
         }
         self.steps.clear();
@@ -105,7 +107,7 @@ impl Folder {
             false => share.weight / total.weight,
         });
         let divisor = (divides_last && extent == Extent::Job).then_some(total.weight);
-        let pass = Pass { steps: &self.steps, divisor, output, copy };
+        let pass = Pass { steps: &self.steps, divisor, output, copies };
         // SAFETY: the caller's promise; the lengths were checked, and `isa` was detected.
         unsafe { pass.run(self.isa, dtype, combine) };
         total

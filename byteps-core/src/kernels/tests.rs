@@ -108,7 +108,7 @@ fn check<E: Pod>(dtype: DType, scalar: Scalar<E>) {
             let (how, output) = ((dtype, combine, Extent::Job), spans[0].1);
             // SAFETY: each span is a live vector of its own, and the output is the first of them.
             unsafe {
-                Folder { isa, ..Folder::new() }.fold(how, spans, output, Some(Span::of(&mut copy)))
+                Folder { isa, ..Folder::new() }.fold(how, spans, output, &[Span::of(&mut copy)])
             };
             assert!(
                 inputs[0].1[1..] == expected && copy == expected,

@@ -71,7 +71,7 @@ pub(super) struct Pass<'a> {
     pub steps: &'a [Step],
     pub divisor: Option<f64>,
     pub output: Span,
-    pub copy: Option<Span>,
+    pub copies: &'a [Span],
 }
 
 const SUM: u8 = 0;
@@ -193,7 +193,7 @@ impl Pass<'_> {
             let result = E::narrow_tile::<F16C>(&top);
             let result = result.as_ptr().cast::<u8>();
             result.copy_to_nonoverlapping(self.output.start().add(offset), bytes);
-            if let Some(copy) = self.copy {
+            for copy in self.copies {
                 result.copy_to_nonoverlapping(copy.start().add(offset), bytes);
             }
         }

@@ -216,7 +216,12 @@ impl Staging {
                 false => (place(rank).share(), place(rank).data),
             });
             let how = (signature.dtype, signature.rule.combine(), extent);
-            let share = self.folder.fold(how, inputs, piece.data, result.map(|place| place.data));
+            let share = self.folder.fold(
+                how,
+                inputs,
+                piece.data,
+                result.map(|place| place.data).as_slice(),
+            );
             result.inspect(|place| place.set_share(share));
             share
         }

@@ -9,6 +9,16 @@ use super::{Rule, Signature};
 /// The parts that a key has room for.
 pub(crate) const PARTS_MAX: usize = 1 << 16;
 
+/// The chunk size for links of `rate` bytes a second, and this many hosts that own chunks.
+///
+/// Small chunks keep links busy and switch queues short, and large ones cost less processor time;
+/// one that takes about a millisecond does both. Many owners need small ones for even shares.
+#[allow(dead_code)]
+pub(crate) fn chunk_bytes_for(rate: f64, owner_hosts: usize) -> usize {
+    let largest = ((1 << 20) / owner_hosts.max(1)).clamp(64 << 10, 256 << 10);
+    1 << ((rate / 1000.0) as usize).clamp(16 << 10, largest).ilog2()
+}
+
 /// Names a chunk: `declared key << 16 | part`, as in BytePS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Key(pub u64);

@@ -27,12 +27,20 @@ pub(crate) struct Roster {
 pub(crate) struct Placement {
     pub owner: MemberId,
     rotation: u64,
+    /// Counts the chunks of this owner.
+    turn: u64,
 }
 
 impl Placement {
     /// The local index of the carrier on a host of `size` ranks. An owner carries its own chunks.
     pub fn carrier(self, size: usize) -> usize {
         (self.rotation % size as u64) as usize
+    }
+
+    /// The lane that takes the chunk, in a carrier or an owner that has `lanes` of them.
+    #[allow(dead_code)]
+    pub fn lane(self, lanes: usize) -> usize {
+        (self.turn % lanes as u64) as usize
     }
 }
 
@@ -108,7 +116,8 @@ impl Roster {
         // Adding the host makes neighbouring chunks use different carriers.
         let rotation = turn + host;
         let members = &hosts[host as usize];
-        Placement { owner: members[(rotation % members.len() as u64) as usize], rotation }
+        let size = members.len() as u64;
+        Placement { owner: members[(rotation % size) as usize], rotation, turn: turn / size }
     }
 
     /// The members that `member` exchanges chunks with. Indices `i` of `a` and `j` of `b` are the

@@ -168,7 +168,7 @@ impl Owner {
         let inputs = contributions().map(|c| (c.share, c.data));
         // SAFETY: each input with data is a filled block that only this slot holds, or the span
         // promised to `handle_own`. `result` is one of those blocks or a fresh one.
-        let share = unsafe { self.folder.fold(how, inputs, result, own) };
+        let share = unsafe { self.folder.fold(how, inputs, result, own.as_slice()) };
 
         for contribution in by_host.drain(..).flatten() {
             if contribution.from == self.me {
