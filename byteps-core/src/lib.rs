@@ -23,6 +23,8 @@ pub use half::{bf16, f16};
 pub use memory::{Memory, Tensor};
 pub use optim::{Adam, AdamW, Optimizer, Sgd};
 #[doc(hidden)]
+pub use plan::cost;
+#[doc(hidden)]
 pub use runtime::WeakRuntime;
 pub use runtime::{Batch, Config, Op, Outcome, Pending, Reduction, Runtime, Scheduler, serve};
 pub use tensor::{DType, Element};

@@ -1,13 +1,17 @@
 //! What every process works out alike, without asking: who is where, how a tensor is cut, and who
-//! carries and owns each chunk.
+//! carries and owns each chunk. From that follows what an exchange costs.
 
+pub mod cost;
 mod partition;
 mod placement;
 mod signature;
 
-pub(crate) use partition::{Key, PARTS_MAX, Partition};
-pub(crate) use placement::Roster;
+pub(crate) use partition::{Key, PARTS_MAX, Partition, chunk_bytes_for};
+pub(crate) use placement::{Roster, Stream};
 pub(crate) use signature::{Name, Rule, Signature, TENSOR_BYTES_MAX};
 
 /// A process of the job: the ranks in order, then the servers.
 pub(crate) type MemberId = usize;
+
+/// What goes before each chunk on a link.
+pub(crate) const HEADER_BYTES: usize = 48;

@@ -13,7 +13,6 @@ pub(crate) const PARTS_MAX: usize = 1 << 16;
 ///
 /// Small chunks keep links busy and switch queues short, and large ones cost less processor time;
 /// one that takes about a millisecond does both. Many owners need small ones for even shares.
-#[allow(dead_code)]
 pub(crate) fn chunk_bytes_for(rate: f64, owner_hosts: usize) -> usize {
     let largest = ((1 << 20) / owner_hosts.max(1)).clamp(64 << 10, 256 << 10);
     1 << ((rate / 1000.0) as usize).clamp(16 << 10, largest).ilog2()

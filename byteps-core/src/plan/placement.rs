@@ -5,7 +5,25 @@
 //! laid end to end in order of declaration, and the chunks of that stream are dealt out in those
 //! proportions. So shares are even in bytes, and neighbouring small tensors have one owner.
 
-use super::MemberId;
+use super::{MemberId, TENSOR_BYTES_MAX};
+
+/// Even an empty tensor costs a frame, so it takes up some of the stream.
+const TENSOR_BYTES_MIN: u64 = 64;
+
+/// All declared tensors, laid end to end.
+#[derive(Default)]
+pub(crate) struct Stream {
+    bytes: u64,
+}
+
+impl Stream {
+    /// Returns the position of the tensor's first chunk.
+    pub fn append(&mut self, bytes: u64, chunk_bytes: usize) -> u64 {
+        let position = self.bytes / chunk_bytes as u64;
+        self.bytes = self.bytes.wrapping_add(bytes.clamp(TENSOR_BYTES_MIN, TENSOR_BYTES_MAX));
+        position
+    }
+}
 
 /// Everything that depends on who is in the job.
 #[derive(Clone, Debug)]

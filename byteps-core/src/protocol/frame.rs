@@ -7,10 +7,9 @@ use bytemuck::{Pod, Zeroable};
 
 use super::pool::Block;
 use crate::kernels::Share;
+pub(crate) use crate::plan::HEADER_BYTES;
 use crate::plan::{Key, Signature};
 use crate::tensor::Span;
-
-pub(crate) const HEADER_BYTES: usize = 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {

@@ -7,6 +7,7 @@ mod cluster;
 mod faults;
 mod logging;
 mod network;
+mod plan;
 mod process;
 mod run_ending;
 mod run_output;

@@ -2,6 +2,7 @@
 
 mod bench;
 mod place;
+mod plan;
 mod roles;
 mod run;
 mod selftest;
@@ -31,6 +32,8 @@ enum Command {
     Scheduler(roles::SchedulerArgs),
     /// Time an in-place sum over all ranks, and check its result
     Bench(bench::Args),
+    /// Say how long an exchange should take on a cluster, and what servers would buy
+    Plan(plan::Args),
     /// Check every operation, type and route on this machine's hardware
     Selftest(selftest::Args),
 }
@@ -108,6 +111,7 @@ fn main() -> ExitCode {
         Command::Server(args) => roles::server(args),
         Command::Scheduler(args) => roles::scheduler(args),
         Command::Bench(args) => bench::main(args),
+        Command::Plan(args) => plan::main(args),
         Command::Selftest(args) => selftest::main(args),
     };
     let Err(failure) = result else { return ExitCode::SUCCESS };

@@ -2,7 +2,7 @@
 
 mod measure;
 mod setup;
-mod workload;
+pub mod workload;
 
 use std::env;
 use std::ffi::OsString;

@@ -1,0 +1,194 @@
+//! A plan as text and as JSON.
+
+use byteps::cost::{Cluster, Forecast, Load};
+use serde_json::json;
+
+use super::Plan;
+use crate::bench::workload::format_size;
+
+/// The hosts of one kind.
+struct Kind {
+    name: &'static str,
+    hosts: usize,
+    /// The fraction of all bytes that they own together.
+    share: f64,
+    owned_bytes_min: u64,
+    owned_bytes_max: u64,
+    link_bytes_max: u64,
+}
+
+impl Plan {
+    fn kinds(&self) -> impl Iterator<Item = Kind> {
+        let kind = |(name, loads): (_, &Vec<Load>)| {
+            let owned = || loads.iter().map(|load| load.owned_bytes);
+            Some(Kind {
+                name,
+                hosts: loads.len(),
+                share: owned().sum::<u64>() as f64 / self.workload.bytes as f64,
+                owned_bytes_min: owned().min()?,
+                owned_bytes_max: owned().max()?,
+                link_bytes_max: loads.iter().map(|load| load.link_bytes).max()?,
+            })
+        };
+        let Forecast { workers, servers, .. } = &self.forecast;
+        [("worker", workers), ("server", servers)].into_iter().filter_map(kind)
+    }
+
+    fn speedup(&self, other: &Forecast) -> f64 {
+        self.forecast.predicted() / other.predicted()
+    }
+
+    pub(super) fn as_json(&self) -> String {
+        let Self { workload, cluster, forecast, .. } = self;
+        let us = |seconds: f64| (seconds * 1e9).round() / 1e3;
+        let split = self.kinds().map(|kind| {
+            json!({
+                "kind": kind.name,
+                "hosts": kind.hosts,
+                "share": kind.share,
+                "owned_bytes_min": kind.owned_bytes_min,
+                "owned_bytes_max": kind.owned_bytes_max,
+                "link_bytes_max": kind.link_bytes_max,
+            })
+        });
+        let more_servers = self.more_servers.iter().map(|(servers, other)| {
+            json!({
+                "servers": servers,
+                "bound_us": us(other.bound),
+                "predicted_us": us(other.predicted()),
+                "speedup": self.speedup(other),
+            })
+        });
+        json!({
+            "model": workload.model,
+            "tensors": workload.tensors.len(),
+            "bytes": workload.bytes,
+            "dtype": self.dtype.to_string(),
+            "hosts": cluster.worker_hosts,
+            "ranks_per_host": cluster.ranks_per_host,
+            "servers": cluster.server_hosts,
+            "goodput_bits_per_s": cluster.rate * 8.0,
+            "chunk_bytes": forecast.chunk_bytes,
+            "split": split.collect::<Vec<_>>(),
+            "bound_us": us(forecast.bound),
+            "predicted_us": us(forecast.predicted()),
+            "filling_us": us(forecast.filling),
+            "ring_us": us(forecast.ring),
+            "more_servers": more_servers.collect::<Vec<_>>(),
+        })
+        .to_string()
+    }
+
+    pub(super) fn as_text(&self) -> String {
+        let mut paragraphs = vec![self.question()];
+        if self.cluster.worker_hosts == 1 {
+            paragraphs.push(vec![
+                "One host sums in shared memory: no link is used, and servers own nothing.".into(),
+                format!("Measure it with `byteps bench -n {}`.", self.cluster.ranks_per_host),
+            ]);
+        } else {
+            paragraphs.extend([self.split(), self.times(), self.advice()]);
+        }
+        paragraphs.iter().map(|lines| lines.join("\n")).collect::<Vec<_>>().join("\n\n")
+    }
+
+    fn question(&self) -> Vec<String> {
+        let Self { workload, dtype, .. } = self;
+        let Cluster { worker_hosts, ranks_per_host, server_hosts, rate } = self.cluster;
+        let model = workload.model.as_ref().map(|name| format!("{}: ", name.escape_debug()));
+        vec![
+            format!(
+                "{}{} tensor(s) of {dtype}, {}",
+                model.unwrap_or_default(),
+                workload.tensors.len(),
+                bytes(workload.bytes as u64)
+            ),
+            format!(
+                "{worker_hosts} worker host(s) of {ranks_per_host} rank(s), \
+                 {server_hosts} server host(s)"
+            ),
+            format!(
+                "each link carries {}bit/s ({}B/s) of TCP payload each way; a line rate is higher",
+                with_prefix(rate * 8.0),
+                with_prefix(rate)
+            ),
+        ]
+    }
+
+    fn split(&self) -> Vec<String> {
+        let row = |[kind, hosts, share, owned, link]: [&str; 5]| {
+            format!("{kind:<7}{hosts:>6}{share:>8}{owned:>24}{link:>14}")
+        };
+        let mut lines = vec![
+            format!("The split, in chunks of {}:", format_size(self.forecast.chunk_bytes)),
+            row(["kind", "hosts", "share", "each owns", "busiest link"]),
+        ];
+        lines.extend(self.kinds().map(|kind| {
+            let (min, max) = (bytes(kind.owned_bytes_min), bytes(kind.owned_bytes_max));
+            let owned = if min == max { min } else { format!("{min} to {max}") };
+            let share = format!("{:.1}%", kind.share * 100.0);
+            row([kind.name, &kind.hosts.to_string(), &share, &owned, &bytes(kind.link_bytes_max)])
+        }));
+        lines
+    }
+
+    fn times(&self) -> Vec<String> {
+        let Forecast { bound, filling, ring, .. } = self.forecast;
+        let predicted = self.forecast.predicted();
+        let row = |name, seconds, note| format!("{name:<10}{:>11}   {note}", time(seconds));
+        let of_bound = |seconds: f64| format!("{:.3} of the bound", seconds / bound);
+        vec![
+            row("bound", bound, "a perfect split, with no link ever idle".into()),
+            row(
+                "predicted",
+                predicted,
+                format!("{}, with {} to fill the pipeline", of_bound(predicted), time(filling)),
+            ),
+            row("ring", ring, format!("{}, for an ideal ring through all ranks", of_bound(ring))),
+        ]
+    }
+
+    fn advice(&self) -> Vec<String> {
+        if self.more_servers.is_empty() {
+            let why = "a worker host must send the tensors once, and that is the bound already";
+            return vec![format!("More server hosts would buy nothing: {why}.")];
+        }
+        let row = |[servers, bound, predicted, speedup]: [&str; 4]| {
+            format!("{servers:>7}{bound:>14}{predicted:>14}{speedup:>10}")
+        };
+        let mut lines = vec![
+            "With more server hosts:".into(),
+            row(["servers", "bound", "predicted", "speed-up"]),
+        ];
+        lines.extend(self.more_servers.iter().map(|(servers, other)| {
+            let speedup = format!("{:.2}", self.speedup(other));
+            row([&servers.to_string(), &time(other.bound), &time(other.predicted()), &speedup])
+        }));
+        lines
+    }
+}
+
+fn bytes(count: u64) -> String {
+    format!("{}B", with_prefix(count as f64))
+}
+
+fn with_prefix(value: f64) -> String {
+    scaled(value, &["", "k", "M", "G", "T", "P"])
+}
+
+fn time(seconds: f64) -> String {
+    scaled(seconds * 1e9, &["ns", "us", "ms", "s"])
+}
+
+/// About four digits and a unit, where each of `units` is a thousand of the one before.
+fn scaled(value: f64, units: &[&str]) -> String {
+    let power = (value.log10().max(0.0) as usize / 3).min(units.len() - 1);
+    let value = value / 1000f64.powi(power as i32);
+    let decimals = 3usize.saturating_sub(value.log10().max(0.0) as usize);
+    let digits = format!("{value:.decimals$}");
+    let digits = match digits.contains('.') {
+        true => digits.trim_end_matches('0').trim_end_matches('.'),
+        false => &digits,
+    };
+    format!("{digits} {}", units[power])
+}
