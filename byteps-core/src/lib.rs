@@ -15,6 +15,7 @@ mod plan;
 mod protocol;
 mod runtime;
 mod tensor;
+mod timeline;
 mod trainer;
 mod transport;
 

@@ -22,4 +22,5 @@ mod timer;
 pub(crate) use engine::{Engine, Parts};
 pub(crate) use operations::{Label, Submission};
 pub(crate) use seat::Seat;
+pub(crate) use stage::{Event, Stage};
 pub(crate) use ticket::Ticket;

@@ -21,6 +21,7 @@ use crate::protocol::coordinator::rounds_of;
 use crate::protocol::fault::Fault;
 use crate::protocol::host_log::{Means, Offer, Signal};
 use crate::tensor::Span;
+use crate::timeline::{Recorder, Trail};
 
 const STALL_WARNING_AFTER: Duration = Duration::from_secs(60);
 
@@ -74,7 +75,9 @@ pub(super) struct Operation {
     pub partition: Partition,
     pub round: u64,
     pub rank: usize,
+    /// Whether its chunks' events go anywhere: to the log, or to the timeline by `trail`.
     pub is_traced: bool,
+    pub trail: Option<Box<Trail>>,
     /// What the result stands for, which is the same in every chunk.
     pub result: Share,
     parts_left: usize,
@@ -143,11 +146,12 @@ pub(super) struct Operations {
     unfinished: usize,
     pub finished: u64,
     pub finished_bytes: u64,
+    recorder: Option<Recorder>,
 }
 
 impl Operations {
-    pub fn new(rank: usize, ranks: usize, chunk_bytes: usize) -> Self {
-        Self { rank, ranks, chunk_bytes, ..Self::default() }
+    pub fn new(rank: usize, ranks: usize, chunk_bytes: usize, recorder: Option<Recorder>) -> Self {
+        Self { rank, ranks, chunk_bytes, recorder, ..Self::default() }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -230,13 +234,16 @@ impl Operations {
         let round = name.submitted - name.waiting.len() as u64;
         let Some(submission) = name.waiting.pop_front() else { return };
         let partition = Partition::new(submission.signature, self.chunk_bytes, self.ranks);
+        let begin = |recorder: &Recorder| recorder.begin(&submission.label, declaration.key, round);
+        let trail = self.recorder.as_ref().and_then(begin);
         name.running = Some(Operation {
             submission,
             declaration,
             partition,
             round,
             rank: self.rank,
-            is_traced: log::enabled!(TRACE),
+            is_traced: trail.is_some() || log::enabled!(TRACE),
+            trail,
             result: Share::default(),
             parts_left: partition.parts(),
             stall: None,
@@ -297,6 +304,7 @@ impl Operations {
 
     /// No stage may refer to any operation any more.
     pub fn fail_all(&mut self, error: &Error) {
+        self.recorder.iter().for_each(Recorder::close);
         for name in &mut self.names {
             let running = name.running.take().map(|operation| operation.submission);
             let all = running.into_iter().chain(name.waiting.drain(..));

@@ -7,8 +7,9 @@ use super::operations::Operation;
 use crate::log;
 use crate::protocol::host_log::Work;
 
+/// In the order of the longest route.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Stage {
+pub(crate) enum Stage {
     CoordinateReduce,
     Reduce,
     CopyToHost,
@@ -20,7 +21,7 @@ pub(super) enum Stage {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Event {
+pub(crate) enum Event {
     Enters(Stage),
     Starts(Stage),
     /// It finishes one stage and enters the next.
@@ -31,11 +32,11 @@ pub(super) enum Event {
 
 impl Stage {
     /// Where an entry of the host's log starts.
-    pub fn doing(work: Work) -> Self {
+    pub(super) fn doing(work: Work) -> Self {
         if work == Work::Broadcast { Self::Broadcast } else { Self::Reduce }
     }
 
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::CoordinateReduce => "COORDINATE_REDUCE",
             Self::Reduce => "REDUCE",
@@ -64,6 +65,7 @@ impl Operation {
 
     #[cold]
     fn write(&self, part: usize, event: Event) {
+        self.trail.iter().for_each(|trail| trail.record(part, event));
         let chunk = format_args!("byteps.{}_{part}", self.submission.label.name);
         let (key, rank) = (self.key(part).0, self.rank);
         let queue = |stage: Stage, verb| {

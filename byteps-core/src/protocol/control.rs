@@ -113,6 +113,8 @@ pub(crate) enum Request {
     Leaving(Rounds),
     /// All that it submitted has finished.
     Drained,
+    /// Asks for the coordinator's time, and gives the member's.
+    Clock(i64),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -138,6 +140,18 @@ pub(crate) enum Notice {
     Left(MemberId, Rounds),
     /// Every rank has left.
     Finish,
+    Clock(ClockReading),
+}
+
+/// Times are in nanoseconds: `asked_at` on the member's clock, the others on the coordinator's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ClockReading {
+    pub asked_at: i64,
+    pub read_at: i64,
+    /// When the coordinator started.
+    pub origin: i64,
+    /// The same moment since 1970, which tells a job's timelines from those of an earlier one.
+    pub job: u64,
 }
 
 /// Appends a message: its length in four bytes, then its postcard encoding.

@@ -2,11 +2,13 @@
 
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::PARTS_MAX;
 use crate::protocol::control::Shape;
+use crate::timeline;
 
 /// How a process takes part in a job. Each setting has an environment variable, named below.
 ///
@@ -24,6 +26,7 @@ pub struct Config {
     pub(super) startup_timeout: Duration,
     pub(super) heartbeat_timeout: Duration,
     pub(super) nccl: bool,
+    pub(super) timeline: Option<timeline::Settings>,
     /// Why a missing rank is an error here, and not a job of one.
     pub(super) foreign_launcher: Option<Error>,
 }
@@ -42,6 +45,7 @@ impl Default for Config {
             startup_timeout: Duration::from_secs(300),
             heartbeat_timeout: Duration::from_secs(30),
             nccl: true,
+            timeline: None,
             foreign_launcher: None,
         }
     }
@@ -115,6 +119,13 @@ impl Config {
         Self { nccl: allowed, ..self }
     }
 
+    /// Writes the way of each chunk through the queues to `directory/<rank>/comm.json`, for
+    /// Perfetto (`BYTEPS_TRACE_ON`, `BYTEPS_TRACE_DIR`). A tensor's step is its own count of uses,
+    /// from 1 (`BYTEPS_TRACE_START_STEP`, `BYTEPS_TRACE_END_STEP`). By default there is no timeline.
+    pub fn timeline(self, directory: impl Into<PathBuf>, steps: RangeInclusive<u64>) -> Self {
+        Self { timeline: Some(timeline::Settings { directory: directory.into(), steps }), ..self }
+    }
+
     pub(super) fn shape(&self) -> Shape {
         let (ranks, chunk_bytes) = (self.size.unwrap_or(1), self.partition_bytes / 8 * 8);
         Shape { ranks, servers: self.servers, chunk_bytes }
@@ -142,6 +153,7 @@ impl Config {
         within("BYTEPS_STARTUP_TIMEOUT", self.startup_timeout.as_secs_f64(), 0.1..=YEAR)?;
         within("BYTEPS_HEARTBEAT_TIMEOUT", self.heartbeat_timeout.as_secs_f64(), 0.1..=YEAR)?;
         within("the length of BYTEPS_HOST_ID", self.host_id.len(), 0..=255)?;
+        self.timeline.iter().try_for_each(timeline::Settings::check)?;
         let is_address = |address: &str| {
             let parts = address.rsplit_once(':');
             parts.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
@@ -183,6 +195,7 @@ impl fmt::Debug for Config {
             .field("startup_timeout", &self.startup_timeout)
             .field("heartbeat_timeout", &self.heartbeat_timeout)
             .field("nccl", &self.nccl)
+            .field("timeline", &self.timeline)
             .finish_non_exhaustive()
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::config::{Config, invalid};
 use crate::error::Result;
-use crate::log;
+use crate::{log, timeline};
 
 /// Where other launchers put the number of ranks.
 const FOREIGN_SIZES: [&str; 5] =
@@ -41,9 +41,19 @@ impl Config {
             heartbeat_timeout: seconds("BYTEPS_HEARTBEAT_TIMEOUT")?
                 .unwrap_or(usual.heartbeat_timeout),
             nccl: switch("BYTEPS_NCCL")?.unwrap_or(usual.nccl),
+            timeline: timeline()?,
             ..usual
         })
     }
+}
+
+/// The defaults are BytePS's.
+fn timeline() -> Result<Option<timeline::Settings>> {
+    let step = |name, usual| count(name).map(|step| step.unwrap_or(usual) as u64);
+    let steps = step("BYTEPS_TRACE_START_STEP", 10)?..=step("BYTEPS_TRACE_END_STEP", 20)?;
+    let directory = text("BYTEPS_TRACE_DIR")?.as_deref().unwrap_or("trace").into();
+    let is_on = switch("BYTEPS_TRACE_ON")?.unwrap_or(false);
+    Ok(is_on.then_some(timeline::Settings { directory, steps }))
 }
 
 /// Fails if another launcher started several processes, each of which would train alone.

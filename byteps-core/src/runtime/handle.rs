@@ -69,6 +69,9 @@ impl Runtime {
         };
         let (roster, presence) = if is_alone {
             roster_log::alone();
+            if config.timeline.is_some() {
+                log::warning!("a job of one exchanges nothing, so it writes no timeline");
+            }
             (Arc::new(Roster::new(1, &[0])), Presence::Alone(Mutex::default()))
         } else {
             let member = Member::join(&config, Some(rank))?;

@@ -12,6 +12,7 @@ use crate::pipeline::Seat;
 use crate::plan::Roster;
 use crate::protocol::control::Request;
 use crate::protocol::fault::Fault;
+use crate::timeline::Timeline;
 use crate::transport::control_link::{Control, ControlLink};
 
 pub(super) struct Member {
@@ -22,8 +23,8 @@ pub(super) struct Member {
     threads: Mutex<Option<Threads>>,
 }
 
-/// The watcher, the link and the coordinator: joined in this order when the job has ended.
-type Threads = (JoinHandle<()>, ControlLink, Option<Scheduler>);
+/// The watcher, the link, the coordinator and the timeline: joined in this order at the job's end.
+type Threads = (JoinHandle<()>, ControlLink, Option<Scheduler>, Option<Timeline>);
 
 /// Makes this thread a dedicated server of the job at `config`'s coordinator, until the job ends.
 ///
@@ -37,7 +38,7 @@ pub fn serve(config: Config) -> Result<()> {
 impl Member {
     /// `rank` is `None` for a server.
     pub fn join(config: &Config, rank: Option<usize>) -> Result<Self> {
-        let Joined { roster, seat, link, scheduler } = startup::join(config, rank)?;
+        let Joined { roster, seat, link, scheduler, timeline } = startup::join(config, rank)?;
         let watched = seat.clone();
         let watcher = thread::Builder::new().name("byteps-engine".into());
         let watcher =
@@ -48,7 +49,7 @@ impl Member {
             seat,
             control,
             pid,
-            threads: Mutex::new(Some((watcher, link, scheduler))),
+            threads: Mutex::new(Some((watcher, link, scheduler, timeline))),
         })
     }
 
@@ -72,9 +73,9 @@ impl Member {
         let outcome = self.seat.wait(&self.seat.end);
         // The lock is kept, so that no caller goes on to exit while the coordinator still writes.
         let mut threads = lock(&self.threads);
-        if let Some((watcher, link, scheduler)) = threads.take() {
+        if let Some((watcher, link, scheduler, timeline)) = threads.take() {
             let _ = watcher.join();
-            drop((link, scheduler));
+            drop((link, scheduler, timeline));
         }
         outcome.map(drop)
     }

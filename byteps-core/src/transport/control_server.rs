@@ -9,8 +9,9 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use rustix::net::SendFlags;
 
 use super::rendezvous::is_passing;
-use crate::protocol::control::{self, HELLO_BYTES_MAX, MESSAGE_BYTES_MAX};
+use crate::protocol::control::{self, HELLO_BYTES_MAX, MESSAGE_BYTES_MAX, Notice, Request};
 use crate::protocol::coordinator::{Connection, Coordinator, TICK};
+use crate::timeline::Origin;
 
 const LISTENER: Token = Token(usize::MAX - 1);
 const WAKER: Token = Token(usize::MAX - 2);
@@ -33,6 +34,7 @@ pub(crate) struct ControlServer {
     clients: BTreeMap<Connection, Client>,
     accepted: Connection,
     ticked_at: Instant,
+    origin: Origin,
 }
 
 impl ControlServer {
@@ -45,8 +47,11 @@ impl ControlServer {
         poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
         let waker = Waker::new(poll.registry(), WAKER)?;
         let (events, clients) = (Events::with_capacity(256), BTreeMap::new());
-        let ticked_at = Instant::now();
-        Ok((Self { coordinator, poll, events, listener, clients, accepted: 0, ticked_at }, waker))
+        let (ticked_at, origin) = (Instant::now(), Origin::now());
+        Ok((
+            Self { coordinator, poll, events, listener, clients, accepted: 0, ticked_at, origin },
+            waker,
+        ))
     }
 
     /// Whether a member is still connected, and so may not have read its last notice.
@@ -107,6 +112,10 @@ impl ControlServer {
                 let Some(request) = control::decode(&mut client.received, len_max).ok()? else {
                     break;
                 };
+                if let (true, &Request::Clock(asked_at)) = (is_member, &request) {
+                    control::encode(&Notice::Clock(self.origin.read(asked_at)), &mut client.unsent);
+                    client.flush();
+                }
                 self.coordinator.handle_request(now, connection, request);
                 if !self.coordinator.is_member(connection) {
                     // It was refused. Let the refusal go out, and hear no more from it.

@@ -24,6 +24,7 @@ use crate::plan::{MemberId, Roster};
 use crate::protocol::control::{Notice, Request, Who};
 use crate::protocol::fault::Fault;
 use crate::protocol::host_log::HostLog;
+use crate::timeline::Recorder;
 use crate::transport::Transport;
 use crate::transport::control_link::Control;
 use crate::transport::shm::Segment;
@@ -51,6 +52,7 @@ pub(crate) struct Parts {
     pub credit: Option<usize>,
     pub may_use_nccl: bool,
     pub control: Control,
+    pub recorder: Option<Recorder>,
     pub poll: Poll,
     pub segment: Option<Segment>,
     pub transport: Option<Box<dyn Transport>>,
@@ -120,7 +122,7 @@ impl Engine {
             host,
             devices,
             device_timer,
-            operations: Operations::new(me, roster.ranks, chunk_bytes),
+            operations: Operations::new(me, roster.ranks, chunk_bytes, parts.recorder),
             me,
             roster,
             control,

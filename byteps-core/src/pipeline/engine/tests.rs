@@ -25,6 +25,7 @@ fn a_step_that_takes_the_doorbells_event_asks_for_another() {
         may_use_nccl: false,
         control: link.control.clone(),
         transport: Some(Box::new(Tcp::new(Vec::new(), poll.registry(), limit).unwrap())),
+        recorder: None,
         poll,
         segment: None,
         has_spare_cores: false,

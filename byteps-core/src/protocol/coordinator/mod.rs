@@ -133,6 +133,8 @@ impl Coordinator {
                     self.end(Ok(()));
                 }
             }
+            // Whoever has the socket answers, since `now` may be from before the request was sent.
+            Request::Clock(_) => {}
             Request::Hello(_) => self.end(Err(self.judge(from, Fault::nonsense(from, "a hello")))),
         }
     }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::{self, Text};
 use crate::pipeline::Seat;
-use crate::protocol::control::Notice;
+use crate::protocol::control::{ClockReading, Notice};
 use crate::runtime::config::{Config, invalid};
 use crate::runtime::scheduler::{self, Scheduler};
 use crate::transport::rendezvous;
@@ -71,12 +71,14 @@ fn connect(address: &str, timeout: Duration) -> io::Result<TcpStream> {
     result.map(Into::into)
 }
 
-/// Passes start-up notices to `startup` and the rest to the seat. The loss of the coordinator
-/// becomes a verdict like any other; a verdict also goes to `verdict`, and closes `startup`.
+/// Passes start-up notices to `startup`, the time to `readings` and the rest to the seat. The loss of
+/// the coordinator becomes a verdict like any other; a verdict also goes to `verdict`, and closes
+/// `startup`.
 pub(super) fn postman(
     address: SocketAddr,
     seat: Arc<Seat>,
     startup: Sender<Notice>,
+    readings: Sender<ClockReading>,
     verdict: Arc<OnceLock<Error>>,
 ) -> impl FnMut(Result<Notice, String>) {
     let mut startup = Some(startup);
@@ -103,6 +105,7 @@ pub(super) fn postman(
                 return drop(startup.as_ref().map(|startup| startup.send(notice)));
             }
             Notice::Heartbeat => return,
+            Notice::Clock(reading) => return readings.send(*reading).unwrap_or(()),
             Notice::Verdict(error) => drop((verdict.set(error.clone()), startup.take())),
             Notice::Finish => drop((verdict.set(Error::shut_down()), startup.take())),
             _ => {}

@@ -20,6 +20,7 @@ use crate::pipeline::{Engine, Parts, Seat};
 use crate::plan::{MemberId, Roster};
 use crate::protocol::control::{Answer, Hello, Notice, Request, VERSION, Welcome};
 use crate::protocol::fault::Fault;
+use crate::timeline::{Recorder, Timeline};
 use crate::transport::Transport;
 use crate::transport::control_link::{Control, ControlLink};
 use crate::transport::rendezvous;
@@ -34,6 +35,7 @@ pub(super) struct Joined {
     pub seat: Arc<Seat>,
     pub link: ControlLink,
     pub scheduler: Option<Scheduler>,
+    pub timeline: Option<Timeline>,
 }
 
 /// `rank` is `None` for a server.
@@ -55,18 +57,24 @@ pub(super) fn join(config: &Config, rank: Option<usize>) -> Result<Joined> {
     }));
 
     let (seat, verdict, (sender, notices)) = (Arc::new(seat), Arc::default(), mpsc::channel());
-    let deliver = coordinator::postman(their_address, seat.clone(), sender, Arc::clone(&verdict));
+    let (clock, readings) = mpsc::channel();
+    let deliver =
+        coordinator::postman(their_address, seat.clone(), sender, clock, Arc::clone(&verdict));
     let link = ControlLink::start(stream, hello, config.heartbeat_timeout, deliver);
     let link = link.map_err(Error::system("talk to the coordinator"))?;
     let talk = Talk { control: link.control.clone(), notices, verdict };
     let connect = || {
         let Notice::Welcome(welcome) = talk.next()? else { return Err(out_of_turn()) };
-        Startup { config, talk: &talk, welcome }.connect(local_listener, own_address, poll)
+        let start = |settings| Timeline::start(settings, &welcome, talk.control.clone(), readings);
+        let timeline = rank.and(config.timeline.as_ref()).map(start).transpose()?;
+        let recorder = timeline.as_ref().map(|timeline| timeline.recorder.clone());
+        let startup = Startup { config, talk: &talk, welcome, recorder };
+        Ok((startup.connect(local_listener, own_address, poll)?, timeline))
     };
     match connect() {
-        Ok((roster, engine)) => {
+        Ok(((roster, engine), timeline)) => {
             seat.install(engine);
-            Ok(Joined { roster, seat, link, scheduler })
+            Ok(Joined { roster, seat, link, scheduler, timeline })
         }
         Err(fault) => {
             talk.control.send(Request::Fault(fault));
@@ -110,6 +118,7 @@ struct Startup<'a> {
     config: &'a Config,
     talk: &'a Talk,
     welcome: Welcome,
+    recorder: Option<Recorder>,
 }
 
 impl Startup<'_> {
@@ -139,6 +148,7 @@ impl Startup<'_> {
             credit: self.config.scheduling_credit,
             may_use_nccl: self.config.nccl,
             control: self.talk.control.clone(),
+            recorder: self.recorder.clone(),
             poll,
             segment,
             transport,

@@ -1,0 +1,45 @@
+//! A trace file that is whole JSON after every addition.
+//!
+//! The first line says whose it is and opens the list of events, each event has a line, and the
+//! last line closes the list. `byteps timeline` relies on that.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use serde_json::Value;
+
+const ENDING: &str = "\n]}\n";
+
+pub(super) struct TraceFile {
+    file: File,
+    /// Where the ending is.
+    end: u64,
+}
+
+impl TraceFile {
+    /// `events` holds at least one, so that every addition can begin with a comma.
+    pub fn create(path: &Path, about: &Value, events: &str) -> io::Result<Self> {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        // A new file and not an emptied one, since an earlier job may still be writing to that.
+        match fs::remove_file(path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+        let mut file = Self { file: File::create_new(path)?, end: 0 };
+        file.append(&format!("{{\"otherData\":{about},\"traceEvents\":[\n{events}"))?;
+        Ok(file)
+    }
+
+    /// On a failure, such as a full disk, the file is put back as it was.
+    pub fn append(&mut self, text: &str) -> io::Result<()> {
+        let written = self.file.write_all_at([text, ENDING].concat().as_bytes(), self.end);
+        if written.is_ok() {
+            self.end += text.len() as u64;
+        } else if self.file.set_len(self.end + ENDING.len() as u64).is_ok() {
+            let _ = self.file.write_all_at(ENDING.as_bytes(), self.end);
+        }
+        written
+    }
+}
