@@ -6,6 +6,7 @@ mod plan;
 mod roles;
 mod run;
 mod selftest;
+mod timeline;
 
 use std::fmt;
 use std::io::{self, Write};
@@ -36,6 +37,8 @@ enum Command {
     Plan(plan::Args),
     /// Check every operation, type and route on this machine's hardware
     Selftest(selftest::Args),
+    /// Merge the ranks' timelines into one file for Perfetto
+    Timeline(timeline::Args),
 }
 
 /// Why the command did not succeed.
@@ -113,6 +116,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::main(args),
         Command::Plan(args) => plan::main(args),
         Command::Selftest(args) => selftest::main(args),
+        Command::Timeline(args) => timeline::main(args),
     };
     let Err(failure) = result else { return ExitCode::SUCCESS };
     if let Some(message) = failure.message {
