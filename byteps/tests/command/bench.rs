@@ -32,6 +32,27 @@ fn each_size_gives_a_line_with_the_peers_fields() {
 }
 
 #[test]
+fn bus_bandwidth_is_what_a_ring_would_carry() {
+    for (ranks, factor) in [(1, 0.0), (2, 1.0), (4, 1.5)] {
+        let line = json_lines(&mut bench(&format!("-n {ranks} --sizes 1M --json"))).remove(0);
+        let [us, algbw, busbw] =
+            ["median_us", "algbw_gb_s", "busbw_gb_s"].map(|field| line[field].as_f64().unwrap());
+        // The time is rounded to hundredths.
+        assert!((1048.576 / algbw - us).abs() < 0.006, "{line}");
+        assert!((busbw / algbw - factor).abs() < 1e-9, "{line}");
+    }
+}
+
+#[test]
+fn a_model_may_have_more_tensors_than_a_process_has_mappings() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("many.txt");
+    fs::write(&path, (0..70_000).map(|i| format!("t{i} 3\n")).collect::<String>()).unwrap();
+    let lines = json_lines(bench("-n 2 --json --model").arg(&path).env("ITERS", "1"));
+    assert_eq!(lines[0]["bytes"], 70_000 * 12);
+}
+
+#[test]
 fn without_a_launcher_it_is_one_rank_and_iterations_go_by_size() {
     let lines = json_lines(bench("--sizes 4K,2M --json").env_remove("ITERS"));
     let counts: Vec<_> = lines.iter().map(|line| [&line["ranks"], &line["iters"]]).collect();

@@ -81,7 +81,7 @@ fn one_gpu_has_a_baseline_if_nccl_believes_in_two_hosts() {
     let lines: Vec<_> = stdout.lines().collect();
     assert!(lines[0].contains("f32 sum on Simulated GPU: 2 rank(s)"), "{stdout}");
     assert!(lines[2].ends_with("NCCL us       ratio"), "{stdout}");
-    assert_eq!(lines[3].split_whitespace().count(), 10, "{stdout}");
+    assert_eq!(lines[3].split_whitespace().count(), 11, "{stdout}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! `byteps bench`: times an in-place sum by the method of `benches/README.md`.
+//! `byteps bench`: times an in-place sum by the method of `docs/performance.md`.
 
 mod measure;
 mod setup;
@@ -112,7 +112,7 @@ impl Args {
             if prints && self.json {
                 print_line(as_json(workload, &measurement, setup, dtype))?;
             } else if prints {
-                print_line(as_row(workload, &measurement))?;
+                print_line(as_row(workload, &measurement, setup))?;
             }
         }
         Ok(())
@@ -155,8 +155,17 @@ fn forced_iters() -> Result<Option<usize>> {
     }
 }
 
+/// Algorithm and bus bandwidth in GB/s, as nccl-tests defines them. The second is what each
+/// rank's link would carry in a ring, so it can be compared across numbers of ranks.
+fn bandwidths(workload: &Workload, measured: &Measurement, setup: &Setup) -> (f64, f64) {
+    let algorithm = workload.bytes as f64 / measured.times.median_us / 1e3;
+    let ranks = setup.bps.size() as f64;
+    (algorithm, algorithm * 2.0 * (ranks - 1.0) / ranks)
+}
+
 fn as_json(workload: &Workload, measured: &Measurement, setup: &Setup, dtype: DType) -> String {
     let rounded = |us: f64| (us * 100.0).round() / 100.0;
+    let (algbw, busbw) = bandwidths(workload, measured, setup);
     let mut line = json!({
         "peer": "byteps",
         "ranks": setup.bps.size(),
@@ -164,6 +173,8 @@ fn as_json(workload: &Workload, measured: &Measurement, setup: &Setup, dtype: DT
         "median_us": rounded(measured.times.median_us),
         "min_us": rounded(measured.times.min_us),
         "p90_us": rounded(measured.times.p90_us),
+        "algbw_gb_s": algbw,
+        "busbw_gb_s": busbw,
         "iters": measured.iters,
         "dtype": dtype.to_string(),
         "extra_rss_bytes": measured.extra_rss_bytes,
@@ -193,7 +204,8 @@ fn print_heading(setup: &Setup, dtype: DType) -> Result {
     print_line(format_args!(
         "{dtype} sum{on}: {ranks} rank(s), {hosts} host(s), {servers} server(s)"
     ))?;
-    let mut titles = vec!["size", "median us", "min us", "p90 us", "GB/s", "iters", "extra MiB"];
+    let mut titles = vec!["size", "median us", "min us", "p90 us"];
+    titles.extend(["algbw GB/s", "busbw GB/s", "iters", "extra MiB"]);
     if let Some(why) = setup.why_no_baseline() {
         print_line(format_args!("no baseline: {why}"))?;
     } else if setup.baseline().is_some() {
@@ -206,15 +218,17 @@ fn print_heading(setup: &Setup, dtype: DType) -> Result {
     print_line(table_row(titles))
 }
 
-fn as_row(workload: &Workload, measured: &Measurement) -> String {
+fn as_row(workload: &Workload, measured: &Measurement, setup: &Setup) -> String {
     let label = workload.model.as_ref().map(|model| model.escape_debug().to_string());
     let Times { median_us, min_us, p90_us } = measured.times;
+    let (algbw, busbw) = bandwidths(workload, measured, setup);
     let mut cells = vec![
         label.unwrap_or_else(|| format_size(workload.bytes)),
         format!("{median_us:.2}"),
         format!("{min_us:.2}"),
         format!("{p90_us:.2}"),
-        format!("{:.3}", workload.bytes as f64 / median_us / 1e3),
+        format!("{algbw:.3}"),
+        format!("{busbw:.3}"),
         measured.iters.to_string(),
         format!("{:.1}", measured.extra_rss_bytes as f64 / f64::from(1 << 20)),
     ];
