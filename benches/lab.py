@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -16,7 +17,9 @@ from pathlib import Path
 
 PEERS = Path(__file__).resolve().parent / "peers"
 NETLAB = str(PEERS / "netlab")
-RUN_LIMIT_S = 600
+RUN_LIMIT_S = 300
+# Shallow, so that senders which burst at one host lose packets.
+SWITCH_QUEUE = "1ms"
 
 
 class BenchError(Exception):
@@ -81,11 +84,44 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
                 child.wait(timeout=10)
 
 
+def usable_cores() -> list[int]:
+    """The processors that we may run on, with the second threads of cores last."""
+
+    def is_second_thread(cpu: int) -> bool:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        with suppress(OSError):
+            return re.split("[,-]", siblings.read_text().strip())[0] != str(cpu)
+        return False
+
+    return sorted(sorted(os.sched_getaffinity(0)), key=is_second_thread)
+
+
+@contextmanager
+def confined_to(cores: int | None) -> Iterator[None]:
+    """Whatever is started meanwhile runs on so many cores; with None, on all."""
+    before = usable_cores()
+    os.sched_setaffinity(0, before[:cores])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
 class Machine:
     """This machine as it is: one host, on its real network."""
 
+    def __init__(self) -> None:
+        self.env: dict[str, str] = {}
+        """Variables for every process."""
+
+    def name(self, host: int) -> str:
+        return "localhost"
+
+    def address(self, host: int) -> str:
+        return "127.0.0.1"
+
     def run(self, processes: Sequence[Process]) -> str:
-        return run_together(processes)
+        return run_together([Process(p.command, {**self.env, **p.env}) for p in processes])
 
 
 class Lab(Machine):
@@ -93,7 +129,7 @@ class Lab(Machine):
 
     def __init__(self) -> None:
         self.prefix = f"bench{os.getpid()}"
-        self.env = {"NETLAB_PREFIX": self.prefix}
+        self.env = {"NETLAB_PREFIX": self.prefix, "NETLAB_QUEUE": SWITCH_QUEUE}
 
     def name(self, host: int) -> str:
         return f"{self.prefix}-h{host}"
@@ -105,11 +141,8 @@ class Lab(Machine):
         return run_together([Process([NETLAB, *arguments], self.env)])
 
     def run(self, processes: Sequence[Process]) -> str:
-        return run_together(
-            [
-                Process([NETLAB, "exec", str(p.host), *p.command], {**self.env, **p.env})
-                for p in processes
-            ]
+        return super().run(
+            [Process([NETLAB, "exec", str(p.host), *p.command], p.env) for p in processes]
         )
 
     def goodput(self) -> float:

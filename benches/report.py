@@ -1,65 +1,97 @@
-"""Turns the rounds into tables of medians and ratios."""
+"""Turns the records into Markdown that also reads well in a terminal."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
-from rounds import Rounds, Series
-
-UNITS = {"G": 30, "M": 20, "K": 10}
-PEER_FAMILIES = {"ompi": "Open MPI", "gloo": "Gloo"}
-
-Bound = Callable[[Series], float]
-
-
-def bound_s(size: int, workers: int, servers: int, goodput: float) -> float:
-    """The least time in which the links can carry an exchange (BytePS, OSDI 2020).
-
-    Server hosts beyond the number of workers gain nothing.
-    """
-    n, k = workers, min(servers, workers)
-    return 2 * n * (n - 1) * size / ((n * n + k * n - 2 * k) * goodput)
+from cases import MIB
+from record import Figure, NoFigure, Record, Series
+from rows import ROWS, Row
 
 
-def format_size(size: int) -> str:
-    for unit, shift in UNITS.items():
-        if size % (1 << shift) == 0:
-            return f"{size >> shift}{unit}"
-    return str(size)
+def markdown(records: Mapping[str, Record]) -> str:
+    measured = [(row, records[row.name]) for row in ROWS if row.name in records]
+    parts = [_table(list(_verdicts(records)))]
+    if measured:
+        parts += ["\n".join(_notes(measured)), _table(list(_times(measured)))]
+    return "\n\n".join(parts) + "\n"
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first two columns hold words, the others numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if index < 2 else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    )
+def _verdicts(records: Mapping[str, Record]) -> Iterator[list[str]]:
+    yield ["row", "case", "measure", "figure", "over the rounds", "target", "verdict"]
+    for row in ROWS:
+        heading = [row.name, row.case]
+        for check in row.checks:
+            figure, verdict = check.judge(records.get(row.name))
+            numbers = [_number(figure.value), _spread(figure)] if figure else ["", ""]
+            verdict = f"**{verdict}**" if verdict == "missed" else verdict
+            yield [*heading, check.what, *numbers, check.target, verdict]
+            heading = ["", ""]
 
 
-def times(rounds: Rounds, bound_us: Bound | None) -> str:
-    """Every contender that took part to the end, fastest first."""
-    rows = [["size", "contender", "median us", "best round", "worst round"]]
-    rows[0] += ["bound us", "time / bound"] if bound_us else []
-    for series in sorted(rounds.series, key=lambda series: (series.size, series.median_us)):
-        figures = [series.median_us, min(series.medians_us), max(series.medians_us)]
-        row = [format_size(series.size), series.contender.name, *(f"{us:.2f}" for us in figures)]
-        if bound_us:
-            row += [f"{bound_us(series):.2f}", f"{series.median_us / bound_us(series):.3f}"]
-        rows.append(row)
-    return table(rows)
+def _notes(measured: Sequence[tuple[Row, Record]]) -> Iterator[str]:
+    """Each fact once, with the rows that it holds for unless that is all of them."""
+    rows_of: dict[str, list[str]] = {}
+    for row, record in measured:
+        facts = [f"{record.rounds} round(s) on {record.machine}, {record.date}"]
+        if record.goodput:
+            facts.append(f"A link's goodput was {record.goodput * 8e-6:.1f} Mbit/s")
+        facts += [f"Set: {setting}" for setting in record.settings]
+        facts += [f"Missing: {peer}" for peer in record.missing]
+        facts += [f"Failed: {name}" for name in record.failed]
+        for fact in facts:
+            rows_of.setdefault(fact, []).append(row.name)
+    versions = dict.fromkeys(version for _, record in measured for version in record.versions)
+    yield f"- {_escape(', '.join(versions))}."
+    for fact, names in rows_of.items():
+        which = f" ({', '.join(names)})" if len(names) < len(measured) else ""
+        yield f"- {_escape(fact)}{which}."
 
 
-def ratios(rounds: Rounds) -> str:
-    """How many times as fast as the best of each peer byteps is."""
-    rows = [["size", "contender", *(f"vs {peer}" for peer in PEER_FAMILIES.values()), "extra MiB"]]
-    for size in rounds.sizes:
-        peers = [rounds.best(size, family) for family in PEER_FAMILIES]
-        for ours in rounds.of(size, "byteps"):
-            speedups = [f"{p.median_us / ours.median_us:.2f}x" if p else "-" for p in peers]
-            memory = f"{ours.extra_rss_bytes / 2**20:.1f}"
-            rows.append([format_size(size), ours.contender.name, *speedups, memory])
-    return table(rows)
+def _times(measured: Sequence[tuple[Row, Record]]) -> Iterator[list[str]]:
+    """Of each entrant, the best contender. What rows share is listed under the first."""
+    yield ["row", "sum of", "contender", "µs", "over the rounds", "extra MiB"]
+    listed: list[Series] = []
+    for row, record in measured:
+        name = row.name
+        for workload in row.workloads:
+            for entrant in row.entrants:
+                with suppress(NoFigure):
+                    series = record.best(entrant, workload)
+                    if series not in listed:
+                        listed.append(series)
+                        for cells in _series_cells(series):
+                            yield [name, workload.name, *cells]
+                            name = ""
+
+
+def _series_cells(series: Series) -> Iterator[list[str]]:
+    memory = "" if series.extra_rss_bytes is None else f"{series.extra_rss_bytes / MIB:.1f}"
+    for name, rounds in series.times_us.items():
+        label = _escape(series.contender)
+        if len(series.times_us) > 1:
+            label += ", " + name.removesuffix("_us").replace("_", " ")
+        time = Figure.of_rounds(rounds)
+        yield [label, _number(time.value), _spread(time), memory]
+
+
+def _number(value: float) -> str:
+    """Four digits near 1, where the targets are tight, and otherwise at least three."""
+    return f"{value:,.{3 if value < 2 else 2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
+def _spread(figure: Figure) -> str:
+    return f"{_number(min(figure.rounds))} to {_number(max(figure.rounds))}"
+
+
+def _escape(text: str) -> str:
+    """For paths, settings and versions, which come from outside."""
+    return re.sub(r"[\\`*<\[|&]", r"\\\g<0>", " ".join(text.split()))
+
+
+def _table(lines: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    heading, *body = ("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    return "\n".join([heading, "|" + "|".join("-" * (w + 2) for w in widths) + "|", *body])

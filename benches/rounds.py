@@ -3,85 +3,83 @@
 from __future__ import annotations
 
 import json
-import statistics
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 
+from cases import MIB, Entrant, Stage, Workload
 from contenders import Contender
 from lab import BenchError, Machine
+from record import Series
 
-# An Open MPI variant stays in for a size while its best round is within this factor of the
+# A peer's variant stays in for a workload while its best round is within this factor of the
 # fastest variant's, and it is among this many fastest.
 VARIANT_FACTOR_MAX = 2.0
 VARIANTS_MAX = 6
+# On shaped links a run is long, and the good variants all come close to the same bound.
+SHAPED_VARIANTS_MAX = 2
 # A run of a smaller size is short enough for one disturbance to spoil it, and cheap to repeat.
-SECOND_CHANCE_BELOW = 32 << 20
-
-
-@dataclass
-class Series:
-    """One contender at one size."""
-
-    contender: Contender
-    size: int
-    medians_us: list[float] = field(default_factory=list)
-    """The median of each round."""
-    extra_rss_bytes: int = 0
-
-    @property
-    def median_us(self) -> float:
-        return statistics.median(self.medians_us)
+SECOND_CHANCE_BELOW = 32 * MIB
 
 
 class Rounds:
     def __init__(
-        self, machine: Machine, contenders: Sequence[Contender], sizes: Sequence[int]
+        self, machine: Machine, stage: Stage, entries: Mapping[Contender, Sequence[Workload]]
     ) -> None:
         self.machine = machine
-        self.contenders = list(contenders)
-        self.sizes = sizes
-        self.series = [Series(contender, size) for size in sizes for contender in contenders]
+        self.variants_max = SHAPED_VARIANTS_MAX if stage.is_shaped else VARIANTS_MAX
+        self.contenders = list(entries)
+        self.series = {
+            (contender, w): Series(contender.entrant.name, contender.name, w.name, w.size)
+            for contender, workloads in entries.items()
+            for w in workloads
+        }
         """Those that have been timed in every round."""
-        self.failed: list[str] = []
+        self.failed: list[tuple[Contender, Workload]] = []
 
     def play(self) -> None:
         """Runs every contender once."""
         for contender in self.contenders:
-            own = [series for series in self.series if series.contender is contender]
-            try:
-                self._time(contender, own)
-            except BenchError as error:
-                print(f"{contender.name} failed: {error}", file=sys.stderr)
-                self.failed.append(contender.name)
-                self.series = [series for series in self.series if series not in own]
+            own = [workload for owner, workload in self.series if owner is contender]
+            # Single tensors share a start-up. A list of tensors has a job of its own.
+            singles = sorted((w for w in own if w.tensors == 1), key=lambda w: w.size)
+            for workloads in filter(None, [singles, *([w] for w in own if w.tensors > 1)]):
+                try:
+                    self._time(contender, workloads)
+                except BenchError as error:
+                    print(f"{contender.name} failed: {error}", file=sys.stderr)
+                    for workload in workloads:
+                        self.failed.append((contender, workload))
+                        del self.series[contender, workload]
         # So that no contender always runs after the same one.
         self.contenders.reverse()
-        self._drop_slow_variants()
+        for entrant, workload in {(each.entrant, workload) for each, workload in self.series}:
+            self._drop_slow_variants(entrant, workload)
 
-    def _time(self, contender: Contender, own: Sequence[Series]) -> None:
-        if not own:
-            return
-        output = self.machine.run(contender.processes([series.size for series in own]))
-        lines = [json.loads(line) for line in output.splitlines() if line.startswith('{"peer"')]
-        if [line["bytes"] for line in lines] != [series.size for series in own]:
-            raise BenchError(f"it did not print one line for each size:\n{output}")
-        for series, line in zip(own, lines, strict=True):
-            series.medians_us.append(line["median_us"])
-            series.extra_rss_bytes = max(series.extra_rss_bytes, line.get("extra_rss_bytes", 0))
+    def _time(self, contender: Contender, workloads: Sequence[Workload]) -> None:
+        output = self.machine.run(contender.processes(workloads))
+        try:
+            lines = [json.loads(line) for line in output.splitlines() if line.startswith('{"peer"')]
+            if [line["bytes"] for line in lines] != [workload.size for workload in workloads]:
+                raise ValueError("not one line for each size")
+            for workload, line in zip(workloads, lines, strict=True):
+                series = self.series[contender, workload]
+                for name in contender.entrant.times:
+                    series.times_us.setdefault(name, []).append(float(line[name]))
+                if (extra := line.get("extra_rss_bytes")) is not None:
+                    series.extra_rss_bytes = max(series.extra_rss_bytes or 0, extra)
+        except (KeyError, ValueError) as error:
+            raise BenchError(f"its output is not as expected ({error}):\n{output}") from error
 
-    def _drop_slow_variants(self) -> None:
-        for size in self.sizes:
-            variants = sorted(self.of(size, "ompi"), key=lambda series: min(series.medians_us))
-            for place, series in enumerate(variants):
-                if size < SECOND_CHANCE_BELOW and len(series.medians_us) < 2:
-                    continue
-                limit_us = VARIANT_FACTOR_MAX * min(variants[0].medians_us)
-                if place >= VARIANTS_MAX or min(series.medians_us) > limit_us:
-                    self.series.remove(series)
-
-    def of(self, size: int, family: str) -> list[Series]:
-        return [s for s in self.series if s.size == size and s.contender.family == family]
-
-    def best(self, size: int, family: str) -> Series | None:
-        return min(self.of(size, family), key=lambda series: series.median_us, default=None)
+    def _drop_slow_variants(self, entrant: Entrant, workload: Workload) -> None:
+        times_us = {
+            contender: series.time_us.rounds
+            for (contender, other), series in self.series.items()
+            if (contender.entrant, other) == (entrant, workload)
+        }
+        ranking = sorted(times_us, key=lambda contender: min(times_us[contender]))
+        limit_us = VARIANT_FACTOR_MAX * min(times_us[ranking[0]])
+        for place, contender in enumerate(ranking):
+            if workload.size < SECOND_CHANCE_BELOW and len(times_us[contender]) < 2:
+                continue
+            if place >= self.variants_max or min(times_us[contender]) > limit_us:
+                del self.series[contender, workload]
