@@ -13,7 +13,7 @@ use crate::{DType, Memory, Result, Tensor, Values};
 ///
 /// Only results of [`compute`](Self::compute) and [`upload`](Self::upload) are lent to an exchange.
 /// Equal inputs must give equal bits on all ranks, or the replicas drift apart.
-pub trait Array: Tensor + Send + Sized {
+pub trait Array: Tensor + Send + Sized + 'static {
     /// The type and the number of the elements.
     fn layout(&self) -> (DType, usize);
 

@@ -16,6 +16,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use byteps::candle::overlap;
 use byteps::{DistributedTrainer, Runtime, Sgd, Sharder};
 use candle_core::{D, DType, Device, Module};
 use candle_nn::VarMap;
@@ -51,6 +52,9 @@ struct Options {
     /// Where to train; a rank takes the GPU of its local rank, modulo the number visible
     #[arg(long, value_enum, default_value_t = Wish::Auto)]
     device: Wish,
+    /// Exchange the gradients during the backward pass
+    #[arg(long)]
+    overlap: bool,
 }
 
 /// Writes a line of output.
@@ -113,8 +117,14 @@ fn train(
         let mut loss_sum = 0.0;
         for batch in batches.clone().progress_with(progress_bar(is_root, batches.len())) {
             let (images, labels) = data.train.batch(batch, &device)?;
-            let loss = cross_entropy(&net.forward(&images)?, &labels)?;
-            trainer.step(loss.backward()?, batch.len())?;
+            let loss_of = |net: &Net| cross_entropy(&net.forward(&images)?, &labels);
+            let (loss, gradients) = if options.overlap {
+                overlap(&mut trainer, batch.len(), |vb| loss_of(&net.with_weights(&vb)?))?
+            } else {
+                let loss = loss_of(&net)?;
+                (loss.clone(), loss.backward()?)
+            };
+            trainer.step(gradients, batch.len())?;
             loss_sum += f64::from(loss.to_scalar::<f32>()?) * batch.len() as f64;
         }
         trainer.finish_epoch()?;
@@ -175,10 +185,10 @@ mod tests {
     }
 
     #[test]
-    fn two_workers_learn_the_embedded_digits_with_the_same_bits_in_two_runs() {
+    fn two_workers_learn_the_embedded_digits_with_the_same_bits_with_and_without_overlap() {
         let first = run_with(2, "");
         assert!(first.0 >= 0.95, "{first:?}");
-        assert_eq!(first, run_with(2, ""));
+        assert_eq!(first, run_with(2, "--overlap"));
     }
 
     #[test]

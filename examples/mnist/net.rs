@@ -1,7 +1,7 @@
 //! The networks: convolutions, if any, and then two dense layers.
 
 use candle_core::{DType, Device, Module, Result, Tensor};
-use candle_nn::{Init, Linear, VarMap};
+use candle_nn::{Init, Linear, VarBuilder, VarMap};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand_distr::{Distribution, StandardNormal};
@@ -9,6 +9,8 @@ use rand_distr::{Distribution, StandardNormal};
 use crate::data::{CLASSES, MNIST_SIDE};
 
 const KERNEL: usize = 5;
+/// Each one's name and number of filters.
+const CONVOLUTIONS: [(&str, usize); 2] = [("conv1", 20), ("conv2", 50)];
 
 pub struct Net {
     convolutions: Vec<Convolution>,
@@ -24,7 +26,7 @@ impl Net {
         let mut convolutions = Vec::new();
         let mut channels = 1;
         if side == MNIST_SIDE {
-            for (name, filters) in [("conv1", 20), ("conv2", 50)] {
+            for (name, filters) in CONVOLUTIONS {
                 let filter = layers.dense(name, KERNEL * KERNEL * channels, filters)?;
                 convolutions.push(Convolution::new(filter, side)?);
                 (side, channels) = (pooled_side(side), filters);
@@ -32,6 +34,22 @@ impl Net {
         }
         let hidden = layers.dense("hidden", side * side * channels, 512)?;
         Ok(Self { convolutions, hidden, output: layers.dense("output", 512, CLASSES)? })
+    }
+
+    /// The same net, with its weights from `vb`.
+    pub fn with_weights(&self, vb: &VarBuilder<'_>) -> Result<Self> {
+        let dense = |name, like: &Linear| {
+            let (outputs, inputs) = like.weight().dims2()?;
+            candle_nn::linear(inputs, outputs, vb.pp(name))
+        };
+        let convolutions = self.convolutions.iter().zip(CONVOLUTIONS).map(|(like, (name, _))| {
+            Ok(Convolution { filter: dense(name, &like.filter)?, patches: like.patches.clone() })
+        });
+        Ok(Self {
+            convolutions: convolutions.collect::<Result<_>>()?,
+            hidden: dense("hidden", &self.hidden)?,
+            output: dense("output", &self.output)?,
+        })
     }
 }
 

@@ -1,18 +1,19 @@
 //! The numbers that the trainer keeps for one trained tensor on a device. They never leave it.
 
+use super::parcel::Parcel;
 use super::state::{Part, PartMut};
 use super::{Values, ValuesMut};
 use crate::array::{Arithmetic, Array, Elementwise};
 use crate::optim::{Optimizer, Rates, State};
-use crate::{Batch, DType, Reduction, Result};
+use crate::{DType, Result};
 
 /// What a [`HostSlot`](super::host_slot::HostSlot) is for slices. Arrays that are passed in have the
 /// tensor's type and length.
 pub(super) struct ArraySlot<A> {
     /// In the type of the arithmetic: f32 for a tensor of 16 bits, and otherwise the tensor's own.
-    gradient: A,
+    gradient: Parcel<A>,
     /// For a tensor of 16 bits, the gradient as it travels.
-    narrow: Option<A>,
+    narrow: Option<Parcel<A>>,
     /// For a tensor of 16 bits, the weights with the low bits that small updates would lose.
     master: Option<A>,
     state: State<A>,
@@ -27,9 +28,10 @@ impl<A: Array> ArraySlot<A> {
             || weights.compute(Elementwise::Zero(if is_narrow { DType::F32 } else { dtype }));
         let moments = optimizer.map_or(&[][..], Optimizer::moments);
         let moments = moments.iter().map(|&name| Ok((name, zeros()?))).collect::<Result<_>>()?;
+        let narrow = is_narrow.then(|| weights.compute(Elementwise::Zero(dtype))).transpose()?;
         Ok(Self {
-            gradient: zeros()?,
-            narrow: is_narrow.then(|| weights.compute(Elementwise::Zero(dtype))).transpose()?,
+            gradient: Parcel::new(zeros()?),
+            narrow: narrow.map(Parcel::new),
             master: (is_narrow && optimizer.is_some()).then(zeros).transpose()?,
             state: State { updates: 0, moments },
         })
@@ -40,7 +42,7 @@ impl<A: Array> ArraySlot<A> {
         if self.narrow.is_some() {
             incoming = incoming.converted(DType::F32)?;
         }
-        self.gradient = match keep {
+        *self.gradient = match keep {
             0.0 => incoming.times(take)?,
             _ => self.gradient.mix(keep, take, &incoming)?,
         };
@@ -49,29 +51,28 @@ impl<A: Array> ArraySlot<A> {
 
     pub fn scale(&mut self, factor: f64) -> Result<()> {
         if factor != 1.0 {
-            self.gradient = self.gradient.times(factor)?;
+            *self.gradient = self.gradient.times(factor)?;
         }
         Ok(())
     }
 
-    /// Adds the gradient to an exchange. Follow it with [`Self::receive`].
-    pub fn submit<'a>(
-        &'a mut self,
-        batch: &mut Batch<'a>,
-        name: &str,
-        how: Reduction,
-    ) -> Result<()> {
-        let Some(narrow) = &mut self.narrow else {
-            return batch.push_pull(name, &mut self.gradient, how);
-        };
-        *narrow = self.gradient.converted(narrow.dtype())?;
-        batch.push_pull(name, narrow, how)
+    /// Puts the gradient into the type that it travels in.
+    pub fn pack(&mut self) -> Result<()> {
+        if let Some(narrow) = &mut self.narrow {
+            **narrow = self.gradient.converted(narrow.dtype())?;
+        }
+        Ok(())
     }
 
-    /// Takes in the result of the exchange, and returns it.
-    pub fn receive(&mut self) -> Result<&A> {
+    /// What travels.
+    pub fn parcel(&mut self) -> &mut Parcel<A> {
+        self.narrow.as_mut().unwrap_or(&mut self.gradient)
+    }
+
+    /// Makes what is packed the gradient, and returns it.
+    pub fn unpack(&mut self) -> Result<&A> {
         if let Some(narrow) = &self.narrow {
-            self.gradient = narrow.converted(DType::F32)?;
+            *self.gradient = narrow.converted(DType::F32)?;
         }
         Ok(&self.gradient)
     }

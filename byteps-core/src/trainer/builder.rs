@@ -2,6 +2,7 @@
 
 use super::agreement::{self, Description};
 use super::control::Control;
+use super::exchange::Outlook;
 use super::model::{Model, Parameter};
 use super::replica::{Entry, Role};
 use super::slot::Slot;
@@ -30,6 +31,7 @@ pub struct TrainerBuilder<M> {
     accumulation: usize,
     norm_max: Option<f64>,
     drift_check_interval: u64,
+    is_layer_by_layer: bool,
 }
 
 const UNSELECTED: Role = Role::Trained { group: 0 };
@@ -53,6 +55,7 @@ impl<M: Model> TrainerBuilder<M> {
             accumulation: 1,
             norm_max: None,
             drift_check_interval: 100,
+            is_layer_by_layer: false,
         }
     }
 
@@ -104,6 +107,17 @@ impl<M: Model> TrainerBuilder<M> {
         Self { drift_check_interval: steps, ..self }
     }
 
+    /// Lets a step return while its gradients are still under way. Each parameter is then updated
+    /// when the next forward pass [waits](DistributedTrainer::wait) for it, to the same bits. Off by
+    /// default.
+    ///
+    /// This gives up whole steps: after a failure, some parameters may have had the last update and
+    /// others not. It cannot be combined with [`clip_norm`](Self::clip_norm) or
+    /// [`build_external`](Self::build_external), which need all gradients at once.
+    pub fn layer_by_layer(self, is_on: bool) -> Self {
+        Self { is_layer_by_layer: is_on, ..self }
+    }
+
     /// Starts a trainer that updates the model itself. All ranks must call it.
     pub fn build(self, optimizer: impl Into<Optimizer>) -> Result<DistributedTrainer<M>> {
         let optimizer = optimizer.into();
@@ -118,6 +132,12 @@ impl<M: Model> TrainerBuilder<M> {
     pub fn build_external(self, learning_rate: f64) -> Result<DistributedTrainer<M>> {
         if !self.groups.is_empty() {
             return Err(Error::input("groups have built-in optimizers; use build with them"));
+        }
+        if self.is_layer_by_layer {
+            return Err(Error::input(
+                "layer_by_layer updates one parameter at a time, which needs a built-in optimizer; \
+                 use build with it",
+            ));
         }
         self.start(learning_rate, None)
     }
@@ -175,6 +195,10 @@ impl<M: Model> TrainerBuilder<M> {
             norm_max: self.norm_max,
             drift_check_interval: self.drift_check_interval,
             pending: Default::default(),
+            pass: Default::default(),
+            outlook: self.is_layer_by_layer.then(Outlook::default),
+            due: Default::default(),
+            verdict: None,
             steps: 0,
             skipped_steps: 0,
             warned_of_rates: false,
@@ -203,6 +227,10 @@ impl<M: Model> TrainerBuilder<M> {
             Some(norm) if norm.is_nan() || norm <= 0.0 => {
                 Err(Error::input(format_args!("clip_norm is {norm}; it must be above 0")))
             }
+            Some(_) if self.is_layer_by_layer => Err(Error::input(
+                "clip_norm needs all gradients before the first update, and layer_by_layer does \
+                 not wait for them; leave out one of the two",
+            )),
             _ => Ok(()),
         }
     }
@@ -259,6 +287,7 @@ impl<M: Model> TrainerBuilder<M> {
         let settings = [
             ("clip_norm", self.norm_max.map_or("off".into(), |norm| norm.to_string())),
             ("drift_check_interval", self.drift_check_interval.to_string()),
+            ("layer_by_layer", self.is_layer_by_layer.to_string()),
         ];
         let settings = settings.map(|(name, value)| (format!("setting {name}"), value));
         parameters.chain(groups).chain(settings).collect()

@@ -5,8 +5,9 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::model::{Layout, Values, ValuesMut};
+use super::parcel::Parcel;
 use crate::optim::{Optimizer, Rates, Real, State};
-use crate::{Batch, DType, Element, Reduction, Result};
+use crate::{Batch, DType, Element, Outcome, Reduction, Result, Runtime};
 
 /// A gradient on its way from the backward pass to the update, and the optimizer's state.
 ///
@@ -17,10 +18,22 @@ pub(super) trait HostSlot: Send {
 
     fn scale(&mut self, factor: f64);
 
-    /// Adds the gradient to an exchange. Follow it with [`Self::receive`].
+    /// Puts the gradient into the type that it travels in.
+    fn pack(&mut self) {}
+
+    /// Adds the packed gradient to a batch.
     fn submit<'a>(&'a mut self, batch: &mut Batch<'a>, name: &str, how: Reduction) -> Result<()>;
 
-    /// Takes in the result of the exchange, and returns the sum of its squares.
+    /// Starts the packed gradient's exchange.
+    fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()>;
+
+    /// Waits for the exchange that [`Self::send`] started, if there is one.
+    fn collect(&mut self) -> Result<Option<Outcome>>;
+
+    /// Makes what is packed the gradient.
+    fn unpack(&mut self) {}
+
+    /// Unpacks the gradient, and returns the sum of its squares.
     fn receive(&mut self) -> f64;
 
     /// The gradient times `scale`, in the tensor's own type.
@@ -48,14 +61,14 @@ pub(super) fn new(layout: Layout, optimizer: Option<&Optimizer>) -> Option<Box<d
 
 /// For f32 and f64: one buffer accumulates and is exchanged, and the weights change in place.
 struct Full<R> {
-    gradient: Vec<R>,
+    gradient: Parcel<Vec<R>>,
     state: State<Vec<R>>,
 }
 
 impl<R: Real> Full<R> {
     fn new(len: usize, optimizer: Option<&Optimizer>) -> Self {
         let state = optimizer.map(|optimizer| optimizer.state(len)).unwrap_or_default();
-        Self { gradient: zeroed_vec(len), state }
+        Self { gradient: Parcel::new(zeroed_vec(len)), state }
     }
 }
 
@@ -83,7 +96,15 @@ impl<R: Real> HostSlot for Full<R> {
     }
 
     fn submit<'a>(&'a mut self, batch: &mut Batch<'a>, name: &str, how: Reduction) -> Result<()> {
-        batch.push_pull(name, &mut self.gradient, how)
+        batch.push_pull(name, &mut *self.gradient, how)
+    }
+
+    fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()> {
+        self.gradient.send(bps, name, how)
+    }
+
+    fn collect(&mut self) -> Result<Option<Outcome>> {
+        self.gradient.collect()
     }
 
     fn receive(&mut self) -> f64 {
@@ -122,7 +143,7 @@ impl<R: Real> HostSlot for Full<R> {
 /// For f16 and bf16: the gradient travels in 16 bits, and all arithmetic is in f32.
 struct Mixed<H> {
     wide: Full<f32>,
-    narrow: Vec<H>,
+    narrow: Parcel<Vec<H>>,
     /// The weights with the low bits that small updates would otherwise lose.
     master: Vec<f32>,
 }
@@ -133,7 +154,7 @@ const BLOCK: usize = 1024;
 impl<H: Element> Mixed<H> {
     fn new(len: usize, optimizer: Option<&Optimizer>) -> Self {
         let master = zeroed_vec(if optimizer.is_some() { len } else { 0 });
-        Self { wide: Full::new(len, optimizer), narrow: zeroed_vec(len), master }
+        Self { wide: Full::new(len, optimizer), narrow: Parcel::new(zeroed_vec(len)), master }
     }
 }
 
@@ -155,20 +176,35 @@ where
         self.wide.scale(factor);
     }
 
-    fn submit<'a>(&'a mut self, batch: &mut Batch<'a>, name: &str, how: Reduction) -> Result<()> {
+    fn pack(&mut self) {
         self.narrow.convert_from_f32_slice(&self.wide.gradient);
-        batch.push_pull(name, &mut self.narrow, how)
+    }
+
+    fn submit<'a>(&'a mut self, batch: &mut Batch<'a>, name: &str, how: Reduction) -> Result<()> {
+        batch.push_pull(name, &mut *self.narrow, how)
+    }
+
+    fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()> {
+        self.narrow.send(bps, name, how)
+    }
+
+    fn collect(&mut self) -> Result<Option<Outcome>> {
+        self.narrow.collect()
+    }
+
+    fn unpack(&mut self) {
+        self.narrow.convert_to_f32_slice(&mut self.wide.gradient);
     }
 
     fn receive(&mut self) -> f64 {
-        self.narrow.convert_to_f32_slice(&mut self.wide.gradient);
+        self.unpack();
         self.wide.receive()
     }
 
     fn export(&mut self, scale: f64) -> Values<'_> {
         if scale != 1.0 {
             self.wide.scale(scale);
-            self.narrow.convert_from_f32_slice(&self.wide.gradient);
+            self.pack();
         }
         Values::new(&self.narrow)
     }

@@ -4,8 +4,11 @@ mod agreement;
 mod array_slot;
 mod builder;
 mod control;
+mod exchange;
 mod host_slot;
 mod model;
+mod overlap;
+mod parcel;
 mod replica;
 mod sharder;
 mod slot;
@@ -17,15 +20,17 @@ use std::fmt;
 
 pub use builder::TrainerBuilder;
 use control::Control;
+use exchange::{Outlook, Trained};
 pub use model::{IntoModel, Model, Parameter, Values, ValuesMut};
+use overlap::{Due, Pass};
 use replica::Entry;
 pub use sharder::Sharder;
 use snapshot::Buffers;
 pub use state::OptimizerState;
-use step::{Pending, Trained};
+use step::Pending;
 pub use step::{Step, Update};
 
-use crate::log::Text;
+use crate::log::{Text, warning};
 use crate::optim::{Optimizer, check_non_negative};
 use crate::{Error, Op, Result, Runtime};
 
@@ -43,7 +48,10 @@ const ROOT: usize = 0;
 ///
 /// A step that fails leaves the parameters and the [optimizer's state](Self::optimizer_state)
 /// whole, either all from before it or all from after it, and both can still be read. The
-/// exception is a device that fails, or runs out of memory, during the update itself.
+/// exception is a device that fails, or runs out of memory, during the update itself, and a
+/// trainer that goes [layer by layer](TrainerBuilder::layer_by_layer).
+///
+/// To exchange gradients during the backward pass, see [`push`](Self::push).
 pub struct DistributedTrainer<M: Model> {
     /// In this trainer's own namespace.
     bps: Runtime,
@@ -61,6 +69,12 @@ pub struct DistributedTrainer<M: Model> {
     norm_max: Option<f64>,
     drift_check_interval: u64,
     pending: Pending,
+    pass: Pass,
+    /// `None` unless the trainer goes layer by layer.
+    outlook: Option<Outlook>,
+    due: Due,
+    /// What ended the job. The slots may have lost their gradients with it.
+    verdict: Option<Error>,
     steps: u64,
     skipped_steps: u64,
     warned_of_rates: bool,
@@ -98,18 +112,24 @@ impl<M: Model> DistributedTrainer<M> {
         TrainerBuilder::new(bps, model.into_model())
     }
 
-    /// The model.
+    /// The model, without any updates that have yet to be [waited](Self::wait_all) for.
     pub fn model(&self) -> &M {
         &self.model
     }
 
-    /// The model. A change to a trained parameter must be made alike on all ranks.
+    /// The model. A change to a trained parameter must be made alike on all ranks, and with
+    /// [no update due](Self::wait_all).
     pub fn model_mut(&mut self) -> &mut M {
         &mut self.model
     }
 
-    /// Ends the trainer. Batches that are still accumulating are dropped, so finish the epoch first.
-    pub fn into_model(self) -> M {
+    /// Ends the trainer, after making any updates that are [due](Self::wait_all). Batches that are
+    /// still accumulating are dropped, so finish the epoch first.
+    pub fn into_model(mut self) -> M {
+        if let Err(cause) = self.update_all_due() {
+            let verdict = self.end_job(cause);
+            warning!("some parameters of {} lack their last update: {verdict}", self.label);
+        }
         self.model
     }
 
@@ -171,8 +191,10 @@ impl<M: Model> DistributedTrainer<M> {
     }
 
     /// A hash of this rank's parameters and buffers, for comparing ranks or runs. It sends nothing,
-    /// but copies tensors that are on a device to the host.
+    /// but copies tensors that are on a device to the host. It first makes any updates that are
+    /// [due](Self::wait_all).
     pub fn parameter_hash(&mut self) -> Result<u64> {
+        self.update_all_due().map_err(|cause| self.end_job(cause))?;
         let hashes = self.entries.iter().map(|entry| entry.hash(&mut self.model));
         Ok(agreement::combine(&hashes.collect::<Result<Vec<_>>>()?))
     }

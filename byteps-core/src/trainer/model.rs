@@ -98,7 +98,7 @@ pub struct Parameter {
     dtype: DType,
     shape: Vec<usize>,
     is_buffer: bool,
-    pub(super) is_on_device: bool,
+    is_on_device: bool,
 }
 
 impl Parameter {
@@ -139,6 +139,11 @@ impl Parameter {
     /// The length of each dimension.
     pub fn shape(&self) -> &[usize] {
         &self.shape
+    }
+
+    /// Whether it was marked [`on_device`](Self::on_device).
+    pub fn is_on_device(&self) -> bool {
+        self.is_on_device
     }
 
     pub(super) fn is_buffer(&self) -> bool {

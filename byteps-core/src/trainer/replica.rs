@@ -36,7 +36,7 @@ impl Entry {
     }
 
     pub fn is_on_device(&self) -> bool {
-        self.parameter.is_on_device
+        self.parameter.is_on_device()
     }
 
     /// Lends the bytes of a tensor on the host to `visit`, provided that they are what the model
@@ -94,11 +94,12 @@ impl Entry {
         self.visit_values(model, |_| ())
     }
 
-    pub fn check_gradient<M: Model>(&self, model: &M, gradients: &M::Gradients) -> Result<()> {
+    /// Returns whether there is one.
+    pub fn check_gradient<M: Model>(&self, model: &M, gradients: &M::Gradients) -> Result<bool> {
         if self.is_on_device() {
-            return self.gradient_array(model, gradients).map(drop);
+            return Ok(self.gradient_array(model, gradients)?.is_some());
         }
-        self.visit_gradient(model, gradients, |_| ()).map(drop)
+        Ok(self.visit_gradient(model, gradients, |_| ())?.is_some())
     }
 
     pub fn hash(&self, model: &mut impl Model) -> Result<u64> {
@@ -108,7 +109,7 @@ impl Entry {
         self.visit_values(model, |bytes| xxh3_64(bytes))
     }
 
-    fn check(&self, what: &str, found: Layout) -> Result<()> {
+    pub fn check(&self, what: &str, found: Layout) -> Result<()> {
         let declared = self.parameter.layout();
         if found == declared {
             return Ok(());

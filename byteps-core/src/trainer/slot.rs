@@ -8,13 +8,19 @@ use super::replica::Entry;
 use super::state::{Part, PartMut};
 use crate::array::Array;
 use crate::optim::{Optimizer, Rates};
-use crate::{Batch, Error, Reduction, Result};
+use crate::{Batch, Error, Outcome, Reduction, Result, Runtime};
 
 /// One trained tensor's gradient, on its way from the backward pass to the update, and its
 /// optimizer state. Methods take the entry that the slot was made for.
 pub(super) enum Slot<M: Model> {
     Host(Box<dyn HostSlot>),
     Device(ArraySlot<M::Array>),
+}
+
+/// A gradient of the tensor's type and length, which lies where the tensor does.
+pub(super) enum Incoming<'a, A> {
+    Host(&'a [u8]),
+    Device(A),
 }
 
 impl<M: Model> Slot<M> {
@@ -54,6 +60,20 @@ impl<M: Model> Slot<M> {
         Ok(blended.is_some())
     }
 
+    /// [`Self::blend`] for a gradient that comes by itself.
+    pub fn blend_in(
+        &mut self,
+        incoming: Incoming<'_, M::Array>,
+        [keep, take]: [f64; 2],
+    ) -> Result<()> {
+        match (self, incoming) {
+            (Self::Host(slot), Incoming::Host(bytes)) => slot.blend(keep, take, bytes),
+            (Self::Device(slot), Incoming::Device(array)) => slot.blend(keep, take, array)?,
+            _ => unreachable!("the gradient lies where its tensor does"),
+        }
+        Ok(())
+    }
+
     pub fn scale(&mut self, factor: f64) -> Result<()> {
         match self {
             Self::Host(slot) => slot.scale(factor),
@@ -62,7 +82,16 @@ impl<M: Model> Slot<M> {
         Ok(())
     }
 
-    /// Adds the gradient to an exchange. Follow it with [`Self::receive_all`].
+    /// Puts the gradient into the type that it travels in.
+    pub fn pack(&mut self) -> Result<()> {
+        match self {
+            Self::Host(slot) => slot.pack(),
+            Self::Device(slot) => slot.pack()?,
+        }
+        Ok(())
+    }
+
+    /// Adds the packed gradient to a batch.
     pub fn submit<'a>(
         &'a mut self,
         batch: &mut Batch<'a>,
@@ -71,12 +100,44 @@ impl<M: Model> Slot<M> {
     ) -> Result<()> {
         match self {
             Self::Host(slot) => slot.submit(batch, name, how),
-            Self::Device(slot) => slot.submit(batch, name, how),
+            Self::Device(slot) => batch.push_pull(name, &mut **slot.parcel(), how),
         }
     }
 
-    /// Takes in the results of the exchange, and returns the sum of the squares of each. Those on a
-    /// device are read together.
+    /// Starts the packed gradient's exchange. Until [`Self::collect`], only the state may be used.
+    pub fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()> {
+        match self {
+            Self::Host(slot) => slot.send(bps, name, how),
+            Self::Device(slot) => slot.parcel().send(bps, name, how),
+        }
+    }
+
+    /// Waits for the exchange that [`Self::send`] started, if there is one.
+    pub fn collect(&mut self) -> Result<Option<Outcome>> {
+        match self {
+            Self::Host(slot) => slot.collect(),
+            Self::Device(slot) => slot.parcel().collect(),
+        }
+    }
+
+    /// Makes what is packed the gradient.
+    pub fn unpack(&mut self) -> Result<()> {
+        match self {
+            Self::Host(slot) => slot.unpack(),
+            Self::Device(slot) => _ = slot.unpack()?,
+        }
+        Ok(())
+    }
+
+    /// Unpacks the gradient, and returns the sum of its squares.
+    pub fn receive(&mut self) -> Result<f64> {
+        match self {
+            Self::Host(slot) => Ok(slot.receive()),
+            Self::Device(_) => Ok(Self::receive_all([self].into_iter())?[0]),
+        }
+    }
+
+    /// [`Self::receive`] for many slots. Those on a device are read together.
     pub fn receive_all<'a>(slots: impl Iterator<Item = &'a mut Self>) -> Result<Vec<f64>>
     where
         M: 'a,
@@ -86,7 +147,7 @@ impl<M: Model> Slot<M> {
             sums.push(match slot {
                 Self::Host(slot) => Some(slot.receive()),
                 Self::Device(slot) => {
-                    slot.receive().map(|array| arrays.push(array)).map(|()| None)?
+                    slot.unpack().map(|array| arrays.push(array)).map(|()| None)?
                 }
             });
         }

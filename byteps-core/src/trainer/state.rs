@@ -53,12 +53,13 @@ pub(super) enum PartMut<'a, A> {
 impl<M: Model> DistributedTrainer<M> {
     /// What it takes, beside the model's values, to go on with the same bits. It sends nothing, so
     /// it works after a failure too, and it is the same on all ranks. What is on a device is
-    /// copied to the host, and only that can fail.
+    /// copied to the host, which can fail. So does a call while updates are [due](Self::wait_all).
     ///
     /// `steps`, `skipped_steps` and `learning_rate/GROUP` belong to the trainer. With a built-in
     /// optimizer each trained parameter has `NAME/updates`, and as needed `NAME/momentum`,
     /// `NAME/mean`, `NAME/variance` and `NAME/master`, all under `parameter/`.
     pub fn optimizer_state(&self) -> Result<OptimizerState<'_>> {
+        self.expect_none_due("optimizer_state")?;
         let on_host = self.state().into_iter().map(|(name, part)| match part {
             Part::Host(values) => Ok((name, OnHost::Borrowed(values))),
             Part::Device(array) => {
@@ -95,6 +96,7 @@ impl<M: Model> DistributedTrainer<M> {
         &mut self,
         saved: impl IntoIterator<Item = (impl AsRef<str>, Values<'a>)>,
     ) -> Result<()> {
+        self.expect_none_due("you load a saved model and state")?;
         let mut saved: BTreeMap<_, _> =
             saved.into_iter().map(|(name, values)| (name.as_ref().to_owned(), values)).collect();
         let refuse = |name: &str, problem: String| {

@@ -6,13 +6,12 @@
 
 use std::fmt::Display;
 
-use super::control::{self, Standing};
-use super::replica::Entry;
+use super::control::Standing;
 use super::slot::Slot;
 use super::{DistributedTrainer, Model, ROOT, agreement};
 use crate::log::warning;
 use crate::optim::Rates;
-use crate::{Error, ErrorKind, Op, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// What a call of [`DistributedTrainer::step`] did.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,6 +26,14 @@ pub enum Step {
         samples: usize,
         /// The norm of the averaged gradient, before clipping.
         gradient_norm: f64,
+    },
+    /// The step counts, and each parameter is updated when it is
+    /// [waited](DistributedTrainer::wait) for. Only a trainer that goes
+    /// [layer by layer](super::TrainerBuilder::layer_by_layer) returns this.
+    #[non_exhaustive]
+    Started {
+        /// The samples of all ranks that go into the update.
+        samples: usize,
     },
     /// The averaged gradient held an infinity or NaN. No rank changed its parameters, and the
     /// buffers went back to their values of the step before.
@@ -50,28 +57,8 @@ pub struct Update<'a, M: Model> {
 /// The batches that this rank has taken since the last exchange.
 #[derive(Default)]
 pub(super) struct Pending {
-    batches: usize,
-    samples: f64,
-}
-
-/// A trained tensor.
-pub(super) struct Trained<M: Model> {
-    pub entry: Entry,
-    pub slot: Slot<M>,
-    group: usize,
-    exchange_name: String,
-    /// The slot holds the mean gradient of the first so many pending samples; those after them had
-    /// none. Zero if it holds nothing.
-    samples: f64,
-    /// Whether any rank had a gradient in the last exchange.
-    has_average: bool,
-}
-
-impl<M: Model> Trained<M> {
-    pub fn new(entry: Entry, group: usize, slot: Slot<M>) -> Self {
-        let exchange_name = format!("gradient.{}", entry.parameter.name());
-        Self { entry, slot, group, exchange_name, samples: 0.0, has_average: false }
-    }
+    pub batches: usize,
+    pub samples: f64,
 }
 
 /// Updates the model with the averaged gradients times a scale.
@@ -82,7 +69,8 @@ impl<M: Model> DistributedTrainer<M> {
     /// with the other ranks' in proportion to their samples, and updates the model.
     ///
     /// A parameter with no gradient counts as zero here. If it has none on any rank, it and its
-    /// optimizer state stay as they are. With 0 samples the gradients are not read.
+    /// optimizer state stay as they are. With 0 samples the gradients are not read. Those that
+    /// were [pushed](Self::push) must not be given again.
     pub fn step(&mut self, gradients: M::Gradients, samples: usize) -> Result<Step> {
         self.expect_built_in("step")?;
         self.take_batch(gradients, samples, &mut Self::apply_built_in)
@@ -150,10 +138,13 @@ impl<M: Model> DistributedTrainer<M> {
         samples: usize,
         apply: Apply<'_, M>,
     ) -> Result<Step> {
+        self.check_running()?;
+        self.expect_samples(samples)?;
         if samples > 0 {
-            self.accumulate(&gradients, samples as f64).map_err(|e| self.bps.escalate(e))?;
+            self.accumulate(&gradients, samples).map_err(|e| self.bps.escalate(e))?;
         }
         drop(gradients);
+        self.end_pass();
         self.pending.batches += 1;
         if self.pending.batches < self.accumulation {
             return Ok(Step::Accumulated);
@@ -162,6 +153,9 @@ impl<M: Model> DistributedTrainer<M> {
     }
 
     fn keep_step(&mut self, apply: Apply<'_, M>) -> Result<()> {
+        self.check_running()?;
+        self.expect_no_pushes("finish_epoch")?;
+        self.end_pass();
         self.round(Standing::Finishing, apply)?;
         while self.control.anyone_stepping() {
             self.round(Standing::Waiting, apply)?;
@@ -169,11 +163,14 @@ impl<M: Model> DistributedTrainer<M> {
         self.check_drift().map_err(|cause| self.end_job(cause))
     }
 
-    fn accumulate(&mut self, gradients: &M::Gradients, samples: f64) -> Result<()> {
+    fn accumulate(&mut self, gradients: &M::Gradients, samples: usize) -> Result<()> {
         // A batch with one bad gradient must leave no trace of its others.
         for trained in &self.trained {
-            trained.entry.check_gradient(&self.model, gradients)?;
+            if trained.entry.check_gradient(&self.model, gradients)? {
+                trained.expect_gradient(samples)?;
+            }
         }
+        let samples = samples as f64;
         self.pending.samples += samples;
         let total = self.pending.samples;
         for trained in &mut self.trained {
@@ -186,69 +183,35 @@ impl<M: Model> DistributedTrainer<M> {
     }
 
     fn round(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<Step> {
-        let step = self.exchange(standing).and_then(|samples| self.settle(samples, apply));
-        step.map_err(|cause| self.end_job(cause))
+        self.exchange_and_act(standing, apply).map_err(|cause| self.end_job(cause))
+    }
+
+    fn exchange_and_act(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<Step> {
+        self.update_all_due()?;
+        let batched = self.exchange(standing)?;
+        let sure = self.outlook.as_mut().and_then(|outlook| std::mem::take(outlook).sure_samples());
+        let is_checked = (self.steps + 1).is_multiple_of(self.drift_check_interval);
+        if let Some(samples) = sure.filter(|_| standing == Standing::Stepping && !is_checked) {
+            self.adopt_rates(standing);
+            return self.defer(samples);
+        }
+        let samples = self.collect_all(batched)?;
+        self.adopt_rates(standing);
+        self.settle(samples, apply)
     }
 
     /// Makes a verdict of an error that only this rank has, since the others count on it to go on.
-    fn end_job(&self, cause: Error) -> Error {
-        match cause.kind() {
+    pub(super) fn end_job(&mut self, cause: Error) -> Error {
+        let verdict = match cause.kind() {
             ErrorKind::Input => self.bps.abort(&format!("{}: {cause}", self.label)),
             _ => self.bps.escalate(cause),
-        }
+        };
+        self.give_up_due();
+        self.verdict.insert(verdict).clone()
     }
 
-    /// Returns the samples of all ranks.
-    fn exchange(&mut self, standing: Standing) -> Result<f64> {
-        let samples = std::mem::take(&mut self.pending).samples;
-        let mut batch = self.bps.batch();
-        let rates = self.groups.iter().map(|group| group.rate);
-        let words = self.control.stage(self.bps.rank(), standing, self.steps, rates);
-        batch.push_pull(control::NAME, words, Op::Max)?;
-        for trained in &mut self.trained {
-            let mut how = Op::Average.weight(samples);
-            match std::mem::take(&mut trained.samples) {
-                0.0 => how = how.without_data(),
-                covered => trained.slot.scale(covered / samples)?,
-            }
-            trained.slot.submit(&mut batch, &trained.exchange_name, how)?;
-        }
-        self.buffers.submit(&mut batch, &mut self.model)?;
-        let outcomes = batch.run()?;
-        // Such ranks would come to the drift check at different steps, and wait for each other.
-        let (fewest, most) = self.control.steps();
-        if fewest != most {
-            let message = format!(
-                "the ranks of {} have taken from {fewest} to {most} steps; call \
-                 restore_optimizer_state on every rank, with the same state",
-                self.label
-            );
-            return Err(self.bps.fail(ErrorKind::Mismatch, &message));
-        }
-
-        let gradients = &outcomes[1..];
-        for (trained, outcome) in self.trained.iter_mut().zip(gradients) {
-            trained.has_average = outcome.contributors() > 0;
-        }
-        self.adopt_rates(standing);
-        Ok(gradients[0].weight())
-    }
-
-    fn adopt_rates(&mut self, standing: Standing) {
-        for (group, rate) in self.groups.iter_mut().zip(self.control.rates()) {
-            if standing == Standing::Stepping && group.rate != rate && !self.warned_of_rates {
-                self.warned_of_rates = true;
-                warning!(
-                    "{}: rank {} set the learning rate {}, but all ranks use rank {}'s, which is \
-                     {rate}; base schedules on the trainer's count of steps",
-                    self.label,
-                    self.bps.rank(),
-                    group.rate,
-                    self.control.leader()
-                );
-            }
-            group.rate = rate;
-        }
+    pub(super) fn check_running(&self) -> Result<()> {
+        self.verdict.clone().map_or(Ok(()), Err)
     }
 
     /// Acts on the result of the exchange.

@@ -6,6 +6,7 @@ mod equivalence;
 mod faults;
 mod optimizers;
 mod oracle;
+mod overlap;
 mod processes;
 mod remote;
 mod sharder;

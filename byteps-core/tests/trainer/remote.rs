@@ -14,7 +14,7 @@ thread_local! {
 }
 
 /// Where an array's elements lie.
-pub trait Store: Tensor + Send {
+pub trait Store: Tensor + Send + 'static {
     fn read(&self) -> Vec<f32>;
 
     /// New elements in the same place.

@@ -23,6 +23,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! [`overlap`] exchanges the gradients during the backward pass.
+//!
 //! With the feature `candle-cuda` the variables may be on a GPU, where their gradients and the
 //! optimizer's state then stay. Call the trainer on the thread that runs the model: candle's default
 //! stream is per thread, and nothing orders one thread's work after another's.
@@ -30,9 +32,10 @@
 #[cfg(feature = "candle-cuda")]
 mod cuda;
 mod flat;
+mod overlap;
 mod storage;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::PoisonError;
 
 use candle_core::backprop::GradStore;
@@ -40,6 +43,7 @@ use candle_core::{Device, DeviceLocation, Tensor, Var};
 use candle_nn::VarMap;
 pub use flat::Flat;
 use flat::broken;
+pub use overlap::overlap;
 
 use crate::{Error, IntoModel, Model, Parameter, Result, Values, ValuesMut};
 
@@ -51,7 +55,11 @@ const BUFFER_NAMES: [&str; 3] = ["running_mean", "running_var", "num_batches_tra
 /// Those whose names end in the component `running_mean`, `running_var` or `num_batches_tracked`
 /// are [buffers](Parameter::buffer).
 #[derive(Clone, Debug)]
-pub struct Vars(Vec<(Parameter, Var)>);
+pub struct Vars {
+    vars: Vec<(Parameter, Var)>,
+    /// By each of a variable's names.
+    indices: HashMap<String, usize>,
+}
 
 impl Vars {
     /// For variables that are not in a [`VarMap`]. A variable with several names, as with tied
@@ -60,11 +68,16 @@ impl Vars {
         let mut vars: Vec<(String, Var)> =
             vars.into_iter().map(|(name, var)| (name.into(), var)).collect();
         vars.sort_by(|a, b| a.0.cmp(&b.0));
-        let mut seen = HashSet::new();
-        vars.retain(|(_, var)| seen.insert(var.id()));
+        let (mut by_id, mut indices) = (HashMap::new(), HashMap::new());
+        vars.retain(|(name, var)| {
+            let next = by_id.len();
+            let index = *by_id.entry(var.id()).or_insert(next);
+            indices.insert(name.clone(), index);
+            index == next
+        });
         check_one_gpu(&vars)?;
         let described = vars.into_iter().map(|(name, var)| Ok((describe(name, &var)?, var)));
-        described.collect::<Result<_>>().map(Self)
+        Ok(Self { vars: described.collect::<Result<_>>()?, indices })
     }
 
     /// Trains the selected variables as if they were on a GPU, with candle's tensor operations. It
@@ -72,7 +85,7 @@ impl Vars {
     #[doc(hidden)]
     #[must_use]
     pub fn as_if_on_device(mut self, select: impl Fn(&Parameter) -> bool) -> Self {
-        for (parameter, var) in &mut self.0 {
+        for (parameter, var) in &mut self.vars {
             if select(parameter) && var.elem_count() > 0 {
                 *parameter = parameter.clone().on_device();
             }
@@ -103,7 +116,9 @@ impl Vars {
     }
 
     fn get(&self, index: usize) -> Result<&(Parameter, Var)> {
-        self.0.get(index).ok_or_else(|| Error::input(format_args!("there is no variable {index}")))
+        self.vars
+            .get(index)
+            .ok_or_else(|| Error::input(format_args!("there is no variable {index}")))
     }
 }
 
@@ -118,7 +133,7 @@ impl Model for Vars {
     type Array = Flat;
 
     fn parameters(&self) -> Vec<Parameter> {
-        self.0.iter().map(|(parameter, _)| parameter.clone()).collect()
+        self.vars.iter().map(|(parameter, _)| parameter.clone()).collect()
     }
 
     fn visit_values(&mut self, index: usize, visit: impl FnOnce(ValuesMut<'_>)) -> Result<()> {

@@ -4,6 +4,7 @@
 mod operations;
 #[path = "../../../byteps-core/tests/trainer/oracle.rs"]
 mod oracle;
+mod overlap;
 
 use std::fmt::Debug;
 use std::ops::Range;

@@ -1,0 +1,178 @@
+//! A step's exchange: the gradients, the buffers, and what the ranks must know of each other.
+//!
+//! A gradient travels either in the step's batch, which borrows it, or on its own, which lets it
+//! leave before the step and come back after it. The ranks need not choose alike.
+
+use super::control::{self, Standing};
+use super::replica::Entry;
+use super::slot::Slot;
+use super::{DistributedTrainer, Model};
+use crate::log::warning;
+use crate::{ErrorKind, Op, Outcome, Reduction, Result, Runtime};
+
+/// That of the most urgent gradient. The control tensor and the buffers, at 0, overtake them all.
+pub(super) const PRIORITY_FIRST: i32 = -1;
+
+/// If no gradient's squares add up to this, every element is below 1e18. A weight is at most 1e12,
+/// so the weighted sum over any number of ranks fits an f32, and the average is finite.
+const SQUARES_SAFE: f64 = 1e36;
+
+/// A trained tensor.
+pub(super) struct Trained<M: Model> {
+    pub entry: Entry,
+    pub slot: Slot<M>,
+    pub group: usize,
+    exchange_name: String,
+    /// The slot holds the mean gradient of the first so many pending samples; those after them had
+    /// none. Zero if it holds nothing.
+    pub samples: f64,
+    /// Whether any rank had a gradient in the last exchange.
+    pub has_average: bool,
+    /// Whether the gradient travels on its own, and has not been collected.
+    is_away: bool,
+    /// Kept from step to step, so that a rank with no batch sends in the order of the others.
+    pub priority: i32,
+    /// Whether the present batch's forward pass has waited for it.
+    pub is_awaited: bool,
+    /// Whether the present batch's backward pass has pushed it.
+    pub is_pushed: bool,
+    /// The learning rate of an update that the last step left for later.
+    pub due: Option<f64>,
+}
+
+impl<M: Model> Trained<M> {
+    pub fn new(entry: Entry, group: usize, slot: Slot<M>) -> Self {
+        Self {
+            exchange_name: format!("gradient.{}", entry.parameter.name()),
+            entry,
+            slot,
+            group,
+            samples: 0.0,
+            has_average: false,
+            is_away: false,
+            priority: PRIORITY_FIRST,
+            is_awaited: false,
+            is_pushed: false,
+            due: None,
+        }
+    }
+
+    /// Makes the gradient this rank's mean over all its `samples`, ready to travel.
+    fn pack(&mut self, samples: f64) -> Result<Reduction> {
+        let mut how = Op::Average.weight(samples).priority(self.priority);
+        match std::mem::take(&mut self.samples) {
+            0.0 => how = how.without_data(),
+            covered => self.slot.scale(covered / samples)?,
+        }
+        self.slot.pack().map(|()| how)
+    }
+
+    /// Starts the gradient's exchange on its own.
+    pub fn send(
+        &mut self,
+        bps: &Runtime,
+        samples: f64,
+        outlook: Option<&mut Outlook>,
+    ) -> Result<()> {
+        let has_data = self.samples > 0.0;
+        let how = self.pack(samples)?;
+        if let Some(outlook) = outlook.filter(|_| has_data) {
+            outlook.add_gradient(self.slot.receive()?);
+        }
+        self.is_away = true;
+        self.slot.send(bps, &self.exchange_name, how)
+    }
+
+    /// Waits for a gradient that travels on its own.
+    pub fn collect(&mut self) -> Result<Option<Outcome>> {
+        self.is_away = false;
+        self.slot.collect()
+    }
+}
+
+/// What lets ranks that go layer by layer decide a step before its gradients are back: the number
+/// of samples, of gradients, and of those that could make an average infinite or NaN. Each rank
+/// counts its own, and the exchange sums them.
+#[derive(Default)]
+pub(super) struct Outlook([f64; 3]);
+
+impl Outlook {
+    fn add_gradient(&mut self, squares: f64) {
+        self.0[1] += 1.0;
+        self.0[2] += if squares < SQUARES_SAFE { 0.0 } else { 1.0 };
+    }
+
+    /// The samples of all ranks, if the step is sure to be applied.
+    pub fn sure_samples(&self) -> Option<f64> {
+        let [samples, gradients, doubtful] = self.0;
+        (gradients > 0.0 && doubtful == 0.0).then_some(samples)
+    }
+}
+
+impl<M: Model> DistributedTrainer<M> {
+    /// Sends all that has not been pushed, and waits for all but the gradients that travel on their
+    /// own. Returns the outcomes of the other gradients.
+    pub(super) fn exchange(&mut self, standing: Standing) -> Result<Vec<Outcome>> {
+        let samples = std::mem::take(&mut self.pending).samples;
+        let mut batch = self.bps.batch();
+        let rates = self.groups.iter().map(|group| group.rate);
+        let words = self.control.stage(self.bps.rank(), standing, self.steps, rates);
+        batch.push_pull(control::NAME, words, Op::Max)?;
+        let at_home = self.trained.iter_mut().filter(|trained| !trained.is_away);
+        if let Some(outlook) = &mut self.outlook {
+            for trained in at_home {
+                trained.send(&self.bps, samples, Some(outlook))?;
+            }
+            outlook.0[0] = samples;
+            batch.push_pull("outlook", &mut outlook.0, Op::Sum)?;
+        } else {
+            for trained in at_home {
+                let how = trained.pack(samples)?;
+                trained.slot.submit(&mut batch, &trained.exchange_name, how)?;
+            }
+        }
+        self.buffers.submit(&mut batch, &mut self.model)?;
+        let mut outcomes = batch.run()?;
+        // Such ranks would come to the drift check at different steps, and wait for each other.
+        let (fewest, most) = self.control.steps();
+        if fewest != most {
+            let message = format!(
+                "the ranks of {} have taken from {fewest} to {most} steps; call \
+                 restore_optimizer_state on every rank, with the same state",
+                self.label
+            );
+            return Err(self.bps.fail(ErrorKind::Mismatch, &message));
+        }
+        outcomes.remove(0);
+        Ok(outcomes)
+    }
+
+    /// Waits for the rest of the gradients, given what [`Self::exchange`] returned. Returns the
+    /// samples of all ranks.
+    pub(super) fn collect_all(&mut self, batched: Vec<Outcome>) -> Result<f64> {
+        let (mut batched, mut samples) = (batched.into_iter(), 0.0);
+        for trained in &mut self.trained {
+            let outcome = trained.collect()?.or_else(|| batched.next());
+            let outcome = outcome.expect("a gradient travels on its own or in the batch");
+            (trained.has_average, samples) = (outcome.contributors() > 0, outcome.weight());
+        }
+        Ok(samples)
+    }
+
+    pub(super) fn adopt_rates(&mut self, standing: Standing) {
+        for (group, rate) in self.groups.iter_mut().zip(self.control.rates()) {
+            if standing == Standing::Stepping && group.rate != rate && !self.warned_of_rates {
+                self.warned_of_rates = true;
+                warning!(
+                    "{}: rank {} set the learning rate {}, but all ranks use rank {}'s, which is \
+                     {rate}; base schedules on the trainer's count of steps",
+                    self.label,
+                    self.bps.rank(),
+                    group.rate,
+                    self.control.leader()
+                );
+            }
+            group.rate = rate;
+        }
+    }
+}
