@@ -27,6 +27,7 @@ fn bad_arguments_are_named() {
         ("bench --model /dev/zero", "too long"),
         ("selftest --device auto", "cuda"),
         ("selftest --timeout 0", "--timeout"),
+        ("timeline", "DIR"),
     ] {
         let process = Process::run(&mut byteps(arguments.split(' ')), 2);
         process.expect_stderr(named);

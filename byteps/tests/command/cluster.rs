@@ -33,6 +33,16 @@ pub struct Cluster {
 impl Cluster {
     /// Starts a job that sums a tensor of `size`, with these variables for every process.
     pub fn start(layout: Layout, size: &str, variables: &[(&str, &str)]) -> Self {
+        Self::start_with(layout, size, variables, |_, _| {})
+    }
+
+    /// The same, but `adjust` has the last word on each rank's command.
+    pub fn start_with(
+        layout: Layout,
+        size: &str,
+        variables: &[(&str, &str)],
+        adjust: impl Fn(usize, &mut Command),
+    ) -> Self {
         let command = |arguments: &str| {
             let mut command = byteps(arguments.split(' '));
             command.env("BYTEPS_TOKEN", "secret of the test").envs(variables.iter().copied());
@@ -52,7 +62,8 @@ impl Cluster {
             let mut command = command(&format!("bench --sizes {size}"));
             command.env("BYTEPS_RANK", rank.to_string()).env("BYTEPS_SIZE", ranks.to_string());
             command.env("BYTEPS_NUM_SERVERS", servers.to_string());
-            start(command.env("BYTEPS_COORDINATOR", &address), host.to_string())
+            adjust(rank, command.env("BYTEPS_COORDINATOR", &address));
+            start(&mut command, host.to_string())
         };
         let server = |server| {
             start(&mut command(&format!("server --coordinator {address}")), format!("s{server}"))

@@ -12,3 +12,4 @@ mod process;
 mod run_ending;
 mod run_output;
 mod selftest;
+mod timeline;
