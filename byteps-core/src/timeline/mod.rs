@@ -8,6 +8,8 @@
 mod clock;
 mod file;
 mod recorder;
+#[cfg(test)]
+mod tests;
 mod tracks;
 
 use std::io;
@@ -103,8 +105,15 @@ impl Timeline {
         let file = file.map_err(|cause| failed(ErrorKind::Config, cause))?;
 
         let recorder = Recorder::new(settings.steps.clone());
-        let writer =
-            Writer { rank, path: path.clone(), line, clock, tracks: Tracks::new(rank), file };
+        let writer = Writer {
+            rank,
+            path: path.clone(),
+            line,
+            clock,
+            tracks: Tracks::new(rank),
+            file,
+            left_out: 0,
+        };
         let (source, first_step) = (recorder.clone(), *settings.steps.start());
         let thread = thread::Builder::new().name("byteps-timeline".into());
         let thread = thread.spawn(move || writer.run(&source, first_step));
@@ -150,6 +159,7 @@ struct Writer {
     clock: Clock,
     tracks: Tracks,
     file: TraceFile,
+    left_out: u64,
 }
 
 impl Writer {
@@ -169,33 +179,37 @@ impl Writer {
     }
 
     fn write_all(&mut self, recorder: &Recorder) -> io::Result<()> {
-        let (mut batch, mut left_out) = (Batch::default(), 0);
+        let mut batch = Batch::default();
         while !batch.is_last {
             recorder.take(&mut batch);
             self.line.compare(&mut self.clock, batch.until);
+            if let Some(first) = batch.records.first() {
+                self.write_counters(batch.left_out, self.clock.convert(first.at));
+            }
             for records in batch.records.chunks(RECORDS_PER_WRITE) {
                 records.iter().for_each(|one| self.tracks.handle(one, self.clock.convert(one.at)));
                 self.file.append(&self.tracks.take_text())?;
             }
-            let until = self.clock.convert(batch.until);
-            if batch.is_last {
-                self.tracks.cut_off(until);
-            }
-            self.tracks.count("clock error", "us", self.clock.error() as f64 / 1e3, until);
-            if batch.left_out > 0 {
-                if left_out == 0 {
-                    log::warning!(
-                        "rank {}'s timeline cannot be written as fast as chunks move, so it \
-                         leaves out some operations",
-                        self.rank
-                    );
-                }
-                left_out += batch.left_out;
-                self.tracks.count("left out", "operations", left_out as f64, until);
-            }
-            self.file.append(&self.tracks.take_text())?;
             recorder.pause(PERIOD);
         }
-        Ok(())
+        self.tracks.cut_off(self.clock.convert(batch.until));
+        self.file.append(&self.tracks.take_text())
+    }
+
+    /// Says how far the events from `at` on can be trusted.
+    fn write_counters(&mut self, left_out: u64, at: Nanoseconds) {
+        self.tracks.count("clock error", "us", self.clock.error() as f64 / 1e3, at);
+        if left_out == 0 {
+            return;
+        }
+        if self.left_out == 0 {
+            log::warning!(
+                "rank {}'s timeline cannot be written as fast as chunks move, so it leaves out \
+                 some operations",
+                self.rank
+            );
+        }
+        self.left_out += left_out;
+        self.tracks.count("left out", "operations", self.left_out as f64, at);
     }
 }

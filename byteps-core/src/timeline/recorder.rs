@@ -10,7 +10,7 @@ use crate::pipeline::{Event, Label};
 
 /// While this many events wait to be written, which is 32 MB, new operations are left out. Those
 /// under way go on, so that every chunk in the timeline has all its stages.
-const BACKLOG_MAX: usize = 1 << 20;
+pub(super) const BACKLOG_MAX: usize = 1 << 20;
 
 /// One use of a tensor.
 pub(super) struct Subject {
