@@ -21,6 +21,8 @@ mod transport;
 
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+#[doc(hidden)]
+pub use kernels::door::Kernel;
 pub use memory::{Memory, Tensor};
 pub use optim::{Adam, AdamW, Optimizer, Sgd};
 #[doc(hidden)]

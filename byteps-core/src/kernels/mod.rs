@@ -4,12 +4,15 @@
 //! data leaves a hole in the tree and moves nothing else. A carrier folds its host's ranks and an
 //! owner folds the hosts, so equal power-of-two hosts build the same tree as one large host.
 
+mod access;
+pub(crate) mod door;
+mod halves;
 mod number;
 mod tile;
 
 use serde::{Deserialize, Serialize};
 
-use self::tile::{Isa, Pass, Step};
+use self::tile::{Isa, Last, Pass, Step};
 use crate::tensor::{DType, Span};
 
 /// How contributions combine.
@@ -106,8 +109,9 @@ impl Folder {
             true => share.weight,
             false => share.weight / total.weight,
         });
-        let divisor = (divides_last && extent == Extent::Job).then_some(total.weight);
-        let pass = Pass { steps: &self.steps, divisor, output, copies };
+        let divides_now = divides_last && extent == Extent::Job;
+        let last = if divides_now { Last::divide_by(total.weight) } else { Last::Keep };
+        let pass = Pass { steps: &self.steps, last, output, copies };
         // SAFETY: the caller's promise; the lengths were checked, and `isa` was detected.
         unsafe { pass.run(self.isa, dtype, combine) };
         total

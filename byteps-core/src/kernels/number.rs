@@ -1,7 +1,5 @@
 //! What each element type is computed in, and how it gets there and back.
 
-use half::{bf16, f16};
-
 /// Elements handled at a time: a few vector registers' worth.
 pub(super) const TILE: usize = 64;
 pub(super) type Tile<T> = [T; TILE];
@@ -34,24 +32,17 @@ pub(super) trait Accumulator: Copy + Default + PartialOrd {
     }
 }
 
-/// An element type that can be computed in `A`. `F16C` says that the processor converts f16.
+/// An element type that can be computed in `A`. `BITS` is the width of the vectors in use.
 pub(super) trait Stored<A: Accumulator>: Copy + Default {
-    fn widen(self) -> A;
-    fn narrow(value: A) -> Self;
+    /// The elements may come in any order that `narrow` undoes.
+    ///
+    /// # Safety
+    /// The processor must have the `Isa` of that width.
+    unsafe fn widen<const BITS: usize>(tile: &Tile<Self>) -> Tile<A>;
 
     /// # Safety
-    /// If `F16C` is set, the processor must have that extension.
-    #[inline(always)]
-    unsafe fn widen_tile<const F16C: bool>(tile: &Tile<Self>) -> Tile<A> {
-        map(tile, Self::widen)
-    }
-
-    /// # Safety
-    /// As for `widen_tile`.
-    #[inline(always)]
-    unsafe fn narrow_tile<const F16C: bool>(tile: &Tile<A>) -> Tile<Self> {
-        map(tile, Self::narrow)
-    }
+    /// As for `widen`.
+    unsafe fn narrow<const BITS: usize>(tile: &Tile<A>) -> Tile<Self>;
 }
 
 /// `array::map`, in a form that is always inlined and so takes the caller's instruction set.
@@ -66,13 +57,13 @@ pub(super) fn map<T: Copy, U: Copy + Default>(tile: &Tile<T>, f: impl Fn(T) -> U
 
 impl<A: Accumulator> Stored<A> for A {
     #[inline(always)]
-    fn widen(self) -> A {
-        self
+    unsafe fn widen<const BITS: usize>(tile: &Tile<A>) -> Tile<A> {
+        *tile
     }
 
     #[inline(always)]
-    fn narrow(value: A) -> A {
-        value.canonical()
+    unsafe fn narrow<const BITS: usize>(tile: &Tile<A>) -> Tile<A> {
+        map(tile, A::canonical)
     }
 }
 
@@ -108,75 +99,14 @@ macro_rules! integers {
 
         impl Stored<f64> for $integer {
             #[inline(always)]
-            fn widen(self) -> f64 { self as f64 }
+            unsafe fn widen<const BITS: usize>(tile: &Tile<Self>) -> Tile<f64> {
+                map(tile, |x| x as f64)
+            }
             #[inline(always)]
-            fn narrow(value: f64) -> Self { value.round_ties_even() as Self }
+            unsafe fn narrow<const BITS: usize>(tile: &Tile<f64>) -> Tile<Self> {
+                map(tile, |x| x.round_ties_even() as Self)
+            }
         }
     )*};
 }
 integers!(u8, i8, i32, i64);
-
-impl Stored<f32> for bf16 {
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        f32::from_bits(u32::from(self.to_bits()) << 16)
-    }
-
-    /// Rounds to nearest, ties to even, without a branch.
-    #[inline(always)]
-    fn narrow(value: f32) -> Self {
-        let bits = value.canonical().to_bits();
-        Self::from_bits((bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16)
-    }
-}
-
-impl Stored<f32> for f16 {
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        self.to_f32_const()
-    }
-
-    #[inline(always)]
-    fn narrow(value: f32) -> Self {
-        Self::from_f32_const(value.canonical())
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    unsafe fn widen_tile<const F16C: bool>(tile: &Tile<Self>) -> Tile<f32> {
-        use std::arch::x86_64::{__m128i, _mm256_cvtph_ps, _mm256_setzero_ps};
-        if !F16C {
-            return map(tile, Self::widen);
-        }
-        // SAFETY: the caller promises F16C, which implies AVX. Both casts are between plain
-        // numbers of one size.
-        unsafe {
-            let halves: [__m128i; TILE / 8] = std::mem::transmute(*tile);
-            let mut singles = [_mm256_setzero_ps(); TILE / 8];
-            for i in 0..TILE / 8 {
-                singles[i] = _mm256_cvtph_ps(halves[i]);
-            }
-            std::mem::transmute(singles)
-        }
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    unsafe fn narrow_tile<const F16C: bool>(tile: &Tile<f32>) -> Tile<Self> {
-        use std::arch::x86_64::{
-            __m256, _MM_FROUND_TO_NEAREST_INT, _mm_setzero_si128, _mm256_cvtps_ph,
-        };
-        if !F16C {
-            return map(tile, Self::narrow);
-        }
-        // SAFETY: as in `widen_tile`.
-        unsafe {
-            let singles: [__m256; TILE / 8] = std::mem::transmute(map(tile, f32::canonical));
-            let mut halves = [_mm_setzero_si128(); TILE / 8];
-            for i in 0..TILE / 8 {
-                halves[i] = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(singles[i]);
-            }
-            std::mem::transmute(halves)
-        }
-    }
-}

@@ -73,16 +73,23 @@ macro_rules! integer {
     };
 }
 
+/// Lies behind an output, where nothing may be written.
+const GUARD: [u8; 512] = [0xa5; 512];
+
 /// Inputs are random bits, so NaNs, infinities and subnormals are among them, and are unaligned.
 fn check<E: Pod>(dtype: DType, scalar: Scalar<E>) {
     let size = size_of::<E>();
-    for seed in 0..120 {
+    for seed in 0..400 {
         let rng = &mut Rng::with_seed(seed);
         let combine =
             [Combine::Sum, Combine::Average, Combine::Min, Combine::Max][seed as usize % 4];
-        let len = rng.choice([0, 1, 63, 64, 65, 128, 700]).unwrap() * size;
+        let len = rng.choice([0, 1, 17, 63, 64, 65, 128, 700]).unwrap() * size;
+        // Equal weights often add up to a power of two, and two or four inputs have their own loops.
+        let weight = rng.choice([None, Some(1.0), Some(0.125)]).unwrap();
+        let count = [2, 4, rng.usize(1..12), rng.usize(1..12)][rng.usize(..4)];
         let input = |rng: &mut Rng| {
-            let (weight, contributors) = (0.1 + rng.f64(), u32::from(rng.f64() < 0.8));
+            let weight = weight.unwrap_or(0.1 + rng.f64());
+            let contributors = u32::from(rng.f64() < 0.8);
             // Mostly of like size, so that additions round.
             let byte = |i: usize, x: u8| {
                 if i.is_multiple_of(size) && x > 64 { 0x40 | x & 0x81 } else { x }
@@ -90,7 +97,7 @@ fn check<E: Pod>(dtype: DType, scalar: Scalar<E>) {
             let bytes: Vec<u8> = (0..=len).map(|i| byte(i, rng.u8(..))).collect();
             (Share { weight, contributors, weighted: false }, bytes)
         };
-        let inputs: Vec<_> = (0..rng.usize(1..12)).map(|_| input(rng)).collect();
+        let inputs: Vec<_> = (0..count).map(|_| input(rng)).collect();
 
         let mut expected = inputs[0].1[1..].to_vec();
         for start in (0..len).step_by(size) {
@@ -102,16 +109,21 @@ fn check<E: Pod>(dtype: DType, scalar: Scalar<E>) {
             }
         }
         for isa in Isa::available() {
-            let (mut inputs, mut copy) = (inputs.clone(), inputs[0].1[1..].to_vec());
+            let (mut inputs, mut copy) = (inputs.clone(), [&inputs[0].1[1..], &GUARD].concat());
             let spans: Vec<_> =
                 inputs.iter_mut().map(|(s, bytes)| (*s, Span::of(&mut bytes[1..]))).collect();
             let (how, output) = ((dtype, combine, Extent::Job), spans[0].1);
             // SAFETY: each span is a live vector of its own, and the output is the first of them.
             unsafe {
-                Folder { isa, ..Folder::new() }.fold(how, spans, output, &[Span::of(&mut copy)])
+                Folder { isa, ..Folder::new() }.fold(
+                    how,
+                    spans,
+                    output,
+                    &[Span::of(&mut copy[..len])],
+                )
             };
             assert!(
-                inputs[0].1[1..] == expected && copy == expected,
+                inputs[0].1[1..] == expected && copy == [&expected[..], &GUARD].concat(),
                 "seed {seed}, {dtype}, {isa:?}"
             );
         }
@@ -128,4 +140,36 @@ fn every_instruction_set_gives_the_scalar_bits() {
     check::<i8>(DType::I8, integer!(i8));
     check::<i32>(DType::I32, integer!(i32));
     check::<i64>(DType::I64, integer!(i64));
+}
+
+/// Every 16-bit pattern meets partners that make ties, overflows, subnormals and NaNs of it.
+fn check_every_value<E: Pod>(dtype: DType, scalar: Scalar<E>) {
+    let share = Share { weight: 1.0, contributors: 1, ..Share::default() };
+    let partners: [fn(u16) -> u16; 5] =
+        [|x| x, |x| x ^ 0x8000, |x| x.wrapping_add(1), |x| x.wrapping_mul(40503), |_| 0x3c01];
+    for combine in [Combine::Sum, Combine::Average, Combine::Min, Combine::Max] {
+        for partner in partners {
+            let left = Vec::from_iter(0..=u16::MAX);
+            let right = Vec::from_iter(left.iter().map(|&x| partner(x)));
+            let fold =
+                |x| scalar(combine, &[x, partner(x)].map(|x| (1.0, Some(bytemuck::cast(x)))));
+            let expected: Vec<u16> =
+                left.iter().map(|&x| bytemuck::cast(fold(x).unwrap())).collect();
+            for isa in Isa::available() {
+                let mut inputs = [left.clone(), right.clone()];
+                let spans =
+                    inputs.each_mut().map(|x| (share, Span::of(bytemuck::cast_slice_mut(x))));
+                let how = (dtype, combine, Extent::Job);
+                // SAFETY: each span is a live vector of its own, and the output is the first.
+                unsafe { Folder { isa, ..Folder::new() }.fold(how, spans, spans[0].1, &[]) };
+                assert!(inputs[0] == expected, "{dtype}, {combine:?}, {isa:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn every_half_precision_value_rounds_as_the_scalar_does() {
+    check_every_value(DType::F16, float!(f32, false, f16::to_f32_const, f16::from_f32_const));
+    check_every_value(DType::BF16, float!(f32, false, bf16::to_f32_const, bf16::from_f32_const));
 }

@@ -8,12 +8,15 @@ use std::mem::MaybeUninit;
 
 use half::{bf16, f16};
 
-use super::Combine;
 use super::number::{Accumulator, Stored, TILE, Tile, map};
+use super::{Combine, access};
 use crate::tensor::{DType, Span};
 
 /// The deepest stack that a tree needs: enough for 2^23 positions.
 const DEPTH_MAX: usize = 24;
+
+/// How far ahead inputs are asked for: a page, at whose end the processor's own prefetcher stops.
+const PREFETCH_BYTES: usize = 4096;
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,9 +70,29 @@ pub(super) enum Step {
     Merge,
 }
 
+/// What becomes of an average once its tree is summed.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Last {
+    Keep,
+    Times(f64),
+    Over(f64),
+}
+
+impl Last {
+    /// Multiplying is quicker, and gives the same bits where the reciprocal is exact: for a power
+    /// of two well within the range of f32.
+    pub fn divide_by(divisor: f64) -> Self {
+        let is_power_of_two = divisor.to_bits().trailing_zeros() >= f64::MANTISSA_DIGITS - 1;
+        match is_power_of_two && (1e-30..1e30).contains(&divisor) {
+            true => Self::Times(divisor.recip()),
+            false => Self::Over(divisor),
+        }
+    }
+}
+
 pub(super) struct Pass<'a> {
     pub steps: &'a [Step],
-    pub divisor: Option<f64>,
+    pub last: Last,
     pub output: Span,
     pub copies: &'a [Span],
 }
@@ -117,7 +140,7 @@ impl Pass<'_> {
         // SAFETY: the promise made to `run`, which covers the instruction set.
         unsafe {
             match isa {
-                Isa::Baseline => self.sweep::<E, A, OP, false>(),
+                Isa::Baseline => self.sweep::<E, A, OP, 128>(),
                 #[cfg(target_arch = "x86_64")]
                 Isa::Avx2 => self.sweep_avx2::<E, A, OP>(),
                 #[cfg(target_arch = "x86_64")]
@@ -130,55 +153,89 @@ impl Pass<'_> {
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn sweep_avx2<E: Stored<A>, A: Accumulator, const OP: u8>(&self) {
         // SAFETY: the promise made to `run`.
-        unsafe { self.sweep::<E, A, OP, true>() }
+        unsafe { self.sweep::<E, A, OP, 256>() }
     }
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512f,avx512bw,f16c")]
     unsafe fn sweep_avx512<E: Stored<A>, A: Accumulator, const OP: u8>(&self) {
         // SAFETY: the promise made to `run`.
-        unsafe { self.sweep::<E, A, OP, true>() }
+        unsafe { self.sweep::<E, A, OP, 512>() }
     }
 
+    /// `BITS` is the width of the instruction set's vectors.
     #[inline(always)]
-    unsafe fn sweep<E: Stored<A>, A: Accumulator, const OP: u8, const F16C: bool>(&self) {
+    unsafe fn sweep<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(&self) {
         let len = self.output.len() / size_of::<E>();
         let whole = len - len % TILE;
         // SAFETY: the promise made to `run`; every tile lies within the first `len` elements.
         unsafe {
-            for start in (0..whole).step_by(TILE) {
-                self.tile::<E, A, OP, F16C>(start, TILE);
+            // Spelt out, the commonest trees become straight code, with their inputs in registers.
+            use Step::{Join, Merge, Push};
+            match *self.steps {
+                [Push(a, w), Join(b, x)] if matches!(OP, SUM | AVERAGE) => {
+                    self.tiles::<E, A, OP, BITS>(&[Push(a, w), Join(b, x)], whole);
+                }
+                [Push(a, w), Join(b, x), Push(c, y), Join(d, z), Merge]
+                    if matches!(OP, SUM | AVERAGE) =>
+                {
+                    let steps = [Push(a, w), Join(b, x), Push(c, y), Join(d, z), Merge];
+                    self.tiles::<E, A, OP, BITS>(&steps, whole);
+                }
+                _ => self.tiles::<E, A, OP, BITS>(self.steps, whole),
             }
             if whole < len {
-                self.tile::<E, A, OP, F16C>(whole, len - whole);
+                self.tile::<E, A, OP, BITS>(self.steps, whole, len - whole);
             }
+        }
+    }
+
+    /// The first `len` elements, which are whole tiles.
+    #[inline(always)]
+    unsafe fn tiles<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(
+        &self,
+        steps: &[Step],
+        len: usize,
+    ) {
+        for index in 0..len / TILE {
+            // With more inputs, what is fetched early would crowd the first-level cache.
+            let ahead = index * size_of::<Tile<E>>() + PREFETCH_BYTES;
+            if let [Step::Push(left, _), Step::Join(right, _)] = *steps
+                && ahead < left.len()
+            {
+                access::prefetch::<E>(left.start().wrapping_add(ahead));
+                access::prefetch::<E>(right.start().wrapping_add(ahead));
+            }
+            // SAFETY: the caller's promise, that `len` elements lie within every span.
+            unsafe { self.tile::<E, A, OP, BITS>(steps, index * TILE, TILE) };
         }
     }
 
     /// Every input is read before an output is written, so an output may be one of the inputs.
     #[inline(always)]
-    unsafe fn tile<E: Stored<A>, A: Accumulator, const OP: u8, const F16C: bool>(
+    unsafe fn tile<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(
         &self,
+        steps: &[Step],
         start: usize,
         count: usize,
     ) {
         let (offset, bytes) = (start * size_of::<E>(), count * size_of::<E>());
         let mut stack = [const { MaybeUninit::<Tile<A>>::uninit() }; DEPTH_MAX];
         let mut depth = 0;
-        let [Step::Push(first, scale), ref rest @ ..] = *self.steps else { return };
+        let [Step::Push(first, scale), ref rest @ ..] = *steps else { return };
         // SAFETY: the caller keeps `offset + bytes` within every span. In a tree, each `Merge`
         // follows the `Push` that wrote the stack entry which it reads.
         unsafe {
-            let mut top = load::<E, A, OP, F16C>(first.start().add(offset), bytes, scale);
+            let mut top = load::<E, A, OP, BITS>(first.start().add(offset), bytes, scale);
             for step in rest {
                 top = match *step {
                     Step::Push(input, scale) => {
                         stack[depth].write(top);
                         depth += 1;
-                        load::<E, A, OP, F16C>(input.start().add(offset), bytes, scale)
+                        load::<E, A, OP, BITS>(input.start().add(offset), bytes, scale)
                     }
                     Step::Join(input, scale) => {
-                        let right = load::<E, A, OP, F16C>(input.start().add(offset), bytes, scale);
+                        let right = load::<E, A, OP, BITS>(input.start().add(offset), bytes, scale);
                         combine::<A, OP>(&top, &right)
                     }
                     Step::Merge => {
@@ -187,14 +244,15 @@ impl Pass<'_> {
                     }
                 };
             }
-            if let (AVERAGE, Some(divisor)) = (OP, self.divisor) {
-                top = map(&top, |x| x.over(divisor));
+            match (OP, self.last) {
+                (AVERAGE, Last::Times(factor)) => top = map(&top, |x| x.times(factor)),
+                (AVERAGE, Last::Over(divisor)) => top = map(&top, |x| x.over(divisor)),
+                _ => {}
             }
-            let result = E::narrow_tile::<F16C>(&top);
-            let result = result.as_ptr().cast::<u8>();
-            result.copy_to_nonoverlapping(self.output.start().add(offset), bytes);
+            let result = E::narrow::<BITS>(&top);
+            access::write::<E, BITS>(&result, self.output.start().add(offset), bytes);
             for copy in self.copies {
-                result.copy_to_nonoverlapping(copy.start().add(offset), bytes);
+                access::write::<E, BITS>(&result, copy.start().add(offset), bytes);
             }
         }
     }
@@ -203,17 +261,13 @@ impl Pass<'_> {
 /// # Safety
 /// `bytes`, at most a tile's, must be readable at `from`.
 #[inline(always)]
-unsafe fn load<E: Stored<A>, A: Accumulator, const OP: u8, const F16C: bool>(
+unsafe fn load<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(
     from: *const u8,
     bytes: usize,
     scale: f64,
 ) -> Tile<A> {
-    let mut stored = [E::default(); TILE];
     // SAFETY: the caller's promise; any bits are a valid element.
-    let wide = unsafe {
-        from.copy_to_nonoverlapping(stored.as_mut_ptr().cast::<u8>(), bytes);
-        E::widen_tile::<F16C>(&stored)
-    };
+    let wide = unsafe { E::widen::<BITS>(&access::read::<E, BITS>(from, bytes)) };
     if OP == AVERAGE { map(&wide, |x| x.times(scale)) } else { wide }
 }
 

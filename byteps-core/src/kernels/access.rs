@@ -1,0 +1,78 @@
+//! Reading and writing a tile, of which the last in a span has fewer bytes than it could hold.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+
+use super::number::{TILE, Tile};
+
+/// A cache line, and an AVX-512 vector. A tile is a whole number of them.
+#[cfg(target_arch = "x86_64")]
+const LINE_BYTES: usize = 64;
+
+/// Asks for the tile at `from` to be brought into the cache. Any address will do.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub(super) fn prefetch<E>(from: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..size_of::<Tile<E>>() / LINE_BYTES {
+        // SAFETY: x86-64 has SSE, and a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(line * LINE_BYTES).cast()) };
+    }
+}
+
+/// Elements beyond `bytes` are zero.
+///
+/// # Safety
+/// `bytes`, at most a tile's, must be readable at `from`, and any bits must be a valid `E`. The
+/// processor must have the `Isa` of `BITS`.
+#[inline(always)]
+pub(super) unsafe fn read<E: Copy + Default, const BITS: usize>(
+    from: *const u8,
+    bytes: usize,
+) -> Tile<E> {
+    let mut tile = [E::default(); TILE];
+    let to = tile.as_mut_ptr().cast::<u8>();
+    // SAFETY: the caller's promise. A byte that is masked off is not touched.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if BITS == 512 && bytes < size_of::<Tile<E>>() {
+            for line in 0..size_of::<Tile<E>>() / LINE_BYTES {
+                let start = line * LINE_BYTES;
+                let vector =
+                    _mm512_maskz_loadu_epi8(mask(start, bytes), from.wrapping_add(start).cast());
+                _mm512_storeu_si512(to.add(start).cast(), vector);
+            }
+            return tile;
+        }
+        from.copy_to_nonoverlapping(to, bytes);
+    }
+    tile
+}
+
+/// # Safety
+/// `bytes`, at most a tile's, must be writable at `to`. The processor must have the `Isa` of `BITS`.
+#[inline(always)]
+pub(super) unsafe fn write<E, const BITS: usize>(tile: &Tile<E>, to: *mut u8, bytes: usize) {
+    let from = tile.as_ptr().cast::<u8>();
+    // SAFETY: the caller's promise. A byte that is masked off is not touched.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if BITS == 512 && bytes < size_of::<Tile<E>>() {
+            for line in 0..size_of::<Tile<E>>() / LINE_BYTES {
+                let start = line * LINE_BYTES;
+                let vector = _mm512_loadu_si512(from.add(start).cast());
+                _mm512_mask_storeu_epi8(to.wrapping_add(start).cast(), mask(start, bytes), vector);
+            }
+            return;
+        }
+        from.copy_to_nonoverlapping(to, bytes);
+    }
+}
+
+/// A bit for each byte of the line at `start` that lies before `end`. It spares a short tile the
+/// calls to `memcpy`, and the wait for small stores to reach a wide load.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn mask(start: usize, end: usize) -> u64 {
+    !u64::MAX.unbounded_shl(end.saturating_sub(start) as u32)
+}

@@ -1,0 +1,35 @@
+//! The fold behind a safe call, for `benches/kernels.rs`.
+
+use super::tile::Isa;
+use super::{Combine, Extent, Folder, Share};
+use crate::tensor::{Element, Span};
+
+/// The fold on one instruction set.
+pub struct Kernel(Folder);
+
+impl Kernel {
+    /// One for each instruction set that this processor has.
+    pub fn available() -> Vec<Self> {
+        Isa::available().into_iter().map(|isa| Self(Folder { isa, ..Folder::new() })).collect()
+    }
+
+    /// The name of the instruction set.
+    pub fn name(&self) -> &'static str {
+        self.0.isa.name()
+    }
+
+    /// Writes the sum or the average over the first two inputs, as a carrier writes its own tensor
+    /// and a ring.
+    ///
+    /// # Panics
+    /// If there are fewer than two inputs, or their lengths differ.
+    pub fn fold<E: Element>(&mut self, inputs: &mut [Vec<E>], is_average: bool) {
+        let combine = if is_average { Combine::Average } else { Combine::Sum };
+        let share = Share { weight: 1.0, contributors: 1, ..Share::default() };
+        let mut spans = inputs.iter_mut().map(|input| Span::of(bytemuck::cast_slice_mut(input)));
+        let [output, copy] = [(); 2].map(|()| spans.next().expect("two inputs"));
+        let inputs = [output, copy].into_iter().chain(spans).map(|span| (share, span));
+        // SAFETY: each span is a vector of its own, borrowed for the call.
+        unsafe { self.0.fold((E::DTYPE, combine, Extent::Job), inputs, output, &[copy]) };
+    }
+}
