@@ -25,11 +25,14 @@ pub use half::{bf16, f16};
 pub use kernels::door::Kernel;
 pub use memory::{Memory, Tensor};
 pub use optim::{Adam, AdamW, Optimizer, Sgd};
+pub use pipeline::Statistics;
 #[doc(hidden)]
 pub use plan::cost;
 #[doc(hidden)]
 pub use runtime::WeakRuntime;
-pub use runtime::{Batch, Config, Op, Outcome, Pending, Reduction, Runtime, Scheduler, serve};
+pub use runtime::{
+    Batch, Config, Op, Outcome, Pending, Reduction, Runtime, Scheduler, SharedBuffer, serve,
+};
 pub use tensor::{DType, Element};
 pub use trainer::{
     DistributedTrainer, IntoModel, Model, OptimizerState, Parameter, Sharder, Step, TrainerBuilder,

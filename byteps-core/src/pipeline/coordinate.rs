@@ -46,9 +46,6 @@ impl Coordinate {
             return Ok(self.written > before);
         };
         let mut moved = !self.unsent.is_empty();
-        self.unsent
-            .drain(..)
-            .try_for_each(|own| log.handle_signal(self.neighbours[LEADER], own))?;
         for (index, &from) in self.neighbours.iter().enumerate().skip(1) {
             let ring = &self.segment.board(index).to_leader;
             while let Some((words, made_room)) = ring.read(&mut self.read[index]) {
@@ -57,6 +54,10 @@ impl Coordinate {
                 moved = true;
             }
         }
+        // Its own come last: the others' may have lain in the rings for long.
+        self.unsent
+            .drain(..)
+            .try_for_each(|own| log.handle_signal(self.neighbours[LEADER], own))?;
         Ok(moved)
     }
 

@@ -11,16 +11,21 @@
 mod coordinate;
 mod devices;
 mod engine;
+mod meter;
 mod network;
 mod operations;
 mod seat;
 mod stage;
 mod staging;
+mod statistics;
 mod ticket;
 mod timer;
+mod tokens;
 
 pub(crate) use engine::{Engine, Parts};
+pub(crate) use network::{Connections, Setting};
 pub(crate) use operations::{Label, Submission};
 pub(crate) use seat::Seat;
 pub(crate) use stage::{Event, Stage};
-pub(crate) use ticket::Ticket;
+pub use statistics::Statistics;
+pub(crate) use ticket::{Keeper, Stub, Ticket};

@@ -1,6 +1,7 @@
 //! A rank's operations, from submission to their end. Those on one name run in program order, one
 //! at a time, once the coordinator has given the name its key.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 use std::sync::{Arc, Mutex};
@@ -8,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::meter::Meter;
 use super::stage::Event::{Ends, Moves};
 use super::stage::Stage;
-use super::ticket::Ticket;
+use super::ticket::Stub;
 use crate::error::{Error, Result};
 use crate::kernels::Share;
 use crate::log;
@@ -34,9 +36,11 @@ pub(crate) struct Label {
     /// The last operation that asked to hold its stream, and was waited for on the host instead.
     /// What it needed is set up, so the next one like it may hold.
     pub rehearsed: Mutex<Option<Signature>>,
+    /// What the last asynchronous call allocated, for the next one.
+    pub spare_home: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
 }
 
-/// What a caller asks for. The tensor must stay alive, and be left alone, until `ticket` is done.
+/// What a caller asks for. The tensor must stay alive, and be left alone, until its ticket is done.
 pub(crate) struct Submission {
     pub label: Arc<Label>,
     pub signature: Signature,
@@ -45,9 +49,8 @@ pub(crate) struct Submission {
     pub device: Option<Box<OnDevice>>,
     pub share: Share,
     pub priority: i32,
-    pub ticket: Arc<Ticket>,
-    /// Owns the tensor for an asynchronous call, whose handle may be dropped or forgotten.
-    pub keeper: Option<Arc<dyn Send + Sync>>,
+    /// `None` until it is submitted.
+    pub ticket: Option<Stub>,
 }
 
 impl Submission {
@@ -56,8 +59,10 @@ impl Submission {
     }
 
     pub fn finish(self, result: Result<Share>) {
-        drop((self.device, self.keeper));
-        self.ticket.finish(result);
+        drop(self.device);
+        if let Some(ticket) = self.ticket {
+            ticket.finish(result);
+        }
     }
 }
 
@@ -78,6 +83,9 @@ pub(super) struct Operation {
     /// Whether its chunks' events go anywhere: to the log, or to the timeline by `trail`.
     pub is_traced: bool,
     pub trail: Option<Box<Trail>>,
+    pub meter: Arc<Meter>,
+    /// The rank that came last to part 0, as far as is known yet.
+    pub last: u32,
     /// What the result stands for, which is the same in every chunk.
     pub result: Share,
     parts_left: usize,
@@ -110,7 +118,12 @@ impl Operation {
     }
 
     pub fn arrived(&self, part: usize, means: Means) -> Signal {
-        Signal::Arrived { key: self.key(part), priority: self.submission.priority, means }
+        let (key, priority) = (self.key(part), self.submission.priority);
+        Signal::Arrived { key, priority, means, last: self.last }
+    }
+
+    pub fn note_last(&mut self, part: usize, last: u32) {
+        self.last = if part == 0 { last } else { self.last };
     }
 
     /// This rank's contribution to a chunk.
@@ -130,11 +143,10 @@ struct NameState {
     waiting: VecDeque<Submission>,
 }
 
-#[derive(Default)]
 pub(super) struct Operations {
     rank: usize,
     ranks: usize,
-    chunk_bytes: usize,
+    meter: Arc<Meter>,
     names: Vec<NameState>,
     by_key: FxHashMap<u32, NameId>,
     /// Names to ask the coordinator about, and all those it has not yet answered for.
@@ -144,14 +156,28 @@ pub(super) struct Operations {
     uploads: VecDeque<(NameId, usize)>,
     leaver: Option<(MemberId, Rounds)>,
     unfinished: usize,
-    pub finished: u64,
-    pub finished_bytes: u64,
+    /// Whether none has finished since the rank was idle.
+    is_fresh: bool,
     recorder: Option<Recorder>,
 }
 
 impl Operations {
-    pub fn new(rank: usize, ranks: usize, chunk_bytes: usize, recorder: Option<Recorder>) -> Self {
-        Self { rank, ranks, chunk_bytes, recorder, ..Self::default() }
+    pub fn new(rank: usize, ranks: usize, meter: Arc<Meter>, recorder: Option<Recorder>) -> Self {
+        Self {
+            rank,
+            ranks,
+            meter,
+            names: Vec::new(),
+            by_key: FxHashMap::default(),
+            to_declare: Vec::new(),
+            undeclared: VecDeque::new(),
+            started: VecDeque::new(),
+            uploads: VecDeque::new(),
+            leaver: None,
+            unfinished: 0,
+            is_fresh: true,
+            recorder,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -233,7 +259,7 @@ impl Operations {
         let (Some(declaration), None) = (name.declaration, &name.running) else { return };
         let round = name.submitted - name.waiting.len() as u64;
         let Some(submission) = name.waiting.pop_front() else { return };
-        let partition = Partition::new(submission.signature, self.chunk_bytes, self.ranks);
+        let partition = Partition::new(submission.signature, self.meter.chunk_bytes, self.ranks);
         let begin = |recorder: &Recorder| recorder.begin(&submission.label, declaration.key, round);
         let trail = self.recorder.as_ref().and_then(begin);
         name.running = Some(Operation {
@@ -244,6 +270,8 @@ impl Operations {
             rank: self.rank,
             is_traced: trail.is_some() || log::enabled!(TRACE),
             trail,
+            meter: self.meter.clone(),
+            last: self.rank as u32,
             result: Share::default(),
             parts_left: partition.parts(),
             stall: None,
@@ -259,6 +287,10 @@ impl Operations {
     /// The name with this declared key, if an operation on it is under way.
     pub fn running(&self, declared: u32) -> Option<NameId> {
         self.by_key.get(&declared).copied().filter(|&id| self.names[id].running.is_some())
+    }
+
+    pub fn running_tensors(&self) -> impl Iterator<Item = Span> {
+        self.names.iter().filter_map(|name| Some(name.running.as_ref()?.submission.data))
     }
 
     /// Takes a chunk that holds its result on the host, from the last stage that works there.
@@ -292,11 +324,15 @@ impl Operations {
             operation.parts_left -= parts;
             operation.parts_left == 0
         };
-        if let Some(Operation { submission, result, .. }) = self.names[id].running.take_if(is_last)
+        if let Some(Operation { submission, result, last, .. }) =
+            self.names[id].running.take_if(is_last)
         {
             self.unfinished -= 1;
-            self.finished += 1;
-            self.finished_bytes += submission.bytes() as u64;
+            self.meter.operations.add(1);
+            self.meter.bytes.add(submission.bytes() as u64);
+            if std::mem::replace(&mut self.is_fresh, self.unfinished == 0) {
+                self.meter.times_last.get(last as usize).inspect(|times| times.add(1));
+            }
             submission.finish(Ok(result));
             self.start_next(id);
         }

@@ -6,21 +6,22 @@
 //! stir: that is how exchange overlaps with computation, and how an owner serves meanwhile.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use mio::unix::SourceFd;
-use mio::{Interest, Poll, Registry};
+use mio::{Poll, Registry};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use super::engine::{DOORBELL, Engine, Input, STALL_CHECK_PERIOD, closing_error};
+use super::engine::{Engine, Input, STALL_CHECK_PERIOD, closing_error};
+use super::meter::Meter;
 use super::operations::Submission;
 use super::ticket::Ticket;
+use super::tokens::{DOORBELL, watch};
 use crate::error::{Error, Result};
 use crate::kernels::Share;
 use crate::lock;
@@ -52,6 +53,7 @@ pub(crate) struct Seat {
     pub end: Ticket,
     /// Whether a caller has been given an error.
     told: AtomicBool,
+    meter: OnceLock<Arc<Meter>>,
 }
 
 #[derive(Default)]
@@ -75,8 +77,7 @@ impl Seat {
     pub fn new() -> io::Result<(Self, Poll)> {
         let (poll, doorbell) = (Poll::new()?, Doorbell::new()?);
         let watched = poll.registry().try_clone()?;
-        let source = doorbell.as_fd().as_raw_fd();
-        watched.register(&mut SourceFd(&source), DOORBELL, Interest::READABLE)?;
+        watch(&watched, &doorbell, DOORBELL)?;
         let watch = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&watch, &watched, EventData::new_u64(0), EventFlags::ONESHOT)?;
         let seat = Self {
@@ -90,12 +91,19 @@ impl Seat {
             watched,
             end: Ticket::default(),
             told: AtomicBool::new(false),
+            meter: OnceLock::new(),
         };
         Ok((seat, poll))
     }
 
     pub fn install(&self, engine: Engine) {
+        self.meter.get_or_init(|| engine.meter.clone());
         self.leave(Box::new(Driver { engine, mail: Vec::new() }), true);
+    }
+
+    /// `None` before the engine is installed.
+    pub fn meter(&self) -> Option<&Meter> {
+        self.meter.get().map(Arc::as_ref)
     }
 
     /// Submits all or nothing. A caller that `will_wait` must do so next, and saves a wake-up.
@@ -150,8 +158,19 @@ impl Seat {
         self.told.load(Relaxed)
     }
 
-    /// Returns when the ticket is done, and never unwinds before that.
+    /// Returns when an operation's ticket is done, and never unwinds before that.
     pub fn wait(&self, ticket: &Ticket) -> Result<Share> {
+        let since = ticket.result().is_none().then(Instant::now);
+        let result = self.attend(ticket);
+        self.meter().zip(since).inspect(|(meter, since)| meter.add_blocked(since.elapsed()));
+        result
+    }
+
+    pub fn wait_for_end(&self) -> Result<()> {
+        self.attend(&self.end).map(drop)
+    }
+
+    fn attend(&self, ticket: &Ticket) -> Result<Share> {
         loop {
             if let Some(result) = ticket.result() {
                 return self.tell(result.clone());

@@ -31,6 +31,17 @@ pub(crate) enum Event {
 }
 
 impl Stage {
+    pub const ALL: [Self; 8] = [
+        Self::CoordinateReduce,
+        Self::Reduce,
+        Self::CopyToHost,
+        Self::Push,
+        Self::Pull,
+        Self::CopyToDevice,
+        Self::CoordinateBroadcast,
+        Self::Broadcast,
+    ];
+
     /// Where an entry of the host's log starts.
     pub(super) fn doing(work: Work) -> Self {
         if work == Work::Broadcast { Self::Broadcast } else { Self::Reduce }
@@ -58,6 +69,7 @@ impl Operation {
 
     #[inline]
     pub(super) fn trace_all(&self, parts: Range<usize>, events: &[Event]) {
+        self.meter.count(parts.len(), events);
         if self.is_traced {
             parts.for_each(|part| events.iter().for_each(|&event| self.write(part, event)));
         }

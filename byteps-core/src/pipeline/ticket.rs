@@ -1,21 +1,19 @@
 //! Where the end of an operation is announced.
 
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, OnceLock};
-use std::task::Waker;
+use std::sync::{Arc, OnceLock};
 
 use crate::error::Result;
 use crate::kernels::Share;
-use crate::lock;
 
-/// Once it is done, nothing touches the operation's buffer any more.
+/// Once it is done, nothing touches the operation's buffer, or the ticket, any more.
 #[derive(Default)]
 pub(crate) struct Ticket {
     result: OnceLock<Result<Share>>,
     /// Follows `result`, in an order that the seat's count of waiters can rely on.
     done: AtomicBool,
-    waker: Mutex<Option<Waker>>,
 }
 
 impl Ticket {
@@ -27,12 +25,48 @@ impl Ticket {
     pub fn finish(&self, result: Result<Share>) {
         let _ = self.result.set(result);
         self.done.store(true, SeqCst);
-        let waker = lock(&self.waker).take();
-        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// Owns the ticket and the tensor of an asynchronous call, whose handle may be dropped or forgotten.
+pub(crate) trait Keeper: Send + Sync {
+    fn ticket(&self) -> &Ticket;
+
+    /// Called once the ticket is done.
+    fn wake(&self);
+}
+
+/// The engine's end of a ticket.
+pub(crate) enum Stub {
+    /// The ticket lies with a caller that blocks, which costs no allocation.
+    Lent(Lent),
+    Kept(Arc<dyn Keeper>),
+}
+
+pub(crate) struct Lent(NonNull<Ticket>);
+
+// SAFETY: it stands for a `&Ticket`, and tickets are `Sync`.
+unsafe impl Send for Lent {}
+
+impl Stub {
+    /// # Safety
+    /// The ticket must stay where it is until it is done, or the stub is dropped.
+    pub unsafe fn lend(ticket: &Ticket) -> Self {
+        Self::Lent(Lent(ticket.into()))
     }
 
-    /// Look at `result` again afterwards: it may have come just before.
-    pub fn wake_later(&self, waker: &Waker) {
-        *lock(&self.waker) = Some(waker.clone());
+    pub fn finish(self, result: Result<Share>) {
+        match self {
+            // SAFETY: the promise made to `lend`. The ticket may be gone as soon as it is done, so
+            // this does not go through `Ticket::finish`, which would hold a reference beyond that.
+            Self::Lent(Lent(ticket)) => unsafe {
+                let _ = (*ticket.as_ptr()).result.set(result);
+                (*ticket.as_ptr()).done.store(true, SeqCst);
+            },
+            Self::Kept(keeper) => {
+                keeper.ticket().finish(result);
+                keeper.wake();
+            }
+        }
     }
 }

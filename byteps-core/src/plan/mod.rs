@@ -2,10 +2,12 @@
 //! carries and owns each chunk. From that follows what an exchange costs.
 
 pub mod cost;
+mod lanes;
 mod partition;
 mod placement;
 mod signature;
 
+pub(crate) use lanes::{LANES_MAX, Peer};
 pub(crate) use partition::{Key, PARTS_MAX, Partition, chunk_bytes_for};
 pub(crate) use placement::{Roster, Stream};
 pub(crate) use signature::{Name, Rule, Signature, TENSOR_BYTES_MAX};
@@ -14,4 +16,4 @@ pub(crate) use signature::{Name, Rule, Signature, TENSOR_BYTES_MAX};
 pub(crate) type MemberId = usize;
 
 /// What goes before each chunk on a link.
-pub(crate) const HEADER_BYTES: usize = 48;
+pub(crate) const HEADER_BYTES: usize = 56;

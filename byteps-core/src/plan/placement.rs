@@ -56,7 +56,6 @@ impl Placement {
     }
 
     /// The lane that takes the chunk, in a carrier or an owner that has `lanes` of them.
-    #[allow(dead_code)]
     pub fn lane(self, lanes: usize) -> usize {
         (self.turn % lanes as u64) as usize
     }
@@ -159,7 +158,7 @@ impl Roster {
     }
 }
 
-fn gcd(a: usize, b: usize) -> usize {
+pub(super) fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 

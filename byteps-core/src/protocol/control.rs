@@ -30,6 +30,10 @@ pub(crate) struct Profile {
     pub machine: String,
     /// The processors that it may run on.
     pub processors: Vec<u16>,
+    /// How many of them it can keep busy, under its CPU quota.
+    pub cores: usize,
+    /// `None` unless the user has chosen.
+    pub lanes: Option<usize>,
     /// Names its abstract Unix socket.
     pub local_socket: u128,
     pub runs_coordinator: bool,
@@ -67,6 +71,15 @@ impl fmt::Display for Profile {
 pub(crate) struct Shape {
     pub ranks: usize,
     pub servers: usize,
+    /// `None` leaves it to the link.
+    pub chunk_bytes: Option<usize>,
+}
+
+/// What rank 0 has found out about the job's links, and made of it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Link {
+    /// In bytes a second; zero in a job of one host.
+    pub rate: f64,
     pub chunk_bytes: usize,
 }
 
@@ -82,12 +95,14 @@ pub(crate) struct Hello {
 }
 
 /// What each member says in one of the start-up rounds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Answer {
     /// The lowest member that it can share memory with.
     Leader(MemberId),
     /// Where it accepts its peers, if it has any.
     Address(Option<SocketAddr>),
+    /// Only that of rank 0 counts.
+    Link(Link),
     Connected,
 }
 

@@ -7,6 +7,8 @@ use crate::error::{Error, ErrorKind};
 use crate::log::Text;
 use crate::plan::{MemberId, Signature};
 
+pub(crate) const BUG: &str = "hit a bug in byteps; please report its output";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Fault {
     /// Two ranks passed different things under one name.
@@ -28,6 +30,11 @@ pub(crate) enum Fault {
 impl Fault {
     pub fn nonsense(from: MemberId, what: &str) -> Self {
         Self::Nonsense { from, what: what.to_owned() }
+    }
+
+    /// A panic in the runtime.
+    pub fn bug() -> Self {
+        Self::Failed { kind: ErrorKind::Protocol, what: BUG.into() }
     }
 
     pub fn device(error: Error) -> Self {

@@ -30,6 +30,8 @@ pub(crate) struct Header {
     pub round: u64,
     pub signature: Signature,
     pub share: Share,
+    /// The rank whose part of this contribution or result came last.
+    pub last: u32,
     /// Whether the chunk's bytes follow.
     pub has_payload: bool,
 }
@@ -52,6 +54,8 @@ struct Wire {
     round: u64,
     signature: [u64; 2],
     weight: f64,
+    last: u32,
+    unused: u32,
 }
 const _: () = assert!(size_of::<Wire>() == HEADER_BYTES);
 
@@ -69,11 +73,13 @@ impl Header {
             round: self.round,
             signature: self.signature.encode(),
             weight: self.share.weight,
+            last: self.last,
+            unused: 0,
         })
     }
 
     pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Option<Self> {
-        let Wire { kind, flags, epoch, contributors, key, round, signature, weight } =
+        let Wire { kind, flags, epoch, contributors, key, round, signature, weight, last, .. } =
             bytemuck::pod_read_unaligned(bytes);
         Some(Self {
             kind: [Kind::Push, Kind::Pull, Kind::Held].into_iter().find(|&k| k as u8 == kind)?,
@@ -82,6 +88,7 @@ impl Header {
             round,
             signature: Signature::decode(signature)?,
             share: Share { weight, contributors, weighted: flags & WEIGHTED != 0 },
+            last,
             has_payload: flags & PAYLOAD != 0,
         })
     }

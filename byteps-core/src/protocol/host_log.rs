@@ -53,6 +53,8 @@ pub(crate) struct Entry {
     pub means: Means,
     pub declared: u32,
     pub parts: Range<usize>,
+    /// The rank that was ready last: on this host, or for a broadcast in the job.
+    pub last: u32,
     /// Whether the collectives logged so far are launched now. All ranks must group them alike.
     pub closes_group: bool,
 }
@@ -71,7 +73,7 @@ pub(crate) enum Signal {
     /// To the leader: this rank's buffer for the name is in place.
     Ready { declared: u32, signature: Signature, priority: i32, offer: Option<Offer> },
     /// To the leader: this carrier has the chunk's result.
-    Arrived { key: Key, priority: i32, means: Means },
+    Arrived { key: Key, priority: i32, means: Means, last: u32 },
     /// From the leader: the next entry of the log.
     Log(Entry),
 }
@@ -166,16 +168,19 @@ impl HostLog {
                     let alone = self.host_size == self.job_size;
                     let work = if alone { Work::Exchange } else { Work::Reduce };
                     let parts = Partition::new(signature, self.chunk_bytes, self.job_size).parts();
-                    let (means, parts) = (name.means(), 0..parts);
-                    self.queue
-                        .push(name.priority, Entry { work, means, declared, parts, closes_group });
+                    let (means, parts, last) = (name.means(), 0..parts, from as u32);
+                    self.queue.push(
+                        name.priority,
+                        Entry { work, means, declared, parts, last, closes_group },
+                    );
                     self.gathering.remove(&declared);
                 }
             }
-            Signal::Arrived { key, priority, means } => {
+            Signal::Arrived { key, priority, means, last } => {
                 let (work, declared, parts) =
                     (Work::Broadcast, key.declared(), key.part()..key.part() + 1);
-                self.queue.push(priority, Entry { work, means, declared, parts, closes_group });
+                self.queue
+                    .push(priority, Entry { work, means, declared, parts, last, closes_group });
             }
             Signal::Log(_) => return Err(Fault::nonsense(from, "a log entry for its leader")),
         }
@@ -250,8 +255,8 @@ mod tests {
         let (work, parts) = (Work::Exchange, usize::MAX - 1..usize::MAX);
         for signal in [
             Signal::Ready { declared, signature, priority, offer },
-            Signal::Arrived { key: Key(u64::MAX), priority, means },
-            Signal::Log(Entry { work, means, declared, parts, closes_group: true }),
+            Signal::Arrived { key: Key(u64::MAX), priority, means, last: u32::MAX },
+            Signal::Log(Entry { work, means, declared, parts, last: u32::MAX, closes_group: true }),
         ] {
             assert_eq!(Signal::decode(signal.encode()), Some(signal));
         }

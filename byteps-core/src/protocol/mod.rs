@@ -9,3 +9,4 @@ pub(crate) mod host_log;
 pub(crate) mod owner;
 pub(crate) mod pool;
 pub(crate) mod queue;
+pub(crate) mod window;

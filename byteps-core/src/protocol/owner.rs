@@ -17,7 +17,7 @@ use super::fault::Fault;
 use super::frame::{Header, Kind, Outgoing};
 use super::pool::{Block, Pool};
 use crate::kernels::{Combine, Extent, Folder, Share};
-use crate::plan::{Key, MemberId, Partition, Roster};
+use crate::plan::{Key, Partition, Peer, Roster};
 use crate::tensor::Span;
 
 pub(crate) const TICK: Duration = Duration::from_millis(20);
@@ -26,7 +26,7 @@ pub(crate) const TICK: Duration = Duration::from_millis(20);
 const PATIENCE_TICKS: u64 = 10;
 
 struct Contribution {
-    from: MemberId,
+    from: Peer,
     share: Share,
     data: Span,
     block: Option<Block>,
@@ -34,28 +34,28 @@ struct Contribution {
 
 struct Slot {
     /// The first contribution's sender and header, which the others must agree with.
-    first: (MemberId, Header),
+    first: (Peer, Header),
     by_host: Vec<Option<Contribution>>,
     missing: usize,
 }
 
 /// A contribution that may still hold its carrier's credit.
 struct Unanswered {
-    from: MemberId,
+    from: Peer,
     header: Header,
     tick: u64,
 }
 
 pub(crate) struct Owner {
-    me: MemberId,
+    me: Peer,
     roster: Arc<Roster>,
     chunk_bytes: usize,
     slots: FxHashMap<Key, Slot>,
     spare_slots: Vec<Vec<Option<Contribution>>>,
     pool: Pool,
     folder: Folder,
-    replies: VecDeque<(MemberId, Outgoing)>,
-    own_results: VecDeque<(Key, Share)>,
+    replies: VecDeque<(Peer, Outgoing)>,
+    own_results: VecDeque<Header>,
     unanswered: VecDeque<Unanswered>,
     /// Contributions of other hosts that lie in slots.
     waiting: usize,
@@ -66,7 +66,7 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
-    pub fn new(me: MemberId, roster: Arc<Roster>, chunk_bytes: usize) -> Self {
+    pub fn new(me: Peer, roster: Arc<Roster>, chunk_bytes: usize) -> Self {
         Self {
             me,
             roster,
@@ -92,13 +92,9 @@ impl Owner {
     }
 
     /// Checks a contribution's header, and returns room for its payload if it has one.
-    pub fn reserve(
-        &mut self,
-        from: MemberId,
-        header: &Header,
-    ) -> Result<Option<(Block, Span)>, Fault> {
+    pub fn reserve(&mut self, from: Peer, header: &Header) -> Result<Option<(Block, Span)>, Fault> {
         let len = self.chunk_len(header).filter(|_| header.has_payload == header.share.has_data());
-        let len = len.ok_or_else(|| Fault::nonsense(from, "a chunk outside its tensor"))?;
+        let len = len.ok_or_else(|| Fault::nonsense(from.member, "a chunk outside its tensor"))?;
         Ok(header.has_payload.then(|| {
             let block = self.pool.take(len);
             let span = block.span(len);
@@ -109,7 +105,7 @@ impl Owner {
     /// Takes another host's contribution, with the block from `reserve`, now filled.
     pub fn handle_push(
         &mut self,
-        from: MemberId,
+        from: Peer,
         header: Header,
         block: Option<Block>,
     ) -> Result<(), Fault> {
@@ -127,7 +123,7 @@ impl Owner {
     /// Takes the contribution of the owner's own host, where it lies.
     ///
     /// # Safety
-    /// `data` must stay alive and unused until `poll_own_result` gives its key or the owner is
+    /// `data` must stay alive and unused until `poll_own_result` gives its header or the owner is
     /// dropped. The result is written there.
     pub unsafe fn handle_own(&mut self, header: Header, data: Span) -> Result<(), Fault> {
         let own = Contribution { from: self.me, share: header.share, data, block: None };
@@ -143,11 +139,11 @@ impl Owner {
             Slot { first: (from, header), by_host, missing: hosts }
         });
         let (first, agreed) = slot.first;
-        let sides = ((first, agreed.signature), (from, header.signature));
+        let sides = ((first.member, agreed.signature), (from.member, header.signature));
         Fault::check_agreement(header.key.declared(), sides.0, sides.1)?;
-        match self.roster.host_of(from).map(|host| &mut slot.by_host[host]) {
+        match self.roster.host_of(from.member).map(|host| &mut slot.by_host[host]) {
             Some(place @ None) if header.round == agreed.round => *place = Some(contribution),
-            _ => return Err(Fault::nonsense(from, "a contribution out of turn")),
+            _ => return Err(Fault::nonsense(from.member, "a contribution out of turn")),
         }
         slot.missing -= 1;
         let waits = slot.missing > 0;
@@ -157,6 +153,7 @@ impl Owner {
         Ok(waits)
     }
 
+    /// `header` is that of the last contribution.
     fn answer(&mut self, header: Header, mut by_host: Vec<Option<Contribution>>) {
         let len = self.chunk_len(&header).unwrap_or(0);
         let contributions = || by_host.iter().flatten();
@@ -172,7 +169,7 @@ impl Owner {
 
         for contribution in by_host.drain(..).flatten() {
             if contribution.from == self.me {
-                self.own_results.push_back((header.key, share));
+                self.own_results.push_back(Header { share, ..header });
                 continue;
             }
             self.waiting -= 1;
@@ -222,12 +219,12 @@ impl Owner {
     }
 
     /// A frame to send, and to whom. Give its block back with `release`.
-    pub fn poll_reply(&mut self) -> Option<(MemberId, Outgoing)> {
+    pub fn poll_reply(&mut self) -> Option<(Peer, Outgoing)> {
         self.replies.pop_front()
     }
 
     /// A chunk given to `handle_own` that now holds its result.
-    pub fn poll_own_result(&mut self) -> Option<(Key, Share)> {
+    pub fn poll_own_result(&mut self) -> Option<Header> {
         self.own_results.pop_front()
     }
 

@@ -9,7 +9,7 @@ use super::op::{Outcome, Reduction};
 use super::pending::wait;
 use crate::error::Result;
 use crate::memory::Tensor;
-use crate::pipeline::Submission;
+use crate::pipeline::{Stub, Submission, Ticket};
 
 /// Operations that start together and overlap, which is much faster than one after another. Nothing
 /// is sent before [`run`](Self::run). Other ranks need not group their calls in the same way.
@@ -65,8 +65,12 @@ impl<'a> Batch<'a> {
     }
 
     /// Runs the operations, and returns their outcomes in the order in which they were added.
-    pub fn run(self) -> Result<Vec<Outcome>> {
-        let tickets: Vec<_> = self.submissions.iter().map(|each| each.ticket.clone()).collect();
+    pub fn run(mut self) -> Result<Vec<Outcome>> {
+        let tickets: Vec<_> = self.submissions.iter().map(|_| Ticket::default()).collect();
+        for (submission, ticket) in self.submissions.iter_mut().zip(&tickets) {
+            // SAFETY: `submit` drops the stubs if it fails, and otherwise all are waited for.
+            submission.ticket = Some(unsafe { Stub::lend(ticket) });
+        }
         let seat = self.runtime.submit(self.submissions, !tickets.is_empty())?;
         // Every one is waited for, even after an error, because the tensors are only borrowed. The
         // last tends to end last, so starting with it drives the engine in one go.

@@ -1,15 +1,15 @@
 //! The operations.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::handle::Runtime;
 use super::op::{Outcome, Reduction};
-use super::pending::{Pending, wait};
+use super::pending::{Home, Pending, wait};
 use crate::error::{Error, Result};
 use crate::kernels::Share;
 use crate::lock;
 use crate::memory::{Memory, Tensor};
-use crate::pipeline::Submission;
+use crate::pipeline::{Label, Stub, Submission, Ticket};
 use crate::plan::{Rule, Signature, TENSOR_BYTES_MAX};
 use crate::tensor::Element;
 
@@ -160,6 +160,15 @@ impl Runtime {
 
     /// Whoever submits the result must keep the tensor borrowed until its ticket is done.
     pub(super) fn prepare(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Submission> {
+        self.prepare_as(self.label(call.name), call, memory)
+    }
+
+    fn prepare_as(
+        &self,
+        label: Arc<Label>,
+        call: Call<'_>,
+        memory: Result<Memory<'_>>,
+    ) -> Result<Submission> {
         let (Call { name, rule, share, priority }, memory) =
             (call, memory.map_err(|e| self.escalate(e))?);
         let (bytes, dtype) = (memory.bytes(), memory.dtype);
@@ -174,14 +183,14 @@ impl Runtime {
             )));
         }
         let signature = Signature { bytes: (bytes / pieces) as u64, dtype, rule };
-        let (label, data, device, ticket) =
-            (self.label(name), memory.host, memory.device, Arc::default());
-        Ok(Submission { label, signature, data, device, share, priority, ticket, keeper: None })
+        let (data, device) = (memory.host, memory.device);
+        Ok(Submission { label, signature, data, device, share, priority, ticket: None })
     }
 
     fn run(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Outcome> {
-        let submission = self.prepare(call, memory)?;
-        let ticket = submission.ticket.clone();
+        let (mut submission, ticket) = (self.prepare(call, memory)?, Ticket::default());
+        // SAFETY: `submit` drops the stub if it fails, and otherwise `wait` outlasts the operation.
+        submission.ticket = Some(unsafe { Stub::lend(&ticket) });
         wait(self.submit([submission], true)?, &ticket)
     }
 
@@ -191,26 +200,25 @@ impl Runtime {
         tensor: B,
         memory_of: fn(&mut B) -> Result<Memory<'_>>,
     ) -> Result<Pending<B>> {
-        // The tensor goes to the heap first, since its elements may lie in the value itself.
-        let home = Arc::new(Mutex::new(None));
-        let mut at_home = lock(&home);
+        let label = self.label(call.name);
+        let home = Home::find(&label);
+        let mut at_home = lock(&home.tensor);
         let memory = memory_of(at_home.insert(tensor));
         // In a job of one the tensor already is the result, so there is nothing to order.
         let is_in_stream =
             self.size() > 1 && memory.as_ref().is_ok_and(|memory| memory.is_in_stream);
-        let mut submission = self.prepare(call, memory)?;
+        let mut submission = self.prepare_as(label.clone(), call, memory)?;
         drop(at_home);
-        submission.keeper = Some(home.clone());
-        let (ticket, label) = (submission.ticket.clone(), submission.label.clone());
+        submission.ticket = Some(Stub::Kept(home.clone()));
 
         let signature = submission.signature;
         let must_wait = is_in_stream && !self.hold_stream(&mut submission)?;
         let seat = self.submit([submission], must_wait)?;
         if must_wait {
-            wait(seat, &ticket)?;
+            wait(seat, &home.ticket)?;
             *lock(&label.rehearsed) = Some(signature);
         }
-        Ok(Pending::new(seat.cloned(), ticket, home))
+        Ok(Pending { seat: seat.cloned(), label, home, leave: Home::leave })
     }
 
     /// Returns whether the caller's stream now waits for the operation.

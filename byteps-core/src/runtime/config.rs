@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::plan::PARTS_MAX;
+use crate::plan::{LANES_MAX, PARTS_MAX};
 use crate::protocol::control::Shape;
 use crate::timeline;
 
@@ -21,7 +21,8 @@ pub struct Config {
     pub(super) servers: usize,
     pub(super) host_id: String,
     pub(super) token: String,
-    pub(super) partition_bytes: usize,
+    pub(super) partition_bytes: Option<usize>,
+    pub(super) lanes: Option<usize>,
     pub(super) scheduling_credit: Option<usize>,
     pub(super) startup_timeout: Duration,
     pub(super) heartbeat_timeout: Duration,
@@ -40,7 +41,8 @@ impl Default for Config {
             servers: 0,
             host_id: String::new(),
             token: String::new(),
-            partition_bytes: 64 << 10,
+            partition_bytes: None,
+            lanes: None,
             scheduling_credit: None,
             startup_timeout: Duration::from_secs(300),
             heartbeat_timeout: Duration::from_secs(30),
@@ -89,15 +91,22 @@ impl Config {
         Self { token: token.into(), ..self }
     }
 
-    /// The size of a chunk, rounded down to a multiple of 8 (`BYTEPS_PARTITION_BYTES`). The default
-    /// is 64 KiB. Larger chunks cost less processor time, and leave links idle for longer.
+    /// The size of a chunk, rounded down to a multiple of 8 (`BYTEPS_PARTITION_BYTES`). By default
+    /// it suits the link, which is measured at start-up. Larger chunks cost less processor time, and leave links idle for longer.
     pub fn partition_bytes(self, bytes: usize) -> Self {
-        Self { partition_bytes: bytes, ..self }
+        Self { partition_bytes: Some(bytes), ..self }
+    }
+
+    /// How many threads share this process's traffic with other hosts (`BYTEPS_LANES`), up to 64.
+    /// Processes need not agree. By default a server, or a rank alone on its host, has several if the
+    /// links are fast and it has cores to spare.
+    pub fn lanes(self, lanes: usize) -> Self {
+        Self { lanes: Some(lanes), ..self }
     }
 
     /// How many chunks a rank may have pushed but not yet pulled (`BYTEPS_SCHEDULING_CREDIT`). By
-    /// default a host has four per owning host. Too few leave a long link idle; too many overflow
-    /// switch queues and delay urgent tensors.
+    /// default a host has four per owning host, and more as a long link needs them. Too few leave the
+    /// link idle; too many overflow switch queues and delay urgent tensors.
     pub fn scheduling_credit(self, chunks: usize) -> Self {
         Self { scheduling_credit: Some(chunks), ..self }
     }
@@ -127,7 +136,8 @@ impl Config {
     }
 
     pub(super) fn shape(&self) -> Shape {
-        let (ranks, chunk_bytes) = (self.size.unwrap_or(1), self.partition_bytes / 8 * 8);
+        let (ranks, chunk_bytes) =
+            (self.size.unwrap_or(1), self.partition_bytes.map(|bytes| bytes / 8 * 8));
         Shape { ranks, servers: self.servers, chunk_bytes }
     }
 
@@ -148,7 +158,8 @@ impl Config {
         within("BYTEPS_SIZE", ranks, 1..=PARTS_MAX)?;
         within("BYTEPS_RANK", self.rank.unwrap_or(0), 0..=ranks - 1)?;
         within("BYTEPS_NUM_SERVERS", servers, 0..=PARTS_MAX)?;
-        within("BYTEPS_PARTITION_BYTES", self.partition_bytes, 8..=1 << 28)?;
+        within("BYTEPS_PARTITION_BYTES", self.partition_bytes.unwrap_or(8), 8..=1 << 28)?;
+        within("BYTEPS_LANES", self.lanes.unwrap_or(1), 1..=LANES_MAX)?;
         within("BYTEPS_SCHEDULING_CREDIT", self.scheduling_credit.unwrap_or(1), 1..=1 << 30)?;
         within("BYTEPS_STARTUP_TIMEOUT", self.startup_timeout.as_secs_f64(), 0.1..=YEAR)?;
         within("BYTEPS_HEARTBEAT_TIMEOUT", self.heartbeat_timeout.as_secs_f64(), 0.1..=YEAR)?;
@@ -191,6 +202,7 @@ impl fmt::Debug for Config {
             .field("servers", &self.servers)
             .field("host_id", &self.host_id)
             .field("partition_bytes", &self.partition_bytes)
+            .field("lanes", &self.lanes)
             .field("scheduling_credit", &self.scheduling_credit)
             .field("startup_timeout", &self.startup_timeout)
             .field("heartbeat_timeout", &self.heartbeat_timeout)

@@ -35,7 +35,8 @@ impl Config {
         parsed(log::LEVEL_VARIABLE, log::LEVELS, log::parse_level)?;
         let usual = Self::new();
         Ok(Self {
-            partition_bytes: count("BYTEPS_PARTITION_BYTES")?.unwrap_or(usual.partition_bytes),
+            partition_bytes: count("BYTEPS_PARTITION_BYTES")?,
+            lanes: count("BYTEPS_LANES")?,
             scheduling_credit: count("BYTEPS_SCHEDULING_CREDIT")?,
             startup_timeout: seconds("BYTEPS_STARTUP_TIMEOUT")?.unwrap_or(usual.startup_timeout),
             heartbeat_timeout: seconds("BYTEPS_HEARTBEAT_TIMEOUT")?

@@ -14,9 +14,10 @@ use super::roster_log;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lock;
 use crate::log::{self, Text};
-use crate::pipeline::{Label, Seat, Submission};
+use crate::pipeline::{Label, Seat, Statistics, Submission};
 use crate::plan::{Name, Roster};
 use crate::protocol::fault::Fault;
+use crate::transport::arena::Arena;
 
 /// One rank's part in a job.
 ///
@@ -115,6 +116,23 @@ impl Runtime {
         self.job.servers
     }
 
+    /// Where this rank's bytes and time have gone so far. A job of one exchanges nothing, and counts
+    /// nothing.
+    pub fn statistics(&self) -> Statistics {
+        self.member()
+            .and_then(|member| member.seat.meter())
+            .map(Statistics::read)
+            .unwrap_or_default()
+    }
+
+    fn member(&self) -> Option<&Member> {
+        if let Presence::Joined(member) = &self.job.presence { Some(member) } else { None }
+    }
+
+    pub(super) fn arena(&self) -> Option<&Arc<Arena>> {
+        self.member()?.arena.as_ref()
+    }
+
     /// A handle to the same job whose names, and barrier, are apart from those of any other
     /// namespace. Namespaces nest.
     pub fn namespace(&self, name: &str) -> Self {
@@ -181,7 +199,12 @@ impl Runtime {
         let full = Name { namespaces: self.namespace.path.clone(), name: name.to_owned() };
         labels
             .entry(name.into())
-            .or_insert(Arc::new(Label { id, name: full, rehearsed: Mutex::default() }))
+            .or_insert(Arc::new(Label {
+                id,
+                name: full,
+                rehearsed: None.into(),
+                spare_home: None.into(),
+            }))
             .clone()
     }
 

@@ -13,11 +13,14 @@ use crate::plan::Roster;
 use crate::protocol::control::Request;
 use crate::protocol::fault::Fault;
 use crate::timeline::Timeline;
+use crate::transport::arena::Arena;
 use crate::transport::control_link::{Control, ControlLink};
 
 pub(super) struct Member {
     pub roster: Arc<Roster>,
     pub seat: Arc<Seat>,
+    /// `None` without neighbours.
+    pub arena: Option<Arc<Arena>>,
     control: Control,
     pid: u32,
     threads: Mutex<Option<Threads>>,
@@ -38,7 +41,8 @@ pub fn serve(config: Config) -> Result<()> {
 impl Member {
     /// `rank` is `None` for a server.
     pub fn join(config: &Config, rank: Option<usize>) -> Result<Self> {
-        let Joined { roster, seat, link, scheduler, timeline } = startup::join(config, rank)?;
+        let Joined { roster, seat, arena, link, scheduler, timeline } =
+            startup::join(config, rank)?;
         let watched = seat.clone();
         let watcher = thread::Builder::new().name("byteps-engine".into());
         let watcher =
@@ -47,6 +51,7 @@ impl Member {
         Ok(Self {
             roster,
             seat,
+            arena,
             control,
             pid,
             threads: Mutex::new(Some((watcher, link, scheduler, timeline))),
@@ -70,14 +75,14 @@ impl Member {
     }
 
     fn wait_for_end(&self) -> Result<()> {
-        let outcome = self.seat.wait(&self.seat.end);
+        let outcome = self.seat.wait_for_end();
         // The lock is kept, so that no caller goes on to exit while the coordinator still writes.
         let mut threads = lock(&self.threads);
         if let Some((watcher, link, scheduler, timeline)) = threads.take() {
             let _ = watcher.join();
             drop((link, scheduler, timeline));
         }
-        outcome.map(drop)
+        outcome
     }
 }
 

@@ -10,6 +10,7 @@ mod op;
 mod pending;
 mod roster_log;
 mod scheduler;
+mod shared;
 mod startup;
 mod threads;
 
@@ -20,3 +21,4 @@ pub use member::serve;
 pub use op::{Op, Outcome, Reduction};
 pub use pending::Pending;
 pub use scheduler::Scheduler;
+pub use shared::SharedBuffer;

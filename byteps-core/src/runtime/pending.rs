@@ -3,35 +3,66 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use super::op::Outcome;
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::pipeline::{Seat, Ticket};
+use crate::pipeline::{Keeper, Label, Seat, Ticket};
 
 /// An operation under way, which owns its tensor. Call [`wait`](Self::wait), or `.await` it on any
 /// executor. Dropping it does not cancel the operation, since other ranks count on it.
 #[must_use = "the result, and any error, comes from `wait` or `.await`"]
 pub struct Pending<B> {
-    seat: Option<Arc<Seat>>,
-    ticket: Arc<Ticket>,
-    /// Not to be looked into before the ticket is done.
-    home: Arc<Mutex<Option<B>>>,
+    pub(super) seat: Option<Arc<Seat>>,
+    pub(super) label: Arc<Label>,
+    pub(super) home: Arc<Home<B>>,
+    /// `Home::leave`, whose bounds `Pending` does not have.
+    pub(super) leave: fn(&Arc<Home<B>>, &Label),
+}
+
+/// Where an asynchronous call's tensor stays in place, since its elements may lie in the value.
+pub(super) struct Home<B> {
+    pub ticket: Ticket,
+    /// Not to be looked into between submission and the end of the operation.
+    pub tensor: Mutex<Option<B>>,
+    waker: Mutex<Option<Waker>>,
+}
+
+impl<B: Send + 'static> Home<B> {
+    /// An empty one: the one that this name's last call left, if it can be had.
+    pub fn find(label: &Label) -> Arc<Self> {
+        let empty = Self { ticket: Ticket::default(), tensor: None.into(), waker: None.into() };
+        let spare = lock(&label.spare_home).take();
+        if let Some(mut home) = spare.and_then(|spare| spare.downcast().ok())
+            && let Some(unused) = Arc::get_mut(&mut home)
+        {
+            *unused = empty;
+            return home;
+        }
+        Arc::new(empty)
+    }
+
+    pub fn leave(home: &Arc<Self>, label: &Label) {
+        *lock(&label.spare_home) = Some(home.clone());
+    }
+}
+
+impl<B: Send> Keeper for Home<B> {
+    fn ticket(&self) -> &Ticket {
+        &self.ticket
+    }
+
+    fn wake(&self) {
+        let waker = lock(&self.waker).take();
+        waker.into_iter().for_each(Waker::wake);
+    }
 }
 
 impl<B> Pending<B> {
-    pub(super) fn new(
-        seat: Option<Arc<Seat>>,
-        ticket: Arc<Ticket>,
-        home: Arc<Mutex<Option<B>>>,
-    ) -> Self {
-        Self { seat, ticket, home }
-    }
-
     /// Whether `wait` would return at once.
     pub fn is_done(&self) -> bool {
-        self.ticket.result().is_some()
+        self.home.ticket.result().is_some()
     }
 
     /// Blocks until the operation ends, and returns its tensor.
@@ -40,12 +71,12 @@ impl<B> Pending<B> {
     }
 
     fn finish(&self) -> Result<(B, Outcome)> {
-        let outcome = wait(self.seat.as_ref(), &self.ticket)?;
-        let tensor = lock(&self.home).take();
-        Ok((
-            tensor.ok_or_else(|| Error::input("this operation has already been awaited"))?,
-            outcome,
-        ))
+        let outcome = wait(self.seat.as_ref(), &self.home.ticket)?;
+        let tensor = lock(&self.home.tensor).take();
+        let tensor =
+            tensor.ok_or_else(|| Error::input("this operation has already been awaited"))?;
+        (self.leave)(&self.home, &self.label);
+        Ok((tensor, outcome))
     }
 }
 
@@ -62,7 +93,10 @@ impl<B> Future for Pending<B> {
     type Output = Result<(B, Outcome)>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.ticket.wake_later(context.waker());
+        if !self.is_done() {
+            *lock(&self.home.waker) = Some(context.waker().clone());
+        }
+        // The end may have come just before the waker was there.
         if self.is_done() { Poll::Ready(self.finish()) } else { Poll::Pending }
     }
 }

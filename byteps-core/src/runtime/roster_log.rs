@@ -3,14 +3,14 @@
 use crate::kernels::Folder;
 use crate::log;
 use crate::plan::{MemberId, Roster};
-use crate::protocol::control::{Welcome, Who};
+use crate::protocol::control::{Link, Welcome, Who};
 
 pub(super) fn alone() {
     log::info!("rank 0 of 1: a job of one, so nothing is exchanged; `byteps run -n N` starts more");
 }
 
 /// Every member describes itself, and rank 0 the whole job.
-pub(super) fn joined(welcome: &Welcome, roster: &Roster) {
+pub(super) fn joined(welcome: &Welcome, roster: &Roster, link: Link, lanes: usize) {
     if !log::enabled!(INFO) {
         return;
     }
@@ -27,8 +27,11 @@ pub(super) fn joined(welcome: &Welcome, roster: &Roster) {
             shape.ranks,
             roster.worker_hosts.len(),
             shape.servers,
-            shape.chunk_bytes,
+            link.chunk_bytes,
         );
+        if link.rate > 0.0 {
+            log::info!("roster: a brief test of one link gave {:.2} Gbit/s", link.rate * 8e-9);
+        }
         for (kind, hosts) in [("worker", &roster.worker_hosts), ("server", &roster.server_hosts)] {
             for (index, host) in hosts.iter().enumerate() {
                 log::info!("roster: {kind} host {index}: {}", list(host, true));
@@ -47,11 +50,12 @@ pub(super) fn joined(welcome: &Welcome, roster: &Roster) {
     }
     let others: Vec<_> = roster.neighbours(me).iter().copied().filter(|&rank| rank != me).collect();
     log::info!(
-        "{} joined a job of {} rank(s): device CPU ({}); shared memory with {}; TCP with {}",
+        "{} joined a job of {} rank(s): device CPU ({}); shared memory with {}; TCP with {}{}",
         who(me, welcome.profiles.get(me)),
         shape.ranks,
         Folder::instructions(),
         list(&others, false),
         list(&roster.peers(me), false),
+        if lanes > 1 { format!(", in {lanes} lanes") } else { String::new() },
     );
 }

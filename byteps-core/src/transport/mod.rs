@@ -1,15 +1,20 @@
 //! How bytes move: shared memory inside a host, a `Transport` between hosts, and the connections to
 //! the coordinator.
 
+pub(crate) mod arena;
 pub(crate) mod control_link;
 pub(crate) mod control_server;
+mod mapping;
+pub(crate) mod probe;
 pub(crate) mod rendezvous;
 pub(crate) mod shm;
 pub(crate) mod tcp;
 
+use std::time::{Duration, Instant};
+
 use mio::event::Event;
 
-use crate::plan::MemberId;
+use crate::plan::Peer;
 use crate::protocol::fault::Fault;
 use crate::protocol::frame::{Header, Outgoing};
 use crate::protocol::pool::Block;
@@ -21,17 +26,20 @@ pub(crate) struct Landing {
     pub block: Option<Block>,
 }
 
-/// Moves frames between this member and its peers, in order per peer, without copying payloads
+/// Moves frames between one lane and its peers, in order per peer, without copying payloads
 /// through buffers of its own where it can. Once it is dropped it touches no payload.
 pub(crate) trait Transport: Send {
     /// Queues a frame.
     ///
     /// # Safety
     /// The payload must stay alive and unwritten until `Endpoint::sent` returns the frame.
-    unsafe fn send(&mut self, to: MemberId, frame: Outgoing) -> Result<(), Fault>;
+    unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault>;
 
     /// Takes note of an event on a descriptor that it registered.
     fn notify(&mut self, event: &Event);
+
+    /// The shortest round trip seen to the furthest peer, without anyone's time to answer.
+    fn round_trip(&mut self, now: Instant) -> Duration;
 
     /// Does a bounded amount of work without waiting. Returns whether it should be called again
     /// before the next event.
@@ -45,9 +53,9 @@ pub(crate) trait Transport: Send {
 /// the transport is dropped.
 pub(crate) unsafe trait Endpoint {
     /// Checks a header. The landing's length is that of the payload.
-    fn land(&mut self, from: MemberId, header: &Header) -> Result<Landing, Fault>;
+    fn land(&mut self, from: Peer, header: &Header) -> Result<Landing, Fault>;
 
-    fn received(&mut self, from: MemberId, header: Header, landing: Landing) -> Result<(), Fault>;
+    fn received(&mut self, from: Peer, header: Header, landing: Landing) -> Result<(), Fault>;
 
     fn sent(&mut self, frame: Outgoing);
 }

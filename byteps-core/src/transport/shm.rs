@@ -5,13 +5,14 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU64, fence};
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::mm::{MapFlags, ProtFlags};
 
+use super::arena::{Arena, View};
+use super::mapping::{Mapping, memory_file};
 use crate::device::CommunicatorId;
 use crate::protocol::host_log::SignalWords;
 use crate::tensor::Span;
@@ -145,13 +146,49 @@ impl AsFd for Doorbell {
 }
 
 pub(crate) struct Segment {
-    mapping: Span,
+    mapping: Mapping,
     ring_bytes: usize,
     doorbells: Vec<Doorbell>,
 }
 
-// SAFETY: boards hold only atomics, and staging memory is reached only through spans.
-unsafe impl Sync for Segment {}
+/// All that a rank shares with its neighbours.
+pub(crate) struct HostMemory {
+    pub segment: Arc<Segment>,
+    pub arena: Arc<Arena>,
+    /// By local index.
+    pub views: Vec<View>,
+}
+
+impl HostMemory {
+    pub fn descriptors(ranks: usize) -> usize {
+        1 + 2 * ranks
+    }
+
+    /// What the leader hands to each rank: the segment, every rank's doorbell, every rank's arena.
+    pub fn create(ranks: usize) -> io::Result<Vec<OwnedFd>> {
+        let doorbells = (0..ranks).map(|_| Ok(Doorbell::new()?.0));
+        let arenas = (0..ranks).map(|_| memory_file(0));
+        [memory_file(Segment::bytes(ranks))].into_iter().chain(doorbells).chain(arenas).collect()
+    }
+
+    /// `me` is this rank's local index.
+    pub fn open(mut descriptors: Vec<OwnedFd>, me: usize) -> io::Result<Self> {
+        let memory = descriptors.remove(0);
+        let arenas = descriptors.split_off(descriptors.len() / 2);
+        let (ranks, len) = (arenas.len(), Segment::bytes(arenas.len()));
+        if rustix::fs::fstat(&memory)?.st_size as usize != len {
+            return Err(io::Error::other("the leader's shared memory has the wrong size"));
+        }
+        let segment = Segment {
+            mapping: Mapping::shared(&memory, 0..len)?,
+            ring_bytes: Segment::ring_bytes(ranks),
+            doorbells: descriptors.into_iter().map(Doorbell).collect(),
+        };
+        let arena = Arc::new(Arena::new(arenas[me].try_clone()?));
+        let views = arenas.into_iter().map(View::new).collect();
+        Ok(Self { segment: Arc::new(segment), arena, views })
+    }
+}
 
 impl Segment {
     /// A rank stages the pieces that others carry, so this is room for about four per carrier.
@@ -163,34 +200,9 @@ impl Segment {
         ranks * (size_of::<Board>() + Self::ring_bytes(ranks))
     }
 
-    /// What the leader hands to each rank: the memory, then every rank's doorbell.
-    pub fn create(ranks: usize) -> io::Result<Vec<OwnedFd>> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let memory = rustix::fs::memfd_create("byteps", flags)?;
-        rustix::fs::ftruncate(&memory, Self::bytes(ranks) as u64)?;
-        rustix::fs::fcntl_add_seals(&memory, SealFlags::SHRINK)?;
-        let doorbells = (0..ranks).map(|_| Ok(Doorbell::new()?.0));
-        [Ok(memory)].into_iter().chain(doorbells).collect()
-    }
-
-    pub fn open(mut descriptors: Vec<OwnedFd>) -> io::Result<Self> {
-        let memory = descriptors.remove(0);
-        let (ranks, len) = (descriptors.len(), Self::bytes(descriptors.len()));
-        if rustix::fs::fstat(&memory)?.st_size as usize != len {
-            return Err(io::Error::other("the leader's shared memory has the wrong size"));
-        }
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED);
-        // SAFETY: a new mapping at an address that the kernel picks overlaps nothing.
-        let start =
-            unsafe { rustix::mm::mmap(std::ptr::null_mut(), len, access, flags, memory, 0)? };
-        let doorbells = descriptors.into_iter().map(Doorbell).collect();
-        let (mapping, ring_bytes) = (Span::new(start.cast(), len), Self::ring_bytes(ranks));
-        Ok(Self { mapping, ring_bytes, doorbells })
-    }
-
     fn area(&self, rank: usize) -> Span {
         let len = size_of::<Board>() + self.ring_bytes;
-        self.mapping.slice(rank * len..(rank + 1) * len)
+        self.mapping.span().slice(rank * len..(rank + 1) * len)
     }
 
     pub fn board(&self, rank: usize) -> &Board {
@@ -217,12 +229,5 @@ impl Segment {
                 self.doorbells[rank].ring();
             }
         }
-    }
-}
-
-impl Drop for Segment {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping made in `open`, and boards borrow from `self`.
-        let _ = unsafe { rustix::mm::munmap(self.mapping.start().cast(), self.mapping.len()) };
     }
 }

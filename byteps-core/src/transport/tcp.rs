@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::time::Duration;
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 
 use mio::event::Event;
 use mio::net::TcpStream;
@@ -11,7 +12,7 @@ use rustc_hash::FxHashMap;
 use socket2::{Socket, TcpKeepalive};
 
 use super::{Endpoint, Landing, Transport};
-use crate::plan::MemberId;
+use crate::plan::Peer;
 use crate::protocol::fault::Fault;
 use crate::protocol::frame::{HEADER_BYTES, Header, Outgoing};
 
@@ -25,13 +26,21 @@ const BUFFER_BYTES: usize = 16 << 10;
 /// it this way has to be copied.
 const LOOKAHEAD_BYTES: usize = 1 << 10;
 
+/// How often the kernel is asked for round trips.
+const ROUND_TRIP_AGE_MAX: Duration = Duration::from_millis(100);
+
 pub(crate) struct Tcp {
-    links: FxHashMap<MemberId, Link>,
-    /// The peers whose link may have something to do.
-    active: Vec<MemberId>,
+    /// A link's index is its token.
+    links: Vec<Link>,
+    by_peer: FxHashMap<Peer, usize>,
+    /// The links that may have something to do.
+    active: Vec<usize>,
+    round_trip: Option<(Instant, Duration)>,
 }
 
 struct Link {
+    peer: Peer,
+    round_trip: Option<Duration>,
     stream: TcpStream,
     is_active: bool,
     readable: bool,
@@ -48,19 +57,25 @@ struct Link {
 }
 
 impl Tcp {
-    /// Each socket is registered with its peer's number as the token. A link that stays silent for
-    /// `silence_max` fails, even if both ends still reach the coordinator.
+    /// A link that stays silent for `silence_max` fails, even if both ends still reach the coordinator.
     pub fn new(
-        sockets: Vec<(MemberId, Socket)>,
+        sockets: Vec<(Peer, Socket)>,
         registry: &Registry,
         silence_max: Duration,
     ) -> io::Result<Self> {
-        let mut tcp = Self { links: FxHashMap::default(), active: Vec::new() };
-        for (peer, socket) in sockets {
+        let (links, by_peer, active) = Default::default();
+        let mut tcp = Self { links, by_peer, active, round_trip: None };
+        for (index, (peer, socket)) in sockets.into_iter().enumerate() {
             tune(&socket, silence_max)?;
             let mut stream = TcpStream::from_std(socket.into());
-            registry.register(&mut stream, Token(peer), Interest::READABLE | Interest::WRITABLE)?;
+            registry.register(
+                &mut stream,
+                Token(index),
+                Interest::READABLE | Interest::WRITABLE,
+            )?;
             let link = Link {
+                peer,
+                round_trip: None,
                 stream,
                 is_active: false,
                 readable: false,
@@ -72,25 +87,30 @@ impl Tcp {
                 buffer: vec![0; BUFFER_BYTES].into(),
                 buffered: 0,
             };
-            tcp.links.insert(peer, link);
+            tcp.links.push(link);
+            tcp.by_peer.insert(peer, index);
         }
         Ok(tcp)
     }
 
-    fn activate(&mut self, peer: MemberId) -> Option<&mut Link> {
-        let link = self.links.get_mut(&peer)?;
+    fn activate(&mut self, index: usize) -> Option<&mut Link> {
+        let link = self.links.get_mut(index)?;
         if !std::mem::replace(&mut link.is_active, true) {
-            self.active.push(peer);
+            self.active.push(index);
         }
         Some(link)
     }
 }
 
-fn tune(socket: &Socket, silence_max: Duration) -> io::Result<()> {
-    socket.set_nonblocking(true)?;
-    socket.set_tcp_nodelay(true)?;
+pub(super) fn prefer_speed(socket: &Socket) -> io::Result<()> {
     // BBR took up to five times as long on shaped links. Where CUBIC is not allowed, do without.
     let _ = socket.set_tcp_congestion(b"cubic");
+    socket.set_tcp_nodelay(true)
+}
+
+fn tune(socket: &Socket, silence_max: Duration) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
+    prefer_speed(socket)?;
     // Later than the heartbeats, which can tell a frozen process from a broken link.
     let limit = silence_max.min(Duration::from_secs(10_000)) + Duration::from_secs(2);
     let probes = TcpKeepalive::new().with_time(limit / 2).with_interval(Duration::from_secs(1));
@@ -99,8 +119,9 @@ fn tune(socket: &Socket, silence_max: Duration) -> io::Result<()> {
 }
 
 impl Transport for Tcp {
-    unsafe fn send(&mut self, to: MemberId, frame: Outgoing) -> Result<(), Fault> {
-        let link = self.activate(to).ok_or_else(|| lost(to, "there is no connection"))?;
+    unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault> {
+        let link = self.by_peer.get(&to).copied().and_then(|index| self.activate(index));
+        let link = link.ok_or_else(|| lost(to, "there is no connection"))?;
         link.outgoing.push_back((frame.header.encode(), frame));
         Ok(())
     }
@@ -113,20 +134,26 @@ impl Transport for Tcp {
         }
     }
 
+    fn round_trip(&mut self, now: Instant) -> Duration {
+        self.round_trip.take_if(|(asked_at, _)| now - *asked_at > ROUND_TRIP_AGE_MAX);
+        let ask = || self.links.iter_mut().filter_map(Link::round_trip).max().unwrap_or_default();
+        self.round_trip.get_or_insert_with(|| (now, { ask }())).1
+    }
+
     fn poll(&mut self, endpoint: &mut dyn Endpoint) -> Result<bool, Fault> {
         let worked = !self.active.is_empty();
         let mut kept = 0;
-        for index in 0..self.active.len() {
-            let peer = self.active[index];
-            let Some(link) = self.links.get_mut(&peer) else { continue };
+        for turn in 0..self.active.len() {
+            let index = self.active[turn];
+            let link = &mut self.links[index];
             if link.can_write() {
-                link.write(endpoint).map_err(|cause| lost(peer, cause))?;
+                link.write(endpoint).map_err(|cause| lost(link.peer, cause))?;
             }
             if link.readable {
-                link.read(peer, endpoint)?;
+                link.read(link.peer, endpoint)?;
             }
             link.is_active = link.readable || link.can_write();
-            self.active[kept] = peer;
+            self.active[kept] = index;
             kept += usize::from(link.is_active);
         }
         self.active.truncate(kept);
@@ -134,11 +161,24 @@ impl Transport for Tcp {
     }
 }
 
-fn lost(peer: MemberId, cause: impl ToString) -> Fault {
-    Fault::LinkLost { peer, cause: cause.to_string() }
+fn lost(peer: Peer, cause: impl ToString) -> Fault {
+    Fault::LinkLost { peer: peer.member, cause: cause.to_string() }
 }
 
 impl Link {
+    /// The kernel forgets its minimum after some minutes, and would then count our own queue.
+    fn round_trip(&mut self) -> Option<Duration> {
+        // `struct tcp_info` as far as `tcpi_min_rtt`, which is in microseconds.
+        let mut info = [u32::MAX; 38];
+        let mut len = size_of_val(&info) as libc::socklen_t;
+        let (socket, place) = (self.stream.as_raw_fd(), info.as_mut_ptr().cast());
+        // SAFETY: the kernel writes at most `len` bytes. What it leaves alone means "unknown".
+        unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, place, &mut len) };
+        let seen = (info[37] != u32::MAX).then(|| Duration::from_micros(info[37].into()));
+        self.round_trip = self.round_trip.into_iter().chain(seen).min();
+        self.round_trip
+    }
+
     fn can_write(&self) -> bool {
         self.writable && !self.outgoing.is_empty()
     }
@@ -168,7 +208,7 @@ impl Link {
         Ok(())
     }
 
-    fn read(&mut self, peer: MemberId, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
+    fn read(&mut self, peer: Peer, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
         let (payload, room): (&mut [u8], _) = match &self.incoming {
             Some((_, landing, filled)) => {
                 let is_large = landing.payload.len() > BUFFER_BYTES;
@@ -197,14 +237,15 @@ impl Link {
     }
 
     /// Hands over every complete frame, and moves what is buffered of a payload to its place.
-    fn deliver(&mut self, peer: MemberId, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
+    fn deliver(&mut self, peer: Peer, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
         let mut unread = &self.buffer[..self.buffered];
         loop {
             let (header, landing, filled) = match (self.incoming.take(), unread.first_chunk()) {
                 (Some(incoming), _) => incoming,
                 (None, Some(bytes)) => {
                     let header = Header::decode(bytes);
-                    let header = header.ok_or_else(|| Fault::nonsense(peer, "a garbled frame"))?;
+                    let header =
+                        header.ok_or_else(|| Fault::nonsense(peer.member, "a garbled frame"))?;
                     unread = &unread[HEADER_BYTES..];
                     (header, endpoint.land(peer, &header)?, 0)
                 }

@@ -4,14 +4,24 @@ use byteps_core::{DType, Op, bf16, f16};
 
 use crate::cases::{Case, Heap, Kind, cases, run_shuffled};
 use crate::job::*;
+use crate::shared::Shared;
 
 /// Runs the cases, and returns the results that all ranks agree on.
 fn results(job: Job, cases: &[Case], seed: u64) -> Vec<Vec<u8>> {
+    results_sharing(job, cases, seed, |_| false)
+}
+
+fn results_sharing(job: Job, cases: &[Case], seed: u64, shares: fn(usize) -> bool) -> Vec<Vec<u8>> {
     println!("seed {seed}: {job:?}");
     let mut ranks = job.run(|bps| {
-        let results = run_shuffled(cases.len(), seed, bps.rank(), |i, name, priority| {
-            cases[i].submit(&bps, &Heap, name, priority)
-        });
+        let shared = Shared(bps.clone());
+        let results =
+            run_shuffled(cases.len(), seed, bps.rank(), |i, name, priority| {
+                match shares(bps.rank()) {
+                    true => cases[i].submit(&bps, &shared, name, priority),
+                    false => cases[i].submit(&bps, &Heap, name, priority),
+                }
+            });
         bps.shutdown().unwrap();
         results
     });
@@ -64,6 +74,36 @@ fn full_size_chunks_match_the_reference() {
         let cases = cases(seed, 4, 64 << 10, 1);
         let large = results(Job { chunk_bytes: 150_000, ..route }, &cases, seed);
         assert_same(&cases, &results(route, &cases, seed), &large, |_| true);
+    }
+}
+
+#[test]
+fn bits_do_not_depend_on_lanes() {
+    let [_, two_by_two, one_server, four_servers] = ROUTES;
+    for (seed, route) in (40..).zip([FOUR_HOSTS, two_by_two, one_server, four_servers]) {
+        let (route, cases) = (Job { chunk_bytes: 512, ..route }, cases(seed, 4, 512, 4));
+        let usual = results(route, &cases, seed);
+        for (lanes, credit) in
+            [(&[2][..], None), (&[1, 4, 2, 3, 6], Some(1)), (&[1, 1, 1, 1, 4], None)]
+        {
+            let results = results(Job { lanes, credit, ..route }, &cases, seed);
+            assert_same(&cases, &results, &usual, |_| true);
+        }
+    }
+}
+
+#[test]
+fn bits_do_not_depend_on_which_ranks_use_shared_buffers() {
+    let layouts = [ONE_HOST, Job { hosts: &[0, 0], ..ONE_HOST }, TWO_BY_TWO, INTERLEAVED];
+    for (seed, layout) in (50..).zip(layouts) {
+        for (chunk_bytes, each) in [(3000, 3), (100_000, 1)] {
+            let job = Job { chunk_bytes, lanes: &[2, 1], ..layout };
+            let cases = cases(seed, job.hosts.len(), chunk_bytes.min(40_000), each);
+            let usual = results(job, &cases, seed);
+            for shares in [|_| true, |rank| rank % 2 == 0, |rank| rank == 1] {
+                assert_same(&cases, &results_sharing(job, &cases, seed, shares), &usual, |_| true);
+            }
+        }
     }
 }
 

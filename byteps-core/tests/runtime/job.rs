@@ -12,10 +12,12 @@ pub struct Job {
     pub servers: usize,
     pub chunk_bytes: usize,
     pub credit: Option<usize>,
+    /// Taken in turn by the ranks, and then by the servers.
+    pub lanes: &'static [usize],
 }
 
 const fn layout(hosts: &'static [usize]) -> Job {
-    Job { hosts, servers: 0, chunk_bytes: 64 << 10, credit: None }
+    Job { hosts, servers: 0, chunk_bytes: 64 << 10, credit: None, lanes: &[1] }
 }
 
 pub const ONE_HOST: Job = layout(&[0, 0, 0, 0]);
@@ -25,8 +27,12 @@ pub const THREE_AND_ONE: Job = layout(&[0, 0, 0, 1]);
 pub const INTERLEAVED: Job = layout(&[0, 1, 0, 2, 1, 0, 0]);
 
 /// A job of four ranks for each route that a chunk can take.
-pub const ROUTES: [Job; 4] =
-    [ONE_HOST, TWO_BY_TWO, Job { servers: 1, ..THREE_AND_ONE }, Job { servers: 4, ..FOUR_HOSTS }];
+pub const ROUTES: [Job; 4] = [
+    ONE_HOST,
+    TWO_BY_TWO,
+    Job { servers: 1, lanes: &[1, 1, 1, 2, 3], ..THREE_AND_ONE },
+    Job { servers: 4, ..FOUR_HOSTS },
+];
 
 /// A scheduler on a free port, and the settings that lead to it.
 pub fn scheduler(config: Config) -> (Scheduler, Config) {
@@ -41,14 +47,16 @@ impl Job {
         let config = Config::new().size(size).servers(self.servers);
         let config = self.credit.into_iter().fold(config, Config::scheduling_credit);
         let (scheduler, config) = scheduler(config.partition_bytes(self.chunk_bytes));
+        let lanes = |member: usize| self.lanes[member % self.lanes.len()];
         thread::scope(|scope| {
             for server in 0..self.servers {
                 let (config, scheduler) = (config.clone(), &scheduler);
-                let config = config.host_id(format!("server {server}"));
+                let config = config.host_id(format!("server {server}")).lanes(lanes(size + server));
                 scope.spawn(move || assert_eq!(serve(config), scheduler.wait()));
             }
             let start = |(rank, host): (usize, &usize)| {
-                let config = config.clone().rank(rank, size).host_id(host.to_string());
+                let config =
+                    config.clone().rank(rank, size).host_id(host.to_string()).lanes(lanes(rank));
                 scope.spawn(|| work(Runtime::start(config).unwrap()))
             };
             let ranks: Vec<_> = self.hosts.iter().enumerate().map(start).collect();

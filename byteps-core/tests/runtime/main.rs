@@ -8,5 +8,7 @@ mod conformance;
 mod job;
 mod other_device;
 mod scheduling;
+mod shared;
 mod startup;
+mod statistics;
 mod verdicts;

@@ -29,7 +29,7 @@ fn conflicts_name_the_values() {
         (|config| config.rank(1, 3).servers(2), &["BYTEPS_NUM_SERVERS=2", "has 0"]),
         (
             |config| config.rank(1, 3).partition_bytes(4096),
-            &["BYTEPS_PARTITION_BYTES", "4096", "65536"],
+            &["BYTEPS_PARTITION_BYTES", "=4096", "no BYTEPS_PARTITION_BYTES"],
         ),
     ];
     for (odd, facts) in conflicts {

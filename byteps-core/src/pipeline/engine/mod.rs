@@ -5,34 +5,29 @@ mod routes;
 mod tests;
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Poll};
 
 use super::coordinate::Coordinate;
 use super::devices::Devices;
-use super::network::Network;
+use super::meter::Meter;
+use super::network::{Connections, Network, Setting};
 use super::operations::{Operations, Submission};
 use super::staging::Staging;
+use super::statistics::Statistics;
 use super::timer::Timer;
+use super::tokens::{DEVICE_TIMER, DOORBELL, watch};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::plan::{MemberId, Roster};
 use crate::protocol::control::{Notice, Request, Who};
-use crate::protocol::fault::Fault;
+use crate::protocol::fault::{BUG, Fault};
 use crate::protocol::host_log::HostLog;
 use crate::timeline::Recorder;
-use crate::transport::Transport;
 use crate::transport::control_link::Control;
-use crate::transport::shm::Segment;
-
-/// Tokens below these are the transport's.
-pub(super) const DOORBELL: Token = Token(usize::MAX - 1);
-const OWNER_TIMER: Token = Token(usize::MAX - 2);
-const DEVICE_TIMER: Token = Token(usize::MAX - 3);
+use crate::transport::shm::HostMemory;
 
 /// The longest that a driver or the watcher sleeps before it looks for what has stalled.
 pub(super) const STALL_CHECK_PERIOD: Duration = Duration::from_secs(5);
@@ -46,16 +41,13 @@ pub(crate) enum Input {
 
 /// What start-up has found and connected.
 pub(crate) struct Parts {
-    pub me: MemberId,
-    pub roster: Arc<Roster>,
-    pub chunk_bytes: usize,
-    pub credit: Option<usize>,
+    pub setting: Setting,
     pub may_use_nccl: bool,
     pub control: Control,
     pub recorder: Option<Recorder>,
     pub poll: Poll,
-    pub segment: Option<Segment>,
-    pub transport: Option<Box<dyn Transport>>,
+    pub memory: Option<HostMemory>,
+    pub connections: Option<Connections>,
     /// Whether every member on this machine can have a processor to itself.
     pub has_spare_cores: bool,
 }
@@ -80,6 +72,7 @@ pub(crate) struct Engine {
     host: Option<(Coordinate, Staging)>,
     devices: Option<Devices>,
     operations: Operations,
+    pub meter: Arc<Meter>,
     device_timer: Timer,
     me: MemberId,
     roster: Arc<Roster>,
@@ -96,33 +89,31 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub fn new(parts: Parts) -> io::Result<Self> {
-        let Parts { me, roster, chunk_bytes, credit, control, poll, has_spare_cores, .. } = parts;
-        let watch = |source: &dyn AsFd, token| {
-            let source = source.as_fd().as_raw_fd();
-            poll.registry().register(&mut SourceFd(&source), token, Interest::READABLE)
-        };
-        let mut host = None;
-        let segment = parts.segment.map(Arc::new);
-        let devices = Some(Devices::new(me, roster.clone(), segment.clone(), parts.may_use_nccl));
+        let Parts { setting, control, poll, has_spare_cores, .. } = parts;
+        let (me, roster, chunk_bytes) = (setting.me, setting.roster.clone(), setting.chunk_bytes);
+        let lanes = parts.connections.as_ref().map_or(0, |_| setting.lanes[me]);
+        let meter = Arc::new(Meter::new(roster.ranks, lanes, chunk_bytes));
+        let segment = parts.memory.as_ref().map(|memory| memory.segment.clone());
+        let devices = Some(Devices::new(me, roster.clone(), segment, parts.may_use_nccl));
         let device_timer = Timer::new()?;
-        watch(&device_timer, DEVICE_TIMER)?;
-        if let Some(segment) = segment {
-            let neighbours = roster.neighbours(me);
-            let (size, index) = (neighbours.len(), roster.local_index(me));
-            watch(segment.doorbell(index), DOORBELL)?;
-            let log = HostLog::new(size, roster.ranks, chunk_bytes);
-            let coordinate = Coordinate::new(segment.clone(), neighbours.to_vec(), index, log);
-            host = Some((coordinate, Staging::new(segment, size, index)));
+        watch(poll.registry(), &device_timer, DEVICE_TIMER)?;
+        let mut host = None;
+        if let Some(memory) = parts.memory {
+            let (neighbours, index) = (roster.neighbours(me).to_vec(), roster.local_index(me));
+            watch(poll.registry(), memory.segment.doorbell(index), DOORBELL)?;
+            let log = HostLog::new(neighbours.len(), roster.ranks, chunk_bytes);
+            let coordinate = Coordinate::new(memory.segment.clone(), neighbours, index, log);
+            host = Some((coordinate, Staging::new(memory, index, meter.clone())));
         }
-        let network = |transport| Network::new(transport, me, roster.clone(), chunk_bytes, credit);
-        let network = parts.transport.map(network).transpose()?;
-        network.iter().try_for_each(|network| watch(&network.timer(), OWNER_TIMER))?;
+        let network = |connections| Network::new(connections, setting, &meter, poll.registry());
+        let network = parts.connections.map(network).transpose()?;
         Ok(Self {
             network,
             host,
             devices,
             device_timer,
-            operations: Operations::new(me, roster.ranks, chunk_bytes, parts.recorder),
+            operations: Operations::new(me, roster.ranks, meter.clone(), parts.recorder),
+            meter,
             me,
             roster,
             control,
@@ -144,7 +135,7 @@ impl Engine {
 
     /// How many operations have finished.
     pub(super) fn finished(&self) -> u64 {
-        self.operations.finished
+        self.meter.operations.get()
     }
 
     pub(super) fn has_network(&self) -> bool {
@@ -183,9 +174,8 @@ impl Engine {
 
     /// Ends the job here and now, after a panic in the engine.
     pub(super) fn crash(&mut self) {
-        let (kind, what) = (ErrorKind::Protocol, "hit a bug in byteps; please report its output");
-        self.report(Fault::Failed { kind, what: what.into() });
-        self.end(Err(Error::new(kind, format_args!("{} {what}", self.who()))));
+        self.report(Fault::bug());
+        self.end(Err(Error::new(ErrorKind::Protocol, format_args!("{} {BUG}", self.who()))));
     }
 
     fn who(&self) -> Who<'_> {
@@ -193,16 +183,11 @@ impl Engine {
     }
 
     fn end(&mut self, outcome: Result<()>) {
-        let (sent, received) = self.network.take().map_or((0, 0), |network| network.traffic());
-        let copied = self.host.take().map_or(0, |(_, staging)| staging.copied_bytes);
+        self.network = None;
         self.devices.take().into_iter().for_each(|devices| devices.stop(&mut self.operations));
-        log::info!(
-            "{} is done: {} operations on {} bytes; {copied} bytes copied through shared memory, \
-             {sent} sent and {received} received over TCP",
-            self.who(),
-            self.operations.finished,
-            self.operations.finished_bytes,
-        );
+        self.host.take().into_iter().for_each(|(_, staging)| staging.abandon(&self.operations));
+        self.meter.stop();
+        log::info!("{} is done: {}", self.who(), Statistics::read(&self.meter));
         self.operations.fail_all(&closing_error(&outcome));
         self.phase = Phase::Ended(outcome);
     }
@@ -254,7 +239,6 @@ impl Engine {
             match (event.token(), &mut self.network) {
                 (DEVICE_TIMER, _) => self.device_timer.handle_event(),
                 (DOORBELL, _) | (_, None) => {}
-                (OWNER_TIMER, Some(network)) => network.handle_timer(),
                 (_, Some(network)) => network.notify(event),
             }
         }

@@ -76,6 +76,7 @@ impl Engine {
                 (_, Work::Broadcast) => (Stage::CoordinateBroadcast, Stage::Broadcast),
                 _ => (Stage::CoordinateReduce, Stage::Reduce),
             };
+            self.operations[id].note_last(entry.parts.start, entry.last);
             self.operations[id].trace_all(entry.parts.clone(), &[Starts(from), Moves(from, to)]);
             if is_staged {
                 staging.append((entry.work, id, entry.parts), &self.operations, &self.roster);
@@ -87,7 +88,7 @@ impl Engine {
             }
             worked = true;
         }
-        worked |= staging.poll(&mut self.operations);
+        worked |= staging.poll(&mut self.operations)?;
         while let (Some(network), Some(chunk)) = (&mut self.network, staging.poll_reduced()) {
             network.push(chunk, &self.operations)?;
         }
@@ -97,8 +98,8 @@ impl Engine {
     fn poll_network(&mut self) -> Result<bool, Fault> {
         let stirred = self.has_network() && self.gather_events(Duration::ZERO);
         let Some(network) = &mut self.network else { return Ok(false) };
-        let mut worked = network.poll(&self.operations)? | stirred;
-        while let Some(Chunk { id, part, share }) = network.poll_pulled() {
+        let mut worked = network.poll()? | stirred;
+        while let Some(Chunk { id, part, share }) = network.poll_pulled(&mut self.operations) {
             self.operations[id].result = share;
             let operation = &self.operations[id];
             operation.trace(part, &[Starts(Stage::Pull)]);

@@ -12,22 +12,20 @@ use crate::transport::tcp::Tcp;
 fn a_step_that_takes_the_doorbells_event_asks_for_another() {
     let (poll, doorbell, limit) =
         (Poll::new().unwrap(), Doorbell::new().unwrap(), Duration::from_secs(60));
-    let source = doorbell.as_fd().as_raw_fd();
-    poll.registry().register(&mut SourceFd(&source), DOORBELL, Interest::READABLE).unwrap();
+    watch(poll.registry(), &doorbell, DOORBELL).unwrap();
     let coordinator = TcpListener::bind("127.0.0.1:0").unwrap();
     let stream = TcpStream::connect(coordinator.local_addr().unwrap()).unwrap();
     let link = ControlLink::start(stream, Request::Heartbeat, limit, drop).unwrap();
+    let roster = Arc::new(Roster::new(2, &[0, 1]));
+    let first = Box::new(Tcp::new(Vec::new(), poll.registry(), limit).unwrap());
     let parts = Parts {
-        me: 0,
-        roster: Arc::new(Roster::new(2, &[0, 1])),
-        chunk_bytes: 64,
-        credit: None,
+        setting: Setting { me: 0, roster, lanes: vec![1, 1], chunk_bytes: 64, credit: None },
         may_use_nccl: false,
         control: link.control.clone(),
-        transport: Some(Box::new(Tcp::new(Vec::new(), poll.registry(), limit).unwrap())),
-        recorder: None,
+        connections: Some(Connections { first, further: Vec::new() }),
         poll,
-        segment: None,
+        memory: None,
+        recorder: None,
         has_spare_cores: false,
     };
     let mut engine = Engine::new(parts).unwrap();

@@ -58,12 +58,20 @@ impl Coordinator {
             };
         differs("BYTEPS_SIZE", shape.ranks, "the coordinator", ranks)?;
         differs("BYTEPS_NUM_SERVERS", shape.servers, "the coordinator", servers)?;
-        if let Some((first, agreed)) = self.shape {
-            let first = self.who(first).to_string();
-            differs("BYTEPS_PARTITION_BYTES", shape.chunk_bytes, &first, agreed.chunk_bytes)?;
+        if let Some((first, agreed)) =
+            self.shape.filter(|(_, s)| s.chunk_bytes != shape.chunk_bytes)
+        {
+            let [theirs, ours] = [shape, agreed].map(|shape| match shape.chunk_bytes {
+                Some(bytes) => format!("BYTEPS_PARTITION_BYTES={bytes}"),
+                None => "no BYTEPS_PARTITION_BYTES".to_owned(),
+            });
+            return Err(format!(
+                "rank {rank} ({profile}) has {theirs}, but {} has {ours}",
+                self.who(first)
+            ));
         }
         match self.members[..ranks].get(rank) {
-            Some(None) if shape.chunk_bytes > 0 => Ok(rank),
+            Some(None) => Ok(rank),
             Some(Some(holder)) => Err(format!(
                 "two processes claim rank {rank}: ({}) and ({profile})",
                 holder.profile
@@ -103,8 +111,10 @@ impl Coordinator {
     pub(super) fn close_round(&mut self) {
         let answers = self.members.iter().map(|member| member.as_ref()?.answer);
         let Some(answers) = answers.collect::<Option<Vec<_>>>() else { return };
-        if answers[0] == Answer::Connected {
-            self.forming_since = None;
+        match answers[0] {
+            Answer::Link(link) => self.chunk_bytes = link.chunk_bytes.max(1),
+            Answer::Connected => self.forming_since = None,
+            _ => {}
         }
         self.members.iter_mut().flatten().for_each(|member| member.answer = None);
         self.tell_all(&Notice::Answers(answers));

@@ -54,6 +54,8 @@ pub(crate) struct Coordinator {
     charter: Charter,
     /// The first rank to join, and its settings.
     shape: Option<(MemberId, Shape)>,
+    /// Settled while the job forms.
+    chunk_bytes: usize,
     members: Vec<Option<Member>>,
     by_connection: FxHashMap<Connection, MemberId>,
     /// Set when the first process arrives, and cleared when all are connected to each other.
@@ -75,6 +77,7 @@ impl Coordinator {
             members: (0..charter.ranks + charter.servers).map(|_| None).collect(),
             charter,
             shape: None,
+            chunk_bytes: 1,
             by_connection: FxHashMap::default(),
             forming_since: None,
             reminders: 0,
@@ -116,7 +119,7 @@ impl Coordinator {
                 self.close_round();
             }
             Request::Declare(names) => {
-                let chunk_bytes = self.shape.map_or(1, |(_, shape)| shape.chunk_bytes);
+                let chunk_bytes = self.chunk_bytes;
                 let keys = names.into_iter().map(|name| self.keys.declare(name, chunk_bytes));
                 self.notices.push_back((connection, Notice::Declared(keys.collect())));
             }

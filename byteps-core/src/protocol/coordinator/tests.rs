@@ -20,7 +20,7 @@ impl Job {
             let hello = Hello {
                 version: VERSION.into(),
                 job: 1,
-                shape: Some(Shape { ranks: 3, servers: 0, chunk_bytes: 64 }),
+                shape: Some(Shape { ranks: 3, servers: 0, chunk_bytes: None }),
                 heartbeat_timeout: SILENCE_MAX,
                 profile: Profile { rank: Some(rank), ..Profile::default() },
             };

@@ -2,13 +2,13 @@
 //! connects to them and to its peers on other hosts. Every wait ends when a verdict comes.
 
 mod coordinator;
+mod links;
 mod profile;
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use socket2::Socket;
 
@@ -21,18 +21,15 @@ use crate::plan::{MemberId, Roster};
 use crate::protocol::control::{Answer, Hello, Notice, Request, VERSION, Welcome};
 use crate::protocol::fault::Fault;
 use crate::timeline::{Recorder, Timeline};
-use crate::transport::Transport;
+use crate::transport::arena::Arena;
 use crate::transport::control_link::{Control, ControlLink};
 use crate::transport::rendezvous;
-use crate::transport::shm::Segment;
-use crate::transport::tcp::Tcp;
-
-/// A peer is already listening when it is called, so a longer wait means a firewall.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+use crate::transport::shm::HostMemory;
 
 pub(super) struct Joined {
     pub roster: Arc<Roster>,
     pub seat: Arc<Seat>,
+    pub arena: Option<Arc<Arena>>,
     pub link: ControlLink,
     pub scheduler: Option<Scheduler>,
     pub timeline: Option<Timeline>,
@@ -72,9 +69,9 @@ pub(super) fn join(config: &Config, rank: Option<usize>) -> Result<Joined> {
         Ok((startup.connect(local_listener, own_address, poll)?, timeline))
     };
     match connect() {
-        Ok(((roster, engine), timeline)) => {
+        Ok(((roster, arena, engine), timeline)) => {
             seat.install(engine);
-            Ok(Joined { roster, seat, link, scheduler, timeline })
+            Ok(Joined { roster, seat, arena, link, scheduler, timeline })
         }
         Err(fault) => {
             talk.control.send(Request::Fault(fault));
@@ -127,37 +124,30 @@ impl Startup<'_> {
         local_listener: Socket,
         own_address: SocketAddr,
         poll: mio::Poll,
-    ) -> Result<(Arc<Roster>, Engine), Fault> {
+    ) -> Result<(Arc<Roster>, Option<Arc<Arena>>, Engine), Fault> {
         let Welcome { member: me, shape, ref profiles, .. } = self.welcome;
         let leaders = self.round(Answer::Leader(self.find_leader()), |answer| match answer {
             Answer::Leader(leader) => Some(leader),
             _ => None,
         })?;
         let roster = Arc::new(Roster::new(shape.ranks, &leaders));
-        let segment = self.share_memory(roster.neighbours(me), &local_listener)?;
-        let sockets = self.connect_peers(roster.peers(me), own_address)?;
-        let mut transport: Option<Box<dyn Transport>> = None;
-        if !sockets.is_empty() {
-            let tcp = Tcp::new(sockets, poll.registry(), self.config.heartbeat_timeout);
-            transport = Some(Box::new(tcp.map_err(cannot("set up its sockets"))?));
-        }
+        let memory = self.share_memory(roster.neighbours(me), &local_listener)?;
+        let arena = memory.as_ref().map(|memory| memory.arena.clone());
+        let (link, setting, connections) = self.link_up(&roster, own_address, poll.registry())?;
         let parts = Parts {
-            me,
-            roster: roster.clone(),
-            chunk_bytes: shape.chunk_bytes,
-            credit: self.config.scheduling_credit,
+            setting,
             may_use_nccl: self.config.nccl,
             control: self.talk.control.clone(),
             recorder: self.recorder.clone(),
             poll,
-            segment,
-            transport,
-            has_spare_cores: profile::has_spare_cores(me, profiles, &roster),
+            memory,
+            connections,
+            has_spare_cores: profile::own_cores(me, profiles, &roster) > 0,
         };
         let engine = Engine::new(parts).map_err(cannot("start its engine"))?;
         self.round(Answer::Connected, Some)?;
-        roster_log::joined(&self.welcome, &roster);
-        Ok((roster, engine))
+        roster_log::joined(&self.welcome, &roster, link, engine.meter.lanes.len());
+        Ok((roster, arena, engine))
     }
 
     /// Gives an answer, and returns everyone's.
@@ -183,13 +173,17 @@ impl Startup<'_> {
         (0..me).find(is_neighbour).unwrap_or(me)
     }
 
-    fn share_memory(&self, host: &[MemberId], listener: &Socket) -> Result<Option<Segment>, Fault> {
+    fn share_memory(
+        &self,
+        host: &[MemberId],
+        listener: &Socket,
+    ) -> Result<Option<HostMemory>, Fault> {
         let &[leader, _, ..] = host else { return Ok(None) };
         let Welcome { member: me, secret, ref profiles, .. } = self.welcome;
         let (keep_waiting, place) = (|| self.talk.keep_waiting(), "passing shared memory");
         let descriptors = if me == leader {
             let descriptors =
-                Segment::create(host.len()).map_err(cannot("create shared memory"))?;
+                HostMemory::create(host.len()).map_err(cannot("create shared memory"))?;
             let followers = rendezvous::accept(listener, secret, host[1..].to_vec(), &keep_waiting);
             for (rank, socket) in followers.map_err(cannot("accept the ranks of its host"))? {
                 let send = |descriptor| rendezvous::send_descriptor(&socket, descriptor);
@@ -200,51 +194,14 @@ impl Startup<'_> {
             let receive = || -> io::Result<_> {
                 let socket = rendezvous::connect_local(profiles[leader].local_socket)?;
                 rendezvous::greet(&socket, secret, me)?;
-                (0..=host.len())
+                (0..HostMemory::descriptors(host.len()))
                     .map(|_| rendezvous::receive_descriptor(&socket, &keep_waiting))
                     .collect()
             };
             receive().map_err(cannot_reach(leader, place))?
         };
-        Segment::open(descriptors).map(Some).map_err(cannot("map shared memory"))
-    }
-
-    /// Calls the lower peers and accepts the higher ones. Only a member that expects a call
-    /// listens, only until all have called, and only on the address that reached the coordinator.
-    fn connect_peers(
-        &self,
-        peers: Vec<MemberId>,
-        mut own_address: SocketAddr,
-    ) -> Result<Vec<(MemberId, Socket)>, Fault> {
-        let Welcome { member: me, secret, .. } = self.welcome;
-        let (lower, higher): (Vec<_>, Vec<_>) = peers.into_iter().partition(|&peer| peer < me);
-        own_address.set_port(0);
-        let listen = || rendezvous::listen_tcp(own_address).and_then(|l| Ok((l.local_addr()?, l)));
-        let listening = (!higher.is_empty()).then(listen).transpose();
-        let (address, listener) = listening.map_err(cannot("listen for its peers"))?.unzip();
-        let addresses = self.round(Answer::Address(address), |answer| match answer {
-            Answer::Address(address) => Some(address),
-            _ => None,
-        })?;
-
-        let mut sockets = Vec::new();
-        for peer in lower {
-            let address = addresses[peer].ok_or_else(out_of_turn)?;
-            let call = || {
-                self.talk.keep_waiting()?;
-                let socket = rendezvous::connect_tcp(address, CONNECT_TIMEOUT)?;
-                rendezvous::greet(&socket, secret, me).map(|()| socket)
-            };
-            sockets.push((
-                peer,
-                call().map_err(cannot_reach(peer, format!("connecting to {address}")))?,
-            ));
-        }
-        if let Some(listener) = listener {
-            let callers =
-                rendezvous::accept(&listener.into(), secret, higher, &|| self.talk.keep_waiting());
-            sockets.extend(callers.map_err(cannot("accept its peers"))?);
-        }
-        Ok(sockets)
+        HostMemory::open(descriptors, host.partition_point(|&rank| rank < me))
+            .map(Some)
+            .map_err(cannot("map shared memory"))
     }
 }

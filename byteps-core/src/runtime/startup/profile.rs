@@ -27,18 +27,20 @@ pub(super) fn own(
             .filter(|&cpu| allowed.is_set(cpu))
             .map(|cpu| cpu as u16)
             .collect(),
+        cores: std::thread::available_parallelism().map_or(1, usize::from),
+        lanes: config.lanes,
         local_socket: rendezvous::random()?,
         runs_coordinator,
     })
 }
 
-/// Whether this member's processors are enough for all the busy members that may run on them.
-pub(super) fn has_spare_cores(me: MemberId, profiles: &[Profile], roster: &Roster) -> bool {
-    let own = &profiles[me];
+/// A member's cores, shared out among all the busy members that may run on them.
+pub(super) fn own_cores(member: MemberId, profiles: &[Profile], roster: &Roster) -> usize {
+    let own = &profiles[member];
     let busy = roster.worker_hosts.iter().chain(&roster.server_hosts).flatten();
     let rivals = busy.map(|&member| &profiles[member]).filter(|other| {
         let is_shared = |cpu| own.processors.binary_search(cpu).is_ok();
         other.machine == own.machine && other.processors.iter().any(is_shared)
     });
-    rivals.count() <= std::thread::available_parallelism().map_or(1, usize::from)
+    own.cores / rivals.count().max(1)
 }

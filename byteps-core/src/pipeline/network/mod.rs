@@ -1,0 +1,120 @@
+//! PUSH and PULL, and this member's work as an owner, split over one or more lanes.
+//!
+//! The engine drives the first lane itself, and every further one has a thread. A chunk's lane
+//! follows from its place, so all contributions to it meet in one lane of its owner.
+
+mod lane;
+mod thread;
+
+use std::io;
+use std::sync::Arc;
+
+use mio::event::Event;
+use mio::{Poll, Registry};
+
+pub(crate) use self::lane::Setting;
+use self::lane::{Flight, Lane, Progress};
+use self::thread::LaneThread;
+use super::meter::Meter;
+use super::operations::{Chunk, Operations};
+use super::stage::Event::{Moves, Starts};
+use super::stage::Stage;
+use crate::plan::Peer;
+use crate::protocol::fault::Fault;
+use crate::protocol::frame::{Header, Kind};
+use crate::transport::Transport;
+
+/// Each lane's connections. Those of the first are registered with the engine's poll.
+pub(crate) struct Connections {
+    pub first: Box<dyn Transport>,
+    pub further: Vec<(Box<dyn Transport>, Poll)>,
+}
+
+pub(super) struct Network {
+    first: Lane,
+    further: Vec<LaneThread>,
+    setting: Setting,
+    /// What the lanes have reported, newest first.
+    progress: Vec<Progress>,
+}
+
+impl Network {
+    pub fn new(
+        connections: Connections,
+        setting: Setting,
+        meter: &Arc<Meter>,
+        engine: &Registry,
+    ) -> io::Result<Self> {
+        let lane = |index, transport, registry: &Registry| {
+            Lane::new(index, transport, &setting, meter.clone(), registry)
+        };
+        let spawn = |(index, (transport, poll)): (_, (_, Poll))| {
+            LaneThread::spawn(lane(index, transport, poll.registry())?, poll, engine)
+        };
+        let further = (1..).zip(connections.further).map(spawn).collect::<io::Result<_>>()?;
+        let first = lane(0, connections.first, engine)?;
+        Ok(Self { first, further, setting, progress: Vec::new() })
+    }
+
+    /// Takes an event of the engine's poll that is not the engine's own.
+    pub fn notify(&mut self, event: &Event) {
+        self.first.notify(event);
+    }
+
+    /// Takes a chunk that holds this host's contribution, and leaves the result in it. A `poll` must
+    /// follow.
+    pub fn push(&mut self, chunk: Chunk, operations: &Operations) -> Result<(), Fault> {
+        let (Chunk { id, part, share }, Setting { me, roster, lanes, .. }) = (chunk, &self.setting);
+        let operation = &operations[id];
+        let header = Header {
+            kind: Kind::Push,
+            epoch: roster.epoch,
+            key: operation.key(part),
+            round: operation.round,
+            signature: operation.submission.signature,
+            share,
+            last: operation.last,
+            has_payload: share.has_data(),
+        };
+        let place = roster.place(operation.position(part));
+        let owner = Peer { member: place.owner, lane: place.lane(lanes[place.owner]) };
+        let (data, priority) = (operation.chunk(part), operation.submission.priority);
+        // SAFETY: the operation runs, and no other stage uses the chunk, until it is pulled. The
+        // engine drops the network, which ends all lanes, before it fails operations.
+        let flight = unsafe { Flight::new(owner, header, data, priority) };
+        match place.lane(lanes[*me]).checked_sub(1) {
+            None => self.first.push(flight)?,
+            Some(index) => self.further[index].push(flight),
+        }
+        Ok(())
+    }
+
+    /// Call `poll_pulled` next, until it is empty. Returns whether there may be more to do at once.
+    pub fn poll(&mut self) -> Result<bool, Fault> {
+        self.further.iter_mut().try_for_each(|lane| lane.exchange(&mut self.progress))?;
+        let worked = self.first.poll()?;
+        self.progress.append(self.first.progress());
+        self.progress.reverse();
+        Ok(worked)
+    }
+
+    /// A chunk that holds its result.
+    pub fn poll_pulled(&mut self, operations: &mut Operations) -> Option<Chunk> {
+        loop {
+            let progress = self.progress.pop()?;
+            let (Progress::Started(key) | Progress::Sent(key) | Progress::Pulled(key, ..)) =
+                progress;
+            let id =
+                operations.running(key.declared()).expect("lanes hold only running operations");
+            let (operation, part) = (&mut operations[id], key.part());
+            match progress {
+                Progress::Started(_) => operation.trace(part, &[Starts(Stage::Push)]),
+                Progress::Sent(_) => operation.trace(part, &[Moves(Stage::Push, Stage::Pull)]),
+                Progress::Pulled(_, share, last) => {
+                    operation.note_last(part, last);
+                    return Some(Chunk { id, part, share });
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,382 @@
+//! REDUCE and BROADCAST through shared memory.
+//!
+//! The host's log gives every rank the same sequence of *pieces*: chunks, cut to fit the staging
+//! rings. Each piece has the same place in every rank's ring, so no rank tells another where to
+//! look. A rank takes three cursors through that sequence, and publishes how far each has come:
+//!
+//! | | `Reduce` | `Broadcast` | `Exchange` |
+//! |---|---|---|---|
+//! | stage | others copy in | the carrier copies in | others copy in |
+//! | carry | the carrier folds into its tensor | | it folds into its tensor and the ring |
+//! | drain | | others copy out | others copy out |
+//!
+//! A place is free once every rank has drained what lay there before. No step waits for anything
+//! but an earlier step on this host, so no place is held across the network.
+//!
+//! Two kinds of piece take short cuts:
+//! - One in a shared buffer is not copied in: its place only says where it lies. The carrier reads
+//!   it there and writes the result there. Each rank decides this for itself.
+//! - A small one in an `Exchange` has no carrier. Everyone copies in and everyone folds, which
+//!   saves the wait for the result.
+
+mod place;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use self::place::Place;
+use super::meter::Meter;
+use super::operations::{Chunk, NameId, Operations};
+use super::stage::Event::{Moves, Starts};
+use super::stage::Stage;
+use crate::error::ErrorKind;
+use crate::kernels::{Extent, Folder, Share};
+use crate::plan::Roster;
+use crate::protocol::fault::Fault;
+use crate::protocol::host_log::Work;
+use crate::tensor::Span;
+use crate::transport::arena::{Arena, View};
+use crate::transport::shm::{Cursor, HostMemory, PIECE_BYTES, Segment};
+
+/// A piece is small if all ranks' copies of it together are no larger.
+const SMALL_BYTES: usize = 16 << 10;
+
+/// The leader logs more once fewer pieces than this wait to be staged.
+const UNSTAGED_MIN: usize = 16;
+
+/// The rounds of one `poll`, after which other stages get their turn.
+const ROUNDS_MAX: usize = 4;
+
+#[derive(Clone, Copy)]
+struct Piece {
+    work: Work,
+    id: NameId,
+    part: usize,
+    /// `None` if it is small.
+    carrier: Option<usize>,
+    /// In the caller's tensor, and where that lies in this rank's arena.
+    data: Span,
+    shared_at: Option<usize>,
+    /// Its place in a ring, and its end in the stream of all that has gone through the rings.
+    offset: usize,
+    end: u64,
+    is_first: bool,
+    is_last: bool,
+}
+
+pub(super) struct Staging {
+    segment: Arc<Segment>,
+    arena: Arc<Arena>,
+    views: Vec<View>,
+    meter: Arc<Meter>,
+    size: usize,
+    me: usize,
+    folder: Folder,
+    /// The inputs and further outputs of the fold at hand.
+    inputs: Vec<(Share, Span)>,
+    copies: Vec<Span>,
+    /// From the next to drain onwards; `staged` and `carried` index it.
+    pieces: VecDeque<Piece>,
+    staged: usize,
+    carried: usize,
+    /// Where the next piece goes, in a ring and in the stream.
+    offset: usize,
+    end: u64,
+    /// The stream is known to be free up to here.
+    free_until: u64,
+    reduced: VecDeque<Chunk>,
+}
+
+impl Staging {
+    pub fn new(memory: HostMemory, me: usize, meter: Arc<Meter>) -> Self {
+        let HostMemory { segment, arena, views } = memory;
+        Self {
+            size: views.len(),
+            segment,
+            arena,
+            views,
+            meter,
+            me,
+            folder: Folder::new(),
+            inputs: Vec::new(),
+            copies: Vec::new(),
+            pieces: VecDeque::new(),
+            staged: 0,
+            carried: 0,
+            offset: 0,
+            end: 0,
+            free_until: 0,
+            reduced: VecDeque::new(),
+        }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.pieces.len() - self.staged < UNSTAGED_MIN
+    }
+
+    pub fn set_asleep(&self, asleep: bool) {
+        self.segment.board(self.me).set_asleep(asleep);
+    }
+
+    /// A chunk that this rank carries, now holding its host's contribution.
+    pub fn poll_reduced(&mut self) -> Option<Chunk> {
+        self.reduced.pop_front()
+    }
+
+    /// Takes unfinished tensors out of the neighbours' reach, at the end of the job.
+    pub fn abandon(self, operations: &Operations) {
+        // SAFETY: the tensors belong to running operations, and all other stages have stopped.
+        unsafe { self.arena.retire(operations.running_tensors()) }
+    }
+
+    /// Takes the next entry of the host's log.
+    pub fn append(
+        &mut self,
+        (work, id, parts): (Work, NameId, Range<usize>),
+        operations: &Operations,
+        roster: &Roster,
+    ) {
+        let (operation, ring_bytes) = (&operations[id], self.segment.ring(0).len());
+        let tensor = operation.submission.data;
+        let is_small = work == Work::Exchange && tensor.len() * self.size <= SMALL_BYTES;
+        let shared_at = if is_small { None } else { self.arena.locate(tensor) };
+        for part in parts {
+            let carrier = || roster.place(operation.position(part)).carrier(self.size);
+            let (carrier, chunk) = ((!is_small).then(carrier), operation.partition.range(part));
+            for start in (chunk.start..chunk.end.max(chunk.start + 1)).step_by(PIECE_BYTES) {
+                let stop = chunk.end.min(start + PIECE_BYTES);
+                let len = Place::bytes(stop - start);
+                if self.offset + len > ring_bytes {
+                    self.end += (ring_bytes - std::mem::take(&mut self.offset)) as u64;
+                }
+                self.end += len as u64;
+                self.pieces.push_back(Piece {
+                    work,
+                    id,
+                    part,
+                    carrier,
+                    data: tensor.slice(start..stop),
+                    shared_at: shared_at.map(|tensor| tensor + start),
+                    offset: self.offset,
+                    end: self.end,
+                    is_first: start == chunk.start,
+                    is_last: stop == chunk.end,
+                });
+                self.offset += len;
+            }
+        }
+    }
+
+    /// Returns whether any cursor moved.
+    pub fn poll(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
+        for round in 0..ROUNDS_MAX {
+            if !(self.stage(operations) | self.carry(operations)? | self.drain(operations)?) {
+                return Ok(round > 0);
+            }
+            self.segment.wake(self.others());
+        }
+        Ok(true)
+    }
+
+    fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        let me = self.me;
+        (0..self.size).filter(move |&rank| rank != me)
+    }
+
+    fn others_have_passed(&self, cursor: Cursor, piece: &Piece) -> bool {
+        self.others().all(|rank| self.segment.board(rank).cursor(cursor) >= piece.end)
+    }
+
+    fn place(&self, rank: usize, piece: &Piece) -> Place {
+        Place::of(self.segment.ring(rank), piece.offset..piece.offset + piece.data.len())
+    }
+
+    /// What `rank` has in a piece's place, where the data is, and whether that is in its tensor.
+    ///
+    /// # Safety
+    /// No one may be writing the place.
+    unsafe fn read(&mut self, rank: usize, piece: &Piece) -> Result<(Share, Span, bool), Fault> {
+        let place = self.place(rank, piece);
+        // SAFETY: the caller's promise.
+        let (share, shared_at) = unsafe { place.read() };
+        let Some(offset) = shared_at else { return Ok((share, place.data, false)) };
+        let data = self.views[rank].span(offset, piece.data.len()).map_err(|cause| {
+            let what = format!("cannot map a neighbour's shared buffer: {cause}");
+            Fault::Failed { kind: ErrorKind::System, what }
+        })?;
+        Ok((share, data, true))
+    }
+
+    /// Stages up to one piece that has to be copied, and any before it that do not.
+    fn stage(&mut self, operations: &Operations) -> bool {
+        let before = self.staged;
+        while let Some(&piece) = self.pieces.get(self.staged) {
+            let (operation, is_broadcast) = (&operations[piece.id], piece.work == Work::Broadcast);
+            let mut copied = 0;
+            if is_broadcast == (piece.carrier == Some(self.me)) {
+                if !self.is_free(&piece) {
+                    break;
+                }
+                let share =
+                    if is_broadcast { operation.result } else { operation.share(piece.part) };
+                let place = self.place(self.me, &piece);
+                // SAFETY: everyone is done with this place, and will not look at it before the
+                // cursor passes. The tensor belongs to a running operation.
+                unsafe {
+                    place.write(share, piece.shared_at);
+                    if share.has_data() && piece.shared_at.is_none() {
+                        place.data.copy_from(piece.data);
+                        copied = piece.data.len();
+                    }
+                }
+            }
+            if piece.is_first {
+                operation.trace(piece.part, &[Starts(Stage::doing(piece.work))]);
+            }
+            self.staged += 1;
+            self.meter.copied_bytes.add(copied as u64);
+            if copied > 0 {
+                break;
+            }
+        }
+        let last = self.pieces.range(before..self.staged).next_back();
+        last.inspect(|piece| self.segment.board(self.me).advance(Cursor::Staged, piece.end))
+            .is_some()
+    }
+
+    fn is_free(&mut self, piece: &Piece) -> bool {
+        if self.free_until < piece.end {
+            let drained = (0..self.size).map(|r| self.segment.board(r).cursor(Cursor::Drained));
+            self.free_until = drained.min().unwrap_or(0) + self.segment.ring(0).len() as u64;
+        }
+        self.free_until >= piece.end
+    }
+
+    fn carry(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
+        let Some(&piece) = self.pieces.range(self.carried..self.staged).next() else {
+            return Ok(false);
+        };
+        let Piece { id, part, work, .. } = piece;
+        let is_mine = piece.carrier.is_none_or(|carrier| carrier == self.me);
+        if is_mine && work != Work::Broadcast {
+            if !self.others_have_passed(Cursor::Staged, &piece) {
+                return Ok(false);
+            }
+            let share = self.fold(&piece, operations)?;
+            if work == Work::Exchange {
+                operations[id].result = share;
+            } else if piece.is_last {
+                self.reduced.push_back(Chunk { id, part, share });
+            }
+        }
+        self.carried += 1;
+        if is_mine && piece.carrier.is_some() {
+            self.segment.board(self.me).advance(Cursor::Carried, piece.end);
+        }
+        if piece.is_last {
+            let to = |next| Moves(Stage::Reduce, next);
+            let trace = |events: &[_]| operations[id].trace(part, events);
+            match work {
+                Work::Exchange => trace(&[to(Stage::Broadcast), Starts(Stage::Broadcast)]),
+                Work::Reduce if is_mine => trace(&[to(Stage::Push)]),
+                Work::Reduce => trace(&[to(Stage::CoordinateBroadcast)]),
+                Work::Broadcast => {}
+            }
+        }
+        Ok(true)
+    }
+
+    /// Every other rank must have staged the piece.
+    fn fold(&mut self, piece: &Piece, operations: &Operations) -> Result<Share, Fault> {
+        let (operation, is_final) = (&operations[piece.id], piece.work == Work::Exchange);
+        let shares_result = is_final && piece.carrier.is_some();
+        self.inputs.clear();
+        self.copies.clear();
+        for rank in 0..self.size {
+            let (share, data, is_in_tensor) = match rank == self.me {
+                true => (operation.share(piece.part), piece.data, false),
+                // SAFETY: the rank has staged the piece, and this one has not drained it.
+                false => unsafe { self.read(rank, piece)? },
+            };
+            self.inputs.push((share, data));
+            self.copies.extend((shares_result && is_in_tensor).then_some(data));
+        }
+        let result = shares_result.then(|| self.place(self.result_holder(self.me), piece));
+        let some_copy_out = self.copies.len() < self.size - 1;
+        self.copies.extend(result.filter(|_| some_copy_out).map(|place| place.data));
+
+        let signature = operation.submission.signature;
+        let extent = if is_final { Extent::Job } else { Extent::Host };
+        let how = (signature.dtype, signature.rule.combine(), extent);
+        // SAFETY: between the others' staged cursors and this rank's carried one, the piece's
+        // places, and the pieces of tensors that they point to, are the carrier's alone. Those of a
+        // small piece are only read. This rank's tensor belongs to a running operation.
+        unsafe {
+            let share =
+                self.folder.fold(how, self.inputs.iter().copied(), piece.data, &self.copies);
+            result.inspect(|place| place.write(share, None));
+            Ok(share)
+        }
+    }
+
+    /// The result of an exchange overwrites one of its inputs, which the carrier has in its cache.
+    fn result_holder(&self, carrier: usize) -> usize {
+        (carrier + 1) % self.size
+    }
+
+    fn drain(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
+        let Some(&piece) = self.pieces.front().filter(|_| self.carried > 0) else {
+            return Ok(false);
+        };
+        let is_done = match (piece.work, piece.carrier.filter(|&carrier| carrier != self.me)) {
+            (Work::Exchange | Work::Broadcast, Some(carrier)) => {
+                self.take_result(&piece, carrier, operations)?
+            }
+            // The others read it from this rank's tensor.
+            (Work::Broadcast, None) if piece.shared_at.is_some() => {
+                self.others_have_passed(Cursor::Drained, &piece)
+            }
+            _ => true,
+        };
+        if is_done {
+            self.pieces.pop_front();
+            (self.staged, self.carried) = (self.staged - 1, self.carried - 1);
+            self.segment.board(self.me).advance(Cursor::Drained, piece.end);
+            if piece.is_last && piece.work != Work::Reduce {
+                operations.deliver(piece.id, piece.part, Stage::Broadcast);
+            }
+        }
+        Ok(is_done)
+    }
+
+    /// Returns false if the carrier has not come so far.
+    fn take_result(
+        &mut self,
+        piece: &Piece,
+        carrier: usize,
+        operations: &mut Operations,
+    ) -> Result<bool, Fault> {
+        let (cursor, holder) = match piece.work {
+            Work::Broadcast => (Cursor::Staged, carrier),
+            _ => (Cursor::Carried, self.result_holder(carrier)),
+        };
+        if self.segment.board(carrier).cursor(cursor) < piece.end {
+            return Ok(false);
+        }
+        let operation = &mut operations[piece.id];
+        let is_there_already = operation.partition.root(piece.part) == Some(operation.rank)
+            || (piece.work == Work::Exchange && piece.shared_at.is_some());
+        // SAFETY: the carrier has written the place, and no one writes it, or what it points to,
+        // before this rank's cursor passes. The tensor belongs to a running operation.
+        unsafe {
+            let (share, result, _) = self.read(holder, piece)?;
+            operation.result = share;
+            if share.has_data() && !is_there_already {
+                piece.data.copy_from(result);
+                self.meter.copied_bytes.add(result.len() as u64);
+            }
+        }
+        Ok(true)
+    }
+}

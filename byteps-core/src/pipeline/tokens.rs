@@ -1,0 +1,15 @@
+//! What can wake a poll, besides a transport's descriptors, whose tokens are below these.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+
+pub(super) const DOORBELL: Token = Token(usize::MAX - 1);
+pub(super) const OWNER_TIMER: Token = Token(usize::MAX - 2);
+pub(super) const DEVICE_TIMER: Token = Token(usize::MAX - 3);
+
+pub(super) fn watch(registry: &Registry, source: &impl AsFd, token: Token) -> io::Result<()> {
+    registry.register(&mut SourceFd(&source.as_fd().as_raw_fd()), token, Interest::READABLE)
+}

@@ -1,0 +1,54 @@
+//! Lanes: the threads between which a member splits its chunks, each with connections of its own.
+
+use super::placement::gcd;
+use super::{MemberId, Roster};
+
+pub(crate) const LANES_MAX: usize = 64;
+
+/// What one lane is trusted to carry, in bytes a second. Slower links get no second one.
+const LANE_RATE_MIN: f64 = 5e8;
+
+/// The other end of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Peer {
+    pub member: MemberId,
+    pub lane: usize,
+}
+
+impl Roster {
+    /// How many lanes suit a member that has `cores` to itself, on links of `rate` bytes a second.
+    /// A rank leaves most cores to training, and one with neighbours has them for its lanes.
+    pub fn lanes_for(&self, member: MemberId, cores: usize, rate: f64) -> usize {
+        match self.neighbours(member).len() {
+            _ if rate < LANE_RATE_MIN => 1,
+            0 => cores.clamp(1, 8),
+            1 => (cores / 4).clamp(1, 4),
+            _ => 1,
+        }
+    }
+
+    /// Whom one lane exchanges chunks with, given every member's number of lanes. Both ends take a
+    /// chunk's lane from one number, so lanes meet as carriers do in `peers`.
+    pub fn peers_of_lane(&self, Peer { member, lane }: Peer, lanes: &[usize]) -> Vec<Peer> {
+        let of_member = |other: MemberId| {
+            let step = gcd(lanes[member], lanes[other]);
+            (lane % step..lanes[other]).step_by(step).map(move |lane| Peer { member: other, lane })
+        };
+        self.peers(member).into_iter().flat_map(of_member).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_servers_and_lone_ranks_on_fast_links_get_more_lanes() {
+        let roster = Roster::new(3, &[0, 0, 2, 3]);
+        let lanes = |cores, rate| [0, 2, 3].map(|member| roster.lanes_for(member, cores, rate));
+        assert_eq!(lanes(64, 1e10), [1, 4, 8]);
+        assert_eq!(lanes(2, 1e10), [1, 1, 2]);
+        assert_eq!(lanes(0, 1e10), [1, 1, 1]);
+        assert_eq!(lanes(64, 1.25e8), [1, 1, 1]);
+    }
+}

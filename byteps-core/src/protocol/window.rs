@@ -1,0 +1,122 @@
+//! How many bytes a lane may have pushed but not yet pulled.
+//!
+//! A few chunks per owner keep a short link busy. A long one must also hold what is on the wire, so
+//! the window adds twice the bytes that come back in one round trip. While the window is what limits
+//! the rate, that doubles it; once the link does, it stays.
+//!
+//! The round trip is the network's shortest. The time from push to pull would not do: it includes
+//! the queues that the window itself fills, so the window would grow without end.
+
+use std::time::{Duration, Instant};
+
+const BYTES_MAX: usize = 256 << 20;
+
+pub(crate) struct Window {
+    /// `None` if the user has fixed the limit.
+    floor: Option<usize>,
+    limit: usize,
+    used: usize,
+    /// When the measurement of the rate began, and the bytes pulled since.
+    sample: Option<(Instant, usize)>,
+}
+
+impl Window {
+    pub fn fixed(bytes: usize) -> Self {
+        Self { floor: None, limit: bytes, used: 0, sample: None }
+    }
+
+    pub fn growing_from(bytes: usize) -> Self {
+        Self { floor: Some(bytes), ..Self::fixed(bytes) }
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// Takes credit for a chunk if there is enough. An empty window has room for any chunk.
+    pub fn take(&mut self, bytes: usize) -> bool {
+        let fits = self.used == 0 || self.used + bytes <= self.limit;
+        self.used += if fits { bytes } else { 0 };
+        fits
+    }
+
+    /// Returns the credit of a chunk that its owner holds, which says nothing about the link.
+    pub fn handle_held(&mut self, bytes: usize) {
+        self.used -= bytes;
+        self.sample = None;
+    }
+
+    pub fn handle_pulled(&mut self, bytes: usize) {
+        self.used -= bytes;
+        self.sample.iter_mut().for_each(|(_, pulled)| *pulled += bytes);
+    }
+
+    /// No chunk waits for credit, so the rate is the caller's and not the link's.
+    pub fn handle_idle(&mut self) {
+        self.sample = None;
+    }
+
+    /// Whether to call `handle_full`, if a chunk waits for credit.
+    pub fn is_due(&self) -> bool {
+        self.floor.is_some() && self.sample.is_none_or(|(_, pulled)| pulled >= self.limit)
+    }
+
+    /// Ends one measurement of the rate, and begins the next.
+    pub fn handle_full(&mut self, now: Instant, round_trip: Duration) {
+        let (Some(floor), Some((since, pulled))) = (self.floor, self.sample.replace((now, 0)))
+        else {
+            return;
+        };
+        let on_the_wire = pulled as f64 * round_trip.div_duration_f64(now - since).min(1.0);
+        let wanted = floor + (2.0 * on_the_wire) as usize;
+        // It shrinks slowly, since one late rank makes a link look slow.
+        self.limit = wanted.max(self.limit - self.limit / 8).min(BYTES_MAX.max(floor));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    const CHUNK: usize = 64 << 10;
+
+    /// Simulates 5,000 chunks on a link. Returns the use of the link over the second half.
+    fn simulate(window: &mut Window, rate: f64, round_trip: Duration) -> f64 {
+        let (start, chunk_time) = (Instant::now(), Duration::from_secs_f64(CHUNK as f64 / rate));
+        let (mut now, mut free_at, mut halfway, mut flights) =
+            (start, start, start, VecDeque::new());
+        for pulled in 0..5000 {
+            while window.take(CHUNK) {
+                free_at = free_at.max(now) + chunk_time;
+                flights.push_back(free_at + round_trip);
+            }
+            if window.is_due() {
+                window.handle_full(now, round_trip);
+            }
+            now = flights.pop_front().unwrap();
+            window.handle_pulled(CHUNK);
+            halfway = if pulled < 2500 { now } else { halfway };
+        }
+        (chunk_time * 2500).div_duration_f64(now - halfway)
+    }
+
+    #[test]
+    fn it_fills_any_link_and_queues_at_most_one_more_round_trip() {
+        for (rate, micros) in [(5e7, 50), (5e7, 50_000), (1.25e9, 20_000), (1.25e10, 500)] {
+            let (round_trip, floor) = (Duration::from_micros(micros), 4 * CHUNK);
+            let mut window = Window::growing_from(floor);
+            assert!(simulate(&mut window, rate, round_trip) > 0.99, "{rate} and {micros}");
+            let most = floor as f64 + 2.1 * rate * round_trip.as_secs_f64();
+            assert!(window.limit() as f64 <= most, "{rate} and {micros}: {}", window.limit());
+        }
+    }
+
+    #[test]
+    fn a_fixed_one_stays() {
+        let mut window = Window::fixed(4 * CHUNK);
+        assert!(simulate(&mut window, 1.25e9, Duration::from_millis(20)) < 0.02);
+        assert_eq!(window.limit(), 4 * CHUNK);
+    }
+}

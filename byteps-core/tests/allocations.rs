@@ -1,0 +1,78 @@
+//! In steady state, no tensor or chunk costs an allocation.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use byteps_core::{Config, Op, Runtime};
+
+const TENSORS: usize = 1000;
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+type Step = fn(&Runtime, &[String], &mut Vec<Vec<f32>>);
+
+fn blocking(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
+    for (name, mut tensor) in names.iter().zip(std::mem::take(tensors)) {
+        bps.push_pull(name, &mut tensor, Op::Max).unwrap();
+        tensors.push(tensor);
+    }
+}
+
+fn batched(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
+    let (mut batch, mut taken) = (bps.batch(), std::mem::take(tensors));
+    names.iter().zip(&mut taken).for_each(|(name, t)| batch.push_pull(name, t, Op::Max).unwrap());
+    batch.run().unwrap();
+    *tensors = taken;
+}
+
+fn asynchronous(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
+    let start = |(name, tensor): (&String, _)| bps.push_pull_async(name, tensor, Op::Max).unwrap();
+    let pending: Vec<_> = names.iter().zip(tensors.drain(..)).map(start).collect();
+    tensors.extend(pending.into_iter().map(|pending| pending.wait().unwrap().0));
+}
+
+/// One test, since the count is the process's. A step may allocate its lists, and queues and pools
+/// grow whenever they meet a new extreme, so the best of several steps counts.
+#[test]
+fn a_step_of_a_thousand_tensors_allocates_a_few_lists() {
+    let names: Vec<_> = (0..TENSORS).map(|index| format!("tensor {index}")).collect();
+    for (hosts, lanes) in [([0, 0, 0], 1), ([0, 0, 1], 1), ([0, 1, 2], 2)] {
+        let place =
+            |rank: usize, config: Config| config.host_id(format!("{}", hosts[rank])).lanes(lanes);
+        for (index, step) in [blocking as Step, batched, asynchronous].into_iter().enumerate() {
+            let fewest = Runtime::threads_with(3, place, |bps| {
+                let len = |index: usize| if index.is_multiple_of(100) { 100_000 } else { index };
+                let mut tensors = (0..TENSORS).map(|index| vec![1.0; len(index)]).collect();
+                let count = |_| {
+                    let before = ALLOCATIONS.load(Relaxed);
+                    step(&bps, &names, &mut tensors);
+                    bps.barrier().unwrap();
+                    ALLOCATIONS.load(Relaxed) - before
+                };
+                (0..8).map(count).min().unwrap()
+            });
+            let fewest = fewest.unwrap()[0];
+            assert!(fewest < TENSORS / 10, "{fewest} for way {index} on {hosts:?}");
+        }
+    }
+}

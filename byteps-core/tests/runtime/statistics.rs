@@ -1,0 +1,78 @@
+//! What a rank can say about its own work.
+
+use std::time::Duration;
+
+use byteps_core::{Config, Op, Runtime, Statistics};
+
+use crate::job::*;
+
+const BYTES: u64 = 8 << 20;
+
+fn after_one_sum(job: Job) -> Vec<Statistics> {
+    job.run(|bps| {
+        bps.push_pull("x", &mut vec![1_u8; BYTES as usize], Op::Sum).unwrap();
+        bps.shutdown().unwrap();
+        bps.statistics()
+    })
+}
+
+fn stages_used(statistics: &Statistics) -> Vec<&str> {
+    statistics.stages.iter().filter(|stage| !stage.1.is_zero()).map(|stage| stage.0).collect()
+}
+
+#[test]
+fn bytes_and_stages_are_those_of_the_route() {
+    for statistics in after_one_sum(ONE_HOST) {
+        assert_eq!((statistics.operations, statistics.bytes), (1, BYTES));
+        assert_eq!((statistics.copied_bytes, statistics.sent_bytes), (BYTES * 3 / 2, 0));
+        assert_eq!(stages_used(&statistics), ["COORDINATE_REDUCE", "REDUCE", "BROADCAST"]);
+        assert!(statistics.stages.iter().all(|stage| stage.1 <= statistics.elapsed));
+        assert!(!statistics.blocked.is_zero() && statistics.blocked <= statistics.elapsed);
+    }
+    for statistics in after_one_sum(Job { lanes: &[3], ..FOUR_HOSTS }) {
+        let payloads = BYTES * 3 / 2;
+        assert!((payloads..payloads + payloads / 500).contains(&statistics.sent_bytes));
+        assert_eq!(statistics.sent_bytes, statistics.received_bytes);
+        assert_eq!((statistics.copied_bytes, statistics.lanes), (0, 3));
+        assert_eq!(stages_used(&statistics), ["PUSH", "PULL"]);
+        assert!(statistics.to_string().contains("; time in PUSH "), "{statistics}");
+    }
+}
+
+#[test]
+fn every_rank_can_name_the_one_that_is_late() {
+    for route in ROUTES {
+        for late in [0, 3] {
+            route.run(|bps| {
+                let mut gradients = vec![vec![1.0_f32; 30_000]; 8];
+                for _ in 0..8 {
+                    if bps.rank() == late {
+                        std::thread::sleep(Duration::from_millis(50));
+                    }
+                    let mut batch = bps.batch();
+                    for (gradient, name) in gradients.iter_mut().zip(0..) {
+                        batch.push_pull(&name.to_string(), gradient, Op::Max).unwrap();
+                    }
+                    batch.run().unwrap();
+                }
+                let statistics = bps.statistics();
+                assert_eq!(statistics.times_last.iter().sum::<u64>(), 8);
+                assert_eq!(statistics.usually_last().unwrap().0, late, "{route:?}: {statistics:?}");
+                assert!(statistics.to_string().contains(&format!("rank {late} was last")));
+            });
+        }
+    }
+}
+
+#[test]
+fn all_ranks_take_one_chunk_size_from_the_link() {
+    let apart = |rank: usize, config: Config| config.host_id(rank.to_string());
+    let sizes = Runtime::threads_with(3, apart, |bps| {
+        let mut values = vec![1_i32; 300_000];
+        bps.push_pull("x", &mut values, Op::Sum).unwrap();
+        assert_eq!(values, [3; 300_000]);
+        bps.statistics().chunk_bytes
+    })
+    .unwrap();
+    assert!((16 << 10..=256 << 10).contains(&sizes[0]) && sizes == [sizes[0]; 3], "{sizes:?}");
+}
