@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -107,7 +107,7 @@ class Bench:
                     series.predicted_us = self.ours.predict_us(stage, servers, workload, goodput)
                 except BenchError as error:
                     print(f"byteps plan failed: {error}", file=sys.stderr)
-                    rounds.failed.append((contender, workload))
+                    rounds.failed.append((replace(contender, name="byteps plan"), workload))
 
     def _record(self, row: Row, rounds: Rounds, goodput: float | None) -> Record:
         def is_in_row(contender: Contender, workload: Workload) -> bool:

@@ -83,7 +83,7 @@ def _one_host(records: Mapping[str, Record]) -> str | None:
     canvas = Canvas(
         420,
         "Summing one f32 tensor over 2 ranks of a host",
-        f"GB/s, higher is better. Median and range of the rounds, on {machine}.",
+        f"Bandwidth in GB/s. Median and range of the rounds, on {machine}.",
     )
     left, right, top, bottom = 64, WIDTH - 44, 104, 380
     ticks = _ticks(max(max(f.rounds) for curve in curves.values() for f in curve.values()))
