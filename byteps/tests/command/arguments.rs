@@ -22,6 +22,7 @@ fn bad_arguments_are_named() {
         ("bench --dtype f8", "bf16"),
         ("bench --servers 1", "-n"),
         ("bench --device tpu", "cuda"),
+        ("bench -n 2 --shared --device cuda", "--shared"),
         ("bench -n 2 --model absent.txt", "absent.txt"),
         ("bench --model /dev/null", "no elements"),
         ("bench --model /dev/zero", "too long"),

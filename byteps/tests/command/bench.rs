@@ -48,8 +48,10 @@ fn a_model_may_have_more_tensors_than_a_process_has_mappings() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("many.txt");
     fs::write(&path, (0..70_000).map(|i| format!("t{i} 3\n")).collect::<String>()).unwrap();
-    let lines = json_lines(bench("-n 2 --json --model").arg(&path).env("ITERS", "1"));
-    assert_eq!(lines[0]["bytes"], 70_000 * 12);
+    for arguments in ["-n 2 --json --model", "-n 2 --shared --json --model"] {
+        let lines = json_lines(bench(arguments).arg(&path).env("ITERS", "1"));
+        assert_eq!(lines[0]["bytes"], 70_000 * 12);
+    }
 }
 
 #[test]
@@ -85,6 +87,29 @@ fn extra_memory_counts_neither_the_tensor_nor_an_earlier_one() {
     for line in lines {
         let extra = line["extra_rss_bytes"].as_u64().unwrap();
         assert!((1 << 20..64 << 20).contains(&extra), "{line}");
+    }
+}
+
+#[test]
+fn extra_memory_does_not_count_the_neighbours_shared_buffers() {
+    let lines = json_lines(bench("-n 3 --shared --sizes 192M,4K --json").env("ITERS", "1"));
+    assert_eq!(lines.len(), 2);
+    for line in lines {
+        let extra = line["extra_rss_bytes"].as_u64().unwrap();
+        assert!(line["shared"] == true && (1 << 20..40 << 20).contains(&extra), "{line}");
+    }
+}
+
+#[test]
+fn a_shared_model_passes_the_check_and_the_heading_says_shared() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("net.txt");
+    fs::write(&path, "odd 3\nunused 0\nweight 700001\nlast 0\n").unwrap();
+    for ranks in [1, 3] {
+        let mut command = bench(&format!("-n {ranks} --shared --dtype bf16 --model"));
+        let stdout = Process::run(command.arg(&path), 0).stdout();
+        assert!(stdout.starts_with("bf16 sum of shared buffers: "), "{stdout}");
+        assert_eq!(stdout.lines().last().unwrap().split_whitespace().next(), Some("net"));
     }
 }
 

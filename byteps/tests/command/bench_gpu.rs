@@ -40,6 +40,14 @@ fn by_default_a_gpu_is_not_touched() {
 }
 
 #[test]
+fn auto_is_the_cpu_for_shared_buffers() {
+    let simulation = Simulation::new().gpus(2);
+    let mut command = bench_on(&simulation, "-n 2 --shared --device auto --sizes 4K --json");
+    let line = json_lines(&mut command).remove(0);
+    assert_eq!(json!([line["device"], line["shared"]]), json!(["cpu", true]));
+}
+
+#[test]
 fn auto_is_the_cpu_if_one_rank_has_no_gpu() {
     let simulation = Simulation::new();
     let script =

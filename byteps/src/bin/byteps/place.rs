@@ -1,5 +1,6 @@
 //! Tensors that lie on the CPU or on a GPU, as decided at run time.
 
+use std::ops::DerefMut;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -35,8 +36,8 @@ impl Place {
 }
 
 /// A tensor. If it lies on a GPU, `host` is only what it is written from and read into.
-pub struct Buffer<T> {
-    host: Vec<T>,
+pub struct Buffer<T, H = Vec<T>> {
+    host: H,
     twin: Twin<T>,
 }
 
@@ -47,7 +48,11 @@ enum Twin<T> {
     Empty(RawTensor),
 }
 
-impl<T: DeviceRepr> Buffer<T> {
+impl<T: DeviceRepr, H: DerefMut<Target = [T]>> Buffer<T, H> {
+    pub fn on_cpu(host: H) -> Self {
+        Self { host, twin: Twin::None }
+    }
+
     pub fn on_gpu(&mut self) -> Option<&mut CudaSlice<T>> {
         match &mut self.twin {
             Twin::Slice(Gpu(slice)) => Some(slice),
@@ -60,7 +65,7 @@ impl<T: DeviceRepr> Buffer<T> {
         fill(&mut self.host);
         if let Twin::Slice(Gpu(slice)) = &mut self.twin {
             let stream = slice.stream().clone();
-            stream.memcpy_htod(&self.host, slice)?;
+            stream.memcpy_htod(&*self.host, slice)?;
             stream.synchronize()?;
         }
         Ok(())
@@ -68,17 +73,17 @@ impl<T: DeviceRepr> Buffer<T> {
 
     pub fn read(&mut self) -> Result<&[T]> {
         if let Twin::Slice(Gpu(slice)) = &self.twin {
-            slice.stream().memcpy_dtoh(slice, &mut self.host)?;
+            slice.stream().memcpy_dtoh(slice, &mut *self.host)?;
             slice.stream().synchronize()?;
         }
         Ok(&self.host)
     }
 }
 
-impl<T: Element> Tensor for Buffer<T> {
+impl<T: Element, H: DerefMut<Target = [T]>> Tensor for Buffer<T, H> {
     fn memory(&mut self) -> byteps::Result<Memory<'_>> {
         match &mut self.twin {
-            Twin::None => self.host.memory(),
+            Twin::None => Ok(Memory::host(&mut self.host)),
             Twin::Slice(slice) => slice.memory(),
             Twin::Empty(raw) => raw.memory(),
         }

@@ -1,11 +1,12 @@
-//! The timed loop, the check of its result, and the memory that it took.
+//! The timed loop, and the check of its result.
 
-use std::fs;
+use std::ops::DerefMut;
 use std::time::Instant;
 
 use byteps::cuda::cudarc::driver::DeviceRepr;
-use byteps::{Element, Op, Runtime};
+use byteps::{Element, Op, Runtime, Tensor};
 
+use super::memory;
 use super::setup::Setup;
 use super::workload::{Workload, format_size};
 use crate::place::Buffer;
@@ -14,6 +15,13 @@ use crate::{Failure, Result};
 /// The data repeats after this many elements. It is prime, so that a misplaced chunk changes the
 /// result.
 const PERIOD: usize = 113;
+
+/// Tensors in a shared buffer start at multiples of this, as they would from an allocator.
+const CACHE_LINE_BYTES: usize = 64;
+
+pub trait Number: Element + DeviceRepr + PartialEq + TryFrom<u8> {}
+
+impl<T: Element + DeviceRepr + PartialEq + TryFrom<u8>> Number for T {}
 
 /// Each time is the slowest rank's.
 pub struct Times {
@@ -31,40 +39,57 @@ pub struct Measurement {
 }
 
 /// Every rank must call this, with the same workload and `iters`.
-pub fn measure<T>(setup: &Setup, workload: &Workload, iters: Option<usize>) -> Result<Measurement>
-where
-    T: Element + DeviceRepr + PartialEq + TryFrom<u8>,
-{
-    let bps = &setup.bps;
+pub fn measure<T: Number>(
+    setup: &Setup,
+    workload: &Workload,
+    iters: Option<usize>,
+) -> Result<Measurement> {
     let iters = iters.unwrap_or_else(|| ((512 << 20) / workload.bytes).clamp(9, 1000));
+    let lens = workload.tensors.iter().map(|&(_, len)| len);
+    memory::reset_peak(&setup.bps)?;
+    if !setup.is_shared {
+        let buffers = lens.map(|len| setup.place.hold(allocate::<T>(len)?));
+        return measure_buffers(setup, workload, buffers.collect::<Result<_>>()?, iters);
+    }
 
-    reset_peak_rss();
-    let buffers = workload.tensors.iter().map(|&(_, len)| setup.place.hold(allocate::<T>(len)?));
-    let buffers = buffers.collect::<Result<Vec<_>>>()?;
+    // One buffer for all, since a process may have fewer mappings than a model has tensors.
+    let room = |len: usize| len.checked_next_multiple_of(CACHE_LINE_BYTES / size_of::<T>());
+    let total = lens.clone().try_fold(0_usize, |sum, len| sum.checked_add(room(len)?));
+    let mut whole = setup.bps.shared::<T>(total.unwrap_or(usize::MAX))?;
+    let mut rest = &mut whole[..];
+    let parts = lens.filter_map(|len| rest.split_off_mut(..room(len)?)?.get_mut(..len));
+    measure_buffers(setup, workload, parts.map(Buffer::on_cpu).collect(), iters)
+}
+
+fn measure_buffers<T: Number, H: DerefMut<Target = [T]>>(
+    setup: &Setup,
+    workload: &Workload,
+    buffers: Vec<Buffer<T, H>>,
+    iters: usize,
+) -> Result<Measurement> {
+    let bps = &setup.bps;
     let mut timed = Timed { bps, workload, buffers, iters };
     let times = timed.run("the benchmark", |buffers| Ok(sum(bps, workload, buffers)?))?;
-    let mut extra_rss_bytes = peak_rss()?.saturating_sub(workload.bytes as u64) as i64;
-    bps.push_pull("bench memory", &mut extra_rss_bytes, Op::Max)?;
+    let extra_rss_bytes = memory::extra_bytes(setup, workload.bytes)?;
 
     let baseline = setup.baseline().map(|baseline| {
         timed.run("ncclAllReduce", |buffers| {
             Ok(baseline.sum(buffers.iter_mut().filter_map(Buffer::on_gpu))?)
         })
     });
-    let (baseline, extra_rss_bytes) = (baseline.transpose()?, extra_rss_bytes as u64);
-    Ok(Measurement { times, baseline, iters, extra_rss_bytes })
+    Ok(Measurement { times, baseline: baseline.transpose()?, iters, extra_rss_bytes })
 }
 
 /// The loop that times byteps and the baseline alike.
-struct Timed<'a, T> {
+struct Timed<'a, T, H> {
     bps: &'a Runtime,
     workload: &'a Workload,
-    buffers: Vec<Buffer<T>>,
+    buffers: Vec<Buffer<T, H>>,
     iters: usize,
 }
 
-impl<T: Element + DeviceRepr + PartialEq + TryFrom<u8>> Timed<'_, T> {
-    fn run(&mut self, who: &str, sum: impl Fn(&mut [Buffer<T>]) -> Result) -> Result<Times> {
+impl<T: Number, H: DerefMut<Target = [T]>> Timed<'_, T, H> {
+    fn run(&mut self, who: &str, sum: impl Fn(&mut [Buffer<T, H>]) -> Result) -> Result<Times> {
         let (bps, iters, warmup) = (self.bps, self.iters, 1 + self.iters / 10);
         let contribution = Pattern::<T>::new(|i| share(i, bps.rank(), bps.size()));
         let mut times_us = Vec::with_capacity(warmup + iters);
@@ -97,11 +122,7 @@ impl<T: Element + DeviceRepr + PartialEq + TryFrom<u8>> Timed<'_, T> {
     }
 }
 
-fn sum<T: Element>(
-    bps: &Runtime,
-    workload: &Workload,
-    buffers: &mut [Buffer<T>],
-) -> byteps::Result<()> {
+fn sum(bps: &Runtime, workload: &Workload, buffers: &mut [impl Tensor]) -> byteps::Result<()> {
     if let [buffer] = buffers {
         return bps.push_pull(&workload.tensors[0].0, buffer, Op::Sum).map(drop);
     }
@@ -139,7 +160,7 @@ fn share(i: usize, rank: usize, ranks: usize) -> usize {
 /// Many periods of data, so that filling a tensor is a few long copies.
 struct Pattern<T>(Vec<T>);
 
-impl<T: Element + PartialEq + TryFrom<u8>> Pattern<T> {
+impl<T: Number> Pattern<T> {
     const BLOCK: usize = 8 * PERIOD;
 
     fn new(value_at: impl Fn(usize) -> usize) -> Self {
@@ -161,21 +182,6 @@ impl<T: Element + PartialEq + TryFrom<u8>> Pattern<T> {
     fn matches(&self, tensor: usize, buffer: &[T]) -> bool {
         buffer.chunks(Self::BLOCK).all(|part| self.block(tensor).starts_with(part))
     }
-}
-
-/// Where the kernel refuses, the peak of an earlier and larger size stands, which errs on the
-/// high side.
-fn reset_peak_rss() {
-    let _ = fs::write("/proc/self/clear_refs", "5");
-}
-
-fn peak_rss() -> Result<u64> {
-    let status =
-        fs::read("/proc/self/status").map_err(Failure::cannot("read /proc/self/status"))?;
-    let kibibytes = String::from_utf8_lossy(&status).lines().find_map(|line| {
-        line.strip_prefix("VmHWM:")?.strip_suffix("kB")?.trim().parse::<u64>().ok()
-    });
-    kibibytes.map(|k| k << 10).ok_or_else(|| Failure::new("/proc/self/status gives no peak memory"))
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! `byteps bench`: times an in-place sum by the method of `docs/performance.md`.
 
 mod measure;
+mod memory;
 mod setup;
 pub mod workload;
 
@@ -65,6 +66,10 @@ pub struct Args {
     #[arg(long, value_enum, default_value_t = Device::Cpu)]
     device: Device,
 
+    /// Take the tensors from the runtime's shared memory instead of the heap
+    #[arg(long)]
+    shared: bool,
+
     /// Print one JSON object a line instead of a table
     #[arg(long)]
     json: bool,
@@ -80,6 +85,10 @@ pub fn main(args: Args) -> Result {
     let workloads = args.workloads()?;
     let iters = forced_iters()?;
     if args.device == Device::Cuda {
+        if args.shared {
+            let why = "--shared puts the tensors in host memory, so --device cannot be cuda";
+            return Err(Failure::usage(why));
+        }
         byteps::cuda::devices()?;
     }
     if let Some(ranks) = args.ranks {
@@ -94,7 +103,7 @@ pub fn main(args: Args) -> Result {
         Some(message) => bps.abort(message).into(),
         None => failure,
     };
-    let setup = Setup::new(bps.clone(), args.device).map_err(abort)?;
+    let setup = Setup::new(bps.clone(), args.device, args.shared).map_err(abort)?;
     args.be_rank(&setup, &workloads, iters).map_err(abort)?;
     drop(setup);
     Ok(bps.shutdown()?)
@@ -136,6 +145,7 @@ impl Args {
         if let Some(path) = &self.model {
             arguments.push(["--model=".as_ref(), path.as_os_str()].into_iter().collect());
         }
+        arguments.extend(self.shared.then(|| "--shared".into()));
         arguments.extend(self.json.then(|| "--json".into()));
         arguments
     }
@@ -179,6 +189,7 @@ fn as_json(workload: &Workload, measured: &Measurement, setup: &Setup, dtype: DT
         "dtype": dtype.to_string(),
         "extra_rss_bytes": measured.extra_rss_bytes,
         "device": if setup.gpu_name().is_some() { "cuda" } else { "cpu" },
+        "shared": setup.is_shared,
     });
     if let Some(model) = &workload.model {
         line["model"] = json!(model);
@@ -201,8 +212,9 @@ fn as_json(workload: &Workload, measured: &Measurement, setup: &Setup, dtype: DT
 fn print_heading(setup: &Setup, dtype: DType) -> Result {
     let (ranks, hosts, servers) = (setup.bps.size(), setup.bps.hosts(), setup.bps.servers());
     let on = setup.gpu_name().map(|name| format!(" on {name}")).unwrap_or_default();
+    let of = if setup.is_shared { " of shared buffers" } else { "" };
     print_line(format_args!(
-        "{dtype} sum{on}: {ranks} rank(s), {hosts} host(s), {servers} server(s)"
+        "{dtype} sum{of}{on}: {ranks} rank(s), {hosts} host(s), {servers} server(s)"
     ))?;
     let mut titles = vec!["size", "median us", "min us", "p90 us"];
     titles.extend(["algbw GB/s", "busbw GB/s", "iters", "extra MiB"]);

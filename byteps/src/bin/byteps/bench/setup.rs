@@ -26,6 +26,8 @@ pub enum Device {
 pub struct Setup {
     pub bps: Runtime,
     pub place: Place,
+    /// Whether the tensors are parts of a shared buffer, which is on the CPU.
+    pub is_shared: bool,
     gpu: Option<OnGpu>,
 }
 
@@ -37,14 +39,14 @@ struct OnGpu {
 }
 
 impl Setup {
-    pub fn new(bps: Runtime, device: Device) -> Result<Self> {
+    pub fn new(bps: Runtime, device: Device, is_shared: bool) -> Result<Self> {
         let mut uses_gpu = u8::from(device == Device::Cuda);
-        if device == Device::Auto {
+        if device == Device::Auto && !is_shared {
             uses_gpu = cuda::devices().is_ok().into();
             bps.push_pull("bench has a GPU", &mut uses_gpu, Op::Min)?;
         }
         if uses_gpu == 0 {
-            return Ok(Self { bps, place: Place::Cpu, gpu: None });
+            return Ok(Self { bps, place: Place::Cpu, is_shared, gpu: None });
         }
         let stream = open_gpu(bps.local_rank())?;
         // cudarc's events would add to both times.
@@ -55,7 +57,12 @@ impl Setup {
             Some(why) => Err(why),
             None => Ok(join(&bps, stream.clone())?),
         };
-        Ok(Self { bps, place: Place::Gpu(stream), gpu: Some(OnGpu { name, baseline, _watchdog }) })
+        Ok(Self {
+            bps,
+            place: Place::Gpu(stream),
+            is_shared,
+            gpu: Some(OnGpu { name, baseline, _watchdog }),
+        })
     }
 
     pub fn gpu_name(&self) -> Option<&str> {
