@@ -207,3 +207,24 @@ fn main() -> ExitCode {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_modes_pass_the_check_that_weights_with_no_update_fail() {
+        let ranks = Runtime::threads(3, |bps| {
+            let tensors = [("a.weight", 70_000), ("a.bias", 3), ("scale", 1), ("b.weight", 20)];
+            let mut workload = Workload::of_size(4, DType::F32).unwrap();
+            workload.tensors = tensors.map(|(name, len)| (name.to_owned(), len)).into();
+            let bench = Bench::new(bps, workload, 2);
+            assert_eq!(bench.layers, [vec![0, 1], vec![2], vec![3]]);
+            bench.time_step(Duration::ZERO, false).unwrap();
+            bench.time_step(Duration::ZERO, true).unwrap();
+            bench.check(&Net { weights: bench.zeros(), bench: &bench }, 1, 1, 3).unwrap_err()
+        });
+        let error = ranks.unwrap()[0].to_string();
+        assert_eq!(error, "after 1 step(s), element 0 of \"a.bias\" is 0, not -4");
+    }
+}

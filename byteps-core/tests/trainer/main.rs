@@ -7,6 +7,7 @@ mod faults;
 mod optimizers;
 mod oracle;
 mod overlap;
+mod priority;
 mod processes;
 mod remote;
 mod sharder;
