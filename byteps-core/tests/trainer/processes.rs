@@ -3,7 +3,7 @@
 use std::env;
 use std::process::{Command, Stdio};
 
-use byteps_core::{Adam, Config, ErrorKind, Result, Runtime, Scheduler};
+use byteps_core::{Adam, Config, ErrorKind, Result, Runtime, Scheduler, Values};
 
 use crate::toy::{Toy, Trainer, job};
 
@@ -17,8 +17,9 @@ fn start(bps: &Runtime) -> Result<Trainer> {
     Trainer::builder(bps, model).accumulate(2).clip_norm(10.0).build(Adam::new(0.1))
 }
 
-/// Three steps. The ranks differ in their batches, and rank 1 has no gradient for `b`.
-fn epoch(rank: usize, trainer: &mut Trainer, until_step: u64) -> Result<()> {
+/// Three steps. The ranks differ in their batches, and rank 1 has no gradient for `b`. With
+/// `pushes`, that of `a` leaves before the step.
+fn epoch(rank: usize, trainer: &mut Trainer, until_step: u64, pushes: bool) -> Result<()> {
     for batch in 0..[6, 3][rank] {
         if trainer.steps() == until_step {
             return Ok(());
@@ -26,19 +27,23 @@ fn epoch(rank: usize, trainer: &mut Trainer, until_step: u64) -> Result<()> {
         let value = (batch + rank) as f32 - 2.5;
         let mut gradients = vec![("a", vec![value; LEN]), ("b", vec![-value; 3])];
         gradients.truncate(2 - rank);
+        if pushes {
+            trainer.begin_backward(1 + batch + rank)?;
+            trainer.push("a", Values::new(&gradients.remove(0).1))?;
+        }
         trainer.step(gradients, 1 + batch + rank)?;
     }
     trainer.finish_epoch()
 }
 
-fn train(rank: usize, trainer: &mut Trainer, until_step: u64) -> Result<()> {
+fn train(rank: usize, trainer: &mut Trainer, until_step: u64, pushes: bool) -> Result<()> {
     while trainer.steps() < until_step {
-        epoch(rank, trainer, until_step)?;
+        epoch(rank, trainer, until_step, pushes)?;
     }
     Ok(())
 }
 
-fn kill_on(host: &str) {
+fn kill_on(host: &str, pushes: bool) {
     let scheduler = Scheduler::start(&Config::new().size(2).coordinator("127.0.0.1:0")).unwrap();
     let address = scheduler.address().to_string();
     let mut child = Command::new(env::current_exe().unwrap())
@@ -49,10 +54,10 @@ fn kill_on(host: &str) {
         .unwrap();
     let bps = Runtime::start(Config::new().rank(0, 2).coordinator(address).host_id(host)).unwrap();
     let mut survivor = start(&bps).unwrap();
-    train(0, &mut survivor, 6).unwrap();
+    train(0, &mut survivor, 6, pushes).unwrap();
     let error = std::thread::scope(|scope| {
         scope.spawn(|| child.kill().unwrap());
-        train(0, &mut survivor, u64::MAX).unwrap_err()
+        train(0, &mut survivor, u64::MAX, pushes).unwrap_err()
     });
     child.wait().unwrap();
     assert_eq!((error.kind(), error.culprit()), (ErrorKind::PeerLost, Some(1)), "{error}");
@@ -61,7 +66,7 @@ fn kill_on(host: &str) {
     let steps = survivor.steps();
     let unbroken = job(2, |bps| {
         let mut trainer = start(&bps)?;
-        _ = train(bps.rank(), &mut trainer, steps);
+        _ = train(bps.rank(), &mut trainer, steps, false);
         Ok(trainer)
     });
     assert!(survivor.model() == unbroken[0].model(), "after {steps} steps");
@@ -72,10 +77,12 @@ fn kill_on(host: &str) {
 fn a_killed_process_leaves_the_survivor_at_a_whole_step() {
     if let Ok(address) = env::var(COORDINATOR) {
         let bps = Runtime::start(Config::new().rank(1, 2).coordinator(address).host_id("one"));
-        _ = bps.and_then(|bps| train(1, &mut start(&bps)?, u64::MAX));
+        _ = bps.and_then(|bps| train(1, &mut start(&bps)?, u64::MAX, false));
         return;
     }
     // Through shared memory, and over TCP.
-    kill_on("one");
-    kill_on("another");
+    for pushes in [false, true] {
+        kill_on("one", pushes);
+        kill_on("another", pushes);
+    }
 }
