@@ -5,6 +5,7 @@ mod aborted_collective;
 mod calls;
 mod cases;
 mod conformance;
+mod forecast;
 mod job;
 mod other_device;
 mod scheduling;
