@@ -172,20 +172,23 @@ impl Pass<'_> {
         unsafe {
             // Spelt out, the commonest trees become straight code, with their inputs in registers.
             use Step::{Join, Merge, Push};
-            match *self.steps {
-                [Push(a, w), Join(b, x)] if matches!(OP, SUM | AVERAGE) => {
-                    self.tiles::<E, A, OP, BITS>(&[Push(a, w), Join(b, x)], whole);
+            match (self.steps, self.copies) {
+                (&[Push(a, w), Join(b, x)], &[copy]) if matches!(OP, SUM | AVERAGE) => {
+                    self.tiles::<E, A, OP, BITS>(&[Push(a, w), Join(b, x)], &[copy], whole);
                 }
-                [Push(a, w), Join(b, x), Push(c, y), Join(d, z), Merge]
+                (&[Push(a, w), Join(b, x)], copies) if matches!(OP, SUM | AVERAGE) => {
+                    self.tiles::<E, A, OP, BITS>(&[Push(a, w), Join(b, x)], copies, whole);
+                }
+                (&[Push(a, w), Join(b, x), Push(c, y), Join(d, z), Merge], copies)
                     if matches!(OP, SUM | AVERAGE) =>
                 {
                     let steps = [Push(a, w), Join(b, x), Push(c, y), Join(d, z), Merge];
-                    self.tiles::<E, A, OP, BITS>(&steps, whole);
+                    self.tiles::<E, A, OP, BITS>(&steps, copies, whole);
                 }
-                _ => self.tiles::<E, A, OP, BITS>(self.steps, whole),
+                (steps, copies) => self.tiles::<E, A, OP, BITS>(steps, copies, whole),
             }
             if whole < len {
-                self.tile::<E, A, OP, BITS>(self.steps, whole, len - whole);
+                self.tile::<E, A, OP, BITS>(self.steps, self.copies, whole, len - whole);
             }
         }
     }
@@ -195,6 +198,7 @@ impl Pass<'_> {
     unsafe fn tiles<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(
         &self,
         steps: &[Step],
+        copies: &[Span],
         len: usize,
     ) {
         for index in 0..len / TILE {
@@ -207,7 +211,7 @@ impl Pass<'_> {
                 access::prefetch::<E>(right.start().wrapping_add(ahead));
             }
             // SAFETY: the caller's promise, that `len` elements lie within every span.
-            unsafe { self.tile::<E, A, OP, BITS>(steps, index * TILE, TILE) };
+            unsafe { self.tile::<E, A, OP, BITS>(steps, copies, index * TILE, TILE) };
         }
     }
 
@@ -216,6 +220,7 @@ impl Pass<'_> {
     unsafe fn tile<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(
         &self,
         steps: &[Step],
+        copies: &[Span],
         start: usize,
         count: usize,
     ) {
@@ -251,7 +256,7 @@ impl Pass<'_> {
             }
             let result = E::narrow::<BITS>(&top);
             access::write::<E, BITS>(&result, self.output.start().add(offset), bytes);
-            for copy in self.copies {
+            for copy in copies {
                 access::write::<E, BITS>(&result, copy.start().add(offset), bytes);
             }
         }
