@@ -179,8 +179,9 @@ impl HostLog {
             Signal::Arrived { key, priority, means, last } => {
                 let (work, declared, parts) =
                     (Work::Broadcast, key.declared(), key.part()..key.part() + 1);
-                self.queue
-                    .push(priority, Entry { work, means, declared, parts, last, closes_group });
+                // Results go first: a tensor that is finished lets its caller go on.
+                let entry = Entry { work, means, declared, parts, last, closes_group };
+                self.queue.push_ahead(priority, entry);
             }
             Signal::Log(_) => return Err(Fault::nonsense(from, "a log entry for its leader")),
         }
