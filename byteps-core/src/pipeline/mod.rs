@@ -14,6 +14,7 @@ mod engine;
 mod meter;
 mod network;
 mod operations;
+mod parcels;
 mod seat;
 mod stage;
 mod staging;

@@ -193,9 +193,15 @@ impl Operations {
             self.undeclared.push_back(id);
         }
         name.submitted += 1;
-        name.waiting.push_back(submission);
         self.unfinished += 1;
-        self.start_next(id);
+        match (name.declaration, &name.running) {
+            (Some(declaration), None) => self.start(submission, declaration),
+            _ => {
+                // Most names never have a second one waiting, and a job may have many names.
+                name.waiting.reserve_exact(name.waiting.is_empty().into());
+                name.waiting.push_back(submission);
+            }
+        }
         self.check_against_leaver(id)
     }
 
@@ -256,9 +262,18 @@ impl Operations {
 
     fn start_next(&mut self, id: NameId) {
         let name = &mut self.names[id];
-        let (Some(declaration), None) = (name.declaration, &name.running) else { return };
-        let round = name.submitted - name.waiting.len() as u64;
-        let Some(submission) = name.waiting.pop_front() else { return };
+        if let (Some(declaration), None) = (name.declaration, &name.running)
+            && let Some(submission) = name.waiting.pop_front()
+        {
+            self.start(submission, declaration);
+        }
+    }
+
+    /// `submission` is its name's oldest that has not run.
+    fn start(&mut self, submission: Submission, declaration: Declaration) {
+        let id = submission.label.id;
+        let name = &mut self.names[id];
+        let round = name.submitted - name.waiting.len() as u64 - 1;
         let partition = Partition::new(submission.signature, self.meter.chunk_bytes, self.ranks);
         let begin = |recorder: &Recorder| recorder.begin(&submission.label, declaration.key, round);
         let trail = self.recorder.as_ref().and_then(begin);

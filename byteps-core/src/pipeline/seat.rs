@@ -28,8 +28,12 @@ use crate::lock;
 use crate::protocol::control::Notice;
 use crate::transport::shm::Doorbell;
 
-/// With a core to itself, an idle driver only spins for this long. After that it also yields, in
-/// case the rank that it waits for has landed on the same core.
+/// With a core to itself, a driver takes this many idle turns back to back. A neighbour that is
+/// about to answer does so in the time that a pause and a look at the clock would take.
+const QUICK_TURNS: u32 = 16;
+
+/// Then it only spins for this long. After that it also yields, in case the rank that it waits
+/// for has landed on the same core.
 const SPIN: Duration = Duration::from_micros(20);
 
 /// How long an idle driver stays awake, with a core to itself and without. Waking costs tens of
@@ -195,15 +199,19 @@ impl Seat {
     }
 
     fn drive(&self, driver: &mut Driver, ticket: &Ticket) {
-        let (spin, awake) = match driver.engine.has_spare_cores {
-            true => (SPIN, AWAKE_SPARE),
-            false => (Duration::ZERO, AWAKE_CROWDED),
+        let (quick_turns, spin, awake) = match driver.engine.has_spare_cores {
+            true => (QUICK_TURNS, SPIN, AWAKE_SPARE),
+            false => (0, Duration::ZERO, AWAKE_CROWDED),
         };
         driver.engine.set_asleep(false);
-        let mut idle_since = None;
+        let (mut idle_turns, mut idle_since) = (0_u32, None);
         while ticket.result().is_none() {
             if self.turn(driver) {
-                idle_since = None;
+                (idle_turns, idle_since) = (0, None);
+                continue;
+            }
+            if idle_turns < quick_turns {
+                idle_turns += 1;
                 continue;
             }
             let now = Instant::now();

@@ -14,7 +14,8 @@ pub struct Statistics {
     pub operations: u64,
     /// The size of their tensors.
     pub bytes: u64,
-    /// The bytes copied into and out of the host's staging memory. Shared buffers need none.
+    /// The bytes copied into and out of the host's staging memory. A shared buffer needs none,
+    /// unless it is [small](crate::SharedBuffer) or its result comes from another host.
     pub copied_bytes: u64,
     /// The bytes sent to other hosts, with headers, as a carrier and as an owner.
     pub sent_bytes: u64,

@@ -13,8 +13,9 @@ use crate::transport::arena::Lease;
 /// Elements in memory that the ranks of this host can reach, made by [`Runtime::shared`].
 ///
 /// It is a slice like any other, and this rank's own: others touch it only during an operation on
-/// it, which borrows it. An operation on it, or on any part of it, copies nothing inside the host.
-/// Other ranks may pass ordinary memory under the same name, and the result has the same bits.
+/// it, which borrows it. An operation on it, or on any part of it, needs no staging copy inside the
+/// host, except that a few kilobytes are still copied, because that is quicker. Other ranks may pass
+/// ordinary memory under the same name, and the result has the same bits.
 ///
 /// It may outlive the runtime. A forked child sees the same memory, not a copy.
 pub struct SharedBuffer<T> {

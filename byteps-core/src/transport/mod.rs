@@ -5,6 +5,7 @@ pub(crate) mod arena;
 pub(crate) mod control_link;
 pub(crate) mod control_server;
 mod mapping;
+pub(crate) mod parcel_ring;
 pub(crate) mod probe;
 pub(crate) mod rendezvous;
 pub(crate) mod shm;

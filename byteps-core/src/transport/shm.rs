@@ -1,7 +1,7 @@
 //! The memory that a host's ranks share, and the doorbells that wake them.
 //!
 //! It is one `memfd`, so nothing appears in `/dev/shm` and a crash leaves nothing behind. Each rank
-//! has a `Board` of atomics, followed by a staging ring for tensor data.
+//! has a `Board` of atomics, followed by a staging ring for tensor data and a ring of parcels.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -13,6 +13,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::arena::{Arena, View};
 use super::mapping::{Mapping, memory_file};
+use super::parcel_ring::ParcelRing;
 use crate::device::CommunicatorId;
 use crate::protocol::host_log::SignalWords;
 use crate::tensor::Span;
@@ -147,6 +148,7 @@ impl AsFd for Doorbell {
 
 pub(crate) struct Segment {
     mapping: Mapping,
+    area_bytes: usize,
     ring_bytes: usize,
     doorbells: Vec<Doorbell>,
 }
@@ -181,6 +183,7 @@ impl HostMemory {
         }
         let segment = Segment {
             mapping: Mapping::shared(&memory, 0..len)?,
+            area_bytes: len / ranks,
             ring_bytes: Segment::ring_bytes(ranks),
             doorbells: descriptors.into_iter().map(Doorbell).collect(),
         };
@@ -197,12 +200,12 @@ impl Segment {
     }
 
     fn bytes(ranks: usize) -> usize {
-        ranks * (size_of::<Board>() + Self::ring_bytes(ranks))
+        let area = size_of::<Board>() + Self::ring_bytes(ranks) + ParcelRing::bytes(ranks);
+        ranks * area.next_multiple_of(align_of::<Board>())
     }
 
     fn area(&self, rank: usize) -> Span {
-        let len = size_of::<Board>() + self.ring_bytes;
-        self.mapping.span().slice(rank * len..(rank + 1) * len)
+        self.mapping.span().slice(rank * self.area_bytes..(rank + 1) * self.area_bytes)
     }
 
     pub fn board(&self, rank: usize) -> &Board {
@@ -213,6 +216,16 @@ impl Segment {
 
     pub fn ring(&self, rank: usize) -> Span {
         self.area(rank).slice(size_of::<Board>()..size_of::<Board>() + self.ring_bytes)
+    }
+
+    /// # Safety
+    /// The ring must not outlive the segment.
+    pub unsafe fn parcel_ring(&self, rank: usize) -> ParcelRing {
+        let (start, ranks) = (size_of::<Board>() + self.ring_bytes, self.doorbells.len());
+        // SAFETY: the caller's promise; this part of the area is aligned, and has no other use.
+        unsafe {
+            ParcelRing::new(self.area(rank).slice(start..start + ParcelRing::bytes(ranks)), ranks)
+        }
     }
 
     pub fn doorbell(&self, rank: usize) -> &Doorbell {

@@ -10,6 +10,7 @@ mod job;
 mod other_device;
 mod scheduling;
 mod shared;
+mod small;
 mod startup;
 mod statistics;
 mod verdicts;

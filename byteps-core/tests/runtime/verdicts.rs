@@ -39,10 +39,11 @@ fn a_mismatch_shows_each_side() {
         (|bps| bps.broadcast("fc\nweight", &mut [0_u8; 9], 0), "from root 0");
     let gather_3: (Call, _) =
         (|bps| bps.all_gather("fc\nweight", &[0; 3]).map(drop), "all_gather of 3 x i32");
-    let pairs: [(_, (Call, _)); 7] = [
+    let pairs: [(_, (Call, _)); 8] = [
         (sum_of_1000, (sum::<1001>, "sum of 1001 x f32")),
         (sum_of_1000, (sum::<0>, "sum of 0 x f32")),
         (sum_of_1000, (sum::<100_000>, "sum of 100000 x f32")),
+        ((sum::<100_000>, "sum of 100000 x f32"), sum_of_1000),
         (
             sum_of_1000,
             (|bps| bps.push_pull("fc\nweight", &mut [1; 1000], Op::Sum).map(drop), "1000 x i32"),
@@ -57,10 +58,12 @@ fn a_mismatch_shows_each_side() {
             (|bps| bps.all_gather("fc\nweight", &[0; 4]).map(drop), "all_gather of 4 x i32"),
         ),
     ];
-    for route in ROUTES {
+    // With whole chunks, the smaller side of a pair bypasses the host's log.
+    let jobs = ROUTES.map(|route| Job { chunk_bytes: 256, credit: Some(2), ..route });
+    for job in jobs.into_iter().chain([ONE_HOST]) {
         for ((usual, usual_text), (odd, odd_text)) in pairs {
             for (odd_rank, good_rounds) in [(3, 0), (0, 2)] {
-                let error = verdict(Job { chunk_bytes: 256, credit: Some(2), ..route }, |bps| {
+                let error = verdict(job, |bps| {
                     // The verdict may overtake the end of a good round.
                     (0..good_rounds).try_for_each(|_| usual(bps))?;
                     if bps.rank() == odd_rank { odd(bps) } else { usual(bps) }

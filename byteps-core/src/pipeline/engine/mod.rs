@@ -15,6 +15,7 @@ use super::devices::Devices;
 use super::meter::Meter;
 use super::network::{Connections, Network, Setting};
 use super::operations::{Operations, Submission};
+use super::parcels::Parcels;
 use super::staging::Staging;
 use super::statistics::Statistics;
 use super::timer::Timer;
@@ -70,6 +71,8 @@ pub(crate) struct Engine {
     /// These refer to the buffers of `operations`, and go first.
     network: Option<Network>,
     host: Option<(Coordinate, Staging)>,
+    /// Only in a job of one host.
+    parcels: Option<Parcels>,
     devices: Option<Devices>,
     operations: Operations,
     pub meter: Arc<Meter>,
@@ -97,10 +100,13 @@ impl Engine {
         let devices = Some(Devices::new(me, roster.clone(), segment, parts.may_use_nccl));
         let device_timer = Timer::new()?;
         watch(poll.registry(), &device_timer, DEVICE_TIMER)?;
-        let mut host = None;
+        let (mut host, mut parcels) = (None, None);
         if let Some(memory) = parts.memory {
             let (neighbours, index) = (roster.neighbours(me).to_vec(), roster.local_index(me));
             watch(poll.registry(), memory.segment.doorbell(index), DOORBELL)?;
+            let is_whole_job = neighbours.len() == roster.ranks;
+            parcels = is_whole_job
+                .then(|| Parcels::new(memory.segment.clone(), me, roster.ranks, meter.clone()));
             let log = HostLog::new(neighbours.len(), roster.ranks, chunk_bytes);
             let coordinate = Coordinate::new(memory.segment.clone(), neighbours, index, log);
             host = Some((coordinate, Staging::new(memory, index, meter.clone())));
@@ -110,6 +116,7 @@ impl Engine {
         Ok(Self {
             network,
             host,
+            parcels,
             devices,
             device_timer,
             operations: Operations::new(me, roster.ranks, meter.clone(), parts.recorder),
@@ -183,7 +190,7 @@ impl Engine {
     }
 
     fn end(&mut self, outcome: Result<()>) {
-        self.network = None;
+        (self.network, self.parcels) = (None, None);
         self.devices.take().into_iter().for_each(|devices| devices.stop(&mut self.operations));
         self.host.take().into_iter().for_each(|(_, staging)| staging.abandon(&self.operations));
         self.meter.stop();

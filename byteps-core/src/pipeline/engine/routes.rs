@@ -24,6 +24,9 @@ impl Engine {
             self.route(id)?;
             worked = true;
         }
+        if let Some(parcels) = &mut self.parcels {
+            worked |= parcels.poll(&mut self.operations)?;
+        }
         Ok(worked | self.poll_host()? | self.poll_network()? | self.poll_devices()?)
     }
 
@@ -31,6 +34,11 @@ impl Engine {
     fn route(&mut self, id: NameId) -> Result<(), Fault> {
         let operation = &self.operations[id];
         let parts = operation.partition.parts();
+        if let Some(parcels) = &mut self.parcels
+            && parcels.offer(id, operation)?
+        {
+            return Ok(());
+        }
         if self.host.is_none() && self.network.is_none() {
             self.operations[id].result = operation.share(0);
             self.operations.finish_parts(id, parts);

@@ -13,11 +13,8 @@
 //! A place is free once every rank has drained what lay there before. No step waits for anything
 //! but an earlier step on this host, so no place is held across the network.
 //!
-//! Two kinds of piece take short cuts:
-//! - One in a shared buffer is not copied in: its place only says where it lies. The carrier reads
-//!   it there and writes the result there. Each rank decides this for itself.
-//! - A small one in an `Exchange` has no carrier. Everyone copies in and everyone folds, which
-//!   saves the wait for the result.
+//! A piece in a shared buffer is not copied in: its place only says where it lies. The carrier reads
+//! it there, and writes the result there. Each rank decides this for itself.
 
 mod place;
 
@@ -39,9 +36,6 @@ use crate::tensor::Span;
 use crate::transport::arena::{Arena, View};
 use crate::transport::shm::{Cursor, HostMemory, PIECE_BYTES, Segment};
 
-/// A piece is small if all ranks' copies of it together are no larger.
-const SMALL_BYTES: usize = 16 << 10;
-
 /// The leader logs more once fewer pieces than this wait to be staged.
 const UNSTAGED_MIN: usize = 16;
 
@@ -53,8 +47,7 @@ struct Piece {
     work: Work,
     id: NameId,
     part: usize,
-    /// `None` if it is small.
-    carrier: Option<usize>,
+    carrier: usize,
     /// In the caller's tensor, and where that lies in this rank's arena.
     data: Span,
     shared_at: Option<usize>,
@@ -139,11 +132,10 @@ impl Staging {
     ) {
         let (operation, ring_bytes) = (&operations[id], self.segment.ring(0).len());
         let tensor = operation.submission.data;
-        let is_small = work == Work::Exchange && tensor.len() * self.size <= SMALL_BYTES;
-        let shared_at = if is_small { None } else { self.arena.locate(tensor) };
+        let shared_at = self.arena.locate(tensor);
         for part in parts {
-            let carrier = || roster.place(operation.position(part)).carrier(self.size);
-            let (carrier, chunk) = ((!is_small).then(carrier), operation.partition.range(part));
+            let carrier = roster.place(operation.position(part)).carrier(self.size);
+            let chunk = operation.partition.range(part);
             for start in (chunk.start..chunk.end.max(chunk.start + 1)).step_by(PIECE_BYTES) {
                 let stop = chunk.end.min(start + PIECE_BYTES);
                 let len = Place::bytes(stop - start);
@@ -214,7 +206,7 @@ impl Staging {
         while let Some(&piece) = self.pieces.get(self.staged) {
             let (operation, is_broadcast) = (&operations[piece.id], piece.work == Work::Broadcast);
             let mut copied = 0;
-            if is_broadcast == (piece.carrier == Some(self.me)) {
+            if is_broadcast == (piece.carrier == self.me) {
                 if !self.is_free(&piece) {
                     break;
                 }
@@ -258,7 +250,7 @@ impl Staging {
             return Ok(false);
         };
         let Piece { id, part, work, .. } = piece;
-        let is_mine = piece.carrier.is_none_or(|carrier| carrier == self.me);
+        let is_mine = piece.carrier == self.me;
         if is_mine && work != Work::Broadcast {
             if !self.others_have_passed(Cursor::Staged, &piece) {
                 return Ok(false);
@@ -271,7 +263,7 @@ impl Staging {
             }
         }
         self.carried += 1;
-        if is_mine && piece.carrier.is_some() {
+        if is_mine {
             self.segment.board(self.me).advance(Cursor::Carried, piece.end);
         }
         if piece.is_last {
@@ -290,7 +282,6 @@ impl Staging {
     /// Every other rank must have staged the piece.
     fn fold(&mut self, piece: &Piece, operations: &Operations) -> Result<Share, Fault> {
         let (operation, is_final) = (&operations[piece.id], piece.work == Work::Exchange);
-        let shares_result = is_final && piece.carrier.is_some();
         self.inputs.clear();
         self.copies.clear();
         for rank in 0..self.size {
@@ -300,9 +291,9 @@ impl Staging {
                 false => unsafe { self.read(rank, piece)? },
             };
             self.inputs.push((share, data));
-            self.copies.extend((shares_result && is_in_tensor).then_some(data));
+            self.copies.extend((is_final && is_in_tensor).then_some(data));
         }
-        let result = shares_result.then(|| self.place(self.result_holder(self.me), piece));
+        let result = is_final.then(|| self.place(self.result_holder(self.me), piece));
         let some_copy_out = self.copies.len() < self.size - 1;
         self.copies.extend(result.filter(|_| some_copy_out).map(|place| place.data));
 
@@ -310,8 +301,8 @@ impl Staging {
         let extent = if is_final { Extent::Job } else { Extent::Host };
         let how = (signature.dtype, signature.rule.combine(), extent);
         // SAFETY: between the others' staged cursors and this rank's carried one, the piece's
-        // places, and the pieces of tensors that they point to, are the carrier's alone. Those of a
-        // small piece are only read. This rank's tensor belongs to a running operation.
+        // places, and the pieces of tensors that they point to, are the carrier's alone. This
+        // rank's tensor belongs to a running operation.
         unsafe {
             let share =
                 self.folder.fold(how, self.inputs.iter().copied(), piece.data, &self.copies);
@@ -329,12 +320,10 @@ impl Staging {
         let Some(&piece) = self.pieces.front().filter(|_| self.carried > 0) else {
             return Ok(false);
         };
-        let is_done = match (piece.work, piece.carrier.filter(|&carrier| carrier != self.me)) {
-            (Work::Exchange | Work::Broadcast, Some(carrier)) => {
-                self.take_result(&piece, carrier, operations)?
-            }
+        let is_done = match (piece.work, piece.carrier == self.me) {
+            (Work::Exchange | Work::Broadcast, false) => self.take_result(&piece, operations)?,
             // The others read it from this rank's tensor.
-            (Work::Broadcast, None) if piece.shared_at.is_some() => {
+            (Work::Broadcast, true) if piece.shared_at.is_some() => {
                 self.others_have_passed(Cursor::Drained, &piece)
             }
             _ => true,
@@ -351,12 +340,8 @@ impl Staging {
     }
 
     /// Returns false if the carrier has not come so far.
-    fn take_result(
-        &mut self,
-        piece: &Piece,
-        carrier: usize,
-        operations: &mut Operations,
-    ) -> Result<bool, Fault> {
+    fn take_result(&mut self, piece: &Piece, operations: &mut Operations) -> Result<bool, Fault> {
+        let carrier = piece.carrier;
         let (cursor, holder) = match piece.work {
             Work::Broadcast => (Cursor::Staged, carrier),
             _ => (Cursor::Carried, self.result_holder(carrier)),

@@ -1,0 +1,61 @@
+//! Small tensors in a job of one host, which bypass the host's log.
+
+use std::time::Duration;
+
+use byteps_core::{Op, Runtime};
+
+use crate::job::*;
+
+#[test]
+fn bits_are_the_same_on_both_sides_of_the_size_limit() {
+    for ranks in [2, 3, 7] {
+        Runtime::threads(ranks, |bps| {
+            let mut rng = fastrand::Rng::with_seed(bps.rank() as u64);
+            let values = Vec::from_iter((0..20_000).map(|_| rng.f32() - 0.5));
+            let op = Op::Average.weight(1.0 + bps.rank() as f64);
+            let mut whole = values.clone();
+            bps.push_pull("whole", &mut whole, op).unwrap();
+            let limit = (16 << 10) / ranks / size_of::<f32>();
+            for len in (0..20).chain(limit - 2..limit + 40) {
+                let mut start = values[..len].to_vec();
+                bps.push_pull("start", &mut start, op).unwrap();
+                assert_eq!(start, whole[..len], "{len} elements on {ranks} ranks");
+            }
+        })
+        .unwrap();
+    }
+}
+
+/// The others fill their rings while it sleeps, and then find it a round ahead on some names.
+#[test]
+fn a_rank_that_is_away_loses_nothing() {
+    ONE_HOST.run(|bps| {
+        for away in 0..4 {
+            if bps.rank() == away {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            let submit = |i: i32| {
+                let values = vec![i * (1 + bps.rank() as i32); 1 + i as usize];
+                bps.push_pull_async(&(i % 150).to_string(), values, Op::Sum).unwrap()
+            };
+            for (pending, i) in Vec::from_iter((0..600).map(submit)).into_iter().zip(0..) {
+                assert_eq!(pending.wait().unwrap().0, vec![10 * i; 1 + i as usize]);
+            }
+        }
+    });
+}
+
+#[test]
+fn the_late_rank_is_named() {
+    for late in [0, 2] {
+        ONE_HOST.run(|bps| {
+            for _ in 0..8 {
+                if bps.rank() == late {
+                    std::thread::sleep(Duration::from_millis(50));
+                }
+                bps.push_pull("loss", &mut 1.0_f32, Op::Sum).unwrap();
+            }
+            assert_eq!(bps.statistics().usually_last().unwrap().0, late);
+        });
+    }
+}
