@@ -1,7 +1,7 @@
 //! The numbers that the trainer keeps for one trained tensor on a device. They never leave it.
 
-use super::parcel::Parcel;
 use super::state::{Part, PartMut};
+use super::traveller::Traveller;
 use super::{Values, ValuesMut};
 use crate::array::{Arithmetic, Array, Elementwise};
 use crate::optim::{Optimizer, Rates, State};
@@ -11,9 +11,9 @@ use crate::{DType, Result};
 /// tensor's type and length.
 pub(super) struct ArraySlot<A> {
     /// In the type of the arithmetic: f32 for a tensor of 16 bits, and otherwise the tensor's own.
-    gradient: Parcel<A>,
+    gradient: Traveller<A>,
     /// For a tensor of 16 bits, the gradient as it travels.
-    narrow: Option<Parcel<A>>,
+    narrow: Option<Traveller<A>>,
     /// For a tensor of 16 bits, the weights with the low bits that small updates would lose.
     master: Option<A>,
     state: State<A>,
@@ -30,8 +30,8 @@ impl<A: Array> ArraySlot<A> {
         let moments = moments.iter().map(|&name| Ok((name, zeros()?))).collect::<Result<_>>()?;
         let narrow = is_narrow.then(|| weights.compute(Elementwise::Zero(dtype))).transpose()?;
         Ok(Self {
-            gradient: Parcel::new(zeros()?),
-            narrow: narrow.map(Parcel::new),
+            gradient: Traveller::new(zeros()?),
+            narrow: narrow.map(Traveller::new),
             master: (is_narrow && optimizer.is_some()).then(zeros).transpose()?,
             state: State { updates: 0, moments },
         })
@@ -65,7 +65,7 @@ impl<A: Array> ArraySlot<A> {
     }
 
     /// What travels.
-    pub fn parcel(&mut self) -> &mut Parcel<A> {
+    pub fn traveller(&mut self) -> &mut Traveller<A> {
         self.narrow.as_mut().unwrap_or(&mut self.gradient)
     }
 

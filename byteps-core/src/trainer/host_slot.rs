@@ -5,7 +5,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::model::{Layout, Values, ValuesMut};
-use super::parcel::Parcel;
+use super::traveller::Traveller;
 use crate::optim::{Optimizer, Rates, Real, State};
 use crate::{Batch, DType, Element, Outcome, Reduction, Result, Runtime};
 
@@ -61,14 +61,14 @@ pub(super) fn new(layout: Layout, optimizer: Option<&Optimizer>) -> Option<Box<d
 
 /// For f32 and f64: one buffer accumulates and is exchanged, and the weights change in place.
 struct Full<R> {
-    gradient: Parcel<Vec<R>>,
+    gradient: Traveller<Vec<R>>,
     state: State<Vec<R>>,
 }
 
 impl<R: Real> Full<R> {
     fn new(len: usize, optimizer: Option<&Optimizer>) -> Self {
         let state = optimizer.map(|optimizer| optimizer.state(len)).unwrap_or_default();
-        Self { gradient: Parcel::new(zeroed_vec(len)), state }
+        Self { gradient: Traveller::new(zeroed_vec(len)), state }
     }
 }
 
@@ -143,7 +143,7 @@ impl<R: Real> HostSlot for Full<R> {
 /// For f16 and bf16: the gradient travels in 16 bits, and all arithmetic is in f32.
 struct Mixed<H> {
     wide: Full<f32>,
-    narrow: Parcel<Vec<H>>,
+    narrow: Traveller<Vec<H>>,
     /// The weights with the low bits that small updates would otherwise lose.
     master: Vec<f32>,
 }
@@ -154,7 +154,7 @@ const BLOCK: usize = 1024;
 impl<H: Element> Mixed<H> {
     fn new(len: usize, optimizer: Option<&Optimizer>) -> Self {
         let master = zeroed_vec(if optimizer.is_some() { len } else { 0 });
-        Self { wide: Full::new(len, optimizer), narrow: Parcel::new(zeroed_vec(len)), master }
+        Self { wide: Full::new(len, optimizer), narrow: Traveller::new(zeroed_vec(len)), master }
     }
 }
 

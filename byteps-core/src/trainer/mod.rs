@@ -8,13 +8,13 @@ mod exchange;
 mod host_slot;
 mod model;
 mod overlap;
-mod parcel;
 mod replica;
 mod sharder;
 mod slot;
 mod snapshot;
 mod state;
 mod step;
+mod traveller;
 
 use std::fmt;
 

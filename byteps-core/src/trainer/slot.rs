@@ -100,7 +100,7 @@ impl<M: Model> Slot<M> {
     ) -> Result<()> {
         match self {
             Self::Host(slot) => slot.submit(batch, name, how),
-            Self::Device(slot) => batch.push_pull(name, &mut **slot.parcel(), how),
+            Self::Device(slot) => batch.push_pull(name, &mut **slot.traveller(), how),
         }
     }
 
@@ -108,7 +108,7 @@ impl<M: Model> Slot<M> {
     pub fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()> {
         match self {
             Self::Host(slot) => slot.send(bps, name, how),
-            Self::Device(slot) => slot.parcel().send(bps, name, how),
+            Self::Device(slot) => slot.traveller().send(bps, name, how),
         }
     }
 
@@ -116,7 +116,7 @@ impl<M: Model> Slot<M> {
     pub fn collect(&mut self) -> Result<Option<Outcome>> {
         match self {
             Self::Host(slot) => slot.collect(),
-            Self::Device(slot) => slot.parcel().collect(),
+            Self::Device(slot) => slot.traveller().collect(),
         }
     }
 

@@ -6,18 +6,18 @@ use crate::{Outcome, Pending, Reduction, Result, Runtime, Tensor};
 
 /// A tensor that is at home, away in an exchange, or lost with one that failed. Only one at home
 /// may be dereferenced.
-pub(super) struct Parcel<B> {
+pub(super) struct Traveller<B> {
     home: Option<B>,
     away: Option<Pending<B>>,
 }
 
-impl<B: Tensor + Send + 'static> Parcel<B> {
+impl<B: Tensor + Send + 'static> Traveller<B> {
     pub fn new(tensor: B) -> Self {
         Self { home: Some(tensor), away: None }
     }
 
     pub fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()> {
-        let tensor = self.home.take().expect("the parcel is at home");
+        let tensor = self.home.take().expect("the traveller is at home");
         self.away = Some(bps.push_pull_async(name, tensor, how)?);
         Ok(())
     }
@@ -31,16 +31,16 @@ impl<B: Tensor + Send + 'static> Parcel<B> {
     }
 }
 
-impl<B> Deref for Parcel<B> {
+impl<B> Deref for Traveller<B> {
     type Target = B;
 
     fn deref(&self) -> &B {
-        self.home.as_ref().expect("the parcel is at home")
+        self.home.as_ref().expect("the traveller is at home")
     }
 }
 
-impl<B> DerefMut for Parcel<B> {
+impl<B> DerefMut for Traveller<B> {
     fn deref_mut(&mut self) -> &mut B {
-        self.home.as_mut().expect("the parcel is at home")
+        self.home.as_mut().expect("the traveller is at home")
     }
 }
