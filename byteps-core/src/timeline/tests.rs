@@ -13,7 +13,7 @@ use crate::plan::Name;
 
 fn label() -> Arc<Label> {
     let name = Name { namespaces: Vec::new(), name: "weights".into() };
-    Arc::new(Label { id: 0, name, rehearsed: Default::default() })
+    Arc::new(Label { id: 0, name, rehearsed: None.into(), spare_home: None.into() })
 }
 
 #[test]
