@@ -106,7 +106,7 @@ impl Engine {
     fn poll_network(&mut self) -> Result<bool, Fault> {
         let stirred = self.has_network() && self.gather_events(Duration::ZERO);
         let Some(network) = &mut self.network else { return Ok(false) };
-        let mut worked = network.poll()? | stirred;
+        let mut worked = network.poll(&self.operations)? | stirred;
         while let Some(Chunk { id, part, share }) = network.poll_pulled(&mut self.operations) {
             self.operations[id].result = share;
             let operation = &self.operations[id];

@@ -149,9 +149,8 @@ impl Lane {
         unsafe { self.station.owner.handle_own(header, data) }
     }
 
-    /// Returns whether there may be more to do at once.
+    /// Follows `dispatch`. Returns whether there may be more to do at once.
     pub fn poll(&mut self) -> Result<bool, Fault> {
-        self.dispatch()?;
         let worked = self.transport.poll(&mut self.station)?;
         while let Some(Header { key, share, last, .. }) = self.station.owner.poll_own_result() {
             self.station.progress.push(Progress::Pulled(key, share, last));
@@ -163,7 +162,7 @@ impl Lane {
     }
 
     /// Gives the transport the owner's replies, then as many chunks as the window allows.
-    fn dispatch(&mut self) -> Result<(), Fault> {
+    pub fn dispatch(&mut self) -> Result<(), Fault> {
         let station = &mut self.station;
         while let Some((to, reply)) = station.owner.poll_reply() {
             // SAFETY: the block keeps the payload alive, and no one writes a result once it is made.

@@ -16,10 +16,10 @@ pub(crate) use self::lane::Setting;
 use self::lane::{Flight, Lane, Progress};
 use self::thread::LaneThread;
 use super::meter::Meter;
-use super::operations::{Chunk, Operations};
+use super::operations::{Chunk, NameId, Operations};
 use super::stage::Event::{Moves, Starts};
 use super::stage::Stage;
-use crate::plan::Peer;
+use crate::plan::{Key, Peer};
 use crate::protocol::fault::Fault;
 use crate::protocol::frame::{Header, Kind};
 use crate::transport::Transport;
@@ -90,8 +90,15 @@ impl Network {
     }
 
     /// Call `poll_pulled` next, until it is empty. Returns whether there may be more to do at once.
-    pub fn poll(&mut self) -> Result<bool, Fault> {
+    pub fn poll(&mut self, operations: &Operations) -> Result<bool, Fault> {
         self.further.iter_mut().try_for_each(|lane| lane.exchange(&mut self.progress))?;
+        self.first.dispatch()?;
+        // Before any byte leaves, or a timeline could show a result before its cause.
+        self.first.progress().retain(|&progress| {
+            let Progress::Started(key) = progress else { return true };
+            operations[id_of(key, operations)].trace(key.part(), &[Starts(Stage::Push)]);
+            false
+        });
         let worked = self.first.poll()?;
         self.progress.append(self.first.progress());
         self.progress.reverse();
@@ -104,8 +111,7 @@ impl Network {
             let progress = self.progress.pop()?;
             let (Progress::Started(key) | Progress::Sent(key) | Progress::Pulled(key, ..)) =
                 progress;
-            let id =
-                operations.running(key.declared()).expect("lanes hold only running operations");
+            let id = id_of(key, operations);
             let (operation, part) = (&mut operations[id], key.part());
             match progress {
                 Progress::Started(_) => operation.trace(part, &[Starts(Stage::Push)]),
@@ -117,4 +123,8 @@ impl Network {
             }
         }
     }
+}
+
+fn id_of(key: Key, operations: &Operations) -> NameId {
+    operations.running(key.declared()).expect("lanes hold only running operations")
 }

@@ -107,6 +107,7 @@ impl Shared {
         while !self.must_stop.load(Acquire) {
             self.to_lane.collect(&mut flights);
             flights.drain(..).try_for_each(|flight| lane.push(flight))?;
+            lane.dispatch()?;
             let worked = lane.poll()?;
             if !lane.progress().is_empty() {
                 self.to_engine.post(lane.progress());

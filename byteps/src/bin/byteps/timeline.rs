@@ -56,6 +56,9 @@ pub fn main(Args { directory, output }: Args) -> Result {
 
     let what = format!("write {output:?}");
     let stages = merge(&sources, &output).map_err(Failure::cannot(&what))?;
+    if stages == 0 {
+        warn("no chunk was traced: the job may have ended before BYTEPS_TRACE_START_STEP");
+    }
     if (sources.len() as u64) < ranks {
         warn("a rank is missing if it was not traced, or if its folder is still on its own host");
     }

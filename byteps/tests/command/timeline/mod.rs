@@ -38,13 +38,14 @@ impl Folder {
     }
 
     /// The variables that trace steps 2 and 3 of a benchmark's five.
-    fn variables(&self) -> [(&str, &str); 6] {
+    fn variables(&self) -> [(&str, &str); 7] {
         [
             ("BYTEPS_TRACE_ON", "1"),
             ("BYTEPS_TRACE_DIR", self.path().to_str().unwrap()),
             ("BYTEPS_TRACE_START_STEP", "2"),
             ("BYTEPS_TRACE_END_STEP", "3"),
             ("BYTEPS_PARTITION_BYTES", "8192"),
+            ("BYTEPS_LANES", "1"),
             ("ITERS", "4"),
         ]
     }
