@@ -92,7 +92,8 @@ impl Config {
     }
 
     /// The size of a chunk, rounded down to a multiple of 8 (`BYTEPS_PARTITION_BYTES`). By default
-    /// it suits the link, which is measured at start-up. Larger chunks cost less processor time, and leave links idle for longer.
+    /// it suits the link, which is measured at start-up. Larger chunks cost less processor time,
+    /// and leave links idle for longer.
     pub fn partition_bytes(self, bytes: usize) -> Self {
         Self { partition_bytes: Some(bytes), ..self }
     }

@@ -71,10 +71,8 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         if let Some(arena) = self.arena.as_ref().filter(|arena| arena.pid == std::process::id()) {
-            let mut state = lock(&arena.state);
-            if let Some(range) = state.leased.remove(&self.start().addr()) {
-                arena.release(&mut state, range);
-            }
+            let range = lock(&arena.state).leased.remove(&self.start().addr());
+            range.into_iter().for_each(|range| arena.release(range));
         }
     }
 }
@@ -108,9 +106,8 @@ impl Arena {
         };
         let taken = rustix::io::retry_on_intr(take_pages).map_err(io::Error::from);
         let mapping = taken.and_then(|()| Mapping::shared(&self.file, start..start + bytes));
-        let mut state = lock(&self.state);
-        let mapping = mapping.inspect_err(|_| self.release(&mut state, start..start + bytes))?;
-        state.leased.insert(mapping.span().start().addr(), start..start + bytes);
+        let mapping = mapping.inspect_err(|_| self.release(start..start + bytes))?;
+        lock(&self.state).leased.insert(mapping.span().start().addr(), start..start + bytes);
         self.was_used.store(true, Relaxed);
         Ok(Some(mapping))
     }
@@ -129,11 +126,15 @@ impl Arena {
     }
 
     /// The hole reads as zeros, which the next buffer there relies on.
-    fn release(&self, state: &mut State, range: Range<usize>) {
+    fn release(&self, range: Range<usize>) {
+        if lock(&self.state).may_be_in_use {
+            return;
+        }
+        // Not under the lock, as in `allocate`. No operation has this range, so no neighbour will.
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let (start, bytes) = (range.start as u64, range.len() as u64);
-        if !state.may_be_in_use && rustix::fs::fallocate(&self.file, punch, start, bytes).is_ok() {
-            state.give(range);
+        if rustix::fs::fallocate(&self.file, punch, start, bytes).is_ok() {
+            lock(&self.state).give(range);
         }
     }
 

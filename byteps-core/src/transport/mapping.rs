@@ -1,11 +1,13 @@
 //! Pages mapped into this process.
 
+use std::ffi::c_void;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr::null_mut;
 
 use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags};
 
 use crate::tensor::Span;
@@ -35,15 +37,25 @@ impl Mapping {
         let (offset, len) = (range.start as u64, range.len());
         // SAFETY: a new mapping at an address that the kernel picks overlaps nothing.
         let start =
-            unsafe { rustix::mm::mmap(null_mut(), len, ACCESS, MapFlags::SHARED, file, offset)? };
-        Ok(Self(Span::new(start.cast(), len)))
+            unsafe { rustix::mm::mmap(null_mut(), len, ACCESS, MapFlags::SHARED, file, offset) };
+        Self::new(start, len)
     }
 
     pub fn private(len: usize) -> io::Result<Self> {
         // SAFETY: as in `shared`.
         let start =
-            unsafe { rustix::mm::mmap_anonymous(null_mut(), len, ACCESS, MapFlags::PRIVATE)? };
-        Ok(Self(Span::new(start.cast(), len)))
+            unsafe { rustix::mm::mmap_anonymous(null_mut(), len, ACCESS, MapFlags::PRIVATE) };
+        Self::new(start, len)
+    }
+
+    fn new(start: Result<*mut c_void, Errno>, len: usize) -> io::Result<Self> {
+        match start {
+            Ok(start) => Ok(Self(Span::new(start.cast(), len))),
+            Err(Errno::NOMEM) => Err(io::Error::other(format!(
+                "there is no room to map {len} bytes; see ulimit -v and vm.max_map_count"
+            ))),
+            Err(cause) => Err(cause.into()),
+        }
     }
 
     pub fn span(&self) -> Span {

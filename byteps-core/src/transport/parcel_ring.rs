@@ -17,7 +17,7 @@ const PARCELS_PER_RECEIPT: u64 = 16;
 /// Each reader's receipt has two cache lines to itself, since processors fetch them in pairs.
 const RECEIPT_BYTES: usize = 2 * LINE_BYTES;
 
-/// Every rank reads every parcel, so this bounds all ranks' parcels of one tensor together.
+/// Every rank reads every parcel, so a parcel may have its rank's share of this, rounded up.
 const HOST_BYTES_MAX: usize = 16 << 10;
 
 /// What a parcel says about itself.

@@ -26,8 +26,13 @@ struct End<'a> {
 }
 
 /// Returns the rate in bytes a second. The other end must call `answer`.
-pub(crate) fn measure(socket: &Socket, keep_waiting: KeepWaiting<'_>) -> io::Result<f64> {
-    let (end, mut block) = (End::new(socket, keep_waiting)?, vec![0; 8 + BLOCK_BYTES_MAX]);
+pub(crate) fn measure(
+    socket: &Socket,
+    silence_max: Duration,
+    keep_waiting: KeepWaiting<'_>,
+) -> io::Result<f64> {
+    let (end, mut block) =
+        (End::new(socket, silence_max, keep_waiting)?, vec![0; 8 + BLOCK_BYTES_MAX]);
     let mut time = |bytes: usize| {
         let start = Instant::now();
         block[..8].copy_from_slice(&bytes.to_le_bytes());
@@ -51,8 +56,13 @@ pub(crate) fn measure(socket: &Socket, keep_waiting: KeepWaiting<'_>) -> io::Res
     }
 }
 
-pub(crate) fn answer(socket: &Socket, keep_waiting: KeepWaiting<'_>) -> io::Result<()> {
-    let (end, mut block, mut len) = (End::new(socket, keep_waiting)?, vec![0; 256 << 10], [0; 8]);
+pub(crate) fn answer(
+    socket: &Socket,
+    silence_max: Duration,
+    keep_waiting: KeepWaiting<'_>,
+) -> io::Result<()> {
+    let (end, mut block, mut len) =
+        (End::new(socket, silence_max, keep_waiting)?, vec![0; 256 << 10], [0; 8]);
     loop {
         match end.receive(&mut len) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
@@ -69,8 +79,12 @@ pub(crate) fn answer(socket: &Socket, keep_waiting: KeepWaiting<'_>) -> io::Resu
 }
 
 impl<'a> End<'a> {
-    fn new(socket: &'a Socket, keep_waiting: KeepWaiting<'a>) -> io::Result<Self> {
-        super::tcp::prefer_speed(socket)?;
+    fn new(
+        socket: &'a Socket,
+        silence_max: Duration,
+        keep_waiting: KeepWaiting<'a>,
+    ) -> io::Result<Self> {
+        super::tcp::tune(socket, silence_max)?;
         socket.set_read_timeout(Some(PATIENCE))?;
         socket.set_write_timeout(Some(PATIENCE))?;
         Ok(Self { socket, keep_waiting })

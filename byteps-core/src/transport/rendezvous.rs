@@ -140,7 +140,25 @@ pub(crate) fn is_passing(error: &io::Error) -> bool {
     matches!(error.kind(), WouldBlock | Interrupted | ConnectionAborted)
 }
 
-pub(crate) fn send_descriptor(socket: &Socket, descriptor: &OwnedFd) -> io::Result<()> {
+/// Returns once the receiver has closed its end. The kernel limits how many descriptors one user may
+/// have on their way, so a host's ranks get theirs one after another.
+pub(crate) fn send_descriptors(
+    socket: &Socket,
+    descriptors: &[OwnedFd],
+    keep_waiting: KeepWaiting<'_>,
+) -> io::Result<()> {
+    descriptors.iter().try_for_each(|descriptor| send_descriptor(socket, descriptor))?;
+    wait_until_readable(socket, keep_waiting)
+}
+
+fn wait_until_readable(socket: &Socket, keep_waiting: KeepWaiting<'_>) -> io::Result<()> {
+    while !pause([socket].into_iter())? {
+        keep_waiting()?;
+    }
+    Ok(())
+}
+
+fn send_descriptor(socket: &Socket, descriptor: &OwnedFd) -> io::Result<()> {
     let descriptors = [descriptor.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut rights = SendAncillaryBuffer::new(&mut space);
@@ -154,13 +172,14 @@ pub(crate) fn receive_descriptor(
     socket: &Socket,
     keep_waiting: KeepWaiting<'_>,
 ) -> io::Result<OwnedFd> {
-    while !pause([socket].into_iter())? {
-        keep_waiting()?;
-    }
+    wait_until_readable(socket, keep_waiting)?;
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut rights = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC;
-    rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut rights, flags)?;
+    let got = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut rights, flags)?;
+    if got.flags.contains(rustix::net::ReturnFlags::CTRUNC) {
+        return Err(rustix::io::Errno::MFILE.into());
+    }
     let descriptor = rights.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,

@@ -67,6 +67,7 @@ impl Tcp {
         let mut tcp = Self { links, by_peer, active, round_trip: None };
         for (index, (peer, socket)) in sockets.into_iter().enumerate() {
             tune(&socket, silence_max)?;
+            socket.set_nonblocking(true)?;
             let mut stream = TcpStream::from_std(socket.into());
             registry.register(
                 &mut stream,
@@ -102,15 +103,10 @@ impl Tcp {
     }
 }
 
-pub(super) fn prefer_speed(socket: &Socket) -> io::Result<()> {
+pub(super) fn tune(socket: &Socket, silence_max: Duration) -> io::Result<()> {
     // BBR took up to five times as long on shaped links. Where CUBIC is not allowed, do without.
     let _ = socket.set_tcp_congestion(b"cubic");
-    socket.set_tcp_nodelay(true)
-}
-
-fn tune(socket: &Socket, silence_max: Duration) -> io::Result<()> {
-    socket.set_nonblocking(true)?;
-    prefer_speed(socket)?;
+    socket.set_tcp_nodelay(true)?;
     // Later than the heartbeats, which can tell a frozen process from a broken link.
     let limit = silence_max.min(Duration::from_secs(10_000)) + Duration::from_secs(2);
     let probes = TcpKeepalive::new().with_time(limit / 2).with_interval(Duration::from_secs(1));

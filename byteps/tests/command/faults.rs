@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 
 use crate::cluster::{Cluster, Layout};
-use crate::process::Process;
+use crate::process::{Process, run_script};
 
 const ONE_HOST: Layout = Layout::new("aaa");
 const TWO_HOSTS: Layout = Layout { servers: 1, ..Layout::new("aabb") };
@@ -87,4 +87,13 @@ fn a_killed_scheduler_is_named() {
 #[test]
 fn a_frozen_scheduler_is_named() {
     strike(TWO_HOSTS, |job| job.scheduler.take().unwrap(), Signal::STOP, "coordinator");
+}
+
+#[test]
+fn a_rank_that_runs_out_of_descriptors_names_the_limit() {
+    for rank in [0, 5] {
+        let script = format!("[ $RANK = {rank} ] && ulimit -n 30; exec $0 bench --sizes 4");
+        let stderr = Process::run(&mut run_script("-n 12", &script), 1).stderr();
+        assert!(stderr.contains("raise ulimit -n") && !stderr.contains("firewall"), "{stderr}");
+    }
 }

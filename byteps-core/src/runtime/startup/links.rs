@@ -89,18 +89,20 @@ impl Startup<'_> {
     fn settle_link(&self, roster: &Roster, directory: &Directory) -> Result<Link, Fault> {
         let Welcome { member: me, shape, .. } = self.welcome;
         let (keep_waiting, place) = (|| self.talk.keep_waiting(), "measuring the link");
+        let silence_max = self.config.heartbeat_timeout;
         let mut link = Link { rate: 0.0, chunk_bytes: PIECE_BYTES };
         match roster.peers(0).into_iter().max() {
             Some(other) if me == 0 => {
                 for (_, socket) in self.accept(directory, vec![other])? {
-                    link.rate = probe::measure(&socket, &keep_waiting)
+                    link.rate = probe::measure(&socket, silence_max, &keep_waiting)
                         .map_err(cannot_reach(other, place))?;
                     link.chunk_bytes = chunk_bytes_for(link.rate, roster.owner_hosts());
                 }
             }
             Some(other) if me == other => {
                 let socket = self.call(directory, 0, me)?;
-                probe::answer(&socket, &keep_waiting).map_err(cannot_reach(0, place))?;
+                probe::answer(&socket, silence_max, &keep_waiting)
+                    .map_err(cannot_reach(0, place))?;
             }
             _ => {}
         }

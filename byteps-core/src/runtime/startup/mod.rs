@@ -10,6 +10,7 @@ use std::net::SocketAddr;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, OnceLock};
 
+use rustix::io::Errno;
 use socket2::Socket;
 
 use super::config::Config;
@@ -103,12 +104,26 @@ fn out_of_turn() -> Fault {
     Fault::Failed { kind: ErrorKind::Protocol, what }
 }
 
+/// The fault if a process has run out of descriptors, whatever it was doing.
+fn out_of_descriptors(cause: &io::Error) -> Option<Fault> {
+    let what = "has too many open files: a rank needs two for each rank of its host, and one for \
+                each connection; raise ulimit -n";
+    matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::TOOMANYREFS))
+        .then(|| Fault::Failed { kind: ErrorKind::System, what: what.into() })
+}
+
 fn cannot(what: &str) -> impl Fn(io::Error) -> Fault {
-    move |cause| Fault::Failed { kind: ErrorKind::System, what: format!("cannot {what}: {cause}") }
+    move |cause| {
+        let what = format!("cannot {what}: {cause}");
+        out_of_descriptors(&cause).unwrap_or(Fault::Failed { kind: ErrorKind::System, what })
+    }
 }
 
 fn cannot_reach(peer: MemberId, place: impl std::fmt::Display) -> impl Fn(io::Error) -> Fault {
-    move |cause| Fault::LinkLost { peer, cause: format!("{place}: {cause}") }
+    move |cause| {
+        let lost = Fault::LinkLost { peer, cause: format!("{place}: {cause}") };
+        out_of_descriptors(&cause).unwrap_or(lost)
+    }
 }
 
 struct Startup<'a> {
@@ -186,8 +201,8 @@ impl Startup<'_> {
                 HostMemory::create(host.len()).map_err(cannot("create shared memory"))?;
             let followers = rendezvous::accept(listener, secret, host[1..].to_vec(), &keep_waiting);
             for (rank, socket) in followers.map_err(cannot("accept the ranks of its host"))? {
-                let send = |descriptor| rendezvous::send_descriptor(&socket, descriptor);
-                descriptors.iter().try_for_each(send).map_err(cannot_reach(rank, place))?;
+                rendezvous::send_descriptors(&socket, &descriptors, &keep_waiting)
+                    .map_err(cannot_reach(rank, place))?;
             }
             descriptors
         } else {
