@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::process::{BYTEPS, Process, byteps};
+use crate::process::{BYTEPS, Process, byteps, run_script};
 
 pub fn json_lines(command: &mut Command) -> Vec<Value> {
     let run = Process::run(command, 0);
@@ -120,4 +120,19 @@ fn under_a_launcher_only_rank_0_prints_the_table() {
     let rows: Vec<Vec<_>> = stdout.lines().map(|line| line.split_whitespace().collect()).collect();
     assert!(stdout.starts_with("[0] f32 sum: 2 rank(s), 1 host(s), 0 server(s)\n"), "{stdout}");
     assert_eq!((rows.len(), &rows[2][..2]), (3, &["[0]", "64K"][..]), "{stdout}");
+}
+
+#[test]
+fn ranks_with_different_arguments_are_told_which() {
+    for (second, named) in [
+        ("$0 bench --sizes 4K --shared", "--shared"),
+        ("$0 bench --sizes 8K", "--sizes"),
+        ("$0 bench --sizes 4K --dtype i32", "--dtype"),
+        ("$0 bench --sizes 4K --device auto", "--device"),
+        ("env ITERS=2 $0 bench --sizes 4K", "ITERS"),
+    ] {
+        let script = format!("[ $RANK = 1 ] && exec {second}; exec $0 bench --sizes 4K");
+        let stderr = Process::run(&mut run_script("-n 2", &script), 1).stderr();
+        assert!(stderr.contains(&format!("ranks 0 and 1 differ in {named}")), "{stderr}");
+    }
 }

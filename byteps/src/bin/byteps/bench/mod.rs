@@ -7,10 +7,10 @@ pub mod workload;
 
 use std::env;
 use std::ffi::OsString;
-use std::fmt::Display;
+use std::fmt::{Debug, Display};
 use std::path::PathBuf;
 
-use byteps::{DType, bf16, f16};
+use byteps::{DType, Runtime, bf16, f16};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
@@ -103,6 +103,7 @@ pub fn main(args: Args) -> Result {
         Some(message) => bps.abort(message).into(),
         None => failure,
     };
+    args.check_agreement(&bps, &workloads, iters).map_err(abort)?;
     let setup = Setup::new(bps.clone(), args.device, args.shared).map_err(abort)?;
     args.be_rank(&setup, &workloads, iters).map_err(abort)?;
     drop(setup);
@@ -110,6 +111,24 @@ pub fn main(args: Args) -> Result {
 }
 
 impl Args {
+    /// Ranks with different arguments would wait for each other under different names.
+    fn check_agreement(&self, bps: &Runtime, all: &[Workload], iters: Option<usize>) -> Result {
+        let tensors: Vec<_> = all.iter().map(|workload| &workload.tensors).collect();
+        let parts = [
+            ("--dtype", digest(self.dtype.0)),
+            ("--sizes or --model", digest(tensors)),
+            ("--shared", digest(self.shared)),
+            ("--device", digest(self.device as u8)),
+            ("ITERS", digest(iters)),
+        ];
+        let digests = bps.all_gather("bench arguments", &parts.map(|(_, digest)| digest))?;
+        let differs = |&index: &usize| digests[index] != digests[index % parts.len()];
+        (0..digests.len()).find(differs).map_or(Ok(()), |index| {
+            let (rank, (what, _)) = (index / parts.len(), parts[index % parts.len()]);
+            Err(Failure::new(format_args!("ranks 0 and {rank} differ in {what}")))
+        })
+    }
+
     fn be_rank(&self, setup: &Setup, workloads: &[Workload], iters: Option<usize>) -> Result {
         let (_, dtype, measure) = self.dtype;
         let prints = setup.bps.rank() == 0;
@@ -149,6 +168,11 @@ impl Args {
         arguments.extend(self.json.then(|| "--json".into()));
         arguments
     }
+}
+
+/// The same in every process, whichever compiler built it.
+fn digest(value: impl Debug) -> i64 {
+    xxhash_rust::xxh3::xxh3_64(format!("{value:?}").as_bytes()) as i64
 }
 
 /// `ITERS`, where an empty value and zero mean "by size", as they do to the peers.
