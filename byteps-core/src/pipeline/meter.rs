@@ -24,13 +24,30 @@ impl Counter {
     }
 }
 
-/// Runs while a stage has chunks. So the clock is read only when a stage fills or empties.
+/// Twice the sum of all stops less all starts, in nanoseconds; plus one while it runs.
 #[derive(Default)]
-struct Stopwatch {
+struct Stopwatch(Counter);
+
+impl Stopwatch {
+    /// Starts and stops must alternate.
+    fn switch(&self, runs: bool, now: u64) {
+        let stop = (2 * now).wrapping_sub(1);
+        self.0.add(if runs { stop.wrapping_neg() } else { stop });
+    }
+
+    fn read(&self, now: impl FnOnce() -> u64) -> Duration {
+        let reading = self.0.get() as i64;
+        let running = if reading % 2 == 0 { 0 } else { now() as i64 };
+        Duration::from_nanos(((reading >> 1) + running).max(0) as u64)
+    }
+}
+
+#[derive(Default)]
+struct StageMeter {
     /// Below zero for a moment when a chunk is logged for one stage before it has left another.
     chunks: AtomicI64,
-    /// Twice the sum of all stops less all starts, in nanoseconds; plus one while it runs.
-    reading: Counter,
+    /// Runs while there are chunks. So the clock is read only when a stage fills or empties.
+    time: Stopwatch,
 }
 
 /// Apart from the others, since each lane has its own thread.
@@ -44,14 +61,18 @@ pub(crate) struct LaneMeter {
 
 pub(crate) struct Meter {
     origin: Instant,
-    stages: [Stopwatch; Stage::ALL.len()],
-    blocked_nanos: AtomicU64,
+    stages: [StageMeter; Stage::ALL.len()],
+    blocked: Stopwatch,
+    /// When a stage last filled or emptied.
+    changed_at: Counter,
+    /// When the first stage filled after the rank was idle; zero while it is.
+    busy_since: Counter,
     pub chunk_bytes: usize,
     pub operations: Counter,
     pub bytes: Counter,
     pub copied_bytes: Counter,
     /// By rank.
-    pub times_last: Box<[Counter]>,
+    pub nanos_last: Box<[Counter]>,
     pub lanes: Box<[LaneMeter]>,
 }
 
@@ -60,12 +81,14 @@ impl Meter {
         Self {
             origin: Instant::now(),
             stages: Default::default(),
-            blocked_nanos: AtomicU64::new(0),
+            blocked: Stopwatch::default(),
+            changed_at: Counter::default(),
+            busy_since: Counter::default(),
             chunk_bytes,
             operations: Counter::default(),
             bytes: Counter::default(),
             copied_bytes: Counter::default(),
-            times_last: (0..ranks).map(|_| Counter::default()).collect(),
+            nanos_last: (0..ranks).map(|_| Counter::default()).collect(),
             lanes: (0..lanes).map(|_| LaneMeter::default()).collect(),
         }
     }
@@ -97,12 +120,30 @@ impl Meter {
 
     #[inline]
     fn change(&self, stage: Stage, by: i64, now: &mut Option<u64>) {
-        let Stopwatch { chunks, reading } = &self.stages[stage as usize];
+        let StageMeter { chunks, time } = &self.stages[stage as usize];
         let before = chunks.load(Relaxed);
         chunks.store(before + by, Relaxed);
         if (before > 0) != (before + by > 0) {
-            let stop = (2 * *now.get_or_insert_with(|| self.now())).wrapping_sub(1);
-            reading.add(if before > 0 { stop } else { stop.wrapping_neg() });
+            let now = *now.get_or_insert_with(|| self.now());
+            time.switch(before <= 0, now);
+            self.changed_at.set(now);
+            if self.busy_since.get() == 0 {
+                self.busy_since.set(now);
+            }
+        }
+    }
+
+    /// Counts an operation that has left its last stage. If it is the first to do so since the rank
+    /// was idle, `last` is the rank that it had to wait for.
+    pub(super) fn finish(&self, bytes: usize, last: Option<usize>, is_idle: bool) {
+        self.operations.add(1);
+        self.bytes.add(bytes as u64);
+        if let Some(nanos) = last.and_then(|rank| self.nanos_last.get(rank)) {
+            let now = if is_idle { self.changed_at.get() } else { self.now() };
+            nanos.add(now.saturating_sub(self.busy_since.get()));
+        }
+        if is_idle {
+            self.busy_since.set(0);
         }
     }
 
@@ -115,19 +156,16 @@ impl Meter {
 
     /// Each stage's name, and for how long it has had chunks.
     pub fn stage_times(&self) -> impl Iterator<Item = (&'static str, Duration)> {
-        Stage::ALL.into_iter().map(|stage| {
-            let reading = self.stages[stage as usize].reading.get() as i64;
-            let running = if reading % 2 == 0 { 0 } else { self.now() as i64 };
-            (stage.name(), Duration::from_nanos(((reading >> 1) + running).max(0) as u64))
-        })
+        let time = |stage: Stage| self.stages[stage as usize].time.read(|| self.now());
+        Stage::ALL.into_iter().map(move |stage| (stage.name(), time(stage)))
     }
 
-    /// Any thread may call it.
-    pub fn add_blocked(&self, time: Duration) {
-        self.blocked_nanos.fetch_add(time.as_nanos() as u64, Relaxed);
+    /// Says that a caller has begun, or ceased, to drive the engine.
+    pub(super) fn set_blocked(&self, is_blocked: bool) {
+        self.blocked.switch(is_blocked, self.now());
     }
 
     pub fn blocked(&self) -> Duration {
-        Duration::from_nanos(self.blocked_nanos.load(Relaxed))
+        self.blocked.read(|| self.now())
     }
 }

@@ -343,11 +343,9 @@ impl Operations {
             self.names[id].running.take_if(is_last)
         {
             self.unfinished -= 1;
-            self.meter.operations.add(1);
-            self.meter.bytes.add(submission.bytes() as u64);
-            if std::mem::replace(&mut self.is_fresh, self.unfinished == 0) {
-                self.meter.times_last.get(last as usize).inspect(|times| times.add(1));
-            }
+            let was_fresh = std::mem::replace(&mut self.is_fresh, self.unfinished == 0);
+            let last = was_fresh.then_some(last as usize);
+            self.meter.finish(submission.bytes(), last, self.is_idle());
             submission.finish(Ok(result));
             self.start_next(id);
         }

@@ -59,6 +59,8 @@ type Inputs = Vec<(Share, Span)>;
 struct Gathering {
     first: (MemberId, Signature),
     last: MemberId,
+    /// The poll in which this rank sent its own.
+    sent_in: Option<u64>,
     missing: usize,
     inputs: Inputs,
     /// Its capacity holds the data that was copied aside.
@@ -74,6 +76,7 @@ pub(super) struct Parcels {
     /// By rank, with how many parcels this rank has read from each, or written to its own.
     rings: Vec<(ParcelRing, u64)>,
     room: u64,
+    polls: u64,
     unsent: Queue<NameId>,
     gatherings: FxHashMap<Occasion, Gathering>,
     spare: Vec<(Inputs, Vec<u8>)>,
@@ -90,6 +93,7 @@ impl Parcels {
             meter,
             me,
             room: 0,
+            polls: 0,
             unsent: Queue::new(),
             gatherings: FxHashMap::default(),
             spare: Vec::new(),
@@ -110,6 +114,7 @@ impl Parcels {
 
     /// Returns whether any parcel moved.
     pub fn poll(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
+        self.polls += 1;
         let mut sent = 0;
         while sent < BURST
             && self.unsent.first().is_some()
@@ -117,7 +122,7 @@ impl Parcels {
             && let Some(id) = self.unsent.pop()
         {
             let own = self.send(&operations[id]);
-            self.gather(own, true, operations)?;
+            self.gather(own, operations)?;
             sent += 1;
         }
         let mut has_received = false;
@@ -127,8 +132,7 @@ impl Parcels {
                 // sender back, so little is copied aside.
                 let is_due = |parcel: &Parcel| sent == 0 || self.is_awaited(parcel);
                 let Some(parcel) = self.peek(from)?.filter(is_due) else { break };
-                // What lies there when this rank sends its own came before it.
-                self.gather(parcel, sent == 0, operations)?;
+                self.gather(parcel, operations)?;
                 let (ring, read) = &mut self.rings[from];
                 if ring.finish(self.me, read) {
                     self.segment.wake([from].into_iter());
@@ -198,12 +202,7 @@ impl Parcels {
         }))
     }
 
-    fn gather(
-        &mut self,
-        parcel: Parcel,
-        is_latest: bool,
-        operations: &mut Operations,
-    ) -> Result<(), Fault> {
+    fn gather(&mut self, parcel: Parcel, operations: &mut Operations) -> Result<(), Fault> {
         let (Parcel { from, signature, share, data, .. }, ranks) = (parcel, self.rings.len());
         let running = |operations: &Operations| {
             let id = operations.running(parcel.occasion.0);
@@ -221,13 +220,26 @@ impl Parcels {
                 inputs.resize(ranks, (share, data));
                 kept.reserve(ranks * data.len());
                 let first = (from, signature);
-                entry.insert_entry(Gathering { first, last: from, missing: ranks, inputs, kept })
+                entry.insert_entry(Gathering {
+                    first,
+                    last: from,
+                    sent_in: None,
+                    missing: ranks,
+                    inputs,
+                    kept,
+                })
             }
         };
         let gathering = entry.get_mut();
         Fault::check_agreement(parcel.occasion.0, gathering.first, (from, signature))?;
         gathering.inputs[from] = (share, data);
-        gathering.last = if is_latest { from } else { gathering.last };
+        // What lies in a ring when this rank sends its own came before it.
+        if gathering.sent_in != Some(self.polls) {
+            gathering.last = from;
+        }
+        if from == self.me {
+            gathering.sent_in = Some(self.polls);
+        }
         gathering.missing -= 1;
         if gathering.missing == 0 {
             let id =

@@ -162,19 +162,12 @@ impl Seat {
         self.told.load(Relaxed)
     }
 
-    /// Returns when an operation's ticket is done, and never unwinds before that.
-    pub fn wait(&self, ticket: &Ticket) -> Result<Share> {
-        let since = ticket.result().is_none().then(Instant::now);
-        let result = self.attend(ticket);
-        self.meter().zip(since).inspect(|(meter, since)| meter.add_blocked(since.elapsed()));
-        result
-    }
-
     pub fn wait_for_end(&self) -> Result<()> {
-        self.attend(&self.end).map(drop)
+        self.wait(&self.end).map(drop)
     }
 
-    fn attend(&self, ticket: &Ticket) -> Result<Share> {
+    /// Returns when the ticket is done, and never unwinds before that.
+    pub fn wait(&self, ticket: &Ticket) -> Result<Share> {
         loop {
             if let Some(result) = ticket.result() {
                 return self.tell(result.clone());
@@ -186,7 +179,11 @@ impl Seat {
                     self.arm(&mut state, false);
                 }
                 drop(state);
+                // While any callers wait, one of them drives.
+                let meter = self.meter().filter(|_| !std::ptr::eq(ticket, &self.end));
+                meter.inspect(|meter| meter.set_blocked(true));
                 self.drive(&mut driver, ticket);
+                meter.inspect(|meter| meter.set_blocked(false));
                 self.leave(driver, false);
                 continue;
             }
@@ -277,7 +274,7 @@ impl Seat {
         let mut state = lock(&self.state);
         state.driver = Some(driver);
         self.arm(&mut state, true);
-        if has_work || !state.mail.is_empty() || self.end.result().is_some() {
+        if has_work || self.has_mail.load(SeqCst) || self.end.result().is_some() {
             self.doorbell.ring();
         }
         if self.parked.load(SeqCst) > 0 {

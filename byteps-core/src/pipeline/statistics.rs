@@ -23,14 +23,15 @@ pub struct Statistics {
     pub received_bytes: u64,
     /// The time since the job formed.
     pub elapsed: Duration,
-    /// The time that callers spent in blocking calls and in `wait`, added up over threads.
+    /// The time during which some thread was in a blocking call or in `wait`.
     pub blocked: Duration,
     /// The stages in the order of the pipeline, each with the time during which it had a chunk,
     /// queued or at work. Stages overlap, so the times add up to more than an exchange takes.
     pub stages: Vec<(&'static str, Duration)>,
-    /// By rank, how often its contribution was the last to arrive. Of operations that overlap, such
-    /// as a training step's, only the first to finish counts: the later ones wait for the links.
-    pub times_last: Vec<u64>,
+    /// By rank, the time taken by the operations to which it was the last to contribute. Of those
+    /// that overlap, as a training step's do, only the first to finish counts: the later ones wait
+    /// for the links.
+    pub time_last: Vec<Duration>,
     /// The size of a chunk.
     pub chunk_bytes: usize,
     /// How many bytes may now be pushed but not yet pulled; zero without other hosts.
@@ -53,32 +54,34 @@ impl Statistics {
             blocked: meter.blocked(),
             stages: meter.stage_times().collect(),
             elapsed: meter.elapsed(),
-            times_last: meter.times_last.iter().map(Counter::get).collect(),
+            time_last: meter.nanos_last.iter().map(|n| Duration::from_nanos(n.get())).collect(),
             chunk_bytes: meter.chunk_bytes,
             window_bytes: over_lanes(|lane| &lane.window_bytes),
             lanes: meter.lanes.len(),
         }
     }
 
-    /// The rank that was last most often, and the fraction of all times that it was. Among equally
-    /// fast ranks some rank still is, so weigh it against [`blocked`](Self::blocked).
+    /// The rank with the most [`time_last`](Self::time_last), and its fraction of the total. Among
+    /// equally fast ranks some rank still has the most, and a slow rank itself hardly waits: look at
+    /// that time too.
     pub fn usually_last(&self) -> Option<(usize, f64)> {
-        let counts = self.times_last.iter().copied().enumerate().rev();
-        let (rank, times) =
-            counts.max_by_key(|&(_, times)| times).filter(|&(_, times)| times > 0)?;
-        Some((rank, times as f64 / self.times_last.iter().sum::<u64>() as f64))
+        let times = self.time_last.iter().copied().enumerate().rev();
+        let (rank, time) = times.max_by_key(|&(_, time)| time).filter(|(_, t)| !t.is_zero())?;
+        Some((rank, time.div_duration_f64(self.time_last.iter().sum())))
     }
 }
 
 impl fmt::Display for Statistics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.operations > 0 {
+            write!(f, "{} operations on {} bytes; ", self.operations, self.bytes)?;
+        }
         write!(
             f,
-            "{} operations on {} bytes; {} bytes copied through shared memory, {} sent and {} \
-             received over TCP",
-            self.operations, self.bytes, self.copied_bytes, self.sent_bytes, self.received_bytes,
+            "{} bytes copied through shared memory, {} sent and {} received over TCP",
+            self.copied_bytes, self.sent_bytes, self.received_bytes,
         )?;
-        if self.operations == 0 {
+        if self.operations == 0 && self.blocked.is_zero() {
             return Ok(());
         }
         write!(f, "; blocked for {:.1?} of {:.1?}", self.blocked, self.elapsed)?;
@@ -87,7 +90,8 @@ impl fmt::Display for Statistics {
             write!(f, "{} {stage} {time:.1?}", if index == 0 { "; time in" } else { "," })?;
         }
         self.usually_last().map_or(Ok(()), |(rank, fraction)| {
-            write!(f, "; rank {rank} was last most often ({:.0}%)", 100.0 * fraction)
+            let (time, percent) = (self.time_last[rank], 100.0 * fraction);
+            write!(f, "; rank {rank} was usually last ({time:.1?}, {percent:.0}%)")
         })
     }
 }

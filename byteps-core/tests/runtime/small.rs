@@ -47,13 +47,17 @@ fn a_rank_that_is_away_loses_nothing() {
 
 #[test]
 fn the_late_rank_is_named() {
-    for late in [0, 2] {
+    for (late, tensors) in [(0, 1), (2, 1), (0, 200), (1, 200)] {
         ONE_HOST.run(|bps| {
             for _ in 0..8 {
                 if bps.rank() == late {
                     std::thread::sleep(Duration::from_millis(50));
                 }
-                bps.push_pull("loss", &mut 1.0_f32, Op::Sum).unwrap();
+                let (mut values, mut batch) = (vec![1.0_f32; tensors], bps.batch());
+                for (value, name) in values.iter_mut().zip(0..) {
+                    batch.push_pull(&name.to_string(), value, Op::Sum).unwrap();
+                }
+                batch.run().unwrap();
             }
             assert_eq!(bps.statistics().usually_last().unwrap().0, late);
         });

@@ -56,12 +56,52 @@ fn every_rank_can_name_the_one_that_is_late() {
                     batch.run().unwrap();
                 }
                 let statistics = bps.statistics();
-                assert_eq!(statistics.times_last.iter().sum::<u64>(), 8);
+                assert!(statistics.time_last.iter().sum::<Duration>() <= statistics.elapsed);
                 assert_eq!(statistics.usually_last().unwrap().0, late, "{route:?}: {statistics:?}");
-                assert!(statistics.to_string().contains(&format!("rank {late} was last")));
+                assert!(statistics.to_string().contains(&format!("rank {late} was usually last")));
             });
         }
     }
+}
+
+/// Whoever is last to the quick calls that follow has kept no one waiting.
+#[test]
+fn a_long_wait_outweighs_many_short_ones() {
+    for route in ROUTES {
+        route.run(|bps| {
+            for _ in 0..4 {
+                if bps.rank() == 2 {
+                    std::thread::sleep(Duration::from_millis(300));
+                }
+                (0..10).for_each(|_| bps.barrier().unwrap());
+            }
+            let statistics = bps.statistics();
+            let named = statistics.usually_last().unwrap().0;
+            assert!(named == 2 || bps.rank() == 2, "{route:?}: {statistics:?}");
+        });
+    }
+}
+
+#[test]
+fn waits_under_way_count_as_blocked_and_only_once() {
+    ONE_HOST.run(|bps| {
+        std::thread::scope(|scope| {
+            if bps.rank() == 0 {
+                for name in ["a", "b", "c"] {
+                    let bps = bps.namespace(name);
+                    scope.spawn(move || bps.barrier().unwrap());
+                }
+                while bps.statistics().blocked < Duration::from_millis(100) {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                return bps.barrier().unwrap();
+            }
+            bps.barrier().unwrap();
+            ["a", "b", "c"].iter().for_each(|name| bps.namespace(name).barrier().unwrap());
+        });
+        let statistics = bps.statistics();
+        assert!(statistics.blocked <= statistics.elapsed, "{statistics}");
+    });
 }
 
 #[test]
