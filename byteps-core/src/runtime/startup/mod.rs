@@ -126,6 +126,8 @@ fn cannot_reach(peer: MemberId, place: impl std::fmt::Display) -> impl Fn(io::Er
     }
 }
 
+type Connected = (Arc<Roster>, Option<Arc<Arena>>, Engine);
+
 struct Startup<'a> {
     config: &'a Config,
     talk: &'a Talk,
@@ -139,7 +141,7 @@ impl Startup<'_> {
         local_listener: Socket,
         own_address: SocketAddr,
         poll: mio::Poll,
-    ) -> Result<(Arc<Roster>, Option<Arc<Arena>>, Engine), Fault> {
+    ) -> Result<Connected, Fault> {
         let Welcome { member: me, shape, ref profiles, .. } = self.welcome;
         let leaders = self.round(Answer::Leader(self.find_leader()), |answer| match answer {
             Answer::Leader(leader) => Some(leader),
