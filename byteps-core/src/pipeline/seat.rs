@@ -36,6 +36,9 @@ const QUICK_TURNS: u32 = 16;
 /// for has landed on the same core.
 const SPIN: Duration = Duration::from_micros(20);
 
+/// A yield that takes this long has let another thread run. Spinning would only hold that one up.
+const YIELD_TAKEN: Duration = Duration::from_micros(2);
+
 /// How long an idle driver stays awake, with a core to itself and without. Waking costs tens of
 /// microseconds; staying awake on a shared core costs the others far more.
 const AWAKE_SPARE: Duration = Duration::from_millis(2);
@@ -74,6 +77,8 @@ struct State {
 struct Driver {
     engine: Engine,
     mail: Vec<Input>,
+    /// Whether the last yield was taken.
+    shares_core: bool,
 }
 
 impl Seat {
@@ -102,7 +107,7 @@ impl Seat {
 
     pub fn install(&self, engine: Engine) {
         self.meter.get_or_init(|| engine.meter.clone());
-        self.leave(Box::new(Driver { engine, mail: Vec::new() }), true);
+        self.leave(Box::new(Driver { engine, mail: Vec::new(), shares_core: false }), true);
     }
 
     /// `None` before the engine is installed.
@@ -196,10 +201,8 @@ impl Seat {
     }
 
     fn drive(&self, driver: &mut Driver, ticket: &Ticket) {
-        let (quick_turns, spin, awake) = match driver.engine.has_spare_cores {
-            true => (QUICK_TURNS, SPIN, AWAKE_SPARE),
-            false => (0, Duration::ZERO, AWAKE_CROWDED),
-        };
+        let has_spare_cores = driver.engine.has_spare_cores;
+        let awake = if has_spare_cores { AWAKE_SPARE } else { AWAKE_CROWDED };
         driver.engine.set_asleep(false);
         let (mut idle_turns, mut idle_since) = (0_u32, None);
         while ticket.result().is_none() {
@@ -207,16 +210,18 @@ impl Seat {
                 (idle_turns, idle_since) = (0, None);
                 continue;
             }
-            if idle_turns < quick_turns {
+            let may_spin = has_spare_cores && !driver.shares_core;
+            if may_spin && idle_turns < QUICK_TURNS {
                 idle_turns += 1;
                 continue;
             }
             let now = Instant::now();
             let idle = now - *idle_since.get_or_insert(now);
-            if idle < spin {
+            if may_spin && idle < SPIN {
                 std::hint::spin_loop();
             } else if idle < awake {
                 std::thread::yield_now();
+                driver.shares_core = now.elapsed() >= YIELD_TAKEN;
             } else {
                 self.driver_sleeps.store(true, SeqCst);
                 driver.engine.set_asleep(true);
@@ -232,7 +237,7 @@ impl Seat {
     }
 
     /// Reads the mail and steps the engine. Returns whether there may be more to do at once.
-    fn turn(&self, Driver { engine, mail }: &mut Driver) -> bool {
+    fn turn(&self, Driver { engine, mail, .. }: &mut Driver) -> bool {
         let has_mail = self.has_mail.load(SeqCst);
         if has_mail {
             let mut state = lock(&self.state);
