@@ -52,7 +52,7 @@ fn asynchronous(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
 }
 
 /// One test, since the count is the process's. A step may allocate its lists, and queues and pools
-/// grow whenever they meet a new extreme, so the best of several steps counts.
+/// grow whenever they meet a new extreme, up to their limits. So steps go on until one is quiet.
 #[test]
 fn a_step_of_a_thousand_tensors_allocates_a_few_lists() {
     let names: Vec<_> = (0..TENSORS).map(|index| format!("tensor {index}")).collect();
@@ -60,19 +60,19 @@ fn a_step_of_a_thousand_tensors_allocates_a_few_lists() {
         let place =
             |rank: usize, config: Config| config.host_id(format!("{}", hosts[rank])).lanes(lanes);
         for (index, step) in [blocking as Step, batched, asynchronous].into_iter().enumerate() {
-            let fewest = Runtime::threads_with(3, place, |bps| {
+            let is_quiet = Runtime::threads_with(3, place, |bps| {
                 let len = |index: usize| if index.is_multiple_of(100) { 100_000 } else { index };
                 let mut tensors = (0..TENSORS).map(|index| vec![1.0; len(index)]).collect();
-                let count = |_| {
+                (0..300).any(|_| {
                     let before = ALLOCATIONS.load(Relaxed);
                     step(&bps, &names, &mut tensors);
                     bps.barrier().unwrap();
-                    ALLOCATIONS.load(Relaxed) - before
-                };
-                (0..8).map(count).min().unwrap()
+                    let mut count = (ALLOCATIONS.load(Relaxed) - before) as i64;
+                    bps.push_pull("count", &mut count, Op::Max).unwrap();
+                    count < TENSORS as i64 / 10
+                })
             });
-            let fewest = fewest.unwrap()[0];
-            assert!(fewest < TENSORS / 10, "{fewest} for way {index} on {hosts:?}");
+            assert!(is_quiet.unwrap()[0], "way {index} on {hosts:?}");
         }
     }
 }

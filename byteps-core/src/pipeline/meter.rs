@@ -1,7 +1,7 @@
 //! What the engine counts as it works, for any thread to read.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::time::{Duration, Instant};
 
 use super::stage::{Event, Stage};
@@ -63,8 +63,10 @@ pub(crate) struct Meter {
     origin: Instant,
     stages: [StageMeter; Stage::ALL.len()],
     blocked: Stopwatch,
-    /// When a stage last filled or emptied.
+    /// When a stage last filled or emptied, or a caller began to drive.
     changed_at: Counter,
+    /// Whether that was a caller in this very turn, whose reading serves the first stage too.
+    is_reading_new: AtomicBool,
     /// When the first stage filled after the rank was idle; zero while it is.
     busy_since: Counter,
     pub chunk_bytes: usize,
@@ -83,6 +85,7 @@ impl Meter {
             stages: Default::default(),
             blocked: Stopwatch::default(),
             changed_at: Counter::default(),
+            is_reading_new: AtomicBool::new(false),
             busy_since: Counter::default(),
             chunk_bytes,
             operations: Counter::default(),
@@ -124,10 +127,12 @@ impl Meter {
         let before = chunks.load(Relaxed);
         chunks.store(before + by, Relaxed);
         if (before > 0) != (before + by > 0) {
-            let now = *now.get_or_insert_with(|| self.now());
+            let is_new = self.is_reading_new.load(Relaxed) && self.is_idle();
+            let read = || if is_new { self.changed_at.get() } else { self.now() };
+            let now = *now.get_or_insert_with(read);
             time.switch(before <= 0, now);
             self.changed_at.set(now);
-            if self.busy_since.get() == 0 {
+            if self.is_idle() {
                 self.busy_since.set(now);
             }
         }
@@ -144,6 +149,7 @@ impl Meter {
         }
         if is_idle {
             self.busy_since.set(0);
+            self.end_turn();
         }
     }
 
@@ -160,9 +166,25 @@ impl Meter {
         Stage::ALL.into_iter().map(move |stage| (stage.name(), time(stage)))
     }
 
-    /// Says that a caller has begun, or ceased, to drive the engine.
-    pub(super) fn set_blocked(&self, is_blocked: bool) {
-        self.blocked.switch(is_blocked, self.now());
+    fn is_idle(&self) -> bool {
+        self.busy_since.get() == 0
+    }
+
+    /// A caller begins to drive the engine.
+    pub(super) fn block(&self) {
+        self.changed_at.set(self.now());
+        self.is_reading_new.store(true, Relaxed);
+        self.blocked.switch(true, self.changed_at.get());
+    }
+
+    pub(super) fn end_turn(&self) {
+        self.is_reading_new.store(false, Relaxed);
+    }
+
+    /// If the rank is idle after a success, its last stage has only just emptied.
+    pub(super) fn unblock(&self, has_succeeded: bool) {
+        let now = if has_succeeded && self.is_idle() { self.changed_at.get() } else { self.now() };
+        self.blocked.switch(false, now);
     }
 
     pub fn blocked(&self) -> Duration {

@@ -32,7 +32,7 @@ const BURST: usize = 16;
 /// Spare gatherings beyond this go back to the allocator.
 const SPARE_MAX: usize = 1024;
 
-/// All counted at one moment, since reading the clock takes about as long as such a fold.
+/// The meter counts them as one, since reading the clock takes about as long as such a fold.
 const ARRIVAL: [Event; 6] = [
     Starts(CoordinateReduce),
     Moves(CoordinateReduce, Reduce),
@@ -208,6 +208,8 @@ impl Parcels {
             let id = operations.running(parcel.occasion.0);
             id.filter(|&id| occasion(&operations[id]) == parcel.occasion)
         };
+        // A buffer that will be kept as a spare must suit any parcel.
+        let room = if self.gatherings.len() < SPARE_MAX { self.capacity } else { data.len() };
         let mut entry = match self.gatherings.entry(parcel.occasion) {
             Entry::Occupied(entry) => entry,
             Entry::Vacant(entry) => {
@@ -218,7 +220,7 @@ impl Parcels {
                 }
                 let (mut inputs, mut kept) = self.spare.pop().unwrap_or_default();
                 inputs.resize(ranks, (share, data));
-                kept.reserve(ranks * data.len());
+                kept.reserve(ranks * room);
                 let first = (from, signature);
                 entry.insert_entry(Gathering {
                     first,
@@ -271,7 +273,8 @@ impl Parcels {
                 self.folder.fold(how, inputs.iter().copied(), operation.chunk(part), &[])
             };
         }
-        operation.trace_all(0..parts, &ARRIVAL);
+        self.meter.count(parts, &[Ends(CoordinateReduce)]);
+        operation.write_all(0..parts, &ARRIVAL);
         operation.last = gathering.last as u32;
         operations.finish_parts(id, parts);
     }

@@ -183,12 +183,16 @@ impl Seat {
                     // Otherwise the first packet would wake the watcher for nothing.
                     self.arm(&mut state, false);
                 }
+                // Only if a turn is sure to follow: the last driver may have just ended the wait.
+                if ticket.result().is_none() {
+                    self.collect(&mut state, &mut driver.mail);
+                }
                 drop(state);
                 // While any callers wait, one of them drives.
                 let meter = self.meter().filter(|_| !std::ptr::eq(ticket, &self.end));
-                meter.inspect(|meter| meter.set_blocked(true));
+                meter.inspect(|meter| meter.block());
                 self.drive(&mut driver, ticket);
-                meter.inspect(|meter| meter.set_blocked(false));
+                meter.inspect(|meter| meter.unblock(matches!(ticket.result(), Some(Ok(_)))));
                 self.leave(driver, false);
                 continue;
             }
@@ -236,15 +240,19 @@ impl Seat {
         }
     }
 
+    /// `mail` is empty, and is filled newest first.
+    fn collect(&self, state: &mut State, mail: &mut Vec<Input>) {
+        self.has_mail.store(false, Relaxed);
+        std::mem::swap(&mut state.mail, mail);
+        mail.reverse();
+    }
+
     /// Reads the mail and steps the engine. Returns whether there may be more to do at once.
     fn turn(&self, Driver { engine, mail, .. }: &mut Driver) -> bool {
-        let has_mail = self.has_mail.load(SeqCst);
-        if has_mail {
-            let mut state = lock(&self.state);
-            self.has_mail.store(false, SeqCst);
-            std::mem::swap(&mut state.mail, mail);
-            mail.reverse();
+        if mail.is_empty() && self.has_mail.load(SeqCst) {
+            self.collect(&mut lock(&self.state), mail);
         }
+        let has_mail = !mail.is_empty();
         let finished = engine.finished();
         let worked = catch_unwind(AssertUnwindSafe(|| {
             std::iter::from_fn(|| mail.pop()).for_each(|input| engine.handle(input));

@@ -70,6 +70,12 @@ impl Operation {
     #[inline]
     pub(super) fn trace_all(&self, parts: Range<usize>, events: &[Event]) {
         self.meter.count(parts.len(), events);
+        self.write_all(parts, events);
+    }
+
+    /// Tells the log and the timeline, but not the meter.
+    #[inline]
+    pub(super) fn write_all(&self, parts: Range<usize>, events: &[Event]) {
         if self.is_traced {
             parts.for_each(|part| events.iter().for_each(|&event| self.write(part, event)));
         }

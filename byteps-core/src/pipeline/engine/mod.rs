@@ -208,6 +208,7 @@ impl Engine {
             self.warn_of_stalls();
         }
         let worked = self.poll_stages();
+        self.meter.end_turn();
         if self.phase == Phase::Leaving
             && let Some(rounds) = self.operations.rounds()
         {

@@ -26,6 +26,10 @@ impl Engine {
         }
         if let Some(parcels) = &mut self.parcels {
             worked |= parcels.poll(&mut self.operations)?;
+            // No other stage of one host can act without an operation of this rank.
+            if self.operations.is_idle() && worked {
+                return Ok(true);
+            }
         }
         Ok(worked | self.poll_host()? | self.poll_network()? | self.poll_devices()?)
     }
