@@ -59,8 +59,8 @@ type Inputs = Vec<(Share, Span)>;
 struct Gathering {
     first: (MemberId, Signature),
     last: MemberId,
-    /// The poll in which this rank sent its own.
-    sent_in: Option<u64>,
+    /// This rank's operation, and the poll in which it was sent.
+    own: Option<(NameId, u64)>,
     missing: usize,
     inputs: Inputs,
     /// Its capacity holds the data that was copied aside.
@@ -122,7 +122,7 @@ impl Parcels {
             && let Some(id) = self.unsent.pop()
         {
             let own = self.send(&operations[id]);
-            self.gather(own, operations)?;
+            self.gather(own, Some(id), operations)?;
             sent += 1;
         }
         let mut has_received = false;
@@ -132,7 +132,7 @@ impl Parcels {
                 // sender back, so little is copied aside.
                 let is_due = |parcel: &Parcel| sent == 0 || self.is_awaited(parcel);
                 let Some(parcel) = self.peek(from)?.filter(is_due) else { break };
-                self.gather(parcel, operations)?;
+                self.gather(parcel, None, operations)?;
                 let (ring, read) = &mut self.rings[from];
                 if ring.finish(self.me, read) {
                     self.segment.wake([from].into_iter());
@@ -202,19 +202,22 @@ impl Parcels {
         }))
     }
 
-    fn gather(&mut self, parcel: Parcel, operations: &mut Operations) -> Result<(), Fault> {
+    /// `own` is the operation, if the parcel is this rank's.
+    fn gather(
+        &mut self,
+        parcel: Parcel,
+        own: Option<NameId>,
+        operations: &mut Operations,
+    ) -> Result<(), Fault> {
         let (Parcel { from, signature, share, data, .. }, ranks) = (parcel, self.rings.len());
-        let running = |operations: &Operations| {
-            let id = operations.running(parcel.occasion.0);
-            id.filter(|&id| occasion(&operations[id]) == parcel.occasion)
-        };
         // A buffer that will be kept as a spare must suit any parcel.
         let room = if self.gatherings.len() < SPARE_MAX { self.capacity } else { data.len() };
         let mut entry = match self.gatherings.entry(parcel.occasion) {
             Entry::Occupied(entry) => entry,
             Entry::Vacant(entry) => {
                 if from != self.me
-                    && let Some(id) = running(operations)
+                    && let Some(id) = operations.running(parcel.occasion.0)
+                    && occasion(&operations[id]) == parcel.occasion
                 {
                     check(&operations[id], (from, signature))?;
                 }
@@ -225,7 +228,7 @@ impl Parcels {
                 entry.insert_entry(Gathering {
                     first,
                     last: from,
-                    sent_in: None,
+                    own: None,
                     missing: ranks,
                     inputs,
                     kept,
@@ -236,16 +239,14 @@ impl Parcels {
         Fault::check_agreement(parcel.occasion.0, gathering.first, (from, signature))?;
         gathering.inputs[from] = (share, data);
         // What lies in a ring when this rank sends its own came before it.
-        if gathering.sent_in != Some(self.polls) {
+        if gathering.own.is_none_or(|(_, sent_in)| sent_in != self.polls) {
             gathering.last = from;
         }
-        if from == self.me {
-            gathering.sent_in = Some(self.polls);
-        }
+        gathering.own = gathering.own.or(own.map(|id| (id, self.polls)));
         gathering.missing -= 1;
         if gathering.missing == 0 {
-            let id =
-                running(operations).ok_or_else(|| Fault::nonsense(from, "a parcel out of turn"))?;
+            let (id, _) =
+                gathering.own.ok_or_else(|| Fault::nonsense(from, "a parcel out of turn"))?;
             let gathering = entry.remove();
             self.fold(id, &gathering, operations);
             if self.spare.len() < SPARE_MAX {

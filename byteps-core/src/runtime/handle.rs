@@ -6,9 +6,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use rustc_hash::FxHashMap;
-
 use super::config::{Config, invalid};
+use super::labels::Labels;
 use super::member::Member;
 use super::roster_log;
 use crate::error::{Error, ErrorKind, Result};
@@ -51,7 +50,7 @@ enum Presence {
 #[derive(Default)]
 struct Namespace {
     path: Vec<String>,
-    labels: Mutex<FxHashMap<Box<str>, Arc<Label>>>,
+    labels: Mutex<Labels>,
     children: Mutex<HashMap<String, Arc<Namespace>>>,
     trainers: AtomicUsize,
 }
@@ -191,21 +190,12 @@ impl Runtime {
     }
 
     pub(super) fn label(&self, name: &str) -> Arc<Label> {
-        let mut labels = lock(&self.namespace.labels);
-        if let Some(label) = labels.get(name) {
-            return label.clone();
-        }
-        let id = self.job.names_used.fetch_add(1, Relaxed);
-        let full = Name { namespaces: self.namespace.path.clone(), name: name.to_owned() };
-        labels
-            .entry(name.into())
-            .or_insert(Arc::new(Label {
-                id,
-                name: full,
-                rehearsed: None.into(),
-                spare_home: None.into(),
-            }))
-            .clone()
+        lock(&self.namespace.labels).find(name, || Label {
+            id: self.job.names_used.fetch_add(1, Relaxed),
+            name: Name { namespaces: self.namespace.path.clone(), name: name.to_owned() },
+            rehearsed: None.into(),
+            spare_home: None.into(),
+        })
     }
 
     /// Submits all or nothing. Returns the seat to wait in, unless they have already finished.

@@ -5,6 +5,7 @@ mod calls;
 mod config;
 mod environment;
 mod handle;
+mod labels;
 mod member;
 mod op;
 mod pending;

@@ -1,0 +1,30 @@
+//! The names that one namespace has used.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::pipeline::Label;
+
+#[derive(Default)]
+pub(super) struct Labels {
+    /// In order of first use.
+    all: Vec<Arc<Label>>,
+    places: FxHashMap<Box<str>, usize>,
+    /// Training repeats its order, and a right guess spares a large table's cache misses.
+    likely_next: usize,
+}
+
+impl Labels {
+    pub fn find(&mut self, name: &str, new: impl FnOnce() -> Label) -> Arc<Label> {
+        let is_next = self.all.get(self.likely_next).is_some_and(|next| next.name.name == name);
+        let known = if is_next { Some(self.likely_next) } else { self.places.get(name).copied() };
+        let place = known.unwrap_or_else(|| {
+            self.places.insert(name.into(), self.all.len());
+            self.all.push(Arc::new(new()));
+            self.all.len() - 1
+        });
+        self.likely_next = place + 1;
+        self.all[place].clone()
+    }
+}
