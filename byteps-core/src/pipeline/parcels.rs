@@ -126,7 +126,7 @@ impl Parcels {
             sent += 1;
         }
         let mut has_received = false;
-        for from in self.others() {
+        for from in self.segment.others(self.me) {
             for _ in 0..BURST {
                 // A rank that is catching up leaves early parcels where they are. That holds their
                 // sender back, so little is copied aside.
@@ -141,7 +141,7 @@ impl Parcels {
             }
         }
         if sent > 0 {
-            self.segment.wake(self.others());
+            self.segment.wake(self.segment.others(self.me));
         }
         Ok(sent > 0 || has_received)
     }
@@ -150,15 +150,15 @@ impl Parcels {
         self.gatherings.contains_key(&parcel.occasion)
     }
 
-    fn others(&self) -> impl Iterator<Item = MemberId> + use<> {
-        let me = self.me;
-        (0..self.rings.len()).filter(move |&rank| rank != me)
-    }
-
     fn has_room(&mut self) -> bool {
         let (ring, written) = self.rings[self.me];
         if written == self.room {
-            self.room = self.others().map(|reader| ring.room(reader)).min().unwrap_or(u64::MAX);
+            self.room = self
+                .segment
+                .others(self.me)
+                .map(|reader| ring.room(reader))
+                .min()
+                .unwrap_or(u64::MAX);
         }
         written < self.room
     }

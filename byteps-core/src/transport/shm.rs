@@ -228,6 +228,11 @@ impl Segment {
         }
     }
 
+    /// The local indices of all ranks but one.
+    pub fn others(&self, me: usize) -> impl Iterator<Item = usize> + use<> {
+        (0..self.doorbells.len()).filter(move |&rank| rank != me)
+    }
+
     pub fn doorbell(&self, rank: usize) -> &Doorbell {
         &self.doorbells[rank]
     }

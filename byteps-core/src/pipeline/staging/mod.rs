@@ -166,18 +166,15 @@ impl Staging {
             if !(self.stage(operations) | self.carry(operations)? | self.drain(operations)?) {
                 return Ok(round > 0);
             }
-            self.segment.wake(self.others());
+            self.segment.wake(self.segment.others(self.me));
         }
         Ok(true)
     }
 
-    fn others(&self) -> impl Iterator<Item = usize> + use<> {
-        let me = self.me;
-        (0..self.size).filter(move |&rank| rank != me)
-    }
-
     fn others_have_passed(&self, cursor: Cursor, piece: &Piece) -> bool {
-        self.others().all(|rank| self.segment.board(rank).cursor(cursor) >= piece.end)
+        self.segment
+            .others(self.me)
+            .all(|rank| self.segment.board(rank).cursor(cursor) >= piece.end)
     }
 
     fn place(&self, rank: usize, piece: &Piece) -> Place {

@@ -35,8 +35,7 @@ pub fn extra_bytes(setup: &Setup, tensor_bytes: usize) -> Result<u64> {
 
 fn bytes_in(file: &str, field: &str) -> Result<i64> {
     let path = format!("/proc/self/{file}");
-    let text = fs::read(&path)
-        .map_err(|cause| Failure::new(format_args!("cannot read {path}: {cause}")))?;
+    let text = fs::read(&path).map_err(Failure::cannot(&format!("read {path}")))?;
     let kibibytes = String::from_utf8_lossy(&text).lines().find_map(|line| {
         line.strip_prefix(field)?.strip_prefix(':')?.strip_suffix("kB")?.trim().parse::<i64>().ok()
     });

@@ -80,6 +80,11 @@ fn dtype_parser() -> impl TypedValueParser<Value = (&'static str, DType, Measure
         .try_map(|text| DTYPES.into_iter().find(|(name, ..)| *name == text).ok_or("no such type"))
 }
 
+/// The same names, for a command that measures nothing.
+pub fn plain_dtype_parser() -> impl TypedValueParser<Value = DType> {
+    dtype_parser().map(|(_, dtype, _)| dtype)
+}
+
 pub fn main(args: Args) -> Result {
     // Also where the ranks will do it again, so that a mistake is reported once.
     let workloads = args.workloads()?;

@@ -8,9 +8,10 @@ use std::path::PathBuf;
 use byteps::DType;
 use byteps::cost::{Cluster, Forecast};
 use clap::ArgGroup;
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::builder::RangedU64ValueParser;
 
 use self::rate::parse_rate;
+use crate::bench::plain_dtype_parser;
 use crate::bench::workload::{Workload, parse_size};
 use crate::{Failure, Result, print_line};
 
@@ -43,7 +44,7 @@ pub struct Args {
     rate: f64,
 
     /// The type of the elements
-    #[arg(long, value_name = "T", default_value = "f32", value_parser = dtype_parser())]
+    #[arg(long, value_name = "T", default_value = "f32", value_parser = plain_dtype_parser())]
     dtype: DType,
 
     /// Print one JSON object instead of text
@@ -53,15 +54,6 @@ pub struct Args {
 
 fn at_least(min: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(min..)
-}
-
-fn dtype_parser() -> impl TypedValueParser<Value = DType> {
-    use DType::*;
-    const NAMES: [&str; 8] = ["f32", "f64", "f16", "bf16", "u8", "i8", "i32", "i64"];
-    PossibleValuesParser::new(NAMES).try_map(|text| {
-        let mut dtypes = [F32, F64, F16, BF16, U8, I8, I32, I64].into_iter();
-        dtypes.find(|dtype| dtype.to_string() == text).ok_or("no such type")
-    })
 }
 
 /// Everything that is printed.
