@@ -6,6 +6,7 @@
 
 use std::convert::Infallible;
 
+use crate::values::Layout;
 use crate::{DType, Memory, Result, Tensor, Values};
 
 /// A flat tensor of a framework. Report a failure with [`Error::device`](crate::Error::device): it
@@ -33,8 +34,10 @@ pub trait Array: Tensor + Send + Sized + 'static {
 }
 
 /// What becomes of each element `x` of an [`Array`]. Other arrays have the same length. Arithmetic
-/// is only ever between arrays of one type, `f32` or `f64`.
+/// is only ever between arrays of one type, `f32` or `f64`. Answer an operation that you do not
+/// know with an error: only features that came with it will ask for it.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Elementwise<'a, A> {
     /// Zero, in this type.
     Zero(DType),
@@ -55,6 +58,8 @@ pub enum Elementwise<'a, A> {
     Divide(&'a A),
     /// The square root of `x`.
     Sqrt,
+    /// `x`, but no further from zero than this.
+    Limit(f64),
     /// `x` where the two arrays of `pair` are equal, and elsewhere `otherwise`.
     KeepWhereEqual {
         /// Both of one type, which need not be that of `x`.
@@ -62,6 +67,13 @@ pub enum Elementwise<'a, A> {
         /// Of the type of `x`.
         otherwise: &'a A,
     },
+}
+
+impl Layout {
+    pub(crate) fn of(array: &impl Array) -> Self {
+        let (dtype, len) = array.layout();
+        Self { dtype, len }
+    }
 }
 
 /// The steps that formulas are made of.

@@ -32,6 +32,9 @@ pub enum ErrorKind {
     ShutDown,
     /// A GPU, its driver or NCCL is missing or has failed.
     Device,
+    /// A checkpoint could not be written or read, or does not fit. Every rank gets this error,
+    /// nothing has changed, and the job goes on.
+    Checkpoint,
 }
 
 /// An error with a message that names its cause.

@@ -4,9 +4,11 @@
 compile_error!("byteps runs on 64-bit little-endian Linux");
 
 pub mod array;
+mod checkpoint;
 pub mod device;
 mod error;
 mod kernels;
+mod kvstore;
 mod log;
 mod memory;
 mod optim;
@@ -18,13 +20,17 @@ mod tensor;
 mod timeline;
 mod trainer;
 mod transport;
+mod values;
 
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 #[doc(hidden)]
 pub use kernels::door::Kernel;
+pub use kvstore::{
+    InPlace, Inputs, KVStore, Outputs, Pull, RowSparse, StoreKey, StoreOptions, StoreType,
+};
 pub use memory::{Memory, Tensor};
-pub use optim::{Adam, AdamW, Optimizer, Sgd};
+pub use optim::{Adam, AdamW, Formula, Hyperparameters, Optimizer, Sgd};
 pub use pipeline::Statistics;
 #[doc(hidden)]
 pub use plan::cost;
@@ -35,9 +41,10 @@ pub use runtime::{
 };
 pub use tensor::{DType, Element};
 pub use trainer::{
-    DistributedTrainer, IntoModel, Model, OptimizerState, Parameter, Sharder, Step, TrainerBuilder,
-    Update, Values, ValuesMut,
+    DistributedTrainer, Elastic, IntoModel, Model, OptimizerState, Parameter, Sharder, Step,
+    TrainerBuilder, Update,
 };
+pub use values::{Values, ValuesMut};
 
 /// Locks even after a panic elsewhere: ranks must still be able to report it and end.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

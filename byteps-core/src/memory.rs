@@ -3,10 +3,12 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::device::{Device, Fence};
+use crate::device::{Device, Fence, Stream};
 use crate::error::Result;
 use crate::tensor::{DType, Element, Span};
+use crate::values::{Layout, OnHost, OwnedValues, Values};
 
 /// Contiguous elements that an operation can work on in place: one [`Element`]; a slice, array,
 /// `Vec` or boxed slice of them; or a tensor on a [device](crate::device).
@@ -31,6 +33,44 @@ pub(crate) struct OnDevice {
     pub bytes: usize,
     /// Taken away when the caller's stream must be let go before the operation has ended.
     pub fence: Option<Box<dyn Fence>>,
+}
+
+impl OnDevice {
+    /// Copies the first `to.len()` bytes, and waits for that.
+    pub fn download(&mut self, to: &mut [u8]) -> Result<()> {
+        let (from, bytes) = (self.address, to.len());
+        // SAFETY: `copy` checks the length, and the stream is gone when it returns.
+        self.copy(bytes, |stream| unsafe { stream.copy_to_host(from, to.as_mut_ptr(), bytes) })
+    }
+
+    /// Overwrites the first `from.len()` bytes, and waits for that.
+    pub fn upload(&mut self, from: &[u8]) -> Result<()> {
+        let (to, bytes) = (self.address, from.len());
+        // SAFETY: as in `download`.
+        self.copy(bytes, |stream| unsafe { stream.copy_to_device(from.as_ptr(), to, bytes) })
+    }
+
+    fn copy(
+        &mut self,
+        bytes: usize,
+        start: impl FnOnce(&mut dyn Stream) -> Result<()>,
+    ) -> Result<()> {
+        fn until(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+            while !is_done()? {
+                std::thread::sleep(Duration::from_micros(20));
+            }
+            Ok(())
+        }
+        assert!(bytes <= self.bytes);
+        if bytes == 0 {
+            return Ok(());
+        }
+        self.fence.iter_mut().try_for_each(|fence| until(|| fence.is_passed()))?;
+        let mut stream = self.device.stream()?;
+        start(&mut *stream)?;
+        stream.mark()?;
+        until(|| stream.poll_mark())
+    }
 }
 
 impl<'a> Memory<'a> {
@@ -68,6 +108,48 @@ impl<'a> Memory<'a> {
 
     pub(crate) fn bytes(&self) -> usize {
         self.device.as_ref().map_or(self.host.len(), |device| device.bytes)
+    }
+
+    pub(crate) fn layout(&self) -> Layout {
+        Layout::of_bytes(self.dtype, self.bytes())
+    }
+
+    /// The elements, if they are on the host.
+    pub(crate) fn on_host(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: they are lent to this value alone.
+        self.device.is_none().then(|| unsafe { self.host.bytes_mut() })
+    }
+
+    /// Lends elements that are on the host once more.
+    pub(crate) fn relend(&mut self) -> Memory<'_> {
+        Memory { device: None, lent: PhantomData, ..*self }
+    }
+
+    /// The elements on the host, wherever they are.
+    pub(crate) fn read(&mut self) -> Result<OnHost<'_>> {
+        let layout = self.layout();
+        let Some(device) = &mut self.device else {
+            // SAFETY: they are lent to this value alone.
+            return Ok(OnHost::Borrowed(Values::of_bytes(self.dtype, unsafe {
+                self.host.bytes()
+            })));
+        };
+        let mut values = OwnedValues::zeros(layout)?;
+        device.download(values.bytes_mut()).map(|()| OnHost::Owned(values))
+    }
+
+    pub(crate) fn into_read(mut self) -> Result<OnHost<'a>> {
+        match self.read()? {
+            OnHost::Owned(values) => Ok(OnHost::Owned(values)),
+            // SAFETY: they were lent for `'a` to this value, which is gone.
+            _ => Ok(OnHost::Borrowed(Values::of_bytes(self.dtype, unsafe { self.host.bytes() }))),
+        }
+    }
+
+    /// Overwrites the first elements, wherever they are.
+    pub(crate) fn write(&mut self, from: &[u8]) -> Result<()> {
+        self.on_host().into_iter().for_each(|to| to[..from.len()].copy_from_slice(from));
+        self.device.iter_mut().try_for_each(|device| device.upload(from))
     }
 }
 

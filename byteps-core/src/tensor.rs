@@ -37,6 +37,11 @@ impl DType {
         matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::BF16)
     }
 
+    /// Whether arithmetic on it is done in f32.
+    pub(crate) fn is_narrow(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
     pub(crate) fn from_code(code: u8) -> Option<Self> {
         use DType::*;
         [F32, F64, F16, U8, I32, I8, I64, BF16].get(usize::from(code)).copied()
@@ -92,6 +97,11 @@ impl Span {
 
     pub fn of(bytes: &mut [u8]) -> Self {
         Self::new(bytes.as_mut_ptr(), bytes.len())
+    }
+
+    /// A span that no one may write through.
+    pub fn read_only(bytes: &[u8]) -> Self {
+        Self::new(bytes.as_ptr().cast_mut(), bytes.len())
     }
 
     pub fn start(self) -> *mut u8 {

@@ -1,8 +1,8 @@
 //! Adam, and AdamW, which differs only in how the weights decay.
 
-use super::{Rates, Real, State, check_fraction, check_non_negative};
+use super::{Moments, Rates, Real, State, check_epsilon, check_fraction, check_non_negative};
+use crate::Result;
 use crate::array::{Arithmetic, Array, Elementwise};
-use crate::{Error, Result};
 
 /// Adam, as in `torch.optim.Adam`.
 ///
@@ -44,15 +44,20 @@ impl Adam {
         Self { weight_decay, ..self }
     }
 
+    pub(super) fn settings(&self) -> Vec<f64> {
+        vec![self.betas[0], self.betas[1], self.epsilon, self.weight_decay]
+    }
+
+    pub(super) fn from_settings(learning_rate: f64, settings: &[f64]) -> Option<Self> {
+        let &[beta1, beta2, epsilon, weight_decay] = settings else { return None };
+        Some(Self { learning_rate, betas: [beta1, beta2], epsilon, weight_decay })
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         check_fraction("beta1", self.betas[0])?;
         check_fraction("beta2", self.betas[1])?;
         check_non_negative("the weight decay", self.weight_decay)?;
-        check_non_negative("epsilon", self.epsilon)?;
-        if self.epsilon as f32 == 0.0 {
-            return Err(Error::input("epsilon is 0 in f32, which turns a zero gradient into NaN"));
-        }
-        Ok(())
+        check_epsilon(self.epsilon)
     }
 
     /// For update number `updates`: the weights' share in the gradient, what they are multiplied
@@ -70,7 +75,7 @@ impl Adam {
         &self,
         weights: &mut [R],
         gradient: &[R],
-        state: &mut State<Vec<R>>,
+        state: Moments<'_, R>,
         rates: Rates,
         decay: Decay,
     ) {
@@ -79,9 +84,7 @@ impl Adam {
         let [scale, epsilon] = [rates.gradient_scale, self.epsilon].map(R::of);
         let [keep1, keep2] = self.betas.map(R::of);
         let [take1, take2] = self.betas.map(|beta| R::of(1.0 - beta));
-        let [(_, mean), (_, variance)] = &mut state.moments[..] else {
-            unreachable!("the state of another optimizer")
-        };
+        let [mean, variance, ..] = state.slices;
         for ((w, &g), (m, v)) in weights.iter_mut().zip(gradient).zip(mean.iter_mut().zip(variance))
         {
             let g = scale * g + penalty * *w;
@@ -122,7 +125,7 @@ pub(super) enum Decay {
 }
 
 /// By squaring, because the last bit of `powi` and `powf` may differ between machines.
-fn power(mut base: f64, mut exponent: i64) -> f64 {
+pub(super) fn power(mut base: f64, mut exponent: i64) -> f64 {
     let mut product = 1.0;
     while exponent > 0 {
         if exponent % 2 == 1 {

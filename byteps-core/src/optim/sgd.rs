@@ -1,6 +1,6 @@
 //! Stochastic gradient descent.
 
-use super::{Rates, Real, State, check_fraction, check_non_negative};
+use super::{Moments, Rates, Real, State, check_fraction, check_non_negative};
 use crate::array::{Arithmetic, Array};
 use crate::{Error, Result};
 
@@ -15,10 +15,10 @@ use crate::{Error, Result};
 #[must_use]
 pub struct Sgd {
     pub(super) learning_rate: f64,
-    momentum: f64,
+    pub(super) momentum: f64,
     dampening: f64,
     nesterov: bool,
-    weight_decay: f64,
+    pub(super) weight_decay: f64,
 }
 
 impl Sgd {
@@ -47,6 +47,15 @@ impl Sgd {
         Self { weight_decay, ..self }
     }
 
+    pub(super) fn settings(&self) -> Vec<f64> {
+        vec![self.momentum, self.dampening, f64::from(self.nesterov), self.weight_decay]
+    }
+
+    pub(super) fn from_settings(learning_rate: f64, settings: &[f64]) -> Option<Self> {
+        let &[momentum, dampening, nesterov, weight_decay] = settings else { return None };
+        Some(Self { learning_rate, momentum, dampening, nesterov: nesterov != 0.0, weight_decay })
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         check_fraction("the momentum", self.momentum)?;
         check_fraction("the dampening", self.dampening)?;
@@ -70,16 +79,17 @@ impl Sgd {
         &self,
         weights: &mut [R],
         gradient: &[R],
-        state: &mut State<Vec<R>>,
+        state: Moments<'_, R>,
         rates: Rates,
     ) {
         let [rate, scale] = [rates.learning_rate, rates.gradient_scale].map(R::of);
         let [momentum, intake, decay] =
             [self.momentum, self.intake(state.updates), self.weight_decay].map(R::of);
         let elements = weights.iter_mut().zip(gradient);
-        let Some((_, velocity)) = state.moments.first_mut() else {
+        if self.momentum == 0.0 {
             return elements.for_each(|(w, &g)| *w = *w - rate * (scale * g + decay * *w));
-        };
+        }
+        let [velocity, ..] = state.slices;
         for ((w, &g), m) in elements.zip(velocity) {
             let g = scale * g + decay * *w;
             *m = momentum * *m + intake * g;

@@ -76,6 +76,7 @@ pub(crate) struct Meter {
     /// By rank.
     pub nanos_last: Box<[Counter]>,
     pub lanes: Box<[LaneMeter]>,
+    pub has_sockets: AtomicBool,
 }
 
 impl Meter {
@@ -93,6 +94,7 @@ impl Meter {
             copied_bytes: Counter::default(),
             nanos_last: (0..ranks).map(|_| Counter::default()).collect(),
             lanes: (0..lanes).map(|_| LaneMeter::default()).collect(),
+            has_sockets: AtomicBool::new(false),
         }
     }
 

@@ -6,13 +6,17 @@
 //! otherwise    COORDINATE_REDUCE → REDUCE → PUSH ⇢ owner ⇢ PULL → COORDINATE_BROADCAST → BROADCAST
 //! ```
 //!
-//! For a tensor on a device, COPYD2H comes before PUSH and COPYH2D after PULL; see `devices`.
+//! An action on a stored value always goes to its owner, and one that a rank takes by itself goes as
+//! if the rank were alone. For a tensor on a device, COPYD2H comes before PUSH and COPYH2D after
+//! PULL; see `devices`.
 
+mod alone;
 mod coordinate;
 mod devices;
 mod engine;
 mod meter;
 mod network;
+mod operation;
 mod operations;
 mod parcels;
 mod seat;
@@ -23,9 +27,10 @@ mod ticket;
 mod timer;
 mod tokens;
 
+pub(crate) use alone::Alone;
 pub(crate) use engine::{Engine, Parts};
 pub(crate) use network::{Connections, Setting};
-pub(crate) use operations::{Label, Submission};
+pub(crate) use operation::{Extras, Label, Packet, Submission};
 pub(crate) use seat::Seat;
 pub(crate) use stage::{Event, Stage};
 pub use statistics::Statistics;

@@ -1,144 +1,38 @@
 //! A rank's operations, from submission to their end. Those on one name run in program order, one
 //! at a time, once the coordinator has given the name its key.
 
-use std::any::Any;
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
 use super::meter::Meter;
+use super::operation::{NameId, Operation, Submission};
 use super::stage::Event::{Ends, Moves};
 use super::stage::Stage;
-use super::ticket::Stub;
 use crate::error::{Error, Result};
 use crate::kernels::Share;
 use crate::log;
-use crate::memory::OnDevice;
-use crate::plan::{Key, MemberId, Name, Partition, Signature};
+use crate::plan::{MemberId, Name, Partition};
 use crate::protocol::control::{Declaration, Rounds};
 use crate::protocol::coordinator::rounds_of;
 use crate::protocol::fault::Fault;
-use crate::protocol::host_log::{Means, Offer, Signal};
 use crate::tensor::Span;
-use crate::timeline::{Recorder, Trail};
+use crate::timeline::Recorder;
 
 const STALL_WARNING_AFTER: Duration = Duration::from_secs(60);
-
-/// Numbers the names that this rank has used, from zero.
-pub(super) type NameId = usize;
-
-pub(crate) struct Label {
-    pub id: NameId,
-    pub name: Name,
-    /// The last operation that asked to hold its stream, and was waited for on the host instead.
-    /// What it needed is set up, so the next one like it may hold.
-    pub rehearsed: Mutex<Option<Signature>>,
-    /// What the last asynchronous call allocated, for the next one.
-    pub spare_home: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
-}
-
-/// What a caller asks for. The tensor must stay alive, and be left alone, until its ticket is done.
-pub(crate) struct Submission {
-    pub label: Arc<Label>,
-    pub signature: Signature,
-    /// The tensor; for one on a device, its mirror, once the operation has started.
-    pub data: Span,
-    pub device: Option<Box<OnDevice>>,
-    pub share: Share,
-    pub priority: i32,
-    /// `None` until it is submitted.
-    pub ticket: Option<Stub>,
-}
-
-impl Submission {
-    pub fn bytes(&self) -> usize {
-        self.device.as_ref().map_or(self.data.len(), |device| device.bytes)
-    }
-
-    pub fn finish(self, result: Result<Share>) {
-        drop(self.device);
-        if let Some(ticket) = self.ticket {
-            ticket.finish(result);
-        }
-    }
-}
-
-/// A chunk on its way to the network or back, and what its bytes stand for.
-pub(super) struct Chunk {
-    pub id: NameId,
-    pub part: usize,
-    pub share: Share,
-}
-
-/// A submission under way.
-pub(super) struct Operation {
-    pub submission: Submission,
-    pub declaration: Declaration,
-    pub partition: Partition,
-    pub round: u64,
-    pub rank: usize,
-    /// Whether its chunks' events go anywhere: to the log, or to the timeline by `trail`.
-    pub is_traced: bool,
-    pub trail: Option<Box<Trail>>,
-    pub meter: Arc<Meter>,
-    /// The rank that came last to part 0, as far as is known yet.
-    pub last: u32,
-    /// What the result stands for, which is the same in every chunk.
-    pub result: Share,
-    parts_left: usize,
-    /// When a sleeping driver first saw it, and how long after that it is worth a warning.
-    stall: Option<(Instant, Duration)>,
-}
-
-impl Operation {
-    pub fn key(&self, part: usize) -> Key {
-        Key::new(self.declaration.key, part)
-    }
-
-    pub fn position(&self, part: usize) -> u64 {
-        self.declaration.position + part as u64
-    }
-
-    pub fn chunk(&self, part: usize) -> Span {
-        self.submission.data.slice(self.partition.range(part))
-    }
-
-    /// Where the chunk lies on the device.
-    pub fn address(&self, part: usize) -> u64 {
-        let start = self.submission.device.as_ref().map_or(0, |device| device.address);
-        start + self.partition.range(part).start as u64
-    }
-
-    pub fn ready(&self, offer: Option<Offer>) -> Signal {
-        let Submission { signature, priority, .. } = self.submission;
-        Signal::Ready { declared: self.declaration.key, signature, priority, offer }
-    }
-
-    pub fn arrived(&self, part: usize, means: Means) -> Signal {
-        let (key, priority) = (self.key(part), self.submission.priority);
-        Signal::Arrived { key, priority, means, last: self.last }
-    }
-
-    pub fn note_last(&mut self, part: usize, last: u32) {
-        self.last = if part == 0 { last } else { self.last };
-    }
-
-    /// This rank's contribution to a chunk.
-    pub fn share(&self, part: usize) -> Share {
-        match self.partition.root(part) {
-            Some(root) => Share { contributors: (root == self.rank).into(), ..Share::default() },
-            None => self.submission.share,
-        }
-    }
-}
 
 #[derive(Default)]
 struct NameState {
     declaration: Option<Declaration>,
+    is_used: bool,
+    /// The operations of all ranks: how many were submitted, and how many started.
     submitted: u64,
+    round: u64,
+    /// With those of this rank alone.
+    started: u64,
     running: Option<Operation>,
     waiting: VecDeque<Submission>,
 }
@@ -188,11 +82,11 @@ impl Operations {
         let id = submission.label.id;
         self.names.resize_with(self.names.len().max(id + 1), NameState::default);
         let name = &mut self.names[id];
-        if name.submitted == 0 {
+        if !std::mem::replace(&mut name.is_used, true) {
             self.to_declare.push((submission.label.name.clone(), submission.signature.bytes));
             self.undeclared.push_back(id);
         }
-        name.submitted += 1;
+        name.submitted += u64::from(!submission.signature.rule.is_solo());
         self.unfinished += 1;
         match (name.declaration, &name.running) {
             (Some(declaration), None) => self.start(submission, declaration),
@@ -215,6 +109,7 @@ impl Operations {
             self.names[id].declaration = Some(declaration);
             self.by_key.insert(declaration.key, id);
             self.start_next(id);
+            self[id].submission.label.position.get_or_init(|| declaration.position);
             self.log_declaration(&self[id]);
             self.check_against_leaver(id)?;
         }
@@ -273,10 +168,13 @@ impl Operations {
     fn start(&mut self, submission: Submission, declaration: Declaration) {
         let id = submission.label.id;
         let name = &mut self.names[id];
-        let round = name.submitted - name.waiting.len() as u64 - 1;
+        let (round, uses) = (name.round, name.started);
+        name.round += u64::from(!submission.signature.rule.is_solo());
+        name.started += 1;
         let partition = Partition::new(submission.signature, self.meter.chunk_bytes, self.ranks);
-        let begin = |recorder: &Recorder| recorder.begin(&submission.label, declaration.key, round);
+        let begin = |recorder: &Recorder| recorder.begin(&submission.label, declaration.key, uses);
         let trail = self.recorder.as_ref().and_then(begin);
+        let packets = submission.packets().len();
         name.running = Some(Operation {
             submission,
             declaration,
@@ -288,7 +186,7 @@ impl Operations {
             meter: self.meter.clone(),
             last: self.rank as u32,
             result: Share::default(),
-            parts_left: partition.parts(),
+            parts_left: if packets > 0 { packets } else { partition.parts() },
             stall: None,
         });
         self.started.push_back(id);

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::meter::Meter;
-use super::operations::{NameId, Operation, Operations};
+use super::operation::{NameId, Operation};
+use super::operations::Operations;
 use super::stage::Event::{self, Ends, Enters, Moves, Starts};
 use super::stage::Stage::{Broadcast, CoordinateReduce, Reduce};
 use crate::kernels::{Extent, Folder, Share};
@@ -101,10 +102,11 @@ impl Parcels {
         }
     }
 
-    /// Every operation must pass here. Returns whether it goes as a parcel.
+    /// Every operation of all ranks must pass here. Returns whether it goes as a parcel.
     pub fn offer(&mut self, id: NameId, operation: &Operation) -> Result<bool, Fault> {
         let submission = &operation.submission;
-        if submission.device.is_none() && submission.signature.bytes <= self.capacity as u64 {
+        let Signature { bytes, rule, .. } = submission.signature;
+        if submission.device.is_none() && bytes <= self.capacity as u64 && rule.action().is_none() {
             self.unsent.push(submission.priority, id);
             return Ok(true);
         }

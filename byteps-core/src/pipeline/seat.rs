@@ -19,13 +19,14 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::engine::{Engine, Input, STALL_CHECK_PERIOD, closing_error};
 use super::meter::Meter;
-use super::operations::Submission;
+use super::operation::Submission;
 use super::ticket::Ticket;
 use super::tokens::{DOORBELL, watch};
 use crate::error::{Error, Result};
 use crate::kernels::Share;
 use crate::lock;
 use crate::protocol::control::Notice;
+use crate::transport::Sockets;
 use crate::transport::shm::Doorbell;
 
 /// With a core to itself, a driver takes this many idle turns back to back. A neighbour that is
@@ -140,6 +141,10 @@ impl Seat {
 
     pub fn notify(&self, notice: Notice) {
         self.post(lock(&self.state), [Input::Notice(notice)], false);
+    }
+
+    pub fn attach(&self, by_lane: Vec<Sockets>) {
+        self.post(lock(&self.state), [Input::Links(by_lane)], false);
     }
 
     fn post(

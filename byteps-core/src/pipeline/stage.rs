@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::operations::Operation;
+use super::operation::Operation;
 use crate::log;
 use crate::protocol::host_log::Work;
 

@@ -1,6 +1,7 @@
 //! Where a rank's bytes and time have gone.
 
 use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::meter::{Counter, LaneMeter, Meter};
@@ -17,7 +18,7 @@ pub struct Statistics {
     /// The bytes copied into and out of the host's staging memory. A shared buffer needs none,
     /// unless it is [small](crate::SharedBuffer) or its result comes from another host.
     pub copied_bytes: u64,
-    /// The bytes sent to other hosts, with headers, as a carrier and as an owner.
+    /// The bytes sent over TCP, with headers, as a carrier and as an owner.
     pub sent_bytes: u64,
     /// Likewise, the bytes received.
     pub received_bytes: u64,
@@ -34,16 +35,17 @@ pub struct Statistics {
     pub time_last: Vec<Duration>,
     /// The size of a chunk.
     pub chunk_bytes: usize,
-    /// How many bytes may now be pushed but not yet pulled; zero without other hosts.
+    /// How many bytes may now be pushed but not yet pulled; zero without connections.
     pub window_bytes: u64,
-    /// The threads that share this rank's connections; zero without other hosts.
+    /// The threads that share this rank's connections; zero without connections.
     pub lanes: usize,
 }
 
 impl Statistics {
     pub(crate) fn read(meter: &Meter) -> Self {
+        let lanes = if meter.has_sockets.load(Relaxed) { &meter.lanes[..] } else { &[] };
         let over_lanes = |counter: fn(&LaneMeter) -> &Counter| {
-            meter.lanes.iter().map(|lane| counter(lane).get()).fold(0, u64::saturating_add)
+            lanes.iter().map(|lane| counter(lane).get()).fold(0, u64::saturating_add)
         };
         Self {
             operations: meter.operations.get(),
@@ -57,7 +59,7 @@ impl Statistics {
             time_last: meter.nanos_last.iter().map(|n| Duration::from_nanos(n.get())).collect(),
             chunk_bytes: meter.chunk_bytes,
             window_bytes: over_lanes(|lane| &lane.window_bytes),
-            lanes: meter.lanes.len(),
+            lanes: lanes.len(),
         }
     }
 

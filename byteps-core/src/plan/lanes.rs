@@ -26,15 +26,18 @@ impl Roster {
             _ => 1,
         }
     }
+}
 
-    /// Whom one lane exchanges chunks with, given every member's number of lanes. Both ends take a
-    /// chunk's lane from one number, so lanes meet as carriers do in `peers`.
-    pub fn peers_of_lane(&self, Peer { member, lane }: Peer, lanes: &[usize]) -> Vec<Peer> {
-        let of_member = |other: MemberId| {
-            let step = gcd(lanes[member], lanes[other]);
-            (lane % step..lanes[other]).step_by(step).map(move |lane| Peer { member: other, lane })
+impl Peer {
+    /// The lanes of `others` that this one exchanges chunks with, given every member's number of
+    /// lanes. Both ends take a chunk's lane from one number, so lanes meet as carriers do in
+    /// [`Roster::peers`].
+    pub fn meets(self, others: &[MemberId], lanes: &[usize]) -> Vec<Peer> {
+        let of_member = |&member: &MemberId| {
+            let step = gcd(lanes[self.member], lanes[member]);
+            (self.lane % step..lanes[member]).step_by(step).map(move |lane| Peer { member, lane })
         };
-        self.peers(member).into_iter().flat_map(of_member).collect()
+        others.iter().flat_map(of_member).collect()
     }
 }
 

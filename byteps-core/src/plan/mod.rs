@@ -10,7 +10,7 @@ mod signature;
 pub(crate) use lanes::{LANES_MAX, Peer};
 pub(crate) use partition::{Key, PARTS_MAX, Partition, chunk_bytes_for};
 pub(crate) use placement::{Roster, Stream};
-pub(crate) use signature::{Name, Rule, Signature, TENSOR_BYTES_MAX};
+pub(crate) use signature::{Action, Name, Rule, Signature, TENSOR_BYTES_MAX};
 
 /// A process of the job: the ranks in order, then the servers.
 pub(crate) type MemberId = usize;

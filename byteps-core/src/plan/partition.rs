@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Rule, Signature};
+use super::{Action, Rule, Signature};
 
 /// The parts that a key has room for.
 pub(crate) const PARTS_MAX: usize = 1 << 16;
@@ -70,11 +70,17 @@ impl Partition {
         piece + start..piece + self.piece_bytes.min(start + self.part_bytes)
     }
 
+    /// The part that holds this byte of a tensor that is one piece.
+    pub fn part_of(&self, byte: usize) -> usize {
+        byte / self.part_bytes
+    }
+
     /// The one rank that has this part's data, under a rule that copies.
     pub fn root(&self, part: usize) -> Option<usize> {
         match self.rule {
             Rule::Broadcast { root } => Some(root as usize),
             Rule::Gather => Some(part / self.parts_per_piece),
+            Rule::Store { action: Action::Load, .. } => Some(0),
             _ => None,
         }
     }

@@ -156,6 +156,29 @@ impl Roster {
             })
             .collect()
     }
+
+    fn is_owner(&self, member: MemberId) -> bool {
+        match member < self.ranks {
+            true => self.proportion().1 > 0,
+            false => self.server_hosts.iter().any(|host| host.contains(&member)),
+        }
+    }
+
+    /// Whether some rank leaves chunks to a carrier, and so is no peer of their owner.
+    pub fn has_indirect_peers(&self) -> bool {
+        self.worker_hosts.len() < self.ranks
+    }
+
+    /// The members besides its `peers` that `member` meets when ranks go to owners by themselves.
+    pub fn indirect_peers(&self, member: MemberId) -> Vec<MemberId> {
+        let (peers, is_rank, is_owner) =
+            (self.peers(member), member < self.ranks, self.is_owner(member));
+        let all = (0..self.ranks).chain(self.server_hosts.iter().flatten().copied());
+        let meets = |&other: &MemberId| {
+            (is_rank && self.is_owner(other)) || (is_owner && other < self.ranks)
+        };
+        all.filter(meets).filter(|other| *other != member && !peers.contains(other)).collect()
+    }
 }
 
 pub(super) fn gcd(a: usize, b: usize) -> usize {
@@ -211,6 +234,9 @@ mod tests {
                         Vec::from_iter(met),
                         "{workers:?} {servers:?}"
                     );
+                    let indirect = roster.indirect_peers(member);
+                    assert!(roster.has_indirect_peers() || indirect.is_empty());
+                    assert!(indirect.iter().all(|&to| roster.indirect_peers(to).contains(&member)));
                 }
             }
         }

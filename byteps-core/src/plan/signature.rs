@@ -38,9 +38,70 @@ pub(crate) enum Rule {
     /// The tensor is one equal piece per rank, and each rank is the root of its own.
     Gather,
     Barrier,
+    /// Works on a value that the owner keeps. `check` is a hash of the terms, so that ranks which
+    /// would do different things to the value have different signatures.
+    Store {
+        action: Action,
+        check: u32,
+    },
+}
+
+/// What is done with a stored value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Action {
+    /// A broadcast from rank 0, which the owners keep.
+    Load,
+    /// Gives every rank what the owners keep.
+    Save,
+    /// Updates with the sum, unless some rank has no data, and gives back the value.
+    Round,
+    /// The same, unless no rank has data.
+    Sum,
+    Average,
+    /// Has no bytes, and ends a round of deposits.
+    Meet,
+    /// Updates with one rank's data.
+    Push,
+    PushPull,
+    Pull,
+    /// Updates some rows with one rank's data.
+    PushRows,
+    /// Leaves rows, which are summed with the other ranks' after the next `Meet`.
+    Deposit,
+    PullRows,
+    /// Has no bytes, and ends when the other ranks are not too far behind.
+    Clock,
+}
+
+impl Action {
+    const ALL: [Self; 13] = {
+        use Action::*;
+        [
+            Load, Save, Round, Sum, Average, Meet, Push, PushPull, Pull, PushRows, Deposit,
+            PullRows, Clock,
+        ]
+    };
+
+    /// Whether it is between one rank and the owners, with no part for the other ranks.
+    pub fn is_solo(self) -> bool {
+        self as u8 >= Self::Push as u8
+    }
+
+    /// Whether it travels as one packet of rows per owner, and not chunk by chunk.
+    pub fn has_packets(self) -> bool {
+        matches!(self, Self::PushRows | Self::Deposit | Self::PullRows)
+    }
 }
 
 impl Rule {
+    pub fn action(self) -> Option<Action> {
+        if let Self::Store { action, .. } = self { Some(action) } else { None }
+    }
+
+    pub fn is_solo(self) -> bool {
+        self.action().is_some_and(Action::is_solo)
+    }
+
     pub fn combine(self) -> Combine {
         match self {
             Self::Sum => Combine::Sum,
@@ -48,6 +109,9 @@ impl Rule {
             Self::Min => Combine::Min,
             Self::Max => Combine::Max,
             Self::Broadcast { .. } | Self::Gather | Self::Barrier => Combine::Copy,
+            Self::Store { action: Action::Load, .. } => Combine::Copy,
+            Self::Store { action: Action::Average, .. } => Combine::Average,
+            Self::Store { .. } => Combine::Sum,
         }
     }
 }
@@ -71,6 +135,7 @@ impl Signature {
             Rule::Broadcast { root } => (4, root),
             Rule::Gather => (5, 0),
             Rule::Barrier => (6, 0),
+            Rule::Store { action, check } => (7 + action as u64, check),
         };
         [self.bytes, self.dtype as u64 | rule << 8 | u64::from(root) << 32]
     }
@@ -80,7 +145,11 @@ impl Signature {
         let dtype = DType::from_code(rest as u8)?;
         let broadcast = Broadcast { root: (rest >> 32) as u32 };
         let rules = [Sum, Average, Min, Max, broadcast, Gather, Barrier];
-        let rule = *rules.get((rest as u32 >> 8) as usize)?;
+        let code = (rest as u32 >> 8) as usize;
+        let rule = match rules.get(code) {
+            Some(&rule) => rule,
+            None => Store { action: *Action::ALL.get(code - 7)?, check: (rest >> 32) as u32 },
+        };
         let is_whole = bytes.is_multiple_of(dtype.size() as u64);
         (is_whole && bytes <= TENSOR_BYTES_MAX).then_some(Self { bytes, dtype, rule })
     }
@@ -97,6 +166,14 @@ impl fmt::Display for Signature {
             Rule::Broadcast { root } => write!(f, "broadcast of {elements} from root {root}"),
             Rule::Gather => write!(f, "all_gather of {elements}"),
             Rule::Barrier => f.write_str("barrier"),
+            Rule::Store { action: Action::Load, .. } => write!(f, "init of {elements}"),
+            Rule::Store { action: Action::Save, .. } => write!(f, "reading of {elements}"),
+            Rule::Store { action: Action::Meet, check } => {
+                write!(f, "push of rows (hyperparameters {check:08x})")
+            }
+            Rule::Store { check, .. } => {
+                write!(f, "push of {elements} (hyperparameters {check:08x})")
+            }
         }
     }
 }

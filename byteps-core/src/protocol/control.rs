@@ -130,6 +130,8 @@ pub(crate) enum Request {
     Drained,
     /// Asks for the coordinator's time, and gives the member's.
     Clock(i64),
+    /// The rank must reach owners that are not among its peers.
+    Links,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -156,6 +158,8 @@ pub(crate) enum Notice {
     /// Every rank has left.
     Finish,
     Clock(ClockReading),
+    /// Every rank is to be connected to every owner, in one more round of addresses.
+    Links,
 }
 
 /// Times are in nanoseconds: `asked_at` on the member's clock, the others on the coordinator's.

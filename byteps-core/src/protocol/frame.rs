@@ -1,11 +1,14 @@
 //! The header of everything that carriers and owners send each other.
 //!
-//! It holds no payload length: that follows from the signature and the key, which the receiver
+//! A chunk's length is not in it: that follows from the signature and the key, which the receiver
 //! checks first.
+
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
 use super::pool::Block;
+use super::store::Terms;
 use crate::kernels::Share;
 pub(crate) use crate::plan::HEADER_BYTES;
 use crate::plan::{Key, Signature};
@@ -19,6 +22,8 @@ pub(crate) enum Kind {
     Pull = 2,
     /// The owner has the contribution and is waiting for others. Returns the carrier's credit.
     Held = 3,
+    /// The terms of the pushes to stored values that follow on this connection.
+    Terms = 4,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,6 +39,17 @@ pub(crate) struct Header {
     pub last: u32,
     /// Whether the chunk's bytes follow.
     pub has_payload: bool,
+    /// The length of a payload that is no chunk: terms, or a packet of rows.
+    pub packet_bytes: u32,
+}
+
+/// What a rank pushes under one header, and where the result goes.
+#[derive(Clone)]
+pub(crate) struct Cargo {
+    pub out: Span,
+    /// For a chunk, the same as `out`.
+    pub back: Span,
+    pub terms: Option<Arc<Terms>>,
 }
 
 /// A frame on its way out. `block`, if there is one, keeps `payload` alive.
@@ -55,7 +71,7 @@ struct Wire {
     signature: [u64; 2],
     weight: f64,
     last: u32,
-    unused: u32,
+    packet_bytes: u32,
 }
 const _: () = assert!(size_of::<Wire>() == HEADER_BYTES);
 
@@ -74,22 +90,24 @@ impl Header {
             signature: self.signature.encode(),
             weight: self.share.weight,
             last: self.last,
-            unused: 0,
+            packet_bytes: self.packet_bytes,
         })
     }
 
     pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Option<Self> {
-        let Wire { kind, flags, epoch, contributors, key, round, signature, weight, last, .. } =
-            bytemuck::pod_read_unaligned(bytes);
+        let wire: Wire = bytemuck::pod_read_unaligned(bytes);
+        let Wire { kind, flags, epoch, contributors, key, round, signature, weight, .. } = wire;
+        let kinds = [Kind::Push, Kind::Pull, Kind::Held, Kind::Terms];
         Some(Self {
-            kind: [Kind::Push, Kind::Pull, Kind::Held].into_iter().find(|&k| k as u8 == kind)?,
+            kind: kinds.into_iter().find(|&k| k as u8 == kind)?,
             epoch,
             key: Key(key),
             round,
             signature: Signature::decode(signature)?,
             share: Share { weight, contributors, weighted: flags & WEIGHTED != 0 },
-            last,
+            last: wire.last,
             has_payload: flags & PAYLOAD != 0,
+            packet_bytes: wire.packet_bytes,
         })
     }
 }

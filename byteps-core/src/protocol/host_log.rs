@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::fault::Fault;
 use super::queue::Queue;
-use crate::kernels::Share;
+use crate::kernels::{Combine, Share};
 use crate::plan::{Key, MemberId, Partition, Rule, Signature};
 
 /// The most chunks in one entry: what an urgent tensor may have to wait behind.
@@ -24,7 +24,7 @@ pub(crate) enum Work {
     Reduce,
     /// Copy from the carrier's buffer to everyone's.
     Broadcast,
-    /// Both in one go, when the host is the whole job.
+    /// Both in one go, when the host is the whole job and no owner keeps anything.
     Exchange,
 }
 
@@ -114,7 +114,8 @@ impl Gathering {
         if self.offers.windows(2).any(|pair| pair[0].1.device == pair[1].1.device) {
             return Means::Download(Obstacle::SharedDevice);
         }
-        if matches!(rule, Rule::Min | Rule::Max) || (rule == Rule::Average && !dtype.is_float()) {
+        let is_average = rule.combine() == Combine::Average;
+        if matches!(rule, Rule::Min | Rule::Max) || (is_average && !dtype.is_float()) {
             return Means::Download(Obstacle::Rule);
         }
         // In order of rank, so that the total weight does not depend on who came first.
@@ -165,7 +166,8 @@ impl HostLog {
                 name.priority = name.priority.max(priority);
                 name.offers.extend(offer.map(|offer| (from, offer)));
                 if name.ready == self.host_size {
-                    let alone = self.host_size == self.job_size;
+                    let alone =
+                        self.host_size == self.job_size && signature.rule.action().is_none();
                     let work = if alone { Work::Exchange } else { Work::Reduce };
                     let parts = Partition::new(signature, self.chunk_bytes, self.job_size).parts();
                     let (means, parts, last) = (name.means(), 0..parts, from as u32);
@@ -224,7 +226,7 @@ impl Entry {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::TENSOR_BYTES_MAX;
+    use crate::plan::{Action, TENSOR_BYTES_MAX};
     use crate::tensor::DType;
 
     fn ready(declared: u32, parts: u64, priority: i32) -> Signal {
@@ -250,7 +252,7 @@ mod tests {
     fn the_longest_signals_fit() {
         let share = Share { weight: 0.1, contributors: u32::MAX, weighted: true };
         let (declared, priority, means) = (u32::MAX, i32::MIN, Means::Collectives(share));
-        let rule = Rule::Broadcast { root: u32::MAX };
+        let rule = Rule::Store { action: Action::Clock, check: u32::MAX };
         let signature = Signature { bytes: TENSOR_BYTES_MAX, dtype: DType::BF16, rule };
         let offer = Some(Offer { device: u64::MAX, has_collectives: true, share });
         let (work, parts) = (Work::Exchange, usize::MAX - 1..usize::MAX);

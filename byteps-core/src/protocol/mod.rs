@@ -9,4 +9,5 @@ pub(crate) mod host_log;
 pub(crate) mod owner;
 pub(crate) mod pool;
 pub(crate) mod queue;
+pub(crate) mod store;
 pub(crate) mod window;

@@ -12,7 +12,8 @@ const FREE_BYTES_MAX: usize = 32 << 20;
 #[derive(Clone)]
 pub(crate) struct Block(Arc<Memory>);
 
-struct Memory(Box<[UnsafeCell<u8>]>);
+/// Words, so that the elements are aligned whatever their type.
+struct Memory(Box<[UnsafeCell<u64>]>);
 
 // SAFETY: the bytes are reached only through spans, whose users argue for their own access.
 unsafe impl Sync for Memory {}
@@ -20,7 +21,11 @@ unsafe impl Sync for Memory {}
 impl Block {
     /// The first `len` bytes.
     pub fn span(&self, len: usize) -> Span {
-        Span::new(UnsafeCell::raw_get(self.0.0.as_ptr()), self.0.0.len()).slice(0..len)
+        Span::new(UnsafeCell::raw_get(self.0.0.as_ptr()).cast(), self.size()).slice(0..len)
+    }
+
+    fn size(&self) -> usize {
+        size_of_val(&*self.0.0)
     }
 }
 
@@ -33,17 +38,17 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn take(&mut self, len: usize) -> Block {
-        let size = len.next_power_of_two();
+        let size = len.next_power_of_two().max(8);
         if let Some(block) = self.free.get_mut(size.ilog2() as usize).and_then(Vec::pop) {
             self.free_bytes -= size;
             return block;
         }
-        Block(Arc::new(Memory((0..size).map(|_| UnsafeCell::new(0)).collect())))
+        Block(Arc::new(Memory((0..size / 8).map(|_| UnsafeCell::new(0)).collect())))
     }
 
     /// Keeps the block if this was its last user.
     pub fn release(&mut self, block: Block) {
-        let size = block.0.0.len();
+        let size = block.size();
         if Arc::strong_count(&block.0) == 1 && self.free_bytes + size <= FREE_BYTES_MAX {
             let class = size.ilog2() as usize;
             self.free.resize_with(self.free.len().max(class + 1), Vec::new);

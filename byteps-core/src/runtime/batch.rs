@@ -26,8 +26,8 @@ use crate::pipeline::{Stub, Submission, Ticket};
 /// ```
 #[must_use = "nothing is sent before `run`"]
 pub struct Batch<'a> {
-    runtime: &'a Runtime,
-    submissions: Vec<Submission>,
+    pub(super) runtime: &'a Runtime,
+    pub(super) submissions: Vec<Submission>,
     tensors: PhantomData<&'a mut [u8]>,
 }
 

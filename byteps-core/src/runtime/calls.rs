@@ -20,8 +20,8 @@ const NAME_BYTES_MAX: usize = 4096;
 pub(super) struct Call<'a> {
     name: &'a str,
     rule: Rule,
-    share: Share,
-    priority: i32,
+    pub share: Share,
+    pub priority: i32,
 }
 
 impl<'a> Call<'a> {
@@ -33,7 +33,7 @@ impl<'a> Call<'a> {
     };
 
     /// A copy, which always has one contributor.
-    fn named(name: &'a str, rule: Rule) -> Result<Self> {
+    pub fn named(name: &'a str, rule: Rule) -> Result<Self> {
         if !(1..=NAME_BYTES_MAX).contains(&name.len()) {
             let len = name.len();
             return Err(Error::input(format_args!(
@@ -184,7 +184,16 @@ impl Runtime {
         }
         let signature = Signature { bytes: (bytes / pieces) as u64, dtype, rule };
         let (data, device) = (memory.host, memory.device);
-        Ok(Submission { label, signature, data, device, share, priority, ticket: None })
+        Ok(Submission {
+            label,
+            signature,
+            data,
+            device,
+            share,
+            priority,
+            extras: None,
+            ticket: None,
+        })
     }
 
     fn run(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Outcome> {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::optim::{Formula, Formulas};
 use crate::plan::{LANES_MAX, PARTS_MAX};
 use crate::protocol::control::Shape;
 use crate::timeline;
@@ -28,6 +29,7 @@ pub struct Config {
     pub(super) heartbeat_timeout: Duration,
     pub(super) nccl: bool,
     pub(super) timeline: Option<timeline::Settings>,
+    pub(super) formulas: Formulas,
     /// Why a missing rank is an error here, and not a job of one.
     pub(super) foreign_launcher: Option<Error>,
 }
@@ -48,6 +50,7 @@ impl Default for Config {
             heartbeat_timeout: Duration::from_secs(30),
             nccl: true,
             timeline: None,
+            formulas: Formulas::default(),
             foreign_launcher: None,
         }
     }
@@ -134,6 +137,12 @@ impl Config {
     /// from 1 (`BYTEPS_TRACE_START_STEP`, `BYTEPS_TRACE_END_STEP`). By default there is no timeline.
     pub fn timeline(self, directory: impl Into<PathBuf>, steps: RangeInclusive<u64>) -> Self {
         Self { timeline: Some(timeline::Settings { directory: directory.into(), steps }), ..self }
+    }
+
+    /// Lets a [server](crate::serve) run this formula. Ranks need not be told: they learn a formula
+    /// when a store or a trainer is given it. It has no environment variable.
+    pub fn formula<F: Formula>(self) -> Self {
+        Self { formulas: self.formulas.and::<F>(), ..self }
     }
 
     pub(super) fn shape(&self) -> Shape {

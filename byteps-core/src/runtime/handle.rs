@@ -13,8 +13,9 @@ use super::roster_log;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lock;
 use crate::log::{self, Text};
-use crate::pipeline::{Label, Seat, Statistics, Submission};
-use crate::plan::{Name, Roster};
+use crate::optim::Formulas;
+use crate::pipeline::{Alone, Label, Seat, Setting, Statistics, Submission};
+use crate::plan::Name;
 use crate::protocol::fault::Fault;
 use crate::transport::arena::Arena;
 
@@ -24,8 +25,8 @@ use crate::transport::arena::Arena;
 /// order of calls. Clones are cheap and can be used from any thread. Dropping the last one is a
 /// [`shutdown`](Self::shutdown).
 ///
-/// When an operation returns an error other than [`ErrorKind::Input`], the job is over, and what
-/// its tensor holds is unspecified.
+/// When an operation returns an error other than [`ErrorKind::Input`] or
+/// [`ErrorKind::Checkpoint`], the job is over, and what its tensor holds is unspecified.
 #[derive(Clone)]
 pub struct Runtime {
     job: Arc<Job>,
@@ -34,17 +35,19 @@ pub struct Runtime {
 
 struct Job {
     rank: usize,
-    roster: Arc<Roster>,
+    setting: Setting,
     servers: usize,
     names_used: AtomicUsize,
     root: Arc<Namespace>,
     presence: Presence,
+    /// What is submitted just before the shutdown.
+    parting: Mutex<Vec<Submission>>,
 }
 
 enum Presence {
-    /// A job of one, which has no threads and no sockets. It holds what calls return after its end.
-    Alone(Mutex<Option<Error>>),
-    Joined(Member),
+    /// A job of one, which has no threads and no sockets.
+    Alone(Box<Mutex<Alone>>),
+    Joined(Box<Member>),
 }
 
 #[derive(Default)]
@@ -52,7 +55,7 @@ struct Namespace {
     path: Vec<String>,
     labels: Mutex<Labels>,
     children: Mutex<HashMap<String, Arc<Namespace>>>,
-    trainers: AtomicUsize,
+    claims: AtomicUsize,
 }
 
 impl Runtime {
@@ -67,18 +70,27 @@ impl Runtime {
             (None, None) if is_alone => 0,
             (None, None) => return Err(invalid("a job is configured, but BYTEPS_RANK is not set")),
         };
-        let (roster, presence) = if is_alone {
+        if is_alone {
             roster_log::alone();
             if config.timeline.is_some() {
                 log::warning!("a job of one exchanges nothing, so it writes no timeline");
             }
-            (Arc::new(Roster::new(1, &[0])), Presence::Alone(Mutex::default()))
-        } else {
-            let member = Member::join(&config, Some(rank))?;
-            (member.roster.clone(), Presence::Joined(member))
-        };
-        let (servers, names_used, root) = (config.servers, AtomicUsize::new(0), Arc::default());
-        Ok(Self::of(Arc::new(Job { rank, roster, servers, names_used, root, presence })))
+            return Ok(Self::alone());
+        }
+        let member = Member::join(&config, Some(rank))?;
+        Ok(Self::new(member.setting.clone(), config.servers, Presence::Joined(member.into())))
+    }
+
+    /// A new job of one.
+    pub(crate) fn alone() -> Self {
+        let setting = Setting::alone(Formulas::default());
+        let alone = Mutex::new(Alone::new(&setting));
+        Self::new(setting, 0, Presence::Alone(alone.into()))
+    }
+
+    fn new(setting: Setting, servers: usize, presence: Presence) -> Self {
+        let (rank, (names_used, root, parting)) = (setting.me, Default::default());
+        Self::of(Arc::new(Job { rank, setting, servers, names_used, root, presence, parting }))
     }
 
     fn of(job: Arc<Job>) -> Self {
@@ -92,22 +104,22 @@ impl Runtime {
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.job.roster.ranks
+        self.job.setting.roster.ranks
     }
 
     /// This rank's index among those that it shares memory with.
     pub fn local_rank(&self) -> usize {
-        self.job.roster.local_index(self.rank())
+        self.job.setting.roster.local_index(self.rank())
     }
 
     /// The number of ranks on this host.
     pub fn local_size(&self) -> usize {
-        self.job.roster.neighbours(self.rank()).len()
+        self.job.setting.roster.neighbours(self.rank()).len()
     }
 
     /// The number of hosts that have ranks.
     pub fn hosts(&self) -> usize {
-        self.job.roster.worker_hosts.len()
+        self.job.setting.roster.worker_hosts.len()
     }
 
     /// The number of dedicated servers.
@@ -126,6 +138,10 @@ impl Runtime {
 
     fn member(&self) -> Option<&Member> {
         if let Presence::Joined(member) = &self.job.presence { Some(member) } else { None }
+    }
+
+    pub(crate) fn setting(&self) -> &Setting {
+        &self.job.setting
     }
 
     pub(super) fn arena(&self) -> Option<&Arc<Arena>> {
@@ -148,11 +164,13 @@ impl Runtime {
     /// more from this rank, that is a verdict.
     pub fn shutdown(&self) -> Result<()> {
         match &self.job.presence {
-            Presence::Joined(member) => member.shut_down(),
-            Presence::Alone(ended) => match lock(ended).get_or_insert_with(Error::shut_down) {
-                error if error.kind() == ErrorKind::ShutDown => Ok(()),
-                verdict => Err(verdict.clone()),
-            },
+            Presence::Joined(member) => self.job.leave(member),
+            Presence::Alone(alone) => {
+                match lock(alone).ended.get_or_insert_with(Error::shut_down) {
+                    error if error.kind() == ErrorKind::ShutDown => Ok(()),
+                    verdict => Err(verdict.clone()),
+                }
+            }
         }
     }
 
@@ -180,13 +198,22 @@ impl Runtime {
     fn end_with(&self, fault: Fault, if_alone: Error) -> Error {
         match &self.job.presence {
             Presence::Joined(member) => member.report(fault),
-            Presence::Alone(ended) => lock(ended).get_or_insert(if_alone).clone(),
+            Presence::Alone(alone) => lock(alone).ended.get_or_insert(if_alone).clone(),
         }
     }
 
-    /// Counts the trainers of this namespace, from zero.
-    pub(crate) fn next_trainer_id(&self) -> usize {
-        self.namespace.trainers.fetch_add(1, Relaxed)
+    /// A namespace that no other trainer or store has, and what messages call its holder. Ranks match
+    /// by `kind` and `name`, and then by the order of their claims.
+    pub(crate) fn claim(&self, kind: &str, name: Option<&str>) -> (Self, String) {
+        let family = self.namespace(&name.map_or(kind.into(), |name| format!("{kind}:{name}")));
+        let id = family.namespace.claims.fetch_add(1, Relaxed);
+        let label = name.map_or(format!("{kind} {id}"), |name| format!("{kind} '{}'", Text(name)));
+        (family.namespace(&id.to_string()), label)
+    }
+
+    /// Leaves an operation that owns all it needs, to be submitted when this rank shuts down.
+    pub(super) fn submit_when_parting(&self, submission: Submission) {
+        lock(&self.job.parting).push(submission);
     }
 
     pub(super) fn label(&self, name: &str) -> Arc<Label> {
@@ -195,6 +222,7 @@ impl Runtime {
             name: Name { namespaces: self.namespace.path.clone(), name: name.to_owned() },
             rehearsed: None.into(),
             spare_home: None.into(),
+            position: Default::default(),
         })
     }
 
@@ -205,14 +233,13 @@ impl Runtime {
         will_wait: bool,
     ) -> Result<Option<&Arc<Seat>>> {
         match &self.job.presence {
-            Presence::Joined(Member { seat, .. }) => {
-                seat.submit(submissions.into_iter(), will_wait).map(|()| Some(seat))
+            Presence::Joined(member) => {
+                member.seat.submit(submissions.into_iter(), will_wait).map(|()| Some(&member.seat))
             }
-            Presence::Alone(ended) => {
-                lock(ended).clone().map_or(Ok(()), Err)?;
-                for submission @ Submission { share, .. } in submissions {
-                    submission.finish(Ok(share));
-                }
+            Presence::Alone(alone) => {
+                let mut alone = lock(alone);
+                alone.ended.clone().map_or(Ok(()), Err)?;
+                submissions.into_iter().for_each(|submission| alone.submit(submission));
                 Ok(None)
             }
         }
@@ -232,6 +259,15 @@ impl fmt::Debug for Runtime {
 }
 
 impl Job {
+    fn leave(&self, member: &Member) -> Result<()> {
+        let parting = std::mem::take(&mut *lock(&self.parting));
+        if !parting.is_empty() {
+            // If the job has ended, the shutdown says how.
+            let _ = member.seat.submit(parting.into_iter(), false);
+        }
+        member.shut_down()
+    }
+
     /// The shutdown that no one asked for. A verdict that no caller has seen goes to the log.
     fn end_unasked(&self, failure: Option<String>) {
         let Presence::Joined(member) = &self.presence else { return };
@@ -242,7 +278,7 @@ impl Job {
         if let Some(what) = failure.or_else(|| std::thread::panicking().then(|| "panicked".into()))
         {
             member.report(Fault::Failed { kind: ErrorKind::PeerLost, what });
-        } else if let (Err(verdict), false) = (member.shut_down(), was_told) {
+        } else if let (Err(verdict), false) = (self.leave(member), was_told) {
             log::error!("rank {}: {verdict}", self.rank);
         }
     }
@@ -263,7 +299,7 @@ impl WeakRuntime {
     pub fn running(&self) -> Option<Runtime> {
         let runtime = Runtime::of(self.0.upgrade()?);
         let is_running = match &runtime.job.presence {
-            Presence::Alone(ended) => lock(ended).is_none(),
+            Presence::Alone(alone) => lock(alone).ended.is_none(),
             Presence::Joined(member) => member.seat.end.result().is_none(),
         };
         is_running.then_some(runtime)

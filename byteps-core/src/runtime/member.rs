@@ -8,8 +8,7 @@ use super::scheduler::Scheduler;
 use super::startup::{self, Joined};
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::pipeline::Seat;
-use crate::plan::Roster;
+use crate::pipeline::{Seat, Setting};
 use crate::protocol::control::Request;
 use crate::protocol::fault::Fault;
 use crate::timeline::Timeline;
@@ -17,7 +16,7 @@ use crate::transport::arena::Arena;
 use crate::transport::control_link::{Control, ControlLink};
 
 pub(super) struct Member {
-    pub roster: Arc<Roster>,
+    pub setting: Setting,
     pub seat: Arc<Seat>,
     /// `None` without neighbours.
     pub arena: Option<Arc<Arena>>,
@@ -26,8 +25,10 @@ pub(super) struct Member {
     threads: Mutex<Option<Threads>>,
 }
 
-/// The watcher, the link, the coordinator and the timeline: joined in this order at the job's end.
-type Threads = (JoinHandle<()>, ControlLink, Option<Scheduler>, Option<Timeline>);
+/// The watcher, the link, the linker, the coordinator and the timeline: joined in this order at the
+/// job's end.
+type Threads =
+    (JoinHandle<()>, ControlLink, Option<JoinHandle<()>>, Option<Scheduler>, Option<Timeline>);
 
 /// Makes this thread a dedicated server of the job at `config`'s coordinator, until the job ends.
 ///
@@ -41,7 +42,7 @@ pub fn serve(config: Config) -> Result<()> {
 impl Member {
     /// `rank` is `None` for a server.
     pub fn join(config: &Config, rank: Option<usize>) -> Result<Self> {
-        let Joined { roster, seat, arena, link, scheduler, timeline } =
+        let Joined { setting, linker, seat, arena, link, scheduler, timeline } =
             startup::join(config, rank)?;
         let watched = seat.clone();
         let watcher = thread::Builder::new().name("byteps-engine".into());
@@ -49,12 +50,12 @@ impl Member {
             watcher.spawn(move || watched.watch()).map_err(Error::system("start a thread"))?;
         let (control, pid) = (link.control.clone(), std::process::id());
         Ok(Self {
-            roster,
+            setting,
             seat,
             arena,
             control,
             pid,
-            threads: Mutex::new(Some((watcher, link, scheduler, timeline))),
+            threads: Mutex::new(Some((watcher, link, linker, scheduler, timeline))),
         })
     }
 
@@ -78,9 +79,11 @@ impl Member {
         let outcome = self.seat.wait_for_end();
         // The lock is kept, so that no caller goes on to exit while the coordinator still writes.
         let mut threads = lock(&self.threads);
-        if let Some((watcher, link, scheduler, timeline)) = threads.take() {
+        if let Some((watcher, link, linker, scheduler, timeline)) = threads.take() {
             let _ = watcher.join();
-            drop((link, scheduler, timeline));
+            drop(link);
+            let _ = linker.map(JoinHandle::join);
+            drop((scheduler, timeline));
         }
         outcome
     }

@@ -13,7 +13,8 @@ use crate::plan::Name;
 
 fn label() -> Arc<Label> {
     let name = Name { namespaces: Vec::new(), name: "weights".into() };
-    Arc::new(Label { id: 0, name, rehearsed: None.into(), spare_home: None.into() })
+    let (rehearsed, spare_home, position) = Default::default();
+    Arc::new(Label { id: 0, name, rehearsed, spare_home, position })
 }
 
 #[test]

@@ -2,9 +2,9 @@
 
 use super::state::{Part, PartMut};
 use super::traveller::Traveller;
-use super::{Values, ValuesMut};
 use crate::array::{Arithmetic, Array, Elementwise};
 use crate::optim::{Optimizer, Rates, State};
+use crate::values::{Values, ValuesMut};
 use crate::{DType, Result};
 
 /// What a [`HostSlot`](super::host_slot::HostSlot) is for slices. Arrays that are passed in have the
@@ -23,7 +23,7 @@ impl<A: Array> ArraySlot<A> {
     /// With no optimizer the slot holds only the gradient.
     pub fn new(weights: &A, optimizer: Option<&Optimizer>) -> Result<Self> {
         let dtype = weights.dtype();
-        let is_narrow = matches!(dtype, DType::F16 | DType::BF16);
+        let is_narrow = dtype.is_narrow();
         let zeros =
             || weights.compute(Elementwise::Zero(if is_narrow { DType::F32 } else { dtype }));
         let moments = optimizer.map_or(&[][..], Optimizer::moments);

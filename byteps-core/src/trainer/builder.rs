@@ -1,16 +1,13 @@
-//! A trainer's settings, and its start: the ranks compare models and take the root's values.
+//! A trainer's settings.
 
-use super::agreement::{self, Description};
-use super::control::Control;
-use super::exchange::Outlook;
+use super::elastic::Elastic;
+use super::mode::Wishes;
 use super::model::{Model, Parameter};
-use super::replica::{Entry, Role};
-use super::slot::Slot;
-use super::snapshot::{Buffers, take_roots_values};
-use super::{DistributedTrainer, Group, Trained};
-use crate::log::{Text, info};
-use crate::optim::{Optimizer, check_non_negative};
-use crate::{Error, Result, Runtime};
+use super::replica::{Entry, Role, Sparsity};
+use super::{DistributedTrainer, Group};
+use crate::log::Text;
+use crate::optim::Optimizer;
+use crate::{Error, KVStore, Result, Runtime};
 
 /// The settings of a [`DistributedTrainer`], from [`DistributedTrainer::builder`].
 ///
@@ -19,29 +16,30 @@ use crate::{Error, Result, Runtime};
 /// nothing is an error, since that is usually a misspelt name.
 #[must_use]
 pub struct TrainerBuilder<M> {
-    bps: Runtime,
+    pub(super) bps: Runtime,
     /// An adapter's refusal waits here until `build`.
-    model: Result<M>,
+    pub(super) model: Result<M>,
     /// In the order of their names.
-    entries: Vec<Entry>,
+    pub(super) entries: Vec<Entry>,
     /// Those after the default group.
-    groups: Vec<Group>,
-    empty_selection: Option<String>,
-    name: Option<String>,
-    accumulation: usize,
-    norm_max: Option<f64>,
-    drift_check_interval: u64,
-    is_layer_by_layer: bool,
+    pub(super) groups: Vec<Group>,
+    pub(super) empty_selection: Option<String>,
+    pub(super) name: Option<String>,
+    pub(super) accumulation: usize,
+    pub(super) norm_max: Option<f64>,
+    pub(super) drift_check_interval: u64,
+    pub(super) is_layer_by_layer: bool,
+    pub(super) wishes: Wishes,
 }
 
-const UNSELECTED: Role = Role::Trained { group: 0 };
+pub(super) const UNSELECTED: Role = Role::Trained { group: 0 };
 
 impl<M: Model> TrainerBuilder<M> {
     pub(super) fn new(bps: &Runtime, model: Result<M>) -> Self {
         let parameters = model.as_ref().map(M::parameters).unwrap_or_default();
         let entry = |(index, parameter): (usize, Parameter)| {
             let role = if parameter.is_buffer() { Role::Buffer } else { UNSELECTED };
-            Entry { index, parameter, role }
+            Entry { index, parameter, role, sparsity: Sparsity::Dense }
         };
         let mut entries: Vec<_> = parameters.into_iter().enumerate().map(entry).collect();
         entries.sort_by(|a, b| a.parameter.name().cmp(b.parameter.name()));
@@ -56,6 +54,7 @@ impl<M: Model> TrainerBuilder<M> {
             norm_max: None,
             drift_check_interval: 100,
             is_layer_by_layer: false,
+            wishes: Wishes::default(),
         }
     }
 
@@ -118,6 +117,52 @@ impl<M: Model> TrainerBuilder<M> {
         Self { is_layer_by_layer: is_on, ..self }
     }
 
+    /// Sums the ranks' gradients, as Gluon's trainer does, in place of averaging them by samples. Off
+    /// by default.
+    pub fn sum_over_workers(mut self, is_on: bool) -> Self {
+        self.wishes.sums = is_on;
+        self
+    }
+
+    /// Puts the trainer on a store. Any number of trainers can share one, each with its own keys and
+    /// optimizers. On a `dist_async` store no rank waits for another: each step pushes this rank's
+    /// gradients, and takes the weights as they then are.
+    pub fn kvstore(mut self, store: &KVStore) -> Self {
+        self.wishes.store = Some(store.clone());
+        self
+    }
+
+    /// Whether the store's owners apply the optimizer and keep its state, or every rank does. Unset,
+    /// it is true on a distributed store or with sparse parameters. False is an error with an
+    /// asynchronous store or sparse parameters.
+    ///
+    /// When true, the store's weights replace the model's at each step, so a change made to the model
+    /// is lost.
+    pub fn update_on_kvstore(mut self, is_on: bool) -> Self {
+        self.wishes.update_on_kvstore = Some(is_on);
+        self
+    }
+
+    /// Pushes only those rows of the selected parameters' gradients that are not all zero, as for an
+    /// embedding. The other rows get no decay and no momentum step. The whole weights still come back
+    /// at each step. It needs a [`kvstore`](Self::kvstore), and can be combined with a group.
+    pub fn sparse_gradients(self, select: impl Fn(&Parameter) -> bool) -> Self {
+        self.mark(Sparsity::Gradient, "sparse_gradients", select)
+    }
+
+    /// Like [`sparse_gradients`](Self::sparse_gradients), and no weights come back but the rows asked
+    /// for with [`pull_rows`](DistributedTrainer::pull_rows).
+    pub fn sparse_weights(self, select: impl Fn(&Parameter) -> bool) -> Self {
+        self.mark(Sparsity::Weights, "sparse_weights", select)
+    }
+
+    /// Trains with EASGD, EAMSGD or Downpour: each rank applies the optimizer to its own gradients,
+    /// and now and then exchanges with a centre.
+    pub fn elastic(mut self, settings: Elastic) -> Self {
+        self.wishes.elastic = Some(settings);
+        self
+    }
+
     /// Starts a trainer that updates the model itself. All ranks must call it.
     pub fn build(self, optimizer: impl Into<Optimizer>) -> Result<DistributedTrainer<M>> {
         let optimizer = optimizer.into();
@@ -156,140 +201,13 @@ impl<M: Model> TrainerBuilder<M> {
         self
     }
 
-    fn start(mut self, rate: f64, optimizer: Option<Optimizer>) -> Result<DistributedTrainer<M>> {
-        self.groups.insert(0, Group::new("default", rate, optimizer));
-        self.model.as_ref().map_err(Error::clone)?;
-        self.check_settings()?;
-        let (bps, label) = self.claim_namespace();
-        agreement::check_description(&bps, &label, &self.describe())?;
-        // Only now, so that a rank whose model lacks a layer hears of that, and all refuse alike.
-        self.check_roles()?;
-
-        let (mut model, entries, groups) = (self.model?, self.entries, self.groups);
-        let escalate = |error| bps.escalate(error);
-        take_roots_values(&bps, &mut model, &entries).map_err(escalate)?;
-        let mut trained = Vec::new();
-        for entry in &entries {
-            let Role::Trained { group } = entry.role else { continue };
-            let slot =
-                Slot::new(entry, &model, groups[group].optimizer.as_ref()).map_err(escalate)?;
-            trained.push(Trained::new(entry.clone(), group, slot));
+    fn mark(mut self, sparsity: Sparsity, what: &str, select: impl Fn(&Parameter) -> bool) -> Self {
+        let is_selected = |entry: &&mut Entry| entry.role.is_trained() && select(&entry.parameter);
+        let mut selected = self.entries.iter_mut().filter(is_selected).peekable();
+        if selected.peek().is_none() {
+            self.empty_selection.get_or_insert_with(|| what.to_owned());
         }
-        info!(
-            "{label} trains {} of the model's {} tensors on {} rank(s) rank={}",
-            trained.len(),
-            entries.len(),
-            bps.size(),
-            bps.rank()
-        );
-        Ok(DistributedTrainer {
-            buffers: Buffers::new(&mut model, &entries).map_err(escalate)?,
-            control: Control::new(groups.len()),
-            bps,
-            label,
-            model,
-            entries,
-            trained,
-            groups,
-            accumulation: self.accumulation,
-            norm_max: self.norm_max,
-            drift_check_interval: self.drift_check_interval,
-            pending: Default::default(),
-            pass: Default::default(),
-            outlook: self.is_layer_by_layer.then(Outlook::default),
-            due: Default::default(),
-            verdict: None,
-            steps: 0,
-            skipped_steps: 0,
-            warned_of_rates: false,
-            warned_of_no_gradients: false,
-        })
-    }
-
-    fn check_settings(&self) -> Result<()> {
-        for (at, group) in self.groups.iter().enumerate() {
-            check_non_negative("the learning rate", group.rate)?;
-            group.optimizer.iter().try_for_each(Optimizer::validate)?;
-            if self.groups[..at].iter().any(|earlier| earlier.name == group.name) {
-                let name = Text(&group.name);
-                return Err(Error::input(format_args!("two groups are named '{name}'")));
-            }
-        }
-        let same_name = |pair: &&[Entry]| pair[0].parameter.name() == pair[1].parameter.name();
-        if let Some(pair) = self.entries.windows(2).find(same_name) {
-            let name = pair[0].name();
-            return Err(Error::input(format_args!("two parameters are named '{name}'")));
-        }
-        if self.accumulation == 0 {
-            return Err(Error::input("accumulate needs at least 1 batch"));
-        }
-        match self.norm_max {
-            Some(norm) if norm.is_nan() || norm <= 0.0 => {
-                Err(Error::input(format_args!("clip_norm is {norm}; it must be above 0")))
-            }
-            Some(_) if self.is_layer_by_layer => Err(Error::input(
-                "clip_norm needs all gradients before the first update, and layer_by_layer does \
-                 not wait for them; leave out one of the two",
-            )),
-            _ => Ok(()),
-        }
-    }
-
-    fn check_roles(&self) -> Result<()> {
-        let Some(first) = self.entries.first() else {
-            return Err(Error::input("the model has no parameters; create its layers first"));
-        };
-        if let Some(what) = &self.empty_selection {
-            return Err(Error::input(format_args!(
-                "{what} selects no parameter that is still free; names look like '{}'",
-                first.name()
-            )));
-        }
-        if !self.entries.iter().any(|entry| entry.role.is_trained()) {
-            return Err(Error::input("every parameter is frozen or a buffer: nothing to train"));
-        }
-        Ok(())
-    }
-
-    /// A namespace that no other trainer has, and the trainer's name in messages.
-    fn claim_namespace(&self) -> (Runtime, String) {
-        let family = self.bps.namespace(&match &self.name {
-            Some(name) => format!("trainer:{name}"),
-            None => "trainer".to_owned(),
-        });
-        let id = family.next_trainer_id();
-        let label = match &self.name {
-            Some(name) => format!("trainer '{}'", Text(name)),
-            None => format!("trainer {id}"),
-        };
-        (family.namespace(&id.to_string()), label)
-    }
-
-    fn describe(&self) -> Description {
-        let parameters = self.entries.iter().map(|entry| {
-            let role = match entry.role {
-                UNSELECTED => String::new(),
-                Role::Trained { group } => {
-                    format!(" in group '{}'", Text(&self.groups[group].name))
-                }
-                Role::Frozen => " frozen".to_owned(),
-                Role::Buffer => " buffer".to_owned(),
-            };
-            let (dtype, shape) = (entry.parameter.dtype(), entry.parameter.shape());
-            // A device rounds differently, so a replica there would drift from one on a host.
-            let place = if entry.is_on_device() { " on a device" } else { "" };
-            (format!("parameter '{}'", entry.name()), format!("{dtype}{shape:?}{place}{role}"))
-        });
-        let groups = self.groups.iter().enumerate().map(|(at, group)| {
-            let optimizer = group.optimizer.as_ref().map_or("external".into(), Optimizer::describe);
-            (format!("group {at} ('{}')", Text(&group.name)), optimizer)
-        });
-        let settings = [
-            ("clip_norm", self.norm_max.map_or("off".into(), |norm| norm.to_string())),
-            ("drift_check_interval", self.drift_check_interval.to_string()),
-            ("layer_by_layer", self.is_layer_by_layer.to_string()),
-        ];
-        let settings = settings.map(|(name, value)| (format!("setting {name}"), value));
-        parameters.chain(groups).chain(settings).collect()
+        selected.for_each(|entry| entry.sparsity = sparsity);
+        self
     }
 }

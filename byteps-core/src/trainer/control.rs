@@ -7,7 +7,6 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::log::Text;
 use crate::{ErrorKind, Op, Result, Runtime};
 
 /// Users see it in a verdict or a warning, when some rank has not made one of these calls.
@@ -21,8 +20,10 @@ pub(super) enum Standing {
     Waiting = 0,
     /// In the first exchange of `finish_epoch`.
     Finishing = 1,
+    /// In `save`.
+    Saving = 2,
     /// In `step`.
-    Stepping = 2,
+    Stepping = 3,
 }
 
 const RANK_SHIFT: u32 = 32;
@@ -59,8 +60,10 @@ impl Control {
         self.pairs.as_flattened_mut()
     }
 
-    pub fn anyone_stepping(&self) -> bool {
-        self.pairs[1][0] >> STANDING_SHIFT == Standing::Stepping as i64
+    /// The highest of all ranks.
+    pub fn standing(&self) -> Standing {
+        use Standing::*;
+        [Waiting, Finishing, Saving, Stepping][(self.pairs[1][0] >> STANDING_SHIFT) as usize % 4]
     }
 
     /// The fewest and the most steps that a rank has taken.
@@ -80,28 +83,28 @@ impl Control {
             .map(|pair| bytemuck::cast(pair.map(|word| word as u32)))
     }
 
-    /// Makes sure that all ranks are about to average the metric `name`. One that is in a step
-    /// instead would wait for this rank for ever, and it has sent this same tensor.
-    pub fn meet_for_metric(&mut self, bps: &Runtime, name: &str) -> Result<()> {
-        let hash = xxh3_64(name.as_bytes()) as i64;
+    /// Makes sure that all ranks are about to do what `doing` says, which continues a sentence that
+    /// starts with a rank. One that is in a step instead would wait for this rank for ever, and it
+    /// has sent this same tensor.
+    pub fn meet(&mut self, bps: &Runtime, doing: &str, advice: &str) -> Result<()> {
+        let hash = xxh3_64(doing.as_bytes()) as i64;
         self.pairs.fill([SILENT; 2]);
         self.pairs[0] = [hash, !hash];
         bps.push_pull(NAME, self.pairs.as_flattened_mut(), Op::Max)?;
         let [largest, not_smallest] = self.pairs[0];
         let others = if self.pairs[1][0] != SILENT {
-            let call = if self.anyone_stepping() { "step" } else { "finish_epoch" };
+            let call = match self.standing() {
+                Standing::Stepping => "step",
+                Standing::Saving => "save",
+                _ => "finish_epoch",
+            };
             format!("rank {} is in {call}", self.leader())
         } else if largest != !not_smallest {
-            "another rank averages another metric".to_owned()
+            "another rank averages another metric, or one of them loads".to_owned()
         } else {
             return Ok(());
         };
-        let message = format!(
-            "rank {} averages the metric '{}' while {others}; all ranks must average the same \
-             metrics in the same order, after finish_epoch if their numbers of batches differ",
-            bps.rank(),
-            Text(name),
-        );
+        let message = format!("rank {} {doing} while {others}; {advice}", bps.rank());
         Err(bps.fail(ErrorKind::Mismatch, &message))
     }
 }

@@ -8,7 +8,7 @@ use super::replica::Entry;
 use super::slot::Slot;
 use super::{DistributedTrainer, Model};
 use crate::log::warning;
-use crate::{ErrorKind, Op, Outcome, Reduction, Result, Runtime};
+use crate::{DType, ErrorKind, Op, Outcome, Reduction, Result, Runtime, f16};
 
 /// That of the most urgent gradient. The control tensor and the buffers, at 0, overtake them all.
 pub(super) const PRIORITY_FIRST: i32 = -1;
@@ -23,6 +23,10 @@ pub(super) struct Trained<M: Model> {
     pub slot: Slot<M>,
     pub group: usize,
     exchange_name: String,
+    /// `Average` or `Sum`.
+    op: Op,
+    /// Below this sum of squares on every rank, the result is finite.
+    pub squares_safe: f64,
     /// The slot holds the mean gradient of the first so many pending samples; those after them had
     /// none. Zero if it holds nothing.
     pub samples: f64,
@@ -41,8 +45,12 @@ pub(super) struct Trained<M: Model> {
 }
 
 impl<M: Model> Trained<M> {
-    pub fn new(entry: Entry, group: usize, slot: Slot<M>) -> Self {
+    pub fn new(entry: Entry, group: usize, slot: Slot<M>, op: Op, ranks: usize) -> Self {
+        let may_overflow = op == Op::Sum && entry.parameter.dtype() == DType::F16;
+        let element_max = f64::from(f16::MAX) / ranks as f64;
         Self {
+            op,
+            squares_safe: if may_overflow { element_max * element_max } else { SQUARES_SAFE },
             exchange_name: format!("gradient.{}", entry.parameter.name()),
             entry,
             slot,
@@ -57,14 +65,19 @@ impl<M: Model> Trained<M> {
         }
     }
 
-    /// Makes the gradient this rank's mean over all its `samples`, ready to travel.
-    fn pack(&mut self, samples: f64) -> Result<Reduction> {
-        let mut how = Op::Average.weight(samples).priority(self.priority);
-        match std::mem::take(&mut self.samples) {
-            0.0 => how = how.without_data(),
-            covered => self.slot.scale(covered / samples)?,
+    /// Makes the gradient this rank's mean over all its `samples`, ready to travel. Returns whether
+    /// there is one.
+    pub fn pack(&mut self, samples: f64) -> Result<bool> {
+        let covered = std::mem::take(&mut self.samples);
+        if covered > 0.0 {
+            self.slot.scale(covered / samples)?;
         }
-        self.slot.pack().map(|()| how)
+        self.slot.pack().map(|()| covered > 0.0)
+    }
+
+    pub fn how(&self, samples: f64, has_data: bool) -> Reduction {
+        let how = self.op.weight(samples).priority(self.priority);
+        if has_data { how } else { how.without_data() }
     }
 
     /// Starts the gradient's exchange on its own.
@@ -74,10 +87,10 @@ impl<M: Model> Trained<M> {
         samples: f64,
         outlook: Option<&mut Outlook>,
     ) -> Result<()> {
-        let has_data = self.samples > 0.0;
-        let how = self.pack(samples)?;
+        let has_data = self.pack(samples)?;
+        let how = self.how(samples, has_data);
         if let Some(outlook) = outlook.filter(|_| has_data) {
-            outlook.add_gradient(self.slot.receive()?);
+            outlook.add_gradient(self.slot.receive()?, self.squares_safe);
         }
         self.is_away = true;
         self.slot.send(bps, &self.exchange_name, how)
@@ -90,16 +103,16 @@ impl<M: Model> Trained<M> {
     }
 }
 
-/// What lets ranks that go layer by layer decide a step before its gradients are back: the number
+/// What lets ranks decide a step before its gradients are back, or go to a store: the number
 /// of samples, of gradients, and of those that could make an average infinite or NaN. Each rank
 /// counts its own, and the exchange sums them.
 #[derive(Default)]
-pub(super) struct Outlook([f64; 3]);
+pub(super) struct Outlook(pub [f64; 3]);
 
 impl Outlook {
-    fn add_gradient(&mut self, squares: f64) {
+    pub fn add_gradient(&mut self, squares: f64, safe: f64) {
         self.0[1] += 1.0;
-        self.0[2] += if squares < SQUARES_SAFE { 0.0 } else { 1.0 };
+        self.0[2] += if squares < safe { 0.0 } else { 1.0 };
     }
 
     /// The samples of all ranks, if the step is sure to be applied.
@@ -127,24 +140,36 @@ impl<M: Model> DistributedTrainer<M> {
             batch.push_pull("outlook", &mut outlook.0, Op::Sum)?;
         } else {
             for trained in at_home {
-                let how = trained.pack(samples)?;
-                trained.slot.submit(&mut batch, &trained.exchange_name, how)?;
+                let how = trained.pack(samples).map(|has_data| trained.how(samples, has_data))?;
+                batch.push_pull(&trained.exchange_name, &mut trained.slot, how)?;
             }
         }
         self.buffers.submit(&mut batch, &mut self.model)?;
         let mut outcomes = batch.run()?;
-        // Such ranks would come to the drift check at different steps, and wait for each other.
-        let (fewest, most) = self.control.steps();
-        if fewest != most {
-            let message = format!(
-                "the ranks of {} have taken from {fewest} to {most} steps; call \
-                 restore_optimizer_state on every rank, with the same state",
-                self.label
-            );
-            return Err(self.bps.fail(ErrorKind::Mismatch, &message));
-        }
         outcomes.remove(0);
-        Ok(outcomes)
+        self.check_steps().map(|()| outcomes)
+    }
+
+    /// Ranks whose counts differ would come to the drift check at different steps, and wait for each
+    /// other.
+    pub(super) fn check_steps(&self) -> Result<()> {
+        let (fewest, most) = self.control.steps();
+        if fewest == most {
+            return Ok(());
+        }
+        let message = format!(
+            "the ranks of {} have taken from {fewest} to {most} steps; call \
+             restore_optimizer_state on every rank, with the same state",
+            self.label
+        );
+        Err(self.bps.fail(ErrorKind::Mismatch, &message))
+    }
+
+    /// Exchanges the control tensor by itself.
+    pub(super) fn confer(&mut self, standing: Standing) -> Result<()> {
+        let rates = self.groups.iter().map(|group| group.rate);
+        let words = self.control.stage(self.bps.rank(), standing, self.steps, rates);
+        self.bps.push_pull(control::NAME, words, Op::Max).map(drop)
     }
 
     /// Waits for the rest of the gradients, given what [`Self::exchange`] returned. Returns the

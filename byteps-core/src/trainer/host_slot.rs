@@ -4,10 +4,10 @@ use bytemuck::{cast_slice, cast_slice_mut, zeroed_vec};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::model::{Layout, Values, ValuesMut};
 use super::traveller::Traveller;
 use crate::optim::{Optimizer, Rates, Real, State};
-use crate::{Batch, DType, Element, Outcome, Reduction, Result, Runtime};
+use crate::values::{Layout, Values, ValuesMut};
+use crate::{DType, Element, Memory, Outcome, Reduction, Result, Runtime};
 
 /// A gradient on its way from the backward pass to the update, and the optimizer's state.
 ///
@@ -21,8 +21,8 @@ pub(super) trait HostSlot: Send {
     /// Puts the gradient into the type that it travels in.
     fn pack(&mut self) {}
 
-    /// Adds the packed gradient to a batch.
-    fn submit<'a>(&'a mut self, batch: &mut Batch<'a>, name: &str, how: Reduction) -> Result<()>;
+    /// Lends the packed gradient.
+    fn packed(&mut self) -> Memory<'_>;
 
     /// Starts the packed gradient's exchange.
     fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()>;
@@ -95,8 +95,8 @@ impl<R: Real> HostSlot for Full<R> {
         }
     }
 
-    fn submit<'a>(&'a mut self, batch: &mut Batch<'a>, name: &str, how: Reduction) -> Result<()> {
-        batch.push_pull(name, &mut *self.gradient, how)
+    fn packed(&mut self) -> Memory<'_> {
+        Memory::host(&mut self.gradient)
     }
 
     fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()> {
@@ -144,8 +144,9 @@ impl<R: Real> HostSlot for Full<R> {
 struct Mixed<H> {
     wide: Full<f32>,
     narrow: Traveller<Vec<H>>,
-    /// The weights with the low bits that small updates would otherwise lose.
-    master: Vec<f32>,
+    /// The weights with the low bits that small updates would otherwise lose. `None` without an
+    /// optimizer.
+    master: Option<Vec<f32>>,
 }
 
 /// Elements converted at a time, few enough to stay in the first-level cache.
@@ -153,7 +154,7 @@ const BLOCK: usize = 1024;
 
 impl<H: Element> Mixed<H> {
     fn new(len: usize, optimizer: Option<&Optimizer>) -> Self {
-        let master = zeroed_vec(if optimizer.is_some() { len } else { 0 });
+        let master = optimizer.map(|_| zeroed_vec(len));
         Self { wide: Full::new(len, optimizer), narrow: Traveller::new(zeroed_vec(len)), master }
     }
 }
@@ -180,8 +181,8 @@ where
         self.narrow.convert_from_f32_slice(&self.wide.gradient);
     }
 
-    fn submit<'a>(&'a mut self, batch: &mut Batch<'a>, name: &str, how: Reduction) -> Result<()> {
-        batch.push_pull(name, &mut *self.narrow, how)
+    fn packed(&mut self) -> Memory<'_> {
+        Memory::host(&mut self.narrow)
     }
 
     fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()> {
@@ -211,28 +212,29 @@ where
 
     fn update(&mut self, weights: &mut [u8], optimizer: &Optimizer, rates: Rates) {
         let weights = cast_slice_mut::<u8, H>(weights);
+        let master = self.master.as_mut().expect("the slot has an optimizer");
         // A weight that is not its master, rounded, was set from outside: at the start, or by a
         // user who loads or clamps weights. The master follows it.
-        self.narrow.convert_from_f32_slice(&self.master);
+        self.narrow.convert_from_f32_slice(master);
         let (rounded, actual) = (self.narrow.reinterpret_cast(), weights.reinterpret_cast());
         if rounded != actual {
             for at in (0..actual.len()).filter(|&at| rounded[at] != actual[at]) {
-                self.master[at] = weights[at].into();
+                master[at] = weights[at].into();
             }
         }
-        self.wide.update(cast_slice_mut(&mut self.master), optimizer, rates);
-        weights.convert_from_f32_slice(&self.master);
+        self.wide.update(cast_slice_mut(master), optimizer, rates);
+        weights.convert_from_f32_slice(master);
     }
 
     fn state(&self) -> Vec<(&'static str, Values<'_>)> {
         let mut state = self.wide.state();
-        state.push(("master", Values::new(&self.master)));
+        state.extend(self.master.iter().map(|master| ("master", Values::new(master))));
         state
     }
 
     fn state_mut(&mut self) -> Vec<ValuesMut<'_>> {
         let mut state = self.wide.state_mut();
-        state.push(ValuesMut::new(&mut self.master));
+        state.extend(self.master.iter_mut().map(|master| ValuesMut::new(master)));
         state
     }
 }

@@ -1,27 +1,36 @@
-//! Synchronous data-parallel training, built on the runtime's operations alone.
+//! Data-parallel training, built on the runtime's operations alone.
 
 mod agreement;
 mod array_slot;
 mod builder;
+mod centre;
+mod checkpoint;
 mod control;
+mod elastic;
 mod exchange;
 mod host_slot;
+mod mode;
 mod model;
 mod overlap;
 mod replica;
+mod round;
 mod sharder;
 mod slot;
 mod snapshot;
+mod start;
 mod state;
 mod step;
+mod stored;
 mod traveller;
 
 use std::fmt;
 
 pub use builder::TrainerBuilder;
 use control::Control;
+pub use elastic::Elastic;
 use exchange::{Outlook, Trained};
-pub use model::{IntoModel, Model, Parameter, Values, ValuesMut};
+use mode::Mode;
+pub use model::{IntoModel, Model, Parameter};
 use overlap::{Due, Pass};
 use replica::Entry;
 pub use sharder::Sharder;
@@ -30,6 +39,7 @@ pub use state::OptimizerState;
 use step::Pending;
 pub use step::{Step, Update};
 
+use crate::kvstore::Clock;
 use crate::log::{Text, warning};
 use crate::optim::{Optimizer, check_non_negative};
 use crate::{Error, Op, Result, Runtime};
@@ -51,7 +61,9 @@ const ROOT: usize = 0;
 /// exception is a device that fails, or runs out of memory, during the update itself, and a
 /// trainer that goes [layer by layer](TrainerBuilder::layer_by_layer).
 ///
-/// To exchange gradients during the backward pass, see [`push`](Self::push).
+/// To exchange gradients during the backward pass, see [`push`](Self::push). The
+/// [builder](TrainerBuilder) also puts the optimizer [on a store](TrainerBuilder::kvstore), or lets
+/// the ranks' copies part, as in [EASGD](TrainerBuilder::elastic).
 pub struct DistributedTrainer<M: Model> {
     /// In this trainer's own namespace.
     bps: Runtime,
@@ -61,6 +73,7 @@ pub struct DistributedTrainer<M: Model> {
     /// All tensors, in the order of their names, which is the same on all ranks.
     entries: Vec<Entry>,
     trained: Vec<Trained<M>>,
+    mode: Mode,
     buffers: Buffers<M>,
     control: Control,
     /// The default group comes first.
@@ -77,6 +90,8 @@ pub struct DistributedTrainer<M: Model> {
     verdict: Option<Error>,
     steps: u64,
     skipped_steps: u64,
+    epoch: usize,
+    batches: usize,
     warned_of_rates: bool,
     warned_of_no_gradients: bool,
 }
@@ -88,11 +103,13 @@ struct Group {
     optimizer: Option<Optimizer>,
     rate: f64,
     rate_initial: f64,
+    /// For EAMSGD: the model is ahead of the weights by this times the optimizer's momentum.
+    lead: f64,
 }
 
 impl Group {
     fn new(name: &str, rate: f64, optimizer: Option<Optimizer>) -> Self {
-        Self { name: name.to_owned(), optimizer, rate, rate_initial: rate }
+        Self { name: name.to_owned(), optimizer, rate, rate_initial: rate, lead: 0.0 }
     }
 }
 
@@ -135,6 +152,7 @@ impl<M: Model> DistributedTrainer<M> {
 
     /// The steps so far, with those that were skipped and those taken in
     /// [`finish_epoch`](Self::finish_epoch). It is the same on all ranks, so base schedules on it.
+    /// An elastic or asynchronous rank counts its own.
     pub fn steps(&self) -> u64 {
         self.steps
     }
@@ -142,6 +160,17 @@ impl<M: Model> DistributedTrainer<M> {
     /// How many of the steps were skipped because the gradient was not finite.
     pub fn skipped_steps(&self) -> u64 {
         self.skipped_steps
+    }
+
+    /// How many epochs have been [finished](Self::finish_epoch), which is the number of this one.
+    pub fn epoch(&self) -> usize {
+        self.epoch
+    }
+
+    /// How many batches this rank has taken in this epoch. Skip that many after a
+    /// [`load`](Self::load).
+    pub fn batches(&self) -> usize {
+        self.batches
     }
 
     /// The learning rate of the default group.
@@ -153,7 +182,7 @@ impl<M: Model> DistributedTrainer<M> {
     /// the ratios that they were built with; if the default group was built with rate 0, they stay.
     ///
     /// Rates travel with the gradients. All ranks use, and keep, those of the lowest rank that still
-    /// has batches.
+    /// has batches; but an elastic or asynchronous rank uses its own.
     pub fn set_learning_rate(&mut self, rate: f64) -> Result<()> {
         check_non_negative("the learning rate", rate)?;
         let (default, others) = self.groups.split_first_mut().expect("there is a default group");
@@ -183,9 +212,12 @@ impl<M: Model> DistributedTrainer<M> {
     ///
     /// All ranks must average the same metrics in the same order, so do it after
     /// [`finish_epoch`](Self::finish_epoch) unless they have equal numbers of batches. Otherwise
-    /// they get a verdict.
+    /// they get a verdict. It makes even asynchronous ranks wait for each other.
     pub fn average_metric(&mut self, name: &str, mut mean: f64, samples: usize) -> Result<f64> {
-        self.control.meet_for_metric(&self.bps, name)?;
+        let advice = "all ranks must average the same metrics in the same order, after finish_epoch if \
+                      their numbers of batches differ";
+        self.with_clock(Clock::meet)?;
+        self.control.meet(&self.bps, &format!("averages the metric '{}'", Text(name)), advice)?;
         let total = self.bps.push_pull("metric", &mut mean, Op::Average.weight(samples as f64))?;
         Ok(if total.weight() > 0.0 { mean } else { f64::NAN })
     }

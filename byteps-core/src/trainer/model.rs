@@ -1,9 +1,8 @@
 //! What the trainer needs to know of a machine-learning framework.
 
-use std::fmt;
-
 use crate::array::Array;
-use crate::{DType, Element, Error, Result};
+use crate::values::Layout;
+use crate::{DType, Error, Result, Values, ValuesMut};
 
 /// A model's tensors, as a framework adapter presents them to the trainer.
 ///
@@ -154,109 +153,5 @@ impl Parameter {
     pub(super) fn layout(&self) -> Layout {
         let len = self.shape.iter().fold(1_usize, |len, &dimension| len.saturating_mul(dimension));
         Layout { dtype: self.dtype, len }
-    }
-}
-
-/// A type and a number of elements.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Layout {
-    pub dtype: DType,
-    pub len: usize,
-}
-
-impl Layout {
-    pub fn of(array: &impl Array) -> Self {
-        let (dtype, len) = array.layout();
-        Self { dtype, len }
-    }
-}
-
-impl fmt::Display for Layout {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} elements of {}", self.len, self.dtype)
-    }
-}
-
-/// Borrowed elements of any one type, in row-major order.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Values<'a> {
-    dtype: DType,
-    bytes: &'a [u8],
-}
-
-impl<'a> Values<'a> {
-    /// Borrows a slice.
-    pub fn new<T: Element>(elements: &'a [T]) -> Self {
-        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice(elements) }
-    }
-
-    /// The type of the elements.
-    pub fn dtype(self) -> DType {
-        self.dtype
-    }
-
-    /// The elements, if they are of type `T`.
-    pub fn as_slice<T: Element>(self) -> Option<&'a [T]> {
-        (self.dtype == T::DTYPE).then(|| bytemuck::cast_slice(self.bytes))
-    }
-
-    /// The elements as little-endian bytes.
-    pub fn as_bytes(self) -> &'a [u8] {
-        self.bytes
-    }
-
-    pub(super) fn layout(self) -> Layout {
-        Layout { dtype: self.dtype, len: self.bytes.len() / self.dtype.size() }
-    }
-}
-
-/// A copy of [`Values`].
-pub(super) struct OwnedValues {
-    layout: Layout,
-    /// Words, so that the elements are aligned whatever their type.
-    words: Vec<u64>,
-}
-
-impl OwnedValues {
-    pub fn new(values: Values<'_>) -> Self {
-        Self { layout: values.layout(), words: bytemuck::pod_collect_to_vec(values.bytes) }
-    }
-
-    pub fn as_values(&self) -> Values<'_> {
-        let Layout { dtype, len } = self.layout;
-        Values { dtype, bytes: &bytemuck::cast_slice(&self.words)[..len * dtype.size()] }
-    }
-}
-
-impl fmt::Debug for Values<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Values({})", self.layout())
-    }
-}
-
-/// [`Values`] that the trainer may change.
-pub struct ValuesMut<'a> {
-    dtype: DType,
-    bytes: &'a mut [u8],
-}
-
-impl<'a> ValuesMut<'a> {
-    /// Borrows a slice.
-    pub fn new<T: Element>(elements: &'a mut [T]) -> Self {
-        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice_mut(elements) }
-    }
-
-    pub(super) fn layout(&self) -> Layout {
-        Values { dtype: self.dtype, bytes: self.bytes }.layout()
-    }
-
-    pub(super) fn into_bytes(self) -> &'a mut [u8] {
-        self.bytes
-    }
-}
-
-impl fmt::Debug for ValuesMut<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ValuesMut({})", self.layout())
     }
 }

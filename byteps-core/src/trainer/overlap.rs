@@ -4,12 +4,12 @@
 //! gradient happens to arrive, so nothing that a program can see depends on timing.
 
 use super::exchange::{PRIORITY_FIRST, Trained};
-use super::model::Layout;
 use super::replica::Entry;
 use super::slot::Incoming;
-use super::{DistributedTrainer, Model, Step, Values};
+use super::{DistributedTrainer, Mode, Model, Step};
 use crate::log::{Text, warning};
 use crate::optim::Rates;
+use crate::values::{Layout, Values};
 use crate::{Error, Result};
 
 /// How far the present batch has come.
@@ -58,7 +58,8 @@ impl<M: Model> DistributedTrainer<M> {
     /// Ranks may push any of their gradients, in any order; the result has the same bits. Those that
     /// the forward pass [waited](Self::wait) for first overtake the rest, and otherwise those that
     /// are pushed last. A batch that only [accumulates](super::TrainerBuilder::accumulate) sends
-    /// nothing, and the gradient of a frozen parameter or a buffer is ignored.
+    /// nothing, and the gradient of a frozen parameter or a buffer is ignored. A trainer that is
+    /// elastic, or updates on a store, sends nothing before the step.
     ///
     /// After an [`Input`](crate::ErrorKind::Input) error the batch is as it was before the call.
     pub fn push(&mut self, name: &str, gradient: Values<'_>) -> Result<()> {
@@ -97,7 +98,7 @@ impl<M: Model> DistributedTrainer<M> {
         self.position(name).is_some()
     }
 
-    fn position(&self, name: &str) -> Option<usize> {
+    pub(super) fn position(&self, name: &str) -> Option<usize> {
         self.trained.binary_search_by(|trained| trained.entry.parameter.name().cmp(name)).ok()
     }
 
@@ -161,7 +162,8 @@ impl<M: Model> DistributedTrainer<M> {
         let (trained, total) = (&mut self.trained[at], self.pending.samples + samples);
         trained.slot.blend_in(gradient, [trained.samples / total, samples / total])?;
         trained.samples = total;
-        if self.pending.batches + 1 < self.accumulation {
+        let goes_now = matches!(self.mode, Mode::Replicated);
+        if !goes_now || self.pending.batches + 1 < self.accumulation {
             return Ok(());
         }
         trained.send(&self.bps, total, self.outlook.as_mut())

@@ -2,9 +2,10 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::model::{Layout, Model, Parameter};
+use super::model::{Model, Parameter};
 use crate::array::Array;
 use crate::log::Text;
+use crate::values::{Layout, OwnedValues, Values};
 use crate::{Error, Result};
 
 /// What the trainer does with a tensor.
@@ -28,6 +29,16 @@ pub(super) struct Entry {
     pub index: usize,
     pub parameter: Parameter,
     pub role: Role,
+    pub sparsity: Sparsity,
+}
+
+/// What travels by rows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Sparsity {
+    Dense,
+    Gradient,
+    /// The gradient, and the weights when they are asked for.
+    Weights,
 }
 
 impl Entry {
@@ -100,6 +111,28 @@ impl Entry {
             return Ok(self.gradient_array(model, gradients)?.is_some());
         }
         Ok(self.visit_gradient(model, gradients, |_| ())?.is_some())
+    }
+
+    /// A copy on the host.
+    pub fn read(&self, model: &mut impl Model) -> Result<OwnedValues> {
+        if self.is_on_device() {
+            return self.array(model)?.download(OwnedValues::new);
+        }
+        let dtype = self.parameter.dtype();
+        self.visit_values(model, |bytes| OwnedValues::new(Values::of_bytes(dtype, bytes)))
+    }
+
+    /// `values` has the tensor's type and length.
+    pub fn write(&self, model: &mut impl Model, values: Values<'_>) -> Result<()> {
+        if self.is_on_device() {
+            return model.set_array(self.index, &self.array(model)?.upload(values)?);
+        }
+        self.visit_values(model, |bytes| bytes.copy_from_slice(values.as_bytes()))
+    }
+
+    /// The elements of one row, which is all but the first dimension.
+    pub fn row_len(&self) -> usize {
+        self.parameter.shape().iter().skip(1).product::<usize>().max(1)
     }
 
     pub fn hash(&self, model: &mut impl Model) -> Result<u64> {

@@ -8,7 +8,8 @@ use super::replica::Entry;
 use super::state::{Part, PartMut};
 use crate::array::Array;
 use crate::optim::{Optimizer, Rates};
-use crate::{Batch, Error, Outcome, Reduction, Result, Runtime};
+use crate::values::{OnHost, OwnedValues, Values};
+use crate::{Error, Memory, Outcome, Reduction, Result, Runtime, Tensor};
 
 /// One trained tensor's gradient, on its way from the backward pass to the update, and its
 /// optimizer state. Methods take the entry that the slot was made for.
@@ -91,16 +92,19 @@ impl<M: Model> Slot<M> {
         Ok(())
     }
 
-    /// Adds the packed gradient to a batch.
-    pub fn submit<'a>(
-        &'a mut self,
-        batch: &mut Batch<'a>,
-        name: &str,
-        how: Reduction,
-    ) -> Result<()> {
+    /// Makes what is packed, which a store has replaced by the new weights, the tensor's values.
+    pub fn install(&mut self, entry: &Entry, model: &mut M) -> Result<()> {
         match self {
-            Self::Host(slot) => slot.submit(batch, name, how),
-            Self::Device(slot) => batch.push_pull(name, &mut **slot.traveller(), how),
+            Self::Host(slot) => entry.write(model, slot.export(1.0)),
+            Self::Device(slot) => model.set_array(entry.index, slot.traveller()),
+        }
+    }
+
+    /// The gradient times `scale`, in the tensor's own type.
+    pub fn read(&mut self, scale: f64) -> Result<OnHost<'_>> {
+        match self {
+            Self::Host(slot) => Ok(OnHost::Borrowed(slot.export(scale))),
+            Self::Device(slot) => slot.export(scale)?.download(OwnedValues::new).map(OnHost::Owned),
         }
     }
 
@@ -209,11 +213,33 @@ impl<M: Model> Slot<M> {
         }
     }
 
+    /// One of those parts on the host, if the optimizer has it.
+    pub fn part(&self, name: &str) -> Result<Option<OnHost<'_>>> {
+        let found = self.state().into_iter().find(|(known, _)| *known == name);
+        found.map(|(_, part)| part.on_host()).transpose()
+    }
+
+    /// `values` has the layout of the part, if the optimizer has it.
+    pub fn set_part(&mut self, name: &str, values: Values<'_>) -> Result<()> {
+        let at = self.state().iter().position(|(known, _)| *known == name);
+        at.map_or(Ok(()), |at| self.state_mut().swap_remove(at).set(values))
+    }
+
     /// The same parts in the same order.
     pub fn state_mut(&mut self) -> Vec<PartMut<'_, M::Array>> {
         match self {
             Self::Host(slot) => slot.state_mut().into_iter().map(PartMut::Host).collect(),
             Self::Device(slot) => slot.state_mut(),
+        }
+    }
+}
+
+/// The packed gradient.
+impl<M: Model> Tensor for Slot<M> {
+    fn memory(&mut self) -> Result<Memory<'_>> {
+        match self {
+            Self::Host(slot) => Ok(slot.packed()),
+            Self::Device(slot) => slot.traveller().memory(),
         }
     }
 }

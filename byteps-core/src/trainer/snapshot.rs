@@ -102,6 +102,11 @@ impl<M: Model> Buffers<M> {
         self.travelling.submit(batch, "buffers", &self.entries)
     }
 
+    /// Takes this rank's own values, in place of a broadcast.
+    pub fn keep(&mut self, model: &mut M) -> Result<()> {
+        self.travelling.take(model, &self.entries)
+    }
+
     /// Gives the model the values that were broadcast.
     pub fn adopt(&mut self, model: &mut M) -> Result<()> {
         std::mem::swap(&mut self.agreed, &mut self.travelling);

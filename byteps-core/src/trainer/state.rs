@@ -3,27 +3,19 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::model::{Layout, OwnedValues, Values, ValuesMut};
-use super::{DistributedTrainer, Model};
+use super::{DistributedTrainer, Mode, Model};
 use crate::array::Array;
 use crate::log::Text;
+use crate::values::{Layout, OnHost, OwnedValues, Values, ValuesMut};
 use crate::{Error, Result};
 
 /// Named tensors on the host, from [`DistributedTrainer::optimizer_state`].
 pub struct OptimizerState<'a>(Vec<(String, OnHost<'a>)>);
 
-enum OnHost<'a> {
-    Borrowed(Values<'a>),
-    Downloaded(OwnedValues),
-}
-
 impl OptimizerState<'_> {
     /// Each tensor's name and values.
     pub fn iter(&self) -> impl Iterator<Item = (&str, Values<'_>)> {
-        self.0.iter().map(|(name, part)| match part {
-            OnHost::Borrowed(values) => (name.as_str(), *values),
-            OnHost::Downloaded(values) => (name.as_str(), values.as_values()),
-        })
+        self.0.iter().map(|(name, part)| (name.as_str(), part.as_values()))
     }
 }
 
@@ -50,23 +42,50 @@ pub(super) enum PartMut<'a, A> {
     Device(&'a mut A),
 }
 
+impl<'a, A: Array> Part<'a, A> {
+    pub fn on_host(self) -> Result<OnHost<'a>> {
+        match self {
+            Self::Host(values) => Ok(OnHost::Borrowed(values)),
+            Self::Device(array) => array.download(OwnedValues::new).map(OnHost::Owned),
+        }
+    }
+}
+
+impl<A: Array> PartMut<'_, A> {
+    /// `values` has the part's layout.
+    pub fn set(self, values: Values<'_>) -> Result<()> {
+        match self {
+            Self::Host(own) => own.into_bytes().copy_from_slice(values.as_bytes()),
+            Self::Device(array) => *array = array.upload(values)?,
+        }
+        Ok(())
+    }
+}
+
 impl<M: Model> DistributedTrainer<M> {
-    /// What it takes, beside the model's values, to go on with the same bits. It sends nothing, so
-    /// it works after a failure too, and it is the same on all ranks. What is on a device is
-    /// copied to the host, which can fail. So does a call while updates are [due](Self::wait_all).
+    /// What it takes, beside the model's values, to go on with the same bits. Unlike
+    /// [`save`](Self::save) it sends nothing, so it works after a failure too. It is the same on all
+    /// ranks, unless they are [elastic](super::Elastic). What is on a device is copied to the host,
+    /// which can fail. So does a call while updates are [due](Self::wait_all), or made on a store.
     ///
     /// `steps`, `skipped_steps` and `learning_rate/GROUP` belong to the trainer. With a built-in
-    /// optimizer each trained parameter has `NAME/updates`, and as needed `NAME/momentum`,
-    /// `NAME/mean`, `NAME/variance` and `NAME/master`, all under `parameter/`.
+    /// optimizer each trained parameter has `NAME/updates`, its moments such as
+    /// `NAME/momentum`, and for 16 bits `NAME/master`, all under `parameter/`.
     pub fn optimizer_state(&self) -> Result<OptimizerState<'_>> {
         self.expect_none_due("optimizer_state")?;
-        let on_host = self.state().into_iter().map(|(name, part)| match part {
-            Part::Host(values) => Ok((name, OnHost::Borrowed(values))),
-            Part::Device(array) => {
-                Ok((name, OnHost::Downloaded(array.download(OwnedValues::new)?)))
-            }
-        });
+        self.expect_state_here()?;
+        let on_host = self.state().into_iter().map(|(name, part)| Ok((name, part.on_host()?)));
         on_host.collect::<Result<_>>().map(OptimizerState)
+    }
+
+    fn expect_state_here(&self) -> Result<()> {
+        match self.mode {
+            Mode::Stored(_) => Err(Error::input(format_args!(
+                "the optimizer's state of {} is on its store; use save and load",
+                self.label
+            ))),
+            _ => Ok(()),
+        }
     }
 
     fn state(&self) -> Vec<(String, Part<'_, M::Array>)> {
@@ -97,6 +116,7 @@ impl<M: Model> DistributedTrainer<M> {
         saved: impl IntoIterator<Item = (impl AsRef<str>, Values<'a>)>,
     ) -> Result<()> {
         self.expect_none_due("you load a saved model and state")?;
+        self.expect_state_here()?;
         let mut saved: BTreeMap<_, _> =
             saved.into_iter().map(|(name, values)| (name.as_ref().to_owned(), values)).collect();
         let refuse = |name: &str, problem: String| {
@@ -120,13 +140,8 @@ impl<M: Model> DistributedTrainer<M> {
         if let Some(name) = saved.keys().next() {
             return Err(refuse(name, "belongs to another model or optimizer".into()));
         }
-        for (target, source) in self.state_mut().into_iter().zip(sources) {
-            match target {
-                PartMut::Host(values) => values.into_bytes().copy_from_slice(source.as_bytes()),
-                PartMut::Device(array) => *array = array.upload(source)?,
-            }
-        }
-        Ok(())
+        let mut pairs = self.state_mut().into_iter().zip(sources);
+        pairs.try_for_each(|(target, source)| target.set(source))
     }
 
     /// In the order of [`Self::state`].

@@ -1,16 +1,12 @@
-//! One step: accumulate, exchange, decide, update.
-//!
-//! The exchange works on the trainer's own buffers, and the model is touched only once it has
-//! succeeded. Every decision is taken from its result, which has the same bits on all ranks, so
-//! the ranks decide alike with no further message.
+//! The calls of a training loop, and the batches that wait for a round.
 
 use std::fmt::Display;
+use std::path::Path;
 
 use super::control::Standing;
-use super::slot::Slot;
-use super::{DistributedTrainer, Model, ROOT, agreement};
-use crate::log::warning;
-use crate::optim::Rates;
+use super::round::Apply;
+use super::{DistributedTrainer, Model};
+use crate::kvstore::Clock;
 use crate::{Error, ErrorKind, Result};
 
 /// What a call of [`DistributedTrainer::step`] did.
@@ -19,13 +15,21 @@ use crate::{Error, ErrorKind, Result};
 pub enum Step {
     /// The batch was added to those that await the next exchange.
     Accumulated,
-    /// The parameters were updated.
+    /// The parameters were updated. For a trainer that is [elastic](super::Elastic) or on an
+    /// asynchronous store, this and the other outcomes are about this rank's batch alone.
     #[non_exhaustive]
     Applied {
         /// The samples of all ranks that went into the update.
         samples: usize,
         /// The norm of the averaged gradient, before clipping.
         gradient_norm: f64,
+    },
+    /// A synchronous store updated the parameters. No rank has seen the whole gradient, so there is
+    /// no norm.
+    #[non_exhaustive]
+    Stored {
+        /// The samples of all ranks that went into the update.
+        samples: usize,
     },
     /// The step counts, and each parameter is updated when it is
     /// [waited](DistributedTrainer::wait) for. Only a trainer that goes
@@ -61,9 +65,6 @@ pub(super) struct Pending {
     pub samples: f64,
 }
 
-/// Updates the model with the averaged gradients times a scale.
-type Apply<'a, M> = &'a mut dyn FnMut(&mut DistributedTrainer<M>, f64) -> Result<()>;
-
 impl<M: Model> DistributedTrainer<M> {
     /// Takes the gradients of a loss that is the *mean* over a batch of `samples`, averages them
     /// with the other ranks' in proportion to their samples, and updates the model.
@@ -83,9 +84,11 @@ impl<M: Model> DistributedTrainer<M> {
     /// It stands in for this trainer's steps only. If the loop also makes other calls that all
     /// ranks must join, such as another trainer's `step`, give the ranks equal numbers of batches
     /// with [`Sharder::equal_shares`](super::Sharder::equal_shares).
+    ///
+    /// An asynchronous trainer does not wait here; see [`finish_training`](Self::finish_training).
     pub fn finish_epoch(&mut self) -> Result<()> {
         self.expect_built_in("finish_epoch")?;
-        self.keep_step(&mut Self::apply_built_in)
+        self.end_epoch(&mut Self::apply_built_in)
     }
 
     /// [`step`](Self::step) for a trainer from
@@ -108,7 +111,7 @@ impl<M: Model> DistributedTrainer<M> {
         mut optimize: impl FnMut(Update<'_, M>) -> Result<(), E>,
     ) -> Result<()> {
         self.expect_external("finish_epoch")?;
-        self.keep_step(&mut |this, scale| this.hand_over(scale, &mut optimize))
+        self.end_epoch(&mut |this, scale| this.hand_over(scale, &mut optimize))
     }
 
     pub(super) fn is_external(&self) -> bool {
@@ -146,21 +149,51 @@ impl<M: Model> DistributedTrainer<M> {
         drop(gradients);
         self.end_pass();
         self.pending.batches += 1;
+        self.batches += 1;
         if self.pending.batches < self.accumulation {
             return Ok(Step::Accumulated);
         }
         self.round(Standing::Stepping, apply)
     }
 
-    fn keep_step(&mut self, apply: Apply<'_, M>) -> Result<()> {
-        self.check_running()?;
-        self.expect_no_pushes("finish_epoch")?;
-        self.end_pass();
-        self.round(Standing::Finishing, apply)?;
-        while self.control.anyone_stepping() {
-            self.round(Standing::Waiting, apply)?;
+    fn end_epoch(&mut self, apply: Apply<'_, M>) -> Result<()> {
+        self.prepare_for("finish_epoch")?;
+        if self.mode.is_async() {
+            let paused = self.flush(apply).and_then(|()| self.with_clock(Clock::pause));
+            paused.map_err(|cause| self.end_job(cause))?;
+        } else {
+            self.keep_step(apply)?;
+            self.check_drift().map_err(|cause| self.end_job(cause))?;
         }
-        self.check_drift().map_err(|cause| self.end_job(cause))
+        (self.epoch, self.batches) = (self.epoch + 1, 0);
+        Ok(())
+    }
+
+    /// For a call that comes between batches.
+    pub(super) fn prepare_for(&mut self, call: &str) -> Result<()> {
+        self.check_running()?;
+        self.expect_no_pushes(call).map(|()| self.end_pass())
+    }
+
+    /// Takes part in the other ranks' steps and saves, until they are all here.
+    pub(super) fn keep_step(&mut self, apply: Apply<'_, M>) -> Result<()> {
+        let mut own = Standing::Finishing;
+        loop {
+            self.round(std::mem::replace(&mut own, Standing::Waiting), apply)?;
+            match self.control.standing() {
+                Standing::Stepping => {}
+                // Those that called `save` hear if it could not be written.
+                Standing::Saving => match self.write_checkpoint(Path::new("")) {
+                    Err(cause) if cause.kind() != ErrorKind::Checkpoint => return Err(cause),
+                    _ => {}
+                },
+                _ => break,
+            }
+        }
+        if !self.mode.is_async() {
+            self.steps = self.steps.max(self.control.steps().1 as u64);
+        }
+        Ok(())
     }
 
     fn accumulate(&mut self, gradients: &M::Gradients, samples: usize) -> Result<()> {
@@ -180,119 +213,5 @@ impl<M: Model> DistributedTrainer<M> {
             }
         }
         Ok(())
-    }
-
-    fn round(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<Step> {
-        self.exchange_and_act(standing, apply).map_err(|cause| self.end_job(cause))
-    }
-
-    fn exchange_and_act(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<Step> {
-        self.update_all_due()?;
-        let batched = self.exchange(standing)?;
-        let sure = self.outlook.as_mut().and_then(|outlook| std::mem::take(outlook).sure_samples());
-        let is_checked = (self.steps + 1).is_multiple_of(self.drift_check_interval);
-        if let Some(samples) = sure.filter(|_| standing == Standing::Stepping && !is_checked) {
-            self.adopt_rates(standing);
-            return self.defer(samples);
-        }
-        let samples = self.collect_all(batched)?;
-        self.adopt_rates(standing);
-        self.settle(samples, apply)
-    }
-
-    /// Makes a verdict of an error that only this rank has, since the others count on it to go on.
-    pub(super) fn end_job(&mut self, cause: Error) -> Error {
-        let verdict = match cause.kind() {
-            ErrorKind::Input => self.bps.abort(&format!("{}: {cause}", self.label)),
-            _ => self.bps.escalate(cause),
-        };
-        self.give_up_due();
-        self.verdict.insert(verdict).clone()
-    }
-
-    pub(super) fn check_running(&self) -> Result<()> {
-        self.verdict.clone().map_or(Ok(()), Err)
-    }
-
-    /// Acts on the result of the exchange.
-    fn settle(&mut self, samples: f64, apply: Apply<'_, M>) -> Result<Step> {
-        if samples == 0.0 {
-            self.buffers.adopt(&mut self.model)?;
-            return Ok(Step::Empty);
-        }
-        let has_gradients = self.trained.iter().any(|trained| trained.has_average);
-        if !has_gradients && !std::mem::replace(&mut self.warned_of_no_gradients, true) {
-            warning!(
-                "{}: no rank has a gradient for any trained parameter, so this step changes \
-                 nothing; does the loss depend on the variables that the trainer was given?",
-                self.label
-            );
-        }
-        let averaged = self.trained.iter_mut().filter(|trained| trained.has_average);
-        let sums = Slot::receive_all(averaged.map(|trained| &mut trained.slot))?;
-        let (mut squares, mut first_non_finite) = (0.0, None);
-        for (trained, sum) in self.trained.iter().filter(|trained| trained.has_average).zip(sums) {
-            // If the model cannot be reached, find out before any of it has changed.
-            trained.entry.check_values(&mut self.model)?;
-            squares += sum;
-            if !squares.is_finite() {
-                first_non_finite.get_or_insert(&trained.entry);
-            }
-        }
-        self.steps += 1;
-        let step = if let Some(entry) = first_non_finite {
-            self.skipped_steps += 1;
-            if self.skipped_steps.is_power_of_two() && self.bps.rank() == ROOT {
-                warning!(
-                    "{} skips step {}, because the gradient of '{}' is not finite ({} skipped so far)",
-                    self.label,
-                    self.steps,
-                    entry.name(),
-                    self.skipped_steps
-                );
-            }
-            self.buffers.roll_back(&mut self.model)?;
-            Step::Skipped
-        } else {
-            let gradient_norm = squares.sqrt();
-            let clip = self.norm_max.filter(|&norm_max| gradient_norm > norm_max);
-            self.buffers.adopt(&mut self.model)?;
-            apply(self, clip.map_or(1.0, |norm_max| norm_max / gradient_norm))?;
-            Step::Applied { samples: samples as usize, gradient_norm }
-        };
-        if self.steps.is_multiple_of(self.drift_check_interval) {
-            self.check_drift()?;
-        }
-        Ok(step)
-    }
-
-    fn apply_built_in(&mut self, gradient_scale: f64) -> Result<()> {
-        for trained in self.trained.iter_mut().filter(|trained| trained.has_average) {
-            let group = &self.groups[trained.group];
-            let optimizer = group.optimizer.as_ref().expect("the trainer is not external");
-            let rates = Rates { learning_rate: group.rate, gradient_scale };
-            trained.slot.update(&trained.entry, &mut self.model, optimizer, rates)?;
-        }
-        Ok(())
-    }
-
-    fn hand_over<E: Display>(
-        &mut self,
-        scale: f64,
-        optimize: impl FnOnce(Update<'_, M>) -> Result<(), E>,
-    ) -> Result<()> {
-        let averaged = self.trained.iter_mut().filter(|trained| trained.has_average);
-        let averaged = averaged.map(|trained| (&trained.entry, &mut trained.slot));
-        let gradients = Slot::export_all(averaged, &self.model, scale)?;
-        let learning_rate = self.learning_rate();
-        optimize(Update { model: &mut self.model, gradients, learning_rate })
-            .map_err(|cause| Error::input(format_args!("the optimizer failed: {cause}")))
-    }
-
-    fn check_drift(&mut self) -> Result<()> {
-        if self.drift_check_interval == 0 || self.bps.size() == 1 {
-            return Ok(());
-        }
-        agreement::check_drift(&self.bps, &self.label, self.steps, &mut self.model, &self.entries)
     }
 }

@@ -11,6 +11,7 @@ pub(crate) mod rendezvous;
 pub(crate) mod shm;
 pub(crate) mod tcp;
 
+use std::io;
 use std::time::{Duration, Instant};
 
 use mio::event::Event;
@@ -20,6 +21,9 @@ use crate::protocol::fault::Fault;
 use crate::protocol::frame::{Header, Outgoing};
 use crate::protocol::pool::Block;
 use crate::tensor::Span;
+
+/// Connections of one lane, and who is at their other ends.
+pub(crate) type Sockets = Vec<(Peer, socket2::Socket)>;
 
 /// Where a frame's payload goes. `block`, if there is one, keeps `payload` alive.
 pub(crate) struct Landing {
@@ -35,6 +39,9 @@ pub(crate) trait Transport: Send {
     /// # Safety
     /// The payload must stay alive and unwritten until `Endpoint::sent` returns the frame.
     unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault>;
+
+    /// Takes further connections.
+    fn attach(&mut self, sockets: Sockets) -> io::Result<()>;
 
     /// Takes note of an event on a descriptor that it registered.
     fn notify(&mut self, event: &Event);

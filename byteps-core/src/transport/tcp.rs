@@ -11,7 +11,7 @@ use mio::{Interest, Registry, Token};
 use rustc_hash::FxHashMap;
 use socket2::{Socket, TcpKeepalive};
 
-use super::{Endpoint, Landing, Transport};
+use super::{Endpoint, Landing, Sockets, Transport};
 use crate::plan::Peer;
 use crate::protocol::fault::Fault;
 use crate::protocol::frame::{HEADER_BYTES, Header, Outgoing};
@@ -36,6 +36,8 @@ pub(crate) struct Tcp {
     /// The links that may have something to do.
     active: Vec<usize>,
     round_trip: Option<(Instant, Duration)>,
+    registry: Registry,
+    silence_max: Duration,
 }
 
 struct Link {
@@ -58,40 +60,10 @@ struct Link {
 
 impl Tcp {
     /// A link that stays silent for `silence_max` fails, even if both ends still reach the coordinator.
-    pub fn new(
-        sockets: Vec<(Peer, Socket)>,
-        registry: &Registry,
-        silence_max: Duration,
-    ) -> io::Result<Self> {
-        let (links, by_peer, active) = Default::default();
-        let mut tcp = Self { links, by_peer, active, round_trip: None };
-        for (index, (peer, socket)) in sockets.into_iter().enumerate() {
-            tune(&socket, silence_max)?;
-            socket.set_nonblocking(true)?;
-            let mut stream = TcpStream::from_std(socket.into());
-            registry.register(
-                &mut stream,
-                Token(index),
-                Interest::READABLE | Interest::WRITABLE,
-            )?;
-            let link = Link {
-                peer,
-                round_trip: None,
-                stream,
-                is_active: false,
-                readable: false,
-                writable: true,
-                hung_up: false,
-                outgoing: VecDeque::new(),
-                written: 0,
-                incoming: None,
-                buffer: vec![0; BUFFER_BYTES].into(),
-                buffered: 0,
-            };
-            tcp.links.push(link);
-            tcp.by_peer.insert(peer, index);
-        }
-        Ok(tcp)
+    pub fn new(sockets: Sockets, registry: &Registry, silence_max: Duration) -> io::Result<Self> {
+        let ((links, by_peer, active), registry) = (Default::default(), registry.try_clone()?);
+        let mut tcp = Self { links, by_peer, active, round_trip: None, registry, silence_max };
+        tcp.attach(sockets).map(|()| tcp)
     }
 
     fn activate(&mut self, index: usize) -> Option<&mut Link> {
@@ -119,6 +91,37 @@ impl Transport for Tcp {
         let link = self.by_peer.get(&to).copied().and_then(|index| self.activate(index));
         let link = link.ok_or_else(|| lost(to, "there is no connection"))?;
         link.outgoing.push_back((frame.header.encode(), frame));
+        Ok(())
+    }
+
+    fn attach(&mut self, sockets: Sockets) -> io::Result<()> {
+        for (peer, socket) in sockets {
+            let index = self.links.len();
+            tune(&socket, self.silence_max)?;
+            socket.set_nonblocking(true)?;
+            let mut stream = TcpStream::from_std(socket.into());
+            self.registry.register(
+                &mut stream,
+                Token(index),
+                Interest::READABLE | Interest::WRITABLE,
+            )?;
+            let link = Link {
+                peer,
+                round_trip: None,
+                stream,
+                is_active: false,
+                readable: false,
+                writable: true,
+                hung_up: false,
+                outgoing: VecDeque::new(),
+                written: 0,
+                incoming: None,
+                buffer: vec![0; BUFFER_BYTES].into(),
+                buffered: 0,
+            };
+            self.links.push(link);
+            self.by_peer.insert(peer, index);
+        }
         Ok(())
     }
 

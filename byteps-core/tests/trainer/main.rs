@@ -1,9 +1,16 @@
 //! The trainer, with real ranks as threads and a model that needs no framework.
 
 mod agreement;
+mod checkpoints;
 mod device;
+mod elastic;
 mod equivalence;
 mod faults;
+#[allow(dead_code)]
+#[path = "../runtime/job.rs"]
+mod job;
+#[path = "../store/processes.rs"]
+mod members;
 mod optimizers;
 mod oracle;
 mod overlap;
@@ -12,4 +19,5 @@ mod processes;
 mod remote;
 mod sharder;
 mod steps;
+mod stored;
 mod toy;

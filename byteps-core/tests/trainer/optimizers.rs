@@ -1,9 +1,13 @@
 //! The built-in optimizers, against trajectories recorded from PyTorch.
 
-use byteps_core::{Adam, AdamW, DistributedTrainer, Element, ErrorKind, Optimizer, Sgd, bf16, f16};
+use byteps_core::{
+    Adam, AdamW, DistributedTrainer, Element, ErrorKind, KVStore, Optimizer, Sgd, StoreType, bf16,
+    f16,
+};
 
 use crate::oracle;
-use crate::toy::{Toy, agreed, assert_error, job, scalar};
+use crate::remote::{OnDevice, Remote};
+use crate::toy::{Toy, Trainer, agreed, assert_close, assert_error, job, named, scalar};
 
 fn replay_pytorch<T: Element + Into<f64>>(convert: fn(f64) -> T) {
     let tensor = |numbers: &[f64]| Toy(vec![("w", numbers.iter().copied().map(convert).collect())]);
@@ -74,4 +78,37 @@ fn senseless_settings_are_refused() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn mxnets_optimizers_give_the_same_on_the_owners_on_the_ranks_and_on_a_device() {
+    let all = [("learning_rate", 0.1), ("wd", 0.05), ("rescale_grad", 0.5), ("clip_gradient", 0.4)];
+    let families: [(&str, &[(&str, f64)]); 7] = [
+        ("sgd", &[]),
+        ("sgd", &[("momentum", 0.9)]),
+        ("nag", &[("momentum", 0.9)]),
+        ("adam", &[]),
+        ("adagrad", &[]),
+        ("rmsprop", &[("clip_weights", 1.2)]),
+        ("rmsprop", &[("centered", 1.0)]),
+    ];
+    for (name, own) in families {
+        job(1, |bps| {
+            let (optimizer, start) = (Optimizer::mxnet(name, &[&all, own].concat())?, [1.5, -0.5]);
+            let kv = KVStore::new(&bps, StoreType::Local)?;
+            kv.init("a", &start).and_then(|()| kv.set_optimizer(optimizer.clone()))?;
+            let mut on_host = Trainer::new(&bps, Toy::new(&[("a", &start)]), optimizer.clone())?;
+            let model = OnDevice([(); 3].map(|()| Remote(start.to_vec())));
+            let (mut on_device, mut want) =
+                (DistributedTrainer::new(&bps, model, optimizer)?, [0.0; 2]);
+            for gradient in [[2.0, 0.1], [-0.3, -3.0], [0.2, 0.7]] {
+                kv.pushpull("a", &gradient, &mut want)?;
+                on_host.step(named(&[("a", &gradient)]), 1)?;
+                on_device.step(Some(Remote(gradient.to_vec())), 1)?;
+                assert_eq!(on_host.model().get("a"), want, "{name}");
+                assert_close(&on_device.model().0[0].0, &want);
+            }
+            Ok(())
+        });
+    }
 }

@@ -64,7 +64,8 @@ impl<S: Store> Array for Remote<S> {
             Elementwise::Multiply(_) => x * y[at],
             Elementwise::Divide(_) => x / y[at],
             Elementwise::Sqrt => x.sqrt(),
-            Elementwise::KeepWhereEqual { .. } => panic!("f32 needs no master copy"),
+            Elementwise::Limit(limit) => x.clamp(-limit as f32, limit as f32),
+            _ => panic!("f32 needs no master copy"),
         };
         Ok(Self(self.0.beside(self.0.read().into_iter().enumerate().map(element).collect())))
     }
@@ -82,8 +83,8 @@ impl<S: Store> Array for Remote<S> {
         Ok(visit(Values::new(&self.0.read())))
     }
 
-    fn upload(&self, _: Values<'_>) -> Result<Self> {
-        panic!("only a restored state is uploaded")
+    fn upload(&self, values: Values<'_>) -> Result<Self> {
+        Ok(Self(self.0.beside(values.as_slice().unwrap().into())))
     }
 }
 

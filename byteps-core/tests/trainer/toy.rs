@@ -5,6 +5,7 @@ use byteps_core::{
     ValuesMut,
 };
 
+/// A tensor named `table` has rows of two.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Toy<T = f32>(pub Vec<(&'static str, Vec<T>)>);
 
@@ -32,10 +33,11 @@ impl<T: Element> Model for Toy<T> {
     type Array = std::convert::Infallible;
 
     fn parameters(&self) -> Vec<Parameter> {
-        self.0
-            .iter()
-            .map(|(name, values)| Parameter::new(*name, T::DTYPE, &[values.len()]))
-            .collect()
+        let shape = |name: &str, len| if name == "table" { vec![len / 2, 2] } else { vec![len] };
+        let parameter = |(name, values): &(&str, Vec<T>)| {
+            Parameter::new(*name, T::DTYPE, &shape(name, values.len()))
+        };
+        self.0.iter().map(parameter).collect()
     }
 
     fn visit_values(&mut self, index: usize, visit: impl FnOnce(ValuesMut<'_>)) -> Result<()> {

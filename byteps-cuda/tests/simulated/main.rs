@@ -7,9 +7,12 @@ mod conformance;
 mod fallbacks;
 mod faults;
 mod job;
+#[path = "../../../byteps-core/tests/store/mxnet_device.rs"]
+mod mxnet_device;
 mod rank;
 #[path = "../../../byteps-core/tests/trainer/remote.rs"]
 mod remote;
 mod routes;
+mod store;
 mod streams;
 mod trainer;

@@ -62,9 +62,11 @@ impl Flat {
             Elementwise::Multiply(y) => x.mul(&y.tensor),
             Elementwise::Divide(y) => x.div(&y.tensor),
             Elementwise::Sqrt => x.sqrt(),
+            Elementwise::Limit(limit) => x.clamp(-limit, limit),
             Elementwise::KeepWhereEqual { pair: [a, b], otherwise } => {
                 a.tensor.eq(&b.tensor)?.where_cond(x, &otherwise.tensor)
             }
+            unknown => Err(candle_core::Error::msg(format!("there is no {unknown:?}"))),
         }
     }
 

@@ -8,7 +8,8 @@ use bytemuck::Zeroable;
 
 use crate::device::{Device, Stream};
 use crate::error::Result;
-use crate::pipeline::operations::{NameId, Operations};
+use crate::pipeline::operation::NameId;
+use crate::pipeline::operations::Operations;
 use crate::pipeline::stage::Event::Starts;
 use crate::pipeline::stage::Stage;
 use crate::protocol::queue::Queue;

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use crate::device::{Collective, CollectiveKind, Communicator};
 use crate::error::Result;
-use crate::kernels::Share;
-use crate::pipeline::operations::{NameId, Operation};
+use crate::kernels::{Combine, Share};
+use crate::pipeline::operation::{NameId, Operation};
 use crate::plan::{Roster, Rule};
 use crate::protocol::host_log::Work;
 
@@ -57,7 +57,8 @@ impl Groups {
     pub fn append(&mut self, step: Step, operation: &Operation, roster: &Roster) {
         let (signature, own) = (operation.submission.signature, operation.submission.share);
         let sum = |root| {
-            let scale = (signature.rule == Rule::Average).then(|| own.weight / step.share.weight);
+            let is_average = signature.rule.combine() == Combine::Average;
+            let scale = is_average.then(|| own.weight / step.share.weight);
             let (dtype, has_data) = (signature.dtype, own.has_data());
             step.share.has_data().then_some(CollectiveKind::Sum { dtype, root, scale, has_data })
         };

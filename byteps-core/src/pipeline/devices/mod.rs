@@ -18,15 +18,16 @@ use rustc_hash::FxHashMap;
 
 use self::groups::{Groups, Step, local_root};
 use self::open::Opened;
-use super::operations::{Chunk, NameId, Operations};
+use super::operation::{Chunk, NameId};
+use super::operations::Operations;
 use super::stage::Event::{Ends, Enters, Moves, Starts};
 use super::stage::Stage;
 use crate::error::{Error, Result};
 use crate::kernels::Share;
 use crate::plan::{MemberId, Roster};
 use crate::protocol::host_log::{Entry, Means, Offer, Signal, Work};
-use crate::tensor::Span;
 use crate::transport::shm::{Board, Segment};
+use crate::values::{Layout, OwnedValues};
 
 /// What the engine passes on to other stages.
 pub(super) enum Handoff {
@@ -37,7 +38,7 @@ pub(super) enum Handoff {
 
 #[derive(Clone, Copy)]
 enum Route {
-    /// Alone on its host: COPYD2H → PUSH → PULL → COPYH2D.
+    /// Alone on its host, or in its action: COPYD2H → PUSH → PULL → COPYH2D.
     Lone,
     /// All eight stages. The share is the host's.
     Collectives(Share),
@@ -47,7 +48,7 @@ enum Route {
 }
 
 struct Tensor {
-    mirror: Vec<u8>,
+    mirror: OwnedValues,
     /// The device's index in `Opened`.
     device: usize,
     route: Route,
@@ -103,12 +104,13 @@ impl Devices {
         let Some(on_device) = &submission.device else { return Ok(()) };
         let (device, bytes) = (self.opened.index_of(&on_device.device), on_device.bytes);
         let kept = self.tensors.remove(&id).map(|tensor| tensor.mirror);
-        let no_memory = |()| Error::device(format_args!("no host memory for {bytes} bytes"));
-        let mut mirror = match kept.filter(|mirror| mirror.len() == bytes) {
+        let layout = Layout::of_bytes(submission.signature.dtype, bytes);
+        let no_memory = |_| Error::device(format_args!("no host memory for {bytes} bytes"));
+        let mut mirror = match kept.filter(|mirror| mirror.layout() == layout) {
             Some(mirror) => mirror,
-            None => bytemuck::try_zeroed_vec(bytes).map_err(no_memory)?,
+            None => OwnedValues::zeros(layout).map_err(no_memory)?,
         };
-        operations[id].submission.data = Span::new(mirror.as_mut_ptr(), bytes);
+        operations[id].submission.data = mirror.span();
         self.tensors.insert(id, Tensor { mirror, device, route: Route::Lone });
         self.fenced.push_back(id);
         Ok(())
@@ -157,7 +159,7 @@ impl Devices {
     fn route(&mut self, id: NameId, operations: &mut Operations) -> Result<()> {
         let operation = &operations[id];
         let parts = 0..operation.partition.parts();
-        if self.segment.is_none() {
+        if self.segment.is_none() || operation.submission.signature.rule.is_solo() {
             self.opened.prepare_copies(self.tensors[&id].device)?;
             operation.trace_all(parts.clone(), &[Enters(Stage::CopyToHost)]);
             return parts.into_iter().try_for_each(|part| self.download(id, part, operations));

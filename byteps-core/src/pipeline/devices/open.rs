@@ -7,7 +7,8 @@ use super::copies::Copies;
 use crate::device::{Collectives, Communicator, CommunicatorId, Device};
 use crate::error::{Error, Result};
 use crate::log::{self, Text};
-use crate::pipeline::operations::{NameId, Operations};
+use crate::pipeline::operation::NameId;
+use crate::pipeline::operations::Operations;
 use crate::pipeline::stage::Stage;
 use crate::protocol::host_log::Obstacle;
 

@@ -6,6 +6,7 @@ mod tests;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use mio::{Events, Poll};
@@ -14,7 +15,8 @@ use super::coordinate::Coordinate;
 use super::devices::Devices;
 use super::meter::Meter;
 use super::network::{Connections, Network, Setting};
-use super::operations::{Operations, Submission};
+use super::operation::{NameId, Submission};
+use super::operations::Operations;
 use super::parcels::Parcels;
 use super::staging::Staging;
 use super::statistics::Statistics;
@@ -27,6 +29,7 @@ use crate::protocol::control::{Notice, Request, Who};
 use crate::protocol::fault::{BUG, Fault};
 use crate::protocol::host_log::HostLog;
 use crate::timeline::Recorder;
+use crate::transport::Sockets;
 use crate::transport::control_link::Control;
 use crate::transport::shm::HostMemory;
 
@@ -38,6 +41,8 @@ pub(crate) enum Input {
     /// Nothing more will be submitted.
     Leave,
     Notice(Notice),
+    /// For each lane, the connections that let every rank reach every owner.
+    Links(Vec<Sockets>),
 }
 
 /// What start-up has found and connected.
@@ -48,7 +53,7 @@ pub(crate) struct Parts {
     pub recorder: Option<Recorder>,
     pub poll: Poll,
     pub memory: Option<HostMemory>,
-    pub connections: Option<Connections>,
+    pub connections: Connections,
     /// Whether every member on this machine can have a processor to itself.
     pub has_spare_cores: bool,
 }
@@ -70,6 +75,8 @@ enum Phase {
 pub(crate) struct Engine {
     /// These refer to the buffers of `operations`, and go first.
     network: Option<Network>,
+    /// `Some` until this rank can reach every owner: its own actions, which wait for that.
+    unlinked: Option<Vec<NameId>>,
     host: Option<(Coordinate, Staging)>,
     /// Only in a job of one host.
     parcels: Option<Parcels>,
@@ -94,8 +101,7 @@ impl Engine {
     pub fn new(parts: Parts) -> io::Result<Self> {
         let Parts { setting, control, poll, has_spare_cores, .. } = parts;
         let (me, roster, chunk_bytes) = (setting.me, setting.roster.clone(), setting.chunk_bytes);
-        let lanes = parts.connections.as_ref().map_or(0, |_| setting.lanes[me]);
-        let meter = Arc::new(Meter::new(roster.ranks, lanes, chunk_bytes));
+        let meter = Arc::new(Meter::new(roster.ranks, setting.lanes[me], chunk_bytes));
         let segment = parts.memory.as_ref().map(|memory| memory.segment.clone());
         let devices = Some(Devices::new(me, roster.clone(), segment, parts.may_use_nccl));
         let device_timer = Timer::new()?;
@@ -111,10 +117,11 @@ impl Engine {
             let coordinate = Coordinate::new(memory.segment.clone(), neighbours, index, log);
             host = Some((coordinate, Staging::new(memory, index, meter.clone())));
         }
-        let network = |connections| Network::new(connections, setting, &meter, poll.registry());
-        let network = parts.connections.map(network).transpose()?;
+        let network = Network::new(parts.connections, setting, &meter, poll.registry())?;
+        meter.has_sockets.store(network.has_sockets, Relaxed);
         Ok(Self {
-            network,
+            network: Some(network),
+            unlinked: roster.has_indirect_peers().then(Vec::new),
             host,
             parcels,
             devices,
@@ -146,7 +153,7 @@ impl Engine {
     }
 
     pub(super) fn has_network(&self) -> bool {
-        self.network.is_some()
+        self.network.as_ref().is_some_and(|network| network.has_sockets)
     }
 
     /// Whether others may need this member to act.
@@ -161,6 +168,7 @@ impl Engine {
             }
             (_, Phase::Ended(_)) => return,
             (Input::Submit(submission), _) => self.operations.submit(submission),
+            (Input::Links(by_lane), _) => self.handle_links(by_lane),
             (Input::Leave, Phase::Running) => return self.phase = Phase::Leaving,
             (Input::Notice(Notice::Declared(keys)), _) => self.operations.handle_declared(keys),
             (Input::Notice(Notice::Left(rank, rounds)), _) => {

@@ -1,15 +1,17 @@
 //! Where a chunk goes when a stage is done with it.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Engine;
-use crate::pipeline::devices::Handoff;
-use crate::pipeline::operations::{Chunk, NameId};
+use crate::pipeline::devices::{Devices, Handoff};
+use crate::pipeline::operation::{Chunk, NameId};
 use crate::pipeline::stage::Event::{Enters, Moves, Starts};
 use crate::pipeline::stage::Stage;
 use crate::protocol::control::Request;
 use crate::protocol::fault::Fault;
 use crate::protocol::host_log::{Entry, Means, Work};
+use crate::transport::Sockets;
 
 /// How often a driver that sleeps looks at devices that are at work.
 const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(100);
@@ -37,27 +39,41 @@ impl Engine {
     /// Puts an operation's chunks into the first stage of its route.
     fn route(&mut self, id: NameId) -> Result<(), Fault> {
         let operation = &self.operations[id];
-        let parts = operation.partition.parts();
-        if let Some(parcels) = &mut self.parcels
+        let (parts, rule) = (operation.partition.parts(), operation.submission.signature.rule);
+        if let Some(unlinked) = self.unlinked.as_mut().filter(|_| rule.is_solo()) {
+            if unlinked.is_empty() {
+                self.control.send(Request::Links);
+            }
+            unlinked.push(id);
+            return Ok(());
+        }
+        if let Some(parcels) = self.parcels.as_mut().filter(|_| !rule.is_solo())
             && parcels.offer(id, operation)?
         {
             return Ok(());
         }
-        if self.host.is_none() && self.network.is_none() {
+        if self.roster.ranks == 1 && rule.action().is_none() {
             self.operations[id].result = operation.share(0);
             self.operations.finish_parts(id, parts);
         } else if let (Some(_), Some(devices)) = (&operation.submission.device, &mut self.devices) {
             devices.start(id, &mut self.operations).map_err(Fault::device)?;
-        } else if let Some((coordinate, _)) = &mut self.host {
+        } else if let Some((coordinate, _)) = self.host.as_mut().filter(|_| !rule.is_solo()) {
             operation.trace_all(0..parts, &[Enters(Stage::CoordinateReduce)]);
             coordinate.signal(operation.ready(None));
         } else if let Some(network) = &mut self.network {
-            operation.trace_all(0..parts, &[Enters(Stage::Push)]);
-            for part in 0..parts {
+            for part in operation.parts() {
+                operation.trace(part, &[Enters(Stage::Push)]);
                 network.push(Chunk { id, part, share: operation.share(part) }, &self.operations)?;
             }
         }
         Ok(())
+    }
+
+    pub(super) fn handle_links(&mut self, by_lane: Vec<Sockets>) -> Result<(), Fault> {
+        let Some(network) = &mut self.network else { return Ok(()) };
+        network.attach(by_lane)?;
+        self.meter.has_sockets.store(network.has_sockets, Relaxed);
+        self.unlinked.take().into_iter().flatten().try_for_each(|id| self.route(id))
     }
 
     fn poll_host(&mut self) -> Result<bool, Fault> {
@@ -109,14 +125,18 @@ impl Engine {
 
     fn poll_network(&mut self) -> Result<bool, Fault> {
         let stirred = self.has_network() && self.gather_events(Duration::ZERO);
-        let Some(network) = &mut self.network else { return Ok(false) };
+        let Some(network) = self.network.as_mut().filter(|network| !network.is_idle()) else {
+            return Ok(false);
+        };
         let mut worked = network.poll(&self.operations)? | stirred;
         while let Some(Chunk { id, part, share }) = network.poll_pulled(&mut self.operations) {
             self.operations[id].result = share;
             let operation = &self.operations[id];
             operation.trace(part, &[Starts(Stage::Pull)]);
-            let skips_staging = operation.submission.device.is_some()
-                && self.devices.as_ref().is_some_and(|devices| devices.uploads_when_pulled(id));
+            let uploads = |devices: &Devices| devices.uploads_when_pulled(id);
+            let skips_staging = operation.submission.signature.rule.is_solo()
+                || operation.submission.device.is_some()
+                    && self.devices.as_ref().is_some_and(uploads);
             match &mut self.host {
                 Some((coordinate, _)) if !skips_staging => {
                     operation.trace(part, &[Moves(Stage::Pull, Stage::CoordinateBroadcast)]);

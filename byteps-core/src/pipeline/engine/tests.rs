@@ -19,10 +19,10 @@ fn a_step_that_takes_the_doorbells_event_asks_for_another() {
     let roster = Arc::new(Roster::new(2, &[0, 1]));
     let first = Box::new(Tcp::new(Vec::new(), poll.registry(), limit).unwrap());
     let parts = Parts {
-        setting: Setting { me: 0, roster, lanes: vec![1, 1], chunk_bytes: 64, credit: None },
+        setting: Setting { roster, lanes: vec![1, 1], ..Setting::alone(Default::default()) },
         may_use_nccl: false,
         control: link.control.clone(),
-        connections: Some(Connections { first, further: Vec::new() }),
+        connections: Connections { first, further: Vec::new() },
         poll,
         memory: None,
         recorder: None,

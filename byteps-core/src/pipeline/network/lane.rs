@@ -11,23 +11,28 @@ use mio::Registry;
 use mio::event::Event;
 use rustc_hash::FxHashMap;
 
+use crate::error::ErrorKind;
 use crate::kernels::Share;
+use crate::optim::Formulas;
 use crate::pipeline::meter::{LaneMeter, Meter};
 use crate::pipeline::timer::Timer;
 use crate::pipeline::tokens::{OWNER_TIMER, watch};
 use crate::plan::{Key, MemberId, Peer, Roster};
 use crate::protocol::fault::Fault;
-use crate::protocol::frame::{HEADER_BYTES, Header, Kind, Outgoing};
+use crate::protocol::frame::{Cargo, HEADER_BYTES, Header, Kind, Outgoing};
 use crate::protocol::owner::{Owner, TICK};
 use crate::protocol::queue::Queue;
+use crate::protocol::store::Terms;
 use crate::protocol::window::Window;
 use crate::tensor::Span;
-use crate::transport::{Endpoint, Landing, Transport};
+use crate::transport::shm::PIECE_BYTES;
+use crate::transport::{Endpoint, Landing, Sockets, Transport};
 
 /// Where the window starts, unless `BYTEPS_SCHEDULING_CREDIT` fixes it.
 const CHUNKS_PER_OWNER: usize = 4;
 
 /// What a member's lanes have in common.
+#[derive(Clone)]
 pub(crate) struct Setting {
     pub me: MemberId,
     pub roster: Arc<Roster>,
@@ -35,9 +40,27 @@ pub(crate) struct Setting {
     pub lanes: Vec<usize>,
     pub chunk_bytes: usize,
     pub credit: Option<usize>,
+    pub formulas: Formulas,
 }
 
 impl Setting {
+    /// That of a job of one, whose rank is its own owner.
+    pub fn alone(formulas: Formulas) -> Self {
+        let roster = Arc::new(Roster::new(1, &[0]));
+        Self { me: 0, roster, lanes: vec![1], chunk_bytes: PIECE_BYTES, credit: None, formulas }
+    }
+
+    /// Who owns the chunk at `position` in the stream of all tensors.
+    pub fn owner(&self, position: u64) -> Peer {
+        let place = self.roster.place(position);
+        Peer { member: place.owner, lane: place.lane(self.lanes[place.owner]) }
+    }
+
+    pub fn new_owner(&self, lane: usize) -> Owner {
+        let (me, roster) = (Peer { member: self.me, lane }, self.roster.clone());
+        Owner::new(me, roster, self.chunk_bytes, self.formulas.clone())
+    }
+
     /// A host's ranks and their lanes share its link, and so its window.
     fn window(&self) -> Window {
         let (lanes, frame_bytes) = (self.lanes[self.me], self.chunk_bytes + HEADER_BYTES);
@@ -54,19 +77,20 @@ impl Setting {
 pub(super) struct Flight {
     owner: Peer,
     header: Header,
-    data: Span,
+    cargo: Cargo,
     priority: i32,
     /// What it holds of the window.
     credit: usize,
-    /// Until then the transport is reading `data`, so no result may land there.
+    /// Until then the transport is reading the cargo, so no result may land there.
     is_sent: bool,
 }
 
 impl Flight {
     /// # Safety
-    /// `data` must stay alive and unused until the lane reports it as pulled, or is dropped.
-    pub unsafe fn new(owner: Peer, header: Header, data: Span, priority: i32) -> Self {
-        Self { owner, header, data, priority, credit: HEADER_BYTES + data.len(), is_sent: false }
+    /// The cargo must stay alive and unused until the lane reports it as pulled, or is dropped.
+    pub unsafe fn new(owner: Peer, header: Header, cargo: Cargo, priority: i32) -> Self {
+        let credit = HEADER_BYTES + cargo.out.len().max(cargo.back.len());
+        Self { owner, header, cargo, priority, credit, is_sent: false }
     }
 }
 
@@ -85,6 +109,8 @@ pub(super) struct Lane {
     station: Station,
     me: MemberId,
     queue: Queue<Flight>,
+    /// The last that each owner was sent.
+    terms: FxHashMap<Peer, Arc<Terms>>,
     timer: Timer,
 }
 
@@ -108,11 +134,10 @@ impl Lane {
         meter: Arc<Meter>,
         registry: &Registry,
     ) -> io::Result<Self> {
-        let Setting { me, ref roster, chunk_bytes, .. } = *setting;
         let station = Station {
             index,
-            epoch: roster.epoch,
-            owner: Owner::new(Peer { member: me, lane: index }, roster.clone(), chunk_bytes),
+            epoch: setting.roster.epoch,
+            owner: setting.new_owner(index),
             flights: FxHashMap::default(),
             window: setting.window(),
             progress: Vec::new(),
@@ -121,7 +146,15 @@ impl Lane {
         station.meter().window_bytes.set(station.window.limit() as u64);
         let timer = Timer::new()?;
         watch(registry, &timer, OWNER_TIMER)?;
-        Ok(Self { transport, station, me, queue: Queue::new(), timer })
+        let (me, terms) = (setting.me, FxHashMap::default());
+        Ok(Self { transport, station, me, queue: Queue::new(), terms, timer })
+    }
+
+    pub fn attach(&mut self, sockets: Sockets) -> Result<(), Fault> {
+        self.transport.attach(sockets).map_err(|cause| Fault::Failed {
+            kind: ErrorKind::System,
+            what: format!("cannot set up its sockets: {cause}"),
+        })
     }
 
     pub fn notify(&mut self, event: &Event) {
@@ -138,15 +171,19 @@ impl Lane {
         &mut self.station.progress
     }
 
+    pub fn has_progress(&self) -> bool {
+        !self.station.progress.is_empty()
+    }
+
     pub fn push(&mut self, flight: Flight) -> Result<(), Fault> {
-        let Flight { owner, header, data, priority, .. } = flight;
+        let Flight { owner, header, priority, .. } = flight;
         if owner.member != self.me {
             self.queue.push(priority, flight);
             return Ok(());
         }
         self.station.progress.extend([Progress::Started(header.key), Progress::Sent(header.key)]);
         // SAFETY: the promise made to `Flight::new`.
-        unsafe { self.station.owner.handle_own(header, data) }
+        unsafe { self.station.owner.handle_own(header, flight.cargo) }
     }
 
     /// Follows `dispatch`. Returns whether there may be more to do at once.
@@ -174,11 +211,26 @@ impl Lane {
             station.meter().window_bytes.set(station.window.limit() as u64);
         }
         while self.queue.first().is_some_and(|next| station.window.take(next.credit))
-            && let Some(flight @ Flight { owner, header, data, .. }) = self.queue.pop()
+            && let Some(mut flight) = self.queue.pop()
         {
+            let Flight { owner, header, .. } = flight;
+            let is_known = |terms: &Arc<Terms>| {
+                self.terms.get(&owner).is_some_and(|known| known.encoded == terms.encoded)
+            };
+            if let Some(terms) = flight.cargo.terms.take().filter(|terms| !is_known(terms)) {
+                let (block, payload) = station.owner.take(terms.encoded.len());
+                let (kind, packet_bytes) = (Kind::Terms, payload.len() as u32);
+                let header = Header { kind, has_payload: true, packet_bytes, ..header };
+                // SAFETY: the block is this frame's alone, and keeps the payload alive.
+                unsafe {
+                    payload.copy_from(Span::read_only(&terms.encoded));
+                    self.transport.send(owner, Outgoing { header, payload, block: Some(block) })?;
+                }
+                self.terms.insert(owner, terms);
+            }
             station.progress.push(Progress::Started(header.key));
+            let payload = if header.has_payload { flight.cargo.out } else { Span::EMPTY };
             station.flights.insert(header.key, flight);
-            let payload = if header.has_payload { data } else { Span::EMPTY };
             // SAFETY: the promise made to `Flight::new`; `land` refuses a result before it is sent.
             unsafe { self.transport.send(owner, Outgoing { header, payload, block: None })? };
         }
@@ -202,7 +254,7 @@ unsafe impl Endpoint for Station {
         if header.epoch != self.epoch {
             return Err(Fault::nonsense(from.member, "a frame of another epoch"));
         }
-        if header.kind == Kind::Push {
+        if matches!(header.kind, Kind::Push | Kind::Terms) {
             let (block, payload) = self.owner.reserve(from, header)?.unzip();
             return Ok(Landing { payload: payload.unwrap_or(Span::EMPTY), block });
         }
@@ -215,13 +267,16 @@ unsafe impl Endpoint for Station {
         let flight =
             flight.ok_or_else(|| Fault::nonsense(from.member, "a reply that no one asked for"))?;
         let has_result = header.kind == Kind::Pull && header.has_payload;
-        Ok(Landing { payload: if has_result { flight.data } else { Span::EMPTY }, block: None })
+        Ok(Landing {
+            payload: if has_result { flight.cargo.back } else { Span::EMPTY },
+            block: None,
+        })
     }
 
     fn received(&mut self, from: Peer, header: Header, landing: Landing) -> Result<(), Fault> {
         self.meter().received_bytes.add((HEADER_BYTES + landing.payload.len()) as u64);
         match header.kind {
-            Kind::Push => self.owner.handle_push(from, header, landing.block)?,
+            Kind::Push | Kind::Terms => self.owner.handle_push(from, header, landing.block)?,
             Kind::Held => {
                 let flight = self.flights.get_mut(&header.key);
                 self.window

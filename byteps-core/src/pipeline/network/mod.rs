@@ -16,13 +16,13 @@ pub(crate) use self::lane::Setting;
 use self::lane::{Flight, Lane, Progress};
 use self::thread::LaneThread;
 use super::meter::Meter;
-use super::operations::{Chunk, NameId, Operations};
+use super::operation::{Chunk, NameId};
+use super::operations::Operations;
 use super::stage::Event::{Moves, Starts};
 use super::stage::Stage;
-use crate::plan::{Key, Peer};
+use crate::plan::Key;
 use crate::protocol::fault::Fault;
-use crate::protocol::frame::{Header, Kind};
-use crate::transport::Transport;
+use crate::transport::{Sockets, Transport};
 
 /// Each lane's connections. Those of the first are registered with the engine's poll.
 pub(crate) struct Connections {
@@ -34,6 +34,8 @@ pub(super) struct Network {
     first: Lane,
     further: Vec<LaneThread>,
     setting: Setting,
+    /// Without any, only this rank's own operations can give it something to do.
+    pub has_sockets: bool,
     /// What the lanes have reported, newest first.
     progress: Vec<Progress>,
 }
@@ -53,7 +55,22 @@ impl Network {
         };
         let further = (1..).zip(connections.further).map(spawn).collect::<io::Result<_>>()?;
         let first = lane(0, connections.first, engine)?;
-        Ok(Self { first, further, setting, progress: Vec::new() })
+        let has_sockets = !setting.roster.peers(setting.me).is_empty();
+        Ok(Self { first, further, setting, has_sockets, progress: Vec::new() })
+    }
+
+    /// Takes further connections for each lane. A `poll` must follow.
+    pub fn attach(&mut self, by_lane: Vec<Sockets>) -> Result<(), Fault> {
+        self.has_sockets |= by_lane.iter().any(|sockets| !sockets.is_empty());
+        let mut by_lane = by_lane.into_iter();
+        self.first.attach(by_lane.next().unwrap_or_default())?;
+        self.further.iter_mut().zip(by_lane).for_each(|(lane, sockets)| lane.attach(sockets));
+        Ok(())
+    }
+
+    /// Whether a `poll` would certainly find nothing to do.
+    pub fn is_idle(&self) -> bool {
+        !self.has_sockets && !self.first.has_progress()
     }
 
     /// Takes an event of the engine's poll that is not the engine's own.
@@ -66,23 +83,12 @@ impl Network {
     pub fn push(&mut self, chunk: Chunk, operations: &Operations) -> Result<(), Fault> {
         let (Chunk { id, part, share }, Setting { me, roster, lanes, .. }) = (chunk, &self.setting);
         let operation = &operations[id];
-        let header = Header {
-            kind: Kind::Push,
-            epoch: roster.epoch,
-            key: operation.key(part),
-            round: operation.round,
-            signature: operation.submission.signature,
-            share,
-            last: operation.last,
-            has_payload: share.has_data(),
-        };
-        let place = roster.place(operation.position(part));
-        let owner = Peer { member: place.owner, lane: place.lane(lanes[place.owner]) };
-        let (data, priority) = (operation.chunk(part), operation.submission.priority);
+        let (header, cargo) = operation.frame(part, share, roster.epoch);
+        let (position, priority) = (operation.position(part), operation.submission.priority);
         // SAFETY: the operation runs, and no other stage uses the chunk, until it is pulled. The
         // engine drops the network, which ends all lanes, before it fails operations.
-        let flight = unsafe { Flight::new(owner, header, data, priority) };
-        match place.lane(lanes[*me]).checked_sub(1) {
+        let flight = unsafe { Flight::new(self.setting.owner(position), header, cargo, priority) };
+        match roster.place(position).lane(lanes[*me]).checked_sub(1) {
             None => self.first.push(flight)?,
             Some(index) => self.further[index].push(flight),
         }

@@ -14,16 +14,22 @@ use super::lane::{Flight, Lane, Progress};
 use crate::lock;
 use crate::pipeline::tokens::{DOORBELL, watch};
 use crate::protocol::fault::Fault;
+use crate::transport::Sockets;
 use crate::transport::shm::Doorbell;
 
 pub(super) struct LaneThread {
     shared: Arc<Shared>,
-    unsent: Vec<Flight>,
+    unsent: Vec<Letter>,
     thread: Option<JoinHandle<()>>,
 }
 
+enum Letter {
+    Push(Flight),
+    Attach(Sockets),
+}
+
 struct Shared {
-    to_lane: Mailbox<Flight>,
+    to_lane: Mailbox<Letter>,
     to_engine: Mailbox<Progress>,
     fault: Mutex<Option<Fault>>,
     must_stop: AtomicBool,
@@ -88,7 +94,11 @@ impl LaneThread {
     }
 
     pub fn push(&mut self, flight: Flight) {
-        self.unsent.push(flight);
+        self.unsent.push(Letter::Push(flight));
+    }
+
+    pub fn attach(&mut self, sockets: Sockets) {
+        self.unsent.push(Letter::Attach(sockets));
     }
 
     /// Hands over what was pushed, and collects what has happened.
@@ -103,10 +113,13 @@ impl LaneThread {
 
 impl Shared {
     fn drive(&self, lane: &mut Lane, poll: &mut Poll) -> Result<(), Fault> {
-        let (mut events, mut flights) = (Events::with_capacity(256), Vec::new());
+        let (mut events, mut letters) = (Events::with_capacity(256), Vec::new());
         while !self.must_stop.load(Acquire) {
-            self.to_lane.collect(&mut flights);
-            flights.drain(..).try_for_each(|flight| lane.push(flight))?;
+            self.to_lane.collect(&mut letters);
+            letters.drain(..).try_for_each(|letter| match letter {
+                Letter::Push(flight) => lane.push(flight),
+                Letter::Attach(sockets) => lane.attach(sockets),
+            })?;
             lane.dispatch()?;
             let worked = lane.poll()?;
             if !lane.progress().is_empty() {

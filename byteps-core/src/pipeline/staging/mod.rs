@@ -24,7 +24,8 @@ use std::sync::Arc;
 
 use self::place::Place;
 use super::meter::Meter;
-use super::operations::{Chunk, NameId, Operations};
+use super::operation::{Chunk, NameId};
+use super::operations::Operations;
 use super::stage::Event::{Moves, Starts};
 use super::stage::Stage;
 use crate::error::ErrorKind;

@@ -65,6 +65,7 @@ pub(crate) struct Coordinator {
     /// The end and the length of a pause that has just ended.
     pause: Option<(Instant, Duration)>,
     keys: Keys,
+    has_all_links: bool,
     first_leaver: Option<(MemberId, Rounds)>,
     suspicion: Option<(Instant, Error)>,
     outcome: Option<Result<()>>,
@@ -84,6 +85,7 @@ impl Coordinator {
             ticked_at: now,
             pause: None,
             keys: Keys::default(),
+            has_all_links: false,
             first_leaver: None,
             suspicion: None,
             outcome: None,
@@ -134,6 +136,11 @@ impl Coordinator {
                 let ranks = &self.members[..self.charter.ranks];
                 if ranks.iter().all(|rank| rank.as_ref().is_some_and(|rank| rank.drained)) {
                     self.end(Ok(()));
+                }
+            }
+            Request::Links => {
+                if !std::mem::replace(&mut self.has_all_links, true) {
+                    self.tell_all(&Notice::Links);
                 }
             }
             // Whoever has the socket answers, since `now` may be from before the request was sent.

@@ -10,9 +10,16 @@ impl Coordinator {
         let who = |member| self.who(member);
         let (kind, culprit, message) = match fault {
             Fault::Mismatch { declared, sides: [(one, this), (other, that)] } => {
+                let alike = match this.rule.action() {
+                    None => "pass the same length, dtype, operation and root",
+                    Some(_) => {
+                        "give a key the same length and dtype, push it whole or by rows alike, and \
+                         have the same optimizer, learning rate and gradient scale at each push"
+                    }
+                };
                 let message = format!(
                     "ranks disagree about {}: {} asked for the {this}, but {} for the {that}; \
-                     every rank must pass the same length, dtype, operation and root",
+                     every rank must {alike}",
                     self.keys.describe(declared),
                     who(one),
                     who(other),

@@ -101,7 +101,7 @@ pub(super) fn postman(
             (name, culprit) = (format!("rank 0 ({first}), which runs the coordinator,"), Some(0));
         }
         match &notice {
-            Notice::Welcome(_) | Notice::Answers(_) => {
+            Notice::Welcome(_) | Notice::Answers(_) | Notice::Links => {
                 return drop(startup.as_ref().map(|startup| startup.send(notice)));
             }
             Notice::Heartbeat => return,

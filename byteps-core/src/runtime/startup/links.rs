@@ -12,11 +12,11 @@ use socket2::Socket;
 use super::{Startup, cannot, cannot_reach, out_of_turn, profile};
 use crate::pipeline::{Connections, Setting};
 use crate::plan::{LANES_MAX, MemberId, Peer, Roster, chunk_bytes_for};
-use crate::protocol::control::{Answer, Link, Welcome};
+use crate::protocol::control::{Answer, Link, Notice, Welcome};
 use crate::protocol::fault::Fault;
 use crate::transport::shm::PIECE_BYTES;
 use crate::transport::tcp::Tcp;
-use crate::transport::{Transport, probe, rendezvous};
+use crate::transport::{Sockets, Transport, probe, rendezvous};
 
 /// A peer is already listening when it is called, so a longer wait means a firewall.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -32,14 +32,14 @@ fn caller_id(caller: Peer, called_lane: usize) -> usize {
     (caller.member * LANES_MAX + caller.lane) * LANES_MAX + called_lane
 }
 
-impl Startup<'_> {
+impl Startup {
     /// The first lane's connections are registered with `engine`.
     pub(super) fn link_up(
         &self,
         roster: &Arc<Roster>,
         own_address: SocketAddr,
         engine: &Registry,
-    ) -> Result<(Link, Setting, Option<Connections>), Fault> {
+    ) -> Result<(Link, Setting, Connections), Fault> {
         let Welcome { member: me, ref profiles, .. } = self.welcome;
         let peers = roster.peers(me);
         let directory = self.listen(peers.iter().any(|&peer| peer > me), own_address)?;
@@ -48,16 +48,16 @@ impl Startup<'_> {
             let suited = || {
                 roster.lanes_for(member, profile::own_cores(member, profiles, roster), link.rate)
             };
-            profiles[member].lanes.unwrap_or_else(suited).clamp(1, LANES_MAX)
+            let has_peers = roster.worker_hosts.len() > 1 && (member != me || !peers.is_empty());
+            let most = if has_peers { LANES_MAX } else { 1 };
+            profiles[member].lanes.unwrap_or_else(suited).clamp(1, most)
         };
         let (lanes, credit) =
             ((0..profiles.len()).map(lanes_of).collect(), self.config.scheduling_credit);
-        let setting =
-            Setting { me, roster: roster.clone(), lanes, chunk_bytes: link.chunk_bytes, credit };
-        if peers.is_empty() {
-            return Ok((link, setting, None));
-        }
-        let mut by_lane = self.connect_lanes(&setting, directory)?.into_iter();
+        let (roster, chunk_bytes) = (roster.clone(), link.chunk_bytes);
+        let formulas = self.config.formulas.detached();
+        let setting = Setting { me, roster, lanes, chunk_bytes, credit, formulas };
+        let mut by_lane = self.connect_lanes(&setting, &peers, directory)?.into_iter();
         let tcp = |sockets, registry: &Registry| -> io::Result<Box<dyn Transport>> {
             Ok(Box::new(Tcp::new(sockets, registry, self.config.heartbeat_timeout)?))
         };
@@ -67,7 +67,20 @@ impl Startup<'_> {
                 |sockets| Poll::new().and_then(|poll| Ok((tcp(sockets, poll.registry())?, poll)));
             Ok(Connections { first, further: by_lane.map(with_poll).collect::<io::Result<_>>()? })
         };
-        Ok((link, setting, Some(set_up().map_err(cannot("set up its sockets"))?)))
+        Ok((link, setting, set_up().map_err(cannot("set up its sockets"))?))
+    }
+
+    /// Waits until some rank must reach owners that are not its peers, and then connects all such
+    /// pairs. Most jobs never need these connections, whose number grows with the square of the size.
+    pub(super) fn link_all(
+        &self,
+        setting: &Setting,
+        own_address: SocketAddr,
+    ) -> Result<Vec<Sockets>, Fault> {
+        let Notice::Links = self.talk.next()? else { return Err(out_of_turn()) };
+        let others = setting.roster.indirect_peers(setting.me);
+        let directory = self.listen(others.iter().any(|&other| other > setting.me), own_address)?;
+        self.connect_lanes(setting, &others, directory)
     }
 
     /// Only a member that expects a call listens, only until all have called, and only on the
@@ -117,14 +130,15 @@ impl Startup<'_> {
     /// Calls the lower peers and accepts the higher ones. Returns each lane's sockets.
     fn connect_lanes(
         &self,
-        Setting { me, roster, lanes, .. }: &Setting,
+        Setting { me, lanes, .. }: &Setting,
+        peers: &[MemberId],
         directory: Directory,
-    ) -> Result<Vec<Vec<(Peer, Socket)>>, Fault> {
+    ) -> Result<Vec<Sockets>, Fault> {
         let mut by_lane: Vec<_> = (0..lanes[*me]).map(|_| Vec::new()).collect();
         let mut callers = std::collections::HashMap::new();
         for (lane, sockets) in by_lane.iter_mut().enumerate() {
             let own = Peer { member: *me, lane };
-            for peer in roster.peers_of_lane(own, lanes) {
+            for peer in own.meets(peers, lanes) {
                 if peer.member < *me {
                     sockets.push((
                         peer,

@@ -9,6 +9,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, OnceLock};
+use std::thread::{Builder, JoinHandle};
 
 use rustix::io::Errno;
 use socket2::Socket;
@@ -17,7 +18,7 @@ use super::config::Config;
 use super::roster_log;
 use super::scheduler::Scheduler;
 use crate::error::{Error, ErrorKind, Result};
-use crate::pipeline::{Engine, Parts, Seat};
+use crate::pipeline::{Engine, Parts, Seat, Setting};
 use crate::plan::{MemberId, Roster};
 use crate::protocol::control::{Answer, Hello, Notice, Request, VERSION, Welcome};
 use crate::protocol::fault::Fault;
@@ -28,7 +29,9 @@ use crate::transport::rendezvous;
 use crate::transport::shm::HostMemory;
 
 pub(super) struct Joined {
-    pub roster: Arc<Roster>,
+    pub setting: Setting,
+    /// Makes the connections that few jobs need. It ends with the link.
+    pub linker: Option<JoinHandle<()>>,
     pub seat: Arc<Seat>,
     pub arena: Option<Arc<Arena>>,
     pub link: ControlLink,
@@ -54,29 +57,33 @@ pub(super) fn join(config: &Config, rank: Option<usize>) -> Result<Joined> {
         profile,
     }));
 
-    let (seat, verdict, (sender, notices)) = (Arc::new(seat), Arc::default(), mpsc::channel());
+    let (seat, verdict, (sender, notices)) =
+        (Arc::new(seat), Arc::<OnceLock<_>>::default(), mpsc::channel());
     let (clock, readings) = mpsc::channel();
     let deliver =
         coordinator::postman(their_address, seat.clone(), sender, clock, Arc::clone(&verdict));
     let link = ControlLink::start(stream, hello, config.heartbeat_timeout, deliver);
     let link = link.map_err(Error::system("talk to the coordinator"))?;
-    let talk = Talk { control: link.control.clone(), notices, verdict };
+    let (control, failure) = (link.control.clone(), Arc::clone(&verdict));
     let connect = || {
+        let talk = Talk { control: control.clone(), notices, verdict };
         let Notice::Welcome(welcome) = talk.next()? else { return Err(out_of_turn()) };
-        let start = |settings| Timeline::start(settings, &welcome, talk.control.clone(), readings);
+        let start = |settings| Timeline::start(settings, &welcome, control.clone(), readings);
         let timeline = rank.and(config.timeline.as_ref()).map(start).transpose()?;
         let recorder = timeline.as_ref().map(|timeline| timeline.recorder.clone());
-        let startup = Startup { config, talk: &talk, welcome, recorder };
-        Ok((startup.connect(local_listener, own_address, poll)?, timeline))
+        let startup = Startup { config: config.clone(), talk, welcome, recorder };
+        let (setting, arena, engine) = startup.connect(local_listener, own_address, poll)?;
+        let linker = startup.into_linker(setting.clone(), own_address, seat.clone())?;
+        seat.install(engine);
+        Ok((setting, linker, arena, timeline))
     };
     match connect() {
-        Ok(((roster, arena, engine), timeline)) => {
-            seat.install(engine);
-            Ok(Joined { roster, seat, arena, link, scheduler, timeline })
+        Ok((setting, linker, arena, timeline)) => {
+            Ok(Joined { setting, linker, seat, arena, link, scheduler, timeline })
         }
         Err(fault) => {
-            talk.control.send(Request::Fault(fault));
-            Err(talk.verdict.wait().clone())
+            control.send(Request::Fault(fault));
+            Err(failure.wait().clone())
         }
     }
 }
@@ -126,16 +133,16 @@ fn cannot_reach(peer: MemberId, place: impl std::fmt::Display) -> impl Fn(io::Er
     }
 }
 
-type Connected = (Arc<Roster>, Option<Arc<Arena>>, Engine);
+type Connected = (Setting, Option<Arc<Arena>>, Engine);
 
-struct Startup<'a> {
-    config: &'a Config,
-    talk: &'a Talk,
+struct Startup {
+    config: Config,
+    talk: Talk,
     welcome: Welcome,
     recorder: Option<Recorder>,
 }
 
-impl Startup<'_> {
+impl Startup {
     fn connect(
         &self,
         local_listener: Socket,
@@ -152,7 +159,7 @@ impl Startup<'_> {
         let arena = memory.as_ref().map(|memory| memory.arena.clone());
         let (link, setting, connections) = self.link_up(&roster, own_address, poll.registry())?;
         let parts = Parts {
-            setting,
+            setting: setting.clone(),
             may_use_nccl: self.config.nccl,
             control: self.talk.control.clone(),
             recorder: self.recorder.clone(),
@@ -163,8 +170,23 @@ impl Startup<'_> {
         };
         let engine = Engine::new(parts).map_err(cannot("start its engine"))?;
         self.round(Answer::Connected, Some)?;
-        roster_log::joined(&self.welcome, &roster, link, engine.meter.lanes.len());
-        Ok((roster, arena, engine))
+        roster_log::joined(&self.welcome, &roster, link, setting.lanes[me]);
+        Ok((setting, arena, engine))
+    }
+
+    fn into_linker(
+        self,
+        setting: Setting,
+        own_address: SocketAddr,
+        seat: Arc<Seat>,
+    ) -> Result<Option<JoinHandle<()>>, Fault> {
+        let is_needed = setting.roster.has_indirect_peers();
+        let link = move || match self.link_all(&setting, own_address) {
+            Ok(by_lane) => seat.attach(by_lane),
+            Err(fault) => self.talk.control.send(Request::Fault(fault)),
+        };
+        let thread = is_needed.then(|| Builder::new().name("byteps-linker".into()).spawn(link));
+        thread.transpose().map_err(cannot("start a thread"))
     }
 
     /// Gives an answer, and returns everyone's.

@@ -7,6 +7,8 @@
 //! submit in different orders, each could spend its credit on chunks that the others have not
 //! reached. So an owner that gets nowhere says that it holds them, which also returns the credit.
 
+mod stored;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,11 +16,14 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::fault::Fault;
-use super::frame::{Header, Kind, Outgoing};
+use super::frame::{Cargo, Header, Kind, Outgoing};
 use super::pool::{Block, Pool};
+use super::store::{Access, Clocks, Store, TERMS_BYTES_MAX, Terms, packet};
 use crate::kernels::{Combine, Extent, Folder, Share};
-use crate::plan::{Key, Partition, Peer, Roster};
+use crate::optim::Formulas;
+use crate::plan::{Action, Key, Partition, Peer, Roster};
 use crate::tensor::Span;
+use crate::values::Layout;
 
 pub(crate) const TICK: Duration = Duration::from_millis(20);
 
@@ -54,6 +59,11 @@ pub(crate) struct Owner {
     spare_slots: Vec<Vec<Option<Contribution>>>,
     pool: Pool,
     folder: Folder,
+    store: Store,
+    clocks: Clocks<(Peer, Header)>,
+    formulas: Formulas,
+    /// The last that each peer has sent.
+    terms: FxHashMap<Peer, Arc<Terms>>,
     replies: VecDeque<(Peer, Outgoing)>,
     own_results: VecDeque<Header>,
     unanswered: VecDeque<Unanswered>,
@@ -66,8 +76,12 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
-    pub fn new(me: Peer, roster: Arc<Roster>, chunk_bytes: usize) -> Self {
+    pub fn new(me: Peer, roster: Arc<Roster>, chunk_bytes: usize, formulas: Formulas) -> Self {
         Self {
+            store: Store::new(roster.ranks),
+            clocks: Clocks::new(roster.ranks),
+            formulas,
+            terms: FxHashMap::default(),
             me,
             roster,
             chunk_bytes,
@@ -91,47 +105,81 @@ impl Owner {
         (part < partition.parts()).then(|| partition.range(part).len())
     }
 
-    /// Checks a contribution's header, and returns room for its payload if it has one.
-    pub fn reserve(&mut self, from: Peer, header: &Header) -> Result<Option<(Block, Span)>, Fault> {
-        let len = self.chunk_len(header).filter(|_| header.has_payload == header.share.has_data());
-        let len = len.ok_or_else(|| Fault::nonsense(from.member, "a chunk outside its tensor"))?;
-        Ok(header.has_payload.then(|| {
-            let block = self.pool.take(len);
-            let span = block.span(len);
-            (block, span)
-        }))
+    /// `None` if the header makes no sense.
+    fn payload_len(&self, header: &Header) -> Option<usize> {
+        let (signature, packet_bytes) = (header.signature, header.packet_bytes as usize);
+        if header.kind == Kind::Terms {
+            return (header.has_payload && packet_bytes <= TERMS_BYTES_MAX).then_some(packet_bytes);
+        }
+        if signature.rule.action().is_some_and(Action::has_packets) {
+            let most =
+                packet::bytes_max(Layout::of_bytes(signature.dtype, signature.bytes as usize));
+            return (header.has_payload && packet_bytes <= most).then_some(packet_bytes);
+        }
+        self.chunk_len(header).filter(|_| header.has_payload == header.share.has_data())
     }
 
-    /// Takes another host's contribution, with the block from `reserve`, now filled.
+    /// Checks the header of a contribution or of terms, and returns room for its payload if it has
+    /// one.
+    pub fn reserve(&mut self, from: Peer, header: &Header) -> Result<Option<(Block, Span)>, Fault> {
+        let len = self.payload_len(header);
+        let len = len.ok_or_else(|| Fault::nonsense(from.member, "a chunk outside its tensor"))?;
+        Ok(header.has_payload.then(|| self.take(len)))
+    }
+
+    /// A block, and its first `len` bytes. Give it back with `release`.
+    pub fn take(&mut self, len: usize) -> (Block, Span) {
+        let block = self.pool.take(len);
+        let span = block.span(len);
+        (block, span)
+    }
+
+    /// Takes another member's frame, with the block from `reserve`, now filled.
     pub fn handle_push(
         &mut self,
         from: Peer,
         header: Header,
         block: Option<Block>,
     ) -> Result<(), Fault> {
-        let len = self.chunk_len(&header).unwrap_or(0);
+        let len = self.payload_len(&header).unwrap_or(0);
         let data = block.as_ref().map_or(Span::EMPTY, |block| block.span(len));
+        let contribution = Contribution { from, share: header.share, data, block };
+        if header.kind == Kind::Terms {
+            return self.handle_terms(contribution);
+        }
+        let terms = header.signature.rule.action().and_then(|_| self.terms.get(&from).cloned());
+        if header.signature.rule.is_solo() {
+            return self.serve(header, contribution, None, terms.as_ref());
+        }
         self.waiting += 1;
         self.received_since_tick = true;
-        if self.accept(header, Contribution { from, share: header.share, data, block })? {
+        if self.accept(header, contribution, terms.as_ref())? {
             self.unanswered.push_back(Unanswered { from, header, tick: self.tick });
         }
         self.hold(|owner, _| owner.stalled);
         Ok(())
     }
 
-    /// Takes the contribution of the owner's own host, where it lies.
+    /// Takes the contribution of the owner's own host or rank, where it lies.
     ///
     /// # Safety
-    /// `data` must stay alive and unused until `poll_own_result` gives its header or the owner is
+    /// The cargo must stay alive and unused until `poll_own_result` gives its header or the owner is
     /// dropped. The result is written there.
-    pub unsafe fn handle_own(&mut self, header: Header, data: Span) -> Result<(), Fault> {
-        let own = Contribution { from: self.me, share: header.share, data, block: None };
-        self.accept(header, own).map(drop)
+    pub unsafe fn handle_own(&mut self, header: Header, cargo: Cargo) -> Result<(), Fault> {
+        let own = Contribution { from: self.me, share: header.share, data: cargo.out, block: None };
+        match header.signature.rule.is_solo() {
+            true => self.serve(header, own, Some(cargo.back), cargo.terms.as_ref()),
+            false => self.accept(header, own, cargo.terms.as_ref()).map(drop),
+        }
     }
 
     /// Returns whether the chunk still waits for others.
-    fn accept(&mut self, header: Header, contribution: Contribution) -> Result<bool, Fault> {
+    fn accept(
+        &mut self,
+        header: Header,
+        contribution: Contribution,
+        terms: Option<&Arc<Terms>>,
+    ) -> Result<bool, Fault> {
         let (from, hosts) = (contribution.from, self.roster.worker_hosts.len());
         let slot = self.slots.entry(header.key).or_insert_with(|| {
             let mut by_host = self.spare_slots.pop().unwrap_or_default();
@@ -148,13 +196,17 @@ impl Owner {
         slot.missing -= 1;
         let waits = slot.missing > 0;
         if !waits && let Some(slot) = self.slots.remove(&header.key) {
-            self.answer(header, slot.by_host);
+            self.answer((from, header, terms), slot.by_host)?;
         }
         Ok(waits)
     }
 
-    /// `header` is that of the last contribution.
-    fn answer(&mut self, header: Header, mut by_host: Vec<Option<Contribution>>) {
+    /// The first argument is of the last contribution. The signatures agree, and so do the terms.
+    fn answer(
+        &mut self,
+        (from, header, terms): (Peer, Header, Option<&Arc<Terms>>),
+        mut by_host: Vec<Option<Contribution>>,
+    ) -> Result<(), Fault> {
         let len = self.chunk_len(&header).unwrap_or(0);
         let contributions = || by_host.iter().flatten();
         let own = contributions().find(|c| c.from == self.me).map(|c| c.data);
@@ -165,7 +217,20 @@ impl Owner {
         let inputs = contributions().map(|c| (c.share, c.data));
         // SAFETY: each input with data is a filled block that only this slot holds, or the span
         // promised to `handle_own`. `result` is one of those blocks or a fresh one.
-        let share = unsafe { self.folder.fold(how, inputs, result, own.as_slice()) };
+        let share = unsafe {
+            match header.signature.rule.action() {
+                None => self.folder.fold(how, inputs, result, own.as_slice()),
+                Some(action) => {
+                    let access = Access { from: from.member, action, header: &header, terms };
+                    self.apply(
+                        access,
+                        inputs,
+                        own.filter(|_| by_host.len() == 1).unwrap_or(result),
+                        own,
+                    )?
+                }
+            }
+        };
 
         for contribution in by_host.drain(..).flatten() {
             if contribution.from == self.me {
@@ -189,6 +254,7 @@ impl Owner {
             self.stalled = false;
             self.unanswered.clear();
         }
+        Ok(())
     }
 
     /// Forgets the oldest contributions that were answered, and returns the credit of those that
@@ -200,12 +266,15 @@ impl Owner {
                 if !overdue(self, oldest) {
                     break;
                 }
-                let header = Header { kind: Kind::Held, has_payload: false, ..header };
-                self.replies
-                    .push_back((from, Outgoing { header, payload: Span::EMPTY, block: None }));
+                self.reply_without_payload(from, Kind::Held, header);
             }
             self.unanswered.pop_front();
         }
+    }
+
+    fn reply_without_payload(&mut self, to: Peer, kind: Kind, header: Header) {
+        let header = Header { kind, has_payload: false, ..header };
+        self.replies.push_back((to, Outgoing { header, payload: Span::EMPTY, block: None }));
     }
 
     pub fn wants_tick(&self) -> bool {

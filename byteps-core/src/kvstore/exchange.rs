@@ -1,0 +1,225 @@
+//! Pushes and pulls.
+
+use super::entry::Entry;
+use super::operands::{Given, Inputs, Outputs, lend};
+use super::pull::{Pull, Rounds, check_outputs};
+use super::summand::{Summand, sum_whole};
+use super::{KVStore, Rows, StoreKey};
+use crate::values::OnHost;
+use crate::{Batch, Memory, Op, Result};
+
+impl KVStore {
+    /// Sums the `values`, one per device, and starts to push that. It copies them, and waits neither
+    /// for the link nor for the other workers; but on an asynchronous store, at most 16 pushes of a
+    /// key are under way.
+    ///
+    /// Values of the wrong length or type are an [`Input`](crate::ErrorKind::Input) error. On a
+    /// synchronous store the round is then skipped, and the other workers get such an error from
+    /// their next pull of the key or barrier.
+    pub fn push<'a>(&self, key: impl Into<StoreKey>, values: impl Inputs<'a>) -> Result<()> {
+        let given = Given::of(values);
+        let overdue = self.with_entry(&key.into(), |entry| {
+            entry.push(given, false, self.priority).map(|_| entry.overdue_push())
+        })?;
+        overdue.map_or(Ok(()), |push| push.wait().map(drop))
+    }
+
+    /// [`push`](Self::push) for a list of keys. If one is refused, the others are still pushed.
+    pub fn push_all<'a>(
+        &self,
+        values: impl IntoIterator<Item = (impl Into<StoreKey>, impl Inputs<'a>)>,
+    ) -> Result<()> {
+        all(values.into_iter().map(|(key, values)| self.push(key, values)))
+    }
+
+    /// Copies the key's value into each output. It includes this worker's earlier pushes, so on a
+    /// synchronous store this waits for their rounds.
+    pub fn pull<'a>(&self, key: impl Into<StoreKey>, outputs: impl Outputs<'a>) -> Result<()> {
+        self.pull_async(key)?.wait(outputs)
+    }
+
+    /// [`pull`](Self::pull) for a list of keys, which overlap.
+    pub fn pull_all<'a>(
+        &self,
+        outputs: impl IntoIterator<Item = (impl Into<StoreKey>, impl Outputs<'a>)>,
+    ) -> Result<()> {
+        let started = outputs.into_iter().map(|(key, outputs)| (self.pull_async(key), outputs));
+        all(started.collect::<Vec<_>>().into_iter().map(|(pull, outputs)| pull?.wait(outputs)))
+    }
+
+    /// Starts a [`pull`](Self::pull).
+    pub fn pull_async(&self, key: impl Into<StoreKey>) -> Result<Pull> {
+        self.with_entry(&key.into(), |entry| entry.pull(None, self.priority))
+    }
+
+    /// A [`push`](Self::push) and then a [`pull`](Self::pull), in one trip and with fewer copies.
+    /// With [`InPlace`](super::InPlace) as the `values`, the outputs are pushed.
+    pub fn pushpull<'a, 'b>(
+        &self,
+        key: impl Into<StoreKey>,
+        values: impl Inputs<'a>,
+        outputs: impl Outputs<'b>,
+    ) -> Result<()> {
+        self.pushpull_all([(key, values, outputs)])
+    }
+
+    /// [`pushpull`](Self::pushpull) for a list of keys, which overlap. If one is refused, the others
+    /// are still done.
+    pub fn pushpull_all<'a, 'b>(
+        &self,
+        all_keys: impl IntoIterator<Item = (impl Into<StoreKey>, impl Inputs<'a>, impl Outputs<'b>)>,
+    ) -> Result<()> {
+        let mut trips: Vec<_> = all_keys
+            .into_iter()
+            .map(|(key, values, outputs)| Trip::new(key.into(), Given::of(values), outputs))
+            .collect();
+        let mut keys: Vec<_> = trips.iter().map(|trip| &trip.key).collect();
+        keys.sort_unstable();
+        // Operations in the outputs start last, which would change the order on a key that repeats.
+        let may_use_outputs = keys.windows(2).all(|pair| pair[0] != pair[1]);
+        let mut batch = self.runtime().batch();
+        let mut started = Vec::new();
+        for trip in &mut trips {
+            started.push(self.start_trip(trip, may_use_outputs.then_some(&mut batch)));
+        }
+        let mut outcomes = batch.run()?.into_iter();
+        all(trips.into_iter().zip(started).map(|(Trip { key, mut outputs, .. }, started)| {
+            match started? {
+                Started::InBackground(pull) => pull.deliver(outputs),
+                Started::InFirstOutput(rounds) => {
+                    let outcome = outcomes.next();
+                    // Another thread may have pulled meanwhile.
+                    self.with_entry(&key, |entry| {
+                        entry.forget_value();
+                        Ok(())
+                    })?;
+                    let (first, others) = outputs.split_at_mut(1);
+                    let value = first[0].read()?;
+                    let copied =
+                        others.iter_mut().try_for_each(|o| o.write(value.as_values().as_bytes()));
+                    copied.map_err(|cause| self.runtime().escalate(cause))?;
+                    rounds.check(outcome)
+                }
+            }
+        }))
+    }
+
+    fn start_trip<'a>(
+        &self,
+        trip: &'a mut Trip<'_, '_>,
+        batch: Option<&mut Batch<'a>>,
+    ) -> Result<Started> {
+        let Trip { key, given, outputs } = trip;
+        let (mut given, priority) = (std::mem::take(given), self.priority);
+        self.with_entry(key, |entry| {
+            if let (Err(cause), None) =
+                (check_outputs(outputs, entry.shelf.layout, false), &given.failure)
+            {
+                given.failure = Some(cause);
+            }
+            let is_on_host = outputs.first_mut().is_some_and(|first| first.on_host().is_some());
+            let batch = batch.filter(|_| is_on_host && !given.has_rows && given.failure.is_none());
+            let is_in_place = given.is_in_place && given.pieces.is_empty() && !given.has_rows;
+            let is_summed = is_in_place && outputs.len() == 1 && batch.is_some();
+            if is_in_place && !is_summed {
+                given.is_in_place = false;
+                for output in outputs.iter_mut() {
+                    given.add(output.read().map(|values| OnHost::Owned(values.into_owned())));
+                }
+            }
+            let Some(batch) = batch else {
+                let pushed = entry.push(given, true, priority)?;
+                return entry.pull(pushed, priority).map(Started::InBackground);
+            };
+            sum_into(entry, (!is_summed).then_some(given), &mut outputs[0])
+                .map_err(|cause| entry.refuse_push(cause, false))?;
+            let action = entry.begin_push(true)?;
+            entry.forget_value();
+            batch.order(
+                entry.shelf.order(action, Op::Sum.priority(priority)),
+                Ok(outputs[0].relend()),
+            )?;
+            Ok(Started::InFirstOutput(entry.take_rounds()))
+        })
+    }
+
+    /// Starts a [`pushpull`](Self::pushpull).
+    pub fn pushpull_async<'a>(
+        &self,
+        key: impl Into<StoreKey>,
+        values: impl Inputs<'a>,
+    ) -> Result<Pull> {
+        let given = Given::of(values);
+        self.with_entry(&key.into(), |entry| {
+            let pushed = entry.push(given, true, self.priority)?;
+            entry.pull(pushed, self.priority)
+        })
+    }
+
+    /// Pulls some rows of a value, taken as rows of `row_len` elements. Returns the `rows` sorted and
+    /// each once, and puts their elements in that order at the front of each output.
+    pub fn row_sparse_pull<'a>(
+        &self,
+        key: impl Into<StoreKey>,
+        rows: &[usize],
+        row_len: usize,
+        outputs: impl Outputs<'a>,
+    ) -> Result<Vec<usize>> {
+        let pull = self.row_sparse_pull_async(key, rows, row_len)?;
+        pull.wait(outputs).map(|()| pull.rows().to_vec())
+    }
+
+    /// Starts a [`row_sparse_pull`](Self::row_sparse_pull).
+    pub fn row_sparse_pull_async(
+        &self,
+        key: impl Into<StoreKey>,
+        rows: &[usize],
+        row_len: usize,
+    ) -> Result<Pull> {
+        self.with_entry(&key.into(), |entry| {
+            let pull = Rows::new(rows.into(), row_len, entry.shelf.layout)
+                .and_then(|rows| entry.shelf.pull_rows(rows, self.priority))
+                .map_err(|cause| entry.refusal("row_sparse_pull", cause))?;
+            entry.note(pull.errand.clone(), false);
+            Ok(Pull::of_rows(self.runtime(), pull, entry.take_rounds()))
+        })
+    }
+}
+
+/// One key of a `pushpull`.
+struct Trip<'a, 'b> {
+    key: StoreKey,
+    given: Given<'a>,
+    outputs: Vec<Memory<'b>>,
+}
+
+impl<'a, 'b> Trip<'a, 'b> {
+    fn new(key: StoreKey, mut given: Given<'a>, outputs: impl Outputs<'b>) -> Self {
+        let outputs =
+            lend(outputs).map_err(|cause| given.failure = Some(cause)).unwrap_or_default();
+        Self { key, given, outputs }
+    }
+}
+
+enum Started {
+    InBackground(Pull),
+    /// The batch works there. These are the pushes before it.
+    InFirstOutput(Rounds),
+}
+
+/// Without `given` the output, which is on the host, already holds the sum.
+fn sum_into(entry: &Entry, given: Option<Given<'_>>, output: &mut Memory<'_>) -> Result<()> {
+    entry.check_optimizer()?;
+    let (layout, sum) = (entry.shelf.layout, output.on_host().unwrap_or_default());
+    if let Some(Summand::Whole(pieces)) =
+        given.map(|given| Summand::new(given, layout)).transpose()?
+    {
+        sum_whole(&pieces, layout.dtype, sum);
+    }
+    Ok(())
+}
+
+/// Goes through all, since other workers count on each, and returns the first error.
+fn all(results: impl Iterator<Item = Result<()>>) -> Result<()> {
+    results.reduce(Result::and).unwrap_or(Ok(()))
+}

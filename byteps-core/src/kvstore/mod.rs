@@ -1,0 +1,170 @@
+//! A store of values in the manner of MXNet, built on the runtime's operations alone.
+
+mod checkpoint;
+mod clock;
+mod entry;
+mod exchange;
+mod key;
+mod meeting;
+mod operands;
+mod optimizers;
+mod options;
+mod pull;
+mod rows;
+mod shelf;
+mod summand;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+pub(crate) use self::clock::Clock;
+use self::entry::Entry;
+pub use self::key::StoreKey;
+pub use self::operands::{InPlace, Inputs, Outputs, RowSparse};
+pub use self::options::{StoreOptions, StoreType};
+pub use self::pull::Pull;
+pub(crate) use self::rows::Rows;
+pub(crate) use self::shelf::Shelf;
+use crate::optim::{Optimizer, Rates};
+use crate::{Error, Result, Runtime, lock};
+
+/// Values that the job keeps under keys, spread over its owners: MXNet's `KVStore`.
+///
+/// A worker [pushes](Self::push) to a key, and [pulls](Self::pull) its value. Without an
+/// [optimizer](Self::set_optimizer) the sum of the workers' pushes replaces the value; with one, it
+/// is the gradient. A worker's calls on one key take effect in the order in which it makes them.
+///
+/// ```
+/// use byteps_core::{KVStore, Runtime, Sgd, StoreType};
+///
+/// let weights = Runtime::threads(2, |bps| {
+///     let kv = KVStore::new(&bps, StoreType::DistSync)?;
+///     kv.init("w", &[1.0_f32, 1.0])?;
+///     kv.set_optimizer(Sgd::new(0.5))?;
+///     kv.push("w", &[1.0, kv.rank() as f32])?;
+///     let mut w = [0.0_f32; 2];
+///     kv.pull("w", &mut w).map(|()| w)
+/// })?;
+/// assert_eq!(weights, [Ok([0.0, 0.5]), Ok([0.0, 0.5])]);
+/// # Ok::<(), byteps_core::Error>(())
+/// ```
+///
+/// All workers must call `init`, `broadcast`, `set_optimizer`, `barrier`, `save` and `load` at the
+/// same points; these wait for the others. Clones are cheap, and can be used from any thread.
+#[derive(Clone)]
+pub struct KVStore {
+    shared: Arc<Shared>,
+    priority: i32,
+}
+
+struct Shared {
+    /// In this store's own namespace; for a local store, in a job of its own.
+    bps: Runtime,
+    /// What messages call this store.
+    label: String,
+    options: StoreOptions,
+    /// Never held while waiting for other ranks, except in `save` and `load`.
+    state: Mutex<State>,
+}
+
+struct State {
+    entries: BTreeMap<StoreKey, Entry>,
+    /// The sum of their names' hashes.
+    keys_hash: u64,
+    unsettled: Vec<StoreKey>,
+    /// Counted only under a bound on staleness.
+    meetings: u64,
+    /// For keys that are yet to be initialised.
+    optimizer: Option<Optimizer>,
+    rates: Rates,
+}
+
+impl KVStore {
+    /// Creates a store, of a [`StoreType`] or with [`StoreOptions`]. It sends nothing.
+    pub fn new(bps: &Runtime, options: impl Into<StoreOptions>) -> Result<Self> {
+        let options = options.into();
+        let store_type = options.store_type;
+        if options.staleness.is_some() && store_type != StoreType::DistAsync {
+            return Err(Error::input(format_args!(
+                "a {store_type} store has no staleness to bound"
+            )));
+        }
+        let job = if store_type.is_distributed() { bps.clone() } else { Runtime::alone() };
+        let (bps, label) = job.claim("kvstore", options.name.as_deref());
+        let state = State {
+            entries: BTreeMap::new(),
+            keys_hash: 0,
+            unsettled: Vec::new(),
+            meetings: 0,
+            optimizer: None,
+            rates: Rates { learning_rate: 0.0, gradient_scale: 1.0 },
+        };
+        Ok(Self {
+            shared: Arc::new(Shared { bps, label, options, state: state.into() }),
+            priority: 0,
+        })
+    }
+
+    /// This worker, from 0. On a local store it is 0.
+    pub fn rank(&self) -> usize {
+        self.runtime().rank()
+    }
+
+    /// The number of workers. On a local store it is 1.
+    pub fn num_workers(&self) -> usize {
+        self.runtime().size()
+    }
+
+    /// What it was created as.
+    pub fn store_type(&self) -> StoreType {
+        self.options().store_type
+    }
+
+    /// A handle to the same store, whose pushes and pulls have this priority, as in
+    /// `kv.priority(-3).push(3, &gradient)`. Higher goes first, and the default is 0.
+    #[must_use]
+    pub fn priority(&self, priority: i32) -> Self {
+        Self { shared: self.shared.clone(), priority }
+    }
+
+    pub(crate) fn runtime(&self) -> &Runtime {
+        &self.shared.bps
+    }
+
+    pub(crate) fn options(&self) -> &StoreOptions {
+        &self.shared.options
+    }
+
+    fn is_async(&self) -> bool {
+        self.store_type() == StoreType::DistAsync
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.shared.state)
+    }
+
+    /// Works on a key that every worker has initialised.
+    fn with_entry<R>(
+        &self,
+        key: &StoreKey,
+        work: impl FnOnce(&mut Entry) -> Result<R>,
+    ) -> Result<R> {
+        let label = &self.shared.label;
+        let result = match self.state().entries.get_mut(key) {
+            Some(entry) if entry.is_settled => work(entry),
+            Some(_) => Err(Error::input(format_args!(
+                "key {key} of {label} cannot be used yet: the workers have so far initialised \
+                 different keys"
+            ))),
+            None => Err(Error::input(format_args!("{label} has no key {key}; init it first"))),
+        };
+        result.map_err(|cause| self.runtime().escalate(cause))
+    }
+}
+
+impl fmt::Debug for KVStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KVStore").field("options", self.options()).finish_non_exhaustive()
+    }
+}

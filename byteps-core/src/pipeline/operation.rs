@@ -1,0 +1,180 @@
+//! One operation: what a caller asks for, and what the stages know of it while it is under way.
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::meter::Meter;
+use super::ticket::Stub;
+use crate::error::Result;
+use crate::kernels::Share;
+use crate::memory::OnDevice;
+use crate::plan::{Key, Name, Partition, Signature};
+use crate::protocol::control::Declaration;
+use crate::protocol::frame::{Cargo, Header, Kind};
+use crate::protocol::host_log::{Means, Offer, Signal};
+use crate::protocol::store::Terms;
+use crate::tensor::Span;
+use crate::timeline::Trail;
+
+/// Numbers the names that this rank has used, from zero.
+pub(super) type NameId = usize;
+
+pub(crate) struct Label {
+    pub id: NameId,
+    pub name: Name,
+    /// The last operation that asked to hold its stream, and was waited for on the host instead.
+    /// What it needed is set up, so the next one like it may hold.
+    pub rehearsed: Mutex<Option<Signature>>,
+    /// What the last asynchronous call allocated, for the next one.
+    pub spare_home: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
+    /// Where its first chunk lies in the stream of all tensors, once it is declared.
+    pub position: OnceLock<u64>,
+}
+
+/// What a caller asks for. The tensor must stay alive, and be left alone, until its ticket is done.
+pub(crate) struct Submission {
+    pub label: Arc<Label>,
+    pub signature: Signature,
+    /// The tensor; for one on a device, its mirror, once the operation has started.
+    pub data: Span,
+    pub device: Option<Box<OnDevice>>,
+    pub share: Share,
+    pub priority: i32,
+    /// For an action on a stored value.
+    pub extras: Option<Box<Extras>>,
+    /// `None` if no one will ask how it ended.
+    pub ticket: Option<Stub>,
+}
+
+#[derive(Default)]
+pub(crate) struct Extras {
+    pub terms: Option<Arc<Terms>>,
+    /// For an action on rows: what travels in place of chunks, in order of part.
+    pub packets: Vec<Packet>,
+}
+
+/// What goes to one owner, and room for its answer. It travels as `part`, which that owner has.
+pub(crate) struct Packet {
+    pub part: usize,
+    pub out: Span,
+    pub back: Span,
+}
+
+impl Submission {
+    pub fn bytes(&self) -> usize {
+        self.device.as_ref().map_or(self.data.len(), |device| device.bytes)
+    }
+
+    pub(super) fn packets(&self) -> &[Packet] {
+        self.extras.as_ref().map_or(&[], |extras| &extras.packets)
+    }
+
+    pub fn finish(self, result: Result<Share>) {
+        drop(self.device);
+        if let Some(ticket) = self.ticket {
+            ticket.finish(result);
+        }
+    }
+}
+
+/// A chunk on its way to the network or back, and what its bytes stand for.
+pub(super) struct Chunk {
+    pub id: NameId,
+    pub part: usize,
+    pub share: Share,
+}
+
+/// A submission under way.
+pub(super) struct Operation {
+    pub submission: Submission,
+    pub declaration: Declaration,
+    pub partition: Partition,
+    /// How many operations of all ranks on this name came before.
+    pub round: u64,
+    pub rank: usize,
+    /// Whether its chunks' events go anywhere: to the log, or to the timeline by `trail`.
+    pub is_traced: bool,
+    pub trail: Option<Box<Trail>>,
+    pub meter: Arc<Meter>,
+    /// The rank that came last to part 0, as far as is known yet.
+    pub last: u32,
+    /// What the result stands for, which is the same in every chunk.
+    pub result: Share,
+    pub parts_left: usize,
+    /// When a sleeping driver first saw it, and how long after that it is worth a warning.
+    pub stall: Option<(Instant, Duration)>,
+}
+
+impl Operation {
+    pub fn key(&self, part: usize) -> Key {
+        Key::new(self.declaration.key, part)
+    }
+
+    pub fn position(&self, part: usize) -> u64 {
+        self.declaration.position + part as u64
+    }
+
+    /// Those that travel.
+    pub fn parts(&self) -> impl Iterator<Item = usize> {
+        let packets = self.submission.packets();
+        let chunks = if packets.is_empty() { self.partition.parts() } else { 0 };
+        packets.iter().map(|packet| packet.part).chain(0..chunks)
+    }
+
+    /// What goes to the owner of `part`, whose bytes stand for `share`.
+    pub fn frame(&self, part: usize, share: Share, epoch: u16) -> (Header, Cargo) {
+        let Submission { signature, extras, .. } = &self.submission;
+        let packets = self.submission.packets();
+        let packet =
+            packets.binary_search_by_key(&part, |packet| packet.part).map(|at| &packets[at]);
+        let (out, back) = packet.map_or_else(|_| [self.chunk(part); 2], |p| [p.out, p.back]).into();
+        let header = Header {
+            kind: Kind::Push,
+            epoch,
+            key: self.key(part),
+            round: self.round,
+            signature: *signature,
+            share,
+            last: self.last,
+            has_payload: share.has_data(),
+            packet_bytes: packet.map_or(0, |packet| packet.out.len() as u32),
+        };
+        (
+            header,
+            Cargo { out, back, terms: extras.as_ref().and_then(|extras| extras.terms.clone()) },
+        )
+    }
+
+    pub fn chunk(&self, part: usize) -> Span {
+        self.submission.data.slice(self.partition.range(part))
+    }
+
+    /// Where the chunk lies on the device.
+    pub fn address(&self, part: usize) -> u64 {
+        let start = self.submission.device.as_ref().map_or(0, |device| device.address);
+        start + self.partition.range(part).start as u64
+    }
+
+    pub fn ready(&self, offer: Option<Offer>) -> Signal {
+        let Submission { signature, priority, .. } = self.submission;
+        Signal::Ready { declared: self.declaration.key, signature, priority, offer }
+    }
+
+    pub fn arrived(&self, part: usize, means: Means) -> Signal {
+        let (key, priority) = (self.key(part), self.submission.priority);
+        Signal::Arrived { key, priority, means, last: self.last }
+    }
+
+    pub fn note_last(&mut self, part: usize, last: u32) {
+        self.last = if part == 0 { last } else { self.last };
+    }
+
+    /// This rank's contribution to a chunk.
+    pub fn share(&self, part: usize) -> Share {
+        match self.partition.root(part) {
+            Some(root) => Share { contributors: (root == self.rank).into(), ..Share::default() },
+            None => self.submission.share,
+        }
+    }
+}

@@ -1,0 +1,345 @@
+//! A trainer's checkpoints. `docs/checkpoints.md` lists what is in one.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use bytemuck::cast_slice;
+
+use super::control::Standing;
+use super::snapshot::Buffers;
+use super::{DistributedTrainer, Mode, Model, ROOT};
+use crate::checkpoint::{self, Contents, Label, Loaded, PREFIX, Saved, Tensors, state_name};
+use crate::kvstore::Clock;
+use crate::log::warning;
+use crate::values::{Layout, OwnedValues, Values};
+use crate::{DType, Element, Error, ErrorKind, Result};
+
+/// Each has a row for every rank. The counts are of steps, skipped steps, epochs, and the present
+/// epoch's batches.
+const COUNTS: &str = "byteps/counts";
+const RATES: &str = "byteps/rates";
+
+fn centre_name(parameter: &str) -> String {
+    format!("{PREFIX}centre/{parameter}")
+}
+
+fn anchor_name(parameter: &str) -> String {
+    format!("{PREFIX}anchor/{parameter}")
+}
+
+/// What a checkpoint has for this rank, checked and not yet applied.
+struct Restoration {
+    counts: [u64; 4],
+    rates: Vec<f64>,
+    /// For each entry.
+    values: Vec<OwnedValues>,
+    /// For each trained tensor; the last two only if this rank is elastic, and has such.
+    states: Vec<Vec<OwnedValues>>,
+    centre: Vec<OwnedValues>,
+    anchors: Vec<OwnedValues>,
+    /// Whether the checkpoint has something of single ranks that cannot be used.
+    loses_some: bool,
+}
+
+impl<M: Model> DistributedTrainer<M> {
+    /// Writes all that it takes to go on with the same bits to one safetensors file on rank 0: the
+    /// model, the optimizer's state wherever it is, the centre, and each rank's place. A crash leaves
+    /// the file that was there.
+    ///
+    /// All ranks must call it after the same step, or after `finish_epoch`. A rank that has run out
+    /// of batches and waits in `finish_epoch` or `finish_training` joins by itself. Batches that are
+    /// still accumulating are applied first.
+    ///
+    /// If the file cannot be written, the error is of kind [`Checkpoint`](ErrorKind::Checkpoint) and
+    /// the job goes on.
+    pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        self.prepare_for("save")?;
+        if let Some(entry) =
+            self.entries.iter().find(|entry| entry.parameter.name().starts_with(PREFIX))
+        {
+            let name = entry.name();
+            return Err(Error::input(format_args!(
+                "'{name}' cannot be saved: {PREFIX} is reserved"
+            )));
+        }
+        self.round(Standing::Saving, &mut Self::apply_if_built_in)?;
+        if self.control.standing() == Standing::Stepping {
+            let (own, other) = (self.bps.rank(), self.control.leader());
+            let message = format!(
+                "rank {own} saves {} while rank {other} is in step; all ranks must call save, after \
+                 the same step, although only rank 0 writes",
+                self.label
+            );
+            let verdict = self.bps.fail(ErrorKind::Mismatch, &message);
+            return Err(self.end_job(verdict));
+        }
+        self.write_checkpoint(path.as_ref())
+    }
+
+    /// Restores what [`save`](Self::save) wrote to rank 0's `path`. All ranks must call it, on a
+    /// trainer with the same parameters and kinds of optimizer. Go on from
+    /// [`epoch`](Self::epoch) and [`batches`](Self::batches).
+    ///
+    /// The number of ranks and servers may differ, and so may `update_on_kvstore`. With another number
+    /// of ranks the epoch starts again, and elastic ranks start from the centre, with a warning.
+    ///
+    /// A file that is missing, damaged, newer or does not fit is an error of kind
+    /// [`Checkpoint`](ErrorKind::Checkpoint) on all ranks, and changes nothing.
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        self.restore(path.as_ref(), true).map(drop)
+    }
+
+    /// [`load`](Self::load) if there is a file at `path`. Returns whether there was.
+    pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<bool> {
+        self.restore(path.as_ref(), false)
+    }
+
+    fn checkpoint_label(&self) -> Label {
+        let kind = match &self.mode {
+            Mode::Elastic(centre) => format!("trainer with {}", centre.settings.name()),
+            _ => "trainer".to_owned(),
+        };
+        let optimizers = self.trained.iter().map(|trained| {
+            let optimizer = self.groups[trained.group].optimizer.as_ref();
+            (format!("parameter '{}'", trained.entry.parameter.name()), optimizer)
+        });
+        Label::new(&kind, self.bps.size(), optimizers)
+    }
+
+    /// A failure to write or read leaves the job as it was. Any other ends it.
+    fn unless_harmless(&mut self, cause: Error) -> Error {
+        if cause.kind() == ErrorKind::Checkpoint { cause } else { self.end_job(cause) }
+    }
+
+    /// Follows a round in which some rank was saving. The path of the lowest such rank counts.
+    pub(super) fn write_checkpoint(&mut self, path: &Path) -> Result<()> {
+        let mut write = || {
+            let path: OsString = checkpoint::tell(&self.bps, self.control.leader(), path.into())?;
+            let (shared, own) = self.gather()?;
+            checkpoint::save(&self.bps, path.as_ref(), self.checkpoint_label(), shared, own)
+        };
+        write().map_err(|cause| self.unless_harmless(cause))
+    }
+
+    fn table<T: Element>(&self, name: &str, row: &[T]) -> Result<(String, Saved)> {
+        let values = OwnedValues::new(Values::new(&self.bps.all_gather(name, row)?));
+        Ok((name.into(), Saved { shape: vec![self.bps.size(), row.len()], values }))
+    }
+
+    /// What the ranks have in common, complete only on the root; and what is this rank's own.
+    fn gather(&mut self) -> Result<(Tensors, Option<Tensors>)> {
+        let counts = [self.steps, self.skipped_steps, self.epoch as u64, self.batches as u64];
+        let rates: Vec<_> = self.groups.iter().map(|group| group.rate).collect();
+        let mut shared = Tensors::from([
+            self.table::<i64>(COUNTS, cast_slice(&counts))?,
+            self.table(RATES, &rates)?,
+        ]);
+        let (mut here, is_root) = (Tensors::new(), self.bps.rank() == ROOT);
+        if is_root || matches!(self.mode, Mode::Elastic(_)) {
+            for entry in &self.entries {
+                let (shape, values) =
+                    (entry.parameter.shape().into(), entry.read(&mut self.model)?);
+                here.insert(entry.parameter.name().into(), Saved { shape, values });
+            }
+            let has_state = !self.is_external() && !self.update_on_kvstore();
+            for trained in self.trained.iter().filter(|_| has_state) {
+                for (part, values) in trained.slot.state() {
+                    let name = state_name(trained.entry.parameter.name(), part);
+                    here.insert(name, values.on_host()?.into_owned().into());
+                }
+            }
+        }
+        let parameters = self.trained.iter().map(|trained| &trained.entry.parameter);
+        match &mut self.mode {
+            Mode::Replicated => {}
+            Mode::Stored(stored) => {
+                for (parameter, shelf) in parameters.zip(&stored.shelves) {
+                    let (values, state) = (shelf.share()?.into_values()?, shelf.read_state()?);
+                    here.entry(parameter.name().into()).and_modify(|saved| saved.values = values);
+                    let state = state.into_iter().filter(|_| is_root);
+                    here.extend(
+                        state.map(|(part, v)| (state_name(parameter.name(), part), v.into())),
+                    );
+                }
+            }
+            Mode::Elastic(centre) => {
+                for entry in self.entries.iter().filter(|_| is_root) {
+                    let name = entry.parameter.name();
+                    shared.insert(name.into(), here[name].clone());
+                }
+                for (at, parameter) in parameters.enumerate() {
+                    let (name, wide) =
+                        (parameter.name(), centre.shelves[at].share()?.into_values()?);
+                    here.extend(
+                        centre
+                            .anchors
+                            .get(at)
+                            .map(|anchor| (anchor_name(name), anchor.clone().into())),
+                    );
+                    let Some(saved) = shared.get_mut(name) else { continue };
+                    saved.values = wide.clone().converted(parameter.dtype())?;
+                    shared.extend(
+                        parameter.dtype().is_narrow().then(|| (centre_name(name), wide.into())),
+                    );
+                }
+                return Ok((shared, Some(here)));
+            }
+        }
+        shared.append(&mut here);
+        Ok((shared, None))
+    }
+
+    fn restore(&mut self, path: &Path, is_needed: bool) -> Result<bool> {
+        self.prepare_for("load")?;
+        let mut restore = || {
+            self.update_all_due()?;
+            self.with_clock(Clock::meet)?;
+            self.wait_for_centre()?;
+            self.control.meet(
+                &self.bps,
+                "loads a checkpoint",
+                "all ranks must load at the same point",
+            )?;
+            let Some(loaded) =
+                checkpoint::load(&self.bps, path, &self.checkpoint_label(), is_needed)?
+            else {
+                return Ok(false);
+            };
+            let (then, now) = (loaded.workers, self.bps.size());
+            let restoration = checkpoint::agree(&self.bps, self.check(loaded))?;
+            if restoration.loses_some && self.bps.rank() == ROOT {
+                let own = if restoration.centre.is_empty() {
+                    ""
+                } else {
+                    " from the centre, with a fresh optimizer, and"
+                };
+                warning!(
+                    "{}: the checkpoint {path:?} is of {then} rank(s), and this job has {now}, so they \
+                     restart{own} at the start of epoch {}",
+                    self.label,
+                    restoration.counts[2]
+                );
+            }
+            self.apply(restoration).map(|()| true)
+        };
+        restore().map_err(|cause| self.unless_harmless(cause))
+    }
+
+    fn take_values(&self, contents: &mut Contents) -> Result<Vec<OwnedValues>> {
+        let parameters = self.entries.iter().map(|entry| &entry.parameter);
+        parameters.map(|p| contents.take(p.name(), p.dtype(), p.shape())).collect()
+    }
+
+    fn take_states(&self, contents: &mut Contents) -> Result<Vec<Vec<OwnedValues>>> {
+        let take = |trained: &super::Trained<M>| {
+            let (parameter, group) = (&trained.entry.parameter, &self.groups[trained.group]);
+            contents.take_state(parameter.name(), parameter.layout(), group.optimizer.as_ref())
+        };
+        self.trained.iter().map(take).collect()
+    }
+
+    fn check(&self, Loaded { workers, mut shared, mut own }: Loaded) -> Result<Restoration> {
+        let (is_same_size, groups) = (workers == self.bps.size(), self.groups.len());
+        let mut values = self.take_values(&mut shared)?;
+        let counts = shared.take(COUNTS, DType::I64, &[workers, 4])?;
+        let rates = shared.take(RATES, DType::F64, &[workers, groups])?;
+        let (counts, rates) =
+            (cast_slice::<_, [u64; 4]>(counts.bytes()), cast_slice::<_, f64>(rates.bytes()));
+        let is_count = |&count: &u64| count <= i64::MAX as u64;
+        if workers == 0
+            || !counts.as_flattened().iter().all(is_count)
+            || !rates.iter().all(|r| r.is_finite() && *r >= 0.0)
+        {
+            return Err(shared.refuse("it is damaged: its counts or rates are impossible"));
+        }
+        // Ranks that step together must all start from the same counts.
+        let row = if is_same_size { self.bps.rank() } else { ROOT };
+        let mut own_counts = counts[if self.mode.steps_alone() { row } else { ROOT }];
+        own_counts[3] = if is_same_size { counts[row][3] } else { 0 };
+        let mut loses_some = !is_same_size && counts.iter().any(|counts| counts[3] > 0);
+
+        let (mut states, mut centre, mut anchors) = Default::default();
+        if let Mode::Elastic(elastic) = &self.mode {
+            loses_some = !is_same_size;
+            let take_wide = |contents: &mut Contents, name: &str, narrow: Layout| {
+                contents.take(name, narrow.widened().dtype, &[narrow.len])
+            };
+            let trained =
+                self.entries.iter().zip(&values).filter(|(entry, _)| entry.role.is_trained());
+            let take_centre = |(entry, values): (&super::Entry, &OwnedValues)| match values
+                .layout()
+                .dtype
+                .is_narrow()
+            {
+                true => {
+                    take_wide(&mut shared, &centre_name(entry.parameter.name()), values.layout())
+                }
+                false => Ok(values.clone()),
+            };
+            centre = trained.map(take_centre).collect::<Result<_>>()?;
+            if is_same_size {
+                (values, states) = (self.take_values(&mut own)?, self.take_states(&mut own)?);
+                let anchored =
+                    self.trained.iter().take(elastic.anchors.len()).map(|t| &t.entry.parameter);
+                anchors = anchored
+                    .map(|p| take_wide(&mut own, &anchor_name(p.name()), p.layout()))
+                    .collect::<Result<_>>()?;
+            }
+        } else {
+            states = self.take_states(&mut shared)?;
+        }
+        shared.finish().and(own.finish())?;
+        let rates = rates[row * groups..][..groups].into();
+        Ok(Restoration { counts: own_counts, rates, values, states, centre, anchors, loses_some })
+    }
+
+    fn apply(&mut self, restoration: Restoration) -> Result<()> {
+        let Restoration {
+            counts: [steps, skipped_steps, epoch, batches],
+            rates,
+            values,
+            mut states,
+            centre,
+            anchors,
+            ..
+        } = restoration;
+        (self.steps, self.skipped_steps) = (steps, skipped_steps);
+        (self.epoch, self.batches, self.pending) =
+            (epoch as usize, batches as usize, Default::default());
+        self.groups.iter_mut().zip(rates).for_each(|(group, rate)| group.rate = rate);
+        for (entry, values) in self.entries.iter().zip(&values) {
+            entry.write(&mut self.model, values.as_values())?;
+        }
+        self.buffers = Buffers::new(&mut self.model, &self.entries)?;
+        let is_fresh = states.is_empty();
+        states.resize(self.trained.len(), Vec::new());
+        let values = self.entries.iter().zip(values).filter(|(entry, _)| entry.role.is_trained());
+        for (at, ((_, values), mut state)) in values.zip(states).enumerate() {
+            let trained = &mut self.trained[at];
+            trained.samples = 0.0;
+            if let Mode::Stored(stored) = &mut self.mode {
+                stored.shelves[at].restore(values, state)?;
+                continue;
+            }
+            if let Some(optimizer) =
+                self.groups[trained.group].optimizer.as_ref().filter(|_| is_fresh)
+            {
+                let parts = optimizer.parts(values.layout()).into_iter();
+                state =
+                    parts.map(|(_, layout)| OwnedValues::zeros(layout)).collect::<Result<_>>()?;
+            }
+            let mut parts = trained.slot.state_mut().into_iter().zip(state);
+            parts.try_for_each(|(part, values)| part.set(values.as_values()))?;
+        }
+        if let Mode::Elastic(elastic) = &mut self.mode {
+            for (shelf, values) in elastic.shelves.iter_mut().zip(&centre) {
+                shelf.restore(values.clone(), Vec::new())?;
+            }
+            elastic.start_from(centre);
+            if !is_fresh {
+                elastic.anchors = anchors;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,125 @@
+//! The settings of elastic averaging and Downpour.
+
+use crate::optim::Optimizer;
+use crate::{Error, Result};
+
+/// Ranks that train copies of their own, and only now and then exchange with a *centre* on the
+/// owners, after Zhang, Choromanska and LeCun, "Deep learning with Elastic Averaging SGD" (2015).
+/// Give it to [`TrainerBuilder::elastic`](super::TrainerBuilder::elastic).
+///
+/// The centre is the trained model: evaluate it with
+/// [`with_centre`](super::DistributedTrainer::with_centre), and end with
+/// [`finish_training`](super::DistributedTrainer::finish_training).
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Elastic {
+    pub(super) algorithm: Algorithm,
+    alpha: Option<f64>,
+    pub(super) period: u64,
+    pub(super) is_synchronous: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Algorithm {
+    Easgd,
+    Eamsgd,
+    Downpour,
+}
+
+/// The paper's `beta`, `delta` and `tau`.
+const ALPHA_OF_ALL: f64 = 0.9;
+const MOMENTUM: f64 = 0.99;
+const PERIOD: u64 = 10;
+
+impl Elastic {
+    fn new(algorithm: Algorithm) -> Self {
+        Self { algorithm, alpha: None, period: PERIOD, is_synchronous: false }
+    }
+
+    /// At an exchange, a rank with weights `x` moves the centre `c` by `alpha * (x - c)`, and itself
+    /// by as much the other way. It works with any optimizer.
+    pub fn easgd() -> Self {
+        Self::new(Algorithm::Easgd)
+    }
+
+    /// EASGD with Nesterov's momentum on each rank. The optimizer must be an [`Sgd`](crate::Sgd),
+    /// whose momentum is used, or the paper's 0.99 if it has none. The model holds the point at
+    /// which the next gradient is due: the weights plus that momentum times the velocity.
+    pub fn eamsgd() -> Self {
+        Self::new(Algorithm::Eamsgd)
+    }
+
+    /// At an exchange, a rank adds all that it has moved since the last one to the centre, and goes
+    /// on from there. The paper found periods of 16 and more unstable.
+    pub fn downpour() -> Self {
+        Self::new(Algorithm::Downpour)
+    }
+
+    /// How strongly a rank and the centre pull at each other. The default is 0.9 divided by the
+    /// number of ranks. It must be above 0 and below 1, and if synchronous below `2 / (ranks + 1)`.
+    pub fn alpha(self, alpha: f64) -> Self {
+        Self { alpha: Some(alpha), ..self }
+    }
+
+    /// A rank exchanges once in this many of its steps. The default is 10.
+    pub fn period(self, steps: u64) -> Self {
+        Self { period: steps, ..self }
+    }
+
+    /// Makes the ranks exchange together, with the same centre, which gives the same bits on every
+    /// run. By default no rank waits for another.
+    pub fn synchronous(self) -> Self {
+        Self { is_synchronous: true, ..self }
+    }
+
+    pub(super) fn name(&self) -> &'static str {
+        ["EASGD", "EAMSGD", "Downpour"][self.algorithm as usize]
+    }
+
+    pub(super) fn alpha_among(&self, ranks: usize) -> f64 {
+        self.alpha.unwrap_or(ALPHA_OF_ALL / ranks as f64)
+    }
+
+    /// Where the loss is flat, an exchange of all ranks at once multiplies their distance from the
+    /// centre by `1 - (ranks + 1) * alpha`, and that of one rank by `1 - 2 * alpha`. Returns a warning
+    /// if only the latter shrinks it.
+    pub(super) fn check(&self, ranks: usize) -> Result<Option<String>> {
+        if self.period == 0 {
+            return Err(Error::input("the period must be at least 1 step"));
+        }
+        let Some(alpha) = self.alpha else { return Ok(None) };
+        if self.algorithm == Algorithm::Downpour {
+            return Err(Error::input("Downpour has no alpha"));
+        }
+        let (together, usual) = (2.0 / (ranks + 1) as f64, ALPHA_OF_ALL / ranks as f64);
+        let limit = if self.is_synchronous { together } else { 1.0 };
+        if !(alpha > 0.0 && alpha < limit) {
+            return Err(Error::input(format_args!(
+                "alpha is {alpha}, which cannot be stable with {ranks} rank(s): it must be above 0 \
+                 and below {limit:.4}; the default is {usual:.4}"
+            )));
+        }
+        Ok((alpha >= together).then(|| {
+            format!(
+                "alpha is {alpha}, which is stable only while the {ranks} ranks take turns; exchanges \
+                 that overlap need it below {together:.4}"
+            )
+        }))
+    }
+
+    /// The optimizer that a rank runs in place of the `given` one, and the momentum by which the
+    /// model is ahead of the weights.
+    pub(super) fn adapt(&self, given: Option<Optimizer>) -> Result<(Option<Optimizer>, f64)> {
+        if self.algorithm != Algorithm::Eamsgd {
+            return Ok((given, 0.0));
+        }
+        let Some([momentum, decay]) = given.as_ref().and_then(Optimizer::as_sgd) else {
+            return Err(Error::input(
+                "EAMSGD needs Sgd; with any other optimizer use Elastic::easgd",
+            ));
+        };
+        let momentum = if momentum > 0.0 { momentum } else { MOMENTUM };
+        let nag = Optimizer::mxnet("nag", &[("momentum", momentum), ("wd", decay)])?;
+        Ok((Some(nag), momentum))
+    }
+}

@@ -1,0 +1,199 @@
+//! One round: exchange, decide, update.
+//!
+//! The exchange works on the trainer's own buffers, and the model is touched only once it has
+//! succeeded. Every decision is taken from its result, which has the same bits on all ranks, so
+//! the ranks decide alike with no further message.
+
+use std::fmt::Display;
+
+use super::control::Standing;
+use super::slot::Slot;
+use super::{DistributedTrainer, Mode, Model, ROOT, Step, Update, agreement};
+use crate::kvstore::Clock;
+use crate::log::warning;
+use crate::optim::Rates;
+use crate::{Error, ErrorKind, Result};
+
+/// Updates the model with the averaged gradients times a scale.
+pub(super) type Apply<'a, M> = &'a mut dyn FnMut(&mut DistributedTrainer<M>, f64) -> Result<()>;
+
+impl<M: Model> DistributedTrainer<M> {
+    /// A step; or for a rank that is not stepping, its part in the others'. After that `control` says
+    /// what they do.
+    pub(super) fn round(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<Step> {
+        let step = match &self.mode {
+            Mode::Replicated => self.exchange_and_act(standing, apply),
+            Mode::Stored(stored) if !stored.is_async => self.step_on_store(standing),
+            _ if standing == Standing::Stepping => self.step_alone(apply),
+            _ => self.stand_by(standing, apply).map(|()| Step::Empty),
+        };
+        step.map_err(|cause| self.end_job(cause))
+    }
+
+    /// A step on this rank's own gradients.
+    fn step_alone(&mut self, apply: Apply<'_, M>) -> Result<Step> {
+        let moves = self.pull_towards_centre()?;
+        let samples = self.pack_own()?;
+        self.buffers.keep(&mut self.model)?;
+        let step = self.settle(samples, apply)?;
+        // An elastic rank's exchanges follow its count, so an empty batch counts too.
+        self.steps += u64::from(step == Step::Empty);
+        self.end_elastic_step(moves).map(|()| step)
+    }
+
+    /// Steps on the batches that are still accumulating.
+    pub(super) fn flush(&mut self, apply: Apply<'_, M>) -> Result<()> {
+        if self.pending.batches == 0 { Ok(()) } else { self.step_alone(apply).map(drop) }
+    }
+
+    /// The round of a rank that steps alone, when it is not stepping.
+    fn stand_by(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<()> {
+        self.flush(apply)?;
+        self.with_clock(Clock::meet)?;
+        self.wait_for_centre()?;
+        self.confer(standing)?;
+        if self.control.standing() == Standing::Stepping { self.sit_out_exchange() } else { Ok(()) }
+    }
+
+    /// Readies this rank's gradients, and notes in `has_average` which there are. Returns their
+    /// samples.
+    pub(super) fn pack_own(&mut self) -> Result<f64> {
+        let samples = std::mem::take(&mut self.pending).samples;
+        for trained in &mut self.trained {
+            trained.has_average = trained.pack(samples)?;
+        }
+        Ok(samples)
+    }
+
+    fn exchange_and_act(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<Step> {
+        self.update_all_due()?;
+        let batched = self.exchange(standing)?;
+        let sure = self.outlook.as_mut().and_then(|outlook| std::mem::take(outlook).sure_samples());
+        let is_checked = (self.steps + 1).is_multiple_of(self.drift_check_interval);
+        if let Some(samples) = sure.filter(|_| standing == Standing::Stepping && !is_checked) {
+            self.adopt_rates(standing);
+            return self.defer(samples);
+        }
+        let samples = self.collect_all(batched)?;
+        self.adopt_rates(standing);
+        self.settle(samples, apply)
+    }
+
+    /// Makes a verdict of an error that only this rank has, since the others count on it to go on.
+    pub(super) fn end_job(&mut self, cause: Error) -> Error {
+        let verdict = match cause.kind() {
+            ErrorKind::Input => self.bps.abort(&format!("{}: {cause}", self.label)),
+            _ => self.bps.escalate(cause),
+        };
+        self.give_up_due();
+        self.verdict.insert(verdict).clone()
+    }
+
+    pub(super) fn check_running(&self) -> Result<()> {
+        self.verdict.clone().map_or(Ok(()), Err)
+    }
+
+    /// Acts on the result of the exchange.
+    fn settle(&mut self, samples: f64, apply: Apply<'_, M>) -> Result<Step> {
+        if samples == 0.0 {
+            self.buffers.adopt(&mut self.model)?;
+            return Ok(Step::Empty);
+        }
+        if !self.trained.iter().any(|trained| trained.has_average) {
+            self.warn_of_no_gradients();
+        }
+        let averaged = self.trained.iter_mut().filter(|trained| trained.has_average);
+        let sums = Slot::receive_all(averaged.map(|trained| &mut trained.slot))?;
+        let (mut squares, mut first_non_finite) = (0.0, None);
+        for (trained, sum) in self.trained.iter().filter(|trained| trained.has_average).zip(sums) {
+            // If the model cannot be reached, find out before any of it has changed.
+            trained.entry.check_values(&mut self.model)?;
+            squares += sum;
+            if !squares.is_finite() {
+                first_non_finite.get_or_insert(&trained.entry);
+            }
+        }
+        self.steps += 1;
+        let step = if let Some(entry) = first_non_finite {
+            self.skip(&format!("the gradient of '{}'", entry.name()))?
+        } else {
+            let gradient_norm = squares.sqrt();
+            let clip = self.norm_max.filter(|&norm_max| gradient_norm > norm_max);
+            self.buffers.adopt(&mut self.model)?;
+            apply(self, clip.map_or(1.0, |norm_max| norm_max / gradient_norm))?;
+            Step::Applied { samples: samples as usize, gradient_norm }
+        };
+        if self.steps.is_multiple_of(self.drift_check_interval) {
+            self.check_drift()?;
+        }
+        Ok(step)
+    }
+
+    pub(super) fn warn_of_no_gradients(&mut self) {
+        if !std::mem::replace(&mut self.warned_of_no_gradients, true) {
+            warning!(
+                "{}: no rank has a gradient for any trained parameter, so this step changes \
+                 nothing; does the loss depend on the variables that the trainer was given?",
+                self.label
+            );
+        }
+    }
+
+    /// Ends a step, which has been counted, because `what` is not finite.
+    pub(super) fn skip(&mut self, what: &str) -> Result<Step> {
+        self.skipped_steps += 1;
+        let speaks = self.bps.rank() == ROOT || self.mode.steps_alone();
+        if self.skipped_steps.is_power_of_two() && speaks {
+            let (label, steps, skipped) = (&self.label, self.steps, self.skipped_steps);
+            warning!(
+                "{label} skips step {steps}, because {what} is not finite ({skipped} skipped so far)"
+            );
+        }
+        self.buffers.roll_back(&mut self.model).map(|()| Step::Skipped)
+    }
+
+    /// For a call that is given no optimizer, and seldom has to step.
+    pub(super) fn apply_if_built_in(&mut self, gradient_scale: f64) -> Result<()> {
+        if self.is_external() {
+            return Err(Error::input(
+                "batches were still accumulating, and only your own optimizer could apply them; \
+                 save or finish after a whole step or finish_epoch_with",
+            ));
+        }
+        self.apply_built_in(gradient_scale)
+    }
+
+    pub(super) fn apply_built_in(&mut self, gradient_scale: f64) -> Result<()> {
+        if let Mode::Stored(_) = self.mode {
+            self.with_clock(|clock| clock.advance()?.wait().map(drop))?;
+            return self.trade_with_store([1.0; 2], gradient_scale);
+        }
+        for trained in self.trained.iter_mut().filter(|trained| trained.has_average) {
+            let group = &self.groups[trained.group];
+            let optimizer = group.optimizer.as_ref().expect("the trainer is not external");
+            let rates = Rates { learning_rate: group.rate, gradient_scale };
+            trained.slot.update(&trained.entry, &mut self.model, optimizer, rates)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn hand_over<E: Display>(
+        &mut self,
+        scale: f64,
+        optimize: impl FnOnce(Update<'_, M>) -> Result<(), E>,
+    ) -> Result<()> {
+        let averaged = self.trained.iter_mut().filter(|trained| trained.has_average);
+        let averaged = averaged.map(|trained| (&trained.entry, &mut trained.slot));
+        let gradients = Slot::export_all(averaged, &self.model, scale)?;
+        let learning_rate = self.learning_rate();
+        optimize(Update { model: &mut self.model, gradients, learning_rate })
+            .map_err(|cause| Error::input(format_args!("the optimizer failed: {cause}")))
+    }
+
+    pub(super) fn check_drift(&mut self) -> Result<()> {
+        if self.drift_check_interval == 0 || self.bps.size() == 1 {
+            return Ok(());
+        }
+        agreement::check_drift(&self.bps, &self.label, self.steps, &mut self.model, &self.entries)
+    }
+}
