@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import signal
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +17,7 @@ from typing import TypeVar
 import report
 import results
 from cases import PEER_ENTRANTS
-from lab import BenchError
+from lab import BenchError, exit_on_signals
 from measure import Bench, Options
 from record import ROUNDS_MIN
 from rows import ROWS, Row
@@ -90,9 +89,7 @@ def measure(rows: Sequence[Row], options: Options, folder: Path) -> bool:
 
 def main() -> int:
     args = parse_arguments()
-    # As exceptions, these signals remove the lab on their way out.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    exit_on_signals()
     mpiruns = args.mpirun or ["mpirun"]
     options = Options(args.rounds, args.peers, args.byteps, mpiruns, args.python, not args.no_lab)
     try:

@@ -43,11 +43,43 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def _build(package: str, program: str, targets: Sequence[str]) -> str:
+    command = ["cargo", "build", "--release", f"--package={package}", *targets]
+    command.append("--message-format=json-render-diagnostics")
+    try:
+        build = subprocess.run(command, cwd=PEERS, stdout=subprocess.PIPE, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise BenchError(f"cannot build {program}: {error}") from error
+    programs = (json.loads(line).get("executable") for line in build.stdout.splitlines())
+    return str(next(path for path in programs if path and Path(path).name == program))
+
+
+def build_example(package: str, name: str) -> str:
+    return _build(package, name, [f"--example={name}"])
+
+
+def launch(
+    command: Sequence[str], lab: Machine, hosts: Sequence[int], servers: Sequence[Process] = ()
+) -> list[Process]:
+    """A job of byteps with one rank on each of `hosts`."""
+    job = {
+        "BYTEPS_SIZE": str(len(hosts)),
+        "BYTEPS_NUM_SERVERS": str(len(servers)),
+        "BYTEPS_COORDINATOR": f"{lab.address(0)}:{free_port()}",
+        "BYTEPS_TOKEN": secrets.token_hex(16),
+    }
+    return [
+        *(Process(command, {**job, "BYTEPS_RANK": str(r)}, h) for r, h in enumerate(hosts)),
+        *(Process(server.command, job, server.host) for server in servers),
+    ]
+
+
 class Byteps:
     """The command, with the examples in the folder where cargo puts them beside it."""
 
     def __init__(self, program: str | None, examples: Sequence[str], scratch: Path) -> None:
-        found = shutil.which(program) if program else self._build(examples)
+        targets = ["--bin=byteps", *(f"--example={example}" for example in examples)]
+        found = shutil.which(program) if program else _build("byteps", "byteps", targets)
         if found is None:
             raise BenchError(f"{program} was not found")
         self.program = os.path.abspath(found)
@@ -56,18 +88,6 @@ class Byteps:
         for example in examples:
             if not os.path.exists(self._example(example)):
                 raise BenchError(f"{self._example(example)} was not found; build with --examples")
-
-    @staticmethod
-    def _build(examples: Sequence[str]) -> str:
-        command = ["cargo", "build", "--release", "--package=byteps", "--bin=byteps"]
-        command += [f"--example={example}" for example in examples]
-        command.append("--message-format=json-render-diagnostics")
-        try:
-            build = subprocess.run(command, cwd=PEERS, stdout=subprocess.PIPE, check=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise BenchError(f"cannot build byteps: {error}") from error
-        programs = (json.loads(line).get("executable") for line in build.stdout.splitlines())
-        return str(next(path for path in programs if path and Path(path).name == "byteps"))
 
     def _example(self, name: str) -> str:
         return str(Path(self.program).parent / "examples" / name)
@@ -85,17 +105,9 @@ class Byteps:
             command, hosts = self._rank(entrant, workloads), stage.hosts_of_ranks
             if stage.workers == 1:
                 return [Process([*command, "-n", str(len(hosts))])]
-            job = {
-                "BYTEPS_SIZE": str(len(hosts)),
-                "BYTEPS_NUM_SERVERS": str(entrant.servers),
-                "BYTEPS_COORDINATOR": f"{lab.address(0)}:{free_port()}",
-                "BYTEPS_TOKEN": secrets.token_hex(16),
-            }
             server_hosts = range(stage.workers, stage.workers + entrant.servers)
-            return [
-                *(Process(command, {**job, "BYTEPS_RANK": str(r)}, h) for r, h in enumerate(hosts)),
-                *(Process([self.program, "server"], job, host) for host in server_hosts),
-            ]
+            servers = [Process([self.program, "server"], host=host) for host in server_hosts]
+            return launch(command, lab, hosts, servers)
 
         return [Contender(entrant, entrant.name, processes)]
 

@@ -8,9 +8,10 @@ import re
 import shlex
 import signal
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -180,3 +181,18 @@ def open_lab(hosts: int, rate: str) -> Iterator[Lab]:
         yield lab
     finally:
         lab.remove(hosts)
+
+
+def exit_on_signals() -> None:
+    """As exceptions, these signals remove the lab on their way out."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+
+
+def main_in_lab(main: Callable[[], None]) -> None:
+    """Runs a script that opens a lab, and ends with its failure as one message."""
+    exit_on_signals()
+    try:
+        main()
+    except (BenchError, OSError) as error:
+        sys.exit(f"{Path(sys.argv[0]).name}: {error}")

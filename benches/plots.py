@@ -13,7 +13,8 @@ from rows import HEAP, RESNET, ROWS, SHARED
 
 WIDTH = 760
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = {SHARED: "#009e73", HEAP: "#2b8fd0", OPEN_MPI: "#d55e00", GLOO: "#cc79a7"}
+PALETTE = ["#009e73", "#2b8fd0", "#d55e00", "#cc79a7"]
+COLOURS = dict(zip([SHARED, HEAP, OPEN_MPI, GLOO], PALETTE, strict=True))
 STYLE = (
     "svg{font:13px sans-serif}.page{fill:#fff}text{fill:#24292f}.grid{stroke:#d8dee4}"
     ".ink{stroke:#24292f;fill:none}"

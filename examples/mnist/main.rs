@@ -7,13 +7,14 @@
 mod data;
 mod device;
 mod idx;
+mod mode;
 mod net;
 
 use std::io::{self, Write};
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use byteps::candle::overlap;
@@ -26,6 +27,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressIterator};
 
 use crate::data::{DataSet, Digits};
 use crate::device::{Hardware, Wish};
+use crate::mode::Mode;
 use crate::net::Net;
 
 /// Each is a thread with a model of its own, so a larger number is a slip of the finger.
@@ -55,6 +57,21 @@ struct Options {
     /// Exchange the gradients during the backward pass
     #[arg(long)]
     overlap: bool,
+    /// How the workers share what they learn
+    #[arg(long, value_enum, default_value_t = Mode::Sync)]
+    mode: Mode,
+    /// Steps between two exchanges of easgd or downpour [default: 10]
+    #[arg(long, value_name = "N")]
+    period: Option<NonZeroU64>,
+    /// The rate of SGD [default: 0.01, and for sync that times the workers]
+    #[arg(long, value_name = "RATE")]
+    learning_rate: Option<f64>,
+    /// Save here after each epoch, and go on from there if the file exists
+    #[arg(long, value_name = "FILE")]
+    checkpoint: Option<PathBuf>,
+    /// Make the last worker sleep this long before each step, to see what a slow one costs
+    #[arg(long, value_name = "MS", default_value_t = 0)]
+    slow_worker: u64,
 }
 
 /// Writes a line of output.
@@ -103,19 +120,30 @@ fn train(
     print(format!("rank={} device={}", bps.rank(), hardware.describe(bps.local_rank())))?;
     let varmap = VarMap::new();
     let net = Net::new(&varmap, data.train.side(), options.seed, &device)?;
-    let optimizer = Sgd::new(0.01 * bps.size() as f64).momentum(0.9);
-    let mut trainer = DistributedTrainer::new(bps, &varmap, optimizer)?;
+    let (mode, rate) = (options.mode, options.mode.learning_rate(bps.size()));
+    let optimizer = Sgd::new(options.learning_rate.unwrap_or(rate)).momentum(0.9);
+    let builder = DistributedTrainer::builder(bps, &varmap);
+    let mut trainer = mode.choose(bps, builder, options.period)?.build(optimizer)?;
+    let is_root = bps.rank() == 0;
+    if let Some(path) = &options.checkpoint
+        && trainer.resume(path)?
+        && is_root
+    {
+        print(format!("resumed after epoch {}", trainer.epoch()))?;
+    }
     let sharder = Sharder::new(bps, data.train.len()).seed(options.seed);
     let test_share = Sharder::new(bps, data.test.len()).in_order();
+    let is_last = bps.rank() + 1 == bps.size();
+    let delay = Duration::from_millis(if is_last { options.slow_worker } else { 0 });
 
-    let is_root = bps.rank() == 0;
-    let epochs_default = if options.data.is_some() { 2 } else { 30 };
-    for epoch in 1..=options.epochs.map_or(epochs_default, NonZeroUsize::get) {
+    let (begun, epochs_default) = (Instant::now(), if options.data.is_some() { 2 } else { 30 });
+    for epoch in trainer.epoch() + 1..=options.epochs.map_or(epochs_default, NonZeroUsize::get) {
         let start = Instant::now();
         let share = sharder.shuffled(epoch);
         let batches = share.chunks(options.batch_size.get());
         let mut loss_sum = 0.0;
         for batch in batches.clone().progress_with(progress_bar(is_root, batches.len())) {
+            std::thread::sleep(delay);
             let (images, labels) = data.train.batch(batch, &device)?;
             let loss_of = |net: &Net| cross_entropy(&net.forward(&images)?, &labels);
             let (loss, gradients) = if options.overlap {
@@ -128,16 +156,37 @@ fn train(
             loss_sum += f64::from(loss.to_scalar::<f32>()?) * batch.len() as f64;
         }
         trainer.finish_epoch()?;
-        let speed = data.train.len() as f64 / start.elapsed().as_secs_f64();
+        let (time, mut loss) = (start.elapsed().as_secs_f64(), loss_sum / share.len() as f64);
 
-        let loss = trainer.average_metric("loss", loss_sum / share.len() as f64, share.len())?;
-        let own_accuracy = evaluate(&net, &data.test, &test_share, &device)?;
-        let accuracy = trainer.average_metric("accuracy", own_accuracy, test_share.len())?;
+        // A metric of all ranks would make them wait for each other, so in the asynchronous modes
+        // the root reports its own loss and speed, and tests the centre by itself.
+        let (mut accuracy, mut samples) = (0.0, share.len());
+        if mode == Mode::Sync {
+            loss = trainer.average_metric("loss", loss, share.len())?;
+            let own = evaluate(&net, &data.test, &test_share, &device)?;
+            accuracy = trainer.average_metric("accuracy", own, test_share.len())?;
+            samples = data.train.len();
+        } else if is_root {
+            let all = Vec::from_iter(0..data.test.len());
+            accuracy = trainer.with_centre(|_| evaluate(&net, &data.test, &all, &device))??;
+        }
         if is_root {
+            let (speed, seconds) = (samples as f64 / time, begun.elapsed().as_secs_f64());
             print(format!(
-                "epoch={epoch} loss={loss:.4} accuracy={accuracy:.4} samples/s={speed:.0}"
+                "epoch={epoch} loss={loss:.4} accuracy={accuracy:.4} samples/s={speed:.0} \
+                 seconds={seconds:.3}"
             ))?;
         }
+        options.checkpoint.iter().try_for_each(|path| trainer.save(path))?;
+    }
+    trainer.finish_training()?;
+    let own = evaluate(&net, &data.test, &test_share, &device)?;
+    let accuracy = trainer.average_metric("accuracy", own, test_share.len())?;
+    if is_root {
+        print(format!(
+            "final accuracy={accuracy:.4} seconds={:.3}",
+            begun.elapsed().as_secs_f64()
+        ))?;
     }
     // All ranks print their hashes after the root's last line.
     bps.barrier()?;
@@ -189,6 +238,23 @@ mod tests {
         let first = run_with(2, "");
         assert!(first.0 >= 0.95, "{first:?}");
         assert_eq!(first, run_with(2, "--overlap"));
+    }
+
+    #[test]
+    fn the_asynchronous_modes_learn_them_too_and_end_with_one_model() {
+        for mode in ["async", "easgd --period 2", "downpour --period 2"] {
+            let accuracy = run_with(2, &format!("--mode {mode}")).0;
+            assert!(accuracy >= 0.9, "{mode}: {accuracy}");
+        }
+    }
+
+    #[test]
+    fn a_run_goes_on_from_its_checkpoint() {
+        let directory = tempfile::tempdir().unwrap();
+        let checkpoint = format!("--checkpoint {}", directory.path().join("digits").display());
+        let first = run_with(2, &format!("--epochs 2 {checkpoint}"));
+        assert_eq!(run_with(2, &format!("--epochs 1 {checkpoint}")), first);
+        assert_eq!(run_with(2, &format!("--epochs 4 {checkpoint}")), run_with(2, "--epochs 4"));
     }
 
     #[test]
