@@ -109,7 +109,7 @@ impl KVStore {
         trip: &'a mut Trip<'_, '_>,
         batch: Option<&mut Batch<'a>>,
     ) -> Result<Started> {
-        let Trip { key, given, outputs } = trip;
+        let Trip { key, given, outputs, source } = trip;
         let (mut given, priority) = (std::mem::take(given), self.priority);
         self.with_entry(key, |entry| {
             if let (Err(cause), None) =
@@ -131,12 +131,13 @@ impl KVStore {
                 let pushed = entry.push(given, true, priority)?;
                 return entry.pull(pushed, priority).map(Started::InBackground);
             };
-            sum_into(entry, (!is_summed).then_some(given), &mut outputs[0])
+            *source = sum_into(entry, (!is_summed).then_some(given), &mut outputs[0])
                 .map_err(|cause| entry.refuse_push(cause, false))?;
             let action = entry.begin_push(true)?;
             entry.forget_value();
             batch.order(
                 entry.shelf.order(action, Op::Sum.priority(priority)),
+                source.as_ref().map(|source| source.as_values().as_bytes()),
                 Ok(outputs[0].relend()),
             )?;
             Ok(Started::InFirstOutput(entry.take_rounds()))
@@ -191,13 +192,15 @@ struct Trip<'a, 'b> {
     key: StoreKey,
     given: Given<'a>,
     outputs: Vec<Memory<'b>>,
+    /// The only value, while it is pushed from where it lies.
+    source: Option<OnHost<'a>>,
 }
 
 impl<'a, 'b> Trip<'a, 'b> {
     fn new(key: StoreKey, mut given: Given<'a>, outputs: impl Outputs<'b>) -> Self {
         let outputs =
             lend(outputs).map_err(|cause| given.failure = Some(cause)).unwrap_or_default();
-        Self { key, given, outputs }
+        Self { key, given, outputs, source: None }
     }
 }
 
@@ -207,16 +210,23 @@ enum Started {
     InFirstOutput(Rounds),
 }
 
-/// Without `given` the output, which is on the host, already holds the sum.
-fn sum_into(entry: &Entry, given: Option<Given<'_>>, output: &mut Memory<'_>) -> Result<()> {
+/// Leaves the sum in the output, which is on the host; without `given` it is there already. One value
+/// alone is returned instead, which spares a pass over it.
+fn sum_into<'a>(
+    entry: &Entry,
+    given: Option<Given<'a>>,
+    output: &mut Memory<'_>,
+) -> Result<Option<OnHost<'a>>> {
     entry.check_optimizer()?;
     let (layout, sum) = (entry.shelf.layout, output.on_host().unwrap_or_default());
-    if let Some(Summand::Whole(pieces)) =
-        given.map(|given| Summand::new(given, layout)).transpose()?
-    {
-        sum_whole(&pieces, layout.dtype, sum);
+    match given.map(|given| Summand::new(given, layout)).transpose()? {
+        Some(Summand::Whole(mut pieces)) if pieces.len() == 1 => {
+            return Ok(pieces.pop().map(|only| only.values));
+        }
+        Some(Summand::Whole(pieces)) => sum_whole(&pieces, layout.dtype, sum),
+        _ => {}
     }
-    Ok(())
+    Ok(None)
 }
 
 /// Goes through all, since other workers count on each, and returns the first error.

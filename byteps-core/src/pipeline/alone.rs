@@ -58,7 +58,7 @@ impl Alone {
         let operation = &mut self.operations[id];
         mirror.iter_mut().for_each(|mirror| operation.submission.data = mirror.span());
         for part in operation.parts() {
-            let (header, cargo) = operation.frame(part, operation.share(part), 0);
+            let (header, cargo) = operation.frame(part, operation.share(part), false, 0);
             // SAFETY: the operation is running, and an owner with one rank answers at once.
             unsafe { self.owner.handle_own(header, cargo)? };
         }

@@ -6,8 +6,9 @@
 //! otherwise    COORDINATE_REDUCE → REDUCE → PUSH ⇢ owner ⇢ PULL → COORDINATE_BROADCAST → BROADCAST
 //! ```
 //!
-//! An action on a stored value always goes to its owner, and one that a rank takes by itself goes as
-//! if the rank were alone. For a tensor on a device, COPYD2H comes before PUSH and COPYH2D after
+//! An action on a stored value that a rank takes by itself goes as if the rank were alone.
+//!
+//! For a tensor on a device, COPYD2H comes before PUSH and COPYH2D after
 //! PULL; see `devices`.
 
 mod alone;

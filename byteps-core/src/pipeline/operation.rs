@@ -50,6 +50,8 @@ pub(crate) struct Submission {
 #[derive(Default)]
 pub(crate) struct Extras {
     pub terms: Option<Arc<Terms>>,
+    /// The contribution, if the tensor is only for the result. It is as long, and only read.
+    pub source: Option<Span>,
     /// For an action on rows: what travels in place of chunks, in order of part.
     pub packets: Vec<Packet>,
 }
@@ -68,6 +70,11 @@ impl Submission {
 
     pub(super) fn packets(&self) -> &[Packet] {
         self.extras.as_ref().map_or(&[], |extras| &extras.packets)
+    }
+
+    /// Where this rank's contribution lies.
+    pub(super) fn source(&self) -> Span {
+        self.extras.as_ref().and_then(|extras| extras.source).unwrap_or(self.data)
     }
 
     pub fn finish(self, result: Result<Share>) {
@@ -122,13 +129,26 @@ impl Operation {
         packets.iter().map(|packet| packet.part).chain(0..chunks)
     }
 
-    /// What goes to the owner of `part`, whose bytes stand for `share`.
-    pub fn frame(&self, part: usize, share: Share, epoch: u16) -> (Header, Cargo) {
+    /// What goes to the owner of `part`, whose bytes stand for `share`. A chunk that `is_reduced`
+    /// holds its host's contribution.
+    pub fn frame(
+        &self,
+        part: usize,
+        share: Share,
+        is_reduced: bool,
+        epoch: u16,
+    ) -> (Header, Cargo) {
         let Submission { signature, extras, .. } = &self.submission;
         let packets = self.submission.packets();
         let packet =
             packets.binary_search_by_key(&part, |packet| packet.part).map(|at| &packets[at]);
-        let (out, back) = packet.map_or_else(|_| [self.chunk(part); 2], |p| [p.out, p.back]).into();
+        let (out, back) = match packet {
+            Ok(packet) => (packet.out, packet.back),
+            Err(_) if is_reduced => (self.chunk(part), self.chunk(part)),
+            Err(_) => {
+                (self.submission.source().slice(self.partition.range(part)), self.chunk(part))
+            }
+        };
         let header = Header {
             kind: Kind::Push,
             epoch,

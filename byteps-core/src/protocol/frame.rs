@@ -47,7 +47,7 @@ pub(crate) struct Header {
 #[derive(Clone)]
 pub(crate) struct Cargo {
     pub out: Span,
-    /// For a chunk, the same as `out`.
+    /// It may be the same as `out`.
     pub back: Span,
     pub terms: Option<Arc<Terms>>,
 }

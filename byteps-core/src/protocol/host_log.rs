@@ -24,7 +24,7 @@ pub(crate) enum Work {
     Reduce,
     /// Copy from the carrier's buffer to everyone's.
     Broadcast,
-    /// Both in one go, when the host is the whole job and no owner keeps anything.
+    /// Both in one go, when the host is the whole job.
     Exchange,
 }
 
@@ -133,6 +133,8 @@ pub(crate) struct HostLog {
     host_size: usize,
     job_size: usize,
     chunk_bytes: usize,
+    /// The most that goes through shared memory in one step.
+    piece_bytes: usize,
     gathering: FxHashMap<u32, Gathering>,
     queue: Queue<Entry>,
     /// The collectives logged since a group was closed.
@@ -140,9 +142,9 @@ pub(crate) struct HostLog {
 }
 
 impl HostLog {
-    pub fn new(host_size: usize, job_size: usize, chunk_bytes: usize) -> Self {
+    pub fn new(host_size: usize, job_size: usize, chunk_bytes: usize, piece_bytes: usize) -> Self {
         let (gathering, queue) = (FxHashMap::default(), Queue::new());
-        Self { host_size, job_size, chunk_bytes, gathering, queue, group_calls: 0 }
+        Self { host_size, job_size, chunk_bytes, piece_bytes, gathering, queue, group_calls: 0 }
     }
 
     pub fn handle_signal(&mut self, from: MemberId, signal: Signal) -> Result<(), Fault> {
@@ -166,11 +168,14 @@ impl HostLog {
                 name.priority = name.priority.max(priority);
                 name.offers.extend(offer.map(|offer| (from, offer)));
                 if name.ready == self.host_size {
-                    let alone =
-                        self.host_size == self.job_size && signature.rule.action().is_none();
-                    let work = if alone { Work::Exchange } else { Work::Reduce };
-                    let parts = Partition::new(signature, self.chunk_bytes, self.job_size).parts();
-                    let (means, parts, last) = (name.means(), 0..parts, from as u32);
+                    let partition = Partition::new(signature, self.chunk_bytes, self.job_size);
+                    let (means, parts, last) = (name.means(), 0..partition.parts(), from as u32);
+                    // An owner can act within an exchange only on a whole chunk in the host's memory.
+                    let is_piece = partition.range(0).len() <= self.piece_bytes;
+                    let may_exchange = signature.rule.action().is_none()
+                        || (means == Means::SharedMemory && is_piece);
+                    let alone = self.host_size == self.job_size;
+                    let work = if alone && may_exchange { Work::Exchange } else { Work::Reduce };
                     self.queue.push(
                         name.priority,
                         Entry { work, means, declared, parts, last, closes_group },
@@ -236,7 +241,7 @@ mod tests {
 
     #[test]
     fn an_urgent_tensor_overtakes_once_every_rank_is_ready() {
-        let mut log = HostLog::new(2, 2, 8);
+        let mut log = HostLog::new(2, 2, 8, 8);
         let next = |log: &mut HostLog| log.poll_entry().map(|entry| (entry.declared, entry.parts));
         log.handle_signal(0, ready(1, 40, -5)).unwrap();
         log.handle_signal(1, ready(2, 1, -1)).unwrap();

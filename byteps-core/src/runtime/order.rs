@@ -14,6 +14,7 @@ use crate::memory::Memory;
 use crate::pipeline::{Extras, Keeper, Packet, Seat, Stub, Submission, Ticket};
 use crate::plan::{Action, Rule};
 use crate::protocol::store::Terms;
+use crate::tensor::Span;
 use crate::values::{Layout, OwnedValues};
 
 /// What is to be done with the stored value of a name.
@@ -101,7 +102,7 @@ impl Runtime {
         let check = terms.as_ref().filter(|_| !action.is_solo()).map_or(0, |terms| terms.check());
         let mut call = Call::named(name, Rule::Store { action, check })?;
         (call.share, call.priority) = (how.share(name)?, how.priority);
-        let extras = Some(Box::new(Extras { terms, packets: Vec::new() }));
+        let extras = Some(Box::new(Extras { terms, ..Extras::default() }));
         Ok(Submission { extras, ..self.prepare(call, memory)? })
     }
 
@@ -153,9 +154,18 @@ impl Runtime {
 }
 
 impl<'a> Batch<'a> {
-    /// Adds an action that works in place.
-    pub(crate) fn order(&mut self, order: Order<'_>, memory: Result<Memory<'a>>) -> Result<()> {
-        self.submissions.push(self.runtime.prepare_order(order, memory)?);
+    /// Adds an action whose result goes to `memory`. It pushes what is there, unless `memory` is on
+    /// the host and there is a `source` of the same length.
+    pub(crate) fn order(
+        &mut self,
+        order: Order<'_>,
+        source: Option<&'a [u8]>,
+        memory: Result<Memory<'a>>,
+    ) -> Result<()> {
+        let mut submission = self.runtime.prepare_order(order, memory)?;
+        assert!(source.is_none_or(|source| source.len() == submission.data.len()));
+        submission.extras.get_or_insert_default().source = source.map(Span::read_only);
+        self.submissions.push(submission);
         Ok(())
     }
 }

@@ -137,6 +137,7 @@ impl<M: Model> DistributedTrainer<M> {
                 };
                 batch.order(
                     shelf.order(action, trained.how(samples, has_data)),
+                    None,
                     trained.slot.memory(),
                 )?;
                 continue;

@@ -102,6 +102,22 @@ fn the_bits_do_not_depend_on_chunks_servers_or_equal_hosts() {
 }
 
 #[test]
+fn one_host_gets_the_same_with_chunks_of_any_size_and_outputs_in_any_memory() {
+    for chunk_bytes in [1000, 64 << 10, 200_000] {
+        Job { chunk_bytes, ..ONE_HOST }.run(|bps| {
+            let (kv, ones) =
+                (KVStore::new(&bps, StoreType::DistSync).unwrap(), vec![1_f32; 70_000]);
+            let (mut shared, mut heap) = (bps.shared::<f32>(70_000).unwrap(), ones.clone());
+            let output = if bps.rank() % 2 == 0 { &mut shared[..] } else { &mut heap[..] };
+            kv.init(0, &ones).and_then(|()| kv.set_optimizer(adder())).unwrap();
+            kv.pushpull(0, &ones, &mut *output).unwrap();
+            kv.pushpull(0, InPlace, &mut *output).unwrap();
+            assert!(output.iter().all(|&value| value == 25.0) && ones == [1.0; 70_000]);
+        });
+    }
+}
+
+#[test]
 fn sixteen_bits_are_summed_and_updated_in_f32() {
     TWO_HOSTS.with_store(StoreType::DistSync, |kv| {
         kv.init(0, &[bf16::ONE])?;

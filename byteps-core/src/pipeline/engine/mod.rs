@@ -31,7 +31,7 @@ use crate::protocol::host_log::HostLog;
 use crate::timeline::Recorder;
 use crate::transport::Sockets;
 use crate::transport::control_link::Control;
-use crate::transport::shm::HostMemory;
+use crate::transport::shm::{HostMemory, PIECE_BYTES};
 
 /// The longest that a driver or the watcher sleeps before it looks for what has stalled.
 pub(super) const STALL_CHECK_PERIOD: Duration = Duration::from_secs(5);
@@ -113,7 +113,7 @@ impl Engine {
             let is_whole_job = neighbours.len() == roster.ranks;
             parcels = is_whole_job
                 .then(|| Parcels::new(memory.segment.clone(), me, roster.ranks, meter.clone()));
-            let log = HostLog::new(neighbours.len(), roster.ranks, chunk_bytes);
+            let log = HostLog::new(neighbours.len(), roster.ranks, chunk_bytes, PIECE_BYTES);
             let coordinate = Coordinate::new(memory.segment.clone(), neighbours, index, log);
             host = Some((coordinate, Staging::new(memory, index, meter.clone())));
         }

@@ -77,7 +77,8 @@ impl Engine {
     }
 
     fn poll_host(&mut self) -> Result<bool, Fault> {
-        let (Some((coordinate, staging)), Some(devices)) = (&mut self.host, &mut self.devices)
+        let (Some((coordinate, staging)), Some(devices), Some(network)) =
+            (&mut self.host, &mut self.devices, &mut self.network)
         else {
             return Ok(false);
         };
@@ -116,8 +117,8 @@ impl Engine {
             }
             worked = true;
         }
-        worked |= staging.poll(&mut self.operations)?;
-        while let (Some(network), Some(chunk)) = (&mut self.network, staging.poll_reduced()) {
+        worked |= staging.poll(&mut self.operations, network.own_owner())?;
+        while let Some(chunk) = staging.poll_reduced() {
             network.push(chunk, &self.operations)?;
         }
         Ok(worked)

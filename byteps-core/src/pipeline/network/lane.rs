@@ -171,6 +171,10 @@ impl Lane {
         &mut self.station.progress
     }
 
+    pub fn owner(&mut self) -> &mut Owner {
+        &mut self.station.owner
+    }
+
     pub fn has_progress(&self) -> bool {
         !self.station.progress.is_empty()
     }

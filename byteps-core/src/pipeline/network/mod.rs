@@ -22,6 +22,7 @@ use super::stage::Event::{Moves, Starts};
 use super::stage::Stage;
 use crate::plan::Key;
 use crate::protocol::fault::Fault;
+use crate::protocol::owner::Owner;
 use crate::transport::{Sockets, Transport};
 
 /// Each lane's connections. Those of the first are registered with the engine's poll.
@@ -68,6 +69,11 @@ impl Network {
         Ok(())
     }
 
+    /// In a job of one host, the owner of all that this rank carries.
+    pub fn own_owner(&mut self) -> &mut Owner {
+        self.first.owner()
+    }
+
     /// Whether a `poll` would certainly find nothing to do.
     pub fn is_idle(&self) -> bool {
         !self.has_sockets && !self.first.has_progress()
@@ -83,7 +89,9 @@ impl Network {
     pub fn push(&mut self, chunk: Chunk, operations: &Operations) -> Result<(), Fault> {
         let (Chunk { id, part, share }, Setting { me, roster, lanes, .. }) = (chunk, &self.setting);
         let operation = &operations[id];
-        let (header, cargo) = operation.frame(part, share, roster.epoch);
+        let is_solo = operation.submission.signature.rule.is_solo();
+        let is_reduced = roster.neighbours(*me).len() > 1 && !is_solo;
+        let (header, cargo) = operation.frame(part, share, is_reduced, roster.epoch);
         let (position, priority) = (operation.position(part), operation.submission.priority);
         // SAFETY: the operation runs, and no other stage uses the chunk, until it is pulled. The
         // engine drops the network, which ends all lanes, before it fails operations.

@@ -33,6 +33,7 @@ use crate::kernels::{Extent, Folder, Share};
 use crate::plan::Roster;
 use crate::protocol::fault::Fault;
 use crate::protocol::host_log::Work;
+use crate::protocol::owner::Owner;
 use crate::tensor::Span;
 use crate::transport::arena::{Arena, View};
 use crate::transport::shm::{Cursor, HostMemory, PIECE_BYTES, Segment};
@@ -49,8 +50,10 @@ struct Piece {
     id: NameId,
     part: usize,
     carrier: usize,
-    /// In the caller's tensor, and where that lies in this rank's arena.
+    /// In the caller's tensor.
     data: Span,
+    /// What this rank gives, which is usually the same, and where that lies in its arena.
+    source: Span,
     shared_at: Option<usize>,
     /// Its place in a ring, and its end in the stream of all that has gone through the rings.
     offset: usize,
@@ -133,7 +136,9 @@ impl Staging {
     ) {
         let (operation, ring_bytes) = (&operations[id], self.segment.ring(0).len());
         let tensor = operation.submission.data;
-        let shared_at = self.arena.locate(tensor);
+        let source = if work == Work::Broadcast { tensor } else { operation.submission.source() };
+        // Only the tensor is taken out of the neighbours' reach if the job fails.
+        let shared_at = self.arena.locate(tensor).filter(|_| source.start() == tensor.start());
         for part in parts {
             let carrier = roster.place(operation.position(part)).carrier(self.size);
             let chunk = operation.partition.range(part);
@@ -150,6 +155,7 @@ impl Staging {
                     part,
                     carrier,
                     data: tensor.slice(start..stop),
+                    source: source.slice(start..stop),
                     shared_at: shared_at.map(|tensor| tensor + start),
                     offset: self.offset,
                     end: self.end,
@@ -161,10 +167,13 @@ impl Staging {
         }
     }
 
-    /// Returns whether any cursor moved.
-    pub fn poll(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
+    /// Returns whether any cursor moved. `owner` acts on stored values within an exchange.
+    pub fn poll(&mut self, operations: &mut Operations, owner: &mut Owner) -> Result<bool, Fault> {
         for round in 0..ROUNDS_MAX {
-            if !(self.stage(operations) | self.carry(operations)? | self.drain(operations)?) {
+            if !(self.stage(operations)
+                | self.carry(operations, owner)?
+                | self.drain(operations)?)
+            {
                 return Ok(round > 0);
             }
             self.segment.wake(self.segment.others(self.me));
@@ -216,7 +225,7 @@ impl Staging {
                 unsafe {
                     place.write(share, piece.shared_at);
                     if share.has_data() && piece.shared_at.is_none() {
-                        place.data.copy_from(piece.data);
+                        place.data.copy_from(piece.source);
                         copied = piece.data.len();
                     }
                 }
@@ -243,7 +252,7 @@ impl Staging {
         self.free_until >= piece.end
     }
 
-    fn carry(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
+    fn carry(&mut self, operations: &mut Operations, owner: &mut Owner) -> Result<bool, Fault> {
         let Some(&piece) = self.pieces.range(self.carried..self.staged).next() else {
             return Ok(false);
         };
@@ -253,7 +262,7 @@ impl Staging {
             if !self.others_have_passed(Cursor::Staged, &piece) {
                 return Ok(false);
             }
-            let share = self.fold(&piece, operations)?;
+            let share = self.fold(&piece, operations, owner)?;
             if work == Work::Exchange {
                 operations[id].result = share;
             } else if piece.is_last {
@@ -278,13 +287,18 @@ impl Staging {
     }
 
     /// Every other rank must have staged the piece.
-    fn fold(&mut self, piece: &Piece, operations: &Operations) -> Result<Share, Fault> {
+    fn fold(
+        &mut self,
+        piece: &Piece,
+        operations: &Operations,
+        owner: &mut Owner,
+    ) -> Result<Share, Fault> {
         let (operation, is_final) = (&operations[piece.id], piece.work == Work::Exchange);
         self.inputs.clear();
         self.copies.clear();
         for rank in 0..self.size {
             let (share, data, is_in_tensor) = match rank == self.me {
-                true => (operation.share(piece.part), piece.data, false),
+                true => (operation.share(piece.part), piece.source, false),
                 // SAFETY: the rank has staged the piece, and this one has not drained it.
                 false => unsafe { self.read(rank, piece)? },
             };
@@ -296,14 +310,21 @@ impl Staging {
         self.copies.extend(result.filter(|_| some_copy_out).map(|place| place.data));
 
         let signature = operation.submission.signature;
-        let extent = if is_final { Extent::Job } else { Extent::Host };
+        let is_stored = is_final && signature.rule.action().is_some();
+        let extent = if is_final && !is_stored { Extent::Job } else { Extent::Host };
         let how = (signature.dtype, signature.rule.combine(), extent);
         // SAFETY: between the others' staged cursors and this rank's carried one, the piece's
         // places, and the pieces of tensors that they point to, are the carrier's alone. This
         // rank's tensor belongs to a running operation.
         unsafe {
-            let share =
-                self.folder.fold(how, self.inputs.iter().copied(), piece.data, &self.copies);
+            let copies = if is_stored { &[] } else { &self.copies[..] };
+            let mut share = self.folder.fold(how, self.inputs.iter().copied(), piece.data, copies);
+            if is_stored {
+                let (header, cargo) = operation.frame(piece.part, share, true, 0);
+                share = owner.apply_at_once(&header, &cargo)?;
+                let copies = self.copies.iter().filter(|_| share.has_data());
+                copies.for_each(|copy| copy.copy_from(piece.data));
+            }
             result.inspect(|place| place.write(share, None));
             Ok(share)
         }

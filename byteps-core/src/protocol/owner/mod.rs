@@ -34,6 +34,8 @@ struct Contribution {
     from: Peer,
     share: Share,
     data: Span,
+    /// Where the answer goes, if it is the owner's own.
+    back: Option<Span>,
     block: Option<Block>,
 }
 
@@ -143,13 +145,13 @@ impl Owner {
     ) -> Result<(), Fault> {
         let len = self.payload_len(&header).unwrap_or(0);
         let data = block.as_ref().map_or(Span::EMPTY, |block| block.span(len));
-        let contribution = Contribution { from, share: header.share, data, block };
+        let contribution = Contribution { from, share: header.share, data, back: None, block };
         if header.kind == Kind::Terms {
             return self.handle_terms(contribution);
         }
         let terms = header.signature.rule.action().and_then(|_| self.terms.get(&from).cloned());
         if header.signature.rule.is_solo() {
-            return self.serve(header, contribution, None, terms.as_ref());
+            return self.serve(header, contribution, terms.as_ref());
         }
         self.waiting += 1;
         self.received_since_tick = true;
@@ -166,9 +168,10 @@ impl Owner {
     /// The cargo must stay alive and unused until `poll_own_result` gives its header or the owner is
     /// dropped. The result is written there.
     pub unsafe fn handle_own(&mut self, header: Header, cargo: Cargo) -> Result<(), Fault> {
-        let own = Contribution { from: self.me, share: header.share, data: cargo.out, block: None };
+        let (data, back) = (cargo.out, Some(cargo.back));
+        let own = Contribution { from: self.me, share: header.share, data, back, block: None };
         match header.signature.rule.is_solo() {
-            true => self.serve(header, own, Some(cargo.back), cargo.terms.as_ref()),
+            true => self.serve(header, own, cargo.terms.as_ref()),
             false => self.accept(header, own, cargo.terms.as_ref()).map(drop),
         }
     }
@@ -209,7 +212,7 @@ impl Owner {
     ) -> Result<(), Fault> {
         let len = self.chunk_len(&header).unwrap_or(0);
         let contributions = || by_host.iter().flatten();
-        let own = contributions().find(|c| c.from == self.me).map(|c| c.data);
+        let own = contributions().find_map(|c| c.back);
         let block = contributions().find_map(|c| c.block.clone());
         let block = block.unwrap_or_else(|| self.pool.take(len));
         let (result, combine) = (block.span(len), header.signature.rule.combine());

@@ -6,7 +6,7 @@ use super::{Contribution, Owner};
 use crate::kernels::{Extent, Share};
 use crate::plan::{Action, Peer};
 use crate::protocol::fault::Fault;
-use crate::protocol::frame::{Header, Kind, Outgoing};
+use crate::protocol::frame::{Cargo, Header, Kind, Outgoing};
 use crate::protocol::store::{Access, Clause, Terms};
 use crate::tensor::Span;
 
@@ -17,6 +17,17 @@ impl Owner {
         self.terms.insert(frame.from, Terms::decode(frame.from.member, bytes, &self.formulas)?);
         frame.block.into_iter().for_each(|block| self.pool.release(block));
         Ok(())
+    }
+
+    /// Carries out an action of all ranks, in a job of one host. Returns what the answer stands for.
+    ///
+    /// # Safety
+    /// The cargo must be alive, and not in use elsewhere.
+    pub unsafe fn apply_at_once(&mut self, header: &Header, cargo: &Cargo) -> Result<Share, Fault> {
+        let Some(action) = header.signature.rule.action() else { return Ok(header.share) };
+        let access = Access { from: self.me.member, action, header, terms: cargo.terms.as_ref() };
+        // SAFETY: the caller's promise.
+        unsafe { self.apply(access, [(header.share, cargo.out)].into_iter(), cargo.back, None) }
     }
 
     /// Carries out an action of all ranks, with one input per host. The answer goes to `result` and
@@ -61,15 +72,14 @@ impl Owner {
         }
     }
 
-    /// Answers one rank. `back` is where the answer goes, if that rank is the owner's own.
+    /// Answers one rank.
     pub(super) fn serve(
         &mut self,
         header: Header,
         request: Contribution,
-        back: Option<Span>,
         terms: Option<&Arc<Terms>>,
     ) -> Result<(), Fault> {
-        let Contribution { from, data, block, .. } = request;
+        let Contribution { from, data, back, block, .. } = request;
         let action = header.signature.rule.action().filter(|_| from.member < self.roster.ranks);
         let action =
             action.ok_or_else(|| Fault::nonsense(from.member, "a push, but is no rank"))?;
@@ -81,7 +91,7 @@ impl Owner {
             (block.as_ref().map(|block| block.span(len)).or(back).unwrap_or(Span::EMPTY), block)
         };
         // SAFETY: `data` is a filled block that no one else has, or was promised to `handle_own`
-        // with `back`. The two are the same only for a chunk, which is read before it is written.
+        // with `back`. The two can be the same only for a chunk, which is read before it is written.
         let answer = unsafe {
             if matches!(
                 action,
