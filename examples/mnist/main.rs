@@ -66,7 +66,7 @@ struct Options {
     /// The rate of SGD [default: 0.01, and for sync that times the workers]
     #[arg(long, value_name = "RATE")]
     learning_rate: Option<f64>,
-    /// Save here after each epoch, and go on from there if the file exists
+    /// Save here after each epoch, and go on from there, at its learning rate, if the file exists
     #[arg(long, value_name = "FILE")]
     checkpoint: Option<PathBuf>,
     /// Make the last worker sleep this long before each step, to see what a slow one costs

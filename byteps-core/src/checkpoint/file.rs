@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use rustix::fs::{FlockOperation, flock};
@@ -19,6 +19,7 @@ use crate::values::{Layout, OwnedValues};
 /// Raise it when an older release would misread a file, and go on reading every earlier one.
 const VERSION: u64 = 1;
 const ENTRY: &str = "byteps";
+const NO_FILE: &str = "it is a directory, a pipe or a device";
 
 /// The limit of safetensors.
 const HEADER_BYTES_MAX: u64 = 100_000_000;
@@ -54,8 +55,11 @@ fn checksum(tensors: &Tensors) -> String {
 
 /// Writes `PATH.partial`, and gives it the name only once all of it is on the disk.
 pub(super) fn write(path: &Path, label: Label, tensors: &Tensors) -> io::Result<()> {
-    let name = path.file_name().filter(|_| !path.is_dir());
-    let mut name = name.ok_or_else(|| io::Error::other("it is a directory"))?.to_owned();
+    // A link stays a link, and the file keeps its permissions.
+    let path = &fs::canonicalize(path).unwrap_or_else(|_| path.into());
+    let old = fs::metadata(path).ok();
+    let name = path.file_name().filter(|_| old.as_ref().is_none_or(fs::Metadata::is_file));
+    let mut name = name.ok_or_else(|| io::Error::other(NO_FILE))?.to_owned();
     name.push(".partial");
     let partial = path.with_file_name(name);
     let directory = path.parent().filter(|parent| *parent != "").unwrap_or(Path::new("."));
@@ -66,16 +70,16 @@ pub(super) fn write(path: &Path, label: Label, tensors: &Tensors) -> io::Result<
     let is_ours =
         fs::metadata(&partial).map(|found| found.ino()).ok() == Some(file.metadata()?.ino());
     if locked == Err(rustix::io::Errno::WOULDBLOCK) || !is_ours {
-        return Err(io::Error::other("another job is saving there"));
+        return Err(io::Error::other("another process is saving there"));
     }
-    let written = fill(&file, label, tensors).and_then(|()| fs::rename(&partial, path));
+    let written = fill(&file, label, tensors, old).and_then(|()| fs::rename(&partial, path));
     written.inspect_err(|_| drop(fs::remove_file(&partial)))?;
     // If this cannot be done, a power cut may bring back the last file, which is whole too.
     let _ = File::open(directory).and_then(|directory| directory.sync_all());
     Ok(())
 }
 
-fn fill(file: &File, label: Label, tensors: &Tensors) -> io::Result<()> {
+fn fill(file: &File, label: Label, tensors: &Tensors, old: Option<fs::Metadata>) -> io::Result<()> {
     // The widest types first, so that every tensor is aligned for a reader that maps the file.
     let mut ordered: Vec<_> = tensors.iter().collect();
     ordered.sort_by_key(|(_, saved)| std::cmp::Reverse(saved.values.layout().dtype.size()));
@@ -96,6 +100,9 @@ fn fill(file: &File, label: Label, tensors: &Tensors) -> io::Result<()> {
         ));
     }
     file.set_len(0)?;
+    // Some file systems have none. It stays writable, or a partial one could not be used again.
+    let mode = old.map(|old| fs::Permissions::from_mode(old.mode() | 0o200));
+    let _ = mode.map(|mode| file.set_permissions(mode));
     let mut writer = BufWriter::new(file);
     writer.write_all(&header.len().to_le_bytes())?;
     writer.write_all(&header)?;
@@ -106,6 +113,9 @@ fn fill(file: &File, label: Label, tensors: &Tensors) -> io::Result<()> {
 
 pub(super) fn read(path: &Path) -> io::Result<(Label, Tensors)> {
     let refuse = |why: &str| io::Error::other(why.to_owned());
+    if !fs::metadata(path)?.is_file() {
+        return Err(refuse(NO_FILE));
+    }
     let (file, foreign) = (File::open(path)?, || refuse("it is not a safetensors file"));
     let (size, mut reader) = (file.metadata()?.len(), BufReader::new(file));
     let cut_short = || refuse(&format!("it is cut short, at {size} bytes"));
@@ -123,7 +133,7 @@ pub(super) fn read(path: &Path) -> io::Result<(Label, Tensors)> {
     fill(&mut header)?;
     let metadata: Metadata = serde_json::from_slice(&header).map_err(|_| foreign())?;
     let entry = read_entry(&metadata).map_err(|why| refuse(&why))?;
-    match (size - 8).saturating_sub(header_bytes).cmp(&(metadata.data_len() as u64)) {
+    match size.saturating_sub(8 + header_bytes).cmp(&(metadata.data_len() as u64)) {
         std::cmp::Ordering::Less => return Err(cut_short()),
         std::cmp::Ordering::Greater => {
             return Err(refuse("it is damaged: it goes on after its end"));

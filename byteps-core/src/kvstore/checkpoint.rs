@@ -4,14 +4,30 @@ use std::path::Path;
 
 use super::KVStore;
 use super::meeting::Call;
-use crate::checkpoint::{self, Contents, Label, PREFIX, Tensors, state_name};
+use crate::checkpoint::{self, Contents, Label, Tensors, state_name};
 use crate::optim::Rates;
 use crate::values::{OwnedValues, Values};
 use crate::{DType, Result};
 
+/// Those of keys that are yet to be initialised.
+const RATES: &str = "byteps/rates";
+
 fn rates_name(key: &str) -> String {
-    format!("{PREFIX}rates/{key}")
+    format!("{RATES}/{key}")
 }
+
+fn pack(rates: Rates) -> OwnedValues {
+    OwnedValues::new(Values::new(&[rates.learning_rate, rates.gradient_scale]))
+}
+
+fn take_rates(contents: &mut Contents, name: &str) -> Result<Rates> {
+    let rates = contents.take(name, DType::F64, &[2])?;
+    let [learning_rate, gradient_scale]: [f64; 2] = bytemuck::pod_read_unaligned(rates.bytes());
+    Ok(Rates { learning_rate, gradient_scale })
+}
+
+/// A key's value, state and rates.
+type SavedKey = (OwnedValues, Vec<OwnedValues>, Rates);
 
 impl KVStore {
     /// Writes every key's value, optimizer state and rates to worker 0's `path`, after a
@@ -23,12 +39,10 @@ impl KVStore {
         let mut keep = |name, values: OwnedValues| {
             tensors.extend((self.rank() == 0).then(|| (name, values.into())));
         };
+        keep(RATES.into(), pack(self.state().rates));
         for (key, entry) in &self.state().entries {
-            let (name, Rates { learning_rate, gradient_scale }) = (key.name(), entry.shelf.rates());
-            keep(
-                rates_name(&name),
-                OwnedValues::new(Values::new(&[learning_rate, gradient_scale])),
-            );
+            let name = key.name();
+            keep(rates_name(&name), pack(entry.shelf.rates()));
             for (part, values) in entry.shelf.read_state()? {
                 keep(state_name(&name, part), values);
             }
@@ -65,7 +79,8 @@ impl KVStore {
         let Some(loaded) = checkpoint::load(self.runtime(), path, &self.label(), is_needed)? else {
             return Ok(false);
         };
-        let saved = checkpoint::agree(self.runtime(), self.take_keys(loaded.shared))?;
+        let (saved, rates) = checkpoint::agree(self.runtime(), self.take_keys(loaded.shared))?;
+        self.state().rates = rates;
         for (entry, (value, state, rates)) in self.state().entries.values_mut().zip(saved) {
             entry.forget_value();
             entry.shelf.set_rates(rates);
@@ -74,21 +89,15 @@ impl KVStore {
         Ok(true)
     }
 
-    /// Each key's value, state and rates.
-    fn take_keys(
-        &self,
-        mut contents: Contents,
-    ) -> Result<Vec<(OwnedValues, Vec<OwnedValues>, Rates)>> {
+    fn take_keys(&self, mut contents: Contents) -> Result<(Vec<SavedKey>, Rates)> {
         let mut saved = Vec::new();
         for (key, entry) in &self.state().entries {
             let (name, layout) = (key.name(), entry.shelf.layout);
             let value = contents.take(&name, layout.dtype, &[layout.len])?;
             let state = contents.take_state(&name, layout, entry.shelf.optimizer())?;
-            let rates = contents.take(&rates_name(&name), DType::F64, &[2])?;
-            let [learning_rate, gradient_scale]: [f64; 2] =
-                bytemuck::pod_read_unaligned(rates.bytes());
-            saved.push((value, state, Rates { learning_rate, gradient_scale }));
+            saved.push((value, state, take_rates(&mut contents, &rates_name(&name))?));
         }
-        contents.finish().map(|()| saved)
+        let rates = take_rates(&mut contents, RATES)?;
+        contents.finish().map(|()| (saved, rates))
     }
 }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use super::clock::Clock;
 use super::key::StoreKey;
 use super::operands::Given;
-use super::pull::{Pull, Rounds};
+use super::pull::{Pull, Rounds, Unheard};
 use super::shelf::Shelf;
 use super::summand::{Summand, sum_whole};
 use crate::plan::Action;
 use crate::runtime::Errand;
 use crate::values::OwnedValues;
-use crate::{Error, ErrorKind, Op, Result};
+use crate::{Error, ErrorKind, Op, Result, lock};
 
 /// How many asynchronous pushes of one key may be under way, each with its copy of the value.
 const PUSHES_MAX: usize = 16;
@@ -33,7 +33,9 @@ pub(super) struct Entry {
     is_last_current: bool,
     /// Pushes whose outcome has not been looked at, oldest first.
     unchecked: VecDeque<Arc<Errand>>,
-    has_skipped_round: bool,
+    /// One whose round was skipped, which the caller has yet to hear.
+    skipped: Option<Arc<Errand>>,
+    unheard: Unheard,
 }
 
 impl Entry {
@@ -53,7 +55,8 @@ impl Entry {
             last: Some(init.into()),
             is_last_current: workers.is_some(),
             unchecked: VecDeque::new(),
-            has_skipped_round: false,
+            skipped: None,
+            unheard: Unheard::default(),
         }
     }
 
@@ -91,7 +94,7 @@ impl Entry {
 
     /// Counts a push that is about to be started, and returns its action.
     pub fn begin_push(&mut self, pulls: bool) -> Result<Action> {
-        self.clock.iter_mut().try_for_each(|clock| clock.advance().map(drop))?;
+        self.clock.iter().try_for_each(|clock| clock.advance().map(drop))?;
         self.pushes += 1;
         Ok(match self.workers {
             Some(_) => Action::Round,
@@ -102,8 +105,11 @@ impl Entry {
 
     /// Looks at the pushes that have ended, and lets go of them.
     fn reap(&mut self) -> Result<()> {
+        lock(&self.unheard).drain(..).rev().for_each(|push| self.unchecked.push_front(push));
         while let Some(push) = self.unchecked.pop_front_if(|push| push.is_done()) {
-            self.has_skipped_round |= push.wait()?.contributors() < self.workers.unwrap_or(0);
+            if push.wait()?.contributors() < self.workers.unwrap_or(0) {
+                self.skipped = Some(push);
+            }
         }
         Ok(())
     }
@@ -184,11 +190,12 @@ impl Entry {
     }
 
     /// The pushes that the caller has yet to hear about.
-    pub fn take_rounds(&mut self) -> Rounds {
-        let has_skipped = std::mem::take(&mut self.has_skipped_round);
+    pub fn take_rounds(&mut self) -> Result<Rounds> {
+        self.reap()?;
         let (key, workers) = (self.key.clone(), self.workers.unwrap_or(0));
-        let pushes = if workers > 0 { self.unchecked.drain(..).collect() } else { Vec::new() };
-        Rounds { key, workers, has_skipped, pushes }
+        let count = if workers > 0 { self.unchecked.len() } else { 0 };
+        let pushes = self.skipped.take().into_iter().chain(self.unchecked.drain(..count)).collect();
+        Ok(Rounds { key, workers, pushes, is_heard: false.into(), unheard: self.unheard.clone() })
     }
 
     /// `pushed` is what `push` has just returned, if anything.
@@ -201,7 +208,7 @@ impl Entry {
                 self.note(errand, true)
             }
         };
-        let rounds = self.take_rounds();
+        let rounds = self.take_rounds()?;
         Ok(Pull::whole(self.shelf.runtime(), errand, self.shelf.layout, rounds))
     }
 }

@@ -54,6 +54,9 @@ impl KVStore {
 
     /// A [`push`](Self::push) and then a [`pull`](Self::pull), in one trip and with fewer copies.
     /// With [`InPlace`](super::InPlace) as the `values`, the outputs are pushed.
+    ///
+    /// Outputs that do not fit refuse the push. If another worker's is refused, the outputs may be
+    /// overwritten with the key's unchanged value.
     pub fn pushpull<'a, 'b>(
         &self,
         key: impl Into<StoreKey>,
@@ -140,21 +143,22 @@ impl KVStore {
                 source.as_ref().map(|source| source.as_values().as_bytes()),
                 Ok(outputs[0].relend()),
             )?;
-            Ok(Started::InFirstOutput(entry.take_rounds()))
+            Ok(Started::InFirstOutput(entry.take_rounds()?))
         })
     }
 
-    /// Starts a [`pushpull`](Self::pushpull).
+    /// Starts a [`pushpull`](Self::pushpull). It waits only when a [`push`](Self::push) would.
     pub fn pushpull_async<'a>(
         &self,
         key: impl Into<StoreKey>,
         values: impl Inputs<'a>,
     ) -> Result<Pull> {
         let given = Given::of(values);
-        self.with_entry(&key.into(), |entry| {
+        let (pull, overdue) = self.with_entry(&key.into(), |entry| {
             let pushed = entry.push(given, true, self.priority)?;
-            entry.pull(pushed, self.priority)
-        })
+            Ok((entry.pull(pushed, self.priority)?, entry.overdue_push()))
+        })?;
+        overdue.map(|push| push.wait()).transpose().map(|_| pull)
     }
 
     /// Pulls some rows of a value, taken as rows of `row_len` elements. Returns the `rows` sorted and
@@ -182,7 +186,7 @@ impl KVStore {
                 .and_then(|rows| entry.shelf.pull_rows(rows, self.priority))
                 .map_err(|cause| entry.refusal("row_sparse_pull", cause))?;
             entry.note(pull.errand.clone(), false);
-            Ok(Pull::of_rows(self.runtime(), pull, entry.take_rounds()))
+            Ok(Pull::of_rows(self.runtime(), pull, entry.take_rounds()?))
         })
     }
 }

@@ -24,7 +24,9 @@ macro_rules! keys {
     )*};
 }
 keys!(Number, |key| key as i128, i32, u32, i64, u64, usize);
+keys!(Number, |&key| key as i128, &i32, &u32, &i64, &u64, &usize);
 keys!(Name, String::from, &str, String, &String);
+keys!(Name, |key: &&str| String::from(*key), &&str);
 
 impl StoreKey {
     /// What ranks and checkpoints know it by.

@@ -3,16 +3,21 @@
 //! Each begins with one small operation under the same name, which says what call it is. So workers
 //! that are in different calls get a verdict, and do not wait for each other.
 
+use std::time::{Duration, Instant};
+
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::entry::Entry;
 use super::operands::{Given, Inputs, Outputs, lend};
 use super::pull::{Pull, check_outputs};
-use super::{Clock, KVStore, Shelf, StoreKey};
+use super::{Clocks, KVStore, Shelf, StoreKey};
 use crate::{Error, ErrorKind, Op, Result};
 
 /// Users see it in a verdict or a warning, when some rank has not made one of these calls.
-const NAME: &str = "init_or_barrier";
+const NAME: &str = "init_or_barrier_or_set_optimizer_or_checkpoint";
+
+/// How long a worker waits in `init` before it tells the others not to wait for its pushes.
+const QUIET_MAX: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
 pub(super) enum Call {
@@ -82,7 +87,7 @@ impl KVStore {
             return Err(bps.escalate(cause));
         }
         if state.entries.contains_key(&key) {
-            return refuse("is its second: a key is initialised once");
+            return refuse("is refused: the key exists already");
         }
         let Some(first) = given.pieces.into_iter().next().filter(|_| !given.has_rows) else {
             return refuse("needs the whole value");
@@ -90,7 +95,7 @@ impl KVStore {
         let mut shelf =
             Shelf::new(bps, key.name(), first.values.into_owned(), state.optimizer.as_ref())?;
         shelf.0.set_rates(state.rates);
-        let clock = self.options().staleness.map(|bound| Clock::new(bps, key.name(), bound));
+        let clock = self.clocks().map(|clocks| clocks.add(bps, key.name()));
         let workers = (!self.is_async()).then(|| bps.size());
         state.keys_hash = state.keys_hash.wrapping_add(xxh3_64(key.name().as_bytes()));
         state.unsettled.push(key.clone());
@@ -133,7 +138,7 @@ impl KVStore {
     pub fn barrier(&self) -> Result<()> {
         self.come_to_rest(Call::Barrier)?;
         let rounds: Vec<_> = self.state().entries.values_mut().map(Entry::take_rounds).collect();
-        rounds.iter().try_for_each(|rounds| rounds.check(None))
+        rounds.into_iter().try_for_each(|rounds| rounds?.check(None))
     }
 
     /// A barrier that is part of `call`.
@@ -180,26 +185,9 @@ impl KVStore {
     }
 
     fn compare(&self, call: Call, [keys, detail]: [u64; 2]) -> Result<Agreement> {
-        if self.options().staleness.is_some() {
-            let state = &mut *self.state();
-            state.meetings += 1;
-            // A store of many keys would otherwise start with their number squared in messages.
-            let is_starting =
-                matches!(call, Call::Init) && state.entries.values().all(|e| e.pushes == 0);
-            for clock in state.entries.values_mut().filter_map(|entry| entry.clock.as_mut()) {
-                clock.skip_to(state.meetings);
-                if !is_starting {
-                    clock.announce()?;
-                }
-            }
-        }
-        if self.is_async() && !matches!(call, Call::Init) {
-            self.wait_for_own()?;
-        }
-        let options = xxh3_64(format!("{:?}", self.options()).as_bytes());
-        let mut words =
-            [call as u64, options, keys, detail].map(|word| [word as i64, !word as i64]);
-        self.runtime().push_pull(NAME, words.as_flattened_mut(), Op::Max)?;
+        let options = xxh3_64(self.options().to_string().as_bytes());
+        let words = [call as u64, options, keys, detail].map(|word| [word as i64, !word as i64]);
+        let words = self.greatest(call, words)?;
         let [is_one_call, is_one_store, keys, detail] =
             words.map(|[most, not_least]| most == !not_least);
         if !is_one_store {
@@ -216,6 +204,37 @@ impl KVStore {
             )));
         }
         Ok(Agreement { keys, detail })
+    }
+
+    /// The meeting itself. Returns the greatest of each word.
+    fn greatest(&self, call: Call, words: [[i64; 2]; 4]) -> Result<[[i64; 2]; 4]> {
+        let (clocks, is_init) = (self.clocks(), matches!(call, Call::Init));
+        let has_pushed = clocks.is_some_and(Clocks::meet_quietly);
+        let announce = || clocks.map_or(Ok(()), Clocks::announce);
+        // With a word for every key at every init, a store would start with the square of their
+        // number. So a worker keeps quiet there, unless another may be waiting for its pushes.
+        let mut is_quiet = clocks.is_some() && is_init && !has_pushed;
+        if !is_quiet {
+            announce()?;
+        }
+        if self.is_async() && !is_init {
+            self.wait_for_own()?;
+        }
+        let all = [words.as_flattened(), &[has_pushed.into()]].concat();
+        let (meeting, since) =
+            (self.runtime().push_pull_async(NAME, all, Op::Max)?, Instant::now());
+        while is_quiet && !meeting.is_done() {
+            std::thread::sleep(QUIET_MAX / 200);
+            if since.elapsed() > QUIET_MAX {
+                is_quiet = false;
+                announce()?;
+            }
+        }
+        let (all, _) = meeting.wait()?;
+        if is_quiet && all[8] != 0 {
+            announce()?;
+        }
+        Ok(std::array::from_fn(|pair| [all[2 * pair], all[2 * pair + 1]]))
     }
 
     /// Ends the job. `what` continues a sentence that starts with the workers.

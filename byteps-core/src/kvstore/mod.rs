@@ -18,7 +18,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub(crate) use self::clock::Clock;
+pub(crate) use self::clock::{Clock, Clocks};
 use self::entry::Entry;
 pub use self::key::StoreKey;
 pub use self::operands::{InPlace, Inputs, Outputs, RowSparse};
@@ -64,6 +64,8 @@ struct Shared {
     /// What messages call this store.
     label: String,
     options: StoreOptions,
+    /// Under a bound on staleness.
+    clocks: Option<Clocks>,
     /// Never held while waiting for other ranks, except in `save` and `load`.
     state: Mutex<State>,
 }
@@ -73,8 +75,6 @@ struct State {
     /// The sum of their names' hashes.
     keys_hash: u64,
     unsettled: Vec<StoreKey>,
-    /// Counted only under a bound on staleness.
-    meetings: u64,
     /// For keys that are yet to be initialised.
     optimizer: Option<Optimizer>,
     rates: Rates,
@@ -92,16 +92,16 @@ impl KVStore {
         }
         let job = if store_type.is_distributed() { bps.clone() } else { Runtime::alone() };
         let (bps, label) = job.claim("kvstore", options.name.as_deref());
+        let clocks = options.staleness.map(Clocks::new);
         let state = State {
             entries: BTreeMap::new(),
             keys_hash: 0,
             unsettled: Vec::new(),
-            meetings: 0,
             optimizer: None,
             rates: Rates { learning_rate: 0.0, gradient_scale: 1.0 },
         };
         Ok(Self {
-            shared: Arc::new(Shared { bps, label, options, state: state.into() }),
+            shared: Arc::new(Shared { bps, label, options, clocks, state: state.into() }),
             priority: 0,
         })
     }
@@ -134,6 +134,10 @@ impl KVStore {
 
     pub(crate) fn options(&self) -> &StoreOptions {
         &self.shared.options
+    }
+
+    pub(crate) fn clocks(&self) -> Option<&Clocks> {
+        self.shared.clocks.as_ref()
     }
 
     fn is_async(&self) -> bool {

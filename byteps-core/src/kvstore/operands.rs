@@ -8,13 +8,13 @@ use crate::{Element, Error, Memory, Result, Tensor};
 /// - `&[T]`, `&[T; N]`, `&Vec<T>` or [`Values`];
 /// - `&mut` any [`Tensor`], such as one on a GPU;
 /// - a [`RowSparse`], or for a `pushpull` [`InPlace`];
-/// - an array or a `Vec` of those, one per device, which a push sums.
+/// - an array or a `Vec` of those, or `&Vec<Vec<T>>`: one per device, which a push sums.
 pub trait Inputs<'a>: sealed::Inputs<'a> {}
 
 impl<'a, I: sealed::Inputs<'a>> Inputs<'a> for I {}
 
-/// Where a store puts one key's value: `&mut` any [`Tensor`], or an array or a `Vec` of those, which
-/// all get the same.
+/// Where a store puts one key's value: `&mut` any [`Tensor`], or an array or a `Vec` of those, or
+/// `&mut Vec<Vec<T>>`. All get the same.
 pub trait Outputs<'a>: sealed::Outputs<'a> {}
 
 impl<'a, O: sealed::Outputs<'a>> Outputs<'a> for O {}
@@ -78,10 +78,12 @@ pub(super) fn lend<'a>(outputs: impl Outputs<'a>) -> Result<Vec<Memory<'a>>> {
 mod sealed {
     use super::*;
 
+    #[diagnostic::on_unimplemented(note = "a store borrows its values, as in `&values`")]
     pub trait Inputs<'a> {
         fn add_to(self, given: &mut Given<'a>);
     }
 
+    #[diagnostic::on_unimplemented(note = "a store borrows its outputs, as in `&mut values`")]
     pub trait Outputs<'a> {
         fn add_to(self, lent: &mut Vec<Memory<'a>>) -> Result<()>;
     }
@@ -112,6 +114,19 @@ mod sealed {
     impl<'a, T: Tensor + ?Sized> Outputs<'a> for &'a mut T {
         fn add_to(self, lent: &mut Vec<Memory<'a>>) -> Result<()> {
             self.memory().map(|memory| lent.push(memory))
+        }
+    }
+
+    impl<'a, T: Element> Inputs<'a> for &'a Vec<Vec<T>> {
+        fn add_to(self, given: &mut Given<'a>) {
+            self.iter().for_each(|one| one.add_to(given));
+        }
+    }
+
+    impl<'a, T: Element> Outputs<'a> for &'a mut Vec<Vec<T>> {
+        fn add_to(self, lent: &mut Vec<Memory<'a>>) -> Result<()> {
+            lent.extend(self.iter_mut().map(|one| Memory::host(one)));
+            Ok(())
         }
     }
 

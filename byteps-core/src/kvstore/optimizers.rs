@@ -10,6 +10,7 @@ use crate::{Error, Result};
 impl KVStore {
     /// Makes the owners treat later pushes as gradients, for all keys, also those initialised later.
     /// The values stay, and the optimizer's state starts anew. All workers must give the same.
+    /// Trainers on the store keep their own optimizers and rates.
     pub fn set_optimizer(&self, optimizer: impl Into<Optimizer>) -> Result<()> {
         let optimizer = optimizer.into();
         self.agree_on(&optimizer, None)?;
@@ -56,7 +57,8 @@ impl KVStore {
     }
 
     /// Has the optimizers multiply each gradient by `scale`, such as one over the batch size, on top
-    /// of any `rescale_grad`. It travels as the learning rate does. The default is 1.
+    /// of any `rescale_grad`. It travels as the learning rate does, and outlasts a new optimizer.
+    /// The default is 1.
     pub fn set_gradient_scale(&self, scale: f64) -> Result<()> {
         check_non_negative("the gradient scale", scale)?;
         self.change_rates(None, |rates| rates.gradient_scale = scale)
@@ -67,15 +69,15 @@ impl KVStore {
         let is_chosen =
             |key: &StoreKey| keys.as_ref().is_none_or(|keys| keys.binary_search(key).is_ok());
         let chosen = state.entries.values_mut().filter(|entry| is_chosen(&entry.key));
-        let mut has_effect = keys.is_none() && state.optimizer.is_some();
-        for entry in chosen.filter(|entry| entry.shelf.optimizer().is_some()) {
+        let has_effect = keys.is_none() && state.optimizer.is_some();
+        let chosen: Vec<_> = chosen.collect();
+        if !has_effect && chosen.iter().all(|entry| entry.shelf.optimizer().is_none()) {
+            return Err(Error::input("there is no optimizer to use it; call set_optimizer first"));
+        }
+        for entry in chosen {
             let mut rates = entry.shelf.rates();
             change(&mut rates);
             entry.shelf.set_rates(rates);
-            has_effect = true;
-        }
-        if !has_effect {
-            return Err(Error::input("there is no optimizer to use it; call set_optimizer first"));
         }
         if keys.is_none() {
             change(&mut state.rates);

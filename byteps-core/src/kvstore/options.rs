@@ -35,9 +35,9 @@ impl StoreType {
         !matches!(self, Self::Local | Self::Device)
     }
 
-    /// See [`StoreOptions::name`].
-    pub fn name(self, name: &str) -> StoreOptions {
-        StoreOptions::from(self).name(name)
+    /// See [`StoreOptions::named`].
+    pub fn named(self, name: &str) -> StoreOptions {
+        StoreOptions::from(self).named(name)
     }
 
     /// See [`StoreOptions::staleness`].
@@ -69,9 +69,9 @@ impl fmt::Display for StoreType {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct StoreOptions {
-    pub(crate) store_type: StoreType,
+    pub(super) store_type: StoreType,
     pub(super) name: Option<String>,
-    pub(crate) staleness: Option<u64>,
+    pub(super) staleness: Option<u64>,
 }
 
 impl From<StoreType> for StoreOptions {
@@ -83,7 +83,7 @@ impl From<StoreType> for StoreOptions {
 impl StoreOptions {
     /// Matches this store with the other workers' by name. Stores with no name, or the same one, are
     /// matched by the order in which they were created.
-    pub fn name(self, name: &str) -> Self {
+    pub fn named(self, name: &str) -> Self {
         Self { name: Some(name.to_owned()), ..self }
     }
 
@@ -91,9 +91,18 @@ impl StoreOptions {
     /// that key, until every other worker has begun its push number `n - pushes`. By default nothing
     /// is held back.
     ///
-    /// The counts start anew at each call that all workers make, such as `barrier`. No one waits for
-    /// a worker that is in such a call, has dropped the store, or has shut down.
+    /// The counts start anew at each call of the store or its trainers that all workers make, such
+    /// as `barrier`. No one waits for a worker that is in such a call, has dropped the store, or has
+    /// shut down. One that waits elsewhere, as in [`Runtime::barrier`](crate::Runtime::barrier), holds
+    /// the others back.
     pub fn staleness(self, pushes: u64) -> Self {
         Self { staleness: Some(pushes), ..self }
+    }
+}
+
+impl fmt::Display for StoreOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.store_type.fmt(f)?;
+        self.staleness.map_or(Ok(()), |pushes| write!(f, " with staleness {pushes}"))
     }
 }

@@ -2,30 +2,45 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use super::key::StoreKey;
 use super::operands::{Outputs, lend};
 use super::shelf::RowPull;
 use crate::runtime::{Errand, Freight};
 use crate::values::Layout;
-use crate::{Error, Memory, Outcome, Result, Runtime};
+use crate::{Error, Memory, Outcome, Result, Runtime, lock};
+
+/// Pushes that a pull has handed back, because it was dropped before it could report on them.
+pub(super) type Unheard = Arc<Mutex<Vec<Arc<Errand>>>>;
 
 /// This rank's pushes of a key whose outcome the caller has yet to hear.
 pub(super) struct Rounds {
     pub key: StoreKey,
     /// How many must have contributed to each.
     pub workers: usize,
-    pub has_skipped: bool,
     pub pushes: Vec<Arc<Errand>>,
+    pub is_heard: AtomicBool,
+    pub unheard: Unheard,
+}
+
+impl Drop for Rounds {
+    fn drop(&mut self) {
+        if !*self.is_heard.get_mut() {
+            lock(&self.unheard).append(&mut self.pushes);
+        }
+    }
 }
 
 impl Rounds {
     /// Waits for them, and also looks at the `newest`.
     pub fn check(&self, newest: Option<Outcome>) -> Result<()> {
         let outcomes = self.pushes.iter().map(|push| push.wait()).collect::<Result<Vec<_>>>()?;
-        let is_short = |outcome: Outcome| outcome.contributors() < self.workers;
-        if !self.has_skipped && !outcomes.into_iter().chain(newest).any(is_short) {
+        self.is_heard.store(true, Relaxed);
+        if outcomes.into_iter().chain(newest).all(|outcome| outcome.contributors() >= self.workers)
+        {
             return Ok(());
         }
         Err(Error::input(format_args!(

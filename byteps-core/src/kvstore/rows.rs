@@ -5,7 +5,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use crate::pipeline::Setting;
-use crate::plan::{Partition, Rule, Signature};
+use crate::plan::{Action, Partition, Rule, Signature};
 use crate::protocol::store::packet::{self, Run};
 use crate::runtime::Freight;
 use crate::values::{Layout, OwnedValues, Values};
@@ -20,7 +20,7 @@ pub(crate) struct Rows {
 impl Rows {
     /// An error continues a sentence that starts with the call.
     pub fn new(mut ids: Vec<usize>, row_len: usize, value: Layout) -> Result<Self> {
-        if row_len == 0 || !value.len.is_multiple_of(row_len) {
+        if !(1..=value.len.max(1)).contains(&row_len) || !value.len.is_multiple_of(row_len) {
             return Err(Error::input(format_args!(
                 "has rows of {row_len}, which do not make {value}"
             )));
@@ -81,8 +81,8 @@ pub(super) type Places = Vec<Vec<Range<usize>>>;
 
 impl Owners {
     pub fn new(layout: Layout, position: u64, setting: &Setting) -> Self {
-        let signature =
-            Signature { bytes: layout.bytes() as u64, dtype: layout.dtype, rule: Rule::Sum };
+        let rule = Rule::Store { action: Action::Load, check: 0 };
+        let signature = Signature { bytes: layout.bytes() as u64, dtype: layout.dtype, rule };
         let partition = Partition::new(signature, setting.chunk_bytes, 1);
         let (mut first_parts, mut known) = (Vec::new(), FxHashMap::default());
         let index_of = |part: usize| {

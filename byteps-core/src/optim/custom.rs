@@ -62,6 +62,13 @@ pub struct Hyperparameters<'a> {
     pub updates: u64,
 }
 
+impl<'a> Hyperparameters<'a> {
+    /// For testing a formula.
+    pub fn new(learning_rate: f64, settings: &'a [f64], updates: u64) -> Self {
+        Self { learning_rate, settings, updates }
+    }
+}
+
 type Sweep = fn(&mut [f32], &[f32], [&mut [f32]; MOMENTS_MAX], f32, &Hyperparameters<'_>);
 
 /// A `Formula` as a value.

@@ -105,7 +105,9 @@ impl Optimizer {
             Rule::Adam(adam) => format!("{adam:?}"),
             Rule::AdamW(adam) => format!("{adam:?}"),
             Rule::Mxnet(mxnet) => mxnet.to_string(),
-            Rule::Custom(custom) => format!("{custom:?}"),
+            Rule::Custom(Custom { code, learning_rate, settings }) => {
+                format!("the formula {code:?} at rate {learning_rate} with settings {settings:?}")
+            }
         }
     }
 

@@ -8,7 +8,9 @@ mod placement;
 mod signature;
 
 pub(crate) use lanes::{LANES_MAX, Peer};
-pub(crate) use partition::{Key, PARTS_MAX, Partition, chunk_bytes_for};
+pub(crate) use partition::{
+    Key, NARROW_VALUE_CHUNK_BYTES_MAX, PARTS_MAX, Partition, chunk_bytes_for,
+};
 pub(crate) use placement::{Roster, Stream};
 pub(crate) use signature::{Action, Name, Rule, Signature, TENSOR_BYTES_MAX};
 

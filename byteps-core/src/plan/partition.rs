@@ -9,6 +9,10 @@ use super::{Action, Rule, Signature};
 /// The parts that a key has room for.
 pub(crate) const PARTS_MAX: usize = 1 << 16;
 
+/// A chunk that passes shared memory in one piece reaches a one-host job's owner before it is summed,
+/// and so rounded. The bits of a stored value of 16 bits would otherwise depend on the chunk size.
+pub(crate) const NARROW_VALUE_CHUNK_BYTES_MAX: usize = 64 << 10;
+
 /// The chunk size for links of `rate` bytes a second, and this many hosts that own chunks.
 ///
 /// Small chunks keep links busy and switch queues short, and large ones cost less processor time;
@@ -53,7 +57,9 @@ impl Partition {
         let pieces = if signature.rule == Rule::Gather { ranks } else { 1 };
         let piece_bytes = signature.bytes as usize;
         let part_bytes_min = piece_bytes.div_ceil(PARTS_MAX / pieces).next_multiple_of(8);
-        let part_bytes = chunk_bytes.max(part_bytes_min);
+        let is_narrow_value = signature.rule.action().is_some() && signature.dtype.is_narrow();
+        let most = if is_narrow_value { NARROW_VALUE_CHUNK_BYTES_MAX } else { chunk_bytes };
+        let part_bytes = chunk_bytes.min(most).max(part_bytes_min);
         let parts_per_piece = piece_bytes.div_ceil(part_bytes).max(1);
         let parts = parts_per_piece * pieces;
         Self { rule: signature.rule, piece_bytes, part_bytes, parts_per_piece, parts }

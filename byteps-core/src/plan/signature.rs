@@ -126,6 +126,12 @@ pub(crate) struct Signature {
 }
 
 impl Signature {
+    /// For two that differ.
+    pub fn differs_only_in_terms(self, other: Self) -> bool {
+        let gist = |one: Self| one.rule.action().map(|action| (one.bytes, one.dtype, action));
+        gist(self).is_some() && gist(self) == gist(other)
+    }
+
     pub fn encode(self) -> [u64; 2] {
         let (rule, root) = match self.rule {
             Rule::Sum => (0, 0),
@@ -168,12 +174,8 @@ impl fmt::Display for Signature {
             Rule::Barrier => f.write_str("barrier"),
             Rule::Store { action: Action::Load, .. } => write!(f, "init of {elements}"),
             Rule::Store { action: Action::Save, .. } => write!(f, "reading of {elements}"),
-            Rule::Store { action: Action::Meet, check } => {
-                write!(f, "push of rows (hyperparameters {check:08x})")
-            }
-            Rule::Store { check, .. } => {
-                write!(f, "push of {elements} (hyperparameters {check:08x})")
-            }
+            Rule::Store { action: Action::Meet, .. } => f.write_str("push of rows"),
+            Rule::Store { .. } => write!(f, "push of {elements}"),
         }
     }
 }

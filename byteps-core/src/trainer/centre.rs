@@ -10,6 +10,7 @@ use super::control::Standing;
 use super::elastic::{Algorithm, Elastic};
 use super::exchange::Trained;
 use super::replica::Sparsity;
+use super::round::Apply;
 use super::{DistributedTrainer, Mode, Model};
 use crate::kvstore::Shelf;
 use crate::optim::Real;
@@ -247,9 +248,26 @@ impl<M: Model> DistributedTrainer<M> {
         if self.mode.is_async() { Ok(()) } else { self.confer(Standing::Stepping) }
     }
 
-    /// The part of such a rank.
+    /// The part of such a rank, if there is one.
     pub(super) fn sit_out_exchange(&mut self) -> Result<()> {
-        if let Mode::Elastic(centre) = &mut self.mode { centre.send(None) } else { Ok(()) }
+        match &mut self.mode {
+            Mode::Elastic(centre) if self.control.standing() == Standing::Stepping => {
+                centre.send(None)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Synchronous elastic ranks that have all run out go on from one count. Their last batches may
+    /// bring an exchange, so if any has some, all take that step.
+    pub(super) fn level_out(&mut self, apply: Apply<'_, M>) -> Result<()> {
+        if !matches!(self.mode, Mode::Elastic(_)) || self.mode.is_async() {
+            return Ok(());
+        }
+        self.steps = self.control.steps().1 as u64;
+        let mut batches = self.pending.batches as i64;
+        self.bps.push_pull("batches left", &mut batches, Op::Max)?;
+        if batches > 0 { self.step_alone(apply).map(drop) } else { Ok(()) }
     }
 
     /// Returns once the centre has all of this rank's moves.

@@ -9,7 +9,6 @@ use super::control::Standing;
 use super::snapshot::Buffers;
 use super::{DistributedTrainer, Mode, Model, ROOT};
 use crate::checkpoint::{self, Contents, Label, Loaded, PREFIX, Saved, Tensors, state_name};
-use crate::kvstore::Clock;
 use crate::log::warning;
 use crate::values::{Layout, OwnedValues, Values};
 use crate::{DType, Element, Error, ErrorKind, Result};
@@ -47,8 +46,9 @@ impl<M: Model> DistributedTrainer<M> {
     /// the file that was there.
     ///
     /// All ranks must call it after the same step, or after `finish_epoch`. A rank that has run out
-    /// of batches and waits in `finish_epoch` or `finish_training` joins by itself. Batches that are
-    /// still accumulating are applied first.
+    /// of batches joins by itself, in `finish_epoch`; if it is asynchronous, in its next
+    /// `average_metric` or `finish_training`. It changes nothing: batches that are still accumulating
+    /// go on doing so, and a resumed run takes them again.
     ///
     /// If the file cannot be written, the error is of kind [`Checkpoint`](ErrorKind::Checkpoint) and
     /// the job goes on.
@@ -111,11 +111,27 @@ impl<M: Model> DistributedTrainer<M> {
         if cause.kind() == ErrorKind::Checkpoint { cause } else { self.end_job(cause) }
     }
 
+    /// For a rank that finds others saving. They are the ones to hear if it cannot be written.
+    pub(super) fn join_save(&mut self) -> Result<()> {
+        match self.write_checkpoint(Path::new("")) {
+            Err(cause) if cause.kind() != ErrorKind::Checkpoint => Err(cause),
+            _ => Ok(()),
+        }
+    }
+
     /// Follows a round in which some rank was saving. The path of the lowest such rank counts.
-    pub(super) fn write_checkpoint(&mut self, path: &Path) -> Result<()> {
+    fn write_checkpoint(&mut self, path: &Path) -> Result<()> {
         let mut write = || {
             let path: OsString = checkpoint::tell(&self.bps, self.control.leader(), path.into())?;
+            // The buffers go with the last step, and not with the batches since.
+            let is_within_step = self.pending.batches > 0;
+            if is_within_step {
+                self.buffers.swap(&mut self.model)?;
+            }
             let (shared, own) = self.gather()?;
+            if is_within_step {
+                self.buffers.swap(&mut self.model)?;
+            }
             checkpoint::save(&self.bps, path.as_ref(), self.checkpoint_label(), shared, own)
         };
         write().map_err(|cause| self.unless_harmless(cause))
@@ -128,7 +144,8 @@ impl<M: Model> DistributedTrainer<M> {
 
     /// What the ranks have in common, complete only on the root; and what is this rank's own.
     fn gather(&mut self) -> Result<(Tensors, Option<Tensors>)> {
-        let counts = [self.steps, self.skipped_steps, self.epoch as u64, self.batches as u64];
+        let batches = self.batches.saturating_sub(self.pending.batches);
+        let counts = [self.steps, self.skipped_steps, self.epoch as u64, batches as u64];
         let rates: Vec<_> = self.groups.iter().map(|group| group.rate).collect();
         let mut shared = Tensors::from([
             self.table::<i64>(COUNTS, cast_slice(&counts))?,
@@ -193,13 +210,7 @@ impl<M: Model> DistributedTrainer<M> {
         self.prepare_for("load")?;
         let mut restore = || {
             self.update_all_due()?;
-            self.with_clock(Clock::meet)?;
-            self.wait_for_centre()?;
-            self.control.meet(
-                &self.bps,
-                "loads a checkpoint",
-                "all ranks must load at the same point",
-            )?;
+            self.meet("loads a checkpoint", "all ranks must load at the same point")?;
             let Some(loaded) =
                 checkpoint::load(&self.bps, path, &self.checkpoint_label(), is_needed)?
             else {

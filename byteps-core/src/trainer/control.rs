@@ -7,10 +7,11 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{ErrorKind, Op, Result, Runtime};
+use super::Group;
+use crate::{Batch, ErrorKind, Op, Result, Runtime};
 
 /// Users see it in a verdict or a warning, when some rank has not made one of these calls.
-pub(super) const NAME: &str = "step_or_finish_epoch";
+pub(super) const NAME: &str = "step_or_finish_or_save";
 
 /// How far a rank is through its epoch. The later a rank last ran the user's loop, and so the
 /// user's learning-rate schedule, the higher it stands.
@@ -60,6 +61,21 @@ impl Control {
         self.pairs.as_flattened_mut()
     }
 
+    /// A stepping rank sends it with its gradients. Any other has done so by itself, since it must
+    /// know that there is a step before it sends any.
+    pub fn join<'a>(
+        &'a mut self,
+        batch: &mut Batch<'a>,
+        (rank, standing, steps): (usize, Standing, u64),
+        groups: &[Group],
+    ) -> Result<()> {
+        if standing != Standing::Stepping {
+            return Ok(());
+        }
+        let words = self.stage(rank, standing, steps, groups.iter().map(|group| group.rate));
+        batch.push_pull(NAME, words, Op::Max)
+    }
+
     /// The highest of all ranks.
     pub fn standing(&self) -> Standing {
         use Standing::*;
@@ -85,8 +101,13 @@ impl Control {
 
     /// Makes sure that all ranks are about to do what `doing` says, which continues a sentence that
     /// starts with a rank. One that is in a step instead would wait for this rank for ever, and it
-    /// has sent this same tensor.
-    pub fn meet(&mut self, bps: &Runtime, doing: &str, advice: &str) -> Result<()> {
+    /// has sent this same tensor. Returns false if some are saving instead, and this rank `may_join`.
+    pub fn meet(
+        &mut self,
+        bps: &Runtime,
+        [doing, advice]: [&str; 2],
+        may_join: bool,
+    ) -> Result<bool> {
         let hash = xxh3_64(doing.as_bytes()) as i64;
         self.pairs.fill([SILENT; 2]);
         self.pairs[0] = [hash, !hash];
@@ -95,14 +116,15 @@ impl Control {
         let others = if self.pairs[1][0] != SILENT {
             let call = match self.standing() {
                 Standing::Stepping => "step",
+                Standing::Saving if may_join => return Ok(false),
                 Standing::Saving => "save",
-                _ => "finish_epoch",
+                _ => "finish_epoch or finish_training",
             };
             format!("rank {} is in {call}", self.leader())
         } else if largest != !not_smallest {
             "another rank averages another metric, or one of them loads".to_owned()
         } else {
-            return Ok(());
+            return Ok(true);
         };
         let message = format!("rank {} {doing} while {others}; {advice}", bps.rank());
         Err(bps.fail(ErrorKind::Mismatch, &message))

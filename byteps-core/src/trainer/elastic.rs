@@ -76,6 +76,12 @@ impl Elastic {
         ["EASGD", "EAMSGD", "Downpour"][self.algorithm as usize]
     }
 
+    pub(super) fn describe(&self) -> String {
+        let alpha = self.alpha.map_or(String::new(), |alpha| format!(" and alpha {alpha}"));
+        let timing = if self.is_synchronous { "synchronous" } else { "asynchronous" };
+        format!("{timing} {} with period {}{alpha}", self.name(), self.period)
+    }
+
     pub(super) fn alpha_among(&self, ranks: usize) -> f64 {
         self.alpha.unwrap_or(ALPHA_OF_ALL / ranks as f64)
     }

@@ -128,9 +128,7 @@ impl<M: Model> DistributedTrainer<M> {
     pub(super) fn exchange(&mut self, standing: Standing) -> Result<Vec<Outcome>> {
         let samples = std::mem::take(&mut self.pending).samples;
         let mut batch = self.bps.batch();
-        let rates = self.groups.iter().map(|group| group.rate);
-        let words = self.control.stage(self.bps.rank(), standing, self.steps, rates);
-        batch.push_pull(control::NAME, words, Op::Max)?;
+        self.control.join(&mut batch, (self.bps.rank(), standing, self.steps), &self.groups)?;
         let at_home = self.trained.iter_mut().filter(|trained| !trained.is_away);
         if let Some(outlook) = &mut self.outlook {
             for trained in at_home {
@@ -146,7 +144,7 @@ impl<M: Model> DistributedTrainer<M> {
         }
         self.buffers.submit(&mut batch, &mut self.model)?;
         let mut outcomes = batch.run()?;
-        outcomes.remove(0);
+        outcomes.drain(..usize::from(standing == Standing::Stepping));
         self.check_steps().map(|()| outcomes)
     }
 
@@ -154,7 +152,7 @@ impl<M: Model> DistributedTrainer<M> {
     /// other.
     pub(super) fn check_steps(&self) -> Result<()> {
         let (fewest, most) = self.control.steps();
-        if fewest == most {
+        if fewest == most || self.mode.steps_alone() {
             return Ok(());
         }
         let message = format!(

@@ -39,7 +39,6 @@ pub use state::OptimizerState;
 use step::Pending;
 pub use step::{Step, Update};
 
-use crate::kvstore::Clock;
 use crate::log::{Text, warning};
 use crate::optim::{Optimizer, check_non_negative};
 use crate::{Error, Op, Result, Runtime};
@@ -216,8 +215,7 @@ impl<M: Model> DistributedTrainer<M> {
     pub fn average_metric(&mut self, name: &str, mut mean: f64, samples: usize) -> Result<f64> {
         let advice = "all ranks must average the same metrics in the same order, after finish_epoch if \
                       their numbers of batches differ";
-        self.with_clock(Clock::meet)?;
-        self.control.meet(&self.bps, &format!("averages the metric '{}'", Text(name)), advice)?;
+        self.meet(&format!("averages the metric '{}'", Text(name)), advice)?;
         let total = self.bps.push_pull("metric", &mut mean, Op::Average.weight(samples as f64))?;
         Ok(if total.weight() > 0.0 { mean } else { f64::NAN })
     }

@@ -5,7 +5,7 @@ use super::elastic::Elastic;
 use super::exchange::Trained;
 use super::stored::Stored;
 use super::{Group, Model};
-use crate::kvstore::{Clock, KVStore, Shelf, StoreType};
+use crate::kvstore::{KVStore, Shelf, StoreType};
 use crate::optim::Optimizer;
 use crate::{Error, Result, Runtime};
 
@@ -120,15 +120,12 @@ impl Wishes {
 
     /// What must be equal on all ranks.
     pub fn describe(&self, is_stored: bool) -> [(&'static str, String); 4] {
-        let store = self.store.as_ref().map(|store| format!("{:?}", store.options()));
+        let store = self.store.as_ref().map(|store| store.options().to_string());
         [
             ("kvstore", store.unwrap_or("none".into())),
             ("update_on_kvstore", is_stored.to_string()),
             ("sum_over_workers", self.sums.to_string()),
-            (
-                "elastic",
-                self.elastic.as_ref().map_or("off".into(), |elastic| format!("{elastic:?}")),
-            ),
+            ("elastic", self.elastic.as_ref().map_or("off".into(), |elastic| elastic.describe())),
         ]
     }
 
@@ -165,8 +162,8 @@ impl Wishes {
         if let Some(settings) = self.elastic {
             return Ok(Mode::Elastic(Centre::new(settings, shelves, values, bps.size())));
         }
-        let staleness = self.store.and_then(|store| store.options().staleness);
-        let clock = staleness.map(|bound| Clock::new(bps, "steps".into(), bound)).transpose()?;
+        let clocks = self.store.as_ref().and_then(KVStore::clocks);
+        let clock = clocks.map(|clocks| clocks.add(bps, "steps".into())).transpose()?;
         Ok(Mode::Stored(Stored { shelves, is_async, sums: self.sums, clock }))
     }
 }

@@ -132,7 +132,9 @@ impl Entry {
 
     /// The elements of one row, which is all but the first dimension.
     pub fn row_len(&self) -> usize {
-        self.parameter.shape().iter().skip(1).product::<usize>().max(1)
+        (self.parameter.layout().len
+            / self.parameter.shape().first().map_or(1, |&rows| rows.max(1)))
+        .max(1)
     }
 
     pub fn hash(&self, model: &mut impl Model) -> Result<u64> {

@@ -19,19 +19,45 @@ pub(super) type Apply<'a, M> = &'a mut dyn FnMut(&mut DistributedTrainer<M>, f64
 
 impl<M: Model> DistributedTrainer<M> {
     /// A step; or for a rank that is not stepping, its part in the others'. After that `control` says
-    /// what they do.
+    /// what they do. If that is to save, nothing has been sent or changed.
     pub(super) fn round(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<Step> {
-        let step = match &self.mode {
-            Mode::Replicated => self.exchange_and_act(standing, apply),
-            Mode::Stored(stored) if !stored.is_async => self.step_on_store(standing),
-            _ if standing == Standing::Stepping => self.step_alone(apply),
-            _ => self.stand_by(standing, apply).map(|()| Step::Empty),
+        let mut act = || {
+            self.update_all_due()?;
+            if standing != Standing::Stepping {
+                self.come_to_rest()?;
+                self.confer(standing)?;
+                if [standing, self.control.standing()].contains(&Standing::Saving) {
+                    return self.check_steps().map(|()| Step::Empty);
+                }
+            }
+            match &self.mode {
+                Mode::Replicated => self.exchange_and_act(standing, apply),
+                Mode::Stored(stored) if !stored.is_async => self.step_on_store(standing),
+                _ if standing == Standing::Stepping => self.step_alone(apply),
+                _ => self.sit_out_exchange().map(|()| Step::Empty),
+            }
         };
-        step.map_err(|cause| self.end_job(cause))
+        act().map_err(|cause| self.end_job(cause))
+    }
+
+    /// Before a call that waits for all ranks: none may wait for this one's pushes.
+    fn come_to_rest(&mut self) -> Result<()> {
+        self.with_clock(Clock::meet).and_then(|()| self.wait_for_centre())
+    }
+
+    /// Waits until all ranks are about to do what `doing` says; see [`Control::meet`](super::Control::meet).
+    pub(super) fn meet(&mut self, doing: &str, advice: &str) -> Result<()> {
+        self.come_to_rest()?;
+        // Asynchronous ranks count their own steps, so some save more often than others.
+        while !self.control.meet(&self.bps, [doing, advice], self.mode.is_async())? {
+            self.join_save()?;
+            self.come_to_rest()?;
+        }
+        Ok(())
     }
 
     /// A step on this rank's own gradients.
-    fn step_alone(&mut self, apply: Apply<'_, M>) -> Result<Step> {
+    pub(super) fn step_alone(&mut self, apply: Apply<'_, M>) -> Result<Step> {
         let moves = self.pull_towards_centre()?;
         let samples = self.pack_own()?;
         self.buffers.keep(&mut self.model)?;
@@ -46,15 +72,6 @@ impl<M: Model> DistributedTrainer<M> {
         if self.pending.batches == 0 { Ok(()) } else { self.step_alone(apply).map(drop) }
     }
 
-    /// The round of a rank that steps alone, when it is not stepping.
-    fn stand_by(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<()> {
-        self.flush(apply)?;
-        self.with_clock(Clock::meet)?;
-        self.wait_for_centre()?;
-        self.confer(standing)?;
-        if self.control.standing() == Standing::Stepping { self.sit_out_exchange() } else { Ok(()) }
-    }
-
     /// Readies this rank's gradients, and notes in `has_average` which there are. Returns their
     /// samples.
     pub(super) fn pack_own(&mut self) -> Result<f64> {
@@ -66,7 +83,6 @@ impl<M: Model> DistributedTrainer<M> {
     }
 
     fn exchange_and_act(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<Step> {
-        self.update_all_due()?;
         let batched = self.exchange(standing)?;
         let sure = self.outlook.as_mut().and_then(|outlook| std::mem::take(outlook).sure_samples());
         let is_checked = (self.steps + 1).is_multiple_of(self.drift_check_interval);
@@ -157,7 +173,7 @@ impl<M: Model> DistributedTrainer<M> {
         if self.is_external() {
             return Err(Error::input(
                 "batches were still accumulating, and only your own optimizer could apply them; \
-                 save or finish after a whole step or finish_epoch_with",
+                 call finish_epoch_with before finish_training",
             ));
         }
         self.apply_built_in(gradient_scale)
@@ -166,7 +182,7 @@ impl<M: Model> DistributedTrainer<M> {
     pub(super) fn apply_built_in(&mut self, gradient_scale: f64) -> Result<()> {
         if let Mode::Stored(_) = self.mode {
             self.with_clock(|clock| clock.advance()?.wait().map(drop))?;
-            return self.trade_with_store([1.0; 2], gradient_scale);
+            return self.trade_with_store([1.0; 2], None, gradient_scale);
         }
         for trained in self.trained.iter_mut().filter(|trained| trained.has_average) {
             let group = &self.groups[trained.group];

@@ -113,6 +113,13 @@ impl<M: Model> Buffers<M> {
         self.roll_back(model)
     }
 
+    /// Trades the model's values for those of the last step.
+    pub fn swap(&mut self, model: &mut M) -> Result<()> {
+        self.keep(model).and_then(|()| self.roll_back(model))?;
+        std::mem::swap(&mut self.agreed, &mut self.travelling);
+        Ok(())
+    }
+
     /// Gives the model the values of the last step that was not skipped.
     pub fn roll_back(&self, model: &mut M) -> Result<()> {
         self.agreed.restore(model, &self.entries)

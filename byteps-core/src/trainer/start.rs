@@ -11,6 +11,7 @@ use super::replica::{Entry, Role, Sparsity};
 use super::slot::Slot;
 use super::snapshot::{Buffers, take_roots_values};
 use super::{DistributedTrainer, Group, ROOT, Trained};
+use crate::kvstore::Clocks;
 use crate::log::{Text, info, warning};
 use crate::optim::{Optimizer, check_non_negative};
 use crate::{Error, KVStore, Op, Result};
@@ -31,6 +32,7 @@ impl<M: Model> TrainerBuilder<M> {
             .filter(|_| is_stored)
             .try_for_each(|known| home.setting().formulas.learn(known))?;
         let (bps, label) = home.claim("trainer", self.name.as_deref());
+        self.wishes.store.as_ref().and_then(KVStore::clocks).map_or(Ok(()), Clocks::meet)?;
         agreement::check_description(&bps, &label, &self.describe(is_stored))?;
         // Only now, so that a rank whose model lacks a layer hears of that, and all refuse alike.
         self.check_roles()?;

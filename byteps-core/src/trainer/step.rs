@@ -1,13 +1,12 @@
 //! The calls of a training loop, and the batches that wait for a round.
 
 use std::fmt::Display;
-use std::path::Path;
 
 use super::control::Standing;
 use super::round::Apply;
 use super::{DistributedTrainer, Model};
 use crate::kvstore::Clock;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// What a call of [`DistributedTrainer::step`] did.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -179,21 +178,13 @@ impl<M: Model> DistributedTrainer<M> {
     pub(super) fn keep_step(&mut self, apply: Apply<'_, M>) -> Result<()> {
         let mut own = Standing::Finishing;
         loop {
-            self.round(std::mem::replace(&mut own, Standing::Waiting), apply)?;
+            self.round(own, apply)?;
             match self.control.standing() {
-                Standing::Stepping => {}
-                // Those that called `save` hear if it could not be written.
-                Standing::Saving => match self.write_checkpoint(Path::new("")) {
-                    Err(cause) if cause.kind() != ErrorKind::Checkpoint => return Err(cause),
-                    _ => {}
-                },
-                _ => break,
+                Standing::Stepping => own = Standing::Waiting,
+                Standing::Saving => self.join_save()?,
+                _ => return self.level_out(apply).map_err(|cause| self.end_job(cause)),
             }
         }
-        if !self.mode.is_async() {
-            self.steps = self.steps.max(self.control.steps().1 as u64);
-        }
-        Ok(())
     }
 
     fn accumulate(&mut self, gradients: &M::Gradients, samples: usize) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Training with the optimizer on a store: gradients go to the owners, and weights come back.
 
-use super::control::{self, Standing};
+use super::control::Standing;
 use super::exchange::Outlook;
 use super::replica::Sparsity;
 use super::slot::Slot;
@@ -70,8 +70,8 @@ impl<M: Model> DistributedTrainer<M> {
         fetch().map_err(|cause| self.end_job(cause))
     }
 
-    pub(super) fn with_clock(&mut self, work: impl FnOnce(&mut Clock) -> Result<()>) -> Result<()> {
-        match &mut self.mode {
+    pub(super) fn with_clock(&self, work: impl FnOnce(&Clock) -> Result<()>) -> Result<()> {
+        match &self.mode {
             Mode::Stored(Stored { clock: Some(clock), .. }) => work(clock),
             _ => Ok(()),
         }
@@ -87,10 +87,10 @@ impl<M: Model> DistributedTrainer<M> {
         for (trained, sum) in self.trained.iter().filter(|trained| trained.has_average).zip(sums) {
             outlook.add_gradient(sum, trained.squares_safe);
         }
+        let mut present: Vec<u8> = self.trained.iter().map(|t| t.has_average.into()).collect();
         let mut batch = self.bps.batch();
-        let rates = self.groups.iter().map(|group| group.rate);
-        let words = self.control.stage(self.bps.rank(), standing, self.steps, rates);
-        batch.push_pull(control::NAME, words, Op::Max)?;
+        self.control.join(&mut batch, (self.bps.rank(), standing, self.steps), &self.groups)?;
+        batch.push_pull("present", &mut present, Op::Max)?;
         batch.push_pull("outlook", &mut outlook.0, Op::Sum)?;
         self.buffers.submit(&mut batch, &mut self.model)?;
         batch.run()?;
@@ -108,16 +108,17 @@ impl<M: Model> DistributedTrainer<M> {
         if gradients == 0.0 {
             self.warn_of_no_gradients();
         }
-        self.trade_with_store([samples, total], 1.0)?;
+        self.trade_with_store([samples, total], Some(&present), 1.0)?;
         self.steps += 1;
         self.buffers.adopt(&mut self.model).map(|()| Step::Stored { samples: total as usize })
     }
 
     /// Pushes the packed gradients, which stand for `samples` of the `total`, and takes the new
-    /// weights once all are here.
+    /// weights once all are here. For a synchronous store, `present` says which some rank has.
     pub(super) fn trade_with_store(
         &mut self,
         [samples, total]: [f64; 2],
+        present: Option<&[u8]>,
         gradient_scale: f64,
     ) -> Result<()> {
         let Mode::Stored(stored) = &mut self.mode else { return Ok(()) };
@@ -148,10 +149,13 @@ impl<M: Model> DistributedTrainer<M> {
             let gradient = gradient.as_ref().map_or(none, |gradient| gradient.as_values());
             let (rows, values) = Rows::not_zero(gradient, trained.entry.row_len())?;
             let packets = shelf.pack_rows(&rows, &values)?;
-            pushes.push(match stored.is_async {
-                true => shelf.push_rows(packets, trained.priority)?,
-                false => shelf.join_round_of_rows(Some(packets), trained.priority)?,
-            });
+            match present {
+                None if has_data => pushes.push(shelf.push_rows(packets, trained.priority)?),
+                Some(present) if present[at] != 0 => {
+                    pushes.push(shelf.join_round_of_rows(Some(packets), trained.priority)?);
+                }
+                _ => {}
+            }
             if trained.entry.sparsity == Sparsity::Gradient {
                 fetches.push((at, stored.fetch(at)?));
             }

@@ -2,7 +2,7 @@
 
 use std::sync::Barrier;
 
-use byteps_core::{Config, ErrorKind, InPlace, KVStore, Op, Runtime, Sgd, StoreType, bf16};
+use byteps_core::{Config, ErrorKind, InPlace, KVStore, Op, Runtime, Sgd, StoreType, bf16, f16};
 
 use crate::job::{Job, ONE_HOST, TWO_BY_TWO};
 use crate::processes::{Processes, as_member};
@@ -119,7 +119,7 @@ fn one_host_gets_the_same_with_chunks_of_any_size_and_outputs_in_any_memory() {
 
 #[test]
 fn sixteen_bits_are_summed_and_updated_in_f32() {
-    TWO_HOSTS.with_store(StoreType::DistSync, |kv| {
+    let add = |kv: &KVStore| {
         kv.init(0, &[bf16::ONE])?;
         kv.set_optimizer(adder())?;
         // Neither a sum of the two, nor the value plus one, fits in the 8 bits of a bf16.
@@ -127,8 +127,16 @@ fn sixteen_bits_are_summed_and_updated_in_f32() {
         (0..1024).try_for_each(|_| kv.push(0, &[own]))?;
         kv.push(0, &[-bf16::ONE])?;
         assert_eq!(pulled::<bf16>(kv, 0, 1)?, [bf16::from_f32(1.0 / 256.0)]);
+        // The sum of the two is too large for an f16.
+        let mut large = vec![f16::from_f32(40_000.0); 100_000];
+        kv.init(1, &large).and_then(|()| kv.set_gradient_scale(1.0 / 4.0))?;
+        kv.pushpull(1, InPlace, &mut large)?;
+        assert!(large.iter().all(|value| value.to_f32() == 60_000.0));
         Ok(())
-    });
+    };
+    for job in [TWO_HOSTS, PAIR, Job { chunk_bytes: 1 << 20, ..PAIR }] {
+        job.with_store(StoreType::DistSync, add);
+    }
 }
 
 #[test]
@@ -178,7 +186,7 @@ fn stores_are_apart_from_each_other_and_from_plain_operations() {
         let mut names = ["a", "b"];
         names.rotate_left(bps.rank());
         let mut stores =
-            names.map(|name| (name, KVStore::new(&bps, StoreType::DistSync.name(name)).unwrap()));
+            names.map(|name| (name, KVStore::new(&bps, StoreType::DistSync.named(name)).unwrap()));
         stores.sort_by_key(|&(name, _)| name);
         let local = KVStore::new(&bps, StoreType::Device).unwrap();
         assert_eq!((local.rank(), local.num_workers()), (0, 1));
@@ -200,7 +208,7 @@ fn every_type_works_in_a_job_of_one() {
             assert_eq!(kv.store_type().to_string(), name);
             kv.init("w", &vec![1_f32; 100_000])?;
             kv.set_optimizer(Sgd::new(0.25))?;
-            kv.push("w", [&vec![1_f32; 100_000], &vec![2_f32; 100_000]])?;
+            kv.push("w", &vec![vec![1_f32; 100_000], vec![2_f32; 100_000]])?;
             pulled::<f32>(&kv, "w", 100_000)
         };
         assert!(exercise(Runtime::start(Config::new()).unwrap()).unwrap() == [0.25; 100_000]);

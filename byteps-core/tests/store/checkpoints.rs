@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::ops::Range;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use byteps_core::ErrorKind::Checkpoint;
@@ -87,6 +88,27 @@ fn an_asynchronous_store_saves_every_push_made_before() {
 }
 
 #[test]
+fn a_save_follows_a_link_and_keeps_permissions_and_the_rates_of_later_keys() {
+    let directory = tempfile::tempdir().unwrap();
+    let [file, link] = ["file", "link"].map(|name| directory.path().join(name));
+    fs::write(&file, "old").and_then(|()| symlink(&file, &link)).unwrap();
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+    for is_first in [true, false] {
+        PAIR.with_store(StoreType::DistSync, |kv| {
+            kv.set_optimizer(Sgd::new(1.0))?;
+            match is_first {
+                true => kv.set_learning_rate(0.25).and_then(|()| kv.save(&link))?,
+                false => kv.load(&file)?,
+            }
+            kv.init(0, &[0_f32]).and_then(|()| kv.push(0, &[1_f32]))?;
+            pulled::<f32>(kv, 0, 1).map(|got| assert_eq!(got, [-0.5]))
+        });
+    }
+    assert!(link.is_symlink());
+    assert_eq!(fs::metadata(file).unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+#[test]
 fn format_version_1_opens() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/checkpoints/v1-store.safetensors");
     let kv = KVStore::new(&Runtime::start(Config::new()).unwrap(), StoreType::Local).unwrap();
@@ -130,6 +152,7 @@ fn a_file_that_is_no_use_is_an_error_on_all_workers_and_changes_nothing() {
             }
             assert_fails(kv.load(place("missing")), Checkpoint, &["No such file"]);
             assert_fails(kv.load(directory.path()), Checkpoint, &["directory"]);
+            assert_fails(kv.load("/dev/zero"), Checkpoint, &["a device"]);
             assert_fails(kv.save(directory.path()), Checkpoint, &["directory"]);
             assert_fails(kv.save(place("good/below")), Checkpoint, &["cannot save"]);
             assert_eq!(train(kv, 3..6)?, unbroken(6));

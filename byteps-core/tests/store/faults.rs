@@ -110,7 +110,7 @@ fn a_key_is_initialised_exactly_once() {
                 assert_fails(kv.push(key.clone(), &[1]), Input, &[&shown, "init it first"]);
                 assert_fails(pulled::<i32>(kv, key.clone(), 1), Input, &["init it first"]);
                 kv.init(key.clone(), &[5])?;
-                let error = assert_fails(kv.init(key.clone(), &[6]), Input, &["second"]);
+                let error = assert_fails(kv.init(key.clone(), &[6]), Input, &["exists already"]);
                 assert!(!error.to_string().contains('\n'));
                 assert_eq!(pulled::<i32>(kv, key, 1)?, [5]);
             }
@@ -161,6 +161,9 @@ fn a_skipped_round_is_reported_by_a_barrier_too() {
     PAIR.with_store(SYNC, |kv| {
         kv.init(3, &[0; 2])?;
         let pushed = kv.push(3, &[1, 1][kv.rank()..]);
+        // Neither a pull that is dropped, nor one that is refused, swallows the news.
+        drop(kv.pull_async(3)?);
+        assert_fails(pulled::<i32>(kv, 3, 5), Input, &["an output of 5"]);
         kv.push(3, &[2, 2])?;
         assert_fails(pushed.and(kv.barrier()), Input, &["key 3"]);
         pulled::<i32>(kv, 3, 2).map(|got| assert_eq!(got, [4, 4]))
@@ -202,7 +205,7 @@ fn workers_that_disagree_get_a_verdict_that_says_about_what() {
                 kv.set_learning_rate(kv.rank() as f64)
                     .and_then(|()| kv.pushpull(3, InPlace, &mut 0_f32))
             },
-            "learning rate",
+            "different learning rates",
         ),
         (
             |kv| match kv.rank() {

@@ -90,7 +90,7 @@ fn a_formula_runs_on_ranks_and_on_servers_that_were_told_of_it() {
 fn a_formula_that_panics_is_named_in_a_verdict() {
     let alone = descend(&Runtime::start(Config::new()).unwrap(), &[f32::NAN]);
     for result in with_server(Config::formula::<Sign>, &[f32::NAN]).into_iter().chain([alone]) {
-        assert_fails(result, ErrorKind::Aborted, &["\"sign\"", "panicked"]);
+        assert_fails(result, ErrorKind::Aborted, &["custom:sign", "panicked"]);
     }
 }
 
@@ -109,4 +109,19 @@ fn what_no_optimizer_can_use_is_refused() {
     assert_fails(Optimizer::mxnet("lamb", &[]), ErrorKind::Input, &["adagrad"]);
     assert_fails(Optimizer::mxnet("sgd", &[("lr", 0.1)]), ErrorKind::Input, &["learning_rate"]);
     assert_fails(Optimizer::mxnet("adam", &[("beta1", 1.0)]), ErrorKind::Input, &["beta1"]);
+}
+
+#[test]
+fn the_gradient_scale_reaches_keys_whose_optimizer_comes_later() {
+    PAIR.with_store(StoreType::Local, |kv| {
+        kv.init_all([("a", &[0_f32]), ("b", &[0_f32])])?;
+        kv.set_optimizer_for(["a"].iter(), adder()).and_then(|()| kv.set_gradient_scale(0.5))?;
+        kv.init("c", &[0_f32]).and_then(|()| kv.set_optimizer_for(["b", "c"], adder()))?;
+        for key in ["a", "b", "c"] {
+            let mut outputs = vec![vec![1_f32]; 2];
+            kv.pushpull(key, InPlace, &mut outputs)?;
+            assert_eq!(outputs, [[1.0]; 2]);
+        }
+        Ok(())
+    });
 }

@@ -136,6 +136,12 @@ fn rows_that_do_not_fit_are_refused_and_their_round_is_skipped() {
                 Input,
                 &["an output of 5"],
             );
+            kv.init("empty", &[0_f32; 0])?;
+            assert_fails(
+                kv.push("empty", RowSparse::new(&[], 1 << 62, &[0_f32; 0])),
+                Input,
+                &["rows of"],
+            );
             assert_fails(kv.init(4, RowSparse::new(&[0], 1, &[0_f32])), Input, &["whole value"]);
             pulled::<f32>(kv, 3, 30).map(|got| assert_eq!(got, [5.0; 30]))
         });

@@ -69,6 +69,23 @@ fn a_worker_may_be_ahead_by_the_bound_and_no_one_waits_for_one_that_cannot_push(
 }
 
 #[test]
+fn no_one_waits_for_a_worker_in_init_or_one_that_has_passed_it() {
+    for job in [PAIR, TWO_HOSTS] {
+        job.with_store(StoreType::DistAsync.staleness(1), |kv| {
+            kv.init(0, &[0_f32]).and_then(|()| kv.set_optimizer(adder()))?;
+            let own = 5 * kv.rank();
+            (0..own).try_for_each(|_| kv.pushpull(0, InPlace, &mut 1_f32))?;
+            kv.init(1, &[0_f32])?;
+            (0..own).try_for_each(|_| kv.push(0, &[1_f32]))?;
+            kv.init(2, &[0_f32])?;
+            // The first worker makes no further call that would let the other go on.
+            while pulled::<f32>(kv, 0, 1)? != [10.0] {}
+            Ok(())
+        });
+    }
+}
+
+#[test]
 fn only_an_asynchronous_store_has_a_bound() {
     PAIR.run(|bps| {
         assert_fails(

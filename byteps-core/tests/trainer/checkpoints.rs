@@ -19,10 +19,11 @@ struct Run<T> {
     mode: &'static str,
     len: usize,
     of: fn(f32) -> T,
+    accumulate: usize,
 }
 
 const fn run(mode: &'static str) -> Run<f32> {
-    Run { mode, len: 50, of: |x| x }
+    Run { mode, len: 50, of: |x| x, accumulate: 1 }
 }
 
 impl<T: Element + Into<f64>> Run<T> {
@@ -35,6 +36,7 @@ impl<T: Element + Into<f64>> Run<T> {
             ("ice", filled(3.0, 1)),
         ]);
         let builder = DistributedTrainer::builder(bps, model).buffers(is("mean")).freeze(is("ice"));
+        let builder = builder.accumulate(self.accumulate);
         let builder = builder.group("slow", is("table"), Sgd::new(0.01).momentum(0.5));
         let on = |store_type| KVStore::new(bps, store_type).unwrap();
         let elastic = |elastic: Elastic| elastic.period(3).synchronous();
@@ -129,7 +131,54 @@ impl<T: Element + Into<f64>> Run<T> {
 fn a_run_that_is_resumed_has_the_same_bits_in_every_synchronous_mode() {
     for (mode, job) in MODES.into_iter().zip(ROUTES.into_iter().cycle()) {
         run(mode).resumes_from_every_step(job);
-        Run { mode, len: 50, of: f16::from_f32 }.resumes_from_every_step(ROUTES[1]);
+        Run { mode, len: 50, of: f16::from_f32, accumulate: 1 }.resumes_from_every_step(ROUTES[1]);
+    }
+}
+
+#[test]
+fn a_save_among_accumulating_batches_changes_nothing() {
+    let directory = tempfile::tempdir().unwrap();
+    let place = |number: usize| directory.path().join(number.to_string());
+    for mode in MODES {
+        let run = Run { accumulate: 2, ..run(mode) };
+        job(3, |bps| {
+            let want = run.finish(&bps, &place(99), |_| Ok(true));
+            let save = |trainer: &mut Trainer| {
+                trainer.save(place(7 * trainer.epoch() + trainer.batches())).map(|()| true)
+            };
+            assert_eq!(run.finish(&bps, &place(99), save), want, "{mode}");
+            for batch in 1..=21 {
+                assert_eq!(
+                    run.finish(&bps, &place(batch), |_| Ok(true)),
+                    want,
+                    "{mode} from {batch}"
+                );
+            }
+            want
+        });
+    }
+}
+
+#[test]
+fn asynchronous_ranks_that_save_at_their_own_steps_are_joined_by_those_that_wait() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for mode in ["async", "free"] {
+        agreed(2, |bps| {
+            let mut trainer = run(mode).start(&bps)?;
+            for _ in 0..3 {
+                for _ in 0..3 + 4 * bps.rank() {
+                    trainer.step(vec![("w", vec![1.0; 50])], 1)?;
+                    if trainer.steps().is_multiple_of(2) {
+                        trainer.save(file.path())?;
+                    }
+                }
+                trainer.finish_epoch()?;
+                assert_eq!(trainer.average_metric("loss", bps.rank() as f64, 1)?, 0.5);
+            }
+            trainer.finish_training().and_then(|()| trainer.load(file.path()))?;
+            assert_eq!((trainer.steps(), trainer.epoch()), [(9, 3), (20, 2)][bps.rank()]);
+            trainer.with_centre(|model| model.get("w").to_vec())
+        });
     }
 }
 
@@ -148,8 +197,9 @@ fn killed_during_a_save_and_resumed_it_has_the_same_bits() {
         let start = || Processes::start(&[0, 1], 1, 1 << 16, &format!("{mode} {}", path.display()));
         let want = agreed(2, |bps| large(mode).finish(&bps, &path, |_| Ok(true)));
         // A kill may come too late, when the file has just been renamed.
-        let mut torn = 0;
+        let (mut torn, mut attempts) = (0, 0..200);
         while torn < 2 {
+            attempts.next().expect("every kill came too late");
             _ = fs::remove_file(&partial);
             let mut job = start();
             let is_writing =
@@ -303,7 +353,7 @@ fn format_version_1_opens() {
     for mode in ["store", "eamsgd", "downpour"] {
         let path = PathBuf::from(env!("CARGO_MANIFEST_DIR"))
             .join(format!("tests/data/checkpoints/v1-trainer-{mode}.safetensors"));
-        let run = Run { mode, len: 5, of: f16::from_f32 };
+        let run = Run { mode, len: 5, of: f16::from_f32, accumulate: 1 };
         agreed(2, |bps| {
             let mut trainer = run.start(&bps)?;
             trainer.load(&path)?;

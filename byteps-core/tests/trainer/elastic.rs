@@ -264,5 +264,5 @@ fn settings_that_cannot_work_are_refused() {
         let elastic = Elastic::easgd().period(1 + bps.rank() as u64);
         Trainer::builder(&bps, scalar(0.0)).elastic(elastic).build(Sgd::new(0.1)).map(drop)
     });
-    assert_error(&error, ErrorKind::Mismatch, &["period: 2"]);
+    assert_error(&error, ErrorKind::Mismatch, &["EASGD with period 2"]);
 }

@@ -354,3 +354,42 @@ fn a_bound_on_staleness_holds_ranks_together_and_never_blocks_one_with_more_batc
     });
     assert_eq!(ends.get("w"), [20.0, 60.0, 120.0]);
 }
+
+#[test]
+fn a_rank_that_waits_for_one_trainer_of_a_store_holds_up_none_of_the_others() {
+    let ends = agreed(2, |bps| {
+        let kv = KVStore::new(&bps, StoreType::DistAsync.staleness(1))?;
+        let build = || on_store(&bps, &kv, scalar(0_f32), None).build(Sgd::new(1.0));
+        let steps = |trainers: &mut [Trainer]| {
+            let mut step =
+                |_| trainers.iter_mut().try_for_each(|one| one.step(scalar(-1.0).0, 1).map(drop));
+            (0..2 + 4 * bps.rank()).try_for_each(&mut step)
+        };
+        let mut trainers = vec![build()?];
+        steps(&mut trainers)?;
+        trainers.push(build()?);
+        steps(&mut trainers).and_then(|()| kv.barrier()).and_then(|()| steps(&mut trainers))?;
+        trainers.iter_mut().try_for_each(Trainer::finish_training)?;
+        Ok(Vec::from_iter(trainers.into_iter().map(Trainer::into_model)))
+    });
+    assert_eq!(ends, [scalar(24.0), scalar(16.0)]);
+}
+
+#[test]
+fn a_sparse_parameter_without_a_gradient_sits_the_step_out() {
+    for store_type in [StoreType::DistSync, StoreType::DistAsync] {
+        job(1, |bps| {
+            let (kv, model) = (
+                KVStore::new(&bps, store_type)?,
+                Toy::new(&[("table", &[0_f32; 2]), ("w", &[0.0])]),
+            );
+            let mut trainer = on_store(&bps, &kv, model, None)
+                .sparse_gradients(is("table"))
+                .build(Adam::new(0.1))?;
+            (0..5).try_for_each(|_| trainer.step(scalar(1.0).0, 1).map(drop))?;
+            trainer.step(named(&[("table", &[1.0; 2])]), 1)?;
+            assert_close(trainer.model().get("table"), &[-0.1; 2]);
+            Ok(())
+        });
+    }
+}

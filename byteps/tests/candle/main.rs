@@ -10,7 +10,10 @@ use std::fmt::Debug;
 use std::ops::Range;
 
 use byteps::candle::Vars;
-use byteps::{AdamW, DistributedTrainer, ErrorKind, IntoModel, Runtime, Sgd, Update};
+use byteps::{
+    AdamW, DistributedTrainer, Elastic, ErrorKind, IntoModel, KVStore, Runtime, Sgd, StoreType,
+    Update,
+};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, ModuleT, Tensor, Var};
 use candle_nn::{BatchNorm, Linear, Optimizer, VarBuilder, VarMap};
@@ -212,5 +215,32 @@ fn a_variable_of_an_unknown_type_is_refused_by_name() -> Result<()> {
     let error = Vars::new([("ids", Var::zeros(2, DType::U32, &Device::Cpu)?)]).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Input);
     assert!(error.to_string().contains("\"ids\" is of type u32"), "{error}");
+    Ok(())
+}
+
+#[test]
+fn candle_itself_reads_the_trained_model_from_a_checkpoint() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    for (dtype, as_if_on_device) in [(DType::F32, false), (DType::F16, true)] {
+        for is_elastic in [false, true] {
+            job(2, |bps| {
+                let net = Net::new(bps.rank(), dtype, true)?;
+                let builder = DistributedTrainer::builder(&bps, net.vars(as_if_on_device)?);
+                let builder = match is_elastic {
+                    true => builder.elastic(Elastic::eamsgd().period(2)),
+                    false => builder.kvstore(&KVStore::new(&bps, StoreType::DistSync)?),
+                };
+                let (mut trainer, before) = (builder.build(Sgd::new(0.01))?, net.values()?);
+                for samples in (0..6).map(|step| part(step, &bps)) {
+                    trainer.step(net.backward(samples.clone())?, samples.len())?;
+                }
+                trainer.finish_training().and_then(|()| trainer.save(file.path()))?;
+                let mut fresh = Net::new(1, dtype, true)?;
+                fresh.varmap.load(file.path())?;
+                assert!(fresh.values()? == net.values()? && net.values()? != before);
+                net.values()
+            });
+        }
+    }
     Ok(())
 }

@@ -30,7 +30,7 @@ use super::stage::Event::{Moves, Starts};
 use super::stage::Stage;
 use crate::error::ErrorKind;
 use crate::kernels::{Extent, Folder, Share};
-use crate::plan::Roster;
+use crate::plan::{NARROW_VALUE_CHUNK_BYTES_MAX, Roster};
 use crate::protocol::fault::Fault;
 use crate::protocol::host_log::Work;
 use crate::protocol::owner::Owner;
@@ -40,6 +40,8 @@ use crate::transport::shm::{Cursor, HostMemory, PIECE_BYTES, Segment};
 
 /// The leader logs more once fewer pieces than this wait to be staged.
 const UNSTAGED_MIN: usize = 16;
+
+const _: () = assert!(NARROW_VALUE_CHUNK_BYTES_MAX <= PIECE_BYTES);
 
 /// The rounds of one `poll`, after which other stages get their turn.
 const ROUNDS_MAX: usize = 4;
@@ -310,21 +312,19 @@ impl Staging {
         self.copies.extend(result.filter(|_| some_copy_out).map(|place| place.data));
 
         let signature = operation.submission.signature;
-        let is_stored = is_final && signature.rule.action().is_some();
-        let extent = if is_final && !is_stored { Extent::Job } else { Extent::Host };
+        let extent = if is_final { Extent::Job } else { Extent::Host };
         let how = (signature.dtype, signature.rule.combine(), extent);
         // SAFETY: between the others' staged cursors and this rank's carried one, the piece's
         // places, and the pieces of tensors that they point to, are the carrier's alone. This
         // rank's tensor belongs to a running operation.
         unsafe {
-            let copies = if is_stored { &[] } else { &self.copies[..] };
-            let mut share = self.folder.fold(how, self.inputs.iter().copied(), piece.data, copies);
-            if is_stored {
-                let (header, cargo) = operation.frame(piece.part, share, true, 0);
-                share = owner.apply_at_once(&header, &cargo)?;
-                let copies = self.copies.iter().filter(|_| share.has_data());
-                copies.for_each(|copy| copy.copy_from(piece.data));
-            }
+            let inputs = self.inputs.iter().copied();
+            let share = if is_final && signature.rule.action().is_some() {
+                let (header, cargo) = operation.frame(piece.part, Share::default(), true, 0);
+                owner.apply_at_once((&header, &cargo), inputs, &self.copies)?
+            } else {
+                self.folder.fold(how, inputs, piece.data, &self.copies)
+            };
             result.inspect(|place| place.write(share, None));
             Ok(share)
         }

@@ -9,12 +9,23 @@ impl Coordinator {
     pub(super) fn judge(&self, reporter: MemberId, fault: Fault) -> Error {
         let who = |member| self.who(member);
         let (kind, culprit, message) = match fault {
+            Fault::Mismatch { declared, sides: [(one, this), (other, that)] }
+                if this.differs_only_in_terms(that) =>
+            {
+                let message = format!(
+                    "ranks disagree about {}: {} and {} push one round with different learning \
+                     rates, gradient scales or optimizers; change them at the same push on every rank",
+                    self.keys.describe(declared),
+                    who(one),
+                    who(other),
+                );
+                (ErrorKind::Mismatch, None, message)
+            }
             Fault::Mismatch { declared, sides: [(one, this), (other, that)] } => {
                 let alike = match this.rule.action() {
                     None => "pass the same length, dtype, operation and root",
                     Some(_) => {
-                        "give a key the same length and dtype, push it whole or by rows alike, and \
-                         have the same optimizer, learning rate and gradient scale at each push"
+                        "give a key the same length and dtype, and push it whole or by rows alike"
                     }
                 };
                 let message = format!(

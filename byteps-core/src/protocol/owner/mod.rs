@@ -229,7 +229,7 @@ impl Owner {
                         access,
                         inputs,
                         own.filter(|_| by_host.len() == 1).unwrap_or(result),
-                        own,
+                        own.as_slice(),
                     )?
                 }
             }

@@ -19,19 +19,25 @@ impl Owner {
         Ok(())
     }
 
-    /// Carries out an action of all ranks, in a job of one host. Returns what the answer stands for.
+    /// Carries out an action of all ranks in a job of one host, with one input per rank. The answer
+    /// goes back to the cargo, and to `copies`.
     ///
     /// # Safety
-    /// The cargo must be alive, and not in use elsewhere.
-    pub unsafe fn apply_at_once(&mut self, header: &Header, cargo: &Cargo) -> Result<Share, Fault> {
+    /// As for `apply`.
+    pub unsafe fn apply_at_once(
+        &mut self,
+        (header, cargo): (&Header, &Cargo),
+        inputs: impl Iterator<Item = (Share, Span)> + Clone,
+        copies: &[Span],
+    ) -> Result<Share, Fault> {
         let Some(action) = header.signature.rule.action() else { return Ok(header.share) };
         let access = Access { from: self.me.member, action, header, terms: cargo.terms.as_ref() };
         // SAFETY: the caller's promise.
-        unsafe { self.apply(access, [(header.share, cargo.out)].into_iter(), cargo.back, None) }
+        unsafe { self.apply(access, inputs, cargo.back, copies) }
     }
 
     /// Carries out an action of all ranks, with one input per host. The answer goes to `result` and
-    /// to `own`, if the share that is returned has data.
+    /// to `copies`, if the share that is returned has data.
     ///
     /// # Safety
     /// As for [`Folder::fold`](crate::kernels::Folder::fold).
@@ -40,15 +46,16 @@ impl Owner {
         access: Access<'_>,
         inputs: impl Iterator<Item = (Share, Span)> + Clone,
         result: Span,
-        own: Option<Span>,
+        copies: &[Span],
     ) -> Result<Share, Fault> {
         let (Access { action, header, .. }, ranks) = (access, self.roster.ranks);
         let (dtype, combine) = (header.signature.dtype, header.signature.rule.combine());
         let with_data = inputs.clone().filter(|(share, _)| share.has_data());
         // SAFETY: the caller's promise. The slices that are read are gone before one is written.
         unsafe {
-            let is_summed = action == Action::Round
-                && (dtype.is_narrow() || self.roster.worker_hosts.len() == 1);
+            // The store sums 16 bits in f32, and one input needs no fold.
+            let is_summed =
+                action == Action::Round && (dtype.is_narrow() || inputs.clone().count() == 1);
             let mut share = Share::default();
             if is_summed {
                 share.contributors =
@@ -67,7 +74,7 @@ impl Owner {
             if action != Action::Load {
                 self.store.read(access, result.bytes_mut())?;
             }
-            own.inspect(|own| own.copy_from(result));
+            copies.iter().for_each(|copy| copy.copy_from(result));
             Ok(share)
         }
     }

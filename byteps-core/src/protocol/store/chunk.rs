@@ -79,7 +79,9 @@ impl Chunk {
         self.make_state(optimizer.moments().len())?;
         let descend = if dtype == DType::F64 { Self::descend::<f64> } else { Self::descend::<f32> };
         catch_unwind(AssertUnwindSafe(|| descend(self, run.clone(), gradient, optimizer, how)))
-            .map_err(|_| Error::input(format_args!("{} panicked", optimizer.describe())))?;
+            .map_err(|_| {
+                Error::input(format_args!("the optimizer {:?} panicked", optimizer.family()))
+            })?;
         if let Some(master) = &self.master {
             narrow(&cast_slice(master.bytes())[run], dtype, &mut self.value.bytes_mut()[bytes]);
         }
