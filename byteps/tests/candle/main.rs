@@ -224,7 +224,7 @@ fn candle_itself_reads_the_trained_model_from_a_checkpoint() -> Result<()> {
     for (dtype, as_if_on_device) in [(DType::F32, false), (DType::F16, true)] {
         for is_elastic in [false, true] {
             job(2, |bps| {
-                let net = Net::new(bps.rank(), dtype, true)?;
+                let net = Net::new(bps.rank(), dtype, dtype == DType::F32)?;
                 let builder = DistributedTrainer::builder(&bps, net.vars(as_if_on_device)?);
                 let builder = match is_elastic {
                     true => builder.elastic(Elastic::eamsgd().period(2)),
@@ -235,7 +235,7 @@ fn candle_itself_reads_the_trained_model_from_a_checkpoint() -> Result<()> {
                     trainer.step(net.backward(samples.clone())?, samples.len())?;
                 }
                 trainer.finish_training().and_then(|()| trainer.save(file.path()))?;
-                let mut fresh = Net::new(1, dtype, true)?;
+                let mut fresh = Net::new(1, dtype, dtype == DType::F32)?;
                 fresh.varmap.load(file.path())?;
                 assert!(fresh.values()? == net.values()? && net.values()? != before);
                 net.values()
