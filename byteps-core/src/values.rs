@@ -168,15 +168,13 @@ impl OwnedValues {
     /// The values in the type of their arithmetic. One of 16 bits gets its low bits from `master`,
     /// unless it is not that master rounded, and so has been set from outside.
     pub fn widened(self, master: Option<Values<'_>>) -> Result<Self> {
-        let Layout { dtype, .. } = self.layout;
-        let mut wide = self.clone().converted(self.layout.widened().dtype)?;
-        if let Some(master) = master {
-            let rounded = Self::new(master).converted(dtype)?;
-            let is_kept =
-                rounded.bytes().chunks(2).zip(self.bytes().chunks(2)).map(|(a, b)| a == b);
-            let pairs = wide.bytes_mut().chunks_mut(4).zip(master.bytes.chunks(4)).zip(is_kept);
-            pairs.filter(|pair| pair.1).for_each(|((own, master), _)| own.copy_from_slice(master));
-        }
+        let wide_dtype = self.layout.widened().dtype;
+        let Some(master) = master else { return self.converted(wide_dtype) };
+        let mut wide = self.clone().converted(wide_dtype)?;
+        let rounded = Self::new(master).converted(self.layout.dtype)?;
+        let is_kept = rounded.bytes().chunks(2).zip(self.bytes().chunks(2)).map(|(a, b)| a == b);
+        let pairs = wide.bytes_mut().chunks_mut(4).zip(master.bytes.chunks(4)).zip(is_kept);
+        pairs.filter(|pair| pair.1).for_each(|((own, master), _)| own.copy_from_slice(master));
         Ok(wide)
     }
 }

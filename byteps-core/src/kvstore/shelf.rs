@@ -109,8 +109,10 @@ impl Shelf {
     }
 
     fn pack(&mut self, rows: &Rows, values: Option<&[u8]>) -> Result<(Freight, Places)> {
-        let position = self.bps.position(&self.name).expect("the value has been loaded");
-        let find = || Owners::new(self.layout, position, self.bps.setting());
+        let find = || {
+            let position = self.bps.position(&self.name).expect("the value has been loaded");
+            Owners::new(self.layout, position, self.bps.setting())
+        };
         self.owners.get_or_insert_with(find).pack(rows, values)
     }
 

@@ -16,7 +16,7 @@ pub(super) enum Summand<'a> {
 impl<'a> Summand<'a> {
     /// An input error continues a sentence that starts with the push.
     pub fn new(given: Given<'a>, key: Layout) -> Result<Self> {
-        let Given { pieces, has_rows, is_in_place, failure } = given;
+        let Given { pieces, is_in_place, failure, .. } = given;
         failure.map_or(Ok(()), Err)?;
         if is_in_place {
             return Err(Error::input("is InPlace, which must be the only input of a pushpull"));
@@ -33,7 +33,7 @@ impl<'a> Summand<'a> {
                 return Err(Error::input(format_args!("has {found}, not {needed}")));
             }
         }
-        match row_len.filter(|_| has_rows) {
+        match row_len {
             None => Ok(Self::Whole(pieces)),
             Some(_) if !key.dtype.is_float() => Err(Error::input("has rows of integers")),
             Some(row_len) => sum_rows(&pieces, row_len, key),

@@ -153,7 +153,7 @@ impl Custom {
         rates: Rates,
     ) {
         let (settings, updates) = (&self.settings, state.updates as u64);
-        let now = Hyperparameters { learning_rate: rates.learning_rate, settings, updates };
+        let now = Hyperparameters::new(rates.learning_rate, settings, updates);
         let (moments, scale) = (state.slices.map(cast_slice_mut), rates.gradient_scale as f32);
         (self.code.sweep)(cast_slice_mut(weights), cast_slice(gradient), moments, scale, &now);
     }

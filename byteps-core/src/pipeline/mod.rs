@@ -8,8 +8,7 @@
 //!
 //! An action on a stored value that a rank takes by itself goes as if the rank were alone.
 //!
-//! For a tensor on a device, COPYD2H comes before PUSH and COPYH2D after
-//! PULL; see `devices`.
+//! For a tensor on a device, COPYD2H comes before PUSH and COPYH2D after PULL; see `devices`.
 
 mod alone;
 mod coordinate;

@@ -44,7 +44,6 @@ pub(crate) struct Header {
 }
 
 /// What a rank pushes under one header, and where the result goes.
-#[derive(Clone)]
 pub(crate) struct Cargo {
     pub out: Span,
     /// It may be the same as `out`.

@@ -34,7 +34,6 @@ pub struct Runtime {
 }
 
 struct Job {
-    rank: usize,
     setting: Setting,
     servers: usize,
     names_used: AtomicUsize,
@@ -89,8 +88,8 @@ impl Runtime {
     }
 
     fn new(setting: Setting, servers: usize, presence: Presence) -> Self {
-        let (rank, (names_used, root, parting)) = (setting.me, Default::default());
-        Self::of(Arc::new(Job { rank, setting, servers, names_used, root, presence, parting }))
+        let (names_used, root, parting) = Default::default();
+        Self::of(Arc::new(Job { setting, servers, names_used, root, presence, parting }))
     }
 
     fn of(job: Arc<Job>) -> Self {
@@ -99,7 +98,7 @@ impl Runtime {
 
     /// This rank, from 0 to `size() - 1`.
     pub fn rank(&self) -> usize {
-        self.job.rank
+        self.job.setting.me
     }
 
     /// The number of ranks.
@@ -279,7 +278,7 @@ impl Job {
         {
             member.report(Fault::Failed { kind: ErrorKind::PeerLost, what });
         } else if let (Err(verdict), false) = (self.leave(member), was_told) {
-            log::error!("rank {}: {verdict}", self.rank);
+            log::error!("rank {}: {verdict}", self.setting.me);
         }
     }
 }

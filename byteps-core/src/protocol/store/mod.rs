@@ -204,7 +204,7 @@ fn find<'a>(
 }
 
 /// Adds floating-point values to as many in the type that arithmetic on them is done in.
-pub(crate) fn add(sum: &mut [u8], more: Values<'_>) {
+fn add(sum: &mut [u8], more: Values<'_>) {
     fn add<R: Real>(sum: &mut [u8], more: &[R]) {
         cast_slice_mut(sum).iter_mut().zip(more).for_each(|(sum, &more): (&mut R, _)| {
             *sum = *sum + more;
