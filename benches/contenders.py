@@ -11,7 +11,7 @@ import socket
 import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
@@ -52,6 +52,11 @@ def _build(package: str, program: str, targets: Sequence[str]) -> str:
         raise BenchError(f"cannot build {program}: {error}") from error
     programs = (json.loads(line).get("executable") for line in build.stdout.splitlines())
     return str(next(path for path in programs if path and Path(path).name == program))
+
+
+@cache
+def build_command() -> str:
+    return _build("byteps", "byteps", ["--bin=byteps"])
 
 
 def build_example(package: str, name: str) -> str:

@@ -36,7 +36,7 @@ class Process:
     host: int = 0
 
 
-def run_together(processes: Sequence[Process]) -> str:
+def run_together(processes: Sequence[Process], limit_s: int = RUN_LIMIT_S) -> str:
     """Runs processes until all have ended or one fails, and returns their standard output."""
     with ExitStack() as stack:
         started = []
@@ -59,13 +59,13 @@ def run_together(processes: Sequence[Process]) -> str:
             stack.callback(_stop, child)
             started.append((process, child, out, err))
 
-        deadline = time.monotonic() + RUN_LIMIT_S
+        deadline = time.monotonic() + limit_s
         while True:
             statuses = [child.poll() for _, child, _, _ in started]
             for status, (process, _, _, err) in zip(statuses, started, strict=True):
                 if status or (status is None and time.monotonic() > deadline):
                     err.seek(0)
-                    how = f"ended with status {status}" if status else f"took over {RUN_LIMIT_S} s"
+                    how = f"ended with status {status}" if status else f"took over {limit_s} s"
                     raise BenchError(f"{shlex.join(process.command)} {how}\n{err.read()[-2000:]}")
             if None not in statuses:
                 break

@@ -5,6 +5,7 @@ compile_error!("byteps runs on 64-bit little-endian Linux");
 
 pub mod array;
 mod checkpoint;
+mod codec;
 pub mod device;
 mod error;
 mod kernels;
@@ -22,6 +23,9 @@ mod trainer;
 mod transport;
 mod values;
 
+pub use codec::Compression;
+#[doc(hidden)]
+pub use codec::door::CodecKernel;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 #[doc(hidden)]

@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use byteps_core::{Config, Op, Runtime};
+use byteps_core::{Compression, Config, Op, Runtime};
 
 const TENSORS: usize = 1000;
 
@@ -51,6 +51,15 @@ fn asynchronous(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
     tensors.extend(pending.into_iter().map(|pending| pending.wait().unwrap().0));
 }
 
+fn compressed(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
+    let (mut batch, mut taken) = (bps.batch(), std::mem::take(tensors));
+    // With momentum, even the small ones pass through the codecs' stages.
+    let how = Op::Average.compression(Compression::top_k(0.01).momentum(0.5));
+    names.iter().zip(&mut taken).for_each(|(name, t)| batch.push_pull(name, t, how).unwrap());
+    batch.run().unwrap();
+    *tensors = taken;
+}
+
 /// One test, since the count is the process's. A step may allocate its lists, and queues and pools
 /// grow whenever they meet a new extreme, up to their limits. So steps go on until one is quiet.
 #[test]
@@ -59,7 +68,9 @@ fn a_step_of_a_thousand_tensors_allocates_a_few_lists() {
     for (hosts, lanes) in [([0, 0, 0], 1), ([0, 0, 1], 1), ([0, 1, 2], 2)] {
         let place =
             |rank: usize, config: Config| config.host_id(format!("{}", hosts[rank])).lanes(lanes);
-        for (index, step) in [blocking as Step, batched, asynchronous].into_iter().enumerate() {
+        for (index, step) in
+            [blocking as Step, batched, asynchronous, compressed].into_iter().enumerate()
+        {
             let is_quiet = Runtime::threads_with(3, place, |bps| {
                 let len = |index: usize| if index.is_multiple_of(100) { 100_000 } else { index };
                 let mut tensors = (0..TENSORS).map(|index| vec![1.0; len(index)]).collect();

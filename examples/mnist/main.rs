@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use byteps::candle::overlap;
-use byteps::{DistributedTrainer, Runtime, Sgd, Sharder};
+use byteps::{Compression, DistributedTrainer, Runtime, Sgd, Sharder};
 use candle_core::{D, DType, Device, Module};
 use candle_nn::VarMap;
 use candle_nn::loss::cross_entropy;
@@ -66,6 +66,12 @@ struct Options {
     /// The rate of SGD [default: 0.01, and for sync that times the workers]
     #[arg(long, value_name = "RATE")]
     learning_rate: Option<f64>,
+    /// The momentum of SGD; make it 0 with a compression that has its own
+    #[arg(long, value_name = "M", default_value_t = 0.9)]
+    momentum: f64,
+    /// Compress gradients between hosts: f16, int8, onebit, topk:0.01 and so on
+    #[arg(long, value_name = "CODEC", default_value_t = Compression::none())]
+    compression: Compression,
     /// Save here after each epoch, and go on from there, at its learning rate, if the file exists
     #[arg(long, value_name = "FILE")]
     checkpoint: Option<PathBuf>,
@@ -121,10 +127,13 @@ fn train(
     let varmap = VarMap::new();
     let net = Net::new(&varmap, data.train.side(), options.seed, &device)?;
     let (mode, rate) = (options.mode, options.mode.learning_rate(bps.size()));
-    let optimizer = Sgd::new(options.learning_rate.unwrap_or(rate)).momentum(0.9);
-    let builder = DistributedTrainer::builder(bps, &varmap);
+    let optimizer = Sgd::new(options.learning_rate.unwrap_or(rate)).momentum(options.momentum);
+    let builder = DistributedTrainer::builder(bps, &varmap).compression(options.compression);
     let mut trainer = mode.choose(bps, builder, options.period)?.build(optimizer)?;
     let is_root = bps.rank() == 0;
+    if is_root && bps.hosts() == 1 && options.compression != Compression::none() {
+        eprintln!("note: nothing is compressed inside a host, and this job has only one");
+    }
     if let Some(path) = &options.checkpoint
         && trainer.resume(path)?
         && is_root

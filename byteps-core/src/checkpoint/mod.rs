@@ -3,6 +3,7 @@
 //! All ranks call each function that takes a runtime, and all get the same error.
 
 mod file;
+mod residuals;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -12,6 +13,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::residuals::{Leftovers, gather_residuals};
 use crate::log::Text;
 use crate::optim::Optimizer;
 use crate::values::{Layout, OwnedValues};
@@ -20,12 +22,16 @@ use crate::{DType, Error, ErrorKind, Result, Runtime};
 /// Begins the name of all that is no parameter or key.
 pub(crate) const PREFIX: &str = "byteps/";
 const WORKER: &str = "byteps/worker/";
+const HOST: &str = "byteps/host/";
 
 /// What wrote a checkpoint.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Label {
     pub kind: String,
     pub workers: usize,
+    /// That of each rank.
+    #[serde(default)]
+    pub hosts: Vec<usize>,
     /// The optimizer's family for each group or key.
     pub optimizers: BTreeMap<String, String>,
 }
@@ -33,13 +39,14 @@ pub(crate) struct Label {
 impl Label {
     pub fn new<'a>(
         kind: &str,
-        workers: usize,
+        bps: &Runtime,
         optimizers: impl Iterator<Item = (String, Option<&'a Optimizer>)>,
     ) -> Self {
         let family =
             |optimizer: Option<&Optimizer>| optimizer.map_or("none".into(), Optimizer::family);
         let optimizers = optimizers.map(|(name, optimizer)| (name, family(optimizer))).collect();
-        Self { kind: kind.into(), workers, optimizers }
+        let hosts = (0..bps.size()).filter_map(|rank| bps.setting().roster.host_of(rank)).collect();
+        Self { kind: kind.into(), workers: bps.size(), hosts, optimizers }
     }
 
     /// Why a checkpoint with this label is of no use to the one whose label is `own`.
@@ -106,6 +113,10 @@ pub(crate) struct Loaded {
     pub shared: Contents,
     /// Empty unless the job has as many workers as the one that saved.
     pub own: Contents,
+    /// Empty unless they are also on the same hosts.
+    host: Contents,
+    /// On rank 0, whether that has left out residuals.
+    lacks_residuals: bool,
 }
 
 /// Reads rank 0's `path`, which must suit `label`. `None` if there is no such file and none `is_needed`.
@@ -122,28 +133,36 @@ pub(crate) fn load(
         Some(Err(cause)) => Err(failure("load", path, cause)),
         Some(Ok((saved, tensors))) => {
             shared = tensors;
-            let workers = Ok(Some(saved.workers));
+            let workers = Ok(Some((saved.workers, saved.hosts == label.hosts)));
             saved.objection(label).map_or(workers, |why| Err(failure("load", path, why)))
         }
     };
-    let Some(workers) = tell(bps, 0, found)?? else { return Ok(None) };
-    let is_personal = |name: &String, _: &mut Saved| name.starts_with(WORKER);
-    let mut personal: Tensors = shared.extract_if(.., is_personal).collect();
-    let mut own = Tensors::new();
-    if tell(bps, 0, !personal.is_empty())? && workers == bps.size() {
-        for rank in 0..workers {
-            let prefix = format!("{WORKER}{rank}/");
-            let theirs = personal.extract_if(.., |name, _| name.starts_with(&prefix));
-            let theirs = theirs.map(|(name, saved)| (name[prefix.len()..].to_owned(), saved));
-            let theirs = spread(bps, 0, theirs.collect())?;
-            own.extend(theirs.into_iter().filter(|_| rank == bps.rank()));
+    let Some((workers, is_same_layout)) = tell(bps, 0, found)?? else { return Ok(None) };
+    let (mut lacks_residuals, host) = (false, label.hosts[bps.rank()]);
+    let mut deal = |prefix: &str, holders: usize, me: usize, is_usable: bool| -> Result<Tensors> {
+        let mut all: Tensors = shared.extract_if(.., |name, _| name.starts_with(prefix)).collect();
+        let mut own = Tensors::new();
+        if tell(bps, 0, !all.is_empty())? && is_usable {
+            for holder in 0..holders {
+                let prefix = format!("{prefix}{holder}/");
+                let theirs = all.extract_if(.., |name, _| name.starts_with(&prefix));
+                let theirs = theirs.map(|(name, saved)| (name[prefix.len()..].to_owned(), saved));
+                let theirs = spread(bps, 0, theirs.collect())?;
+                own.extend(theirs.into_iter().filter(|_| holder == me));
+            }
         }
-    }
-    let contents = |tensors| Contents { path: path.into(), tensors };
-    Ok(Some(Loaded { workers, shared: contents(spread(bps, 0, shared)?), own: contents(own) }))
+        lacks_residuals |= all.keys().any(|name| name.contains(residuals::COMPRESSION));
+        Ok(own)
+    };
+    let own = deal(WORKER, bps.size(), bps.rank(), workers == bps.size())?;
+    let host = deal(HOST, bps.hosts(), host, is_same_layout)?;
+    let [shared, own, host] =
+        [spread(bps, 0, shared)?, own, host].map(|tensors| Contents { path: path.into(), tensors });
+    Ok(Some(Loaded { workers, shared, own, host, lacks_residuals }))
 }
 
-/// Tensors that have been read. Take all that is needed and `finish`, before changing anything.
+/// Tensors that have been read. Take all that is needed and [finish](Loaded::finish), before
+/// changing anything.
 pub(crate) struct Contents {
     path: Box<Path>,
     tensors: Tensors,
@@ -182,7 +201,7 @@ impl Contents {
             .collect()
     }
 
-    pub fn finish(&self) -> Result<()> {
+    fn finish(&self) -> Result<()> {
         let surplus =
             |name| self.refuse(format_args!("nothing here matches its \"{}\"", Text(name)));
         self.tensors.keys().next().map_or(Ok(()), |name| Err(surplus(name)))

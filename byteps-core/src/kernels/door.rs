@@ -1,7 +1,6 @@
 //! The fold behind a safe call, for `benches/kernels.rs`.
 
-use super::tile::Isa;
-use super::{Combine, Extent, Folder, Share};
+use super::{Combine, Extent, Folder, Isa, Share};
 use crate::tensor::{Element, Span};
 
 /// The fold on one instruction set.

@@ -7,12 +7,14 @@
 mod access;
 pub(crate) mod door;
 mod halves;
+mod isa;
 mod number;
 mod tile;
 
 use serde::{Deserialize, Serialize};
 
-use self::tile::{Isa, Last, Pass, Step};
+pub(crate) use self::isa::Isa;
+use self::tile::{Last, Pass, Step};
 use crate::tensor::{DType, Span};
 
 /// How contributions combine.

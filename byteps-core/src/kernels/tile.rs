@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 use half::{bf16, f16};
 
 use super::number::{Accumulator, Stored, TILE, Tile, map};
-use super::{Combine, access};
+use super::{Combine, Isa, access};
 use crate::tensor::{DType, Span};
 
 /// The deepest stack that a tree needs: enough for 2^23 positions.
@@ -17,47 +17,6 @@ const DEPTH_MAX: usize = 24;
 
 /// How far ahead inputs are asked for: a page, at whose end the processor's own prefetcher stops.
 const PREFETCH_BYTES: usize = 4096;
-
-/// An instruction set that this processor has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Isa {
-    /// What the crate was compiled for: SSE2 on x86-64, NEON on AArch64.
-    Baseline,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    #[cfg(target_arch = "x86_64")]
-    Avx512,
-}
-
-impl Isa {
-    /// From the narrowest to the widest.
-    pub fn available() -> Vec<Self> {
-        #[allow(unused_mut)]
-        let mut available = vec![Self::Baseline];
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
-            available.push(Self::Avx2);
-            if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
-                available.push(Self::Avx512);
-            }
-        }
-        available
-    }
-
-    pub fn best() -> Self {
-        Self::available().pop().unwrap_or(Self::Baseline)
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Baseline => "baseline SIMD",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => "AVX2",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => "AVX-512",
-        }
-    }
-}
 
 /// A step of a tree in postfix order. The number is the input's factor in an average.
 #[derive(Clone, Copy, Debug)]

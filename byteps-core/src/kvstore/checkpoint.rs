@@ -4,8 +4,9 @@ use std::path::Path;
 
 use super::KVStore;
 use super::meeting::Call;
-use crate::checkpoint::{self, Contents, Label, Tensors, state_name};
+use crate::checkpoint::{self, Contents, Label, Leftovers, Loaded, Tensors, state_name};
 use crate::optim::Rates;
+use crate::runtime::Kept;
 use crate::values::{OwnedValues, Values};
 use crate::{DType, Result};
 
@@ -26,11 +27,11 @@ fn take_rates(contents: &mut Contents, name: &str) -> Result<Rates> {
     Ok(Rates { learning_rate, gradient_scale })
 }
 
-/// A key's value, state and rates.
-type SavedKey = (OwnedValues, Vec<OwnedValues>, Rates);
+/// A key's value, state, rates and residuals.
+type SavedKey = (OwnedValues, Vec<OwnedValues>, Rates, Option<Kept>);
 
 impl KVStore {
-    /// Writes every key's value, optimizer state and rates to worker 0's `path`, after a
+    /// Writes every key's value, optimizer state, rates and residuals to worker 0's `path`, after a
     /// [`barrier`](Self::barrier). A crash leaves the file that was there. Trainers on the store
     /// save their own.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
@@ -48,11 +49,22 @@ impl KVStore {
             }
             keep(name, entry.shelf.share()?.into_values()?);
         }
-        checkpoint::save(self.runtime(), path.as_ref(), label, tensors, None)
+        let mut own = None;
+        for (key, entry) in &self.state().entries {
+            let Some(residuals) = entry.residuals() else { continue };
+            checkpoint::gather_residuals(
+                self.runtime(),
+                (&key.name(), &residuals),
+                &mut tensors,
+                &mut own,
+            )?;
+        }
+        checkpoint::save(self.runtime(), path.as_ref(), label, tensors, own)
     }
 
     /// Restores what [`save`](Self::save) wrote to worker 0's `path`, under any number of workers
-    /// and servers. First initialise the same keys, and set the same kinds of optimizer.
+    /// and servers. First initialise the same keys, and set the same kinds of optimizer and any
+    /// compression.
     ///
     /// A file that is missing, damaged, newer or does not fit is an error of kind
     /// [`Checkpoint`](crate::ErrorKind::Checkpoint) on all workers, and changes nothing.
@@ -71,7 +83,7 @@ impl KVStore {
             .entries
             .values()
             .map(|entry| (format!("key {}", entry.key.name()), entry.shelf.optimizer()));
-        Label::new("store", self.num_workers(), keys)
+        Label::new("store", self.runtime(), keys)
     }
 
     fn restore(&self, path: &Path, is_needed: bool) -> Result<bool> {
@@ -79,25 +91,32 @@ impl KVStore {
         let Some(loaded) = checkpoint::load(self.runtime(), path, &self.label(), is_needed)? else {
             return Ok(false);
         };
-        let (saved, rates) = checkpoint::agree(self.runtime(), self.take_keys(loaded.shared))?;
+        let (saved, rates, leftovers) = checkpoint::agree(self.runtime(), self.take_keys(loaded))?;
+        leftovers.warn(self.runtime(), &self.shared.label);
         self.state().rates = rates;
-        for (entry, (value, state, rates)) in self.state().entries.values_mut().zip(saved) {
+        for (entry, (value, state, rates, kept)) in self.state().entries.values_mut().zip(saved) {
             entry.forget_value();
             entry.shelf.set_rates(rates);
             entry.shelf.restore(value, state)?;
+            entry
+                .residuals()
+                .zip(kept)
+                .map_or(Ok(()), |(residuals, kept)| residuals.restore(kept))?;
         }
         Ok(true)
     }
 
-    fn take_keys(&self, mut contents: Contents) -> Result<(Vec<SavedKey>, Rates)> {
+    fn take_keys(&self, mut loaded: Loaded) -> Result<(Vec<SavedKey>, Rates, Leftovers)> {
         let mut saved = Vec::new();
         for (key, entry) in &self.state().entries {
-            let (name, layout) = (key.name(), entry.shelf.layout);
+            let (name, layout, contents) = (key.name(), entry.shelf.layout, &mut loaded.shared);
             let value = contents.take(&name, layout.dtype, &[layout.len])?;
             let state = contents.take_state(&name, layout, entry.shelf.optimizer())?;
-            saved.push((value, state, take_rates(&mut contents, &rates_name(&name))?));
+            let rates = take_rates(contents, &rates_name(&name))?;
+            let kept = entry.residuals().map(|residuals| loaded.take_residuals(&name, &residuals));
+            saved.push((value, state, rates, kept.transpose()?));
         }
-        let rates = take_rates(&mut contents, RATES)?;
-        contents.finish().map(|()| (saved, rates))
+        let rates = take_rates(&mut loaded.shared, RATES)?;
+        loaded.finish().map(|leftovers| (saved, rates, leftovers))
     }
 }

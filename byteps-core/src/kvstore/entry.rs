@@ -10,7 +10,7 @@ use super::pull::{Pull, Rounds, Unheard};
 use super::shelf::Shelf;
 use super::summand::{Summand, sum_whole};
 use crate::plan::Action;
-use crate::runtime::Errand;
+use crate::runtime::{Errand, Residuals};
 use crate::values::OwnedValues;
 use crate::{Error, ErrorKind, Op, Result, lock};
 
@@ -82,14 +82,25 @@ impl Entry {
     }
 
     /// Why no push can be made, if none can. It is the same on all ranks.
-    pub fn check_optimizer(&self) -> Result<()> {
+    pub fn check_settings(&self) -> Result<()> {
+        let (dtype, compression) = (self.shelf.layout.dtype, self.shelf.compression);
+        if !dtype.is_float() && !compression.is_none() {
+            return Err(Error::input(format_args!(
+                "is of {dtype}, but the compression {compression} needs floating-point numbers; keep \
+                 integers in another store"
+            )));
+        }
         let objection = match self.shelf.optimizer() {
-            Some(optimizer) => optimizer.objection(self.shelf.layout.dtype),
+            Some(optimizer) => optimizer.objection(dtype),
             None => {
                 self.workers.is_none().then_some("call set_optimizer first on a dist_async store")
             }
         };
         objection.map_or(Ok(()), |why| Err(Error::input(format_args!("cannot be applied: {why}"))))
+    }
+
+    pub fn residuals(&self) -> Option<Residuals<'_>> {
+        self.shelf.residuals(if self.workers.is_some() { Action::Round } else { Action::Push })
     }
 
     /// Counts a push that is about to be started, and returns its action.
@@ -142,7 +153,7 @@ impl Entry {
         pulls: bool,
         priority: i32,
     ) -> Result<Option<Arc<Errand>>> {
-        self.check_optimizer()?;
+        self.check_settings()?;
         let (errand, brings_value) = match Summand::new(given, self.shelf.layout)? {
             Summand::Whole(pieces) => {
                 let mut sum = self.room()?;

@@ -221,7 +221,7 @@ fn sum_into<'a>(
     given: Option<Given<'a>>,
     output: &mut Memory<'_>,
 ) -> Result<Option<OnHost<'a>>> {
-    entry.check_optimizer()?;
+    entry.check_settings()?;
     let (layout, sum) = (entry.shelf.layout, output.on_host().unwrap_or_default());
     match given.map(|given| Summand::new(given, layout)).transpose()? {
         Some(Summand::Whole(mut pieces)) if pieces.len() == 1 => {

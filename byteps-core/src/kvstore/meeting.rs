@@ -26,9 +26,11 @@ pub(super) enum Call {
     SetOptimizer,
     Save,
     Load,
+    SetCompression,
 }
 
-const CALLS: [&str; 5] = ["init", "barrier", "set_optimizer", "save", "load"];
+const CALLS: [&str; 6] =
+    ["init", "barrier", "set_optimizer", "save", "load", "set_gradient_compression"];
 
 /// What is the same on all workers.
 pub(super) struct Agreement {
@@ -95,6 +97,7 @@ impl KVStore {
         let mut shelf =
             Shelf::new(bps, key.name(), first.values.into_owned(), state.optimizer.as_ref())?;
         shelf.0.set_rates(state.rates);
+        shelf.0.compression = state.compression;
         let clock = self.clocks().map(|clocks| clocks.add(bps, key.name()));
         let workers = (!self.is_async()).then(|| bps.size());
         state.keys_hash = state.keys_hash.wrapping_add(xxh3_64(key.name().as_bytes()));

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod clock;
+mod compression;
 mod entry;
 mod exchange;
 mod key;
@@ -27,7 +28,7 @@ pub use self::pull::Pull;
 pub(crate) use self::rows::Rows;
 pub(crate) use self::shelf::Shelf;
 use crate::optim::{Optimizer, Rates};
-use crate::{Error, Result, Runtime, lock};
+use crate::{Compression, Error, Result, Runtime, lock};
 
 /// Values that the job keeps under keys, spread over its owners: MXNet's `KVStore`.
 ///
@@ -50,8 +51,9 @@ use crate::{Error, Result, Runtime, lock};
 /// # Ok::<(), byteps_core::Error>(())
 /// ```
 ///
-/// All workers must call `init`, `broadcast`, `set_optimizer`, `barrier`, `save` and `load` at the
-/// same points; these wait for the others. Clones are cheap, and can be used from any thread.
+/// All workers must call `init`, `broadcast`, `set_optimizer`, `set_gradient_compression`, `barrier`,
+/// `save` and `load` at the same points; these wait for the others. Clones are cheap, and can be used
+/// from any thread.
 #[derive(Clone)]
 pub struct KVStore {
     shared: Arc<Shared>,
@@ -78,6 +80,7 @@ struct State {
     /// For keys that are yet to be initialised.
     optimizer: Option<Optimizer>,
     rates: Rates,
+    compression: Compression,
 }
 
 impl KVStore {
@@ -99,6 +102,7 @@ impl KVStore {
             unsettled: Vec::new(),
             optimizer: None,
             rates: Rates { learning_rate: 0.0, gradient_scale: 1.0 },
+            compression: Compression::none(),
         };
         Ok(Self {
             shared: Arc::new(Shared { bps, label, options, clocks, state: state.into() }),

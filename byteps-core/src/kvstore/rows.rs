@@ -82,7 +82,7 @@ pub(super) type Places = Vec<Vec<Range<usize>>>;
 impl Owners {
     pub fn new(layout: Layout, position: u64, setting: &Setting) -> Self {
         let rule = Rule::Store { action: Action::Load, check: 0 };
-        let signature = Signature { bytes: layout.bytes() as u64, dtype: layout.dtype, rule };
+        let signature = Signature::new(layout.bytes() as u64, layout.dtype, rule);
         let partition = Partition::new(signature, setting.chunk_bytes, 1);
         let (mut first_parts, mut known) = (Vec::new(), FxHashMap::default());
         let index_of = |part: usize| {

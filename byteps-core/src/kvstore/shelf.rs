@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::rows::{self, Owners, Places, Rows};
 use crate::optim::{Optimizer, Rates};
-use crate::plan::Action;
+use crate::plan::{Action, Rule};
 use crate::protocol::store::{Clause, Plane, Terms};
-use crate::runtime::{Errand, Freight, Order};
+use crate::runtime::{Coding, Errand, Freight, Lease, Order, Residuals};
 use crate::values::{Layout, OwnedValues};
-use crate::{Op, Reduction, Result, Runtime};
+use crate::{Compression, Op, Reduction, Result, Runtime};
 
 pub(crate) struct Shelf {
     bps: Runtime,
@@ -20,6 +20,9 @@ pub(crate) struct Shelf {
     terms: Arc<Terms>,
     /// Found when rows first need them.
     owners: Option<Owners>,
+    /// Of whole pushes.
+    pub compression: Compression,
+    _lease: Lease,
 }
 
 /// A pull of rows that is under way.
@@ -49,7 +52,18 @@ impl Shelf {
         let rates = Rates { learning_rate: 0.0, gradient_scale: 1.0 };
         let terms = Terms::new(None, Clause::Update { generation: 0, rates });
         let (bps, layout) = (bps.clone(), value.layout());
-        let mut shelf = Self { bps, name, layout, generation: 0, rates, terms, owners: None };
+        let (compression, _lease) = (Compression::none(), bps.lease(&name));
+        let mut shelf = Self {
+            bps,
+            name,
+            layout,
+            generation: 0,
+            rates,
+            terms,
+            owners: None,
+            compression,
+            _lease,
+        };
         // Ranks that disagree about the optimizer are told so by their first push.
         let errand = shelf.transfer(Action::Load, Plane::Value, 0, value)?;
         shelf.set_optimizer(optimizer.cloned());
@@ -86,10 +100,28 @@ impl Shelf {
         self.terms = Terms::new(optimizer, Clause::Update { generation, rates });
     }
 
+    fn coding(&self, action: Action) -> Coding {
+        use Action::*;
+        // A push of integers is refused, and what stands in for it needs no codec.
+        match matches!(action, Round | Sum | Average | Push | PushPull)
+            && self.layout.dtype.is_float()
+        {
+            true => Coding { compression: self.compression, is_of_store: true },
+            false => Coding::NONE,
+        }
+    }
+
+    /// What compression keeps of the pushes, which are of this `action`.
+    pub fn residuals(&self, action: Action) -> Option<Residuals<'_>> {
+        let pushes = (&self.name[..], self.layout, Rule::Store { action, check: 0 });
+        self.bps.residuals(pushes, self.coding(action), self.optimizer().is_some())
+    }
+
     /// For any action but a load or a save.
     pub fn order(&self, action: Action, how: Reduction) -> Order<'_> {
         let is_read = matches!(action, Action::Pull | Action::PullRows);
         let how = if action == Action::Pull { how.without_data() } else { how };
+        let how = how.coding(self.coding(action));
         Order { name: &self.name, action, terms: (!is_read).then(|| self.terms.clone()), how }
     }
 

@@ -34,7 +34,7 @@ impl Alone {
         if let Some(error) = &self.ended {
             return submission.finish(Err(error.clone()));
         }
-        if submission.signature.rule.action().is_none() {
+        if !submission.signature.needs_owner() {
             return submission.finish(Ok(share));
         }
         if let Err(fault) = self.act(submission) {

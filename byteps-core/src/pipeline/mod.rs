@@ -8,7 +8,9 @@
 //!
 //! An action on a stored value that a rank takes by itself goes as if the rank were alone.
 //!
-//! For a tensor on a device, COPYD2H comes before PUSH and COPYH2D after PULL; see `devices`.
+//! For a compressed tensor, COMPRESS comes before PUSH and DECOMPRESS after PULL, in the lanes.
+//!
+//! For a tensor on a device, COPYD2H comes before those and COPYH2D after; see `devices`.
 
 mod alone;
 mod coordinate;

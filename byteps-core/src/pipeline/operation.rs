@@ -10,9 +10,11 @@ use crate::error::Result;
 use crate::kernels::Share;
 use crate::memory::OnDevice;
 use crate::plan::{Key, Name, Partition, Signature};
+use crate::protocol::coder::Coder;
 use crate::protocol::control::Declaration;
 use crate::protocol::frame::{Cargo, Header, Kind};
 use crate::protocol::host_log::{Means, Offer, Signal};
+use crate::protocol::planes::Recollection;
 use crate::protocol::store::Terms;
 use crate::tensor::Span;
 use crate::timeline::Trail;
@@ -30,6 +32,8 @@ pub(crate) struct Label {
     pub spare_home: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
     /// Where its first chunk lies in the stream of all tensors, once it is declared.
     pub position: OnceLock<u64>,
+    /// What compression keeps between its operations.
+    pub recollection: Mutex<Recollection>,
 }
 
 /// What a caller asks for. The tensor must stay alive, and be left alone, until its ticket is done.
@@ -43,6 +47,8 @@ pub(crate) struct Submission {
     pub priority: i32,
     /// For an action on a stored value.
     pub extras: Option<Box<Extras>>,
+    /// `Some` if the signature's mark is active.
+    pub coder: Option<Coder>,
     /// `None` if no one will ask how it ended.
     pub ticket: Option<Stub>,
 }
@@ -138,7 +144,7 @@ impl Operation {
         is_reduced: bool,
         epoch: u16,
     ) -> (Header, Cargo) {
-        let Submission { signature, extras, .. } = &self.submission;
+        let Submission { signature, extras, coder, .. } = &self.submission;
         let packets = self.submission.packets();
         let packet =
             packets.binary_search_by_key(&part, |packet| packet.part).map(|at| &packets[at]);
@@ -160,10 +166,8 @@ impl Operation {
             has_payload: share.has_data(),
             packet_bytes: packet.map_or(0, |packet| packet.out.len() as u32),
         };
-        (
-            header,
-            Cargo { out, back, terms: extras.as_ref().and_then(|extras| extras.terms.clone()) },
-        )
+        let terms = extras.as_ref().and_then(|extras| extras.terms.clone());
+        (header, Cargo { out, back, terms, coder: coder.clone() })
     }
 
     pub fn chunk(&self, part: usize) -> Span {

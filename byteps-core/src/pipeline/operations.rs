@@ -15,7 +15,7 @@ use super::stage::Stage;
 use crate::error::{Error, Result};
 use crate::kernels::Share;
 use crate::log;
-use crate::plan::{MemberId, Name, Partition};
+use crate::plan::{MemberId, Name, Partition, stream_bytes};
 use crate::protocol::control::{Declaration, Rounds};
 use crate::protocol::coordinator::rounds_of;
 use crate::protocol::fault::Fault;
@@ -83,7 +83,8 @@ impl Operations {
         self.names.resize_with(self.names.len().max(id + 1), NameState::default);
         let name = &mut self.names[id];
         if !std::mem::replace(&mut name.is_used, true) {
-            self.to_declare.push((submission.label.name.clone(), submission.signature.bytes));
+            let bytes = stream_bytes(submission.signature, self.meter.chunk_bytes);
+            self.to_declare.push((submission.label.name.clone(), bytes));
             self.undeclared.push_back(id);
         }
         name.submitted += u64::from(!submission.signature.rule.is_solo());

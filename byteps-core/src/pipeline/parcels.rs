@@ -105,8 +105,8 @@ impl Parcels {
     /// Every operation of all ranks must pass here. Returns whether it goes as a parcel.
     pub fn offer(&mut self, id: NameId, operation: &Operation) -> Result<bool, Fault> {
         let submission = &operation.submission;
-        let Signature { bytes, rule, .. } = submission.signature;
-        if submission.device.is_none() && bytes <= self.capacity as u64 && rule.action().is_none() {
+        let is_small = submission.signature.bytes <= self.capacity as u64;
+        if submission.device.is_none() && is_small && !submission.signature.needs_owner() {
             self.unsent.push(submission.priority, id);
             return Ok(true);
         }
@@ -169,11 +169,12 @@ impl Parcels {
         let (signature, occasion) = (operation.submission.signature, occasion(operation));
         let part = if signature.rule == Rule::Gather { self.me } else { 0 };
         let (share, data) = (operation.share(part), operation.chunk(part));
-        let [bytes, kind] = signature.encode();
+        let [bytes, kind, mark] = signature.encode();
         let tag = [
             u64::from(occasion.0) | u64::from(occasion.1) << 32,
             bytes | if share.has_data() { HAS_DATA } else { 0 },
             kind,
+            mark,
             share.weight.to_bits(),
         ];
         let sent = if share.has_data() { data } else { Span::EMPTY };
@@ -188,10 +189,10 @@ impl Parcels {
 
     fn peek(&self, from: MemberId) -> Result<Option<Parcel>, Fault> {
         let (ring, read) = self.rings[from];
-        let Some([occasion, sent, kind, weight]): Option<Tag> = ring.peek(read) else {
+        let Some([occasion, sent, kind, mark, weight]): Option<Tag> = ring.peek(read) else {
             return Ok(None);
         };
-        let signature = Signature::decode([sent & !HAS_DATA, kind]);
+        let signature = Signature::decode([sent & !HAS_DATA, kind, mark]);
         let signature = signature.filter(|signature| signature.bytes <= self.capacity as u64);
         let signature = signature.ok_or_else(|| Fault::nonsense(from, "a garbled parcel"))?;
         let (weight, contributors) = (f64::from_bits(weight), (sent & HAS_DATA != 0).into());

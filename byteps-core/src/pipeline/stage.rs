@@ -13,8 +13,10 @@ pub(crate) enum Stage {
     CoordinateReduce,
     Reduce,
     CopyToHost,
+    Compress,
     Push,
     Pull,
+    Decompress,
     CopyToDevice,
     CoordinateBroadcast,
     Broadcast,
@@ -31,12 +33,14 @@ pub(crate) enum Event {
 }
 
 impl Stage {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::CoordinateReduce,
         Self::Reduce,
         Self::CopyToHost,
+        Self::Compress,
         Self::Push,
         Self::Pull,
+        Self::Decompress,
         Self::CopyToDevice,
         Self::CoordinateBroadcast,
         Self::Broadcast,
@@ -53,8 +57,10 @@ impl Stage {
             Self::Reduce => "REDUCE",
             Self::CopyToHost => "COPYD2H",
             Self::CopyToDevice => "COPYH2D",
+            Self::Compress => "COMPRESS",
             Self::Push => "PUSH",
             Self::Pull => "PULL",
+            Self::Decompress => "DECOMPRESS",
             Self::CoordinateBroadcast => "COORDINATE_BROADCAST",
             Self::Broadcast => "BROADCAST",
         }
@@ -62,6 +68,16 @@ impl Stage {
 }
 
 impl Operation {
+    /// The first of the lanes' stages.
+    pub(super) fn outbound(&self) -> Stage {
+        if self.submission.coder.is_some() { Stage::Compress } else { Stage::Push }
+    }
+
+    /// The last of them.
+    pub(super) fn inbound(&self) -> Stage {
+        if self.submission.coder.is_some() { Stage::Decompress } else { Stage::Pull }
+    }
+
     #[inline]
     pub(super) fn trace(&self, part: usize, events: &[Event]) {
         self.trace_all(part..part + 1, events);

@@ -144,7 +144,7 @@ impl Cluster {
             )));
         }
         let partition = |bytes| {
-            let signature = Signature { bytes, dtype: DType::U8, rule: Rule::Sum };
+            let signature = Signature::new(bytes, DType::U8, Rule::Sum);
             Partition::new(signature, chunk_bytes, roster.ranks)
         };
         let chunks: usize = tensors.iter().map(|&bytes| partition(bytes).parts()).sum();

@@ -9,7 +9,7 @@ mod signature;
 
 pub(crate) use lanes::{LANES_MAX, Peer};
 pub(crate) use partition::{
-    Key, NARROW_VALUE_CHUNK_BYTES_MAX, PARTS_MAX, Partition, chunk_bytes_for,
+    Key, NARROW_VALUE_CHUNK_BYTES_MAX, PARTS_MAX, Partition, chunk_bytes_for, stream_bytes,
 };
 pub(crate) use placement::{Roster, Stream};
 pub(crate) use signature::{Action, Name, Rule, Signature, TENSOR_BYTES_MAX};
@@ -18,4 +18,4 @@ pub(crate) use signature::{Action, Name, Rule, Signature, TENSOR_BYTES_MAX};
 pub(crate) type MemberId = usize;
 
 /// What goes before each chunk on a link.
-pub(crate) const HEADER_BYTES: usize = 56;
+pub(crate) const HEADER_BYTES: usize = 64;

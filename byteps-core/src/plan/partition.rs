@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::{Action, Rule, Signature};
+use crate::codec::BLOCK_BYTES;
 
 /// The parts that a key has room for.
 pub(crate) const PARTS_MAX: usize = 1 << 16;
@@ -20,6 +21,26 @@ pub(crate) const NARROW_VALUE_CHUNK_BYTES_MAX: usize = 64 << 10;
 pub(crate) fn chunk_bytes_for(rate: f64, owner_hosts: usize) -> usize {
     let largest = ((1 << 20) / owner_hosts.max(1)).clamp(64 << 10, 256 << 10);
     1 << ((rate / 1000.0) as usize).clamp(16 << 10, largest).ilog2()
+}
+
+/// Compression makes chunks no larger than this, so that they stay in a core's cache.
+const STRETCHED_BYTES_MAX: usize = 512 << 10;
+
+/// A compressed chunk is whole blocks, and holds more, so that its frame has about the usual size.
+/// A stored value keeps the chunks that it was loaded in.
+fn stretched(signature: Signature, chunk_bytes: usize) -> usize {
+    let Signature { mark, dtype, rule, .. } = signature;
+    if !mark.is_active() || rule.action().is_some() {
+        return chunk_bytes;
+    }
+    let ratio = if mark.shrinks_pulls() { mark.codec().ratio(dtype) } else { 1.0 };
+    let stretched = chunk_bytes << ((ratio * 1.1) as usize).max(1).ilog2();
+    stretched.min(STRETCHED_BYTES_MAX).max(chunk_bytes).next_multiple_of(BLOCK_BYTES)
+}
+
+/// What a tensor takes up of the stream of all tensors, where each chunk has one place.
+pub(crate) fn stream_bytes(signature: Signature, chunk_bytes: usize) -> u64 {
+    signature.bytes / (stretched(signature, chunk_bytes) / chunk_bytes) as u64
 }
 
 /// Names a chunk: `declared key << 16 | part`, as in BytePS.
@@ -56,7 +77,11 @@ impl Partition {
     pub fn new(signature: Signature, chunk_bytes: usize, ranks: usize) -> Self {
         let pieces = if signature.rule == Rule::Gather { ranks } else { 1 };
         let piece_bytes = signature.bytes as usize;
-        let part_bytes_min = piece_bytes.div_ceil(PARTS_MAX / pieces).next_multiple_of(8);
+        let part_bytes_min = match piece_bytes.div_ceil(PARTS_MAX / pieces) {
+            small @ ..BLOCK_BYTES => small.next_multiple_of(8),
+            large => large.next_multiple_of(BLOCK_BYTES),
+        };
+        let chunk_bytes = stretched(signature, chunk_bytes);
         let is_narrow_value = signature.rule.action().is_some() && signature.dtype.is_narrow();
         let most = if is_narrow_value { NARROW_VALUE_CHUNK_BYTES_MAX } else { chunk_bytes };
         let part_bytes = chunk_bytes.min(most).max(part_bytes_min);
@@ -101,7 +126,7 @@ mod tests {
     fn parts_cover_every_byte_once_and_fit_in_a_key() {
         for (rule, pieces) in [(Rule::Sum, 1), (Rule::Gather, 3)] {
             for bytes in [0, 8, 56, 64, 72, 64 << 16, (64 << 16) + 8, 5 << 30] {
-                let partition = Partition::new(Signature { bytes, dtype: DType::F64, rule }, 64, 3);
+                let partition = Partition::new(Signature::new(bytes, DType::F64, rule), 64, 3);
                 assert!((pieces..=PARTS_MAX).contains(&partition.parts()));
                 let end = (0..partition.parts()).fold(0, |end, part| {
                     let range = partition.range(part);

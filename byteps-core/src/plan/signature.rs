@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::codec::Mark;
 use crate::kernels::Combine;
 use crate::log::Text;
 use crate::tensor::DType;
@@ -123,16 +124,40 @@ pub(crate) struct Signature {
     pub bytes: u64,
     pub dtype: DType,
     pub rule: Rule,
+    pub mark: Mark,
 }
 
 impl Signature {
+    /// Without compression.
+    pub fn new(bytes: u64, dtype: DType, rule: Rule) -> Self {
+        Self { bytes, dtype, rule, mark: Mark::NONE }
+    }
+
+    /// Whether its chunks go to their owners even in a job of one host.
+    #[inline]
+    pub fn needs_owner(self) -> bool {
+        self.rule.action().is_some() || self.mark.is_active()
+    }
+
+    /// Whether it is of a kind that can be compressed.
+    pub fn is_sum_of_floats(self) -> bool {
+        let is_sum = matches!(self.rule.combine(), Combine::Sum | Combine::Average);
+        is_sum && self.dtype.is_float() && !self.rule.action().is_some_and(Action::has_packets)
+    }
+
+    /// Whether the compression differs, and not merely because the tensors do.
+    pub fn differs_in_compression(self, other: Self) -> bool {
+        let gist = |one: Self| (one.bytes, one.dtype, one.rule.combine(), one.rule.action());
+        gist(self) == gist(other) && self.mark != other.mark
+    }
+
     /// For two that differ.
     pub fn differs_only_in_terms(self, other: Self) -> bool {
         let gist = |one: Self| one.rule.action().map(|action| (one.bytes, one.dtype, action));
         gist(self).is_some() && gist(self) == gist(other)
     }
 
-    pub fn encode(self) -> [u64; 2] {
+    pub fn encode(self) -> [u64; 3] {
         let (rule, root) = match self.rule {
             Rule::Sum => (0, 0),
             Rule::Average => (1, 0),
@@ -143,10 +168,10 @@ impl Signature {
             Rule::Barrier => (6, 0),
             Rule::Store { action, check } => (7 + action as u64, check),
         };
-        [self.bytes, self.dtype as u64 | rule << 8 | u64::from(root) << 32]
+        [self.bytes, self.dtype as u64 | rule << 8 | u64::from(root) << 32, self.mark.encode()]
     }
 
-    pub fn decode([bytes, rest]: [u64; 2]) -> Option<Self> {
+    pub fn decode([bytes, rest, mark]: [u64; 3]) -> Option<Self> {
         use Rule::*;
         let dtype = DType::from_code(rest as u8)?;
         let broadcast = Broadcast { root: (rest >> 32) as u32 };
@@ -157,7 +182,9 @@ impl Signature {
             None => Store { action: *Action::ALL.get(code - 7)?, check: (rest >> 32) as u32 },
         };
         let is_whole = bytes.is_multiple_of(dtype.size() as u64);
-        (is_whole && bytes <= TENSOR_BYTES_MAX).then_some(Self { bytes, dtype, rule })
+        let signature = Self { bytes, dtype, rule, mark: Mark::decode(mark)? };
+        let may_be_marked = mark == 0 || signature.is_sum_of_floats();
+        (is_whole && bytes <= TENSOR_BYTES_MAX && may_be_marked).then_some(signature)
     }
 }
 

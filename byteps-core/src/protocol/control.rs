@@ -73,6 +73,7 @@ pub(crate) struct Shape {
     pub servers: usize,
     /// `None` leaves it to the link.
     pub chunk_bytes: Option<usize>,
+    pub min_compress_bytes: usize,
 }
 
 /// What rank 0 has found out about the job's links, and made of it.

@@ -1,12 +1,13 @@
 //! The header of everything that carriers and owners send each other.
 //!
 //! A chunk's length is not in it: that follows from the signature and the key, which the receiver
-//! checks first.
+//! checks first. They also bound the length of any other payload.
 
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::coder::Coder;
 use super::pool::Block;
 use super::store::Terms;
 use crate::kernels::Share;
@@ -39,7 +40,8 @@ pub(crate) struct Header {
     pub last: u32,
     /// Whether the chunk's bytes follow.
     pub has_payload: bool,
-    /// The length of a payload that is no chunk: terms, or a packet of rows.
+    /// The length of a payload that is not the chunk as it is: terms, a packet of rows, or a
+    /// compressed chunk.
     pub packet_bytes: u32,
 }
 
@@ -49,6 +51,8 @@ pub(crate) struct Cargo {
     /// It may be the same as `out`.
     pub back: Span,
     pub terms: Option<Arc<Terms>>,
+    /// `Some` if the signature's mark is active.
+    pub coder: Option<Coder>,
 }
 
 /// A frame on its way out. `block`, if there is one, keeps `payload` alive.
@@ -67,7 +71,7 @@ struct Wire {
     contributors: u32,
     key: u64,
     round: u64,
-    signature: [u64; 2],
+    signature: [u64; 3],
     weight: f64,
     last: u32,
     packet_bytes: u32,

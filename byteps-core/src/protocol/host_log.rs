@@ -172,8 +172,10 @@ impl HostLog {
                     let (means, parts, last) = (name.means(), 0..partition.parts(), from as u32);
                     // An owner can act within an exchange only on a whole chunk in the host's memory.
                     let is_piece = partition.range(0).len() <= self.piece_bytes;
-                    let may_exchange = signature.rule.action().is_none()
-                        || (means == Means::SharedMemory && is_piece);
+                    let may_exchange = !signature.needs_owner()
+                        || (means == Means::SharedMemory
+                            && is_piece
+                            && !signature.mark.is_active());
                     let alone = self.host_size == self.job_size;
                     let work = if alone && may_exchange { Work::Exchange } else { Work::Reduce };
                     self.queue.push(
@@ -235,7 +237,7 @@ mod tests {
     use crate::tensor::DType;
 
     fn ready(declared: u32, parts: u64, priority: i32) -> Signal {
-        let signature = Signature { bytes: parts * 8, dtype: DType::U8, rule: Rule::Sum };
+        let signature = Signature::new(parts * 8, DType::U8, Rule::Sum);
         Signal::Ready { declared, signature, priority, offer: None }
     }
 
@@ -258,8 +260,9 @@ mod tests {
         let share = Share { weight: 0.1, contributors: u32::MAX, weighted: true };
         let (declared, priority, means) = (u32::MAX, i32::MIN, Means::Collectives(share));
         let rule = Rule::Store { action: Action::Clock, check: u32::MAX };
-        let signature = Signature { bytes: TENSOR_BYTES_MAX, dtype: DType::BF16, rule };
-        let offer = Some(Offer { device: u64::MAX, has_collectives: true, share });
+        let signature = Signature::new(TENSOR_BYTES_MAX, DType::BF16, rule);
+        let own = Share { contributors: 1, ..share };
+        let offer = Some(Offer { device: u64::MAX, has_collectives: true, share: own });
         let (work, parts) = (Work::Exchange, usize::MAX - 1..usize::MAX);
         for signal in [
             Signal::Ready { declared, signature, priority, offer },

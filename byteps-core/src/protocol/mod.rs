@@ -1,12 +1,14 @@
 //! What processes say to each other, and the state machines that decide. Nothing here touches a
 //! socket, a thread or a clock: `handle_*` feeds a machine and `poll_*` drains it.
 
+pub(crate) mod coder;
 pub(crate) mod control;
 pub(crate) mod coordinator;
 pub(crate) mod fault;
 pub(crate) mod frame;
 pub(crate) mod host_log;
 pub(crate) mod owner;
+pub(crate) mod planes;
 pub(crate) mod pool;
 pub(crate) mod queue;
 pub(crate) mod store;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::handle::Runtime;
-use super::op::{Outcome, Reduction};
+use super::op::{Coding, Outcome, Reduction};
 use super::pending::{Home, Pending, wait};
 use crate::error::{Error, Result};
 use crate::kernels::Share;
@@ -22,6 +22,7 @@ pub(super) struct Call<'a> {
     rule: Rule,
     pub share: Share,
     pub priority: i32,
+    coding: Coding,
 }
 
 impl<'a> Call<'a> {
@@ -30,6 +31,7 @@ impl<'a> Call<'a> {
         rule: Rule::Barrier,
         share: Share { weight: 0.0, contributors: 0, weighted: false },
         priority: 0,
+        coding: Coding::NONE,
     };
 
     /// A copy, which always has one contributor.
@@ -40,11 +42,17 @@ impl<'a> Call<'a> {
                 "a tensor's name must have from 1 to {NAME_BYTES_MAX} bytes, but has {len}"
             )));
         }
-        Ok(Self { name, rule, share: Share { contributors: 1, ..Share::default() }, priority: 0 })
+        Ok(Self {
+            name,
+            rule,
+            share: Share { contributors: 1, ..Share::default() },
+            ..Self::BARRIER
+        })
     }
 
     pub fn push_pull(name: &'a str, op: Reduction) -> Result<Self> {
-        Ok(Self { share: op.share(name)?, priority: op.priority, ..Self::named(name, op.rule())? })
+        let (share, priority, coding) = (op.share(name)?, op.priority, op.coding);
+        Ok(Self { share, priority, coding, ..Self::named(name, op.rule())? })
     }
 
     pub fn broadcast(name: &'a str, root: usize, size: usize) -> Result<Self> {
@@ -169,7 +177,7 @@ impl Runtime {
         call: Call<'_>,
         memory: Result<Memory<'_>>,
     ) -> Result<Submission> {
-        let (Call { name, rule, share, priority }, memory) =
+        let (Call { name, rule, share, priority, coding }, memory) =
             (call, memory.map_err(|e| self.escalate(e))?);
         let (bytes, dtype) = (memory.bytes(), memory.dtype);
         if bytes as u64 > TENSOR_BYTES_MAX {
@@ -182,22 +190,21 @@ impl Runtime {
                 "{name:?} has {len} elements, which are not {pieces} equal pieces"
             )));
         }
-        let signature = Signature { bytes: (bytes / pieces) as u64, dtype, rule };
+        let signature = Signature::new((bytes / pieces) as u64, dtype, rule);
         let (data, device) = (memory.host, memory.device);
-        Ok(Submission {
-            label,
-            signature,
-            data,
-            device,
-            share,
-            priority,
-            extras: None,
-            ticket: None,
-        })
+        let (extras, coder, ticket) = Default::default();
+        let submission =
+            Submission { label, signature, data, device, share, priority, extras, coder, ticket };
+        self.compress(submission, coding)
     }
 
     fn run(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Outcome> {
-        let (mut submission, ticket) = (self.prepare(call, memory)?, Ticket::default());
+        self.see_through(self.prepare(call, memory)?)
+    }
+
+    /// Submits, and returns when the operation has ended.
+    pub(super) fn see_through(&self, mut submission: Submission) -> Result<Outcome> {
+        let ticket = Ticket::default();
         // SAFETY: `submit` drops the stub if it fails, and otherwise `wait` outlasts the operation.
         submission.ticket = Some(unsafe { Stub::lend(&ticket) });
         wait(self.submit([submission], true)?, &ticket)

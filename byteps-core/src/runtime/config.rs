@@ -23,6 +23,7 @@ pub struct Config {
     pub(super) host_id: String,
     pub(super) token: String,
     pub(super) partition_bytes: Option<usize>,
+    pub(super) min_compress_bytes: usize,
     pub(super) lanes: Option<usize>,
     pub(super) scheduling_credit: Option<usize>,
     pub(super) startup_timeout: Duration,
@@ -44,6 +45,7 @@ impl Default for Config {
             host_id: String::new(),
             token: String::new(),
             partition_bytes: None,
+            min_compress_bytes: 65_536,
             lanes: None,
             scheduling_credit: None,
             startup_timeout: Duration::from_secs(300),
@@ -101,6 +103,12 @@ impl Config {
         Self { partition_bytes: Some(bytes), ..self }
     }
 
+    /// Smaller tensors are not [compressed](crate::Compression) (`BYTEPS_MIN_COMPRESS_BYTES`). The
+    /// default is 65,536: biases and norms cost the links little, and suffer most from a codec.
+    pub fn min_compress_bytes(self, bytes: usize) -> Self {
+        Self { min_compress_bytes: bytes, ..self }
+    }
+
     /// How many threads share this process's traffic with other hosts (`BYTEPS_LANES`), up to 64.
     /// Processes need not agree. By default a server, or a rank alone on its host, has several if the
     /// links are fast and it has cores to spare.
@@ -148,7 +156,12 @@ impl Config {
     pub(super) fn shape(&self) -> Shape {
         let (ranks, chunk_bytes) =
             (self.size.unwrap_or(1), self.partition_bytes.map(|bytes| bytes / 8 * 8));
-        Shape { ranks, servers: self.servers, chunk_bytes }
+        Shape {
+            ranks,
+            servers: self.servers,
+            chunk_bytes,
+            min_compress_bytes: self.min_compress_bytes,
+        }
     }
 
     pub(super) fn job(&self) -> u128 {
@@ -212,6 +225,7 @@ impl fmt::Debug for Config {
             .field("servers", &self.servers)
             .field("host_id", &self.host_id)
             .field("partition_bytes", &self.partition_bytes)
+            .field("min_compress_bytes", &self.min_compress_bytes)
             .field("lanes", &self.lanes)
             .field("scheduling_credit", &self.scheduling_credit)
             .field("startup_timeout", &self.startup_timeout)

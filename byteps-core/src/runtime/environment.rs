@@ -36,6 +36,8 @@ impl Config {
         let usual = Self::new();
         Ok(Self {
             partition_bytes: count("BYTEPS_PARTITION_BYTES")?,
+            min_compress_bytes: count("BYTEPS_MIN_COMPRESS_BYTES")?
+                .unwrap_or(usual.min_compress_bytes),
             lanes: count("BYTEPS_LANES")?,
             scheduling_credit: count("BYTEPS_SCHEDULING_CREDIT")?,
             startup_timeout: seconds("BYTEPS_STARTUP_TIMEOUT")?.unwrap_or(usual.startup_timeout),

@@ -222,6 +222,7 @@ impl Runtime {
             rehearsed: None.into(),
             spare_home: None.into(),
             position: Default::default(),
+            recollection: Default::default(),
         })
     }
 

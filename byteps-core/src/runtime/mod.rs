@@ -2,6 +2,7 @@
 
 mod batch;
 mod calls;
+mod compression;
 mod config;
 mod environment;
 mod handle;
@@ -10,6 +11,7 @@ mod member;
 mod op;
 mod order;
 mod pending;
+mod residuals;
 mod roster_log;
 mod scheduler;
 mod shared;
@@ -20,8 +22,10 @@ pub use batch::Batch;
 pub use config::Config;
 pub use handle::{Runtime, WeakRuntime};
 pub use member::serve;
+pub(crate) use op::Coding;
 pub use op::{Op, Outcome, Reduction};
 pub(crate) use order::{Errand, Freight, Order};
 pub use pending::Pending;
+pub(crate) use residuals::{Holder, Kept, Lease, Residuals};
 pub use scheduler::Scheduler;
 pub use shared::SharedBuffer;

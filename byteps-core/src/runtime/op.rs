@@ -1,5 +1,6 @@
 //! What a `push_pull` does, and what it found.
 
+use crate::codec::Compression;
 use crate::error::{Error, Result};
 use crate::kernels::Share;
 use crate::plan::Rule;
@@ -23,18 +24,30 @@ pub enum Op {
 }
 
 /// An [`Op`] with this rank's options, such as `Op::Average.weight(32.0).priority(-3)`. Ranks must
-/// agree on the `Op`; the options may differ.
+/// agree on the `Op` and the compression; the other options may differ.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Reduction {
     op: Op,
     weight: f64,
     has_data: bool,
     pub(super) priority: i32,
+    pub(super) coding: Coding,
+}
+
+/// A compression, and whose it is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Coding {
+    pub compression: Compression,
+    pub is_of_store: bool,
+}
+
+impl Coding {
+    pub const NONE: Self = Self { compression: Compression::none(), is_of_store: false };
 }
 
 impl From<Op> for Reduction {
     fn from(op: Op) -> Self {
-        Self { op, weight: 1.0, has_data: true, priority: 0 }
+        Self { op, weight: 1.0, has_data: true, priority: 0, coding: Coding::NONE }
     }
 }
 
@@ -47,6 +60,11 @@ impl Op {
     /// See [`Reduction::priority`].
     pub fn priority(self, priority: i32) -> Reduction {
         Reduction::from(self).priority(priority)
+    }
+
+    /// See [`Reduction::compression`].
+    pub fn compression(self, compression: Compression) -> Reduction {
+        Reduction::from(self).compression(compression)
     }
 
     /// See [`Reduction::without_data`].
@@ -75,7 +93,17 @@ impl Reduction {
         Self { has_data: false, ..self }
     }
 
-    pub(super) fn rule(self) -> Rule {
+    /// Compresses a sum or an average of floating-point numbers between hosts. Residuals and momentum
+    /// belong to the name, and start afresh when its compression, length, type or `Op` changes.
+    pub fn compression(self, compression: Compression) -> Self {
+        self.coding(Coding { compression, is_of_store: false })
+    }
+
+    pub(crate) fn coding(self, coding: Coding) -> Self {
+        Self { coding, ..self }
+    }
+
+    pub(crate) fn rule(self) -> Rule {
         match self.op {
             Op::Sum => Rule::Sum,
             Op::Average => Rule::Average,

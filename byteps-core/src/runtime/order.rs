@@ -22,7 +22,7 @@ pub(crate) struct Order<'a> {
     pub name: &'a str,
     pub action: Action,
     pub terms: Option<Arc<Terms>>,
-    /// Gives the weight, the priority, and whether this rank has data.
+    /// Gives the weight, the priority, the compression, and whether this rank has data.
     pub how: Reduction,
 }
 
@@ -111,6 +111,7 @@ impl Runtime {
         order: Order<'_>,
         freight: Freight,
     ) -> Result<(Submission, Arc<Home>)> {
+        let coding = order.how.coding;
         let mut submission = self.prepare_order(order, Ok(Memory::host::<u8>(&mut [])))?;
         let (ticket, wakers) = Default::default();
         let home = Arc::new(Home { ticket, freight: freight.into(), wakers });
@@ -132,7 +133,7 @@ impl Runtime {
         (submission.signature.dtype, submission.signature.bytes) =
             (layout.dtype, layout.bytes() as u64);
         submission.ticket = Some(Stub::Kept(home.clone()));
-        Ok((submission, home))
+        Ok((self.compress(submission, coding)?, home))
     }
 
     /// Starts an action. Those on one name run in the order in which they were started.
@@ -162,10 +163,11 @@ impl<'a> Batch<'a> {
         source: Option<&'a [u8]>,
         memory: Result<Memory<'a>>,
     ) -> Result<()> {
+        let coding = order.how.coding;
         let mut submission = self.runtime.prepare_order(order, memory)?;
         assert!(source.is_none_or(|source| source.len() == submission.data.len()));
         submission.extras.get_or_insert_default().source = source.map(Span::read_only);
-        self.submissions.push(submission);
+        self.submissions.push(self.runtime.compress(submission, coding)?);
         Ok(())
     }
 }

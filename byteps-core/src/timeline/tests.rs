@@ -13,8 +13,8 @@ use crate::plan::Name;
 
 fn label() -> Arc<Label> {
     let name = Name { namespaces: Vec::new(), name: "weights".into() };
-    let (rehearsed, spare_home, position) = Default::default();
-    Arc::new(Label { id: 0, name, rehearsed, spare_home, position })
+    let (rehearsed, spare_home, position, recollection) = Default::default();
+    Arc::new(Label { id: 0, name, rehearsed, spare_home, position, recollection })
 }
 
 #[test]

@@ -7,7 +7,7 @@ use super::replica::{Entry, Role, Sparsity};
 use super::{DistributedTrainer, Group};
 use crate::log::Text;
 use crate::optim::Optimizer;
-use crate::{Error, KVStore, Result, Runtime};
+use crate::{Compression, Error, KVStore, Result, Runtime};
 
 /// The settings of a [`DistributedTrainer`], from [`DistributedTrainer::builder`].
 ///
@@ -29,6 +29,7 @@ pub struct TrainerBuilder<M> {
     pub(super) norm_max: Option<f64>,
     pub(super) drift_check_interval: u64,
     pub(super) is_layer_by_layer: bool,
+    pub(super) compression: Option<Compression>,
     pub(super) wishes: Wishes,
 }
 
@@ -39,7 +40,7 @@ impl<M: Model> TrainerBuilder<M> {
         let parameters = model.as_ref().map(M::parameters).unwrap_or_default();
         let entry = |(index, parameter): (usize, Parameter)| {
             let role = if parameter.is_buffer() { Role::Buffer } else { UNSELECTED };
-            Entry { index, parameter, role, sparsity: Sparsity::Dense }
+            Entry { index, parameter, role, sparsity: Sparsity::Dense, compression: None }
         };
         let mut entries: Vec<_> = parameters.into_iter().enumerate().map(entry).collect();
         entries.sort_by(|a, b| a.parameter.name().cmp(b.parameter.name()));
@@ -54,6 +55,7 @@ impl<M: Model> TrainerBuilder<M> {
             norm_max: None,
             drift_check_interval: 100,
             is_layer_by_layer: false,
+            compression: None,
             wishes: Wishes::default(),
         }
     }
@@ -124,6 +126,25 @@ impl<M: Model> TrainerBuilder<M> {
         self
     }
 
+    /// Compresses the gradients between hosts. The default is that of the [store](Self::kvstore), or
+    /// none. Sparse gradients go as they are, and an [elastic](Self::elastic) trainer has none to
+    /// compress.
+    ///
+    /// Residuals are part of a checkpoint, and start afresh after a step that is skipped.
+    pub fn compression(self, compression: Compression) -> Self {
+        Self { compression: Some(compression), ..self }
+    }
+
+    /// [`compression`](Self::compression) for the selected parameters, in place of the trainer's. Of
+    /// several calls that select one, the last counts.
+    pub fn compression_for(
+        self,
+        select: impl Fn(&Parameter) -> bool,
+        compression: Compression,
+    ) -> Self {
+        self.mark("compression_for", select, |entry| entry.compression = Some(compression))
+    }
+
     /// Puts the trainer on a store. Any number of trainers can share one, each with its own keys and
     /// optimizers. On a `dist_async` store no rank waits for another: each step pushes this rank's
     /// gradients, and takes the weights as they then are.
@@ -147,13 +168,13 @@ impl<M: Model> TrainerBuilder<M> {
     /// embedding. The other rows get no decay and no momentum step. The whole weights still come back
     /// at each step. It needs a [`kvstore`](Self::kvstore), and can be combined with a group.
     pub fn sparse_gradients(self, select: impl Fn(&Parameter) -> bool) -> Self {
-        self.mark(Sparsity::Gradient, "sparse_gradients", select)
+        self.mark("sparse_gradients", select, |entry| entry.sparsity = Sparsity::Gradient)
     }
 
     /// Like [`sparse_gradients`](Self::sparse_gradients), and no weights come back but the rows asked
     /// for with [`pull_rows`](DistributedTrainer::pull_rows).
     pub fn sparse_weights(self, select: impl Fn(&Parameter) -> bool) -> Self {
-        self.mark(Sparsity::Weights, "sparse_weights", select)
+        self.mark("sparse_weights", select, |entry| entry.sparsity = Sparsity::Weights)
     }
 
     /// Trains with EASGD, EAMSGD or Downpour: each rank applies the optimizer to its own gradients,
@@ -201,13 +222,18 @@ impl<M: Model> TrainerBuilder<M> {
         self
     }
 
-    fn mark(mut self, sparsity: Sparsity, what: &str, select: impl Fn(&Parameter) -> bool) -> Self {
+    fn mark(
+        mut self,
+        what: &str,
+        select: impl Fn(&Parameter) -> bool,
+        change: impl Fn(&mut Entry),
+    ) -> Self {
         let is_selected = |entry: &&mut Entry| entry.role.is_trained() && select(&entry.parameter);
         let mut selected = self.entries.iter_mut().filter(is_selected).peekable();
         if selected.peek().is_none() {
             self.empty_selection.get_or_insert_with(|| what.to_owned());
         }
-        selected.for_each(|entry| entry.sparsity = sparsity);
+        selected.for_each(change);
         self
     }
 }

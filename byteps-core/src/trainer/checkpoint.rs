@@ -8,8 +8,11 @@ use bytemuck::cast_slice;
 use super::control::Standing;
 use super::snapshot::Buffers;
 use super::{DistributedTrainer, Mode, Model, ROOT};
-use crate::checkpoint::{self, Contents, Label, Loaded, PREFIX, Saved, Tensors, state_name};
+use crate::checkpoint::{
+    self, Contents, Label, Leftovers, Loaded, PREFIX, Saved, Tensors, state_name,
+};
 use crate::log::warning;
+use crate::runtime::Kept;
 use crate::values::{Layout, OwnedValues, Values};
 use crate::{DType, Element, Error, ErrorKind, Result};
 
@@ -36,13 +39,16 @@ struct Restoration {
     states: Vec<Vec<OwnedValues>>,
     centre: Vec<OwnedValues>,
     anchors: Vec<OwnedValues>,
+    /// For each trained tensor that has residuals.
+    residuals: Vec<Kept>,
+    leftovers: Leftovers,
     /// Whether the checkpoint has something of single ranks that cannot be used.
     loses_some: bool,
 }
 
 impl<M: Model> DistributedTrainer<M> {
     /// Writes all that it takes to go on with the same bits to one safetensors file on rank 0: the
-    /// model, the optimizer's state wherever it is, the centre, and each rank's place. A crash leaves
+    /// model, the optimizer's state wherever it is, the residuals, the centre, and each rank's place. A crash leaves
     /// the file that was there.
     ///
     /// All ranks must call it after the same step, or after `finish_epoch`. A rank that has run out
@@ -103,7 +109,7 @@ impl<M: Model> DistributedTrainer<M> {
             let optimizer = self.groups[trained.group].optimizer.as_ref();
             (format!("parameter '{}'", trained.entry.parameter.name()), optimizer)
         });
-        Label::new(&kind, self.bps.size(), optimizers)
+        Label::new(&kind, &self.bps, optimizers)
     }
 
     /// A failure to write or read leaves the job as it was. Any other ends it.
@@ -203,7 +209,12 @@ impl<M: Model> DistributedTrainer<M> {
             }
         }
         shared.append(&mut here);
-        Ok((shared, None))
+        let mut own = None;
+        for (name, residuals) in self.residuals() {
+            let Some(residuals) = residuals else { continue };
+            checkpoint::gather_residuals(&self.bps, (name, &residuals), &mut shared, &mut own)?;
+        }
+        Ok((shared, own))
     }
 
     fn restore(&mut self, path: &Path, is_needed: bool) -> Result<bool> {
@@ -249,9 +260,10 @@ impl<M: Model> DistributedTrainer<M> {
         self.trained.iter().map(take).collect()
     }
 
-    fn check(&self, Loaded { workers, mut shared, mut own }: Loaded) -> Result<Restoration> {
+    fn check(&self, mut loaded: Loaded) -> Result<Restoration> {
+        let (workers, shared, own) = (loaded.workers, &mut loaded.shared, &mut loaded.own);
         let (is_same_size, groups) = (workers == self.bps.size(), self.groups.len());
-        let mut values = self.take_values(&mut shared)?;
+        let mut values = self.take_values(shared)?;
         let counts = shared.take(COUNTS, DType::I64, &[workers, 4])?;
         let rates = shared.take(RATES, DType::F64, &[workers, groups])?;
         let (counts, rates) =
@@ -282,26 +294,35 @@ impl<M: Model> DistributedTrainer<M> {
                 .dtype
                 .is_narrow()
             {
-                true => {
-                    take_wide(&mut shared, &centre_name(entry.parameter.name()), values.layout())
-                }
+                true => take_wide(shared, &centre_name(entry.parameter.name()), values.layout()),
                 false => Ok(values.clone()),
             };
             centre = trained.map(take_centre).collect::<Result<_>>()?;
             if is_same_size {
-                (values, states) = (self.take_values(&mut own)?, self.take_states(&mut own)?);
+                (values, states) = (self.take_values(own)?, self.take_states(own)?);
                 let anchored =
                     self.trained.iter().take(elastic.anchors.len()).map(|t| &t.entry.parameter);
                 anchors = anchored
-                    .map(|p| take_wide(&mut own, &anchor_name(p.name()), p.layout()))
+                    .map(|p| take_wide(own, &anchor_name(p.name()), p.layout()))
                     .collect::<Result<_>>()?;
             }
         } else {
-            states = self.take_states(&mut shared)?;
+            states = self.take_states(shared)?;
         }
-        shared.finish().and(own.finish())?;
-        let rates = rates[row * groups..][..groups].into();
-        Ok(Restoration { counts: own_counts, rates, values, states, centre, anchors, loses_some })
+        let take =
+            |(name, residuals): (_, Option<_>)| Some(loaded.take_residuals(name, &residuals?));
+        let residuals = self.residuals().filter_map(take).collect::<Result<_>>()?;
+        Ok(Restoration {
+            counts: own_counts,
+            rates: rates[row * groups..][..groups].into(),
+            values,
+            states,
+            centre,
+            anchors,
+            residuals,
+            leftovers: loaded.finish()?,
+            loses_some,
+        })
     }
 
     fn apply(&mut self, restoration: Restoration) -> Result<()> {
@@ -312,8 +333,11 @@ impl<M: Model> DistributedTrainer<M> {
             mut states,
             centre,
             anchors,
+            residuals,
+            leftovers,
             ..
         } = restoration;
+        leftovers.warn(&self.bps, &self.label);
         (self.steps, self.skipped_steps) = (steps, skipped_steps);
         (self.epoch, self.batches, self.pending) =
             (epoch as usize, batches as usize, Default::default());
@@ -351,6 +375,7 @@ impl<M: Model> DistributedTrainer<M> {
                 elastic.anchors = anchors;
             }
         }
-        Ok(())
+        let mut pairs = self.residuals().filter_map(|(_, residuals)| residuals).zip(residuals);
+        pairs.try_for_each(|(residuals, kept)| residuals.restore(kept))
     }
 }

@@ -6,8 +6,9 @@
 use super::control::{self, Standing};
 use super::replica::Entry;
 use super::slot::Slot;
-use super::{DistributedTrainer, Model};
+use super::{DistributedTrainer, Mode, Model};
 use crate::log::warning;
+use crate::runtime::{Coding, Lease, Residuals};
 use crate::{DType, ErrorKind, Op, Outcome, Reduction, Result, Runtime, f16};
 
 /// That of the most urgent gradient. The control tensor and the buffers, at 0, overtake them all.
@@ -25,6 +26,8 @@ pub(super) struct Trained<M: Model> {
     exchange_name: String,
     /// `Average` or `Sum`.
     op: Op,
+    coding: Coding,
+    pub lease: Lease,
     /// Below this sum of squares on every rank, the result is finite.
     pub squares_safe: f64,
     /// The slot holds the mean gradient of the first so many pending samples; those after them had
@@ -45,13 +48,22 @@ pub(super) struct Trained<M: Model> {
 }
 
 impl<M: Model> Trained<M> {
-    pub fn new(entry: Entry, group: usize, slot: Slot<M>, op: Op, ranks: usize) -> Self {
+    pub fn new(
+        bps: &Runtime,
+        entry: Entry,
+        group: usize,
+        slot: Slot<M>,
+        (op, is_of_store): (Op, bool),
+    ) -> Self {
         let may_overflow = op == Op::Sum && entry.parameter.dtype() == DType::F16;
-        let element_max = f64::from(f16::MAX) / ranks as f64;
+        let element_max = f64::from(f16::MAX) / bps.size() as f64;
+        let exchange_name = format!("gradient.{}", entry.parameter.name());
         Self {
             op,
+            coding: Coding { compression: entry.compression.unwrap_or_default(), is_of_store },
+            lease: bps.lease(&exchange_name),
             squares_safe: if may_overflow { element_max * element_max } else { SQUARES_SAFE },
-            exchange_name: format!("gradient.{}", entry.parameter.name()),
+            exchange_name,
             entry,
             slot,
             group,
@@ -76,7 +88,7 @@ impl<M: Model> Trained<M> {
     }
 
     pub fn how(&self, samples: f64, has_data: bool) -> Reduction {
-        let how = self.op.weight(samples).priority(self.priority);
+        let how = self.op.weight(samples).priority(self.priority).coding(self.coding);
         if has_data { how } else { how.without_data() }
     }
 
@@ -123,6 +135,19 @@ impl Outlook {
 }
 
 impl<M: Model> DistributedTrainer<M> {
+    /// What compression keeps of each trained tensor, if anything.
+    pub(super) fn residuals(&self) -> impl Iterator<Item = (&str, Option<Residuals<'_>>)> {
+        self.trained.iter().enumerate().map(|(at, trained)| {
+            let (parameter, rule) = (&trained.entry.parameter, Reduction::from(trained.op).rule());
+            let exchanges = (&trained.exchange_name[..], parameter.layout(), rule);
+            let residuals = match &self.mode {
+                Mode::Stored(stored) => stored.shelves[at].residuals(stored.action()),
+                _ => self.bps.residuals(exchanges, trained.coding, false),
+            };
+            (parameter.name(), residuals)
+        })
+    }
+
     /// Sends all that has not been pushed, and waits for all but the gradients that travel on their
     /// own. Returns the outcomes of the other gradients.
     pub(super) fn exchange(&mut self, standing: Standing) -> Result<Vec<Outcome>> {

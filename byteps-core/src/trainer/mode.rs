@@ -48,6 +48,7 @@ pub(super) struct Needs {
     pub is_external: bool,
     pub is_layer_by_layer: bool,
     pub clips: bool,
+    pub compresses: bool,
 }
 
 impl Wishes {
@@ -64,6 +65,7 @@ impl Wishes {
                 (self.sums, "sum_over_workers"),
                 (needs.has_sparse, "sparse parameters"),
                 (needs.is_layer_by_layer, "layer_by_layer"),
+                (needs.compresses, "compression"),
             ];
             let Some((_, what)) = conflicts.iter().find(|conflict| conflict.0) else {
                 return Ok(false);
@@ -143,7 +145,7 @@ impl Wishes {
             (Optimizer::mxnet("test", &[])?, Vec::new(), Vec::new());
         for Trained { entry, group, .. } in trained {
             let (name, values) = (entry.parameter.name(), entry.read(model)?);
-            let (shelf, load) = match is_stored {
+            let (mut shelf, load) = match is_stored {
                 true => Shelf::new(
                     bps,
                     format!("weight.{name}"),
@@ -154,6 +156,7 @@ impl Wishes {
                     Shelf::new(bps, format!("centre.{name}"), values.widened(None)?, Some(&adder))
                 }
             }?;
+            shelf.compression = entry.compression.unwrap_or_default();
             shelves.push(shelf);
             loads.push(load);
         }

@@ -6,7 +6,7 @@ use super::model::{Model, Parameter};
 use crate::array::Array;
 use crate::log::Text;
 use crate::values::{Layout, OwnedValues, Values};
-use crate::{Error, Result};
+use crate::{Compression, Error, Result};
 
 /// What the trainer does with a tensor.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,6 +30,8 @@ pub(super) struct Entry {
     pub parameter: Parameter,
     pub role: Role,
     pub sparsity: Sparsity,
+    /// `None` until the trainer starts, unless it has been set for this tensor.
+    pub compression: Option<Compression>,
 }
 
 /// What travels by rows.

@@ -131,6 +131,8 @@ impl<M: Model> DistributedTrainer<M> {
         }
         self.steps += 1;
         let step = if let Some(entry) = first_non_finite {
+            // Other elements of such a gradient may be huge, and would be sent for many steps.
+            self.trained.iter().for_each(|trained| trained.lease.forget());
             self.skip(&format!("the gradient of '{}'", entry.name()))?
         } else {
             let gradient_norm = squares.sqrt();

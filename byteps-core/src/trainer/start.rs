@@ -25,6 +25,7 @@ impl<M: Model> TrainerBuilder<M> {
         self.groups.insert(0, Group::new("default", rate, optimizer));
         self.model.as_ref().map_err(Error::clone)?;
         self.check_settings()?;
+        self.choose_compression()?;
         let is_stored = self.choose_mode()?;
         let home = self.wishes.store.as_ref().map_or(&self.bps, KVStore::runtime);
         let optimizers = self.groups.iter().filter_map(|group| group.optimizer.as_ref());
@@ -45,7 +46,8 @@ impl<M: Model> TrainerBuilder<M> {
             let Role::Trained { group } = entry.role else { continue };
             let optimizer = groups[group].optimizer.as_ref().filter(|_| !is_stored);
             let slot = Slot::new(entry, &model, optimizer).map_err(escalate)?;
-            trained.push(Trained::new(entry.clone(), group, slot, op, bps.size()));
+            let how = (op, self.wishes.store.is_some());
+            trained.push(Trained::new(&bps, entry.clone(), group, slot, how));
         }
         let mode = self.wishes.start(is_stored, &bps, (&mut model, &trained, &groups));
         let mode = mode.map_err(escalate)?;
@@ -85,6 +87,41 @@ impl<M: Model> TrainerBuilder<M> {
         })
     }
 
+    /// Leaves one with each entry whose gradient is compressed, and with no other.
+    fn choose_compression(&mut self) -> Result<()> {
+        let usual =
+            self.compression.or_else(|| self.wishes.store.as_ref().map(KVStore::compression));
+        let mut doubled = None;
+        for entry in &mut self.entries {
+            let own = entry.compression.take();
+            let compression = own.or(usual).filter(|compression| !compression.is_none());
+            let (Some(compression), Role::Trained { group }) = (compression, entry.role) else {
+                continue;
+            };
+            compression.check()?;
+            if entry.sparsity == Sparsity::Dense {
+                entry.compression = Some(compression);
+                let optimizer = self.groups[group].optimizer.as_ref();
+                let parts = optimizer.map(|optimizer| optimizer.parts(entry.parameter.layout()));
+                let has_momentum = parts.into_iter().flatten().any(|(part, _)| part == "momentum");
+                doubled =
+                    doubled.or((has_momentum && compression.momentum > 0.0).then_some(compression));
+            } else if own.is_some() {
+                let name = entry.name();
+                return Err(Error::input(format_args!(
+                    "parameter '{name}' is sparse, and rows are not compressed"
+                )));
+            }
+        }
+        if let Some(compression) = doubled.filter(|_| self.bps.rank() == ROOT) {
+            warning!(
+                "both the optimizer and the compression {compression} have momentum, which multiplies \
+                 the two; leave it out of the optimizer"
+            );
+        }
+        Ok(())
+    }
+
     /// Returns whether a store makes the updates.
     fn choose_mode(&mut self) -> Result<bool> {
         let is_sparse =
@@ -95,6 +132,7 @@ impl<M: Model> TrainerBuilder<M> {
             is_external: self.groups[0].optimizer.is_none(),
             is_layer_by_layer: self.is_layer_by_layer,
             clips: self.norm_max.is_some(),
+            compresses: self.entries.iter().any(|entry| entry.compression.is_some()),
         })?;
         if let Some(elastic) = &self.wishes.elastic {
             if let Some(doubt) = elastic.check(self.bps.size())?.filter(|_| self.bps.rank() == ROOT)
@@ -179,7 +217,8 @@ impl<M: Model> TrainerBuilder<M> {
             let place = if entry.is_on_device() { " on a device" } else { "" };
             let rows =
                 ["", " with sparse gradients", " with sparse weights"][entry.sparsity as usize];
-            let what = format!("{dtype}{shape:?}{place}{role}{rows}");
+            let codec = entry.compression.map(|codec| format!(" with the compression {codec}"));
+            let what = format!("{dtype}{shape:?}{place}{role}{rows}{}", codec.unwrap_or_default());
             (format!("parameter '{}'", entry.name()), what)
         });
         let groups = self.groups.iter().enumerate().map(|(at, group)| {

@@ -22,6 +22,15 @@ pub(super) struct Stored {
 }
 
 impl Stored {
+    /// That of a whole gradient.
+    pub fn action(&self) -> Action {
+        match (self.is_async, self.sums) {
+            (true, _) => Action::PushPull,
+            (false, true) => Action::Sum,
+            (false, false) => Action::Average,
+        }
+    }
+
     /// Starts to fetch a tensor's values. On a synchronous store all ranks must.
     pub fn fetch(&self, at: usize) -> Result<Errand> {
         if self.is_async { self.shelves[at].pull() } else { self.shelves[at].share() }
@@ -123,6 +132,7 @@ impl<M: Model> DistributedTrainer<M> {
     ) -> Result<()> {
         let Mode::Stored(stored) = &mut self.mode else { return Ok(()) };
         let (mut pushes, mut fetches, mut batch) = (Vec::new(), Vec::new(), self.bps.batch());
+        let action = stored.action();
         for (at, trained) in self.trained.iter_mut().enumerate() {
             let (shelf, has_data) = (&mut stored.shelves[at], trained.has_average);
             shelf.set_rates(Rates {
@@ -130,12 +140,7 @@ impl<M: Model> DistributedTrainer<M> {
                 gradient_scale,
             });
             if trained.entry.sparsity == Sparsity::Dense {
-                let action = match (stored.is_async, stored.sums) {
-                    (true, _) if has_data => Action::PushPull,
-                    (true, _) => Action::Pull,
-                    (false, true) => Action::Sum,
-                    (false, false) => Action::Average,
-                };
+                let action = if stored.is_async && !has_data { Action::Pull } else { action };
                 batch.order(
                     shelf.order(action, trained.how(samples, has_data)),
                     None,

@@ -21,7 +21,7 @@ const RECEIPT_BYTES: usize = 2 * LINE_BYTES;
 const HOST_BYTES_MAX: usize = 16 << 10;
 
 /// What a parcel says about itself.
-pub(crate) type Tag = [u64; 4];
+pub(crate) type Tag = [u64; 5];
 
 const TAG_END: usize = size_of::<u64>() + size_of::<Tag>();
 

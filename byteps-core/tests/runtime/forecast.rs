@@ -25,11 +25,11 @@ fn each_host_receives_what_the_forecast_says() {
 
         // An owner that is kept waiting also says so, with at most one header for each chunk.
         let chunks = tensors.map(|bytes| bytes.div_ceil(forecast.chunk_bytes as u64).max(1));
-        let extra_max = 56 * chunks.iter().sum::<u64>();
+        let extra_max = 64 * chunks.iter().sum::<u64>();
         for (ranks, load) in received.chunks(ranks_per_host).zip(&forecast.workers) {
             let extra = ranks.iter().sum::<u64>().checked_sub(load.link_bytes);
             assert!(
-                extra.is_some_and(|extra| extra <= extra_max && extra % 56 == 0),
+                extra.is_some_and(|extra| extra <= extra_max && extra % 64 == 0),
                 "{ranks:?} for {load:?} in {job:?}"
             );
         }

@@ -23,7 +23,11 @@ fn refusal(config: Config) -> Error {
 #[test]
 fn conflicts_name_the_values() {
     type Odd = fn(Config) -> Config;
-    let conflicts: [(Odd, &[&str]); 4] = [
+    let conflicts: [(Odd, &[&str]); 5] = [
+        (
+            |config| config.rank(1, 3).min_compress_bytes(7),
+            &["BYTEPS_MIN_COMPRESS_BYTES", "7", "65536"],
+        ),
         (|config| config.rank(0, 3), &["two processes claim rank 0"]),
         (|config| config.rank(1, 4), &["BYTEPS_SIZE=4", "has 3"]),
         (|config| config.rank(1, 3).servers(2), &["BYTEPS_NUM_SERVERS=2", "has 0"]),

@@ -1,7 +1,7 @@
 //! Answers recorded from MXNet 1.9.1: its store, and its optimizers.
 
 use byteps_core::{
-    Element, InPlace, KVStore, Optimizer, Result, RowSparse, StoreKey, StoreType, f16,
+    Compression, Element, InPlace, KVStore, Optimizer, Result, RowSparse, StoreKey, StoreType, f16,
 };
 use serde_json::Value;
 
@@ -120,6 +120,11 @@ fn replay<T: Number>(kv: &KVStore, scenario: &Value) -> Result<()> {
                 want = &want["data"];
             }
             "set_optimizer" => kv.set_optimizer(optimizer(&step["name"], step))?,
+            "set_gradient_compression" => {
+                assert_eq!(step["params"]["type"], "2bit");
+                let threshold = step["params"]["threshold"].as_f64().unwrap();
+                kv.set_gradient_compression(Compression::two_bit(threshold))?;
+            }
             "barrier" => kv.barrier()?,
             other => panic!("no operation {other}"),
         }
@@ -142,10 +147,8 @@ fn every_scenario_of_the_store_as_processes() {
         let replay = if scenario["dtype"] == "float16" { replay::<f16> } else { replay::<f32> };
         replay(&kv, scenario).unwrap();
     });
-    let compresses = |scenario: &Value| scenario["name"].as_str().unwrap().starts_with("two_bit");
-    let chosen: Vec<_> = scenarios.iter().enumerate().filter(|(_, s)| !compresses(s)).collect();
-    assert_eq!(chosen.len(), 16);
-    for (index, scenario) in chosen {
+    assert_eq!(scenarios.len(), 18);
+    for (index, scenario) in scenarios.iter().enumerate() {
         let [ranks, servers] =
             ["num_workers", "num_servers"].map(|n| scenario[n].as_u64().unwrap() as usize);
         // Whole on one host; and cut across hosts and servers, with the first two ranks apart or not.

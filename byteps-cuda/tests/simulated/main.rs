@@ -3,6 +3,7 @@
 
 #[path = "../../../byteps-core/tests/runtime/cases.rs"]
 mod cases;
+mod compression;
 mod conformance;
 mod fallbacks;
 mod faults;

@@ -48,6 +48,10 @@ fn train<S: Store>(bps: &Runtime, place: S, mode: &str) -> Result<Vec<f32>> {
     let builder = DistributedTrainer::builder(bps, OnDevice([1.0, 2.0, 3.0].map(array)));
     let builder = match mode {
         "easgd" => builder.elastic(Elastic::easgd().period(2).synchronous()),
+        "2bit" => {
+            let kv = KVStore::new(bps, StoreType::DistSync)?;
+            kv.set_gradient_compression(mode.parse()?).map(|()| builder.kvstore(&kv))?
+        }
         _ => {
             builder.kvstore(&KVStore::new(bps, mode.parse::<StoreType>()?)?).update_on_kvstore(true)
         }
@@ -65,9 +69,13 @@ fn train<S: Store>(bps: &Runtime, place: S, mode: &str) -> Result<Vec<f32>> {
 fn a_model_in_gpu_memory_trains_on_the_owners_like_one_on_the_host() {
     as_rank(|bps, device| {
         let alone = Runtime::start(Config::new()).unwrap();
-        for (bps, mode) in
-            [(bps, "dist_sync"), (bps, "dist_async"), (bps, "easgd"), (&alone, "local")]
-        {
+        for (bps, mode) in [
+            (bps, "dist_sync"),
+            (bps, "dist_async"),
+            (bps, "easgd"),
+            (bps, "2bit"),
+            (&alone, "local"),
+        ] {
             let got = train(bps, device.put(vec![0_f32]), mode).unwrap();
             let want = train(bps, Vec::new(), mode).unwrap();
             assert!(want[0] != 1.0 && got.len() == want.len());

@@ -136,3 +136,27 @@ fn ranks_with_different_arguments_are_told_which() {
         assert!(stderr.contains(&format!("ranks 0 and 1 differ in {named}")), "{stderr}");
     }
 }
+
+#[test]
+fn compression_shrinks_what_is_sent_between_hosts_and_reports_its_error() {
+    let run = |codec: &str, least: &str| {
+        let script = format!(
+            "BYTEPS_HOST_ID=$RANK exec $0 bench --sizes 1M --json --compression {codec} 2>&1"
+        );
+        let mut command = run_script("-n 2", &script);
+        let output =
+            Process::run(command.env("ITERS", "3").env("BYTEPS_MIN_COMPRESS_BYTES", least), 0)
+                .stdout();
+        let line: Value = serde_json::from_str(&output[output.find('{').unwrap()..]).unwrap();
+        assert_eq!(line["compression"], codec);
+        (line["sent_bytes"].as_f64().unwrap() / f64::from(1 << 20), line["relative_error"].as_f64())
+    };
+    assert!(matches!(run("none", "0"), (1.0..1.01, None)));
+    assert!(matches!(run("int8", "1048576"), (0.25..0.26, Some(1e-3..2e-2))));
+    assert!(matches!(run("int8", "1048577"), (1.0..1.01, Some(..1e-6))));
+
+    Process::run(&mut bench("-n 2 --sizes 4K --compression f16"), 0)
+        .expect_stderr("this job has only one");
+    Process::run(&mut bench("--compression topk:5"), 2).expect_stderr("above 0 and under 1");
+    Process::run(&mut bench("-n 2 --compression f16 --dtype i32"), 2).expect_stderr("needs floats");
+}

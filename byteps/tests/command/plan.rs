@@ -41,11 +41,11 @@ fn the_bound_falls_from_the_ring_to_one_pass_as_servers_are_added() {
 
 #[test]
 fn a_lone_chunk_goes_to_its_owner_and_then_back() {
-    // At a byte a microsecond, three hosts' frames of 56 + 1000 bytes go in, and then three go out.
+    // At a byte a microsecond, three hosts' frames of 64 + 1000 bytes go in, and then three go out.
     let plan = json("--size 1000 --hosts 4 --rate 1MB/s");
     assert_eq!(plan["split"][0]["owned_bytes_max"], 1000);
-    assert_eq!(plan["split"][0]["link_bytes_max"], 3 * 1056);
-    assert_near(&plan["predicted_us"], 6.0 * 1056.0, 1e-9);
+    assert_eq!(plan["split"][0]["link_bytes_max"], 3 * 1064);
+    assert_near(&plan["predicted_us"], 6.0 * 1064.0, 1e-9);
 }
 
 #[test]

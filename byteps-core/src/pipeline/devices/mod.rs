@@ -40,7 +40,7 @@ pub(super) enum Handoff {
 enum Route {
     /// Alone on its host, or in its action: COPYD2H → PUSH → PULL → COPYH2D.
     Lone,
-    /// All eight stages. The share is the host's.
+    /// All stages. The share is the host's.
     Collectives(Share),
     /// The whole tensor is copied to the mirror and takes a CPU tensor's route. It counts the
     /// chunks that are not there yet.
@@ -284,7 +284,7 @@ impl Devices {
             self.set_route(id, Route::Mirrored(missing - 1));
             self.handoffs.extend((missing == 1).then(|| Handoff::Signal(operation.ready(None))));
         } else {
-            operation.trace(part, &[Moves(Stage::CopyToHost, Stage::Push)]);
+            operation.trace(part, &[Moves(Stage::CopyToHost, operation.outbound())]);
             let share = self.contribution(id, part, operations);
             self.handoffs.push_back(Handoff::Push(Chunk { id, part, share }));
         }

@@ -52,7 +52,7 @@ impl Engine {
         {
             return Ok(());
         }
-        if self.roster.ranks == 1 && rule.action().is_none() {
+        if self.roster.ranks == 1 && !operation.submission.signature.needs_owner() {
             self.operations[id].result = operation.share(0);
             self.operations.finish_parts(id, parts);
         } else if let (Some(_), Some(devices)) = (&operation.submission.device, &mut self.devices) {
@@ -62,7 +62,7 @@ impl Engine {
             coordinate.signal(operation.ready(None));
         } else if let Some(network) = &mut self.network {
             for part in operation.parts() {
-                operation.trace(part, &[Enters(Stage::Push)]);
+                operation.trace(part, &[Enters(operation.outbound())]);
                 network.push(Chunk { id, part, share: operation.share(part) }, &self.operations)?;
             }
         }
@@ -129,21 +129,21 @@ impl Engine {
         let Some(network) = self.network.as_mut().filter(|network| !network.is_idle()) else {
             return Ok(false);
         };
-        let mut worked = network.poll(&self.operations)? | stirred;
-        while let Some(Chunk { id, part, share }) = network.poll_pulled(&mut self.operations) {
+        let mut worked = network.poll(&mut self.operations)? | stirred;
+        while let Some(Chunk { id, part, share }) = network.poll_pulled() {
             self.operations[id].result = share;
             let operation = &self.operations[id];
-            operation.trace(part, &[Starts(Stage::Pull)]);
+            let last = operation.inbound();
             let uploads = |devices: &Devices| devices.uploads_when_pulled(id);
             let skips_staging = operation.submission.signature.rule.is_solo()
                 || operation.submission.device.is_some()
                     && self.devices.as_ref().is_some_and(uploads);
             match &mut self.host {
                 Some((coordinate, _)) if !skips_staging => {
-                    operation.trace(part, &[Moves(Stage::Pull, Stage::CoordinateBroadcast)]);
+                    operation.trace(part, &[Moves(last, Stage::CoordinateBroadcast)]);
                     coordinate.signal(operation.arrived(part, Means::SharedMemory));
                 }
-                _ => self.operations.deliver(id, part, Stage::Pull),
+                _ => self.operations.deliver(id, part, last),
             }
             worked = true;
         }

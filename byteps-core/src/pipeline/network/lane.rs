@@ -1,7 +1,8 @@
 //! One lane: a PUSH queue, an owner, and the connections that serve both.
 //!
 //! One window bounds the bytes that are pushed but not yet pulled. It keeps switch queues short and
-//! all hosts in step, and it is what lets an urgent tensor overtake.
+//! all hosts in step, and it is what lets an urgent tensor overtake. A chunk is compressed only once
+//! the window has admitted it, so the codec's work overlaps the link's, and takes little memory.
 
 use std::io;
 use std::sync::Arc;
@@ -31,6 +32,10 @@ use crate::transport::{Endpoint, Landing, Sockets, Transport};
 /// Where the window starts, unless `BYTEPS_SCHEDULING_CREDIT` fixes it.
 const CHUNKS_PER_OWNER: usize = 4;
 
+/// However small a compressed chunk is, it holds this share of its size of the window. That bounds
+/// how long a lane compresses before it looks at its sockets again.
+const CREDIT_DIVISOR_MAX: usize = 32;
+
 /// What a member's lanes have in common.
 #[derive(Clone)]
 pub(crate) struct Setting {
@@ -40,14 +45,15 @@ pub(crate) struct Setting {
     pub lanes: Vec<usize>,
     pub chunk_bytes: usize,
     pub credit: Option<usize>,
+    pub min_compress_bytes: usize,
     pub formulas: Formulas,
 }
 
 impl Setting {
     /// That of a job of one, whose rank is its own owner.
     pub fn alone(formulas: Formulas) -> Self {
-        let roster = Arc::new(Roster::new(1, &[0]));
-        Self { me: 0, roster, lanes: vec![1], chunk_bytes: PIECE_BYTES, credit: None, formulas }
+        let (roster, lanes, chunk_bytes) = (Arc::new(Roster::new(1, &[0])), vec![1], PIECE_BYTES);
+        Self { me: 0, roster, lanes, chunk_bytes, credit: None, min_compress_bytes: 0, formulas }
     }
 
     /// Who owns the chunk at `position` in the stream of all tensors.
@@ -89,19 +95,27 @@ impl Flight {
     /// # Safety
     /// The cargo must stay alive and unused until the lane reports it as pulled, or is dropped.
     pub unsafe fn new(owner: Peer, header: Header, cargo: Cargo, priority: i32) -> Self {
-        let credit = HEADER_BYTES + cargo.out.len().max(cargo.back.len());
+        let len = cargo.out.len().max(cargo.back.len());
+        let on_the_wire = cargo.coder.as_ref().map_or(len, |coder| coder.wire_bytes(&header, len));
+        let credit = HEADER_BYTES + on_the_wire.max(len / CREDIT_DIVISOR_MAX);
         Self { owner, header, cargo, priority, credit, is_sent: false }
     }
 }
 
-/// What happens to every flight, in this order.
+/// What happens to a flight, in this order.
 #[derive(Clone, Copy)]
-pub(super) enum Progress {
-    Started(Key),
-    Sent(Key),
+pub(super) enum Step {
+    Started,
+    /// Only to a compressed one.
+    Compressed,
+    Sent,
+    /// Likewise.
+    Arrived,
     /// With what the result stands for, and the rank that came last.
-    Pulled(Key, Share, u32),
+    Pulled(Share, u32),
 }
+
+pub(super) type Progress = (Key, Step);
 
 pub(super) struct Lane {
     /// Dropped first, since it refers to the buffers of the rest.
@@ -109,6 +123,8 @@ pub(super) struct Lane {
     station: Station,
     me: MemberId,
     queue: Queue<Flight>,
+    /// Those that hold credit, and are about to be sent.
+    admitted: Vec<Flight>,
     /// The last that each owner was sent.
     terms: FxHashMap<Peer, Arc<Terms>>,
     timer: Timer,
@@ -120,6 +136,8 @@ struct Station {
     epoch: u16,
     owner: Owner,
     flights: FxHashMap<Key, Flight>,
+    /// Compressed ones, each with its answer.
+    arrived: Vec<(Flight, Header, Landing)>,
     window: Window,
     progress: Vec<Progress>,
     meter: Arc<Meter>,
@@ -139,6 +157,7 @@ impl Lane {
             epoch: setting.roster.epoch,
             owner: setting.new_owner(index),
             flights: FxHashMap::default(),
+            arrived: Vec::new(),
             window: setting.window(),
             progress: Vec::new(),
             meter,
@@ -147,7 +166,7 @@ impl Lane {
         let timer = Timer::new()?;
         watch(registry, &timer, OWNER_TIMER)?;
         let (me, terms) = (setting.me, FxHashMap::default());
-        Ok(Self { transport, station, me, queue: Queue::new(), terms, timer })
+        Ok(Self { transport, station, me, queue: Queue::new(), admitted: Vec::new(), terms, timer })
     }
 
     pub fn attach(&mut self, sockets: Sockets) -> Result<(), Fault> {
@@ -185,38 +204,57 @@ impl Lane {
             self.queue.push(priority, flight);
             return Ok(());
         }
-        self.station.progress.extend([Progress::Started(header.key), Progress::Sent(header.key)]);
+        let compressed = flight.cargo.coder.is_some().then_some(Step::Compressed);
+        let steps = [Some(Step::Started), compressed, Some(Step::Sent)].into_iter().flatten();
+        self.station.progress.extend(steps.map(|step| (header.key, step)));
         // SAFETY: the promise made to `Flight::new`.
         unsafe { self.station.owner.handle_own(header, flight.cargo) }
     }
 
-    /// Follows `dispatch`. Returns whether there may be more to do at once.
-    pub fn poll(&mut self) -> Result<bool, Fault> {
+    /// Gives each stage a turn, and lends the progress so far to `note` after each. Returns whether
+    /// there may be more to do at once.
+    pub fn take_turn(&mut self, mut note: impl FnMut(&mut Vec<Progress>)) -> Result<bool, Fault> {
+        self.admit();
+        note(self.progress());
+        self.dispatch()?;
+        note(self.progress());
         let worked = self.transport.poll(&mut self.station)?;
-        while let Some(Header { key, share, last, .. }) = self.station.owner.poll_own_result() {
-            self.station.progress.push(Progress::Pulled(key, share, last));
-        }
+        note(self.progress());
+        self.station.finish_flights()?;
+        note(self.progress());
         if self.station.owner.wants_tick() {
             self.timer.set(TICK);
         }
         Ok(worked)
     }
 
-    /// Gives the transport the owner's replies, then as many chunks as the window allows.
-    pub fn dispatch(&mut self) -> Result<(), Fault> {
+    /// Takes as many chunks as the window allows.
+    fn admit(&mut self) {
         let station = &mut self.station;
-        while let Some((to, reply)) = station.owner.poll_reply() {
-            // SAFETY: the block keeps the payload alive, and no one writes a result once it is made.
-            unsafe { self.transport.send(to, reply)? };
-        }
         if self.queue.first().is_some() && station.window.is_due() {
             let now = Instant::now();
             station.window.handle_full(now, self.transport.round_trip(now));
             station.meter().window_bytes.set(station.window.limit() as u64);
         }
         while self.queue.first().is_some_and(|next| station.window.take(next.credit))
-            && let Some(mut flight) = self.queue.pop()
+            && let Some(flight) = self.queue.pop()
         {
+            station.progress.push((flight.header.key, Step::Started));
+            self.admitted.push(flight);
+        }
+        if self.queue.first().is_none() {
+            station.window.handle_idle();
+        }
+    }
+
+    /// Gives the transport the owner's replies, and then the admitted chunks.
+    fn dispatch(&mut self) -> Result<(), Fault> {
+        let station = &mut self.station;
+        while let Some((to, reply)) = station.owner.poll_reply() {
+            // SAFETY: the block keeps the payload alive, and no one writes a result once it is made.
+            unsafe { self.transport.send(to, reply)? };
+        }
+        for mut flight in self.admitted.drain(..) {
             let Flight { owner, header, .. } = flight;
             let is_known = |terms: &Arc<Terms>| {
                 self.terms.get(&owner).is_some_and(|known| known.encoded == terms.encoded)
@@ -232,14 +270,16 @@ impl Lane {
                 }
                 self.terms.insert(owner, terms);
             }
-            station.progress.push(Progress::Started(header.key));
             let payload = if header.has_payload { flight.cargo.out } else { Span::EMPTY };
+            let mut frame = Outgoing { header, payload, block: None };
+            if let Some(coder) = &flight.cargo.coder {
+                // SAFETY: the promise made to `Flight::new`.
+                frame = unsafe { station.owner.compress(header, coder, payload) };
+                station.progress.push((header.key, Step::Compressed));
+            }
             station.flights.insert(header.key, flight);
             // SAFETY: the promise made to `Flight::new`; `land` refuses a result before it is sent.
-            unsafe { self.transport.send(owner, Outgoing { header, payload, block: None })? };
-        }
-        if self.queue.first().is_none() {
-            station.window.handle_idle();
+            unsafe { self.transport.send(owner, frame)? };
         }
         Ok(())
     }
@@ -249,18 +289,39 @@ impl Station {
     fn meter(&self) -> &LaneMeter {
         &self.meter.lanes[self.index]
     }
+
+    /// Decompresses what has arrived, and collects the results of this lane's own owner.
+    fn finish_flights(&mut self) -> Result<(), Fault> {
+        for (flight, answer, Landing { payload, block }) in self.arrived.drain(..) {
+            // SAFETY: the promise made to `Flight::new`; the whole payload has been received.
+            unsafe { self.owner.decompress((flight.owner, &answer), payload, &flight.cargo)? };
+            block.into_iter().for_each(|block| self.owner.release(block));
+            self.progress.push((answer.key, Step::Pulled(answer.share, answer.last)));
+        }
+        while let Some(Header { key, share, last, signature, .. }) = self.owner.poll_own_result() {
+            self.progress.extend(signature.mark.is_active().then_some((key, Step::Arrived)));
+            self.progress.push((key, Step::Pulled(share, last)));
+        }
+        Ok(())
+    }
+
+    /// Room for a payload that does not go into a tensor as it is.
+    fn reserve(&mut self, from: Peer, header: &Header) -> Result<Landing, Fault> {
+        let (block, payload) = self.owner.reserve(from, header)?.unzip();
+        Ok(Landing { payload: payload.unwrap_or(Span::EMPTY), block })
+    }
 }
 
-// SAFETY: a contribution lands in a block that travels with the landing. A result lands in the
-// chunk of a flight, which was sent to that one peer and is in no other stage until `received`.
+// SAFETY: a contribution or a compressed result lands in a block that travels with the landing. Any
+// other result lands in the chunk of a flight, which was sent to that one peer and is in no other
+// stage until `received`.
 unsafe impl Endpoint for Station {
     fn land(&mut self, from: Peer, header: &Header) -> Result<Landing, Fault> {
         if header.epoch != self.epoch {
             return Err(Fault::nonsense(from.member, "a frame of another epoch"));
         }
         if matches!(header.kind, Kind::Push | Kind::Terms) {
-            let (block, payload) = self.owner.reserve(from, header)?.unzip();
-            return Ok(Landing { payload: payload.unwrap_or(Span::EMPTY), block });
+            return self.reserve(from, header);
         }
         let asked = |flight: &&Flight| {
             let Header { round, signature, .. } = flight.header;
@@ -271,6 +332,9 @@ unsafe impl Endpoint for Station {
         let flight =
             flight.ok_or_else(|| Fault::nonsense(from.member, "a reply that no one asked for"))?;
         let has_result = header.kind == Kind::Pull && header.has_payload;
+        if has_result && flight.cargo.coder.is_some() && header.packet_bytes > 0 {
+            return self.reserve(from, header);
+        }
         Ok(Landing {
             payload: if has_result { flight.cargo.back } else { Span::EMPTY },
             block: None,
@@ -287,9 +351,13 @@ unsafe impl Endpoint for Station {
                     .handle_held(flight.map_or(0, |flight| std::mem::take(&mut flight.credit)));
             }
             Kind::Pull => {
-                if let Some(Flight { credit, .. }) = self.flights.remove(&header.key) {
-                    self.window.handle_pulled(credit);
-                    self.progress.push(Progress::Pulled(header.key, header.share, header.last));
+                let Some(flight) = self.flights.remove(&header.key) else { return Ok(()) };
+                self.window.handle_pulled(flight.credit);
+                if flight.cargo.coder.is_none() {
+                    self.progress.push((header.key, Step::Pulled(header.share, header.last)));
+                } else {
+                    self.progress.push((header.key, Step::Arrived));
+                    self.arrived.push((flight, header, landing));
                 }
             }
         }
@@ -303,7 +371,7 @@ unsafe impl Endpoint for Station {
             && let Some(flight) = self.flights.get_mut(&header.key)
         {
             flight.is_sent = true;
-            self.progress.push(Progress::Sent(header.key));
+            self.progress.push((header.key, Step::Sent));
         }
     }
 }

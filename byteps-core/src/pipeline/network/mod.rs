@@ -1,4 +1,5 @@
-//! PUSH and PULL, and this member's work as an owner, split over one or more lanes.
+//! COMPRESS, PUSH, PULL and DECOMPRESS, and this member's work as an owner, split over one or more
+//! lanes.
 //!
 //! The engine drives the first lane itself, and every further one has a thread. A chunk's lane
 //! follows from its place, so all contributions to it meet in one lane of its owner.
@@ -6,6 +7,7 @@
 mod lane;
 mod thread;
 
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
@@ -13,14 +15,13 @@ use mio::event::Event;
 use mio::{Poll, Registry};
 
 pub(crate) use self::lane::Setting;
-use self::lane::{Flight, Lane, Progress};
+use self::lane::{Flight, Lane, Progress, Step};
 use self::thread::LaneThread;
 use super::meter::Meter;
-use super::operation::{Chunk, NameId};
+use super::operation::Chunk;
 use super::operations::Operations;
 use super::stage::Event::{Moves, Starts};
-use super::stage::Stage;
-use crate::plan::Key;
+use super::stage::Stage::{Compress, Decompress, Pull, Push};
 use crate::protocol::fault::Fault;
 use crate::protocol::owner::Owner;
 use crate::transport::{Sockets, Transport};
@@ -37,8 +38,9 @@ pub(super) struct Network {
     setting: Setting,
     /// Without any, only this rank's own operations can give it something to do.
     pub has_sockets: bool,
-    /// What the lanes have reported, newest first.
+    /// What the further lanes have reported.
     progress: Vec<Progress>,
+    pulled: VecDeque<Chunk>,
 }
 
 impl Network {
@@ -57,7 +59,14 @@ impl Network {
         let further = (1..).zip(connections.further).map(spawn).collect::<io::Result<_>>()?;
         let first = lane(0, connections.first, engine)?;
         let has_sockets = !setting.roster.peers(setting.me).is_empty();
-        Ok(Self { first, further, setting, has_sockets, progress: Vec::new() })
+        Ok(Self {
+            first,
+            further,
+            setting,
+            has_sockets,
+            progress: Vec::new(),
+            pulled: VecDeque::new(),
+        })
     }
 
     /// Takes further connections for each lane. A `poll` must follow.
@@ -104,41 +113,40 @@ impl Network {
     }
 
     /// Call `poll_pulled` next, until it is empty. Returns whether there may be more to do at once.
-    pub fn poll(&mut self, operations: &Operations) -> Result<bool, Fault> {
+    pub fn poll(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
         self.further.iter_mut().try_for_each(|lane| lane.exchange(&mut self.progress))?;
-        self.first.dispatch()?;
-        // Before any byte leaves, or a timeline could show a result before its cause.
-        self.first.progress().retain(|&progress| {
-            let Progress::Started(key) = progress else { return true };
-            operations[id_of(key, operations)].trace(key.part(), &[Starts(Stage::Push)]);
-            false
-        });
-        let worked = self.first.poll()?;
-        self.progress.append(self.first.progress());
-        self.progress.reverse();
-        Ok(worked)
+        let mut note = |progress: &mut Vec<Progress>| {
+            self.pulled.extend(progress.drain(..).filter_map(|one| note(one, operations)));
+        };
+        note(&mut self.progress);
+        // After each step, or a timeline could show a result before its cause.
+        self.first.take_turn(note)
     }
 
     /// A chunk that holds its result.
-    pub fn poll_pulled(&mut self, operations: &mut Operations) -> Option<Chunk> {
-        loop {
-            let progress = self.progress.pop()?;
-            let (Progress::Started(key) | Progress::Sent(key) | Progress::Pulled(key, ..)) =
-                progress;
-            let id = id_of(key, operations);
-            let (operation, part) = (&mut operations[id], key.part());
-            match progress {
-                Progress::Started(_) => operation.trace(part, &[Starts(Stage::Push)]),
-                Progress::Sent(_) => operation.trace(part, &[Moves(Stage::Push, Stage::Pull)]),
-                Progress::Pulled(_, share, last) => {
-                    operation.note_last(part, last);
-                    return Some(Chunk { id, part, share });
-                }
-            }
-        }
+    pub fn poll_pulled(&mut self) -> Option<Chunk> {
+        self.pulled.pop_front()
     }
 }
 
-fn id_of(key: Key, operations: &Operations) -> NameId {
-    operations.running(key.declared()).expect("lanes hold only running operations")
+/// Traces a chunk's progress, and returns the chunk if it has come to the end of the lanes' stages.
+fn note((key, what): Progress, operations: &mut Operations) -> Option<Chunk> {
+    let id = operations.running(key.declared()).expect("lanes hold only running operations");
+    let (operation, part) = (&mut operations[id], key.part());
+    match what {
+        Step::Started => operation.trace(part, &[Starts(operation.outbound())]),
+        Step::Compressed => operation.trace(part, &[Moves(Compress, Push), Starts(Push)]),
+        Step::Sent => operation.trace(part, &[Moves(Push, Pull)]),
+        Step::Arrived => {
+            operation.trace(part, &[Starts(Pull), Moves(Pull, Decompress), Starts(Decompress)])
+        }
+        Step::Pulled(share, last) => {
+            if operation.submission.coder.is_none() {
+                operation.trace(part, &[Starts(Pull)]);
+            }
+            operation.note_last(part, last);
+            return Some(Chunk { id, part, share });
+        }
+    }
+    None
 }

@@ -120,8 +120,7 @@ impl Shared {
                 Letter::Push(flight) => lane.push(flight),
                 Letter::Attach(sockets) => lane.attach(sockets),
             })?;
-            lane.dispatch()?;
-            let worked = lane.poll()?;
+            let worked = lane.take_turn(|_| {})?;
             if !lane.progress().is_empty() {
                 self.to_engine.post(lane.progress());
             }

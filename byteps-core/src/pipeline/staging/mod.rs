@@ -280,7 +280,7 @@ impl Staging {
             let trace = |events: &[_]| operations[id].trace(part, events);
             match work {
                 Work::Exchange => trace(&[to(Stage::Broadcast), Starts(Stage::Broadcast)]),
-                Work::Reduce if is_mine => trace(&[to(Stage::Push)]),
+                Work::Reduce if is_mine => trace(&[to(operations[id].outbound())]),
                 Work::Reduce => trace(&[to(Stage::CoordinateBroadcast)]),
                 Work::Broadcast => {}
             }

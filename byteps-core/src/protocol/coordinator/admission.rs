@@ -70,6 +70,10 @@ impl Coordinator {
                 self.who(first)
             ));
         }
+        if let Some((first, agreed)) = self.shape {
+            let (theirs, ours) = (shape.min_compress_bytes, agreed.min_compress_bytes);
+            differs("BYTEPS_MIN_COMPRESS_BYTES", theirs, &self.who(first).to_string(), ours)?;
+        }
         match self.members[..ranks].get(rank) {
             Some(None) => Ok(rank),
             Some(Some(holder)) => Err(format!(

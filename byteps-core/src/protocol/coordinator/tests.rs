@@ -20,7 +20,12 @@ impl Job {
             let hello = Hello {
                 version: VERSION.into(),
                 job: 1,
-                shape: Some(Shape { ranks: 3, servers: 0, chunk_bytes: None }),
+                shape: Some(Shape {
+                    ranks: 3,
+                    servers: 0,
+                    chunk_bytes: None,
+                    min_compress_bytes: 0,
+                }),
                 heartbeat_timeout: SILENCE_MAX,
                 profile: Profile { rank: Some(rank), ..Profile::default() },
             };

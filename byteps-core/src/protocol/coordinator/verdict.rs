@@ -10,6 +10,23 @@ impl Coordinator {
         let who = |member| self.who(member);
         let (kind, culprit, message) = match fault {
             Fault::Mismatch { declared, sides: [(one, this), (other, that)] }
+                if this.differs_in_compression(that) =>
+            {
+                let theirs = match this.mark.setting() == that.mark.setting() {
+                    true => "another momentum or seed".to_owned(),
+                    false => that.mark.to_string(),
+                };
+                let message = format!(
+                    "ranks disagree about {}: {} asked for {}, but {} for {theirs}; every rank must \
+                     set the same compression, at the same call",
+                    self.keys.describe(declared),
+                    who(one),
+                    this.mark,
+                    who(other),
+                );
+                (ErrorKind::Mismatch, None, message)
+            }
+            Fault::Mismatch { declared, sides: [(one, this), (other, that)] }
                 if this.differs_only_in_terms(that) =>
             {
                 let message = format!(

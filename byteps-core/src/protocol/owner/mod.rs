@@ -7,14 +7,20 @@
 //! submit in different orders, each could spend its credit on chunks that the others have not
 //! reached. So an owner that gets nowhere says that it holds them, which also returns the credit.
 
+mod coded;
 mod stored;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use self::coded::Recoder;
+use super::coder::Coder;
 use super::fault::Fault;
 use super::frame::{Cargo, Header, Kind, Outgoing};
 use super::pool::{Block, Pool};
@@ -36,6 +42,8 @@ struct Contribution {
     data: Span,
     /// Where the answer goes, if it is the owner's own.
     back: Option<Span>,
+    /// For the owner's own, which is compressed when its turn comes.
+    coder: Option<Coder>,
     block: Option<Block>,
 }
 
@@ -61,6 +69,7 @@ pub(crate) struct Owner {
     spare_slots: Vec<Vec<Option<Contribution>>>,
     pool: Pool,
     folder: Folder,
+    recoder: Option<Box<Recoder>>,
     store: Store,
     clocks: Clocks<(Peer, Header)>,
     formulas: Formulas,
@@ -91,6 +100,7 @@ impl Owner {
             spare_slots: Vec::new(),
             pool: Pool::default(),
             folder: Folder::new(),
+            recoder: None,
             replies: VecDeque::new(),
             own_results: VecDeque::new(),
             unanswered: VecDeque::new(),
@@ -101,10 +111,15 @@ impl Owner {
         }
     }
 
-    fn chunk_len(&self, header: &Header) -> Option<usize> {
+    /// The bytes of the tensor that the header is about.
+    fn chunk(&self, header: &Header) -> Option<Range<usize>> {
         let partition = Partition::new(header.signature, self.chunk_bytes, self.roster.ranks);
         let part = header.key.part();
-        (part < partition.parts()).then(|| partition.range(part).len())
+        (part < partition.parts()).then(|| partition.range(part))
+    }
+
+    fn chunk_len(&self, header: &Header) -> Option<usize> {
+        self.chunk(header).map(|chunk| chunk.len())
     }
 
     /// `None` if the header makes no sense.
@@ -118,11 +133,14 @@ impl Owner {
                 packet::bytes_max(Layout::of_bytes(signature.dtype, signature.bytes as usize));
             return (header.has_payload && packet_bytes <= most).then_some(packet_bytes);
         }
+        if signature.mark.is_active() {
+            return self.coded_len(header);
+        }
         self.chunk_len(header).filter(|_| header.has_payload == header.share.has_data())
     }
 
-    /// Checks the header of a contribution or of terms, and returns room for its payload if it has
-    /// one.
+    /// Checks the header of a contribution, of terms or of a compressed answer, and returns room for
+    /// its payload if it has one.
     pub fn reserve(&mut self, from: Peer, header: &Header) -> Result<Option<(Block, Span)>, Fault> {
         let len = self.payload_len(header);
         let len = len.ok_or_else(|| Fault::nonsense(from.member, "a chunk outside its tensor"))?;
@@ -145,7 +163,8 @@ impl Owner {
     ) -> Result<(), Fault> {
         let len = self.payload_len(&header).unwrap_or(0);
         let data = block.as_ref().map_or(Span::EMPTY, |block| block.span(len));
-        let contribution = Contribution { from, share: header.share, data, back: None, block };
+        let contribution =
+            Contribution { from, share: header.share, data, back: None, coder: None, block };
         if header.kind == Kind::Terms {
             return self.handle_terms(contribution);
         }
@@ -168,8 +187,9 @@ impl Owner {
     /// The cargo must stay alive and unused until `poll_own_result` gives its header or the owner is
     /// dropped. The result is written there.
     pub unsafe fn handle_own(&mut self, header: Header, cargo: Cargo) -> Result<(), Fault> {
-        let (data, back) = (cargo.out, Some(cargo.back));
-        let own = Contribution { from: self.me, share: header.share, data, back, block: None };
+        let (data, back, coder) = (cargo.out, Some(cargo.back), cargo.coder);
+        let own =
+            Contribution { from: self.me, share: header.share, data, back, coder, block: None };
         match header.signature.rule.is_solo() {
             true => self.serve(header, own, cargo.terms.as_ref()),
             false => self.accept(header, own, cargo.terms.as_ref()).map(drop),
@@ -199,7 +219,9 @@ impl Owner {
         slot.missing -= 1;
         let waits = slot.missing > 0;
         if !waits && let Some(slot) = self.slots.remove(&header.key) {
-            self.answer((from, header, terms), slot.by_host)?;
+            let answer =
+                if header.signature.mark.is_active() { Self::answer_coded } else { Self::answer };
+            answer(self, (from, header, terms), slot.by_host)?;
         }
         Ok(waits)
     }
@@ -208,7 +230,7 @@ impl Owner {
     fn answer(
         &mut self,
         (from, header, terms): (Peer, Header, Option<&Arc<Terms>>),
-        mut by_host: Vec<Option<Contribution>>,
+        by_host: Vec<Option<Contribution>>,
     ) -> Result<(), Fault> {
         let len = self.chunk_len(&header).unwrap_or(0);
         let contributions = || by_host.iter().flatten();
@@ -234,21 +256,33 @@ impl Owner {
                 }
             }
         };
+        let has_it_already = |one: &Contribution| combine == Combine::Copy && one.share.has_data();
+        let gets_it = |one: &Contribution| share.has_data() && !has_it_already(one);
+        self.deal(Header { share, ..header }, by_host, (block, result), gets_it);
+        Ok(())
+    }
 
+    /// Sends each host the header, and the `result` if it `gets_it`. The owner's own has it by now.
+    fn deal(
+        &mut self,
+        header: Header,
+        mut by_host: Vec<Option<Contribution>>,
+        (block, result): (Block, Span),
+        gets_it: impl Fn(&Contribution) -> bool,
+    ) {
         for contribution in by_host.drain(..).flatten() {
             if contribution.from == self.me {
-                self.own_results.push_back(Header { share, ..header });
-                continue;
+                self.own_results.push_back(header);
+            } else {
+                self.waiting -= 1;
+                let has_payload = gets_it(&contribution);
+                let reply = Outgoing {
+                    header: Header { kind: Kind::Pull, has_payload, ..header },
+                    payload: if has_payload { result } else { Span::EMPTY },
+                    block: has_payload.then(|| block.clone()),
+                };
+                self.replies.push_back((contribution.from, reply));
             }
-            self.waiting -= 1;
-            let has_it_already = combine == Combine::Copy && contribution.share.has_data();
-            let has_payload = share.has_data() && !has_it_already;
-            let reply = Outgoing {
-                header: Header { kind: Kind::Pull, share, has_payload, ..header },
-                payload: if has_payload { result } else { Span::EMPTY },
-                block: has_payload.then(|| block.clone()),
-            };
-            self.replies.push_back((contribution.from, reply));
             contribution.block.into_iter().for_each(|block| self.pool.release(block));
         }
         self.pool.release(block);
@@ -257,7 +291,6 @@ impl Owner {
             self.stalled = false;
             self.unanswered.clear();
         }
-        Ok(())
     }
 
     /// Forgets the oldest contributions that were answered, and returns the credit of those that

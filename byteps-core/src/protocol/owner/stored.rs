@@ -82,10 +82,14 @@ impl Owner {
     /// Answers one rank.
     pub(super) fn serve(
         &mut self,
-        header: Header,
-        request: Contribution,
+        mut header: Header,
+        mut request: Contribution,
         terms: Option<&Arc<Terms>>,
     ) -> Result<(), Fault> {
+        if header.signature.mark.is_active() {
+            self.expand(header, &mut request)?;
+            header.packet_bytes = 0;
+        }
         let Contribution { from, data, back, block, .. } = request;
         let action = header.signature.rule.action().filter(|_| from.member < self.roster.ranks);
         let action =

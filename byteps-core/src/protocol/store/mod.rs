@@ -172,6 +172,16 @@ impl Store {
         read().map_err(|refusal: Refusal| refusal.into_fault(access.from))
     }
 
+    /// Replaces a chunk of f32 or f64 that has just been read, and leaves its optimizer's state.
+    pub fn overwrite(&mut self, access: Access<'_>, value: &[u8]) -> Result<(), Fault> {
+        let mut write = || {
+            let chunk =
+                find(&mut self.values, self.ranks, access)?.chunk(access.header.key.part())?;
+            Ok(chunk.visit(Plane::Value, |own, _| own.copy_from_slice(value))?)
+        };
+        write().map_err(|refusal: Refusal| refusal.into_fault(access.from))
+    }
+
     /// The stretches of the value that a packet asks for.
     pub fn read_rows<'a>(
         &'a mut self,

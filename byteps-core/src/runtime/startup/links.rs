@@ -56,7 +56,9 @@ impl Startup {
             ((0..profiles.len()).map(lanes_of).collect(), self.config.scheduling_credit);
         let (roster, chunk_bytes) = (roster.clone(), link.chunk_bytes);
         let formulas = self.config.formulas.detached();
-        let setting = Setting { me, roster, lanes, chunk_bytes, credit, formulas };
+        let min_compress_bytes = self.config.min_compress_bytes;
+        let setting =
+            Setting { me, roster, lanes, chunk_bytes, credit, min_compress_bytes, formulas };
         let mut by_lane = self.connect_lanes(&setting, &peers, directory)?.into_iter();
         let tcp = |sockets, registry: &Registry| -> io::Result<Box<dyn Transport>> {
             Ok(Box::new(Tcp::new(sockets, registry, self.config.heartbeat_timeout)?))

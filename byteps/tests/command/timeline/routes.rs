@@ -14,9 +14,14 @@ const LONE: &str = "PUSH PULL";
 /// `hosts` has the routes that each chunk must take on a host's ranks, in any order.
 #[track_caller]
 fn expect_routes(folder: &Folder, hosts: &[&[&str]]) {
+    expect_routes_of(PARTS, folder, hosts);
+}
+
+#[track_caller]
+fn expect_routes_of(parts: u64, folder: &Folder, hosts: &[&[&str]]) {
     let (trace, _) = folder.merge();
     assert_eq!(trace.steps(TENSOR), [2, 3]);
-    assert_eq!(trace.finished(TENSOR), 2 * PARTS * hosts.concat().len() as u64);
+    assert_eq!(trace.finished(TENSOR), 2 * parts * hosts.concat().len() as u64);
     for (chunk, ranks) in trace.of(TENSOR) {
         let mut routes = ranks.values().map(|stays| route(stays));
         for host in hosts {
@@ -52,6 +57,15 @@ fn on_two_hosts_with_a_server() {
 fn on_a_crowded_host_and_a_lone_rank() {
     let folder = on_cpu(Layout { scheduler: false, ..Layout::new("aaab") });
     expect_routes(&folder, &[&[CARRIER, OTHER, OTHER], &[LONE]]);
+}
+
+#[test]
+fn with_compression() {
+    let folder = Folder::new();
+    folder.run(Layout::new("aab"), |_, command| _ = command.arg("--compression=f16"));
+    let lone = "COMPRESS PUSH PULL DECOMPRESS";
+    // A chunk holds twice as many elements.
+    expect_routes_of(PARTS / 2, &folder, &[&[&CARRIER.replace(LONE, lone), OTHER], &[lone]]);
 }
 
 /// On simulated GPUs, with two ranks to a host.

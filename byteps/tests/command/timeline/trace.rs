@@ -6,12 +6,14 @@ use std::path::Path;
 
 use serde_json::Value;
 
-const QUEUES: [&str; 8] = [
+const QUEUES: [&str; 10] = [
     "COORDINATE_REDUCE",
     "REDUCE",
     "COPYD2H",
+    "COMPRESS",
     "PUSH",
     "PULL",
+    "DECOMPRESS",
     "COPYH2D",
     "COORDINATE_BROADCAST",
     "BROADCAST",

@@ -1,27 +1,19 @@
-//! The timed loop, and the check of its result.
+//! The timed loop.
 
 use std::ops::DerefMut;
 use std::time::Instant;
 
-use byteps::cuda::cudarc::driver::DeviceRepr;
 use byteps::{Element, Op, Runtime, Tensor};
 
+use super::data::{Data, Number};
 use super::memory;
 use super::setup::Setup;
 use super::workload::{Workload, format_size};
 use crate::place::Buffer;
 use crate::{Failure, Result};
 
-/// The data repeats after this many elements. It is prime, so that a misplaced chunk changes the
-/// result.
-const PERIOD: usize = 113;
-
 /// Tensors in a shared buffer start at multiples of this, as they would from an allocator.
 const CACHE_LINE_BYTES: usize = 64;
-
-pub trait Number: Element + DeviceRepr + PartialEq + TryFrom<u8> {}
-
-impl<T: Element + DeviceRepr + PartialEq + TryFrom<u8>> Number for T {}
 
 /// Each time is the slowest rank's.
 pub struct Times {
@@ -36,6 +28,10 @@ pub struct Measurement {
     pub iters: usize,
     /// The process's peak resident memory, less the tensors; the largest over the ranks.
     pub extra_rss_bytes: u64,
+    /// Over TCP in one iteration, by the rank that sends most.
+    pub sent_bytes: u64,
+    /// Under compression, that of the last iteration.
+    pub relative_error: Option<f64>,
 }
 
 /// Every rank must call this, with the same workload and `iters`.
@@ -69,15 +65,27 @@ fn measure_buffers<T: Number, H: DerefMut<Target = [T]>>(
 ) -> Result<Measurement> {
     let bps = &setup.bps;
     let mut timed = Timed { bps, workload, buffers, iters };
-    let times = timed.run("the benchmark", |buffers| Ok(sum(bps, workload, buffers)?))?;
+    let mut data = Data::new(bps.rank(), bps.size(), setup.is_lossy());
+    let before = bps.statistics().sent_bytes;
+    let times =
+        timed.run("the benchmark", &mut data, |buffers| Ok(sum(setup, workload, buffers)?))?;
+    let mut sent_bytes =
+        ((bps.statistics().sent_bytes - before) / (warmup(iters) + iters) as u64) as i64;
+    bps.push_pull("bench sent bytes", &mut sent_bytes, Op::Max)?;
+    let relative_error = data.finish(bps)?;
     let extra_rss_bytes = memory::extra_bytes(setup, workload.bytes)?;
 
     let baseline = setup.baseline().map(|baseline| {
-        timed.run("ncclAllReduce", |buffers| {
+        timed.run("ncclAllReduce", &mut Data::new(bps.rank(), bps.size(), false), |buffers| {
             Ok(baseline.sum(buffers.iter_mut().filter_map(Buffer::on_gpu))?)
         })
     });
-    Ok(Measurement { times, baseline: baseline.transpose()?, iters, extra_rss_bytes })
+    let (baseline, sent_bytes) = (baseline.transpose()?, sent_bytes as u64);
+    Ok(Measurement { times, baseline, iters, extra_rss_bytes, sent_bytes, relative_error })
+}
+
+fn warmup(iters: usize) -> usize {
+    1 + iters / 10
 }
 
 /// The loop that times byteps and the baseline alike.
@@ -89,13 +97,17 @@ struct Timed<'a, T, H> {
 }
 
 impl<T: Number, H: DerefMut<Target = [T]>> Timed<'_, T, H> {
-    fn run(&mut self, who: &str, sum: impl Fn(&mut [Buffer<T, H>]) -> Result) -> Result<Times> {
-        let (bps, iters, warmup) = (self.bps, self.iters, 1 + self.iters / 10);
-        let contribution = Pattern::<T>::new(|i| share(i, bps.rank(), bps.size()));
+    fn run(
+        &mut self,
+        who: &str,
+        data: &mut Data<T>,
+        sum: impl Fn(&mut [Buffer<T, H>]) -> Result,
+    ) -> Result<Times> {
+        let (bps, iters, warmup) = (self.bps, self.iters, warmup(self.iters));
         let mut times_us = Vec::with_capacity(warmup + iters);
         for _ in 0..warmup + iters {
             for (index, buffer) in self.buffers.iter_mut().enumerate() {
-                buffer.write(|elements| contribution.fill(index, elements))?;
+                buffer.write(|elements| data.fill(index, elements))?;
             }
             bps.barrier()?;
             let start = Instant::now();
@@ -105,9 +117,8 @@ impl<T: Number, H: DerefMut<Target = [T]>> Timed<'_, T, H> {
             bps.barrier()?;
         }
 
-        let expected = Pattern::<T>::new(total);
         for (index, buffer) in self.buffers.iter_mut().enumerate() {
-            if !expected.matches(index, buffer.read()?) {
+            if !data.check(index, buffer.read()?) {
                 let name = &self.workload.tensors[index].0;
                 return Err(bps.abort(&format!("{who} got a wrong sum for {name:?}")).into());
             }
@@ -122,13 +133,14 @@ impl<T: Number, H: DerefMut<Target = [T]>> Timed<'_, T, H> {
     }
 }
 
-fn sum(bps: &Runtime, workload: &Workload, buffers: &mut [impl Tensor]) -> byteps::Result<()> {
+fn sum(setup: &Setup, workload: &Workload, buffers: &mut [impl Tensor]) -> byteps::Result<()> {
+    let (bps, op) = (&setup.bps, Op::Sum.compression(setup.compression));
     if let [buffer] = buffers {
-        return bps.push_pull(&workload.tensors[0].0, buffer, Op::Sum).map(drop);
+        return bps.push_pull(&workload.tensors[0].0, buffer, op).map(drop);
     }
     let mut batch = bps.batch();
     for ((name, _), buffer) in workload.tensors.iter().zip(buffers) {
-        batch.push_pull(name, buffer, Op::Sum)?;
+        batch.push_pull(name, buffer, op)?;
     }
     batch.run().map(drop)
 }
@@ -143,73 +155,4 @@ fn allocate<T: Element>(len: usize) -> Result<Vec<T>> {
     })?;
     buffer.resize(len, T::zeroed());
     Ok(buffer)
-}
-
-/// The sum at place `i` of the period: 15 to 127, which every type holds exactly, as it does every
-/// partial sum.
-fn total(i: usize) -> usize {
-    i8::MAX as usize - i
-}
-
-/// What `rank` contributes to [`total`]. For any `t`, `(t + r) / n` rounded down and summed over
-/// `r` in `0..n` is `t`; the ranks take turns at the larger shares.
-fn share(i: usize, rank: usize, ranks: usize) -> usize {
-    (total(i) + (rank + i) % ranks) / ranks
-}
-
-/// Many periods of data, so that filling a tensor is a few long copies.
-struct Pattern<T>(Vec<T>);
-
-impl<T: Number> Pattern<T> {
-    const BLOCK: usize = 8 * PERIOD;
-
-    fn new(value_at: impl Fn(usize) -> usize) -> Self {
-        let element = |i| T::try_from(value_at(i % PERIOD) as u8).ok().expect("at most 127");
-        Self((0..Self::BLOCK + PERIOD).map(element).collect())
-    }
-
-    /// Each tensor starts at another place, so that tensors that are mixed up change the result.
-    fn block(&self, tensor: usize) -> &[T] {
-        &self.0[tensor % PERIOD..][..Self::BLOCK]
-    }
-
-    fn fill(&self, tensor: usize, buffer: &mut [T]) {
-        for part in buffer.chunks_mut(Self::BLOCK) {
-            part.copy_from_slice(&self.block(tensor)[..part.len()]);
-        }
-    }
-
-    fn matches(&self, tensor: usize, buffer: &[T]) -> bool {
-        buffer.chunks(Self::BLOCK).all(|part| self.block(tensor).starts_with(part))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn shares_add_up_for_any_number_of_ranks() {
-        for ranks in [1, 2, 3, 7, 128, 1000] {
-            for i in 0..PERIOD {
-                let sum: usize = (0..ranks).map(|rank| share(i, rank, ranks)).sum();
-                assert_eq!(sum, total(i), "place {i} of {ranks} ranks");
-            }
-        }
-    }
-
-    #[test]
-    fn the_check_sees_a_wrong_element_a_misplaced_chunk_and_a_wrong_tensor() {
-        let pattern = Pattern::<i8>::new(total);
-        let mut buffer = vec![0; 4096];
-        pattern.fill(3, &mut buffer);
-        assert!(pattern.matches(3, &buffer));
-        assert!(!pattern.matches(4, &buffer));
-
-        let mut swapped = buffer.clone();
-        swapped[2048..].rotate_left(1024);
-        assert!(!pattern.matches(3, &swapped));
-        buffer[4095] -= 1;
-        assert!(!pattern.matches(3, &buffer));
-    }
 }

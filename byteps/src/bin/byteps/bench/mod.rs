@@ -1,5 +1,6 @@
 //! `byteps bench`: times an in-place sum by the method of `docs/performance.md`.
 
+mod data;
 mod measure;
 mod memory;
 mod setup;
@@ -10,7 +11,7 @@ use std::ffi::OsString;
 use std::fmt::{Debug, Display};
 use std::path::PathBuf;
 
-use byteps::{DType, Runtime, bf16, f16};
+use byteps::{Compression, DType, Runtime, bf16, f16};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
@@ -19,7 +20,7 @@ use self::measure::{Measurement, Times, measure};
 use self::setup::{Device, Setup};
 use self::workload::{Workload, format_size, parse_size};
 use crate::run::{Job, own_program, process_count};
-use crate::{Failure, Result, print_line};
+use crate::{Failure, Result, print_error_line, print_line};
 
 const DEFAULT_SIZES: [usize; 5] = [4 << 10, 256 << 10, 4 << 20, 64 << 20, 256 << 20];
 
@@ -62,6 +63,11 @@ pub struct Args {
     #[arg(long, value_name = "T", default_value = "f32", value_parser = dtype_parser())]
     dtype: (&'static str, DType, Measure),
 
+    /// Compress between hosts: f16, bf16, int8, onebit, topk:0.01, randomk:0.1, dithering:7, natural:7
+    /// or 2bit:0.5
+    #[arg(long, value_name = "CODEC", default_value_t = Compression::none())]
+    compression: Compression,
+
     /// Where the tensors lie; on GPUs a plain ncclAllReduce is timed too
     #[arg(long, value_enum, default_value_t = Device::Cpu)]
     device: Device,
@@ -89,6 +95,13 @@ pub fn main(args: Args) -> Result {
     // Also where the ranks will do it again, so that a mistake is reported once.
     let workloads = args.workloads()?;
     let iters = forced_iters()?;
+    let (_, dtype, _) = args.dtype;
+    let is_float = matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16);
+    if !is_float && args.compression != Compression::none() {
+        return Err(Failure::usage(format_args!(
+            "--compression needs floats, but --dtype is {dtype}"
+        )));
+    }
     if args.device == Device::Cuda {
         if args.shared {
             let why = "--shared puts the tensors in host memory, so --device cannot be cuda";
@@ -109,7 +122,8 @@ pub fn main(args: Args) -> Result {
         None => failure,
     };
     args.check_agreement(&bps, &workloads, iters).map_err(abort)?;
-    let setup = Setup::new(bps.clone(), args.device, args.shared).map_err(abort)?;
+    let setup =
+        Setup::new(bps.clone(), args.device, args.shared, args.compression).map_err(abort)?;
     args.be_rank(&setup, &workloads, iters).map_err(abort)?;
     drop(setup);
     Ok(bps.shutdown()?)
@@ -122,6 +136,7 @@ impl Args {
         let parts = [
             ("--dtype", digest(self.dtype.0)),
             ("--sizes or --model", digest(tensors)),
+            ("--compression", digest(self.compression)),
             ("--shared", digest(self.shared)),
             ("--device", digest(self.device as u8)),
             ("ITERS", digest(iters)),
@@ -137,6 +152,11 @@ impl Args {
     fn be_rank(&self, setup: &Setup, workloads: &[Workload], iters: Option<usize>) -> Result {
         let (_, dtype, measure) = self.dtype;
         let prints = setup.bps.rank() == 0;
+        if prints && setup.is_lossy() && setup.bps.hosts() == 1 {
+            print_error_line(
+                "byteps bench: nothing is compressed inside a host, and this job has only one",
+            );
+        }
         if prints && !self.json {
             print_heading(setup, dtype)?;
         }
@@ -163,6 +183,7 @@ impl Args {
     /// The arguments that make a process one rank of this benchmark.
     fn for_ranks(&self) -> Vec<OsString> {
         let mut arguments = vec!["bench".into(), format!("--dtype={}", self.dtype.0).into()];
+        arguments.push(format!("--compression={}", self.compression).into());
         let device = self.device.to_possible_value();
         arguments.extend(device.map(|value| format!("--device={}", value.get_name()).into()));
         arguments.extend(self.sizes.iter().map(|bytes| format!("--sizes={bytes}").into()));
@@ -219,7 +240,12 @@ fn as_json(workload: &Workload, measured: &Measurement, setup: &Setup, dtype: DT
         "extra_rss_bytes": measured.extra_rss_bytes,
         "device": if setup.gpu_name().is_some() { "cuda" } else { "cpu" },
         "shared": setup.is_shared,
+        "compression": setup.compression.to_string(),
+        "sent_bytes": measured.sent_bytes,
     });
+    if let Some(error) = measured.relative_error {
+        line["relative_error"] = json!(error);
+    }
     if let Some(model) = &workload.model {
         line["model"] = json!(model);
     }
@@ -242,11 +268,14 @@ fn print_heading(setup: &Setup, dtype: DType) -> Result {
     let (ranks, hosts, servers) = (setup.bps.size(), setup.bps.hosts(), setup.bps.servers());
     let on = setup.gpu_name().map(|name| format!(" on {name}")).unwrap_or_default();
     let of = if setup.is_shared { " of shared buffers" } else { "" };
+    let with =
+        if setup.is_lossy() { format!(" with {}", setup.compression) } else { String::new() };
     print_line(format_args!(
-        "{dtype} sum{of}{on}: {ranks} rank(s), {hosts} host(s), {servers} server(s)"
+        "{dtype} sum{of}{on}{with}: {ranks} rank(s), {hosts} host(s), {servers} server(s)"
     ))?;
     let mut titles = vec!["size", "median us", "min us", "p90 us"];
     titles.extend(["algbw GB/s", "busbw GB/s", "iters", "extra MiB"]);
+    titles.extend(["sent MiB", "error"].into_iter().filter(|_| setup.is_lossy()));
     if let Some(why) = setup.why_no_baseline() {
         print_line(format_args!("no baseline: {why}"))?;
     } else if setup.baseline().is_some() {
@@ -273,6 +302,10 @@ fn as_row(workload: &Workload, measured: &Measurement, setup: &Setup) -> String 
         measured.iters.to_string(),
         format!("{:.1}", measured.extra_rss_bytes as f64 / f64::from(1 << 20)),
     ];
+    if let Some(error) = measured.relative_error {
+        let sent = measured.sent_bytes as f64 / f64::from(1 << 20);
+        cells.extend([format!("{sent:.3}"), format!("{error:.2e}")]);
+    }
     if let Some(Times { median_us: baseline_us, .. }) = measured.baseline {
         cells.extend([baseline_us, median_us / baseline_us].map(|value| format!("{value:.2}")));
     }

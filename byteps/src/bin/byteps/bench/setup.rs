@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use byteps::cuda::cudarc::driver::CudaStream;
 use byteps::cuda::{self, Baseline};
-use byteps::{Op, Runtime};
+use byteps::{Compression, Op, Runtime};
 
 use crate::place::{Place, open_gpu};
 use crate::{Failure, Result, print_error_line};
@@ -28,6 +28,7 @@ pub struct Setup {
     pub place: Place,
     /// Whether the tensors are parts of a shared buffer, which is on the CPU.
     pub is_shared: bool,
+    pub compression: Compression,
     gpu: Option<OnGpu>,
 }
 
@@ -39,14 +40,19 @@ struct OnGpu {
 }
 
 impl Setup {
-    pub fn new(bps: Runtime, device: Device, is_shared: bool) -> Result<Self> {
+    pub fn new(
+        bps: Runtime,
+        device: Device,
+        is_shared: bool,
+        compression: Compression,
+    ) -> Result<Self> {
         let mut uses_gpu = u8::from(device == Device::Cuda);
         if device == Device::Auto && !is_shared {
             uses_gpu = cuda::devices().is_ok().into();
             bps.push_pull("bench has a GPU", &mut uses_gpu, Op::Min)?;
         }
         if uses_gpu == 0 {
-            return Ok(Self { bps, place: Place::Cpu, is_shared, gpu: None });
+            return Ok(Self { bps, place: Place::Cpu, is_shared, compression, gpu: None });
         }
         let stream = open_gpu(bps.local_rank())?;
         // cudarc's events would add to both times.
@@ -61,8 +67,13 @@ impl Setup {
             bps,
             place: Place::Gpu(stream),
             is_shared,
+            compression,
             gpu: Some(OnGpu { name, baseline, _watchdog }),
         })
+    }
+
+    pub fn is_lossy(&self) -> bool {
+        self.compression != Compression::none()
     }
 
     pub fn gpu_name(&self) -> Option<&str> {

@@ -1,0 +1,142 @@
+//! What a signature says about compression, in eight bytes.
+
+use std::fmt;
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{Codec, Compression};
+
+/// What a setting comes to for one tensor in one job.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Usage {
+    /// The tensor is small, or stays on one host. Ranks must still agree on the setting.
+    Idle,
+    /// The same, but its carriers apply the momentum.
+    Momentum,
+    Wire,
+    /// Each rank has applied a store's two bits, and the wire carries their sums.
+    Tally,
+}
+
+/// An operation that carries the owners' residuals in place of a tensor, between them and the first
+/// host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Transfer {
+    Recall = 1,
+    Restore = 2,
+}
+
+/// All zeros for no compression. Its fields are bytes, so that it has one size in any encoding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub(crate) struct Mark {
+    kind: u8,
+    /// The usage in two bits, the transfer in two, and then whether there is error feedback.
+    flags: u8,
+    /// A hash of the momentum and the seed, which only the ranks need to know.
+    check: [u8; 2],
+    parameter: [u8; 4],
+}
+
+const FEEDBACK: u8 = 1 << 4;
+
+impl Mark {
+    pub const NONE: Self = Self { kind: 0, flags: 0, check: [0; 2], parameter: [0; 4] };
+
+    pub fn new(compression: Compression, usage: Usage) -> Self {
+        let (kind, parameter) = match compression.codec {
+            Codec::Exact | Codec::Tally { .. } => return Self::NONE,
+            Codec::F16 => (1, 0.0),
+            Codec::Bf16 => (2, 0.0),
+            Codec::Int8 => (3, 0.0),
+            Codec::OneBit => (4, 0.0),
+            Codec::TwoBit { threshold } => (5, threshold),
+            Codec::TopK { fraction } => (6, fraction),
+            Codec::RandomK { fraction } => (7, fraction),
+            Codec::Dithering { levels } => (8, levels.into()),
+            Codec::Natural { levels } => (9, levels.into()),
+        };
+        let check = xxh3_64_with_seed(&compression.momentum.abs().to_le_bytes(), compression.seed);
+        Self {
+            kind,
+            flags: usage as u8 | if compression.has_feedback { FEEDBACK } else { 0 },
+            check: (check as u16).to_le_bytes(),
+            parameter: parameter.to_le_bytes(),
+        }
+    }
+
+    pub fn with_transfer(self, transfer: Transfer) -> Self {
+        Self { flags: self.flags | (transfer as u8) << 2, ..self }
+    }
+
+    pub fn encode(self) -> u64 {
+        bytemuck::cast(self)
+    }
+
+    pub fn decode(word: u64) -> Option<Self> {
+        let mark: Self = bytemuck::cast(word);
+        let is_sound = || {
+            let is_two_bit = matches!(mark.codec(), Codec::TwoBit { .. });
+            mark.codec() != Codec::Exact
+                && mark.setting().check().is_ok()
+                && (mark.usage() != Usage::Tally || is_two_bit)
+        };
+        (word == 0 || is_sound()).then_some(mark)
+    }
+
+    /// The one that was asked for.
+    pub fn codec(self) -> Codec {
+        let parameter = f32::from_le_bytes(self.parameter);
+        match self.kind {
+            1 => Codec::F16,
+            2 => Codec::Bf16,
+            3 => Codec::Int8,
+            4 => Codec::OneBit,
+            5 => Codec::TwoBit { threshold: parameter },
+            6 => Codec::TopK { fraction: parameter },
+            7 => Codec::RandomK { fraction: parameter },
+            8 => Codec::Dithering { levels: parameter as u8 },
+            9 => Codec::Natural { levels: parameter as u8 },
+            _ => Codec::Exact,
+        }
+    }
+
+    pub fn usage(self) -> Usage {
+        [Usage::Idle, Usage::Momentum, Usage::Wire, Usage::Tally][usize::from(self.flags & 3)]
+    }
+
+    /// Whether chunks pass through COMPRESS and DECOMPRESS, and so go to their owners.
+    #[inline]
+    pub fn is_active(self) -> bool {
+        self.usage() != Usage::Idle
+    }
+
+    /// Whether owners encode their answers too.
+    pub fn shrinks_pulls(self) -> bool {
+        self.usage() == Usage::Wire && self.codec().shrinks_pulls()
+    }
+
+    pub fn transfer(self) -> Option<Transfer> {
+        [Transfer::Recall, Transfer::Restore].into_iter().find(|&t| t as u8 == self.flags >> 2 & 3)
+    }
+
+    pub fn has_feedback(self) -> bool {
+        self.flags & FEEDBACK != 0
+    }
+
+    /// Without its momentum and seed.
+    pub fn setting(self) -> Compression {
+        Compression::of(self.codec()).error_feedback(self.has_feedback())
+    }
+}
+
+impl fmt::Display for Mark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self == Self::NONE {
+            true => f.write_str("no compression"),
+            false => write!(f, "the compression {}", self.setting()),
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! COMPRESS and DECOMPRESS: what a carrier makes of a chunk, and of the answer.
+//!
+//! A compressed frame's payload is a [`Prefix`], and then the codec's bytes if there is data. An
+//! answer that is not compressed has neither, and lands in the tensor as any other does.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
+
+use super::frame::Header;
+use super::planes::{Answer, Plane, Planes};
+use crate::codec::{Codec, Format, Garbled, Sender, Sink, Transfer, Usage, Workbench};
+use crate::kernels::Combine;
+use crate::tensor::{DType, Span};
+use crate::values::Values;
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Prefix {
+    pub nonce: u64,
+    pub generation: u64,
+}
+
+pub(super) const PREFIX_BYTES: usize = size_of::<Prefix>();
+
+impl Prefix {
+    pub fn read(payload: &[u8]) -> Result<(Self, &[u8]), Garbled> {
+        let (prefix, body) = payload.split_at_checked(PREFIX_BYTES).ok_or(Garbled)?;
+        Ok((bytemuck::pod_read_unaligned(prefix), body))
+    }
+
+    /// Returns the room after it.
+    pub fn write(self, payload: &mut [u8]) -> &mut [u8] {
+        let (prefix, body) = payload.split_at_mut(PREFIX_BYTES);
+        prefix.copy_from_slice(bytemuck::bytes_of(&self));
+        body
+    }
+}
+
+impl Header {
+    /// Of the payload for these bytes of the tensor. The mark must be active.
+    pub(super) fn format(&self, chunk: Range<usize>, nonce: u64) -> Format {
+        let (mark, dtype) = (self.signature.mark, self.signature.dtype);
+        let codec = match (mark.usage(), mark.codec(), self.share.contributors) {
+            _ if mark.transfer().is_some() => Codec::Exact,
+            (Usage::Wire, codec, _) => codec,
+            (Usage::Tally, Codec::TwoBit { threshold }, ranks @ 1..128) => {
+                let is_mean = self.signature.rule.combine() == Combine::Average;
+                let epsilon = match dtype {
+                    DType::F16 => half::f16::EPSILON.into(),
+                    DType::BF16 => half::bf16::EPSILON.into(),
+                    _ => f32::EPSILON,
+                };
+                let unit = if is_mean { threshold / ranks as f32 } else { threshold };
+                let slack = (4.0 * epsilon * ranks as f32).min(0.25);
+                Codec::Tally { unit, most: ranks as u8, slack }
+            }
+            _ => Codec::Exact,
+        };
+        let (start, len) = (chunk.start / dtype.size(), chunk.len() / dtype.size());
+        Format { codec, dtype, start, len, nonce }
+    }
+}
+
+/// One operation's use of its name's planes.
+#[derive(Clone)]
+pub(crate) struct Coder {
+    pub planes: Arc<Planes>,
+    /// Seeds its random choices.
+    pub nonce: u64,
+}
+
+impl Coder {
+    /// About how many bytes a chunk of `len` bytes takes on its way out or back, whichever is more.
+    pub fn wire_bytes(&self, header: &Header, len: usize) -> usize {
+        match self.planes.purpose.answer {
+            Answer::Whole => len,
+            _ => PREFIX_BYTES + header.format(0..len, 0).bytes_usual(),
+        }
+    }
+
+    /// # Safety
+    /// No one else may be using the planes' `elements`.
+    unsafe fn sender(&self, elements: Range<usize>) -> Sender<'_> {
+        let compression = self.planes.purpose.compression;
+        // SAFETY: the caller's promise.
+        let [residual, velocities] = [Plane::Residual, Plane::Velocities]
+            .map(|plane| unsafe { self.planes.slice(plane, elements.clone()) });
+        Sender {
+            momentum: velocities.map(|velocities| (compression.momentum, velocities)),
+            residual,
+            extrapolates: !compression.has_feedback,
+            ..Sender::default()
+        }
+    }
+
+    /// Fills the front of `payload`, and returns how much. `id` tells this sender from the others.
+    ///
+    /// # Safety
+    /// `data` must be the `chunk`, and the operation running, so that its planes are not in other use.
+    pub(super) unsafe fn compress(
+        &self,
+        workbench: &mut Workbench,
+        (header, chunk): (&Header, Range<usize>),
+        (id, data): (u32, Span),
+        payload: &mut [u8],
+    ) -> usize {
+        let (format, share) = (header.format(chunk, self.nonce), header.share);
+        let (elements, generation) =
+            (format.start..format.start + format.len, self.planes.generation);
+        let body = Prefix { nonce: self.nonce, generation }.write(payload);
+        // SAFETY: the caller's promise.
+        let (input, sender) = unsafe {
+            match header.signature.mark.transfer() {
+                Some(Transfer::Restore) => {
+                    let residual = self.planes.slice::<f32>(Plane::Residual, elements);
+                    (residual.map(|residual| Values::new(residual)), Sender::default())
+                }
+                _ => (
+                    share.has_data().then(|| Values::of_bytes(format.dtype, data.bytes())),
+                    match self.planes.purpose.is_applied_first {
+                        true => Sender::default(),
+                        false => self.sender(elements),
+                    },
+                ),
+            }
+        };
+        // The host's mean, so that neither thresholds nor residuals depend on the size of a batch.
+        let sender =
+            Sender { id, factor: share.weighted.then(|| share.weight.recip() as f32), ..sender };
+        PREFIX_BYTES + input.map_or(0, |input| workbench.encode(format, input, sender, body))
+    }
+
+    /// Leaves the result in `back`. Without a `payload` it is there already.
+    ///
+    /// # Safety
+    /// As for `compress`, with `back` as the chunk.
+    pub(super) unsafe fn decompress(
+        &self,
+        workbench: &mut Workbench,
+        (header, chunk): (&Header, Range<usize>),
+        payload: Option<&[u8]>,
+        back: Span,
+    ) -> Result<(), Garbled> {
+        let format = header.format(chunk, 0);
+        let elements = format.start..format.start + format.len;
+        // SAFETY: the caller's promise.
+        let (back, copy) =
+            unsafe { (back.bytes_mut(), self.planes.slice(Plane::Copy, elements.clone())) };
+        let Some(payload) = payload else {
+            copy.into_iter().for_each(|copy| copy.copy_from_slice(back));
+            return Ok(());
+        };
+        let (Prefix { nonce, .. }, body) = Prefix::read(payload)?;
+        let format = Format { nonce, ..format };
+        if header.signature.mark.transfer().is_some() {
+            // SAFETY: the caller's promise.
+            let residual = unsafe { self.planes.slice(Plane::Residual, elements) };
+            return workbench.decode(format, body, Sink::Floats(residual.ok_or(Garbled)?));
+        }
+        let Some(copy) = copy else {
+            let saturates = header.signature.rule.combine() == Combine::Average;
+            return workbench.decode(format, body, Sink::Set { elements: back, saturates });
+        };
+        workbench.decode(format, body, Sink::Step(copy)).map(|()| back.copy_from_slice(copy))
+    }
+
+    /// Replaces a whole tensor by what the codec makes of it: a store's two bits, on each rank.
+    ///
+    /// # Safety
+    /// No one else may be using the planes.
+    pub unsafe fn apply_first(&self, tensor: &mut [u8]) {
+        const STRETCH_BYTES: usize = 4 * crate::codec::BLOCK_BYTES;
+        let (dtype, codec) =
+            (self.planes.purpose.layout.dtype, self.planes.purpose.compression.codec);
+        let (mut workbench, mut words, mut start) = (Workbench::default(), Vec::<u32>::new(), 0);
+        for elements in tensor.chunks_mut(STRETCH_BYTES) {
+            let len = elements.len() / dtype.size();
+            let format = Format { codec, dtype, start, len, nonce: self.nonce };
+            words.resize(format.bytes_max() / 4, 0);
+            // SAFETY: the caller's promise.
+            let (sender, payload) =
+                (unsafe { self.sender(start..start + len) }, cast_slice_mut(&mut words));
+            let used = workbench.encode(format, Values::of_bytes(dtype, elements), sender, payload);
+            let decoded =
+                workbench.decode(format, &payload[..used], Sink::Set { elements, saturates: true });
+            debug_assert_eq!(decoded, Ok(()));
+            start += len;
+        }
+    }
+}

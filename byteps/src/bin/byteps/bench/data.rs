@@ -1,0 +1,161 @@
+//! What a benchmark's ranks contribute, and the check of their sum.
+
+use byteps::cuda::cudarc::driver::DeviceRepr;
+use byteps::{Element, Runtime, Values, bf16, f16};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use crate::{Failure, Result};
+
+/// The data repeats after this many elements. It is prime, so that a misplaced chunk changes the
+/// result.
+const PERIOD: usize = 113;
+
+/// Likewise for noise, which must not repeat within a codec's block.
+const NOISE_PERIOD: usize = 16_381;
+
+pub trait Number: Element + DeviceRepr + PartialEq {
+    fn of(value: f32) -> Self;
+    fn wide(self) -> f64;
+}
+
+macro_rules! numbers {
+    ($of:expr, $wide:expr, $($number:ty),*) => {$(
+        impl Number for $number {
+            fn of(value: f32) -> Self {
+                $of(value)
+            }
+            fn wide(self) -> f64 {
+                $wide(self)
+            }
+        }
+    )*};
+}
+numbers!(|x| x as _, |x| x as _, f32, f64, u8, i8, i32, i64);
+numbers!(Self::from_f32, Self::to_f64, f16, bf16);
+
+/// The sum at place `i` of the period: 15 to 127, which every type holds exactly, as it does every
+/// partial sum.
+fn total(i: usize) -> usize {
+    i8::MAX as usize - i
+}
+
+/// What `rank` contributes to [`total`]. For any `t`, `(t + r) / n` rounded down and summed over
+/// `r` in `0..n` is `t`; the ranks take turns at the larger shares.
+fn share(i: usize, rank: usize, ranks: usize) -> usize {
+    (total(i) + (rank + i) % ranks) / ranks
+}
+
+/// Roughly normal, with a deviation of 0.58.
+fn noise(i: usize, rank: usize) -> f32 {
+    let bits = xxh3_64(&(rank * NOISE_PERIOD + i).to_le_bytes());
+    (0..4).map(|part| f32::from((bits >> (16 * part)) as u16) / 65_535.0 - 0.5).sum()
+}
+
+/// Many periods of data, so that filling a tensor is a few long copies.
+struct Pattern<T> {
+    elements: Vec<T>,
+    period: usize,
+}
+
+impl<T: Copy> Pattern<T> {
+    fn new(period: usize, value_at: impl Fn(usize) -> T) -> Self {
+        let periods = 1 + 900_usize.div_ceil(period);
+        Self { elements: Vec::from_iter((0..period).map(value_at)).repeat(periods), period }
+    }
+
+    /// Each tensor starts at another place, so that tensors that are mixed up change the result.
+    fn block(&self, tensor: usize) -> &[T] {
+        &self.elements[tensor % self.period..][..self.elements.len() - self.period]
+    }
+
+    fn fill(&self, tensor: usize, buffer: &mut [T]) {
+        for part in buffer.chunks_mut(self.block(tensor).len()) {
+            part.copy_from_slice(&self.block(tensor)[..part.len()]);
+        }
+    }
+}
+
+pub struct Data<T> {
+    own: Pattern<T>,
+    sum: Pattern<T>,
+    /// Under compression: the hash of the results so far, the squares of their errors, and those of
+    /// the true sums.
+    tally: Option<(Xxh3, f64, f64)>,
+}
+
+impl<T: Number> Data<T> {
+    /// A codec's time and error depend on the data, so one that `is_lossy` gets noise.
+    pub fn new(rank: usize, ranks: usize, is_lossy: bool) -> Self {
+        if !is_lossy {
+            let own = Pattern::new(PERIOD, |i| T::of(share(i, rank, ranks) as f32));
+            return Self {
+                own,
+                sum: Pattern::new(PERIOD, |i| T::of(total(i) as f32)),
+                tally: None,
+            };
+        }
+        let sum =
+            |i| T::of((0..ranks).map(|rank| T::of(noise(i, rank)).wide()).sum::<f64>() as f32);
+        let own = Pattern::new(NOISE_PERIOD, |i| T::of(noise(i, rank)));
+        Self { own, sum: Pattern::new(NOISE_PERIOD, sum), tally: Some(Default::default()) }
+    }
+
+    pub fn fill(&self, tensor: usize, buffer: &mut [T]) {
+        self.own.fill(tensor, buffer);
+    }
+
+    /// Returns whether the result is right, as far as one rank can tell.
+    pub fn check(&mut self, tensor: usize, result: &[T]) -> bool {
+        let want = self.sum.block(tensor);
+        let Some((hash, errors, squares)) = &mut self.tally else {
+            return result.chunks(want.len()).all(|part| want.starts_with(part));
+        };
+        hash.update(Values::new(result).as_bytes());
+        for (got, want) in result.iter().zip(want.iter().cycle()) {
+            *errors += (got.wide() - want.wide()).powi(2);
+            *squares += want.wide().powi(2);
+        }
+        errors.is_finite()
+    }
+
+    /// Under compression, checks that all ranks got the same bits, and returns the norm of their error
+    /// over that of the true sums.
+    pub fn finish(self, bps: &Runtime) -> Result<Option<f64>> {
+        let Some((hash, errors, squares)) = self.tally else { return Ok(None) };
+        let hashes = bps.all_gather("bench results", &[hash.digest() as i64])?;
+        match hashes.iter().position(|hash| *hash != hashes[0]) {
+            Some(rank) => Err(Failure::new(format_args!("ranks 0 and {rank} got different sums"))),
+            None => Ok(Some((errors / squares).sqrt())),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares_add_up_for_any_number_of_ranks() {
+        for ranks in [1, 2, 3, 7, 128, 1000] {
+            for i in 0..PERIOD {
+                let sum: usize = (0..ranks).map(|rank| share(i, rank, ranks)).sum();
+                assert_eq!(sum, total(i), "place {i} of {ranks} ranks");
+            }
+        }
+    }
+
+    #[test]
+    fn the_check_sees_a_wrong_element_a_misplaced_chunk_and_a_wrong_tensor() {
+        let mut pattern = Data::<i8>::new(0, 1, false);
+        let mut buffer = vec![0; 4096];
+        pattern.fill(3, &mut buffer);
+        assert!(pattern.check(3, &buffer));
+        assert!(!pattern.check(4, &buffer));
+
+        let mut swapped = buffer.clone();
+        swapped[2048..].rotate_left(1024);
+        assert!(!pattern.check(3, &swapped));
+        buffer[4095] -= 1;
+        assert!(!pattern.check(3, &buffer));
+    }
+}
