@@ -1,8 +1,9 @@
 //! The one error type of the crate.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, io};
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 /// The result of any call that can fail.
@@ -35,6 +36,28 @@ pub enum ErrorKind {
     /// A checkpoint could not be written or read, or does not fit. Every rank gets this error,
     /// nothing has changed, and the job goes on.
     Checkpoint,
+    /// Every rank is blocked in a call that another rank has not made.
+    Deadlock,
+    /// An operation took longer than [`Config::operation_timeout`](crate::Config::operation_timeout).
+    Timeout,
+}
+
+/// Ends a message about memory that could not be had.
+pub(crate) const MEMORY_ADVICE: &str = "raise ulimit -v or the container's memory limit";
+
+/// What the system refused, and which limit to raise if that is why.
+pub(crate) fn with_limit(cause: impl Into<io::Error>) -> String {
+    let cause = cause.into();
+    match Errno::from_io_error(&cause) {
+        Some(Errno::MFILE | Errno::TOOMANYREFS) => format!("{cause}; raise ulimit -n"),
+        Some(Errno::NFILE) => format!("{cause}; raise the system's fs.file-max"),
+        Some(Errno::NOMEM) => format!("{cause}; {MEMORY_ADVICE}, or vm.max_map_count"),
+        // What starting a thread fails with.
+        Some(Errno::AGAIN) => {
+            format!("{cause}; raise ulimit -u or -v, or the container's limit on processes")
+        }
+        _ => cause.to_string(),
+    }
 }
 
 /// An error with a message that names its cause.
@@ -64,8 +87,10 @@ impl Error {
     }
 
     /// For `map_err`: the system refused while we were trying to do `what`.
-    pub(crate) fn system<E: fmt::Display>(what: &str) -> impl FnOnce(E) -> Self {
-        move |cause| Self::new(ErrorKind::System, format_args!("cannot {what}: {cause}"))
+    pub(crate) fn system<E: Into<io::Error>>(what: &str) -> impl FnOnce(E) -> Self {
+        move |cause| {
+            Self::new(ErrorKind::System, format_args!("cannot {what}: {}", with_limit(cause)))
+        }
     }
 
     pub(crate) fn shut_down() -> Self {

@@ -38,11 +38,11 @@ pub use optim::{Adam, AdamW, Formula, Hyperparameters, Optimizer, Sgd};
 pub use pipeline::Statistics;
 #[doc(hidden)]
 pub use plan::cost;
-#[doc(hidden)]
-pub use runtime::WeakRuntime;
 pub use runtime::{
     Batch, Config, Op, Outcome, Pending, Reduction, Runtime, Scheduler, SharedBuffer, serve,
 };
+#[doc(hidden)]
+pub use runtime::{WeakRuntime, observer};
 pub use tensor::{DType, Element};
 pub use trainer::{
     DistributedTrainer, Elastic, IntoModel, Model, OptimizerState, Parameter, Sharder, Step,

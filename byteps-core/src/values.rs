@@ -6,7 +6,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, MEMORY_ADVICE, Result};
 use crate::tensor::{DType, Element, Span};
 
 /// A type and a number of elements.
@@ -128,7 +128,8 @@ impl OwnedValues {
 
     pub fn zeros(layout: Layout) -> Result<Self> {
         let words = bytemuck::try_zeroed_vec(layout.bytes().div_ceil(8));
-        let no_memory = |()| Error::input(format_args!("there is no memory for {layout}"));
+        let no_memory =
+            |()| Error::input(format_args!("there is no memory for {layout}; {MEMORY_ADVICE}"));
         Ok(Self { layout, words: words.map_err(no_memory)? })
     }
 

@@ -52,7 +52,7 @@ impl Shelf {
         let rates = Rates { learning_rate: 0.0, gradient_scale: 1.0 };
         let terms = Terms::new(None, Clause::Update { generation: 0, rates });
         let (bps, layout) = (bps.clone(), value.layout());
-        let (compression, _lease) = (Compression::none(), bps.lease(&name));
+        let (compression, _lease) = (Compression::none(), bps.lease(&name)?);
         let mut shelf = Self {
             bps,
             name,

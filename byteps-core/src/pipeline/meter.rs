@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::time::{Duration, Instant};
 
 use super::stage::{Event, Stage};
+use crate::protocol::status::Pulse;
 
 /// A number with one writer at a time, which therefore needs no locked instruction.
 #[derive(Default)]
@@ -71,6 +72,8 @@ pub(crate) struct Meter {
     busy_since: Counter,
     pub chunk_bytes: usize,
     pub operations: Counter,
+    /// One more than a trainer's count of steps; zero without one.
+    pub steps: Counter,
     pub bytes: Counter,
     pub copied_bytes: Counter,
     /// By rank.
@@ -90,12 +93,17 @@ impl Meter {
             busy_since: Counter::default(),
             chunk_bytes,
             operations: Counter::default(),
+            steps: Counter::default(),
             bytes: Counter::default(),
             copied_bytes: Counter::default(),
             nanos_last: (0..ranks).map(|_| Counter::default()).collect(),
             lanes: (0..lanes).map(|_| LaneMeter::default()).collect(),
             has_sockets: AtomicBool::new(false),
         }
+    }
+
+    pub fn pulse(&self) -> Pulse {
+        Pulse { step: self.steps.get().checked_sub(1), operations: self.operations.get() }
     }
 
     /// The time since the job formed.

@@ -30,7 +30,7 @@ mod timer;
 mod tokens;
 
 pub(crate) use alone::Alone;
-pub(crate) use engine::{Engine, Parts};
+pub(crate) use engine::{Engine, Parts, Patience};
 pub(crate) use network::{Connections, Setting};
 pub(crate) use operation::{Extras, Label, Packet, Submission};
 pub(crate) use seat::Seat;

@@ -4,7 +4,6 @@
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
@@ -22,7 +21,8 @@ use crate::protocol::fault::Fault;
 use crate::tensor::Span;
 use crate::timeline::Recorder;
 
-const STALL_WARNING_AFTER: Duration = Duration::from_secs(60);
+/// The most names in one request to the coordinator, which keeps it far below a message's limit.
+const DECLARATIONS_MAX: usize = 4096;
 
 #[derive(Default)]
 struct NameState {
@@ -44,7 +44,7 @@ pub(super) struct Operations {
     names: Vec<NameState>,
     by_key: FxHashMap<u32, NameId>,
     /// Names to ask the coordinator about, and all those it has not yet answered for.
-    to_declare: Vec<(Name, u64)>,
+    to_declare: VecDeque<(Name, u64)>,
     undeclared: VecDeque<NameId>,
     started: VecDeque<NameId>,
     uploads: VecDeque<(NameId, usize)>,
@@ -63,7 +63,7 @@ impl Operations {
             meter,
             names: Vec::new(),
             by_key: FxHashMap::default(),
-            to_declare: Vec::new(),
+            to_declare: VecDeque::new(),
             undeclared: VecDeque::new(),
             started: VecDeque::new(),
             uploads: VecDeque::new(),
@@ -84,7 +84,7 @@ impl Operations {
         let name = &mut self.names[id];
         if !std::mem::replace(&mut name.is_used, true) {
             let bytes = stream_bytes(submission.signature, self.meter.chunk_bytes);
-            self.to_declare.push((submission.label.name.clone(), bytes));
+            self.to_declare.push_back((submission.label.name.clone(), bytes));
             self.undeclared.push_back(id);
         }
         name.submitted += u64::from(!submission.signature.rule.is_solo());
@@ -101,7 +101,8 @@ impl Operations {
     }
 
     pub fn poll_declare(&mut self) -> Option<Vec<(Name, u64)>> {
-        (!self.to_declare.is_empty()).then(|| std::mem::take(&mut self.to_declare))
+        let count = self.to_declare.len().min(DECLARATIONS_MAX);
+        (count > 0).then(|| self.to_declare.drain(..count).collect())
     }
 
     pub fn handle_declared(&mut self, declarations: Vec<Declaration>) -> Result<(), Fault> {
@@ -261,28 +262,29 @@ impl Operations {
         self.unfinished = 0;
     }
 
-    /// Warns of operations that have long been under way, at doubling intervals.
-    pub fn warn_of_stalls(&mut self, now: Instant) {
-        let running = self.names.iter_mut().filter_map(|name| name.running.as_mut());
-        let mut stalled = running.filter_map(|operation| {
-            let (since, limit) = operation.stall.get_or_insert((now, STALL_WARNING_AFTER));
-            let waited = now - *since;
-            (waited >= *limit).then(|| {
-                *limit *= 2;
-                (&operation.submission.label.name, waited.as_secs())
-            })
-        });
-        if let Some((name, seconds)) = stalled.next() {
-            let more = match stalled.count() {
-                0 => String::new(),
-                count => format!(" and {count} more"),
-            };
-            log::warning!(
-                "rank {} has waited over {seconds} s for \"{name}\"{more}; every rank is alive, so \
-                 one of them is busy, or waits in another call and has not made this one",
-                self.rank,
-            );
-        }
+    pub fn unfinished(&self) -> usize {
+        self.unfinished
+    }
+
+    pub fn all_running(&mut self) -> impl Iterator<Item = &mut Operation> {
+        self.names.iter_mut().filter_map(|name| name.running.as_mut())
+    }
+
+    /// The operation that must end before the ticket at `address` can be done, or is its own.
+    pub fn ahead_of(&self, address: usize) -> Option<&Operation> {
+        let has_it =
+            |one: &Submission| one.ticket.as_ref().is_some_and(|stub| stub.address() == address);
+        self.names.iter().find_map(|name| {
+            let running = name.running.as_ref()?;
+            (has_it(&running.submission) || name.waiting.iter().any(has_it)).then_some(running)
+        })
+    }
+
+    /// How many operations of all ranks this one has submitted under each key. `None` while some name
+    /// has no key yet.
+    pub fn submitted(&self, keys: &[u32]) -> Option<Vec<u64>> {
+        let count = |key| self.by_key.get(key).map_or(0, |&id| self.names[id].submitted);
+        self.undeclared.is_empty().then(|| keys.iter().map(count).collect())
     }
 }
 

@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -27,6 +27,7 @@ use crate::kernels::Share;
 use crate::lock;
 use crate::protocol::control::Notice;
 use crate::transport::Sockets;
+use crate::transport::fork::Birthplace;
 use crate::transport::shm::Doorbell;
 
 /// With a core to itself, a driver takes this many idle turns back to back. A neighbour that is
@@ -62,6 +63,7 @@ pub(crate) struct Seat {
     /// Whether a caller has been given an error.
     told: AtomicBool,
     meter: OnceLock<Arc<Meter>>,
+    birthplace: Birthplace,
 }
 
 #[derive(Default)]
@@ -72,6 +74,24 @@ struct State {
     /// What submitting returns from now on.
     closed: Option<Error>,
     is_armed: bool,
+    /// The thread that has called; zero if none has, and `SEVERAL` if more than one.
+    caller: u64,
+}
+
+const SEVERAL: u64 = u64::MAX;
+
+impl State {
+    /// A caller that is blocked proves a deadlock only if no other thread has ever called.
+    fn note_caller(&mut self) {
+        static THREADS: AtomicU64 = AtomicU64::new(1);
+        thread_local!(static THREAD: u64 = THREADS.fetch_add(1, Relaxed));
+        let thread = THREAD.with(|thread| *thread);
+        if self.caller == 0 {
+            self.caller = thread;
+        } else if self.caller != thread && std::mem::replace(&mut self.caller, SEVERAL) != SEVERAL {
+            self.mail.push(Input::Threads);
+        }
+    }
 }
 
 /// The engine, and the mail that is being read to it.
@@ -102,6 +122,7 @@ impl Seat {
             end: Ticket::default(),
             told: AtomicBool::new(false),
             meter: OnceLock::new(),
+            birthplace: Birthplace::here(),
         };
         Ok((seat, poll))
     }
@@ -116,16 +137,29 @@ impl Seat {
         self.meter.get().map(Arc::as_ref)
     }
 
+    /// A forked child has none of the threads, and a lock may have been held when it was made.
+    #[inline]
+    pub fn check_process(&self) -> Result<()> {
+        if !self.birthplace.is_elsewhere() {
+            return Ok(());
+        }
+        Err(Error::input(
+            "this process was forked from a rank, and only the rank itself can use its byteps runtime",
+        ))
+    }
+
     /// Submits all or nothing. A caller that `will_wait` must do so next, and saves a wake-up.
     pub fn submit(
         &self,
         submissions: impl Iterator<Item = Submission>,
         will_wait: bool,
     ) -> Result<()> {
-        let state = lock(&self.state);
+        self.check_process()?;
+        let mut state = lock(&self.state);
         if let Some(error) = &state.closed {
             return self.tell(Err(error.clone()));
         }
+        state.note_caller();
         self.post(state, submissions.map(Input::Submit), will_wait);
         Ok(())
     }
@@ -182,6 +216,7 @@ impl Seat {
             if let Some(result) = ticket.result() {
                 return self.tell(result.clone());
             }
+            self.check_process()?;
             let mut state = lock(&self.state);
             if let Some(mut driver) = state.driver.take() {
                 if driver.engine.has_network() {
@@ -196,7 +231,9 @@ impl Seat {
                 // While any callers wait, one of them drives.
                 let meter = self.meter().filter(|_| !std::ptr::eq(ticket, &self.end));
                 meter.inspect(|meter| meter.block());
+                driver.engine.vigil.awaited = Some((std::ptr::from_ref(ticket).addr(), None));
                 self.drive(&mut driver, ticket);
+                driver.engine.vigil.awaited = None;
                 meter.inspect(|meter| meter.unblock(matches!(ticket.result(), Some(Ok(_)))));
                 self.leave(driver, false);
                 continue;

@@ -55,6 +55,14 @@ impl Stub {
         Self::Lent(Lent(ticket.into()))
     }
 
+    /// Where its ticket lies, which tells it from all others.
+    pub fn address(&self) -> usize {
+        match self {
+            Self::Lent(Lent(ticket)) => ticket.addr().get(),
+            Self::Kept(keeper) => std::ptr::from_ref(keeper.ticket()).addr(),
+        }
+    }
+
     pub fn finish(self, result: Result<Share>) {
         match self {
             // SAFETY: the promise made to `lend`. The ticket may be gone as soon as it is done, so

@@ -12,7 +12,9 @@ pub(crate) use partition::{
     Key, NARROW_VALUE_CHUNK_BYTES_MAX, PARTS_MAX, Partition, chunk_bytes_for, stream_bytes,
 };
 pub(crate) use placement::{Roster, Stream};
-pub(crate) use signature::{Action, Name, Rule, Signature, TENSOR_BYTES_MAX};
+pub(crate) use signature::{
+    Action, NAME_BYTES_MAX, NAMES_MAX, Name, Rule, Signature, TENSOR_BYTES_MAX,
+};
 
 /// A process of the job: the ranks in order, then the servers.
 pub(crate) type MemberId = usize;

@@ -12,6 +12,12 @@ use crate::tensor::DType;
 /// The largest tensor. It bounds what a length read from a socket can make an owner allocate.
 pub(crate) const TENSOR_BYTES_MAX: u64 = 1 << 40;
 
+/// The most names that a job may use. Each costs about a kilobyte on every rank, until the job ends.
+pub(crate) const NAMES_MAX: usize = 1 << 20;
+
+/// The longest name, and the most bytes in all its namespaces.
+pub(crate) const NAME_BYTES_MAX: usize = 4096;
+
 /// A tensor's name within its namespaces. The empty name is the namespace's barrier.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Name {

@@ -1,20 +1,21 @@
 //! The messages between a member and the coordinator. No tensor data is among them.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::fault::Fault;
+use super::status::{Concern, Pulse, Snapshot, Status};
 use crate::error::Error;
 use crate::log::Text;
 use crate::plan::{MemberId, Name};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// The longest message from a process that has not joined, and from one that has.
+/// The longest message from a process that has proven the token but not joined, and from one that has.
 pub(crate) const HELLO_BYTES_MAX: usize = 16 << 10;
 pub(crate) const MESSAGE_BYTES_MAX: usize = 256 << 20;
 
@@ -37,6 +38,8 @@ pub(crate) struct Profile {
     /// Names its abstract Unix socket.
     pub local_socket: u128,
     pub runs_coordinator: bool,
+    /// Where it reached the coordinator, unless that was on loopback.
+    pub coordinator_ip: Option<IpAddr>,
 }
 
 /// A member, as messages name it: `rank 3 (host node7, pid 4242)`.
@@ -87,8 +90,6 @@ pub(crate) struct Link {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub version: String,
-    /// A hash of the token. It keeps jobs apart; it does not stop someone who can read the network.
-    pub job: u128,
     /// `None` from a server, which takes the ranks' settings.
     pub shape: Option<Shape>,
     pub heartbeat_timeout: Duration,
@@ -120,7 +121,14 @@ pub(crate) type Rounds = Vec<(u32, u64)>;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Request {
     Hello(Box<Hello>),
-    Heartbeat,
+    /// In place of a hello, from a launcher or `byteps status`, with its version. It then hears how
+    /// the job ends, and may send the next two.
+    Observe(String),
+    Status,
+    Abort(Error),
+    Heartbeat(Pulse),
+    Concern(Concern),
+    Snapshot(Box<Snapshot>),
     Answer(Answer),
     /// Names, each with its size in bytes.
     Declare(Vec<(Name, u64)>),
@@ -139,8 +147,8 @@ pub(crate) enum Request {
 pub(crate) struct Welcome {
     pub member: MemberId,
     pub shape: Shape,
-    /// Members prove with it that they belong to the job when they connect to each other.
-    pub secret: u128,
+    /// Tells this job from others with the same token.
+    pub salt: u128,
     pub profiles: Vec<Profile>,
 }
 
@@ -148,7 +156,14 @@ pub(crate) struct Welcome {
 pub(crate) enum Notice {
     /// The job's verdict, or the refusal of a process that does not belong to it.
     Verdict(Error),
+    /// Answers a hello that may be sent again later, and says why.
+    Later(Delay),
     Heartbeat,
+    /// Asks for a snapshot, with its number and the keys to count.
+    Survey(u64, Vec<u32>),
+    /// For the member's log.
+    Warning(String),
+    Status(Box<Status>),
     Welcome(Welcome),
     /// Every member's answer in a start-up round.
     Answers(Vec<Answer>),
@@ -161,6 +176,14 @@ pub(crate) enum Notice {
     Clock(ClockReading),
     /// Every rank is to be connected to every owner, in one more round of addresses.
     Links,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Delay {
+    /// The job has finished, and no next one has begun.
+    Finished,
+    /// The size of the job comes from its first rank, which has yet to join.
+    Unsized,
 }
 
 /// Times are in nanoseconds: `asked_at` on the member's clock, the others on the coordinator's.

@@ -3,6 +3,8 @@
 use std::cell::UnsafeCell;
 use std::sync::Arc;
 
+use super::fault::Fault;
+use crate::error::{ErrorKind, MEMORY_ADVICE};
 use crate::tensor::Span;
 
 /// Free blocks beyond this go back to the allocator, so that a burst does not stay resident.
@@ -37,13 +39,17 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub fn take(&mut self, len: usize) -> Block {
+    pub fn take(&mut self, len: usize) -> Result<Block, Fault> {
         let size = len.next_power_of_two().max(8);
         if let Some(block) = self.free.get_mut(size.ilog2() as usize).and_then(Vec::pop) {
             self.free_bytes -= size;
-            return block;
+            return Ok(block);
         }
-        Block(Arc::new(Memory((0..size / 8).map(|_| UnsafeCell::new(0)).collect())))
+        let words = bytemuck::try_zeroed_slice_box(size / 8).map_err(|()| Fault::Failed {
+            kind: ErrorKind::System,
+            what: format!("has no memory for a chunk of {len} bytes; {MEMORY_ADVICE}"),
+        })?;
+        Ok(Block(Arc::new(Memory(words))))
     }
 
     /// Keeps the block if this was its last user.

@@ -5,15 +5,13 @@ use std::sync::Arc;
 use super::handle::Runtime;
 use super::op::{Coding, Outcome, Reduction};
 use super::pending::{Home, Pending, wait};
-use crate::error::{Error, Result};
+use crate::error::{Error, MEMORY_ADVICE, Result};
 use crate::kernels::Share;
 use crate::lock;
 use crate::memory::{Memory, Tensor};
 use crate::pipeline::{Label, Stub, Submission, Ticket};
-use crate::plan::{Rule, Signature, TENSOR_BYTES_MAX};
+use crate::plan::{NAME_BYTES_MAX, Rule, Signature, TENSOR_BYTES_MAX};
 use crate::tensor::Element;
-
-const NAME_BYTES_MAX: usize = 4096;
 
 /// An operation whose arguments have been checked, without its tensor.
 #[derive(Clone, Copy)]
@@ -159,8 +157,11 @@ impl Runtime {
     /// The result of a gather, with this rank's piece in place.
     fn room_for_all<T: Element>(&self, name: &str, piece: &[T]) -> Result<Vec<T>> {
         let len = piece.len().saturating_mul(self.size());
-        let too_large =
-            |()| Error::input(format_args!("no memory for the {len} elements of {name:?}"));
+        let too_large = |()| {
+            Error::input(format_args!(
+                "no memory for the {len} elements of {name:?}; {MEMORY_ADVICE}"
+            ))
+        };
         let mut all = bytemuck::try_zeroed_vec(len).map_err(too_large)?;
         all[self.rank() * piece.len()..][..piece.len()].copy_from_slice(piece);
         Ok(all)
@@ -168,7 +169,7 @@ impl Runtime {
 
     /// Whoever submits the result must keep the tensor borrowed until its ticket is done.
     pub(super) fn prepare(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Submission> {
-        self.prepare_as(self.label(call.name), call, memory)
+        self.prepare_as(self.label(call.name)?, call, memory)
     }
 
     fn prepare_as(
@@ -216,7 +217,7 @@ impl Runtime {
         tensor: B,
         memory_of: fn(&mut B) -> Result<Memory<'_>>,
     ) -> Result<Pending<B>> {
-        let label = self.label(call.name);
+        let label = self.label(call.name)?;
         let home = Home::find(&label);
         let mut at_home = lock(&home.tensor);
         let memory = memory_of(at_home.insert(tensor));

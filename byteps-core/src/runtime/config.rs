@@ -5,10 +5,13 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::launcher::Launch;
 use crate::error::{Error, ErrorKind, Result};
 use crate::optim::{Formula, Formulas};
+use crate::pipeline::Patience;
 use crate::plan::{LANES_MAX, PARTS_MAX};
 use crate::protocol::control::Shape;
+use crate::protocol::handshake::Secret;
 use crate::timeline;
 
 /// How a process takes part in a job. Each setting has an environment variable, named below.
@@ -31,8 +34,11 @@ pub struct Config {
     pub(super) nccl: bool,
     pub(super) timeline: Option<timeline::Settings>,
     pub(super) formulas: Formulas,
-    /// Why a missing rank is an error here, and not a job of one.
-    pub(super) foreign_launcher: Option<Error>,
+    pub(super) patience: Patience,
+    pub(super) interface: Option<String>,
+    pub(super) ports: Option<RangeInclusive<u16>>,
+    pub(super) advertised: Option<String>,
+    pub(super) launch: Launch,
 }
 
 impl Default for Config {
@@ -53,7 +59,15 @@ impl Default for Config {
             nccl: true,
             timeline: None,
             formulas: Formulas::default(),
-            foreign_launcher: None,
+            patience: Patience {
+                warning: Duration::from_secs(60),
+                limit: None,
+                detects_deadlocks: true,
+            },
+            interface: None,
+            ports: None,
+            advertised: None,
+            launch: Launch::default(),
         }
     }
 }
@@ -66,7 +80,8 @@ impl Config {
 
     /// This process's rank, and the number of ranks (`BYTEPS_RANK`, `BYTEPS_SIZE`).
     pub fn rank(self, rank: usize, size: usize) -> Self {
-        Self { rank: Some(rank), size: Some(size), ..self }
+        let launch = Launch { local_rank: None, ..self.launch };
+        Self { rank: Some(rank), size: Some(size), launch, ..self }
     }
 
     /// The number of ranks, for a [`Scheduler`](crate::Scheduler) (`BYTEPS_SIZE`).
@@ -91,7 +106,8 @@ impl Config {
         Self { host_id: id.into(), ..self }
     }
 
-    /// A word that all processes of the job share, and other jobs do not (`BYTEPS_TOKEN`).
+    /// A secret that all processes of the job share (`BYTEPS_TOKEN`, or the text of the file
+    /// `BYTEPS_TOKEN_FILE`). Every connection proves it, without sending it. Traffic is not encrypted.
     pub fn token(self, token: impl Into<String>) -> Self {
         Self { token: token.into(), ..self }
     }
@@ -134,6 +150,43 @@ impl Config {
         Self { heartbeat_timeout: timeout, ..self }
     }
 
+    /// How long an operation may take before a warning names it and the ranks that it waits for
+    /// (`BYTEPS_STALL_WARNING`). The default is a minute, and the intervals then double.
+    pub fn stall_warning(self, warning: Duration) -> Self {
+        Self { patience: Patience { warning, ..self.patience }, ..self }
+    }
+
+    /// How long an operation may take before that ends the job (`BYTEPS_OPERATION_TIMEOUT`). By default
+    /// there is no limit, since a rank may be evaluating or saving. It is checked once a second.
+    pub fn operation_timeout(self, limit: Duration) -> Self {
+        Self { patience: Patience { limit: Some(limit), ..self.patience }, ..self }
+    }
+
+    /// Whether ranks that are all blocked, in calls that can never meet, get a verdict
+    /// (`BYTEPS_DEADLOCK_DETECTION`), as they do by default. Turn it off if a thread that has never
+    /// called byteps may be the one to release them.
+    pub fn deadlock_detection(self, is_on: bool) -> Self {
+        Self { patience: Patience { detects_deadlocks: is_on, ..self.patience }, ..self }
+    }
+
+    /// The network that carries tensors to this process, as an interface such as `ib0` or a subnet
+    /// such as `10.1.0.0/16` (`BYTEPS_INTERFACE`). By default it is the one that reached the coordinator.
+    pub fn interface(self, name_or_subnet: impl Into<String>) -> Self {
+        Self { interface: Some(name_or_subnet.into()), ..self }
+    }
+
+    /// The ports on which this process may listen (`BYTEPS_PORT_RANGE`, as `LOW-HIGH`). A host needs one
+    /// for each of its processes, and one for a coordinator whose port is not given. By default any will do.
+    pub fn port_range(self, ports: RangeInclusive<u16>) -> Self {
+        Self { ports: Some(ports), ..self }
+    }
+
+    /// The name or address under which other hosts reach this process, if that is none of its own
+    /// (`BYTEPS_ADVERTISE_ADDRESS`). Its ports must be passed through under the same numbers.
+    pub fn advertise_address(self, host: impl Into<String>) -> Self {
+        Self { advertised: Some(host.into()), ..self }
+    }
+
     /// Whether GPUs of one host may be summed with NCCL (`BYTEPS_NCCL`), as they are by default.
     /// Without it they go through shared memory: slower, and with the same bits as CPU tensors.
     pub fn nccl(self, allowed: bool) -> Self {
@@ -164,15 +217,8 @@ impl Config {
         }
     }
 
-    pub(super) fn job(&self) -> u128 {
-        xxhash_rust::xxh3::xxh3_128(self.token.as_bytes())
-    }
-
-    /// The coordinator's address, which `who` cannot do without.
-    pub(super) fn address_for(&self, who: &str) -> Result<&str> {
-        let hint = "set BYTEPS_COORDINATOR to its host:port, or start the job with `byteps run`";
-        let missing = || invalid(format_args!("{who} needs a coordinator: {hint}"));
-        self.coordinator.as_deref().ok_or_else(missing)
+    pub(super) fn secret(&self) -> Secret {
+        Secret::of_token(&self.token)
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -186,6 +232,16 @@ impl Config {
         within("BYTEPS_SCHEDULING_CREDIT", self.scheduling_credit.unwrap_or(1), 1..=1 << 30)?;
         within("BYTEPS_STARTUP_TIMEOUT", self.startup_timeout.as_secs_f64(), 0.1..=YEAR)?;
         within("BYTEPS_HEARTBEAT_TIMEOUT", self.heartbeat_timeout.as_secs_f64(), 0.1..=YEAR)?;
+        within("BYTEPS_STALL_WARNING", self.patience.warning.as_secs_f64(), 0.1..=YEAR)?;
+        within(
+            "BYTEPS_OPERATION_TIMEOUT",
+            self.patience.limit.map_or(YEAR, |limit| limit.as_secs_f64()),
+            0.1..=YEAR,
+        )?;
+        if let Some(ports) = &self.ports {
+            within("the start of BYTEPS_PORT_RANGE", *ports.start(), 1..=(*ports.end()).max(1))?;
+            within("the end of BYTEPS_PORT_RANGE", *ports.end(), 1..=u16::MAX)?;
+        }
         within("the length of BYTEPS_HOST_ID", self.host_id.len(), 0..=255)?;
         self.timeline.iter().try_for_each(timeline::Settings::check)?;
         let is_address = |address: &str| {
@@ -230,6 +286,10 @@ impl fmt::Debug for Config {
             .field("scheduling_credit", &self.scheduling_credit)
             .field("startup_timeout", &self.startup_timeout)
             .field("heartbeat_timeout", &self.heartbeat_timeout)
+            .field("patience", &self.patience)
+            .field("interface", &self.interface)
+            .field("ports", &self.ports)
+            .field("advertised", &self.advertised)
             .field("nccl", &self.nccl)
             .field("timeline", &self.timeline)
             .finish_non_exhaustive()

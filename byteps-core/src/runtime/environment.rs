@@ -1,53 +1,89 @@
 //! Settings from environment variables.
 
-use std::time::Duration;
+use std::fs::File;
+use std::io::Read;
+use std::ops::RangeInclusive;
 
 use super::config::{Config, invalid};
+use super::variables::{self, count, parsed, seconds, switch, text};
 use crate::error::Result;
+use crate::pipeline::Patience;
 use crate::{log, timeline};
 
-/// Where other launchers put the number of ranks.
-const FOREIGN_SIZES: [&str; 5] =
-    ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "DMLC_NUM_WORKER"];
+const TOKEN_BYTES_MAX: u64 = 4096;
 
 impl Config {
-    /// The settings in the `BYTEPS_*` environment variables. With none set, it is a job of one.
+    /// The settings in the `BYTEPS_*` environment variables, and this process's place in the job from
+    /// those or from its launcher's. With none set, it is a job of one.
     pub fn from_env() -> Result<Self> {
+        let or_else = |name, other| text(name)?.map_or_else(|| text(other), |own| Ok(Some(own)));
         let config = Self {
-            rank: count("BYTEPS_RANK")?,
             size: count("BYTEPS_SIZE")?,
             coordinator: text("BYTEPS_COORDINATOR")?,
-            servers: count("BYTEPS_NUM_SERVERS")?.unwrap_or(0),
             host_id: text("BYTEPS_HOST_ID")?.unwrap_or_default(),
-            token: text("BYTEPS_TOKEN")?.unwrap_or_default(),
-            foreign_launcher: refuse_foreign_launcher().err(),
+            token: token()?,
+            interface: or_else("BYTEPS_INTERFACE", "DMLC_INTERFACE")?,
+            ports: parsed("BYTEPS_PORT_RANGE", "LOW-HIGH, such as 29400-29499", ports)?,
+            advertised: or_else("BYTEPS_ADVERTISE_ADDRESS", "DMLC_NODE_HOST")?,
             ..Self::tuning_from_env()?
         };
-        if config.rank.is_some() && config.size.is_none() {
-            return Err(invalid("BYTEPS_RANK is set, so BYTEPS_SIZE must be too"));
-        }
-        config.check()?;
-        Ok(config)
+        let config = config.under_launcher()?;
+        config.check().map(|()| config)
     }
 
     /// Only the variables that say nothing about who is in the job.
     pub(super) fn tuning_from_env() -> Result<Self> {
         parsed(log::LEVEL_VARIABLE, log::LEVELS, log::parse_level)?;
+        variables::mention_unread();
         let usual = Self::new();
+        let patience = Patience {
+            warning: seconds("BYTEPS_STALL_WARNING")?.unwrap_or(usual.patience.warning),
+            limit: seconds("BYTEPS_OPERATION_TIMEOUT")?,
+            detects_deadlocks: switch("BYTEPS_DEADLOCK_DETECTION")?.unwrap_or(true),
+        };
         Ok(Self {
             partition_bytes: count("BYTEPS_PARTITION_BYTES")?,
             min_compress_bytes: count("BYTEPS_MIN_COMPRESS_BYTES")?
                 .unwrap_or(usual.min_compress_bytes),
             lanes: count("BYTEPS_LANES")?,
-            scheduling_credit: count("BYTEPS_SCHEDULING_CREDIT")?,
+            // To BytePS, 0 is the default.
+            scheduling_credit: count("BYTEPS_SCHEDULING_CREDIT")?.filter(|&chunks| chunks > 0),
             startup_timeout: seconds("BYTEPS_STARTUP_TIMEOUT")?.unwrap_or(usual.startup_timeout),
             heartbeat_timeout: seconds("BYTEPS_HEARTBEAT_TIMEOUT")?
                 .unwrap_or(usual.heartbeat_timeout),
+            patience,
             nccl: switch("BYTEPS_NCCL")?.unwrap_or(usual.nccl),
             timeline: timeline()?,
             ..usual
         })
     }
+}
+
+/// No error shows any of it.
+fn token() -> Result<String> {
+    let own = text("BYTEPS_TOKEN").map_err(|_| {
+        invalid("BYTEPS_TOKEN is empty or not text, but must be some text, or unset")
+    })?;
+    let (None, Some(path)) = (&own, text("BYTEPS_TOKEN_FILE")?) else {
+        return Ok(own.unwrap_or_default());
+    };
+    let refuse =
+        |why: &dyn std::fmt::Display| invalid(format_args!("BYTEPS_TOKEN_FILE is {path:?}: {why}"));
+    let mut token = String::new();
+    let read = File::open(&path)
+        .and_then(|file| file.take(TOKEN_BYTES_MAX + 1).read_to_string(&mut token));
+    let is_long = read.map_err(|cause| refuse(&cause))? as u64 > TOKEN_BYTES_MAX;
+    match token.trim_start_matches('\u{feff}').trim() {
+        token if token.is_empty() || is_long => {
+            Err(refuse(&"it must hold from 1 to 4096 bytes of text"))
+        }
+        token => Ok(token.to_owned()),
+    }
+}
+
+fn ports(text: &str) -> Option<RangeInclusive<u16>> {
+    let (low, high) = text.split_once(['-', ':']).unwrap_or((text, text));
+    Some(low.trim().parse().ok()?..=high.trim().parse().ok()?)
 }
 
 /// The defaults are BytePS's.
@@ -57,46 +93,4 @@ fn timeline() -> Result<Option<timeline::Settings>> {
     let directory = text("BYTEPS_TRACE_DIR")?.as_deref().unwrap_or("trace").into();
     let is_on = switch("BYTEPS_TRACE_ON")?.unwrap_or(false);
     Ok(is_on.then_some(timeline::Settings { directory, steps }))
-}
-
-/// Fails if another launcher started several processes, each of which would train alone.
-fn refuse_foreign_launcher() -> Result<()> {
-    for name in FOREIGN_SIZES {
-        if let Ok(Some(size @ 2..)) = count(name) {
-            return Err(invalid(format_args!(
-                "{name} is {size}, but BYTEPS_RANK is not set, so every process would train alone: \
-                 set BYTEPS_RANK, BYTEPS_SIZE and BYTEPS_COORDINATOR, or use `byteps run`; to train \
-                 alone, set BYTEPS_RANK=0 and BYTEPS_SIZE=1"
-            )));
-        }
-    }
-    Ok(())
-}
-
-fn parsed<T>(name: &str, accepted: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
-    let Some(value) = std::env::var_os(name) else { return Ok(None) };
-    let parsed = value.to_str().map(str::trim).filter(|text| !text.is_empty()).and_then(parse);
-    parsed
-        .map(Some)
-        .ok_or_else(|| invalid(format_args!("{name} is {value:?}, but must be {accepted}")))
-}
-
-fn text(name: &str) -> Result<Option<String>> {
-    parsed(name, "some text, or unset", |text| Some(text.to_owned()))
-}
-
-fn count(name: &str) -> Result<Option<usize>> {
-    parsed(name, "a whole number", |text| text.parse().ok())
-}
-
-fn seconds(name: &str) -> Result<Option<Duration>> {
-    parsed(name, "a number of seconds", |text| Duration::try_from_secs_f64(text.parse().ok()?).ok())
-}
-
-fn switch(name: &str) -> Result<Option<bool>> {
-    parsed(name, "1 or 0", |text| match text.to_ascii_lowercase().as_str() {
-        "1" | "true" | "on" => Some(true),
-        "0" | "false" | "off" => Some(false),
-        _ => None,
-    })
 }

@@ -15,7 +15,7 @@ use crate::lock;
 use crate::log::{self, Text};
 use crate::optim::Formulas;
 use crate::pipeline::{Alone, Label, Seat, Setting, Statistics, Submission};
-use crate::plan::Name;
+use crate::plan::{NAME_BYTES_MAX, NAMES_MAX, Name};
 use crate::protocol::fault::Fault;
 use crate::transport::arena::Arena;
 
@@ -36,6 +36,7 @@ pub struct Runtime {
 struct Job {
     setting: Setting,
     servers: usize,
+    local_rank: usize,
     names_used: AtomicUsize,
     root: Arc<Namespace>,
     presence: Presence,
@@ -63,7 +64,7 @@ impl Runtime {
         config.check()?;
         let is_alone =
             config.shape().ranks == 1 && config.servers == 0 && config.coordinator.is_none();
-        let rank = match (config.rank, &config.foreign_launcher) {
+        let rank = match (config.rank, &config.launch.refusal) {
             (Some(rank), _) => rank,
             (None, Some(error)) => return Err(error.clone()),
             (None, None) if is_alone => 0,
@@ -77,19 +78,29 @@ impl Runtime {
             return Ok(Self::alone());
         }
         let member = Member::join(&config, Some(rank))?;
-        Ok(Self::new(member.setting.clone(), config.servers, Presence::Joined(member.into())))
+        Ok(Self::new(member.setting.clone(), &config, Presence::Joined(member.into())))
     }
 
     /// A new job of one.
     pub(crate) fn alone() -> Self {
         let setting = Setting::alone(Formulas::default());
         let alone = Mutex::new(Alone::new(&setting));
-        Self::new(setting, 0, Presence::Alone(alone.into()))
+        Self::new(setting, &Config::new(), Presence::Alone(alone.into()))
     }
 
-    fn new(setting: Setting, servers: usize, presence: Presence) -> Self {
+    fn new(setting: Setting, config: &Config, presence: Presence) -> Self {
+        let local_rank = config.launch.local_rank.unwrap_or(setting.roster.local_index(setting.me));
+        let servers = config.servers;
         let (names_used, root, parting) = Default::default();
-        Self::of(Arc::new(Job { setting, servers, names_used, root, presence, parting }))
+        Self::of(Arc::new(Job {
+            setting,
+            servers,
+            local_rank,
+            names_used,
+            root,
+            presence,
+            parting,
+        }))
     }
 
     fn of(job: Arc<Job>) -> Self {
@@ -106,12 +117,13 @@ impl Runtime {
         self.job.setting.roster.ranks
     }
 
-    /// This rank's index among those that it shares memory with.
+    /// This rank's index on its machine, as another launcher gives it; or else among the ranks that it
+    /// shares memory with.
     pub fn local_rank(&self) -> usize {
-        self.job.setting.roster.local_index(self.rank())
+        self.job.local_rank
     }
 
-    /// The number of ranks on this host.
+    /// The number of ranks that it shares memory with, itself included.
     pub fn local_size(&self) -> usize {
         self.job.setting.roster.neighbours(self.rank()).len()
     }
@@ -215,15 +227,35 @@ impl Runtime {
         lock(&self.job.parting).push(submission);
     }
 
-    pub(super) fn label(&self, name: &str) -> Arc<Label> {
-        lock(&self.namespace.labels).find(name, || Label {
-            id: self.job.names_used.fetch_add(1, Relaxed),
-            name: Name { namespaces: self.namespace.path.clone(), name: name.to_owned() },
-            rehearsed: None.into(),
-            spare_home: None.into(),
-            position: Default::default(),
-            recollection: Default::default(),
+    pub(super) fn label(&self, name: &str) -> Result<Arc<Label>> {
+        self.member().map_or(Ok(()), |member| member.seat.check_process())?;
+        lock(&self.namespace.labels).find(name, || {
+            let path = &self.namespace.path;
+            if path.iter().map(|namespace| namespace.len() + 1).sum::<usize>() > NAME_BYTES_MAX {
+                return Err(Error::input(format_args!("the namespaces of {name:?} have over {NAME_BYTES_MAX} bytes")));
+            }
+            let id = self.job.names_used.fetch_update(Relaxed, Relaxed, |used| (used < NAMES_MAX).then_some(used + 1));
+            let too_many = |_| {
+                Error::input(format_args!(
+                    "{name:?} would be one more than the limit of {NAMES_MAX} names; use the same names at every step"
+                ))
+            };
+            Ok(Label {
+                id: id.map_err(too_many)?,
+                name: Name { namespaces: path.clone(), name: name.to_owned() },
+                rehearsed: None.into(),
+                spare_home: None.into(),
+                position: Default::default(),
+                recollection: Default::default(),
+            })
         })
+    }
+
+    /// For `byteps status`.
+    pub(crate) fn note_steps(&self, steps: u64) {
+        self.member()
+            .and_then(|member| member.seat.meter())
+            .inspect(|meter| meter.steps.set(steps.saturating_add(1)));
     }
 
     /// Submits all or nothing. Returns the seat to wait in, unless they have already finished.
@@ -260,6 +292,7 @@ impl fmt::Debug for Runtime {
 
 impl Job {
     fn leave(&self, member: &Member) -> Result<()> {
+        member.seat.check_process()?;
         let parting = std::mem::take(&mut *lock(&self.parting));
         if !parting.is_empty() {
             // If the job has ended, the shutdown says how.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use crate::error::Result;
 use crate::pipeline::Label;
 
 #[derive(Default)]
@@ -16,15 +17,15 @@ pub(super) struct Labels {
 }
 
 impl Labels {
-    pub fn find(&mut self, name: &str, new: impl FnOnce() -> Label) -> Arc<Label> {
+    pub fn find(&mut self, name: &str, new: impl FnOnce() -> Result<Label>) -> Result<Arc<Label>> {
         let is_next = self.all.get(self.likely_next).is_some_and(|next| next.name.name == name);
         let known = if is_next { Some(self.likely_next) } else { self.places.get(name).copied() };
-        let place = known.unwrap_or_else(|| {
-            self.places.insert(name.into(), self.all.len());
-            self.all.push(Arc::new(new()));
-            self.all.len() - 1
-        });
+        if known.is_none() {
+            self.all.push(Arc::new(new()?));
+            self.places.insert(name.into(), self.all.len() - 1);
+        }
+        let place = known.unwrap_or(self.all.len() - 1);
         self.likely_next = place + 1;
-        self.all[place].clone()
+        Ok(self.all[place].clone())
     }
 }

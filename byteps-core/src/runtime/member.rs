@@ -21,7 +21,6 @@ pub(super) struct Member {
     /// `None` without neighbours.
     pub arena: Option<Arc<Arena>>,
     control: Control,
-    pid: u32,
     threads: Mutex<Option<Threads>>,
 }
 
@@ -48,20 +47,19 @@ impl Member {
         let watcher = thread::Builder::new().name("byteps-engine".into());
         let watcher =
             watcher.spawn(move || watched.watch()).map_err(Error::system("start a thread"))?;
-        let (control, pid) = (link.control.clone(), std::process::id());
+        let control = link.control.clone();
         Ok(Self {
             setting,
             seat,
             arena,
             control,
-            pid,
             threads: Mutex::new(Some((watcher, link, linker, scheduler, timeline))),
         })
     }
 
     /// Whether this is a child's copy, which has none of the threads and must not end the job.
     pub fn is_forked(&self) -> bool {
-        self.pid != std::process::id()
+        self.seat.check_process().is_err()
     }
 
     pub fn shut_down(&self) -> Result<()> {
@@ -71,6 +69,9 @@ impl Member {
 
     /// Returns the verdict.
     pub fn report(&self, fault: Fault) -> Error {
+        if let Err(refusal) = self.seat.check_process() {
+            return refusal;
+        }
         self.control.send(Request::Fault(fault));
         self.wait_for_end().err().unwrap_or_else(Error::shut_down)
     }

@@ -7,7 +7,9 @@ mod config;
 mod environment;
 mod handle;
 mod labels;
+pub(crate) mod launcher;
 mod member;
+pub mod observer;
 mod op;
 mod order;
 mod pending;
@@ -17,6 +19,8 @@ mod scheduler;
 mod shared;
 mod startup;
 mod threads;
+mod variables;
+mod venue;
 
 pub use batch::Batch;
 pub use config::Config;

@@ -150,7 +150,7 @@ impl Runtime {
 
     /// Where a name's first chunk lies in the stream of all tensors, once it has been used.
     pub(crate) fn position(&self, name: &str) -> Option<u64> {
-        self.label(name).position.get().copied()
+        self.label(name).ok()?.position.get().copied()
     }
 }
 

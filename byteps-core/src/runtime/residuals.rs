@@ -54,8 +54,8 @@ pub(crate) struct Kept {
 const PARTS: [(&str, Plane); 2] = [("residual", Plane::Residual), ("momentum", Plane::Velocities)];
 
 impl Runtime {
-    pub(crate) fn lease(&self, name: &str) -> Lease {
-        Lease(self.label(name))
+    pub(crate) fn lease(&self, name: &str) -> Result<Lease> {
+        self.label(name).map(Lease)
     }
 
     /// For the operations of `rule` on `name`. `None` if they keep nothing.
@@ -72,7 +72,7 @@ impl Runtime {
         let purpose = self.choose_usage(&mut signature, coding, has_optimizer)?;
         signature.rule =
             rule.action().map_or(Rule::Sum, |_| Rule::Store { action: Action::Save, check: 0 });
-        Some(Residuals { bps: self, label: self.label(name), signature, purpose })
+        Some(Residuals { bps: self, label: self.label(name).ok()?, signature, purpose })
     }
 }
 
@@ -113,7 +113,8 @@ impl Residuals<'_> {
         let carrier = |part: usize| {
             setting.roster.place(position + part as u64).carrier(self.bps.local_size())
         };
-        let carried = (0..partition.parts()).filter(|&part| carrier(part) == self.bps.local_rank());
+        let carried = (0..partition.parts())
+            .filter(|&part| carrier(part) == setting.roster.local_index(setting.me));
         carried
             .map(|part| partition.range(part))
             .map(|bytes| bytes.start / size..bytes.end / size)

@@ -2,16 +2,18 @@
 
 use std::fmt;
 use std::io;
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::config::{Config, invalid};
+use super::launcher::Root;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Text;
 use crate::protocol::coordinator::{Charter, Coordinator};
+use crate::transport::beacon::Beacon;
 use crate::transport::control_server::ControlServer;
 use crate::transport::rendezvous;
 
@@ -21,14 +23,24 @@ const LINGER: Duration = Duration::from_millis(500);
 /// The coordinator of one job, for a launcher or a process of its own. It holds the roster, gives
 /// out keys, hears heartbeats and issues the verdict; no tensor passes through it.
 ///
-/// A job needs none: rank 0 takes the part if no one listens at the coordinator's address. Dropping
-/// a scheduler ends its job.
+/// A job needs none: rank 0 takes the part if no one listens at the coordinator's address. Once a job
+/// has finished, its ranks may start another with the same scheduler. Dropping a scheduler ends its job.
 pub struct Scheduler {
     address: SocketAddr,
-    outcome: Arc<OnceLock<Result<()>>>,
+    endings: Arc<Endings>,
     waker: mio::Waker,
     /// Where verdicts are sent, until closing it stops the thread.
-    running: Option<(Sender<Error>, JoinHandle<()>)>,
+    running: Option<(Sender<Abort>, JoinHandle<()>)>,
+}
+
+/// A verdict, and what is dropped once it has been given.
+type Abort = (Error, Sender<()>);
+
+#[derive(Default)]
+struct Endings {
+    first: OnceLock<Result<()>>,
+    /// No job follows one that has a verdict.
+    verdict: OnceLock<Error>,
 }
 
 impl Scheduler {
@@ -36,31 +48,44 @@ impl Scheduler {
     /// servers. Port 0 takes any free port.
     pub fn start(config: &Config) -> Result<Self> {
         config.check()?;
-        let address = config.address_for("a scheduler")?;
-        if config.size.is_none() {
+        let venue = config.venue("a scheduler")?;
+        // BytePS's variables count machines, and only the ranks know how many each has.
+        if config.size.is_none() && !matches!(config.launch.root, Root::Scheduler(_)) {
             return Err(invalid("a scheduler needs the number of ranks: set BYTEPS_SIZE"));
         }
-        let listener = listen(address);
-        Self::on(listener.map_err(Error::system(&format!("listen on {}", Text(address))))?, config)
+        let listener = venue.listen().map_err(Error::system(&format!("listen on {venue}")))?;
+        Self::on(listener, config, (venue.label, true))
     }
 
-    pub(super) fn on(listener: TcpListener, config: &Config) -> Result<Self> {
+    pub(super) fn on(
+        listener: TcpListener,
+        config: &Config,
+        (label, is_reusable): (u64, bool),
+    ) -> Result<Self> {
         let start = || -> io::Result<Self> {
             let charter = Charter {
-                ranks: config.shape().ranks,
+                ranks: config.size.unwrap_or(0),
                 servers: config.servers,
-                job: config.job(),
-                secret: rendezvous::random()?,
+                salt: rendezvous::random()?,
                 startup_timeout: config.startup_timeout,
+                is_reusable,
             };
-            let address = listener.local_addr()?;
-            let (server, waker) =
-                ControlServer::new(listener, Coordinator::new(charter, Instant::now()))?;
-            let (outcome, (sender, verdicts)) = (Arc::new(OnceLock::new()), mpsc::channel());
-            let published = outcome.clone();
+            let (address, secret) = (listener.local_addr()?, config.secret());
+            let nearby = if address.ip().is_unspecified() {
+                (Ipv4Addr::LOCALHOST, address.port()).into()
+            } else {
+                address
+            };
+            let (sockets, coordinator) = (
+                (listener, Beacon::new(nearby, secret)?),
+                Coordinator::new(charter, Instant::now()),
+            );
+            let (server, waker) = ControlServer::new(sockets, (secret, label), coordinator)?;
+            let (endings, (sender, aborts)) = (Arc::<Endings>::default(), mpsc::channel());
+            let published = endings.clone();
             let thread = thread::Builder::new().name("byteps-coordinator".into());
-            let thread = thread.spawn(move || coordinate(server, &verdicts, &published))?;
-            Ok(Self { address, outcome, waker, running: Some((sender, thread)) })
+            let thread = thread.spawn(move || coordinate(server, &aborts, &published))?;
+            Ok(Self { address, endings, waker, running: Some((sender, thread)) })
         };
         start().map_err(Error::system("start the coordinator"))
     }
@@ -70,43 +95,35 @@ impl Scheduler {
         self.address
     }
 
-    /// Blocks until every rank has shut down, or there is a verdict.
+    /// Blocks until every rank of its first job has shut down, or there is a verdict.
     pub fn wait(&self) -> Result<()> {
-        self.outcome.wait().clone()
+        self.endings.first.wait().clone()
     }
 
     /// The job's verdict, if it has one.
     pub fn verdict(&self) -> Option<Error> {
-        self.outcome.get()?.clone().err()
+        self.endings.verdict.get().cloned()
     }
 
     /// Ends the job, unless it has ended, with `reason` as its verdict. Processes that join later
     /// get it too. `culprit` is the rank to blame, if any.
     pub fn abort(&self, culprit: Option<usize>, reason: &str) {
         let verdict = Error::new(ErrorKind::Aborted, Text(reason)).blaming(culprit);
-        if self.running.as_ref().is_some_and(|(verdicts, _)| verdicts.send(verdict).is_ok()) {
+        let (sender, done) = mpsc::channel();
+        if self.running.as_ref().is_some_and(|(aborts, _)| aborts.send((verdict, sender)).is_ok()) {
             let _ = self.waker.wake();
-            self.outcome.wait();
+            let _ = done.recv();
         }
     }
 }
 
-/// Only on the first address of a name, so that two processes cannot both succeed.
-pub(super) fn listen(address: &str) -> io::Result<TcpListener> {
-    let first = address.to_socket_addrs()?.next();
-    rendezvous::listen_tcp(first.ok_or_else(|| io::Error::other("the name has no address"))?)
-}
-
-fn coordinate(
-    mut server: ControlServer,
-    verdicts: &Receiver<Error>,
-    outcome: &OnceLock<Result<()>>,
-) {
+fn coordinate(mut server: ControlServer, aborts: &Receiver<Abort>, endings: &Endings) {
     let mut stopped_at = None;
     while stopped_at.is_none_or(|at: Instant| server.has_members() && at.elapsed() < LINGER) {
         server.turn();
-        match verdicts.try_recv() {
-            Ok(verdict) => server.coordinator.end(Err(verdict)),
+        let abort = aborts.try_recv();
+        match &abort {
+            Ok((verdict, _)) => server.coordinator.end(Err(verdict.clone())),
             Err(TryRecvError::Empty) => {}
             Err(TryRecvError::Disconnected) => {
                 let stopped = Error::new(ErrorKind::PeerLost, "the coordinator was stopped");
@@ -115,7 +132,8 @@ fn coordinate(
             }
         }
         if let Some(ended) = server.coordinator.outcome() {
-            outcome.get_or_init(|| ended.clone());
+            ended.as_ref().err().map(|verdict| endings.verdict.get_or_init(|| verdict.clone()));
+            endings.first.get_or_init(|| ended.clone());
         }
         server.send_notices();
     }

@@ -54,14 +54,14 @@ impl<M: Model> Trained<M> {
         group: usize,
         slot: Slot<M>,
         (op, is_of_store): (Op, bool),
-    ) -> Self {
+    ) -> Result<Self> {
         let may_overflow = op == Op::Sum && entry.parameter.dtype() == DType::F16;
         let element_max = f64::from(f16::MAX) / bps.size() as f64;
         let exchange_name = format!("gradient.{}", entry.parameter.name());
-        Self {
+        Ok(Self {
             op,
             coding: Coding { compression: entry.compression.unwrap_or_default(), is_of_store },
-            lease: bps.lease(&exchange_name),
+            lease: bps.lease(&exchange_name)?,
             squares_safe: if may_overflow { element_max * element_max } else { SQUARES_SAFE },
             exchange_name,
             entry,
@@ -74,7 +74,7 @@ impl<M: Model> Trained<M> {
             is_awaited: false,
             is_pushed: false,
             due: None,
-        }
+        })
     }
 
     /// Makes the gradient this rank's mean over all its `samples`, ready to travel. Returns whether

@@ -37,7 +37,9 @@ impl<M: Model> DistributedTrainer<M> {
                 _ => self.sit_out_exchange().map(|()| Step::Empty),
             }
         };
-        act().map_err(|cause| self.end_job(cause))
+        let step = act().map_err(|cause| self.end_job(cause));
+        self.bps.note_steps(self.steps);
+        step
     }
 
     /// Before a call that waits for all ranks: none may wait for this one's pushes.

@@ -47,7 +47,7 @@ impl<M: Model> TrainerBuilder<M> {
             let optimizer = groups[group].optimizer.as_ref().filter(|_| !is_stored);
             let slot = Slot::new(entry, &model, optimizer).map_err(escalate)?;
             let how = (op, self.wishes.store.is_some());
-            trained.push(Trained::new(&bps, entry.clone(), group, slot, how));
+            trained.push(Trained::new(&bps, entry.clone(), group, slot, how)?);
         }
         let mode = self.wishes.start(is_stored, &bps, (&mut model, &trained, &groups));
         let mode = mode.map_err(escalate)?;

@@ -2,14 +2,19 @@
 //! long the rank computes.
 
 use std::io::{self, Read};
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::rendezvous::send_all;
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use super::beacon::Beacon;
+use super::control_call::ControlCall;
+use super::rendezvous::is_passing;
 use crate::protocol::control::{self, MESSAGE_BYTES_MAX, Notice, Request};
+use crate::protocol::status::Pulse;
 
 /// Sends to the coordinator without ever waiting. What is sent after the end is dropped.
 #[derive(Clone)]
@@ -23,33 +28,30 @@ impl Control {
 
 pub(crate) struct ControlLink {
     pub control: Control,
-    stream: Arc<TcpStream>,
+    stream: Arc<ControlCall>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl ControlLink {
-    /// Sends `hello`, then gives `deliver` every notice, up to a `Verdict`, a `Finish`, or an `Err`
+    /// Gives `deliver` every notice, up to a `Verdict`, a `Finish`, or an `Err`
     /// that says how the coordinator was lost. One of those always comes.
     pub fn start(
-        stream: TcpStream,
-        hello: Request,
+        (stream, beacon): (ControlCall, Beacon),
         silence_max: Duration,
+        pulse: impl Fn() -> Pulse + Send + 'static,
         mut deliver: impl FnMut(Result<Notice, String>) + Send + 'static,
     ) -> io::Result<Self> {
         let period = (silence_max / 5).min(Duration::from_secs(1));
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(period))?;
         let (sender, requests) = mpsc::channel();
         let mut link =
             Self { control: Control(sender), stream: stream.into(), threads: Vec::new() };
-        link.control.send(hello);
 
         let stream = link.stream.clone();
-        let write = move || write_requests(&stream, &requests, period);
+        let write = move || write_requests(&stream, &requests, period, pulse);
         link.threads.push(thread::Builder::new().name("byteps-beat".into()).spawn(write)?);
         let (stream, control) = (link.stream.clone(), link.control.clone());
         let read = move || {
-            let last = read_notices(&stream, period, silence_max, &mut deliver);
+            let last = read_notices((&stream, beacon), period, silence_max, &mut deliver);
             deliver(last);
             hang_up(&stream, &control);
         };
@@ -65,27 +67,30 @@ impl Drop for ControlLink {
     }
 }
 
-fn hang_up(stream: &TcpStream, control: &Control) {
+fn hang_up(stream: &ControlCall, control: &Control) {
     let _ = control.0.send(None);
-    let _ = stream.shutdown(Shutdown::Both);
+    let _ = stream.0.shutdown(Shutdown::Both);
 }
 
 /// A failed write is left for the reader to find, since a verdict may still be there to read.
-fn write_requests(stream: &TcpStream, requests: &Receiver<Option<Request>>, period: Duration) {
-    let mut next_beat = std::time::Instant::now() + period;
+fn write_requests(
+    stream: &ControlCall,
+    requests: &Receiver<Option<Request>>,
+    period: Duration,
+    pulse: impl Fn() -> Pulse,
+) {
+    let mut next_beat = Instant::now() + period;
     loop {
-        let now = std::time::Instant::now();
+        let now = Instant::now();
         let request = match requests.recv_timeout(next_beat.saturating_duration_since(now)) {
             Ok(Some(request)) => request,
             Ok(None) | Err(RecvTimeoutError::Disconnected) => return,
             Err(RecvTimeoutError::Timeout) => {
                 next_beat = next_beat.max(now) + period;
-                Request::Heartbeat
+                Request::Heartbeat(pulse())
             }
         };
-        let mut bytes = Vec::new();
-        control::encode(&request, &mut bytes);
-        if send_all(stream, &bytes).is_err() {
+        if stream.send(&request).is_err() {
             return;
         }
     }
@@ -93,23 +98,36 @@ fn write_requests(stream: &TcpStream, requests: &Receiver<Option<Request>>, peri
 
 /// Returns the last notice.
 fn read_notices(
-    mut stream: &TcpStream,
+    (ControlCall(stream), beacon): (&ControlCall, Beacon),
     period: Duration,
     silence_max: Duration,
     deliver: &mut impl FnMut(Result<Notice, String>),
 ) -> Result<Notice, String> {
     let (mut bytes, mut buffer) = (Vec::new(), [0; 16 << 10]);
-    // Counted in timeouts and not by the clock, so that being suspended is not silence.
-    let mut silence = Duration::ZERO;
+    let (mut stream, mut silence, timeout) =
+        (&**stream, Duration::ZERO, Timespec::try_from(period).ok());
     while silence < silence_max {
+        let mut watched =
+            [PollFd::new(stream, PollFlags::IN), PollFd::new(&*beacon.listener, PollFlags::IN)];
+        // It can only be interrupted, and then nothing is ready.
+        let (since, _) = (Instant::now(), rustix::event::poll(&mut watched, timeout.as_ref()));
+        let [has_news, is_called] = watched.map(|one| !one.revents().is_empty());
+        if is_called && !beacon.answer() {
+            // Without a descriptor for the caller, it stays ready.
+            thread::sleep(Duration::from_millis(10));
+        }
+        // No more than one wait, so that being suspended is not silence.
+        silence += since.elapsed().min(period);
+        if !has_news {
+            continue;
+        }
         match stream.read(&mut buffer) {
             Ok(0) => return Err("its connection closed".into()),
             Ok(count) => {
                 bytes.extend(&buffer[..count]);
                 silence = Duration::ZERO;
             }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => silence += period,
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) if is_passing(&error) => {}
             Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {
                 return Err("its connection closed".into());
             }

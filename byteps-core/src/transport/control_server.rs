@@ -2,25 +2,38 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use mio::net::{TcpListener, TcpStream};
+use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use rustix::net::SendFlags;
 
+use super::beacon::Beacon;
+use super::fork::Private;
+use super::greeting::{self, STRANGERS_MAX};
 use super::rendezvous::is_passing;
+use crate::error::Error;
 use crate::protocol::control::{self, HELLO_BYTES_MAX, MESSAGE_BYTES_MAX, Notice, Request};
 use crate::protocol::coordinator::{Connection, Coordinator, TICK};
+use crate::protocol::handshake::{Handshake, Secret};
 use crate::timeline::Origin;
 
 const LISTENER: Token = Token(usize::MAX - 1);
 const WAKER: Token = Token(usize::MAX - 2);
+const BEACON: Token = Token(usize::MAX - 3);
 
 /// How long a connection may stay without joining.
 const STRANGER_PATIENCE: Duration = Duration::from_secs(30);
 
+/// The most that one turn accepts, so that a flood cannot keep heartbeats from being heard.
+const ACCEPTS_MAX: usize = 32;
+
 struct Client {
-    stream: TcpStream,
+    stream: Private<TcpStream>,
+    /// Until it has proven the token.
+    handshake: Option<Handshake>,
     accepted_at: Instant,
     received: Vec<u8>,
     unsent: Vec<u8>,
@@ -30,7 +43,12 @@ pub(crate) struct ControlServer {
     pub coordinator: Coordinator,
     poll: Poll,
     events: Events,
-    listener: TcpListener,
+    listener: Private<TcpListener>,
+    beacon: Beacon,
+    /// What callers must prove, and the job's label.
+    identity: (Secret, u64),
+    /// Whether the listener may have more.
+    is_called: bool,
     clients: BTreeMap<Connection, Client>,
     accepted: Connection,
     ticked_at: Instant,
@@ -40,18 +58,32 @@ pub(crate) struct ControlServer {
 impl ControlServer {
     /// The waker interrupts `turn`.
     pub fn new(
-        listener: std::net::TcpListener,
+        (listener, beacon): (std::net::TcpListener, Beacon),
+        identity: (Secret, u64),
         coordinator: Coordinator,
     ) -> io::Result<(Self, Waker)> {
-        let (poll, mut listener) = (Poll::new()?, TcpListener::from_std(listener));
-        poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
+        let (poll, mut listener) = (Poll::new()?, Private::new(TcpListener::from_std(listener)));
+        poll.registry().register(&mut *listener, LISTENER, Interest::READABLE)?;
+        poll.registry().register(
+            &mut SourceFd(&beacon.listener.as_raw_fd()),
+            BEACON,
+            Interest::READABLE,
+        )?;
         let waker = Waker::new(poll.registry(), WAKER)?;
-        let (events, clients) = (Events::with_capacity(256), BTreeMap::new());
-        let (ticked_at, origin) = (Instant::now(), Origin::now());
-        Ok((
-            Self { coordinator, poll, events, listener, clients, accepted: 0, ticked_at, origin },
-            waker,
-        ))
+        let server = Self {
+            coordinator,
+            poll,
+            events: Events::with_capacity(256),
+            listener,
+            beacon,
+            identity,
+            is_called: false,
+            clients: BTreeMap::new(),
+            accepted: 0,
+            ticked_at: Instant::now(),
+            origin: Origin::now(),
+        };
+        Ok((server, waker))
     }
 
     /// Whether a member is still connected, and so may not have read its last notice.
@@ -62,42 +94,99 @@ impl ControlServer {
     /// Waits up to a tick for something to happen, and deals with it. Call `send_notices` next.
     pub fn turn(&mut self) {
         // It can only be interrupted, and then there are no events.
-        let _ = self.poll.poll(&mut self.events, Some(TICK));
+        let _ = self
+            .poll
+            .poll(&mut self.events, Some(if self.is_called { Duration::ZERO } else { TICK }));
         let now = Instant::now();
         let ready: Vec<_> = self.events.iter().map(|event| event.token().0).collect();
-        self.accept(now);
         for connection in ready {
-            if self.serve(now, connection).is_none() {
+            if connection == BEACON.0 {
+                while self.beacon.answer() {}
+            } else if self.serve(now, connection).is_none() {
                 self.clients.remove(&connection);
                 self.coordinator.handle_closed(now, connection);
             }
         }
+        self.accept(now);
         if now - self.ticked_at >= TICK {
             self.ticked_at = now;
             self.coordinator.handle_tick(now);
-            self.clients.retain(|&connection, client| {
-                self.coordinator.is_member(connection)
-                    || now - client.accepted_at < STRANGER_PATIENCE
-            });
+            let is_late = |connection: &Connection| {
+                now - self.clients[connection].accepted_at >= STRANGER_PATIENCE
+            };
+            Vec::from_iter(self.strangers().filter(is_late))
+                .iter()
+                .for_each(|late| _ = self.clients.remove(late));
         }
+    }
+
+    /// Oldest first.
+    fn strangers(&self) -> impl Iterator<Item = Connection> {
+        let is_known = |&one: &Connection| {
+            self.coordinator.is_member(one) || self.coordinator.is_observer(one)
+        };
+        self.clients.keys().copied().filter(move |one| !is_known(one))
     }
 
     /// Runs every turn, so that a connection refused for want of descriptors is tried again.
     fn accept(&mut self, now: Instant) {
-        while let Ok((mut stream, _)) = self.listener.accept() {
+        self.is_called = false;
+        for _ in 0..ACCEPTS_MAX {
+            let mut stream = match self.listener.accept() {
+                Ok((stream, _)) => Private::new(stream),
+                Err(error) if is_passing(&error) => return,
+                Err(error) => return self.handle_shortage(now, error),
+            };
             self.accepted += 1;
-            let (token, interest) = (Token(self.accepted), Interest::READABLE | Interest::WRITABLE);
-            let registered = self.poll.registry().register(&mut stream, token, interest);
-            if registered.and_then(|()| stream.set_nodelay(true)).is_ok() {
-                let (received, unsent) = (Vec::new(), Vec::new());
-                self.clients.insert(token.0, Client { stream, accepted_at: now, received, unsent });
+            let (connection, interest) = (self.accepted, Interest::READABLE | Interest::WRITABLE);
+            let registered =
+                self.poll.registry().register(&mut *stream, Token(connection), interest);
+            let ready = registered.and_then(|()| stream.set_nodelay(true));
+            if let Ok(handshake) =
+                ready.and_then(|()| greeting::listener(self.identity.0, self.identity.1))
+            {
+                let (handshake, received, unsent) = (Some(handshake), Vec::new(), Vec::new());
+                self.clients.insert(
+                    connection,
+                    Client { stream, handshake, accepted_at: now, received, unsent },
+                );
             }
+            // A member that is turned out with the strangers tries again.
+            let surplus = self.strangers().count() > STRANGERS_MAX + self.coordinator.vacancies();
+            let oldest = self.strangers().next().filter(|_| surplus);
+            oldest.map(|oldest| self.clients.remove(&oldest));
+        }
+        self.is_called = true;
+    }
+
+    /// Strangers make way. If there are none, a job that is still forming cannot be had.
+    fn handle_shortage(&mut self, now: Instant, cause: io::Error) {
+        if !matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
+            return;
+        }
+        let oldest = self.strangers().next();
+        match oldest {
+            Some(oldest) if now - self.clients[&oldest].accepted_at >= 5 * TICK => {
+                _ = self.clients.remove(&oldest)
+            }
+            None if self.coordinator.vacancies() > 0 && self.coordinator.outcome().is_none() => {
+                let what =
+                    "let all members join, since the coordinator needs a descriptor for each";
+                self.coordinator.end(Err(Error::system(what)(cause)));
+            }
+            _ => {}
         }
     }
 
     /// `None` if the connection is finished.
     fn serve(&mut self, now: Instant, connection: Connection) -> Option<()> {
         let client = self.clients.get_mut(&connection)?;
+        if let Some(handshake) = &mut client.handshake {
+            if greeting::advance(handshake, &*client.stream).ok()?.is_none() {
+                return Some(());
+            }
+            client.handshake = None;
+        }
         client.flush();
         let mut buffer = [0; 16 << 10];
         loop {
@@ -117,7 +206,9 @@ impl ControlServer {
                     client.flush();
                 }
                 self.coordinator.handle_request(now, connection, request);
-                if !self.coordinator.is_member(connection) {
+                if !self.coordinator.is_member(connection)
+                    && !self.coordinator.is_observer(connection)
+                {
                     // It was refused. Let the refusal go out, and hear no more from it.
                     self.send_notices();
                     return None;
@@ -140,7 +231,7 @@ impl Client {
     /// A failed write is left for the next read to find.
     fn flush(&mut self) {
         while !self.unsent.is_empty()
-            && let Ok(count) = rustix::net::send(&self.stream, &self.unsent, SendFlags::NOSIGNAL)
+            && let Ok(count) = rustix::net::send(&*self.stream, &self.unsent, SendFlags::NOSIGNAL)
         {
             self.unsent.drain(..count);
         }

@@ -2,8 +2,12 @@
 //! the coordinator.
 
 pub(crate) mod arena;
+pub(crate) mod beacon;
+pub(crate) mod control_call;
 pub(crate) mod control_link;
 pub(crate) mod control_server;
+pub(crate) mod fork;
+pub(crate) mod greeting;
 mod mapping;
 pub(crate) mod parcel_ring;
 pub(crate) mod probe;

@@ -1,10 +1,10 @@
 //! How members connect to each other at start-up, over abstract Unix sockets and TCP.
 
-use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{
@@ -13,15 +13,7 @@ use rustix::net::{
 };
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::plan::MemberId;
-
 const BACKLOG: i32 = 4096;
-
-/// The job's secret, then the number of the member that connects.
-const GREETING_BYTES: usize = 24;
-
-/// Connections that have not yet said who they are, beyond the members still expected.
-const STRANGERS_MAX: usize = 64;
 
 /// A wait calls this now and then, and gives up if it fails.
 pub(crate) type KeepWaiting<'a> = &'a dyn Fn() -> io::Result<()>;
@@ -36,8 +28,11 @@ fn local_address(name: u128) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0byteps-{name:032x}"))
 }
 
-fn listen(address: &SockAddr) -> io::Result<Socket> {
+pub(super) fn listen(address: &SockAddr) -> io::Result<Socket> {
     let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
     if !address.is_unix() {
         socket.set_reuse_address(true)?;
     }
@@ -59,15 +54,36 @@ pub(crate) fn listen_tcp(address: SocketAddr) -> io::Result<std::net::TcpListene
 pub(crate) fn connect_local(name: u128) -> io::Result<Socket> {
     let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
     socket.connect(&local_address(name)?)?;
-    if rustix::net::sockopt::socket_peercred(&socket)?.uid != rustix::process::geteuid() {
-        return Err(io::ErrorKind::PermissionDenied.into());
-    }
-    Ok(socket)
+    is_own_user(&socket).then_some(socket).ok_or(io::ErrorKind::PermissionDenied.into())
 }
 
-pub(crate) fn connect_tcp(address: SocketAddr, timeout: Duration) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    socket.connect_timeout(&address.into(), timeout)?;
+/// Whether the other end of a Unix socket runs as this process's user.
+pub(super) fn is_own_user(socket: &Socket) -> bool {
+    let peer = rustix::net::sockopt::socket_peercred(socket);
+    peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
+pub(crate) fn connect_tcp(
+    address: SocketAddr,
+    timeout: Duration,
+    keep_waiting: KeepWaiting<'_>,
+) -> io::Result<Socket> {
+    let (socket, begun) = (
+        Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?,
+        Instant::now(),
+    );
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+        _ => {}
+    }
+    while !wait_a_moment(&mut [PollFd::new(&socket, PollFlags::OUT)])? {
+        keep_waiting()?;
+        if begun.elapsed() >= timeout {
+            return Err(io::Error::new(io::ErrorKind::TimedOut, "the connection timed out"));
+        }
+    }
+    socket.take_error()?.map_or(Ok(()), Err)?;
+    socket.set_nonblocking(false)?;
     // TCP lets a socket that was given the very port it is calling connect to itself.
     if socket.local_addr()?.as_socket() == Some(address) {
         socket.set_linger(Some(Duration::ZERO))?;
@@ -85,53 +101,14 @@ pub(crate) fn send_all(socket: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn greet(socket: &Socket, secret: u128, me: MemberId) -> io::Result<()> {
-    send_all(socket, &[&secret.to_le_bytes()[..], &me.to_le_bytes()].concat())
-}
-
 /// Waits a moment for one of `sockets` to be readable.
-fn pause<'a>(sockets: impl Iterator<Item = &'a Socket>) -> io::Result<bool> {
-    let mut watched: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
-    let moment = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
-    Ok(rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, Some(&moment)))? > 0)
+pub(crate) fn pause<'a>(sockets: impl Iterator<Item = &'a Socket>) -> io::Result<bool> {
+    wait_a_moment(&mut Vec::from_iter(sockets.map(|socket| PollFd::new(socket, PollFlags::IN))))
 }
 
-/// Accepts until each of `expected` has greeted. Anyone else is dropped.
-pub(crate) fn accept(
-    listener: &Socket,
-    secret: u128,
-    mut expected: Vec<MemberId>,
-    keep_waiting: KeepWaiting<'_>,
-) -> io::Result<Vec<(MemberId, Socket)>> {
-    let mut accepted = Vec::new();
-    let mut strangers: Vec<(Socket, Vec<u8>)> = Vec::new();
-    while !expected.is_empty() {
-        keep_waiting()?;
-        pause(strangers.iter().map(|stranger| &stranger.0).chain([listener]))?;
-        match listener.accept() {
-            Ok((socket, _)) => {
-                socket.set_nonblocking(true)?;
-                strangers.push((socket, Vec::new()));
-            }
-            Err(error) if is_passing(&error) => {}
-            Err(error) => return Err(error),
-        }
-        if strangers.len() > expected.len() + STRANGERS_MAX {
-            strangers.remove(0);
-        }
-        for (socket, mut greeting) in std::mem::take(&mut strangers) {
-            let missing = (GREETING_BYTES - greeting.len()) as u64;
-            if (&socket).take(missing).read_to_end(&mut greeting).is_err_and(|e| is_passing(&e)) {
-                strangers.push((socket, greeting));
-            } else if let Some(member) = greeting.strip_prefix(&secret.to_le_bytes())
-                && let Some(index) = expected.iter().position(|id| id.to_le_bytes() == member)
-            {
-                socket.set_nonblocking(false)?;
-                accepted.push((expected.swap_remove(index), socket));
-            }
-        }
-    }
-    Ok(accepted)
+fn wait_a_moment(watched: &mut [PollFd<'_>]) -> io::Result<bool> {
+    let moment = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+    Ok(rustix::io::retry_on_intr(|| rustix::event::poll(watched, Some(&moment)))? > 0)
 }
 
 /// Whether an error of `accept` or `read` says only to try again later.

@@ -22,7 +22,7 @@ use super::operation::{Chunk, NameId};
 use super::operations::Operations;
 use super::stage::Event::{Ends, Enters, Moves, Starts};
 use super::stage::Stage;
-use crate::error::{Error, Result};
+use crate::error::{Error, MEMORY_ADVICE, Result};
 use crate::kernels::Share;
 use crate::plan::{MemberId, Roster};
 use crate::protocol::host_log::{Entry, Means, Offer, Signal, Work};
@@ -105,7 +105,8 @@ impl Devices {
         let (device, bytes) = (self.opened.index_of(&on_device.device), on_device.bytes);
         let kept = self.tensors.remove(&id).map(|tensor| tensor.mirror);
         let layout = Layout::of_bytes(submission.signature.dtype, bytes);
-        let no_memory = |_| Error::device(format_args!("no host memory for {bytes} bytes"));
+        let no_memory =
+            |_| Error::device(format_args!("no host memory for {bytes} bytes; {MEMORY_ADVICE}"));
         let mut mirror = match kept.filter(|mirror| mirror.layout() == layout) {
             Some(mirror) => mirror,
             None => OwnedValues::zeros(layout).map_err(no_memory)?,

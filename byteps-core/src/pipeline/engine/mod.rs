@@ -3,14 +3,17 @@
 mod routes;
 #[cfg(test)]
 mod tests;
+mod vigil;
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mio::{Events, Poll};
 
+pub(crate) use self::vigil::Patience;
+use self::vigil::Vigil;
 use super::coordinate::Coordinate;
 use super::devices::Devices;
 use super::meter::Meter;
@@ -34,13 +37,15 @@ use crate::transport::control_link::Control;
 use crate::transport::shm::{HostMemory, PIECE_BYTES};
 
 /// The longest that a driver or the watcher sleeps before it looks for what has stalled.
-pub(super) const STALL_CHECK_PERIOD: Duration = Duration::from_secs(5);
+pub(super) const STALL_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 pub(crate) enum Input {
     Submit(Submission),
     /// Nothing more will be submitted.
     Leave,
     Notice(Notice),
+    /// A second thread has called.
+    Threads,
     /// For each lane, the connections that let every rank reach every owner.
     Links(Vec<Sockets>),
 }
@@ -49,6 +54,7 @@ pub(crate) enum Input {
 pub(crate) struct Parts {
     pub setting: Setting,
     pub may_use_nccl: bool,
+    pub patience: Patience,
     pub control: Control,
     pub recorder: Option<Recorder>,
     pub poll: Poll,
@@ -92,8 +98,7 @@ pub(crate) struct Engine {
     phase: Phase,
     is_asleep: bool,
     has_slept: bool,
-    stalls_checked_at: Instant,
-    checks_since_drained: u64,
+    pub(super) vigil: Vigil,
     pub(super) has_spare_cores: bool,
 }
 
@@ -136,8 +141,7 @@ impl Engine {
             phase: Phase::Running,
             is_asleep: false,
             has_slept: false,
-            stalls_checked_at: Instant::now(),
-            checks_since_drained: 0,
+            vigil: Vigil::new(parts.patience),
             has_spare_cores,
         })
     }
@@ -173,6 +177,10 @@ impl Engine {
             (Input::Notice(Notice::Declared(keys)), _) => self.operations.handle_declared(keys),
             (Input::Notice(Notice::Left(rank, rounds)), _) => {
                 self.operations.handle_left(rank, rounds)
+            }
+            (Input::Threads, _) => return self.vigil.has_threads = true,
+            (Input::Notice(Notice::Survey(number, keys)), _) => {
+                return self.answer_survey(number, &keys);
             }
             (Input::Notice(Notice::Verdict(verdict)), _) => return self.end(Err(verdict)),
             (Input::Notice(Notice::Finish), _) => return self.end(Ok(())),
@@ -213,7 +221,7 @@ impl Engine {
             return false;
         }
         if std::mem::take(&mut self.has_slept) {
-            self.warn_of_stalls();
+            self.keep_vigil();
         }
         let worked = self.poll_stages();
         self.meter.end_turn();
@@ -265,26 +273,6 @@ impl Engine {
     pub(super) fn sleep(&mut self, timeout: Duration) {
         let _ = self.gather_events(timeout);
         self.has_slept = true;
-    }
-
-    fn warn_of_stalls(&mut self) {
-        let now = Instant::now();
-        if now - self.stalls_checked_at < STALL_CHECK_PERIOD {
-            return;
-        }
-        self.stalls_checked_at = now;
-        self.operations.warn_of_stalls(now);
-        if self.phase == Phase::Drained {
-            self.checks_since_drained += 1;
-            // The rank may be on its way out with an error, which it can print only afterwards.
-            if self.checks_since_drained == 2 {
-                log::warning!(
-                    "{} has shut down, dropped its runtime or is exiting, and waits for the other \
-                     ranks to finish; if it has failed, Runtime::abort would end the job at once",
-                    self.who()
-                );
-            }
-        }
     }
 }
 

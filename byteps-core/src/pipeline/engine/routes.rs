@@ -18,7 +18,7 @@ const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(100);
 
 impl Engine {
     pub(super) fn poll_stages(&mut self) -> Result<bool, Fault> {
-        if let Some(names) = self.operations.poll_declare() {
+        while let Some(names) = self.operations.poll_declare() {
             self.control.send(Request::Declare(names));
         }
         let mut worked = false;

@@ -3,7 +3,11 @@
 use std::net::{TcpListener, TcpStream};
 
 use super::*;
+use crate::protocol::handshake::Secret;
+use crate::transport::beacon::Beacon;
+use crate::transport::control_call::ControlCall;
 use crate::transport::control_link::ControlLink;
+use crate::transport::fork::Private;
 use crate::transport::shm::Doorbell;
 use crate::transport::tcp::Tcp;
 
@@ -15,7 +19,9 @@ fn a_step_that_takes_the_doorbells_event_asks_for_another() {
     watch(poll.registry(), &doorbell, DOORBELL).unwrap();
     let coordinator = TcpListener::bind("127.0.0.1:0").unwrap();
     let stream = TcpStream::connect(coordinator.local_addr().unwrap()).unwrap();
-    let link = ControlLink::start(stream, Request::Heartbeat, limit, drop).unwrap();
+    let beacon = Beacon::new(coordinator.local_addr().unwrap(), Secret::of_token("")).unwrap();
+    let call = ControlCall(Private::new(stream));
+    let link = ControlLink::start((call, beacon), limit, Default::default, drop).unwrap();
     let roster = Arc::new(Roster::new(2, &[0, 1]));
     let first = Box::new(Tcp::new(Vec::new(), poll.registry(), limit).unwrap());
     let parts = Parts {
@@ -27,6 +33,7 @@ fn a_step_that_takes_the_doorbells_event_asks_for_another() {
         memory: None,
         recorder: None,
         has_spare_cores: false,
+        patience: Patience { warning: limit, limit: None, detects_deadlocks: true },
     };
     let mut engine = Engine::new(parts).unwrap();
     assert!(!engine.step());

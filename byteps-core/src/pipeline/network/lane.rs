@@ -12,7 +12,7 @@ use mio::Registry;
 use mio::event::Event;
 use rustc_hash::FxHashMap;
 
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, with_limit};
 use crate::kernels::Share;
 use crate::optim::Formulas;
 use crate::pipeline::meter::{LaneMeter, Meter};
@@ -172,7 +172,7 @@ impl Lane {
     pub fn attach(&mut self, sockets: Sockets) -> Result<(), Fault> {
         self.transport.attach(sockets).map_err(|cause| Fault::Failed {
             kind: ErrorKind::System,
-            what: format!("cannot set up its sockets: {cause}"),
+            what: format!("cannot set up its sockets: {}", with_limit(cause)),
         })
     }
 
@@ -260,7 +260,7 @@ impl Lane {
                 self.terms.get(&owner).is_some_and(|known| known.encoded == terms.encoded)
             };
             if let Some(terms) = flight.cargo.terms.take().filter(|terms| !is_known(terms)) {
-                let (block, payload) = station.owner.take(terms.encoded.len());
+                let (block, payload) = station.owner.take(terms.encoded.len())?;
                 let (kind, packet_bytes) = (Kind::Terms, payload.len() as u32);
                 let header = Header { kind, has_payload: true, packet_bytes, ..header };
                 // SAFETY: the block is this frame's alone, and keeps the payload alive.
@@ -274,7 +274,7 @@ impl Lane {
             let mut frame = Outgoing { header, payload, block: None };
             if let Some(coder) = &flight.cargo.coder {
                 // SAFETY: the promise made to `Flight::new`.
-                frame = unsafe { station.owner.compress(header, coder, payload) };
+                frame = unsafe { station.owner.compress(header, coder, payload)? };
                 station.progress.push((header.key, Step::Compressed));
             }
             station.flights.insert(header.key, flight);

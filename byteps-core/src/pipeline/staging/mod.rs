@@ -28,7 +28,7 @@ use super::operation::{Chunk, NameId};
 use super::operations::Operations;
 use super::stage::Event::{Moves, Starts};
 use super::stage::Stage;
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, with_limit};
 use crate::kernels::{Extent, Folder, Share};
 use crate::plan::{NARROW_VALUE_CHUNK_BYTES_MAX, Roster};
 use crate::protocol::fault::Fault;
@@ -203,7 +203,7 @@ impl Staging {
         let (share, shared_at) = unsafe { place.read() };
         let Some(offset) = shared_at else { return Ok((share, place.data, false)) };
         let data = self.views[rank].span(offset, piece.data.len()).map_err(|cause| {
-            let what = format!("cannot map a neighbour's shared buffer: {cause}");
+            let what = format!("cannot map a neighbour's shared buffer: {}", with_limit(cause));
             Fault::Failed { kind: ErrorKind::System, what }
         })?;
         Ok((share, data, true))

@@ -5,24 +5,20 @@ use std::time::{Duration, Instant};
 use super::{Connection, Coordinator, Member};
 use crate::error::{Error, ErrorKind};
 use crate::log::{self, Text};
-use crate::plan::MemberId;
-use crate::protocol::control::{Answer, Hello, Notice, VERSION, Welcome};
+use crate::plan::{MemberId, PARTS_MAX};
+use crate::protocol::control::{Answer, Delay, Hello, Notice, VERSION, Welcome};
 
 const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
 impl Coordinator {
     pub(super) fn admit(&mut self, now: Instant, connection: Connection, hello: Hello) {
         let startup = |message: &str| Error::new(ErrorKind::Startup, message);
+        if let Some(delay) = self.make_way(now, &hello) {
+            return self.notices.push_back((connection, Notice::Later(delay)));
+        }
         let formed = self.members.iter().all(Option::is_some);
-        let refusal = match &self.outcome {
-            _ if hello.job != self.charter.job => startup(
-                "the coordinator belongs to another job: check BYTEPS_COORDINATOR and BYTEPS_TOKEN",
-            ),
-            Some(Err(verdict)) => verdict.clone(),
-            Some(Ok(())) => startup(
-                "the coordinator's job has already finished: a rank leaves it for good when it \
-                 shuts down or drops its last Runtime, so keep the handle that init returns",
-            ),
+        let refusal = match self.verdict_for_latecomers() {
+            Some(verdict) => verdict.clone(),
             None => match self.find_place(&hello) {
                 Ok(id) => return self.seat(now, connection, id, hello),
                 // A latecomer does not bring down a job that has everyone it needs.
@@ -34,6 +30,42 @@ impl Coordinator {
             },
         };
         self.notices.push_front((connection, Notice::Verdict(refusal)));
+    }
+
+    fn verdict_for_latecomers(&self) -> Option<&Error> {
+        self.outcome.as_ref()?.as_ref().err().or(self.closure.as_ref())
+    }
+
+    /// Begins the job that the hello is for, if it has yet to begin, or says why that must wait.
+    fn make_way(&mut self, now: Instant, hello: &Hello) -> Option<Delay> {
+        if self.verdict_for_latecomers().is_some() {
+            return None;
+        }
+        let mut charter = self.charter.clone();
+        match (&self.outcome, hello.shape) {
+            (None, _) if charter.ranks > 0 => return None,
+            (None, None) => return Some(Delay::Unsized),
+            (None, Some(shape)) => charter.ranks = shape.ranks.clamp(1, PARTS_MAX),
+            (_, Some(_)) if charter.is_reusable && self.by_connection.is_empty() => {
+                charter.salt = charter.salt.wrapping_add(1);
+            }
+            _ => return Some(Delay::Finished),
+        }
+        let Self { notices, observers, .. } = std::mem::replace(self, Self::new(charter, now));
+        (self.notices, self.observers) = (notices, observers);
+        None
+    }
+
+    pub(super) fn admit_observer(&mut self, connection: Connection, version: &str) {
+        let mut notice = Notice::Heartbeat;
+        if version != VERSION {
+            let message =
+                format_args!("this is byteps {}, but the job runs {VERSION}", Text(version));
+            notice = Notice::Verdict(Error::new(ErrorKind::Startup, message));
+        } else if !self.is_observer(connection) {
+            self.observers.push(connection);
+        }
+        self.notices.push_back((connection, notice));
     }
 
     fn find_place(&self, hello: &Hello) -> Result<MemberId, String> {
@@ -98,6 +130,9 @@ impl Coordinator {
             silence_max: hello.heartbeat_timeout,
             answer: None,
             drained: false,
+            has_left: false,
+            pulse: Default::default(),
+            blocked_at: None,
         });
         let (Some((_, shape)), true) = (self.shape, self.members.iter().all(Option::is_some))
         else {
@@ -105,8 +140,8 @@ impl Coordinator {
         };
         let profiles: Vec<_> = self.members.iter().flatten().map(|m| m.profile.clone()).collect();
         for (member, Member { connection, .. }) in self.members.iter().flatten().enumerate() {
-            let (secret, profiles) = (self.charter.secret, profiles.clone());
-            let welcome = Welcome { member, shape, secret, profiles };
+            let (salt, profiles) = (self.charter.salt, profiles.clone());
+            let welcome = Welcome { member, shape, salt, profiles };
             self.notices.push_back((*connection, Notice::Welcome(welcome)));
         }
     }

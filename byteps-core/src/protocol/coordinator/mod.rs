@@ -4,7 +4,9 @@
 //! send what `poll_notice` gives, in that order.
 
 mod admission;
+mod findings;
 mod keys;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod verdict;
@@ -15,8 +17,10 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use self::keys::Keys;
+use self::survey::Watch;
 use super::control::{Answer, Notice, Profile, Request, Rounds, Shape, Who};
 use super::fault::Fault;
+use super::status::Pulse;
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::MemberId;
 
@@ -34,11 +38,13 @@ pub(crate) type Connection = usize;
 /// What the coordinator is told before anyone joins.
 #[derive(Clone, Debug)]
 pub(crate) struct Charter {
+    /// With 0, the first rank to join says.
     pub ranks: usize,
     pub servers: usize,
-    pub job: u128,
-    pub secret: u128,
+    pub salt: u128,
     pub startup_timeout: Duration,
+    /// Whether the same ranks may form another job when one has finished.
+    pub is_reusable: bool,
 }
 
 struct Member {
@@ -48,6 +54,10 @@ struct Member {
     silence_max: Duration,
     answer: Option<Answer>,
     drained: bool,
+    has_left: bool,
+    pulse: Pulse,
+    /// When it last said that its caller is blocked.
+    blocked_at: Option<Instant>,
 }
 
 pub(crate) struct Coordinator {
@@ -69,6 +79,10 @@ pub(crate) struct Coordinator {
     first_leaver: Option<(MemberId, Rounds)>,
     suspicion: Option<(Instant, Error)>,
     outcome: Option<Result<()>>,
+    /// Why no job can follow the one that has finished.
+    closure: Option<Error>,
+    observers: Vec<Connection>,
+    watch: Watch,
     notices: VecDeque<(Connection, Notice)>,
 }
 
@@ -89,6 +103,9 @@ impl Coordinator {
             first_leaver: None,
             suspicion: None,
             outcome: None,
+            closure: None,
+            observers: Vec::new(),
+            watch: Watch::default(),
             notices: VecDeque::new(),
         }
     }
@@ -101,21 +118,38 @@ impl Coordinator {
         self.by_connection.contains_key(&connection)
     }
 
+    pub fn is_observer(&self, connection: Connection) -> bool {
+        self.observers.contains(&connection)
+    }
+
+    /// How many members have yet to join.
+    pub fn vacancies(&self) -> usize {
+        self.members.len().saturating_sub(self.by_connection.len())
+    }
+
     pub fn poll_notice(&mut self) -> Option<(Connection, Notice)> {
         self.notices.pop_front()
     }
 
     pub fn handle_request(&mut self, now: Instant, connection: Connection, request: Request) {
         let Some(&from) = self.by_connection.get(&connection) else {
-            if let Request::Hello(hello) = request {
-                self.admit(now, connection, *hello);
-            }
-            return;
+            return match request {
+                Request::Hello(hello) => self.admit(now, connection, *hello),
+                Request::Observe(version) => self.admit_observer(connection, &version),
+                Request::Status if self.is_observer(connection) => self.ask_status(now, connection),
+                Request::Abort(verdict) if self.is_observer(connection) => self.end(Err(verdict)),
+                _ => {}
+            };
         };
         let (Some(member), None) = (&mut self.members[from], &self.outcome) else { return };
         member.heard_at = now;
         match request {
-            Request::Heartbeat => self.notices.push_back((connection, Notice::Heartbeat)),
+            Request::Heartbeat(pulse) => {
+                member.pulse = pulse;
+                self.notices.push_back((connection, Notice::Heartbeat));
+            }
+            Request::Concern(concern) => self.handle_concern(now, from, concern),
+            Request::Snapshot(snapshot) => self.handle_snapshot(now, from, *snapshot),
             Request::Answer(answer) => {
                 member.answer = Some(answer);
                 self.close_round();
@@ -123,14 +157,20 @@ impl Coordinator {
             Request::Declare(names) => {
                 let chunk_bytes = self.chunk_bytes;
                 let keys = names.into_iter().map(|name| self.keys.declare(name, chunk_bytes));
-                self.notices.push_back((connection, Notice::Declared(keys.collect())));
+                match keys.collect() {
+                    Ok(keys) => self.notices.push_back((connection, Notice::Declared(keys))),
+                    Err(refusal) => self.end(Err(refusal)),
+                }
             }
             Request::Fault(fault @ Fault::LinkLost { .. }) => {
                 let verdict = self.judge(from, fault);
                 self.suspicion.get_or_insert((now + ECHO_GRACE, verdict));
             }
             Request::Fault(fault) => self.end(Err(self.judge(from, fault))),
-            Request::Leaving(rounds) => self.handle_leaving(from, rounds),
+            Request::Leaving(rounds) => {
+                member.has_left = true;
+                self.handle_leaving(from, rounds);
+            }
             Request::Drained => {
                 member.drained = true;
                 let ranks = &self.members[..self.charter.ranks];
@@ -145,7 +185,9 @@ impl Coordinator {
             }
             // Whoever has the socket answers, since `now` may be from before the request was sent.
             Request::Clock(_) => {}
-            Request::Hello(_) => self.end(Err(self.judge(from, Fault::nonsense(from, "a hello")))),
+            Request::Hello(_) | Request::Observe(_) | Request::Status | Request::Abort(_) => {
+                self.end(Err(self.judge(from, Fault::nonsense(from, "a stranger's request"))));
+            }
         }
     }
 
@@ -169,6 +211,7 @@ impl Coordinator {
 
     pub fn handle_closed(&mut self, now: Instant, connection: Connection) {
         self.notice_pause(now);
+        self.observers.retain(|&observer| observer != connection);
         let Some(id) = self.by_connection.remove(&connection) else { return };
         let gave_up = |pause: &Duration| {
             self.members[id].as_ref().is_some_and(|member| *pause >= member.silence_max)
@@ -213,6 +256,7 @@ impl Coordinator {
             self.end(Err(verdict));
         }
         self.watch_startup(now);
+        self.watch_survey(now);
     }
 
     fn blame(&mut self, member: MemberId, what: &str) {
@@ -220,12 +264,16 @@ impl Coordinator {
         self.end(Err(self.judge(member, fault)));
     }
 
-    /// Ends the job, unless it has ended.
+    /// Ends the job, unless it has ended. A verdict after it has finished keeps another from forming.
     pub fn end(&mut self, outcome: Result<()>) {
-        if self.outcome.is_none() {
-            self.tell_all(&outcome.clone().map_or_else(Notice::Verdict, |()| Notice::Finish));
-            self.outcome = Some(outcome);
+        if self.outcome.is_some() {
+            self.closure = self.closure.take().or(outcome.err());
+            return;
         }
+        let notice = outcome.clone().map_or_else(Notice::Verdict, |()| Notice::Finish);
+        self.notices.extend(self.observers.iter().map(|&observer| (observer, notice.clone())));
+        self.tell_all(&notice);
+        self.outcome = Some(outcome);
     }
 
     /// Rank 0 comes last: it may exit on the news, and take the coordinator with it.

@@ -14,12 +14,12 @@ struct Job {
 impl Job {
     fn new() -> Self {
         let (now, startup_timeout) = (Instant::now(), Duration::from_secs(5));
-        let charter = Charter { ranks: 3, servers: 0, job: 1, secret: 2, startup_timeout };
+        let charter =
+            Charter { ranks: 3, servers: 0, salt: 2, startup_timeout, is_reusable: false };
         let mut job = Self { coordinator: Coordinator::new(charter, now), now };
         for rank in 0..3 {
             let hello = Hello {
                 version: VERSION.into(),
-                job: 1,
                 shape: Some(Shape {
                     ranks: 3,
                     servers: 0,
@@ -42,7 +42,7 @@ impl Job {
     fn pass(&mut self, time: Duration, beating: &[usize]) {
         for _ in 0..time.div_duration_f64(TICK).round() as u32 {
             self.now += TICK;
-            beating.iter().for_each(|&rank| self.hear(rank, Request::Heartbeat));
+            beating.iter().for_each(|&rank| self.hear(rank, Request::Heartbeat(Pulse::default())));
             self.coordinator.handle_tick(self.now);
         }
     }

@@ -77,7 +77,7 @@ impl Coordinator {
             Fault::LinkLost { peer, cause } => {
                 let message = format!(
                     "the link between {} and {} failed: {cause}; check the network and any \
-                     firewall between their hosts",
+                     firewall between their hosts, and BYTEPS_INTERFACE",
                     who(reporter),
                     who(peer),
                 );

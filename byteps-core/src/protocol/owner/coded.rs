@@ -64,9 +64,15 @@ impl Owner {
     ///
     /// # Safety
     /// `data` must be the chunk, of a running operation whose coder this is.
-    pub unsafe fn compress(&mut self, header: Header, coder: &Coder, data: Span) -> Outgoing {
+    pub unsafe fn compress(
+        &mut self,
+        header: Header,
+        coder: &Coder,
+        data: Span,
+    ) -> Result<Outgoing, Fault> {
         let (chunk, me) = (self.chunk(&header).unwrap_or_default(), self.me.member);
-        let (block, room) = self.take(PREFIX_BYTES + header.format(chunk.clone(), 0).bytes_max());
+        let (block, room) =
+            self.take(PREFIX_BYTES + header.format(chunk.clone(), 0).bytes_max())?;
         // Which of its ranks carries the chunk must not matter to a host's dithering.
         let host = self.roster.host_of(me).filter(|_| !header.signature.rule.is_solo());
         let workbench = &mut self.recoder.get_or_insert_default().workbench;
@@ -75,7 +81,7 @@ impl Owner {
         let len = unsafe { coder.compress(workbench, (&header, chunk), input, room.bytes_mut()) };
         let (share, packet_bytes) = (Share { weighted: false, ..header.share }, len as u32);
         let header = Header { share, has_payload: true, packet_bytes, ..header };
-        Outgoing { header, payload: room.slice(0..len), block: Some(block) }
+        Ok(Outgoing { header, payload: room.slice(0..len), block: Some(block) })
     }
 
     /// DECOMPRESS, for the answer of `owner`. One that is not compressed lies in the cargo already.
@@ -102,19 +108,20 @@ impl Owner {
     }
 
     /// Makes the owner's own contribution a payload like the others.
-    fn compress_own(&mut self, header: Header, own: &mut Contribution) {
-        let Some(coder) = &own.coder else { return };
+    fn compress_own(&mut self, header: Header, own: &mut Contribution) -> Result<(), Fault> {
+        let Some(coder) = &own.coder else { return Ok(()) };
         // SAFETY: the promise made to `handle_own`.
         let frame =
-            unsafe { self.compress(Header { share: own.share, ..header }, coder, own.data) };
+            unsafe { self.compress(Header { share: own.share, ..header }, coder, own.data)? };
         (own.data, own.block) = (frame.payload, frame.block);
+        Ok(())
     }
 
     /// Makes one rank's compressed push a plain one.
     pub(super) fn expand(&mut self, header: Header, push: &mut Contribution) -> Result<(), Fault> {
-        self.compress_own(header, push);
+        self.compress_own(header, push)?;
         let chunk = self.chunk(&header).unwrap_or_default();
-        let (block, room) = self.take(chunk.len());
+        let (block, room) = self.take(chunk.len())?;
         // SAFETY: both blocks are this push's alone, and its own is filled.
         let (payload, elements) = unsafe { (push.data.bytes(), room.bytes_mut()) };
         let (prefix, body) = Prefix::read(payload).map_err(garbled(push.from))?;
@@ -133,21 +140,26 @@ impl Owner {
         (from, header, terms): (Peer, Header, Option<&Arc<Terms>>),
         mut by_host: Vec<Option<Contribution>>,
     ) -> Result<(), Fault> {
-        by_host.iter_mut().flatten().for_each(|one| self.compress_own(header, one));
+        by_host.iter_mut().flatten().try_for_each(|one| self.compress_own(header, one))?;
         let chunk = self.chunk(&header).unwrap_or_default();
         let (share, reply) = self.with_recoder(|owner, recoder| {
             let (prefix, share) = recoder.sum(header, chunk.clone(), &by_host)?;
             let (header, format) = (Header { share, ..header }, header.format(chunk, prefix.nonce));
             let reply = match header.signature.mark.transfer() {
-                Some(transfer) => owner.transfer(recoder, (header.key, format, prefix), transfer),
+                Some(transfer) => {
+                    owner.transfer(recoder, (header.key, format, prefix), transfer)?
+                }
                 None if !share.has_data() => None,
                 None => Some(owner.recode(recoder, (from, &header, terms), (format, prefix))?),
             };
             Ok::<_, Fault>((share, reply))
         })?;
         let is_transfer = header.signature.mark.transfer().is_some();
-        let (has_payload, ((block, payload), is_coded)) =
-            (reply.is_some(), reply.unwrap_or_else(|| (self.take(0), false)));
+        let has_payload = reply.is_some();
+        let ((block, payload), is_coded) = match reply {
+            Some(reply) => reply,
+            None => (self.take(0)?, false),
+        };
         let packet_bytes = if is_coded { payload.len() as u32 } else { 0 };
         let answer = Header { share, has_payload, packet_bytes, ..header };
         let first = by_host.first().and_then(Option::as_ref).map(|first| first.from);
@@ -172,14 +184,14 @@ impl Owner {
         Recoder { workbench, sums, kept }: &mut Recoder,
         (key, format, prefix): (Key, Format, Prefix),
         transfer: Transfer,
-    ) -> Option<Reply> {
+    ) -> Result<Option<Reply>, Fault> {
         let residual = &mut Kept::find(kept, key, prefix, format).residual;
         if transfer == Transfer::Restore {
             residual.clone_from(sums);
-            return None;
+            return Ok(None);
         }
-        (!residual.is_empty())
-            .then(|| (self.encode(workbench, (format, prefix), residual, None), true))
+        let encode = || Ok((self.encode(workbench, (format, prefix), residual, None)?, true));
+        (!residual.is_empty()).then(encode).transpose()
     }
 
     fn encode(
@@ -188,13 +200,13 @@ impl Owner {
         (format, prefix): (Format, Prefix),
         values: &[f32],
         residual: Option<&mut [f32]>,
-    ) -> (Block, Span) {
-        let (block, room) = self.take(PREFIX_BYTES + format.bytes_max());
+    ) -> Result<(Block, Span), Fault> {
+        let (block, room) = self.take(PREFIX_BYTES + format.bytes_max())?;
         // SAFETY: no one else has the block.
         let body = prefix.write(unsafe { room.bytes_mut() });
         let sender = Sender { id: u32::MAX, residual, ..Sender::default() };
         let len = PREFIX_BYTES + workbench.encode(format, Values::new(values), sender, body);
-        (block, room.slice(0..len))
+        Ok((block, room.slice(0..len)))
     }
 
     /// Makes the answer from the sums, and updates a stored value with them.
@@ -222,11 +234,11 @@ impl Owner {
             &mut residual[..]
         });
         if answer == Answer::Sums && access.is_none() {
-            return Ok((self.encode(workbench, (format, prefix), sums, residual), true));
+            return Ok((self.encode(workbench, (format, prefix), sums, residual)?, true));
         }
 
         let saturates = has_optimizer || signature.rule.combine() == Combine::Average;
-        let whole = self.take(format.len * dtype.size());
+        let whole = self.take(format.len * dtype.size())?;
         let (value, mut coded) = (whole.1, None);
         // The sums are the job's, so they need no weight.
         let input = [(Share { weight: 1.0, ..share }, value)].into_iter();
@@ -234,20 +246,20 @@ impl Owner {
         unsafe {
             match (answer, access) {
                 (Answer::Sums, Some(access)) => {
-                    let payload = self.encode(workbench, (format, prefix), sums, residual);
+                    let payload = self.encode(workbench, (format, prefix), sums, residual)?;
                     let sink = Sink::Set { elements: value.bytes_mut(), saturates };
                     let body = &coded.insert(payload).1.bytes()[PREFIX_BYTES..];
                     workbench.decode(format, body, sink).map_err(garbled(self.me))?;
                     self.apply(access, input, value, &[])?;
                 }
                 (Answer::Steps, Some(access)) => {
-                    let (block, after) = self.take(value.len());
+                    let (block, after) = self.take(value.len())?;
                     workbench.convert(sums, dtype, saturates, after.bytes_mut());
                     self.store.read(access, value.bytes_mut())?;
                     self.apply(access, input.map(|(share, _)| (share, after)), after, &[])?;
                     subtract(dtype, after.bytes(), value.bytes(), sums);
                     self.pool.release(block);
-                    let payload = self.encode(workbench, (format, prefix), sums, residual);
+                    let payload = self.encode(workbench, (format, prefix), sums, residual)?;
                     let body = &coded.insert(payload).1.bytes()[PREFIX_BYTES..];
                     let sink = Sink::Step(value.bytes_mut());
                     workbench.decode(format, body, sink).map_err(garbled(self.me))?;

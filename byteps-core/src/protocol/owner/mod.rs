@@ -144,14 +144,14 @@ impl Owner {
     pub fn reserve(&mut self, from: Peer, header: &Header) -> Result<Option<(Block, Span)>, Fault> {
         let len = self.payload_len(header);
         let len = len.ok_or_else(|| Fault::nonsense(from.member, "a chunk outside its tensor"))?;
-        Ok(header.has_payload.then(|| self.take(len)))
+        header.has_payload.then(|| self.take(len)).transpose()
     }
 
     /// A block, and its first `len` bytes. Give it back with `release`.
-    pub fn take(&mut self, len: usize) -> (Block, Span) {
-        let block = self.pool.take(len);
+    pub fn take(&mut self, len: usize) -> Result<(Block, Span), Fault> {
+        let block = self.pool.take(len)?;
         let span = block.span(len);
-        (block, span)
+        Ok((block, span))
     }
 
     /// Takes another member's frame, with the block from `reserve`, now filled.
@@ -236,7 +236,7 @@ impl Owner {
         let contributions = || by_host.iter().flatten();
         let own = contributions().find_map(|c| c.back);
         let block = contributions().find_map(|c| c.block.clone());
-        let block = block.unwrap_or_else(|| self.pool.take(len));
+        let block = block.map_or_else(|| self.pool.take(len), Ok)?;
         let (result, combine) = (block.span(len), header.signature.rule.combine());
         let how = (header.signature.dtype, combine, Extent::Job);
         let inputs = contributions().map(|c| (c.share, c.data));

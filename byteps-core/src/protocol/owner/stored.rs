@@ -98,8 +98,9 @@ impl Owner {
         let chunk_len = self.chunk_len(&header).unwrap_or(0);
         let pool = &mut self.pool;
         let mut room = |len| {
-            let block = back.is_none().then(|| pool.take(len));
-            (block.as_ref().map(|block| block.span(len)).or(back).unwrap_or(Span::EMPTY), block)
+            let block = back.is_none().then(|| pool.take(len)).transpose()?;
+            let span = block.as_ref().map(|block| block.span(len)).or(back).unwrap_or(Span::EMPTY);
+            Ok::<_, Fault>((span, block))
         };
         // SAFETY: `data` is a filled block that no one else has, or was promised to `handle_own`
         // with `back`. The two can be the same only for a chunk, which is read before it is written.
@@ -112,13 +113,13 @@ impl Owner {
             }
             match action {
                 Action::PushPull | Action::Pull => {
-                    let answer = room(chunk_len);
+                    let answer = room(chunk_len)?;
                     self.store.read(access, answer.0.bytes_mut())?;
                     Some(answer)
                 }
                 Action::PullRows => {
                     let pieces = self.store.read_rows(access, data.bytes())?;
-                    let answer = room(pieces.clone().map(<[u8]>::len).sum());
+                    let answer = room(pieces.clone().map(<[u8]>::len).sum())?;
                     let mut rest = answer.0.bytes_mut();
                     pieces.for_each(|piece| drop(std::io::Write::write(&mut rest, piece)));
                     Some(answer)

@@ -79,7 +79,7 @@ fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
         let mut owner = Owner::new(peer(0), roster.clone(), 1 << 16, Formulas::default());
         // SAFETY: `values` outlives the owner, and nothing else uses it or the planes.
         let mut feed = || unsafe {
-            let frame = owner.compress(header, &coder, data);
+            let frame = owner.compress(header, &coder, data)?;
             let mut payload = frame.payload.bytes().to_vec();
             let Some(damaged) = damage(&mut random, frame.header, &mut payload) else {
                 return Ok(());

@@ -1,6 +1,7 @@
 //! How members reach other hosts: they measure one link, settle on a chunk size and on their lanes,
 //! and connect those.
 
+use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -19,13 +20,16 @@ use crate::transport::tcp::Tcp;
 use crate::transport::{Sockets, Transport, probe, rendezvous};
 
 /// A peer is already listening when it is called, so a longer wait means a firewall.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where every member accepts its peers, and this one's own listener.
 struct Directory {
     addresses: Vec<Option<SocketAddr>>,
     listener: Option<Socket>,
 }
+
+/// Sockets, each with the id that its caller gave.
+type Identified = Vec<(usize, Socket)>;
 
 /// What a connection greets with: who calls, and for which lane.
 fn caller_id(caller: Peer, called_lane: usize) -> usize {
@@ -42,7 +46,7 @@ impl Startup {
     ) -> Result<(Link, Setting, Connections), Fault> {
         let Welcome { member: me, ref profiles, .. } = self.welcome;
         let peers = roster.peers(me);
-        let directory = self.listen(peers.iter().any(|&peer| peer > me), own_address)?;
+        let directory = self.listen(&peers, own_address)?;
         let link = self.settle_link(roster, &directory)?;
         let lanes_of = |member: MemberId| {
             let suited = || {
@@ -81,18 +85,16 @@ impl Startup {
     ) -> Result<Vec<Sockets>, Fault> {
         let Notice::Links = self.talk.next()? else { return Err(out_of_turn()) };
         let others = setting.roster.indirect_peers(setting.me);
-        let directory = self.listen(others.iter().any(|&other| other > setting.me), own_address)?;
+        let directory = self.listen(&others, own_address)?;
         self.connect_lanes(setting, &others, directory)
     }
 
-    /// Only a member that expects a call listens, only until all have called, and only on the
-    /// address that reached the coordinator.
-    fn listen(&self, is_called: bool, mut own_address: SocketAddr) -> Result<Directory, Fault> {
-        own_address.set_port(0);
-        let listen =
-            || rendezvous::listen_tcp(own_address).and_then(|l| Ok((l.local_addr()?, l.into())));
-        let listening = is_called.then(listen).transpose();
-        let (address, listener) = listening.map_err(cannot("listen for its peers"))?.unzip();
+    /// Only a member that expects a call listens, and only until all have called. One that only calls
+    /// checks its settings too, so that a mistake does not depend on the rank.
+    fn listen(&self, peers: &[MemberId], own_address: SocketAddr) -> Result<Directory, Fault> {
+        let opened = (!peers.is_empty()).then(|| self.open_doorway(own_address)).transpose()?;
+        let (address, listener) =
+            opened.filter(|_| peers.iter().any(|&peer| peer > self.welcome.member)).unzip();
         let addresses = self.round(Answer::Address(address), |answer| match answer {
             Answer::Address(address) => Some(address),
             _ => None,
@@ -108,16 +110,17 @@ impl Startup {
         let mut link = Link { rate: 0.0, chunk_bytes: PIECE_BYTES };
         match roster.peers(0).into_iter().max() {
             Some(other) if me == 0 => {
-                for (_, socket) in self.accept(directory, vec![other])? {
+                for (_, socket) in self.join_up(directory, vec![other], &[])?.0 {
                     link.rate = probe::measure(&socket, silence_max, &keep_waiting)
                         .map_err(cannot_reach(other, place))?;
                     link.chunk_bytes = chunk_bytes_for(link.rate, roster.owner_hosts());
                 }
             }
             Some(other) if me == other => {
-                let socket = self.call(directory, 0, me)?;
-                probe::answer(&socket, silence_max, &keep_waiting)
-                    .map_err(cannot_reach(0, place))?;
+                for (_, socket) in self.join_up(directory, Vec::new(), &[(0, me)])?.1 {
+                    probe::answer(&socket, silence_max, &keep_waiting)
+                        .map_err(cannot_reach(0, place))?;
+                }
             }
             _ => {}
         }
@@ -137,44 +140,50 @@ impl Startup {
         directory: Directory,
     ) -> Result<Vec<Sockets>, Fault> {
         let mut by_lane: Vec<_> = (0..lanes[*me]).map(|_| Vec::new()).collect();
-        let mut callers = std::collections::HashMap::new();
-        for (lane, sockets) in by_lane.iter_mut().enumerate() {
-            let own = Peer { member: *me, lane };
+        let (mut callers, mut called, mut calls) = (HashMap::new(), Vec::new(), Vec::new());
+        for own in (0..lanes[*me]).map(|lane| Peer { member: *me, lane }) {
             for peer in own.meets(peers, lanes) {
                 if peer.member < *me {
-                    sockets.push((
-                        peer,
-                        self.call(&directory, peer.member, caller_id(own, peer.lane))?,
-                    ));
+                    called.push((own.lane, peer));
+                    calls.push((peer.member, caller_id(own, peer.lane)));
                 } else {
-                    callers.insert(caller_id(peer, lane), (lane, peer));
+                    callers.insert(caller_id(peer, own.lane), (own.lane, peer));
                 }
             }
         }
-        for (id, socket) in self.accept(&directory, callers.keys().copied().collect())? {
-            let (lane, peer) = callers[&id];
+        let (accepted, made) =
+            self.join_up(&directory, callers.keys().copied().collect(), &calls)?;
+        let made = called.into_iter().zip(made.into_iter().map(|(_, socket)| socket));
+        for ((lane, peer), socket) in
+            made.chain(accepted.into_iter().map(|(id, socket)| (callers[&id], socket)))
+        {
             by_lane[lane].push((peer, socket));
         }
         Ok(by_lane)
     }
 
-    fn call(&self, directory: &Directory, peer: MemberId, id: usize) -> Result<Socket, Fault> {
-        let address = directory.addresses[peer].ok_or_else(out_of_turn)?;
-        let call = || {
-            self.talk.keep_waiting()?;
-            let socket = rendezvous::connect_tcp(address, CONNECT_TIMEOUT)?;
-            rendezvous::greet(&socket, self.welcome.secret, id).map(|()| socket)
-        };
-        call().map_err(cannot_reach(peer, format!("connecting to {address}")))
-    }
-
-    fn accept(
+    /// Accepts the `callers`, and calls some members, each under an id. Returns the sockets of both.
+    fn join_up(
         &self,
         directory: &Directory,
-        ids: Vec<usize>,
-    ) -> Result<Vec<(usize, Socket)>, Fault> {
-        let Some(listener) = &directory.listener else { return Ok(Vec::new()) };
-        rendezvous::accept(listener, self.welcome.secret, ids, &|| self.talk.keep_waiting())
-            .map_err(cannot("accept its peers"))
+        callers: Vec<usize>,
+        calls: &[(MemberId, usize)],
+    ) -> Result<(Identified, Identified), Fault> {
+        let failure = |peer: MemberId| {
+            let address = directory.addresses[peer].map(|address| address.to_string());
+            cannot_reach(peer, format!("connecting to {}", address.unwrap_or_default()))
+        };
+        let call = |&(peer, id): &(MemberId, usize)| {
+            let address = directory.addresses[peer].ok_or_else(out_of_turn)?;
+            let socket =
+                rendezvous::connect_tcp(address, CONNECT_TIMEOUT, &|| self.talk.keep_waiting());
+            socket.map(|socket| (id, socket)).map_err(failure(peer))
+        };
+        let made = calls.iter().map(call).collect::<Result<Vec<_>, _>>()?;
+        match self.meet(directory.listener.as_ref().map(|listener| (listener, callers)), &made) {
+            Ok(accepted) => Ok((accepted, made)),
+            Err((Some(at), cause)) => Err(failure(calls[at].0)(cause)),
+            Err((None, cause)) => Err(cannot("accept its peers")(cause)),
+        }
     }
 }

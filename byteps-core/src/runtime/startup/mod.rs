@@ -1,9 +1,11 @@
 //! How a process joins a job: it reaches the coordinator, finds out who shares its host, and
 //! connects to them and to its peers on other hosts. Every wait ends when a verdict comes.
 
-mod coordinator;
+mod doorway;
 mod links;
+mod postman;
 mod profile;
+pub(super) mod reach;
 
 use std::io;
 use std::net::SocketAddr;
@@ -14,17 +16,22 @@ use std::thread::{Builder, JoinHandle};
 use rustix::io::Errno;
 use socket2::Socket;
 
+use self::reach::{Caller, Reached, reach};
 use super::config::Config;
 use super::roster_log;
 use super::scheduler::Scheduler;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, with_limit};
+use crate::log;
 use crate::pipeline::{Engine, Parts, Seat, Setting};
 use crate::plan::{MemberId, Roster};
-use crate::protocol::control::{Answer, Hello, Notice, Request, VERSION, Welcome};
+use crate::protocol::control::{Answer, Hello, Notice, Profile, Request, VERSION, Welcome};
 use crate::protocol::fault::Fault;
 use crate::timeline::{Recorder, Timeline};
 use crate::transport::arena::Arena;
+use crate::transport::beacon::Beacon;
+use crate::transport::control_call::ControlCall;
 use crate::transport::control_link::{Control, ControlLink};
+use crate::transport::greeting::Meeting;
 use crate::transport::rendezvous;
 use crate::transport::shm::HostMemory;
 
@@ -41,28 +48,38 @@ pub(super) struct Joined {
 
 /// `rank` is `None` for a server.
 pub(super) fn join(config: &Config, rank: Option<usize>) -> Result<Joined> {
-    let (stream, scheduler) = coordinator::reach(config, rank)?;
     let prepare = || -> io::Result<_> {
-        let profile = profile::own(config, rank, scheduler.is_some())?;
-        let addresses = (stream.local_addr()?, stream.peer_addr()?);
-        Ok((rendezvous::listen_local(profile.local_socket)?, profile, addresses, Seat::new()?))
+        let profile = profile::own(config, rank)?;
+        Ok((rendezvous::listen_local(profile.local_socket)?, profile, Seat::new()?))
     };
-    let (local_listener, profile, (own_address, their_address), (seat, poll)) =
+    let (local_listener, profile, (seat, poll)) =
         prepare().map_err(Error::system("prepare to join the job"))?;
-    let hello = Request::Hello(Box::new(Hello {
-        version: VERSION.into(),
-        job: config.job(),
-        shape: rank.map(|_| config.shape()),
-        heartbeat_timeout: config.heartbeat_timeout,
-        profile,
-    }));
+    let hello = |call: &ControlCall, runs_coordinator| {
+        let coordinator_ip = Some(call.0.peer_addr()?.ip()).filter(|ip| !ip.is_loopback());
+        Ok(Request::Hello(Box::new(Hello {
+            version: VERSION.into(),
+            shape: rank.map(|_| config.shape()),
+            heartbeat_timeout: config.heartbeat_timeout,
+            profile: Profile { runs_coordinator, coordinator_ip, ..profile.clone() },
+        })))
+    };
+    let Reached { call, scheduler } =
+        reach(config, rank.map_or(Caller::Server, Caller::Rank), hello)?;
+    let locate = || -> io::Result<_> {
+        let (own, theirs) = (call.0.local_addr()?, call.0.peer_addr()?);
+        Ok((own, theirs, Beacon::new(theirs, config.secret())?))
+    };
+    let (own_address, their_address, beacon) =
+        locate().map_err(Error::system("talk to the coordinator"))?;
 
     let (seat, verdict, (sender, notices)) =
         (Arc::new(seat), Arc::<OnceLock<_>>::default(), mpsc::channel());
     let (clock, readings) = mpsc::channel();
     let deliver =
-        coordinator::postman(their_address, seat.clone(), sender, clock, Arc::clone(&verdict));
-    let link = ControlLink::start(stream, hello, config.heartbeat_timeout, deliver);
+        postman::postman(their_address, seat.clone(), sender, clock, Arc::clone(&verdict));
+    let watched = seat.clone();
+    let pulse = move || watched.meter().map(|meter| meter.pulse()).unwrap_or_default();
+    let link = ControlLink::start((call, beacon), config.heartbeat_timeout, pulse, deliver);
     let link = link.map_err(Error::system("talk to the coordinator"))?;
     let (control, failure) = (link.control.clone(), Arc::clone(&verdict));
     let connect = || {
@@ -121,8 +138,10 @@ fn out_of_descriptors(cause: &io::Error) -> Option<Fault> {
 
 fn cannot(what: &str) -> impl Fn(io::Error) -> Fault {
     move |cause| {
-        let what = format!("cannot {what}: {cause}");
-        out_of_descriptors(&cause).unwrap_or(Fault::Failed { kind: ErrorKind::System, what })
+        out_of_descriptors(&cause).unwrap_or_else(|| Fault::Failed {
+            kind: ErrorKind::System,
+            what: format!("cannot {what}: {}", with_limit(cause)),
+        })
     }
 }
 
@@ -161,6 +180,7 @@ impl Startup {
         let parts = Parts {
             setting: setting.clone(),
             may_use_nccl: self.config.nccl,
+            patience: self.config.patience,
             control: self.talk.control.clone(),
             recorder: self.recorder.clone(),
             poll,
@@ -170,6 +190,12 @@ impl Startup {
         };
         let engine = Engine::new(parts).map_err(cannot("start its engine"))?;
         self.round(Answer::Connected, Some)?;
+        if me == 0 && self.config.token.is_empty() && leaders.iter().any(|&leader| leader != 0) {
+            log::warning!(
+                "this job spans hosts and has no token, so anyone who reaches its ports can join or end \
+                 it; give all its processes the same secret in BYTEPS_TOKEN or BYTEPS_TOKEN_FILE"
+            );
+        }
         roster_log::joined(&self.welcome, &roster, link, setting.lanes[me]);
         Ok((setting, arena, engine))
     }
@@ -200,6 +226,19 @@ impl Startup {
         }
     }
 
+    /// Proves the token with those who call this member, and with those whom it has called.
+    fn meet(
+        &self,
+        callers: Option<(&Socket, Vec<usize>)>,
+        calls: &[(usize, Socket)],
+    ) -> Result<Vec<(usize, Socket)>, (Option<usize>, io::Error)> {
+        // Later than the heartbeats, which can tell a frozen process from a broken link.
+        let patience = self.config.heartbeat_timeout + 2 * links::CONNECT_TIMEOUT;
+        let (secret, keep_waiting) =
+            (self.config.secret().salted(self.welcome.salt), &|| self.talk.keep_waiting());
+        Meeting { secret, callers, calls, patience, keep_waiting }.hold()
+    }
+
     /// The lowest member whose Unix socket this one can reach. Equal host names would prove
     /// nothing: containers on one machine may be apart, and machines may share a name.
     fn find_leader(&self) -> MemberId {
@@ -218,12 +257,13 @@ impl Startup {
         listener: &Socket,
     ) -> Result<Option<HostMemory>, Fault> {
         let &[leader, _, ..] = host else { return Ok(None) };
-        let Welcome { member: me, secret, ref profiles, .. } = self.welcome;
+        let Welcome { member: me, ref profiles, .. } = self.welcome;
         let (keep_waiting, place) = (|| self.talk.keep_waiting(), "passing shared memory");
         let descriptors = if me == leader {
             let descriptors =
                 HostMemory::create(host.len()).map_err(cannot("create shared memory"))?;
-            let followers = rendezvous::accept(listener, secret, host[1..].to_vec(), &keep_waiting);
+            let followers =
+                self.meet(Some((listener, host[1..].to_vec())), &[]).map_err(|(_, cause)| cause);
             for (rank, socket) in followers.map_err(cannot("accept the ranks of its host"))? {
                 rendezvous::send_descriptors(&socket, &descriptors, &keep_waiting)
                     .map_err(cannot_reach(rank, place))?;
@@ -231,10 +271,10 @@ impl Startup {
             descriptors
         } else {
             let receive = || -> io::Result<_> {
-                let socket = rendezvous::connect_local(profiles[leader].local_socket)?;
-                rendezvous::greet(&socket, secret, me)?;
+                let call = [(me, rendezvous::connect_local(profiles[leader].local_socket)?)];
+                self.meet(None, &call).map_err(|(_, cause)| cause)?;
                 (0..HostMemory::descriptors(host.len()))
-                    .map(|_| rendezvous::receive_descriptor(&socket, &keep_waiting))
+                    .map(|_| rendezvous::receive_descriptor(&call[0].1, &keep_waiting))
                     .collect()
             };
             receive().map_err(cannot_reach(leader, place))?

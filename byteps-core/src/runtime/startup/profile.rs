@@ -9,11 +9,8 @@ use crate::protocol::control::Profile;
 use crate::runtime::config::Config;
 use crate::transport::rendezvous;
 
-pub(super) fn own(
-    config: &Config,
-    rank: Option<usize>,
-    runs_coordinator: bool,
-) -> io::Result<Profile> {
+/// Without what it learns when it reaches the coordinator.
+pub(super) fn own(config: &Config, rank: Option<usize>) -> io::Result<Profile> {
     let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
     Ok(Profile {
@@ -30,7 +27,8 @@ pub(super) fn own(
         cores: std::thread::available_parallelism().map_or(1, usize::from),
         lanes: config.lanes,
         local_socket: rendezvous::random()?,
-        runs_coordinator,
+        runs_coordinator: false,
+        coordinator_ip: None,
     })
 }
 

@@ -6,6 +6,7 @@ mod plan;
 mod roles;
 mod run;
 mod selftest;
+mod status;
 mod timeline;
 
 use std::fmt;
@@ -31,6 +32,8 @@ enum Command {
     Server(roles::ServerArgs),
     /// Be the coordinator of a job, until the job ends
     Scheduler(roles::SchedulerArgs),
+    /// Show each rank of a running job, and what waits for whom
+    Status(status::Args),
     /// Time an in-place sum over all ranks, and check its result
     Bench(bench::Args),
     /// Say how long an exchange should take on a cluster, and what servers would buy
@@ -39,6 +42,8 @@ enum Command {
     Selftest(selftest::Args),
     /// Merge the ranks' timelines into one file for Perfetto
     Timeline(timeline::Args),
+    #[command(hide = true, override_usage = "bpslaunch [CMD]...")]
+    Launch(run::launch::Args),
 }
 
 /// Why the command did not succeed.
@@ -113,6 +118,8 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Server(args) => roles::server(args),
         Command::Scheduler(args) => roles::scheduler(args),
+        Command::Status(args) => status::main(args),
+        Command::Launch(args) => run::launch::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Plan(args) => plan::main(args),
         Command::Selftest(args) => selftest::main(args),

@@ -3,10 +3,13 @@
 //! The token has no flag, because any user of a host can read a command line.
 
 use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use byteps::{Config, ErrorKind, Scheduler};
 
 use crate::{Result, print_line};
+
+const A_YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(clap::Args)]
 pub struct ServerArgs {
@@ -35,9 +38,14 @@ pub struct SchedulerArgs {
 }
 
 pub fn server(args: ServerArgs) -> Result {
-    match byteps::serve(config(args.coordinator)?) {
-        Err(error) if args.supervised && error.kind() == ErrorKind::Aborted => Ok(()),
-        result => Ok(result?),
+    let mut config = config(args.coordinator)?;
+    loop {
+        match byteps::serve(config.clone()) {
+            // The ranks may form another job at any time. The launcher says when they are gone.
+            Ok(()) if args.supervised => config = config.startup_timeout(A_YEAR),
+            Err(error) if args.supervised && error.kind() == ErrorKind::Aborted => return Ok(()),
+            result => return Ok(result?),
+        }
     }
 }
 
@@ -54,7 +62,7 @@ pub fn scheduler(args: SchedulerArgs) -> Result {
     Ok(scheduler.wait()?)
 }
 
-fn config(coordinator: Option<String>) -> Result<Config> {
+pub fn config(coordinator: Option<String>) -> Result<Config> {
     let config = Config::from_env()?;
     Ok(match coordinator {
         Some(address) => config.coordinator(address),

@@ -1,37 +1,57 @@
-//! `byteps run`: starts a job on this host and sees it to its end.
+//! `byteps run`: starts a job on this host, or this host's share of one, and sees it to its end.
 
+mod arbiter;
 mod exits;
 mod family;
+mod job;
+pub mod launch;
 mod relay;
 mod supervisor;
 
+use std::env;
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, TcpListener};
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::{env, io};
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::str::FromStr;
 
-use byteps::{Config, Scheduler};
 use clap::builder::RangedU64ValueParser;
-use rustix::rand::{GetRandomFlags, getrandom};
 
 pub use self::exits::{Ending, Exit, Role};
 pub use self::family::Family;
-use self::supervisor::Supervisor;
+pub use self::job::{Job, Share, own_program, random_token};
 use crate::{Failure, Result};
 
 /// The most ranks, and the most servers, that one launcher starts. It catches slips of the finger.
 const PROCESSES_MAX: u64 = 1024;
 
+/// PyTorch's.
+const MASTER_PORT: u16 = 29_500;
+
 #[derive(clap::Args)]
 pub struct Args {
-    /// How many ranks to start
-    #[arg(short = 'n', value_name = "N", value_parser = process_count(1))]
+    /// How many ranks to start on this host
+    #[arg(short = 'n', long = "nproc-per-node", alias = "nproc_per_node", value_name = "N")]
+    #[arg(value_parser = process_count(1))]
     ranks: usize,
 
-    /// How many dedicated servers to start beside them
+    /// How many dedicated servers to start beside them, in a job of one host
     #[arg(long, value_name = "K", default_value_t = 0, value_parser = process_count(0))]
     servers: usize,
+
+    /// How many hosts the job has; run this command on each
+    #[arg(long, value_name = "HOSTS", default_value = "1")]
+    nnodes: NonZeroUsize,
+
+    /// Which of them this is, from 0 [default: $JOB_COMPLETION_INDEX or $SLURM_NODEID]
+    #[arg(long, alias = "node_rank", value_name = "INDEX")]
+    node_rank: Option<usize>,
+
+    /// The name or address of host 0 [default: $MASTER_ADDR, or the host in $BYTEPS_COORDINATOR]
+    #[arg(long, alias = "master_addr", value_name = "HOST")]
+    master_addr: Option<String>,
+
+    /// The ranks' MASTER_PORT, which also tells jobs apart [default: $MASTER_PORT, or 29500]
+    #[arg(long, alias = "master_port", value_name = "PORT")]
+    master_port: Option<NonZeroU16>,
 
     /// The program that each rank runs, and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
@@ -43,88 +63,59 @@ pub fn process_count(min: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(min..=PROCESSES_MAX)
 }
 
-pub fn main(Args { ranks, servers, mut command }: Args) -> Result {
+pub fn main(args: Args) -> Result {
+    let share = args.share()?;
+    let Args { ranks, mut command, .. } = args;
     let program = command.remove(0).into();
-    Job { ranks, servers, program, arguments: command, prefix_stdout: true }.run()
+    Job { ranks, share, program, arguments: command, prefix_stdout: true }.run()
 }
 
-/// A job whose processes all run on this host.
-pub struct Job {
-    pub ranks: usize,
-    pub servers: usize,
-    pub program: PathBuf,
-    pub arguments: Vec<OsString>,
-    /// Whether lines on standard output get a prefix, as those on standard error always do.
-    pub prefix_stdout: bool,
-}
-
-impl Job {
-    /// Returns the first failure, once every process of the job is gone.
-    pub fn run(&self) -> Result {
-        let token = random_token().map_err(Failure::cannot("make the job's token"))?;
-        let config = Config::from_env()?.rank(0, self.ranks).servers(self.servers);
-        let scheduler = Scheduler::start(&config.coordinator("127.0.0.1:0").token(&token))?;
-        let variables = [
-            ("BYTEPS_SIZE", self.ranks.to_string()),
-            ("BYTEPS_COORDINATOR", scheduler.address().to_string()),
-            ("BYTEPS_NUM_SERVERS", self.servers.to_string()),
-            ("BYTEPS_TOKEN", token),
-        ];
-        let mut supervisor = Supervisor::new(scheduler, self.prefix_stdout)
-            .map_err(Failure::cannot("prepare to supervise the job"))?;
-        match self.start(&mut supervisor, &variables) {
-            Ok(()) => supervisor.wait(),
-            Err(failure) => {
-                supervisor.cancel();
-                Err(failure)
-            }
+impl Args {
+    fn share(&self) -> Result<Share> {
+        let (hosts, master_port) = (self.nnodes.get(), self.master_port.map(NonZeroU16::get));
+        if hosts == 1 && self.node_rank.unwrap_or(0) == 0 {
+            return Ok(Share::Whole { servers: self.servers, master_port });
         }
-    }
-
-    fn start(&self, supervisor: &mut Supervisor, variables: &[(&str, String)]) -> Result {
-        // For PyTorch's own store, which rank 0 binds if the program uses it.
-        let master_port = free_port().map_err(Failure::cannot("find a free port"))?;
-        for rank in 0..self.ranks {
-            let mut command = Command::new(&self.program);
-            command
-                .args(&self.arguments)
-                .envs(variables.iter().cloned())
-                .envs(["BYTEPS_RANK", "RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
-                .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.ranks.to_string())))
-                .env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string())
-                .env("MASTER_PORT", master_port.to_string())
-                .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
-            // Python holds back what it writes to a pipe, and loses it when it is stopped.
-            if env::var_os("PYTHONUNBUFFERED").is_none() {
-                command.env("PYTHONUNBUFFERED", "1");
-            }
-            supervisor.start(Role::Rank(rank), command)?;
+        if self.servers > 0 {
+            return Err(Failure::usage(
+                "--servers is for a job of one host; with --nnodes, run `byteps server` on hosts of \
+                 their own, and set BYTEPS_NUM_SERVERS everywhere",
+            ));
         }
-        for server in 0..self.servers {
-            let mut command = Command::new(own_program()?);
-            command
-                .args(["server", "--supervised"])
-                .envs(variables.iter().cloned())
-                .env_remove("BYTEPS_RANK")
-                .stdin(Stdio::null());
-            supervisor.start(Role::Server(server), command)?;
+        let host = match self.node_rank {
+            None => variable("JOB_COMPLETION_INDEX", NUMBER)?.or(variable("SLURM_NODEID", NUMBER)?),
+            given => given,
+        };
+        let host = host.ok_or_else(|| Failure::usage("--nnodes needs --node-rank"))?;
+        if host >= hosts {
+            return Err(Failure::usage(format_args!(
+                "--node-rank is {host} and --nnodes is {hosts}, but the first counts from 0 and must \
+                 be below the second"
+            )));
         }
-        Ok(())
+        let coordinator = variable::<String>("BYTEPS_COORDINATOR", "HOST:PORT")?;
+        let its_host = coordinator.as_deref().and_then(|address| address.rsplit_once(':'));
+        let address = match &self.master_addr {
+            None => variable("MASTER_ADDR", "a host")?,
+            given => given.clone(),
+        };
+        let address = address.or(its_host.map(|(host, _)| host.trim_matches(['[', ']']).into()));
+        let address = address.filter(|address| !address.trim().is_empty()).ok_or_else(|| {
+            Failure::usage("--nnodes needs --master-addr, the name or address of host 0")
+        })?;
+        let port = match master_port {
+            None => variable("MASTER_PORT", "a port")?.map_or(MASTER_PORT, NonZeroU16::get),
+            Some(given) => given,
+        };
+        Ok(Share::Part { host, hosts, master: Some((address, port)) })
     }
 }
 
-/// The path of the `byteps` command itself.
-pub fn own_program() -> Result<PathBuf> {
-    env::current_exe().map_err(Failure::cannot("find the byteps command"))
-}
+const NUMBER: &str = "a whole number";
 
-pub fn random_token() -> io::Result<String> {
-    let mut bytes = [0; 16];
-    // The kernel never cuts a request of up to 256 bytes short.
-    getrandom(&mut bytes, GetRandomFlags::empty())?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
-}
-
-fn free_port() -> io::Result<u16> {
-    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
+fn variable<T: FromStr>(name: &str, accepted: &str) -> Result<Option<T>> {
+    let Some(value) = env::var_os(name) else { return Ok(None) };
+    let parsed = value.to_str().map(str::trim).filter(|text| !text.is_empty());
+    let refusal = || Failure::new(format_args!("{name} is {value:?}, but must be {accepted}"));
+    parsed.and_then(|text| text.parse().ok()).map(Some).ok_or_else(refusal)
 }

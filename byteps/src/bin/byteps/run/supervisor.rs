@@ -6,11 +6,12 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
-use byteps::{ErrorKind, Scheduler};
+use byteps::ErrorKind;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
+use super::arbiter::Arbiter;
 use super::exits::{Ending, Exit, Role, first_failure, name_of};
 use super::family::Family;
 use super::relay::Relay;
@@ -22,9 +23,12 @@ const GRACE: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(5);
 /// How often to look for what sends no signal: an adopted orphan, the end of the output.
 const TICK: Duration = Duration::from_millis(10);
+/// How often to look for a verdict, if all ranks that would exit on it may be on other hosts.
+const GLANCE: Duration = Duration::from_millis(500);
 
 pub struct Supervisor {
-    scheduler: Scheduler,
+    arbiter: Arbiter,
+    has_other_hosts: bool,
     family: Family,
     relay: Relay,
     prefix_stdout: bool,
@@ -40,9 +44,10 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// The calling thread must outlive the job: its end kills the children.
-    pub fn new(scheduler: Scheduler, prefix_stdout: bool) -> io::Result<Self> {
+    pub fn new(arbiter: Arbiter, has_other_hosts: bool, prefix_stdout: bool) -> io::Result<Self> {
         Ok(Self {
-            scheduler,
+            arbiter,
+            has_other_hosts,
             family: Family::new()?,
             relay: Relay::new()?,
             prefix_stdout,
@@ -70,7 +75,8 @@ impl Supervisor {
     }
 
     /// Ends a job that could not be started in full.
-    pub fn cancel(mut self) {
+    pub fn cancel(mut self, failure: &Failure) {
+        self.arbiter.abort(None, failure.message.as_deref().unwrap_or_default());
         self.end_all(Signal::TERM);
     }
 
@@ -111,16 +117,17 @@ impl Supervisor {
     }
 
     fn failure(&self) -> Option<Exit> {
-        first_failure(&self.exits, self.scheduler.verdict().and_then(|verdict| verdict.culprit()))
+        first_failure(&self.exits, self.arbiter.verdict().and_then(|verdict| verdict.culprit()))
     }
 
     /// A verdict alone does not end the processes: a program may handle the error and succeed.
     /// But a rank that was lost to its job may be frozen, and is not waited for.
     fn is_over(&mut self) -> bool {
-        let lost = self.scheduler.verdict().filter(|verdict| verdict.kind() == ErrorKind::PeerLost);
+        let lost = self.arbiter.verdict().filter(|verdict| verdict.kind() == ErrorKind::PeerLost);
         let lost = lost.and_then(|verdict| verdict.culprit());
         let mut ranks = self.running.values().filter_map(|role| role.rank());
-        self.failure().is_some() || (!self.exits.is_empty() && ranks.all(|rank| Some(rank) == lost))
+        let has_news = !self.exits.is_empty() || (self.has_other_hosts && lost.is_some());
+        self.failure().is_some() || (has_news && ranks.all(|rank| Some(rank) == lost))
     }
 
     /// Sends `signal` to all that is left of the job, and SIGKILL to what outlasts it.
@@ -180,7 +187,8 @@ impl Supervisor {
             }
             // While the job runs, only signals bring news.
             let idle = limit.is_none() && !self.running.is_empty();
-            match self.signals.recv_timeout(if idle { Duration::MAX } else { TICK }) {
+            let longest = if self.has_other_hosts { GLANCE } else { Duration::MAX };
+            match self.signals.recv_timeout(if idle { longest } else { TICK }) {
                 Ok(Signal::CHILD) | Err(_) => {}
                 Ok(signal @ (Signal::USR1 | Signal::USR2)) => self.pass_to_ranks(signal),
                 Ok(signal) => self.interrupt = Some(signal),
@@ -204,7 +212,7 @@ impl Supervisor {
             }
         }
         // After a verdict a server only repeats it; what counts is what the ranks make of it.
-        let judged = self.scheduler.verdict().is_some();
+        let judged = self.arbiter.verdict().is_some();
         exits.retain(|exit| match (exit.role, exit.ending) {
             (Role::Rank(_), _) | (Role::Server(_), Ending::Killed(_)) => true,
             (Role::Server(_), Ending::Exited(status)) => status != 0 && !judged,
@@ -213,7 +221,7 @@ impl Supervisor {
         // The coordinator cannot see the end of a process that never joined, and the others would
         // wait for it. To a job that has finished or failed already, this does nothing.
         if let Some(exit) = first_failure(&exits, None).or(exits.first().copied()) {
-            self.scheduler.abort(exit.role.rank(), &format!("{exit} before the job had finished"));
+            self.arbiter.abort(exit.role.rank(), &format!("{exit} before the job had finished"));
         }
         self.exits.append(&mut exits);
     }

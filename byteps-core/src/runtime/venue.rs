@@ -1,0 +1,138 @@
+//! Where the coordinator listens, and is looked for.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::ops::RangeInclusive;
+use std::{fmt, io};
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::config::{Config, invalid};
+use super::launcher::Root;
+use crate::error::Result;
+use crate::log::Text;
+use crate::transport::rendezvous::listen_tcp;
+
+/// Below the ports that Linux hands out by itself, and below PyTorch's usual ones.
+const DERIVED_PORTS: RangeInclusive<u16> = 20_000..=28_999;
+
+/// The coordinator takes the first of so many derived ports that is free.
+const CANDIDATES: usize = 8;
+
+pub(super) struct Venue {
+    host: String,
+    pub ports: Vec<u16>,
+    /// Tells this job's coordinator from others on derived ports; 0 for a port that was given.
+    pub label: u64,
+    /// Whether rank 0 is the coordinator if no one else is.
+    pub is_for_rank_0: bool,
+    /// Whether the host is this one under an address that it does not have.
+    is_mapped_here: bool,
+}
+
+impl Config {
+    /// `who` cannot do without one.
+    pub(super) fn venue(&self, who: &str) -> Result<Venue> {
+        let given = |address: &str| {
+            let (host, port) = address.rsplit_once(':').unwrap_or_default();
+            (host.to_owned(), port.parse().into_iter().collect(), 0)
+        };
+        let missing = |advice| Err(invalid(format_args!("{who} needs a coordinator: {advice}")));
+        let (host, ports, label) = match (&self.coordinator, &self.launch.root) {
+            (Some(address), _) | (None, Root::Scheduler(address)) => given(address),
+            (None, Root::Derived { host, job }) => {
+                let (label, range) =
+                    (xxh3_64(job.as_bytes()).max(1), self.ports.clone().unwrap_or(DERIVED_PORTS));
+                let ports = range.clone().cycle().skip(label as usize % range.len());
+                (host.clone(), ports.take(CANDIDATES.min(range.len())).collect(), label)
+            }
+            (None, Root::Needed(advice)) => return missing(*advice),
+            (None, Root::Unknown) => {
+                return missing(
+                    "set BYTEPS_COORDINATOR to its host:port, or start the job with `byteps run`",
+                );
+            }
+        };
+        let host = unbracketed(&host).to_owned();
+        let is_for_rank_0 =
+            self.coordinator.is_some() || !matches!(self.launch.root, Root::Scheduler(_));
+        let is_mapped_here = self.advertised.as_deref().map(unbracketed) == Some(&host);
+        Ok(Venue { host, ports, label, is_for_rank_0, is_mapped_here })
+    }
+}
+
+pub(super) fn unbracketed(host: &str) -> &str {
+    host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host)
+}
+
+/// On every address of this host.
+pub(super) fn listen_everywhere(port: u16) -> io::Result<TcpListener> {
+    match listen_tcp((Ipv6Addr::UNSPECIFIED, port).into()) {
+        Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+            listen_tcp((Ipv4Addr::UNSPECIFIED, port).into())
+        }
+        listening => listening,
+    }
+}
+
+/// On the first of `ports` that is free.
+pub(super) fn listen_on_any(
+    ports: impl IntoIterator<Item = u16>,
+    listen: impl Fn(u16) -> io::Result<TcpListener>,
+) -> io::Result<TcpListener> {
+    let is_taken = |tried: &io::Result<_>| {
+        tried.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+    };
+    let found = ports.into_iter().map(listen).find(|tried| !is_taken(tried));
+    found.unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EADDRINUSE)))
+}
+
+impl Venue {
+    /// Each port with each of the host's addresses. A name is looked up anew every time.
+    pub fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
+        let found: Vec<_> = (&self.host[..], 0).to_socket_addrs()?.collect();
+        let with_port = |port| {
+            found.iter().copied().map(move |mut address| (address.set_port(port), address).1)
+        };
+        let all: Vec<_> = self.ports.iter().copied().flat_map(with_port).collect();
+        if all.is_empty() { Err(io::Error::other("the name has no address")) } else { Ok(all) }
+    }
+
+    /// Fails unless the host is this one.
+    ///
+    /// A name may mean another address elsewhere: Debian gives a host's own as 127.0.1.1. So only an
+    /// address, or `localhost`, keeps the coordinator to itself.
+    pub fn listen(&self) -> io::Result<TcpListener> {
+        let is_exact =
+            self.host.eq_ignore_ascii_case("localhost") || self.host.parse::<IpAddr>().is_ok();
+        if !self.is_mapped_here {
+            let addresses = self.addresses()?;
+            if is_exact {
+                return listen_on_any(self.ports.clone(), |port| {
+                    listen_tcp((addresses[0].ip(), port).into())
+                });
+            }
+            let is_own =
+                |address: &SocketAddr| std::net::UdpSocket::bind((address.ip(), 0)).is_ok();
+            if !addresses.iter().any(is_own) {
+                return Err(io::Error::from_raw_os_error(libc::EADDRNOTAVAIL));
+            }
+        }
+        listen_on_any(self.ports.clone(), listen_everywhere)
+    }
+}
+
+impl fmt::Display for Venue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (host, port) = (Text(&self.host), self.ports.first().copied().unwrap_or(0));
+        if self.host.contains(':') {
+            write!(f, "[{host}]:{port}")?
+        } else {
+            write!(f, "{host}:{port}")?
+        }
+        if self.ports.len() > 1 {
+            write!(f, " or the next {} ports", self.ports.len() - 1)
+        } else {
+            Ok(())
+        }
+    }
+}

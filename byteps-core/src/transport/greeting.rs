@@ -1,0 +1,123 @@
+//! The handshake on real sockets, and the meeting of a member with all its peers at once.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use rustix::net::{RecvFlags, SendFlags};
+use socket2::Socket;
+
+use super::rendezvous::{KeepWaiting, is_own_user, is_passing, pause, random};
+use crate::protocol::handshake::{GREETING_BYTES_MAX, Handshake, Refusal, Secret};
+
+/// Connections that have not yet proven the token, beyond the members still expected. The oldest
+/// make way for new ones.
+pub(crate) const STRANGERS_MAX: usize = 64;
+
+pub(crate) fn listener(secret: Secret, label: u64) -> io::Result<Handshake> {
+    Ok(Handshake::listener(secret, label, random()?))
+}
+
+pub(crate) fn caller(secret: Secret, label: u64, id: usize) -> io::Result<Handshake> {
+    Ok(Handshake::caller(secret, label, id as u64, random()?))
+}
+
+/// Does what can be done without waiting. Returns the caller's id once the other end is proven.
+///
+/// Another job is `PermissionDenied`, and another program `InvalidData`.
+pub(crate) fn advance(handshake: &mut Handshake, socket: impl AsFd) -> io::Result<Option<usize>> {
+    let mut outcome = Ok(None);
+    loop {
+        // These few bytes always fit into a new socket's buffer.
+        let unsent = std::mem::take(&mut handshake.unsent);
+        if !unsent.is_empty() {
+            rustix::net::send(&socket, &unsent, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?;
+        }
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(id)) => return Ok(Some(id as usize)),
+            Err(Refusal::Foreign) => {
+                return Err(io::Error::new(
+                    io::ErrorKind::InvalidData,
+                    "another program answers there",
+                ));
+            }
+            Err(Refusal::OtherJob) => {
+                return Err(io::Error::new(
+                    io::ErrorKind::PermissionDenied,
+                    "another job answers there",
+                ));
+            }
+        }
+        let room = &mut [0; GREETING_BYTES_MAX][..handshake.missing()];
+        match rustix::net::recv(&socket, &mut *room, RecvFlags::DONTWAIT).map_err(io::Error::from) {
+            Ok((0, _)) => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up")),
+            Ok((count, _)) => outcome = handshake.handle(&room[..count]),
+            Err(error) if is_passing(&error) => return Ok(None),
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// A member's side of one round of connections.
+pub(crate) struct Meeting<'a> {
+    pub secret: Secret,
+    /// Where it is called, and the ids of the callers.
+    pub callers: Option<(&'a Socket, Vec<usize>)>,
+    /// The calls that it has made, each with the id to give.
+    pub calls: &'a [(usize, Socket)],
+    /// How long a call may go unanswered.
+    pub patience: Duration,
+    pub keep_waiting: KeepWaiting<'a>,
+}
+
+impl Meeting<'_> {
+    /// Returns the callers once all, and all who were called, are proven. Anyone else is dropped. An
+    /// error comes with the index of the call that it is about, if any.
+    pub fn hold(self) -> Result<Vec<(usize, Socket)>, (Option<usize>, io::Error)> {
+        let (Self { secret, calls, patience, keep_waiting, .. }, begun) = (&self, Instant::now());
+        let (listener, mut expected) = self.callers.clone().unzip();
+        let (expected, own) = (expected.get_or_insert_default(), |cause| (None, cause));
+        let greet = |(at, &(id, _)): (usize, &(usize, _))| Ok((at, caller(*secret, 0, id)?));
+        let mut unanswered =
+            calls.iter().enumerate().map(greet).collect::<io::Result<Vec<_>>>().map_err(own)?;
+        let (mut strangers, mut accepted) = (Vec::<(Socket, Handshake)>::new(), Vec::new());
+        loop {
+            for (at, mut handshake) in std::mem::take(&mut unanswered) {
+                match advance(&mut handshake, &calls[at].1).map_err(|cause| (Some(at), cause))? {
+                    None if begun.elapsed() > *patience => {
+                        return Err((Some(at), io::ErrorKind::TimedOut.into()));
+                    }
+                    None => unanswered.push((at, handshake)),
+                    Some(_) => {}
+                }
+            }
+            match listener.filter(|_| !expected.is_empty()).map(Socket::accept) {
+                Some(Ok((socket, address))) if !address.is_unix() || is_own_user(&socket) => {
+                    strangers.push((socket, self::listener(*secret, 0).map_err(own)?));
+                }
+                Some(Err(cause)) if !is_passing(&cause) => return Err(own(cause)),
+                _ => {}
+            }
+            strangers.drain(..strangers.len().saturating_sub(expected.len() + STRANGERS_MAX));
+            for (socket, mut handshake) in std::mem::take(&mut strangers) {
+                match advance(&mut handshake, &socket) {
+                    Ok(None) => strangers.push((socket, handshake)),
+                    Ok(Some(id)) => {
+                        let at = expected.iter().position(|&expected| expected == id);
+                        accepted.extend(at.map(|at| (expected.swap_remove(at), socket)));
+                    }
+                    Err(_) => {}
+                }
+            }
+            if expected.is_empty() && unanswered.is_empty() {
+                return Ok(accepted);
+            }
+            keep_waiting().map_err(own)?;
+            let waited_for = unanswered.iter().map(|&(at, _)| &calls[at].1);
+            let listener = listener.filter(|_| !expected.is_empty());
+            pause(waited_for.chain(strangers.iter().map(|one| &one.0)).chain(listener))
+                .map_err(own)?;
+        }
+    }
+}

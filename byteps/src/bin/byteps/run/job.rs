@@ -1,0 +1,150 @@
+//! The processes that one launcher starts, and what it tells them.
+
+use std::ffi::OsString;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::{env, io};
+
+use byteps::observer::Observer;
+use byteps::{Config, Scheduler};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use super::arbiter::Arbiter;
+use super::exits::Role;
+use super::supervisor::Supervisor;
+use crate::{Failure, Result};
+
+pub struct Job {
+    /// On this host.
+    pub ranks: usize,
+    pub share: Share,
+    pub program: PathBuf,
+    pub arguments: Vec<OsString>,
+    /// Whether lines on standard output get a prefix, as those on standard error always do.
+    pub prefix_stdout: bool,
+}
+
+/// How much of the job is on this host.
+pub enum Share {
+    Whole {
+        servers: usize,
+        master_port: Option<u16>,
+    },
+    /// With `MASTER_ADDR` and `MASTER_PORT`, the launcher on host 0 is the coordinator. Without
+    /// them, the environment names a scheduler.
+    Part {
+        host: usize,
+        hosts: usize,
+        master: Option<(String, u16)>,
+    },
+}
+
+type Variables = Vec<(&'static str, String)>;
+
+impl Job {
+    /// Returns the first failure, once every process of the job on this host is gone.
+    pub fn run(&self) -> Result {
+        let (host, hosts, servers) = match self.share {
+            Share::Whole { servers, .. } => (0, 1, servers),
+            Share::Part { host, hosts, .. } => (host, hosts, 0),
+        };
+        let (first, size) = (host.saturating_mul(self.ranks), hosts.saturating_mul(self.ranks));
+        let (arbiter, mut variables) = self.convene(Config::from_env()?.rank(first, size))?;
+        variables.extend(["BYTEPS_SIZE", "WORLD_SIZE"].map(|name| (name, size.to_string())));
+        let local_sizes = ["BYTEPS_LOCAL_SIZE", "LOCAL_WORLD_SIZE"];
+        variables.extend(local_sizes.map(|name| (name, self.ranks.to_string())));
+        variables.push(("GROUP_RANK", host.to_string()));
+
+        let mut supervisor = Supervisor::new(arbiter, hosts > 1, self.prefix_stdout)
+            .map_err(Failure::cannot("prepare to supervise the job"))?;
+        match self.start(&mut supervisor, (first, servers), &variables) {
+            Ok(()) => supervisor.wait(),
+            Err(failure) => {
+                supervisor.cancel(&failure);
+                Err(failure)
+            }
+        }
+    }
+
+    /// Starts the coordinator or looks for it. The variables lead the job's processes there.
+    fn convene(&self, config: Config) -> Result<(Arbiter, Variables)> {
+        let master = |host: String, port: u16| {
+            vec![("MASTER_ADDR", host), ("MASTER_PORT", port.to_string())]
+        };
+        match &self.share {
+            &Share::Whole { servers, master_port } => {
+                let token = random_token().map_err(Failure::cannot("make the job's token"))?;
+                let config = config.servers(servers).coordinator("127.0.0.1:0").token(&token);
+                let scheduler = Scheduler::start(&config)?;
+                // For PyTorch's own store, which rank 0 binds if the program uses it.
+                let port = master_port.map_or_else(free_port, Ok);
+                let port = port.map_err(Failure::cannot("find a free port"))?;
+                let mut variables = master(Ipv4Addr::LOCALHOST.to_string(), port);
+                variables.extend([
+                    ("BYTEPS_COORDINATOR", scheduler.address().to_string()),
+                    ("BYTEPS_NUM_SERVERS", servers.to_string()),
+                    ("BYTEPS_TOKEN", token),
+                ]);
+                Ok((Arbiter::Here(scheduler), variables))
+            }
+            Share::Part { host, master: Some((address, port)), .. } => {
+                let config = config.master(address, *port);
+                let arbiter = match host {
+                    0 => Arbiter::Here(Scheduler::start(&config)?),
+                    _ => Arbiter::Elsewhere(Observer::start(config)?),
+                };
+                Ok((arbiter, master(address.clone(), *port)))
+            }
+            Share::Part { .. } => Ok((Arbiter::Elsewhere(Observer::start(config)?), Vec::new())),
+        }
+    }
+
+    fn start(
+        &self,
+        supervisor: &mut Supervisor,
+        (first, servers): (usize, usize),
+        variables: &Variables,
+    ) -> Result {
+        for (local, rank) in (first..).take(self.ranks).enumerate() {
+            let mut command = Command::new(&self.program);
+            command
+                .args(&self.arguments)
+                .envs(variables.iter().cloned())
+                .envs(["BYTEPS_RANK", "RANK"].map(|name| (name, rank.to_string())))
+                .envs(["BYTEPS_LOCAL_RANK", "LOCAL_RANK"].map(|name| (name, local.to_string())))
+                .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+            // Python holds back what it writes to a pipe, and loses it when it is stopped.
+            if env::var_os("PYTHONUNBUFFERED").is_none() {
+                command.env("PYTHONUNBUFFERED", "1");
+            }
+            supervisor.start(Role::Rank(rank), command)?;
+        }
+        for server in 0..servers {
+            let mut command = Command::new(own_program()?);
+            command
+                .args(["server", "--supervised"])
+                .envs(variables.iter().cloned())
+                .env_remove("BYTEPS_RANK")
+                .stdin(Stdio::null());
+            supervisor.start(Role::Server(server), command)?;
+        }
+        Ok(())
+    }
+}
+
+/// The path of the `byteps` command itself.
+pub fn own_program() -> Result<PathBuf> {
+    env::current_exe().map_err(Failure::cannot("find the byteps command"))
+}
+
+pub fn random_token() -> io::Result<String> {
+    let mut bytes = [0; 16];
+    // The kernel never cuts a request of up to 256 bytes short.
+    getrandom(&mut bytes, GetRandomFlags::empty())?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}
+
+fn free_port() -> io::Result<u16> {
+    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
+}
