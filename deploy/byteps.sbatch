@@ -1,0 +1,43 @@
+#!/bin/bash
+# Runs a command as the ranks of one byteps job, one rank for each task:
+#
+#   sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 byteps.sbatch ./train --epochs 90
+#
+# A second component, after a colon, adds server hosts. They need no GPUs, and `byteps` must be on
+# their PATH:
+#
+#   sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 : \
+#       --nodes 2 --cpus-per-task 8 --partition cpu byteps.sbatch ./train --epochs 90
+
+#SBATCH --job-name=byteps
+
+set -euo pipefail
+
+if (($# == 0)); then
+    echo "usage: sbatch [OPTIONS] [: OPTIONS FOR SERVER HOSTS] byteps.sbatch CMD..." >&2
+    exit 2
+fi
+
+if [[ -z ${BYTEPS_TOKEN:-}${BYTEPS_TOKEN_FILE:-} ]]; then
+    BYTEPS_TOKEN=$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')
+    export BYTEPS_TOKEN
+fi
+
+# Without --export, a job that was submitted with a list of variables would not pass ours on.
+step=(srun --export=ALL --label)
+
+if ((${SLURM_HET_SIZE:-1} == 1)); then
+    exec "${step[@]}" "$@"
+fi
+
+# Ranks and servers are different steps, so they cannot derive a common address by themselves.
+mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_0")
+IFS=- read -r low high <<<"${BYTEPS_PORT_RANGE:-20000-29000}"
+export BYTEPS_COORDINATOR=${hosts[0]}:$((low + SLURM_JOB_ID % (high - low + 1)))
+export BYTEPS_NUM_SERVERS=$SLURM_JOB_NUM_NODES_HET_GROUP_1
+
+"${step[@]}" --het-group=1 --ntasks="$BYTEPS_NUM_SERVERS" --ntasks-per-node=1 \
+    --cpus-per-task="${SLURM_CPUS_PER_TASK_HET_GROUP_1:-1}" byteps server &
+# If the ranks fail, the script ends here and Slurm ends the servers.
+"${step[@]}" --het-group=0 "$@"
+wait $!
