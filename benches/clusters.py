@@ -138,16 +138,17 @@ from ray.scripts.scripts import main
 
 own_address = sys.argv.pop(1)
 ray_constants.ENABLE_RAY_CLUSTER = True
-services.get_node_ip_address = lambda *_: own_address
+services.node_ip_address_from_perspective = lambda *_: own_address
 main()
 """
 
 
 def start_ray(site: Site, python: str, hosts: int) -> str:
     """A head on host 0 and further nodes, with a CPU for each rank. Returns the head's address."""
-    site.env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": str(site.folder)}
     site.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    site.env |= NO_ROUTE_LOOKUP
+    site.env |= {"RAY_TMPDIR": str(site.folder), **NO_ROUTE_LOOKUP}
+    # With statistics off, the head still reports that they are off, unless it has no URL for that.
+    site.env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "none"}
     # Without this file the head asks clouds' metadata services where it is, statistics or not.
     site.write("ray_bootstrap_config.yaml", ["provider: {type: local}"])
     port = 6379
