@@ -78,6 +78,7 @@ impl Config {
         }
         self.rank = count("BYTEPS_RANK")?;
         if self.rank.is_some() {
+            self.launch.local_rank = count("BYTEPS_LOCAL_RANK")?;
             return self
                 .size
                 .map(|_| self)
