@@ -70,7 +70,11 @@ impl Config {
     }
 
     pub(super) fn under_launcher(mut self) -> Result<Self> {
-        let is_distributed = Self::is_dmlc_distributed()?;
+        // torchrun comes first, for the coordinator and the servers too. bpslaunch sets its
+        // variables as well, but also BYTEPS_RANK.
+        let is_torchrun =
+            ["RANK", "WORLD_SIZE", "MASTER_ADDR"].into_iter().all(is_set) && !is_set("BYTEPS_RANK");
+        let is_distributed = !is_torchrun && Self::is_dmlc_distributed()?;
         let dmlc_servers = if is_distributed { count("DMLC_NUM_SERVER")? } else { None };
         self.servers = count("BYTEPS_NUM_SERVERS")?.or(dmlc_servers).unwrap_or(0);
         if self.coordinator.is_none() {

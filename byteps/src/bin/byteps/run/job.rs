@@ -89,6 +89,13 @@ impl Job {
                 Ok((Arbiter::Here(scheduler), variables))
             }
             Share::Part { host, master: Some((address, port)), .. } => {
+                // The ranks would look for that job's scheduler, and never for this coordinator.
+                if Config::is_dmlc_distributed()? && env::var_os("BYTEPS_COORDINATOR").is_none() {
+                    return Err(Failure::usage(
+                        "DMLC_NUM_WORKER or BYTEPS_FORCE_DISTRIBUTED describes a job with a \
+                         scheduler: start it with bpslaunch, or unset them for --nnodes",
+                    ));
+                }
                 let config = config.master(address, *port);
                 let arbiter = match host {
                     0 => Arbiter::Here(Scheduler::start(&config)?),
