@@ -92,6 +92,9 @@ impl Config {
             Ok(None) => {}
             Ok(Some(Place { launcher, rank, size, local_rank, root })) => {
                 log::info!("{launcher} makes this process rank {rank} of {size}");
+                if size == 1 {
+                    mention_larger_job(launcher)?;
+                }
                 (self.rank, self.size) = (Some(rank), Some(size));
                 self.launch = Launch { local_rank, root, refusal: None };
             }
@@ -261,11 +264,29 @@ fn pair([rank_name, size_name]: [&str; 2]) -> Result<Option<(usize, usize)>> {
     }
 }
 
+/// A batch script has its own rank, and the shell of an allocation the number of its tasks.
+fn pairs_in_force() -> Result<&'static [[&'static str; 2]]> {
+    Ok(&PAIRS[..if slurm_step()?.is_some() { 5 } else { 4 }])
+}
+
+/// An image or a pod often describes a job of one, inside which a later launcher then starts several.
+/// That may be meant, as for independent trials.
+fn mention_larger_job(launcher: &str) -> Result<()> {
+    let mut sizes =
+        pairs_in_force()?.iter().filter_map(|&names| Some((names[1], pair(names).ok()??.1)));
+    if let Some((name, size)) = sizes.find(|&(_, size)| size > 1) {
+        log::warning!(
+            "{launcher} describes a job of one, so this process trains alone, although {name} is \
+             {size}: unset the former; to train alone, set BYTEPS_RANK=0 and BYTEPS_SIZE=1"
+        );
+    }
+    Ok(())
+}
+
 /// Fails if a launcher seems to have started several processes, each of which would train alone.
 fn refuse_halves() -> Result<()> {
-    // A batch script has its own rank, and the shell of an allocation the number of its tasks.
-    let pairs = &PAIRS[..if slurm_step()?.is_some() { 5 } else { 4 }];
-    let halves = pairs.iter().flat_map(|&[rank, size]| [(size, rank, 2), (rank, size, 1)]);
+    let halves =
+        pairs_in_force()?.iter().flat_map(|&[rank, size]| [(size, rank, 2), (rank, size, 1)]);
     for (name, other, least) in halves.chain([("BYTEPS_LOCAL_SIZE", "DMLC_WORKER_ID", 2)]) {
         if let Some(value) = count(name).ok().flatten().filter(|&value| value >= least) {
             return Err(invalid(format_args!(
