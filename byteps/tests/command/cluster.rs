@@ -98,7 +98,7 @@ impl Cluster {
 }
 
 /// A free port on a loopback address that no other test uses, so that it stays free.
-fn free_address() -> String {
+pub fn free_address() -> String {
     static CALLS: AtomicU8 = AtomicU8::new(1);
     let [.., high, low] = process::id().to_be_bytes();
     let ip = format!("127.{}.{high}.{low}", CALLS.fetch_add(1, Ordering::Relaxed));

@@ -5,6 +5,7 @@ mod bench;
 mod bench_gpu;
 mod cluster;
 mod faults;
+mod launchers;
 mod logging;
 mod network;
 mod plan;

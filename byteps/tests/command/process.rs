@@ -1,5 +1,6 @@
 //! Runs the command under test, and waits for what it does.
 
+use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -16,7 +17,15 @@ const LIMIT: Duration = Duration::from_secs(90);
 
 /// The command with these arguments, and none of our own environment's settings.
 pub fn byteps<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Command {
-    let mut command = Command::new(BYTEPS);
+    program(BYTEPS, arguments)
+}
+
+/// The same for any program.
+pub fn program<'a>(
+    path: impl AsRef<OsStr>,
+    arguments: impl IntoIterator<Item = &'a str>,
+) -> Command {
+    let mut command = Command::new(path);
     command.args(arguments).env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
     command.stdin(Stdio::null());
     let prepare = || {
