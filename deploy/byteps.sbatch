@@ -32,7 +32,12 @@ fi
 
 # Ranks and servers are different steps, so they cannot derive a common address by themselves.
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_0")
-IFS=- read -r low high <<<"${BYTEPS_PORT_RANGE:-20000-29000}"
+range=${BYTEPS_PORT_RANGE:-20000-28999}
+low=${range%[-:]*} high=${range#*[-:]}
+if [[ ! $low-$high =~ ^[1-9][0-9]*-[1-9][0-9]*$ ]] || ((low > high)); then
+    echo "BYTEPS_PORT_RANGE is \"$range\", but must be LOW-HIGH, such as 29400-29499" >&2
+    exit 2
+fi
 export BYTEPS_COORDINATOR=${hosts[0]}:$((low + SLURM_JOB_ID % (high - low + 1)))
 export BYTEPS_NUM_SERVERS=$SLURM_JOB_NUM_NODES_HET_GROUP_1
 
