@@ -344,6 +344,13 @@ fn run_says_what_a_job_of_several_hosts_lacks() {
 }
 
 #[test]
+fn run_says_which_host_is_node_0() {
+    // The address is reserved for documentation, and is only bound, never called.
+    let line = format!("{TWO_NODES} --node-rank 0 --master-addr 192.0.2.1 {BENCH}");
+    expect_refusal(&line, 1, "--node-rank 0 is for the host that --master-addr");
+}
+
+#[test]
 fn a_half_set_or_senseless_environment_is_an_error_that_names_the_variable() {
     let step = "SLURM_STEP_ID=0 SLURM_PROCID=1";
     for (variables, message) in [

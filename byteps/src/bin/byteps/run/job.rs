@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::{env, io};
 
 use byteps::observer::Observer;
-use byteps::{Config, Scheduler};
+use byteps::{Config, Error, Scheduler};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::arbiter::Arbiter;
@@ -98,7 +98,7 @@ impl Job {
                 }
                 let config = config.master(address, *port);
                 let arbiter = match host {
-                    0 => Arbiter::Here(Scheduler::start(&config)?),
+                    0 => Arbiter::Here(Scheduler::start(&config).map_err(on_wrong_host)?),
                     _ => Arbiter::Elsewhere(Observer::start(config)?),
                 };
                 Ok((arbiter, master(address.clone(), *port)))
@@ -138,6 +138,17 @@ impl Job {
         }
         Ok(())
     }
+}
+
+/// The usual cause is the same `--node-rank` on every host.
+fn on_wrong_host(error: Error) -> Failure {
+    let foreign = io::Error::from_raw_os_error(libc::EADDRNOTAVAIL).to_string();
+    if !error.to_string().contains(&foreign) {
+        return error.into();
+    }
+    Failure::new(format_args!(
+        "{error}; --node-rank 0 is for the host that --master-addr or BYTEPS_COORDINATOR names"
+    ))
 }
 
 /// The path of the `byteps` command itself.
