@@ -109,9 +109,9 @@ fn explicit_variables_come_before_every_launcher() {
 
 #[test]
 fn each_launcher_comes_before_the_later_ones_and_yields_to_byteps_coordinator() {
-    // They lead nowhere: no one listens on port 1.
-    let addresses = "BYTEPS_COORDINATOR=$HOST:$PORT MASTER_ADDR=127.0.0.1 MASTER_PORT=1 \
-                     DMLC_PS_ROOT_URI=127.0.0.1 DMLC_PS_ROOT_PORT=1 SLURM_STEP_NODELIST=127.0.0.1";
+    // Only the first leads to the scheduler, which ends when its job has finished.
+    let addresses = "BYTEPS_COORDINATOR=$HOST:$PORT MASTER_ADDR=$HOST MASTER_PORT=1 \
+                     DMLC_PS_ROOT_URI=$HOST DMLC_PS_ROOT_PORT=1 SLURM_STEP_NODELIST=$HOST";
     for (index, (place, name)) in PLACES.into_iter().enumerate() {
         // By these, both would be rank 1.
         let later = PLACES[index + 1..].iter().map(|(place, _)| place.replace("$R", "1"));
@@ -119,9 +119,13 @@ fn each_launcher_comes_before_the_later_ones_and_yields_to_byteps_coordinator() 
         // Only an mpiexec sets the last, which tells it from srun.
         let variables =
             format!("BYTEPS_LOG_LEVEL=INFO {addresses} {place} {later} MPI_LOCALNRANKS=1");
-        for (rank, process) in expect_pair(&Job::new(), &variables, 1).iter().enumerate() {
+        let job = Job::new();
+        let mut scheduler = job.start("byteps scheduler -n 2 --coordinator $HOST:$PORT");
+        scheduler.wait_for_lines(1);
+        for (rank, process) in expect_pair(&job, &variables, 1).iter().enumerate() {
             process.expect_stderr(&format!("{name} makes this process rank {rank} of 2"));
         }
+        scheduler.expect_status(0);
     }
 }
 
@@ -345,8 +349,8 @@ fn run_says_what_a_job_of_several_hosts_lacks() {
 
 #[test]
 fn run_says_which_host_is_node_0() {
-    // The address is reserved for documentation, and is only bound, never called.
-    let line = format!("{TWO_NODES} --node-rank 0 --master-addr 192.0.2.1 {BENCH}");
+    // The address is reserved for documentation. The launcher only binds it, and `true` calls no one.
+    let line = format!("{TWO_NODES} --node-rank 0 --master-addr 192.0.2.1 true");
     expect_refusal(&line, 1, "--node-rank 0 is for the host that --master-addr");
 }
 
