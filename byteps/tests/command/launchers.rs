@@ -323,6 +323,16 @@ fn a_server_host_joins_the_hosts_of_run() {
 }
 
 #[test]
+fn the_ranks_of_run_can_form_a_second_job() {
+    let line = format!("BYTEPS_HOST_ID=$R {TWO_NODES} --node-rank $R {MASTER} sh -c");
+    let (job, twice) = (Job::new(), "$0 bench --sizes 4K && $0 bench --sizes 4K");
+    let mut hosts = ["0", "1"]
+        .map(|host| Process::start(job.command(&line.replace("$R", host)).args([twice, BYTEPS])));
+    hosts.iter_mut().for_each(|host| host.expect_status(0));
+    assert_eq!(hosts[0].stdout().matches("4 rank(s), 2 host(s)").count(), 2);
+}
+
+#[test]
 fn a_rank_that_fails_before_it_joins_ends_the_other_host() {
     let job = Job::new();
     let line = format!("BYTEPS_COORDINATOR=$HOST:$PORT {TWO_NODES} --node-rank");

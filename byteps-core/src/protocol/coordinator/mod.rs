@@ -212,7 +212,10 @@ impl Coordinator {
     pub fn handle_closed(&mut self, now: Instant, connection: Connection) {
         self.notice_pause(now);
         self.observers.retain(|&observer| observer != connection);
-        let Some(id) = self.by_connection.remove(&connection) else { return };
+        // Once the job has ended, hanging up is no death, and must not keep another from forming.
+        let (Some(id), None) = (self.by_connection.remove(&connection), &self.outcome) else {
+            return;
+        };
         let gave_up = |pause: &Duration| {
             self.members[id].as_ref().is_some_and(|member| *pause >= member.silence_max)
         };
