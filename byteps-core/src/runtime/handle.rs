@@ -72,6 +72,12 @@ impl Runtime {
         };
         if is_alone {
             roster_log::alone();
+            if let Some(doubt) = &config.launch.doubt {
+                log::warning!(
+                    "{doubt}, so this process trains alone; if that is meant, set BYTEPS_RANK=0 and \
+                     BYTEPS_SIZE=1"
+                );
+            }
             if config.timeline.is_some() {
                 log::warning!("a job of one exchanges nothing, so it writes no timeline");
             }

@@ -201,14 +201,15 @@ fn a_slurm_step_meets_on_its_first_node() {
 fn outside_a_slurm_step_a_process_is_a_job_of_one() {
     // A batch script, and the shell of `salloc`.
     for step in ["", "SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=1"] {
-        expect_alone(&format!("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=4 {step}"));
+        let said = expect_alone(&format!("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=4 {step}"));
+        assert!(said.contains("not started with srun, so this process trains alone"), "{said}");
     }
 }
 
 #[test]
 fn a_pod_without_a_size_says_that_it_trains_alone() {
     let said = expect_alone("JOB_COMPLETION_INDEX=1");
-    assert!(said.contains("BYTEPS_SIZE is not, so this pod trains alone"), "{said}");
+    assert!(said.contains("BYTEPS_SIZE is not, so this process trains alone"), "{said}");
 }
 
 #[test]
@@ -309,7 +310,9 @@ fn run_starts_each_hosts_share() {
         format!("JOB_COMPLETION_INDEX=$R BYTEPS_COORDINATOR=$HOST:$PORT {TWO_NODES}"),
     ] {
         let line = format!("BYTEPS_HOST_ID=$R {line} {BENCH}");
-        expect_job(&mut Job::new().start_each(2, &line), [4, 2, 0]);
+        let mut hosts = Job::new().start_each(2, &line);
+        expect_job(&mut hosts, [4, 2, 0]);
+        assert_eq!(hosts[0].stderr(), "", "{line}");
     }
 }
 

@@ -44,6 +44,8 @@ pub(super) struct Launch {
     pub root: Root,
     /// Why this process has no rank. Only one that would be a rank minds.
     pub refusal: Option<Error>,
+    /// What to say if it then trains alone. A launcher or a server never does.
+    pub doubt: Option<String>,
 }
 
 struct Place {
@@ -89,14 +91,12 @@ impl Config {
                 .ok_or_else(|| invalid("BYTEPS_RANK is set, so BYTEPS_SIZE must be too"));
         }
         match self.find_place(is_distributed) {
-            Ok(None) => {}
+            Ok(None) => self.launch.doubt = doubt(None)?,
             Ok(Some(Place { launcher, rank, size, local_rank, root })) => {
                 log::info!("{launcher} makes this process rank {rank} of {size}");
-                if size == 1 {
-                    mention_larger_job(launcher)?;
-                }
                 (self.rank, self.size) = (Some(rank), Some(size));
-                self.launch = Launch { local_rank, root, refusal: None };
+                self.launch =
+                    Launch { local_rank, root, refusal: None, doubt: doubt(Some(launcher))? };
             }
             Err(refusal) => self.launch.refusal = Some(refusal),
         }
@@ -269,18 +269,23 @@ fn pairs_in_force() -> Result<&'static [[&'static str; 2]]> {
     Ok(&PAIRS[..if slurm_step()?.is_some() { 5 } else { 4 }])
 }
 
-/// An image or a pod often describes a job of one, inside which a later launcher then starts several.
-/// That may be meant, as for independent trials.
-fn mention_larger_job(launcher: &str) -> Result<()> {
+/// Why a job of one may not be meant. It is no error, since launchers also run independent trials.
+fn doubt(launcher: Option<&str>) -> Result<Option<String>> {
     let mut sizes =
         pairs_in_force()?.iter().filter_map(|&names| Some((names[1], pair(names).ok()??.1)));
-    if let Some((name, size)) = sizes.find(|&(_, size)| size > 1) {
-        log::warning!(
-            "{launcher} describes a job of one, so this process trains alone, although {name} is \
-             {size}: unset the former; to train alone, set BYTEPS_RANK=0 and BYTEPS_SIZE=1"
-        );
-    }
-    Ok(())
+    let tasks = count("SLURM_NTASKS").ok().flatten().filter(|&tasks| tasks > 1);
+    Ok(match launcher {
+        // An image or a pod often describes a job of one, inside which a launcher starts several.
+        Some(launcher) => sizes.find(|&(_, size)| size > 1).map(|(name, size)| {
+            format!("{launcher} describes a job of one, although {name} is {size}")
+        }),
+        None if is_set("JOB_COMPLETION_INDEX") => {
+            Some("JOB_COMPLETION_INDEX is set, but BYTEPS_SIZE is not".into())
+        }
+        None => tasks.map(|tasks| {
+            format!("SLURM_NTASKS is {tasks}, but the program was not started with srun")
+        }),
+    })
 }
 
 /// Fails if a launcher seems to have started several processes, each of which would train alone.
@@ -294,12 +299,6 @@ fn refuse_halves() -> Result<()> {
                  or BYTEPS_RANK and BYTEPS_SIZE; to train alone, set BYTEPS_RANK=0 and BYTEPS_SIZE=1"
             )));
         }
-    }
-    // Indexed Jobs also run independent trials.
-    if is_set("JOB_COMPLETION_INDEX") {
-        log::warning!(
-            "JOB_COMPLETION_INDEX is set, but BYTEPS_SIZE is not, so this pod trains alone"
-        );
     }
     Ok(())
 }
