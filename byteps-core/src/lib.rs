@@ -42,7 +42,7 @@ pub use runtime::{
     Batch, Config, Op, Outcome, Pending, Reduction, Runtime, Scheduler, SharedBuffer, serve,
 };
 #[doc(hidden)]
-pub use runtime::{WeakRuntime, observer};
+pub use runtime::{WeakRuntime, checkup, observer};
 pub use tensor::{DType, Element};
 pub use trainer::{
     DistributedTrainer, Elastic, IntoModel, Model, OptimizerState, Parameter, Sharder, Step,

@@ -112,7 +112,7 @@ impl fmt::Debug for ValuesMut<'_> {
 }
 
 /// [`Values`] with memory of their own.
-#[derive(Clone)]
+/// A copy can fail for want of memory, so it is not `Clone`.
 pub(crate) struct OwnedValues {
     layout: Layout,
     /// Words, so that the elements are aligned whatever their type.
@@ -122,8 +122,18 @@ pub(crate) struct OwnedValues {
 impl OwnedValues {
     pub const EMPTY: Self = Self { layout: Layout { dtype: DType::U8, len: 0 }, words: Vec::new() };
 
-    pub fn new(values: Values<'_>) -> Self {
-        Self { layout: values.layout(), words: bytemuck::pod_collect_to_vec(values.bytes) }
+    pub fn new(values: Values<'_>) -> Result<Self> {
+        let mut copy = Self::zeros(values.layout())?;
+        copy.bytes_mut().copy_from_slice(values.bytes);
+        Ok(copy)
+    }
+
+    pub fn copy(&self) -> Result<Self> {
+        Self::new(self.as_values())
+    }
+
+    pub fn copy_all(all: &[Self]) -> Result<Vec<Self>> {
+        all.iter().map(Self::copy).collect()
     }
 
     pub fn zeros(layout: Layout) -> Result<Self> {
@@ -171,8 +181,8 @@ impl OwnedValues {
     pub fn widened(self, master: Option<Values<'_>>) -> Result<Self> {
         let wide_dtype = self.layout.widened().dtype;
         let Some(master) = master else { return self.converted(wide_dtype) };
-        let mut wide = self.clone().converted(wide_dtype)?;
-        let rounded = Self::new(master).converted(self.layout.dtype)?;
+        let mut wide = self.copy()?.converted(wide_dtype)?;
+        let rounded = Self::new(master)?.converted(self.layout.dtype)?;
         let is_kept = rounded.bytes().chunks(2).zip(self.bytes().chunks(2)).map(|(a, b)| a == b);
         let pairs = wide.bytes_mut().chunks_mut(4).zip(master.bytes.chunks(4)).zip(is_kept);
         pairs.filter(|pair| pair.1).for_each(|((own, master), _)| own.copy_from_slice(master));
@@ -194,10 +204,10 @@ impl OnHost<'_> {
         }
     }
 
-    pub fn into_owned(self) -> OwnedValues {
+    pub fn into_owned(self) -> Result<OwnedValues> {
         match self {
             Self::Borrowed(values) => OwnedValues::new(values),
-            Self::Owned(values) => values,
+            Self::Owned(values) => Ok(values),
         }
     }
 }

@@ -6,7 +6,8 @@ use byteps_core::{Config, Result, Runtime, WeakRuntime};
 
 static CURRENT: Mutex<Option<WeakRuntime>> = Mutex::new(None);
 
-/// Joins the job that the `BYTEPS_*` environment variables describe; with none set, a job of one.
+/// Joins the job that the `BYTEPS_*` environment variables or the launcher's describe; with none set,
+/// a job of one.
 ///
 /// While that runtime is running, another call returns a handle to it. It shuts down when its last
 /// handle is dropped, or else when the process exits. A shutdown waits for the other ranks, so a

@@ -61,7 +61,6 @@ impl Label {
     }
 }
 
-#[derive(Clone)]
 pub(crate) struct Saved {
     pub shape: Vec<usize>,
     pub values: OwnedValues,

@@ -29,7 +29,7 @@ pub(crate) fn gather_residuals(
         (Holder::Host(host), name) => share(format!("{HOST}{host}/{name}"), values),
         (Holder::Rank, name) => drop(own.get_or_insert_default().insert(name, Saved::from(values))),
     })?;
-    share(name_of(tensor, "turns"), OwnedValues::new(Values::new(&[turns as i64])));
+    share(name_of(tensor, "turns"), OwnedValues::new(Values::new(&[turns as i64]))?);
     Ok(())
 }
 

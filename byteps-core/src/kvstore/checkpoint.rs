@@ -17,7 +17,7 @@ fn rates_name(key: &str) -> String {
     format!("{RATES}/{key}")
 }
 
-fn pack(rates: Rates) -> OwnedValues {
+fn pack(rates: Rates) -> Result<OwnedValues> {
     OwnedValues::new(Values::new(&[rates.learning_rate, rates.gradient_scale]))
 }
 
@@ -40,10 +40,10 @@ impl KVStore {
         let mut keep = |name, values: OwnedValues| {
             tensors.extend((self.rank() == 0).then(|| (name, values.into())));
         };
-        keep(RATES.into(), pack(self.state().rates));
+        keep(RATES.into(), pack(self.state().rates)?);
         for (key, entry) in &self.state().entries {
             let name = key.name();
-            keep(rates_name(&name), pack(entry.shelf.rates()));
+            keep(rates_name(&name), pack(entry.shelf.rates())?);
             for (part, values) in entry.shelf.read_state()? {
                 keep(state_name(&name, part), values);
             }

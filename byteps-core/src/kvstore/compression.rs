@@ -26,7 +26,11 @@ impl KVStore {
         }
         let mut state = self.state();
         state.compression = compression;
-        state.entries.values_mut().for_each(|entry| entry.shelf.compression = compression);
+        for entry in state.entries.values_mut() {
+            if std::mem::replace(&mut entry.shelf.compression, compression) != compression {
+                entry.shelf.lease.forget();
+            }
+        }
         Ok(())
     }
 

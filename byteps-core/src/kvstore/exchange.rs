@@ -127,7 +127,7 @@ impl KVStore {
             if is_in_place && !is_summed {
                 given.is_in_place = false;
                 for output in outputs.iter_mut() {
-                    given.add(output.read().map(|values| OnHost::Owned(values.into_owned())));
+                    given.add(output.read().and_then(OnHost::into_owned).map(OnHost::Owned));
                 }
             }
             let Some(batch) = batch else {

@@ -95,7 +95,7 @@ impl KVStore {
             return refuse("needs the whole value");
         };
         let mut shelf =
-            Shelf::new(bps, key.name(), first.values.into_owned(), state.optimizer.as_ref())?;
+            Shelf::new(bps, key.name(), first.values.into_owned()?, state.optimizer.as_ref())?;
         shelf.0.set_rates(state.rates);
         shelf.0.compression = state.compression;
         let clock = self.clocks().map(|clocks| clocks.add(bps, key.name()));

@@ -22,7 +22,7 @@ pub(crate) struct Shelf {
     owners: Option<Owners>,
     /// Of whole pushes.
     pub compression: Compression,
-    _lease: Lease,
+    pub lease: Lease,
 }
 
 /// A pull of rows that is under way.
@@ -52,7 +52,7 @@ impl Shelf {
         let rates = Rates { learning_rate: 0.0, gradient_scale: 1.0 };
         let terms = Terms::new(None, Clause::Update { generation: 0, rates });
         let (bps, layout) = (bps.clone(), value.layout());
-        let (compression, _lease) = (Compression::none(), bps.lease(&name)?);
+        let (compression, lease) = (Compression::none(), bps.lease(&name)?);
         let mut shelf = Self {
             bps,
             name,
@@ -62,7 +62,7 @@ impl Shelf {
             terms,
             owners: None,
             compression,
-            _lease,
+            lease,
         };
         // Ranks that disagree about the optimizer are told so by their first push.
         let errand = shelf.transfer(Action::Load, Plane::Value, 0, value)?;
@@ -233,7 +233,7 @@ impl Shelf {
         let count = parts.extract_if(.., |((name, ..), _)| *name == "updates").next();
         let updates = count.map_or(0, |(_, count)| bytemuck::pod_read_unaligned(count.bytes()));
         if let Some((_, master)) = parts.iter_mut().find(|((name, ..), _)| *name == "master") {
-            *master = value.clone().widened(Some(master.as_values()))?;
+            *master = value.copy()?.widened(Some(master.as_values()))?;
         }
         let load = |plane, values| self.transfer(Action::Load, plane, updates, values)?.wait();
         load(Plane::Value, value)?;

@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::coder::Coder;
 use crate::codec::{Compression, Mark, Usage};
 use crate::error::Result;
 use crate::kernels::Combine;
@@ -140,12 +139,10 @@ impl Recollection {
     }
 
     /// That of the next operation on `name`.
-    pub fn next_coder(&mut self, name: &str, purpose: Purpose) -> Result<Coder> {
-        let (planes, hash) = (self.planes(purpose)?, xxhash_rust::xxh3::xxh3_64_with_seed);
+    pub fn next_nonce(&mut self, name: &str, seed: u64) -> u64 {
+        let hash = xxhash_rust::xxh3::xxh3_64_with_seed;
         self.turns = self.turns.wrapping_add(1);
-        let nonce =
-            hash(&self.turns.to_le_bytes(), hash(name.as_bytes(), purpose.compression.seed));
-        Ok(Coder { planes, nonce })
+        hash(&self.turns.to_le_bytes(), hash(name.as_bytes(), seed))
     }
 
     /// Operations under way keep what they have.

@@ -57,7 +57,7 @@ impl Runtime {
     #[inline]
     pub(super) fn compress(&self, submission: Submission, coding: Coding) -> Result<Submission> {
         if coding.compression.is_none() {
-            Ok(submission)
+            Ok(uncompressed(submission))
         } else {
             self.attach_coder(submission, coding)
         }
@@ -77,10 +77,10 @@ impl Runtime {
         let has_optimizer = terms.is_some_and(|terms| terms.optimizer.is_some());
         let Some(purpose) = self.choose_usage(&mut submission.signature, coding, has_optimizer)
         else {
-            return Ok(submission);
+            return Ok(uncompressed(submission));
         };
         let mut recollection = lock(&label.recollection);
-        let coder = recollection.next_coder(&label.name.name, purpose)?;
+        let coder = Coder { planes: recollection.planes(purpose)?, nonce: 0 };
         if purpose.is_applied_first && submission.share.has_data() {
             // SAFETY: such planes are used only under the lock, and the tensor is lent.
             let applied = unsafe { apply_first(&coder, &mut submission) };
@@ -90,6 +90,27 @@ impl Runtime {
         submission.coder = submission.signature.mark.is_active().then_some(coder);
         Ok(submission)
     }
+}
+
+/// A sum that goes as it is ends what its name has kept back, which would be stale by its next use.
+#[inline]
+fn uncompressed(submission: Submission) -> Submission {
+    if submission.signature.is_sum_of_floats() && submission.signature.rule.action().is_none() {
+        lock(&submission.label.recollection).forget();
+    }
+    submission
+}
+
+/// Seeds the random choices. Only what is really submitted takes a turn, or a batch that one rank
+/// dropped would leave the hosts drawing different elements.
+#[inline]
+pub(super) fn take_turn(mut submission: Submission) -> Submission {
+    let Submission { coder, label, signature, .. } = &mut submission;
+    if let Some(coder) = coder.as_mut().filter(|_| signature.mark.transfer().is_none()) {
+        let seed = coder.planes.purpose.compression.seed;
+        coder.nonce = lock(&label.recollection).next_nonce(&label.name.name, seed);
+    }
+    submission
 }
 
 /// # Safety

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
+use super::compression::take_turn;
 use super::config::{Config, invalid};
 use super::labels::Labels;
 use super::member::Member;
@@ -153,7 +154,7 @@ impl Runtime {
             .unwrap_or_default()
     }
 
-    fn member(&self) -> Option<&Member> {
+    pub(super) fn member(&self) -> Option<&Member> {
         if let Presence::Joined(member) = &self.job.presence { Some(member) } else { None }
     }
 
@@ -210,6 +211,11 @@ impl Runtime {
             ErrorKind::Device => self.end_with(Fault::device(error.clone()), error),
             _ => error,
         }
+    }
+
+    /// Ends a job of several ranks. Returns the verdict.
+    pub(super) fn report(&self, fault: Fault) -> Error {
+        self.end_with(fault, Error::shut_down())
     }
 
     fn end_with(&self, fault: Fault, if_alone: Error) -> Error {
@@ -270,14 +276,15 @@ impl Runtime {
         submissions: impl IntoIterator<Item = Submission>,
         will_wait: bool,
     ) -> Result<Option<&Arc<Seat>>> {
+        let submissions = submissions.into_iter().map(take_turn);
         match &self.job.presence {
             Presence::Joined(member) => {
-                member.seat.submit(submissions.into_iter(), will_wait).map(|()| Some(&member.seat))
+                member.seat.submit(submissions, will_wait).map(|()| Some(&member.seat))
             }
             Presence::Alone(alone) => {
                 let mut alone = lock(alone);
                 alone.ended.clone().map_or(Ok(()), Err)?;
-                submissions.into_iter().for_each(|submission| alone.submit(submission));
+                submissions.for_each(|submission| alone.submit(submission));
                 Ok(None)
             }
         }

@@ -5,6 +5,7 @@ use std::thread::{self, JoinHandle};
 
 use super::config::Config;
 use super::scheduler::Scheduler;
+use super::startup::doorway::Doorway;
 use super::startup::{self, Joined};
 use crate::error::{Error, Result};
 use crate::lock;
@@ -20,6 +21,7 @@ pub(super) struct Member {
     pub seat: Arc<Seat>,
     /// `None` without neighbours.
     pub arena: Option<Arc<Arena>>,
+    pub doorway: Doorway,
     control: Control,
     threads: Mutex<Option<Threads>>,
 }
@@ -41,7 +43,7 @@ pub fn serve(config: Config) -> Result<()> {
 impl Member {
     /// `rank` is `None` for a server.
     pub fn join(config: &Config, rank: Option<usize>) -> Result<Self> {
-        let Joined { setting, linker, seat, arena, link, scheduler, timeline } =
+        let Joined { setting, linker, seat, arena, link, scheduler, timeline, doorway } =
             startup::join(config, rank)?;
         let watched = seat.clone();
         let watcher = thread::Builder::new().name("byteps-engine".into());
@@ -52,6 +54,7 @@ impl Member {
             setting,
             seat,
             arena,
+            doorway,
             control,
             threads: Mutex::new(Some((watcher, link, linker, scheduler, timeline))),
         })

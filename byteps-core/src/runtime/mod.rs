@@ -2,6 +2,7 @@
 
 mod batch;
 mod calls;
+pub mod checkup;
 mod compression;
 mod config;
 mod environment;

@@ -126,8 +126,11 @@ fn coordinate(mut server: ControlServer, aborts: &Receiver<Abort>, endings: &End
             Ok((verdict, _)) => server.coordinator.end(Err(verdict.clone())),
             Err(TryRecvError::Empty) => {}
             Err(TryRecvError::Disconnected) => {
-                let stopped = Error::new(ErrorKind::PeerLost, "the coordinator was stopped");
-                server.coordinator.end(Err(stopped));
+                // After a job that has finished, an early caller for the next must just try again.
+                if server.coordinator.outcome().is_none() {
+                    let stopped = Error::new(ErrorKind::PeerLost, "the coordinator was stopped");
+                    server.coordinator.end(Err(stopped));
+                }
                 stopped_at.get_or_insert_with(Instant::now);
             }
         }

@@ -38,17 +38,18 @@ impl Centre {
         shelves: Vec<Shelf>,
         values: Vec<OwnedValues>,
         ranks: usize,
-    ) -> Self {
+    ) -> Result<Self> {
         let (alpha, (known, sent, anchors)) = (settings.alpha_among(ranks), Default::default());
         let mut centre = Self { settings, alpha, shelves, known, sent, anchors };
-        centre.start_from(values);
-        centre
+        centre.start_from(values).map(|()| centre)
     }
 
     /// The owners and this rank both have these `values`.
-    pub fn start_from(&mut self, values: Vec<OwnedValues>) {
-        self.anchors = if self.is_downpour() { values.clone() } else { Vec::new() };
+    pub fn start_from(&mut self, values: Vec<OwnedValues>) -> Result<()> {
+        self.anchors =
+            if self.is_downpour() { OwnedValues::copy_all(&values)? } else { Vec::new() };
         self.known = values;
+        Ok(())
     }
 
     fn is_downpour(&self) -> bool {
@@ -65,7 +66,7 @@ impl Centre {
         };
         let (how, moves) = match moves {
             Some(moves) => (Op::Sum.into(), moves),
-            None => (Op::Sum.without_data(), self.known.clone()),
+            None => (Op::Sum.without_data(), OwnedValues::copy_all(&self.known)?),
         };
         for (shelf, moved) in self.shelves.iter().zip(moves) {
             self.sent.push((action, shelf.send(action, how, moved)?));
@@ -151,7 +152,9 @@ impl<M: Model> DistributedTrainer<M> {
     fn read_centre(&mut self) -> Result<Vec<(usize, OwnedValues)>> {
         match &mut self.mode {
             Mode::Replicated => Ok(Vec::new()),
-            Mode::Elastic(centre) => Ok(centre.read()?.iter().cloned().enumerate().collect()),
+            Mode::Elastic(centre) => {
+                Ok(OwnedValues::copy_all(centre.read()?)?.into_iter().enumerate().collect())
+            }
             Mode::Stored(stored) => {
                 let lags = |&at: &usize| {
                     stored.is_async || self.trained[at].entry.sparsity == Sparsity::Weights
@@ -191,7 +194,9 @@ impl<M: Model> DistributedTrainer<M> {
         // No rank may train on while another has yet to read the centre.
         self.bps.barrier()?;
         if let Mode::Elastic(centre) = &mut self.mode {
-            centre.start_from(values.iter().map(|(_, values)| values.clone()).collect());
+            centre.start_from(
+                values.iter().map(|(_, values)| values.copy()).collect::<Result<_>>()?,
+            )?;
         }
         for (at, values) in values {
             self.trained[at].set_wide(&mut self.model, values)?;
@@ -220,7 +225,7 @@ impl<M: Model> DistributedTrainer<M> {
             combine(&mut moved, centre.bytes(), |weight, centre| alpha * (weight - centre));
             moves.push(moved);
         }
-        centre.send(Some(moves.clone())).map(|()| moves)
+        centre.send(Some(OwnedValues::copy_all(&moves)?)).map(|()| moves)
     }
 
     /// The end of a step that has been counted, with what its start returned.
@@ -289,8 +294,8 @@ impl<M: Model> DistributedTrainer<M> {
         }
         centre.send(Some(moves))?;
         centre.wait()?;
-        centre.anchors.clone_from(&centre.known);
+        centre.anchors = OwnedValues::copy_all(&centre.known)?;
         let mut pairs = self.trained.iter_mut().zip(&centre.known);
-        pairs.try_for_each(|(trained, centre)| trained.set_wide(&mut self.model, centre.clone()))
+        pairs.try_for_each(|(trained, centre)| trained.set_wide(&mut self.model, centre.copy()?))
     }
 }

@@ -144,7 +144,7 @@ impl<M: Model> DistributedTrainer<M> {
     }
 
     fn table<T: Element>(&self, name: &str, row: &[T]) -> Result<(String, Saved)> {
-        let values = OwnedValues::new(Values::new(&self.bps.all_gather(name, row)?));
+        let values = OwnedValues::new(Values::new(&self.bps.all_gather(name, row)?))?;
         Ok((name.into(), Saved { shape: vec![self.bps.size(), row.len()], values }))
     }
 
@@ -168,7 +168,7 @@ impl<M: Model> DistributedTrainer<M> {
             for trained in self.trained.iter().filter(|_| has_state) {
                 for (part, values) in trained.slot.state() {
                     let name = state_name(trained.entry.parameter.name(), part);
-                    here.insert(name, values.on_host()?.into_owned().into());
+                    here.insert(name, values.on_host()?.into_owned()?.into());
                 }
             }
         }
@@ -188,19 +188,19 @@ impl<M: Model> DistributedTrainer<M> {
             Mode::Elastic(centre) => {
                 for entry in self.entries.iter().filter(|_| is_root) {
                     let name = entry.parameter.name();
-                    shared.insert(name.into(), here[name].clone());
+                    let Saved { shape, values } = &here[name];
+                    shared.insert(
+                        name.into(),
+                        Saved { shape: shape.clone(), values: values.copy()? },
+                    );
                 }
                 for (at, parameter) in parameters.enumerate() {
                     let (name, wide) =
                         (parameter.name(), centre.shelves[at].share()?.into_values()?);
-                    here.extend(
-                        centre
-                            .anchors
-                            .get(at)
-                            .map(|anchor| (anchor_name(name), anchor.clone().into())),
-                    );
+                    let anchor = centre.anchors.get(at).map(OwnedValues::copy).transpose()?;
+                    here.extend(anchor.map(|anchor| (anchor_name(name), anchor.into())));
                     let Some(saved) = shared.get_mut(name) else { continue };
-                    saved.values = wide.clone().converted(parameter.dtype())?;
+                    saved.values = wide.copy()?.converted(parameter.dtype())?;
                     shared.extend(
                         parameter.dtype().is_narrow().then(|| (centre_name(name), wide.into())),
                     );
@@ -295,7 +295,7 @@ impl<M: Model> DistributedTrainer<M> {
                 .is_narrow()
             {
                 true => take_wide(shared, &centre_name(entry.parameter.name()), values.layout()),
-                false => Ok(values.clone()),
+                false => values.copy(),
             };
             centre = trained.map(take_centre).collect::<Result<_>>()?;
             if is_same_size {
@@ -347,7 +347,7 @@ impl<M: Model> DistributedTrainer<M> {
         }
         self.buffers = Buffers::new(&mut self.model, &self.entries)?;
         let is_fresh = states.is_empty();
-        states.resize(self.trained.len(), Vec::new());
+        states.resize_with(self.trained.len(), Vec::new);
         let values = self.entries.iter().zip(values).filter(|(entry, _)| entry.role.is_trained());
         for (at, ((_, values), mut state)) in values.zip(states).enumerate() {
             let trained = &mut self.trained[at];
@@ -368,9 +368,9 @@ impl<M: Model> DistributedTrainer<M> {
         }
         if let Mode::Elastic(elastic) = &mut self.mode {
             for (shelf, values) in elastic.shelves.iter_mut().zip(&centre) {
-                shelf.restore(values.clone(), Vec::new())?;
+                shelf.restore(values.copy()?, Vec::new())?;
             }
-            elastic.start_from(centre);
+            elastic.start_from(centre)?;
             if !is_fresh {
                 elastic.anchors = anchors;
             }

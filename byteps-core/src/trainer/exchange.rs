@@ -102,7 +102,10 @@ impl<M: Model> Trained<M> {
         let has_data = self.pack(samples)?;
         let how = self.how(samples, has_data);
         if let Some(outlook) = outlook.filter(|_| has_data) {
-            outlook.add_gradient(self.slot.receive()?, self.squares_safe);
+            // Residuals and momentum can make a sum of f16 overflow, however small this gradient is.
+            let is_unbounded = self.squares_safe < SQUARES_SAFE && self.entry.compression.is_some();
+            let safe = if is_unbounded { 0.0 } else { self.squares_safe };
+            outlook.add_gradient(self.slot.receive()?, safe);
         }
         self.is_away = true;
         self.slot.send(bps, &self.exchange_name, how)

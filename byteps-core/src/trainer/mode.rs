@@ -163,7 +163,7 @@ impl Wishes {
         let values = loads.into_iter().map(|load| load.into_values()).collect::<Result<_>>()?;
         let is_async = self.store_type() == Some(StoreType::DistAsync);
         if let Some(settings) = self.elastic {
-            return Ok(Mode::Elastic(Centre::new(settings, shelves, values, bps.size())));
+            return Ok(Mode::Elastic(Centre::new(settings, shelves, values, bps.size())?));
         }
         let clocks = self.store.as_ref().and_then(KVStore::clocks);
         let clock = clocks.map(|clocks| clocks.add(bps, "steps".into())).transpose()?;

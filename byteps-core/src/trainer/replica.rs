@@ -118,10 +118,10 @@ impl Entry {
     /// A copy on the host.
     pub fn read(&self, model: &mut impl Model) -> Result<OwnedValues> {
         if self.is_on_device() {
-            return self.array(model)?.download(OwnedValues::new);
+            return self.array(model)?.download(OwnedValues::new)?;
         }
         let dtype = self.parameter.dtype();
-        self.visit_values(model, |bytes| OwnedValues::new(Values::of_bytes(dtype, bytes)))
+        self.visit_values(model, |bytes| OwnedValues::new(Values::of_bytes(dtype, bytes)))?
     }
 
     /// `values` has the tensor's type and length.

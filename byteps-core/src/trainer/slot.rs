@@ -104,7 +104,9 @@ impl<M: Model> Slot<M> {
     pub fn read(&mut self, scale: f64) -> Result<OnHost<'_>> {
         match self {
             Self::Host(slot) => Ok(OnHost::Borrowed(slot.export(scale))),
-            Self::Device(slot) => slot.export(scale)?.download(OwnedValues::new).map(OnHost::Owned),
+            Self::Device(slot) => {
+                slot.export(scale)?.download(OwnedValues::new)?.map(OnHost::Owned)
+            }
         }
     }
 

@@ -111,6 +111,12 @@ impl<M: Model> TrainerBuilder<M> {
                 return Err(Error::input(format_args!(
                     "parameter '{name}' is sparse, and rows are not compressed"
                 )));
+            } else if compression.momentum > 0.0 && self.bps.rank() == ROOT {
+                warning!(
+                    "parameter '{}' is sparse, so it gets none of the momentum of the compression \
+                     {compression}; give its optimizer momentum",
+                    entry.name()
+                );
             }
         }
         if let Some(compression) = doubled.filter(|_| self.bps.rank() == ROOT) {

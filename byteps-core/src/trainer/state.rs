@@ -46,7 +46,7 @@ impl<'a, A: Array> Part<'a, A> {
     pub fn on_host(self) -> Result<OnHost<'a>> {
         match self {
             Self::Host(values) => Ok(OnHost::Borrowed(values)),
-            Self::Device(array) => array.download(OwnedValues::new).map(OnHost::Owned),
+            Self::Device(array) => array.download(OwnedValues::new)?.map(OnHost::Owned),
         }
     }
 }

@@ -59,6 +59,12 @@ pub(crate) fn advance(handshake: &mut Handshake, socket: impl AsFd) -> io::Resul
     }
 }
 
+/// Sockets, each with the id that its caller gave.
+pub(crate) type Identified = Vec<(usize, Socket)>;
+
+/// With the index of the call that it is about, if any.
+pub(crate) type Failure = (Option<usize>, io::Error);
+
 /// A member's side of one round of connections.
 pub(crate) struct Meeting<'a> {
     pub secret: Secret,
@@ -72,9 +78,8 @@ pub(crate) struct Meeting<'a> {
 }
 
 impl Meeting<'_> {
-    /// Returns the callers once all, and all who were called, are proven. Anyone else is dropped. An
-    /// error comes with the index of the call that it is about, if any.
-    pub fn hold(self) -> Result<Vec<(usize, Socket)>, (Option<usize>, io::Error)> {
+    /// Returns the callers once all, and all who were called, are proven. Anyone else is dropped.
+    pub fn hold(self) -> Result<Identified, Failure> {
         let (Self { secret, calls, patience, keep_waiting, .. }, begun) = (&self, Instant::now());
         let (listener, mut expected) = self.callers.clone().unzip();
         let (expected, own) = (expected.get_or_insert_default(), |cause| (None, cause));

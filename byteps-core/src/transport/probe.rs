@@ -1,7 +1,7 @@
-//! Measures a link at start-up, so that chunks and lanes can suit it.
+//! Measures a link: at start-up, so that chunks and lanes can suit it, and for `byteps doctor`.
 //!
 //! One end sends blocks of doubling size, and the other acknowledges each. That ends when blocks take
-//! long enough to be timed, or are large: some 40 ms on a slow link, and less on a fast one.
+//! long enough to be timed, or are large.
 
 use std::io::{self, Read};
 use std::net::Shutdown;
@@ -12,10 +12,28 @@ use socket2::Socket;
 use super::rendezvous::{KeepWaiting, is_passing};
 
 const BLOCK_BYTES_MIN: usize = 16 << 10;
-const BLOCK_BYTES_MAX: usize = 2 << 20;
 
-/// A block is slow if it takes this long, and several round trips.
-const SLOW: Duration = Duration::from_millis(8);
+/// When a measurement ends.
+#[derive(Clone, Copy)]
+pub(crate) struct Effort {
+    block_bytes_max: usize,
+    /// A block is slow if it takes this long, and several round trips.
+    slow: Duration,
+}
+
+/// Some 40 ms on a slow link, and less on a fast one.
+pub(crate) const BRIEF: Effort =
+    Effort { block_bytes_max: 2 << 20, slow: Duration::from_millis(8) };
+
+/// Ten times that, which outlasts a switch's burst and TCP's slow start.
+pub(crate) const THOROUGH: Effort =
+    Effort { block_bytes_max: 64 << 20, slow: Duration::from_millis(80) };
+
+pub(crate) struct Reading {
+    /// In bytes a second.
+    pub rate: f64,
+    pub round_trip: Duration,
+}
 
 /// How often a wait looks whether the job has ended.
 const PATIENCE: Duration = Duration::from_millis(50);
@@ -25,14 +43,15 @@ struct End<'a> {
     keep_waiting: KeepWaiting<'a>,
 }
 
-/// Returns the rate in bytes a second. The other end must call `answer`.
+/// The other end must call `answer`.
 pub(crate) fn measure(
     socket: &Socket,
+    Effort { block_bytes_max, slow }: Effort,
     silence_max: Duration,
     keep_waiting: KeepWaiting<'_>,
-) -> io::Result<f64> {
+) -> io::Result<Reading> {
     let (end, mut block) =
-        (End::new(socket, silence_max, keep_waiting)?, vec![0; 8 + BLOCK_BYTES_MAX]);
+        (End::new(socket, silence_max, keep_waiting)?, vec![0; 8 + block_bytes_max]);
     let mut time = |bytes: usize| {
         let start = Instant::now();
         block[..8].copy_from_slice(&bytes.to_le_bytes());
@@ -42,7 +61,7 @@ pub(crate) fn measure(
     let round_trip = time(0)?.min(time(0)?).min(time(0)?);
     let mut bytes = BLOCK_BYTES_MIN;
     loop {
-        let is_last = |took| bytes == BLOCK_BYTES_MAX || took >= SLOW.max(4 * round_trip);
+        let is_last = |took| bytes == block_bytes_max || took >= slow.max(4 * round_trip);
         let mut took = time(bytes)?;
         if is_last(took) {
             // One delay may be chance, and would cost for as long as the job runs.
@@ -50,7 +69,8 @@ pub(crate) fn measure(
         }
         if is_last(took) {
             socket.shutdown(Shutdown::Write)?;
-            return Ok(bytes as f64 / took.saturating_sub(round_trip).max(took / 8).as_secs_f64());
+            let rate = bytes as f64 / took.saturating_sub(round_trip).max(took / 8).as_secs_f64();
+            return Ok(Reading { rate, round_trip });
         }
         bytes *= 2;
     }

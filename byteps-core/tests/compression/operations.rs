@@ -250,3 +250,27 @@ fn nan_and_infinity_reach_every_rank_in_their_place_and_are_then_gone() {
         }
     });
 }
+
+#[test]
+fn a_sum_without_compression_ends_the_residuals_of_its_name() {
+    TWO_HOSTS.run(|bps| {
+        let how = Op::Sum.compression(codec("topk:0.01"));
+        reduced(&bps, "x", noise(1, LEN), how);
+        reduced(&bps, "x", noise(2, LEN), Op::Sum.into());
+        assert_eq!(same(reduced(&bps, "x", vec![0.0; LEN], how)), 0.0);
+    });
+}
+
+#[test]
+fn a_batch_that_is_dropped_changes_no_random_choice() {
+    let run = |drops: bool| {
+        TWO_HOSTS.run(|bps| {
+            let how = Op::Sum.compression(codec("randomk:0.1"));
+            if drops && bps.rank() == 1 {
+                bps.batch().push_pull("x", &mut noise(0, LEN), how).unwrap();
+            }
+            reduced(&bps, "x", noise(bps.rank(), LEN), how)
+        })
+    };
+    assert!(run(true) == run(false));
+}

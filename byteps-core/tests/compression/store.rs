@@ -192,3 +192,43 @@ fn a_refused_push_leaves_the_value_and_a_nan_does_not_stay() {
         });
     }
 }
+
+#[test]
+fn an_optimizer_that_clips_the_weights_does_not_overshoot() {
+    for text in ["topk:0.05", "randomk:0.2"] {
+        TWO_HOSTS.with_store(StoreType::DistSync, |kv| {
+            kv.init(0, &noise(99, LEN))?;
+            let settings = [("learning_rate", 0.001), ("clip_weights", 0.01)];
+            kv.set_optimizer(byteps_core::Optimizer::mxnet("rmsprop", &settings)?)?;
+            kv.set_gradient_compression(codec(text))?;
+            (0..100).try_for_each(|at| kv.push(0, &noise(2 * at + kv.rank(), LEN)))?;
+            assert!(pulled::<f32>(&kv, 0, LEN)?.iter().all(|x| x.abs() < 0.05), "{text}");
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn an_infinite_stored_value_stays_infinite() {
+    TWO_HOSTS.with_store(StoreType::DistSync, |kv| {
+        kv.init(0, &vec![f32::NEG_INFINITY; LEN])?;
+        kv.set_gradient_compression(codec("int8")).and_then(|()| kv.set_optimizer(adder()))?;
+        kv.push(0, &noise(0, LEN))?;
+        assert_eq!(same(pulled::<f32>(&kv, 0, LEN)?), f32::NEG_INFINITY);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_codec_that_is_set_again_after_none_starts_afresh() {
+    TWO_HOSTS.with_store(StoreType::DistSync, |kv| {
+        kv.init(0, &vec![0_f32; LEN])
+            .and_then(|()| kv.set_gradient_compression(codec("topk:0.01")))?;
+        kv.push(0, &noise(1, LEN))?;
+        for text in ["none", "topk:0.01"] {
+            kv.set_gradient_compression(codec(text))?;
+        }
+        assert_eq!(same(round(&kv, 0, vec![0.0; LEN])?), 0.0);
+        Ok(())
+    });
+}

@@ -165,3 +165,22 @@ fn nothing_of_a_skipped_step_is_sent_later() {
         });
     }
 }
+
+#[test]
+fn residuals_that_overflow_a_sum_of_f16_skip_the_step_also_layer_by_layer() {
+    use byteps_core::f16;
+    TWO_HOSTS.run(|bps| {
+        let builder = Trainer::builder(&bps, Toy(vec![("a", vec![f16::ZERO; LEN])]));
+        let builder = builder.sum_over_workers(true).compression(codec("onebit,momentum=0.9"));
+        let mut trainer = builder.layer_by_layer(true).build(Sgd::new(1e-4)).unwrap();
+        let mut gradient = vec![f16::ZERO; LEN];
+        gradient[..16].fill(f16::from_f32(5000.0));
+        let mut skipped = 0;
+        for _ in 0..95 {
+            let step = trainer.step(vec![("a", gradient.clone())], 1).unwrap();
+            skipped += usize::from(step == Step::Skipped);
+            trainer.wait_all().unwrap();
+        }
+        assert!(skipped > 0 && trainer.model().get("a").iter().all(|x| x.is_finite()));
+    });
+}

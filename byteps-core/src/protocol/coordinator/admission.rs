@@ -165,23 +165,36 @@ impl Coordinator {
         if waited >= limit {
             let message = format!(
                 "the job did not form within {limit:?} (BYTEPS_STARTUP_TIMEOUT): still waiting for {}",
-                self.awaited()
+                self.describe_awaited()
             );
-            self.end(Err(Error::new(ErrorKind::Startup, message)));
+            let awaited = self.awaited();
+            let culprit = awaited
+                .first()
+                .copied()
+                .filter(|&rank| awaited.len() == 1 && rank < self.charter.ranks);
+            self.end(Err(Error::new(ErrorKind::Startup, message).blaming(culprit)));
         } else if waited >= REMINDER_PERIOD * (self.reminders + 1) {
             self.reminders = waited.div_duration_f64(REMINDER_PERIOD) as u32;
-            log::warning!("after {} s, still waiting for {}", waited.as_secs(), self.awaited());
+            log::warning!(
+                "after {} s, still waiting for {}",
+                waited.as_secs(),
+                self.describe_awaited()
+            );
         }
     }
 
-    fn awaited(&self) -> String {
-        const SHOWN_MAX: usize = 8;
+    fn awaited(&self) -> Vec<MemberId> {
         let all_joined = self.members.iter().all(Option::is_some);
         let is_awaited = |&id: &MemberId| match &self.members[id] {
             Some(member) => all_joined && member.answer.is_none(),
             None => true,
         };
-        let awaited: Vec<_> = (0..self.members.len()).filter(is_awaited).collect();
+        (0..self.members.len()).filter(is_awaited).collect()
+    }
+
+    fn describe_awaited(&self) -> String {
+        const SHOWN_MAX: usize = 8;
+        let (awaited, all_joined) = (self.awaited(), self.members.iter().all(Option::is_some));
         let shown: Vec<_> =
             awaited.iter().take(SHOWN_MAX).map(|&m| self.who(m).to_string()).collect();
         let more = match awaited.len() - shown.len() {

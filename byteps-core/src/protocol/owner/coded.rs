@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use rustc_hash::FxHashMap;
 
 use super::{Contribution, Owner};
@@ -229,7 +229,7 @@ impl Owner {
         let answer = if is_skipped { Answer::Whole } else { Answer::to(signature, has_optimizer) };
         let Kept { residual, in_step_at, .. } = Kept::find(kept, header.key, prefix, format);
         let is_in_step = in_step_at.replace(header.round.wrapping_add(1)) == Some(header.round);
-        let residual = answer.leaves_residual(signature.mark).then(|| {
+        let mut residual = answer.leaves_residual(signature.mark).then(|| {
             residual.resize(format.len, 0.0);
             &mut residual[..]
         });
@@ -254,8 +254,13 @@ impl Owner {
                 }
                 (Answer::Steps, Some(access)) => {
                     let (block, after) = self.take(value.len())?;
-                    workbench.convert(sums, dtype, saturates, after.bytes_mut());
                     self.store.read(access, value.bytes_mut())?;
+                    // The optimizer goes on from where it had got to, sent or not. One that clips or
+                    // decays would otherwise make the same correction again in every round.
+                    after.copy_from(value);
+                    residual.iter_mut().for_each(|unsent| pay(dtype, unsent, after.bytes_mut()));
+                    self.store.overwrite(access, after.bytes())?;
+                    workbench.convert(sums, dtype, saturates, after.bytes_mut());
                     self.apply(access, input.map(|(share, _)| (share, after)), after, &[])?;
                     subtract(dtype, after.bytes(), value.bytes(), sums);
                     self.pool.release(block);
@@ -323,12 +328,26 @@ impl Recoder {
     }
 }
 
-/// `after` and `before` are f32 or f64.
-fn subtract(dtype: DType, after: &[u8], before: &[u8], differences: &mut [f32]) {
+/// Moves all of `unsent` into `values`, which are f32 or f64.
+fn pay(dtype: DType, unsent: &mut [f32], values: &mut [u8]) {
+    let unsent = unsent.iter_mut().map(std::mem::take);
+    if dtype == DType::F64 {
+        let values = cast_slice_mut::<_, f64>(values).iter_mut();
+        return values.zip(unsent).for_each(|(value, step)| *value += f64::from(step));
+    }
+    cast_slice_mut::<_, f32>(values)
+        .iter_mut()
+        .zip(unsent)
+        .for_each(|(value, step)| *value += step);
+}
+
+/// `after` and `before` are f32 or f64. An infinity that stays what it is has made no step.
+fn subtract(dtype: DType, after: &[u8], before: &[u8], steps: &mut [f32]) {
     if dtype == DType::F64 {
         let pairs = cast_slice::<_, f64>(after).iter().zip(cast_slice::<_, f64>(before));
-        return differences.iter_mut().zip(pairs).for_each(|(to, (a, b))| *to = (a - b) as f32);
+        let step = |(a, b): (&f64, &f64)| if a == b { 0.0 } else { (a - b) as f32 };
+        return steps.iter_mut().zip(pairs).for_each(|(to, pair)| *to = step(pair));
     }
     let pairs = cast_slice::<_, f32>(after).iter().zip(cast_slice::<_, f32>(before));
-    differences.iter_mut().zip(pairs).for_each(|(to, (a, b))| *to = a - b);
+    steps.iter_mut().zip(pairs).for_each(|(to, (a, b))| *to = if a == b { 0.0 } else { a - b });
 }

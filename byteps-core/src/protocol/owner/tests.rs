@@ -5,6 +5,7 @@ use fastrand::Rng;
 use super::*;
 use crate::codec::{Compression, Mark, Usage};
 use crate::plan::{Rule, Signature};
+use crate::protocol::coder::Coder;
 use crate::protocol::frame::HEADER_BYTES;
 use crate::protocol::planes::{Answer, Purpose, Recollection};
 use crate::tensor::DType;
@@ -61,7 +62,7 @@ fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
             is_applied_first: false,
             is_solo: false,
         };
-        let coder = Recollection::default().next_coder("x", purpose).unwrap();
+        let coder = Coder { planes: Recollection::default().planes(purpose).unwrap(), nonce: 7 };
         let header = Header {
             kind: Kind::Push,
             epoch: 0,

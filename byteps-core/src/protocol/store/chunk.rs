@@ -52,7 +52,7 @@ impl Chunk {
     fn make_state(&mut self, moments: usize) -> Result<()> {
         let layout = self.value.layout();
         if layout.dtype.is_narrow() && self.master.is_none() {
-            self.master = Some(self.value.clone().converted(DType::F32)?);
+            self.master = Some(self.value.copy()?.converted(DType::F32)?);
         }
         while self.moments.len() < moments {
             self.moments.push(OwnedValues::zeros(layout.widened())?);

@@ -129,10 +129,7 @@ impl Store {
                 Ok(value.chunk(part)?.visit(plane, fill)?)
             }
             Action::PushRows => value.update_rows(access.terms()?, [input].into_iter()),
-            Action::Deposit => {
-                value.deposit(from, header.round, access.terms()?, input);
-                Ok(())
-            }
+            Action::Deposit => Ok(value.deposit(from, header.round, access.terms()?, input)?),
             _ => {
                 let how = value.begin_update(access.terms()?)?;
                 let (chunk, len) = (value.chunk(part)?, of_layout(input).layout().len);

@@ -60,9 +60,16 @@ impl Value {
         Ok((runs, Layout { len, ..self.layout }.bytes(), elements))
     }
 
-    pub fn deposit(&mut self, rank: MemberId, round: u64, terms: &Arc<Terms>, packet: &[u8]) {
+    pub fn deposit(
+        &mut self,
+        rank: MemberId,
+        round: u64,
+        terms: &Arc<Terms>,
+        packet: &[u8],
+    ) -> crate::Result<()> {
         let (.., packets) = self.deposits.get_or_insert_with(|| (round, terms.clone(), [].into()));
-        packets.insert(rank, OwnedValues::new(Values::new(packet)));
+        packets.insert(rank, OwnedValues::new(Values::new(packet))?);
+        Ok(())
     }
 
     /// Acts on deposits from before `round`. A rank reaches that round only once the ranks have met,

@@ -2,13 +2,16 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use socket2::Socket;
 
-use super::{Startup, cannot};
+use super::cannot;
 use crate::error::ErrorKind;
+use crate::protocol::control::Welcome;
 use crate::protocol::fault::Fault;
+use crate::runtime::config::Config;
 use crate::runtime::venue::{listen_everywhere, listen_on_any, unbracketed};
 use crate::transport::rendezvous::listen_tcp;
 
@@ -32,20 +35,41 @@ fn address_on(network: &str, like: IpAddr) -> Result<IpAddr, Fault> {
     })
 }
 
-impl Startup {
-    /// Returns the listener, and where peers should call. `own` is the address that reached the
-    /// coordinator.
-    pub(super) fn open_doorway(&self, own: SocketAddr) -> Result<(SocketAddr, Socket), Fault> {
-        let config = &self.config;
+#[derive(Clone)]
+pub(in crate::runtime) struct Doorway {
+    /// The address that reached the coordinator.
+    own: SocketAddr,
+    /// Where other hosts reached it.
+    coordinator_ip: Option<IpAddr>,
+    interface: Option<String>,
+    advertised: Option<String>,
+    ports: Option<RangeInclusive<u16>>,
+}
+
+impl Doorway {
+    pub fn new(config: &Config, welcome: &Welcome, own: SocketAddr) -> Self {
+        let Config { interface, advertised, ports, .. } = config.clone();
+        let coordinator_ip = welcome.profiles.iter().find_map(|profile| profile.coordinator_ip);
+        Self { own, coordinator_ip, interface, advertised, ports }
+    }
+
+    /// The same on another of this host's addresses.
+    pub fn at(&self, ip: IpAddr) -> Self {
+        Self { interface: Some(ip.to_string()), advertised: None, ..self.clone() }
+    }
+
+    /// Returns where peers should call, and the listener.
+    pub fn open(&self) -> Result<(SocketAddr, Socket), Fault> {
+        let own = self.own;
         let (mut bound, mut told) = (Some(own), None);
-        if let Some(network) = &config.interface {
+        if let Some(network) = &self.interface {
             bound = Some((address_on(network, own.ip())?, 0).into());
         } else if own.ip().is_loopback() {
             // This is the coordinator's host, which the others know under another address.
-            told = self.welcome.profiles.iter().find_map(|profile| profile.coordinator_ip);
+            told = self.coordinator_ip;
             bound = bound.filter(|_| told.is_none());
         }
-        if let Some(host) = &config.advertised {
+        if let Some(host) = &self.advertised {
             let found = (unbracketed(host), 0)
                 .to_socket_addrs()
                 .and_then(|mut all| all.next().ok_or(io::ErrorKind::NotFound.into()));
@@ -55,13 +79,13 @@ impl Startup {
                 ))
             };
             (told, bound) =
-                (Some(found.map_err(unknown)?.ip()), bound.filter(|_| config.interface.is_some()));
+                (Some(found.map_err(unknown)?.ip()), bound.filter(|_| self.interface.is_some()));
         }
         let listen = |port| match bound {
             Some(mut address) => listen_tcp((address.set_port(port), address).1),
             None => listen_everywhere(port),
         };
-        let listener = listen_on_any(config.ports.clone().unwrap_or(0..=0), listen).map_err(|cause| match &config.ports {
+        let listener = listen_on_any(self.ports.clone().unwrap_or(0..=0), listen).map_err(|cause| match &self.ports {
             Some(ports) if cause.kind() == io::ErrorKind::AddrInUse => misconfigured(format!(
                 "finds every port of BYTEPS_PORT_RANGE={}-{} in use; a host needs one for each of its processes",
                 ports.start(),

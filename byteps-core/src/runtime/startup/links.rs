@@ -15,6 +15,7 @@ use crate::pipeline::{Connections, Setting};
 use crate::plan::{LANES_MAX, MemberId, Peer, Roster, chunk_bytes_for};
 use crate::protocol::control::{Answer, Link, Notice, Welcome};
 use crate::protocol::fault::Fault;
+use crate::transport::greeting::Identified;
 use crate::transport::shm::PIECE_BYTES;
 use crate::transport::tcp::Tcp;
 use crate::transport::{Sockets, Transport, probe, rendezvous};
@@ -28,9 +29,6 @@ struct Directory {
     listener: Option<Socket>,
 }
 
-/// Sockets, each with the id that its caller gave.
-type Identified = Vec<(usize, Socket)>;
-
 /// What a connection greets with: who calls, and for which lane.
 fn caller_id(caller: Peer, called_lane: usize) -> usize {
     (caller.member * LANES_MAX + caller.lane) * LANES_MAX + called_lane
@@ -41,12 +39,11 @@ impl Startup {
     pub(super) fn link_up(
         &self,
         roster: &Arc<Roster>,
-        own_address: SocketAddr,
         engine: &Registry,
     ) -> Result<(Link, Setting, Connections), Fault> {
         let Welcome { member: me, ref profiles, .. } = self.welcome;
         let peers = roster.peers(me);
-        let directory = self.listen(&peers, own_address)?;
+        let directory = self.listen(&peers)?;
         let link = self.settle_link(roster, &directory)?;
         let lanes_of = |member: MemberId| {
             let suited = || {
@@ -78,21 +75,17 @@ impl Startup {
 
     /// Waits until some rank must reach owners that are not its peers, and then connects all such
     /// pairs. Most jobs never need these connections, whose number grows with the square of the size.
-    pub(super) fn link_all(
-        &self,
-        setting: &Setting,
-        own_address: SocketAddr,
-    ) -> Result<Vec<Sockets>, Fault> {
+    pub(super) fn link_all(&self, setting: &Setting) -> Result<Vec<Sockets>, Fault> {
         let Notice::Links = self.talk.next()? else { return Err(out_of_turn()) };
         let others = setting.roster.indirect_peers(setting.me);
-        let directory = self.listen(&others, own_address)?;
+        let directory = self.listen(&others)?;
         self.connect_lanes(setting, &others, directory)
     }
 
     /// Only a member that expects a call listens, and only until all have called. One that only calls
     /// checks its settings too, so that a mistake does not depend on the rank.
-    fn listen(&self, peers: &[MemberId], own_address: SocketAddr) -> Result<Directory, Fault> {
-        let opened = (!peers.is_empty()).then(|| self.open_doorway(own_address)).transpose()?;
+    fn listen(&self, peers: &[MemberId]) -> Result<Directory, Fault> {
+        let opened = (!peers.is_empty()).then(|| self.doorway.open()).transpose()?;
         let (address, listener) =
             opened.filter(|_| peers.iter().any(|&peer| peer > self.welcome.member)).unzip();
         let addresses = self.round(Answer::Address(address), |answer| match answer {
@@ -111,8 +104,9 @@ impl Startup {
         match roster.peers(0).into_iter().max() {
             Some(other) if me == 0 => {
                 for (_, socket) in self.join_up(directory, vec![other], &[])?.0 {
-                    link.rate = probe::measure(&socket, silence_max, &keep_waiting)
-                        .map_err(cannot_reach(other, place))?;
+                    link.rate = probe::measure(&socket, probe::BRIEF, silence_max, &keep_waiting)
+                        .map_err(cannot_reach(other, place))?
+                        .rate;
                     link.chunk_bytes = chunk_bytes_for(link.rate, roster.owner_hosts());
                 }
             }

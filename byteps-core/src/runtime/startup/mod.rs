@@ -1,14 +1,13 @@
 //! How a process joins a job: it reaches the coordinator, finds out who shares its host, and
 //! connects to them and to its peers on other hosts. Every wait ends when a verdict comes.
 
-mod doorway;
+pub(super) mod doorway;
 mod links;
 mod postman;
 mod profile;
 pub(super) mod reach;
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, OnceLock};
 use std::thread::{Builder, JoinHandle};
@@ -16,6 +15,7 @@ use std::thread::{Builder, JoinHandle};
 use rustix::io::Errno;
 use socket2::Socket;
 
+use self::doorway::Doorway;
 use self::reach::{Caller, Reached, reach};
 use super::config::Config;
 use super::roster_log;
@@ -31,7 +31,7 @@ use crate::transport::arena::Arena;
 use crate::transport::beacon::Beacon;
 use crate::transport::control_call::ControlCall;
 use crate::transport::control_link::{Control, ControlLink};
-use crate::transport::greeting::Meeting;
+use crate::transport::greeting::{Failure, Identified, Meeting};
 use crate::transport::rendezvous;
 use crate::transport::shm::HostMemory;
 
@@ -44,6 +44,7 @@ pub(super) struct Joined {
     pub link: ControlLink,
     pub scheduler: Option<Scheduler>,
     pub timeline: Option<Timeline>,
+    pub doorway: Doorway,
 }
 
 /// `rank` is `None` for a server.
@@ -88,15 +89,17 @@ pub(super) fn join(config: &Config, rank: Option<usize>) -> Result<Joined> {
         let start = |settings| Timeline::start(settings, &welcome, control.clone(), readings);
         let timeline = rank.and(config.timeline.as_ref()).map(start).transpose()?;
         let recorder = timeline.as_ref().map(|timeline| timeline.recorder.clone());
-        let startup = Startup { config: config.clone(), talk, welcome, recorder };
-        let (setting, arena, engine) = startup.connect(local_listener, own_address, poll)?;
-        let linker = startup.into_linker(setting.clone(), own_address, seat.clone())?;
+        let doorway = Doorway::new(config, &welcome, own_address);
+        let startup =
+            Startup { config: config.clone(), talk, welcome, recorder, doorway: doorway.clone() };
+        let (setting, arena, engine) = startup.connect(local_listener, poll)?;
+        let linker = startup.into_linker(setting.clone(), seat.clone())?;
         seat.install(engine);
-        Ok((setting, linker, arena, timeline))
+        Ok((setting, linker, arena, timeline, doorway))
     };
     match connect() {
-        Ok((setting, linker, arena, timeline)) => {
-            Ok(Joined { setting, linker, seat, arena, link, scheduler, timeline })
+        Ok((setting, linker, arena, timeline, doorway)) => {
+            Ok(Joined { setting, linker, seat, arena, link, scheduler, timeline, doorway })
         }
         Err(fault) => {
             control.send(Request::Fault(fault));
@@ -159,15 +162,11 @@ struct Startup {
     talk: Talk,
     welcome: Welcome,
     recorder: Option<Recorder>,
+    doorway: Doorway,
 }
 
 impl Startup {
-    fn connect(
-        &self,
-        local_listener: Socket,
-        own_address: SocketAddr,
-        poll: mio::Poll,
-    ) -> Result<Connected, Fault> {
+    fn connect(&self, local_listener: Socket, poll: mio::Poll) -> Result<Connected, Fault> {
         let Welcome { member: me, shape, ref profiles, .. } = self.welcome;
         let leaders = self.round(Answer::Leader(self.find_leader()), |answer| match answer {
             Answer::Leader(leader) => Some(leader),
@@ -176,7 +175,7 @@ impl Startup {
         let roster = Arc::new(Roster::new(shape.ranks, &leaders));
         let memory = self.share_memory(roster.neighbours(me), &local_listener)?;
         let arena = memory.as_ref().map(|memory| memory.arena.clone());
-        let (link, setting, connections) = self.link_up(&roster, own_address, poll.registry())?;
+        let (link, setting, connections) = self.link_up(&roster, poll.registry())?;
         let parts = Parts {
             setting: setting.clone(),
             may_use_nccl: self.config.nccl,
@@ -203,11 +202,10 @@ impl Startup {
     fn into_linker(
         self,
         setting: Setting,
-        own_address: SocketAddr,
         seat: Arc<Seat>,
     ) -> Result<Option<JoinHandle<()>>, Fault> {
         let is_needed = setting.roster.has_indirect_peers();
-        let link = move || match self.link_all(&setting, own_address) {
+        let link = move || match self.link_all(&setting) {
             Ok(by_lane) => seat.attach(by_lane),
             Err(fault) => self.talk.control.send(Request::Fault(fault)),
         };
@@ -231,7 +229,7 @@ impl Startup {
         &self,
         callers: Option<(&Socket, Vec<usize>)>,
         calls: &[(usize, Socket)],
-    ) -> Result<Vec<(usize, Socket)>, (Option<usize>, io::Error)> {
+    ) -> Result<Identified, Failure> {
         // Later than the heartbeats, which can tell a frozen process from a broken link.
         let patience = self.config.heartbeat_timeout + 2 * links::CONNECT_TIMEOUT;
         let (secret, keep_waiting) =

@@ -75,8 +75,10 @@ pub(in crate::runtime) fn reach(
             Ok(call) => return Ok(Reached { call, scheduler }),
             Err(setback) => setback,
         };
+        // Its own coordinator may have had no descriptor to tell it with.
+        scheduler.as_ref().and_then(Scheduler::verdict).map_or(Ok(()), Err)?;
         let kind = if let Setback::Failed(cause) = &setback { Some(cause.kind()) } else { None };
-        let mut is_taken = false;
+        let (mut is_taken, mut is_elsewhere) = (false, false);
         if caller == Caller::Rank(0) && venue.is_for_rank_0 && scheduler.is_none() && kind.is_some()
         {
             match venue.listen() {
@@ -84,7 +86,10 @@ pub(in crate::runtime) fn reach(
                     scheduler = Some(Scheduler::on(listener, config, (venue.label, false))?);
                     continue;
                 }
-                Err(cause) => is_taken = cause.kind() == Io::AddrInUse,
+                Err(cause) => {
+                    is_taken = cause.kind() == Io::AddrInUse;
+                    is_elsewhere = cause.kind() == Io::AddrNotAvailable;
+                }
             }
         }
         // On derived ports, others are to be expected. A proxy hangs up until the coordinator is there.
@@ -110,7 +115,16 @@ pub(in crate::runtime) fn reach(
                  coordinator is frozen"
             ));
         }
-        let waited = started.elapsed();
+        let (waited, is_idle) =
+            (started.elapsed(), matches!(setback, Setback::Later(Delay::Finished)));
+        let hint = match kind {
+            Some(Io::PermissionDenied) => ", or this one with another BYTEPS_TOKEN",
+            _ if is_elsewhere => {
+                "; that is no address of this host, so rank 0 cannot be the coordinator"
+            }
+            _ => "",
+        };
+        let setback = format_args!("{setback}{hint}");
         if waited >= limit {
             let there = if venue.is_for_rank_0 { "rank 0 or a scheduler" } else { "the scheduler" };
             return refuse(format_args!(
@@ -119,8 +133,7 @@ pub(in crate::runtime) fn reach(
             ));
         }
         // A launcher's servers wait for a next job that seldom comes.
-        let is_idle =
-            caller == Caller::Server && matches!(setback, Setback::Later(Delay::Finished));
+        let is_idle = is_idle && caller == Caller::Server;
         if waited >= REMINDER_PERIOD * reminders && caller != Caller::Launcher && !is_idle {
             reminders = waited.div_duration_f64(REMINDER_PERIOD) as u32 + 1;
             log::warning!("{who} is still waiting for the coordinator at {venue}: {setback}");

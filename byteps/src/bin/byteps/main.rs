@@ -1,6 +1,7 @@
 //! The `byteps` command; `docs/command.md` is its manual.
 
 mod bench;
+mod doctor;
 mod place;
 mod plan;
 mod roles;
@@ -34,6 +35,8 @@ enum Command {
     Scheduler(roles::SchedulerArgs),
     /// Show each rank of a running job, and what waits for whom
     Status(status::Args),
+    /// As each rank of a job, check devices, limits and links, and say what to change
+    Doctor(doctor::Args),
     /// Time an in-place sum over all ranks, and check its result
     Bench(bench::Args),
     /// Say how long an exchange should take on a cluster, and what servers would buy
@@ -119,6 +122,7 @@ fn main() -> ExitCode {
         Command::Server(args) => roles::server(args),
         Command::Scheduler(args) => roles::scheduler(args),
         Command::Status(args) => status::main(args),
+        Command::Doctor(args) => doctor::main(args),
         Command::Launch(args) => run::launch::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Plan(args) => plan::main(args),

@@ -1,0 +1,59 @@
+//! What a rank finds out about its own process and machine.
+
+use byteps::cuda;
+use rustix::net::{AddressFamily, SocketType, sockopt};
+use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
+
+/// A limit of `None` is none.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Facts {
+    pub hostname: String,
+    /// Tells machines apart, whatever their names and containers.
+    pub machine: String,
+    pub has_host_id: bool,
+    pub has_token: bool,
+    /// Those that it may use, and those of the machine.
+    pub cores: usize,
+    pub machine_cores: usize,
+    pub open_files_limit: Option<u64>,
+    pub address_space_limit: Option<u64>,
+    pub may_use_cubic: bool,
+    pub gpus: usize,
+    pub nccl: Option<String>,
+    /// Why there is no GPU, or else no NCCL.
+    pub lack: Option<String>,
+    /// Whether the kernel has NVIDIA's module, and so probably a GPU.
+    pub has_gpu_module: bool,
+}
+
+impl Facts {
+    pub fn own() -> Self {
+        let is_set = |name| std::env::var_os(name).is_some();
+        let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None);
+        let gpus = cuda::devices();
+        let nccl = gpus.clone().and_then(|_| cuda::nccl_version());
+        // SAFETY: it only reads a number.
+        let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
+        Self {
+            hostname: rustix::system::uname().nodename().to_string_lossy().into(),
+            machine: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+                .unwrap_or_default()
+                .trim()
+                .into(),
+            has_host_id: is_set("BYTEPS_HOST_ID"),
+            has_token: is_set("BYTEPS_TOKEN") || is_set("BYTEPS_TOKEN_FILE"),
+            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            machine_cores: online.max(1) as usize,
+            open_files_limit: getrlimit(Resource::Nofile).current,
+            address_space_limit: getrlimit(Resource::As).current,
+            may_use_cubic: socket
+                .and_then(|socket| sockopt::set_tcp_congestion(socket, "cubic"))
+                .is_ok(),
+            gpus: gpus.unwrap_or(0),
+            lack: nccl.as_ref().err().map(ToString::to_string),
+            nccl: nccl.ok(),
+            has_gpu_module: std::path::Path::new("/proc/driver/nvidia").exists(),
+        }
+    }
+}
