@@ -73,7 +73,7 @@ fn exiting_with_a_failure_ends_the_job_at_once() {
 #[test]
 fn a_half_set_environment_never_trains_alone() {
     let cases = [
-        ("WORLD_SIZE", "4", "WORLD_SIZE is 4, but BYTEPS_RANK is not set"),
+        ("WORLD_SIZE", "4", "WORLD_SIZE is 4, but RANK is not set"),
         ("OMPI_COMM_WORLD_SIZE", "2", "OMPI_COMM_WORLD_SIZE is 2"),
         ("BYTEPS_SIZE", "2", "BYTEPS_RANK is not set"),
         ("BYTEPS_RANK", "0", "BYTEPS_SIZE must be too"),

@@ -7,6 +7,7 @@ use std::{env, thread};
 use byteps_core::{Config, Runtime, Scheduler, serve};
 
 const ARGUMENT: &str = "TEST_ARGUMENT";
+const TOKEN: &str = "the secret of this test";
 
 /// In a member's process, plays its part and exits. In the test's own process it does nothing, so a
 /// test begins with it and goes on to start jobs.
@@ -30,7 +31,11 @@ pub struct Processes {
 impl Processes {
     /// `hosts` has that of each rank. Each server has a host of its own.
     pub fn start(hosts: &[usize], servers: usize, chunk_bytes: usize, argument: &str) -> Self {
-        let config = Config::new().size(hosts.len()).servers(servers).coordinator("127.0.0.1:0");
+        let config = Config::new()
+            .size(hosts.len())
+            .servers(servers)
+            .coordinator("127.0.0.1:0")
+            .token(TOKEN);
         let scheduler = Scheduler::start(&config).unwrap();
         let start = |member: usize| {
             let mut command = Command::new(env::current_exe().unwrap());
@@ -45,7 +50,7 @@ impl Processes {
             command.envs(numbers.into_iter().chain(rank).map(|(name, n)| (name, n.to_string())));
             command
                 .env("BYTEPS_COORDINATOR", scheduler.address().to_string())
-                .env(ARGUMENT, argument);
+                .envs([("BYTEPS_TOKEN", TOKEN), (ARGUMENT, argument)]);
             command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
         };
         Self { members: (0..hosts.len() + servers).map(start).collect(), _scheduler: scheduler }

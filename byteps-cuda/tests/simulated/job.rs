@@ -12,6 +12,8 @@ use byteps_cuda_sim::{Report, Simulation, this_test};
 /// Only a hang reaches this, however busy the machine is.
 const LIMIT: Duration = Duration::from_secs(90);
 
+const TOKEN: &str = "the secret of this test";
+
 pub const SEED: &str = "TEST_SEED";
 pub const DEVICE: &str = "TEST_DEVICE";
 pub const DIRECTORY: &str = "TEST_DIRECTORY";
@@ -74,7 +76,7 @@ impl Job {
     pub fn attempt(self, simulation: Simulation) -> Vec<Ended> {
         let (simulation, size) = (simulation.seed(self.seed), self.hosts.len());
         let config = Config::new().size(size).servers(self.servers);
-        let config = config.partition_bytes(self.chunk_bytes);
+        let config = config.partition_bytes(self.chunk_bytes).token(TOKEN);
         let scheduler = Scheduler::start(&config.clone().coordinator("127.0.0.1:0")).unwrap();
         let address = scheduler.address().to_string();
         let (statuses, is_stuck) = thread::scope(|scope| {
@@ -115,9 +117,13 @@ impl Job {
             .env_clear()
             .envs(simulation.env())
             .envs(numbers.map(|(name, number)| (name, number.to_string())))
-            .envs([("BYTEPS_COORDINATOR", coordinator), ("BYTEPS_LOG_LEVEL", "INFO")])
+            .envs([
+                ("BYTEPS_COORDINATOR", coordinator),
+                ("BYTEPS_LOG_LEVEL", "INFO"),
+                ("BYTEPS_TOKEN", TOKEN),
+            ])
             .env(DIRECTORY, simulation.directory())
-            .envs(own)
+            .envs(own.filter(|(name, _)| !name.contains('@')))
             .stdout(std::process::Stdio::null())
             .stderr(log);
         command.spawn().unwrap()

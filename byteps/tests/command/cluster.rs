@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 use std::process::{self, Command};
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU16, Ordering};
 
 use crate::process::{Process, byteps};
 
@@ -99,8 +99,8 @@ impl Cluster {
 
 /// A free port on a loopback address that no other test uses, so that it stays free.
 pub fn free_address() -> String {
-    static CALLS: AtomicU8 = AtomicU8::new(1);
+    static CALLS: AtomicU16 = AtomicU16::new(0);
     let [.., high, low] = process::id().to_be_bytes();
-    let ip = format!("127.{}.{high}.{low}", CALLS.fetch_add(1, Ordering::Relaxed));
+    let ip = format!("127.{}.{high}.{low}", 1 + CALLS.fetch_add(1, Ordering::Relaxed) % 254);
     TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap().to_string()
 }

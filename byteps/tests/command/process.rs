@@ -26,11 +26,16 @@ pub fn program<'a>(
     arguments: impl IntoIterator<Item = &'a str>,
 ) -> Command {
     let mut command = Command::new(path);
-    command.args(arguments).env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
+    command.args(arguments);
+    isolated(command)
+}
+
+pub fn isolated(mut command: Command) -> Command {
+    command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
     command.stdin(Stdio::null());
     let prepare = || {
-        // SAFETY: the default action is no handler. This undoes a `nohup` around the tests.
-        unsafe { libc::signal(libc::SIGHUP, libc::SIG_DFL) };
+        // SAFETY: the default action is no handler. This undoes a `nohup` or `&` around the tests.
+        [libc::SIGHUP, libc::SIGINT].map(|signal| unsafe { libc::signal(signal, libc::SIG_DFL) });
         // Tests that are killed leave no endless job behind.
         Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
     };
