@@ -34,8 +34,10 @@ pub fn isolated(mut command: Command) -> Command {
     command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
     command.stdin(Stdio::null());
     let prepare = || {
-        // SAFETY: the default action is no handler. This undoes a `nohup` or `&` around the tests.
-        [libc::SIGHUP, libc::SIGINT].map(|signal| unsafe { libc::signal(signal, libc::SIG_DFL) });
+        for signal in [libc::SIGHUP, libc::SIGINT] {
+            // SAFETY: the default action is no handler. This undoes a `nohup` or `&` around the tests.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
         // Tests that are killed leave no endless job behind.
         Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
     };

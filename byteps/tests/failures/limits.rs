@@ -76,8 +76,8 @@ fn running_out_of_memory_names_the_limit() {
             let error = rank.shared::<f32>(64 << 20).unwrap_err();
             assert!(error.to_string().contains("ulimit -v"), "{error}");
         }
-        // An owner must keep its half of the value.
-        byteps::KVStore::new(rank, byteps::StoreType::DistSync)?.init(0, &mut values)
+        let made = byteps::KVStore::new(rank, byteps::StoreType::DistSync)?.init(0, &mut values);
+        Err(rank.abort(&made.unwrap_err().to_string()))
     });
     // Otherwise a thread's arena may have reserved enough already.
     Job::new("ab").with("MALLOC_ARENA_MAX", 1).start().verdict(&["rank 1 (", "ulimit -v"]);
