@@ -8,6 +8,9 @@ mod checkpoint;
 mod codec;
 pub mod device;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod kernels;
 mod kvstore;
 mod log;

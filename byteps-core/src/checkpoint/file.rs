@@ -111,7 +111,7 @@ fn fill(file: &File, label: Label, tensors: &Tensors, old: Option<fs::Metadata>)
     file.sync_all()
 }
 
-pub(super) fn read(path: &Path) -> io::Result<(Label, Tensors)> {
+pub(crate) fn read(path: &Path) -> io::Result<(Label, Tensors)> {
     let refuse = |why: &str| io::Error::other(why.to_owned());
     if !fs::metadata(path)?.is_file() {
         return Err(refuse(NO_FILE));

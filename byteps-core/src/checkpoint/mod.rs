@@ -2,7 +2,7 @@
 //!
 //! All ranks call each function that takes a runtime, and all get the same error.
 
-mod file;
+pub(crate) mod file;
 mod residuals;
 
 use std::collections::BTreeMap;

@@ -12,6 +12,8 @@ pub(crate) mod owner;
 pub(crate) mod planes;
 pub(crate) mod pool;
 pub(crate) mod queue;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod samples;
 pub(crate) mod status;
 pub(crate) mod store;
 pub(crate) mod window;

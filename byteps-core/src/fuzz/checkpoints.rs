@@ -1,0 +1,36 @@
+//! Checkpoint files.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use serde::de::IgnoredAny;
+
+use crate::checkpoint::file;
+
+/// Reads the bytes as a file, and again with the length of its header put right. Without that, no
+/// change in the length of a name or a number would get past the first check.
+pub fn checkpoints(bytes: &[u8]) {
+    read(bytes);
+    let Some(rest) = bytes.get(8..) else { return };
+    let mut values = serde_json::Deserializer::from_slice(rest).into_iter::<IgnoredAny>();
+    if let Some(Ok(_)) = values.next() {
+        let padding = rest[values.byte_offset()..].iter().take_while(|&&byte| byte == b' ');
+        let len = (values.byte_offset() + padding.count()).to_le_bytes();
+        if !bytes.starts_with(&len) {
+            read(&[&len, rest].concat());
+        }
+    }
+}
+
+fn read(bytes: &[u8]) {
+    let mut memory = File::from(memfd_create("checkpoint", MemfdFlags::CLOEXEC).unwrap());
+    memory.write_all(bytes).unwrap();
+    let path = format!("/proc/self/fd/{}", memory.as_raw_fd());
+    let Ok((_, tensors)) = file::read(path.as_ref()) else { return };
+    for saved in tensors.values() {
+        let len = saved.shape.iter().fold(1, |len, &side| side.saturating_mul(len));
+        assert_eq!(len, saved.values.layout().len);
+    }
+}

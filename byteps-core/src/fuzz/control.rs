@@ -1,0 +1,124 @@
+//! Control messages, as the coordinator, a member and an observer get them.
+
+use std::time::{Duration, Instant};
+
+use super::handshakes::handshakes;
+use super::input::Input;
+use super::signals::signals;
+use crate::protocol::control::{self, Answer, Garbled, HELLO_BYTES_MAX, Notice, Request, VERSION};
+use crate::protocol::coordinator::{Charter, Connection, Coordinator, TICK};
+use crate::protocol::samples;
+use crate::protocol::status::{Caller, Concern, Need, Pulse, Snapshot, Wait};
+
+const CONNECTIONS: usize = 6;
+
+/// The first byte chooses between notices, a host's signals, a handshake and requests.
+pub fn control(bytes: &[u8]) {
+    let input = &mut Input(bytes);
+    match input.below(8) {
+        0 => drop(control::decode::<Notice>(&mut framed(input.0), HELLO_BYTES_MAX)),
+        1 => signals(input),
+        2 => handshakes(input),
+        _ => requests(input),
+    }
+}
+
+fn framed(body: &[u8]) -> Vec<u8> {
+    [&(body.len() as u32).to_le_bytes(), body].concat()
+}
+
+fn requests(input: &mut Input) {
+    let (shape, mut now) = (samples::shape(1 + input.below(3), input.below(2)), Instant::now());
+    let (ranks, is_reusable) = (if input.one_in(8) { 0 } else { shape.ranks }, input.one_in(4));
+    let mut coordinator =
+        Coordinator::new(Charter { ranks, is_reusable, ..samples::charter(shape) }, now);
+    // Chance would rarely form a job, so most runs begin with one.
+    let joined = (shape.ranks + shape.servers).saturating_sub(input.pick(&[0, 0, 0, 1, 9]));
+    for member in 0..joined {
+        coordinator.handle_request(now, member, samples::hello(shape, member, false));
+    }
+    for member in 0..input.pick(&[joined, 0]) {
+        coordinator.handle_request(now, member, Request::Answer(Answer::Connected));
+    }
+    // A connection's number is never used again.
+    let mut streams: [_; CONNECTIONS] = std::array::from_fn(|index| (index, Vec::new()));
+    let mut survey = 0;
+    while !input.is_empty() {
+        let (connection, received) = &mut streams[input.below(CONNECTIONS)];
+        let mut is_closed = false;
+        match input.below(16) {
+            0 => is_closed = true,
+            1 | 2 => {
+                now += TICK * input.pick(&[1, 1, 4, 40, 400]);
+                coordinator.handle_tick(now);
+            }
+            3 => received.extend(input.run()),
+            4..10 => {
+                let request = match input.below(8) {
+                    0 => samples::hello(shape, input.below(5), input.one_in(2)),
+                    1 => Request::Observe(VERSION.into()),
+                    2 => Request::Status,
+                    3 => Request::Concern(concern(input)),
+                    _ => Request::Snapshot(snapshot(input, survey).into()),
+                };
+                control::encode(&request, received);
+                input.damage(received);
+            }
+            _ => received.extend(framed(input.run())),
+        }
+        if serve(&mut coordinator, now, *connection, received).is_err() || is_closed {
+            coordinator.handle_closed(now, *connection);
+            (*connection, *received) = (*connection + CONNECTIONS, Vec::new());
+        }
+        while let Some((_, notice)) = coordinator.poll_notice() {
+            let mut bytes = Vec::new();
+            control::encode(&notice, &mut bytes);
+            assert!(matches!(control::decode::<Notice>(&mut bytes, usize::MAX), Ok(Some(_))));
+            if let Notice::Survey(number, _) = notice {
+                survey = number;
+            }
+        }
+    }
+}
+
+fn serve(
+    coordinator: &mut Coordinator,
+    now: Instant,
+    connection: Connection,
+    received: &mut Vec<u8>,
+) -> Result<(), Garbled> {
+    while let Some(request) = control::decode(received, HELLO_BYTES_MAX)? {
+        coordinator.handle_request(now, connection, request);
+    }
+    Ok(())
+}
+
+fn wait(input: &mut Input) -> Wait {
+    Wait {
+        declared: input.below(3) as u32,
+        round: input.pick(&[0, 1, u64::MAX]),
+        need: input.pick(&[Need::AllRanks, Need::Pushes, Need::Owners]),
+        age: input.pick(&[Duration::ZERO, Duration::from_secs(7), Duration::MAX]),
+    }
+}
+
+fn concern(input: &mut Input) -> Concern {
+    let wait = wait(input);
+    input.pick(&[Concern::Blocked, Concern::Stalled(wait), Concern::Overdue(wait, wait.age)])
+}
+
+/// An answer to the survey under way, whose number chance would rarely follow.
+fn snapshot(input: &mut Input, survey: u64) -> Snapshot {
+    let blocked = Caller::Blocked(wait(input));
+    let count = |input: &mut Input| input.pick(&[0, 0, 1, u64::MAX]);
+    Snapshot {
+        survey,
+        caller: input.pick(&[blocked, Caller::Busy, Caller::Gone]),
+        has_threads: input.one_in(4),
+        detects_deadlocks: !input.one_in(8),
+        waits: (0..input.below(3)).map(|_| wait(input)).collect(),
+        submitted: (!input.one_in(8)).then(|| (0..input.below(4)).map(|_| count(input)).collect()),
+        counts: std::array::from_fn(|_| count(input)),
+        pulse: Pulse::default(),
+    }
+}

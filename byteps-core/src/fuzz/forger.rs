@@ -1,0 +1,118 @@
+//! Makes what a sound rank could send, so that damage to it gets beyond the first checks.
+
+use std::sync::Arc;
+
+use super::codecs::{FLOATS, compression};
+use super::input::Input;
+use crate::codec::{Mark, Transfer, Usage};
+use crate::kernels::Share;
+use crate::optim::{Adam, AdamW, Optimizer, Rates, Sgd};
+use crate::plan::{Action, Key, Rule, Signature};
+use crate::protocol::coder::Coder;
+use crate::protocol::frame::{Header, Kind};
+use crate::protocol::planes::{Answer, Purpose, Recollection};
+use crate::protocol::store::packet::{self, Run};
+use crate::protocol::store::{Clause, Plane, Terms, Tick};
+use crate::tensor::DType;
+use crate::values::Layout;
+
+pub(super) fn layout(input: &mut Input) -> Layout {
+    let dtype = match input.one_in(4) {
+        true => input.pick(&[DType::U8, DType::I8, DType::I32, DType::I64]),
+        false => input.pick(&FLOATS),
+    };
+    Layout { dtype, len: if input.one_in(16) { input.below(5000) } else { input.below(40) } }
+}
+
+pub(super) fn signature(input: &mut Input, layout: Layout) -> Signature {
+    use Action::*;
+    use Rule::{Barrier, Broadcast, Gather, Max, Min, Store};
+    let plain = [Rule::Sum, Rule::Average, Min, Max, Broadcast { root: 0 }, Gather, Barrier];
+    let actions = [
+        Load, Save, Round, Sum, Average, Meet, Push, PushPull, Pull, PushRows, Deposit, PullRows,
+        Clock,
+    ];
+    let rule = match input.one_in(4) {
+        true => input.pick(&plain),
+        false => Store { action: input.pick(&actions), check: 0 },
+    };
+    let layout = if input.one_in(16) { Layout::COUNT } else { layout };
+    let signature = Signature::new(layout.bytes() as u64, layout.dtype, rule);
+    if !signature.is_sum_of_floats() || input.one_in(2) {
+        return signature;
+    }
+    let usage = input.pick(&[Usage::Wire, Usage::Wire, Usage::Tally, Usage::Momentum]);
+    let mut mark = Mark::new(compression(input), usage);
+    if input.one_in(8) {
+        mark = mark.with_transfer(input.pick(&[Transfer::Recall, Transfer::Restore]));
+    }
+    Signature { mark: Mark::decode(mark.encode()).unwrap_or(Mark::NONE), ..signature }
+}
+
+pub(super) fn push(input: &mut Input, signature: Signature) -> Header {
+    let share = Share { weight: 1.0, contributors: input.pick(&[1, 1, 2, 0]), weighted: false };
+    Header {
+        kind: Kind::Push,
+        epoch: 0,
+        key: Key::new(0, input.one_in(8).into()),
+        round: input.below(4) as u64,
+        signature,
+        share,
+        last: 0,
+        has_payload: share.has_data(),
+        packet_bytes: 0,
+    }
+}
+
+pub(super) fn terms(input: &mut Input, action: Action) -> Arc<Terms> {
+    let optimizer = match input.below(5) {
+        0 => None,
+        1 => Some(Sgd::new(0.1).momentum(0.9).into()),
+        2 => Some(Adam::new(0.1).into()),
+        3 => Some(AdamW::new(0.1).into()),
+        _ => Optimizer::mxnet(input.pick(&["sgd", "nag", "adam", "adagrad", "rmsprop"]), &[]).ok(),
+    };
+    let (generation, index, half) = (input.one_in(8).into(), input.byte() % 4, input.byte() % 2);
+    let others = [Plane::Master { half }, Plane::Moment { index, half }, Plane::Updates];
+    let plane = if input.one_in(2) { input.pick(&others) } else { Plane::Value };
+    let clause = match action {
+        Action::Load | Action::Save => Clause::Transfer { generation, plane, updates: 0 },
+        Action::Clock => {
+            Clause::Clock(Tick { period: generation, count: index.into(), staleness: half.into() })
+        }
+        _ => {
+            Clause::Update { generation, rates: Rates { learning_rate: 0.1, gradient_scale: 1.0 } }
+        }
+    };
+    Terms::new(optimizer, clause)
+}
+
+pub(super) fn packet(input: &mut Input, signature: Signature) -> Vec<u8> {
+    let run = |input: &mut Input| Run {
+        part: input.one_in(8).into(),
+        start: input.below(8) as u32,
+        len: 1 + input.below(4) as u32,
+    };
+    let runs: Vec<_> = (0..input.below(4)).map(|_| run(input)).collect();
+    let is_pull = signature.rule.action() == Some(Action::PullRows);
+    let len: usize = runs.iter().filter(|_| !is_pull).map(|run| run.elements().len()).sum();
+    let mut elements = vec![0; len * signature.dtype.size()];
+    input.fill(&mut elements);
+    packet::write(&runs, &[&elements]).unwrap().bytes().to_vec()
+}
+
+/// `None` unless the signature's mark is active.
+pub(super) fn coder(signature: Signature, terms: Option<&Arc<Terms>>) -> Option<Coder> {
+    let Signature { bytes, dtype, rule, mark } = signature;
+    let purpose = Purpose {
+        compression: mark.setting(),
+        usage: mark.usage(),
+        layout: Layout::of_bytes(dtype, bytes as usize),
+        combine: rule.combine(),
+        answer: Answer::to(signature, terms.is_some_and(|terms| terms.optimizer.is_some())),
+        is_applied_first: false,
+        is_solo: rule.is_solo(),
+    };
+    let planes = mark.is_active().then(|| Recollection::default().planes(purpose).unwrap())?;
+    Some(Coder { planes, nonce: 1 })
+}

@@ -1,0 +1,205 @@
+//! Frames, as an owner and a carrier get them.
+
+use std::sync::Arc;
+
+use super::forger;
+use super::input::{Input, repeat};
+use crate::optim::Formulas;
+use crate::plan::{Action, MemberId, Partition, Peer, Roster, Rule, Signature};
+use crate::protocol::fault::Fault;
+use crate::protocol::frame::{Cargo, Header, Kind};
+use crate::protocol::owner::Owner;
+use crate::protocol::pool::Block;
+use crate::protocol::store::{Clause, Plane, Terms};
+use crate::tensor::{DType, Span};
+use crate::values::{Layout, OwnedValues};
+
+/// A sound header may ask for far more room than this.
+const PAYLOAD_BYTES_MAX: usize = 128 << 10;
+
+const STEPS_MAX: usize = 24;
+
+/// Member 0 of a job whose ranks each have a host.
+struct Target {
+    owner: Owner,
+    ranks: usize,
+    chunk_bytes: usize,
+    /// The chunks of its own rank, which are dropped after the owner.
+    chunks: Vec<OwnedValues>,
+}
+
+/// Feeds an owner until its first fault, after which a member reads no more.
+pub fn frames(bytes: &[u8]) {
+    let input = &mut Input(bytes);
+    let (ranks, chunk_bytes) = (1 + input.below(3), input.pick(&[16 << 10, 64]));
+    let roster = Arc::new(Roster::new(ranks, &Vec::from_iter(0..=ranks)));
+    let owner = Owner::new(peer(0), roster, chunk_bytes, Formulas::default());
+    let (mut target, layout) =
+        (Target { owner, ranks, chunk_bytes, chunks: Vec::new() }, forger::layout(input));
+    if !input.one_in(8) {
+        target.load(input, layout);
+    }
+    for _ in 0..STEPS_MAX {
+        if input.is_empty() || target.step(input, layout).is_err() {
+            return;
+        }
+        target.drain();
+    }
+}
+
+fn peer(member: MemberId) -> Peer {
+    Peer { member, lane: 0 }
+}
+
+impl Target {
+    /// Stores a value, for the actions to work on.
+    fn load(&mut self, input: &mut Input, layout: Layout) {
+        let rule = Rule::Store { action: Action::Load, check: 0 };
+        let header = forger::push(input, Signature::new(layout.bytes() as u64, layout.dtype, rule));
+        let clause = Clause::Transfer { generation: 0, plane: Plane::Value, updates: 0 };
+        let terms = Some(Terms::new(None, clause));
+        for rank in 0..self.ranks {
+            let _ = self.contribute(&mut Input(&[]), rank, header, terms.clone());
+        }
+    }
+
+    fn step(&mut self, input: &mut Input, layout: Layout) -> Result<(), Fault> {
+        let signature = forger::signature(input, layout);
+        let header = forger::push(input, signature);
+        let terms = signature.rule.action().map(|action| forger::terms(input, action));
+        match input.below(8) {
+            0 => self.owner.handle_tick(),
+            1 => {
+                let (from, bytes) = (1 + input.below(self.ranks), input.array());
+                let Some(header) = Header::decode(&bytes) else { return Ok(()) };
+                return self.receive(from, header, input.run());
+            }
+            2 => return self.pull(input, header, terms),
+            3 => {
+                let from = input.below(self.ranks + 1);
+                return self.contribute(input, from, header, terms);
+            }
+            _ => {
+                // With the same damage from all, a changed signature gets beyond their comparison.
+                let (is_alike, start, first) = (input.one_in(2), input.0, input.below(self.ranks));
+                for rank in (first..self.ranks).chain(0..first) {
+                    input.0 = if is_alike { start } else { input.0 };
+                    self.contribute(input, rank, header, terms.clone())?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the header is about no chunk of its tensor.
+    fn cargo(
+        &mut self,
+        input: &mut Input,
+        header: Header,
+        terms: Option<Arc<Terms>>,
+    ) -> Option<Cargo> {
+        let partition = Partition::new(header.signature, self.chunk_bytes, self.ranks);
+        let part = Some(header.key.part()).filter(|&part| part < partition.parts())?;
+        let layout = Layout::of_bytes(DType::U8, partition.range(part).len());
+        let mut chunk = OwnedValues::zeros(layout).unwrap();
+        input.fill(chunk.bytes_mut());
+        let (span, coder) = (chunk.span(), forger::coder(header.signature, terms.as_ref()));
+        self.chunks.push(chunk);
+        Some(Cargo { out: span, back: span, terms, coder })
+    }
+
+    /// The frame that a sound carrier makes of the cargo.
+    fn frame(&mut self, header: Header, cargo: &Cargo) -> (Header, Vec<u8>) {
+        // SAFETY: the cargo lies in `chunks`, and nothing else uses it or its coder yet.
+        unsafe {
+            let Some(coder) = &cargo.coder else { return (header, cargo.out.bytes().to_vec()) };
+            let frame = self.owner.compress(header, coder, cargo.out).unwrap();
+            (frame.header, frame.payload.bytes().to_vec())
+        }
+    }
+
+    fn contribute(
+        &mut self,
+        input: &mut Input,
+        from: MemberId,
+        header: Header,
+        terms: Option<Arc<Terms>>,
+    ) -> Result<(), Fault> {
+        let Some(cargo) = self.cargo(input, header, terms) else { return Ok(()) };
+        let has_packets = header.signature.rule.action().is_some_and(Action::has_packets);
+        if from == 0 && !has_packets && input.one_in(2) {
+            // SAFETY: the cargo lies in `chunks`, where nothing else uses it.
+            return unsafe { self.owner.handle_own(header, cargo) };
+        }
+        let sized = |header, payload: Vec<u8>| {
+            (Header { has_payload: true, packet_bytes: payload.len() as u32, ..header }, payload)
+        };
+        let terms = cargo.terms.as_ref().map(|terms| terms.encoded.clone());
+        let terms = terms.map(|terms| sized(Header { kind: Kind::Terms, ..header }, terms));
+        let push = match has_packets {
+            true => sized(header, forger::packet(input, header.signature)),
+            false => self.frame(header, &cargo),
+        };
+        for (header, mut payload) in terms.into_iter().chain([push]) {
+            input.damage(&mut payload);
+            damaged(input, header).map_or(Ok(()), |header| self.receive(from, header, &payload))?;
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, from: MemberId, header: Header, payload: &[u8]) -> Result<(), Fault> {
+        let partition = Partition::new(header.signature, self.chunk_bytes, self.ranks);
+        let len = partition.range(0).len().max(header.packet_bytes as usize);
+        if len > PAYLOAD_BYTES_MAX || !matches!(header.kind, Kind::Push | Kind::Terms) {
+            return Ok(());
+        }
+        // Another lane of member 0 stands in for a host that is not the owner's.
+        let from = Peer { member: from, lane: (from == 0).into() };
+        // A refused header changes nothing, so the run can go on.
+        let Ok(landing) = self.land(&header, payload) else { return Ok(()) };
+        self.owner.handle_push(from, header, landing.map(|(block, _)| block))
+    }
+
+    /// As the transport, which reads as many bytes as it is given room for.
+    fn land(&mut self, header: &Header, payload: &[u8]) -> Result<Option<(Block, Span)>, Fault> {
+        let landing = self.owner.reserve(peer(1), header)?;
+        // SAFETY: no one else has the block.
+        landing.iter().for_each(|(_, room)| repeat(payload, unsafe { room.bytes_mut() }));
+        Ok(landing)
+    }
+
+    /// An answer to a compressed push. A lane has checked its key and signature.
+    fn pull(
+        &mut self,
+        input: &mut Input,
+        push: Header,
+        terms: Option<Arc<Terms>>,
+    ) -> Result<(), Fault> {
+        let cargo = self.cargo(input, push, terms).filter(|cargo| cargo.coder.is_some());
+        let Some(cargo) = cargo else { return Ok(()) };
+        let (answer, mut payload) = self.frame(push, &cargo);
+        input.damage(&mut payload);
+        let Some(answer) = damaged(input, answer) else { return Ok(()) };
+        let answer =
+            Header { kind: Kind::Pull, key: push.key, signature: push.signature, ..answer };
+        let is_coded = answer.has_payload && answer.packet_bytes > 0;
+        let landing = if is_coded { self.land(&answer, &payload)? } else { None };
+        let payload = landing.as_ref().map_or(Span::EMPTY, |landing| landing.1);
+        // SAFETY: the cargo lies in `chunks`, where nothing else uses it; the payload is filled.
+        unsafe { self.owner.decompress((peer(1), &answer), payload, &cargo) }
+    }
+
+    fn drain(&mut self) {
+        while let Some((_, reply)) = self.owner.poll_reply() {
+            assert!(Header::decode(&reply.header.encode()).is_some());
+            reply.block.into_iter().for_each(|block| self.owner.release(block));
+        }
+        while self.owner.poll_own_result().is_some() {}
+    }
+}
+
+fn damaged(input: &mut Input, header: Header) -> Option<Header> {
+    let mut bytes = header.encode();
+    input.damage(&mut bytes);
+    Header::decode(&bytes)
+}

@@ -1,0 +1,37 @@
+//! Both ends of a handshake, over a connection that may change what they send.
+
+use super::input::Input;
+use crate::protocol::handshake::{GREETING_BYTES_MAX, Handshake, Refusal, Secret};
+
+/// An end is let in exactly if the tokens and labels agree and nothing before was changed.
+pub(super) fn handshakes(input: &mut Input) {
+    let (is_stranger, label, id) = (input.one_in(4), input.below(3) as u64, input.word());
+    let token = if is_stranger { "other" } else { "token" };
+    let mut listener = Handshake::listener(Secret::of_token("token"), 1, input.word().into());
+    let mut caller = Handshake::caller(Secret::of_token(token), label, id, input.word().into());
+    let mut is_sound = !is_stranger && label <= 1;
+    let challenged = pass(input, &mut listener, &mut caller, &mut is_sound);
+    assert!(!matches!(challenged, Ok(Some(_))), "a challenge proves nothing");
+    if challenged.is_err() {
+        return assert!(!is_sound && caller.unsent.is_empty());
+    }
+    let heard = pass(input, &mut caller, &mut listener, &mut is_sound);
+    assert_eq!(heard.ok().flatten(), is_sound.then_some(id));
+    let answered = pass(input, &mut listener, &mut caller, &mut is_sound);
+    assert_eq!(answered.ok().flatten(), is_sound.then_some(id));
+}
+
+/// Delivers one message in pieces, and clears `is_sound` if it has changed on the way.
+fn pass(
+    input: &mut Input,
+    from: &mut Handshake,
+    to: &mut Handshake,
+    is_sound: &mut bool,
+) -> Result<Option<u64>, Refusal> {
+    let sent = std::mem::take(&mut from.unsent);
+    assert!(sent.len().max(to.missing()) <= GREETING_BYTES_MAX);
+    let mut bytes = sent.clone();
+    input.damage(&mut bytes);
+    *is_sound &= bytes == sent;
+    bytes.chunks(1 + input.below(GREETING_BYTES_MAX)).try_fold(None, |_, piece| to.handle(piece))
+}
