@@ -19,6 +19,11 @@ pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub(crate) const HELLO_BYTES_MAX: usize = 16 << 10;
 pub(crate) const MESSAGE_BYTES_MAX: usize = 256 << 20;
 
+/// How often a member sends a heartbeat, which the coordinator answers.
+pub(crate) fn heartbeat_period(silence_max: Duration) -> Duration {
+    (silence_max / 5).min(Duration::from_secs(1))
+}
+
 /// What a process tells the others about itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Profile {

@@ -41,7 +41,7 @@ impl ControlLink {
         pulse: impl Fn() -> Pulse + Send + 'static,
         mut deliver: impl FnMut(Result<Notice, String>) + Send + 'static,
     ) -> io::Result<Self> {
-        let period = (silence_max / 5).min(Duration::from_secs(1));
+        let period = control::heartbeat_period(silence_max);
         let (sender, requests) = mpsc::channel();
         let mut link =
             Self { control: Control(sender), stream: stream.into(), threads: Vec::new() };

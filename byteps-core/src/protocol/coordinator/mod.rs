@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 
 use self::keys::Keys;
 use self::survey::Watch;
-use super::control::{Answer, Notice, Profile, Request, Rounds, Shape, Who};
+use super::control::{Answer, Notice, Profile, Request, Rounds, Shape, Who, heartbeat_period};
 use super::fault::Fault;
 use super::status::Pulse;
 use crate::error::{Error, ErrorKind, Result};
@@ -216,8 +216,11 @@ impl Coordinator {
         let (Some(id), None) = (self.by_connection.remove(&connection), &self.outcome) else {
             return;
         };
+        // A member's silence begins with the last answer to a heartbeat, up to a period before the
+        // pause. A second period allows for delays.
         let gave_up = |pause: &Duration| {
-            self.members[id].as_ref().is_some_and(|member| *pause >= member.silence_max)
+            let silence_max = self.members[id].as_ref().map(|member| member.silence_max);
+            silence_max.is_some_and(|most| *pause + 2 * heartbeat_period(most) >= most)
         };
         let Some(pause) = self.pause.map(|(_, length)| length).filter(gave_up) else {
             let what = "died: its connection closed without a shutdown; see its own output for why";

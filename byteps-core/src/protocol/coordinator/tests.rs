@@ -109,3 +109,16 @@ fn those_who_gave_up_on_a_frozen_coordinator_are_not_blamed() {
         assert_eq!(verdict.to_string().contains("coordinator was frozen"), culprit.is_none());
     }
 }
+
+/// A member counts the silence from the last answer, which may be a period older than the pause.
+#[test]
+fn a_pause_just_short_of_the_limit_explains_those_who_gave_up() {
+    for (pause, culprit) in
+        [(SILENCE_MAX - Duration::from_secs(1), None), (SILENCE_MAX / 2, Some(1))]
+    {
+        let mut job = Job::new();
+        job.now += pause;
+        job.coordinator.handle_closed(job.now, 1);
+        assert_eq!(job.verdict().unwrap().culprit(), culprit);
+    }
+}
