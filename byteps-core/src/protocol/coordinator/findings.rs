@@ -91,8 +91,14 @@ impl Findings {
             }
         }
         let knots = gather(blocked.into_iter());
-        let is_stuck =
-            |&(wait, _): &(Wait, _)| wait.need == Need::Pushes || !self.missing(wait).is_empty();
+        // A rank that has left without its part is about to get a verdict of its own.
+        let is_gone = |&rank: &MemberId| {
+            self.second[rank].as_ref().is_some_and(|answer| answer.caller == Caller::Gone)
+        };
+        let is_stuck = |&(wait, _): &(Wait, _)| {
+            let missing = self.missing(wait);
+            wait.need == Need::Pushes || !(missing.is_empty() || missing.iter().any(is_gone))
+        };
         (in_flight == 0 && !knots.is_empty() && knots.iter().all(is_stuck)).then_some(knots)
     }
 }

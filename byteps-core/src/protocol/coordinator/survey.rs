@@ -164,7 +164,8 @@ impl Coordinator {
     }
 
     fn judge_deadlock(&mut self, findings: &Findings) {
-        let Some(knots) = findings.deadlock() else { return };
+        // A member that has reported a broken link does nothing more, and that is the cause.
+        let Some(knots) = findings.deadlock().filter(|_| self.suspicion.is_none()) else { return };
         let ranks = || findings.second[..findings.ranks].iter().flatten();
         if !ranks().all(|rank| rank.detects_deadlocks) {
             return;

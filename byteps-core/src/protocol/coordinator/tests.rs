@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::protocol::control::{Hello, VERSION};
+use crate::protocol::status::{Caller, Concern, Need, Snapshot, Wait};
 
 const SILENCE_MAX: Duration = Duration::from_secs(30);
 
@@ -53,6 +54,28 @@ impl Job {
 
     fn lose_link(&mut self, reporter: usize, peer: usize) {
         self.hear(reporter, Request::Fault(Fault::LinkLost { peer, cause: "reset".into() }));
+    }
+
+    /// A whole survey, in which rank 2 has submitted key 1 and does as `last` says, while the others
+    /// are blocked on key 0 for this `need`.
+    fn survey(&mut self, need: Need, last: Caller) {
+        let wait = Wait { declared: 0, round: 0, need, age: Duration::from_secs(60) };
+        self.hear(0, Request::Concern(Concern::Stalled(wait)));
+        while let Some((rank, notice)) = self.coordinator.poll_notice() {
+            let Notice::Survey(survey, keys) = notice else { continue };
+            let submitted = |&key: &u32| u64::from(key == u32::from(rank == 2));
+            let snapshot = Snapshot {
+                survey,
+                caller: if rank == 2 { last } else { Caller::Blocked(wait) },
+                has_threads: false,
+                detects_deadlocks: true,
+                waits: Vec::new(),
+                submitted: Some(keys.iter().map(submitted).collect()),
+                counts: [0; 4],
+                pulse: Pulse::default(),
+            };
+            self.hear(rank, Request::Snapshot(snapshot.into()));
+        }
     }
 }
 
@@ -120,5 +143,29 @@ fn a_pause_just_short_of_the_limit_explains_those_who_gave_up() {
         job.now += pause;
         job.coordinator.handle_closed(job.now, 1);
         assert_eq!(job.verdict().unwrap().culprit(), culprit);
+    }
+}
+
+#[test]
+fn a_rank_that_has_left_without_its_part_makes_no_deadlock() {
+    let other = Wait { declared: 1, round: 0, need: Need::AllRanks, age: Duration::ZERO };
+    for (last, kind) in [(Caller::Blocked(other), Some(ErrorKind::Deadlock)), (Caller::Gone, None)]
+    {
+        let mut job = Job::new();
+        job.survey(Need::AllRanks, last);
+        assert_eq!(job.verdict().map(|verdict| verdict.kind()), kind);
+    }
+}
+
+#[test]
+fn a_rank_that_has_stopped_at_a_broken_link_makes_no_deadlock() {
+    for (is_broken, kind) in [(false, ErrorKind::Deadlock), (true, ErrorKind::PeerLost)] {
+        let mut job = Job::new();
+        if is_broken {
+            job.lose_link(2, 0);
+        }
+        job.survey(Need::Pushes, Caller::Gone);
+        job.pass(ECHO_GRACE, &[0, 1, 2]);
+        assert_eq!(job.verdict().unwrap().kind(), kind);
     }
 }
