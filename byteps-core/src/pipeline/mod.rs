@@ -31,6 +31,8 @@ mod tokens;
 
 pub(crate) use alone::Alone;
 pub(crate) use engine::{Engine, Parts, Patience};
+#[cfg(test)]
+pub(crate) use engine::{Input, STALL_CHECK_PERIOD};
 pub(crate) use network::{Connections, Setting};
 pub(crate) use operation::{Extras, Label, Packet, Submission};
 pub(crate) use seat::Seat;

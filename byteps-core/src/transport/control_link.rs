@@ -18,7 +18,7 @@ use crate::protocol::status::Pulse;
 
 /// Sends to the coordinator without ever waiting. What is sent after the end is dropped.
 #[derive(Clone)]
-pub(crate) struct Control(Sender<Option<Request>>);
+pub(crate) struct Control(pub Sender<Option<Request>>);
 
 impl Control {
     pub fn send(&self, request: Request) {

@@ -37,7 +37,7 @@ use crate::transport::control_link::Control;
 use crate::transport::shm::{HostMemory, PIECE_BYTES};
 
 /// The longest that a driver or the watcher sleeps before it looks for what has stalled.
-pub(super) const STALL_CHECK_PERIOD: Duration = Duration::from_secs(1);
+pub(crate) const STALL_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 pub(crate) enum Input {
     Submit(Submission),
@@ -98,7 +98,7 @@ pub(crate) struct Engine {
     phase: Phase,
     is_asleep: bool,
     has_slept: bool,
-    pub(super) vigil: Vigil,
+    pub(crate) vigil: Vigil,
     pub(super) has_spare_cores: bool,
 }
 
@@ -147,7 +147,7 @@ impl Engine {
     }
 
     /// How the job ended, once it has.
-    pub(super) fn outcome(&self) -> Option<&Result<()>> {
+    pub(crate) fn outcome(&self) -> Option<&Result<()>> {
         if let Phase::Ended(outcome) = &self.phase { Some(outcome) } else { None }
     }
 
@@ -165,7 +165,7 @@ impl Engine {
         self.has_network() || !self.operations.is_idle()
     }
 
-    pub(super) fn handle(&mut self, input: Input) {
+    pub(crate) fn handle(&mut self, input: Input) {
         let handled = match (input, &self.phase) {
             (Input::Submit(submission), Phase::Ended(outcome)) => {
                 return submission.finish(Err(closing_error(outcome)));
@@ -216,7 +216,7 @@ impl Engine {
     }
 
     /// Gives every stage a turn. Returns whether there may be more to do at once.
-    pub(super) fn step(&mut self) -> bool {
+    pub(crate) fn step(&mut self) -> bool {
         if matches!(self.phase, Phase::Frozen | Phase::Ended(_)) {
             return false;
         }
@@ -242,7 +242,7 @@ impl Engine {
     }
 
     /// Tells the host's other ranks whether to ring. After saying so, step once more.
-    pub(super) fn set_asleep(&mut self, asleep: bool) {
+    pub(crate) fn set_asleep(&mut self, asleep: bool) {
         // Whoever rings clears the flag, so it is set anew every time.
         if (std::mem::replace(&mut self.is_asleep, asleep) || asleep)
             && let Some((_, staging)) = &self.host
@@ -270,7 +270,7 @@ impl Engine {
     }
 
     /// Sleeps up to `timeout`. A turn must follow.
-    pub(super) fn sleep(&mut self, timeout: Duration) {
+    pub(crate) fn sleep(&mut self, timeout: Duration) {
         let _ = self.gather_events(timeout);
         self.has_slept = true;
     }

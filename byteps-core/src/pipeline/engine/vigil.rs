@@ -6,6 +6,7 @@ use super::{Engine, Phase, STALL_CHECK_PERIOD};
 use crate::log;
 use crate::pipeline::meter::{Counter, LaneMeter};
 use crate::pipeline::operation::Operation;
+use crate::pipeline::timer;
 use crate::plan::Action;
 use crate::protocol::control::Request;
 use crate::protocol::status::{Caller, Concern, Need, Snapshot, Wait};
@@ -28,7 +29,7 @@ pub(crate) struct Patience {
     pub detects_deadlocks: bool,
 }
 
-pub(in crate::pipeline) struct Vigil {
+pub(crate) struct Vigil {
     patience: Patience,
     checked_at: Instant,
     checks_since_drained: u64,
@@ -41,7 +42,7 @@ impl Vigil {
     pub fn new(patience: Patience) -> Self {
         Self {
             patience,
-            checked_at: Instant::now(),
+            checked_at: timer::now(),
             checks_since_drained: 0,
             awaited: None,
             has_threads: false,
@@ -64,7 +65,7 @@ fn describe(operation: &Operation, now: Instant, is_linked: bool) -> Wait {
 impl Engine {
     pub(super) fn keep_vigil(&mut self) {
         let (now, Patience { warning, limit, detects_deadlocks }) =
-            (Instant::now(), self.vigil.patience);
+            (timer::now(), self.vigil.patience);
         // A sleep of one period may end a little early.
         if now - self.vigil.checked_at < STALL_CHECK_PERIOD * 9 / 10 {
             return;
@@ -104,7 +105,7 @@ impl Engine {
     }
 
     pub(super) fn answer_survey(&mut self, survey: u64, keys: &[u32]) {
-        let (now, is_linked) = (Instant::now(), self.unlinked.is_none());
+        let (now, is_linked) = (timer::now(), self.unlinked.is_none());
         let mut waits: Vec<_> =
             self.operations.all_running().map(|one| describe(one, now, is_linked)).collect();
         waits.sort_by_key(|wait| std::cmp::Reverse(wait.age));

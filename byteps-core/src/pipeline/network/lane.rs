@@ -6,7 +6,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
 
 use mio::Registry;
 use mio::event::Event;
@@ -16,7 +15,7 @@ use crate::error::{ErrorKind, with_limit};
 use crate::kernels::Share;
 use crate::optim::Formulas;
 use crate::pipeline::meter::{LaneMeter, Meter};
-use crate::pipeline::timer::Timer;
+use crate::pipeline::timer::{self, Timer};
 use crate::pipeline::tokens::{OWNER_TIMER, watch};
 use crate::plan::{Key, MemberId, Peer, Roster};
 use crate::protocol::fault::Fault;
@@ -232,7 +231,7 @@ impl Lane {
     fn admit(&mut self) {
         let station = &mut self.station;
         if self.queue.first().is_some() && station.window.is_due() {
-            let now = Instant::now();
+            let now = timer::now();
             station.window.handle_full(now, self.transport.round_trip(now));
             station.meter().window_bytes.set(station.window.limit() as u64);
         }

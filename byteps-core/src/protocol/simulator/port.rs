@@ -1,0 +1,81 @@
+//! The stand-in for TCP. Its buffers have no limit, and a frame arrives whole.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use super::network::Message;
+use crate::plan::{MemberId, Peer};
+use crate::protocol::fault::Fault;
+use crate::protocol::frame::{Header, Outgoing};
+use crate::transport::{Endpoint, Sockets, Transport};
+
+/// What lies between a member's transport and the network.
+#[derive(Default)]
+pub(super) struct Buffers {
+    pub arrived: VecDeque<(MemberId, Message)>,
+    pub leaving: Vec<(MemberId, Message)>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Port(Arc<Mutex<Buffers>>);
+
+impl Port {
+    pub fn buffers(&self) -> MutexGuard<'_, Buffers> {
+        self.0.lock().unwrap()
+    }
+
+    /// A transport with connections to these peers, and to no others.
+    pub fn connect(&self, peers: Vec<Peer>, round_trip: Duration) -> Box<dyn Transport> {
+        Box::new(Connected { port: self.clone(), peers, round_trip, unsent: Vec::new() })
+    }
+}
+
+struct Connected {
+    port: Port,
+    peers: Vec<Peer>,
+    round_trip: Duration,
+    unsent: Vec<(Peer, Outgoing)>,
+}
+
+impl Transport for Connected {
+    unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault> {
+        assert!(self.peers.contains(&to), "a frame for {to:?}, to whom there is no connection");
+        self.unsent.push((to, frame));
+        Ok(())
+    }
+
+    fn attach(&mut self, _: Sockets) -> io::Result<()> {
+        Err(io::Error::other("a simulated member has no sockets"))
+    }
+
+    /// It registers no descriptor.
+    fn notify(&mut self, _: &mio::event::Event) {}
+
+    fn round_trip(&mut self, _: Instant) -> Duration {
+        self.round_trip
+    }
+
+    fn poll(&mut self, endpoint: &mut dyn Endpoint) -> Result<bool, Fault> {
+        let mut buffers = self.port.buffers();
+        let worked = !self.unsent.is_empty() || !buffers.arrived.is_empty();
+        for (to, frame) in self.unsent.drain(..) {
+            // SAFETY: the promise made to `send`.
+            let payload = unsafe { frame.payload.bytes() }.to_vec();
+            buffers.leaving.push((to.member, Message::Frame(frame.header.encode(), payload)));
+            endpoint.sent(frame);
+        }
+        while let Some((member, message)) = buffers.arrived.pop_front() {
+            let Message::Frame(header, payload) = message else {
+                return Err(Fault::LinkLost { peer: member, cause: "it was closed".into() });
+            };
+            let (from, header) = (Peer { member, lane: 0 }, Header::decode(&header).unwrap());
+            let landing = endpoint.land(from, &header)?;
+            // SAFETY: the promise of `Endpoint::land`.
+            unsafe { landing.payload.bytes_mut() }.copy_from_slice(&payload);
+            endpoint.received(from, header, landing)?;
+        }
+        Ok(worked)
+    }
+}

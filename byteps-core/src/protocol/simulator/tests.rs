@@ -1,0 +1,107 @@
+//! `SIMULATOR_SEEDS` is a range such as `0..10000`, or one seed to replay with its story printed.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use fastrand::Rng;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::checker::{Ending, check};
+use super::scenario::Scenario;
+use super::world::{Record, World};
+
+const SEEDS_VARIABLE: &str = "SIMULATOR_SEEDS";
+
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = std::env::var(SEEDS_VARIABLE).ok()?;
+    let number = |text: &str| text.parse::<u64>().expect("a seed, or a range such as 0..10000");
+    Some(match text.split_once("..") {
+        Some((start, end)) => number(start)..number(end),
+        None => number(&text)..number(&text) + 1,
+    })
+}
+
+fn judge(scenario: &Scenario, tells_story: bool) -> (Ending, Record) {
+    let errors_only = tracing_subscriber::fmt().with_max_level(tracing::Level::ERROR).finish();
+    let _quiet = (!tells_story).then(|| tracing::subscriber::set_default(errors_only));
+    if tells_story {
+        println!("{scenario:?}");
+    }
+    let record = World::play(scenario);
+    for (member, diary) in record.diaries.iter().enumerate().filter(|_| tells_story) {
+        println!(
+            "member {member}: {} calls returned, then {:?}",
+            diary.returned.len(),
+            diary.ending
+        );
+    }
+    let Scenario { mistake, troubles, .. } = scenario;
+    let fail = |complaint| panic!("{complaint}\nmistake: {mistake:?}\ntroubles: {troubles:?}");
+    (check(scenario, &record).unwrap_or_else(fail), record)
+}
+
+/// A healthy job, and the same job with something wrong. Returns the second run.
+fn run(seed: u64, tells_story: bool) -> (Ending, Record) {
+    let random = &mut Rng::with_seed(seed);
+    let mut scenario = Scenario::healthy(random);
+    let (_, healthy) = judge(&scenario, tells_story);
+    scenario.spoil(random, &healthy.moments);
+    judge(&scenario, tells_story)
+}
+
+#[test]
+fn every_job_ends_in_the_right_results_or_in_one_true_verdict() {
+    let seeds = chosen_seeds().unwrap_or(0..300);
+    let count = seeds.clone().count();
+    let (mut endings, mut failed, mut events, mut surveys) = (BTreeMap::new(), Vec::new(), 0, 0);
+    for seed in seeds {
+        let Ok((ending, record)) = catch_unwind(|| run(seed, count == 1)) else {
+            println!("seed {seed} failed; replay it with {SEEDS_VARIABLE}={seed}");
+            failed.push(seed);
+            continue;
+        };
+        *endings.entry(ending).or_insert(0) += 1;
+        (events, surveys) = (events + record.events, surveys + record.surveys);
+    }
+    println!("spoiled runs: {endings:?}, with {events} events and {surveys} rounds of surveys");
+    assert!(failed.is_empty(), "{} of {count} seeds failed: {failed:?}", failed.len());
+    let kinds = Ending::CoordinatorLost as usize + 1;
+    assert!(count < 300 || endings.len() == kinds, "some ending was never reached");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..20 {
+        assert!(run(seed, false) == run(seed, false), "seed {seed}");
+    }
+}
+
+/// Returns the most connections to peers that any rank had.
+fn run_large(hosts: usize, host_size: usize) -> usize {
+    let scenario = Scenario::large(&mut Rng::with_seed(0), hosts, host_size);
+    let (ending, record) = judge(&scenario, false);
+    assert_eq!(ending, Ending::Finished);
+    let roster = scenario.roster();
+    for (rank, diary) in record.diaries.iter().enumerate() {
+        // So the simulator's single lane hides no connection, on any machine and any link.
+        assert_eq!(roster.lanes_for(rank, usize::MAX, f64::MAX), 1);
+        assert_eq!(diary.addressees.len(), diary.peers.len(), "rank {rank} has an idle connection");
+    }
+    let most = record.diaries.iter().map(|diary| diary.peers.len()).max().unwrap();
+    println!("{} ranks, at most {most} connections each, {} events", scenario.ranks, record.events);
+    most
+}
+
+#[test]
+fn a_rank_needs_one_connection_for_each_other_host() {
+    assert_eq!(run_large(8, 4), 7);
+}
+
+#[test]
+#[ignore = "takes ten seconds and up to 15,000 descriptors"]
+fn no_rank_of_1024_on_128_hosts_needs_over_300_connections() {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    assert!(run_large(128, 8) <= 300);
+}
