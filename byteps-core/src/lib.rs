@@ -20,6 +20,8 @@ mod pipeline;
 mod plan;
 mod protocol;
 mod runtime;
+#[cfg(test)]
+mod simulator;
 mod tensor;
 mod timeline;
 mod trainer;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 #[cfg(test)]
-use crate::protocol::simulator::clock;
+use crate::simulator::clock;
 
 /// For whatever decides by the time. What only measures reads the system's clock.
 pub(super) fn now() -> Instant {

@@ -14,8 +14,6 @@ pub(crate) mod pool;
 pub(crate) mod queue;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod samples;
-#[cfg(test)]
-pub(crate) mod simulator;
 pub(crate) mod status;
 pub(crate) mod store;
 pub(crate) mod window;

@@ -20,6 +20,10 @@ use crate::transport::rendezvous;
 /// How long a stopping coordinator lets members read their last notice.
 const LINGER: Duration = Duration::from_millis(500);
 
+/// How long it stays for those who had yet to join a job that has failed. Without its verdict they
+/// would wait out the start-up limit, and could not say why.
+const LINGER_FOR_LATECOMERS: Duration = Duration::from_secs(2);
+
 /// The coordinator of one job, for a launcher or a process of its own. It holds the roster, gives
 /// out keys, hears heartbeats and issues the verdict; no tensor passes through it.
 ///
@@ -119,7 +123,11 @@ impl Scheduler {
 
 fn coordinate(mut server: ControlServer, aborts: &Receiver<Abort>, endings: &Endings) {
     let mut stopped_at = None;
-    while stopped_at.is_none_or(|at: Instant| server.has_members() && at.elapsed() < LINGER) {
+    let is_needed = |server: &ControlServer, stopped_for| {
+        (server.has_members() && stopped_for < LINGER)
+            || (server.coordinator.expects_latecomers() && stopped_for < LINGER_FOR_LATECOMERS)
+    };
+    while stopped_at.is_none_or(|at: Instant| is_needed(&server, at.elapsed())) {
         server.turn();
         let abort = aborts.try_recv();
         match &abort {
@@ -130,6 +138,7 @@ fn coordinate(mut server: ControlServer, aborts: &Receiver<Abort>, endings: &End
                 if server.coordinator.outcome().is_none() {
                     let stopped = Error::new(ErrorKind::PeerLost, "the coordinator was stopped");
                     server.coordinator.end(Err(stopped));
+                    server.coordinator.forget_latecomers();
                 }
                 stopped_at.get_or_insert_with(Instant::now);
             }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use fastrand::Rng;
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::job::{Job, Running, WORKS, Who, error_of};
 use crate::lab::{Lab, address, host_of, in_lab};
@@ -201,7 +201,7 @@ fn under_the_launcher(rng: &mut Rng) -> String {
     // A rank that has ended may have been reaped, and its id is then not ours to signal.
     if marked(&[&mark]).contains(&victim) {
         let signal = [Signal::KILL, Signal::STOP, Signal::KILL, Signal::INT][choice];
-        _ = std::panic::catch_unwind(|| send(victim, signal));
+        _ = kill_process(Pid::from_raw(victim as i32).unwrap(), signal);
     }
     // One that is frozen after its shutdown is beyond the job, which has succeeded.
     let has_left = || launcher.stderr().matches("] left").count() >= 2 && choice == 1;

@@ -75,6 +75,9 @@ fn c3_a_death_while_the_job_forms_is_named_to_those_who_wait() {
         };
         running.rank(0).wait_for("three ranks", have_joined);
         running.take(Who::Rank(2)).signal(signal);
+        // One that comes a moment too late hears it too.
+        running.rank(1).wait_for("verdict", |rank| rank.stderr().find("byteps: "));
+        running.add(Who::Rank(3));
         running.verdict(&["rank 2 (", ") died"]);
     }
 }

@@ -29,6 +29,7 @@ impl Coordinator {
                 }
             },
         };
+        self.untold = self.untold.saturating_sub(1);
         self.notices.push_front((connection, Notice::Verdict(refusal)));
     }
 
@@ -173,6 +174,7 @@ impl Coordinator {
                 .copied()
                 .filter(|&rank| awaited.len() == 1 && rank < self.charter.ranks);
             self.end(Err(Error::new(ErrorKind::Startup, message).blaming(culprit)));
+            self.forget_latecomers();
         } else if waited >= REMINDER_PERIOD * (self.reminders + 1) {
             self.reminders = waited.div_duration_f64(REMINDER_PERIOD) as u32;
             log::warning!(

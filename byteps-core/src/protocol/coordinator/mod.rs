@@ -81,6 +81,8 @@ pub(crate) struct Coordinator {
     outcome: Option<Result<()>>,
     /// Why no job can follow the one that has finished.
     closure: Option<Error>,
+    /// How many members had yet to come when the job failed, and have not heard of it.
+    untold: usize,
     observers: Vec<Connection>,
     watch: Watch,
     notices: VecDeque<(Connection, Notice)>,
@@ -104,6 +106,7 @@ impl Coordinator {
             suspicion: None,
             outcome: None,
             closure: None,
+            untold: 0,
             observers: Vec::new(),
             watch: Watch::default(),
             notices: VecDeque::new(),
@@ -125,6 +128,15 @@ impl Coordinator {
     /// How many members have yet to join.
     pub fn vacancies(&self) -> usize {
         self.members.len().saturating_sub(self.by_connection.len())
+    }
+
+    /// Whether the job failed while some members may have been on their way.
+    pub fn expects_latecomers(&self) -> bool {
+        self.untold > 0
+    }
+
+    pub fn forget_latecomers(&mut self) {
+        self.untold = 0;
     }
 
     pub fn poll_notice(&mut self) -> Option<(Connection, Notice)> {
@@ -279,6 +291,10 @@ impl Coordinator {
         let notice = outcome.clone().map_or_else(Notice::Verdict, |()| Notice::Finish);
         self.notices.extend(self.observers.iter().map(|&observer| (observer, notice.clone())));
         self.tell_all(&notice);
+        // A launcher that aborts ends its processes itself.
+        if outcome.as_ref().is_err_and(|verdict| verdict.kind() != ErrorKind::Aborted) {
+            self.untold = self.members.iter().filter(|member| member.is_none()).count();
+        }
         self.outcome = Some(outcome);
     }
 

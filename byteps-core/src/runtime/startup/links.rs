@@ -21,7 +21,7 @@ use crate::transport::tcp::Tcp;
 use crate::transport::{Sockets, Transport, probe, rendezvous};
 
 /// A peer is already listening when it is called, so a longer wait means a firewall.
-pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Where every member accepts its peers, and this one's own listener.
 struct Directory {
@@ -35,6 +35,11 @@ fn caller_id(caller: Peer, called_lane: usize) -> usize {
 }
 
 impl Startup {
+    /// Within the start-up limit, whose verdict could only say that everyone is waiting.
+    pub(super) fn connect_timeout(&self) -> Duration {
+        CONNECT_TIMEOUT.min(self.config.startup_timeout / 3)
+    }
+
     /// The first lane's connections are registered with `engine`.
     pub(super) fn link_up(
         &self,
@@ -169,8 +174,9 @@ impl Startup {
         };
         let call = |&(peer, id): &(MemberId, usize)| {
             let address = directory.addresses[peer].ok_or_else(out_of_turn)?;
-            let socket =
-                rendezvous::connect_tcp(address, CONNECT_TIMEOUT, &|| self.talk.keep_waiting());
+            let socket = rendezvous::connect_tcp(address, self.connect_timeout(), &|| {
+                self.talk.keep_waiting()
+            });
             socket.map(|socket| (id, socket)).map_err(failure(peer))
         };
         let made = calls.iter().map(call).collect::<Result<Vec<_>, _>>()?;

@@ -231,7 +231,7 @@ impl Startup {
         calls: &[(usize, Socket)],
     ) -> Result<Identified, Failure> {
         // Later than the heartbeats, which can tell a frozen process from a broken link.
-        let patience = self.config.heartbeat_timeout + 2 * links::CONNECT_TIMEOUT;
+        let patience = self.config.heartbeat_timeout + self.connect_timeout();
         let (secret, keep_waiting) =
             (self.config.secret().salted(self.welcome.salt), &|| self.talk.keep_waiting());
         Meeting { secret, callers, calls, patience, keep_waiting }.hold()
