@@ -81,11 +81,11 @@ pub fn measure_networks(bps: &Runtime, config: &Config) -> Result<Vec<Network>> 
     let host = leaders.iter().position(|&leader| leader == bps.rank());
     let survey = Survey { bps, leaders, host, secret };
     let interfaces: Vec<Vec<IpNet>> = survey.by_host("interfaces", Some(own_interfaces()))?;
-    let mut networks = vec![survey.measure(&member.doorway, None)?];
+    let mut networks = Vec::from_iter(survey.measure(&member.doorway, None)?);
     for (subnet, addresses) in shared_subnets(&interfaces) {
-        if addresses != networks[0].addresses {
+        if networks.iter().all(|known| known.addresses != addresses) {
             let doorway = member.doorway.at(addresses[host.unwrap_or(0)]);
-            networks.push(survey.measure(&doorway, Some(subnet.to_string()))?);
+            networks.extend(survey.measure(&doorway, Some(subnet.to_string()))?);
         }
     }
     Ok(networks)
@@ -133,10 +133,16 @@ impl Survey<'_> {
         all.ok_or_else(|| Error::new(ErrorKind::Protocol, format_args!("a host has no {name}")))
     }
 
-    fn measure(&self, doorway: &Doorway, subnet: Option<String>) -> Result<Network> {
-        let opened = self.host.map(|_| doorway.open()).transpose();
-        let (address, listener) = opened.map_err(|fault| self.bps.report(fault))?.unzip();
-        let addresses: Vec<SocketAddr> = self.by_host("addresses", address)?;
+    /// `None` for another network than the job's on which some host cannot listen, as when it is down.
+    fn measure(&self, doorway: &Doorway, subnet: Option<String>) -> Result<Option<Network>> {
+        let (address, listener) = match self.host.map(|_| doorway.open()).transpose() {
+            Err(fault) if subnet.is_none() => return Err(self.bps.report(fault)),
+            opened => opened.unwrap_or_default().unzip(),
+        };
+        let addresses = self.by_host::<Option<SocketAddr>>("addresses", Some(address))?;
+        let Some(addresses) = addresses.into_iter().collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
         let mut links: Vec<Link> = Vec::new();
         for turn in 1..addresses.len() {
             let own = self.host.zip(listener.as_ref());
@@ -147,7 +153,11 @@ impl Survey<'_> {
             }
         }
         links.sort_by_key(|link| (link.from, link.to));
-        Ok(Network { subnet, addresses: addresses.iter().map(SocketAddr::ip).collect(), links })
+        Ok(Some(Network {
+            subnet,
+            addresses: addresses.iter().map(SocketAddr::ip).collect(),
+            links,
+        }))
     }
 
     fn take_turn(

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::ops::RangeInclusive;
+use std::os::unix::fs::OpenOptionsExt;
 
 use super::config::{Config, invalid};
 use super::variables::{self, count, parsed, seconds, switch, text};
@@ -70,8 +71,12 @@ fn token() -> Result<String> {
     let refuse =
         |why: &dyn std::fmt::Display| invalid(format_args!("BYTEPS_TOKEN_FILE is {path:?}: {why}"));
     let mut token = String::new();
-    let read = File::open(&path)
-        .and_then(|file| file.take(TOKEN_BYTES_MAX + 1).read_to_string(&mut token));
+    // Opening a named pipe would wait for a writer, who may never come.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
+    let read = file.and_then(|file| {
+        rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
+        file.take(TOKEN_BYTES_MAX + 1).read_to_string(&mut token)
+    });
     let is_long = read.map_err(|cause| refuse(&cause))? as u64 > TOKEN_BYTES_MAX;
     match token.trim_start_matches('\u{feff}').trim() {
         token if token.is_empty() || is_long => {

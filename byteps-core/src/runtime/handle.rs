@@ -69,7 +69,10 @@ impl Runtime {
             (Some(rank), _) => rank,
             (None, Some(error)) => return Err(error.clone()),
             (None, None) if is_alone => 0,
-            (None, None) => return Err(invalid("a job is configured, but BYTEPS_RANK is not set")),
+            (None, None) => {
+                let why = config.launch.doubt.clone().unwrap_or("BYTEPS_RANK is not set".into());
+                return Err(invalid(format_args!("a job is configured, but {why}")));
+            }
         };
         if is_alone {
             roster_log::alone();

@@ -18,19 +18,18 @@ use crate::transport::control_call::ControlCall;
 /// A survey takes up to two seconds when some member does not answer.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// How long an abort waits for the coordinator to be reached.
-const ABORT_PATIENCE: Duration = Duration::from_millis(500);
-
 fn ask(address: SocketAddr, identity: (Secret, u64)) -> Result<Status> {
     let ask = || {
         let call = ControlCall::make(address, identity, STATUS_TIMEOUT)?;
         call.send(&Request::Observe(VERSION.into())).and_then(|()| call.send(&Request::Status))?;
+        if let Notice::Verdict(refusal) = call.receive(Some(STATUS_TIMEOUT))? {
+            return Ok(Err(refusal));
+        }
         loop {
             match call.receive(Some(STATUS_TIMEOUT))? {
                 Notice::Status(status) => return Ok(Ok(*status)),
-                Notice::Verdict(verdict) => return Ok(Err(verdict)),
                 // It ended during the survey, and says so if asked again.
-                Notice::Finish => call.send(&Request::Status)?,
+                Notice::Finish | Notice::Verdict(_) => call.send(&Request::Status)?,
                 _ => {}
             }
         }
@@ -95,8 +94,12 @@ impl Observer {
             let Ok(Reached { call: own, .. }) = reach(&config, Caller::Launcher, hello) else {
                 return;
             };
-            if let Ok(Notice::Verdict(error)) = call.get_or_init(|| own).receive(None) {
-                verdict.get_or_init(|| error);
+            // The ranks may form one job after another.
+            let call = call.get_or_init(|| own);
+            while let Ok(notice) = call.receive(None) {
+                if let Notice::Verdict(error) = notice {
+                    return drop(verdict.set(error));
+                }
             }
         };
         let thread = std::thread::Builder::new().name("byteps-observer".into());
@@ -108,10 +111,10 @@ impl Observer {
         self.verdict.get().cloned()
     }
 
-    /// As [`Scheduler::abort`](crate::Scheduler::abort), if the coordinator can be reached.
-    pub fn abort(&self, culprit: Option<usize>, reason: &str) {
+    /// As [`Scheduler::abort`](crate::Scheduler::abort), if the coordinator is reached within `patience`.
+    pub fn abort(&self, culprit: Option<usize>, reason: &str, patience: Duration) {
         let begun = Instant::now();
-        while self.call.get().is_none() && begun.elapsed() < ABORT_PATIENCE {
+        while self.call.get().is_none() && begun.elapsed() < patience {
             std::thread::sleep(Duration::from_millis(5));
         }
         let verdict = Error::new(ErrorKind::Aborted, Text(reason)).blaming(culprit);

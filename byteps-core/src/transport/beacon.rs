@@ -6,13 +6,14 @@
 
 use std::io::{self, Read};
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use rustix::net::SendFlags;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::fork::Private;
-use super::rendezvous::{is_own_user, listen, random};
+use super::rendezvous::{is_own_user, listen, peer_of, random};
 use crate::protocol::handshake::Secret;
 
 /// For all beacons together. That of a frozen process never answers.
@@ -37,7 +38,9 @@ impl Beacon {
     /// Answers one caller without waiting. Returns whether there was one.
     pub fn answer(&self) -> bool {
         let Ok((caller, _)) = self.listener.accept() else { return false };
-        if is_own_user(&caller) {
+        // Another container may have the same user and network, and no business with this job.
+        let is_visible = peer_of(caller.as_raw_fd()).is_some_and(|peer| peer.pid != 0);
+        if is_own_user(&caller) && is_visible {
             // A caller that has gone needs no answer.
             let _ = rustix::net::send(
                 &caller,

@@ -51,6 +51,7 @@ pub(crate) struct ControlServer {
     is_called: bool,
     clients: BTreeMap<Connection, Client>,
     accepted: Connection,
+    refused: u64,
     ticked_at: Instant,
     origin: Origin,
 }
@@ -80,6 +81,7 @@ impl ControlServer {
             is_called: false,
             clients: BTreeMap::new(),
             accepted: 0,
+            refused: 0,
             ticked_at: Instant::now(),
             origin: Origin::now(),
         };
@@ -182,7 +184,22 @@ impl ControlServer {
     fn serve(&mut self, now: Instant, connection: Connection) -> Option<()> {
         let client = self.clients.get_mut(&connection)?;
         if let Some(handshake) = &mut client.handshake {
-            if greeting::advance(handshake, &*client.stream).ok()?.is_none() {
+            let greeted = greeting::advance(handshake, &*client.stream);
+            if greeted.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied)
+            {
+                self.refused += 1;
+                // While the job forms, it may be one of its own. Later it is a stranger.
+                if !self.coordinator.is_running()
+                    && 10_u64.pow(self.refused.ilog10()) == self.refused
+                {
+                    let from = client.stream.peer_addr().ok()?.ip().to_canonical();
+                    crate::log::warning!(
+                        "turned away {} caller(s) with another token, the last from {from}; check BYTEPS_TOKEN there",
+                        self.refused
+                    );
+                }
+            }
+            if greeted.ok()?.is_none() {
                 return Some(());
             }
             client.handshake = None;

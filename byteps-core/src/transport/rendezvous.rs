@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -57,10 +57,27 @@ pub(crate) fn connect_local(name: u128) -> io::Result<Socket> {
     is_own_user(&socket).then_some(socket).ok_or(io::ErrorKind::PermissionDenied.into())
 }
 
+/// The other end of a Unix socket. Its pid is 0 if this process cannot see it, which rustix's type
+/// cannot hold.
+pub(crate) fn peer_of(socket: RawFd) -> Option<libc::ucred> {
+    let (mut peer, mut len) =
+        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the pointers are to a live structure and its length. Any number will do for a descriptor.
+    let code = unsafe {
+        libc::getsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut len,
+        )
+    };
+    (code == 0).then_some(peer)
+}
+
 /// Whether the other end of a Unix socket runs as this process's user.
 pub(super) fn is_own_user(socket: &Socket) -> bool {
-    let peer = rustix::net::sockopt::socket_peercred(socket);
-    peer.is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    peer_of(socket.as_raw_fd()).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
 pub(crate) fn connect_tcp(

@@ -425,3 +425,46 @@ fn the_local_rank_is_the_launchers_or_else_the_handshakes() {
         }
     }
 }
+
+const TWO_HOSTS: &str = "byteps run --nnodes 2 --master-addr $HOST -n 1 --node-rank";
+
+#[test]
+fn an_early_failure_reaches_a_host_that_starts_later_or_never_joins() {
+    for (failing, other, command) in [(0, 1, BENCH), (1, 0, BENCH), (0, 1, "sleep 1000")] {
+        let job = Job::new();
+        let mut first = job.start(&format!("{TWO_HOSTS} {failing} false"));
+        std::thread::sleep(std::time::Duration::from_millis(600));
+        let mut second = job.start(&format!("{TWO_HOSTS} {other} {command}"));
+        first.expect_status(1);
+        assert!(!second.wait().success());
+        second.expect_stderr(&format!("rank {failing} exited with status 1"));
+    }
+}
+
+#[test]
+fn a_launcher_hears_the_verdict_of_a_second_job() {
+    let job = Job::new();
+    let start = |host, last: &str| {
+        let mut command = job.command(&format!("{TWO_HOSTS} {host} sh -c"));
+        Process::start(command.arg(format!("$0 bench --sizes 4; {last}")).arg(BYTEPS))
+    };
+    let (_first, mut second) = (
+        start(0, "exec $0 bench --sizes 4"),
+        start(1, "BYTEPS_PARTITION_BYTES=8 $0 bench --sizes 4; sleep 1000"),
+    );
+    second.wait_for("verdict", |second| second.stderr().find("byteps: the job has failed"));
+    second.signal(rustix::process::Signal::TERM);
+    second.wait();
+}
+
+#[test]
+fn run_refuses_to_be_mistaken_for_another_job() {
+    let job = Job::new();
+    let first = Process::start(
+        job.command(&format!("{TWO_HOSTS} 0 sh -c")).arg("echo started; exec sleep 1000"),
+    );
+    first.wait_for_lines(1);
+    let mut second = job.start(&format!("{TWO_HOSTS} 0 true"));
+    second.expect_status(1);
+    second.expect_stderr("another --master-port");
+}

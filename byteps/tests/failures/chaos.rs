@@ -63,6 +63,11 @@ impl Moment {
 /// Those that an error names, in order.
 fn parties(job: &Job, error: &str) -> Vec<Who> {
     let coordinator = if job.has_scheduler { Who::Scheduler } else { Who::Rank(0) };
+    // It blames someone only if there should have been one.
+    let error = error
+        .split_once("; no scheduler was running")
+        .filter(|_| !job.has_scheduler)
+        .map_or(error, |(start, _)| start);
     // This names the speaker.
     let error = error.split_once(" did not reach ").map_or(error, |(_, rest)| rest);
     let error = error.split_once(" cannot use ").map_or(error, |(_, rest)| rest);

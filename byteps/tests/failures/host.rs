@@ -192,3 +192,19 @@ fn d4_so_are_those_at_a_ranks_own_port() {
     });
     assert!(got_in, "no stranger met the port open");
 }
+
+#[test]
+fn ranks_in_containers_of_one_pod_share_memory() {
+    as_rank(|rank| rank.work(2).map(|()| assert_eq!(rank.local_size(), 3)));
+    in_lab(|| {
+        let (mut running, test) = (Job::new("aaa").prepare(), byteps_cuda_sim::this_test());
+        for who in [Who::Rank(0), Who::Rank(1)] {
+            let mut command =
+                crate::process::program("unshare", ["--pid", "--fork", "--kill-child"]);
+            command.arg(test.get_program()).args(test.get_args());
+            running.add_as(who, &mut running.as_member(who, command));
+        }
+        running.add(Who::Rank(2));
+        running.succeed();
+    });
+}

@@ -77,6 +77,7 @@ fn a5_a_rank_never_joins_another_job() {
     let mut stranger = forming.job.clone().with("BYTEPS_TOKEN", "another").prepare();
     stranger.add(Who::Rank(1));
     stranger.fail(&["belongs to another job"]);
+    forming.wait_until_said("turned away 1 caller(s) with another token");
     let mut latecomer = full.job.clone().prepare();
     latecomer.add(Who::Rank(1));
     latecomer.fail(&["two processes claim rank 1"]);
@@ -164,4 +165,15 @@ fn every_kind_of_work_runs_in_both_places() {
         let uses_nccl = ended.job.is_on_gpu && ended.job.work != crate::job::Work::Store;
         assert_eq!(ended.logs().contains("NCCL"), uses_nccl, "{}", ended.logs());
     }
+}
+
+#[test]
+fn a7_a_token_file_that_no_one_writes_is_no_hang() {
+    as_rank(|rank| rank.work(1));
+    let folder = tempfile::TempDir::new().unwrap();
+    let pipe = folder.path().join("pipe");
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let job = Job::new("a").with("BYTEPS_TOKEN_FILE", pipe.display());
+    job.start_with(|_, command| _ = command.env_remove("BYTEPS_TOKEN"))
+        .fail(&["BYTEPS_TOKEN_FILE", "must hold"]);
 }

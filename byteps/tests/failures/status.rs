@@ -108,3 +108,22 @@ fn it_finds_the_users_jobs_on_its_host_without_arguments() {
         jobs.into_iter().for_each(|job| drop(job.release().succeed()));
     });
 }
+
+#[test]
+fn asking_does_not_cut_short_the_time_that_a_second_thread_has() {
+    as_rank(|rank| {
+        let names = if rank.is(0) { ["a", "b"] } else { ["b", "a"] };
+        std::thread::scope(|scope| {
+            scope.spawn(|| (rank.hold(), rank.reduce(names[1], vec![1], byteps::Op::Sum)));
+            rank.reduce(names[0], vec![1], byteps::Op::Sum).map(drop)
+        })
+    });
+    let running = Job::new("ab").start();
+    running.wait_until_said("holding");
+    eventually(|| {
+        (column(&as_json(&running.job.address), "state") == json!(["blocked", "blocked"]))
+            .then_some(())
+    })
+    .unwrap();
+    running.release().succeed();
+}

@@ -67,6 +67,9 @@ impl Coordinator {
             self.observers.push(connection);
         }
         self.notices.push_back((connection, notice));
+        let verdict =
+            self.verdict_for_latecomers().filter(|_| self.is_observer(connection)).cloned();
+        self.notices.extend(verdict.map(|verdict| (connection, Notice::Verdict(verdict))));
     }
 
     fn find_place(&self, hello: &Hello) -> Result<MemberId, String> {
@@ -164,8 +167,16 @@ impl Coordinator {
         let Some(since) = self.forming_since else { return };
         let (waited, limit) = (now.saturating_duration_since(since), self.charter.startup_timeout);
         if waited >= limit {
+            // The missing may have gone with a scheduler that died before rank 0 came.
+            let first = self.members.first().and_then(Option::as_ref);
+            let venue = match first.is_some_and(|first| first.profile.runs_coordinator)
+                && self.vacancies() > 0
+            {
+                true => "; no scheduler was running, so the coordinator is in the first rank",
+                false => "",
+            };
             let message = format!(
-                "the job did not form within {limit:?} (BYTEPS_STARTUP_TIMEOUT): still waiting for {}",
+                "the job did not form within {limit:?} (BYTEPS_STARTUP_TIMEOUT): still waiting for {}{venue}",
                 self.describe_awaited()
             );
             let awaited = self.awaited();

@@ -47,8 +47,12 @@ pub(super) struct Watch {
     has_suspected_deadlock: bool,
 }
 
+fn is_within(now: Instant, at: Option<Instant>, time: Duration) -> bool {
+    at.is_some_and(|at| now.saturating_duration_since(at) < time)
+}
+
 impl Coordinator {
-    pub(super) fn is_running(&self) -> bool {
+    pub fn is_running(&self) -> bool {
         self.outcome.is_none() && self.shape.is_some() && self.forming_since.is_none()
     }
 
@@ -64,16 +68,11 @@ impl Coordinator {
     }
 
     pub(super) fn handle_concern(&mut self, now: Instant, from: MemberId, concern: Concern) {
-        let is_within = |at: Option<Instant>, time| {
-            at.is_some_and(|at| now.saturating_duration_since(at) < time)
-        };
+        let is_within = |at, time| is_within(now, at, time);
         match concern {
             Concern::Blocked => {
                 self.members[from].iter_mut().for_each(|member| member.blocked_at = Some(now));
-                let is_stuck =
-                    |rank: &Member| rank.has_left || is_within(rank.blocked_at, BLOCKED_FOR);
-                let mut ranks = self.members[..self.charter.ranks].iter().flatten();
-                if is_within(self.watch.ended_at, REST) || !ranks.all(is_stuck) {
+                if is_within(self.watch.ended_at, REST) || !self.are_all_stuck(now) {
                     return;
                 }
             }
@@ -85,6 +84,13 @@ impl Coordinator {
             }
         }
         self.begin_survey(now);
+    }
+
+    /// Whether every rank has left, or says that it has long been blocked.
+    fn are_all_stuck(&self, now: Instant) -> bool {
+        let is_stuck =
+            |rank: &Member| rank.has_left || is_within(now, rank.blocked_at, BLOCKED_FOR);
+        self.members[..self.charter.ranks].iter().flatten().all(is_stuck)
     }
 
     fn begin_survey(&mut self, now: Instant) {
@@ -125,7 +131,10 @@ impl Coordinator {
             self.notices
                 .push_back((asker, Notice::Status(self.status(now, Some(&findings)).into())));
         }
-        self.judge_deadlock(&findings);
+        // A survey for another reason must not cut short the time that a second thread has to call.
+        if self.are_all_stuck(now) {
+            self.judge_deadlock(&findings);
+        }
         if let Some((rank, wait, limit)) = self.watch.overdue.take() {
             let what = self.explain(&findings, &[rank], wait);
             let message = format_args!("{what}; the limit is {limit:?} (BYTEPS_OPERATION_TIMEOUT)");

@@ -3,8 +3,6 @@
 
 pub(crate) mod slurm;
 
-use std::os::fd::BorrowedFd;
-
 use super::config::{Config, invalid};
 use super::variables::{count, is_set, parsed, port, switch, text};
 use crate::error::{Error, Result};
@@ -118,8 +116,8 @@ impl Config {
             (Some(Place { launcher, size, .. }), Some(own)) if own != *size => Err(invalid(
                 format_args!("BYTEPS_SIZE is {own}, but {launcher} has started {size} rank(s)"),
             )),
-            (Some(_), _) => Ok(place),
-            (None, _) => refuse_halves().map(|()| None),
+            (Some(Place { size: 2.., .. }), _) => Ok(place),
+            _ => refuse_halves().map(|()| place),
         }
     }
 
@@ -293,7 +291,9 @@ fn refuse_halves() -> Result<()> {
     let halves =
         pairs_in_force()?.iter().flat_map(|&[rank, size]| [(size, rank, 2), (rank, size, 1)]);
     for (name, other, least) in halves.chain([("BYTEPS_LOCAL_SIZE", "DMLC_WORKER_ID", 2)]) {
-        if let Some(value) = count(name).ok().flatten().filter(|&value| value >= least) {
+        if let Some(value) =
+            count(name).ok().flatten().filter(|&value| value >= least && !is_set(other))
+        {
             return Err(invalid(format_args!(
                 "{name} is {value}, but {other} is not set, so every process would train alone: set it, \
                  or BYTEPS_RANK and BYTEPS_SIZE; to train alone, set BYTEPS_RANK=0 and BYTEPS_SIZE=1"
@@ -333,9 +333,6 @@ fn dmlc_root() -> Result<Root> {
 /// The process that started this host's ranks, also if a script lies between.
 fn pmi_proxy() -> Result<Option<rustix::process::Pid>> {
     let descriptor = parsed("PMI_FD", "a descriptor", |text| text.parse::<u16>().ok())?;
-    // SAFETY: it is only asked who its peer is, which fails unless it is an open socket.
-    let socket = descriptor.map(|number| unsafe { BorrowedFd::borrow_raw(number.into()) });
-    Ok(socket
-        .and_then(|socket| rustix::net::sockopt::socket_peercred(socket).ok())
-        .map(|peer| peer.pid))
+    let peer = descriptor.and_then(|number| crate::transport::rendezvous::peer_of(number.into()));
+    Ok(peer.and_then(|peer| rustix::process::Pid::from_raw(peer.pid)))
 }

@@ -32,7 +32,7 @@ pub fn main(Args { coordinator, json }: Args) -> Result {
     }
     if answers.is_empty() {
         return Err(Failure::new(
-            "you have no job on this host; for one elsewhere, give --coordinator HOST:PORT",
+            "you have no job on this host that has reached its coordinator; for one elsewhere, give --coordinator HOST:PORT",
         ));
     }
     let errors: Vec<_> = answers.iter().filter_map(|answer| answer.as_ref().err()).collect();

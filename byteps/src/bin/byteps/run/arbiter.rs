@@ -1,5 +1,7 @@
 //! The job's coordinator, as a launcher sees it.
 
+use std::time::Duration;
+
 use byteps::observer::Observer;
 use byteps::{Error, Scheduler};
 
@@ -16,10 +18,11 @@ impl Arbiter {
         }
     }
 
-    pub fn abort(&self, culprit: Option<usize>, reason: &str) {
+    /// One that is elsewhere may not have started yet, and is given `patience` to.
+    pub fn abort(&self, culprit: Option<usize>, reason: &str, patience: Duration) {
         match self {
             Self::Here(scheduler) => scheduler.abort(culprit, reason),
-            Self::Elsewhere(observer) => observer.abort(culprit, reason),
+            Self::Elsewhere(observer) => observer.abort(culprit, reason, patience),
         }
     }
 }

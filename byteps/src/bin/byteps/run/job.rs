@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::{env, io};
 
-use byteps::observer::Observer;
+use byteps::observer::{Observer, status_of};
 use byteps::{Config, Error, Scheduler};
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -74,6 +74,13 @@ impl Job {
         };
         match &self.share {
             &Share::Whole { servers, master_port } => {
+                if env::var("BYTEPS_NUM_SERVERS").is_ok_and(|text| {
+                    text.trim().parse::<usize>().is_ok_and(|given| given > servers)
+                }) {
+                    crate::print_error_line(
+                        "byteps: BYTEPS_NUM_SERVERS is ignored: without --nnodes the job has one host, and the servers of --servers",
+                    );
+                }
                 let token = random_token().map_err(Failure::cannot("make the job's token"))?;
                 let config = config.servers(servers).coordinator("127.0.0.1:0").token(&token);
                 let scheduler = Scheduler::start(&config)?;
@@ -97,8 +104,18 @@ impl Job {
                     ));
                 }
                 let config = config.master(address, *port);
-                let arbiter = match host {
-                    0 => Arbiter::Here(Scheduler::start(&config).map_err(on_wrong_host)?),
+                let is_given = env::var_os("BYTEPS_COORDINATOR").is_some();
+                let rival = (*host == 0).then(|| status_of(&config).ok()).flatten();
+                let rival =
+                    rival.filter(|(_, status)| ["forming", "running"].contains(&&status.state[..]));
+                let arbiter = match (host, rival) {
+                    // The other hosts' ranks could not tell the two apart.
+                    (_, Some((there, _))) if !is_given => {
+                        return Err(Failure::new(format_args!(
+                            "a job with this --master-port and token is already at {there}; give this one another --master-port on all its hosts"
+                        )));
+                    }
+                    (0, None) => Arbiter::Here(Scheduler::start(&config).map_err(on_wrong_host)?),
                     _ => Arbiter::Elsewhere(Observer::start(config)?),
                 };
                 Ok((arbiter, master(address.clone(), *port)))

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
-use byteps::ErrorKind;
+use byteps::{Error, ErrorKind};
 use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
@@ -23,8 +23,13 @@ const GRACE: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(5);
 /// How often to look for what sends no signal: an adopted orphan, the end of the output.
 const TICK: Duration = Duration::from_millis(10);
-/// How often to look for a verdict, if all ranks that would exit on it may be on other hosts.
+/// How often to look for a verdict, which no rank of this host need act on.
 const GLANCE: Duration = Duration::from_millis(500);
+
+/// How much later than this one the other hosts' launchers may start, and still hear of its failure.
+const STAGGER: Duration = Duration::from_secs(3);
+/// The end of the verdict for a command that has done its work without ever joining.
+const NO_FAILURE: &str = "exited with status 0 before the job had finished";
 
 pub struct Supervisor {
     arbiter: Arbiter,
@@ -40,6 +45,9 @@ pub struct Supervisor {
     sent: Vec<Signal>,
     /// A signal that asked the launcher to end, until it is acted on.
     interrupt: Option<Signal>,
+    started_at: Instant,
+    /// When a verdict was first seen, and whether the launcher has printed it.
+    judged: Option<(Instant, bool)>,
 }
 
 impl Supervisor {
@@ -56,6 +64,8 @@ impl Supervisor {
             exits: Vec::new(),
             sent: Vec::new(),
             interrupt: None,
+            started_at: Instant::now(),
+            judged: None,
         })
     }
 
@@ -76,8 +86,16 @@ impl Supervisor {
 
     /// Ends a job that could not be started in full.
     pub fn cancel(mut self, failure: &Failure) {
-        self.arbiter.abort(None, failure.message.as_deref().unwrap_or_default());
+        self.arbiter.abort(None, failure.message.as_deref().unwrap_or_default(), STAGGER);
         self.end_all(Signal::TERM);
+        self.stay_for_other_hosts();
+    }
+
+    /// Without the coordinator they would wait out the start-up limit, and could not say why.
+    fn stay_for_other_hosts(&mut self) {
+        if self.has_other_hosts && matches!(self.arbiter, Arbiter::Here(_)) {
+            self.wait_until(Some(STAGGER.saturating_sub(self.started_at.elapsed())), |_| false);
+        }
     }
 
     /// Waits for the job to end, removes what is left of it, and returns its first failure.
@@ -87,6 +105,10 @@ impl Supervisor {
         self.wait_until(Some(GRACE), |this| this.running.is_empty());
         let interrupt = self.interrupt.take();
         self.end_all(interrupt.unwrap_or(Signal::TERM));
+
+        if interrupt.is_none() && self.failure().is_some() {
+            self.stay_for_other_hosts();
+        }
 
         // A slow reader gets all of the output, unless we were asked to end.
         self.relay.close();
@@ -120,9 +142,28 @@ impl Supervisor {
         first_failure(&self.exits, self.arbiter.verdict().and_then(|verdict| verdict.culprit()))
     }
 
-    /// A verdict alone does not end the processes: a program may handle the error and succeed.
-    /// But a rank that was lost to its job may be frozen, and is not waited for.
+    /// The job's verdict, once the ranks have had their time to report it. It is then printed.
+    fn unheeded_verdict(&mut self) -> Option<Error> {
+        let verdict =
+            self.arbiter.verdict().filter(|verdict| !verdict.to_string().ends_with(NO_FAILURE))?;
+        let (since, is_printed) = self.judged.get_or_insert((Instant::now(), false));
+        if since.elapsed() >= GRACE && !mem::replace(is_printed, true) {
+            let line = format!("byteps: the job has failed: {verdict}");
+            // A reader that stalls must not hold up the launcher.
+            let _ = thread::Builder::new().spawn(move || crate::print_error_line(line));
+        }
+        is_printed.then_some(verdict)
+    }
+
+    /// A verdict alone does not end the processes: a program may handle the error and succeed. But a
+    /// failure on another host counts as one here, and a rank that was lost to its job may be frozen,
+    /// and is not waited for.
     fn is_over(&mut self) -> bool {
+        let culprit = self.unheeded_verdict().and_then(|verdict| verdict.culprit()).map(Role::Rank);
+        let mut own = self.running.values().chain(self.exits.iter().map(|exit| &exit.role));
+        if culprit.is_some_and(|culprit| own.all(|&role| role != culprit)) {
+            return true;
+        }
         let lost = self.arbiter.verdict().filter(|verdict| verdict.kind() == ErrorKind::PeerLost);
         let lost = lost.and_then(|verdict| verdict.culprit());
         let mut ranks = self.running.values().filter_map(|role| role.rank());
@@ -185,10 +226,8 @@ impl Supervisor {
             if self.interrupt.is_some() || limit.is_some_and(|limit| start.elapsed() >= limit) {
                 return false;
             }
-            // While the job runs, only signals bring news.
             let idle = limit.is_none() && !self.running.is_empty();
-            let longest = if self.has_other_hosts { GLANCE } else { Duration::MAX };
-            match self.signals.recv_timeout(if idle { longest } else { TICK }) {
+            match self.signals.recv_timeout(if idle { GLANCE } else { TICK }) {
                 Ok(Signal::CHILD) | Err(_) => {}
                 Ok(signal @ (Signal::USR1 | Signal::USR2)) => self.pass_to_ranks(signal),
                 Ok(signal) => self.interrupt = Some(signal),
@@ -221,7 +260,12 @@ impl Supervisor {
         // The coordinator cannot see the end of a process that never joined, and the others would
         // wait for it. To a job that has finished or failed already, this does nothing.
         if let Some(exit) = first_failure(&exits, None).or(exits.first().copied()) {
-            self.arbiter.abort(exit.role.rank(), &format!("{exit} before the job had finished"));
+            let patience = if exit.status() == 0 { GLANCE } else { STAGGER };
+            self.arbiter.abort(
+                exit.role.rank(),
+                &format!("{exit} before the job had finished"),
+                patience,
+            );
         }
         self.exits.append(&mut exits);
     }
