@@ -68,9 +68,7 @@ def struct(name: str, body: str) -> Iterator[str]:
 
 def function(name: str, arguments: str, result: str) -> Iterator[str]:
     kinds = ", ".join(kind for _, kind in typed_names(arguments)) or "void"
-    yield check(
-        has_type(name, f"{c_type(result)} ({kinds})"), f"the signature of {name}"
-    )
+    yield check(has_type(name, f"{c_type(result)} ({kinds})"), f"the signature of {name}")
 
 
 ITEMS: dict[str, Callable[..., Iterator[str]]] = {
@@ -85,18 +83,14 @@ IGNORED = r"//[^\n]*|^use [^;]*;|#!?\[(allow|derive)\([^)]*\)\]|^macro_rules! .*
 
 
 def main() -> None:
-    source = re.sub(
-        IGNORED, "", Path(sys.argv[1]).read_text(), flags=re.MULTILINE | re.DOTALL
-    )
+    source = re.sub(IGNORED, "", Path(sys.argv[1]).read_text(), flags=re.MULTILINE | re.DOTALL)
     print("#include <limits.h>\n#include <stddef.h>\n#include <nccl.h>")
     for pattern, assertions in ITEMS.items():
         for item in re.findall(pattern, source):
             print(*assertions(*item), sep="\n")
         source = re.sub(pattern, "", source)
     if source.split() != ["}"]:
-        sys.exit(
-            f"{sys.argv[1]} has something that cannot be checked: {' '.join(source.split())}"
-        )
+        sys.exit(f"{sys.argv[1]} has something that cannot be checked: {' '.join(source.split())}")
 
 
 if __name__ == "__main__":

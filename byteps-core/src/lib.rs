@@ -42,6 +42,8 @@ pub use memory::{Memory, Tensor};
 pub use optim::{Adam, AdamW, Formula, Hyperparameters, Optimizer, Sgd};
 pub use pipeline::Statistics;
 #[doc(hidden)]
+pub use pipeline::with_glance;
+#[doc(hidden)]
 pub use plan::cost;
 pub use runtime::{
     Batch, Config, Op, Outcome, Pending, Reduction, Runtime, Scheduler, SharedBuffer, serve,

@@ -80,6 +80,16 @@ impl<'a> Memory<'a> {
         Self { dtype: T::DTYPE, host, device: None, is_in_stream: false, lent: PhantomData }
     }
 
+    /// `len` elements at `start`, which may be read-only if the call only reads.
+    ///
+    /// # Safety
+    /// `start` must be aligned and not null, and the elements lent for `'a` as by a reference.
+    #[doc(hidden)]
+    pub unsafe fn raw(start: *mut u8, len: usize, dtype: DType) -> Self {
+        let host = Span::new(start, len * dtype.size());
+        Self { dtype, host, device: None, is_in_stream: false, lent: PhantomData }
+    }
+
     /// `len` elements at `address` on `device`, which the operation touches once `fence` is passed.
     ///
     /// # Safety

@@ -42,7 +42,8 @@ impl DType {
         matches!(self, Self::F16 | Self::BF16)
     }
 
-    pub(crate) fn from_code(code: u8) -> Option<Self> {
+    #[doc(hidden)]
+    pub fn from_code(code: u8) -> Option<Self> {
         use DType::*;
         [F32, F64, F16, U8, I32, I8, I64, BF16].get(usize::from(code)).copied()
     }

@@ -9,11 +9,20 @@
 //!
 //! Start such a program with `byteps run -n 4 PROGRAM`. On its own it is a job of one.
 
+#[cfg(feature = "burn")]
+pub mod burn;
 #[cfg(feature = "candle")]
 pub mod candle;
+#[cfg(feature = "cuda")]
+#[doc(hidden)]
+pub mod foreign;
 mod init;
 
 pub use byteps_core::*;
 #[cfg(feature = "cuda")]
 pub use byteps_cuda as cuda;
 pub use init::init;
+
+#[cfg(all(doctest, feature = "candle"))]
+#[doc = include_str!("../../README.md")]
+struct Readme;

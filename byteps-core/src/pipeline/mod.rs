@@ -16,6 +16,7 @@ mod alone;
 mod coordinate;
 mod devices;
 mod engine;
+mod glance;
 mod meter;
 mod network;
 mod operation;
@@ -33,6 +34,7 @@ pub(crate) use alone::Alone;
 pub(crate) use engine::{Engine, Parts, Patience};
 #[cfg(test)]
 pub(crate) use engine::{Input, STALL_CHECK_PERIOD};
+pub use glance::with_glance;
 pub(crate) use network::{Connections, Setting};
 pub(crate) use operation::{Extras, Label, Packet, Submission};
 pub(crate) use seat::Seat;

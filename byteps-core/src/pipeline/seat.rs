@@ -18,6 +18,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::engine::{Engine, Input, STALL_CHECK_PERIOD, closing_error};
+use super::glance;
 use super::meter::Meter;
 use super::operation::Submission;
 use super::ticket::Ticket;
@@ -212,9 +213,13 @@ impl Seat {
 
     /// Returns when the ticket is done, and never unwinds before that.
     pub fn wait(&self, ticket: &Ticket) -> Result<Share> {
+        let (mut blocked_since, mut is_resumed) = (None, false);
         loop {
             if let Some(result) = ticket.result() {
                 return self.tell(result.clone());
+            }
+            if is_resumed {
+                glance::look_up();
             }
             self.check_process()?;
             let mut state = lock(&self.state);
@@ -231,32 +236,37 @@ impl Seat {
                 // While any callers wait, one of them drives.
                 let meter = self.meter().filter(|_| !std::ptr::eq(ticket, &self.end));
                 meter.inspect(|meter| meter.block());
-                driver.engine.vigil.awaited = Some((std::ptr::from_ref(ticket).addr(), None));
-                self.drive(&mut driver, ticket);
-                driver.engine.vigil.awaited = None;
+                driver.engine.vigil.awaited =
+                    Some((std::ptr::from_ref(ticket).addr(), blocked_since));
+                self.drive(&mut driver, ticket, std::mem::replace(&mut is_resumed, true));
+                blocked_since = driver.engine.vigil.awaited.take().and_then(|(_, since)| since);
                 meter.inspect(|meter| meter.unblock(matches!(ticket.result(), Some(Ok(_)))));
                 self.leave(driver, false);
                 continue;
             }
             self.parked.fetch_add(1, SeqCst);
             if ticket.result().is_none() {
-                drop(self.changed.wait(state).unwrap_or_else(PoisonError::into_inner));
+                let patience = if glance::is_wanted() { glance::PERIOD } else { Duration::MAX };
+                let woken = self.changed.wait_timeout(state, patience);
+                is_resumed = woken.unwrap_or_else(PoisonError::into_inner).1.timed_out();
             }
             self.parked.fetch_sub(1, SeqCst);
         }
     }
 
-    fn drive(&self, driver: &mut Driver, ticket: &Ticket) {
+    /// Until the ticket is done, or it is time for a glance. A wait that `is_resumed` after one has long
+    /// been idle, and sleeps at once.
+    fn drive(&self, driver: &mut Driver, ticket: &Ticket, mut is_resumed: bool) {
         let has_spare_cores = driver.engine.has_spare_cores;
         let awake = if has_spare_cores { AWAKE_SPARE } else { AWAKE_CROWDED };
         driver.engine.set_asleep(false);
-        let (mut idle_turns, mut idle_since) = (0_u32, None);
+        let (mut idle_turns, mut idle_since, mut glance_at) = (0_u32, None, None);
         while ticket.result().is_none() {
             if self.turn(driver) {
-                (idle_turns, idle_since) = (0, None);
+                (idle_turns, idle_since, is_resumed) = (0, None, false);
                 continue;
             }
-            let may_spin = has_spare_cores && !driver.shares_core;
+            let may_spin = has_spare_cores && !driver.shares_core && !is_resumed;
             if may_spin && idle_turns < QUICK_TURNS {
                 idle_turns += 1;
                 continue;
@@ -265,16 +275,23 @@ impl Seat {
             let idle = now - *idle_since.get_or_insert(now);
             if may_spin && idle < SPIN {
                 std::hint::spin_loop();
-            } else if idle < awake {
+            } else if idle < awake && !is_resumed {
                 std::thread::yield_now();
                 driver.shares_core = now.elapsed() >= YIELD_TAKEN;
             } else {
+                let mut patience = STALL_CHECK_PERIOD;
+                if glance::is_wanted() {
+                    if now >= *glance_at.get_or_insert(now + glance::PERIOD) {
+                        return;
+                    }
+                    patience = glance::PERIOD;
+                }
                 self.driver_sleeps.store(true, SeqCst);
                 driver.engine.set_asleep(true);
                 if self.turn(driver) {
                     idle_since = None;
                 } else {
-                    driver.engine.sleep(STALL_CHECK_PERIOD);
+                    driver.engine.sleep(patience);
                 }
                 driver.engine.set_asleep(false);
                 self.driver_sleeps.store(false, SeqCst);

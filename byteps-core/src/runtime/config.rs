@@ -206,6 +206,13 @@ impl Config {
         Self { formulas: self.formulas.and::<F>(), ..self }
     }
 
+    /// The rank and the size that a runtime would have, for the C ABI's lazy start.
+    #[doc(hidden)]
+    pub fn place(&self) -> Result<(usize, usize)> {
+        let refusal = self.launch.refusal.clone().filter(|_| self.rank.is_none());
+        refusal.map_or(Ok((self.rank.unwrap_or(0), self.shape().ranks)), Err)
+    }
+
     pub(super) fn shape(&self) -> Shape {
         let (ranks, chunk_bytes) =
             (self.size.unwrap_or(1), self.partition_bytes.map(|bytes| bytes / 8 * 8));

@@ -70,6 +70,12 @@ impl<B> Pending<B> {
         self.finish()
     }
 
+    /// A [`wait`](Self::wait) that several threads may share, and that leaves the tensor where it is.
+    #[doc(hidden)]
+    pub fn join(&self) -> Result<Outcome> {
+        wait(self.seat.as_ref(), &self.home.ticket)
+    }
+
     fn finish(&self) -> Result<(B, Outcome)> {
         let outcome = wait(self.seat.as_ref(), &self.home.ticket)?;
         let tensor = lock(&self.home.tensor).take();

@@ -1,0 +1,45 @@
+//! What C holds by number. A number is never given twice, so a stale one is an error.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use byteps::{Error, Result};
+
+pub(crate) struct Table<T> {
+    what: &'static str,
+    entries: Mutex<BTreeMap<u64, T>>,
+}
+
+impl<T> Table<T> {
+    pub const fn new(what: &'static str) -> Self {
+        Self { what, entries: Mutex::new(BTreeMap::new()) }
+    }
+
+    fn entries(&self) -> MutexGuard<'_, BTreeMap<u64, T>> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn stale(&self, number: u64) -> Error {
+        Error::input(format_args!(
+            "there is no {} {number}: it was never made, or is used up",
+            self.what
+        ))
+    }
+
+    pub fn insert(&self, entry: T) -> u64 {
+        // For all tables, so that one's numbers mean nothing in another.
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        self.entries().insert(number, entry);
+        number
+    }
+
+    pub fn look<R>(&self, number: u64, look: impl FnOnce(&T) -> R) -> Result<R> {
+        self.entries().get(&number).map(look).ok_or_else(|| self.stale(number))
+    }
+
+    pub fn remove(&self, number: u64) -> Result<T> {
+        self.entries().remove(&number).ok_or_else(|| self.stale(number))
+    }
+}

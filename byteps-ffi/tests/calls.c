@@ -1,0 +1,185 @@
+/* One rank of the tests' jobs. Its argument says which. */
+#include <byteps.h>
+#include <dlfcn.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define EXPECT(condition)                                                             \
+    if (!(condition)) {                                                               \
+        fprintf(stderr, "line %d: %s: %s\n", __LINE__, #condition, byteps_last_error()); \
+        exit(1);                                                                      \
+    }
+#define OK(call) EXPECT((call) == BYTEPS_OK)
+#define FAILS(status, call, words) EXPECT((call) == (status) && strstr(byteps_last_error(), words))
+#define REFUSED(call, words) FAILS(BYTEPS_INPUT, call, words)
+#define FLOATS(array) byteps_host_tensor(array, sizeof array / 4, BYTEPS_FLOAT32)
+#define SUM byteps_reduce_by(BYTEPS_SUM)
+
+static void lifecycle(void) {
+    EXPECT(byteps_rank() == -1 && byteps_size() == -1);
+    EXPECT(byteps_local_rank() == -1 && byteps_local_size() == -1);
+    REFUSED(byteps_barrier(), "not initialised");
+    OK(byteps_shutdown());
+
+    /* With no coordinator there, only a lazy start can succeed. */
+    char *coordinator = strdup(getenv("BYTEPS_COORDINATOR"));
+    setenv("BYTEPS_COORDINATOR", "nonsense", 1);
+    FAILS(BYTEPS_CONFIG, byteps_init(), "BYTEPS_COORDINATOR");
+    setenv("BYTEPS_COORDINATOR", "127.0.0.1:0", 1);
+    OK(byteps_lazy_init());
+    EXPECT(byteps_rank() == atoi(getenv("BYTEPS_RANK")) && byteps_size() == 2);
+    setenv("BYTEPS_COORDINATOR", coordinator, 1);
+    free(coordinator);
+
+    OK(byteps_barrier());
+    OK(byteps_init());
+    EXPECT(byteps_local_rank() == byteps_rank() && byteps_local_size() == 2);
+    OK(byteps_suspend());
+    EXPECT(byteps_rank() == -1);
+    OK(byteps_resume(2, 0));
+    OK(byteps_barrier());
+    OK(byteps_suspend());
+    FAILS(BYTEPS_ABORTED, byteps_resume(5, 0), "was given 5 worker(s)");
+}
+
+static void operations(void) {
+    OK(byteps_init());
+    int rank = byteps_rank(), is_done = 0;
+
+    double doubles[] = {1.5};
+    uint16_t halves[] = {0x3c00}, brains[] = {0x3f80};
+    uint8_t bytes[] = {100};
+    int32_t ints[] = {-70000};
+    int8_t chars[] = {-3};
+    int64_t longs[] = {1LL << 40};
+    float floats[] = {0.25f};
+    void *by_number[] = {floats, doubles, halves, bytes, ints, chars, longs, brains};
+    for (int dtype = 0; dtype < 8; dtype++) {
+        OK(byteps_push_pull("typed", byteps_host_tensor(by_number[dtype], 1, dtype), SUM));
+    }
+    EXPECT(floats[0] == 0.5f && doubles[0] == 3 && halves[0] == 0x4000 && bytes[0] == 200);
+    EXPECT(ints[0] == -140000 && chars[0] == -6 && longs[0] == 1LL << 41 && brains[0] == 0x4000);
+
+    float mean[] = {4.0f * rank}, most[] = {rank}, copy[] = {7 + rank}, all[] = {5, 5};
+    all[rank] = rank;
+    byteps_reduction weighted = byteps_reduce_by(BYTEPS_AVERAGE);
+    weighted.weight = 1 + 2 * rank;
+    weighted.compression = "int8";
+    byteps_handle handles[5];
+    OK(byteps_push_pull_async("mean", FLOATS(mean), weighted, &handles[0]));
+    OK(byteps_push_pull_async("most", FLOATS(most), byteps_reduce_by(BYTEPS_MAX), &handles[1]));
+    OK(byteps_broadcast_async("copy", FLOATS(copy), 1, &handles[2]));
+    OK(byteps_all_gather_async("all", FLOATS(all), &handles[3]));
+    OK(byteps_barrier_async(&handles[4]));
+    while (!is_done) OK(byteps_poll(handles[0], &is_done));
+    for (int at = 0; at < 5; at++) OK(byteps_wait(handles[at]));
+    EXPECT(mean[0] == 3 && most[0] == 1 && copy[0] == 8 && all[0] == 0 && all[1] == 1);
+    all[rank] = 2 + rank;
+    OK(byteps_all_gather("all", FLOATS(all)));
+    EXPECT(all[0] == 2 && all[1] == 3);
+    OK(byteps_push_pull("empty", byteps_host_tensor(NULL, 0, BYTEPS_FLOAT32), SUM));
+
+    REFUSED(byteps_wait(handles[0]), "no handle");
+    REFUSED(byteps_poll(0, &is_done), "no handle");
+    REFUSED(byteps_push_pull(NULL, FLOATS(all), SUM), "null");
+    REFUSED(byteps_push_pull("\xff", FLOATS(all), SUM), "UTF-8");
+    REFUSED(byteps_push_pull("x", byteps_host_tensor(NULL, 1, 0), SUM), "null");
+    REFUSED(byteps_push_pull("x", byteps_host_tensor((char *)all + 1, 1, 0), SUM), "aligned");
+    REFUSED(byteps_push_pull("x", byteps_host_tensor(all, SIZE_MAX, 0), SUM), "larger");
+    REFUSED(byteps_push_pull("x", byteps_host_tensor(all, 1, 256), SUM), "dtype is 256");
+    REFUSED(byteps_push_pull("x", FLOATS(all), byteps_reduce_by(-1)), "op is -1");
+    REFUSED(byteps_push_pull("x", byteps_gpu_tensor(all, 1, 0, 99, NULL), SUM), "");
+    REFUSED(byteps_push_pull_async("x", FLOATS(all), SUM, NULL), "null");
+    REFUSED(byteps_barrier_async((byteps_handle *)((char *)handles + 1)), "aligned");
+    REFUSED(byteps_broadcast_async("x", FLOATS(all), -1, &handles[0]), "root");
+    EXPECT(handles[0] == 0);
+    weighted.compression = "zip";
+    REFUSED(byteps_push_pull("x", FLOATS(all), weighted), "zip");
+
+    FAILS(BYTEPS_MISMATCH, byteps_push_pull("x", byteps_host_tensor(all, 1 + rank, 0), SUM), "2 x f32");
+    FAILS(BYTEPS_MISMATCH, byteps_shutdown(), "disagree");
+}
+
+static void store(void) {
+    OK(byteps_init());
+    byteps_store kv;
+    byteps_key key = {"weights", 0}, three = {NULL, 3};
+    static const float start[] = {1, 2, 3, 4};
+    float gradient[] = {1, 1, 1, 1}, pulled[4], row[2];
+    byteps_tensor values[] = {FLOATS(gradient), FLOATS(gradient)}, output = FLOATS(pulled);
+    byteps_setting rate = {"learning_rate", 0.25};
+    size_t last = 1;
+    byteps_handle handle;
+
+    OK(byteps_store_create("dist_sync", -1, &kv));
+    OK(byteps_store_init(kv, key, byteps_host_tensor((void *)start, 4, BYTEPS_FLOAT32)));
+    OK(byteps_store_init(kv, three, FLOATS(gradient)));
+    OK(byteps_store_set_optimizer(kv, "sgd", &rate, 1));
+    OK(byteps_store_push(kv, key, values, 2, 0));
+    OK(byteps_store_pull(kv, key, &output, 1, 0));
+    EXPECT(pulled[0] == 0 && pulled[3] == 3);
+    OK(byteps_store_save(kv, "store.safetensors"));
+
+    OK(byteps_store_set_learning_rate(kv, 1));
+    OK(byteps_store_push_rows(kv, key, &last, 1, 2, byteps_host_tensor(gradient, 2, BYTEPS_FLOAT32)));
+    OK(byteps_store_pull_rows(kv, key, &last, 1, 2, FLOATS(row)));
+    EXPECT(row[0] == 0 && row[1] == 1);
+    OK(byteps_store_pushpull(kv, three, values, values, 1, 0));
+    EXPECT(gradient[0] == -1);
+    OK(byteps_store_pushpull(kv, three, values, values, 2, 0));
+    EXPECT(gradient[0] == 3);
+
+    OK(byteps_store_load(kv, "store.safetensors"));
+    OK(byteps_store_pull_async(kv, three, &output, 1, 0, &handle));
+    OK(byteps_wait(handle));
+    EXPECT(pulled[0] == 1);
+    OK(byteps_store_set_compression(kv, "2bit:0.5"));
+    OK(byteps_store_barrier(kv));
+
+    REFUSED(byteps_store_create("redis", -1, &kv), "redis");
+    REFUSED(byteps_store_push(kv, key, NULL, 1, 0), "null");
+    REFUSED(byteps_store_barrier(handle), "no store");
+    FAILS(BYTEPS_CHECKPOINT, byteps_store_load(kv, "missing"), "missing");
+    OK(byteps_store_destroy(kv));
+    REFUSED(byteps_store_destroy(kv), "no store");
+    OK(byteps_shutdown());
+}
+
+static void death(void) {
+    OK(byteps_init());
+    OK(byteps_barrier());
+    if (byteps_rank() == 1) raise(SIGKILL);
+    FAILS(BYTEPS_PEER_LOST, byteps_barrier(), "rank 1");
+}
+
+#define DRIVER(name, ...) EXPECT(((int (*)())dlsym(driver, name))(__VA_ARGS__) == 0)
+
+static void gpu(void) {
+    OK(byteps_init());
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW), *context, *stream, *memory;
+    int rank = byteps_rank();
+    float values[] = {1 + rank, 10};
+    DRIVER("cuInit", 0);
+    DRIVER("cuDevicePrimaryCtxRetain", &context, rank);
+    DRIVER("cuCtxPushCurrent_v2", context);
+    DRIVER("cuStreamCreate", &stream, 1);
+    DRIVER("cuMemAlloc_v2", &memory, sizeof values);
+    /* The simulation leaves this copy undone until something waits for the stream. */
+    DRIVER("cuMemcpyHtoDAsync_v2", memory, values, sizeof values, stream);
+    OK(byteps_push_pull("x", byteps_gpu_tensor(memory, 2, BYTEPS_FLOAT32, rank, stream), SUM));
+    DRIVER("cuMemcpyDtoH_v2", values, memory, sizeof values);
+    EXPECT(values[0] == 3 && values[1] == 20);
+    REFUSED(byteps_push_pull("x", byteps_gpu_tensor(values, 2, 0, rank, NULL), SUM), "not GPU memory");
+    OK(byteps_shutdown());
+}
+
+int main(int count, char **arguments) {
+    const char *names[] = {"lifecycle", "operations", "store", "death", "gpu"};
+    void (*parts[])(void) = {lifecycle, operations, store, death, gpu};
+    for (int at = 0; at < 5 && count == 2; at++) {
+        if (strcmp(arguments[1], names[at]) == 0) return parts[at](), 0;
+    }
+    return 2;
+}

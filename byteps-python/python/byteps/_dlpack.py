@@ -1,0 +1,28 @@
+"""Lends an array's memory to the native module."""
+
+from typing import Any
+
+from ._errors import InputError
+
+_ON_CUDA = (2, 13)
+# The array's library makes this stream wait for its current one, and byteps waits for this one.
+_LEGACY_DEFAULT_STREAM = 1
+
+
+def export(array: Any) -> object:
+    """A DLPack capsule of the array itself, and never of a copy."""
+    if not hasattr(array, "__dlpack__"):
+        raise InputError(
+            f"a {type(array).__name__} is no array; pass one of NumPy, or any with __dlpack__"
+        )
+    if getattr(array, "requires_grad", False):
+        array = array.detach()
+    try:
+        is_on_cuda = array.__dlpack_device__()[0] in _ON_CUDA
+        options = {"stream": _LEGACY_DEFAULT_STREAM} if is_on_cuda else {}
+        try:
+            return array.__dlpack__(max_version=(1, 0), copy=False, **options)
+        except TypeError:
+            return array.__dlpack__(**options)
+    except (BufferError, RuntimeError, TypeError, ValueError) as refusal:
+        raise InputError(f"the array cannot be shared: {refusal}") from refusal

@@ -1,0 +1,71 @@
+"""The process's own job."""
+
+import os
+
+from . import _native
+from ._errors import InputError
+
+_job: _native.Job | None = None
+
+
+def current() -> _native.Job:
+    if _job is None:
+        raise InputError("byteps is not initialised; call byteps.init()")
+    return _job
+
+
+def init(lazy: bool = True) -> None:
+    """Joins the job that the environment describes; with no launcher, a job of one.
+
+    It returns when all processes are connected. A further call does nothing while the job runs.
+    `lazy` is BytePS's, and has no effect.
+    """
+    global _job
+    if _job is None:
+        _job = _native.Job.init()
+
+
+def shutdown() -> None:
+    """Ends this rank's part, and serves the others until they have too. Exiting does the same."""
+    global _job
+    job, _job = _job, None
+    if job is not None:
+        job.shutdown()
+
+
+def suspend() -> None:
+    """The same as `shutdown`."""
+    shutdown()
+
+
+def resume(num_workers: int, num_servers: int, global_rank: int, context: object = None) -> None:
+    """Joins a job again, with BytePS's variables for these numbers."""
+    os.environ["DMLC_NUM_WORKER"] = str(num_workers)
+    os.environ["DMLC_NUM_SERVER"] = str(num_servers)
+    os.environ["BYTEPS_GLOBAL_RANK"] = str(global_rank)
+    init()
+
+
+def abort(reason: str) -> None:
+    """Ends the job for all ranks at once, with an error that names this one."""
+    current().abort(reason)
+
+
+def rank() -> int:
+    """This rank, from 0."""
+    return current().rank
+
+
+def size() -> int:
+    """The number of ranks."""
+    return current().size
+
+
+def local_rank() -> int:
+    """This rank's index on its host."""
+    return current().local_rank
+
+
+def local_size() -> int:
+    """The number of ranks on its host."""
+    return current().local_size

@@ -1,0 +1,55 @@
+"""Giving all ranks one rank's state."""
+
+import io
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from .._errors import InputError
+from .._job import rank
+from ._horovod import broadcast_, start_broadcast
+
+Object = TypeVar("Object")
+
+
+def broadcast_parameters(
+    params: Mapping[str, Any] | Iterable[Any], root_rank: int, prefix: str = "Parameter."
+) -> None:
+    """Gives a `state_dict()`, `named_parameters()` or list of tensors the values of `root_rank`."""
+    items = params.items() if isinstance(params, Mapping) else params
+    named = [item if isinstance(item, tuple) else (at, item) for at, item in enumerate(items)]
+    for name, tensor in named:
+        if not isinstance(tensor, torch.Tensor):
+            raise InputError(f"{name!r} is no tensor; send it with broadcast_object")
+    # Tied weights have several names, and must not be written by two operations at once.
+    places = {
+        (tensor.device, tensor.data_ptr(), tensor.shape) if tensor.numel() else name: (name, tensor)
+        for name, tensor in named
+    }
+    for transfer in [
+        start_broadcast(tensor, root_rank, f"{prefix}{name}") for name, tensor in places.values()
+    ]:
+        transfer.wait()
+
+
+def broadcast_object(obj: Object, root_rank: int = 0, name: str | None = None) -> Object:
+    """Returns the object of `root_rank`, which is pickled. Its tensors arrive on the CPU."""
+    file, name = io.BytesIO(), f"object.{name or ''}"
+    if rank() == root_rank:
+        torch.save(obj, file)
+    length = int(broadcast_(torch.tensor([file.tell()], device="cpu"), root_rank, f"{name}.length"))
+    data = bytearray(file.getbuffer()) if rank() == root_rank else bytearray(length)
+    broadcast_(torch.frombuffer(data, dtype=torch.uint8), root_rank, name)
+    if rank() != root_rank:
+        obj = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+    return obj
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer, root_rank: int, prefix: str = "Parameter."
+) -> None:
+    """Gives the optimizer the state and the settings that it has on `root_rank`."""
+    state = broadcast_object(optimizer.state_dict(), root_rank, f"{prefix}optimizer")
+    if rank() != root_rank:
+        optimizer.load_state_dict(state)

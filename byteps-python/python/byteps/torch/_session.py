@@ -1,0 +1,122 @@
+"""What the calls of BytePS and Horovod share in one job, and `join`.
+
+A rank that has joined must make the others' reductions without knowing their program. So each
+reduction, and each step of an optimizer, is announced by a small gather that no one else waits for.
+"""
+
+import hashlib
+import struct
+from collections.abc import Callable
+
+import torch
+
+from .. import _job, _native
+from .._dlpack import export
+from ._transfer import Result, Ring, numbers
+
+_OPS = ("sum", "average", "min", "max")
+_DTYPES = (
+    torch.float32,
+    torch.float64,
+    torch.float16,
+    torch.bfloat16,
+    torch.uint8,
+    torch.int8,
+    torch.int32,
+    torch.int64,
+    torch.bool,
+    torch.complex64,
+    torch.complex128,
+)
+_JOINED, _REDUCTION, _STEP = range(3)
+# The kind, a length or an optimizer's number, the op, the dtype, whether on a GPU, the codec and the name.
+_ANNOUNCEMENT = struct.Struct("<BQBB?64p180p")
+
+
+class Session:
+    def __init__(self, job: _native.Job) -> None:
+        self.job = job
+        self.named, self._own = job.namespace("torch"), job.namespace("torch.session")
+        self._unnamed = Ring()
+        # For each optimizer, what starts its step's reductions without data.
+        self.shadows: list[Callable[[], list[_native.Handle]]] = []
+
+    def under(self, name: str | None, call: Callable[[str], Result]) -> Result:
+        """Makes the call with the name, shortened to fit an announcement, or else with the ring's next."""
+        if name is None:
+            return self._unnamed.use(call)
+        if len(text := name.encode()) >= 180:
+            name = f"{text[:140].decode(errors='ignore')}…{hashlib.sha256(text).hexdigest()[:32]}"
+        return call(name)
+
+    def _gather(self, *fields: object) -> tuple[bytearray, _native.Handle]:
+        everyone = bytearray(self.job.size * _ANNOUNCEMENT.size)
+        _ANNOUNCEMENT.pack_into(everyone, self.job.rank * _ANNOUNCEMENT.size, *fields)
+        return everyone, self._own.start_gather(
+            export(torch.frombuffer(everyone, dtype=torch.uint8)), "announcement"
+        )
+
+    def announce_step(self, optimizer: int) -> None:
+        self._gather(_STEP, optimizer, 0, 0, False, b"", b"")
+
+    def reduce(
+        self, tensor: torch.Tensor, name: str | None, op: str, priority: int, codec: str | None
+    ) -> _native.Handle:
+        """Starts a reduction of a compact tensor."""
+        capsule, arithmetic = numbers(tensor, op)
+
+        def start(name: str) -> _native.Handle:
+            handle = self.named.start_reduce(
+                capsule, name, (arithmetic, 1.0, priority, codec, True)
+            )
+            layout = (tensor.numel(), _OPS.index(op), _DTYPES.index(tensor.dtype), tensor.is_cuda)
+            self._gather(_REDUCTION, *layout, (codec or "").encode(), name.encode())
+            return handle
+
+        return self.under(name, start)
+
+    def join(self, device: int) -> int:
+        shadows: list[_native.Handle] = []
+        last = self.job.size - 1
+        while True:
+            everyone, handle = self._gather(_JOINED, 0, 0, 0, False, b"", b"")
+            handle.wait()
+            all_fields = list(_ANNOUNCEMENT.iter_unpack(everyone))
+            active = [rank for rank, fields in enumerate(all_fields) if fields[0] != _JOINED]
+            if not active:
+                break
+            last, shadows = active[-1], [shadow for shadow in shadows if not shadow.done()]
+            kind, number, op, dtype, is_cuda, codec, name = all_fields[active[0]]
+            if kind == _STEP:
+                shadows += self.shadows[number]()
+                continue
+            place = "cpu" if not is_cuda else "cuda" if device < 0 else f"cuda:{device}"
+            capsule, op = numbers(torch.empty(number, dtype=_DTYPES[dtype], device=place), _OPS[op])
+            shadows.append(
+                self.named.start_reduce(
+                    capsule, name.decode(), (op, 0.0, 0, codec.decode() or None, False)
+                )
+            )
+        for shadow in shadows:
+            shadow.wait()
+        self._unnamed = Ring()
+        return last
+
+
+_session: Session | None = None
+
+
+def session() -> Session:
+    global _session
+    if _session is None or _session.job is not _job.current():
+        _session = Session(_job.current())
+    return _session
+
+
+def join(device: int = -1) -> int:
+    """Says that this rank has run out of data, and returns when all have.
+
+    Meanwhile it takes part in the others' reductions and steps with no weight, and its own model
+    stands still. Returns a rank that was the last to join, whose model is the one to broadcast.
+    """
+    return session().join(device)

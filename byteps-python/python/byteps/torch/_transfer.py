@@ -1,0 +1,87 @@
+"""An operation on tensors of any layout, and what is left to do when it has ended."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+
+from .. import _native
+from .._dlpack import export
+from .._errors import InputError
+
+Result = TypeVar("Result")
+
+
+class Ring:
+    """Names for calls that have none, and so match by their order."""
+
+    # How many may be under way before one waits for an earlier one of its name.
+    LENGTH = 32
+
+    def __init__(self) -> None:
+        self._turns = 0
+
+    def use(self, call: Callable[[str], Result]) -> Result:
+        self._turns += 1
+        try:
+            return call(f"call.{self._turns % self.LENGTH}")
+        except InputError:
+            # Nothing was sent, so the next call must meet the other ranks' as before.
+            self._turns -= 1
+            raise
+
+
+def _check(tensor: torch.Tensor) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise InputError(f"expected a torch.Tensor, but got a {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise InputError("byteps does not send sparse tensors; use to_dense(), or a KVStore's rows")
+
+
+def compact(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's own memory if it is contiguous, and else a copy."""
+    _check(tensor)
+    return tensor.detach().contiguous()
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    _check(tensor)
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def assign(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor, with the values, unless they are its own memory already."""
+    if values.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(values.view_as(tensor))
+    return tensor
+
+
+def numbers(tensor: torch.Tensor, op: str) -> tuple[object, str]:
+    """A compact tensor as arithmetic takes it. As in Gloo, the sum of booleans is their "or"."""
+    if tensor.dtype == torch.bool and op != "average":
+        return export(tensor.view(torch.uint8)), "min" if op == "min" else "max"
+    if tensor.is_complex() and op in ("sum", "average"):
+        tensor = torch.view_as_real(tensor)
+    return export(tensor), op
+
+
+class Transfer:
+    """Operations under way. `finish` runs once, in the first `wait` after they have ended."""
+
+    def __init__(
+        self, handles: Sequence[_native.Handle], finish: Callable[[], torch.Tensor]
+    ) -> None:
+        self.handles, self._finish = handles, finish
+        self._lock, self._result = threading.Lock(), None
+
+    def done(self) -> bool:
+        return all(handle.done() for handle in self.handles)
+
+    def wait(self) -> torch.Tensor:
+        for handle in self.handles:
+            handle.wait()
+        with self._lock:
+            if self._result is None:
+                self._result = self._finish()
+        return self._result

@@ -1,0 +1,182 @@
+//! A rank's part in a job, and a coordinator for one of PyTorch's groups.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use byteps::{Config, Error, Op, Result, Runtime, Scheduler};
+use pyo3::prelude::*;
+
+use crate::dlpack::{Use, lend};
+use crate::handle::Handle;
+use crate::waiting::{raise, wait, wait_apart};
+
+#[pyclass(frozen, module = "byteps._native")]
+pub struct Coordinator(Scheduler);
+
+#[pymethods]
+impl Coordinator {
+    /// On a free port of `host`.
+    #[new]
+    fn new(host: &str, size: usize, token: &str) -> PyResult<Self> {
+        let start = |config: Config| {
+            Scheduler::start(
+                &config.rank(0, size).servers(0).token(token).coordinator(format!("{host}:0")),
+            )
+        };
+        Config::from_env().and_then(start).map(Self).map_err(raise)
+    }
+
+    #[getter]
+    fn port(&self) -> u16 {
+        self.0.address().port()
+    }
+}
+
+/// The process's own job. Python's end must not drop it: the exit handler knows the status.
+static KEPT: Mutex<Option<Runtime>> = Mutex::new(None);
+
+#[pyclass(frozen, module = "byteps._native")]
+pub struct Job(pub Runtime);
+
+fn reduction((op, weight, priority, codec, has_data): &How) -> Result<byteps::Reduction> {
+    let op = match &op[..] {
+        "sum" => Op::Sum,
+        "average" => Op::Average,
+        "min" => Op::Min,
+        "max" => Op::Max,
+        _ => {
+            return Err(Error::input(format_args!(
+                "the op is {op:?}, but must be sum, average, min or max"
+            )));
+        }
+    };
+    let how = op.weight(*weight).priority(*priority);
+    let how = codec
+        .as_ref()
+        .map_or(Ok(how), |codec| codec.parse().map(|codec| how.compression(codec)))?;
+    Ok(if *has_data { how } else { how.without_data() })
+}
+
+/// The op, the weight, the priority, the codec, and whether there is data.
+type How = (String, f64, i32, Option<String>, bool);
+
+#[pymethods]
+impl Job {
+    #[staticmethod]
+    fn init(py: Python<'_>) -> PyResult<Self> {
+        wait_apart(py, || {
+            let bps = byteps::init()?;
+            let earlier = KEPT.lock().unwrap_or_else(PoisonError::into_inner).replace(bps.clone());
+            drop(earlier);
+            Ok(Self(bps))
+        })
+    }
+
+    /// Without a `coordinator` and its token, those of the environment, with its servers.
+    #[staticmethod]
+    fn join(
+        py: Python<'_>,
+        rank: usize,
+        size: usize,
+        coordinator: Option<(String, String)>,
+        timeout: f64,
+    ) -> PyResult<Self> {
+        wait_apart(py, move || {
+            let mut config =
+                if size > 1 { Config::from_env()?.rank(rank, size) } else { Config::new() };
+            if std::env::var_os("BYTEPS_OPERATION_TIMEOUT").is_none() {
+                config = config.operation_timeout(Duration::from_secs_f64(timeout.clamp(0.1, 3e7)));
+            }
+            if let Some((address, token)) = coordinator {
+                config = config.servers(0).coordinator(address).token(token);
+            }
+            Runtime::start(config).map(Self)
+        })
+    }
+
+    #[getter]
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    #[getter]
+    fn local_rank(&self) -> usize {
+        self.0.local_rank()
+    }
+
+    #[getter]
+    fn local_size(&self) -> usize {
+        self.0.local_size()
+    }
+
+    fn namespace(&self, name: &str) -> Self {
+        Self(self.0.namespace(name))
+    }
+
+    /// Returns how many ranks sent data.
+    fn reduce(
+        &self,
+        py: Python<'_>,
+        capsule: Bound<'_, PyAny>,
+        name: &str,
+        how: How,
+    ) -> PyResult<usize> {
+        // SAFETY: the capsule outlives the call.
+        let mut tensor = unsafe { lend(&capsule, Use::Compute) }.map_err(raise)?;
+        wait(py, &self.0, move || {
+            Ok(self.0.push_pull(name, &mut tensor, reduction(&how)?)?.contributors())
+        })
+    }
+
+    fn start_reduce(&self, capsule: Bound<'_, PyAny>, name: &str, how: How) -> PyResult<Handle> {
+        // SAFETY: the handle keeps the capsule.
+        let started = unsafe { lend(&capsule, Use::Compute) }
+            .and_then(|tensor| self.0.push_pull_async(name, tensor, reduction(&how)?));
+        Ok(Handle::new(&self.0, started.map_err(raise)?, capsule))
+    }
+
+    fn start_broadcast(
+        &self,
+        capsule: Bound<'_, PyAny>,
+        name: &str,
+        root: i64,
+    ) -> PyResult<Handle> {
+        let root = usize::try_from(root).map_err(|_| {
+            raise(Error::input(format_args!("the root is {root}, but must be a rank")))
+        })?;
+        // SAFETY: the handle keeps the capsule.
+        let started = unsafe { lend(&capsule, Use::Copy) }
+            .and_then(|tensor| self.0.broadcast_async(name, tensor, root));
+        Ok(Handle::new(&self.0, started.map_err(raise)?, capsule))
+    }
+
+    fn start_gather(&self, capsule: Bound<'_, PyAny>, name: &str) -> PyResult<Handle> {
+        // SAFETY: the handle keeps the capsule.
+        let started = unsafe { lend(&capsule, Use::Copy) }
+            .and_then(|tensor| self.0.all_gather_in_place_async(name, tensor));
+        Ok(Handle::new(&self.0, started.map_err(raise)?, capsule))
+    }
+
+    fn barrier(&self, py: Python<'_>) -> PyResult<()> {
+        wait(py, &self.0, || self.0.barrier())
+    }
+
+    /// Starts a shutdown, so that ranks may end their jobs in different orders.
+    fn leave(&self) -> PyResult<()> {
+        let bps = self.0.clone();
+        Ok(std::thread::Builder::new().spawn(move || drop(bps.shutdown())).map(drop)?)
+    }
+
+    fn shutdown(&self, py: Python<'_>) -> PyResult<()> {
+        wait(py, &self.0, || self.0.shutdown())
+    }
+
+    fn abort(&self, py: Python<'_>, reason: &str) {
+        py.detach(|| self.0.abort(reason));
+    }
+}

@@ -1,0 +1,70 @@
+//! Calls that may wait: they release the GIL, answer Ctrl-C, and raise `byteps.Error`.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use byteps::{Error, Result, Runtime};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+pub fn raise(error: Error) -> PyErr {
+    let details = (format!("{:?}", error.kind()), error.to_string(), error.culprit());
+    Python::attach(|py| {
+        match py.import("byteps._errors").and_then(|errors| errors.call_method1("of_kind", details))
+        {
+            Ok(exception) => PyErr::from_value(exception),
+            Err(_) => PyRuntimeError::new_err(error.to_string()),
+        }
+    })
+}
+
+/// Signal handlers run meanwhile. An operation cannot be taken back, so one that raises ends the job.
+pub fn wait<T: Send>(
+    py: Python<'_>,
+    bps: &Runtime,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> PyResult<T> {
+    let (result, raised) = py.detach(|| {
+        let (raised, bps) = (Rc::new(Cell::new(None)), bps.clone());
+        let noted = raised.clone();
+        let glance = move || {
+            let check =
+                |py: Python<'_>| py.check_signals().map_err(|error| (error.to_string(), error));
+            if let Some(Err((what, error))) = Python::try_attach(check) {
+                noted.set(Some(error));
+                bps.abort(&format!(
+                    "its wait was interrupted by {}",
+                    what.trim_end_matches([':', ' '])
+                ));
+            }
+        };
+        (byteps::with_glance(glance, work), raised.take())
+    });
+    raised.map_or_else(|| result.map_err(raise), Err)
+}
+
+/// For what has no job yet to end. If a signal handler raises, `work` is left to go on by itself.
+pub fn wait_apart<T: Send + 'static>(
+    py: Python<'_>,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> PyResult<T> {
+    let (sender, receiver) = mpsc::channel();
+    std::thread::Builder::new()
+        .name("byteps-init".into())
+        .spawn(move || drop(sender.send(work())))?;
+    py.detach(move || {
+        loop {
+            match receiver.recv_timeout(Duration::from_millis(100)) {
+                Ok(result) => return result.map_err(raise),
+                Err(RecvTimeoutError::Timeout) => Python::attach(|py| py.check_signals())?,
+                Err(_) => {
+                    return Err(PyRuntimeError::new_err(
+                        "byteps has panicked; please report its output",
+                    ));
+                }
+            }
+        }
+    })
+}

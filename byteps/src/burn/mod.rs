@@ -1,0 +1,166 @@
+//! Lets a [`DistributedTrainer`](crate::DistributedTrainer) train [burn](::burn) modules.
+//!
+//! ```no_run
+//! use burn::nn::LinearConfig;
+//! use burn::tensor::{Device, Tensor};
+//! use byteps::{DistributedTrainer, Sgd, burn::Params};
+//!
+//! # fn train(device: &Device, batches: Vec<Tensor<2>>) -> byteps::Result<()> {
+//! let bps = byteps::init()?;
+//! let params = Params::new(LinearConfig::new(4, 1).init(device))?;
+//! let mut trainer = DistributedTrainer::new(&bps, params.clone(), Sgd::new(0.1))?;
+//! for x in batches {
+//!     let samples = x.dims()[0];
+//!     let loss = params.module().forward(x).square().mean();
+//!     trainer.step(params.gradients(loss.backward()), samples)?;
+//! }
+//! trainer.finish_epoch()
+//! # }
+//! ```
+//!
+//! burn's tensors cannot be changed in place. So the trainer works on copies on the host, whatever the
+//! backend, and [`Params::module`] makes the module anew after each step.
+
+mod slots;
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use ::burn::module::Module;
+use ::burn::optim::GradientsParams;
+use ::burn::tensor::{Gradients, TensorData};
+
+use self::slots::{Slot, lend, renew, survey};
+use crate::{Error, Model, Parameter, Result, Values, ValuesMut};
+
+/// A module that is being trained. Clones share it.
+///
+/// Ranks match its floating-point tensors by their paths, such as `layers.0.weight`. One that is tied to
+/// another is trained once. Those that need no gradient, such as BatchNorm's statistics, are
+/// [buffers](Parameter::buffer): [freeze](crate::TrainerBuilder::freeze) any that never change.
+#[derive(Clone)]
+pub struct Params<M>(Arc<Mutex<State<M>>>);
+
+struct State<M> {
+    module: M,
+    slots: Vec<Slot>,
+    /// Whether a forward pass may have changed the buffers since they were last read.
+    is_lent: bool,
+}
+
+impl<M: Module> Params<M> {
+    /// The module must be on a device with autodiff.
+    pub fn new(module: M) -> Result<Self> {
+        let slots = survey(&module)?;
+        if slots.iter().all(|slot| slot.is_buffer) {
+            return Err(Error::input(
+                "no tensor of the module needs a gradient; make it on `device.autodiff()`",
+            ));
+        }
+        Ok(Self(Arc::new(Mutex::new(State { module, slots, is_lent: true }))))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State<M>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The module with the trainer's latest values. Take it anew for each batch.
+    pub fn module(&self) -> M {
+        let state = &mut *self.state();
+        if state.slots.iter().any(|slot| slot.is_changed) {
+            state.module = renew(state.module.clone(), &mut state.slots);
+        }
+        state.is_lent = true;
+        state.module.clone()
+    }
+
+    /// What the trainer's `step` takes, from a backward pass through the last [`module`](Self::module).
+    pub fn gradients(&self, gradients: Gradients) -> GradientsParams {
+        GradientsParams::from_grads(gradients, &self.state().module)
+    }
+
+    /// Goes on with a module of the same tensors, such as what burn's own optimizer returns in
+    /// [`step_with`](crate::DistributedTrainer::step_with).
+    pub fn replace(&self, module: M) -> Result<()> {
+        let (slots, state) = (survey(&module)?, &mut *self.state());
+        if !slots
+            .iter()
+            .map(|slot| &slot.parameter)
+            .eq(state.slots.iter().map(|slot| &slot.parameter))
+        {
+            return Err(Error::input(
+                "the new module has other tensors than the one that it replaces",
+            ));
+        }
+        *state = State { module, slots, is_lent: true };
+        Ok(())
+    }
+}
+
+impl<M: Module> State<M> {
+    fn slot(&mut self, index: usize) -> Result<&mut Slot> {
+        self.slots
+            .get_mut(index)
+            .ok_or_else(|| Error::input(format_args!("there is no tensor {index}")))
+    }
+
+    fn read_buffers(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_lent) && self.slots.iter().any(|slot| slot.is_buffer) {
+            // This is the only call that makes running statistics take in the last forward pass.
+            drop(self.module.valid());
+            let pairs = self.slots.iter_mut().zip(survey(&self.module)?);
+            pairs.filter(|(slot, _)| slot.is_buffer).for_each(|(slot, fresh)| *slot = fresh);
+        }
+        Ok(())
+    }
+}
+
+impl<M: Module> Model for Params<M> {
+    type Gradients = GradientsParams;
+    type Array = Infallible;
+
+    fn parameters(&self) -> Vec<Parameter> {
+        self.state().slots.iter().map(|slot| slot.parameter.clone()).collect()
+    }
+
+    fn visit_values(&mut self, index: usize, visit: impl FnOnce(ValuesMut<'_>)) -> Result<()> {
+        let mut state = self.state();
+        state.read_buffers()?;
+        lend(state.slot(index)?.values()?, |elements| visit(elements.into_mut()))
+    }
+
+    fn visit_gradient(
+        &self,
+        gradients: &GradientsParams,
+        index: usize,
+        visit: impl FnOnce(Values<'_>),
+    ) -> Result<()> {
+        let gradient = self.state().slot(index)?.gradient(gradients)?;
+        gradient.map_or(Ok(()), |mut gradient| {
+            lend(&mut gradient, |elements| visit(elements.into_values()))
+        })
+    }
+
+    fn collect_gradients<'a>(
+        &self,
+        averaged: impl Iterator<Item = (usize, Values<'a>)>,
+    ) -> Result<GradientsParams> {
+        let (mut state, mut gradients) = (self.state(), GradientsParams::new());
+        for (index, values) in averaged {
+            let slot = state.slot(index)?;
+            let data = TensorData::from_bytes_vec(
+                values.as_bytes().into(),
+                slot.parameter.shape(),
+                slot.dtype,
+            );
+            slot.register(&mut gradients, data);
+        }
+        Ok(gradients)
+    }
+}
+
+impl<M> std::fmt::Debug for Params<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Params").finish_non_exhaustive()
+    }
+}
