@@ -81,7 +81,7 @@ impl Error {
         Self::new(ErrorKind::Input, message)
     }
 
-    /// An error of kind [`ErrorKind::Device`], for implementations of a [device](crate::device).
+    /// An error of kind [`ErrorKind::Device`], for adapters whose device has failed.
     pub fn device(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Device, message)
     }

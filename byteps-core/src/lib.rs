@@ -6,6 +6,8 @@ compile_error!("byteps runs on 64-bit little-endian Linux");
 pub mod array;
 mod checkpoint;
 mod codec;
+// For `byteps-cuda`. A second kind of device would change it.
+#[doc(hidden)]
 pub mod device;
 mod error;
 #[cfg(any(test, fuzzing))]

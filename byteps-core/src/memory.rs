@@ -11,7 +11,7 @@ use crate::tensor::{DType, Element, Span};
 use crate::values::{Layout, OnHost, OwnedValues, Values};
 
 /// Contiguous elements that an operation can work on in place: one [`Element`]; a slice, array,
-/// `Vec` or boxed slice of them; or a tensor on a [device](crate::device).
+/// `Vec` or boxed slice of them; or a tensor on a GPU.
 pub trait Tensor {
     /// Lends the elements to one operation. It is called on the thread that starts the operation.
     fn memory(&mut self) -> Result<Memory<'_>>;
@@ -95,6 +95,7 @@ impl<'a> Memory<'a> {
     /// # Safety
     /// The elements must stay allocated for `'a`, and work that does not precede the fence must
     /// leave them alone meanwhile.
+    #[doc(hidden)]
     pub unsafe fn device(
         device: Arc<dyn Device>,
         address: u64,
@@ -112,6 +113,7 @@ impl<'a> Memory<'a> {
     ///
     /// The call waits on the host instead if the device cannot do that, and on a name's first use
     /// with this length, dtype, operation and root: that may load kernels or allocate, which can wait for the very stream that is held.
+    #[doc(hidden)]
     pub fn in_stream(self) -> Self {
         Self { is_in_stream: true, ..self }
     }

@@ -166,10 +166,10 @@ impl Job {
         wait(py, &self.0, || self.0.barrier())
     }
 
-    /// Starts a shutdown, so that ranks may end their jobs in different orders.
-    fn leave(&self) -> PyResult<()> {
-        let bps = self.0.clone();
-        Ok(std::thread::Builder::new().spawn(move || drop(bps.shutdown())).map(drop)?)
+    /// Leaves the job, and its coordinator, to the process's exit.
+    fn end_at_exit(&self, coordinator: Option<Py<Coordinator>>) {
+        std::mem::forget(coordinator);
+        byteps::end_at_exit(self.0.clone());
     }
 
     fn shutdown(&self, py: Python<'_>) -> PyResult<()> {

@@ -1,6 +1,7 @@
 """The backend of torch.distributed."""
 
 import os
+import re
 import signal
 import sys
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from jobs import call, job, run, torchrun
 from nets import Net, assert_same, loss_of, samples
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -48,6 +50,13 @@ def ddp():
         {"workers": 2},
     ]:
         assert_same(train(None, **options), train(gloo, **options))
+    # Its callbacks start operations, and wait for them.
+    model = DistributedDataParallel(Net())
+    model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
+    for _ in range(5):
+        loss_of(model, *samples(4 + dist.get_rank())).backward()
+    dist.all_gather(both := [torch.empty(300, 8) for _ in range(2)], model.module.first.weight.grad)
+    assert torch.equal(*both)
     dist.destroy_process_group()
 
 
@@ -179,6 +188,18 @@ def killed():
 def test_a_killed_rank_raises_in_the_others():
     output = torchrun(killed, status=1)
     assert "rank 0 has survived" in output and "SIGSEGV" not in output and "SIGABRT" not in output
+
+
+def gives_up():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    dist.init_process_group("byteps")
+    if dist.get_rank() == 1:
+        sys.exit(3)
+    dist.barrier()
+
+
+def test_a_ranks_exit_status_reaches_the_others():
+    assert re.search(r"PeerLostError: rank 1 \(.*\) exited with status 3", job(gives_up, status=3))
 
 
 def fsdp():

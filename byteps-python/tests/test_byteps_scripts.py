@@ -1,5 +1,6 @@
 """The calls of BytePS and Horovod, and EASGD."""
 
+import copy
 import json
 
 import byteps.torch as bps
@@ -65,6 +66,48 @@ def optimizer():
 
 def test_the_optimizer_matches_one_process_on_the_whole_batch():
     job(optimizer, hosts="aab")
+
+
+def habits():
+    bps.init()
+    weights, steps = torch.nn.Parameter(torch.zeros(3)), []
+    ours = torch.optim.SGD([weights], lr=1)
+    schedule = torch.optim.lr_scheduler.StepLR(ours, 1, 0.5)
+    ours.register_step_post_hook(lambda *_: steps.append(1))
+    ours, scaler = (
+        bps.DistributedOptimizer(ours, compression=bps.Compression.fp16),
+        torch.amp.GradScaler("cpu", 64),
+    )
+    bps.broadcast_optimizer_state(ours, 0)
+    for unscales in (False, True):
+        ours.zero_grad()
+        scaler.scale((weights * 2 * bps.rank()).sum()).backward()
+        scaler.unscale_(ours) if unscales else None
+        scaler.step(ours), scaler.update(), schedule.step()
+        bps.suspend()
+        bps.init()
+    assert weights.tolist() == [-1.5] * 3 and len(steps) == 2
+    with pytest.raises(TypeError, match="state_dict"):
+        copy.deepcopy(ours)
+    assert bps.allreduce_(torch.tensor([1j + 1j * bps.rank()]).conj().imag, op=bps.Max) == -1
+
+
+def test_schedulers_hooks_scalers_and_resuming():
+    assert "Warning" not in job(habits)
+
+
+def spoilt():
+    bps.init()
+    weights = torch.nn.Parameter(torch.zeros(3))
+    ours = bps.DistributedOptimizer(torch.optim.SGD([weights], lr=1))
+    weights.sum().backward()
+    torch.nn.utils.clip_grad_norm_(weights, 1)
+    with pytest.raises(byteps.Error, match="call optimizer.synchronize"):
+        ours.step()
+
+
+def test_a_gradient_that_is_changed_on_its_way_is_an_error():
+    job(spoilt, hosts="a")
 
 
 def operations():

@@ -5,6 +5,7 @@ use std::sync::{Mutex, Once, PoisonError};
 use byteps_core::{Config, Result, Runtime, WeakRuntime};
 
 static CURRENT: Mutex<Option<WeakRuntime>> = Mutex::new(None);
+static OTHERS: Mutex<Vec<Runtime>> = Mutex::new(Vec::new());
 
 /// Joins the job that the `BYTEPS_*` environment variables or the launcher's describe; with none set,
 /// a job of one.
@@ -20,11 +21,22 @@ pub fn init() -> Result<Runtime> {
     }
     let runtime = Runtime::start(Config::from_env()?)?;
     *current = Some(runtime.downgrade());
+    arrange_exit();
+    Ok(runtime)
+}
+
+/// Has the process's exit end another runtime as it does that of [`init`].
+#[doc(hidden)]
+pub fn end_at_exit(runtime: Runtime) {
+    OTHERS.lock().unwrap_or_else(PoisonError::into_inner).push(runtime);
+    arrange_exit();
+}
+
+fn arrange_exit() {
     static AT_EXIT: Once = Once::new();
     AT_EXIT.call_once(call_at_exit);
     #[cfg(feature = "cuda")]
     byteps_cuda::keep_exit_handler_first(call_at_exit);
-    Ok(runtime)
 }
 
 #[cfg(target_env = "gnu")]
@@ -55,6 +67,16 @@ fn at_exit(status: i32) {
     // Another thread may be inside `init`, waiting for the job to form.
     let current = CURRENT.try_lock().ok().and_then(|mut current| current.take());
     let failure = (status != 0).then(|| format!("exited with status {status}"));
-    let end = || current.map(|runtime| runtime.end(failure));
+    let others = OTHERS.try_lock().map(|mut all| std::mem::take(&mut *all)).unwrap_or_default();
+    // All at once, since other ranks may end theirs in another order.
+    let end = || {
+        let start = |other: Runtime| {
+            let failure = failure.clone();
+            std::thread::spawn(move || other.downgrade().end(failure))
+        };
+        let threads = Vec::from_iter(others.into_iter().map(start));
+        current.inspect(|runtime| runtime.end(failure));
+        threads.into_iter().for_each(|thread| drop(thread.join()));
+    };
     let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(end));
 }

@@ -21,6 +21,8 @@ mod init;
 pub use byteps_core::*;
 #[cfg(feature = "cuda")]
 pub use byteps_cuda as cuda;
+#[doc(hidden)]
+pub use init::end_at_exit;
 pub use init::init;
 
 #[cfg(all(doctest, feature = "candle"))]

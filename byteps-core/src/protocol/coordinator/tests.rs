@@ -60,7 +60,7 @@ impl Job {
     /// are blocked on key 0 for this `need`.
     fn survey(&mut self, need: Need, last: Caller) {
         let wait = Wait { declared: 0, round: 0, need, age: Duration::from_secs(60) };
-        self.hear(0, Request::Concern(Concern::Stalled(wait)));
+        (0..3).for_each(|rank| self.hear(rank, Request::Concern(Concern::Blocked)));
         while let Some((rank, notice)) = self.coordinator.poll_notice() {
             let Notice::Survey(survey, keys) = notice else { continue };
             let submitted = |&key: &u32| u64::from(key == u32::from(rank == 2));

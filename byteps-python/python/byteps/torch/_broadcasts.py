@@ -2,6 +2,8 @@
 
 import io
 from collections.abc import Iterable, Mapping
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
@@ -37,7 +39,10 @@ def broadcast_object(obj: Object, root_rank: int = 0, name: str | None = None) -
     """Returns the object of `root_rank`, which is pickled. Its tensors arrive on the CPU."""
     file, name = io.BytesIO(), f"object.{name or ''}"
     if rank() == root_rank:
-        torch.save(obj, file)
+        # As in BytePS, if it is there: it can send a lambda.
+        torch.save(
+            obj, file, import_module("cloudpickle" if find_spec("cloudpickle") else "pickle")
+        )
     length = int(broadcast_(torch.tensor([file.tell()], device="cpu"), root_rank, f"{name}.length"))
     data = bytearray(file.getbuffer()) if rank() == root_rank else bytearray(length)
     broadcast_(torch.frombuffer(data, dtype=torch.uint8), root_rank, name)

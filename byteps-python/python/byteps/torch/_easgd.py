@@ -9,7 +9,7 @@ import torch
 from .._errors import InputError
 from .._job import size
 from .._kvstore import KVStore
-from ._optimizer import parameters_of, wrap
+from ._optimizer import Wrapper, parameters_of, wrap
 
 
 def _wide(parameter: torch.Tensor) -> torch.Tensor:
@@ -17,7 +17,7 @@ def _wide(parameter: torch.Tensor) -> torch.Tensor:
     return parameter.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-class _Elastic:
+class _Elastic(Wrapper):
     param_groups: list[dict[str, Any]]
     state: dict[torch.Tensor, dict[str, Any]]
 
@@ -92,7 +92,7 @@ def EASGD(
     period: int = 10,
     synchronous: bool = False,
 ) -> Any:
-    """An optimizer like the given one, with which each rank trains its own copy of rank 0's parameters.
+    """Makes each rank's optimizer train its own copy of rank 0's parameters, and returns it.
 
     Once in `period` steps, a rank and the centre move towards each other by `alpha` of their distance,
     which is 0.9 over the number of ranks unless given. Around `SGD(nesterov=True)` it is EAMSGD.

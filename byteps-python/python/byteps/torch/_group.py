@@ -241,17 +241,14 @@ _open: list[ProcessGroup] = []
 
 
 @atexit.register
-def _close_all() -> None:
-    groups, failure = (
-        [group for group in _open if group._pid == os.getpid()],
-        getattr(sys, "last_value", None),
-    )
-    for group in groups:
+def _hand_over() -> None:
+    """Only the C library's exit handler knows the status, and so whether to shut down or to fail."""
+    failure = getattr(sys, "last_value", None)
+    for group in [group for group in _open if group._pid == os.getpid()]:
         if failure is not None and not hasattr(sys, "ps1"):
             group._job.abort(f"{type(failure).__name__}: {failure}")
-        group._job.leave()
-    for group in groups:
-        group._close()
+        group._job.end_at_exit(group._coordinator)
+        group._completer.close(patience=1)
 
 
 dist.Backend.register_backend("byteps", ProcessGroup, devices=["cpu", "cuda"])

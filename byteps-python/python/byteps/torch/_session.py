@@ -33,13 +33,15 @@ _JOINED, _REDUCTION, _STEP = range(3)
 _ANNOUNCEMENT = struct.Struct("<BQBB?64p180p")
 
 
+# For each optimizer, in the order of their making, what starts its step's reductions without data.
+shadows_of_steps: list[Callable[[], list[_native.Handle]]] = []
+
+
 class Session:
     def __init__(self, job: _native.Job) -> None:
         self.job = job
         self.named, self._own = job.namespace("torch"), job.namespace("torch.session")
         self._unnamed = Ring()
-        # For each optimizer, what starts its step's reductions without data.
-        self.shadows: list[Callable[[], list[_native.Handle]]] = []
 
     def under(self, name: str | None, call: Callable[[str], Result]) -> Result:
         """Makes the call with the name, shortened to fit an announcement, or else with the ring's next."""
@@ -88,7 +90,7 @@ class Session:
             last, shadows = active[-1], [shadow for shadow in shadows if not shadow.done()]
             kind, number, op, dtype, is_cuda, codec, name = all_fields[active[0]]
             if kind == _STEP:
-                shadows += self.shadows[number]()
+                shadows += shadows_of_steps[number]()
                 continue
             place = "cpu" if not is_cuda else "cuda" if device < 0 else f"cuda:{device}"
             capsule, op = numbers(torch.empty(number, dtype=_DTYPES[dtype], device=place), _OPS[op])

@@ -42,7 +42,7 @@ def _check(tensor: torch.Tensor) -> None:
 def compact(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's own memory if it is contiguous, and else a copy."""
     _check(tensor)
-    return tensor.detach().contiguous()
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,25 +16,36 @@ class Completer:
     """A thread that waits for the operations whose futures are wanted, as DDP's are."""
 
     def __init__(self) -> None:
-        self.queue: queue.SimpleQueue[tuple[Work, torch.futures.Future] | None] = (
+        self._queue: queue.SimpleQueue[tuple[Work, torch.futures.Future] | None] = (
             queue.SimpleQueue()
         )
         self._thread = threading.Thread(target=self._run, name="byteps-futures", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
-        while item := self.queue.get():
-            try:
-                item[0].wait()
-            except Exception as error:  # noqa: BLE001 (the future raises it)
-                item[1].set_exception(error)
-            else:
-                item[1].set_result(item[0].result())
+        while item := self._queue.get():
+            _complete(*item)
             del item
 
-    def close(self) -> None:
-        self.queue.put(None)
-        self._thread.join()
+    def add(self, work: "Work", future: torch.futures.Future) -> None:
+        # A callback, such as PowerSGD's, may start an operation and wait for its future.
+        if threading.current_thread() is self._thread:
+            _complete(work, future)
+        else:
+            self._queue.put((work, future))
+
+    def close(self, patience: float | None = None) -> None:
+        self._queue.put(None)
+        self._thread.join(patience)
+
+
+def _complete(work: "Work", future: torch.futures.Future) -> None:
+    try:
+        work.wait()
+    except Exception as error:  # noqa: BLE001 (the future raises it)
+        future.set_exception(error)
+    else:
+        future.set_result(work.result())
 
 
 class Work(dist.Work):
@@ -64,5 +75,5 @@ class Work(dist.Work):
             )
             # DDP takes what `set_exception` stores for a result, and crashes. Raised in a callback, it is an error.
             self._future = future.then(lambda ended: ended.wait())
-            self._completer.queue.put((self, future))
+            self._completer.add(self, future)
         return self._future
