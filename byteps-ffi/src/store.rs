@@ -38,12 +38,11 @@ fn find(store: byteps_store) -> Result<KVStore> {
 impl byteps_key {
     /// `name` must be null or a string.
     unsafe fn read(self) -> Result<StoreKey> {
-        // SAFETY: the caller's promise.
         if self.name.is_null() {
-            Ok(self.number.into())
-        } else {
-            unsafe { text("key", self.name) }.map(Into::into)
+            return Ok(self.number.into());
         }
+        // SAFETY: the caller's promise.
+        unsafe { text("key", self.name) }.map(Into::into)
     }
 }
 

@@ -173,7 +173,7 @@ impl Survey<'_> {
             let (callers, keep_waiting) = (Some((listener, vec![turn])), &within(CALL_TIMEOUT));
             let meeting =
                 Meeting { secret, callers, calls: &[], patience: CALL_TIMEOUT, keep_waiting };
-            for (_, socket) in meeting.hold().unwrap_or_default() {
+            for (_, socket) in meeting.hold(drop).unwrap_or_default() {
                 let _ = probe::answer(&socket, MEASURING_TIMEOUT, &within(MEASURING_TIMEOUT));
             }
         };
@@ -183,7 +183,7 @@ impl Survey<'_> {
                 &[(turn, rendezvous::connect_tcp(addresses[to], CALL_TIMEOUT, keep_waiting)?)];
             let meeting =
                 Meeting { secret, callers: None, calls, patience: CALL_TIMEOUT, keep_waiting };
-            meeting.hold().map_err(|(_, cause)| cause)?;
+            meeting.hold(|(_, cause)| cause)?;
             probe::measure(
                 &calls[0].1,
                 probe::THOROUGH,

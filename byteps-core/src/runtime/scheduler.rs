@@ -37,6 +37,14 @@ pub struct Scheduler {
     running: Option<(Sender<Abort>, JoinHandle<()>)>,
 }
 
+/// Whose coordinator it is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Launcher,
+    Alone,
+    Rank,
+}
+
 /// A verdict, and what is dropped once it has been given.
 type Abort = (Error, Sender<()>);
 
@@ -51,6 +59,16 @@ impl Scheduler {
     /// Listens at the coordinator's address in `config`, for a job of its size and number of
     /// servers. Port 0 takes any free port.
     pub fn start(config: &Config) -> Result<Self> {
+        Self::open(config, Purpose::Launcher)
+    }
+
+    /// For a process that has nothing else to do, and must not wait for ever if no rank comes.
+    #[doc(hidden)]
+    pub fn start_alone(config: &Config) -> Result<Self> {
+        Self::open(config, Purpose::Alone)
+    }
+
+    fn open(config: &Config, purpose: Purpose) -> Result<Self> {
         config.check()?;
         let venue = config.venue("a scheduler")?;
         // BytePS's variables count machines, and only the ranks know how many each has.
@@ -58,13 +76,13 @@ impl Scheduler {
             return Err(invalid("a scheduler needs the number of ranks: set BYTEPS_SIZE"));
         }
         let listener = venue.listen().map_err(Error::system(&format!("listen on {venue}")))?;
-        Self::on(listener, config, (venue.label, true))
+        Self::on(listener, config, (venue.label, purpose))
     }
 
     pub(super) fn on(
         listener: TcpListener,
         config: &Config,
-        (label, is_reusable): (u64, bool),
+        (label, purpose): (u64, Purpose),
     ) -> Result<Self> {
         let start = || -> io::Result<Self> {
             let charter = Charter {
@@ -72,7 +90,7 @@ impl Scheduler {
                 servers: config.servers,
                 salt: rendezvous::random()?,
                 startup_timeout: config.startup_timeout,
-                is_reusable,
+                is_reusable: purpose == Purpose::Launcher,
             };
             let (address, secret) = (listener.local_addr()?, config.secret());
             let nearby = if address.ip().is_unspecified() {
@@ -80,10 +98,13 @@ impl Scheduler {
             } else {
                 address
             };
-            let (sockets, coordinator) = (
+            let (sockets, mut coordinator) = (
                 (listener, Beacon::new(nearby, secret)?),
                 Coordinator::new(charter, Instant::now()),
             );
+            if purpose == Purpose::Alone {
+                coordinator.begin_waiting(Instant::now());
+            }
             let (server, waker) = ControlServer::new(sockets, (secret, label), coordinator)?;
             let (endings, (sender, aborts)) = (Arc::<Endings>::default(), mpsc::channel());
             let published = endings.clone();

@@ -79,14 +79,24 @@ pub(crate) struct Meeting<'a> {
 
 impl Meeting<'_> {
     /// Returns the callers once all, and all who were called, are proven. Anyone else is dropped.
-    pub fn hold(self) -> Result<Identified, Failure> {
-        let (Self { secret, calls, patience, keep_waiting, .. }, begun) = (&self, Instant::now());
+    ///
+    /// A failure goes to `explain` while all sockets are still open, since closing them has echoes.
+    pub fn hold<E>(self, explain: impl FnOnce(Failure) -> E) -> Result<Identified, E> {
+        let (mut strangers, mut accepted) = (Vec::new(), Vec::new());
+        self.greet(&mut strangers, &mut accepted).map_err(explain).map(|()| accepted)
+    }
+
+    fn greet(
+        &self,
+        strangers: &mut Vec<(Socket, Handshake)>,
+        accepted: &mut Identified,
+    ) -> Result<(), Failure> {
+        let (Self { secret, calls, patience, keep_waiting, .. }, begun) = (self, Instant::now());
         let (listener, mut expected) = self.callers.clone().unzip();
         let (expected, own) = (expected.get_or_insert_default(), |cause| (None, cause));
         let greet = |(at, &(id, _)): (usize, &(usize, _))| Ok((at, caller(*secret, 0, id)?));
         let mut unanswered =
             calls.iter().enumerate().map(greet).collect::<io::Result<Vec<_>>>().map_err(own)?;
-        let (mut strangers, mut accepted) = (Vec::<(Socket, Handshake)>::new(), Vec::new());
         loop {
             for (at, mut handshake) in std::mem::take(&mut unanswered) {
                 match advance(&mut handshake, &calls[at].1).map_err(|cause| (Some(at), cause))? {
@@ -105,7 +115,7 @@ impl Meeting<'_> {
                 _ => {}
             }
             strangers.drain(..strangers.len().saturating_sub(expected.len() + STRANGERS_MAX));
-            for (socket, mut handshake) in std::mem::take(&mut strangers) {
+            for (socket, mut handshake) in std::mem::take(strangers) {
                 match advance(&mut handshake, &socket) {
                     Ok(None) => strangers.push((socket, handshake)),
                     Ok(Some(id)) => {
@@ -116,7 +126,7 @@ impl Meeting<'_> {
                 }
             }
             if expected.is_empty() && unanswered.is_empty() {
-                return Ok(accepted);
+                return Ok(());
             }
             keep_waiting().map_err(own)?;
             let waited_for = unanswered.iter().map(|&(at, _)| &calls[at].1);

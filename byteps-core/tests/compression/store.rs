@@ -202,7 +202,7 @@ fn an_optimizer_that_clips_the_weights_does_not_overshoot() {
             kv.set_optimizer(byteps_core::Optimizer::mxnet("rmsprop", &settings)?)?;
             kv.set_gradient_compression(codec(text))?;
             (0..100).try_for_each(|at| kv.push(0, &noise(2 * at + kv.rank(), LEN)))?;
-            assert!(pulled::<f32>(&kv, 0, LEN)?.iter().all(|x| x.abs() < 0.05), "{text}");
+            assert!(pulled::<f32>(kv, 0, LEN)?.iter().all(|x| x.abs() < 0.05), "{text}");
             Ok(())
         });
     }
@@ -214,7 +214,7 @@ fn an_infinite_stored_value_stays_infinite() {
         kv.init(0, &vec![f32::NEG_INFINITY; LEN])?;
         kv.set_gradient_compression(codec("int8")).and_then(|()| kv.set_optimizer(adder()))?;
         kv.push(0, &noise(0, LEN))?;
-        assert_eq!(same(pulled::<f32>(&kv, 0, LEN)?), f32::NEG_INFINITY);
+        assert_eq!(same(pulled::<f32>(kv, 0, LEN)?), f32::NEG_INFINITY);
         Ok(())
     });
 }
@@ -228,7 +228,7 @@ fn a_codec_that_is_set_again_after_none_starts_afresh() {
         for text in ["none", "topk:0.01"] {
             kv.set_gradient_compression(codec(text))?;
         }
-        assert_eq!(same(round(&kv, 0, vec![0.0; LEN])?), 0.0);
+        assert_eq!(same(round(kv, 0, vec![0.0; LEN])?), 0.0);
         Ok(())
     });
 }

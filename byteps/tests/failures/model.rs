@@ -65,7 +65,9 @@ impl Model for Net {
         index: usize,
         visit: impl FnOnce(Values<'_>),
     ) -> Result<()> {
-        self.gradient(gradients, index).map(|gradient| visit(Values::new(gradient)));
+        if let Some(gradient) = self.gradient(gradients, index) {
+            visit(Values::new(gradient));
+        }
         Ok(())
     }
 

@@ -20,6 +20,9 @@ fn a1_those_who_never_start_are_named_every_ten_seconds_and_at_the_limit() {
     };
     let [no_rank, no_server, no_root] =
         [Who::Rank(2), Who::Server(0), Who::Rank(0)].map(|absent| without(Job::new("aab"), absent));
+    let mut no_one = Job::new("ab").with("BYTEPS_STARTUP_TIMEOUT", 1).prepare();
+    no_one.add(Who::Scheduler);
+    no_one.verdict(&["waiting for rank 0, rank 1 to join"]);
     no_rank.wait_until_said("still waiting for rank 2 to join");
     no_root.wait_until_said("is still waiting for the coordinator at 127.");
     no_rank.verdict(&["did not form within 14s", "waiting for rank 2 to join"]);

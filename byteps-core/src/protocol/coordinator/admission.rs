@@ -163,6 +163,11 @@ impl Coordinator {
         self.tell_all(&Notice::Answers(answers));
     }
 
+    /// Makes the start-up limit count from now, and not from the first member's arrival.
+    pub fn begin_waiting(&mut self, now: Instant) {
+        self.forming_since = Some(now);
+    }
+
     pub(super) fn watch_startup(&mut self, now: Instant) {
         let Some(since) = self.forming_since else { return };
         let (waited, limit) = (now.saturating_duration_since(since), self.charter.startup_timeout);
@@ -207,6 +212,9 @@ impl Coordinator {
 
     fn describe_awaited(&self) -> String {
         const SHOWN_MAX: usize = 8;
+        if self.charter.ranks == 0 {
+            return "the first rank to join".into();
+        }
         let (awaited, all_joined) = (self.awaited(), self.members.iter().all(Option::is_some));
         let shown: Vec<_> =
             awaited.iter().take(SHOWN_MAX).map(|&m| self.who(m).to_string()).collect();

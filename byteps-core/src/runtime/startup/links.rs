@@ -15,7 +15,7 @@ use crate::pipeline::{Connections, Setting};
 use crate::plan::{LANES_MAX, MemberId, Peer, Roster, chunk_bytes_for};
 use crate::protocol::control::{Answer, Link, Notice, Welcome};
 use crate::protocol::fault::Fault;
-use crate::transport::greeting::Identified;
+use crate::transport::greeting::{Failure, Identified};
 use crate::transport::shm::PIECE_BYTES;
 use crate::transport::tcp::Tcp;
 use crate::transport::{Sockets, Transport, probe, rendezvous};
@@ -179,11 +179,17 @@ impl Startup {
             });
             socket.map(|socket| (id, socket)).map_err(failure(peer))
         };
-        let made = calls.iter().map(call).collect::<Result<Vec<_>, _>>()?;
-        match self.meet(directory.listener.as_ref().map(|listener| (listener, callers)), &made) {
-            Ok(accepted) => Ok((accepted, made)),
-            Err((Some(at), cause)) => Err(failure(calls[at].0)(cause)),
-            Err((None, cause)) => Err(cannot("accept its peers")(cause)),
+        let mut made = Vec::new();
+        for one in calls {
+            made.push(call(one).map_err(|fault| self.talk.report(fault))?);
         }
+        let callers = directory.listener.as_ref().map(|listener| (listener, callers));
+        let accepted = self.meet(callers, &made, |(at, cause): Failure| {
+            self.talk.report(match at {
+                Some(at) => failure(calls[at].0)(cause),
+                None => cannot("accept its peers")(cause),
+            })
+        })?;
+        Ok((accepted, made))
     }
 }

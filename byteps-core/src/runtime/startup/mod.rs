@@ -121,6 +121,13 @@ impl Talk {
         self.notices.recv().map_err(|_| out_of_turn())
     }
 
+    /// Returns once there is a verdict, so that the caller can keep its sockets open until then.
+    fn report(&self, fault: Fault) -> Fault {
+        self.control.send(Request::Fault(fault.clone()));
+        self.verdict.wait();
+        fault
+    }
+
     fn keep_waiting(&self) -> io::Result<()> {
         self.verdict.get().map_or(Ok(()), |verdict| Err(io::Error::other(verdict.clone())))
     }
@@ -225,16 +232,17 @@ impl Startup {
     }
 
     /// Proves the token with those who call this member, and with those whom it has called.
-    fn meet(
+    fn meet<E>(
         &self,
         callers: Option<(&Socket, Vec<usize>)>,
         calls: &[(usize, Socket)],
-    ) -> Result<Identified, Failure> {
+        explain: impl FnOnce(Failure) -> E,
+    ) -> Result<Identified, E> {
         // Later than the heartbeats, which can tell a frozen process from a broken link.
         let patience = self.config.heartbeat_timeout + self.connect_timeout();
         let (secret, keep_waiting) =
             (self.config.secret().salted(self.welcome.salt), &|| self.talk.keep_waiting());
-        Meeting { secret, callers, calls, patience, keep_waiting }.hold()
+        Meeting { secret, callers, calls, patience, keep_waiting }.hold(explain)
     }
 
     /// The lowest member whose Unix socket this one can reach. Equal host names would prove
@@ -261,7 +269,7 @@ impl Startup {
             let descriptors =
                 HostMemory::create(host.len()).map_err(cannot("create shared memory"))?;
             let followers =
-                self.meet(Some((listener, host[1..].to_vec())), &[]).map_err(|(_, cause)| cause);
+                self.meet(Some((listener, host[1..].to_vec())), &[], |(_, cause)| cause);
             for (rank, socket) in followers.map_err(cannot("accept the ranks of its host"))? {
                 rendezvous::send_descriptors(&socket, &descriptors, &keep_waiting)
                     .map_err(cannot_reach(rank, place))?;
@@ -270,7 +278,7 @@ impl Startup {
         } else {
             let receive = || -> io::Result<_> {
                 let call = [(me, rendezvous::connect_local(profiles[leader].local_socket)?)];
-                self.meet(None, &call).map_err(|(_, cause)| cause)?;
+                self.meet(None, &call, |(_, cause)| cause)?;
                 (0..HostMemory::descriptors(host.len()))
                     .map(|_| rendezvous::receive_descriptor(&call[0].1, &keep_waiting))
                     .collect()

@@ -7,7 +7,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::protocol::control::{Delay, Notice, Request};
 use crate::runtime::config::{Config, invalid};
-use crate::runtime::scheduler::Scheduler;
+use crate::runtime::scheduler::{Purpose, Scheduler};
 use crate::runtime::venue::Venue;
 use crate::transport::control_call::ControlCall;
 
@@ -83,7 +83,8 @@ pub(in crate::runtime) fn reach(
         {
             match venue.listen() {
                 Ok(listener) => {
-                    scheduler = Some(Scheduler::on(listener, config, (venue.label, false))?);
+                    scheduler =
+                        Some(Scheduler::on(listener, config, (venue.label, Purpose::Rank))?);
                     continue;
                 }
                 Err(cause) => {

@@ -57,7 +57,7 @@ pub fn scheduler(args: SchedulerArgs) -> Result {
     if let Some(servers) = args.servers {
         config = config.servers(servers);
     }
-    let scheduler = Scheduler::start(&config)?;
+    let scheduler = Scheduler::start_alone(&config)?;
     print_line(scheduler.address())?;
     Ok(scheduler.wait()?)
 }

@@ -45,7 +45,7 @@ pub fn main(Args { command }: Args) -> Result {
             Ok(())
         }
         "server" => Ok(byteps::serve(config)?),
-        "scheduler" => Ok(Scheduler::start(&config)?.wait()?),
+        "scheduler" => Ok(Scheduler::start_alone(&config)?.wait()?),
         _ => Err(Failure::new(format_args!("DMLC_ROLE is {role:?}, but must be {ROLES}"))),
     }
 }
