@@ -26,7 +26,15 @@ fn job() -> Result<Arc<Job>> {
 }
 
 pub(crate) fn runtime() -> Result<Runtime> {
-    job()?.runtime.get_or_init(byteps::init).clone()
+    job()?.runtime.get_or_init(join).clone()
+}
+
+/// Waiting on a channel would leave a C thread with a handle that Rust never frees, and Valgrind reports.
+fn join() -> Result<Runtime> {
+    match std::thread::Builder::new().spawn(byteps::init) {
+        Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+        Err(_) => byteps::init(),
+    }
 }
 
 fn prepare() -> Result<()> {
@@ -62,9 +70,7 @@ pub extern "C" fn byteps_lazy_init() -> c_int {
 pub extern "C" fn byteps_shutdown() -> c_int {
     let job = slot().take();
     // The others may be waiting for a rank that was initialised lazily and made no call.
-    status_of(|| {
-        job.map_or(Ok(()), |job| job.runtime.get_or_init(byteps::init).clone()?.shutdown())
-    })
+    status_of(|| job.map_or(Ok(()), |job| job.runtime.get_or_init(join).clone()?.shutdown()))
 }
 
 /// The same as byteps_shutdown. Stores do not outlast it.

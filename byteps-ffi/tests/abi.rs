@@ -26,7 +26,7 @@ fn the_header_is_current() {
     assert!(fs::read(path).unwrap() == header, "run this test with UPDATE_HEADER=1");
 }
 
-/// Installs the libraries into a new folder, and builds `program` there with each of the scripts.
+/// Installs the libraries into a new folder, and has the script build `program` there.
 fn build(source: &str, script: &str) -> TempDir {
     let (prefix, test) = (TempDir::new().unwrap(), env::current_exe().unwrap());
     let mut install = Command::new(format!("{CRATE}/install"));
@@ -75,6 +75,22 @@ fn the_example_runs_as_c_and_as_cpp_and_linked_statically() {
             );
         }
     }
+}
+
+#[test]
+fn the_example_is_clean_under_valgrind() {
+    if Command::new("valgrind").arg("--version").output().is_err() && env::var_os("CI").is_none() {
+        return eprintln!("skipped: there is no valgrind");
+    }
+    let wrap = r#"mv program plain
+        printf '#!/bin/sh\nexec %s -q --leak-check=full --error-exitcode=9 ./plain\n' "$(command -v valgrind)" >program
+        chmod +x program"#;
+    let folder = build("examples/average.c", &format!("{SHARED}\n{wrap}"));
+    let ranks = job(folder.path(), "", &[]);
+    assert!(
+        ranks.iter().all(|rank| rank.status.success() && !rank.stdout.is_empty()),
+        "{ranks:#?}"
+    );
 }
 
 #[test]

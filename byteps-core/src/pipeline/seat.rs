@@ -6,7 +6,7 @@
 //! stir: that is how exchange overlaps with computation, and how an owner serves meanwhile.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -14,7 +14,6 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use mio::{Poll, Registry};
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::engine::{Engine, Input, STALL_CHECK_PERIOD, closing_error};
@@ -365,16 +364,12 @@ impl Seat {
 
     /// The watcher's life, which ends with the job.
     pub fn watch(&self) {
-        let mut events = Vec::with_capacity(1);
-        let timeout = Timespec::try_from(STALL_CHECK_PERIOD).ok();
+        let mut event = libc::epoll_event { events: 0, u64: 0 };
+        let timeout = STALL_CHECK_PERIOD.as_millis() as i32;
         while self.end.result().is_none() {
-            events.clear();
-            // It can only be interrupted, and a needless look does no harm.
-            let _ = epoll::wait(
-                &self.watch,
-                rustix::buffer::spare_capacity(&mut events),
-                timeout.as_ref(),
-            );
+            // It can only be interrupted, and a needless look does no harm. Valgrind objects to rustix's.
+            // SAFETY: the descriptor is open, and there is room for one event.
+            unsafe { libc::epoll_wait(self.watch.as_raw_fd(), &mut event, 1, timeout) };
             let mut state = lock(&self.state);
             state.is_armed = false;
             let Some(mut driver) = state.driver.take() else { continue };
