@@ -150,6 +150,8 @@ static void store(void) {
 static void death(void) {
     OK(byteps_init());
     OK(byteps_barrier());
+    /* The verdict may overtake this one's end. */
+    byteps_barrier();
     if (byteps_rank() == 1) raise(SIGKILL);
     FAILS(BYTEPS_PEER_LOST, byteps_barrier(), "rank 1");
 }

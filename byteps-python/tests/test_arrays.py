@@ -1,5 +1,6 @@
 """Operations on NumPy's arrays."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -187,6 +188,9 @@ def test_a_deadlock_is_still_found():
 def failure(how):
     byteps.init()
     byteps.barrier()
+    # The verdict may overtake this one's end.
+    with contextlib.suppress(byteps.PeerLostError):
+        byteps.barrier()
     if byteps.rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL) if how == "died" else 1 / 0
     with pytest.raises(byteps.PeerLostError, match=f"rank 1 .* {how}") as raised:

@@ -1,5 +1,6 @@
 """The backend of torch.distributed."""
 
+import contextlib
 import os
 import re
 import signal
@@ -174,7 +175,9 @@ def killed():
     for _ in range(3):
         loss_of(model, *samples(4)).backward()
     loss = loss_of(model, *samples(4))
-    dist.barrier()
+    # The verdict may overtake its end.
+    with contextlib.suppress(byteps.PeerLostError):
+        dist.barrier()
     if dist.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(RuntimeError, match="rank 1 .* died"):
