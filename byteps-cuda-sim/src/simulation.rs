@@ -153,7 +153,7 @@ pub fn this_test() -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     let thread = thread::current();
     let test = thread.name().filter(|&name| name != "main").expect("this is a test's own thread");
-    command.args([test, "--exact", "--nocapture", "--quiet"]);
+    command.args([test, "--exact", "--include-ignored", "--nocapture", "--quiet"]);
     command
 }
 

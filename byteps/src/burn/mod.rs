@@ -1,4 +1,4 @@
-//! Lets a [`DistributedTrainer`](crate::DistributedTrainer) train [burn](::burn) modules.
+//! Lets a [`DistributedTrainer`](crate::DistributedTrainer) train [burn] modules.
 //!
 //! ```no_run
 //! use burn::nn::LinearConfig;

@@ -166,8 +166,10 @@ fn e5_a_tensor_may_have_over_4_gib_and_two_to_the_31_elements() {
         rank.push_pull("x", &mut values, Op::Sum)?;
         let doubled = Vec::from_iter(period.iter().map(|value| 2 * value));
         assert!(values.chunks(period.len()).all(|stretch| stretch == doubled));
+        eprintln!("summed");
         Ok(())
     });
-    Job::new("aa").succeed();
-    Job::new("ab").succeed();
+    for hosts in ["aa", "ab"] {
+        Job::new(hosts).succeed().rank(1).expect_stderr("summed");
+    }
 }
