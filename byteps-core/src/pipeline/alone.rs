@@ -46,7 +46,8 @@ impl Alone {
         }
     }
 
-    fn act(&mut self, submission: Submission) -> Result<(), Fault> {
+    fn act(&mut self, mut submission: Submission) -> Result<(), Fault> {
+        submission.take_turn();
         self.operations.submit(submission)?;
         if self.operations.poll_declare().is_some() {
             self.declared += 1;

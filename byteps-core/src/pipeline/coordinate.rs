@@ -55,9 +55,9 @@ impl Coordinate {
             }
         }
         // Its own come last: the others' may have lain in the rings for long.
-        self.unsent
-            .drain(..)
-            .try_for_each(|own| log.handle_signal(self.neighbours[LEADER], own))?;
+        while let Some(own) = self.unsent.pop_front() {
+            log.handle_signal(self.neighbours[LEADER], own)?;
+        }
         Ok(moved)
     }
 

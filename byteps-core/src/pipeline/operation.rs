@@ -1,13 +1,14 @@
 //! One operation: what a caller asks for, and what the stages know of it while it is under way.
 
 use std::any::Any;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::meter::Meter;
 use super::ticket::Stub;
 use crate::error::Result;
 use crate::kernels::Share;
+use crate::lock;
 use crate::memory::OnDevice;
 use crate::plan::{Key, Name, Partition, Signature};
 use crate::protocol::coder::Coder;
@@ -32,8 +33,22 @@ pub(crate) struct Label {
     pub spare_home: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
     /// Where its first chunk lies in the stream of all tensors, once it is declared.
     pub position: OnceLock<u64>,
-    /// What compression keeps between its operations.
-    pub recollection: Mutex<Recollection>,
+    /// What compression keeps between its operations. A name without any is spared the lock.
+    pub recollection: OnceLock<Mutex<Recollection>>,
+}
+
+impl Label {
+    pub fn recollect(&self) -> MutexGuard<'_, Recollection> {
+        lock(self.recollection.get_or_init(Mutex::default))
+    }
+
+    /// The name's next compressed operation starts afresh.
+    #[inline]
+    pub fn forget(&self) {
+        if let Some(recollection) = self.recollection.get() {
+            lock(recollection).forget();
+        }
+    }
 }
 
 /// What a caller asks for. The tensor must stay alive, and be left alone, until its ticket is done.
@@ -81,6 +96,17 @@ impl Submission {
     /// Where this rank's contribution lies.
     pub(super) fn source(&self) -> Span {
         self.extras.as_ref().and_then(|extras| extras.source).unwrap_or(self.data)
+    }
+
+    /// Seeds the random choices. Only what is really submitted takes a turn, or a batch that one rank
+    /// dropped would leave the hosts drawing different elements.
+    #[inline]
+    pub(super) fn take_turn(&mut self) {
+        let Self { coder, label, signature, .. } = self;
+        if let Some(coder) = coder.as_mut().filter(|_| signature.mark.transfer().is_none()) {
+            let seed = coder.planes.purpose.compression.seed;
+            coder.nonce = label.recollect().next_nonce(&label.name.name, seed);
+        }
     }
 
     pub fn finish(self, result: Result<Share>) {

@@ -100,6 +100,7 @@ impl Operations {
         self.check_against_leaver(id)
     }
 
+    #[inline]
     pub fn poll_declare(&mut self) -> Option<Vec<(Name, u64)>> {
         let count = self.to_declare.len().min(DECLARATIONS_MAX);
         (count > 0).then(|| self.to_declare.drain(..count).collect())

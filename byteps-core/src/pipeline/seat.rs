@@ -160,7 +160,15 @@ impl Seat {
             return self.tell(Err(error.clone()));
         }
         state.note_caller();
-        self.post(state, submissions.map(Input::Submit), will_wait);
+        let earlier = state.mail.len();
+        state.mail.extend(submissions.map(Input::Submit));
+        // In place, since each move of a submission shows in the time of a tiny sum.
+        for input in &mut state.mail[earlier..] {
+            if let Input::Submit(submission) = input {
+                submission.take_turn();
+            }
+        }
+        self.post(state, [], will_wait);
         Ok(())
     }
 

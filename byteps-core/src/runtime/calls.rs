@@ -194,9 +194,10 @@ impl Runtime {
         let signature = Signature::new((bytes / pieces) as u64, dtype, rule);
         let (data, device) = (memory.host, memory.device);
         let (extras, coder, ticket) = Default::default();
-        let submission =
+        let mut submission =
             Submission { label, signature, data, device, share, priority, extras, coder, ticket };
-        self.compress(submission, coding)
+        self.compress(&mut submission, coding)?;
+        Ok(submission)
     }
 
     fn run(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Outcome> {

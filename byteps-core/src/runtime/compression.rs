@@ -10,7 +10,7 @@ use crate::protocol::coder::Coder;
 use crate::protocol::planes::{Answer, Purpose};
 use crate::tensor::{DType, Span};
 use crate::values::{Layout, OwnedValues};
-use crate::{bf16, f16, lock};
+use crate::{bf16, f16};
 
 impl Runtime {
     /// Marks `signature`. Returns what its name must remember, if anything is done to the tensor.
@@ -55,15 +55,15 @@ impl Runtime {
 
     /// The last thing to do to a submission.
     #[inline]
-    pub(super) fn compress(&self, submission: Submission, coding: Coding) -> Result<Submission> {
+    pub(super) fn compress(&self, submission: &mut Submission, coding: Coding) -> Result<()> {
         if coding.compression.is_none() {
-            Ok(uncompressed(submission))
-        } else {
-            self.attach_coder(submission, coding)
+            go_uncompressed(submission);
+            return Ok(());
         }
+        self.attach_coder(submission, coding)
     }
 
-    fn attach_coder(&self, mut submission: Submission, coding: Coding) -> Result<Submission> {
+    fn attach_coder(&self, submission: &mut Submission, coding: Coding) -> Result<()> {
         coding.compression.check()?;
         let label = submission.label.clone();
         if !submission.signature.is_sum_of_floats() {
@@ -77,40 +77,28 @@ impl Runtime {
         let has_optimizer = terms.is_some_and(|terms| terms.optimizer.is_some());
         let Some(purpose) = self.choose_usage(&mut submission.signature, coding, has_optimizer)
         else {
-            return Ok(uncompressed(submission));
+            go_uncompressed(submission);
+            return Ok(());
         };
-        let mut recollection = lock(&label.recollection);
+        let mut recollection = label.recollect();
         let coder = Coder { planes: recollection.planes(purpose)?, nonce: 0 };
         if purpose.is_applied_first && submission.share.has_data() {
             // SAFETY: such planes are used only under the lock, and the tensor is lent.
-            let applied = unsafe { apply_first(&coder, &mut submission) };
+            let applied = unsafe { apply_first(&coder, submission) };
             drop(recollection);
             applied.map_err(|cause| self.escalate(cause))?;
         }
         submission.coder = submission.signature.mark.is_active().then_some(coder);
-        Ok(submission)
+        Ok(())
     }
 }
 
 /// A sum that goes as it is ends what its name has kept back, which would be stale by its next use.
 #[inline]
-fn uncompressed(submission: Submission) -> Submission {
+fn go_uncompressed(submission: &Submission) {
     if submission.signature.is_sum_of_floats() && submission.signature.rule.action().is_none() {
-        lock(&submission.label.recollection).forget();
+        submission.label.forget();
     }
-    submission
-}
-
-/// Seeds the random choices. Only what is really submitted takes a turn, or a batch that one rank
-/// dropped would leave the hosts drawing different elements.
-#[inline]
-pub(super) fn take_turn(mut submission: Submission) -> Submission {
-    let Submission { coder, label, signature, .. } = &mut submission;
-    if let Some(coder) = coder.as_mut().filter(|_| signature.mark.transfer().is_none()) {
-        let seed = coder.planes.purpose.compression.seed;
-        coder.nonce = lock(&label.recollection).next_nonce(&label.name.name, seed);
-    }
-    submission
 }
 
 /// # Safety

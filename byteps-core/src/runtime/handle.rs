@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::compression::take_turn;
 use super::config::{Config, invalid};
 use super::labels::Labels;
 use super::member::Member;
@@ -279,7 +278,7 @@ impl Runtime {
         submissions: impl IntoIterator<Item = Submission>,
         will_wait: bool,
     ) -> Result<Option<&Arc<Seat>>> {
-        let submissions = submissions.into_iter().map(take_turn);
+        let submissions = submissions.into_iter();
         match &self.job.presence {
             Presence::Joined(member) => {
                 member.seat.submit(submissions, will_wait).map(|()| Some(&member.seat))

@@ -133,7 +133,8 @@ impl Runtime {
         (submission.signature.dtype, submission.signature.bytes) =
             (layout.dtype, layout.bytes() as u64);
         submission.ticket = Some(Stub::Kept(home.clone()));
-        Ok((self.compress(submission, coding)?, home))
+        self.compress(&mut submission, coding)?;
+        Ok((submission, home))
     }
 
     /// Starts an action. Those on one name run in the order in which they were started.
@@ -167,7 +168,8 @@ impl<'a> Batch<'a> {
         let mut submission = self.runtime.prepare_order(order, memory)?;
         assert!(source.is_none_or(|source| source.len() == submission.data.len()));
         submission.extras.get_or_insert_default().source = source.map(Span::read_only);
-        self.submissions.push(self.runtime.compress(submission, coding)?);
+        self.runtime.compress(&mut submission, coding)?;
+        self.submissions.push(submission);
         Ok(())
     }
 }

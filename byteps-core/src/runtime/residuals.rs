@@ -9,7 +9,6 @@ use super::op::{Coding, Op};
 use crate::codec::Transfer;
 use crate::error::Result;
 use crate::kernels::Share;
-use crate::lock;
 use crate::memory::Memory;
 use crate::pipeline::Label;
 use crate::plan::{Action, Partition, Rule, Signature};
@@ -23,7 +22,7 @@ pub(crate) struct Lease(Arc<Label>);
 impl Lease {
     /// The name's next operation starts afresh, also at the owners. All ranks must do it alike.
     pub fn forget(&self) {
-        lock(&self.0.recollection).forget();
+        self.0.forget();
     }
 }
 
@@ -177,7 +176,7 @@ impl Residuals<'_> {
 
     /// Gives `keep` every plane that this rank can see. Returns the count of turns.
     pub fn read(&self, mut keep: impl FnMut(Holder, &'static str, OwnedValues)) -> Result<u64> {
-        let mut recollection = lock(&self.label.recollection);
+        let mut recollection = self.label.recollect();
         let (planes, turns) = (recollection.planes(self.purpose)?, recollection.turns);
         drop(recollection);
         let recalled = self.transfer(Transfer::Recall, planes.generation, None)?;
@@ -197,7 +196,7 @@ impl Residuals<'_> {
     }
 
     pub fn restore(&self, Kept { turns, senders, owners }: Kept) -> Result<()> {
-        let mut recollection = lock(&self.label.recollection);
+        let mut recollection = self.label.recollect();
         recollection.forget();
         recollection.turns = turns;
         let planes = recollection.planes(self.purpose)?;
