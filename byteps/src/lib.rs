@@ -8,6 +8,9 @@
 //! ```
 //!
 //! Start such a program with `byteps run -n 4 PROGRAM`. On its own it is a job of one.
+//!
+//! What these pages show stays compatible. Items that are hidden from them serve the command, the
+//! bindings and the tests, and may change in any release.
 
 #[cfg(feature = "burn")]
 pub mod burn;

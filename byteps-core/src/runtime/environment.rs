@@ -8,7 +8,6 @@ use std::os::unix::fs::OpenOptionsExt;
 use super::config::{Config, invalid};
 use super::variables::{self, count, parsed, seconds, switch, text};
 use crate::error::Result;
-use crate::pipeline::Patience;
 use crate::{log, timeline};
 
 const TOKEN_BYTES_MAX: u64 = 4096;
@@ -23,11 +22,14 @@ impl Config {
             coordinator: text("BYTEPS_COORDINATOR")?,
             host_id: text("BYTEPS_HOST_ID")?.unwrap_or_default(),
             token: token()?,
-            interface: or_else("BYTEPS_INTERFACE", "DMLC_INTERFACE")?,
-            ports: parsed("BYTEPS_PORT_RANGE", "LOW-HIGH, such as 29400-29499", ports)?,
-            advertised: or_else("BYTEPS_ADVERTISE_ADDRESS", "DMLC_NODE_HOST")?,
             ..Self::tuning_from_env()?
-        };
+        }
+        .with(or_else("BYTEPS_INTERFACE", "DMLC_INTERFACE")?, Self::interface)
+        .with(
+            parsed("BYTEPS_PORT_RANGE", "LOW-HIGH, such as 29400-29499", ports)?,
+            Self::port_range,
+        )
+        .with(or_else("BYTEPS_ADVERTISE_ADDRESS", "DMLC_NODE_HOST")?, Self::advertise_address);
         let config = config.under_launcher()?;
         config.check().map(|()| config)
     }
@@ -36,27 +38,24 @@ impl Config {
     pub(super) fn tuning_from_env() -> Result<Self> {
         parsed(log::LEVEL_VARIABLE, log::LEVELS, log::parse_level)?;
         variables::mention_unread();
-        let usual = Self::new();
-        let patience = Patience {
-            warning: seconds("BYTEPS_STALL_WARNING")?.unwrap_or(usual.patience.warning),
-            limit: seconds("BYTEPS_OPERATION_TIMEOUT")?,
-            detects_deadlocks: switch("BYTEPS_DEADLOCK_DETECTION")?.unwrap_or(true),
-        };
-        Ok(Self {
-            partition_bytes: count("BYTEPS_PARTITION_BYTES")?,
-            min_compress_bytes: count("BYTEPS_MIN_COMPRESS_BYTES")?
-                .unwrap_or(usual.min_compress_bytes),
-            lanes: count("BYTEPS_LANES")?,
-            // To BytePS, 0 is the default.
-            scheduling_credit: count("BYTEPS_SCHEDULING_CREDIT")?.filter(|&chunks| chunks > 0),
-            startup_timeout: seconds("BYTEPS_STARTUP_TIMEOUT")?.unwrap_or(usual.startup_timeout),
-            heartbeat_timeout: seconds("BYTEPS_HEARTBEAT_TIMEOUT")?
-                .unwrap_or(usual.heartbeat_timeout),
-            patience,
-            nccl: switch("BYTEPS_NCCL")?.unwrap_or(usual.nccl),
-            timeline: timeline()?,
-            ..usual
-        })
+        // To BytePS, 0 is the default.
+        let credit = count("BYTEPS_SCHEDULING_CREDIT")?.filter(|&chunks| chunks > 0);
+        Ok(Self { timeline: timeline()?, ..Self::new() }
+            .with(credit, Self::scheduling_credit)
+            .with(count("BYTEPS_PARTITION_BYTES")?, Self::partition_bytes)
+            .with(count("BYTEPS_MIN_COMPRESS_BYTES")?, Self::min_compress_bytes)
+            .with(count("BYTEPS_LANES")?, Self::lanes)
+            .with(seconds("BYTEPS_STARTUP_TIMEOUT")?, Self::startup_timeout)
+            .with(seconds("BYTEPS_HEARTBEAT_TIMEOUT")?, Self::heartbeat_timeout)
+            .with(seconds("BYTEPS_STALL_WARNING")?, Self::stall_warning)
+            .with(seconds("BYTEPS_OPERATION_TIMEOUT")?, Self::operation_timeout)
+            .with(switch("BYTEPS_DEADLOCK_DETECTION")?, Self::deadlock_detection)
+            .with(switch("BYTEPS_NCCL")?, Self::nccl))
+    }
+
+    /// A variable goes through its setter, so that the two cannot differ.
+    fn with<T>(self, value: Option<T>, set: fn(Self, T) -> Self) -> Self {
+        value.into_iter().fold(self, set)
     }
 }
 

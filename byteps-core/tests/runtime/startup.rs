@@ -95,6 +95,8 @@ fn bad_settings_name_their_variable() {
         (config().partition_bytes(0), "BYTEPS_PARTITION_BYTES is 0"),
         (config().scheduling_credit(0), "BYTEPS_SCHEDULING_CREDIT is 0"),
         (config().heartbeat_timeout(Duration::MAX), "BYTEPS_HEARTBEAT_TIMEOUT"),
+        (config().stall_warning(Duration::ZERO), "BYTEPS_STALL_WARNING is 0"),
+        (config().port_range(0..=9), "BYTEPS_PORT_RANGE is 0"),
     ] {
         assert_says(&refusal(config), ErrorKind::Config, &[variable]);
     }
