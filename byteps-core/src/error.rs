@@ -43,10 +43,11 @@ pub enum ErrorKind {
 }
 
 /// Ends a message about memory that could not be had.
-pub(crate) const MEMORY_ADVICE: &str = "raise ulimit -v or the container's memory limit";
+/// For a message that memory was refused.
+pub const MEMORY_ADVICE: &str = "raise ulimit -v or the container's memory limit";
 
 /// What the system refused, and which limit to raise if that is why.
-pub(crate) fn with_limit(cause: impl Into<io::Error>) -> String {
+pub fn with_limit(cause: impl Into<io::Error>) -> String {
     let cause = cause.into();
     match Errno::from_io_error(&cause) {
         Some(Errno::MFILE | Errno::TOOMANYREFS) => format!("{cause}; raise ulimit -n"),

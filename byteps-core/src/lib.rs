@@ -34,12 +34,16 @@ pub use codec::Compression;
 #[doc(hidden)]
 pub use codec::door::CodecKernel;
 pub use error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use error::{MEMORY_ADVICE, with_limit};
 pub use half::{bf16, f16};
 #[doc(hidden)]
 pub use kernels::door::Kernel;
 pub use kvstore::{
     InPlace, Inputs, KVStore, Outputs, Pull, RowSparse, StoreKey, StoreOptions, StoreType,
 };
+#[doc(hidden)]
+pub use log::warn;
 pub use memory::{Memory, Tensor};
 pub use optim::{Adam, AdamW, Formula, Hyperparameters, Optimizer, Sgd};
 pub use pipeline::Statistics;

@@ -42,6 +42,11 @@ pub(crate) fn to_stderr(level: Level, text: fmt::Arguments<'_>) {
     let _ = std::io::stderr().write_all(format!("[byteps {level}] {text}\n").as_bytes());
 }
 
+/// A warning of an adapter.
+pub fn warn(text: fmt::Arguments<'_>) {
+    self::warning!("{text}");
+}
+
 macro_rules! enabled {
     ($level:ident) => {
         tracing::enabled!(target: "byteps", tracing::Level::$level)

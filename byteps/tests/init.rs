@@ -87,3 +87,27 @@ fn a_half_set_environment_never_trains_alone() {
         assert!(output.status.success() && said.contains(expected), "{said}");
     }
 }
+
+#[cfg(feature = "candle")]
+#[test]
+fn a_layer_that_is_made_after_its_trainer_gets_one_warning() {
+    use candle_core::{DType, Device, Tensor};
+    use candle_nn::{VarBuilder, VarMap, linear};
+
+    let (outcome, logs) = job(|| {
+        let (bps, varmap) = (byteps::init().unwrap(), VarMap::new());
+        let vb = VarBuilder::from_varmap(&varmap, DType::F32, &Device::Cpu);
+        let early = linear(1, 1, vb.pp("early")).unwrap();
+        let sgd = byteps::Sgd::new(0.1);
+        let mut trainer = byteps::DistributedTrainer::new(&bps, &varmap, sgd).unwrap();
+        if bps.rank() == 1 {
+            linear(1, 1, vb.pp("late")).unwrap();
+        }
+        for _ in 0..3 {
+            let loss = Tensor::ones((1, 1), DType::F32, &Device::Cpu).unwrap().apply(&early);
+            trainer.step(loss.unwrap().backward().unwrap(), 1).unwrap();
+        }
+    });
+    assert_eq!((outcome, &*logs[0], logs[1].lines().count()), (Ok(()), "", 1));
+    assert!(logs[1].contains("\"late.bias\" was added to the VarMap after"), "{}", logs[1]);
+}

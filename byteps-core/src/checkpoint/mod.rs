@@ -173,14 +173,14 @@ impl Contents {
     }
 
     pub fn take(&mut self, name: &str, dtype: DType, shape: &[usize]) -> Result<OwnedValues> {
-        let (found, name) = (self.tensors.remove(name), Text(name));
-        let saved = found.ok_or_else(|| self.refuse(format_args!("it lacks \"{name}\"")))?;
+        let (found, hint, name) = (self.tensors.remove(name), hint(name), Text(name));
+        let saved = found.ok_or_else(|| self.refuse(format_args!("it lacks \"{name}\"{hint}")))?;
         let found = saved.values.layout().dtype;
         if (found, &saved.shape[..]) == (dtype, shape) {
             return Ok(saved.values);
         }
         Err(self.refuse(format_args!(
-            "its \"{name}\" is {found}{:?}, not {dtype}{shape:?}",
+            "its \"{name}\" is {found}{:?}, not {dtype}{shape:?}{hint}",
             saved.shape
         )))
     }
@@ -201,9 +201,19 @@ impl Contents {
     }
 
     fn finish(&self) -> Result<()> {
-        let surplus =
-            |name| self.refuse(format_args!("nothing here matches its \"{}\"", Text(name)));
-        self.tensors.keys().next().map_or(Ok(()), |name| Err(surplus(name)))
+        let Some(name) = self.tensors.keys().next() else { return Ok(()) };
+        Err(self.refuse(format_args!("nothing here matches its \"{}\"{}", Text(name), hint(name))))
+    }
+}
+
+/// What a program has probably changed, if one of the format's own tensors does not fit it.
+fn hint(name: &str) -> &'static str {
+    match name.strip_prefix(PREFIX) {
+        Some("rates") => "; has the number of parameter groups changed?",
+        Some(rest) if rest.starts_with("state/") => {
+            "; has its optimizer gained or lost its momentum, or has it been frozen or thawed?"
+        }
+        _ => "",
     }
 }
 

@@ -293,6 +293,29 @@ fn other_numbers_of_ranks_restart_the_epoch_from_the_centre_with_a_warning() {
 }
 
 #[test]
+fn a_changed_setting_is_named_with_the_tensor_that_it_spoils() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    job(2, |bps| {
+        let start = || Trainer::builder(&bps, Toy::new(&[("w", &[0.0]), ("v", &[0.0])]));
+        let (plain, heavy) = (|| Sgd::new(0.1), || Sgd::new(0.1).momentum(0.9));
+        for (mut saver, mut loader, phrase) in [
+            (start().build(heavy())?, start().build(plain())?, "lost its momentum"),
+            (start().build(plain())?, start().build(heavy())?, "gained or lost"),
+            (start().build(heavy())?, start().freeze(is("v")).build(heavy())?, "frozen"),
+            (
+                start().build(plain())?,
+                start().group("slow", is("v"), plain()).build(plain())?,
+                "number of parameter groups",
+            ),
+        ] {
+            saver.save(&file)?;
+            assert_error(&loader.load(&file).unwrap_err(), ErrorKind::Checkpoint, &[phrase]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_checkpoint_of_something_else_is_refused_and_changes_nothing() {
     let directory = tempfile::tempdir().unwrap();
     let place = |name: &str| directory.path().join(name);

@@ -30,7 +30,9 @@ fn after_a_failed_step_the_state_is_whole_and_resumes_with_the_same_bits() {
             bps.shutdown().ok();
             return Ok(None);
         }
-        assert_eq!(train(&mut trainer, 6).unwrap_err().culprit(), Some(1));
+        let error = train(&mut trainer, 6).unwrap_err();
+        assert_error(&error, ErrorKind::PeerLost, &["finish_epoch"]);
+        assert_eq!(error.culprit(), Some(1));
         Ok(Some(trainer))
     });
     let failed = failed.into_iter().flatten().next().unwrap();

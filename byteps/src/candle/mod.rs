@@ -32,6 +32,7 @@
 #[cfg(feature = "candle-cuda")]
 mod cuda;
 mod flat;
+mod origin;
 mod overlap;
 mod storage;
 
@@ -43,6 +44,7 @@ use candle_core::{Device, DeviceLocation, Tensor, Var};
 use candle_nn::VarMap;
 pub use flat::Flat;
 use flat::broken;
+use origin::Origin;
 pub use overlap::overlap;
 
 use crate::{Error, IntoModel, Model, Parameter, Result, Values, ValuesMut};
@@ -59,6 +61,7 @@ pub struct Vars {
     vars: Vec<(Parameter, Var)>,
     /// By each of a variable's names.
     indices: HashMap<String, usize>,
+    origin: Option<Origin>,
 }
 
 impl Vars {
@@ -77,7 +80,7 @@ impl Vars {
         });
         check_one_gpu(&vars)?;
         let described = vars.into_iter().map(|(name, var)| Ok((describe(name, &var)?, var)));
-        Ok(Self { vars: described.collect::<Result<_>>()?, indices })
+        Ok(Self { vars: described.collect::<Result<_>>()?, indices, origin: None })
     }
 
     /// Trains the selected variables as if they were on a GPU, with candle's tensor operations. It
@@ -100,6 +103,7 @@ impl Vars {
         index: usize,
         read: impl FnOnce(&Tensor) -> candle_core::Result<R>,
     ) -> Result<Option<R>> {
+        self.origin.iter().for_each(|origin| origin.warn_if_grown(&self.indices));
         let (parameter, var) = self.get(index)?;
         let result = gradients.get(var).map(|gradient| {
             let (found, wanted) = (gradient.device().location(), var.device().location());
@@ -124,7 +128,8 @@ impl Vars {
 
 impl IntoModel<Vars> for &VarMap {
     fn into_model(self) -> Result<Vars> {
-        Vars::new(self.data().lock().unwrap_or_else(PoisonError::into_inner).clone())
+        let vars = self.data().lock().unwrap_or_else(PoisonError::into_inner).clone();
+        Ok(Vars { origin: Some(Origin::new(self)), ..Vars::new(vars)? })
     }
 }
 
@@ -227,5 +232,15 @@ fn describe(name: String, var: &Var) -> Result<Parameter> {
 }
 
 fn failed(action: &str, parameter: &Parameter) -> impl FnOnce(candle_core::Error) -> Error {
-    move |cause| Error::input(format_args!("cannot {action} {:?}: {cause}", parameter.name()))
+    move |cause| {
+        Error::input(format_args!("cannot {action} {:?}: {}", parameter.name(), untraced(cause)))
+    }
+}
+
+/// Without the backtrace that candle adds under `RUST_BACKTRACE`, which does not belong in a message.
+fn untraced(cause: candle_core::Error) -> candle_core::Error {
+    match cause {
+        candle_core::Error::WithBacktrace { inner, .. } => untraced(*inner),
+        plain => plain,
+    }
 }

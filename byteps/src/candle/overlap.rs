@@ -77,7 +77,7 @@ pub fn overlap(
     };
     passes().map_err(|cause| {
         let own = loan.lock().as_mut().and_then(|pass| pass.error.take());
-        own.unwrap_or_else(|| Error::input(cause))
+        own.unwrap_or_else(|| Error::input(super::untraced(cause)))
     })
 }
 

@@ -90,6 +90,17 @@ fn a_frozen_scheduler_is_named() {
 }
 
 #[test]
+fn the_launcher_raises_its_own_limit_on_descriptors_or_names_it() {
+    let run = |limit: &str, status| {
+        let script =
+            format!("ulimit {limit} 40; exec $0 run -n 30 sh -c 'ulimit -n; exec sleep 1'");
+        Process::run(&mut run_script("-n 1", &script), status)
+    };
+    assert_eq!(run("-Sn", 0).stdout().lines().filter(|line| line.ends_with(" 40")).count(), 30);
+    run("-n", 126).expect_stderr("raise ulimit -n");
+}
+
+#[test]
 fn a_rank_that_runs_out_of_descriptors_names_the_limit() {
     for rank in [0, 5] {
         let script = format!("[ $RANK = {rank} ] && ulimit -n 30; exec $0 bench --sizes 4");

@@ -65,9 +65,15 @@ impl Coordinator {
                 (ErrorKind::Mismatch, None, message)
             }
             Fault::Abandoned { declared, leaver } => {
+                let mut namespaces =
+                    self.keys.name(declared).into_iter().flat_map(|name| &name.namespaces);
+                let hint = match namespaces.any(|namespace| namespace.starts_with("trainer")) {
+                    true => ", and that each calls finish_epoch when it has run out of batches",
+                    false => "",
+                };
                 let message = format!(
                     "{} shut down without its part in {}, which {} needs; if it did not fail, \
-                     check that all ranks make the same calls",
+                     check that all ranks make the same calls{hint}",
                     who(leaver),
                     self.keys.describe(declared),
                     who(reporter),

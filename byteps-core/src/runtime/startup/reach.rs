@@ -69,6 +69,7 @@ pub(in crate::runtime) fn reach(
     };
     let (started, limit) = (Instant::now(), config.startup_timeout);
     let (mut scheduler, mut reminders, mut doubted_since) = (None, 1, None);
+    let mut was_turned_away = false;
     loop {
         let begun = Instant::now();
         let setback = match attempt(config, &venue, |call| hello(call, scheduler.is_some()))? {
@@ -118,8 +119,11 @@ pub(in crate::runtime) fn reach(
         }
         let (waited, is_idle) =
             (started.elapsed(), matches!(setback, Setback::Later(Delay::Finished)));
+        was_turned_away |= kind == Some(Io::PermissionDenied);
         let hint = match kind {
             Some(Io::PermissionDenied) => ", or this one with another BYTEPS_TOKEN",
+            // That coordinator has since given up waiting.
+            Some(_) if was_turned_away => "; earlier, one there had another BYTEPS_TOKEN or job",
             _ if is_elsewhere => {
                 "; that is no address of this host, so rank 0 cannot be the coordinator"
             }

@@ -74,8 +74,8 @@ impl Failure {
     }
 
     /// For `map_err`: the system refused while we were trying to do `what`.
-    fn cannot<E: fmt::Display>(what: &str) -> impl FnOnce(E) -> Self {
-        move |cause| Self::new(format_args!("cannot {what}: {cause}"))
+    fn cannot<E: Into<io::Error>>(what: &str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::new(format_args!("cannot {what}: {}", byteps::with_limit(cause)))
     }
 
     fn of_output(cause: io::Error) -> Self {

@@ -14,7 +14,7 @@ const A_YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 #[derive(clap::Args)]
 pub struct ServerArgs {
     /// Where the job's coordinator listens [default: $BYTEPS_COORDINATOR]
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse_address)]
     coordinator: Option<String>,
 
     /// Started by `byteps run`, which aborts every job whose command never joins: no fault of ours
@@ -33,7 +33,7 @@ pub struct SchedulerArgs {
     servers: Option<usize>,
 
     /// Where to listen; port 0 picks a free one [default: $BYTEPS_COORDINATOR]
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse_address)]
     coordinator: Option<String>,
 }
 
@@ -68,4 +68,12 @@ pub fn config(coordinator: Option<String>) -> Result<Config> {
         Some(address) => config.coordinator(address),
         None => config,
     })
+}
+
+/// The library would check it too, but blame the variable.
+pub fn parse_address(text: &str) -> std::result::Result<String, &'static str> {
+    match text.rsplit_once(':') {
+        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),
+        _ => Err("it must be host:port, such as node0:29400"),
+    }
 }

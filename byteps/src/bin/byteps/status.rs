@@ -10,7 +10,7 @@ use crate::{Failure, Result, print_error_line, print_line, roles};
 #[derive(clap::Args)]
 pub struct Args {
     /// Ask this coordinator, with $BYTEPS_TOKEN [default: each of your jobs on this host]
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, value_name = "HOST:PORT", value_parser = roles::parse_address)]
     coordinator: Option<String>,
 
     /// Print a JSON array with one object for each job

@@ -3,7 +3,7 @@
 use std::ops::DerefMut;
 use std::time::Instant;
 
-use byteps::{Element, Op, Runtime, Tensor};
+use byteps::{Element, MEMORY_ADVICE, Op, Runtime, Tensor};
 
 use super::data::{Data, Number};
 use super::memory;
@@ -149,7 +149,7 @@ fn allocate<T: Element>(len: usize) -> Result<Vec<T>> {
     let mut buffer = Vec::new();
     buffer.try_reserve_exact(len).map_err(|_| {
         Failure::new(format_args!(
-            "no memory for a tensor of {}",
+            "no memory for a tensor of {}; {MEMORY_ADVICE}",
             format_size(len * size_of::<T>())
         ))
     })?;

@@ -84,7 +84,10 @@ impl Plan {
         if self.cluster.worker_hosts == 1 {
             paragraphs.push(vec![
                 "One host sums in shared memory: no link is used, and servers own nothing.".into(),
-                format!("Measure it with `byteps bench -n {}`.", self.cluster.ranks_per_host),
+                match self.cluster.ranks_per_host {
+                    1 => "With one rank, nothing is exchanged.".into(),
+                    ranks => format!("Measure it with `byteps bench -n {ranks}`."),
+                },
             ]);
         } else {
             paragraphs.extend([self.split(), self.times(), self.advice()]);

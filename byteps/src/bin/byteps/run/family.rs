@@ -10,25 +10,32 @@ use std::process::{Child, Command};
 use std::{fs, io};
 
 use rustix::io::Errno;
-use rustix::process::{self, Pid, Signal, WaitOptions, WaitStatus};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus};
 
 pub struct Family {
     /// The launcher's own session, and those of children that it had from the start, such as the
     /// `tee` of a shell's `> >(tee log)`. They are not the job's.
     foreign_sessions: HashSet<i32>,
+    /// The limit on open files that the launcher was given. It takes all that it may, since it needs
+    /// three for each child, but a child that uses `select` could not bear more.
+    files: Rlimit,
 }
 
 impl Family {
     pub fn new() -> io::Result<Self> {
         process::set_child_subreaper(Some(process::getpid()))?;
         let processes = children().chain(Stat::read("self"));
-        Ok(Self { foreign_sessions: processes.map(|stat| stat.session).collect() })
+        let files = process::getrlimit(Resource::Nofile);
+        // If this is refused, the job may still fit.
+        let _ = process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+        Ok(Self { foreign_sessions: processes.map(|stat| stat.session).collect(), files })
     }
 
     /// Starts a child that the kernel kills when the calling thread ends, however that happens.
     pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
-        let launcher = process::getpid();
+        let (launcher, files) = (process::getpid(), self.files);
         let prepare = move || {
+            process::setrlimit(Resource::Nofile, files)?;
             process::setsid()?;
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
             // A launcher that died before the line above sends no signal.

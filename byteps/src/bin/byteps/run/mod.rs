@@ -79,7 +79,7 @@ impl Args {
         if self.servers > 0 {
             return Err(Failure::usage(
                 "--servers is for a job of one host; with --nnodes, run `byteps server` on hosts of \
-                 their own, and set BYTEPS_NUM_SERVERS everywhere",
+                 their own, and set BYTEPS_COORDINATOR and BYTEPS_NUM_SERVERS everywhere",
             ));
         }
         let host = match self.node_rank {
