@@ -27,6 +27,8 @@ class Stage:
     rate: str
     cases: dict[str, str]
     """What the ranks are told, and what the table says."""
+    steps: int = 3
+    """How many of a model's are timed."""
 
 
 STAGES = {
@@ -36,7 +38,8 @@ STAGES = {
         "none",
         {str(size << 20): f"`all_reduce` of {size} MiB, one host" for size in (4, 64)},
     ),
-    "host": Stage([0, 0], 0, "none", {MODEL: "a step of distilgpt2, one host"}),
+    # On either backend some steps grow the heap, which costs more than the whole exchange.
+    "host": Stage([0, 0], 0, "none", {MODEL: "a step of distilgpt2, one host"}, steps=15),
     "links": Stage(
         [0, 1, 2, 3], 4, "1gbit", {MODEL: "the same, 4 hosts and 4 server hosts at 1 Gbit/s"}
     ),
@@ -61,7 +64,7 @@ def run(lab: Lab, python: str, stage: Stage, backend: str) -> dict[str, float]:
             "BYTEPS_NUM_SERVERS": str(servers),
             "BYTEPS_TOKEN": secrets.token_hex(),
         }
-    command = [python, str(PEERS / "torch_step.py"), backend, *stage.cases]
+    command = [python, str(PEERS / "torch_step.py"), backend, str(stage.steps), *stage.cases]
     processes = [
         Process(command, job | {"RANK": str(rank)}, host) for rank, host in enumerate(stage.hosts)
     ]

@@ -39,7 +39,7 @@ def all_reduce(size: int) -> float:
     return seconds
 
 
-def step(name: str) -> float:
+def step(name: str, count: int) -> float:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(name, local_files_only=True).train()
@@ -55,17 +55,17 @@ def step(name: str) -> float:
 
     # DDP lays its buckets out anew in the second step.
     train()
-    return median_seconds(lambda: None, train, 3)
+    return median_seconds(lambda: None, train, count)
 
 
 def main() -> None:
-    backend, *cases = sys.argv[1:]
+    backend, steps, *cases = sys.argv[1:]
     if backend == "byteps":
         import byteps.torch  # noqa: F401 (it registers the backend)
     torch.set_num_threads(1)
     dist.init_process_group(backend)
     for case in cases:
-        seconds = all_reduce(int(case)) if case.isdigit() else step(case)
+        seconds = all_reduce(int(case)) if case.isdigit() else step(case, int(steps))
         if dist.get_rank() == 0:
             print(json.dumps({"case": case, "seconds": seconds}), flush=True)
     dist.destroy_process_group()
