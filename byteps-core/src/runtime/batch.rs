@@ -34,7 +34,7 @@ pub struct Batch<'a> {
 impl Runtime {
     /// An empty [`Batch`].
     pub fn batch(&self) -> Batch<'_> {
-        Batch { runtime: self, submissions: Vec::new(), tensors: PhantomData }
+        Batch { runtime: self, submissions: self.swap_spare_list(Vec::new()), tensors: PhantomData }
     }
 }
 
@@ -71,7 +71,8 @@ impl<'a> Batch<'a> {
             // SAFETY: `submit` drops the stubs if it fails, and otherwise all are waited for.
             submission.ticket = Some(unsafe { Stub::lend(ticket) });
         }
-        let seat = self.runtime.submit(self.submissions, !tickets.is_empty())?;
+        let seat = self.runtime.submit(self.submissions.drain(..), !tickets.is_empty())?;
+        self.runtime.swap_spare_list(self.submissions);
         // Every one is waited for, even after an error, because the tensors are only borrowed. The
         // last tends to end last, so starting with it drives the engine in one go.
         let results: Vec<_> = tickets.iter().rev().map(|ticket| wait(seat, ticket)).collect();

@@ -42,6 +42,9 @@ struct Job {
     presence: Presence,
     /// What is submitted just before the shutdown.
     parting: Mutex<Vec<Submission>>,
+    /// The last batch's list, emptied. An allocator gives a long one back to the system, and the next
+    /// batch would fault in every page again.
+    spare_list: Mutex<Vec<Submission>>,
 }
 
 enum Presence {
@@ -100,7 +103,7 @@ impl Runtime {
     fn new(setting: Setting, config: &Config, presence: Presence) -> Self {
         let local_rank = config.launch.local_rank.unwrap_or(setting.roster.local_index(setting.me));
         let servers = config.servers;
-        let (names_used, root, parting) = Default::default();
+        let (names_used, root, parting, spare_list) = Default::default();
         Self::of(Arc::new(Job {
             setting,
             servers,
@@ -109,6 +112,7 @@ impl Runtime {
             root,
             presence,
             parting,
+            spare_list,
         }))
     }
 
@@ -239,6 +243,15 @@ impl Runtime {
     /// Leaves an operation that owns all it needs, to be submitted when this rank shuts down.
     pub(super) fn submit_when_parting(&self, submission: Submission) {
         lock(&self.job.parting).push(submission);
+    }
+
+    /// Exchanges an empty list for the spare one. It does not wait for the lock, which in a forked child
+    /// may be held for ever.
+    pub(super) fn swap_spare_list(&self, empty: Vec<Submission>) -> Vec<Submission> {
+        match self.job.spare_list.try_lock() {
+            Ok(mut spare) => std::mem::replace(&mut spare, empty),
+            Err(_) => empty,
+        }
     }
 
     pub(super) fn label(&self, name: &str) -> Result<Arc<Label>> {
