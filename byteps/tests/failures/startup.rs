@@ -3,6 +3,8 @@
 use std::net::TcpListener;
 
 use crate::job::{Job, Who, start_all};
+use crate::lab::in_lab;
+use crate::process::{Process, run_script};
 use crate::rank::as_rank;
 
 #[test]
@@ -96,9 +98,22 @@ fn a5_jobs_of_one_host_never_collide() {
     let start = |_| {
         let mut command = crate::process::byteps(["run", "-n", "2"]);
         command.arg(test.get_program()).args(test.get_args()).env("TEST_WORK", "Store");
-        crate::process::Process::start(&mut command)
+        Process::start(&mut command)
     };
     Vec::from_iter((0..4).map(start)).iter_mut().for_each(|job| job.expect_status(0));
+}
+
+#[test]
+fn a5_the_port_for_pytorch_is_free_on_every_address() {
+    in_lab(|| {
+        // A ninth of the ports that Linux picks from first, so 60 blind picks would meet one.
+        let _held = Vec::from_iter((0..800).map(|_| TcpListener::bind("127.0.0.2:0").unwrap()));
+        for _ in 0..60 {
+            let port = Process::run(&mut run_script("-n 1", "echo $MASTER_PORT"), 0).stdout();
+            let port: u16 = port.split_whitespace().last().unwrap().parse().unwrap();
+            TcpListener::bind(("0.0.0.0", port)).expect("it is taken");
+        }
+    });
 }
 
 #[test]

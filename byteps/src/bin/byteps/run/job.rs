@@ -1,13 +1,14 @@
 //! The processes that one launcher starts, and what it tells them.
 
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::{env, io};
 
 use byteps::observer::{Observer, status_of};
 use byteps::{Config, Error, Scheduler};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::arbiter::Arbiter;
@@ -180,6 +181,17 @@ pub fn random_token() -> io::Result<String> {
     Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
+/// Free on every address, since PyTorch listens on all. The probe itself never listens.
 fn free_port() -> io::Result<u16> {
-    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
+    let probe = |family, everywhere: IpAddr| {
+        let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        if everywhere.is_ipv6() {
+            net::sockopt::set_ipv6_v6only(&socket, false)?;
+        }
+        net::bind(&socket, &SocketAddr::new(everywhere, 0))?;
+        SocketAddr::try_from(net::getsockname(&socket)?)
+    };
+    let address = probe(AddressFamily::INET6, Ipv6Addr::UNSPECIFIED.into())
+        .or_else(|_| probe(AddressFamily::INET, Ipv4Addr::UNSPECIFIED.into()))?;
+    Ok(address.port())
 }
