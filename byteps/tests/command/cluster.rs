@@ -97,7 +97,8 @@ impl Cluster {
     }
 }
 
-/// A free port on a loopback address that no other test uses, so that it stays free.
+/// A free port on a loopback address that no other test uses, so that it stays free. It may be taken
+/// on another address, so a process that listens on all of them needs a network of its own.
 pub fn free_address() -> String {
     static CALLS: AtomicU16 = AtomicU16::new(0);
     let [.., high, low] = process::id().to_be_bytes();

@@ -170,27 +170,30 @@ fn d4_strangers_at_the_coordinator_are_dropped_and_the_job_goes_on() {
 #[test]
 fn d4_so_are_those_at_a_ranks_own_port() {
     as_rank(|rank| rank.work(2));
-    let job = Job::new("ab");
-    let (ip, _) = job.address.rsplit_once(':').unwrap();
-    // A rank listens only for a moment, and only here, so the strangers keep trying.
-    let doorway = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let doorway = (ip.to_owned(), doorway.port());
-    let job = job.clone().with_for(Who::Rank(0), "BYTEPS_PORT_RANGE", doorway.1);
-    let job = job.with_for(Who::Rank(0), "BYTEPS_ADVERTISE_ADDRESS", ip);
-    let got_in = (0..50).any(|_| {
-        let running = job.clone().start();
-        let mut strangers = Vec::new();
-        while crate::process::is_alive(running.rank(1).child.id()) && strangers.len() < 200 {
-            let stranger = TcpStream::connect(doorway.clone()).ok();
-            let is_loud = strangers.len() % 2 == 0;
-            strangers.extend(
-                stranger.inspect(|mut stranger| _ = is_loud.then(|| stranger.write(&[0xff; 200]))),
-            );
-        }
-        running.succeed();
-        !strangers.is_empty()
+    // Under an advertised address rank 0 listens on all, where other tests' ports would be in its way.
+    in_lab(|| {
+        let job = Job::new("ab");
+        let (ip, _) = job.address.rsplit_once(':').unwrap();
+        // A rank listens only for a moment, and only here, so the strangers keep trying.
+        let doorway = (ip.to_owned(), 4000);
+        let job = job.clone().with_for(Who::Rank(0), "BYTEPS_PORT_RANGE", doorway.1);
+        let job = job.with_for(Who::Rank(0), "BYTEPS_ADVERTISE_ADDRESS", ip);
+        let got_in = (0..50).any(|_| {
+            let running = job.clone().start();
+            let mut strangers = Vec::new();
+            while crate::process::is_alive(running.rank(1).child.id()) && strangers.len() < 200 {
+                let stranger = TcpStream::connect(doorway.clone()).ok();
+                let is_loud = strangers.len() % 2 == 0;
+                strangers.extend(
+                    stranger
+                        .inspect(|mut stranger| _ = is_loud.then(|| stranger.write(&[0xff; 200]))),
+                );
+            }
+            running.succeed();
+            !strangers.is_empty()
+        });
+        assert!(got_in, "no stranger met the port open");
     });
-    assert!(got_in, "no stranger met the port open");
 }
 
 #[test]
