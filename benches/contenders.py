@@ -38,8 +38,9 @@ class Contender:
 
 
 def free_port() -> int:
+    """Free on every IPv4 address, since PyTorch listens on all. The probe never listens."""
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind(("", 0))
         return int(probe.getsockname()[1])
 
 
