@@ -1,7 +1,7 @@
 //! A communicator's life: joining, calls that are in progress, and errors.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Once;
+use std::sync::{Condvar, Once};
 use std::time::Duration;
 use std::{env, thread};
 
@@ -9,6 +9,9 @@ use super::board::{Board, Row};
 use super::collective::Group;
 use super::{Code, IN_PROGRESS, Outcome, REMOTE_ERROR, UNHANDLED_CUDA_ERROR};
 use crate::machine::{Machine, Mark, Span, Work, machine, require, violation};
+
+/// Wakes `serve_peers`, which waits on it with the machine's lock.
+static LAUNCHED: Condvar = Condvar::new();
 
 /// A call that has returned, and whose success the caller has not yet been told.
 enum Progress {
@@ -59,6 +62,10 @@ impl Communicator {
     pub fn lose_device(&mut self) {
         self.error.get_or_insert(UNHANDLED_CUDA_ERROR);
         self.progress = None;
+    }
+
+    fn has_group_to_run(&self) -> bool {
+        self.error.is_none() && self.launched > self.finished
     }
 
     pub fn is_launching_on(&self, wanted: usize) -> bool {
@@ -141,6 +148,7 @@ impl Machine {
         comm.publish();
         comm.reluctance = reluctance;
         comm.progress = Some(Progress::Launching { stream: group.stream, group: Some(group) });
+        LAUNCHED.notify_one();
         Ok(())
     }
 
@@ -184,7 +192,7 @@ impl Machine {
         let comm = self.communicator(handle);
         let next = comm.finished;
         comm.marks.retain(|&(number, _)| number >= next);
-        if comm.error.is_some() || comm.launched == next {
+        if !comm.has_group_to_run() {
             return;
         }
         let is_needed = |(rank, row): (usize, &Row)| rank != comm.rank && row.posted != next as u8;
@@ -197,12 +205,16 @@ impl Machine {
     }
 }
 
-/// A real GPU works whether or not its process is looking.
+/// A real GPU works whether or not its process is looking. Without work it costs the process nothing,
+/// so neither may this thread: its looks alone take a hundredth of a core, all that an idle rank may.
 fn serve_peers() {
     loop {
         thread::sleep(Duration::from_millis(2));
         let mut machine = machine();
         let handles: Vec<_> = machine.communicators.keys().copied().collect();
         handles.into_iter().for_each(|handle| machine.serve(handle));
+        if !machine.communicators.values().any(Communicator::has_group_to_run) {
+            drop(LAUNCHED.wait(machine));
+        }
     }
 }
