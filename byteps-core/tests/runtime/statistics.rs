@@ -29,10 +29,15 @@ fn bytes_and_stages_are_those_of_the_route() {
         assert!(statistics.stages.iter().all(|stage| stage.1 <= statistics.elapsed));
         assert!(!statistics.blocked.is_zero() && statistics.blocked <= statistics.elapsed);
     }
-    for statistics in after_one_sum(Job { lanes: &[3], ..FOUR_HOSTS }) {
+    let ranks = after_one_sum(Job { lanes: &[3], ..FOUR_HOSTS });
+    // Only the totals agree: an owner that is kept waiting says so, with one header for each chunk.
+    let total = |bytes: fn(&Statistics) -> u64| ranks.iter().map(bytes).sum::<u64>();
+    assert_eq!(total(|rank| rank.sent_bytes), total(|rank| rank.received_bytes));
+    for statistics in ranks {
         let payloads = BYTES * 3 / 2;
-        assert!((payloads..payloads + payloads / 500).contains(&statistics.sent_bytes));
-        assert_eq!(statistics.sent_bytes, statistics.received_bytes);
+        for bytes in [statistics.sent_bytes, statistics.received_bytes] {
+            assert!((payloads..payloads + payloads / 500).contains(&bytes), "{statistics}");
+        }
         assert_eq!((statistics.copied_bytes, statistics.lanes), (0, 3));
         assert_eq!(stages_used(&statistics), ["PUSH", "PULL"]);
         assert!(statistics.to_string().contains("; time in PUSH "), "{statistics}");
