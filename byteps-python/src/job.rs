@@ -17,10 +17,10 @@ pub struct Coordinator(Scheduler);
 impl Coordinator {
     /// On a free port of `host`.
     #[new]
-    fn new(host: &str, size: usize, token: &str) -> PyResult<Self> {
+    fn new(host: &str, size: usize, job_id: &str) -> PyResult<Self> {
         let start = |config: Config| {
             Scheduler::start(
-                &config.rank(0, size).servers(0).token(token).coordinator(format!("{host}:0")),
+                &config.rank(0, size).servers(0).job_id(job_id).coordinator(format!("{host}:0")),
             )
         };
         Config::from_env().and_then(start).map(Self).map_err(raise)
@@ -72,7 +72,7 @@ impl Job {
         })
     }
 
-    /// Without a `coordinator` and its token, those of the environment, with its servers.
+    /// `coordinator` is an address and a job id. Without it, the job is the environment's, with its servers.
     #[staticmethod]
     fn join(
         py: Python<'_>,
@@ -87,8 +87,8 @@ impl Job {
             if std::env::var_os("BYTEPS_OPERATION_TIMEOUT").is_none() {
                 config = config.operation_timeout(Duration::from_secs_f64(timeout.clamp(0.1, 3e7)));
             }
-            if let Some((address, token)) = coordinator {
-                config = config.servers(0).coordinator(address).token(token);
+            if let Some((address, job_id)) = coordinator {
+                config = config.servers(0).coordinator(address).job_id(job_id);
             }
             Runtime::start(config).map(Self)
         })

@@ -1,15 +1,17 @@
 //! Both ends of a handshake, over a connection that may change what they send.
 
 use super::input::Input;
-use crate::protocol::handshake::{GREETING_BYTES_MAX, Handshake, Refusal, Secret};
+use crate::protocol::handshake::{GREETING_BYTES_MAX, Handshake, ListenerId, Refusal, Secret};
 
-/// An end is let in exactly if the tokens and labels agree and nothing before was changed.
+/// An end is let in exactly if the tokens and the listener's id agree and nothing before was changed.
 pub(super) fn handshakes(input: &mut Input) {
-    let (is_stranger, label, id) = (input.one_in(4), input.below(3) as u64, input.word());
+    let (is_stranger, id) = (input.one_in(4), input.word());
+    let own = ListenerId { job: 1, port: 1 };
+    let expected = ListenerId { job: input.below(3) as u64, port: input.below(3) as u16 };
     let token = if is_stranger { "other" } else { "token" };
-    let mut listener = Handshake::listener(Secret::of_token("token"), 1, input.word().into());
-    let mut caller = Handshake::caller(Secret::of_token(token), label, id, input.word().into());
-    let mut is_sound = !is_stranger && label <= 1;
+    let mut listener = Handshake::listener(Secret::of_token("token"), own, input.word().into());
+    let mut caller = Handshake::caller(Secret::of_token(token), expected, id, input.word().into());
+    let mut is_sound = !is_stranger && expected.job <= 1 && expected.port <= 1;
     let challenged = pass(input, &mut listener, &mut caller, &mut is_sound);
     assert!(!matches!(challenged, Ok(Some(_))), "a challenge proves nothing");
     if challenged.is_err() {

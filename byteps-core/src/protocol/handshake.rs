@@ -1,12 +1,16 @@
 //! How both ends of every connection prove that they know the job's token, without sending it.
 //!
 //! ```text
-//! listener → caller   MAGIC, the job's label, a nonce
+//! listener → caller   MAGIC, the listener's id, a nonce
 //! caller → listener   a nonce, who it is, and an HMAC of both messages
-//! listener → caller   another HMAC of them, or zeros to refuse
+//! listener → caller   another HMAC of them, or a refusal
 //! ```
 //!
-//! The listener speaks first, so a caller sends nothing to a port that is not byteps's.
+//! The listener speaks first, so a caller sends nothing to a port that is not byteps's. The proofs
+//! cover the listener's port, so that another user's process cannot get in by listening on a second
+//! port and passing a rank's proof on.
+
+use std::fmt;
 
 use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
@@ -17,6 +21,10 @@ const PROOF_BYTES: usize = 32;
 const CHALLENGE_BYTES: usize = 32;
 /// Without its proof.
 const RESPONSE_BYTES: usize = 24;
+
+/// What a listener sends in place of its proof: while its job still lacks members, and afterwards.
+const REFUSAL: [u8; PROOF_BYTES] = [0; PROOF_BYTES];
+const REFUSAL_WHEN_FULL: [u8; PROOF_BYTES] = [1; PROOF_BYTES];
 
 /// The longest message.
 pub(crate) const GREETING_BYTES_MAX: usize = RESPONSE_BYTES + PROOF_BYTES;
@@ -45,17 +53,64 @@ impl Secret {
     }
 }
 
+/// Which listener answers a call. A caller names the one that it expects, where 0 stands for any job or
+/// any port.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct ListenerId {
+    /// A hash of what the job is called, of which 48 bits count.
+    pub job: u64,
+    pub port: u16,
+}
+
+impl ListenerId {
+    pub const ANY: Self = Self { job: 0, port: 0 };
+
+    fn encode(self) -> u64 {
+        self.job << 16 | u64::from(self.port)
+    }
+
+    /// Fails unless `found`, an encoded id, is the listener that a caller with this id expects.
+    fn check(self, found: u64) -> Result<(), Refusal> {
+        if self.job != 0 && self.encode() >> 16 != found >> 16 {
+            return Err(Refusal::OtherJob);
+        }
+        match found as u16 {
+            port if self.port != 0 && port != self.port => Err(Refusal::Forwarded { port }),
+            _ => Ok(()),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Refusal {
     /// The other end is no byteps.
     Foreign,
-    /// It has another label or token.
+    /// The listener is another job's: it has another id, or another token and all its members.
     OtherJob,
+    /// The other end has another token.
+    OtherToken,
+    /// The listener has this port, which is not the one that was called.
+    Forwarded { port: u16 },
 }
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Foreign => f.write_str("another program answers there"),
+            Self::OtherJob => f.write_str("another job answers there"),
+            Self::OtherToken => f.write_str("a job with another token answers there"),
+            Self::Forwarded { port } => {
+                write!(f, "something there passes the call on to port {port}")
+            }
+        }
+    }
+}
+
+impl std::error::Error for Refusal {}
 
 #[derive(Clone, Copy)]
 enum Awaited {
-    Challenge { label: u64, id: u64, nonce: u128 },
+    Challenge { listener: ListenerId, id: u64, nonce: u128 },
     Response,
     Proof { id: u64 },
 }
@@ -67,24 +122,27 @@ pub(crate) struct Handshake {
     transcript: Vec<u8>,
     /// What to send next.
     pub unsent: Vec<u8>,
+    /// Whether a listener's job has all its members, which a refusal says.
+    pub is_full: bool,
 }
 
 impl Handshake {
     /// `nonce` must be random.
-    pub fn listener(secret: Secret, label: u64, nonce: u128) -> Self {
-        let challenge = [MAGIC, &label.to_le_bytes()[..], &nonce.to_le_bytes()].concat();
+    pub fn listener(secret: Secret, own: ListenerId, nonce: u128) -> Self {
+        let challenge = [MAGIC, &own.encode().to_le_bytes()[..], &nonce.to_le_bytes()].concat();
         Self {
             secret,
             awaited: Awaited::Response,
             unsent: challenge.clone(),
             transcript: challenge,
+            is_full: false,
         }
     }
 
-    /// With the label 0, a listener of any label will do.
-    pub fn caller(secret: Secret, label: u64, id: u64, nonce: u128) -> Self {
-        let awaited = Awaited::Challenge { label, id, nonce };
-        Self { secret, awaited, transcript: Vec::new(), unsent: Vec::new() }
+    /// `id` tells the listener who calls. `nonce` must be random.
+    pub fn caller(secret: Secret, listener: ListenerId, id: u64, nonce: u128) -> Self {
+        let awaited = Awaited::Challenge { listener, id, nonce };
+        Self { secret, awaited, transcript: Vec::new(), unsent: Vec::new(), is_full: false }
     }
 
     /// The most to read next. What follows is no part of the handshake.
@@ -111,10 +169,8 @@ impl Handshake {
             self.secret.mac(purpose, said).verify_slice(proof).is_ok()
         };
         match self.awaited {
-            Awaited::Challenge { label, .. } if label != 0 && label != word(MAGIC.len()) => {
-                Err(Refusal::OtherJob)
-            }
-            Awaited::Challenge { id, nonce, .. } => {
+            Awaited::Challenge { listener, id, nonce } => {
+                listener.check(word(MAGIC.len()))?;
                 let response = [&nonce.to_le_bytes()[..], &id.to_le_bytes()].concat();
                 self.transcript.extend(&response);
                 self.unsent =
@@ -128,11 +184,14 @@ impl Handshake {
                 Ok(Some(word(CHALLENGE_BYTES + size_of::<u128>())))
             }
             Awaited::Response => {
-                self.unsent.extend([0; PROOF_BYTES]);
-                Err(Refusal::OtherJob)
+                self.unsent.extend(if self.is_full { REFUSAL_WHEN_FULL } else { REFUSAL });
+                Err(Refusal::OtherToken)
             }
             Awaited::Proof { id } if is_proven(b"listener") => Ok(Some(id)),
-            Awaited::Proof { .. } => Err(Refusal::OtherJob),
+            Awaited::Proof { .. } if self.transcript.ends_with(&REFUSAL_WHEN_FULL) => {
+                Err(Refusal::OtherJob)
+            }
+            Awaited::Proof { .. } => Err(Refusal::OtherToken),
         }
     }
 }
@@ -140,6 +199,8 @@ impl Handshake {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const ANY: ListenerId = ListenerId::ANY;
 
     type Outcome = Result<Option<u64>, Refusal>;
 
@@ -151,11 +212,11 @@ mod tests {
     /// What the listener and the caller make of it, and all that was sent.
     fn shake(
         [ours, theirs]: [&str; 2],
-        labels: [u64; 2],
+        listeners: [ListenerId; 2],
         nonce: u128,
     ) -> ([Outcome; 2], [Vec<u8>; 3]) {
-        let mut listener = Handshake::listener(Secret::of_token(ours), labels[0], nonce);
-        let mut caller = Handshake::caller(Secret::of_token(theirs), labels[1], 7, 2);
+        let mut listener = Handshake::listener(Secret::of_token(ours), listeners[0], nonce);
+        let mut caller = Handshake::caller(Secret::of_token(theirs), listeners[1], 7, 2);
         let challenge = std::mem::take(&mut listener.unsent);
         let begun = feed(&mut caller, &challenge);
         let heard = feed(&mut listener, &caller.unsent);
@@ -164,27 +225,33 @@ mod tests {
     }
 
     #[test]
-    fn only_the_same_token_and_label_get_in() {
-        let refused = Err(Refusal::OtherJob);
-        assert_eq!(shake(["a", "a"], [5, 5], 1).0, [Ok(Some(7)); 2]);
-        assert_eq!(shake(["", ""], [5, 0], 1).0, [Ok(Some(7)); 2]);
-        assert_eq!(shake(["a", "b"], [5, 5], 1).0, [refused; 2]);
-        assert_eq!(shake(["a", "a"], [5, 6], 1).0, [Ok(None), refused]);
-        let mut caller = Handshake::caller(Secret::of_token("a"), 0, 7, 2);
+    fn only_the_same_token_job_and_port_get_in() {
+        let own = ListenerId { job: 5, port: 80 };
+        assert_eq!(shake(["a", "a"], [own, own], 1).0, [Ok(Some(7)); 2]);
+        assert_eq!(shake(["a", "a"], [own, ANY], 1).0, [Ok(Some(7)); 2]);
+        assert_eq!(shake(["a", "b"], [own, own], 1).0, [Err(Refusal::OtherToken); 2]);
+        for (expected, refusal) in [
+            (ListenerId { job: 6, ..own }, Refusal::OtherJob),
+            (ListenerId { port: 81, ..own }, Refusal::Forwarded { port: 80 }),
+        ] {
+            assert_eq!(shake(["a", "a"], [own, expected], 1).0, [Ok(None), Err(refusal)]);
+        }
+        let mut caller = Handshake::caller(Secret::of_token("a"), ANY, 7, 2);
         assert_eq!((caller.handle(b"SSH"), caller.unsent.len()), (Err(Refusal::Foreign), 0));
     }
 
     #[test]
     fn nothing_that_was_overheard_can_be_used_again() {
         let (secret, (_, [challenge, response, proof])) =
-            (Secret::of_token("a"), shake(["a"; 2], [0; 2], 1));
-        assert_eq!(feed(&mut Handshake::listener(secret, 0, 9), &response), Err(Refusal::OtherJob));
+            (Secret::of_token("a"), shake(["a"; 2], [ANY; 2], 1));
+        let refused = Err(Refusal::OtherToken);
+        assert_eq!(feed(&mut Handshake::listener(secret, ANY, 9), &response), refused);
         for is_echo in [false, true] {
-            let mut caller = Handshake::caller(secret, 0, 7, 3);
+            let mut caller = Handshake::caller(secret, ANY, 7, 3);
             assert_eq!(feed(&mut caller, &challenge), Ok(None));
             let proof =
                 if is_echo { caller.unsent[RESPONSE_BYTES..].to_vec() } else { proof.clone() };
-            assert_eq!(feed(&mut caller, &proof), Err(Refusal::OtherJob));
+            assert_eq!(feed(&mut caller, &proof), refused);
         }
     }
 }

@@ -15,6 +15,7 @@ use super::config::Config;
 use super::handle::Runtime;
 use super::op::Op;
 use super::startup::doorway::Doorway;
+use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::handshake::Secret;
 use crate::transport::greeting::Meeting;
@@ -77,7 +78,7 @@ pub fn measure_networks(bps: &Runtime, config: &Config) -> Result<Vec<Network>> 
     let Some(member) = bps.member().filter(|_| bps.hosts() > 1) else { return Ok(Vec::new()) };
     let leaders: Vec<_> = hosts(bps).iter().map(|ranks| ranks[0]).collect();
     let salt = rendezvous::random().map_err(Error::system("draw a random number"))?;
-    let secret = config.secret().salted(gather(bps, "salt", &salt)?[0]);
+    let secret = Token::of(config)?.secret.salted(gather(bps, "salt", &salt)?[0]);
     let host = leaders.iter().position(|&leader| leader == bps.rank());
     let survey = Survey { bps, leaders, host, secret };
     let interfaces: Vec<Vec<IpNet>> = survey.by_host("interfaces", Some(own_interfaces()))?;

@@ -11,7 +11,6 @@ use crate::optim::{Formula, Formulas};
 use crate::pipeline::Patience;
 use crate::plan::{LANES_MAX, PARTS_MAX};
 use crate::protocol::control::Shape;
-use crate::protocol::handshake::Secret;
 use crate::timeline;
 
 /// How a process takes part in a job. Each setting has an environment variable, named below.
@@ -24,7 +23,9 @@ pub struct Config {
     pub(super) coordinator: Option<String>,
     pub(super) servers: usize,
     pub(super) host_id: String,
+    /// Empty for the token in the user's token file.
     pub(super) token: String,
+    pub(super) job_id: Option<String>,
     pub(super) partition_bytes: Option<usize>,
     pub(super) min_compress_bytes: usize,
     pub(super) lanes: Option<usize>,
@@ -50,6 +51,7 @@ impl Default for Config {
             servers: 0,
             host_id: String::new(),
             token: String::new(),
+            job_id: None,
             partition_bytes: None,
             min_compress_bytes: 65_536,
             lanes: None,
@@ -108,8 +110,18 @@ impl Config {
 
     /// A secret that all processes of the job share (`BYTEPS_TOKEN`, or the text of the file
     /// `BYTEPS_TOKEN_FILE`). Every connection proves it, without sending it. Traffic is not encrypted.
+    ///
+    /// By default the token is that in `~/.byteps/token`, which is made at first use. That serves one
+    /// host, and hosts that share the home folder.
     pub fn token(self, token: impl Into<String>) -> Self {
         Self { token: token.into(), ..self }
+    }
+
+    /// Tells this job from others with the same token, for the groups of the PyTorch backend. The id is
+    /// no secret. A process joins only a coordinator that has the same.
+    #[doc(hidden)]
+    pub fn job_id(self, id: impl Into<String>) -> Self {
+        Self { job_id: Some(id.into()), ..self }
     }
 
     /// The size of a chunk, rounded down to a multiple of 8 (`BYTEPS_PARTITION_BYTES`). By default
@@ -222,10 +234,6 @@ impl Config {
             chunk_bytes,
             min_compress_bytes: self.min_compress_bytes,
         }
-    }
-
-    pub(super) fn secret(&self) -> Secret {
-        Secret::of_token(&self.token)
     }
 
     pub(super) fn check(&self) -> Result<()> {

@@ -1,16 +1,12 @@
 //! Settings from environment variables.
 
-use std::fs::File;
-use std::io::Read;
 use std::ops::RangeInclusive;
-use std::os::unix::fs::OpenOptionsExt;
 
-use super::config::{Config, invalid};
+use super::config::Config;
+use super::token;
 use super::variables::{self, count, parsed, seconds, switch, text};
 use crate::error::Result;
 use crate::{log, timeline};
-
-const TOKEN_BYTES_MAX: u64 = 4096;
 
 impl Config {
     /// The settings in the `BYTEPS_*` environment variables, and this process's place in the job from
@@ -21,7 +17,7 @@ impl Config {
             size: count("BYTEPS_SIZE")?,
             coordinator: text("BYTEPS_COORDINATOR")?,
             host_id: text("BYTEPS_HOST_ID")?.unwrap_or_default(),
-            token: token()?,
+            token: token::from_env()?.unwrap_or_default(),
             ..Self::tuning_from_env()?
         }
         .with(or_else("BYTEPS_INTERFACE", "DMLC_INTERFACE")?, Self::interface)
@@ -56,32 +52,6 @@ impl Config {
     /// A variable goes through its setter, so that the two cannot differ.
     fn with<T>(self, value: Option<T>, set: fn(Self, T) -> Self) -> Self {
         value.into_iter().fold(self, set)
-    }
-}
-
-/// No error shows any of it.
-fn token() -> Result<String> {
-    let own = text("BYTEPS_TOKEN").map_err(|_| {
-        invalid("BYTEPS_TOKEN is empty or not text, but must be some text, or unset")
-    })?;
-    let (None, Some(path)) = (&own, text("BYTEPS_TOKEN_FILE")?) else {
-        return Ok(own.unwrap_or_default());
-    };
-    let refuse =
-        |why: &dyn std::fmt::Display| invalid(format_args!("BYTEPS_TOKEN_FILE is {path:?}: {why}"));
-    let mut token = String::new();
-    // Opening a named pipe would wait for a writer, who may never come.
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
-    let read = file.and_then(|file| {
-        rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
-        file.take(TOKEN_BYTES_MAX + 1).read_to_string(&mut token)
-    });
-    let is_long = read.map_err(|cause| refuse(&cause))? as u64 > TOKEN_BYTES_MAX;
-    match token.trim_start_matches('\u{feff}').trim() {
-        token if token.is_empty() || is_long => {
-            Err(refuse(&"it must hold from 1 to 4096 bytes of text"))
-        }
-        token => Ok(token.to_owned()),
     }
 }
 

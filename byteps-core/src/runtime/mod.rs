@@ -20,6 +20,7 @@ mod scheduler;
 mod shared;
 mod startup;
 mod threads;
+mod token;
 mod variables;
 mod venue;
 

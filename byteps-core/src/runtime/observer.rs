@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use super::config::Config;
 use super::startup::reach::{Caller, Reached, reach};
+use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Text;
 use crate::protocol::control::{Notice, Request, VERSION};
-use crate::protocol::handshake::Secret;
+use crate::protocol::handshake::{ListenerId, Secret};
 pub use crate::protocol::status::{MemberStatus, Status, WaitStatus};
 use crate::transport::beacon;
 use crate::transport::control_call::ControlCall;
@@ -18,9 +19,9 @@ use crate::transport::control_call::ControlCall;
 /// A survey takes up to two seconds when some member does not answer.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(4);
 
-fn ask(address: SocketAddr, identity: (Secret, u64)) -> Result<Status> {
+fn ask(address: SocketAddr, secret: Secret, expected: ListenerId) -> Result<Status> {
     let ask = || {
-        let call = ControlCall::make(address, identity, STATUS_TIMEOUT)?;
+        let call = ControlCall::make(address, secret, expected, STATUS_TIMEOUT)?;
         call.send(&Request::Observe(VERSION.into())).and_then(|()| call.send(&Request::Status))?;
         if let Notice::Verdict(refusal) = call.receive(Some(STATUS_TIMEOUT))? {
             return Ok(Err(refusal));
@@ -55,9 +56,11 @@ fn ask(address: SocketAddr, identity: (Secret, u64)) -> Result<Status> {
 pub fn status_of(config: &Config) -> Result<(SocketAddr, Status)> {
     let venue = config.check().and_then(|()| config.venue("status"))?;
     let addresses = venue.addresses().map_err(Error::system(&format!("find {venue}")))?;
-    let mut tries = addresses
-        .into_iter()
-        .map(|address| Ok((address, ask(address, (config.secret(), venue.label))?)));
+    let token = Token::of(config)?;
+    let mut tries = addresses.into_iter().map(|address| {
+        let expected = venue.expected_listener(address.port(), &token);
+        Ok((address, ask(address, token.secret, expected)?))
+    });
     let first = tries.next().expect("a venue has an address");
     first.or_else(|error| tries.find(Result::is_ok).unwrap_or(Err(error)))
 }
@@ -66,7 +69,7 @@ pub fn status_of(config: &Config) -> Result<(SocketAddr, Status)> {
 pub fn local_statuses() -> Result<Vec<Result<(SocketAddr, Status)>>> {
     let mut all: Vec<Result<(SocketAddr, Status)>> = Vec::new();
     for (address, secret) in beacon::find().map_err(Error::system("list this host's sockets"))? {
-        let found = ask(address, (secret, 0)).map(|status| (address, status));
+        let found = ask(address, secret, ListenerId::ANY).map(|status| (address, status));
         let job =
             |one: &Result<(_, Status)>| one.as_ref().ok().map(|(_, status)| status.job.clone());
         if found.is_err() || !all.iter().any(|known| job(known) == job(&found)) {

@@ -10,9 +10,11 @@ use std::time::{Duration, Instant};
 
 use super::config::{Config, invalid};
 use super::launcher::Root;
+use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Text;
 use crate::protocol::coordinator::{Charter, Coordinator};
+use crate::protocol::handshake::{ListenerId, Secret};
 use crate::transport::beacon::Beacon;
 use crate::transport::control_server::ControlServer;
 use crate::transport::rendezvous;
@@ -75,14 +77,17 @@ impl Scheduler {
         if config.size.is_none() && !matches!(config.launch.root, Root::Scheduler(_)) {
             return Err(invalid("a scheduler needs the number of ranks: set BYTEPS_SIZE"));
         }
+        let secret = Token::of(config)?.secret;
         let listener = venue.listen().map_err(Error::system(&format!("listen on {venue}")))?;
-        Self::on(listener, config, (venue.label, purpose))
+        Self::on(listener, config, secret, venue.job, purpose)
     }
 
     pub(super) fn on(
         listener: TcpListener,
         config: &Config,
-        (label, purpose): (u64, Purpose),
+        secret: Secret,
+        job: u64,
+        purpose: Purpose,
     ) -> Result<Self> {
         let start = || -> io::Result<Self> {
             let charter = Charter {
@@ -92,20 +97,19 @@ impl Scheduler {
                 startup_timeout: config.startup_timeout,
                 is_reusable: purpose == Purpose::Launcher,
             };
-            let (address, secret) = (listener.local_addr()?, config.secret());
+            let address = listener.local_addr()?;
             let nearby = if address.ip().is_unspecified() {
                 (Ipv4Addr::LOCALHOST, address.port()).into()
             } else {
                 address
             };
-            let (sockets, mut coordinator) = (
-                (listener, Beacon::new(nearby, secret)?),
-                Coordinator::new(charter, Instant::now()),
-            );
+            let beacon = Beacon::new(nearby, secret)?;
+            let mut coordinator = Coordinator::new(charter, Instant::now());
             if purpose == Purpose::Alone {
                 coordinator.begin_waiting(Instant::now());
             }
-            let (server, waker) = ControlServer::new(sockets, (secret, label), coordinator)?;
+            let id = ListenerId { job, port: address.port() };
+            let (server, waker) = ControlServer::new(listener, beacon, secret, id, coordinator)?;
             let (endings, (sender, aborts)) = (Arc::<Endings>::default(), mpsc::channel());
             let published = endings.clone();
             let thread = thread::Builder::new().name("byteps-coordinator".into());

@@ -4,12 +4,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddr
 use std::ops::RangeInclusive;
 use std::{fmt, io};
 
-use xxhash_rust::xxh3::xxh3_64;
+use sha2::{Digest, Sha256};
 
 use super::config::{Config, invalid};
 use super::launcher::Root;
+use super::token::Token;
 use crate::error::Result;
 use crate::log::Text;
+use crate::protocol::handshake::ListenerId;
 use crate::transport::rendezvous::listen_tcp;
 
 /// Below the ports that Linux hands out by itself, and below PyTorch's usual ones.
@@ -21,8 +23,10 @@ const CANDIDATES: usize = 8;
 pub(super) struct Venue {
     host: String,
     pub ports: Vec<u16>,
-    /// Tells this job's coordinator from others on derived ports; 0 for a port that was given.
-    pub label: u64,
+    /// Whether the port was given. Derived ports are shared with other jobs.
+    pub is_given: bool,
+    /// Tells this job's coordinator from others that have the same token; 0 if nothing does.
+    pub job: u64,
     /// Whether rank 0 is the coordinator if no one else is.
     pub is_for_rank_0: bool,
     /// Whether the host is this one under an address that it does not have.
@@ -34,16 +38,15 @@ impl Config {
     pub(super) fn venue(&self, who: &str) -> Result<Venue> {
         let given = |address: &str| {
             let (host, port) = address.rsplit_once(':').unwrap_or_default();
-            (host.to_owned(), port.parse().into_iter().collect(), 0)
+            (host.to_owned(), port.parse().into_iter().collect(), None)
         };
         let missing = |advice| Err(invalid(format_args!("{who} needs a coordinator: {advice}")));
-        let (host, ports, label) = match (&self.coordinator, &self.launch.root) {
+        let (host, ports, derived_from) = match (&self.coordinator, &self.launch.root) {
             (Some(address), _) | (None, Root::Scheduler(address)) => given(address),
             (None, Root::Derived { host, job }) => {
-                let (label, range) =
-                    (xxh3_64(job.as_bytes()).max(1), self.ports.clone().unwrap_or(DERIVED_PORTS));
-                let ports = range.clone().cycle().skip(label as usize % range.len());
-                (host.clone(), ports.take(CANDIDATES.min(range.len())).collect(), label)
+                let range = self.ports.clone().unwrap_or(DERIVED_PORTS);
+                let ports = range.clone().cycle().skip(hash_of(job) as usize % range.len());
+                (host.clone(), ports.take(CANDIDATES.min(range.len())).collect(), Some(job))
             }
             (None, Root::Needed(advice)) => return missing(*advice),
             (None, Root::Unknown) => {
@@ -56,8 +59,16 @@ impl Config {
         let is_for_rank_0 =
             self.coordinator.is_some() || !matches!(self.launch.root, Root::Scheduler(_));
         let is_mapped_here = self.advertised.as_deref().map(unbracketed) == Some(&host);
-        Ok(Venue { host, ports, label, is_for_rank_0, is_mapped_here })
+        let is_given = derived_from.is_none();
+        let job = self.job_id.as_ref().or(derived_from).map_or(0, |name| hash_of(name));
+        Ok(Venue { host, ports, is_given, job, is_for_rank_0, is_mapped_here })
     }
+}
+
+/// The hash is cryptographic, since a job's name may come from PyTorch's store, which anyone can write to.
+fn hash_of(job_name: &str) -> u64 {
+    let digest = Sha256::digest(job_name);
+    u64::from_le_bytes(std::array::from_fn(|index| digest[index])).max(1)
 }
 
 pub(super) fn unbracketed(host: &str) -> &str {
@@ -87,6 +98,16 @@ pub(super) fn listen_on_any(
 }
 
 impl Venue {
+    /// The listener that must answer a call to `port`.
+    ///
+    /// A tunnel or a proxy may change the port only if the user has chosen both the address and the
+    /// token. Otherwise the one who passes the call on could be another user of the host, who has taken
+    /// a port first, or has changed the address in PyTorch's store.
+    pub fn expected_listener(&self, port: u16, token: &Token) -> ListenerId {
+        let may_be_forwarded = self.job == 0 && token.is_configured();
+        ListenerId { job: self.job, port: if may_be_forwarded { 0 } else { port } }
+    }
+
     /// Each port with each of the host's addresses. A name is looked up anew every time.
     pub fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
         let found: Vec<_> = (&self.host[..], 0).to_socket_addrs()?.collect();

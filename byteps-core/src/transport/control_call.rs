@@ -8,7 +8,7 @@ use super::fork::Private;
 use super::greeting;
 use super::rendezvous::{self, send_all};
 use crate::protocol::control::{self, MESSAGE_BYTES_MAX, Notice, Request};
-use crate::protocol::handshake::Secret;
+use crate::protocol::handshake::{ListenerId, Secret};
 
 /// A connection whose other end has proven the token.
 pub(crate) struct ControlCall(pub Private<TcpStream>);
@@ -17,11 +17,12 @@ impl ControlCall {
     /// A listener that says nothing within `timeout` is `WouldBlock`.
     pub fn make(
         address: SocketAddr,
-        (secret, label): (Secret, u64),
+        secret: Secret,
+        expected: ListenerId,
         timeout: Duration,
     ) -> io::Result<Self> {
         let socket = rendezvous::connect_tcp(address, timeout, &|| Ok(()))?;
-        let (mut handshake, begun) = (greeting::caller(secret, label, 0)?, Instant::now());
+        let (mut handshake, begun) = (greeting::caller(secret, expected, 0)?, Instant::now());
         while greeting::advance(&mut handshake, &socket)?.is_none() {
             if begun.elapsed() >= timeout {
                 return Err(io::Error::new(

@@ -17,7 +17,7 @@ use super::rendezvous::is_passing;
 use crate::error::Error;
 use crate::protocol::control::{self, HELLO_BYTES_MAX, MESSAGE_BYTES_MAX, Notice, Request};
 use crate::protocol::coordinator::{Connection, Coordinator, TICK};
-use crate::protocol::handshake::{Handshake, Secret};
+use crate::protocol::handshake::{Handshake, ListenerId, Secret};
 use crate::timeline::Origin;
 
 const LISTENER: Token = Token(usize::MAX - 1);
@@ -45,8 +45,9 @@ pub(crate) struct ControlServer {
     events: Events,
     listener: Private<TcpListener>,
     beacon: Beacon,
-    /// What callers must prove, and the job's label.
-    identity: (Secret, u64),
+    /// What callers must prove.
+    secret: Secret,
+    id: ListenerId,
     /// Whether the listener may have more.
     is_called: bool,
     clients: BTreeMap<Connection, Client>,
@@ -59,8 +60,10 @@ pub(crate) struct ControlServer {
 impl ControlServer {
     /// The waker interrupts `turn`.
     pub fn new(
-        (listener, beacon): (std::net::TcpListener, Beacon),
-        identity: (Secret, u64),
+        listener: std::net::TcpListener,
+        beacon: Beacon,
+        secret: Secret,
+        id: ListenerId,
         coordinator: Coordinator,
     ) -> io::Result<(Self, Waker)> {
         let (poll, mut listener) = (Poll::new()?, Private::new(TcpListener::from_std(listener)));
@@ -77,7 +80,8 @@ impl ControlServer {
             events: Events::with_capacity(256),
             listener,
             beacon,
-            identity,
+            secret,
+            id,
             is_called: false,
             clients: BTreeMap::new(),
             accepted: 0,
@@ -144,9 +148,7 @@ impl ControlServer {
             let registered =
                 self.poll.registry().register(&mut *stream, Token(connection), interest);
             let ready = registered.and_then(|()| stream.set_nodelay(true));
-            if let Ok(handshake) =
-                ready.and_then(|()| greeting::listener(self.identity.0, self.identity.1))
-            {
+            if let Ok(handshake) = ready.and_then(|()| greeting::listener(self.secret, self.id)) {
                 let (handshake, received, unsent) = (Some(handshake), Vec::new(), Vec::new());
                 self.clients.insert(
                     connection,
@@ -184,6 +186,7 @@ impl ControlServer {
     fn serve(&mut self, now: Instant, connection: Connection) -> Option<()> {
         let client = self.clients.get_mut(&connection)?;
         if let Some(handshake) = &mut client.handshake {
+            handshake.is_full = self.coordinator.is_running();
             let greeted = greeting::advance(handshake, &*client.stream);
             if greeted.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied)
             {
@@ -194,7 +197,8 @@ impl ControlServer {
                 {
                     let from = client.stream.peer_addr().ok()?.ip().to_canonical();
                     crate::log::warning!(
-                        "turned away {} caller(s) with another token, the last from {from}; check BYTEPS_TOKEN there",
+                        "turned away {} caller(s) with another token, the last from {from}; if that is a \
+                         process of this job, give all its processes the same secret in BYTEPS_TOKEN",
                         self.refused
                     );
                 }

@@ -8,23 +8,28 @@ use rustix::net::{RecvFlags, SendFlags};
 use socket2::Socket;
 
 use super::rendezvous::{KeepWaiting, is_own_user, is_passing, pause, random};
-use crate::protocol::handshake::{GREETING_BYTES_MAX, Handshake, Refusal, Secret};
+use crate::protocol::handshake::{GREETING_BYTES_MAX, Handshake, ListenerId, Refusal, Secret};
 
 /// Connections that have not yet proven the token, beyond the members still expected. The oldest
 /// make way for new ones.
 pub(crate) const STRANGERS_MAX: usize = 64;
 
-pub(crate) fn listener(secret: Secret, label: u64) -> io::Result<Handshake> {
-    Ok(Handshake::listener(secret, label, random()?))
+pub(crate) fn listener(secret: Secret, own: ListenerId) -> io::Result<Handshake> {
+    Ok(Handshake::listener(secret, own, random()?))
 }
 
-pub(crate) fn caller(secret: Secret, label: u64, id: usize) -> io::Result<Handshake> {
-    Ok(Handshake::caller(secret, label, id as u64, random()?))
+pub(crate) fn caller(secret: Secret, listener: ListenerId, id: usize) -> io::Result<Handshake> {
+    Ok(Handshake::caller(secret, listener, id as u64, random()?))
+}
+
+/// Why the handshake was refused, if that is what `error` reports.
+pub(crate) fn refusal_in(error: &io::Error) -> Option<Refusal> {
+    error.get_ref()?.downcast_ref().copied()
 }
 
 /// Does what can be done without waiting. Returns the caller's id once the other end is proven.
 ///
-/// Another job is `PermissionDenied`, and another program `InvalidData`.
+/// Another program is `InvalidData`, and any other refusal `PermissionDenied`.
 pub(crate) fn advance(handshake: &mut Handshake, socket: impl AsFd) -> io::Result<Option<usize>> {
     let mut outcome = Ok(None);
     loop {
@@ -37,17 +42,9 @@ pub(crate) fn advance(handshake: &mut Handshake, socket: impl AsFd) -> io::Resul
             Ok(None) => {}
             Ok(Some(id)) => return Ok(Some(id as usize)),
             Err(Refusal::Foreign) => {
-                return Err(io::Error::new(
-                    io::ErrorKind::InvalidData,
-                    "another program answers there",
-                ));
+                return Err(io::Error::new(io::ErrorKind::InvalidData, Refusal::Foreign));
             }
-            Err(Refusal::OtherJob) => {
-                return Err(io::Error::new(
-                    io::ErrorKind::PermissionDenied,
-                    "another job answers there",
-                ));
-            }
+            Err(refusal) => return Err(io::Error::new(io::ErrorKind::PermissionDenied, refusal)),
         }
         let room = &mut [0; GREETING_BYTES_MAX][..handshake.missing()];
         match rustix::net::recv(&socket, &mut *room, RecvFlags::DONTWAIT).map_err(io::Error::from) {
@@ -94,7 +91,8 @@ impl Meeting<'_> {
         let (Self { secret, calls, patience, keep_waiting, .. }, begun) = (self, Instant::now());
         let (listener, mut expected) = self.callers.clone().unzip();
         let (expected, own) = (expected.get_or_insert_default(), |cause| (None, cause));
-        let greet = |(at, &(id, _)): (usize, &(usize, _))| Ok((at, caller(*secret, 0, id)?));
+        let greet =
+            |(at, &(id, _)): (usize, &(usize, _))| Ok((at, caller(*secret, ListenerId::ANY, id)?));
         let mut unanswered =
             calls.iter().enumerate().map(greet).collect::<io::Result<Vec<_>>>().map_err(own)?;
         loop {
@@ -109,7 +107,8 @@ impl Meeting<'_> {
             }
             match listener.filter(|_| !expected.is_empty()).map(Socket::accept) {
                 Some(Ok((socket, address))) if !address.is_unix() || is_own_user(&socket) => {
-                    strangers.push((socket, self::listener(*secret, 0).map_err(own)?));
+                    strangers
+                        .push((socket, self::listener(*secret, ListenerId::ANY).map_err(own)?));
                 }
                 Some(Err(cause)) if !is_passing(&cause) => return Err(own(cause)),
                 _ => {}

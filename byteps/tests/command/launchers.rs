@@ -132,20 +132,6 @@ fn each_launcher_comes_before_the_later_ones_and_yields_to_byteps_coordinator() 
 const TORCHRUN: &str = "RANK=$R WORLD_SIZE=2 MASTER_ADDR=$HOST MASTER_PORT=$PORT";
 
 #[test]
-fn a_wrong_token_is_still_named_when_the_coordinator_has_gone() {
-    let (job, rank) = (Job::new(), |rank| format!("{} {BENCH}", TORCHRUN.replace("$R", rank)));
-    let mut first = job.start(&rank("0"));
-    let mut second =
-        job.start(&format!("BYTEPS_TOKEN=other BYTEPS_STARTUP_TIMEOUT=15 {}", rank("1")));
-    second.wait_for("a reminder", |one| one.stderr().contains("BYTEPS_TOKEN").then_some(()));
-    first.signal(rustix::process::Signal::KILL);
-    first.wait();
-    second.expect_status(1);
-    let last = second.stderr().lines().last().unwrap().to_owned();
-    assert!(last.contains("did not reach") && last.contains("another BYTEPS_TOKEN"), "{last}");
-}
-
-#[test]
 fn torchruns_ranks_leave_master_port_to_pytorch() {
     let job = Job::new();
     let store = TcpListener::bind(format!("{}:{}", job.host, job.port)).unwrap();

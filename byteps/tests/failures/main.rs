@@ -25,4 +25,5 @@ mod rank;
 mod remote;
 mod startup;
 mod status;
+mod tokens;
 mod training;

@@ -147,32 +147,6 @@ fn a7_a_misspelt_variable_gets_the_nearest_and_space_does_no_harm() {
 }
 
 #[test]
-fn a_token_may_come_from_a_file_and_is_never_logged() {
-    as_rank(|rank| rank.work(1));
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, format!("\u{feff}{}\r\n", crate::job::TOKEN)).unwrap();
-    let job =
-        Job { servers: 1, has_scheduler: true, ..Job::new("ab") }.with("BYTEPS_LOG_LEVEL", "TRACE");
-    let running = job.start_with(|who, command| {
-        if who == Who::Rank(1) {
-            command.env_remove("BYTEPS_TOKEN").env("BYTEPS_TOKEN_FILE", file.path());
-        }
-    });
-    let logs = running.succeed().logs();
-    assert!(!logs.contains(crate::job::TOKEN) && !logs.contains("no token"));
-}
-
-#[test]
-fn a_job_across_hosts_without_a_token_warns_once() {
-    as_rank(|rank| rank.work(1));
-    for (hosts, warnings) in [("aabb", 1), ("aa", 0)] {
-        let running =
-            Job::new(hosts).start_with(|_, command| _ = command.env_remove("BYTEPS_TOKEN"));
-        assert_eq!(running.succeed().logs().matches("has no token").count(), warnings);
-    }
-}
-
-#[test]
 fn every_kind_of_work_runs_in_both_places() {
     as_rank(|rank| rank.work(3));
     let jobs =
@@ -183,15 +157,4 @@ fn every_kind_of_work_runs_in_both_places() {
         let uses_nccl = ended.job.is_on_gpu && ended.job.work != crate::job::Work::Store;
         assert_eq!(ended.logs().contains("NCCL"), uses_nccl, "{}", ended.logs());
     }
-}
-
-#[test]
-fn a7_a_token_file_that_no_one_writes_is_no_hang() {
-    as_rank(|rank| rank.work(1));
-    let folder = tempfile::TempDir::new().unwrap();
-    let pipe = folder.path().join("pipe");
-    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
-    let job = Job::new("a").with("BYTEPS_TOKEN_FILE", pipe.display());
-    job.start_with(|_, command| _ = command.env_remove("BYTEPS_TOKEN"))
-        .fail(&["BYTEPS_TOKEN_FILE", "must hold"]);
 }

@@ -21,11 +21,11 @@ use super::config::Config;
 use super::roster_log;
 use super::scheduler::Scheduler;
 use crate::error::{Error, ErrorKind, Result, with_limit};
-use crate::log;
 use crate::pipeline::{Engine, Parts, Seat, Setting};
 use crate::plan::{MemberId, Roster};
 use crate::protocol::control::{Answer, Hello, Notice, Profile, Request, VERSION, Welcome};
 use crate::protocol::fault::Fault;
+use crate::protocol::handshake::Secret;
 use crate::timeline::{Recorder, Timeline};
 use crate::transport::arena::Arena;
 use crate::transport::beacon::Beacon;
@@ -64,11 +64,11 @@ pub(super) fn join(config: &Config, rank: Option<usize>) -> Result<Joined> {
             profile: Profile { runs_coordinator, coordinator_ip, ..profile.clone() },
         })))
     };
-    let Reached { call, scheduler } =
+    let Reached { call, scheduler, secret } =
         reach(config, rank.map_or(Caller::Server, Caller::Rank), hello)?;
     let locate = || -> io::Result<_> {
         let (own, theirs) = (call.0.local_addr()?, call.0.peer_addr()?);
-        Ok((own, theirs, Beacon::new(theirs, config.secret())?))
+        Ok((own, theirs, Beacon::new(theirs, secret)?))
     };
     let (own_address, their_address, beacon) =
         locate().map_err(Error::system("talk to the coordinator"))?;
@@ -90,8 +90,14 @@ pub(super) fn join(config: &Config, rank: Option<usize>) -> Result<Joined> {
         let timeline = rank.and(config.timeline.as_ref()).map(start).transpose()?;
         let recorder = timeline.as_ref().map(|timeline| timeline.recorder.clone());
         let doorway = Doorway::new(config, &welcome, own_address);
-        let startup =
-            Startup { config: config.clone(), talk, welcome, recorder, doorway: doorway.clone() };
+        let startup = Startup {
+            config: config.clone(),
+            secret,
+            talk,
+            welcome,
+            recorder,
+            doorway: doorway.clone(),
+        };
         let (setting, arena, engine) = startup.connect(local_listener, poll)?;
         let linker = startup.into_linker(setting.clone(), seat.clone())?;
         seat.install(engine);
@@ -166,6 +172,7 @@ type Connected = (Setting, Option<Arc<Arena>>, Engine);
 
 struct Startup {
     config: Config,
+    secret: Secret,
     talk: Talk,
     welcome: Welcome,
     recorder: Option<Recorder>,
@@ -196,12 +203,6 @@ impl Startup {
         };
         let engine = Engine::new(parts).map_err(cannot("start its engine"))?;
         self.round(Answer::Connected, Some)?;
-        if me == 0 && self.config.token.is_empty() && leaders.iter().any(|&leader| leader != 0) {
-            log::warning!(
-                "this job spans hosts and has no token, so anyone who reaches its ports can join or end \
-                 it; give all its processes the same secret in BYTEPS_TOKEN or BYTEPS_TOKEN_FILE"
-            );
-        }
         roster_log::joined(&self.welcome, &roster, link, setting.lanes[me]);
         Ok((setting, arena, engine))
     }
@@ -241,7 +242,7 @@ impl Startup {
         // Later than the heartbeats, which can tell a frozen process from a broken link.
         let patience = self.config.heartbeat_timeout + self.connect_timeout();
         let (secret, keep_waiting) =
-            (self.config.secret().salted(self.welcome.salt), &|| self.talk.keep_waiting());
+            (self.secret.salted(self.welcome.salt), &|| self.talk.keep_waiting());
         Meeting { secret, callers, calls, patience, keep_waiting }.hold(explain)
     }
 

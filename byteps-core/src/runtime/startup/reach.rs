@@ -6,14 +6,21 @@ use std::time::{Duration, Instant};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::protocol::control::{Delay, Notice, Request};
+use crate::protocol::handshake::{Refusal, Secret};
 use crate::runtime::config::{Config, invalid};
 use crate::runtime::scheduler::{Purpose, Scheduler};
+use crate::runtime::token::Token;
 use crate::runtime::venue::Venue;
 use crate::transport::control_call::ControlCall;
+use crate::transport::greeting::refusal_in;
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
 const PAUSE_MAX: Duration = Duration::from_millis(250);
 const REMINDER_PERIOD: Duration = Duration::from_secs(10);
+
+/// How long a process on derived ports looks for its own coordinator, once it has met one that is called
+/// the same and still lacks members, but has another token. That one may be another user's.
+const OTHER_TOKEN_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::runtime) enum Caller {
@@ -28,6 +35,8 @@ pub(in crate::runtime) struct Reached {
     pub call: ControlCall,
     /// If this process has become the coordinator.
     pub scheduler: Option<Scheduler>,
+    /// What both ends have proven.
+    pub secret: Secret,
 }
 
 /// Why an attempt is to be made again.
@@ -69,13 +78,15 @@ pub(in crate::runtime) fn reach(
     };
     let (started, limit) = (Instant::now(), config.startup_timeout);
     let (mut scheduler, mut reminders, mut doubted_since) = (None, 1, None);
-    let mut was_turned_away = false;
+    let token = Token::of(config)?;
+    let mut met_other_token_at = None;
     loop {
         let begun = Instant::now();
-        let setback = match attempt(config, &venue, |call| hello(call, scheduler.is_some()))? {
-            Ok(call) => return Ok(Reached { call, scheduler }),
-            Err(setback) => setback,
-        };
+        let setback =
+            match attempt(config, &venue, &token, |call| hello(call, scheduler.is_some()))? {
+                Ok(call) => return Ok(Reached { call, scheduler, secret: token.secret }),
+                Err(setback) => setback,
+            };
         // Its own coordinator may have had no descriptor to tell it with.
         scheduler.as_ref().and_then(Scheduler::verdict).map_or(Ok(()), Err)?;
         let kind = if let Setback::Failed(cause) = &setback { Some(cause.kind()) } else { None };
@@ -84,8 +95,9 @@ pub(in crate::runtime) fn reach(
         {
             match venue.listen() {
                 Ok(listener) => {
-                    scheduler =
-                        Some(Scheduler::on(listener, config, (venue.label, Purpose::Rank))?);
+                    let own =
+                        Scheduler::on(listener, config, token.secret, venue.job, Purpose::Rank);
+                    scheduler = Some(own?);
                     continue;
                 }
                 Err(cause) => {
@@ -95,7 +107,7 @@ pub(in crate::runtime) fn reach(
             }
         }
         // On derived ports, others are to be expected. A proxy hangs up until the coordinator is there.
-        let is_given = venue.label == 0;
+        let is_given = venue.is_given;
         let is_doubtful = is_taken || (is_given && kind == Some(Io::WouldBlock));
         doubted_since = is_doubtful.then(|| doubted_since.unwrap_or(begun));
         let patience = if is_taken {
@@ -103,10 +115,24 @@ pub(in crate::runtime) fn reach(
         } else {
             config.heartbeat_timeout
         };
-        if is_given && kind == Some(Io::PermissionDenied) {
+        let refusal = if let Setback::Failed(cause) = &setback { refusal_in(cause) } else { None };
+        if refusal == Some(Refusal::OtherToken) {
+            met_other_token_at.get_or_insert(begun);
+        }
+        if is_given && let Some(Refusal::Forwarded { port }) = refusal {
             return refuse(format_args!(
-                "was turned away: the coordinator at {venue} belongs to another job; check BYTEPS_COORDINATOR \
-                 and BYTEPS_TOKEN"
+                "cannot use {venue} for the coordinator: something there passes the call on to port \
+                 {port}; if that is a tunnel or a proxy of yours, set BYTEPS_COORDINATOR and BYTEPS_TOKEN"
+            ));
+        }
+        if (is_given && kind == Some(Io::PermissionDenied))
+            || met_other_token_at.is_some_and(|at| at.elapsed() >= OTHER_TOKEN_PATIENCE)
+        {
+            let address = if is_given { "BYTEPS_COORDINATOR" } else { "MASTER_PORT" };
+            return refuse(format_args!(
+                "was turned away: the coordinator at {venue} has another token; {}. If it belongs to \
+                 another job, give this one another {address}",
+                token.advice()
             ));
         }
         if (is_given && kind == Some(Io::InvalidData))
@@ -119,11 +145,9 @@ pub(in crate::runtime) fn reach(
         }
         let (waited, is_idle) =
             (started.elapsed(), matches!(setback, Setback::Later(Delay::Finished)));
-        was_turned_away |= kind == Some(Io::PermissionDenied);
         let hint = match kind {
             Some(Io::PermissionDenied) => ", or this one with another BYTEPS_TOKEN",
-            // That coordinator has since given up waiting.
-            Some(_) if was_turned_away => "; earlier, one there had another BYTEPS_TOKEN or job",
+            _ if met_other_token_at.is_some() => "; earlier, one there had another BYTEPS_TOKEN",
             _ if is_elsewhere => {
                 "; that is no address of this host, so rank 0 cannot be the coordinator"
             }
@@ -147,20 +171,26 @@ pub(in crate::runtime) fn reach(
     }
 }
 
+/// Of the failures at two of the coordinator's possible addresses, the one that says more.
+fn more_telling(earlier: io::Error, later: io::Error) -> io::Error {
+    let says_nothing = earlier.kind() == Io::ConnectionRefused;
+    if says_nothing || refusal_in(&later) == Some(Refusal::OtherToken) { later } else { earlier }
+}
+
 fn attempt(
     config: &Config,
     venue: &Venue,
+    token: &Token,
     hello: impl Fn(&ControlCall) -> io::Result<Request>,
 ) -> Result<Result<ControlCall, Setback>> {
     let timeout = ATTEMPT_TIMEOUT.min(config.startup_timeout).min(config.heartbeat_timeout);
     let call = venue.addresses().and_then(|addresses| {
         let mut found = Err(Io::ConnectionRefused.into());
         for address in addresses {
-            let is_dull = |cause: &io::Error| cause.kind() == Io::ConnectionRefused;
-            // Of several failures, the one that says most.
             found = found.or_else(|earlier| {
-                let made = ControlCall::make(address, (config.secret(), venue.label), timeout);
-                made.map_err(|cause| if is_dull(&earlier) { cause } else { earlier })
+                let expected = venue.expected_listener(address.port(), token);
+                let made = ControlCall::make(address, token.secret, expected, timeout);
+                made.map_err(|cause| more_telling(earlier, cause))
             });
         }
         found

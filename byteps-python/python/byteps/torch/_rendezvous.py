@@ -60,20 +60,16 @@ def form(
     # A group that is made again finds its predecessor's keys.
     prefix = f"byteps/{(store.add('byteps/arrivals', 1) - 1) // size}"
     store.set(f"{prefix}/place/{rank}", _place())
-    # Anyone who reaches PyTorch's store can read it, so the user's own token counts too.
-    own_token = os.environ.get("BYTEPS_TOKEN", "").strip()
-    if not own_token and (path := os.environ.get("BYTEPS_TOKEN_FILE")):
-        own_token = Path(path).read_text(encoding="utf-8-sig").strip()
     coordinator = None
     if rank == 0:
         is_local = len({store.get(f"{prefix}/place/{other}") for other in range(size)}) == 1
-        host, token = (
+        host, nonce = (
             "127.0.0.1" if is_local else _own_host(_store_host(store)),
             secrets.token_hex(16),
         )
         everywhere = "[::]" if socket.has_dualstack_ipv6() else "0.0.0.0"
-        coordinator = _native.Coordinator(host if is_local else everywhere, size, token + own_token)
-        store.set(f"{prefix}/coordinator", f"{coordinator.port} {token} {host}")
-    port, token, host = store.get(f"{prefix}/coordinator").decode().split(" ")
+        coordinator = _native.Coordinator(host if is_local else everywhere, size, f"{nonce} {host}")
+        store.set(f"{prefix}/coordinator", f"{coordinator.port} {nonce} {host}")
+    port, nonce, host = store.get(f"{prefix}/coordinator").decode().split(" ")
     address = f"{_bracketed(host or _store_host(store) or '')}:{port}"
-    return _native.Job.join(rank, size, (address, token + own_token), timeout), coordinator
+    return _native.Job.join(rank, size, (address, f"{nonce} {host}"), timeout), coordinator

@@ -83,12 +83,9 @@ impl Findings<'_> {
     }
 
     fn check_layout(&mut self) {
-        let Examination { ranks, hosts, servers, .. } = self.job;
+        let Examination { ranks, hosts, .. } = self.job;
         if ranks.len() == 1 {
             self.add(Severity::Advice, "this is a job of one; start `byteps doctor` with the launcher and the options of your training");
-        }
-        if (hosts.len() > 1 || *servers > 0) && !ranks[0].has_token {
-            self.add(Severity::Advice, "the job has no token, so anyone who reaches its ports can join or end it; set BYTEPS_TOKEN or BYTEPS_TOKEN_FILE");
         }
         let leader = |host: usize| &ranks[hosts[host][0]];
         let is_split = |&(one, other): &(usize, usize)| {

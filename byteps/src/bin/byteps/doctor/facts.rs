@@ -12,7 +12,6 @@ pub struct Facts {
     /// Tells machines apart, whatever their names and containers.
     pub machine: String,
     pub has_host_id: bool,
-    pub has_token: bool,
     /// Those that it may use, and those of the machine.
     pub cores: usize,
     pub machine_cores: usize,
@@ -29,7 +28,6 @@ pub struct Facts {
 
 impl Facts {
     pub fn own() -> Self {
-        let is_set = |name| std::env::var_os(name).is_some();
         let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None);
         let gpus = cuda::devices();
         let nccl = gpus.clone().and_then(|_| cuda::nccl_version());
@@ -41,8 +39,7 @@ impl Facts {
                 .unwrap_or_default()
                 .trim()
                 .into(),
-            has_host_id: is_set("BYTEPS_HOST_ID"),
-            has_token: is_set("BYTEPS_TOKEN") || is_set("BYTEPS_TOKEN_FILE"),
+            has_host_id: std::env::var_os("BYTEPS_HOST_ID").is_some(),
             cores: std::thread::available_parallelism().map_or(1, usize::from),
             machine_cores: online.max(1) as usize,
             open_files_limit: getrlimit(Resource::Nofile).current,
