@@ -21,6 +21,7 @@ mod optim;
 mod pipeline;
 mod plan;
 mod protocol;
+mod reentry;
 mod runtime;
 #[cfg(test)]
 mod simulator;

@@ -3,11 +3,14 @@
 
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 
 use tracing::Level;
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::NoSubscriber;
+
+use crate::reentry;
 
 pub(crate) const LEVEL_VARIABLE: &str = "BYTEPS_LOG_LEVEL";
 pub(crate) const LEVELS: &str = "TRACE, DEBUG, INFO, WARNING, ERROR or FATAL";
@@ -42,6 +45,16 @@ pub(crate) fn to_stderr(level: Level, text: fmt::Arguments<'_>) {
     let _ = std::io::stderr().write_all(format!("[byteps {level}] {text}\n").as_bytes());
 }
 
+/// Runs `call`, which may enter the program's subscriber. A subscriber that panics, as one does that
+/// prints to a closed pipe, loses its line and does no other harm.
+#[inline]
+pub(crate) fn call_subscriber<R: Default>(call: impl FnOnce() -> R) -> R {
+    if LevelFilter::current() == LevelFilter::OFF {
+        return R::default();
+    }
+    reentry::forbid(|| catch_unwind(AssertUnwindSafe(call)).unwrap_or_default())
+}
+
 /// A warning of an adapter.
 pub fn warn(text: fmt::Arguments<'_>) {
     self::warning!("{text}");
@@ -49,7 +62,7 @@ pub fn warn(text: fmt::Arguments<'_>) {
 
 macro_rules! enabled {
     ($level:ident) => {
-        tracing::enabled!(target: "byteps", tracing::Level::$level)
+        $crate::log::call_subscriber(|| tracing::enabled!(target: "byteps", tracing::Level::$level))
             || $crate::log::wants_stderr(tracing::Level::$level)
     };
 }
@@ -59,7 +72,9 @@ macro_rules! line_at {
         if $crate::log::wants_stderr(tracing::Level::$level) {
             $crate::log::to_stderr(tracing::Level::$level, format_args!($($text)*))
         } else {
-            tracing::event!(target: "byteps", tracing::Level::$level, "{}", format_args!($($text)*))
+            $crate::log::call_subscriber(|| {
+                tracing::event!(target: "byteps", tracing::Level::$level, "{}", format_args!($($text)*))
+            })
         }
     };
 }

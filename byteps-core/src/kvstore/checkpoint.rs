@@ -36,12 +36,12 @@ impl KVStore {
     /// save their own.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.come_to_rest(Call::Save)?;
-        let (label, mut tensors) = (self.label(), Tensors::new());
+        let (label, mut tensors) = (self.label()?, Tensors::new());
         let mut keep = |name, values: OwnedValues| {
             tensors.extend((self.rank() == 0).then(|| (name, values.into())));
         };
-        keep(RATES.into(), pack(self.state().rates)?);
-        for (key, entry) in &self.state().entries {
+        keep(RATES.into(), pack(self.state()?.rates)?);
+        for (key, entry) in &self.state()?.entries {
             let name = key.name();
             keep(rates_name(&name), pack(entry.shelf.rates())?);
             for (part, values) in entry.shelf.read_state()? {
@@ -50,7 +50,7 @@ impl KVStore {
             keep(name, entry.shelf.share()?.into_values()?);
         }
         let mut own = None;
-        for (key, entry) in &self.state().entries {
+        for (key, entry) in &self.state()?.entries {
             let Some(residuals) = entry.residuals() else { continue };
             checkpoint::gather_residuals(
                 self.runtime(),
@@ -77,24 +77,25 @@ impl KVStore {
         self.restore(path.as_ref(), false)
     }
 
-    fn label(&self) -> Label {
-        let state = self.state();
+    fn label(&self) -> Result<Label> {
+        let state = self.state()?;
         let keys = state
             .entries
             .values()
             .map(|entry| (format!("key {}", entry.key.name()), entry.shelf.optimizer()));
-        Label::new("store", self.runtime(), keys)
+        Ok(Label::new("store", self.runtime(), keys))
     }
 
     fn restore(&self, path: &Path, is_needed: bool) -> Result<bool> {
         self.come_to_rest(Call::Load)?;
-        let Some(loaded) = checkpoint::load(self.runtime(), path, &self.label(), is_needed)? else {
+        let Some(loaded) = checkpoint::load(self.runtime(), path, &self.label()?, is_needed)?
+        else {
             return Ok(false);
         };
         let (saved, rates, leftovers) = checkpoint::agree(self.runtime(), self.take_keys(loaded))?;
         leftovers.warn(self.runtime(), &self.shared.label);
-        self.state().rates = rates;
-        for (entry, (value, state, rates, kept)) in self.state().entries.values_mut().zip(saved) {
+        self.state()?.rates = rates;
+        for (entry, (value, state, rates, kept)) in self.state()?.entries.values_mut().zip(saved) {
             entry.forget_value();
             entry.shelf.set_rates(rates);
             entry.shelf.restore(value, state)?;
@@ -108,7 +109,7 @@ impl KVStore {
 
     fn take_keys(&self, mut loaded: Loaded) -> Result<(Vec<SavedKey>, Rates, Leftovers)> {
         let mut saved = Vec::new();
-        for (key, entry) in &self.state().entries {
+        for (key, entry) in &self.state()?.entries {
             let (name, layout, contents) = (key.name(), entry.shelf.layout, &mut loaded.shared);
             let value = contents.take(&name, layout.dtype, &[layout.len])?;
             let state = contents.take_state(&name, layout, entry.shelf.optimizer())?;

@@ -24,7 +24,7 @@ impl KVStore {
                 "set different compressions; that of worker {rank} is {compression}"
             )));
         }
-        let mut state = self.state();
+        let mut state = self.state()?;
         state.compression = compression;
         for entry in state.entries.values_mut() {
             if std::mem::replace(&mut entry.shelf.compression, compression) != compression {
@@ -34,7 +34,7 @@ impl KVStore {
         Ok(())
     }
 
-    pub(crate) fn compression(&self) -> Compression {
-        self.state().compression
+    pub(crate) fn compression(&self) -> Result<Compression> {
+        Ok(self.state()?.compression)
     }
 }

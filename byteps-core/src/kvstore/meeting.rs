@@ -82,7 +82,7 @@ impl KVStore {
     }
 
     fn add_key(&self, key: StoreKey, given: Given<'_>) -> Result<()> {
-        let (bps, mut state) = (self.runtime(), self.state());
+        let (bps, mut state) = (self.runtime(), self.state()?);
         let refuse = |why| Err(Error::input(format_args!("the init of key {key} {why}")));
         if let Some(cause) = given.failure {
             drop(state);
@@ -111,7 +111,7 @@ impl KVStore {
     /// for only when all have the same.
     fn settle(&self, added: usize) -> Result<()> {
         let (mut hash, hashes) = {
-            let state = self.state();
+            let state = self.state()?;
             let newest = &state.unsettled[state.unsettled.len().saturating_sub(added)..];
             let hashes: Vec<_> = newest.iter().map(|key| xxh3_64(key.name().as_bytes())).collect();
             (hashes.iter().fold(state.keys_hash, |sum, hash| sum.wrapping_sub(*hash)), hashes)
@@ -125,11 +125,11 @@ impl KVStore {
     }
 
     fn wait_for_inits(&self) -> Result<()> {
-        let unsettled = std::mem::take(&mut self.state().unsettled);
+        let unsettled = std::mem::take(&mut self.state()?.unsettled);
         for key in unsettled {
-            let init = self.state().entries.get(&key).and_then(|entry| entry.last.clone());
+            let init = self.state()?.entries.get(&key).and_then(|entry| entry.last.clone());
             init.map(|init| init.wait()).transpose()?;
-            self.state().entries.entry(key).and_modify(|entry| entry.is_settled = true);
+            self.state()?.entries.entry(key).and_modify(|entry| entry.is_settled = true);
         }
         Ok(())
     }
@@ -140,13 +140,13 @@ impl KVStore {
     /// Otherwise a round could never end, and they get a verdict that names the key.
     pub fn barrier(&self) -> Result<()> {
         self.come_to_rest(Call::Barrier)?;
-        let rounds: Vec<_> = self.state().entries.values_mut().map(Entry::take_rounds).collect();
+        let rounds: Vec<_> = self.state()?.entries.values_mut().map(Entry::take_rounds).collect();
         rounds.into_iter().try_for_each(|rounds| rounds?.check(None))
     }
 
     /// A barrier that is part of `call`.
     pub(super) fn come_to_rest(&self, call: Call) -> Result<()> {
-        let pushes = self.state().entries.values().map(|entry| entry.pushes as i64).collect();
+        let pushes = self.state()?.entries.values().map(|entry| entry.pushes as i64).collect();
         let pushes: Vec<i64> = if self.is_async() { Vec::new() } else { pushes };
         if self.meet(call, xxh3_64(bytemuck::cast_slice(&pushes)))?.detail {
             return self.wait_for_own();
@@ -154,7 +154,7 @@ impl KVStore {
         let (bps, mut extremes) =
             (self.runtime(), Vec::from_iter(pushes.iter().flat_map(|&n| [n, !n])));
         bps.push_pull("pushes", &mut extremes, Op::Max)?;
-        let keys: Vec<_> = self.state().entries.keys().cloned().collect();
+        let keys: Vec<_> = self.state()?.entries.keys().cloned().collect();
         let uneven = keys.iter().zip(extremes.chunks(2)).filter(|(_, pair)| pair[0] != !pair[1]);
         let uneven =
             uneven.map(|(key, pair)| format!("key {key} from {} to {} times", !pair[1], pair[0]));
@@ -166,7 +166,7 @@ impl KVStore {
     }
 
     fn wait_for_own(&self) -> Result<()> {
-        let state = self.state();
+        let state = self.state()?;
         let settled = state.entries.values().filter(|entry| entry.is_settled);
         let last: Vec<_> = settled.filter_map(|entry| entry.last.clone()).collect();
         drop(state);
@@ -176,7 +176,7 @@ impl KVStore {
     /// Waits until all workers are in `call`, with the same keys. On an asynchronous store, their
     /// pushes have then been applied.
     pub(super) fn meet(&self, call: Call, detail: u64) -> Result<Agreement> {
-        let keys_hash = self.state().keys_hash;
+        let keys_hash = self.state()?.keys_hash;
         let agreement = self.compare(call, [keys_hash, detail])?;
         if !agreement.keys {
             let call = CALLS[call as usize];

@@ -148,8 +148,9 @@ impl KVStore {
         self.store_type() == StoreType::DistAsync
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.shared.state)
+    fn state(&self) -> Result<MutexGuard<'_, State>> {
+        self.runtime().check_caller()?;
+        Ok(lock(&self.shared.state))
     }
 
     /// Works on a key that every worker has initialised.
@@ -159,7 +160,7 @@ impl KVStore {
         work: impl FnOnce(&mut Entry) -> Result<R>,
     ) -> Result<R> {
         let label = &self.shared.label;
-        let result = match self.state().entries.get_mut(key) {
+        let result = match self.state()?.entries.get_mut(key) {
             Some(entry) if entry.is_settled => work(entry),
             Some(_) => Err(Error::input(format_args!(
                 "key {key} of {label} cannot be used yet: the workers have so far initialised \

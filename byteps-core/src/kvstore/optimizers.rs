@@ -14,7 +14,7 @@ impl KVStore {
     pub fn set_optimizer(&self, optimizer: impl Into<Optimizer>) -> Result<()> {
         let optimizer = optimizer.into();
         self.agree_on(&optimizer, None)?;
-        let mut state = self.state();
+        let mut state = self.state()?;
         state
             .entries
             .values_mut()
@@ -32,7 +32,7 @@ impl KVStore {
     ) -> Result<()> {
         let (keys, optimizer) = (self.known(keys)?, optimizer.into());
         self.agree_on(&optimizer, Some(&keys))?;
-        let mut state = self.state();
+        let mut state = self.state()?;
         let chosen =
             state.entries.values_mut().filter(|entry| keys.binary_search(&entry.key).is_ok());
         chosen.for_each(|entry| entry.shelf.set_optimizer(Some(optimizer.clone())));
@@ -65,7 +65,7 @@ impl KVStore {
     }
 
     fn change_rates(&self, keys: Option<Vec<StoreKey>>, change: impl Fn(&mut Rates)) -> Result<()> {
-        let state = &mut *self.state();
+        let state = &mut *self.state()?;
         let is_chosen =
             |key: &StoreKey| keys.as_ref().is_none_or(|keys| keys.binary_search(key).is_ok());
         let chosen = state.entries.values_mut().filter(|entry| is_chosen(&entry.key));
@@ -94,6 +94,7 @@ impl KVStore {
     }
 
     fn agree_on(&self, optimizer: &Optimizer, keys: Option<&[StoreKey]>) -> Result<()> {
+        self.runtime().check_caller()?;
         optimizer.validate()?;
         self.runtime().setting().formulas.learn(optimizer)?;
         let description = format!("{keys:?} {}", optimizer.describe());

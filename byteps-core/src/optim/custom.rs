@@ -155,7 +155,8 @@ impl Custom {
         let (settings, updates) = (&self.settings, state.updates as u64);
         let now = Hyperparameters::new(rates.learning_rate, settings, updates);
         let (moments, scale) = (state.slices.map(cast_slice_mut), rates.gradient_scale as f32);
-        (self.code.sweep)(cast_slice_mut(weights), cast_slice(gradient), moments, scale, &now);
+        let (weights, gradient) = (cast_slice_mut(weights), cast_slice(gradient));
+        crate::reentry::forbid(|| (self.code.sweep)(weights, gradient, moments, scale, &now));
     }
 
     /// The formula is code for the host, so the arrays go there and back.

@@ -1,6 +1,7 @@
 //! The whole pipeline of a job of one. It has no threads: an operation has ended when `submit`
 //! returns.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use super::meter::Meter;
@@ -14,7 +15,7 @@ use crate::protocol::owner::Owner;
 use crate::values::{Layout, OwnedValues};
 
 pub(crate) struct Alone {
-    /// Refers to the buffers of `operations` only within `submit`.
+    /// Refers to the buffers of `operations` only within `submit`, and is not used after an error.
     owner: Owner,
     operations: Operations,
     declared: u32,
@@ -29,15 +30,19 @@ impl Alone {
         Self { owner: setting.new_owner(0), operations, declared: 0, ended: None }
     }
 
+    /// Runs an operation to its end, and never unwinds. It leaves no callback, because the caller has
+    /// had no time to await the operation or to drop its handle.
     pub fn submit(&mut self, submission: Submission) {
-        let share = submission.share;
+        let (share, callbacks) = (submission.share, &mut self.operations.callbacks);
         if let Some(error) = &self.ended {
-            return submission.finish(Err(error.clone()));
+            return submission.finish(Err(error.clone()), callbacks);
         }
         if !submission.signature.needs_owner() {
-            return submission.finish(Ok(share));
+            return submission.finish(Ok(share), callbacks);
         }
-        if let Err(fault) = self.act(submission) {
+        // An operation that a panic left in the queue would outlive the tensor that it borrows.
+        let acted = catch_unwind(AssertUnwindSafe(|| self.act(submission)));
+        if let Err(fault) = acted.unwrap_or_else(|_| Err(Fault::bug())) {
             let error = match fault {
                 Fault::Failed { kind, what } => Error::new(kind, format_args!("rank 0 {what}")),
                 other => Error::new(ErrorKind::Protocol, format_args!("{other:?}")),

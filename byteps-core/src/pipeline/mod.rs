@@ -13,6 +13,7 @@
 //! For a tensor on a device, COPYD2H comes before those and COPYH2D after; see `devices`.
 
 mod alone;
+mod callbacks;
 mod coordinate;
 mod devices;
 mod engine;
@@ -31,6 +32,7 @@ mod timer;
 mod tokens;
 
 pub(crate) use alone::Alone;
+pub(crate) use callbacks::{Callback, is_in_callback};
 pub(crate) use engine::{Engine, Parts, Patience};
 #[cfg(test)]
 pub(crate) use engine::{Input, STALL_CHECK_PERIOD};

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::callbacks::Callback;
 use super::meter::Meter;
 use super::ticket::Stub;
 use crate::error::Result;
@@ -109,10 +110,10 @@ impl Submission {
         }
     }
 
-    pub fn finish(self, result: Result<Share>) {
+    pub fn finish(self, result: Result<Share>, callbacks: &mut Vec<Callback>) {
         drop(self.device);
         if let Some(ticket) = self.ticket {
-            ticket.finish(result);
+            ticket.finish(result, callbacks);
         }
     }
 }

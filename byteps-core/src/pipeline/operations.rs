@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::callbacks::Callback;
 use super::meter::Meter;
 use super::operation::{NameId, Operation, Submission};
 use super::stage::Event::{Ends, Moves};
@@ -53,6 +54,8 @@ pub(super) struct Operations {
     /// Whether none has finished since the rank was idle.
     is_fresh: bool,
     recorder: Option<Recorder>,
+    /// What the operations that have ended leave to be run outside the engine.
+    pub callbacks: Vec<Callback>,
 }
 
 impl Operations {
@@ -71,6 +74,7 @@ impl Operations {
             unfinished: 0,
             is_fresh: true,
             recorder,
+            callbacks: Vec::new(),
         }
     }
 
@@ -247,7 +251,7 @@ impl Operations {
             let was_fresh = std::mem::replace(&mut self.is_fresh, self.unfinished == 0);
             let last = was_fresh.then_some(last as usize);
             self.meter.finish(submission.bytes(), last, self.is_idle());
-            submission.finish(Ok(result));
+            submission.finish(Ok(result), &mut self.callbacks);
             self.start_next(id);
         }
     }
@@ -258,7 +262,7 @@ impl Operations {
         for name in &mut self.names {
             let running = name.running.take().map(|operation| operation.submission);
             let all = running.into_iter().chain(name.waiting.drain(..));
-            all.for_each(|submission| submission.finish(Err(error.clone())));
+            all.for_each(|submission| submission.finish(Err(error.clone()), &mut self.callbacks));
         }
         self.unfinished = 0;
     }

@@ -3,7 +3,8 @@
 //! A caller that waits takes the engine from its seat and drives it, so a blocking call involves no
 //! other thread. Further callers park until their operation ends or the seat is free. While no
 //! caller waits, a *watcher* thread sleeps on the engine's descriptors and drives it when they
-//! stir: that is how exchange overlaps with computation, and how an owner serves meanwhile.
+//! stir: that is how exchange overlaps with computation, and how an owner serves meanwhile. The watcher
+//! also runs the callbacks of operations that have ended.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 use mio::{Poll, Registry};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+use super::callbacks::CallbackQueue;
 use super::engine::{Engine, Input, STALL_CHECK_PERIOD, closing_error};
 use super::glance;
 use super::meter::Meter;
@@ -24,11 +26,11 @@ use super::ticket::Ticket;
 use super::tokens::{DOORBELL, watch};
 use crate::error::{Error, Result};
 use crate::kernels::Share;
-use crate::lock;
 use crate::protocol::control::Notice;
 use crate::transport::Sockets;
 use crate::transport::fork::Birthplace;
 use crate::transport::shm::Doorbell;
+use crate::{lock, log};
 
 /// With a core to itself, a driver takes this many idle turns back to back. A neighbour that is
 /// about to answer does so in the time that a pause and a look at the clock would take.
@@ -58,6 +60,7 @@ pub(crate) struct Seat {
     /// The watcher's epoll, which holds the engine's and reports it once per arming.
     watch: OwnedFd,
     watched: Registry,
+    callbacks: CallbackQueue,
     /// Done when the job has ended.
     pub end: Ticket,
     /// Whether a caller has been given an error.
@@ -110,6 +113,7 @@ impl Seat {
         watch(&watched, &doorbell, DOORBELL)?;
         let watch = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&watch, &watched, EventData::new_u64(0), EventFlags::ONESHOT)?;
+        epoll::add(&watch, &doorbell, EventData::new_u64(0), EventFlags::ONESHOT)?;
         let seat = Self {
             state: Mutex::default(),
             changed: Condvar::new(),
@@ -119,6 +123,7 @@ impl Seat {
             doorbell,
             watch,
             watched,
+            callbacks: CallbackQueue::default(),
             end: Ticket::default(),
             told: AtomicBool::new(false),
             meter: OnceLock::new(),
@@ -137,24 +142,12 @@ impl Seat {
         self.meter.get().map(Arc::as_ref)
     }
 
-    /// A forked child has none of the threads, and a lock may have been held when it was made.
-    #[inline]
-    pub fn check_process(&self) -> Result<()> {
-        if !self.birthplace.is_elsewhere() {
-            return Ok(());
-        }
-        Err(Error::input(
-            "this process was forked from a rank, and only the rank itself can use its byteps runtime",
-        ))
-    }
-
     /// Submits all or nothing. A caller that `will_wait` must do so next, and saves a wake-up.
     pub fn submit(
         &self,
         submissions: impl Iterator<Item = Submission>,
         will_wait: bool,
     ) -> Result<()> {
-        self.check_process()?;
         let mut state = lock(&self.state);
         if let Some(error) = &state.closed {
             return self.tell(Err(error.clone()));
@@ -228,7 +221,13 @@ impl Seat {
             if is_resumed {
                 glance::look_up();
             }
-            self.check_process()?;
+            self.birthplace.check_caller()?;
+            if let Some(outcome) = self.end.result() {
+                // The end finishes every ticket, but for one that a panic in the engine has lost.
+                let lost = || Err(closing_error(&outcome.clone().map(drop)));
+                return self.tell(ticket.result().cloned().unwrap_or_else(lost));
+            }
+            let _guard = AbortOnPanic::new();
             let mut state = lock(&self.state);
             if let Some(mut driver) = state.driver.take() {
                 if driver.engine.has_network() {
@@ -277,6 +276,9 @@ impl Seat {
             if may_spin && idle_turns < QUICK_TURNS {
                 idle_turns += 1;
                 continue;
+            }
+            if self.end.result().is_some() {
+                return;
             }
             let now = Instant::now();
             let idle = now - *idle_since.get_or_insert(now);
@@ -335,13 +337,26 @@ impl Seat {
             mail.append(&mut state.mail);
             drop(state);
             mail.drain(..).for_each(|input| engine.handle(input));
+            self.hand_over_callbacks(engine);
             self.end.finish(outcome.map(|()| Share::default()));
         }
+        self.hand_over_callbacks(engine);
         if (has_ended || engine.finished() > finished) && self.parked.load(SeqCst) > 0 {
             let _parked_callers_are_waiting = lock(&self.state);
             self.changed.notify_all();
         }
         worked || has_mail
+    }
+
+    /// Gives the engine's callbacks to the watcher, and wakes it even if it is not armed.
+    #[inline]
+    fn hand_over_callbacks(&self, engine: &mut Engine) {
+        if !engine.callbacks().is_empty() {
+            self.callbacks.append(engine.callbacks());
+            // The doorbell is always writable, so this reports it at once, and only once.
+            let (data, flags) = (EventData::new_u64(0), EventFlags::OUT | EventFlags::ONESHOT);
+            let _ = epoll::modify(&self.watch, &self.doorbell, data, flags);
+        }
     }
 
     /// Puts the engine back, so that the watcher wakes when there is something to do.
@@ -374,10 +389,12 @@ impl Seat {
     pub fn watch(&self) {
         let mut event = libc::epoll_event { events: 0, u64: 0 };
         let timeout = STALL_CHECK_PERIOD.as_millis() as i32;
+        let _guard = AbortOnPanic::new();
         while self.end.result().is_none() {
             // It can only be interrupted, and a needless look does no harm. Valgrind objects to rustix's.
             // SAFETY: the descriptor is open, and there is room for one event.
             unsafe { libc::epoll_wait(self.watch.as_raw_fd(), &mut event, 1, timeout) };
+            self.callbacks.run_all();
             let mut state = lock(&self.state);
             state.is_armed = false;
             let Some(mut driver) = state.driver.take() else { continue };
@@ -385,10 +402,35 @@ impl Seat {
             driver.engine.set_asleep(false);
             driver.engine.sleep(Duration::ZERO);
             let mut has_work = true;
-            while has_work && self.parked.load(SeqCst) == 0 {
+            while has_work && self.parked.load(SeqCst) == 0 && self.callbacks.is_empty() {
                 has_work = self.turn(&mut driver);
             }
             self.leave(driver, has_work);
+            self.callbacks.run_all();
+        }
+        self.callbacks.run_all();
+    }
+}
+
+/// Aborts the process if a panic unwinds past it.
+///
+/// A panic in the engine ends the job with an error. If ending the job panics too, the stages may still
+/// refer to tensors that callers have only lent, so no caller can safely return, and none would be woken.
+struct AbortOnPanic {
+    was_panicking: bool,
+}
+
+impl AbortOnPanic {
+    fn new() -> Self {
+        Self { was_panicking: std::thread::panicking() }
+    }
+}
+
+impl Drop for AbortOnPanic {
+    fn drop(&mut self) {
+        if std::thread::panicking() && !self.was_panicking {
+            log::error!("byteps panicked while it was ending its job, and must abort the process");
+            std::process::abort();
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
+use super::callbacks::Callback;
 use crate::error::Result;
 use crate::kernels::Share;
 
@@ -32,8 +33,9 @@ impl Ticket {
 pub(crate) trait Keeper: Send + Sync {
     fn ticket(&self) -> &Ticket;
 
-    /// Called once the ticket is done.
-    fn wake(&self);
+    /// Gives up the engine's reference, once the ticket is done. It runs none of the program's code,
+    /// and adds to `callbacks` what would.
+    fn release(self: Arc<Self>, callbacks: &mut Vec<Callback>);
 }
 
 /// The engine's end of a ticket.
@@ -63,7 +65,7 @@ impl Stub {
         }
     }
 
-    pub fn finish(self, result: Result<Share>) {
+    pub fn finish(self, result: Result<Share>, callbacks: &mut Vec<Callback>) {
         match self {
             // SAFETY: the promise made to `lend`. The ticket may be gone as soon as it is done, so
             // this does not go through `Ticket::finish`, which would hold a reference beyond that.
@@ -73,7 +75,7 @@ impl Stub {
             },
             Self::Kept(keeper) => {
                 keeper.ticket().finish(result);
-                keeper.wake();
+                keeper.release(callbacks);
             }
         }
     }

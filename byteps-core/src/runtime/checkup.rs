@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use ipnet::IpNet;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use socket2::Socket;
 
 use super::config::Config;
 use super::handle::Runtime;
@@ -19,6 +18,7 @@ use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::handshake::Secret;
 use crate::transport::greeting::Meeting;
+use crate::transport::rendezvous::Socket;
 use crate::transport::{probe, rendezvous};
 
 /// The other host is listening by then, so a longer wait means that nothing gets through.

@@ -18,6 +18,7 @@ use crate::pipeline::{Alone, Label, Seat, Setting, Statistics, Submission};
 use crate::plan::{NAME_BYTES_MAX, NAMES_MAX, Name};
 use crate::protocol::fault::Fault;
 use crate::transport::arena::Arena;
+use crate::transport::fork::Birthplace;
 
 /// One rank's part in a job.
 ///
@@ -40,6 +41,7 @@ struct Job {
     names_used: AtomicUsize,
     root: Arc<Namespace>,
     presence: Presence,
+    birthplace: Birthplace,
     /// What is submitted just before the shutdown.
     parting: Mutex<Vec<Submission>>,
     /// The last batch's list, emptied. An allocator gives a long one back to the system, and the next
@@ -111,6 +113,7 @@ impl Runtime {
             names_used,
             root,
             presence,
+            birthplace: Birthplace::here(),
             parting,
             spare_list,
         }))
@@ -175,6 +178,10 @@ impl Runtime {
     /// A handle to the same job whose names, and barrier, are apart from those of any other
     /// namespace. Namespaces nest.
     pub fn namespace(&self, name: &str) -> Self {
+        if self.job.birthplace.is_elsewhere() {
+            // The lock may be held for ever, and every call on the result is refused anyway.
+            return self.clone();
+        }
         let mut children = lock(&self.namespace.children);
         let namespace = children.entry(name.to_owned()).or_insert_with(|| {
             let path = [&self.namespace.path[..], &[name.to_owned()]].concat();
@@ -187,6 +194,7 @@ impl Runtime {
     /// the other ranks until they have shut down too; then this returns. If one of them needs
     /// more from this rank, that is a verdict.
     pub fn shutdown(&self) -> Result<()> {
+        self.check_caller()?;
         match &self.job.presence {
             Presence::Joined(member) => self.job.leave(member),
             Presence::Alone(alone) => {
@@ -225,6 +233,9 @@ impl Runtime {
     }
 
     fn end_with(&self, fault: Fault, if_alone: Error) -> Error {
+        if let Err(refusal) = self.check_caller() {
+            return refusal;
+        }
         match &self.job.presence {
             Presence::Joined(member) => member.report(fault),
             Presence::Alone(alone) => lock(alone).ended.get_or_insert(if_alone).clone(),
@@ -254,8 +265,15 @@ impl Runtime {
         }
     }
 
+    /// Fails in a forked child, a `tracing` subscriber and an optimizer's formula. Call it before taking
+    /// any lock.
+    #[inline]
+    pub(crate) fn check_caller(&self) -> Result<()> {
+        self.job.birthplace.check_caller()
+    }
+
     pub(super) fn label(&self, name: &str) -> Result<Arc<Label>> {
-        self.member().map_or(Ok(()), |member| member.seat.check_process())?;
+        self.check_caller()?;
         lock(&self.namespace.labels).find(name, || {
             let path = &self.namespace.path;
             if path.iter().map(|namespace| namespace.len() + 1).sum::<usize>() > NAME_BYTES_MAX {
@@ -291,6 +309,7 @@ impl Runtime {
         submissions: impl IntoIterator<Item = Submission>,
         will_wait: bool,
     ) -> Result<Option<&Arc<Seat>>> {
+        self.check_caller()?;
         let submissions = submissions.into_iter();
         match &self.job.presence {
             Presence::Joined(member) => {
@@ -320,7 +339,6 @@ impl fmt::Debug for Runtime {
 
 impl Job {
     fn leave(&self, member: &Member) -> Result<()> {
-        member.seat.check_process()?;
         let parting = std::mem::take(&mut *lock(&self.parting));
         if !parting.is_empty() {
             // If the job has ended, the shutdown says how.
@@ -332,7 +350,7 @@ impl Job {
     /// The shutdown that no one asked for. A verdict that no caller has seen goes to the log.
     fn end_unasked(&self, failure: Option<String>) {
         let Presence::Joined(member) = &self.presence else { return };
-        if member.is_forked() {
+        if self.birthplace.check_caller().is_err() {
             return;
         }
         let was_told = member.seat.has_told();
@@ -360,7 +378,11 @@ impl WeakRuntime {
     pub fn running(&self) -> Option<Runtime> {
         let runtime = Runtime::of(self.0.upgrade()?);
         let is_running = match &runtime.job.presence {
-            Presence::Alone(alone) => lock(alone).ended.is_none(),
+            // A forked child cannot use its parent's job of one, but can start its own.
+            Presence::Alone(_) if runtime.job.birthplace.is_elsewhere() => false,
+            Presence::Alone(alone) => {
+                runtime.check_caller().is_err() || lock(alone).ended.is_none()
+            }
             Presence::Joined(member) => member.seat.end.result().is_none(),
         };
         is_running.then_some(runtime)

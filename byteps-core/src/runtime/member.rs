@@ -9,12 +9,13 @@ use super::startup::doorway::Doorway;
 use super::startup::{self, Joined};
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::pipeline::{Seat, Setting};
+use crate::pipeline::{Seat, Setting, is_in_callback};
 use crate::protocol::control::Request;
 use crate::protocol::fault::Fault;
 use crate::timeline::Timeline;
 use crate::transport::arena::Arena;
 use crate::transport::control_link::{Control, ControlLink};
+use crate::transport::fork::Birthplace;
 
 pub(super) struct Member {
     pub setting: Setting,
@@ -23,13 +24,13 @@ pub(super) struct Member {
     pub arena: Option<Arc<Arena>>,
     pub doorway: Doorway,
     control: Control,
+    birthplace: Birthplace,
+    watcher: Mutex<Option<JoinHandle<()>>>,
     threads: Mutex<Option<Threads>>,
 }
 
-/// The watcher, the link, the linker, the coordinator and the timeline: joined in this order at the
-/// job's end.
-type Threads =
-    (JoinHandle<()>, ControlLink, Option<JoinHandle<()>>, Option<Scheduler>, Option<Timeline>);
+/// The link, the linker, the coordinator and the timeline: joined in this order at the job's end.
+type Threads = (ControlLink, Option<JoinHandle<()>>, Option<Scheduler>, Option<Timeline>);
 
 /// Makes this thread a dedicated server of the job at `config`'s coordinator, until the job ends.
 ///
@@ -56,13 +57,10 @@ impl Member {
             arena,
             doorway,
             control,
-            threads: Mutex::new(Some((watcher, link, linker, scheduler, timeline))),
+            birthplace: Birthplace::here(),
+            watcher: Mutex::new(Some(watcher)),
+            threads: Mutex::new(Some((link, linker, scheduler, timeline))),
         })
-    }
-
-    /// Whether this is a child's copy, which has none of the threads and must not end the job.
-    pub fn is_forked(&self) -> bool {
-        self.seat.check_process().is_err()
     }
 
     pub fn shut_down(&self) -> Result<()> {
@@ -72,9 +70,6 @@ impl Member {
 
     /// Returns the verdict.
     pub fn report(&self, fault: Fault) -> Error {
-        if let Err(refusal) = self.seat.check_process() {
-            return refusal;
-        }
         self.control.send(Request::Fault(fault));
         self.wait_for_end().err().unwrap_or_else(Error::shut_down)
     }
@@ -83,21 +78,25 @@ impl Member {
         let outcome = self.seat.wait_for_end();
         // The lock is kept, so that no caller goes on to exit while the coordinator still writes.
         let mut threads = lock(&self.threads);
-        if let Some((watcher, link, linker, scheduler, timeline)) = threads.take() {
-            let _ = watcher.join();
+        if let Some((link, linker, scheduler, timeline)) = threads.take() {
             drop(link);
             let _ = linker.map(JoinHandle::join);
             drop((scheduler, timeline));
         }
+        drop(threads);
+        // The watcher may still run callbacks, and a callback may be what has called this function.
+        let watcher = lock(&self.watcher).take_if(|_| !is_in_callback());
+        let _ = watcher.map(JoinHandle::join);
         outcome
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
-        if self.is_forked() {
+        if self.birthplace.is_elsewhere() {
             // Closing would shut down the parent's sockets, and joining would never return.
             std::mem::forget(self.threads.get_mut().map(Option::take));
+            std::mem::forget(self.watcher.get_mut().map(Option::take));
         }
     }
 }

@@ -11,7 +11,7 @@ use super::pending::wait;
 use crate::error::Result;
 use crate::lock;
 use crate::memory::Memory;
-use crate::pipeline::{Extras, Keeper, Packet, Seat, Stub, Submission, Ticket};
+use crate::pipeline::{Callback, Extras, Keeper, Packet, Seat, Stub, Submission, Ticket};
 use crate::plan::{Action, Rule};
 use crate::protocol::store::Terms;
 use crate::tensor::Span;
@@ -55,9 +55,8 @@ impl Keeper for Home {
         &self.ticket
     }
 
-    fn wake(&self) {
-        let wakers = std::mem::take(&mut *lock(&self.wakers));
-        wakers.into_iter().for_each(Waker::wake);
+    fn release(self: Arc<Self>, callbacks: &mut Vec<Callback>) {
+        callbacks.extend(lock(&self.wakers).drain(..).map(Callback::Wake));
     }
 }
 

@@ -8,10 +8,13 @@ use std::task::{Context, Poll, Waker};
 use super::op::Outcome;
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::pipeline::{Keeper, Label, Seat, Ticket};
+use crate::pipeline::{Callback, Keeper, Label, Seat, Ticket};
 
 /// An operation under way, which owns its tensor. Call [`wait`](Self::wait), or `.await` it on any
 /// executor. Dropping it does not cancel the operation, since other ranks count on it.
+///
+/// A thread of byteps wakes the task that awaits it, and drops the tensor of one that was dropped. A
+/// waker or a `Drop` may call byteps, but the rank makes no progress in the background until it returns.
 #[must_use = "the result, and any error, comes from `wait` or `.await`"]
 pub struct Pending<B> {
     pub(super) seat: Option<Arc<Seat>>,
@@ -48,14 +51,16 @@ impl<B: Send + 'static> Home<B> {
     }
 }
 
-impl<B: Send> Keeper for Home<B> {
+impl<B: Send + 'static> Keeper for Home<B> {
     fn ticket(&self) -> &Ticket {
         &self.ticket
     }
 
-    fn wake(&self) {
-        let waker = lock(&self.waker).take();
-        waker.into_iter().for_each(Waker::wake);
+    fn release(self: Arc<Self>, callbacks: &mut Vec<Callback>) {
+        callbacks.extend(lock(&self.waker).take().map(Callback::Wake));
+        if let Some(abandoned) = Arc::into_inner(self) {
+            callbacks.push(Callback::Drop(Box::new(abandoned)));
+        }
     }
 }
 
@@ -100,7 +105,9 @@ impl<B> Future for Pending<B> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if !self.is_done() {
-            *lock(&self.home.waker) = Some(context.waker().clone());
+            // The engine takes this lock too, so the old waker is dropped after it is released.
+            let waker = context.waker().clone();
+            let _replaced = lock(&self.home.waker).replace(waker);
         }
         // The end may have come just before the waker was there.
         if self.is_done() { Poll::Ready(self.finish()) } else { Poll::Pending }

@@ -17,6 +17,7 @@ use crate::protocol::coordinator::{Charter, Coordinator};
 use crate::protocol::handshake::{ListenerId, Secret};
 use crate::transport::beacon::Beacon;
 use crate::transport::control_server::ControlServer;
+use crate::transport::fork::Private;
 use crate::transport::rendezvous;
 
 /// How long a stopping coordinator lets members read their last notice.
@@ -83,7 +84,7 @@ impl Scheduler {
     }
 
     pub(super) fn on(
-        listener: TcpListener,
+        listener: Private<TcpListener>,
         config: &Config,
         secret: Secret,
         job: u64,

@@ -17,7 +17,9 @@ use crate::transport::arena::Lease;
 /// host, except that a few kilobytes are still copied, because that is quicker. Other ranks may pass
 /// ordinary memory under the same name, and the result has the same bits.
 ///
-/// It may outlive the runtime. A forked child sees the same memory, not a copy.
+/// It may outlive the runtime. A forked child sees the same memory, not a copy, and sees zeros once the
+/// rank has dropped the buffer. So a program that forks must not use the buffer in the child while the
+/// rank writes or drops it.
 pub struct SharedBuffer<T> {
     lease: Lease,
     len: usize,
@@ -56,7 +58,8 @@ impl<T: Element> Deref for SharedBuffer<T> {
 
     fn deref(&self) -> &[T] {
         // SAFETY: the lease is aligned to a page and long enough, and any bits are an element.
-        // Other processes write only to what an operation has borrowed mutably.
+        // Other ranks write only to what an operation has borrowed mutably. Forking is unsafe, and
+        // whoever forks must keep to the rule in this type's documentation.
         unsafe { std::slice::from_raw_parts(self.lease.start().cast(), self.len) }
     }
 }

@@ -12,6 +12,7 @@ use super::token::Token;
 use crate::error::Result;
 use crate::log::Text;
 use crate::protocol::handshake::ListenerId;
+use crate::transport::fork::Private;
 use crate::transport::rendezvous::listen_tcp;
 
 /// Below the ports that Linux hands out by itself, and below PyTorch's usual ones.
@@ -76,7 +77,7 @@ pub(super) fn unbracketed(host: &str) -> &str {
 }
 
 /// On every address of this host.
-pub(super) fn listen_everywhere(port: u16) -> io::Result<TcpListener> {
+pub(super) fn listen_everywhere(port: u16) -> io::Result<Private<TcpListener>> {
     match listen_tcp((Ipv6Addr::UNSPECIFIED, port).into()) {
         Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
             listen_tcp((Ipv4Addr::UNSPECIFIED, port).into())
@@ -88,8 +89,8 @@ pub(super) fn listen_everywhere(port: u16) -> io::Result<TcpListener> {
 /// On the first of `ports` that is free.
 pub(super) fn listen_on_any(
     ports: impl IntoIterator<Item = u16>,
-    listen: impl Fn(u16) -> io::Result<TcpListener>,
-) -> io::Result<TcpListener> {
+    listen: impl Fn(u16) -> io::Result<Private<TcpListener>>,
+) -> io::Result<Private<TcpListener>> {
     let is_taken = |tried: &io::Result<_>| {
         tried.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
     };
@@ -122,7 +123,7 @@ impl Venue {
     ///
     /// A name may mean another address elsewhere: Debian gives a host's own as 127.0.1.1. So only an
     /// address, or `localhost`, keeps the coordinator to itself.
-    pub fn listen(&self) -> io::Result<TcpListener> {
+    pub fn listen(&self) -> io::Result<Private<TcpListener>> {
         let is_exact =
             self.host.eq_ignore_ascii_case("localhost") || self.host.parse::<IpAddr>().is_ok();
         if !self.is_mapped_here {

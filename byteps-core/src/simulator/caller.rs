@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::scenario::{Call, Scenario, Task, has_data, input, name};
 use crate::error::Result;
 use crate::kernels::Share;
-use crate::pipeline::{Engine, Input, Keeper, Label, Stub, Submission, Ticket};
+use crate::pipeline::{Callback, Engine, Input, Keeper, Label, Stub, Submission, Ticket};
 use crate::plan::{MemberId, Name, Rule, Signature};
 use crate::tensor::DType;
 use crate::values::{Layout, OwnedValues};
@@ -25,7 +25,7 @@ impl Keeper for Slip {
     }
 
     /// The caller looks after every turn.
-    fn wake(&self) {}
+    fn release(self: Arc<Self>, _: &mut Vec<Callback>) {}
 }
 
 /// It holds the tensors, so it must outlive the engine.

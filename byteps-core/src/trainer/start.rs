@@ -89,8 +89,8 @@ impl<M: Model> TrainerBuilder<M> {
 
     /// Leaves one with each entry whose gradient is compressed, and with no other.
     fn choose_compression(&mut self) -> Result<()> {
-        let usual =
-            self.compression.or_else(|| self.wishes.store.as_ref().map(KVStore::compression));
+        let of_store = self.wishes.store.as_ref().map(KVStore::compression).transpose()?;
+        let usual = self.compression.or(of_store);
         let mut doubled = None;
         for entry in &mut self.entries {
             let own = entry.compression.take();

@@ -15,9 +15,10 @@ use rustix::fs::FallocateFlags;
 use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::Resource;
 
+use super::fork::children_forked;
 use super::mapping::{Mapping, page_bytes};
-use crate::lock;
 use crate::tensor::Span;
+use crate::{lock, log, with_limit};
 
 pub(crate) struct Arena {
     file: OwnedFd,
@@ -45,6 +46,8 @@ struct State {
 pub(crate) struct Lease {
     mapping: Mapping,
     arena: Option<Arc<Arena>>,
+    /// `children_forked` from before the pages were mapped.
+    children_before: u64,
 }
 
 impl Lease {
@@ -57,9 +60,10 @@ impl Lease {
             return Err(io::Error::other("it is more than this machine has"));
         }
         let bytes = bytes.max(1).next_multiple_of(page_bytes());
+        let children_before = children_forked();
         match arena.map_or(Ok(None), |arena| arena.allocate(bytes))? {
-            Some(mapping) => Ok(Self { mapping, arena: arena.cloned() }),
-            None => Ok(Self { mapping: Mapping::private(bytes)?, arena: None }),
+            Some(mapping) => Ok(Self { mapping, arena: arena.cloned(), children_before }),
+            None => Ok(Self { mapping: Mapping::private(bytes)?, arena: None, children_before }),
         }
     }
 
@@ -72,7 +76,11 @@ impl Drop for Lease {
     fn drop(&mut self) {
         if let Some(arena) = self.arena.as_ref().filter(|arena| arena.pid == std::process::id()) {
             let range = lock(&arena.state).leased.remove(&self.start().addr());
-            range.into_iter().for_each(|range| arena.release(range));
+            let Some(range) = range else { return };
+            // A child that was forked meanwhile still maps the range, and must not reach the next buffer.
+            if arena.free_pages(&range) && children_forked() == self.children_before {
+                lock(&arena.state).give(range);
+            }
         }
     }
 }
@@ -106,7 +114,11 @@ impl Arena {
         };
         let taken = rustix::io::retry_on_intr(take_pages).map_err(io::Error::from);
         let mapping = taken.and_then(|()| Mapping::shared(&self.file, start..start + bytes));
-        let mapping = mapping.inspect_err(|_| self.release(start..start + bytes))?;
+        let mapping = mapping.inspect_err(|_| {
+            if self.free_pages(&(start..start + bytes)) {
+                lock(&self.state).give(start..start + bytes);
+            }
+        })?;
         lock(&self.state).leased.insert(mapping.span().start().addr(), start..start + bytes);
         self.was_used.store(true, Relaxed);
         Ok(Some(mapping))
@@ -125,17 +137,15 @@ impl Arena {
         Ok(())
     }
 
-    /// The hole reads as zeros, which the next buffer there relies on.
-    fn release(&self, range: Range<usize>) {
+    /// Gives a range's pages back to the system. Returns whether it now reads as zeros, which the next
+    /// buffer there relies on.
+    fn free_pages(&self, range: &Range<usize>) -> bool {
         if lock(&self.state).may_be_in_use {
-            return;
+            return false;
         }
         // Not under the lock, as in `allocate`. No operation has this range, so no neighbour will.
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        let (start, bytes) = (range.start as u64, range.len() as u64);
-        if rustix::fs::fallocate(&self.file, punch, start, bytes).is_ok() {
-            lock(&self.state).give(range);
-        }
+        rustix::fs::fallocate(&self.file, punch, range.start as u64, range.len() as u64).is_ok()
     }
 
     /// Where in the file a tensor starts, if it lies within one shared buffer.
@@ -154,23 +164,33 @@ impl Arena {
         let (mut state, page) = (lock(&self.state), page_bytes());
         state.is_retired = true;
         let shared = tensors.filter(|tensor| tensor.len() > 0);
-        let shared: Vec<_> = shared.filter_map(|t| Some((t, state.locate(t)?))).collect();
+        let shared: Vec<_> = shared.filter(|&tensor| state.locate(tensor).is_some()).collect();
         state.may_be_in_use = !shared.is_empty();
-        // All are mapped before any is copied, since two may have a page in common.
-        for &(tensor, offset) in &shared {
-            let (start, len) =
-                (tensor.start().wrapping_sub(offset % page), offset % page + tensor.len());
-            let (access, flags) = (
-                ProtFlags::READ | ProtFlags::WRITE,
-                MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE,
-            );
-            let offset = (offset - offset % page) as u64;
-            // SAFETY: it replaces pages of a live buffer, in one step, by the same pages of the same
+        // Whole buffers are mapped anew, since splitting a mapping fails at `vm.max_map_count`. Each is
+        // mapped once, before any tensor is copied, since two tensors may lie in one buffer.
+        let buffers = BTreeMap::from_iter(shared.iter().filter_map(|&tensor| {
+            let (&address, range) = state.buffer_at(tensor)?;
+            Some((address, (tensor.start().with_addr(address), range)))
+        }));
+        for (start, range) in buffers.into_values() {
+            let access = ProtFlags::READ | ProtFlags::WRITE;
+            let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+            let (len, offset) = (range.len(), range.start as u64);
+            // SAFETY: it replaces the pages of a live buffer, in one step, by the same pages of the same
             // file, so whatever else lies in them keeps its value.
-            let _ =
+            let mapped =
                 unsafe { rustix::mm::mmap(start.cast(), len, access, flags, &self.file, offset) };
+            if let Err(cause) = mapped {
+                // Returning would give the program a `&mut` to memory that another process may write.
+                log::error!(
+                    "the job has ended, but a shared buffer cannot be taken back from the other ranks \
+                     of this host, so the process must abort: {}",
+                    with_limit(cause)
+                );
+                std::process::abort();
+            }
         }
-        for (tensor, _) in shared {
+        for tensor in shared {
             for index in (0..tensor.len()).step_by(page).chain([tensor.len() - 1]) {
                 let byte = tensor.start().wrapping_add(index);
                 // SAFETY: the caller's promise. The write is what makes the kernel copy the page.
@@ -196,8 +216,13 @@ impl State {
         self.free.insert(before.map_or(range.start, |(&start, _)| start), end);
     }
 
+    /// The address and the range of the last buffer that starts at or before `tensor`.
+    fn buffer_at(&self, tensor: Span) -> Option<(&usize, &Range<usize>)> {
+        self.leased.range(..=tensor.start().addr()).next_back()
+    }
+
     fn locate(&self, tensor: Span) -> Option<usize> {
-        let (buffer, range) = self.leased.range(..=tensor.start().addr()).next_back()?;
+        let (buffer, range) = self.buffer_at(tensor)?;
         let inside = tensor.start().addr() - buffer;
         (inside + tensor.len() <= range.len()).then_some(range.start + inside)
     }

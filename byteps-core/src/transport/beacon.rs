@@ -32,7 +32,7 @@ impl Beacon {
     pub fn new(coordinator: SocketAddr, secret: Secret) -> io::Result<Self> {
         let listener = listen(&SockAddr::unix(format!("\0{}{:032x}", prefix(), random()?))?)?;
         let message = postcard::to_stdvec(&(coordinator, secret)).map_err(io::Error::other)?;
-        Ok(Self { listener: Private::new(listener), message })
+        Ok(Self { listener, message })
     }
 
     /// Answers one caller without waiting. Returns whether there was one.

@@ -33,7 +33,7 @@ impl ControlCall {
             rendezvous::pause([&socket].into_iter())?;
         }
         socket.set_tcp_nodelay(true)?;
-        Ok(Self(Private::new(socket.into())))
+        Ok(Self(socket.map(Into::into)))
     }
 
     pub fn send(&self, request: &Request) -> io::Result<()> {

@@ -60,13 +60,13 @@ pub(crate) struct ControlServer {
 impl ControlServer {
     /// The waker interrupts `turn`.
     pub fn new(
-        listener: std::net::TcpListener,
+        listener: Private<std::net::TcpListener>,
         beacon: Beacon,
         secret: Secret,
         id: ListenerId,
         coordinator: Coordinator,
     ) -> io::Result<(Self, Waker)> {
-        let (poll, mut listener) = (Poll::new()?, Private::new(TcpListener::from_std(listener)));
+        let (poll, mut listener) = (Poll::new()?, listener.map(TcpListener::from_std));
         poll.registry().register(&mut *listener, LISTENER, Interest::READABLE)?;
         poll.registry().register(
             &mut SourceFd(&beacon.listener.as_raw_fd()),

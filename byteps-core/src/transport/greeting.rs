@@ -5,9 +5,9 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use rustix::net::{RecvFlags, SendFlags};
-use socket2::Socket;
 
-use super::rendezvous::{KeepWaiting, is_own_user, is_passing, pause, random};
+use super::fork::Private;
+use super::rendezvous::{KeepWaiting, Socket, is_own_user, is_passing, pause, random};
 use crate::protocol::handshake::{GREETING_BYTES_MAX, Handshake, ListenerId, Refusal, Secret};
 
 /// Connections that have not yet proven the token, beyond the members still expected. The oldest
@@ -105,7 +105,10 @@ impl Meeting<'_> {
                     Some(_) => {}
                 }
             }
-            match listener.filter(|_| !expected.is_empty()).map(Socket::accept) {
+            let accept = |listener: &Socket| {
+                listener.accept().map(|(socket, address)| (Private::new(socket), address))
+            };
+            match listener.filter(|_| !expected.is_empty()).map(accept) {
                 Some(Ok((socket, address))) if !address.is_unix() || is_own_user(&socket) => {
                     strangers
                         .push((socket, self::listener(*secret, ListenerId::ANY).map_err(own)?));

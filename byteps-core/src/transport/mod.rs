@@ -27,7 +27,7 @@ use crate::protocol::pool::Block;
 use crate::tensor::Span;
 
 /// Connections of one lane, and who is at their other ends.
-pub(crate) type Sockets = Vec<(Peer, socket2::Socket)>;
+pub(crate) type Sockets = Vec<(Peer, rendezvous::Socket)>;
 
 /// Where a frame's payload goes. `block`, if there is one, keeps `payload` alive.
 pub(crate) struct Landing {

@@ -7,9 +7,7 @@ use std::io::{self, Read};
 use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
-use socket2::Socket;
-
-use super::rendezvous::{KeepWaiting, is_passing};
+use super::rendezvous::{KeepWaiting, Socket, is_passing};
 
 const BLOCK_BYTES_MIN: usize = 16 << 10;
 
@@ -116,7 +114,7 @@ impl<'a> End<'a> {
     }
 
     fn receive(&self, bytes: &mut [u8]) -> io::Result<()> {
-        self.repeat(bytes.len(), |done| Read::read(&mut { self.socket }, &mut bytes[done..]))
+        self.repeat(bytes.len(), |done| Read::read(&mut &**self.socket, &mut bytes[done..]))
     }
 
     fn repeat(

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,11 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, SockAddr, Type};
+
+use super::fork::Private;
+
+pub(crate) type Socket = Private<socket2::Socket>;
 
 const BACKLOG: i32 = 4096;
 
@@ -28,8 +32,12 @@ fn local_address(name: u128) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0byteps-{name:032x}"))
 }
 
+fn new_socket(domain: Domain, kind: Type) -> io::Result<Socket> {
+    socket2::Socket::new(domain, kind, None).map(Private::new)
+}
+
 pub(super) fn listen(address: &SockAddr) -> io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+    let socket = new_socket(address.domain(), Type::STREAM)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
@@ -46,13 +54,13 @@ pub(crate) fn listen_local(name: u128) -> io::Result<Socket> {
     listen(&local_address(name)?)
 }
 
-pub(crate) fn listen_tcp(address: SocketAddr) -> io::Result<std::net::TcpListener> {
-    listen(&address.into()).map(Into::into)
+pub(crate) fn listen_tcp(address: SocketAddr) -> io::Result<Private<TcpListener>> {
+    Ok(listen(&address.into())?.map(Into::into))
 }
 
 /// Succeeds only within one network namespace and one user, which is what makes a host.
 pub(crate) fn connect_local(name: u128) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    let socket = new_socket(Domain::UNIX, Type::STREAM)?;
     socket.connect(&local_address(name)?)?;
     is_own_user(&socket).then_some(socket).ok_or(io::ErrorKind::PermissionDenied.into())
 }
@@ -76,7 +84,7 @@ pub(crate) fn peer_of(socket: RawFd) -> Option<libc::ucred> {
 }
 
 /// Whether the other end of a Unix socket runs as this process's user.
-pub(super) fn is_own_user(socket: &Socket) -> bool {
+pub(super) fn is_own_user(socket: &socket2::Socket) -> bool {
     peer_of(socket.as_raw_fd()).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
@@ -85,10 +93,8 @@ pub(crate) fn connect_tcp(
     timeout: Duration,
     keep_waiting: KeepWaiting<'_>,
 ) -> io::Result<Socket> {
-    let (socket, begun) = (
-        Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?,
-        Instant::now(),
-    );
+    let (socket, begun) =
+        (new_socket(Domain::for_address(address), Type::STREAM.nonblocking())?, Instant::now());
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
         _ => {}

@@ -11,6 +11,7 @@ use mio::{Interest, Registry, Token};
 use rustc_hash::FxHashMap;
 use socket2::{Socket, TcpKeepalive};
 
+use super::fork::Private;
 use super::{Endpoint, Landing, Sockets, Transport};
 use crate::plan::Peer;
 use crate::protocol::fault::Fault;
@@ -43,7 +44,7 @@ pub(crate) struct Tcp {
 struct Link {
     peer: Peer,
     round_trip: Option<Duration>,
-    stream: TcpStream,
+    stream: Private<TcpStream>,
     is_active: bool,
     readable: bool,
     writable: bool,
@@ -99,9 +100,9 @@ impl Transport for Tcp {
             let index = self.links.len();
             tune(&socket, self.silence_max)?;
             socket.set_nonblocking(true)?;
-            let mut stream = TcpStream::from_std(socket.into());
+            let mut stream = socket.map(|socket| TcpStream::from_std(socket.into()));
             self.registry.register(
-                &mut stream,
+                &mut *stream,
                 Token(index),
                 Interest::READABLE | Interest::WRITABLE,
             )?;

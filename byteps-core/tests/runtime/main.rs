@@ -13,4 +13,5 @@ mod shared;
 mod small;
 mod startup;
 mod statistics;
+mod user_code;
 mod verdicts;

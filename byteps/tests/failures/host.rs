@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -11,7 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::job::{Job, Who, start_all};
 use crate::lab::{in_lab, shell};
-use crate::rank::{LEN, as_rank, assert_refused, is_released};
+use crate::rank::{LEN, as_rank, is_released};
 
 #[test]
 fn d1_dev_shm_is_not_needed_and_a_crash_leaves_no_file() {
@@ -35,60 +36,46 @@ fn d1_dev_shm_is_not_needed_and_a_crash_leaves_no_file() {
     });
 }
 
-/// Returns the child's id. It ends with `exit`, as Python's children may, and so runs the handlers.
-fn fork(child: impl FnOnce()) -> i32 {
-    // SAFETY: the child only allocates, which glibc allows, and calls what is under test.
-    match unsafe { libc::fork() } {
-        0 => std::process::exit(
-            std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).is_err().into(),
-        ),
-        pid => pid,
+/// From now on, no thread of this process can replace a mapping by a private one.
+fn refuse_remapping() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
+    let step = |code: u32, k: u32, skip: u8| sock_filter { code: code as u16, jt: 0, jf: skip, k };
+    let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
+    // In `seccomp_data`, the call's number is at offset 0, and its fourth argument at offset 40.
+    let mut filter = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, libc::SYS_mmap as u32, 3),
+        step(BPF_LD | BPF_W | BPF_ABS, 40, 0),
+        step(BPF_JMP | BPF_JEQ, flags as u32, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOMEM as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    let (mode, all_threads) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_TSYNC);
+    // SAFETY: the pointer is to a live program, which the kernel copies.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::syscall(libc::SYS_seccomp, mode, all_threads, &raw const program), 0);
     }
 }
 
 #[test]
-fn d2_forked_children_do_no_harm_and_their_calls_are_errors() {
+fn d1_a_rank_that_cannot_take_back_its_shared_buffer_aborts() {
     as_rank(|rank| {
-        let mut rounds = rank.rounds("weights", LEN)?;
-        for _ in 0..3 {
-            let child = fork(|| {
-                assert_refused(rank.push_pull("x", &mut [1_f32], Op::Sum), "fork");
-                assert_refused(rank.barrier(), "fork");
-                assert_refused(rank.shutdown(), "fork");
-                if rank.place.0.is_none() {
-                    assert_refused(rounds.sum(vec![0.0; LEN]), "fork");
-                }
-            });
-            rounds.run(2)?;
-            let mut status = -1;
-            // SAFETY: the pointer is to a live integer.
-            assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        if rank.is(0) {
+            rank.barrier()?;
+            return Err(rank.abort("enough"));
         }
-        rounds.run(1)
+        let started = rank.push_pull_async("shared", rank.shared::<f32>(LEN)?, Op::Sum)?;
+        refuse_remapping();
+        rank.barrier()?;
+        started.wait().map(drop)
     });
-    Job::every("aab").for_each(|job| drop(job.succeed()));
-}
-
-#[test]
-fn d2_a_child_that_outlives_its_parent_does_not_hide_the_death() {
-    as_rank(|rank| {
-        if rank.case() == rank.rank().to_string() {
-            // It lives until the test has removed its folder.
-            fork(|| {
-                while fs::exists("stderr").unwrap_or(false) {
-                    thread::sleep(Duration::from_millis(20))
-                }
-            });
-        }
-        rank.work(usize::MAX)
-    });
-    for (job, parent) in Job::every("aab").zip([0, 1, 2, 0, 1, 2]) {
-        let mut running =
-            job.case(parent).with("BYTEPS_HEARTBEAT_TIMEOUT", 600).start().under_way();
-        let victim = running.take(Who::Rank(parent));
-        victim.signal(Signal::KILL);
-        running.verdict(&[&format!("rank {parent} ("), "died"]);
-    }
+    let mut running = Job::new("aa").start();
+    let mut stuck = running.take(Who::Rank(1));
+    assert_eq!(stuck.wait().signal(), Some(libc::SIGABRT), "{}", stuck.stderr());
+    stuck.expect_stderr("a shared buffer cannot be taken back");
+    running.verdict(&["enough"]);
 }
 
 fn processor_seconds() -> f64 {

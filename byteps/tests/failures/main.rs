@@ -9,6 +9,7 @@ mod disagreement;
 mod doctor;
 mod endings;
 mod endurance;
+mod forks;
 mod host;
 mod job;
 mod lab;

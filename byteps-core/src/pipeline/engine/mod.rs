@@ -14,6 +14,7 @@ use mio::{Events, Poll};
 
 pub(crate) use self::vigil::Patience;
 use self::vigil::Vigil;
+use super::callbacks::Callback;
 use super::coordinate::Coordinate;
 use super::devices::Devices;
 use super::meter::Meter;
@@ -156,6 +157,11 @@ impl Engine {
         self.meter.operations.get()
     }
 
+    /// The callbacks of operations that have ended, for the driver to take.
+    pub(super) fn callbacks(&mut self) -> &mut Vec<Callback> {
+        &mut self.operations.callbacks
+    }
+
     pub(super) fn has_network(&self) -> bool {
         self.network.as_ref().is_some_and(|network| network.has_sockets)
     }
@@ -168,7 +174,8 @@ impl Engine {
     pub(crate) fn handle(&mut self, input: Input) {
         let handled = match (input, &self.phase) {
             (Input::Submit(submission), Phase::Ended(outcome)) => {
-                return submission.finish(Err(closing_error(outcome)));
+                return submission
+                    .finish(Err(closing_error(outcome)), &mut self.operations.callbacks);
             }
             (_, Phase::Ended(_)) => return,
             (Input::Submit(submission), _) => self.operations.submit(submission),

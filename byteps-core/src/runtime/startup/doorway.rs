@@ -5,7 +5,6 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
-use socket2::Socket;
 
 use super::cannot;
 use crate::error::ErrorKind;
@@ -13,7 +12,7 @@ use crate::protocol::control::Welcome;
 use crate::protocol::fault::Fault;
 use crate::runtime::config::Config;
 use crate::runtime::venue::{listen_everywhere, listen_on_any, unbracketed};
-use crate::transport::rendezvous::listen_tcp;
+use crate::transport::rendezvous::{Socket, listen_tcp};
 
 fn misconfigured(what: String) -> Fault {
     Fault::Failed { kind: ErrorKind::Config, what }
@@ -94,6 +93,6 @@ impl Doorway {
             _ => cannot("listen for its peers")(cause),
         })?;
         let address = listener.local_addr().map_err(cannot("listen for its peers"))?;
-        Ok((told.map_or(address, |ip| (ip, address.port()).into()), listener.into()))
+        Ok((told.map_or(address, |ip| (ip, address.port()).into()), listener.map(Into::into)))
     }
 }

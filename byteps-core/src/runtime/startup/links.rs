@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mio::{Poll, Registry};
-use socket2::Socket;
 
 use super::{Startup, cannot, cannot_reach, out_of_turn, profile};
 use crate::pipeline::{Connections, Setting};
@@ -16,6 +15,7 @@ use crate::plan::{LANES_MAX, MemberId, Peer, Roster, chunk_bytes_for};
 use crate::protocol::control::{Answer, Link, Notice, Welcome};
 use crate::protocol::fault::Fault;
 use crate::transport::greeting::{Failure, Identified};
+use crate::transport::rendezvous::Socket;
 use crate::transport::shm::PIECE_BYTES;
 use crate::transport::tcp::Tcp;
 use crate::transport::{Sockets, Transport, probe, rendezvous};

@@ -13,7 +13,6 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{Builder, JoinHandle};
 
 use rustix::io::Errno;
-use socket2::Socket;
 
 use self::doorway::Doorway;
 use self::reach::{Caller, Reached, reach};
@@ -33,6 +32,7 @@ use crate::transport::control_call::ControlCall;
 use crate::transport::control_link::{Control, ControlLink};
 use crate::transport::greeting::{Failure, Identified, Meeting};
 use crate::transport::rendezvous;
+use crate::transport::rendezvous::Socket;
 use crate::transport::shm::HostMemory;
 
 pub(super) struct Joined {
