@@ -5,6 +5,7 @@ use std::fmt::{self, Write as _};
 use std::io::Write as _;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use tracing::Level;
 use tracing::level_filters::LevelFilter;
@@ -13,6 +14,7 @@ use tracing::subscriber::NoSubscriber;
 use crate::reentry;
 
 pub(crate) const LEVEL_VARIABLE: &str = "BYTEPS_LOG_LEVEL";
+pub(crate) const HIDE_TIME_VARIABLE: &str = "BYTEPS_LOG_HIDE_TIME";
 pub(crate) const LEVELS: &str = "TRACE, DEBUG, INFO, WARNING, ERROR or FATAL";
 
 pub(crate) fn parse_level(text: &str) -> Option<LevelFilter> {
@@ -42,7 +44,19 @@ pub(crate) fn wants_stderr(level: Level) -> bool {
 #[cold]
 pub(crate) fn to_stderr(level: Level, text: fmt::Arguments<'_>) {
     let level = if level == Level::WARN { "WARNING" } else { level.as_str() };
-    let _ = std::io::stderr().write_all(format!("[byteps {level}] {text}\n").as_bytes());
+    let line = format!("{}[byteps {level}] {text}\n", timestamp());
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// The time in UTC followed by a space, or nothing if `BYTEPS_LOG_HIDE_TIME` is 1.
+fn timestamp() -> String {
+    static IS_HIDDEN: LazyLock<bool> =
+        LazyLock::new(|| crate::runtime::variables::switch(HIDE_TIME_VARIABLE) == Ok(Some(true)));
+    if *IS_HIDDEN {
+        return String::new();
+    }
+    // The formatter panics if the clock is set to before 1970.
+    format!("{} ", humantime::format_rfc3339_micros(SystemTime::now().max(UNIX_EPOCH)))
 }
 
 /// Runs `call`, which may enter the program's subscriber. A subscriber that panics, as one does that

@@ -21,7 +21,7 @@ mod shared;
 mod startup;
 mod threads;
 mod token;
-mod variables;
+pub(crate) mod variables;
 mod venue;
 
 pub use batch::Batch;

@@ -9,7 +9,7 @@ use crate::routes::{average, copied};
 
 fn assert_says(rank: &Ended, level: &str, words: &str) {
     let lines = rank.lines_with(words);
-    let is_right = lines.len() == 1 && lines[0].starts_with(&format!("[byteps {level}]"));
+    let is_right = lines.len() == 1 && lines[0].contains(&format!("[byteps {level}]"));
     assert!(is_right, "{words:?} should be said once at {level}:\n{}", rank.log);
 }
 

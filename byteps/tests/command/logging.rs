@@ -1,7 +1,9 @@
 //! `BYTEPS_LOG_LEVEL`: INFO shows that a job is distributed, and TRACE where a chunk goes.
 
+use std::time::{Duration, SystemTime};
+
 use crate::cluster::{Cluster, Layout};
-use crate::process::Process;
+use crate::process::{Process, byteps};
 
 const SERVED: Layout = Layout { servers: 1, ..Layout::new("aabb") };
 
@@ -10,6 +12,26 @@ fn a_job_that_goes_well_logs_nothing_by_default() {
     for process in Cluster::finished(SERVED, "1M", &[]).processes() {
         assert_eq!(process.stderr(), "");
     }
+}
+
+#[test]
+fn each_line_starts_with_the_time_unless_that_is_hidden() {
+    let log_with = |hide_time: &[(&str, &str)]| {
+        let mut command = byteps(["bench", "--sizes", "4"]);
+        command.envs([("BYTEPS_LOG_LEVEL", "INFO"), ("ITERS", "1")]).envs(hide_time.to_vec());
+        let log = Process::run(&mut command, 0).stderr();
+        assert_ne!(log, "");
+        log
+    };
+    // A timestamp is rounded down to a microsecond.
+    let before = SystemTime::now() - Duration::from_micros(1);
+    for line in log_with(&[]).lines() {
+        let (time, _) = line.split_once(" [byteps INFO] ").expect(line);
+        let time = humantime::parse_rfc3339(time).expect(line);
+        assert!((before..=SystemTime::now()).contains(&time), "{line}");
+    }
+    let log = log_with(&[("BYTEPS_LOG_HIDE_TIME", "1")]);
+    assert!(log.lines().all(|line| line.starts_with("[byteps INFO] ")), "{log}");
 }
 
 #[test]
