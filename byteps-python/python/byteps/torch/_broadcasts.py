@@ -1,6 +1,7 @@
 """Giving all ranks one rank's state."""
 
 import io
+import json
 from collections.abc import Iterable, Mapping
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,6 +11,8 @@ import torch
 
 from .._errors import InputError
 from .._job import rank
+from . import _serialization
+from ._easgd import Elastic
 from ._horovod import broadcast_, start_broadcast
 
 Object = TypeVar("Object")
@@ -35,17 +38,24 @@ def broadcast_parameters(
         transfer.wait()
 
 
+def _broadcast_bytes(data: bytearray, root_rank: int, name: str) -> bytearray:
+    """Returns the bytes of `root_rank`, which must not be empty."""
+    length = int(broadcast_(torch.tensor([len(data)], device="cpu"), root_rank, f"{name}.length"))
+    if rank() != root_rank:
+        data = bytearray(length)
+    broadcast_(torch.frombuffer(data, dtype=torch.uint8), root_rank, name)
+    return data
+
+
 def broadcast_object(obj: Object, root_rank: int = 0, name: str | None = None) -> Object:
     """Returns the object of `root_rank`, which is pickled. Its tensors arrive on the CPU."""
-    file, name = io.BytesIO(), f"object.{name or ''}"
+    file = io.BytesIO()
     if rank() == root_rank:
         # As in BytePS, if it is there: it can send a lambda.
         torch.save(
             obj, file, import_module("cloudpickle" if find_spec("cloudpickle") else "pickle")
         )
-    length = int(broadcast_(torch.tensor([file.tell()], device="cpu"), root_rank, f"{name}.length"))
-    data = bytearray(file.getbuffer()) if rank() == root_rank else bytearray(length)
-    broadcast_(torch.frombuffer(data, dtype=torch.uint8), root_rank, name)
+    data = _broadcast_bytes(bytearray(file.getbuffer()), root_rank, f"object.{name or ''}")
     if rank() != root_rank:
         obj = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
     return obj
@@ -54,7 +64,27 @@ def broadcast_object(obj: Object, root_rank: int = 0, name: str | None = None) -
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer, root_rank: int, prefix: str = "Parameter."
 ) -> None:
-    """Gives the optimizer the state and the settings that it has on `root_rank`."""
-    state = broadcast_object(optimizer.state_dict(), root_rank, f"{prefix}optimizer")
+    """Gives the optimizer the state and the settings that it has on `root_rank`.
+
+    Nothing is pickled. If the state holds an object that only a pickle could carry, every rank raises
+    an `InputError` and keeps its own state.
+    """
+    own = (
+        optimizer._state_to_broadcast()
+        if isinstance(optimizer, Elastic)
+        else optimizer.state_dict()
+    )
+    data, refusal = bytearray(), ""
+    if rank() == root_rank:
+        try:
+            data = _serialization.encode(own)
+        except InputError as error:
+            refusal = str(error)
+    # The other ranks are already waiting, so they have to be told of a refusal.
+    name = f"{prefix}optimizer"
+    message = _broadcast_bytes(bytearray(json.dumps(refusal).encode()), root_rank, f"{name}.error")
+    if refusal := json.loads(message):
+        raise InputError(refusal)
+    data = _broadcast_bytes(data, root_rank, name)
     if rank() != root_rank:
-        optimizer.load_state_dict(state)
+        optimizer.load_state_dict(_serialization.decode(data, own))

@@ -1,15 +1,23 @@
 """Elastic averaging, after Zhang, Choromanska and LeCun (2015), around any optimizer."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
-from .._errors import InputError
+from .._errors import Error, InputError
 from .._job import size
 from .._kvstore import KVStore
-from ._optimizer import Wrapper, parameters_of, wrap
+from ._wrapper import Wrapper, wrap
+
+# The entry of `state_dict()["state"]` that holds the centre and the count of steps. PyTorch keeps such
+# an entry when it loads a state dict, so the centre also survives a load before the optimizer is wrapped.
+_STATE_KEY = "easgd"
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _wide(parameter: torch.Tensor) -> torch.Tensor:
@@ -17,24 +25,61 @@ def _wide(parameter: torch.Tensor) -> torch.Tensor:
     return parameter.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-class _Elastic(Wrapper):
+def _saved_centre(
+    saved: dict[str, Any], parameters: list[torch.Tensor]
+) -> list[torch.Tensor] | None:
+    """Returns a copy of the centre in a state dict's entry, on the parameters' devices, if it has one."""
+    centre = saved.get("centre")
+    if centre is None:
+        return None
+    shapes, expected = ([tuple(one.shape) for one in side] for side in (centre, parameters))
+    if shapes != expected:
+        raise InputError(
+            f"the saved centre has the shapes {shapes}, but the parameters have {expected}"
+        )
+    return [
+        _wide(parameter).copy_(values) for parameter, values in zip(parameters, centre, strict=True)
+    ]
+
+
+class Elastic(Wrapper):
+    """The methods that `EASGD` adds to an optimizer."""
+
     param_groups: list[dict[str, Any]]
-    state: dict[torch.Tensor, dict[str, Any]]
+    state: dict[Any, dict[str, Any]]
 
     def _begin(self, alpha: float, period: int, synchronous: bool) -> None:
-        self._alpha, self._period, self._steps = alpha, period, 0
-        self._trained = parameters_of(self)
+        self._alpha, self._period, self._is_synchronous = alpha, period, synchronous
+        self._trained = _parameters_of(self)
         self._keys = list(range(len(self._trained)))
-        self._store = KVStore("dist_sync" if synchronous else "dist_async")
-        self._store.init(self._keys, [_wide(parameter) for parameter in self._trained])
-        # It only adds, so an exchange never changes the centre plus the sum of the ranks.
-        self._store.set_optimizer("test")
-        self._set(self._read_centre())
+        saved = self.state.pop(_STATE_KEY, {})
+        self._steps: int = saved.get("steps", 0)
+        # The centre as this rank last read or loaded it. `None` stands for the parameters' values.
+        self._known_centre = _saved_centre(saved, self._trained)
+        # True from the load of a state dict until the ranks have put its centre into a store.
+        self._is_store_outdated = False
+        self._make_store()
+        if not saved:
+            self._set(self._read_centre())
         self._store.barrier()
 
+    def _make_store(self) -> None:
+        """Makes a store whose centre is the one that rank 0 knows. All ranks call it together."""
+        self._store = KVStore("dist_sync" if self._is_synchronous else "dist_async")
+        self._store.init(self._keys, self._known_centre or self._copy_parameters())
+        # It only adds, so an exchange never changes the centre plus the sum of the ranks.
+        self._store.set_optimizer("test")
+        self._is_store_outdated = False
+
+    def _copy_parameters(self) -> list[torch.Tensor]:
+        return [_wide(parameter) for parameter in self._trained]
+
     def _read_centre(self) -> list[torch.Tensor]:
-        centre = [_wide(parameter) for parameter in self._trained]
+        if self._is_store_outdated:
+            return self._known_centre or self._copy_parameters()
+        centre = self._copy_parameters()
         self._store.pull(self._keys, centre)
+        self._known_centre = centre
         return centre
 
     def _set(self, all_values: list[torch.Tensor]) -> None:
@@ -54,8 +99,10 @@ class _Elastic(Wrapper):
                 yield weights
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if len(parameters_of(self)) != len(self._trained):
+        if len(_parameters_of(self)) != len(self._trained):
             raise InputError("parameters cannot be added to an optimizer that EASGD has wrapped")
+        if self._is_store_outdated:
+            self._make_store()
         moves = []
         if self._steps % self._period == 0:
             moves = [
@@ -69,6 +116,41 @@ class _Elastic(Wrapper):
         self._steps += 1
         return loss
 
+    def _state_dict_with(self, **entries: Any) -> dict[str, Any]:
+        state_dict: dict[str, Any] = super().state_dict()  # type: ignore[misc]
+        state_dict["state"][_STATE_KEY] = {"steps": self._steps, **entries}
+        return state_dict
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the optimizer's state, with the centre. One rank may call it alone.
+
+        Once the job has ended, the centre is the one that this rank last read.
+        """
+        with suppress(Error):
+            self._read_centre()
+        return self._state_dict_with(centre=self._known_centre)
+
+    def _state_to_broadcast(self) -> dict[str, Any]:
+        """The ranks already share the store's centre, so only one that was just loaded has to travel."""
+        if self._is_store_outdated:
+            return self.state_dict()
+        return self._state_dict_with(keeps_store=True)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the optimizer's state and the centre. Without a saved centre, it is rank 0's model.
+
+        All ranks load, or one does and `broadcast_optimizer_state` follows. To allow the latter, this call
+        waits for no one, and the ranks replace the centre together in their next `step` or `finish`.
+        """
+        state = dict(state_dict["state"])
+        saved = state.pop(_STATE_KEY, {})
+        centre = _saved_centre(saved, self._trained)
+        super().load_state_dict({**state_dict, "state": state})  # type: ignore[misc]
+        self._steps = saved.get("steps", 0)
+        self._is_store_outdated = not saved.get("keeps_store")
+        if self._is_store_outdated:
+            self._known_centre = centre
+
     @contextmanager
     def centre(self) -> Iterator[None]:
         """Puts the centre, which is the trained model, into the parameters meanwhile. One rank may do it alone."""
@@ -81,6 +163,8 @@ class _Elastic(Wrapper):
 
     def finish(self) -> None:
         """Waits for all ranks, and gives each the centre."""
+        if self._is_store_outdated:
+            self._make_store()
         self._store.barrier()
         self._set(self._read_centre())
         self._store.barrier()
@@ -105,6 +189,6 @@ def EASGD(
         )
     if period < 1:
         raise InputError(f"the period is {period}, but must be at least 1 step")
-    wrapped = wrap(optimizer, _Elastic)
+    wrapped = wrap(optimizer, Elastic)
     wrapped._begin(alpha, period, synchronous)
     return wrapped

@@ -1,157 +1,47 @@
 """BytePS's `DistributedOptimizer`: each gradient leaves as soon as the backward pass has made it."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from numbers import Real
+from typing import Any
 
 import torch
 
-from .. import _native
-from .._errors import Error, InputError
-from ._session import session, shadows_of_steps
-from ._transfer import assign, compact, numbers
-from .compression import Choice, Compression, split
+from .._errors import InputError
+from ._exchange import GradientExchange
+from ._session import session
+from ._wrapper import Wrapper, never_compiled, wrap
+from .compression import Choice, Compression
 
 
-class Wrapper:
-    """What is put in front of an optimizer's own class."""
+def _is_called_by_grad_scaler() -> bool:
+    """Whether a `GradScaler` is about to unscale the gradients, or to look for an overflow in them.
 
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise TypeError(
-            "an optimizer that byteps has wrapped cannot be copied; use its state_dict()"
-        )
-
-
-def wrap(optimizer: torch.optim.Optimizer, mixin: Any) -> Any:
-    """Changes the optimizer's class, so that a scheduler which already has it goes on working."""
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError(f"expected a torch.optim.Optimizer, but got a {type(optimizer).__name__}")
-    if isinstance(optimizer, Wrapper):
-        raise InputError("the optimizer is already wrapped by byteps")
-
-    def step(self: Any, closure: Callable[[], Any] | None = None) -> Any:
-        self._opt_called = True
-        return mixin.step(self, closure)
-
-    # PyTorch would otherwise put the hooks around it a second time, and a scheduler its own `step`.
-    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
-    vars(optimizer).pop("step", None)
-    optimizer.__class__ = type(type(optimizer).__name__, (mixin, type(optimizer)), {"step": step})
-    return optimizer
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _version_of(gradient: torch.Tensor | None) -> tuple[int, int]:
-    return (0, 0) if gradient is None else (gradient.data_ptr(), gradient._version)
-
-
-class _Exchange:
-    """One optimizer's gradients, from step to step."""
-
-    def __init__(self, names: dict[torch.Tensor, str], compression: Choice, passes: int) -> None:
-        self.names, self.number = names, len(shadows_of_steps)
-        self.versions: dict[torch.Tensor, tuple[int, int]] = {}
-        self.compressor, self.codec = split(compression)
-        self.passes = passes
-        # The first layers' gradients come last, and overtake the others.
-        self.priorities: dict[torch.Tensor, int] = {}
-        self.made: dict[torch.Tensor, int] = {}
-        self.sent: dict[torch.Tensor, tuple[_native.Handle, torch.Tensor, Any]] = {}
-        self.is_synchronized = False
-        self.hooks: list[Any] = []
-        own = weakref.ref(self)
-        shadows_of_steps.append(lambda: exchange.shadow() if (exchange := own()) else [])
-
-    def watch(self, parameters: list[torch.Tensor]) -> None:
-        """Takes in those that are new, or are no longer frozen."""
-        for at, parameter in enumerate(parameters):
-            if parameter.requires_grad and parameter not in self.priorities:
-                self.names.setdefault(parameter, f"unnamed.{at}")
-                self.priorities[parameter] = -1 - at
-                self.hooks.append(parameter.register_post_accumulate_grad_hook(self.on_gradient))
-
-    def close(self) -> None:
-        for hook in self.hooks:
-            hook.remove()
-
-    def on_gradient(self, parameter: torch.Tensor) -> None:
-        if parameter in self.sent:
-            raise InputError(
-                f"{self.names[parameter]!r} has had more than {self.passes} backward pass(es) since the last step; raise backward_passes_per_step, or call synchronize() before dropping a step"
-            )
-        self.is_synchronized = False
-        self.made[parameter] = self.made.get(parameter, 0) + 1
-        if self.made[parameter] >= self.passes:
-            self.send(parameter)
-
-    def start(
-        self, parameter: torch.Tensor, gradient: torch.Tensor | None, weight: float
-    ) -> tuple[_native.Handle, torch.Tensor, Any]:
-        values, context = self.compressor.compress(
-            torch.zeros_like(parameter) if gradient is None else gradient
-        )
-        values = compact(values)
-        how = ("average", weight, self.priorities[parameter], self.codec, gradient is not None)
-        # Looked up anew, since the job may have been suspended and resumed.
-        job = session().job.namespace(f"torch.optimizer.{self.number}")
-        return (
-            job.start_reduce(
-                numbers(values, "average")[0], f"Gradient.{self.names[parameter]}", how
-            ),
-            values,
-            context,
-        )
-
-    def send(self, parameter: torch.Tensor) -> None:
-        self.sent[parameter] = self.start(parameter, parameter.grad, 1.0)
-        self.versions[parameter] = _version_of(parameter.grad)
-        if len(self.sent) == 1:
-            session().announce_step(self.number)
-
-    def spoil(self, what: str) -> NoReturn:
-        """The other ranks may have got a part of it, so the job cannot go on."""
-        reason = f"{what} on its way; call optimizer.synchronize() before clipping or unscaling"
-        session().job.abort(reason)
-        raise Error(reason)
-
-    def shadow(self) -> list[_native.Handle]:
-        return [self.start(parameter, None, 0.0)[0] for parameter in self.priorities]
-
-    def finish(self) -> None:
-        for parameter in self.sent:
-            if self.versions[parameter] != _version_of(parameter.grad):
-                self.spoil(f"the gradient of {self.names[parameter]!r} was changed")
-        for parameter in self.priorities:
-            if parameter not in self.sent:
-                self.send(parameter)
-        sent, self.sent, self.made = self.sent, {}, {}
-        for parameter, (handle, values, context) in sent.items():
-            if handle.wait() > 0:
-                if parameter.grad is None:
-                    parameter.grad = torch.empty_like(parameter)
-                assign(parameter.grad, self.compressor.decompress(values, context))
-        self.is_synchronized = True
+    A scaler does both in `_unscale_grads_`, once in each step. It has no hook for that, and all that
+    the optimizer sees is a read of `param_groups`. Only the caller tells that read from one that logs
+    the learning rate, which a single rank may make in the middle of an accumulation.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_unscale_grads_":
+        frame = frame.f_back
+    return frame is not None
 
 
 class _Distributed(Wrapper):
-    _exchange: _Exchange
-
-    # GradScaler changes gradients without a trace. It reads one of the next two first.
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        if self._exchange.sent:
-            self.synchronize()
-        return bool(vars(self).get("_step_supports_amp_scaling"))
+    _exchange: GradientExchange
+    # True while the optimizer's own `step` runs without a closure, which `torch.compile` may trace.
+    _is_updating = False
 
     @property
     def param_groups(self) -> Any:
-        # Anyone may read it, also on one rank, so this only waits and sends nothing.
-        if 0 < len(self._exchange.sent) == len(self._exchange.priorities):
-            self._exchange.finish()
+        if not self._is_updating:
+            if _is_called_by_grad_scaler():
+                self._exchange.synchronize_for_scaler()
+            else:
+                # Programs also reach the gradients this way, and change `grad.data` without a trace.
+                self._exchange.receive_if_all_sent()
         return vars(self)["param_groups"]
 
     @param_groups.setter
@@ -160,7 +50,7 @@ class _Distributed(Wrapper):
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._exchange.passes
+        return self._exchange.passes_per_step
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
@@ -169,13 +59,11 @@ class _Distributed(Wrapper):
     def set_backward_passes_per_step(self, passes: int) -> None:
         if passes < 1:
             raise InputError(f"backward_passes_per_step is {passes}, but must be at least 1")
-        self._exchange.passes = passes
+        self._exchange.passes_per_step = passes
 
     def synchronize(self) -> None:
         """Waits until the gradients are the averages, as for clipping them. `step` does so otherwise."""
-        self._exchange.watch(parameters_of(self))
-        if not self._exchange.is_synchronized:
-            self._exchange.finish()
+        self._exchange.synchronize()
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -183,25 +71,63 @@ class _Distributed(Wrapper):
         yield
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        def evaluate() -> Any:
-            loss = closure and closure()
-            self.synchronize()
-            return loss
-
         try:
-            if closure is None:
-                self.synchronize()
-            return super().step(closure and evaluate)  # type: ignore[misc]
+            result = self._step_once() if closure is None else self._step_with_closure(closure)
+            self._exchange.count_step()
+            return result
         finally:
-            self._exchange.is_synchronized = False
+            self._exchange.forget_averages()
+
+    def _step_once(self) -> Any:
+        self.synchronize()
+        self._is_updating = True
+        try:
+            return super().step(None)  # type: ignore[misc]
+        finally:
+            self._is_updating = False
+
+    def _step_with_closure(self, closure: Callable[[], Any]) -> Any:
+        """Shows the optimizer the average loss, so that a line search decides alike on all ranks.
+
+        The program gets its own rank's loss back, as it does from an optimizer that is not wrapped.
+        """
+        own_and_average: list[tuple[Any, Any]] = []
+
+        def evaluate() -> Any:
+            if own_and_average:
+                self._exchange.forget_averages()
+            loss = closure()
+            average = self._average_gradients_and_loss(loss)
+            own_and_average.append((loss, average))
+            return average
+
+        result = super().step(evaluate)  # type: ignore[misc]
+        return next((own for own, average in own_and_average if average is result), result)
+
+    @never_compiled
+    def _average_gradients_and_loss(self, loss: Any) -> Any:
+        """Returns the average in the form of `loss`, or `loss` itself if that is not one number."""
+        is_tensor = isinstance(loss, torch.Tensor) and loss.is_floating_point()
+        is_number = loss.numel() == 1 if is_tensor else isinstance(loss, Real)
+        self._exchange.send_remaining()
+        # The loss travels beside the gradients. The second element counts the ranks that have one.
+        own = [loss.item() if is_tensor else float(loss), 1.0] if is_number else [0.0, 0.0]
+        sums = torch.tensor(own, dtype=torch.float64, device="cpu")
+        handle = session().reduce(sums, f"optimizer.{self._exchange.number}.loss", "sum", 0, None)
+        self.synchronize()
+        handle.wait()
+        if not is_number:
+            return loss
+        total, count = sums.tolist()
+        if not is_tensor:
+            return total / count
+        with torch.enable_grad():
+            average = loss.clone()
+        average.detach().fill_(sums[0] / count)
+        return average
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._exchange.sent:
-            raise InputError(
-                "zero_grad was called while gradients are on their way; call step() or synchronize() first"
-            )
-        self._exchange.made.clear()
-        self._exchange.is_synchronized = False
+        self._exchange.discard_gradients()
         super().zero_grad(set_to_none)  # type: ignore[misc]
 
 
@@ -210,11 +136,16 @@ def DistributedOptimizer(
     named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
     compression: Choice = Compression.none,
     backward_passes_per_step: int = 1,
+    *,
+    drift_check_interval: int = 100,
 ) -> Any:
     """Makes the optimizer average its gradients over all ranks, and returns it.
 
     `named_parameters` gives the names that errors and `byteps status` show. A parameter's gradient leaves
     after `backward_passes_per_step` passes. One that is missing on some ranks counts as zero there.
+
+    Every `drift_check_interval` steps the ranks compare their trained parameters, and a difference ends
+    the job with a `MismatchError`. An interval of 0 turns the check off.
     """
     named = list(named_parameters or [])
     if not all(isinstance(item, tuple) and len(item) == 2 for item in named):
@@ -225,12 +156,19 @@ def DistributedOptimizer(
         raise InputError(
             f"backward_passes_per_step is {backward_passes_per_step}, but must be at least 1"
         )
+    if drift_check_interval < 0:
+        raise InputError(
+            f"drift_check_interval is {drift_check_interval}, but must not be negative"
+        )
     session()
     wrapped = wrap(optimizer, _Distributed)
-    wrapped._exchange = _Exchange(
-        {tensor: name for name, tensor in named}, compression, backward_passes_per_step
+    wrapped._exchange = GradientExchange(
+        wrapped,
+        {tensor: name for name, tensor in named},
+        compression,
+        backward_passes_per_step,
+        drift_check_interval,
     )
-    wrapped._exchange.watch(parameters_of(wrapped))
     # Otherwise the hooks of an optimizer that was replaced would go on sending.
-    weakref.finalize(wrapped, wrapped._exchange.close)
+    weakref.finalize(wrapped, wrapped._exchange.remove_hooks)
     return wrapped

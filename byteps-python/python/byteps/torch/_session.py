@@ -5,6 +5,7 @@ reduction, and each step of an optimizer, is announced by a small gather that no
 """
 
 import hashlib
+import itertools
 import struct
 from collections.abc import Callable
 
@@ -29,7 +30,8 @@ _DTYPES = (
     torch.complex128,
 )
 _JOINED, _REDUCTION, _STEP = range(3)
-# The kind, a length or an optimizer's number, the op, the dtype, whether on a GPU, the codec and the name.
+# The fields are the kind, a number, the op, the dtype, whether on a GPU, the codec and the name.
+# The number is a reduction's length, an optimizer's number, or how many calls a joined rank has missed.
 _ANNOUNCEMENT = struct.Struct("<BQBB?64p180p")
 
 
@@ -79,15 +81,14 @@ class Session:
 
     def join(self, device: int) -> int:
         shadows: list[_native.Handle] = []
-        last = self.job.size - 1
-        while True:
-            everyone, handle = self._gather(_JOINED, 0, 0, 0, False, b"", b"")
+        for missed_calls in itertools.count():
+            everyone, handle = self._gather(_JOINED, missed_calls, 0, 0, False, b"", b"")
             handle.wait()
             all_fields = list(_ANNOUNCEMENT.iter_unpack(everyone))
             active = [rank for rank, fields in enumerate(all_fields) if fields[0] != _JOINED]
             if not active:
                 break
-            last, shadows = active[-1], [shadow for shadow in shadows if not shadow.done()]
+            shadows = [shadow for shadow in shadows if not shadow.done()]
             kind, number, op, dtype, is_cuda, codec, name = all_fields[active[0]]
             if kind == _STEP:
                 shadows += shadows_of_steps[number]()
@@ -102,7 +103,9 @@ class Session:
         for shadow in shadows:
             shadow.wait()
         self._unnamed = Ring()
-        return last
+        # Every rank has the same last announcements, so every rank picks the same one.
+        missed_by_rank = [fields[1] for fields in all_fields]
+        return max(rank for rank, missed in enumerate(missed_by_rank) if missed == 0)
 
 
 _session: Session | None = None
@@ -119,6 +122,7 @@ def join(device: int = -1) -> int:
     """Says that this rank has run out of data, and returns when all have.
 
     Meanwhile it takes part in the others' reductions and steps with no weight, and its own model
-    stands still. Returns a rank that was the last to join, whose model is the one to broadcast.
+    stands still. Returns the rank that joined last, whose model is the one to broadcast. If several
+    did, it is the highest of them. Every rank gets the same answer.
     """
     return session().join(device)
