@@ -94,6 +94,12 @@ impl Job {
         })
     }
 
+    /// A 16-bit hash of the token that `join` will use.
+    #[staticmethod]
+    fn token_checksum() -> PyResult<u16> {
+        Config::from_env().and_then(|config| config.token_checksum()).map_err(raise)
+    }
+
     #[getter]
     fn rank(&self) -> usize {
         self.0.rank()

@@ -43,6 +43,12 @@ impl Secret {
         self.derive(b"members", &salt.to_le_bytes())
     }
 
+    /// A hash that tells most secrets apart, and is too short to confirm a guess of one.
+    pub fn checksum(self) -> u16 {
+        let [low, high, ..] = self.derive(b"checksum", &[]).0;
+        u16::from_le_bytes([low, high])
+    }
+
     fn mac(self, purpose: &[u8], message: &[u8]) -> Hmac<Sha256> {
         let mac = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes any key");
         mac.chain_update(purpose).chain_update(message)

@@ -85,6 +85,15 @@ impl Token {
     }
 }
 
+impl Config {
+    /// A 16-bit hash of the token, by which the PyTorch backend keeps processes with different tokens
+    /// apart in PyTorch's store. It is no secret, and lets no one into a job.
+    #[doc(hidden)]
+    pub fn token_checksum(&self) -> Result<u16> {
+        Ok(Token::of(self)?.secret.checksum())
+    }
+}
+
 /// The token that `BYTEPS_TOKEN` or `BYTEPS_TOKEN_FILE` gives. No error shows any of it.
 pub(super) fn from_env() -> Result<Option<String>> {
     let token = text("BYTEPS_TOKEN").map_err(|_| {

@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
@@ -50,9 +49,14 @@ def _check_pieces(pieces: Sequence[torch.Tensor], like: torch.Tensor, count: int
 
 
 class ProcessGroup(dist.ProcessGroup):
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)
-        self._job, self._coordinator = form(store, rank, size, timeout.total_seconds())
+    def __init__(self, group: Any, backend_options: object = None) -> None:
+        """Joins the group that PyTorch describes in `group`, a `_DistributedBackendOptions`."""
+        super().__init__(group.group_rank, group.group_size)
+        # PyTorch lists no members for the default group.
+        members = group.global_ranks_in_group or range(group.group_size)
+        self._job, self._coordinator = form(
+            group.store, group.group_rank, members, group.timeout.total_seconds()
+        )
         self._names, self._completer, self._pid = Ring(), Completer(), os.getpid()
         self._name = self._description = ""
         _open.append(self)
@@ -251,4 +255,4 @@ def _hand_over() -> None:
         group._completer.close(patience=1)
 
 
-dist.Backend.register_backend("byteps", ProcessGroup, devices=["cpu", "cuda"])
+dist.Backend.register_backend("byteps", ProcessGroup, extended_api=True, devices=["cpu", "cuda"])

@@ -1,14 +1,17 @@
-"""Forms a job from what PyTorch gives a process group: a rank, a size and a store."""
+"""Forms a job from what PyTorch gives a process group: a rank, the members and a store."""
 
 import os
 import secrets
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch.distributed as dist
 
 from .. import _native
+from .._errors import ConfigError
+from ._handshake import Address, Handshake
 
 
 def _place() -> str:
@@ -46,10 +49,44 @@ def _bracketed(host: str) -> str:
     return f"[{host}]" if ":" in host and not host.startswith("[") else host
 
 
+def _job_id(nonce: str, host: str) -> str:
+    """Names the job. With the host in it, a rank that was told another host is refused."""
+    return f"{nonce} {host}"
+
+
+def _lead(
+    handshake: Handshake, store: dist.Store, size: int
+) -> tuple[_native.Coordinator, Address]:
+    """Waits for the other members, starts the coordinator, and tells them where it listens."""
+    try:
+        handshake.gather_members()
+        if handshake.is_on_one_host():
+            host = listen_on = "127.0.0.1"
+        else:
+            host = _own_host(_store_host(store))
+            listen_on = "[::]" if socket.has_dualstack_ipv6() else "0.0.0.0"
+        nonce = secrets.token_hex(16)
+        coordinator = _native.Coordinator(listen_on, size, _job_id(nonce, host))
+    except Exception as error:
+        # The store itself may be what has failed.
+        with suppress(RuntimeError):
+            handshake.send_failure(error)
+        raise
+    address = Address(host, str(coordinator.port), nonce)
+    handshake.send_address(address)
+    return coordinator, address
+
+
 def form(
-    store: dist.Store, rank: int, size: int, timeout: float
+    store: dist.Store, rank: int, members: Sequence[int], timeout: float
 ) -> tuple[_native.Job, _native.Coordinator | None]:
-    """Returns this rank's part, and for rank 0 the coordinator, which must outlive it."""
+    """Returns this rank's part of the job, and for rank 0 the coordinator, which must outlive it.
+
+    `rank` counts within the group, and `members` has the global rank of each member.
+    """
+    size = len(members)
+    if not 0 <= rank < size:
+        raise ConfigError(f"the rank is {rank}, but must be below the world size of {size}")
     # Servers cannot read PyTorch's store, so with them the default group meets where they do.
     has_servers = (
         os.environ.get("BYTEPS_NUM_SERVERS", "0").strip() != "0" and not dist.is_initialized()
@@ -57,19 +94,12 @@ def form(
     if size == 1 or has_servers:
         return _native.Job.join(rank, size, None, timeout), None
 
-    # A group that is made again finds its predecessor's keys.
-    prefix = f"byteps/{(store.add('byteps/arrivals', 1) - 1) // size}"
-    store.set(f"{prefix}/place/{rank}", _place())
-    coordinator = None
+    checksum = _native.Job.token_checksum()
+    handshake = Handshake(store, members, members[rank], _place(), checksum, timeout)
     if rank == 0:
-        is_local = len({store.get(f"{prefix}/place/{other}") for other in range(size)}) == 1
-        host, nonce = (
-            "127.0.0.1" if is_local else _own_host(_store_host(store)),
-            secrets.token_hex(16),
-        )
-        everywhere = "[::]" if socket.has_dualstack_ipv6() else "0.0.0.0"
-        coordinator = _native.Coordinator(host if is_local else everywhere, size, f"{nonce} {host}")
-        store.set(f"{prefix}/coordinator", f"{coordinator.port} {nonce} {host}")
-    port, nonce, host = store.get(f"{prefix}/coordinator").decode().split(" ")
-    address = f"{_bracketed(host or _store_host(store) or '')}:{port}"
-    return _native.Job.join(rank, size, (address, f"{nonce} {host}"), timeout), coordinator
+        coordinator, address = _lead(handshake, store, size)
+    else:
+        coordinator, address = None, handshake.receive_address()
+    host = _bracketed(address.host or _store_host(store) or "")
+    meeting = (f"{host}:{address.port}", _job_id(address.nonce, address.host))
+    return _native.Job.join(rank, size, meeting, timeout), coordinator
