@@ -34,6 +34,7 @@ impl Config {
     pub(super) fn tuning_from_env() -> Result<Self> {
         parsed(log::LEVEL_VARIABLE, log::LEVELS, log::parse_level)?;
         switch(log::HIDE_TIME_VARIABLE)?;
+        variables::refuse_enable_async()?;
         variables::mention_unread();
         // To BytePS, 0 is the default.
         let credit = count("BYTEPS_SCHEDULING_CREDIT")?.filter(|&chunks| chunks > 0);

@@ -17,6 +17,9 @@ use crate::transport::arena::Arena;
 use crate::transport::control_link::{Control, ControlLink};
 use crate::transport::fork::Birthplace;
 
+/// The name of a thread that every member has. A child process tells by it that it descends from one.
+pub(super) const ENGINE_THREAD: &str = "byteps-engine";
+
 pub(super) struct Member {
     pub setting: Setting,
     pub seat: Arc<Seat>,
@@ -47,7 +50,7 @@ impl Member {
         let Joined { setting, linker, seat, arena, link, scheduler, timeline, doorway } =
             startup::join(config, rank)?;
         let watched = seat.clone();
-        let watcher = thread::Builder::new().name("byteps-engine".into());
+        let watcher = thread::Builder::new().name(ENGINE_THREAD.into());
         let watcher =
             watcher.spawn(move || watched.watch()).map_err(Error::system("start a thread"))?;
         let control = link.control.clone();

@@ -42,6 +42,19 @@ pub(super) fn mention_unread() {
     }
 }
 
+/// In BytePS this variable changes the algorithm, so ignoring it would train in another way than asked.
+pub(super) fn refuse_enable_async() -> Result<()> {
+    const NAME: &str = "BYTEPS_ENABLE_ASYNC";
+    if switch(NAME).is_ok_and(|is_on| is_on != Some(true)) {
+        return Ok(());
+    }
+    Err(invalid(format_args!(
+        "{NAME} is set, but here the program chooses asynchronous training: unset it, and use \
+         byteps.torch.EASGD or KVStore(\"dist_async\") in Python, or in Rust the trainer's \
+         .elastic(Elastic::downpour().period(1)), which is BytePS's algorithm"
+    )))
+}
+
 pub(super) fn is_set(name: &str) -> bool {
     std::env::var_os(name).is_some()
 }

@@ -9,12 +9,15 @@ use crate::process::{BYTEPS, Process, program};
 
 const BPSLAUNCH: &str = env!("CARGO_BIN_EXE_bpslaunch");
 const BENCH: &str = "byteps bench --sizes 4K";
+/// Makes a copy of a test act as a rank.
+const IS_RANK: &str = "LAUNCHERS_TEST_RANK";
 
 /// What makes a process rank `$R` of `$N`, and the launcher's name in the log; in the order of
 /// detection.
-const PLACES: [(&str, &str); 6] = [
+const PLACES: [(&str, &str); 7] = [
     ("RANK=$R WORLD_SIZE=$N", "WORLD_SIZE"),
     ("DMLC_WORKER_ID=$R DMLC_NUM_WORKER=$N", "DMLC_NUM_WORKER"),
+    ("HOROVOD_RANK=$R HOROVOD_SIZE=$N", "horovodrun"),
     ("OMPI_COMM_WORLD_RANK=$R OMPI_COMM_WORLD_SIZE=$N", "Open MPI"),
     ("PMI_RANK=$R PMI_SIZE=$N", "MPICH"),
     ("SLURM_STEP_ID=0 SLURM_PROCID=$R SLURM_STEP_NUM_TASKS=$N", "Slurm"),
@@ -101,7 +104,7 @@ fn expect_refusal(line: &str, status: i32, message: &str) {
 
 #[test]
 fn explicit_variables_come_before_every_launcher() {
-    let others = PLACES[..5].iter().map(|(place, _)| place.replace("$R", "4").replace("$N", "5"));
+    let others = PLACES[..6].iter().map(|(place, _)| place.replace("$R", "4").replace("$N", "5"));
     let others = others.collect::<Vec<_>>().join(" ");
     let own = "BYTEPS_RANK=$R BYTEPS_SIZE=2 BYTEPS_COORDINATOR=$HOST:$PORT";
     expect_pair(&Job::new(), &format!("{others} {own}"), 1);
@@ -163,10 +166,30 @@ fn jobs_that_derive_the_same_ports_stay_apart() {
     expect_job(&mut [a0, start(1, "a")], [2, 1, 0]);
 }
 
+const HOROVODRUN: &str = "HOROVOD_RANK=$R HOROVOD_SIZE=2 HOROVOD_CONTROLLER=gloo \
+                          HOROVOD_GLOO_RENDEZVOUS_ADDR=$HOST HOROVOD_GLOO_RENDEZVOUS_PORT=$PORT";
+
+#[test]
+fn horovodruns_ranks_form_a_job_on_one_host_or_several() {
+    expect_pair(&Job::new(), &format!("{HOROVODRUN} HOROVOD_LOCAL_SIZE=2"), 1);
+    expect_pair(&Job::new(), &format!("{HOROVODRUN} HOROVOD_LOCAL_SIZE=1 BYTEPS_HOST_ID=$R"), 2);
+}
+
+#[test]
+fn horovodrun_says_what_to_do_where_its_job_cannot_form() {
+    let first = HOROVODRUN.replace("$R", "0");
+    expect_refusal(&format!("{first} HOROVOD_ELASTIC=1 {BENCH}"), 1, "give horovodrun -np and -H");
+    // The address is reserved for documentation. The rank has a network with only loopback.
+    let elsewhere = first.replace("$HOST", "192.0.2.1");
+    let mut command = Job::new().command(&format!("{elsewhere} unshare -Urn sh -c"));
+    command.args(["ip link set lo up && exec $0 bench", BYTEPS]);
+    Process::run(&mut command, 1).expect_stderr("start horovodrun on the first host");
+}
+
 #[test]
 fn mpi_needs_no_address_on_one_host() {
-    expect_pair(&Job::new(), &format!("{} OMPI_COMM_WORLD_LOCAL_SIZE=2", PLACES[2].0), 1);
-    expect_pair(&Job::new(), &format!("{} MPI_LOCALNRANKS=2", PLACES[3].0), 1);
+    expect_pair(&Job::new(), &format!("{} OMPI_COMM_WORLD_LOCAL_SIZE=2", PLACES[3].0), 1);
+    expect_pair(&Job::new(), &format!("{} MPI_LOCALNRANKS=2", PLACES[4].0), 1);
 }
 
 #[test]
@@ -180,7 +203,7 @@ fn mpi_across_hosts_shows_the_flag_to_add() {
 #[test]
 fn mpi_across_hosts_takes_master_addr() {
     let place = "OMPI_COMM_WORLD_LOCAL_SIZE=1 MASTER_ADDR=$HOST BYTEPS_HOST_ID=$R";
-    expect_pair(&Job::new(), &format!("{} {place}", PLACES[2].0), 2);
+    expect_pair(&Job::new(), &format!("{} {place}", PLACES[3].0), 2);
 }
 
 #[test]
@@ -192,7 +215,7 @@ fn a_slurm_step_meets_on_its_first_node() {
         let nodes = format!("SLURM_STEP_NODELIST={network}.[{node},300] SLURM_STEP_NUM_NODES=2");
         // The allocation is larger than the step.
         let step = "SLURM_JOB_ID=$PORT SLURM_NTASKS=8 BYTEPS_HOST_ID=$R BYTEPS_LOG_LEVEL=INFO";
-        let ranks = expect_pair(&job, &format!("{} {nodes} {step} {more}", PLACES[4].0), 2);
+        let ranks = expect_pair(&job, &format!("{} {nodes} {step} {more}", PLACES[5].0), 2);
         ranks[1].expect_stderr("Slurm makes this process rank 1 of 2");
     }
 }
@@ -207,17 +230,78 @@ fn outside_a_slurm_step_a_process_is_a_job_of_one() {
 }
 
 #[test]
-fn a_pod_without_a_size_says_that_it_trains_alone() {
-    let said = expect_alone("JOB_COMPLETION_INDEX=1");
-    assert!(said.contains("BYTEPS_SIZE is not, so this process trains alone"), "{said}");
+fn several_processes_that_would_each_be_rank_0_are_refused_unless_that_is_asked_for() {
+    let mpirun = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4";
+    let srun = "SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2";
+    let unsupported = "give each process BYTEPS_RANK, BYTEPS_SIZE and BYTEPS_COORDINATOR";
+    for (variables, remedy) in [
+        (&format!("RANK=0 WORLD_SIZE=1 {mpirun}")[..], "unset RANK and WORLD_SIZE"),
+        (&format!("RANK=0 WORLD_SIZE=1 {srun}"), "unset RANK and WORLD_SIZE"),
+        (&format!("DMLC_WORKER_ID=0 DMLC_NUM_WORKER=1 {mpirun}"), "unset DMLC_WORKER_ID and"),
+        (&format!("PMI_RANK=0 PMI_SIZE=1 {srun}"), "unset PMI_RANK and PMI_SIZE"),
+        ("HOROVOD_SIZE=2", "HOROVOD_RANK is not set"),
+        ("JOB_COMPLETION_INDEX=1", unsupported),
+        ("RANK=0 WORLD_SIZE=1 JOB_COMPLETION_INDEX=1", unsupported),
+        ("SLURM_PROCID=1", unsupported),
+        ("PMIX_RANK=1", unsupported),
+        ("PMI_ID=0 MPI_LOCALNRANKS=2", unsupported),
+        ("PALS_RANKID=3", unsupported),
+        ("MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2", unsupported),
+        ("JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=2", unsupported),
+        ("FLUX_TASK_RANK=0 FLUX_JOB_SIZE=2", unsupported),
+        ("LOCAL_RANK=0 LOCAL_WORLD_SIZE=2", unsupported),
+    ] {
+        let refused = Process::run(&mut Job::new().command(&format!("{variables} {BENCH}")), 1);
+        refused.expect_stderr(remedy);
+        refused.expect_stderr("to train alone, set BYTEPS_RANK=0 and BYTEPS_SIZE=1");
+        assert_eq!(expect_alone(&format!("BYTEPS_RANK=0 BYTEPS_SIZE=1 {variables}")), "");
+    }
 }
 
 #[test]
-fn a_job_of_one_that_hides_a_larger_one_says_so() {
-    let mpirun = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4";
-    let said = expect_alone(&format!("DMLC_WORKER_ID=0 DMLC_NUM_WORKER=1 {mpirun}"));
-    assert!(said.contains("trains alone") && said.contains("OMPI_COMM_WORLD_SIZE is 4"), "{said}");
-    assert_eq!(expect_alone(&format!("BYTEPS_RANK=0 BYTEPS_SIZE=1 {mpirun}")), "");
+fn a_process_that_may_be_the_only_one_trains_alone() {
+    for variables in [
+        "LOCAL_RANK=1",
+        "RANK=0 WORLD_SIZE=1 LOCAL_WORLD_SIZE=1 SLURM_PROCID=0 SLURM_NTASKS=4",
+        "SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_NTASKS=4 PMIX_RANK=0",
+        "HOROVOD_RANK=0 HOROVOD_SIZE=1",
+    ] {
+        assert_eq!(expect_alone(variables), "", "{variables}");
+    }
+    let daemons = "SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2";
+    let mpirun = format!("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 {daemons}");
+    for variables in ["JOB_COMPLETION_INDEX=0", &mpirun] {
+        let said = expect_alone(variables);
+        assert!(said.contains("so this process trains alone"), "{said}");
+    }
+}
+
+/// The ranks are copies of this test. Each starts a job of one through a shell, as for an evaluation.
+#[test]
+fn a_child_of_a_rank_may_train_alone() {
+    if std::env::var_os(IS_RANK).is_some() {
+        let bps = byteps::init().unwrap();
+        bps.barrier().unwrap();
+        let script = "RANK=0 WORLD_SIZE=1 $0 bench --sizes 4K; exit $?";
+        return assert!(
+            Command::new("sh").args(["-c", script, BYTEPS]).status().unwrap().success()
+        );
+    }
+    let test = format!("$TESTS --exact --nocapture {}", std::thread::current().name().unwrap());
+    let line = format!("{} OMPI_COMM_WORLD_LOCAL_SIZE=2 {IS_RANK}=1 {test}", PLACES[3].0);
+    for mut rank in Job::new().start_each(2, &line) {
+        rank.expect_status(0);
+        assert!(rank.stdout().contains("sum: 1 rank(s)"), "{}", rank.stdout());
+    }
+}
+
+#[test]
+fn enable_async_is_refused_with_the_way_to_get_it() {
+    let server = "DMLC_ROLE=server DMLC_NUM_WORKER=2 bpslaunch";
+    for (value, command) in [(1, BENCH), (2, BENCH), (1, server)] {
+        expect_refusal(&format!("BYTEPS_ENABLE_ASYNC={value} {command}"), 1, "byteps.torch.EASGD");
+    }
+    assert_eq!(expect_alone("BYTEPS_ENABLE_ASYNC=0"), "");
 }
 
 #[test]
@@ -399,7 +483,6 @@ fn a_half_set_or_senseless_environment_is_an_error_that_names_the_variable() {
 /// No command prints a local rank, so the ranks are copies of this test.
 #[test]
 fn the_local_rank_is_the_launchers_or_else_the_handshakes() {
-    const IS_RANK: &str = "LAUNCHERS_TEST_RANK";
     if std::env::var_os(IS_RANK).is_some() {
         return println!("local rank {}.", byteps::init().unwrap().local_rank());
     }
@@ -412,9 +495,10 @@ fn the_local_rank_is_the_launchers_or_else_the_handshakes() {
         (PLACES[0].0, "", 1),
         (PLACES[0].0, "LOCAL_RANK=0", 0),
         (PLACES[1].0, "BYTEPS_LOCAL_RANK=0 BYTEPS_LOCAL_SIZE=1", 0),
-        (PLACES[2].0, "OMPI_COMM_WORLD_LOCAL_RANK=0", 0),
-        (PLACES[3].0, "MPI_LOCALRANKID=0", 0),
-        (PLACES[4].0, "SLURM_LOCALID=0", 0),
+        (PLACES[2].0, "HOROVOD_LOCAL_RANK=0", 0),
+        (PLACES[3].0, "OMPI_COMM_WORLD_LOCAL_RANK=0", 0),
+        (PLACES[4].0, "MPI_LOCALRANKID=0", 0),
+        (PLACES[5].0, "SLURM_LOCALID=0", 0),
     ] {
         let job = Job::new();
         let line = format!("{place} {local} {IS_RANK}=1 BYTEPS_COORDINATOR=$HOST:$PORT {test}");

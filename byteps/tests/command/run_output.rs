@@ -23,6 +23,20 @@ fn each_stream_keeps_its_lines_under_the_rank() {
 }
 
 #[test]
+fn each_rank_gets_its_share_of_the_cores_unless_the_user_has_chosen() {
+    let cores = std::thread::available_parallelism().unwrap().get();
+    for (ranks, chosen, wanted) in
+        [(1, None, cores), (cores, None, 1), (cores + 1, None, 1), (2, Some("7"), 7)]
+    {
+        let mut command = run_script(&format!("-n {ranks}"), "echo $OMP_NUM_THREADS");
+        command.envs(chosen.map(|threads| ("OMP_NUM_THREADS", threads)));
+        let stdout = Process::run(&mut command, 0).stdout();
+        let right = stdout.lines().filter(|line| line.ends_with(&format!("] {wanted}")));
+        assert_eq!(right.count(), ranks, "{stdout}");
+    }
+}
+
+#[test]
 fn arguments_after_the_program_are_the_programs() {
     for start in ["run -n 1", "run -n 1 --"] {
         let arguments = start.split(' ').chain(["printf", "%s|", "-n", "--help", "--", "a $b"]);

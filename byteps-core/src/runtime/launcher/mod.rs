@@ -1,7 +1,10 @@
 //! A process's place in its job, from the variables of whatever started it. `docs/clusters.md` has
 //! the table.
 
+mod alone;
 pub(crate) mod slurm;
+
+use std::net::{IpAddr, UdpSocket};
 
 use super::config::{Config, invalid};
 use super::variables::{count, is_set, parsed, port, switch, text};
@@ -13,14 +16,13 @@ const LOOPBACK: &str = "127.0.0.1";
 /// Slurm's own steps, such as the shell of `salloc`, have numbers from here.
 const SLURM_SPECIAL_STEPS: usize = 0xffff_fff0;
 
-/// The variables for the rank and the size, of each launcher that has both.
-const PAIRS: [[&str; 2]; 5] = [
-    ["RANK", "WORLD_SIZE"],
-    ["DMLC_WORKER_ID", "DMLC_NUM_WORKER"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
-    ["PMI_RANK", "PMI_SIZE"],
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
-];
+// Each launcher's variables for the rank and the size.
+const TORCHRUN: [&str; 2] = ["RANK", "WORLD_SIZE"];
+const DMLC: [&str; 2] = ["DMLC_WORKER_ID", "DMLC_NUM_WORKER"];
+const HOROVOD: [&str; 2] = ["HOROVOD_RANK", "HOROVOD_SIZE"];
+const OPEN_MPI: [&str; 2] = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
+const MPICH: [&str; 2] = ["PMI_RANK", "PMI_SIZE"];
+const SLURM: [&str; 2] = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"];
 
 /// Where the coordinator is, if `BYTEPS_COORDINATOR` does not say.
 #[derive(Clone, Debug, Default)]
@@ -88,17 +90,24 @@ impl Config {
                 .map(|_| self)
                 .ok_or_else(|| invalid("BYTEPS_RANK is set, so BYTEPS_SIZE must be too"));
         }
-        match self.find_place(is_distributed) {
-            Ok(None) => self.launch.doubt = doubt(None)?,
-            Ok(Some(Place { launcher, rank, size, local_rank, root })) => {
-                log::info!("{launcher} makes this process rank {rank} of {size}");
-                (self.rank, self.size) = (Some(rank), Some(size));
-                self.launch =
-                    Launch { local_rank, root, refusal: None, doubt: doubt(Some(launcher))? };
-            }
-            Err(refusal) => self.launch.refusal = Some(refusal),
+        if let Err(refusal) = self.take_place(is_distributed) {
+            self.launch.refusal = Some(refusal);
         }
         Ok(self)
+    }
+
+    /// Takes the rank and the size from the launcher, if there is one. An error changes nothing.
+    fn take_place(&mut self, is_distributed: bool) -> Result<()> {
+        let place = self.find_place(is_distributed)?;
+        if place.as_ref().is_none_or(|place| place.size == 1) {
+            self.launch.doubt = alone::check()?;
+        }
+        if let Some(Place { launcher, rank, size, local_rank, root }) = place {
+            log::info!("{launcher} makes this process rank {rank} of {size}");
+            (self.rank, self.size) = (Some(rank), Some(size));
+            (self.launch.local_rank, self.launch.root) = (local_rank, root);
+        }
+        Ok(())
     }
 
     fn find_place(&self, is_distributed: bool) -> Result<Option<Place>> {
@@ -109,15 +118,14 @@ impl Config {
         }
         let mut place = self.torchrun()?;
         place = place.map_or_else(|| self.dmlc(is_distributed), |place| Ok(Some(place)))?;
-        for find in [Self::open_mpi, Self::mpich, Self::slurm, Self::kubernetes] {
+        for find in [Self::horovod, Self::open_mpi, Self::mpich, Self::slurm, Self::kubernetes] {
             place = place.map_or_else(|| find(self), |place| Ok(Some(place)))?;
         }
         match (&place, self.size) {
             (Some(Place { launcher, size, .. }), Some(own)) if own != *size => Err(invalid(
                 format_args!("BYTEPS_SIZE is {own}, but {launcher} has started {size} rank(s)"),
             )),
-            (Some(Place { size: 2.., .. }), _) => Ok(place),
-            _ => refuse_halves().map(|()| place),
+            _ => Ok(place),
         }
     }
 
@@ -132,7 +140,7 @@ impl Config {
     }
 
     fn torchrun(&self) -> Result<Option<Place>> {
-        let Some((rank, size)) = pair(PAIRS[0])? else { return Ok(None) };
+        let Some((rank, size)) = pair(TORCHRUN)? else { return Ok(None) };
         let root = match self.launch.root.clone() {
             Root::Unknown => {
                 Root::Needed("set MASTER_ADDR and MASTER_PORT, or BYTEPS_COORDINATOR=HOST:PORT")
@@ -150,7 +158,7 @@ impl Config {
 
     /// Its variables count machines.
     fn dmlc(&self, is_distributed: bool) -> Result<Option<Place>> {
-        let Some((machine, machines)) = pair(PAIRS[1])? else { return Ok(None) };
+        let Some((machine, machines)) = pair(DMLC)? else { return Ok(None) };
         let local = ["BYTEPS_LOCAL_RANK", "BYTEPS_LOCAL_SIZE"];
         let (local_rank, local_size) = match pair(local)? {
             None if count(local[0])? > Some(0) || count(local[1])? > Some(1) => {
@@ -183,6 +191,32 @@ impl Config {
         }))
     }
 
+    /// `horovodrun` sets these variables if it uses Gloo. Otherwise it calls MPI's launcher.
+    fn horovod(&self) -> Result<Option<Place>> {
+        let Some((rank, size)) = pair(HOROVOD)? else { return Ok(None) };
+        if switch("HOROVOD_ELASTIC")? == Some(true) {
+            return Err(invalid(
+                "HOROVOD_ELASTIC is 1, but a job cannot change its size: give horovodrun -np and -H in \
+                 place of --host-discovery-script",
+            ));
+        }
+        // This is where horovodrun itself runs. Its port tells jobs apart.
+        let host = text("HOROVOD_GLOO_RENDEZVOUS_ADDR")?;
+        let job = format!("horovod {host:?} {:?}", port("HOROVOD_GLOO_RENDEZVOUS_PORT")?);
+        let is_one_host = count("HOROVOD_LOCAL_SIZE")? == Some(size);
+        let advice = "start horovodrun on the first host of its -H, or export \
+                      BYTEPS_COORDINATOR=HOST:29400, where HOST is that of rank 0";
+        let root = match (self.mpi_root(job.clone(), is_one_host, advice), host) {
+            // Only rank 0 can tell that it is on another host. When it fails, horovodrun ends the rest.
+            (Root::Needed(_), Some(host)) if rank > 0 || !is_address_of_another_host(&host) => {
+                Root::Derived { host, job }
+            }
+            (root, _) => root,
+        };
+        let local_rank = count("HOROVOD_LOCAL_RANK")?;
+        Ok(Some(Place { launcher: "horovodrun", rank, size, local_rank, root }))
+    }
+
     /// MPI's launchers give no address. On one host none is needed.
     fn mpi_root(&self, job: String, is_one_host: bool, advice: &'static str) -> Root {
         match &self.launch.root {
@@ -193,7 +227,7 @@ impl Config {
     }
 
     fn open_mpi(&self) -> Result<Option<Place>> {
-        let Some((rank, size)) = pair(PAIRS[2])? else { return Ok(None) };
+        let Some((rank, size)) = pair(OPEN_MPI)? else { return Ok(None) };
         let names = ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri"];
         let job = format!("open mpi {:?}", names.map(std::env::var_os));
         let advice =
@@ -204,7 +238,7 @@ impl Config {
     }
 
     fn mpich(&self) -> Result<Option<Place>> {
-        let Some((rank, size)) = pair(PAIRS[3])? else { return Ok(None) };
+        let Some((rank, size)) = pair(MPICH)? else { return Ok(None) };
         // srun sets these too, and knows more. An mpiexec within a step has its own count.
         if !is_set("MPI_LOCALNRANKS")
             && let Some(place) = self.slurm()?.filter(|own| (own.rank, own.size) == (rank, size))
@@ -225,8 +259,8 @@ impl Config {
 
     fn slurm(&self) -> Result<Option<Place>> {
         let Some(step) = slurm_step()? else { return Ok(None) };
-        let size = if is_set(PAIRS[4][1]) { PAIRS[4][1] } else { "SLURM_NTASKS" };
-        let Some((rank, size)) = pair([PAIRS[4][0], size])? else { return Ok(None) };
+        let size = if is_set(SLURM[1]) { SLURM[1] } else { "SLURM_NTASKS" };
+        let Some((rank, size)) = pair([SLURM[0], size])? else { return Ok(None) };
         let job = format!("slurm {:?} {step}", text("SLURM_JOB_ID")?);
         let root = match parsed(
             "SLURM_STEP_NODELIST",
@@ -262,45 +296,8 @@ fn pair([rank_name, size_name]: [&str; 2]) -> Result<Option<(usize, usize)>> {
     }
 }
 
-/// A batch script has its own rank, and the shell of an allocation the number of its tasks.
-fn pairs_in_force() -> Result<&'static [[&'static str; 2]]> {
-    Ok(&PAIRS[..if slurm_step()?.is_some() { 5 } else { 4 }])
-}
-
-/// Why a job of one may not be meant. It is no error, since launchers also run independent trials.
-fn doubt(launcher: Option<&str>) -> Result<Option<String>> {
-    let mut sizes =
-        pairs_in_force()?.iter().filter_map(|&names| Some((names[1], pair(names).ok()??.1)));
-    let tasks = count("SLURM_NTASKS").ok().flatten().filter(|&tasks| tasks > 1);
-    Ok(match launcher {
-        // An image or a pod often describes a job of one, inside which a launcher starts several.
-        Some(launcher) => sizes.find(|&(_, size)| size > 1).map(|(name, size)| {
-            format!("{launcher} describes a job of one, although {name} is {size}")
-        }),
-        None if is_set("JOB_COMPLETION_INDEX") => {
-            Some("JOB_COMPLETION_INDEX is set, but BYTEPS_SIZE is not".into())
-        }
-        None => tasks.map(|tasks| {
-            format!("SLURM_NTASKS is {tasks}, but the program was not started with srun")
-        }),
-    })
-}
-
-/// Fails if a launcher seems to have started several processes, each of which would train alone.
-fn refuse_halves() -> Result<()> {
-    let halves =
-        pairs_in_force()?.iter().flat_map(|&[rank, size]| [(size, rank, 2), (rank, size, 1)]);
-    for (name, other, least) in halves.chain([("BYTEPS_LOCAL_SIZE", "DMLC_WORKER_ID", 2)]) {
-        if let Some(value) =
-            count(name).ok().flatten().filter(|&value| value >= least && !is_set(other))
-        {
-            return Err(invalid(format_args!(
-                "{name} is {value}, but {other} is not set, so every process would train alone: set it, \
-                 or BYTEPS_RANK and BYTEPS_SIZE; to train alone, set BYTEPS_RANK=0 and BYTEPS_SIZE=1"
-            )));
-        }
-    }
-    Ok(())
+fn is_address_of_another_host(host: &str) -> bool {
+    host.parse::<IpAddr>().is_ok_and(|address| UdpSocket::bind((address, 0)).is_err())
 }
 
 fn slurm_step() -> Result<Option<usize>> {

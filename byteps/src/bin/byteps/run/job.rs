@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::{env, io};
+use std::{env, io, thread};
 
 use byteps::observer::{Observer, status_of};
 use byteps::{Config, Error, Scheduler};
@@ -125,6 +125,17 @@ impl Job {
         }
     }
 
+    /// Returns the variables that a rank gets only if the user has not set them.
+    fn defaults(&self) -> Variables {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        vec![
+            // Python holds back what it writes to a pipe, and loses it when it is stopped.
+            ("PYTHONUNBUFFERED", "1".into()),
+            // Without this, each rank's PyTorch or BLAS would start a thread for every core.
+            ("OMP_NUM_THREADS", (cores / self.ranks).max(1).to_string()),
+        ]
+    }
+
     fn start(
         &self,
         supervisor: &mut Supervisor,
@@ -139,10 +150,8 @@ impl Job {
                 .envs(["BYTEPS_RANK", "RANK"].map(|name| (name, rank.to_string())))
                 .envs(["BYTEPS_LOCAL_RANK", "LOCAL_RANK"].map(|name| (name, local.to_string())))
                 .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
-            // Python holds back what it writes to a pipe, and loses it when it is stopped.
-            if env::var_os("PYTHONUNBUFFERED").is_none() {
-                command.env("PYTHONUNBUFFERED", "1");
-            }
+            command
+                .envs(self.defaults().into_iter().filter(|(name, _)| env::var_os(name).is_none()));
             supervisor.start(Role::Rank(rank), command)?;
         }
         for server in 0..servers {
