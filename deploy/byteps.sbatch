@@ -41,6 +41,9 @@ fi
 export BYTEPS_COORDINATOR=${hosts[0]}:$((low + SLURM_JOB_ID % (high - low + 1)))
 export BYTEPS_NUM_SERVERS=$SLURM_JOB_NUM_NODES_HET_GROUP_1
 
+# Slurm ends the job when this script ends, so after SIGTERM it keeps waiting for the ranks to save.
+trap true TERM
+
 "${step[@]}" --het-group=1 --ntasks="$BYTEPS_NUM_SERVERS" --ntasks-per-node=1 \
     --cpus-per-task="${SLURM_CPUS_PER_TASK_HET_GROUP_1:-1}" byteps server &
 # If the ranks fail, the script ends here and Slurm ends the servers.

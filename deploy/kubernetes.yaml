@@ -41,6 +41,7 @@ spec:
         app.kubernetes.io/component: rank
     spec:
       subdomain: byteps
+      terminationGracePeriodSeconds: 30 # the time in which to save after SIGTERM
       restartPolicy: Never
       # Otherwise a Service whose name starts with "byteps" could add BYTEPS_* variables.
       enableServiceLinks: false
@@ -72,6 +73,7 @@ spec:
         app.kubernetes.io/name: byteps
         app.kubernetes.io/component: server
     spec:
+      terminationGracePeriodSeconds: 30 # at least that of the ranks, which need the servers to save
       restartPolicy: Never
       enableServiceLinks: false
       # A server helps by adding a link, so it should have a node without ranks or other servers.

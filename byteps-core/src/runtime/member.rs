@@ -5,6 +5,7 @@ use std::thread::{self, JoinHandle};
 
 use super::config::Config;
 use super::scheduler::Scheduler;
+use super::sigterm::{RankInProcess, SigtermGuard};
 use super::startup::doorway::Doorway;
 use super::startup::{self, Joined};
 use crate::error::{Error, Result};
@@ -27,6 +28,7 @@ pub(super) struct Member {
     pub arena: Option<Arc<Arena>>,
     pub doorway: Doorway,
     control: Control,
+    _rank_in_process: Option<RankInProcess>,
     birthplace: Birthplace,
     watcher: Mutex<Option<JoinHandle<()>>>,
     threads: Mutex<Option<Threads>>,
@@ -39,9 +41,14 @@ type Threads = (ControlLink, Option<JoinHandle<()>>, Option<Scheduler>, Option<T
 ///
 /// A server sums chunks and contributes none. It helps when it has a link of its own: on a host
 /// without ranks, in a job of several hosts.
+///
+/// Once the job has formed, SIGTERM does not end the process, so that pre-empted ranks can still save.
+/// Exit when this returns. The signal is left alone if the program handles it, or is a rank too.
 pub fn serve(config: Config) -> Result<()> {
     config.check()?;
-    Member::join(&config, None)?.wait_for_end()
+    let member = Member::join(&config, None)?;
+    let _guard = SigtermGuard::new("server");
+    member.wait_for_end()
 }
 
 impl Member {
@@ -60,6 +67,7 @@ impl Member {
             arena,
             doorway,
             control,
+            _rank_in_process: rank.map(|_| RankInProcess::new()),
             birthplace: Birthplace::here(),
             watcher: Mutex::new(Some(watcher)),
             threads: Mutex::new(Some((link, linker, scheduler, timeline))),

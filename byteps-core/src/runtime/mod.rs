@@ -18,6 +18,7 @@ mod residuals;
 mod roster_log;
 mod scheduler;
 mod shared;
+mod sigterm;
 mod startup;
 mod threads;
 mod token;

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::config::{Config, invalid};
 use super::launcher::Root;
+use super::sigterm::SigtermGuard;
 use super::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Text;
@@ -65,7 +66,8 @@ impl Scheduler {
         Self::open(config, Purpose::Launcher)
     }
 
-    /// For a process that has nothing else to do, and must not wait for ever if no rank comes.
+    /// For a process that has nothing else to do, and must not wait for ever if no rank comes. Once
+    /// all members have joined, SIGTERM does not end the process, so that pre-empted ranks can still save.
     #[doc(hidden)]
     pub fn start_alone(config: &Config) -> Result<Self> {
         Self::open(config, Purpose::Alone)
@@ -114,7 +116,7 @@ impl Scheduler {
             let (endings, (sender, aborts)) = (Arc::<Endings>::default(), mpsc::channel());
             let published = endings.clone();
             let thread = thread::Builder::new().name("byteps-coordinator".into());
-            let thread = thread.spawn(move || coordinate(server, &aborts, &published))?;
+            let thread = thread.spawn(move || coordinate(server, &aborts, &published, purpose))?;
             Ok(Self { address, endings, waker, running: Some((sender, thread)) })
         };
         start().map_err(Error::system("start the coordinator"))
@@ -147,14 +149,23 @@ impl Scheduler {
     }
 }
 
-fn coordinate(mut server: ControlServer, aborts: &Receiver<Abort>, endings: &Endings) {
-    let mut stopped_at = None;
+fn coordinate(
+    mut server: ControlServer,
+    aborts: &Receiver<Abort>,
+    endings: &Endings,
+    purpose: Purpose,
+) {
+    let (mut stopped_at, mut sigterm_guard) = (None, None);
     let is_needed = |server: &ControlServer, stopped_for| {
         (server.has_members() && stopped_for < LINGER)
             || (server.coordinator.expects_latecomers() && stopped_for < LINGER_FOR_LATECOMERS)
     };
     while stopped_at.is_none_or(|at: Instant| is_needed(&server, at.elapsed())) {
         server.turn();
+        if purpose == Purpose::Alone && server.coordinator.vacancies() == 0 && server.has_members()
+        {
+            sigterm_guard.get_or_insert_with(|| SigtermGuard::new("scheduler"));
+        }
         let abort = aborts.try_recv();
         match &abort {
             Ok((verdict, _)) => server.coordinator.end(Err(verdict.clone())),

@@ -14,6 +14,8 @@ fn bad_arguments_are_named() {
         ("run -n two true", "two"),
         ("run -n 100000 true", "1024"),
         ("run -n 2 --servers x true", "--servers"),
+        ("run -n 2 --grace 30s true", "number of seconds"),
+        ("run -n 2 --grace=-1 true", "number of seconds"),
         ("run -n 2 --sevrers 1 true", "--sevrers"),
         ("run -n 2 --nnodes 2 --servers 1 true", "BYTEPS_COORDINATOR and BYTEPS_NUM_SERVERS"),
         ("scheduler -n 0", "-n"),

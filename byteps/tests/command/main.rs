@@ -9,6 +9,7 @@ mod launchers;
 mod logging;
 mod network;
 mod plan;
+mod preemption;
 mod process;
 mod run_ending;
 mod run_output;

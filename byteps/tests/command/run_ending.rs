@@ -123,10 +123,12 @@ fn ranks_that_succeed_leave_no_descendant() {
 
 #[test]
 fn survivors_that_ignore_sigterm_are_killed() {
-    let mut run = Process::start(&mut run_script("-n 2", &format!("trap '' TERM; {FAMILY}; wait")));
+    let script = format!("trap '' TERM; {FAMILY}; wait");
+    let mut run = Process::start(&mut run_script("-n 2 --grace 0.5", &script));
     let pids = printed_pids(&run, 2);
     send(pids[0], Signal::USR1);
     run.expect_status(128 + Signal::USR1.as_raw());
+    run.expect_stderr("still running after 500ms were killed; `byteps run --grace`");
     assert_gone(&pids);
 }
 

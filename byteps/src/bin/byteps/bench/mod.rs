@@ -19,7 +19,7 @@ use serde_json::json;
 use self::measure::{Measurement, Times, measure};
 use self::setup::{Device, Setup};
 use self::workload::{Workload, format_size, parse_size};
-use crate::run::{Job, Share, own_program, process_count};
+use crate::run::{GRACE, Job, Share, own_program, process_count};
 use crate::{Failure, Result, print_error_line, print_line};
 
 const DEFAULT_SIZES: [usize; 5] = [4 << 10, 256 << 10, 4 << 20, 64 << 20, 256 << 20];
@@ -112,8 +112,15 @@ pub fn main(args: Args) -> Result {
     if let Some(ranks) = args.ranks {
         let (servers, arguments) = (args.servers.unwrap_or(0), args.for_ranks());
         let share = Share::Whole { servers, master_port: None };
-        return Job { ranks, share, program: own_program()?, arguments, prefix_stdout: false }
-            .run();
+        return Job {
+            ranks,
+            share,
+            program: own_program()?,
+            arguments,
+            prefix_stdout: false,
+            grace: GRACE,
+        }
+        .run();
     }
 
     let bps = byteps::init()?;

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 use std::{env, io, thread};
 
 use byteps::observer::{Observer, status_of};
@@ -24,6 +25,8 @@ pub struct Job {
     pub arguments: Vec<OsString>,
     /// Whether lines on standard output get a prefix, as those on standard error always do.
     pub prefix_stdout: bool,
+    /// How long ranks have between the signal that asks them to end and SIGKILL.
+    pub grace: Duration,
 }
 
 /// How much of the job is on this host.
@@ -57,7 +60,7 @@ impl Job {
         variables.extend(local_sizes.map(|name| (name, self.ranks.to_string())));
         variables.push(("GROUP_RANK", host.to_string()));
 
-        let mut supervisor = Supervisor::new(arbiter, hosts > 1, self.prefix_stdout)
+        let mut supervisor = Supervisor::new(arbiter, hosts > 1, self.prefix_stdout, self.grace)
             .map_err(Failure::cannot("prepare to supervise the job"))?;
         match self.start(&mut supervisor, (first, servers), &variables) {
             Ok(()) => supervisor.wait(),

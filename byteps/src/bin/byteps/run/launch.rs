@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 
 use byteps::{Config, Scheduler};
 
-use super::{Job, NUMBER, PROCESSES_MAX, Share, variable};
+use super::{GRACE, Job, NUMBER, PROCESSES_MAX, Share, variable};
 use crate::{Failure, Result, print_error_line};
 
 /// Starts a machine's workers, a server or the scheduler, as DMLC_ROLE says
@@ -62,8 +62,15 @@ fn workers(share: Share, command: Vec<OsString>) -> Result {
         [line] => ("sh", vec!["-c".into(), line.clone()]),
         _ => ("env", command),
     };
-    Job { ranks: local_size()?, share, program: program.into(), arguments, prefix_stdout: true }
-        .run()
+    Job {
+        ranks: local_size()?,
+        share,
+        program: program.into(),
+        arguments,
+        prefix_stdout: true,
+        grace: GRACE,
+    }
+    .run()
 }
 
 /// As in BytePS, one worker for each entry of `NVIDIA_VISIBLE_DEVICES`.

@@ -12,6 +12,7 @@ use std::env;
 use std::ffi::OsString;
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::str::FromStr;
+use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 
@@ -22,6 +23,9 @@ use crate::{Failure, Result};
 
 /// The most ranks, and the most servers, that one launcher starts. It catches slips of the finger.
 const PROCESSES_MAX: u64 = 1024;
+
+/// How long ranks have between the signal that asks them to end and SIGKILL, unless `--grace` says.
+pub const GRACE: Duration = Duration::from_secs(30);
 
 /// PyTorch's.
 const MASTER_PORT: u16 = 29_500;
@@ -53,6 +57,10 @@ pub struct Args {
     #[arg(long, alias = "master_port", value_name = "PORT")]
     master_port: Option<NonZeroU16>,
 
+    /// How long ranks have to save and exit after SIGTERM or Ctrl-C, before SIGKILL [default: 30]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    grace: Option<Duration>,
+
     /// The program that each rank runs, and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -63,11 +71,16 @@ pub fn process_count(min: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(min..=PROCESSES_MAX)
 }
 
+fn parse_seconds(text: &str) -> std::result::Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or("it must be a number of seconds, such as 120")
+}
+
 pub fn main(args: Args) -> Result {
     let share = args.share()?;
-    let Args { ranks, mut command, .. } = args;
-    let program = command.remove(0).into();
-    Job { ranks, share, program, arguments: command, prefix_stdout: true }.run()
+    let Args { ranks, mut command, grace, .. } = args;
+    let (program, grace) = (command.remove(0).into(), grace.unwrap_or(GRACE));
+    Job { ranks, share, program, arguments: command, prefix_stdout: true, grace }.run()
 }
 
 impl Args {

@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
 use byteps::{Error, ErrorKind};
-use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group};
+use rustix::process::{
+    Pid, Signal, WaitStatus, kill_process, kill_process_group, test_kill_process_group,
+};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
@@ -18,8 +20,8 @@ use super::relay::Relay;
 use crate::{Failure, Result, signal_status};
 
 /// How long survivors have to report the verdict and exit by themselves.
-const GRACE: Duration = Duration::from_secs(2);
-/// How long a signal has to take effect.
+const REPORT_TIME: Duration = Duration::from_secs(2);
+/// How long SIGKILL has to take effect.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// How often to look for what sends no signal: an adopted orphan, the end of the output.
 const TICK: Duration = Duration::from_millis(10);
@@ -37,10 +39,16 @@ pub struct Supervisor {
     family: Family,
     relay: Relay,
     prefix_stdout: bool,
+    /// How long ranks have between the signal that asks them to end and SIGKILL.
+    grace: Duration,
+    /// Whether some process outlasted `grace`.
+    was_grace_too_short: bool,
     signals: Receiver<Signal>,
     running: HashMap<Pid, Role>,
     /// In the order of their reaping.
     exits: Vec<Exit>,
+    /// The exits that the coordinator has yet to hear of, each with its process group.
+    unreported: Vec<(Pid, Exit)>,
     /// The signals by which we tried to end the job.
     sent: Vec<Signal>,
     /// A signal that asked the launcher to end, until it is acted on.
@@ -52,16 +60,24 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// The calling thread must outlive the job: its end kills the children.
-    pub fn new(arbiter: Arbiter, has_other_hosts: bool, prefix_stdout: bool) -> io::Result<Self> {
+    pub fn new(
+        arbiter: Arbiter,
+        has_other_hosts: bool,
+        prefix_stdout: bool,
+        grace: Duration,
+    ) -> io::Result<Self> {
         Ok(Self {
             arbiter,
             has_other_hosts,
             family: Family::new()?,
             relay: Relay::new()?,
             prefix_stdout,
+            grace,
+            was_grace_too_short: false,
             signals: catch_signals()?,
             running: HashMap::new(),
             exits: Vec::new(),
+            unreported: Vec::new(),
             sent: Vec::new(),
             interrupt: None,
             started_at: Instant::now(),
@@ -102,7 +118,7 @@ impl Supervisor {
     pub fn wait(mut self) -> Result {
         self.wait_until(None, Self::is_over);
         let interrupted_first = self.interrupt.filter(|_| self.failure().is_none());
-        self.wait_until(Some(GRACE), |this| this.running.is_empty());
+        self.wait_until(Some(REPORT_TIME), |this| this.running.is_empty());
         let interrupt = self.interrupt.take();
         self.end_all(interrupt.unwrap_or(Signal::TERM));
 
@@ -112,13 +128,20 @@ impl Supervisor {
 
         // A slow reader gets all of the output, unless we were asked to end.
         self.relay.close();
-        let limit = interrupt.or(self.interrupt.take()).map(|_| GRACE);
+        let limit = interrupt.or(self.interrupt.take()).map(|_| REPORT_TIME);
         let mut output = None;
         self.wait_until(limit, |this| {
             output = this.relay.poll_finished();
             output.is_some()
         });
 
+        if self.was_grace_too_short && output.is_some() {
+            crate::print_error_line(format_args!(
+                "byteps: processes that were still running after {:?} were killed; `byteps run --grace` \
+                 gives them longer",
+                self.grace
+            ));
+        }
         if let Some(signal) = interrupted_first.or(self.interrupt).map(Signal::as_raw) {
             // With the output stalled, a message would stall too.
             let message = output.map(|_| format!("interrupted by {}", name_of(signal)));
@@ -147,10 +170,8 @@ impl Supervisor {
         let verdict =
             self.arbiter.verdict().filter(|verdict| !verdict.to_string().ends_with(NO_FAILURE))?;
         let (since, is_printed) = self.judged.get_or_insert((Instant::now(), false));
-        if since.elapsed() >= GRACE && !mem::replace(is_printed, true) {
-            let line = format!("byteps: the job has failed: {verdict}");
-            // A reader that stalls must not hold up the launcher.
-            let _ = thread::Builder::new().spawn(move || crate::print_error_line(line));
+        if since.elapsed() >= REPORT_TIME && !mem::replace(is_printed, true) {
+            print_in_background(format!("byteps: the job has failed: {verdict}"));
         }
         is_printed.then_some(verdict)
     }
@@ -171,23 +192,10 @@ impl Supervisor {
         self.failure().is_some() || (has_news && ranks.all(|rank| Some(rank) == lost))
     }
 
-    /// Sends `signal` to all that is left of the job, and SIGKILL to what outlasts it.
+    /// Asks the ranks to end with `signal`, and then kills all that is left of the job.
     fn end_all(&mut self, signal: Signal) {
-        self.sent.push(signal);
-        let mut signalled = Vec::new();
-        let gone = self.wait_until(Some(PATIENCE), |this| {
-            let groups = this.groups();
-            for &group in &groups {
-                if !signalled.contains(&group) {
-                    signalled.push(group);
-                    signal_group(group, signal);
-                    // A stopped process acts on no other signal.
-                    signal_group(group, Signal::CONT);
-                }
-            }
-            groups.is_empty()
-        });
-        if gone {
+        self.stop_ranks(signal);
+        if self.groups().is_empty() {
             return;
         }
         self.sent.push(Signal::KILL);
@@ -202,6 +210,47 @@ impl Supervisor {
         for (_, role) in self.running.drain() {
             self.exits.push(Exit { role, ending: Ending::Stopped(Signal::KILL.as_raw()) });
         }
+    }
+
+    /// Sends `signal` to the ranks and to what they have started, and waits for them for the grace
+    /// period. The servers keep running, since a rank may need them to save a checkpoint.
+    fn stop_ranks(&mut self, signal: Signal) {
+        self.sent.push(signal);
+        let (started, grace) = (Instant::now(), self.grace);
+        let (mut signalled, mut has_announced) = (Vec::new(), false);
+        let mut are_gone = |this: &mut Self| {
+            let mut groups = this.groups();
+            groups.retain(|group| !matches!(this.running.get(group), Some(Role::Server(_))));
+            for &group in &groups {
+                if !signalled.contains(&group) {
+                    signalled.push(group);
+                    signal_group(group, signal);
+                    // A stopped process acts on no other signal.
+                    signal_group(group, Signal::CONT);
+                }
+            }
+            let is_slow = !groups.is_empty() && started.elapsed() >= REPORT_TIME;
+            if is_slow && !mem::replace(&mut has_announced, true) {
+                print_in_background(format!(
+                    "byteps: the ranks have {grace:?} to exit after {}; Ctrl-C kills them at once",
+                    name_of(signal.as_raw())
+                ));
+            }
+            groups.is_empty()
+        };
+        let mut postponed = None;
+        while !self.wait_until(Some(grace.saturating_sub(started.elapsed())), &mut are_gone) {
+            match self.interrupt {
+                // These often come twice: to the whole process group, and from a parent that passes
+                // them on. Only a signal from the keyboard cuts the grace period short.
+                Some(Signal::TERM | Signal::HUP) => postponed = self.interrupt.take(),
+                interrupt => {
+                    self.was_grace_too_short = interrupt.is_none();
+                    break;
+                }
+            }
+        }
+        self.interrupt = self.interrupt.or(postponed);
     }
 
     fn groups(&self) -> Vec<Pid> {
@@ -247,18 +296,31 @@ impl Supervisor {
         let mut exits = Vec::new();
         while let Some((pid, status)) = self.family.reap() {
             if let Some(role) = self.running.remove(&pid) {
-                exits.push(Exit { role, ending: self.ending(status) });
+                exits.push((pid, Exit { role, ending: self.ending(status) }));
             }
         }
         // After a verdict a server only repeats it; what counts is what the ranks make of it.
         let judged = self.arbiter.verdict().is_some();
-        exits.retain(|exit| match (exit.role, exit.ending) {
+        exits.retain(|(_, exit)| match (exit.role, exit.ending) {
             (Role::Rank(_), _) | (Role::Server(_), Ending::Killed(_)) => true,
             (Role::Server(_), Ending::Exited(status)) => status != 0 && !judged,
             (Role::Server(_), Ending::Stopped(_)) => false,
         });
-        // The coordinator cannot see the end of a process that never joined, and the others would
-        // wait for it. To a job that has finished or failed already, this does nothing.
+        self.exits.extend(exits.iter().map(|&(_, exit)| exit));
+        self.unreported.append(&mut exits);
+        self.report_exits();
+    }
+
+    /// Aborts the job for a process that has ended. The coordinator cannot see the end of one that
+    /// never joined, and the others would wait for it. To a job that is over, this does nothing.
+    fn report_exits(&mut self) {
+        // A shell script dies of SIGTERM at once, while the program that it started may still be saving.
+        let is_stopping = !self.sent.is_empty() || self.interrupt.is_some();
+        let is_gone = |&mut (group, exit): &mut (Pid, Exit)| {
+            let was_asked_to_end = is_stopping || exit.status() == signal_status(SIGTERM);
+            !was_asked_to_end || test_kill_process_group(group).is_err()
+        };
+        let exits = Vec::from_iter(self.unreported.extract_if(.., is_gone).map(|(_, exit)| exit));
         if let Some(exit) = first_failure(&exits, None).or(exits.first().copied()) {
             let patience = if exit.status() == 0 { GLANCE } else { STAGGER };
             self.arbiter.abort(
@@ -267,7 +329,6 @@ impl Supervisor {
                 patience,
             );
         }
-        self.exits.append(&mut exits);
     }
 
     fn ending(&self, status: WaitStatus) -> Ending {
@@ -279,6 +340,11 @@ impl Supervisor {
             None => Ending::Exited(status.exit_status().map_or(1, |status| status as u8)),
         }
     }
+}
+
+/// Prints a line from a thread of its own, because a reader that stalls must not hold up the launcher.
+fn print_in_background(line: String) {
+    let _ = thread::Builder::new().spawn(move || crate::print_error_line(line));
 }
 
 /// A group that has just emptied, or that is out of our reach, is no reason to spare the others.

@@ -1,0 +1,106 @@
+//! Keeps a server or a scheduler alive through SIGTERM while its job runs.
+//!
+//! A cluster that pre-empts a job signals all of its processes at once. The ranks then save a
+//! checkpoint, for which they need the servers and the coordinator.
+
+use std::ffi::c_int;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::Duration;
+use std::{mem, ptr, thread};
+
+use crate::{lock, log};
+
+/// How often a thread looks for a signal to log, which the handler itself may not do.
+const POLL_PERIOD: Duration = Duration::from_millis(200);
+
+static GUARDS: Mutex<usize> = Mutex::new(0);
+static RANKS_IN_PROCESS: AtomicUsize = AtomicUsize::new(0);
+static HAS_UNLOGGED_SIGNAL: AtomicBool = AtomicBool::new(false);
+
+/// While one exists, SIGTERM does not end the process. A program's own choice for the signal stays.
+pub(super) struct SigtermGuard {
+    /// Dropping this ends the thread that logs.
+    _stop: Sender<()>,
+}
+
+impl SigtermGuard {
+    /// `role` is what the log calls this process.
+    pub fn new(role: &'static str) -> Self {
+        let mut guards = lock(&GUARDS);
+        *guards += 1;
+        replace_handler(libc::SIG_DFL, own_handler());
+        let (stop, stopped) = mpsc::channel();
+        let log_signals = move || {
+            while stopped.recv_timeout(POLL_PERIOD) == Err(RecvTimeoutError::Timeout) {
+                if HAS_UNLOGGED_SIGNAL.swap(false, Relaxed) {
+                    log::warning!(
+                        "this {role} got SIGTERM, and keeps running until the ranks have left, so that \
+                         they can save; SIGINT or SIGKILL ends it at once"
+                    );
+                }
+            }
+        };
+        // Without the thread, only the warning is lost.
+        let _ = thread::Builder::new().name("byteps-sigterm".into()).spawn(log_signals);
+        Self { _stop: stop }
+    }
+}
+
+impl Drop for SigtermGuard {
+    fn drop(&mut self) {
+        let mut guards = lock(&GUARDS);
+        *guards -= 1;
+        if *guards == 0 {
+            replace_handler(own_handler(), libc::SIG_DFL);
+        }
+    }
+}
+
+/// While one exists, SIGTERM ends the process in spite of any guard. Otherwise a server would wait for a
+/// rank of its own process, which never learns of the signal.
+pub(super) struct RankInProcess(());
+
+impl RankInProcess {
+    pub fn new() -> Self {
+        RANKS_IN_PROCESS.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for RankInProcess {
+    fn drop(&mut self) {
+        RANKS_IN_PROCESS.fetch_sub(1, Relaxed);
+    }
+}
+
+fn own_handler() -> libc::sighandler_t {
+    extern "C" fn handle(signal: c_int) {
+        if RANKS_IN_PROCESS.load(Relaxed) == 0 {
+            HAS_UNLOGGED_SIGNAL.store(true, Relaxed);
+            return;
+        }
+        // SAFETY: both functions may be called in a signal handler, and the default action runs no code.
+        unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+        }
+    }
+    handle as extern "C" fn(c_int) as libc::sighandler_t
+}
+
+/// Makes `new` the handler of SIGTERM, if `old` is that now.
+fn replace_handler(old: libc::sighandler_t, new: libc::sighandler_t) {
+    // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only fills it in. `new`
+    // is the default action or `own_handler`, which does only what a signal handler may.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        if libc::sigaction(libc::SIGTERM, ptr::null(), &mut action) == 0
+            && action.sa_sigaction == old
+        {
+            libc::signal(libc::SIGTERM, new);
+        }
+    }
+}
