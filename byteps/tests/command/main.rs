@@ -5,6 +5,7 @@ mod bench;
 mod bench_gpu;
 mod cluster;
 mod faults;
+mod gpu_check;
 mod launchers;
 mod logging;
 mod network;
