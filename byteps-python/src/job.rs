@@ -38,7 +38,10 @@ static KEPT: Mutex<Option<Runtime>> = Mutex::new(None);
 #[pyclass(frozen, module = "byteps._native")]
 pub struct Job(pub Runtime);
 
-fn reduction((op, weight, priority, codec, has_data): &How) -> Result<byteps::Reduction> {
+fn reduction(
+    (op, weight, priority, codec, has_data): &How,
+    learning_rate: Option<f64>,
+) -> Result<byteps::Reduction> {
     let op = match &op[..] {
         "sum" => Op::Sum,
         "average" => Op::Average,
@@ -54,6 +57,7 @@ fn reduction((op, weight, priority, codec, has_data): &How) -> Result<byteps::Re
     let how = codec
         .as_ref()
         .map_or(Ok(how), |codec| codec.parse().map(|codec| how.compression(codec)))?;
+    let how = learning_rate.map_or(how, |rate| how.learning_rate(rate));
     Ok(if *has_data { how } else { how.without_data() })
 }
 
@@ -125,25 +129,39 @@ impl Job {
     }
 
     /// Returns how many ranks sent data.
+    #[pyo3(signature = (capsule, name, how, learning_rate=None))]
     fn reduce(
         &self,
         py: Python<'_>,
         capsule: Bound<'_, PyAny>,
         name: &str,
         how: How,
+        learning_rate: Option<f64>,
     ) -> PyResult<usize> {
         // SAFETY: the capsule outlives the call.
         let mut tensor = unsafe { lend(&capsule, Use::Compute) }.map_err(raise)?;
         wait(py, &self.0, move || {
-            Ok(self.0.push_pull(name, &mut tensor, reduction(&how)?)?.contributors())
+            Ok(self.0.push_pull(name, &mut tensor, reduction(&how, learning_rate)?)?.contributors())
         })
     }
 
-    fn start_reduce(&self, capsule: Bound<'_, PyAny>, name: &str, how: How) -> PyResult<Handle> {
+    #[pyo3(signature = (capsule, name, how, learning_rate=None))]
+    fn start_reduce(
+        &self,
+        capsule: Bound<'_, PyAny>,
+        name: &str,
+        how: How,
+        learning_rate: Option<f64>,
+    ) -> PyResult<Handle> {
         // SAFETY: the handle keeps the capsule.
-        let started = unsafe { lend(&capsule, Use::Compute) }
-            .and_then(|tensor| self.0.push_pull_async(name, tensor, reduction(&how)?));
+        let started = unsafe { lend(&capsule, Use::Compute) }.and_then(|tensor| {
+            self.0.push_pull_async(name, tensor, reduction(&how, learning_rate)?)
+        });
         Ok(Handle::new(&self.0, started.map_err(raise)?, capsule))
+    }
+
+    fn forget_residuals(&self, name: &str) -> PyResult<()> {
+        self.0.forget_residuals(name).map_err(raise)
     }
 
     fn start_broadcast(

@@ -4,10 +4,11 @@
 //! left out with a warning.
 
 use super::{Contents, HOST, Loaded, Saved, Tensors};
+use crate::codec::StepSize;
 use crate::log::warning;
 use crate::runtime::{Holder, Kept, Residuals};
 use crate::values::{Layout, OwnedValues, Values};
-use crate::{Result, Runtime};
+use crate::{DType, Result, Runtime};
 
 pub(super) const COMPRESSION: &str = "byteps/compression/";
 
@@ -30,6 +31,10 @@ pub(crate) fn gather_residuals(
         (Holder::Rank, name) => drop(own.get_or_insert_default().insert(name, Saved::from(values))),
     })?;
     share(name_of(tensor, "turns"), OwnedValues::new(Values::new(&[turns as i64]))?);
+    if let Some(StepSize { learning_rate, gradient_scale, .. }) = residuals.step_size() {
+        let rates = OwnedValues::new(Values::new(&[learning_rate, gradient_scale]))?;
+        share(name_of(tensor, "rates"), rates);
+    }
     Ok(())
 }
 
@@ -47,12 +52,18 @@ impl Loaded {
     pub fn take_residuals(&mut self, tensor: &str, residuals: &Residuals<'_>) -> Result<Kept> {
         let (layout, name) = (residuals.layout(), |part| name_of(tensor, part));
         let turns = self.shared.take_if_there(&name("turns"), Layout::COUNT)?;
+        let rates = Layout { dtype: DType::F32, len: 2 };
+        let step_size = self.shared.take_if_there(&name("rates"), rates)?.map(|rates| {
+            let [learning_rate, gradient_scale] = bytemuck::pod_read_unaligned(rates.bytes());
+            StepSize { learning_rate, gradient_scale, is_linear: false }
+        });
         let owners =
             residuals.owners_part().map(|part| self.shared.take_if_there(&name(part), layout));
         let sender = if residuals.is_per_host() { &mut self.host } else { &mut self.own };
         let senders = residuals.parts().map(|part| sender.take_if_there(&name(part), layout));
         Ok(Kept {
             turns: turns.map_or(0, |turns| bytemuck::pod_read_unaligned(turns.bytes())),
+            step_size,
             senders: senders.collect::<Result<_>>()?,
             owners: owners.transpose()?.flatten(),
         })
@@ -63,7 +74,8 @@ impl Loaded {
         let is_residual = |name: &String, _: &mut Saved| name.starts_with(COMPRESSION);
         for contents in [&mut self.shared, &mut self.own, &mut self.host] {
             let left = contents.tensors.extract_if(.., is_residual);
-            self.lacks_residuals |= left.filter(|(name, _)| !name.ends_with("/turns")).count() > 0;
+            let is_bookkeeping = |name: &str| name.ends_with("/turns") || name.ends_with("/rates");
+            self.lacks_residuals |= left.filter(|(name, _)| !is_bookkeeping(name)).count() > 0;
             contents.finish()?;
         }
         Ok(Leftovers(self.lacks_residuals))

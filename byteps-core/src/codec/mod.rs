@@ -11,6 +11,7 @@ mod mark;
 mod payload;
 mod setting;
 mod sparse;
+mod step_size;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -19,6 +20,7 @@ use self::dice::Dice;
 pub(crate) use self::mark::{Mark, Transfer, Usage};
 pub(crate) use self::payload::{Format, Sender, Sink, Workbench};
 pub use self::setting::Compression;
+pub(crate) use self::step_size::{StepSize, rescale};
 use crate::tensor::DType;
 
 /// Whole blocks of any type fit into this, and so into every chunk size that byteps chooses.

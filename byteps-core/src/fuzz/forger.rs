@@ -114,5 +114,5 @@ pub(super) fn coder(signature: Signature, terms: Option<&Arc<Terms>>) -> Option<
         is_solo: rule.is_solo(),
     };
     let planes = mark.is_active().then(|| Recollection::default().planes(purpose).unwrap())?;
-    Some(Coder { planes, nonce: 1 })
+    Some(Coder { nonce: 1, ..Coder::new(planes, None) })
 }

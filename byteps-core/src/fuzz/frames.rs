@@ -105,7 +105,7 @@ impl Target {
         input.fill(chunk.bytes_mut());
         let (span, coder) = (chunk.span(), forger::coder(header.signature, terms.as_ref()));
         self.chunks.push(chunk);
-        Some(Cargo { out: span, back: span, terms, coder })
+        Some(Cargo { out: span, overflow: Vec::new(), back: span, terms, coder })
     }
 
     /// The frame that a sound carrier makes of the cargo.
@@ -113,7 +113,7 @@ impl Target {
         // SAFETY: the cargo lies in `chunks`, and nothing else uses it or its coder yet.
         unsafe {
             let Some(coder) = &cargo.coder else { return (header, cargo.out.bytes().to_vec()) };
-            let frame = self.owner.compress(header, coder, cargo.out).unwrap();
+            let frame = self.owner.compress(header, coder, cargo.out, &[]).unwrap();
             (frame.header, frame.payload.bytes().to_vec())
         }
     }

@@ -17,6 +17,16 @@ fn unless_nan(bits: u16, infinity: u16, nan: u16, otherwise: u16) -> u16 {
     if (bits & 0x7fff) as i16 > infinity as i16 { nan } else { otherwise }
 }
 
+/// Whether every element's magnitude is below that of `infinity`.
+#[inline(always)]
+fn are_below(tile: Tile<u16>, infinity: u16) -> bool {
+    let mut are_below = true;
+    for bits in tile {
+        are_below &= bits & infinity != infinity;
+    }
+    are_below
+}
+
 /// A bf16 is the upper half of an f32. So of two neighbours in 32 bits, a shift widens the first and
 /// a mask the second, and no element has to move to another lane.
 impl Stored<f32> for bf16 {
@@ -48,6 +58,11 @@ impl Stored<f32> for bf16 {
         }
         cast(kept)
     }
+
+    #[inline(always)]
+    fn are_finite(tile: &Tile<Self>) -> bool {
+        are_below(cast(*tile), 0x7f80)
+    }
 }
 
 impl Stored<f32> for f16 {
@@ -76,6 +91,11 @@ impl Stored<f32> for f16 {
             _ => map(tile, |x| Self::from_f32_const(x).to_bits()),
         };
         map(&bits, |bits| Self::from_bits(unless_nan(bits, 0x7c00, 0x7e00, bits)))
+    }
+
+    #[inline(always)]
+    fn are_finite(tile: &Tile<Self>) -> bool {
+        are_below(cast(*tile), 0x7c00)
     }
 }
 

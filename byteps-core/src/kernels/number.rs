@@ -13,6 +13,11 @@ pub(super) trait Accumulator: Copy + Default + PartialOrd {
         false
     }
 
+    #[inline(always)]
+    fn is_finite(self) -> bool {
+        true
+    }
+
     // Only averages scale, and they accumulate in floats.
     #[inline(always)]
     fn times(self, _factor: f64) -> Self {
@@ -43,6 +48,12 @@ pub(super) trait Stored<A: Accumulator>: Copy + Default {
     /// # Safety
     /// As for `widen`.
     unsafe fn narrow<const BITS: usize>(tile: &Tile<A>) -> Tile<Self>;
+
+    /// Whether the tile has no infinity and no NaN.
+    #[inline(always)]
+    fn are_finite(_tile: &Tile<Self>) -> bool {
+        true
+    }
 }
 
 /// `array::map`, in a form that is always inlined and so takes the caller's instruction set.
@@ -65,6 +76,15 @@ impl<A: Accumulator> Stored<A> for A {
     unsafe fn narrow<const BITS: usize>(tile: &Tile<A>) -> Tile<A> {
         map(tile, A::canonical)
     }
+
+    #[inline(always)]
+    fn are_finite(tile: &Tile<A>) -> bool {
+        let mut are_finite = true;
+        for value in tile {
+            are_finite &= value.is_finite();
+        }
+        are_finite
+    }
 }
 
 macro_rules! floats {
@@ -74,6 +94,8 @@ macro_rules! floats {
             fn plus(self, other: Self) -> Self { self + other }
             #[inline(always)]
             fn is_nan(self) -> bool { <$float>::is_nan(self) }
+            #[inline(always)]
+            fn is_finite(self) -> bool { <$float>::is_finite(self) }
             #[inline(always)]
             fn times(self, factor: f64) -> Self { self * factor as Self }
             #[inline(always)]

@@ -29,8 +29,7 @@ macro_rules! float {
             let is_average = combine == Combine::Average;
             let scale = |w: f64| if $divides_last { w } else { w / total(inputs) } as $wide;
             let scaled = |w, x: $wide| if is_average { x * scale(w) } else { x };
-            let wide: Vec<_> = inputs.iter().map(|&(w, x)| Some(scaled(w, $widen(x?)))).collect();
-            let mut result = tree(&wide, &|a: $wide, b: $wide| match combine {
+            let join = |a: $wide, b: $wide| match combine {
                 _ if a.is_nan() || b.is_nan() => <$wide>::NAN,
                 Combine::Min => {
                     if a < b {
@@ -47,9 +46,17 @@ macro_rules! float {
                     }
                 }
                 _ => a + b,
-            })?;
-            if is_average && $divides_last {
-                result /= total(inputs) as $wide;
+            };
+            let evaluate = |unit: $wide| {
+                let term = |&(w, x): &(f64, Option<_>)| Some(scaled(w, $widen(x?) / unit));
+                let sum = tree(&Vec::from_iter(inputs.iter().map(term)), &join)?;
+                Some(if is_average && $divides_last { sum / total(inputs) as $wide } else { sum })
+            };
+            let mut result = evaluate(1.0)?;
+            let rescued = if $divides_last { Combine::Average } else { Combine::Sum };
+            if !result.is_finite() && combine == rescued && size_of::<$wide>() == 4 {
+                let unit = (1_u128 << 64) as $wide;
+                result = evaluate(unit)? * unit;
             }
             let nan = std::hint::black_box(<$wide>::NAN);
             Some($narrow(if result.is_nan() { nan } else { result }))

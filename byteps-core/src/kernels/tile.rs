@@ -54,7 +54,12 @@ pub(super) struct Pass<'a> {
     pub last: Last,
     pub output: Span,
     pub copies: &'a [Span],
+    /// Whether to stop at a result that is not finite. Only a 16-bit sum and an f32 average can.
+    pub may_overflow: bool,
 }
+
+/// The error is the first element of a tile whose result is not finite. Nothing is written from there on.
+type Swept = Result<(), usize>;
 
 const SUM: u8 = 0;
 const AVERAGE: u8 = 1;
@@ -65,8 +70,8 @@ impl Pass<'_> {
     /// # Safety
     /// All spans must be alive, of one length, not in use elsewhere, and pairwise the same or
     /// apart. `isa` must come from `Isa::available`, and the steps must form one tree.
-    pub unsafe fn run(&self, isa: Isa, dtype: DType, combine: Combine) {
-        type Run<'a> = unsafe fn(&Pass<'a>, Isa);
+    pub unsafe fn run(&self, isa: Isa, dtype: DType, combine: Combine) -> Swept {
+        type Run<'a> = unsafe fn(&Pass<'a>, Isa) -> Swept;
         /// `A` is what `E` accumulates in, and `M` what its mean is taken in.
         fn pick<'a, E, A, M>(combine: Combine) -> Run<'a>
         where
@@ -95,7 +100,7 @@ impl Pass<'_> {
         unsafe { run(self, isa) }
     }
 
-    unsafe fn dispatch<E: Stored<A>, A: Accumulator, const OP: u8>(&self, isa: Isa) {
+    unsafe fn dispatch<E: Stored<A>, A: Accumulator, const OP: u8>(&self, isa: Isa) -> Swept {
         // SAFETY: the promise made to `run`, which covers the instruction set.
         unsafe {
             match isa {
@@ -110,21 +115,21 @@ impl Pass<'_> {
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn sweep_avx2<E: Stored<A>, A: Accumulator, const OP: u8>(&self) {
+    unsafe fn sweep_avx2<E: Stored<A>, A: Accumulator, const OP: u8>(&self) -> Swept {
         // SAFETY: the promise made to `run`.
         unsafe { self.sweep::<E, A, OP, 256>() }
     }
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512f,avx512bw,f16c")]
-    unsafe fn sweep_avx512<E: Stored<A>, A: Accumulator, const OP: u8>(&self) {
+    unsafe fn sweep_avx512<E: Stored<A>, A: Accumulator, const OP: u8>(&self) -> Swept {
         // SAFETY: the promise made to `run`.
         unsafe { self.sweep::<E, A, OP, 512>() }
     }
 
     /// `BITS` is the width of the instruction set's vectors.
     #[inline(always)]
-    unsafe fn sweep<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(&self) {
+    unsafe fn sweep<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(&self) -> Swept {
         let len = self.output.len() / size_of::<E>();
         let whole = len - len % TILE;
         // SAFETY: the promise made to `run`; every tile lies within the first `len` elements.
@@ -133,23 +138,24 @@ impl Pass<'_> {
             use Step::{Join, Merge, Push};
             match (self.steps, self.copies) {
                 (&[Push(a, w), Join(b, x)], &[copy]) if matches!(OP, SUM | AVERAGE) => {
-                    self.tiles::<E, A, OP, BITS>(&[Push(a, w), Join(b, x)], &[copy], whole);
+                    self.tiles::<E, A, OP, BITS>(&[Push(a, w), Join(b, x)], &[copy], whole)?;
                 }
                 (&[Push(a, w), Join(b, x)], copies) if matches!(OP, SUM | AVERAGE) => {
-                    self.tiles::<E, A, OP, BITS>(&[Push(a, w), Join(b, x)], copies, whole);
+                    self.tiles::<E, A, OP, BITS>(&[Push(a, w), Join(b, x)], copies, whole)?;
                 }
                 (&[Push(a, w), Join(b, x), Push(c, y), Join(d, z), Merge], copies)
                     if matches!(OP, SUM | AVERAGE) =>
                 {
                     let steps = [Push(a, w), Join(b, x), Push(c, y), Join(d, z), Merge];
-                    self.tiles::<E, A, OP, BITS>(&steps, copies, whole);
+                    self.tiles::<E, A, OP, BITS>(&steps, copies, whole)?;
                 }
-                (steps, copies) => self.tiles::<E, A, OP, BITS>(steps, copies, whole),
+                (steps, copies) => self.tiles::<E, A, OP, BITS>(steps, copies, whole)?,
             }
             if whole < len {
-                self.tile::<E, A, OP, BITS>(self.steps, self.copies, whole, len - whole);
+                self.tile::<E, A, OP, BITS>(self.steps, self.copies, whole, len - whole)?;
             }
         }
+        Ok(())
     }
 
     /// The first `len` elements, which are whole tiles.
@@ -159,7 +165,7 @@ impl Pass<'_> {
         steps: &[Step],
         copies: &[Span],
         len: usize,
-    ) {
+    ) -> Swept {
         for index in 0..len / TILE {
             // With more inputs, what is fetched early would crowd the first-level cache.
             let ahead = index * size_of::<Tile<E>>() + PREFETCH_BYTES;
@@ -170,8 +176,9 @@ impl Pass<'_> {
                 access::prefetch::<E>(right.start().wrapping_add(ahead));
             }
             // SAFETY: the caller's promise, that `len` elements lie within every span.
-            unsafe { self.tile::<E, A, OP, BITS>(steps, copies, index * TILE, TILE) };
+            unsafe { self.tile::<E, A, OP, BITS>(steps, copies, index * TILE, TILE)? };
         }
+        Ok(())
     }
 
     /// Every input is read before an output is written, so an output may be one of the inputs.
@@ -182,11 +189,11 @@ impl Pass<'_> {
         copies: &[Span],
         start: usize,
         count: usize,
-    ) {
+    ) -> Swept {
         let (offset, bytes) = (start * size_of::<E>(), count * size_of::<E>());
         let mut stack = [const { MaybeUninit::<Tile<A>>::uninit() }; DEPTH_MAX];
         let mut depth = 0;
-        let [Step::Push(first, scale), ref rest @ ..] = *steps else { return };
+        let [Step::Push(first, scale), ref rest @ ..] = *steps else { return Ok(()) };
         // SAFETY: the caller keeps `offset + bytes` within every span. In a tree, each `Merge`
         // follows the `Push` that wrote the stack entry which it reads.
         unsafe {
@@ -214,11 +221,16 @@ impl Pass<'_> {
                 _ => {}
             }
             let result = E::narrow::<BITS>(&top);
+            let has_check = matches!((OP, size_of::<E>()), (SUM, 2) | (AVERAGE, 4));
+            if has_check && self.may_overflow && !E::are_finite(&result) {
+                return Err(start);
+            }
             access::write::<E, BITS>(&result, self.output.start().add(offset), bytes);
             for copy in copies {
                 access::write::<E, BITS>(&result, copy.start().add(offset), bytes);
             }
         }
+        Ok(())
     }
 }
 

@@ -41,7 +41,7 @@ impl Hand {
         let terms = Some(Terms::new(None, Clause::Clock(tick)));
         // It holds up a push, and costs nothing.
         let how = Op::Sum.without_data().priority(i32::MAX);
-        Order { name: &self.name, action: Action::Clock, terms, how }
+        Order { name: &self.name, action: Action::Clock, terms, how, overflow: None }
     }
 
     fn announce(&self) -> Result<Errand> {

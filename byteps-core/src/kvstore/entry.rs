@@ -10,7 +10,7 @@ use super::pull::{Pull, Rounds, Unheard};
 use super::shelf::Shelf;
 use super::summand::{Summand, sum_whole};
 use crate::plan::Action;
-use crate::runtime::{Errand, Residuals};
+use crate::runtime::{Errand, Freight, Order, Residuals};
 use crate::values::OwnedValues;
 use crate::{Error, ErrorKind, Op, Result, lock};
 
@@ -157,9 +157,12 @@ impl Entry {
         let (errand, brings_value) = match Summand::new(given, self.shelf.layout)? {
             Summand::Whole(pieces) => {
                 let mut sum = self.room()?;
-                sum_whole(&pieces, self.shelf.layout.dtype, sum.bytes_mut());
+                let overflow = sum_whole(&pieces, self.shelf.layout.dtype, sum.bytes_mut());
+                let overflow = self.shelf.runtime().share_overflow(&overflow)?;
                 let action = self.begin_push(pulls)?;
-                (self.shelf.send(action, Op::Sum.priority(priority), sum)?, action != Action::Push)
+                let order =
+                    Order { overflow, ..self.shelf.order(action, Op::Sum.priority(priority)) };
+                (self.shelf.runtime().send(order, Freight::Whole(sum))?, action != Action::Push)
             }
             Summand::Rows(rows, sums) => {
                 let packets = self.shelf.pack_rows(&rows, &sums)?;

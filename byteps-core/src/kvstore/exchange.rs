@@ -5,6 +5,8 @@ use super::operands::{Given, Inputs, Outputs, lend};
 use super::pull::{Pull, Rounds, check_outputs};
 use super::summand::{Summand, sum_whole};
 use super::{KVStore, Rows, StoreKey};
+use crate::runtime::Order;
+use crate::transport::arena::Lease;
 use crate::values::OnHost;
 use crate::{Batch, Memory, Op, Result};
 
@@ -134,12 +136,13 @@ impl KVStore {
                 let pushed = entry.push(given, true, priority)?;
                 return entry.pull(pushed, priority).map(Started::InBackground);
             };
-            *source = sum_into(entry, (!is_summed).then_some(given), &mut outputs[0])
+            let overflow;
+            (*source, overflow) = sum_into(entry, (!is_summed).then_some(given), &mut outputs[0])
                 .map_err(|cause| entry.refuse_push(cause, false))?;
             let action = entry.begin_push(true)?;
             entry.forget_value();
             batch.order(
-                entry.shelf.order(action, Op::Sum.priority(priority)),
+                Order { overflow, ..entry.shelf.order(action, Op::Sum.priority(priority)) },
                 source.as_ref().map(|source| source.as_values().as_bytes()),
                 Ok(outputs[0].relend()),
             )?;
@@ -215,22 +218,24 @@ enum Started {
 }
 
 /// Leaves the sum in the output, which is on the host; without `given` it is there already. One value
-/// alone is returned instead, which spares a pass over it.
+/// alone is returned instead, which spares a pass over it. Also returns the sum's overflow array, if any.
 fn sum_into<'a>(
     entry: &Entry,
     given: Option<Given<'a>>,
     output: &mut Memory<'_>,
-) -> Result<Option<OnHost<'a>>> {
+) -> Result<(Option<OnHost<'a>>, Option<Lease>)> {
     entry.check_settings()?;
     let (layout, sum) = (entry.shelf.layout, output.on_host().unwrap_or_default());
     match given.map(|given| Summand::new(given, layout)).transpose()? {
         Some(Summand::Whole(mut pieces)) if pieces.len() == 1 => {
-            return Ok(pieces.pop().map(|only| only.values));
+            Ok((pieces.pop().map(|only| only.values), None))
         }
-        Some(Summand::Whole(pieces)) => sum_whole(&pieces, layout.dtype, sum),
-        _ => {}
+        Some(Summand::Whole(pieces)) => {
+            let overflow = sum_whole(&pieces, layout.dtype, sum);
+            Ok((None, entry.shelf.runtime().share_overflow(&overflow)?))
+        }
+        _ => Ok((None, None)),
     }
-    Ok(None)
 }
 
 /// Goes through all, since other workers count on each, and returns the first error.

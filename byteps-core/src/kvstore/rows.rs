@@ -97,7 +97,7 @@ impl Owners {
 
     /// A push of `rows` with their `values`, which goes to every owner. Without values a pull, which
     /// goes to those that have any, or else to the first.
-    pub fn pack(&self, rows: &Rows, values: Option<&[u8]>) -> Result<(Freight, Places)> {
+    pub fn pack(&self, rows: &Rows, values: Option<Values<'_>>) -> Result<(Freight, Places)> {
         let (size, mut packed) = (self.layout.dtype.size(), 0);
         let mut by_owner = vec![(Vec::new(), Vec::new()); self.first_parts.len()];
         for Range { mut start, end } in rows.bytes(size) {
@@ -117,8 +117,13 @@ impl Owners {
             if runs.is_empty() && values.is_none() && (packed > 0 || part > 0) {
                 continue;
             }
-            let pieces =
-                values.iter().flat_map(|all| places.iter().map(|place| &all[place.clone()]));
+            let pieces = values.iter().flat_map(|all| {
+                // The rows of a 16-bit value may have been widened to f32.
+                let growth = all.dtype().size() / size;
+                places
+                    .iter()
+                    .map(move |place| &all.as_bytes()[growth * place.start..growth * place.end])
+            });
             let out = packet::write(&runs, &pieces.collect::<Vec<_>>())?;
             if u32::try_from(out.bytes().len()).is_err() {
                 return Err(Error::input(

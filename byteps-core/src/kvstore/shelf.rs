@@ -7,7 +7,7 @@ use crate::optim::{Optimizer, Rates};
 use crate::plan::{Action, Rule};
 use crate::protocol::store::{Clause, Plane, Terms};
 use crate::runtime::{Coding, Errand, Freight, Lease, Order, Residuals};
-use crate::values::{Layout, OwnedValues};
+use crate::values::{Layout, OwnedValues, Values};
 use crate::{Compression, Op, Reduction, Result, Runtime};
 
 pub(crate) struct Shelf {
@@ -106,7 +106,11 @@ impl Shelf {
         match matches!(action, Round | Sum | Average | Push | PushPull)
             && self.layout.dtype.is_float()
         {
-            true => Coding { compression: self.compression, is_of_store: true },
+            true => Coding {
+                compression: self.compression,
+                is_of_store: true,
+                step_size: self.optimizer().map(|optimizer| optimizer.step_size(self.rates)),
+            },
             false => Coding::NONE,
         }
     }
@@ -122,7 +126,8 @@ impl Shelf {
         let is_read = matches!(action, Action::Pull | Action::PullRows);
         let how = if action == Action::Pull { how.without_data() } else { how };
         let how = how.coding(self.coding(action));
-        Order { name: &self.name, action, terms: (!is_read).then(|| self.terms.clone()), how }
+        let terms = (!is_read).then(|| self.terms.clone());
+        Order { name: &self.name, action, terms, how, overflow: None }
     }
 
     /// `values` has the shelf's layout, and gets the answer.
@@ -140,7 +145,7 @@ impl Shelf {
         self.transfer(Action::Save, Plane::Value, 0, OwnedValues::zeros(self.layout)?)
     }
 
-    fn pack(&mut self, rows: &Rows, values: Option<&[u8]>) -> Result<(Freight, Places)> {
+    fn pack(&mut self, rows: &Rows, values: Option<Values<'_>>) -> Result<(Freight, Places)> {
         let find = || {
             let position = self.bps.position(&self.name).expect("the value has been loaded");
             Owners::new(self.layout, position, self.bps.setting())
@@ -150,7 +155,7 @@ impl Shelf {
 
     /// For `push_rows`. The value must have been loaded.
     pub fn pack_rows(&mut self, rows: &Rows, values: &OwnedValues) -> Result<Freight> {
-        Ok(self.pack(rows, Some(values.bytes()))?.0)
+        Ok(self.pack(rows, Some(values.as_values()))?.0)
     }
 
     /// A push of rows by this rank alone.
@@ -186,7 +191,8 @@ impl Shelf {
     ) -> Result<Errand> {
         let clause = Clause::Transfer { generation: self.generation, plane, updates };
         let how = if action == Action::Load { Op::Sum.into() } else { Op::Sum.without_data() };
-        let order = Order { name: &self.name, action, terms: Some(Terms::new(None, clause)), how };
+        let terms = Some(Terms::new(None, clause));
+        let order = Order { name: &self.name, action, terms, how, overflow: None };
         self.bps.send(order, Freight::Whole(values))
     }
 

@@ -2,14 +2,15 @@
 
 use super::operands::{Given, Piece};
 use super::rows::Rows;
-use crate::kernels::{Combine, Extent, Folder, Share};
+use crate::kernels::{Combine, Extent, Folder, Share, widen_with_overflow};
 use crate::tensor::{DType, Span};
-use crate::values::{Layout, OwnedValues};
+use crate::values::{Layout, OwnedValues, Values};
 use crate::{Error, Result};
 
 pub(super) enum Summand<'a> {
     /// At least one piece, each of the key's layout.
     Whole(Vec<Piece<'a>>),
+    /// The values are of the key's type, or f32 if a sum does not fit that.
     Rows(Rows, OwnedValues),
 }
 
@@ -41,10 +42,10 @@ impl<'a> Summand<'a> {
     }
 }
 
-/// `sum` has the layout of the pieces.
-pub(super) fn sum_whole(pieces: &[Piece<'_>], dtype: DType, sum: &mut [u8]) {
+/// `sum` has the layout of the pieces. Returns its overflow array, which is usually empty.
+pub(super) fn sum_whole(pieces: &[Piece<'_>], dtype: DType, sum: &mut [u8]) -> Vec<f32> {
     let addends = pieces.iter().map(|piece| piece.values.as_values().as_bytes());
-    add_up(&mut Folder::new(), dtype, addends, sum);
+    add_up(&mut Folder::new(), dtype, addends, sum)
 }
 
 fn add_up<'a>(
@@ -52,14 +53,16 @@ fn add_up<'a>(
     dtype: DType,
     mut addends: impl ExactSizeIterator<Item = &'a [u8]>,
     sum: &mut [u8],
-) {
+) -> Vec<f32> {
     if addends.len() == 1 {
-        return sum.copy_from_slice(addends.next().unwrap_or_default());
+        sum.copy_from_slice(addends.next().unwrap_or_default());
+        return Vec::new();
     }
     let share = Share { weight: 1.0, contributors: 1, weighted: false };
     let inputs = addends.map(|addend| (share, Span::read_only(addend)));
     // SAFETY: all are borrowed for this call, and only `sum` is written.
-    unsafe { folder.fold((dtype, Combine::Sum, Extent::Job), inputs, Span::of(sum), &[]) };
+    unsafe { folder.fold((dtype, Combine::Sum, Extent::Host), inputs, Span::of(sum), &[]) };
+    folder.take_overflow()
 }
 
 fn sum_rows(pieces: &[Piece<'_>], row_len: usize, key: Layout) -> Result<Summand<'static>> {
@@ -75,8 +78,18 @@ fn sum_rows(pieces: &[Piece<'_>], row_len: usize, key: Layout) -> Result<Summand
     }
     all.sort_by_key(|&(id, _)| id);
     let (mut sums, mut folder) = (OwnedValues::zeros(rows.layout(key))?, Folder::new());
-    for (sum, same) in sums.bytes_mut().chunks_mut(row_bytes).zip(all.chunk_by(|a, b| a.0 == b.0)) {
-        add_up(&mut folder, key.dtype, same.iter().map(|&(_, row)| row), sum);
+    let mut overflow = Vec::new();
+    let by_row = sums.bytes_mut().chunks_mut(row_bytes).zip(all.chunk_by(|a, b| a.0 == b.0));
+    for (index, (sum, same)) in by_row.enumerate() {
+        let of_row = add_up(&mut folder, key.dtype, same.iter().map(|&(_, row)| row), sum);
+        if !of_row.is_empty() {
+            overflow.resize(index * row_len, 0.0);
+            overflow.extend(of_row);
+        }
+    }
+    if !overflow.is_empty() {
+        let wide = widen_with_overflow(sums.as_values(), &overflow, 1.0);
+        sums = OwnedValues::new(Values::new(&wide))?;
     }
     Ok(Summand::Rows(rows, sums))
 }

@@ -25,6 +25,7 @@ pub(crate) use recipe::Recipe;
 pub use sgd::Sgd;
 
 use crate::array::Array;
+use crate::codec::StepSize;
 use crate::values::Layout;
 use crate::{DType, Element, Error, Result};
 
@@ -91,6 +92,17 @@ impl Optimizer {
             (Rule::Custom(_), DType::F64) => Some("a Formula computes in f32"),
             _ => None,
         }
+    }
+
+    /// What it multiplies a gradient by, at these rates.
+    pub(crate) fn step_size(&self, rates: Rates) -> StepSize {
+        let is_linear = match &self.0 {
+            Rule::Mxnet(mxnet) => return mxnet.step_size(rates),
+            Rule::Sgd(sgd) => sgd.momentum == 0.0,
+            _ => false,
+        };
+        let gradient_scale = rates.gradient_scale as f32;
+        StepSize { learning_rate: rates.learning_rate as f32, gradient_scale, is_linear }
     }
 
     /// The momentum and the weight decay of an [`Sgd`].

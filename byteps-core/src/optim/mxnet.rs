@@ -6,6 +6,7 @@ use self::Setting::*;
 use super::adam::power;
 use super::operand::{Operand, Operands};
 use super::{Optimizer, Rates, Rule, check_epsilon, check_fraction, check_non_negative};
+use crate::codec::StepSize;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -143,6 +144,18 @@ impl Mxnet {
 
     pub fn learning_rate(&self) -> f64 {
         self.get(LearningRate)
+    }
+
+    pub fn step_size(&self, rates: Rates) -> StepSize {
+        let has_rate = self.family != Family::Test;
+        let rate = if has_rate { rates.learning_rate * self.get(RateFactor) } else { 1.0 };
+        // The momentum of these two holds steps, which a later rate does not multiply.
+        let is_sgd = matches!(self.family, Family::Sgd | Family::Nag);
+        StepSize {
+            learning_rate: rate as f32,
+            gradient_scale: (self.get(Rescale) * rates.gradient_scale).abs() as f32,
+            is_linear: is_sgd && self.get(GradientLimit).is_infinite(),
+        }
     }
 
     pub fn validate(&self) -> Result<()> {

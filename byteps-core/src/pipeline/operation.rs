@@ -1,6 +1,7 @@
 //! One operation: what a caller asks for, and what the stages know of it while it is under way.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,7 @@ use crate::protocol::planes::Recollection;
 use crate::protocol::store::Terms;
 use crate::tensor::Span;
 use crate::timeline::Trail;
+use crate::transport::arena::Lease;
 
 /// Numbers the names that this rank has used, from zero.
 pub(super) type NameId = usize;
@@ -74,6 +76,8 @@ pub(crate) struct Extras {
     pub terms: Option<Arc<Terms>>,
     /// The contribution, if the tensor is only for the result. It is as long, and only read.
     pub source: Option<Span>,
+    /// The overflow array of a 16-bit contribution that is a sum over devices, where neighbours can read it.
+    pub overflow: Option<Lease>,
     /// For an action on rows: what travels in place of chunks, in order of part.
     pub packets: Vec<Packet>,
 }
@@ -99,6 +103,15 @@ impl Submission {
         self.extras.as_ref().and_then(|extras| extras.source).unwrap_or(self.data)
     }
 
+    /// The part of the contribution's overflow array that belongs to these bytes, if it has one.
+    #[inline]
+    pub(super) fn overflow(&self, bytes: Range<usize>) -> Span {
+        match self.extras.as_ref().and_then(|extras| extras.overflow.as_ref()) {
+            Some(lease) => lease.span().slice(2 * bytes.start..2 * bytes.end),
+            None => Span::EMPTY,
+        }
+    }
+
     /// Seeds the random choices. Only what is really submitted takes a turn, or a batch that one rank
     /// dropped would leave the hosts drawing different elements.
     #[inline]
@@ -106,7 +119,11 @@ impl Submission {
         let Self { coder, label, signature, .. } = self;
         if let Some(coder) = coder.as_mut().filter(|_| signature.mark.transfer().is_none()) {
             let seed = coder.planes.purpose.compression.seed;
-            coder.nonce = label.recollect().next_nonce(&label.name.name, seed);
+            let mut recollection = label.recollect();
+            coder.nonce = recollection.next_nonce(&label.name.name, seed);
+            if !coder.planes.purpose.is_applied_first {
+                coder.residual_factor = recollection.next_factor(coder.step_size);
+            }
         }
     }
 
@@ -194,7 +211,19 @@ impl Operation {
             packet_bytes: packet.map_or(0, |packet| packet.out.len() as u32),
         };
         let terms = extras.as_ref().and_then(|extras| extras.terms.clone());
-        (header, Cargo { out, back, terms, coder: coder.clone() })
+        let overflow = if is_reduced { Vec::new() } else { self.own_overflow(part) };
+        (header, Cargo { out, overflow, back, terms, coder: coder.clone() })
+    }
+
+    /// The overflow array of this rank's own contribution to a chunk. It is empty if the chunk needs none.
+    fn own_overflow(&self, part: usize) -> Vec<f32> {
+        let span = self.submission.overflow(self.partition.range(part));
+        // SAFETY: the submission owns the array, and no one writes it.
+        let bytes = unsafe { span.bytes() };
+        if bytes.iter().all(|&byte| byte == 0) {
+            return Vec::new();
+        }
+        bytemuck::cast_slice(bytes).to_vec()
     }
 
     pub fn chunk(&self, part: usize) -> Span {

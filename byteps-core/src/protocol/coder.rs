@@ -10,8 +10,10 @@ use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use super::frame::Header;
 use super::planes::{Answer, Plane, Planes};
-use crate::codec::{Codec, Format, Garbled, Sender, Sink, Transfer, Usage, Workbench};
-use crate::kernels::Combine;
+use crate::codec::{
+    Codec, Format, Garbled, Sender, Sink, StepSize, Transfer, Usage, Workbench, rescale,
+};
+use crate::kernels::{Combine, Input, widen_with_overflow};
 use crate::tensor::{DType, Span};
 use crate::values::Values;
 
@@ -19,7 +21,9 @@ use crate::values::Values;
 #[repr(C)]
 pub(super) struct Prefix {
     pub nonce: u64,
-    pub generation: u64,
+    pub generation: u32,
+    /// What the owner multiplies its residual of sums by.
+    pub residual_factor: f32,
 }
 
 pub(super) const PREFIX_BYTES: usize = size_of::<Prefix>();
@@ -27,7 +31,8 @@ pub(super) const PREFIX_BYTES: usize = size_of::<Prefix>();
 impl Prefix {
     pub fn read(payload: &[u8]) -> Result<(Self, &[u8]), Garbled> {
         let (prefix, body) = payload.split_at_checked(PREFIX_BYTES).ok_or(Garbled)?;
-        Ok((bytemuck::pod_read_unaligned(prefix), body))
+        let prefix: Self = bytemuck::pod_read_unaligned(prefix);
+        prefix.residual_factor.is_finite().then_some((prefix, body)).ok_or(Garbled)
     }
 
     /// Returns the room after it.
@@ -69,9 +74,17 @@ pub(crate) struct Coder {
     pub planes: Arc<Planes>,
     /// Seeds its random choices.
     pub nonce: u64,
+    /// That of the optimizer which will get the result, if it is known.
+    pub step_size: Option<StepSize>,
+    /// What the residuals are multiplied by before they are used. Like the nonce, it is set on submission.
+    pub residual_factor: f32,
 }
 
 impl Coder {
+    pub fn new(planes: Arc<Planes>, step_size: Option<StepSize>) -> Self {
+        Self { planes, nonce: 0, step_size, residual_factor: 1.0 }
+    }
+
     /// About how many bytes a chunk of `len` bytes takes on its way out or back, whichever is more.
     pub fn wire_bytes(&self, header: &Header, len: usize) -> usize {
         match self.planes.purpose.answer {
@@ -80,13 +93,18 @@ impl Coder {
         }
     }
 
+    /// Rescales the residual of these elements, so call it once for each element of an operation.
+    ///
     /// # Safety
     /// No one else may be using the planes' `elements`.
     unsafe fn sender(&self, elements: Range<usize>) -> Sender<'_> {
         let compression = self.planes.purpose.compression;
         // SAFETY: the caller's promise.
-        let [residual, velocities] = [Plane::Residual, Plane::Velocities]
+        let [mut residual, velocities] = [Plane::Residual, Plane::Velocities]
             .map(|plane| unsafe { self.planes.slice(plane, elements.clone()) });
+        if let Some(residual) = &mut residual {
+            rescale(residual, self.residual_factor);
+        }
         Sender {
             momentum: velocities.map(|velocities| (compression.momentum, velocities)),
             residual,
@@ -98,18 +116,19 @@ impl Coder {
     /// Fills the front of `payload`, and returns how much. `id` tells this sender from the others.
     ///
     /// # Safety
-    /// `data` must be the `chunk`, and the operation running, so that its planes are not in other use.
+    /// The `contribution` must be the `chunk`, and the operation running, so that its planes are not in other use.
     pub(super) unsafe fn compress(
         &self,
         workbench: &mut Workbench,
         (header, chunk): (&Header, Range<usize>),
-        (id, data): (u32, Span),
+        (id, contribution): (u32, Input),
         payload: &mut [u8],
     ) -> usize {
         let (format, share) = (header.format(chunk, self.nonce), header.share);
         let (elements, generation) =
             (format.start..format.start + format.len, self.planes.generation);
-        let body = Prefix { nonce: self.nonce, generation }.write(payload);
+        let body = Prefix { nonce: self.nonce, generation, residual_factor: self.residual_factor }
+            .write(payload);
         // SAFETY: the caller's promise.
         let (input, sender) = unsafe {
             match header.signature.mark.transfer() {
@@ -118,7 +137,9 @@ impl Coder {
                     (residual.map(|residual| Values::new(residual)), Sender::default())
                 }
                 _ => (
-                    share.has_data().then(|| Values::of_bytes(format.dtype, data.bytes())),
+                    share
+                        .has_data()
+                        .then(|| Values::of_bytes(format.dtype, contribution.data.bytes())),
                     match self.planes.purpose.is_applied_first {
                         true => Sender::default(),
                         false => self.sender(elements),
@@ -127,9 +148,16 @@ impl Coder {
             }
         };
         // The host's mean, so that neither thresholds nor residuals depend on the size of a batch.
-        let sender =
-            Sender { id, factor: share.weighted.then(|| share.weight.recip() as f32), ..sender };
-        PREFIX_BYTES + input.map_or(0, |input| workbench.encode(format, input, sender, body))
+        let factor = share.weighted.then(|| share.weight.recip() as f32);
+        let Some(input) = input else { return PREFIX_BYTES };
+        if contribution.overflow.len() == 0 {
+            let sender = Sender { id, factor, ..sender };
+            return PREFIX_BYTES + workbench.encode(format, input, sender, body);
+        }
+        // SAFETY: the caller's promise.
+        let (_, overflow) = unsafe { contribution.slices() };
+        let wide = widen_with_overflow(input, overflow, factor.unwrap_or(1.0));
+        PREFIX_BYTES + workbench.encode(format, Values::new(&wide), Sender { id, ..sender }, body)
     }
 
     /// Leaves the result in `back`. Without a `payload` it is there already.

@@ -40,14 +40,16 @@ pub(crate) struct Header {
     pub last: u32,
     /// Whether the chunk's bytes follow.
     pub has_payload: bool,
-    /// The length of a payload that is not the chunk as it is: terms, a packet of rows, or a
-    /// compressed chunk.
+    /// The length of a payload that is not the chunk as it is: terms, a packet of rows, a
+    /// compressed chunk, or a chunk followed by its overflow array.
     pub packet_bytes: u32,
 }
 
 /// What a rank pushes under one header, and where the result goes.
 pub(crate) struct Cargo {
     pub out: Span,
+    /// The overflow array of `out`, which is usually empty.
+    pub overflow: Vec<f32>,
     /// It may be the same as `out`.
     pub back: Span,
     pub terms: Option<Arc<Terms>>,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::codec::{Compression, Mark, Usage};
+use crate::codec::{Compression, Mark, StepSize, Usage};
 use crate::error::Result;
 use crate::kernels::Combine;
 use crate::plan::Signature;
@@ -66,7 +66,7 @@ pub(crate) enum Plane {
 pub(crate) struct Planes {
     pub purpose: Purpose,
     /// An owner forgets its own residual when this changes.
-    pub generation: u64,
+    pub generation: u32,
     spans: [Span; 3],
     _memory: [OwnedValues; 3],
 }
@@ -90,7 +90,7 @@ impl Purpose {
 
 impl Planes {
     /// With zeros in those that are `wanted`.
-    pub fn new(purpose: Purpose, generation: u64, wanted: impl Fn(Plane) -> bool) -> Result<Self> {
+    pub fn new(purpose: Purpose, generation: u32, wanted: impl Fn(Plane) -> bool) -> Result<Self> {
         let new = |plane| match wanted(plane) {
             true => OwnedValues::zeros(purpose.layout_of(plane)),
             false => Ok(OwnedValues::EMPTY),
@@ -121,9 +121,11 @@ impl Planes {
 #[derive(Default)]
 pub(crate) struct Recollection {
     planes: Option<Arc<Planes>>,
-    generations: u64,
+    generations: u32,
     /// How many compressed operations there have been, which seeds the next.
     pub turns: u64,
+    /// That of the last operation that gave one, for which the residuals are scaled.
+    pub step_size: Option<StepSize>,
 }
 
 impl Recollection {
@@ -133,7 +135,7 @@ impl Recollection {
             return Ok(planes.clone());
         }
         self.forget();
-        self.generations += 1;
+        self.generations = self.generations.wrapping_add(1);
         let planes = Planes::new(purpose, self.generations, |plane| purpose.has(plane))?;
         Ok(self.planes.insert(planes.into()).clone())
     }
@@ -145,8 +147,15 @@ impl Recollection {
         hash(&self.turns.to_le_bytes(), hash(name.as_bytes(), seed))
     }
 
+    /// What the next operation, which has this step size if it is known, multiplies the residuals by.
+    pub fn next_factor(&mut self, step_size: Option<StepSize>) -> f32 {
+        let Some(step_size) = step_size else { return 1.0 };
+        self.step_size.replace(step_size).map_or(1.0, |earlier| step_size.factor_since(earlier))
+    }
+
     /// Operations under way keep what they have.
     pub fn forget(&mut self) {
         self.planes = None;
+        self.step_size = None;
     }
 }

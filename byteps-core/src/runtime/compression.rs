@@ -2,7 +2,7 @@
 
 use super::handle::Runtime;
 use super::op::Coding;
-use crate::codec::{Codec, Mark, Usage};
+use crate::codec::{Codec, Mark, StepSize, Usage};
 use crate::error::{Error, Result};
 use crate::pipeline::Submission;
 use crate::plan::Signature;
@@ -17,7 +17,7 @@ impl Runtime {
     pub(super) fn choose_usage(
         &self,
         signature: &mut Signature,
-        Coding { mut compression, is_of_store }: Coding,
+        Coding { mut compression, is_of_store, .. }: Coding,
         has_optimizer: bool,
     ) -> Option<Purpose> {
         let Signature { bytes, dtype, rule, .. } = *signature;
@@ -81,8 +81,14 @@ impl Runtime {
             return Ok(());
         };
         let mut recollection = label.recollect();
-        let coder = Coder { planes: recollection.planes(purpose)?, nonce: 0 };
+        // A residual that grew could overflow the 16 bits of a result.
+        let is_narrow = submission.signature.dtype.is_narrow();
+        let step_size = coding
+            .step_size
+            .map(|size| StepSize { is_linear: size.is_linear && !is_narrow, ..size });
+        let mut coder = Coder::new(recollection.planes(purpose)?, step_size);
         if purpose.is_applied_first && submission.share.has_data() {
+            coder.residual_factor = recollection.next_factor(step_size);
             // SAFETY: such planes are used only under the lock, and the tensor is lent.
             let applied = unsafe { apply_first(&coder, submission) };
             drop(recollection);

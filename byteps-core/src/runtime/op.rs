@@ -1,6 +1,6 @@
 //! What a `push_pull` does, and what it found.
 
-use crate::codec::Compression;
+use crate::codec::{Compression, StepSize};
 use crate::error::{Error, Result};
 use crate::kernels::Share;
 use crate::plan::Rule;
@@ -34,15 +34,17 @@ pub struct Reduction {
     pub(super) coding: Coding,
 }
 
-/// A compression, and whose it is.
+/// A compression, whose it is, and the step size that its residuals follow.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Coding {
     pub compression: Compression,
     pub is_of_store: bool,
+    pub step_size: Option<StepSize>,
 }
 
 impl Coding {
-    pub const NONE: Self = Self { compression: Compression::none(), is_of_store: false };
+    pub const NONE: Self =
+        Self { compression: Compression::none(), is_of_store: false, step_size: None };
 }
 
 impl From<Op> for Reduction {
@@ -96,7 +98,15 @@ impl Reduction {
     /// Compresses a sum or an average of floating-point numbers between hosts. Residuals and momentum
     /// belong to the name, and start afresh when its compression, length, type or `Op` changes.
     pub fn compression(self, compression: Compression) -> Self {
-        self.coding(Coding { compression, is_of_store: false })
+        self.coding(Coding { compression, ..self.coding })
+    }
+
+    /// The learning rate at which the result, a gradient, will be applied. It matters only to a
+    /// [`compression`](Self::compression) with error feedback: when the rate rises, the residuals shrink in
+    /// proportion, so that what was kept back during a warm-up does not arrive at the full rate. Give the
+    /// same rate on all ranks. Trainers and stores do this by themselves.
+    pub fn learning_rate(self, rate: f64) -> Self {
+        self.coding(Coding { step_size: Some(StepSize::of_rate(rate)), ..self.coding })
     }
 
     pub(crate) fn coding(self, coding: Coding) -> Self {
@@ -118,6 +128,13 @@ impl Reduction {
             let accepted = "0, or from 1e-12 to 1e12";
             return Err(Error::input(format_args!(
                 "the weight of {name:?} is {weight}, but must be {accepted}"
+            )));
+        }
+        if let Some(StepSize { learning_rate, .. }) = self.coding.step_size
+            && (learning_rate < 0.0 || learning_rate.is_nan())
+        {
+            return Err(Error::input(format_args!(
+                "the learning rate of {name:?} is {learning_rate}, but must be 0 or more"
             )));
         }
         let contributors = u32::from(self.has_data && weight != 0.0);

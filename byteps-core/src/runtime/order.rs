@@ -8,13 +8,14 @@ use super::calls::Call;
 use super::handle::Runtime;
 use super::op::{Outcome, Reduction};
 use super::pending::wait;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::lock;
 use crate::memory::Memory;
 use crate::pipeline::{Callback, Extras, Keeper, Packet, Seat, Stub, Submission, Ticket};
 use crate::plan::{Action, Rule};
 use crate::protocol::store::Terms;
 use crate::tensor::Span;
+use crate::transport::arena::Lease;
 use crate::values::{Layout, OwnedValues};
 
 /// What is to be done with the stored value of a name.
@@ -24,6 +25,8 @@ pub(crate) struct Order<'a> {
     pub terms: Option<Arc<Terms>>,
     /// Gives the weight, the priority, the compression, and whether this rank has data.
     pub how: Reduction,
+    /// From [`Runtime::share_overflow`], for a contribution that is a partial sum.
+    pub overflow: Option<Lease>,
 }
 
 /// The memory that an errand owns.
@@ -97,11 +100,11 @@ impl Errand {
 impl Runtime {
     /// Whoever submits the result must keep the tensor borrowed until its ticket is done.
     fn prepare_order(&self, order: Order<'_>, memory: Result<Memory<'_>>) -> Result<Submission> {
-        let Order { name, action, terms, how } = order;
+        let Order { name, action, terms, how, overflow } = order;
         let check = terms.as_ref().filter(|_| !action.is_solo()).map_or(0, |terms| terms.check());
         let mut call = Call::named(name, Rule::Store { action, check })?;
         (call.share, call.priority) = (how.share(name)?, how.priority);
-        let extras = Some(Box::new(Extras { terms, ..Extras::default() }));
+        let extras = Some(Box::new(Extras { terms, overflow, ..Extras::default() }));
         Ok(Submission { extras, ..self.prepare(call, memory)? })
     }
 
@@ -134,6 +137,20 @@ impl Runtime {
         submission.ticket = Some(Stub::Kept(home.clone()));
         self.compress(&mut submission, coding)?;
         Ok((submission, home))
+    }
+
+    /// Puts an overflow array where the neighbours can read it, unless it is empty.
+    pub(crate) fn share_overflow(&self, overflow: &[f32]) -> Result<Option<Lease>> {
+        if overflow.is_empty() {
+            return Ok(None);
+        }
+        let bytes: &[u8] = bytemuck::cast_slice(overflow);
+        let lease = Lease::new(self.arena(), bytes.len()).map_err(|cause| {
+            Error::input(format_args!("has no memory for the sum of its devices: {cause}"))
+        })?;
+        // SAFETY: no one else has the new lease, and `bytes` is borrowed.
+        unsafe { lease.span().slice(0..bytes.len()).copy_from(Span::read_only(bytes)) };
+        Ok(Some(lease))
     }
 
     /// Starts an action. Those on one name run in the order in which they were started.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::calls::Call;
 use super::handle::Runtime;
 use super::op::{Coding, Op};
-use crate::codec::Transfer;
+use crate::codec::{StepSize, Transfer};
 use crate::error::Result;
 use crate::kernels::Share;
 use crate::memory::Memory;
@@ -45,6 +45,8 @@ pub(crate) struct Residuals<'a> {
 #[derive(Default)]
 pub(crate) struct Kept {
     pub turns: u64,
+    /// What the residuals are scaled for.
+    pub step_size: Option<StepSize>,
     /// By [`Residuals::parts`]: this rank's own, or its host's.
     pub senders: Vec<Option<OwnedValues>>,
     pub owners: Option<OwnedValues>,
@@ -53,6 +55,13 @@ pub(crate) struct Kept {
 const PARTS: [(&str, Plane); 2] = [("residual", Plane::Residual), ("momentum", Plane::Velocities)];
 
 impl Runtime {
+    /// Drops the residuals and the momentum that a [compression](crate::Reduction::compression) keeps
+    /// for `name`. Call it on all ranks after skipping a step whose gradients overflowed, since what was
+    /// kept back of them may be huge. Trainers do this by themselves.
+    pub fn forget_residuals(&self, name: &str) -> Result<()> {
+        self.label(name).map(|label| label.forget())
+    }
+
     pub(crate) fn lease(&self, name: &str) -> Result<Lease> {
         self.label(name).map(Lease)
     }
@@ -125,7 +134,7 @@ impl Residuals<'_> {
     fn transfer(
         &self,
         transfer: Transfer,
-        generation: u64,
+        generation: u32,
         given: Option<&OwnedValues>,
     ) -> Result<Option<Arc<Planes>>> {
         if !self.signature.mark.is_active() {
@@ -143,7 +152,7 @@ impl Residuals<'_> {
         let (mark, planes) = (self.signature.mark.with_transfer(transfer), Arc::new(planes));
         (submission.signature, submission.share) =
             (Signature { mark, ..self.signature }, Share::default());
-        submission.coder = Some(Coder { planes: planes.clone(), nonce: 0 });
+        submission.coder = Some(Coder::new(planes.clone(), None));
         self.bps.see_through(submission).map(|_| Some(planes))
     }
 
@@ -174,6 +183,11 @@ impl Residuals<'_> {
         Ok(merged)
     }
 
+    /// What the residuals are scaled for, if any operation has said so.
+    pub fn step_size(&self) -> Option<StepSize> {
+        self.label.recollect().step_size
+    }
+
     /// Gives `keep` every plane that this rank can see. Returns the count of turns.
     pub fn read(&self, mut keep: impl FnMut(Holder, &'static str, OwnedValues)) -> Result<u64> {
         let mut recollection = self.label.recollect();
@@ -195,11 +209,12 @@ impl Residuals<'_> {
         Ok(turns)
     }
 
-    pub fn restore(&self, Kept { turns, senders, owners }: Kept) -> Result<()> {
+    pub fn restore(&self, Kept { turns, step_size, senders, owners }: Kept) -> Result<()> {
         let mut recollection = self.label.recollect();
         recollection.forget();
         recollection.turns = turns;
         let planes = recollection.planes(self.purpose)?;
+        recollection.step_size = step_size;
         drop(recollection);
         self.transfer(Transfer::Restore, planes.generation, owners.as_ref())?;
         for ((_, plane), given) in self.planes().zip(senders) {

@@ -7,7 +7,9 @@ use super::control::{self, Standing};
 use super::replica::Entry;
 use super::slot::Slot;
 use super::{DistributedTrainer, Mode, Model};
+use crate::codec::StepSize;
 use crate::log::warning;
+use crate::optim::Rates;
 use crate::runtime::{Coding, Lease, Residuals};
 use crate::{DType, ErrorKind, Op, Outcome, Reduction, Result, Runtime, f16};
 
@@ -60,7 +62,11 @@ impl<M: Model> Trained<M> {
         let exchange_name = format!("gradient.{}", entry.parameter.name());
         Ok(Self {
             op,
-            coding: Coding { compression: entry.compression.unwrap_or_default(), is_of_store },
+            coding: Coding {
+                compression: entry.compression.unwrap_or_default(),
+                is_of_store,
+                step_size: None,
+            },
             lease: bps.lease(&exchange_name)?,
             squares_safe: if may_overflow { element_max * element_max } else { SQUARES_SAFE },
             exchange_name,
@@ -151,10 +157,26 @@ impl<M: Model> DistributedTrainer<M> {
         })
     }
 
+    /// Tells a tensor's compression the rate of the coming step, which its residuals must follow.
+    pub(super) fn note_step_size(&mut self, at: usize) {
+        let trained = &mut self.trained[at];
+        let group = &self.groups[trained.group];
+        let rates = Rates { learning_rate: group.rate, gradient_scale: 1.0 };
+        trained.coding.step_size = Some(match &group.optimizer {
+            Some(optimizer) if self.norm_max.is_none() => optimizer.step_size(rates),
+            _ => StepSize::of_rate(group.rate),
+        });
+    }
+
     /// Sends all that has not been pushed, and waits for all but the gradients that travel on their
     /// own. Returns the outcomes of the other gradients.
     pub(super) fn exchange(&mut self, standing: Standing) -> Result<Vec<Outcome>> {
         let samples = std::mem::take(&mut self.pending).samples;
+        if standing != Standing::Stepping {
+            // The control tensor has been exchanged already, and has the rates of the ranks that step.
+            self.adopt_rates(standing);
+        }
+        (0..self.trained.len()).for_each(|at| self.note_step_size(at));
         let mut batch = self.bps.batch();
         self.control.join(&mut batch, (self.bps.rank(), standing, self.steps), &self.groups)?;
         let at_home = self.trained.iter_mut().filter(|trained| !trained.is_away);

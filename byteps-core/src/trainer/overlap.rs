@@ -166,7 +166,8 @@ impl<M: Model> DistributedTrainer<M> {
         if !goes_now || self.pending.batches + 1 < self.accumulation {
             return Ok(());
         }
-        trained.send(&self.bps, total, self.outlook.as_mut())
+        self.note_step_size(at);
+        self.trained[at].send(&self.bps, total, self.outlook.as_mut())
     }
 
     pub(super) fn expect_no_pushes(&self, call: &str) -> Result<()> {

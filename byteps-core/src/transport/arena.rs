@@ -68,7 +68,12 @@ impl Lease {
     }
 
     pub fn start(&self) -> *mut u8 {
-        self.mapping.span().start()
+        self.span().start()
+    }
+
+    /// All its pages.
+    pub fn span(&self) -> Span {
+        self.mapping.span()
     }
 }
 

@@ -7,6 +7,7 @@ mod job;
 mod operations;
 #[path = "../store/processes.rs"]
 mod processes;
+mod rates;
 mod refusals;
 mod store;
 #[allow(dead_code)]

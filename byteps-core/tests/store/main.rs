@@ -9,6 +9,7 @@ mod job;
 mod mxnet_device;
 mod optimizers;
 mod oracle;
+mod overflow;
 mod processes;
 mod rows;
 mod staleness;

@@ -17,6 +17,7 @@ from ._operations import (
     barrier,
     broadcast,
     broadcast_async,
+    forget_residuals,
     push_pull,
     push_pull_async,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "barrier",
     "broadcast",
     "broadcast_async",
+    "forget_residuals",
     "init",
     "local_rank",
     "local_size",

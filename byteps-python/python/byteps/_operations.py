@@ -35,15 +35,17 @@ def push_pull(
     op: Op | None = None,
     priority: int = 0,
     compression: str | None = None,
+    learning_rate: float | None = None,
 ) -> Array:
     """Replaces the array with the average, or the sum, of all ranks' arrays of this name.
 
     `weight` is this rank's share of an average, such as its samples; with 0 its array is not read.
     `op` overrides `average`. A higher `priority` goes first. `compression` is a codec for the links
-    between hosts, such as "int8" or "topk:0.01".
+    between hosts, such as "int8" or "topk:0.01". If the array is a compressed gradient, give the
+    `learning_rate` that it will be applied at, so that the codec's residuals follow that rate.
     """
     op = op or ("average" if average else "sum")
-    current().reduce(export(array), name, (op, weight, priority, compression, True))
+    current().reduce(export(array), name, (op, weight, priority, compression, True), learning_rate)
     return array
 
 
@@ -56,10 +58,20 @@ def push_pull_async(
     op: Op | None = None,
     priority: int = 0,
     compression: str | None = None,
+    learning_rate: float | None = None,
 ) -> Handle[Array]:
     """Starts a `push_pull`."""
     how = (op or ("average" if average else "sum"), weight, priority, compression, True)
-    return Handle(current().start_reduce(export(array), name, how), array)
+    return Handle(current().start_reduce(export(array), name, how, learning_rate), array)
+
+
+def forget_residuals(name: str) -> None:
+    """Drops what a compression has kept back under this name.
+
+    Call it on all ranks after skipping a step whose gradients overflowed, since the rest of them may be
+    huge. `DistributedOptimizer` does this by itself.
+    """
+    current().forget_residuals(name)
 
 
 def broadcast(array: Array, name: str, root: int = 0) -> Array:

@@ -118,8 +118,8 @@ impl Engine {
             worked = true;
         }
         worked |= staging.poll(&mut self.operations, network.own_owner())?;
-        while let Some(chunk) = staging.poll_reduced() {
-            network.push(chunk, &self.operations)?;
+        while let Some((chunk, overflow)) = staging.poll_reduced() {
+            network.push_with_overflow(chunk, overflow, &self.operations)?;
         }
         Ok(worked)
     }

@@ -271,10 +271,14 @@ impl Lane {
             }
             let payload = if header.has_payload { flight.cargo.out } else { Span::EMPTY };
             let mut frame = Outgoing { header, payload, block: None };
+            let overflow = std::mem::take(&mut flight.cargo.overflow);
             if let Some(coder) = &flight.cargo.coder {
                 // SAFETY: the promise made to `Flight::new`.
-                frame = unsafe { station.owner.compress(header, coder, payload)? };
+                frame = unsafe { station.owner.compress(header, coder, payload, &overflow)? };
                 station.progress.push((header.key, Step::Compressed));
+            } else if !overflow.is_empty() {
+                // SAFETY: the promise made to `Flight::new`.
+                frame = unsafe { station.owner.append_overflow(header, payload, &overflow)? };
             }
             station.flights.insert(header.key, flight);
             // SAFETY: the promise made to `Flight::new`; `land` refuses a result before it is sent.

@@ -96,11 +96,24 @@ impl Network {
     /// Takes a chunk that holds this host's contribution, and leaves the result in it. A `poll` must
     /// follow.
     pub fn push(&mut self, chunk: Chunk, operations: &Operations) -> Result<(), Fault> {
+        self.push_with_overflow(chunk, Vec::new(), operations)
+    }
+
+    /// A `push` of a chunk that has been folded with this `overflow` array, which is usually empty.
+    pub fn push_with_overflow(
+        &mut self,
+        chunk: Chunk,
+        overflow: Vec<f32>,
+        operations: &Operations,
+    ) -> Result<(), Fault> {
         let (Chunk { id, part, share }, Setting { me, roster, lanes, .. }) = (chunk, &self.setting);
         let operation = &operations[id];
         let is_solo = operation.submission.signature.rule.is_solo();
         let is_reduced = roster.neighbours(*me).len() > 1 && !is_solo;
-        let (header, cargo) = operation.frame(part, share, is_reduced, roster.epoch);
+        let (header, mut cargo) = operation.frame(part, share, is_reduced, roster.epoch);
+        if is_reduced {
+            cargo.overflow = overflow;
+        }
         let (position, priority) = (operation.position(part), operation.submission.priority);
         // SAFETY: the operation runs, and no other stage uses the chunk, until it is pulled. The
         // engine drops the network, which ends all lanes, before it fails operations.

@@ -22,14 +22,14 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::place::Place;
+use self::place::{Description, Place};
 use super::meter::Meter;
-use super::operation::{Chunk, NameId};
+use super::operation::{Chunk, NameId, Operation};
 use super::operations::Operations;
 use super::stage::Event::{Moves, Starts};
 use super::stage::Stage;
 use crate::error::{ErrorKind, with_limit};
-use crate::kernels::{Extent, Folder, Share};
+use crate::kernels::{Extent, Folder, Input, Share};
 use crate::plan::{NARROW_VALUE_CHUNK_BYTES_MAX, Roster};
 use crate::protocol::fault::Fault;
 use crate::protocol::host_log::Work;
@@ -57,11 +57,20 @@ struct Piece {
     /// What this rank gives, which is usually the same, and where that lies in its arena.
     source: Span,
     shared_at: Option<usize>,
+    /// Its first byte in the tensor.
+    start: usize,
     /// Its place in a ring, and its end in the stream of all that has gone through the rings.
     offset: usize,
     end: u64,
     is_first: bool,
     is_last: bool,
+}
+
+impl Piece {
+    /// Its bytes in the tensor.
+    fn bytes(&self) -> Range<usize> {
+        self.start..self.start + self.data.len()
+    }
 }
 
 pub(super) struct Staging {
@@ -73,8 +82,10 @@ pub(super) struct Staging {
     me: usize,
     folder: Folder,
     /// The inputs and further outputs of the fold at hand.
-    inputs: Vec<(Share, Span)>,
+    inputs: Vec<Input>,
     copies: Vec<Span>,
+    /// The overflow array of the chunk whose pieces are being folded.
+    overflow: Vec<f32>,
     /// From the next to drain onwards; `staged` and `carried` index it.
     pieces: VecDeque<Piece>,
     staged: usize,
@@ -84,7 +95,7 @@ pub(super) struct Staging {
     end: u64,
     /// The stream is known to be free up to here.
     free_until: u64,
-    reduced: VecDeque<Chunk>,
+    reduced: VecDeque<(Chunk, Vec<f32>)>,
 }
 
 impl Staging {
@@ -100,6 +111,7 @@ impl Staging {
             folder: Folder::new(),
             inputs: Vec::new(),
             copies: Vec::new(),
+            overflow: Vec::new(),
             pieces: VecDeque::new(),
             staged: 0,
             carried: 0,
@@ -118,8 +130,8 @@ impl Staging {
         self.segment.board(self.me).set_asleep(asleep);
     }
 
-    /// A chunk that this rank carries, now holding its host's contribution.
-    pub fn poll_reduced(&mut self) -> Option<Chunk> {
+    /// A chunk that this rank carries, now holding its host's contribution, and its overflow array.
+    pub fn poll_reduced(&mut self) -> Option<(Chunk, Vec<f32>)> {
         self.reduced.pop_front()
     }
 
@@ -159,6 +171,7 @@ impl Staging {
                     data: tensor.slice(start..stop),
                     source: source.slice(start..stop),
                     shared_at: shared_at.map(|tensor| tensor + start),
+                    start,
                     offset: self.offset,
                     end: self.end,
                     is_first: start == chunk.start,
@@ -193,20 +206,24 @@ impl Staging {
         Place::of(self.segment.ring(rank), piece.offset..piece.offset + piece.data.len())
     }
 
-    /// What `rank` has in a piece's place, where the data is, and whether that is in its tensor.
+    /// What `rank` has in a piece's place, and whether the data lies in its tensor.
     ///
     /// # Safety
     /// No one may be writing the place.
-    unsafe fn read(&mut self, rank: usize, piece: &Piece) -> Result<(Share, Span, bool), Fault> {
-        let place = self.place(rank, piece);
+    unsafe fn read(&mut self, rank: usize, piece: &Piece) -> Result<(Input, bool), Fault> {
+        let (place, len) = (self.place(rank, piece), piece.data.len());
         // SAFETY: the caller's promise.
-        let (share, shared_at) = unsafe { place.read() };
-        let Some(offset) = shared_at else { return Ok((share, place.data, false)) };
-        let data = self.views[rank].span(offset, piece.data.len()).map_err(|cause| {
-            let what = format!("cannot map a neighbour's shared buffer: {}", with_limit(cause));
-            Fault::Failed { kind: ErrorKind::System, what }
-        })?;
-        Ok((share, data, true))
+        let Description { share, shared_at, overflow_at } = unsafe { place.read() };
+        let mut in_arena = |offset, len| {
+            self.views[rank].span(offset, len).map_err(|cause| {
+                let what = format!("cannot map a neighbour's shared buffer: {}", with_limit(cause));
+                Fault::Failed { kind: ErrorKind::System, what }
+            })
+        };
+        let data = shared_at.map_or(Ok(place.data), |offset| in_arena(offset, len))?;
+        // Only a 16-bit tensor comes with an overflow array, which is then twice as long.
+        let overflow = overflow_at.map_or(Ok(Span::EMPTY), |offset| in_arena(offset, 2 * len))?;
+        Ok((Input { share, data, overflow }, shared_at.is_some()))
     }
 
     /// Stages up to one piece that has to be copied, and any before it that do not.
@@ -222,10 +239,14 @@ impl Staging {
                 let share =
                     if is_broadcast { operation.result } else { operation.share(piece.part) };
                 let place = self.place(self.me, &piece);
+                let overflow = operation.submission.overflow(piece.bytes());
+                let overflow_at = (overflow.len() > 0 && !is_broadcast)
+                    .then(|| self.arena.locate(overflow))
+                    .flatten();
                 // SAFETY: everyone is done with this place, and will not look at it before the
                 // cursor passes. The tensor belongs to a running operation.
                 unsafe {
-                    place.write(share, piece.shared_at);
+                    place.write(Description { share, shared_at: piece.shared_at, overflow_at });
                     if share.has_data() && piece.shared_at.is_none() {
                         place.data.copy_from(piece.source);
                         copied = piece.data.len();
@@ -267,8 +288,12 @@ impl Staging {
             let share = self.fold(&piece, operations, owner)?;
             if work == Work::Exchange {
                 operations[id].result = share;
-            } else if piece.is_last {
-                self.reduced.push_back(Chunk { id, part, share });
+            } else {
+                self.keep_overflow(&piece, &operations[id]);
+                if piece.is_last {
+                    let overflow = std::mem::take(&mut self.overflow);
+                    self.reduced.push_back((Chunk { id, part, share }, overflow));
+                }
             }
         }
         self.carried += 1;
@@ -288,6 +313,19 @@ impl Staging {
         Ok(true)
     }
 
+    /// Adds the overflow array of the piece that was just folded, if it has one, to that of its chunk.
+    fn keep_overflow(&mut self, piece: &Piece, operation: &Operation) {
+        let of_piece = self.folder.take_overflow();
+        if of_piece.is_empty() {
+            return;
+        }
+        let chunk = operation.partition.range(piece.part);
+        let size = operation.submission.signature.dtype.size();
+        self.overflow.resize(chunk.len() / size, 0.0);
+        self.overflow[(piece.start - chunk.start) / size..][..of_piece.len()]
+            .copy_from_slice(&of_piece);
+    }
+
     /// Every other rank must have staged the piece.
     fn fold(
         &mut self,
@@ -299,13 +337,15 @@ impl Staging {
         self.inputs.clear();
         self.copies.clear();
         for rank in 0..self.size {
-            let (share, data, is_in_tensor) = match rank == self.me {
-                true => (operation.share(piece.part), piece.source, false),
+            let (input, is_in_tensor) = if rank == self.me {
+                let overflow = operation.submission.overflow(piece.bytes());
+                (Input { share: operation.share(piece.part), data: piece.source, overflow }, false)
+            } else {
                 // SAFETY: the rank has staged the piece, and this one has not drained it.
-                false => unsafe { self.read(rank, piece)? },
+                unsafe { self.read(rank, piece)? }
             };
-            self.inputs.push((share, data));
-            self.copies.extend((is_final && is_in_tensor).then_some(data));
+            self.inputs.push(input);
+            self.copies.extend((is_final && is_in_tensor).then_some(input.data));
         }
         let result = is_final.then(|| self.place(self.result_holder(self.me), piece));
         let some_copy_out = self.copies.len() < self.size - 1;
@@ -325,7 +365,7 @@ impl Staging {
             } else {
                 self.folder.fold(how, inputs, piece.data, &self.copies)
             };
-            result.inspect(|place| place.write(share, None));
+            result.inspect(|place| place.write(Description { share, ..Description::default() }));
             Ok(share)
         }
     }
@@ -374,7 +414,7 @@ impl Staging {
         // SAFETY: the carrier has written the place, and no one writes it, or what it points to,
         // before this rank's cursor passes. The tensor belongs to a running operation.
         unsafe {
-            let (share, result, _) = self.read(holder, piece)?;
+            let (Input { share, data: result, .. }, _) = self.read(holder, piece)?;
             operation.result = share;
             if share.has_data() && !is_there_already {
                 piece.data.copy_from(result);

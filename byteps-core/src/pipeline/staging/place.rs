@@ -8,11 +8,21 @@ use crate::transport::shm::LINE_BYTES;
 
 #[derive(Clone, Copy)]
 pub(super) struct Place {
-    header: *mut [u64; 3],
+    header: *mut [u64; 4],
     pub data: Span,
 }
 
-const IN_THE_RING: u64 = u64::MAX;
+/// What a place says of its piece.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Description {
+    pub share: Share,
+    /// Where the piece lies in its rank's arena, if it is not in the ring.
+    pub shared_at: Option<usize>,
+    /// Where its overflow array lies in that arena, if it has one.
+    pub overflow_at: Option<usize>,
+}
+
+const NOWHERE: u64 = u64::MAX;
 
 impl Place {
     /// The bytes of a ring that a piece of `len` takes up.
@@ -26,23 +36,26 @@ impl Place {
         Self { header: place.start().cast(), data: place.slice(LINE_BYTES..place.len()) }
     }
 
-    /// What the piece stands for, and where it lies in its rank's arena, if it does.
-    ///
     /// # Safety
     /// The ring must be alive, and no one may be writing the place.
-    pub unsafe fn read(self) -> (Share, Option<usize>) {
+    pub unsafe fn read(self) -> Description {
         // SAFETY: the caller's promise; places start on cache lines.
-        let [weight, contributors, shared_at] = unsafe { self.header.read() };
+        let [weight, contributors, shared_at, overflow_at] = unsafe { self.header.read() };
         let (weight, contributors) = (f64::from_bits(weight), contributors as u32);
-        let shared_at = (shared_at != IN_THE_RING).then_some(shared_at as usize);
-        (Share { weight, contributors, weighted: false }, shared_at)
+        let offset = |word: u64| (word != NOWHERE).then_some(word as usize);
+        Description {
+            share: Share { weight, contributors, weighted: false },
+            shared_at: offset(shared_at),
+            overflow_at: offset(overflow_at),
+        }
     }
 
     /// # Safety
     /// The ring must be alive, and no one else may be using the place.
-    pub unsafe fn write(self, share: Share, shared_at: Option<usize>) {
-        let shared_at = shared_at.map_or(IN_THE_RING, |offset| offset as u64);
+    pub unsafe fn write(self, Description { share, shared_at, overflow_at }: Description) {
+        let word = |offset: Option<usize>| offset.map_or(NOWHERE, |offset| offset as u64);
+        let (weight, contributors) = (share.weight.to_bits(), share.contributors.into());
         // SAFETY: the caller's promise; places start on cache lines.
-        unsafe { self.header.write([share.weight.to_bits(), share.contributors.into(), shared_at]) }
+        unsafe { self.header.write([weight, contributors, word(shared_at), word(overflow_at)]) }
     }
 }

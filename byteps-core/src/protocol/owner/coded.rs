@@ -1,6 +1,7 @@
 //! An owner's work on compressed chunks: it decodes, sums in order of host, and encodes again with
 //! error feedback of its own. Its own host's chunk takes the same way as any other.
 
+use std::iter::once;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,8 +9,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use rustc_hash::FxHashMap;
 
 use super::{Contribution, Owner};
-use crate::codec::{Format, Garbled, Sender, Sink, Transfer, Workbench};
-use crate::kernels::{Combine, Share};
+use crate::codec::{Format, Garbled, Sender, Sink, Transfer, Workbench, rescale};
+use crate::kernels::{Combine, Input, Share, overflow_of};
 use crate::plan::{Action, Key, Peer};
 use crate::protocol::coder::{Coder, PREFIX_BYTES, Prefix};
 use crate::protocol::fault::Fault;
@@ -31,7 +32,7 @@ pub(super) struct Recoder {
 
 #[derive(Default)]
 struct Kept {
-    generation: u64,
+    generation: u32,
     /// Empty until it is needed.
     residual: Vec<f32>,
     /// The round in which the carriers' copies are known to be the stored value.
@@ -69,6 +70,7 @@ impl Owner {
         header: Header,
         coder: &Coder,
         data: Span,
+        overflow: &[f32],
     ) -> Result<Outgoing, Fault> {
         let (chunk, me) = (self.chunk(&header).unwrap_or_default(), self.me.member);
         let (block, room) =
@@ -76,7 +78,8 @@ impl Owner {
         // Which of its ranks carries the chunk must not matter to a host's dithering.
         let host = self.roster.host_of(me).filter(|_| !header.signature.rule.is_solo());
         let workbench = &mut self.recoder.get_or_insert_default().workbench;
-        let input = (host.unwrap_or(me) as u32, data);
+        let overflow = Span::read_only(cast_slice(overflow));
+        let input = (host.unwrap_or(me) as u32, Input { share: header.share, data, overflow });
         // SAFETY: the caller's promise; no one else has the block.
         let len = unsafe { coder.compress(workbench, (&header, chunk), input, room.bytes_mut()) };
         let (share, packet_bytes) = (Share { weighted: false, ..header.share }, len as u32);
@@ -110,9 +113,10 @@ impl Owner {
     /// Makes the owner's own contribution a payload like the others.
     fn compress_own(&mut self, header: Header, own: &mut Contribution) -> Result<(), Fault> {
         let Some(coder) = &own.coder else { return Ok(()) };
+        let (header, overflow) =
+            (Header { share: own.share, ..header }, std::mem::take(&mut own.overflow));
         // SAFETY: the promise made to `handle_own`.
-        let frame =
-            unsafe { self.compress(Header { share: own.share, ..header }, coder, own.data)? };
+        let frame = unsafe { self.compress(header, coder, own.data, &overflow)? };
         (own.data, own.block) = (frame.payload, frame.block);
         Ok(())
     }
@@ -125,10 +129,17 @@ impl Owner {
         // SAFETY: both blocks are this push's alone, and its own is filled.
         let (payload, elements) = unsafe { (push.data.bytes(), room.bytes_mut()) };
         let (prefix, body) = Prefix::read(payload).map_err(garbled(push.from))?;
-        let (format, sink) =
-            (header.format(chunk, prefix.nonce), Sink::Set { elements, saturates: true });
-        let workbench = &mut self.recoder.get_or_insert_default().workbench;
-        workbench.decode(format, body, sink).map_err(garbled(push.from))?;
+        let format = header.format(chunk, prefix.nonce);
+        let Recoder { workbench, sums, .. } = &mut **self.recoder.get_or_insert_default();
+        if format.dtype.is_narrow() {
+            sums.resize(format.len, 0.0);
+            workbench.decode(format, body, Sink::Floats(sums)).map_err(garbled(push.from))?;
+            push.overflow = overflow_of(sums, format.dtype);
+            workbench.convert(sums, format.dtype, false, elements);
+        } else {
+            let sink = Sink::Set { elements, saturates: false };
+            workbench.decode(format, body, sink).map_err(garbled(push.from))?;
+        }
         push.data = room;
         push.block.replace(block).into_iter().for_each(|block| self.pool.release(block));
         Ok(())
@@ -145,6 +156,12 @@ impl Owner {
         let (share, reply) = self.with_recoder(|owner, recoder| {
             let (prefix, share) = recoder.sum(header, chunk.clone(), &by_host)?;
             let (header, format) = (Header { share, ..header }, header.format(chunk, prefix.nonce));
+            // A residual of steps is in the units of the weights, whatever the rate.
+            let has_optimizer = terms.is_some_and(|terms| terms.optimizer.is_some());
+            if prefix.residual_factor != 1.0 && !has_optimizer {
+                let kept = Kept::find(&mut recoder.kept, header.key, prefix, format);
+                rescale(&mut kept.residual, prefix.residual_factor);
+            }
             let reply = match header.signature.mark.transfer() {
                 Some(transfer) => {
                     owner.transfer(recoder, (header.key, format, prefix), transfer)?
@@ -166,7 +183,13 @@ impl Owner {
         let gets_it = |one: &Contribution| has_payload && (!is_transfer || Some(one.from) == first);
         for own in by_host.iter_mut().flatten().filter(|one| gets_it(one)) {
             let Some(back) = own.back else { continue };
-            let cargo = Cargo { out: back, back, terms: None, coder: own.coder.take() };
+            let cargo = Cargo {
+                out: back,
+                overflow: Vec::new(),
+                back,
+                terms: None,
+                coder: own.coder.take(),
+            };
             // SAFETY: the promise made to `handle_own`; the block is filled.
             unsafe {
                 if !is_coded {
@@ -241,7 +264,7 @@ impl Owner {
         let whole = self.take(format.len * dtype.size())?;
         let (value, mut coded) = (whole.1, None);
         // The sums are the job's, so they need no weight.
-        let input = [(Share { weight: 1.0, ..share }, value)].into_iter();
+        let input = Input::from((Share { weight: 1.0, ..share }, value));
         // SAFETY: no one else has these blocks, and no slice of one outlives its use.
         unsafe {
             match (answer, access) {
@@ -250,7 +273,7 @@ impl Owner {
                     let sink = Sink::Set { elements: value.bytes_mut(), saturates };
                     let body = &coded.insert(payload).1.bytes()[PREFIX_BYTES..];
                     workbench.decode(format, body, sink).map_err(garbled(self.me))?;
-                    self.apply(access, input, value, &[])?;
+                    self.apply(access, once(input), value, &[])?;
                 }
                 (Answer::Steps, Some(access)) => {
                     let (block, after) = self.take(value.len())?;
@@ -261,7 +284,7 @@ impl Owner {
                     residual.iter_mut().for_each(|unsent| pay(dtype, unsent, after.bytes_mut()));
                     self.store.overwrite(access, after.bytes())?;
                     workbench.convert(sums, dtype, saturates, after.bytes_mut());
-                    self.apply(access, input.map(|(share, _)| (share, after)), after, &[])?;
+                    self.apply(access, once(Input { data: after, ..input }), after, &[])?;
                     subtract(dtype, after.bytes(), value.bytes(), sums);
                     self.pool.release(block);
                     let payload = self.encode(workbench, (format, prefix), sums, residual)?;
@@ -270,9 +293,16 @@ impl Owner {
                     workbench.decode(format, body, sink).map_err(garbled(self.me))?;
                     self.store.overwrite(access, value.bytes())?;
                 }
+                (_, Some(access)) if access.action == Action::Round && dtype.is_narrow() => {
+                    // The store takes a round's sum in f32, so it need not fit the type.
+                    let overflow = overflow_of(sums, dtype);
+                    workbench.convert(sums, dtype, false, value.bytes_mut());
+                    let overflow = Span::read_only(cast_slice(&overflow));
+                    self.apply(access, once(Input { overflow, ..input }), value, &[])?;
+                }
                 _ => {
                     workbench.convert(sums, dtype, saturates, value.bytes_mut());
-                    access.map(|access| self.apply(access, input, value, &[])).transpose()?;
+                    access.map(|access| self.apply(access, once(input), value, &[])).transpose()?;
                 }
             }
         }

@@ -8,6 +8,7 @@
 //! reached. So an owner that gets nowhere says that it holds them, which also returns the credit.
 
 mod coded;
+mod overflow;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -25,7 +26,7 @@ use super::fault::Fault;
 use super::frame::{Cargo, Header, Kind, Outgoing};
 use super::pool::{Block, Pool};
 use super::store::{Access, Clocks, Store, TERMS_BYTES_MAX, Terms, packet};
-use crate::kernels::{Combine, Extent, Folder, Share};
+use crate::kernels::{Combine, Extent, Folder, Input, Share};
 use crate::optim::Formulas;
 use crate::plan::{Action, Key, Partition, Peer, Roster};
 use crate::tensor::Span;
@@ -40,11 +41,21 @@ struct Contribution {
     from: Peer,
     share: Share,
     data: Span,
+    /// The overflow array of `data`, which is usually empty.
+    overflow: Vec<f32>,
     /// Where the answer goes, if it is the owner's own.
     back: Option<Span>,
     /// For the owner's own, which is compressed when its turn comes.
     coder: Option<Coder>,
     block: Option<Block>,
+}
+
+impl Contribution {
+    /// It is valid as long as the contribution is.
+    fn input(&self) -> Input {
+        let overflow = Span::read_only(bytemuck::cast_slice(&self.overflow));
+        Input { share: self.share, data: self.data, overflow }
+    }
 }
 
 struct Slot {
@@ -136,6 +147,9 @@ impl Owner {
         if signature.mark.is_active() {
             return self.coded_len(header);
         }
+        if header.has_overflow() {
+            return self.len_with_overflow(header);
+        }
         self.chunk_len(header).filter(|_| header.has_payload == header.share.has_data())
     }
 
@@ -158,15 +172,22 @@ impl Owner {
     pub fn handle_push(
         &mut self,
         from: Peer,
-        header: Header,
+        mut header: Header,
         block: Option<Block>,
     ) -> Result<(), Fault> {
         let len = self.payload_len(&header).unwrap_or(0);
         let data = block.as_ref().map_or(Span::EMPTY, |block| block.span(len));
-        let contribution =
-            Contribution { from, share: header.share, data, back: None, coder: None, block };
+        let (share, overflow) = (header.share, Vec::new());
+        let mut contribution =
+            Contribution { from, share, data, overflow, back: None, coder: None, block };
         if header.kind == Kind::Terms {
             return self.handle_terms(contribution);
+        }
+        if header.has_overflow() {
+            // SAFETY: the block is filled, and only this contribution has it.
+            (contribution.data, contribution.overflow) =
+                unsafe { self.split_overflow(&header, data) };
+            header.packet_bytes = 0;
         }
         let terms = header.signature.rule.action().and_then(|_| self.terms.get(&from).cloned());
         if header.signature.rule.is_solo() {
@@ -187,12 +208,12 @@ impl Owner {
     /// The cargo must stay alive and unused until `poll_own_result` gives its header or the owner is
     /// dropped. The result is written there.
     pub unsafe fn handle_own(&mut self, header: Header, cargo: Cargo) -> Result<(), Fault> {
-        let (data, back, coder) = (cargo.out, Some(cargo.back), cargo.coder);
-        let own =
-            Contribution { from: self.me, share: header.share, data, back, coder, block: None };
+        let Cargo { out: data, overflow, back, terms, coder } = cargo;
+        let (from, share, back) = (self.me, header.share, Some(back));
+        let own = Contribution { from, share, data, overflow, back, coder, block: None };
         match header.signature.rule.is_solo() {
-            true => self.serve(header, own, cargo.terms.as_ref()),
-            false => self.accept(header, own, cargo.terms.as_ref()).map(drop),
+            true => self.serve(header, own, terms.as_ref()),
+            false => self.accept(header, own, terms.as_ref()).map(drop),
         }
     }
 
@@ -239,7 +260,7 @@ impl Owner {
         let block = block.map_or_else(|| self.pool.take(len), Ok)?;
         let (result, combine) = (block.span(len), header.signature.rule.combine());
         let how = (header.signature.dtype, combine, Extent::Job);
-        let inputs = contributions().map(|c| (c.share, c.data));
+        let inputs = contributions().map(Contribution::input);
         // SAFETY: each input with data is a filled block that only this slot holds, or the span
         // promised to `handle_own`. `result` is one of those blocks or a fresh one.
         let share = unsafe {

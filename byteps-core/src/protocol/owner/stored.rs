@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Contribution, Owner};
-use crate::kernels::{Extent, Share};
+use crate::kernels::{Extent, Input, Share};
 use crate::plan::{Action, Peer};
 use crate::protocol::fault::Fault;
 use crate::protocol::frame::{Cargo, Header, Kind, Outgoing};
@@ -27,7 +27,7 @@ impl Owner {
     pub unsafe fn apply_at_once(
         &mut self,
         (header, cargo): (&Header, &Cargo),
-        inputs: impl Iterator<Item = (Share, Span)> + Clone,
+        inputs: impl Iterator<Item = Input> + Clone,
         copies: &[Span],
     ) -> Result<Share, Fault> {
         let Some(action) = header.signature.rule.action() else { return Ok(header.share) };
@@ -44,13 +44,13 @@ impl Owner {
     pub(super) unsafe fn apply(
         &mut self,
         access: Access<'_>,
-        inputs: impl Iterator<Item = (Share, Span)> + Clone,
+        inputs: impl Iterator<Item = Input> + Clone,
         result: Span,
         copies: &[Span],
     ) -> Result<Share, Fault> {
         let (Access { action, header, .. }, ranks) = (access, self.roster.ranks);
         let (dtype, combine) = (header.signature.dtype, header.signature.rule.combine());
-        let with_data = inputs.clone().filter(|(share, _)| share.has_data());
+        let with_data = inputs.clone().filter(|input| input.share.has_data());
         // SAFETY: the caller's promise. The slices that are read are gone before one is written.
         unsafe {
             // The store sums 16 bits in f32, and one input needs no fold.
@@ -59,7 +59,7 @@ impl Owner {
             let mut share = Share::default();
             if is_summed {
                 share.contributors =
-                    inputs.fold(0, |count, (share, _)| share.contributors.saturating_add(count));
+                    inputs.fold(0, |count, input| input.share.contributors.saturating_add(count));
             } else {
                 share = self.folder.fold((dtype, combine, Extent::Job), inputs, result, &[]);
             }
@@ -68,8 +68,10 @@ impl Owner {
                 Action::Save => share.contributors = 1,
                 _ if !share.has_data() => return Ok(share),
                 Action::Round if (share.contributors as usize) < ranks => {}
-                _ if is_summed => self.store.write(access, with_data.map(|i| i.1.bytes()))?,
-                _ => self.store.write(access, [result.bytes()].into_iter())?,
+                _ if is_summed => {
+                    self.store.write(access, with_data.map(|input| input.slices()))?
+                }
+                _ => self.store.write(access, [(result.bytes(), &[][..])].into_iter())?,
             }
             if action != Action::Load {
                 self.store.read(access, result.bytes_mut())?;
@@ -90,7 +92,7 @@ impl Owner {
             self.expand(header, &mut request)?;
             header.packet_bytes = 0;
         }
-        let Contribution { from, data, back, block, .. } = request;
+        let Contribution { from, data, overflow, back, block, .. } = request;
         let action = header.signature.rule.action().filter(|_| from.member < self.roster.ranks);
         let action =
             action.ok_or_else(|| Fault::nonsense(from.member, "a push, but is no rank"))?;
@@ -109,7 +111,8 @@ impl Owner {
                 action,
                 Action::Push | Action::PushPull | Action::PushRows | Action::Deposit
             ) {
-                self.store.write(access, header.has_payload.then(|| data.bytes()).into_iter())?;
+                let input = header.has_payload.then(|| (data.bytes(), &overflow[..]));
+                self.store.write(access, input.into_iter())?;
             }
             match action {
                 Action::PushPull | Action::Pull => {

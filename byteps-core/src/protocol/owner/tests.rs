@@ -62,7 +62,8 @@ fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
             is_applied_first: false,
             is_solo: false,
         };
-        let coder = Coder { planes: Recollection::default().planes(purpose).unwrap(), nonce: 7 };
+        let planes = Recollection::default().planes(purpose).unwrap();
+        let coder = Coder { nonce: 7, ..Coder::new(planes, None) };
         let header = Header {
             kind: Kind::Push,
             epoch: 0,
@@ -76,11 +77,17 @@ fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
         };
         let mut values = Vec::from_iter((0..LEN).map(|at| at as f32));
         let data = Span::of(bytemuck::cast_slice_mut(&mut values));
-        let cargo = || Cargo { out: data, back: data, terms: None, coder: Some(coder.clone()) };
+        let cargo = || Cargo {
+            out: data,
+            overflow: Vec::new(),
+            back: data,
+            terms: None,
+            coder: Some(coder.clone()),
+        };
         let mut owner = Owner::new(peer(0), roster.clone(), 1 << 16, Formulas::default());
         // SAFETY: `values` outlives the owner, and nothing else uses it or the planes.
         let mut feed = || unsafe {
-            let frame = owner.compress(header, &coder, data)?;
+            let frame = owner.compress(header, &coder, data, &[])?;
             let mut payload = frame.payload.bytes().to_vec();
             let Some(damaged) = damage(&mut random, frame.header, &mut payload) else {
                 return Ok(());

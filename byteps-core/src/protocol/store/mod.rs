@@ -22,6 +22,7 @@ use self::value::Value;
 use super::fault::Fault;
 use super::frame::Header;
 use crate::error::{Error, ErrorKind};
+use crate::kernels::rescue_sums;
 use crate::optim::Real;
 use crate::plan::{Action, MemberId};
 use crate::tensor::DType;
@@ -95,11 +96,11 @@ impl Store {
     }
 
     /// `inputs` are a chunk or a packet, on a multiple of its elements' size. Only a chunk of 16 bits
-    /// may come as several, which are summed in f32.
+    /// may come as several, which are summed in f32, or with an overflow array that is not empty.
     pub fn write<'a>(
         &mut self,
         access: Access<'_>,
-        inputs: impl Iterator<Item = &'a [u8]>,
+        inputs: impl Iterator<Item = (&'a [u8], &'a [f32])> + Clone,
     ) -> Result<(), Fault> {
         self.try_write(access, inputs).map_err(|refusal| refusal.into_fault(access.from))
     }
@@ -107,11 +108,11 @@ impl Store {
     fn try_write<'a>(
         &mut self,
         access: Access<'_>,
-        mut inputs: impl Iterator<Item = &'a [u8]>,
+        inputs: impl Iterator<Item = (&'a [u8], &'a [f32])> + Clone,
     ) -> Result<(), Refusal> {
         let Access { from, action, header, .. } = access;
-        let (layout, part, input) = (access.layout(), header.key.part(), inputs.next());
-        let input = input.ok_or(Refusal::Nonsense("a push without data"))?;
+        let (layout, part, input) = (access.layout(), header.key.part(), inputs.clone().next());
+        let (input, _) = input.ok_or(Refusal::Nonsense("a push without data"))?;
         if action == Action::Load {
             self.values.entry(header.key.declared()).or_insert_with(|| Value::new(layout));
         }
@@ -142,7 +143,11 @@ impl Store {
                 }
                 self.widened.resize(len, 0.0);
                 widen(of_layout(input), &mut self.widened);
-                inputs.for_each(|more| add(cast_slice_mut(&mut self.widened), of_layout(more)));
+                let addends = inputs.map(|(bytes, overflow)| (of_layout(bytes), overflow));
+                for (more, _) in addends.clone().skip(1) {
+                    add(cast_slice_mut(&mut self.widened), more);
+                }
+                rescue_sums(&mut self.widened, addends);
                 Ok(chunk.update(0..len, cast_slice(&self.widened), how)?)
             }
         }

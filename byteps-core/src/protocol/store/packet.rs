@@ -1,5 +1,6 @@
 //! Some of a value's rows on their way to one owner: the number of runs in eight bytes, the runs,
-//! padding to a multiple of eight, and for a push the runs' elements end to end.
+//! padding to a multiple of eight, and for a push the runs' elements end to end. The elements of a 16-bit
+//! value come as f32 if one of them is a sum that does not fit 16 bits.
 
 use std::ops::Range;
 
@@ -30,7 +31,7 @@ fn head_bytes(runs: usize) -> usize {
 
 /// The longest packet for a value: every element is a run.
 pub(crate) fn bytes_max(value: Layout) -> usize {
-    head_bytes(value.len) + value.bytes()
+    head_bytes(value.len) + value.widened().bytes()
 }
 
 /// `pieces` are the runs' elements, or nothing for a pull.

@@ -12,6 +12,7 @@ use super::packet::{self, Run};
 use super::terms::{Clause, Terms};
 use super::{Refusal, add};
 use crate::plan::MemberId;
+use crate::tensor::DType;
 use crate::values::{Layout, OwnedValues, Values};
 
 pub(super) struct Value {
@@ -93,11 +94,14 @@ impl Value {
         let (dtype, mut by_part) = (self.layout.dtype, BTreeMap::<_, Vec<_>>::new());
         for packet in packets {
             let (runs, bytes, mut elements) = self.open(packet)?;
-            if bytes != elements.len() || !dtype.is_float() {
+            let is_widened = dtype.is_narrow() && elements.len() == 2 * bytes;
+            if !(bytes == elements.len() || is_widened) || !dtype.is_float() {
                 return Err(Refusal::PACKET);
             }
+            let sent_as = if is_widened { DType::F32 } else { dtype };
             for run in runs {
-                let (own, rest) = elements.split_at(run.len as usize * dtype.size());
+                let (own, rest) = elements.split_at(run.len as usize * sent_as.size());
+                let own = Values::of_bytes(sent_as, own);
                 by_part.entry(run.part as usize).or_default().push((run.elements(), own));
                 elements = rest;
             }
@@ -124,7 +128,7 @@ impl Value {
                 let sum = &mut cast_slice_mut(&mut sum)[..group.len() * size];
                 while let Some((run, elements)) = runs.next_if(|(run, _)| run.start < group.end) {
                     let place = &mut sum[(run.start - group.start) * size..][..run.len() * size];
-                    add(place, Values::of_bytes(dtype, elements));
+                    add(place, elements);
                 }
                 self.chunk(part)?.update(group, sum, how)?;
             }

@@ -88,6 +88,8 @@ class GradientExchange:
         # The parameters whose gradients are already the averages, or `None` before a step's first round.
         self._averaged: dict[torch.Tensor, _Entry] | None = None
         self._has_scaler_seen_averages = False
+        # The last round that this rank took part in from `join`, until the next round looks at its results.
+        self._shadowed: list[tuple[_Entry, _Reduction]] = []
         self._drift_check_interval, self._is_drift_check_due = drift_check_interval, False
         self._steps = self._steps_since_drift_check = 0
         self._add_hooks()
@@ -149,6 +151,8 @@ class GradientExchange:
                 self._send(current, current.unsent[parameter])
 
     def _start_round(self, trained: set[torch.Tensor], wants_drift_check: bool) -> _Round:
+        self._forget_residuals_if_overflowed(self._shadowed)
+        self._shadowed = []
         entries = self._entries()
         flags = bytearray([*(entry.parameter in trained for entry in entries), wants_drift_check])
         handle = self._job().start_reduce(
@@ -169,7 +173,9 @@ class GradientExchange:
     def _shadow_round(self) -> list[_native.Handle]:
         """Takes part in the other ranks' round with no weight, for a rank that waits in `join`."""
         entries = self._start_round(set(), wants_drift_check=False).wait_for_flags()
-        return [self._start_push_pull(entry, None, weight=0.0).handle for entry in entries]
+        started = [(entry, self._start_push_pull(entry, None, weight=0.0)) for entry in entries]
+        self._shadowed = started if self._codec else []
+        return [reduction.handle for _, reduction in started]
 
     def _start_push_pull(
         self, entry: _Entry, gradient: torch.Tensor | None, weight: float
@@ -179,12 +185,26 @@ class GradientExchange:
             torch.zeros_like(entry.parameter) if gradient is None else gradient
         )
         values = compact(values)
+        rate = entry.group.get("lr") if self._codec else None
         handle = self._job().start_reduce(
             numbers(values, "average")[0],
             f"Gradient.{entry.name}",
             ("average", weight, entry.priority, self._codec, gradient is not None),
+            None if rate is None else float(rate),
         )
         return _Reduction(handle, values, context, _version_of(gradient))
+
+    def _forget_residuals_if_overflowed(self, ended: list[tuple[_Entry, _Reduction]]) -> None:
+        """Drops the codec's residuals after a step that will be skipped, whose rest may be huge.
+
+        All ranks see the same averages, so they all decide alike.
+        """
+        if not self._codec:
+            return
+        averages = (reduction.values for _, reduction in ended if reduction.handle.wait() > 0)
+        if not all(average.isfinite().all() for average in averages):
+            for entry in self._entries():
+                self._job().forget_residuals(f"Gradient.{entry.name}")
 
     def _send(self, current: _Round, entry: _Entry) -> None:
         reduction = self._start_push_pull(entry, entry.parameter.grad, weight=1.0)
@@ -203,6 +223,7 @@ class GradientExchange:
                 session().job.abort(reason)
                 raise Error(reason)
         in_flight, current.in_flight = current.in_flight, []
+        self._forget_residuals_if_overflowed(in_flight)
         for entry, reduction in in_flight:
             if reduction.handle.wait() > 0:
                 if entry.parameter.grad is None:

@@ -1,0 +1,45 @@
+//! How residuals follow the learning rate.
+//!
+//! A residual is a part of earlier gradients, which should have been applied at the rate of their time.
+//! When the rate changes, the residual is multiplied by the old rate over the new one, so that it still
+//! moves the weights as far as it would have.
+
+/// A factor above this comes from a rate that is as good as zero, at which no residual could have its effect.
+const GROWTH_MAX: f32 = 1e12;
+
+/// What a gradient will be multiplied by once it has been summed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct StepSize {
+    pub learning_rate: f32,
+    /// The factor that the gradient gets before the optimizer sees it.
+    pub gradient_scale: f32,
+    /// Whether only the product of the rate and the gradient matters. Otherwise a residual does not grow
+    /// when the rate falls: it would distort Adam's moments or a clipped norm, or wait in a momentum until
+    /// the rate rises again.
+    pub is_linear: bool,
+}
+
+impl StepSize {
+    /// For an optimizer of which nothing else is known.
+    pub fn of_rate(learning_rate: f64) -> Self {
+        Self { learning_rate: learning_rate as f32, gradient_scale: 1.0, is_linear: false }
+    }
+
+    /// What to multiply a residual by that was kept back at the step size `earlier`.
+    pub fn factor_since(self, earlier: Self) -> f32 {
+        let ratio = |old: f32, new: f32| {
+            Some(old / new).filter(|x| (0.0..=GROWTH_MAX).contains(x)).unwrap_or(1.0)
+        };
+        let of_rate = ratio(earlier.learning_rate, self.learning_rate);
+        let of_rate = if self.is_linear { of_rate } else { of_rate.min(1.0) };
+        of_rate * ratio(earlier.gradient_scale, self.gradient_scale)
+    }
+}
+
+/// Multiplies a residual by a factor from [`StepSize::factor_since`]. It stays finite.
+pub(crate) fn rescale(residual: &mut [f32], factor: f32) {
+    const LIMIT: f32 = 10.0 * super::MAGNITUDE_MAX;
+    if factor != 1.0 {
+        residual.iter_mut().for_each(|value| *value = (*value * factor).clamp(-LIMIT, LIMIT));
+    }
+}
