@@ -1,10 +1,12 @@
 """The backend of torch.distributed."""
 
 import contextlib
+import math
 import os
 import re
 import signal
 import sys
+from fractions import Fraction
 
 import byteps.torch
 import pytest
@@ -12,6 +14,7 @@ import torch
 import torch.distributed as dist
 from jobs import call, job, run, torchrun
 from nets import Net, assert_same, loss_of, samples
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -156,6 +159,25 @@ def test_collectives_and_subgroups():
     job(collectives, hosts="aab")
 
 
+def integer_averages():
+    dist.init_process_group("byteps")
+    for dtype in (torch.uint8, torch.int8, torch.int32, torch.int64):
+        low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        rows = [(1, 2, 2), (0, 0, 2), (high, high, high - 1), (low, low, low), (low, low, low + 1)]
+        rows += [(-1, -2, -2), (-2, 0, 0), (low, high, 7), (-3, -3, -3)] if low else [(5, 0, 0)]
+        want = [math.trunc(Fraction(sum(row), 3)) for row in rows]
+        values = torch.tensor([row[dist.get_rank()] for row in rows], dtype=dtype)
+        shard = torch.empty_like(values)
+        dist.reduce_scatter_tensor(shard, values.repeat(3), dist.ReduceOp.AVG)
+        dist.all_reduce(first := values[0].clone(), dist.ReduceOp.AVG)
+        dist.all_reduce(values, dist.ReduceOp.AVG, async_op=True).wait()
+        assert values.tolist() == shard.tolist() == want and first.item() == want[0]
+
+
+def test_an_integer_average_is_truncated_and_does_not_overflow():
+    job(integer_averages, hosts="aab")
+
+
 def with_servers():
     dist.init_process_group("byteps")
     dist.all_reduce(tensor := torch.ones(1 << 20))
@@ -191,6 +213,35 @@ def killed():
 def test_a_killed_rank_raises_in_the_others():
     output = torchrun(killed, status=1)
     assert "rank 0 has survived" in output and "SIGSEGV" not in output and "SIGABRT" not in output
+
+
+def fails_while_buckets_travel(has_hook):
+    dist.init_process_group("byteps")
+    model, store = DistributedDataParallel(Net()), dist.distributed_c10d._get_default_store()
+    if has_hook:
+        model.register_comm_hook(None, fp16_compress_hook)
+    loss = loss_of(model, *samples(4))
+    if dist.get_rank() == 1:
+        store.wait(["the bucket has left"])
+        dist.group.WORLD.abort()
+    else:
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        # This runs at the end of the backward pass, before DDP waits for its bucket.
+        loss.register_hook(
+            lambda _: torch.autograd.Variable._execution_engine.queue_callback(
+                lambda: store.set("the bucket has left", "")
+            )
+        )
+        with pytest.raises(RuntimeError, match="rank 1 .*aborted"):
+            loss.backward()
+        with pytest.raises(byteps.Error, match="rank 1 .*aborted"):
+            future.wait()
+    os._exit(0)
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_failure_reaches_ddp_through_its_futures(has_hook):
+    job(fails_while_buckets_travel, has_hook)
 
 
 def gives_up():

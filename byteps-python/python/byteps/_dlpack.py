@@ -1,5 +1,7 @@
 """Lends an array's memory to the native module."""
 
+import sys
+from contextlib import nullcontext
 from typing import Any
 
 from ._errors import InputError
@@ -20,9 +22,13 @@ def export(array: Any) -> object:
     try:
         is_on_cuda = array.__dlpack_device__()[0] in _ON_CUDA
         options = {"stream": _LEGACY_DEFAULT_STREAM} if is_on_cuda else {}
-        try:
-            return array.__dlpack__(max_version=(1, 0), copy=False, **options)
-        except TypeError:
-            return array.__dlpack__(**options)
+        # PyTorch exports only the tensors of the thread's current GPU.
+        torch = sys.modules.get("torch") if is_on_cuda else None
+        is_of_torch = torch is not None and isinstance(array, torch.Tensor)
+        with torch.cuda.device(array.device) if torch and is_of_torch else nullcontext():
+            try:
+                return array.__dlpack__(max_version=(1, 0), copy=False, **options)
+            except TypeError:
+                return array.__dlpack__(**options)
     except (BufferError, RuntimeError, TypeError, ValueError) as refusal:
         raise InputError(f"the array cannot be shared: {refusal}") from refusal

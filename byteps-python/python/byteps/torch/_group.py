@@ -13,21 +13,15 @@ import torch.distributed as dist
 
 from .._dlpack import export
 from .._errors import Error, InputError
+from .._native import Handle
+from ._futures import is_in_callback
+from ._order import Collective, Order, Started, Write
+from ._reductions import op_of, plan
 from ._rendezvous import form
-from ._transfer import Ring, Transfer, assign, compact, copy_of, numbers
-from ._work import Completer, Work
+from ._transfer import assign, compact, copy_of, numbers
+from ._work import Threads, Work
 
 Tensors = list[torch.Tensor]
-
-_OPS = {"SUM": "sum", "AVG": "average", "MIN": "min", "MAX": "max"}
-
-
-def _op(opts: Any) -> str:
-    given = getattr(opts, "reduceOp", opts) if opts is not None else dist.ReduceOp.SUM
-    name = getattr(given, "op", given).name
-    if name not in _OPS:
-        raise NotImplementedError(f"the byteps backend has no ReduceOp.{name}")
-    return _OPS[name]
 
 
 def _unsupported(name: str) -> Callable[..., NoReturn]:
@@ -48,6 +42,16 @@ def _check_pieces(pieces: Sequence[torch.Tensor], like: torch.Tensor, count: int
         )
 
 
+def _is_blocking(opts: Any) -> bool:
+    """Whether the caller will wait for the call next."""
+    return not getattr(opts, "asyncOp", True)
+
+
+def _copy_back(tensor: torch.Tensor, values: torch.Tensor) -> Write:
+    """What gives the tensor the values, unless they are its own memory."""
+    return None if values.data_ptr() == tensor.data_ptr() else lambda: assign(tensor, values)
+
+
 class ProcessGroup(dist.ProcessGroup):
     def __init__(self, group: Any, backend_options: object = None) -> None:
         """Joins the group that PyTorch describes in `group`, a `_DistributedBackendOptions`."""
@@ -57,114 +61,132 @@ class ProcessGroup(dist.ProcessGroup):
         self._job, self._coordinator = form(
             group.store, group.group_rank, members, group.timeout.total_seconds()
         )
-        self._names, self._completer, self._pid = Ring(), Completer(), os.getpid()
+        self._order, self._threads, self._pid = Order(), Threads(), os.getpid()
         self._name = self._description = ""
         _open.append(self)
 
-    def _broadcast(
-        self, values: torch.Tensor, root: int, finish: Callable[[], torch.Tensor]
-    ) -> Transfer:
-        return Transfer(
-            [self._names.use(lambda name: self._job.start_broadcast(export(values), name, root))],
-            finish,
-        )
-
-    def _work(self, transfers: Sequence[Transfer], results: Tensors) -> Work:
-        return Work(self._completer, transfers, results)
+    def _work(self, collectives: Sequence[Collective], results: Tensors, opts: Any) -> Work:
+        work = Work(self._order, self._threads, collectives, results)
+        if not _is_blocking(opts):
+            work.register_for_graphs()
+        return work
 
     def _reduce(
         self,
-        values: torch.Tensor,
-        opts: Any,
-        finish: Callable[[], torch.Tensor],
-        is_only: bool = True,
-    ) -> Transfer:
-        capsule, op = numbers(values, _op(opts))
-        how = (op, 1.0, 0, None, True)
-        if is_only and not getattr(opts, "asyncOp", True):
-            # The caller would wait next. This way no other thread is woken.
-            self._names.use(lambda name: self._job.reduce(capsule, name, how))
-            return Transfer([], finish)
-        return Transfer(
-            [self._names.use(lambda name: self._job.start_reduce(capsule, name, how))], finish
-        )
+        tensor: torch.Tensor,
+        output: torch.Tensor | None,
+        op: str,
+        is_blocking: bool,
+        is_scattered: bool = False,
+    ) -> Collective:
+        """Reduces `tensor` into `output`, which gets only this rank's piece if `is_scattered`."""
+        is_in_place = output is tensor and not is_scattered
 
-    def _gather(
-        self, own: torch.Tensor, everyone: torch.Tensor, finish: Callable[[], torch.Tensor]
-    ) -> Transfer:
+        def launch(name: str) -> Started:
+            reduction = plan(
+                compact(tensor) if is_in_place else copy_of(tensor), op, self._job.size
+            )
+            capsule, arithmetic = numbers(reduction.operands, reduction.op)
+            how, handle = (arithmetic, 1.0, 0, None, True), None
+            if is_blocking:
+                # This way no other thread is woken.
+                self._job.reduce(capsule, name, how)
+            else:
+                handle = self._job.start_reduce(capsule, name, how)
+            if output is None or reduction.operands.data_ptr() == output.data_ptr():
+                return handle, None
+            if not is_scattered:
+                return handle, lambda: assign(output, reduction.result())
+            pieces = (self._job.size, output.numel())
+            return handle, lambda: assign(output, reduction.result().view(pieces)[self._job.rank])
+
+        return self._order.start([tensor], [] if output is None else [output], launch)
+
+    def _start_gather(self, own: torch.Tensor, everyone: torch.Tensor, name: str) -> Handle:
         assign(everyone.view(self._job.size, own.numel())[self._job.rank], compact(own))
-        return Transfer(
-            [self._names.use(lambda name: self._job.start_gather(export(everyone), name))], finish
-        )
+        return self._job.start_gather(export(everyone), name)
 
-    def _gather_into(self, outputs: Tensors, own: torch.Tensor) -> Transfer:
-        everyone = own.new_empty((self._job.size, own.numel()))
+    def _gather_into(self, outputs: Tensors, own: torch.Tensor) -> Collective:
+        def launch(name: str) -> Started:
+            everyone = own.new_empty((self._job.size, own.numel()))
 
-        def finish() -> torch.Tensor:
-            for output, piece in zip(outputs, everyone, strict=False):
-                assign(output, piece)
-            return everyone
+            def write() -> None:
+                for output, piece in zip(outputs, everyone, strict=False):
+                    assign(output, piece)
 
-        return self._gather(own, everyone, finish)
+            return self._start_gather(own, everyone, name), write
+
+        return self._order.start([own], outputs, launch)
 
     def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
-
-        def start(tensor: torch.Tensor) -> Transfer:
-            values = compact(tensor)
-            return self._reduce(values, opts, lambda: assign(tensor, values), len(tensors) == 1)
-
-        return self._work([start(tensor) for tensor in tensors], tensors)
+        op, is_blocking = op_of(opts), _is_blocking(opts) and len(tensors) == 1
+        started = [self._reduce(tensor, tensor, op, is_blocking) for tensor in tensors]
+        return self._work(started, tensors, opts)
 
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         if opts.rootRank == self._job.rank:
             return self.allreduce(tensors, opts)
-        return self.allreduce([copy_of(tensor) for tensor in tensors], opts)
+        op, is_blocking = op_of(opts), _is_blocking(opts) and len(tensors) == 1
+        started = [self._reduce(tensor, None, op, is_blocking) for tensor in tensors]
+        return self._work(started, tensors, opts)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        def start(tensor: torch.Tensor) -> Transfer:
-            values = compact(tensor)
-            return self._broadcast(values, opts.rootRank, lambda: assign(tensor, values))
+        def start(tensor: torch.Tensor) -> Collective:
+            def launch(name: str) -> Started:
+                values = compact(tensor)
+                handle = self._job.start_broadcast(export(values), name, opts.rootRank)
+                return handle, _copy_back(tensor, values)
 
-        return self._work([start(tensor) for tensor in tensors], tensors)
+            return self._order.start([], [tensor], launch)
+
+        return self._work([start(tensor) for tensor in tensors], tensors, opts)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         _check_pieces(outputs[0], inputs[0], self._job.size)
-        return self._work([self._gather_into(outputs[0], inputs[0])], outputs[0])
+        return self._work([self._gather_into(outputs[0], inputs[0])], outputs[0], opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        def start(output: torch.Tensor, own: torch.Tensor) -> Transfer:
-            self._check_whole(output, own)
-            everyone = compact(output)
-            return self._gather(own, everyone, lambda: assign(output, everyone))
+        def start(output: torch.Tensor, own: torch.Tensor) -> Collective:
+            def launch(name: str) -> Started:
+                everyone = compact(output)
+                return self._start_gather(own, everyone, name), _copy_back(output, everyone)
 
-        return self._work([start(*pair) for pair in zip(outputs, inputs, strict=True)], outputs)
+            self._check_whole(output, own)
+            return self._order.start([own], [output], launch)
+
+        started = [start(*pair) for pair in zip(outputs, inputs, strict=True)]
+        return self._work(started, outputs, opts)
 
     def all_gather_single(self, output: torch.Tensor, own: torch.Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [own], opts)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         if opts.rootRank == self._job.rank:
-            return self.allgather(outputs, inputs)
-        return self._work([self._gather_into([], inputs[0])], [])
+            return self.allgather(outputs, inputs, opts)
+        return self._work([self._gather_into([], inputs[0])], [], opts)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
-        everyone = outputs[0].new_empty((self._job.size, outputs[0].numel()))
+        output, pieces = outputs[0], []
         if opts.rootRank == self._job.rank:
-            _check_pieces(inputs[0], outputs[0], self._job.size)
-            for piece, given in zip(everyone, inputs[0], strict=True):
-                assign(piece, compact(given))
-        own = everyone[self._job.rank]
-        return self._work(
-            [self._broadcast(everyone, opts.rootRank, lambda: assign(outputs[0], own))], outputs
-        )
+            _check_pieces(pieces := inputs[0], output, self._job.size)
+
+        def launch(name: str) -> Started:
+            everyone = output.new_empty((self._job.size, output.numel()))
+            for row, piece in zip(everyone, pieces, strict=False):
+                assign(row, compact(piece))
+            handle = self._job.start_broadcast(export(everyone), name, opts.rootRank)
+            return handle, _copy_back(output, everyone[self._job.rank])
+
+        return self._work([self._order.start(pieces, [output], launch)], outputs, opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         _check_pieces(inputs[0], outputs[0], self._job.size)
+        self._order.finish_writers_of(inputs[0])
         return self.reduce_scatter_single(
             outputs[0], torch.cat([compact(piece).view(-1) for piece in inputs[0]]), opts
         )
@@ -172,14 +194,14 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        def start(output: torch.Tensor, whole: torch.Tensor) -> Transfer:
-            self._check_whole(whole, output)
-            everyone = copy_of(whole).view(self._job.size, output.numel())
-            return self._reduce(
-                everyone, opts, lambda: assign(output, everyone[self._job.rank]), len(inputs) == 1
-            )
+        op, is_blocking = op_of(opts), _is_blocking(opts) and len(inputs) == 1
 
-        return self._work([start(*pair) for pair in zip(outputs, inputs, strict=True)], outputs)
+        def start(output: torch.Tensor, whole: torch.Tensor) -> Collective:
+            self._check_whole(whole, output)
+            return self._reduce(whole, output, op, is_blocking, is_scattered=True)
+
+        started = [start(*pair) for pair in zip(outputs, inputs, strict=True)]
+        return self._work(started, outputs, opts)
 
     def reduce_scatter_single(
         self, output: torch.Tensor, whole: torch.Tensor, opts: Any = None
@@ -193,8 +215,14 @@ class ProcessGroup(dist.ProcessGroup):
             )
 
     def barrier(self, opts: Any = None) -> Work:
+        if _is_blocking(opts) and not is_in_callback():
+            self._threads.callbacks.drain()
+        # As with NCCL, a rank reaches the barrier when its GPU's current stream does.
+        gpu = next(iter(getattr(opts, "device_ids", [])), self._order.last_gpu)
+        if gpu is not None and torch.cuda.is_initialized():
+            torch.cuda.current_stream(gpu).synchronize()
         nothing = torch.zeros(1, dtype=torch.uint8, device="cpu")
-        return self._work([self._reduce(nothing, dist.ReduceOp.MAX, lambda: nothing)], [])
+        return self._work([self._reduce(nothing, nothing, "max", _is_blocking(opts))], [], opts)
 
     # Their names before PyTorch 2.13.
     _allgather_base, allgather_into_tensor_coalesced = (
@@ -235,7 +263,7 @@ class ProcessGroup(dist.ProcessGroup):
         # A verdict has been raised by every call that it concerns.
         with suppress(Error):
             self._job.shutdown()
-        self._completer.close()
+        self._threads.close()
         self._coordinator = None
         with suppress(ValueError):
             _open.remove(self)
@@ -252,7 +280,7 @@ def _hand_over() -> None:
         if failure is not None and not hasattr(sys, "ps1"):
             group._job.abort(f"{type(failure).__name__}: {failure}")
         group._job.end_at_exit(group._coordinator)
-        group._completer.close(patience=1)
+        group._threads.close(patience=1)
 
 
 dist.Backend.register_backend("byteps", ProcessGroup, extended_api=True, devices=["cpu", "cuda"])

@@ -19,20 +19,20 @@ class Ring:
     # How many may be under way before one waits for an earlier one of its name.
     LENGTH = 32
 
-    def __init__(self) -> None:
-        self._turns = 0
+    def __init__(self, prefix: str = "call") -> None:
+        self._prefix, self._turns = prefix, 0
 
     def use(self, call: Callable[[str], Result]) -> Result:
         self._turns += 1
         try:
-            return call(f"call.{self._turns % self.LENGTH}")
+            return call(f"{self._prefix}.{self._turns % self.LENGTH}")
         except InputError:
             # Nothing was sent, so the next call must meet the other ranks' as before.
             self._turns -= 1
             raise
 
 
-def _check(tensor: torch.Tensor) -> None:
+def check_dense(tensor: torch.Tensor) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise InputError(f"expected a torch.Tensor, but got a {type(tensor).__name__}")
     if tensor.layout != torch.strided:
@@ -41,12 +41,12 @@ def _check(tensor: torch.Tensor) -> None:
 
 def compact(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's own memory if it is contiguous, and else a copy."""
-    _check(tensor)
+    check_dense(tensor)
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    _check(tensor)
+    check_dense(tensor)
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
@@ -54,6 +54,9 @@ def assign(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Returns the tensor, with the values, unless they are its own memory already."""
     if values.data_ptr() != tensor.data_ptr():
         tensor.detach().copy_(values.view_as(tensor))
+        if values.is_cuda:
+            # The stream that allocated the values may be another, and must not reuse them too soon.
+            values.record_stream(torch.cuda.current_stream(values.device))
     return tensor
 
 

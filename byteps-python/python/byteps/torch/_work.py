@@ -1,79 +1,84 @@
-"""PyTorch's view of an operation under way."""
+"""PyTorch's view of a collective that is under way."""
 
-import queue
-import threading
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
-from ._transfer import Transfer
+from ._futures import Future, TaskThread
+from ._order import Collective, Order
 
 
-class Completer:
-    """A thread that waits for the operations whose futures are wanted, as DDP's are."""
+class Threads:
+    """A group's threads: one completes its futures, and one runs their callbacks."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[tuple[Work, torch.futures.Future] | None] = (
-            queue.SimpleQueue()
-        )
-        self._thread = threading.Thread(target=self._run, name="byteps-futures", daemon=True)
-        self._thread.start()
-
-    def _run(self) -> None:
-        while item := self._queue.get():
-            _complete(*item)
-            del item
-
-    def add(self, work: "Work", future: torch.futures.Future) -> None:
-        # A callback, such as PowerSGD's, may start an operation and wait for its future.
-        if threading.current_thread() is self._thread:
-            _complete(work, future)
-        else:
-            self._queue.put((work, future))
+        self.futures, self.callbacks = TaskThread("byteps-futures"), TaskThread("byteps-callbacks")
 
     def close(self, patience: float | None = None) -> None:
-        self._queue.put(None)
-        self._thread.join(patience)
-
-
-def _complete(work: "Work", future: torch.futures.Future) -> None:
-    try:
-        work.wait()
-    except Exception as error:  # noqa: BLE001 (the future raises it)
-        future.set_exception(error)
-    else:
-        future.set_result(work.result())
+        self.futures.close(patience)
+        self.callbacks.close(patience)
 
 
 class Work(dist.Work):
+    """One call of a group, which has started `collectives` and returns `results`."""
+
     def __init__(
-        self, completer: Completer, transfers: Sequence[Transfer], results: list[torch.Tensor]
+        self,
+        order: Order,
+        threads: Threads,
+        collectives: Sequence[Collective],
+        results: list[torch.Tensor],
     ) -> None:
         super().__init__()
-        self._completer, self._transfers, self._results = completer, transfers, results
-        self._future: torch.futures.Future | None = None
+        self._order, self._threads = order, threads
+        self._collectives, self._results = collectives, results
+        self._future: Future | None = None
+        self._is_registered = False
+
+    def register_for_graphs(self) -> None:
+        """Makes a compiled graph's `wait_tensor` on a result wait for this work, if that is asked for.
+
+        `allow_inflight_collective_as_graph_input_ctx` asks for it. PyTorch does this by itself only
+        for groups that are written in C++.
+        """
+        if c10d._allow_inflight_collective_as_graph_input():
+            # PyTorch keeps this one until `wait_tensor` is called, so it must not hold the results.
+            registered = Work(self._order, self._threads, self._collectives, [])
+            for result in self._results:
+                c10d._register_work(result, registered)
+            self._is_registered = True
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """The group's own timeout applies, and not this one."""
-        for transfer in self._transfers:
-            transfer.wait()
+        """Waits for this call and all earlier ones. The group's own timeout applies, and not this one."""
+        self._finish()
+        if self._is_registered:
+            self._is_registered = False
+            # Python has no other way to take a work out of PyTorch's registry.
+            for result in self._results:
+                torch.ops._c10d_functional.wait_tensor(result)
         return True
 
+    def _finish(self) -> list[torch.Tensor]:
+        for collective in self._collectives:
+            self._order.wait(collective)
+        return self._results
+
     def is_completed(self) -> bool:
-        return all(transfer.done() for transfer in self._transfers) and self.wait()
+        return all(self._order.poll(collective) for collective in self._collectives)
 
     def result(self) -> list[torch.Tensor]:
         return self._results
 
-    def get_future(self) -> Any:
+    def get_future(self) -> Future:
         if self._future is None:
-            future = torch.futures.Future(
-                devices=list({one.device for one in self._results if one.is_cuda})
-            )
-            # DDP takes what `set_exception` stores for a result, and crashes. Raised in a callback, it is an error.
-            self._future = future.then(lambda ended: ended.wait())
-            self._completer.add(self, future)
+            gpus = list({one.gpu for one in self._collectives if one.gpu is not None})
+            self._future = future = Future(self._threads.callbacks, gpus)
+            if all(collective.has_ended for collective in self._collectives):
+                future.complete(self._finish)
+            else:
+                gpu = next(iter(gpus), None)
+                self._threads.futures.add(lambda: future.complete(self._finish), gpu)
         return self._future
