@@ -124,6 +124,27 @@ mod tests {
         Runtime::threads(3, both).unwrap().concat().iter().for_each(|got| assert_close(got, &want));
     }
 
+    #[test]
+    fn a_layer_with_no_gradient_is_named_and_a_late_one_is_refused() {
+        let device = Device::flex().autodiff();
+        let with_spare_layer = |mut net: Net| {
+            net.layers.push(LinearConfig::new(1, 1).init(&device));
+            net
+        };
+        let rank = |bps: Runtime| {
+            let params = Params::new(with_spare_layer(Net::new(&device))).unwrap();
+            let mut trainer =
+                DistributedTrainer::new(&bps, params.clone(), Sgd::new(RATE)).unwrap();
+            let loss = params.module().loss(share(0, 1, &device));
+            trainer.step(params.gradients(loss.backward()), SAMPLES).unwrap();
+            assert_eq!(trainer.parameters_without_gradient(), ["layers.2.bias", "layers.2.weight"]);
+
+            let error = params.replace(with_spare_layer(params.module())).unwrap_err();
+            assert!(error.to_string().contains("has other tensors"), "{error}");
+        };
+        Runtime::threads(2, rank).unwrap();
+    }
+
     #[derive(Debug, Module)]
     struct Odd {
         tied: [Linear; 2],

@@ -90,24 +90,25 @@ fn a_half_set_environment_never_trains_alone() {
 
 #[cfg(feature = "candle")]
 #[test]
-fn a_layer_that_is_made_after_its_trainer_gets_one_warning() {
+fn the_parameters_that_candles_layer_norm_cuts_off_are_named_with_the_cure() {
     use candle_core::{DType, Device, Tensor};
-    use candle_nn::{VarBuilder, VarMap, linear};
+    use candle_nn::{VarBuilder, VarMap, layer_norm, linear};
 
     let (outcome, logs) = job(|| {
         let (bps, varmap) = (byteps::init().unwrap(), VarMap::new());
         let vb = VarBuilder::from_varmap(&varmap, DType::F32, &Device::Cpu);
-        let early = linear(1, 1, vb.pp("early")).unwrap();
+        let input = linear(2, 2, vb.pp("input")).unwrap();
+        let norm = layer_norm(2, 1e-5, vb.pp("norm")).unwrap();
+        let head = linear(2, 1, vb.pp("head")).unwrap();
         let sgd = byteps::Sgd::new(0.1);
         let mut trainer = byteps::DistributedTrainer::new(&bps, &varmap, sgd).unwrap();
-        if bps.rank() == 1 {
-            linear(1, 1, vb.pp("late")).unwrap();
-        }
-        for _ in 0..3 {
-            let loss = Tensor::ones((1, 1), DType::F32, &Device::Cpu).unwrap().apply(&early);
-            trainer.step(loss.unwrap().backward().unwrap(), 1).unwrap();
+        let x = Tensor::ones((1, 2), DType::F32, &Device::Cpu).unwrap();
+        for _ in 0..12 {
+            let loss = x.apply(&input).unwrap().apply(&norm).unwrap().apply(&head).unwrap();
+            trainer.step(loss.backward().unwrap(), 1).unwrap();
         }
     });
-    assert_eq!((outcome, &*logs[0], logs[1].lines().count()), (Ok(()), "", 1));
-    assert!(logs[1].contains("\"late.bias\" was added to the VarMap after"), "{}", logs[1]);
+    assert_eq!((outcome, logs[0].lines().count(), &*logs[1]), (Ok(()), 1, ""));
+    let names = "do not learn: 'input.bias', 'input.weight', 'norm.bias', 'norm.weight'.";
+    assert!(logs[0].contains(names) && logs[0].contains("layer_norm_slow"), "{}", logs[0]);
 }

@@ -34,6 +34,9 @@ pub(crate) struct Label {
     pub hosts: Vec<usize>,
     /// The optimizer's family for each group or key.
     pub optimizers: BTreeMap<String, String>,
+    /// What a trainer records of its groups and its batches. A file may lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trainer: Option<serde_json::Value>,
 }
 
 impl Label {
@@ -46,7 +49,7 @@ impl Label {
             |optimizer: Option<&Optimizer>| optimizer.map_or("none".into(), Optimizer::family);
         let optimizers = optimizers.map(|(name, optimizer)| (name, family(optimizer))).collect();
         let hosts = (0..bps.size()).filter_map(|rank| bps.setting().roster.host_of(rank)).collect();
-        Self { kind: kind.into(), workers: bps.size(), hosts, optimizers }
+        Self { kind: kind.into(), workers: bps.size(), hosts, optimizers, trainer: None }
     }
 
     /// Why a checkpoint with this label is of no use to the one whose label is `own`.
@@ -109,6 +112,8 @@ pub(crate) fn save(
 /// A checkpoint, as far as it concerns this rank.
 pub(crate) struct Loaded {
     pub workers: usize,
+    /// [`Label::trainer`], as JSON.
+    pub trainer: Option<String>,
     pub shared: Contents,
     /// Empty unless the job has as many workers as the one that saved.
     pub own: Contents,
@@ -132,11 +137,12 @@ pub(crate) fn load(
         Some(Err(cause)) => Err(failure("load", path, cause)),
         Some(Ok((saved, tensors))) => {
             shared = tensors;
-            let workers = Ok(Some((saved.workers, saved.hosts == label.hosts)));
-            saved.objection(label).map_or(workers, |why| Err(failure("load", path, why)))
+            let trainer = saved.trainer.as_ref().map(ToString::to_string);
+            let facts = Ok(Some((saved.workers, saved.hosts == label.hosts, trainer)));
+            saved.objection(label).map_or(facts, |why| Err(failure("load", path, why)))
         }
     };
-    let Some((workers, is_same_layout)) = tell(bps, 0, found)?? else { return Ok(None) };
+    let Some((workers, is_same_layout, trainer)) = tell(bps, 0, found)?? else { return Ok(None) };
     let (mut lacks_residuals, host) = (false, label.hosts[bps.rank()]);
     let mut deal = |prefix: &str, holders: usize, me: usize, is_usable: bool| -> Result<Tensors> {
         let mut all: Tensors = shared.extract_if(.., |name, _| name.starts_with(prefix)).collect();
@@ -157,7 +163,7 @@ pub(crate) fn load(
     let host = deal(HOST, bps.hosts(), host, is_same_layout)?;
     let [shared, own, host] =
         [spread(bps, 0, shared)?, own, host].map(|tensors| Contents { path: path.into(), tensors });
-    Ok(Some(Loaded { workers, shared, own, host, lacks_residuals }))
+    Ok(Some(Loaded { workers, trainer, shared, own, host, lacks_residuals }))
 }
 
 /// Tensors that have been read. Take all that is needed and [finish](Loaded::finish), before

@@ -17,6 +17,7 @@ use crate::optim::Formulas;
 use crate::pipeline::{Alone, Label, Seat, Setting, Statistics, Submission};
 use crate::plan::{NAME_BYTES_MAX, NAMES_MAX, Name};
 use crate::protocol::fault::Fault;
+use crate::trainer::ShareLog;
 use crate::transport::arena::Arena;
 use crate::transport::fork::Birthplace;
 
@@ -47,6 +48,7 @@ struct Job {
     /// The last batch's list, emptied. An allocator gives a long one back to the system, and the next
     /// batch would fault in every page again.
     spare_list: Mutex<Vec<Submission>>,
+    share_log: ShareLog,
 }
 
 enum Presence {
@@ -116,6 +118,7 @@ impl Runtime {
             birthplace: Birthplace::here(),
             parting,
             spare_list,
+            share_log: ShareLog::default(),
         }))
     }
 
@@ -169,6 +172,11 @@ impl Runtime {
 
     pub(crate) fn setting(&self) -> &Setting {
         &self.job.setting
+    }
+
+    /// How this rank's sharders have split their data, for its trainers to check.
+    pub(crate) fn share_log(&self) -> &ShareLog {
+        &self.job.share_log
     }
 
     pub(super) fn arena(&self) -> Option<&Arc<Arena>> {

@@ -95,7 +95,8 @@ fn dissenters(hashes: &[i64]) -> Vec<usize> {
     (0..hashes.len()).filter(|&rank| hashes[rank] != hashes[ROOT]).collect()
 }
 
-fn list(ranks: &[usize]) -> String {
+/// Names some ranks, as in "ranks 1, 3".
+pub(super) fn list(ranks: &[usize]) -> String {
     let listed: Vec<_> = ranks.iter().take(LISTED_MAX).map(usize::to_string).collect();
     let listed = listed.join(", ");
     match ranks.len() {

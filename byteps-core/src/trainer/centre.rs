@@ -250,11 +250,19 @@ impl<M: Model> DistributedTrainer<M> {
 
     /// Synchronous ranks that have run out of batches must hear that there is an exchange.
     fn call_exchange(&mut self) -> Result<()> {
-        if self.mode.is_async() { Ok(()) } else { self.confer(Standing::Stepping) }
+        if self.mode.is_async() {
+            return Ok(());
+        }
+        self.confer(Standing::Stepping)?;
+        self.check_shares()
     }
 
-    /// The part of such a rank, if there is one.
+    /// Takes part, with no move of its own, in an exchange that the other ranks have called. It does
+    /// nothing if they have all run out of batches too.
     pub(super) fn sit_out_exchange(&mut self) -> Result<()> {
+        if !self.mode.is_async() {
+            self.check_shares()?;
+        }
         match &mut self.mode {
             Mode::Elastic(centre) if self.control.standing() == Standing::Stepping => {
                 centre.send(None)

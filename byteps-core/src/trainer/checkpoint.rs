@@ -4,8 +4,12 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use bytemuck::cast_slice;
+use serde::{Deserialize, Serialize};
 
 use super::control::Standing;
+use super::groups::{GroupRate, SavedGroup};
+use super::progress::Progress;
+use super::resume_check::ResumeCheck;
 use super::snapshot::Buffers;
 use super::{DistributedTrainer, Mode, Model, ROOT};
 use crate::checkpoint::{
@@ -29,10 +33,37 @@ fn anchor_name(parameter: &str) -> String {
     format!("{PREFIX}anchor/{parameter}")
 }
 
+/// The trainer's part of a checkpoint's metadata.
+#[derive(Serialize, Deserialize)]
+struct Metadata {
+    /// In the order of the columns of [`RATES`].
+    groups: Vec<SavedGroup>,
+    /// For each rank.
+    progress: Vec<Progress>,
+}
+
+impl Metadata {
+    /// `None` for a file that was written without it.
+    fn read(loaded: &Loaded, groups: usize) -> Result<Option<Self>> {
+        let Some(text) = &loaded.trainer else { return Ok(None) };
+        match serde_json::from_str::<Self>(text) {
+            Ok(read) if read.groups.len() == groups && read.progress.len() == loaded.workers => {
+                Ok(Some(read))
+            }
+            _ => Err(loaded.shared.refuse("it is damaged: its metadata is garbled")),
+        }
+    }
+}
+
 /// What a checkpoint has for this rank, checked and not yet applied.
 struct Restoration {
-    counts: [u64; 4],
-    rates: Vec<f64>,
+    /// Of steps, skipped steps and epochs.
+    counts: [u64; 3],
+    progress: Progress,
+    /// For each group.
+    rates: Vec<GroupRate>,
+    /// What the groups were matched by, if that may be wrong.
+    doubt_of_groups: Option<&'static str>,
     /// For each entry.
     values: Vec<OwnedValues>,
     /// For each trained tensor; the last two only if this rank is elastic, and has such.
@@ -84,7 +115,11 @@ impl<M: Model> DistributedTrainer<M> {
 
     /// Restores what [`save`](Self::save) wrote to rank 0's `path`. All ranks must call it, on a
     /// trainer with the same parameters and kinds of optimizer. Go on from
-    /// [`epoch`](Self::epoch) and [`batches`](Self::batches).
+    /// [`epoch`](Self::epoch) and [`batches`](Self::batches). Each group takes the learning rate of
+    /// the saved group with the same parameters, or else with the same name.
+    ///
+    /// After a save in mid-epoch, the batch size must stay the same until that epoch ends. Otherwise
+    /// [`step`](Self::step) or [`finish_epoch`](Self::finish_epoch) ends the job, and names both sizes.
     ///
     /// The number of ranks and servers may differ, and so may `update_on_kvstore`. With another number
     /// of ranks the epoch starts again, and elastic ranks start from the centre, with a warning.
@@ -138,9 +173,23 @@ impl<M: Model> DistributedTrainer<M> {
             if is_within_step {
                 self.buffers.swap(&mut self.model)?;
             }
-            checkpoint::save(&self.bps, path.as_ref(), self.checkpoint_label(), shared, own)
+            let label = Label { trainer: Some(self.gather_metadata()?), ..self.checkpoint_label() };
+            checkpoint::save(&self.bps, path.as_ref(), label, shared, own)
         };
         write().map_err(|cause| self.unless_harmless(cause))
+    }
+
+    /// A resumed run takes the batches that are still accumulating again, so they do not count.
+    fn progress_to_save(&self) -> Progress {
+        self.pending.progress_before.unwrap_or(self.progress)
+    }
+
+    fn gather_metadata(&self) -> Result<serde_json::Value> {
+        let own = self.progress_to_save().encode();
+        let all = self.bps.all_gather::<i64>("checkpoint.progress", cast_slice(&own))?;
+        let progress = cast_slice(&all).iter().copied().map(Progress::decode).collect();
+        let metadata = Metadata { groups: self.groups_to_save(), progress };
+        Ok(serde_json::to_value(metadata).expect("the metadata holds only plain data"))
     }
 
     fn table<T: Element>(&self, name: &str, row: &[T]) -> Result<(String, Saved)> {
@@ -150,7 +199,7 @@ impl<M: Model> DistributedTrainer<M> {
 
     /// What the ranks have in common, complete only on the root; and what is this rank's own.
     fn gather(&mut self) -> Result<(Tensors, Option<Tensors>)> {
-        let batches = self.batches.saturating_sub(self.pending.batches);
+        let batches = self.progress_to_save().batches;
         let counts = [self.steps, self.skipped_steps, self.epoch as u64, batches as u64];
         let rates: Vec<_> = self.groups.iter().map(|group| group.rate).collect();
         let mut shared = Tensors::from([
@@ -242,6 +291,13 @@ impl<M: Model> DistributedTrainer<M> {
                     restoration.counts[2]
                 );
             }
+            if let Some(basis) = restoration.doubt_of_groups.filter(|_| self.bps.rank() == ROOT) {
+                warning!(
+                    "{}: the checkpoint {path:?} does not say which parameters each group had, so \
+                     the groups take its learning rates by {basis}",
+                    self.label
+                );
+            }
             self.apply(restoration).map(|()| true)
         };
         restore().map_err(|cause| self.unless_harmless(cause))
@@ -277,8 +333,9 @@ impl<M: Model> DistributedTrainer<M> {
         }
         // Ranks that step together must all start from the same counts.
         let row = if is_same_size { self.bps.rank() } else { ROOT };
-        let mut own_counts = counts[if self.mode.steps_alone() { row } else { ROOT }];
-        own_counts[3] = if is_same_size { counts[row][3] } else { 0 };
+        let [steps, skipped_steps, epoch, _] =
+            counts[if self.mode.steps_alone() { row } else { ROOT }];
+        let batches = if is_same_size { counts[row][3] as usize } else { 0 };
         let mut loses_some = !is_same_size && counts.iter().any(|counts| counts[3] > 0);
 
         let (mut states, mut centre, mut anchors) = Default::default();
@@ -312,9 +369,25 @@ impl<M: Model> DistributedTrainer<M> {
         let take =
             |(name, residuals): (_, Option<_>)| Some(loaded.take_residuals(name, &residuals?));
         let residuals = self.residuals().filter_map(take).collect::<Result<_>>()?;
+
+        let metadata = Metadata::read(&loaded, groups)?;
+        let progress = match &metadata {
+            Some(metadata) if is_same_size => Progress { batches, ..metadata.progress[row] },
+            _ => Progress::of_unknown_sizes(batches),
+        };
+        let rates = &rates[row * groups..][..groups];
+        let (rates, doubt_of_groups) = match &metadata {
+            Some(metadata) => {
+                let matched = self.match_groups(&metadata.groups, rates);
+                (matched.map_err(|why| loaded.shared.refuse(why))?, None)
+            }
+            None => self.match_groups_by_ratio(rates),
+        };
         Ok(Restoration {
-            counts: own_counts,
-            rates: rates[row * groups..][..groups].into(),
+            counts: [steps, skipped_steps, epoch],
+            progress,
+            rates,
+            doubt_of_groups,
             values,
             states,
             centre,
@@ -327,7 +400,8 @@ impl<M: Model> DistributedTrainer<M> {
 
     fn apply(&mut self, restoration: Restoration) -> Result<()> {
         let Restoration {
-            counts: [steps, skipped_steps, epoch, batches],
+            counts: [steps, skipped_steps, epoch],
+            progress,
             rates,
             values,
             mut states,
@@ -339,9 +413,14 @@ impl<M: Model> DistributedTrainer<M> {
         } = restoration;
         leftovers.warn(&self.bps, &self.label);
         (self.steps, self.skipped_steps) = (steps, skipped_steps);
-        (self.epoch, self.batches, self.pending) =
-            (epoch as usize, batches as usize, Default::default());
-        self.groups.iter_mut().zip(rates).for_each(|(group, rate)| group.rate = rate);
+        self.end_run_of_skips();
+        self.epoch = epoch as usize;
+        self.progress = progress;
+        self.pending = Default::default();
+        self.resume_check = ResumeCheck::new(progress, self.bps.share_log());
+        for (group, restored) in self.groups.iter_mut().zip(rates) {
+            group.take_rate(restored);
+        }
         for (entry, values) in self.entries.iter().zip(&values) {
             entry.write(&mut self.model, values.as_values())?;
         }

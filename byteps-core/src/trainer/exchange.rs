@@ -3,8 +3,9 @@
 //! A gradient travels either in the step's batch, which borrows it, or on its own, which lets it
 //! leave before the step and come back after it. The ranks need not choose alike.
 
-use super::control::{self, Standing};
+use super::control::{self, Standing, Status};
 use super::replica::Entry;
+use super::skips::OwnGradients;
 use super::slot::Slot;
 use super::{DistributedTrainer, Mode, Model};
 use crate::codec::StepSize;
@@ -37,6 +38,10 @@ pub(super) struct Trained<M: Model> {
     pub samples: f64,
     /// Whether any rank had a gradient in the last exchange.
     pub has_average: bool,
+    /// Whether any rank has had one in a step that was applied.
+    pub has_had_gradient: bool,
+    /// `None` unless the last step was skipped.
+    pub own_gradients: Option<OwnGradients>,
     /// Whether the gradient travels on its own, and has not been collected.
     is_away: bool,
     /// Kept from step to step, so that a rank with no batch sends in the order of the others.
@@ -75,6 +80,8 @@ impl<M: Model> Trained<M> {
             group,
             samples: 0.0,
             has_average: false,
+            has_had_gradient: false,
+            own_gradients: None,
             is_away: false,
             priority: PRIORITY_FIRST,
             is_awaited: false,
@@ -90,7 +97,11 @@ impl<M: Model> Trained<M> {
         if covered > 0.0 {
             self.slot.scale(covered / samples)?;
         }
-        self.slot.pack().map(|()| covered > 0.0)
+        self.slot.pack()?;
+        if let Some(own) = self.own_gradients.as_mut().filter(|_| covered > 0.0) {
+            own.add(self.slot.receive()?);
+        }
+        Ok(covered > 0.0)
     }
 
     pub fn how(&self, samples: f64, has_data: bool) -> Reduction {
@@ -177,8 +188,9 @@ impl<M: Model> DistributedTrainer<M> {
             self.adopt_rates(standing);
         }
         (0..self.trained.len()).for_each(|at| self.note_step_size(at));
+        let status = (standing == Standing::Stepping).then(|| self.status(standing));
         let mut batch = self.bps.batch();
-        self.control.join(&mut batch, (self.bps.rank(), standing, self.steps), &self.groups)?;
+        self.control.join(&mut batch, status, &self.groups)?;
         let at_home = self.trained.iter_mut().filter(|trained| !trained.is_away);
         if let Some(outlook) = &mut self.outlook {
             for trained in at_home {
@@ -195,7 +207,24 @@ impl<M: Model> DistributedTrainer<M> {
         self.buffers.submit(&mut batch, &mut self.model)?;
         let mut outcomes = batch.run()?;
         outcomes.drain(..usize::from(standing == Standing::Stepping));
-        self.check_steps().map(|()| outcomes)
+        self.check_steps()?;
+        self.check_shares().map(|()| outcomes)
+    }
+
+    /// What this rank is about to say in the control tensor.
+    pub(super) fn status(&mut self, standing: Standing) -> Status {
+        Status {
+            rank: self.bps.rank(),
+            standing,
+            steps: self.steps,
+            splits: self.shares.summarize(),
+        }
+    }
+
+    /// Ends the job if the ranks split the data differently. All ranks must call it, after the same
+    /// exchange of the control tensor.
+    pub(super) fn check_shares(&mut self) -> Result<()> {
+        self.shares.compare(&self.bps, self.control.splits_may_differ())
     }
 
     /// Ranks whose counts differ would come to the drift check at different steps, and wait for each
@@ -215,8 +244,8 @@ impl<M: Model> DistributedTrainer<M> {
 
     /// Exchanges the control tensor by itself.
     pub(super) fn confer(&mut self, standing: Standing) -> Result<()> {
-        let rates = self.groups.iter().map(|group| group.rate);
-        let words = self.control.stage(self.bps.rank(), standing, self.steps, rates);
+        let status = self.status(standing);
+        let words = self.control.stage(status, &self.groups);
         self.bps.push_pull(control::NAME, words, Op::Max).map(drop)
     }
 
@@ -233,7 +262,8 @@ impl<M: Model> DistributedTrainer<M> {
     }
 
     pub(super) fn adopt_rates(&mut self, standing: Standing) {
-        for (group, rate) in self.groups.iter_mut().zip(self.control.rates()) {
+        for (group, adopted) in self.groups.iter_mut().zip(self.control.rates()) {
+            let rate = adopted.rate;
             if standing == Standing::Stepping && group.rate != rate && !self.warned_of_rates {
                 self.warned_of_rates = true;
                 warning!(
@@ -245,7 +275,7 @@ impl<M: Model> DistributedTrainer<M> {
                     self.control.leader()
                 );
             }
-            group.rate = rate;
+            group.take_rate(adopted);
         }
     }
 }

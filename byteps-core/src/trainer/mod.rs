@@ -8,13 +8,19 @@ mod checkpoint;
 mod control;
 mod elastic;
 mod exchange;
+mod groups;
 mod host_slot;
 mod mode;
 mod model;
 mod overlap;
+mod progress;
 mod replica;
+mod resume_check;
 mod round;
 mod sharder;
+mod share_check;
+mod share_log;
+mod skips;
 mod slot;
 mod snapshot;
 mod start;
@@ -22,6 +28,7 @@ mod state;
 mod step;
 mod stored;
 mod traveller;
+mod unused;
 
 use std::fmt;
 
@@ -29,18 +36,24 @@ pub use builder::TrainerBuilder;
 use control::Control;
 pub use elastic::Elastic;
 use exchange::{Outlook, Trained};
+use groups::Group;
 use mode::Mode;
 pub use model::{IntoModel, Model, Parameter};
 use overlap::{Due, Pass};
+use progress::Progress;
 use replica::Entry;
+use resume_check::ResumeCheck;
 pub use sharder::Sharder;
+use share_check::ShareCheck;
+pub(crate) use share_log::ShareLog;
 use snapshot::Buffers;
 pub use state::OptimizerState;
 use step::Pending;
 pub use step::{Step, Update};
+use unused::UnusedCheck;
 
 use crate::log::{Text, warning};
-use crate::optim::{Optimizer, check_non_negative};
+use crate::optim::Optimizer;
 use crate::{Error, Op, Result, Runtime};
 
 /// The rank whose parameters and buffers the others take.
@@ -89,27 +102,14 @@ pub struct DistributedTrainer<M: Model> {
     verdict: Option<Error>,
     steps: u64,
     skipped_steps: u64,
+    skipped_in_a_row: u64,
     epoch: usize,
-    batches: usize,
+    progress: Progress,
+    /// `None` unless the run has just been resumed in mid-epoch.
+    resume_check: Option<ResumeCheck>,
+    shares: ShareCheck,
+    unused: UnusedCheck,
     warned_of_rates: bool,
-    warned_of_no_gradients: bool,
-}
-
-/// Parameters that share an optimizer and a learning rate.
-struct Group {
-    name: String,
-    /// `None` when the user's own optimizer makes the updates.
-    optimizer: Option<Optimizer>,
-    rate: f64,
-    rate_initial: f64,
-    /// For EAMSGD: the model is ahead of the weights by this times the optimizer's momentum.
-    lead: f64,
-}
-
-impl Group {
-    fn new(name: &str, rate: f64, optimizer: Option<Optimizer>) -> Self {
-        Self { name: name.to_owned(), optimizer, rate, rate_initial: rate, lead: 0.0 }
-    }
 }
 
 impl<M: Model> DistributedTrainer<M> {
@@ -156,7 +156,8 @@ impl<M: Model> DistributedTrainer<M> {
         self.steps
     }
 
-    /// How many of the steps were skipped because the gradient was not finite.
+    /// How many of the steps were skipped because the gradient was not finite. The hundredth in a row
+    /// ends the job.
     pub fn skipped_steps(&self) -> u64 {
         self.skipped_steps
     }
@@ -167,43 +168,12 @@ impl<M: Model> DistributedTrainer<M> {
     }
 
     /// How many batches this rank has taken in this epoch. Skip that many after a
-    /// [`load`](Self::load).
+    /// [`load`](Self::load), with the same batch size.
     pub fn batches(&self) -> usize {
-        self.batches
-    }
-
-    /// The learning rate of the default group.
-    pub fn learning_rate(&self) -> f64 {
-        self.groups[0].rate
-    }
-
-    /// Sets the default group's learning rate from the next step on. The other groups follow, in
-    /// the ratios that they were built with; if the default group was built with rate 0, they stay.
-    ///
-    /// Rates travel with the gradients. All ranks use, and keep, those of the lowest rank that still
-    /// has batches; but an elastic or asynchronous rank uses its own.
-    pub fn set_learning_rate(&mut self, rate: f64) -> Result<()> {
-        check_non_negative("the learning rate", rate)?;
-        let (default, others) = self.groups.split_first_mut().expect("there is a default group");
-        default.rate = rate;
-        if default.rate_initial > 0.0 {
-            let factor = rate / default.rate_initial;
-            others.iter_mut().for_each(|group| group.rate = group.rate_initial * factor);
+        if let Some(check) = &self.resume_check {
+            check.skips_batches.set(true);
         }
-        Ok(())
-    }
-
-    /// Sets the rate of one [group](TrainerBuilder::group) alone, until the next
-    /// [`set_learning_rate`](Self::set_learning_rate).
-    pub fn set_group_learning_rate(&mut self, group: &str, rate: f64) -> Result<()> {
-        check_non_negative("the learning rate", rate)?;
-        let Some(found) = self.groups.iter_mut().find(|candidate| candidate.name == group) else {
-            let known: Vec<_> = self.groups.iter().map(|group| &group.name).collect();
-            let group = Text(group);
-            return Err(Error::input(format_args!("no group '{group}'; the groups are {known:?}")));
-        };
-        found.rate = rate;
-        Ok(())
+        self.progress.batches
     }
 
     /// The mean of a metric over all ranks' samples, given its `mean` over this rank's `samples`.

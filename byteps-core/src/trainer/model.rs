@@ -17,9 +17,20 @@ pub trait Model {
     /// The framework's tensor on a device, or [`Infallible`](std::convert::Infallible).
     type Array: Array;
 
+    /// Ends the warning about parameters that get no gradient: whole sentences on the likely cause in
+    /// this framework, and its cure.
+    const NO_GRADIENT_ADVICE: &'static str = "Either the loss does not use them, or something \
+        between them and the loss is detached or has no backward pass.";
+
     /// Every tensor of the model. The trainer asks once. Ranks match tensors by name, so the order
     /// may differ between them.
     fn parameters(&self) -> Vec<Parameter>;
+
+    /// Fails if the framework's model has gained tensors that [`parameters`](Self::parameters) did not
+    /// list, and that would go untrained. The trainer asks before it takes each batch.
+    fn check_for_new_parameters(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Calls `visit` with the values of a tensor, which it may change.
     ///

@@ -25,6 +25,12 @@ pub(super) struct Pass {
 #[derive(Default)]
 pub(super) struct Due(usize);
 
+impl Due {
+    pub fn any(&self) -> bool {
+        self.0 > 0
+    }
+}
+
 impl Drop for Due {
     fn drop(&mut self) {
         if self.0 > 0 && !std::thread::panicking() {
@@ -48,6 +54,7 @@ impl<M: Model> DistributedTrainer<M> {
     pub fn begin_backward(&mut self, samples: usize) -> Result<()> {
         self.check_running()?;
         self.expect_no_pushes("begin_backward")?;
+        self.model.check_for_new_parameters()?;
         self.pass.samples = Some(samples);
         Ok(())
     }
@@ -214,6 +221,7 @@ impl<M: Model> DistributedTrainer<M> {
         }
         self.due.0 = self.trained.len();
         self.steps += 1;
+        self.note_applied_step();
         Ok(Step::Started { samples: samples as usize })
     }
 
@@ -228,6 +236,7 @@ impl<M: Model> DistributedTrainer<M> {
         if trained.collect()?.is_none_or(|outcome| outcome.contributors() == 0) {
             return Ok(());
         }
+        trained.has_had_gradient = true;
         let optimizer = self.groups[trained.group].optimizer.as_ref();
         let optimizer = optimizer.expect("an external trainer does not go layer by layer");
         let rates = Rates { learning_rate, gradient_scale: 1.0 };

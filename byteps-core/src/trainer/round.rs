@@ -8,9 +8,8 @@ use std::fmt::Display;
 
 use super::control::Standing;
 use super::slot::Slot;
-use super::{DistributedTrainer, Mode, Model, ROOT, Step, Update, agreement};
+use super::{DistributedTrainer, Mode, Model, Step, Update, agreement};
 use crate::kvstore::Clock;
-use crate::log::warning;
 use crate::optim::Rates;
 use crate::{Error, ErrorKind, Result};
 
@@ -23,6 +22,7 @@ impl<M: Model> DistributedTrainer<M> {
     pub(super) fn round(&mut self, standing: Standing, apply: Apply<'_, M>) -> Result<Step> {
         let mut act = || {
             self.update_all_due()?;
+            self.check_for_unused();
             if standing != Standing::Stepping {
                 self.come_to_rest()?;
                 self.confer(standing)?;
@@ -39,6 +39,7 @@ impl<M: Model> DistributedTrainer<M> {
         };
         let step = act().map_err(|cause| self.end_job(cause));
         self.bps.note_steps(self.steps);
+        self.check_for_unused();
         step
     }
 
@@ -141,6 +142,10 @@ impl<M: Model> DistributedTrainer<M> {
             let clip = self.norm_max.filter(|&norm_max| gradient_norm > norm_max);
             self.buffers.adopt(&mut self.model)?;
             apply(self, clip.map_or(1.0, |norm_max| norm_max / gradient_norm))?;
+            for trained in &mut self.trained {
+                trained.has_had_gradient |= trained.has_average;
+            }
+            self.note_applied_step();
             Step::Applied { samples: samples as usize, gradient_norm }
         };
         if self.steps.is_multiple_of(self.drift_check_interval) {
@@ -149,27 +154,10 @@ impl<M: Model> DistributedTrainer<M> {
         Ok(step)
     }
 
-    pub(super) fn warn_of_no_gradients(&mut self) {
-        if !std::mem::replace(&mut self.warned_of_no_gradients, true) {
-            warning!(
-                "{}: no rank has a gradient for any trained parameter, so this step changes \
-                 nothing; does the loss depend on the variables that the trainer was given?",
-                self.label
-            );
-        }
-    }
-
-    /// Ends a step, which has been counted, because `what` is not finite.
-    pub(super) fn skip(&mut self, what: &str) -> Result<Step> {
-        self.skipped_steps += 1;
-        let speaks = self.bps.rank() == ROOT || self.mode.steps_alone();
-        if self.skipped_steps.is_power_of_two() && speaks {
-            let (label, steps, skipped) = (&self.label, self.steps, self.skipped_steps);
-            warning!(
-                "{label} skips step {steps}, because {what} is not finite ({skipped} skipped so far)"
-            );
-        }
-        self.buffers.roll_back(&mut self.model).map(|()| Step::Skipped)
+    /// Notes a step that had samples and was not skipped.
+    pub(super) fn note_applied_step(&mut self) {
+        self.unused.steps += 1;
+        self.end_run_of_skips();
     }
 
     /// For a call that is given no optimizer, and seldom has to step.

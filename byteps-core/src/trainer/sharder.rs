@@ -2,6 +2,7 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::share_log::{Share, ShareLog, Split};
 use crate::Runtime;
 
 /// Gives each rank its share of a data set's indices, with no communication.
@@ -10,6 +11,10 @@ use crate::Runtime;
 /// the shares, which differ by at most one. The ranks are dealt to in turn, so their `k`-th batches
 /// together are the `k`-th batch of one process with the same seed and a batch as large as all of
 /// theirs.
+///
+/// The number of samples, the seed and the settings must be the same on all ranks. A
+/// [trainer](super::DistributedTrainer) of the same job compares them, and ends the job if they
+/// differ.
 ///
 /// ```
 /// # use byteps_core::{Runtime, Sharder};
@@ -25,12 +30,14 @@ pub struct Sharder {
     samples: usize,
     seed: u64,
     is_equal: bool,
+    log: ShareLog,
 }
 
 impl Sharder {
     /// Shares out the indices `0..samples`.
     pub fn new(bps: &Runtime, samples: usize) -> Self {
-        Self { rank: bps.rank(), size: bps.size(), samples, seed: 0, is_equal: false }
+        let log = bps.share_log().clone();
+        Self { rank: bps.rank(), size: bps.size(), samples, seed: 0, is_equal: false, log }
     }
 
     /// Chooses the shuffles. It must be the same on all ranks. The default is 0.
@@ -55,16 +62,20 @@ impl Sharder {
             let draw = u128::from(xxh3_64_with_seed(&last.to_le_bytes(), stream));
             order.swap(last, ((draw * (last as u128 + 1)) >> 64) as usize);
         }
-        self.share(order.into_iter())
+        self.share(order.into_iter(), Some(self.seed))
     }
 
     /// This rank's share with no shuffle, as for evaluation.
     pub fn in_order(&self) -> Vec<usize> {
-        self.share(0..self.samples)
+        self.share(0..self.samples, None)
     }
 
-    fn share(&self, order: impl Iterator<Item = usize>) -> Vec<usize> {
+    fn share(&self, order: impl Iterator<Item = usize>, seed: Option<u64>) -> Vec<usize> {
         let left_out = if self.is_equal { self.samples % self.size } else { 0 };
-        order.take(self.samples - left_out).skip(self.rank).step_by(self.size).collect()
+        let dealt = order.take(self.samples - left_out);
+        let share: Vec<_> = dealt.skip(self.rank).step_by(self.size).collect();
+        let split = Split { seed, samples: self.samples, equal_shares: self.is_equal };
+        self.log.record(Share { split, len: share.len() });
+        share
     }
 }

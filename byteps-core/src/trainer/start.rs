@@ -8,6 +8,7 @@ use super::exchange::Outlook;
 use super::mode::{Mode, Needs};
 use super::model::Model;
 use super::replica::{Entry, Role, Sparsity};
+use super::share_check::ShareCheck;
 use super::slot::Slot;
 use super::snapshot::{Buffers, take_roots_values};
 use super::{DistributedTrainer, Group, ROOT, Trained};
@@ -63,6 +64,7 @@ impl<M: Model> TrainerBuilder<M> {
         Ok(DistributedTrainer {
             buffers: Buffers::new(&mut model, &entries).map_err(escalate)?,
             control: Control::new(groups.len()),
+            shares: ShareCheck::new(&bps, mode.is_async())?,
             bps,
             label,
             model,
@@ -80,10 +82,12 @@ impl<M: Model> TrainerBuilder<M> {
             verdict: None,
             steps: 0,
             skipped_steps: 0,
+            skipped_in_a_row: 0,
             epoch: 0,
-            batches: 0,
+            progress: Default::default(),
+            resume_check: None,
+            unused: Default::default(),
             warned_of_rates: false,
-            warned_of_no_gradients: false,
         })
     }
 

@@ -141,7 +141,9 @@ impl<M: Model> DistributedTrainer<M> {
             return Err(refuse(name, "belongs to another model or optimizer".into()));
         }
         let mut pairs = self.state_mut().into_iter().zip(sources);
-        pairs.try_for_each(|(target, source)| target.set(source))
+        pairs.try_for_each(|(target, source)| target.set(source))?;
+        self.guess_own_rates();
+        Ok(())
     }
 
     /// In the order of [`Self::state`].

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use super::control::Standing;
+use super::progress::Progress;
 use super::round::Apply;
 use super::{DistributedTrainer, Model};
 use crate::kvstore::Clock;
@@ -39,7 +40,8 @@ pub enum Step {
         samples: usize,
     },
     /// The averaged gradient held an infinity or NaN. No rank changed its parameters, and the
-    /// buffers went back to their values of the step before.
+    /// buffers went back to their values of the step before. The hundredth such step in a row is an
+    /// error instead, which ends the job and names the rank that gave the gradient.
     Skipped,
     /// No rank had any samples, so there was nothing to do.
     Empty,
@@ -62,6 +64,8 @@ pub struct Update<'a, M: Model> {
 pub(super) struct Pending {
     pub batches: usize,
     pub samples: f64,
+    /// Where the rank was before the first of these batches.
+    pub progress_before: Option<Progress>,
 }
 
 impl<M: Model> DistributedTrainer<M> {
@@ -142,21 +146,40 @@ impl<M: Model> DistributedTrainer<M> {
     ) -> Result<Step> {
         self.check_running()?;
         self.expect_samples(samples)?;
+        self.model.check_for_new_parameters()?;
+        self.check_batch(samples).map_err(|cause| self.end_job(cause))?;
         if samples > 0 {
             self.accumulate(&gradients, samples).map_err(|e| self.bps.escalate(e))?;
         }
         drop(gradients);
         self.end_pass();
         self.pending.batches += 1;
-        self.batches += 1;
+        self.pending.progress_before.get_or_insert(self.progress);
+        self.progress.add_batch(samples as u64);
         if self.pending.batches < self.accumulation {
             return Ok(Step::Accumulated);
         }
         self.round(Standing::Stepping, apply)
     }
 
+    /// Fails if the batch shows that the loop does not go through the samples as it should.
+    fn check_batch(&mut self, samples: usize) -> Result<()> {
+        self.shares.compare_with_owners(&self.bps, self.epoch)?;
+        if let Some(check) = &mut self.resume_check
+            && !check.check_batch(samples as u64, &self.progress)?
+        {
+            self.resume_check = None;
+        }
+        Ok(())
+    }
+
     fn end_epoch(&mut self, apply: Apply<'_, M>) -> Result<()> {
         self.prepare_for("finish_epoch")?;
+        if let Some(mut check) = self.resume_check.take() {
+            let goes_on = check.check_end_of_epoch(&self.progress);
+            self.resume_check = goes_on.map_err(|cause| self.end_job(cause))?.then_some(check);
+        }
+        self.progress.has_run_out = true;
         if self.mode.is_async() {
             let paused = self.flush(apply).and_then(|()| self.with_clock(Clock::pause));
             paused.map_err(|cause| self.end_job(cause))?;
@@ -164,7 +187,9 @@ impl<M: Model> DistributedTrainer<M> {
             self.keep_step(apply)?;
             self.check_drift().map_err(|cause| self.end_job(cause))?;
         }
-        (self.epoch, self.batches) = (self.epoch + 1, 0);
+        self.warn_of_unused();
+        self.epoch += 1;
+        self.progress.start_next_epoch();
         Ok(())
     }
 

@@ -97,13 +97,15 @@ impl<M: Model> DistributedTrainer<M> {
             outlook.add_gradient(sum, trained.squares_safe);
         }
         let mut present: Vec<u8> = self.trained.iter().map(|t| t.has_average.into()).collect();
+        let status = (standing == Standing::Stepping).then(|| self.status(standing));
         let mut batch = self.bps.batch();
-        self.control.join(&mut batch, (self.bps.rank(), standing, self.steps), &self.groups)?;
+        self.control.join(&mut batch, status, &self.groups)?;
         batch.push_pull("present", &mut present, Op::Max)?;
         batch.push_pull("outlook", &mut outlook.0, Op::Sum)?;
         self.buffers.submit(&mut batch, &mut self.model)?;
         batch.run()?;
         self.check_steps()?;
+        self.check_shares()?;
         self.adopt_rates(standing);
 
         let [total, gradients, doubtful] = outlook.0;
@@ -119,6 +121,10 @@ impl<M: Model> DistributedTrainer<M> {
         }
         self.trade_with_store([samples, total], Some(&present), 1.0)?;
         self.steps += 1;
+        for (trained, present) in self.trained.iter_mut().zip(present) {
+            trained.has_had_gradient |= present != 0;
+        }
+        self.note_applied_step();
         self.buffers.adopt(&mut self.model).map(|()| Step::Stored { samples: total as usize })
     }
 

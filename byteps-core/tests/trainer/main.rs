@@ -6,18 +6,23 @@ mod device;
 mod elastic;
 mod equivalence;
 mod faults;
+mod format_1;
+mod groups;
 #[allow(dead_code)]
 #[path = "../runtime/job.rs"]
 mod job;
 #[path = "../store/processes.rs"]
 mod members;
+mod modes;
 mod optimizers;
 mod oracle;
 mod overlap;
 mod priority;
 mod processes;
 mod remote;
+mod resume;
 mod sharder;
+mod stalled;
 mod steps;
 mod stored;
 mod toy;

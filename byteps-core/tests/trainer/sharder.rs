@@ -1,8 +1,9 @@
 //! The sharder.
 
-use byteps_core::Sharder;
+use byteps_core::{ErrorKind, Result, Runtime, Sharder};
 
-use crate::toy::job;
+use crate::modes::{MODES, start};
+use crate::toy::{assert_error, job, scalar, verdict};
 
 #[test]
 fn shares_interleave_into_one_process_shuffle_of_every_sample() {
@@ -32,6 +33,89 @@ fn shuffles_depend_on_the_seed_and_the_epoch_and_favour_no_order() {
         let mut counts = std::collections::HashMap::new();
         (0..6000).for_each(|epoch| *counts.entry(shuffle(3, 0, epoch)).or_insert(0) += 1);
         assert!(counts.values().all(|count| (880..1120).contains(count)), "{counts:?}");
+        Ok(())
+    });
+}
+
+/// Trains for two epochs on the shares of each epoch's sharder.
+fn train(bps: &Runtime, mode: &str, sharder: impl Fn(usize) -> Sharder) -> Result<()> {
+    let mut trainer = start(bps, scalar(0.0), mode)?;
+    for epoch in 0..2 {
+        for batch in sharder(epoch).shuffled(epoch).chunks(4) {
+            trainer.wait_all()?;
+            trainer.step(scalar(1.0).0, batch.len())?;
+        }
+        trainer.finish_epoch()?;
+    }
+    trainer.finish_training()
+}
+
+#[test]
+fn seeds_that_differ_between_ranks_end_the_job_in_every_mode() {
+    for mode in MODES {
+        let error = verdict(2, |bps| {
+            train(&bps, mode, |_| Sharder::new(&bps, 40).seed(u64::MAX - bps.rank() as u64))
+        });
+        let phrases = [
+            "rank 0 shares out 40 samples shuffled with seed 18446744073709551615",
+            "rank 1 40 samples shuffled with seed 18446744073709551614",
+        ];
+        assert_error(&error, ErrorKind::Mismatch, &phrases);
+    }
+}
+
+#[test]
+fn so_do_other_lengths_other_settings_and_seeds_that_differ_only_later() {
+    let cases: [(fn(&Runtime, usize) -> Sharder, &str); 3] = [
+        (|bps, _| Sharder::new(bps, 41), "rank 2 41 samples"),
+        (|bps, _| Sharder::new(bps, 40).equal_shares(), "with equal_shares"),
+        (|bps, epoch| Sharder::new(bps, 40).seed(9 * epoch as u64), "seed 9"),
+    ];
+    for (odd, phrase) in cases {
+        let error = verdict(3, |bps| {
+            let usual = |epoch| Sharder::new(&bps, 40).seed(epoch as u64);
+            train(&bps, "ranks", |e| if bps.rank() == 2 { odd(&bps, e) } else { usual(e) })
+        });
+        assert_error(&error, ErrorKind::Mismatch, &[phrase]);
+    }
+}
+
+#[test]
+fn ranks_may_cycle_at_their_own_pace_and_one_may_evaluate_alone() {
+    for mode in MODES {
+        job(2, |bps| {
+            let mut trainer = start(&bps, scalar(0.0), mode)?;
+            if bps.rank() == 0 {
+                assert_eq!(Sharder::new(&bps, 7).in_order(), [0, 2, 4, 6]);
+            }
+            // Rank 0 has three samples in each pass, and rank 1 has two.
+            let passes = (0..).flat_map(|at| Sharder::new(&bps, 5).seed(at as u64).shuffled(at));
+            for _ in passes.take(200) {
+                trainer.wait_all()?;
+                trainer.step(scalar(1.0).0, 1)?;
+            }
+            trainer.finish_training()?;
+            assert_eq!(trainer.steps(), 200);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn the_comparison_adds_no_operation_to_a_usual_step() {
+    job(2, |bps| {
+        let mut trainer = start(&bps, scalar(0.0), "ranks")?;
+        // This leaves the ranks with different records, which are compared in the first step.
+        if bps.rank() == 0 {
+            assert_eq!(Sharder::new(&bps, 3).in_order(), [0, 2]);
+        }
+        let mut operations = Vec::new();
+        for epoch in 0..5 {
+            trainer.step(scalar(1.0).0, Sharder::new(&bps, 8).shuffled(epoch).len())?;
+            operations.push(bps.statistics().operations);
+        }
+        // The gradient and the control tensor, which travel together.
+        assert!(operations.windows(2).all(|pair| pair[1] - pair[0] == 2), "{operations:?}");
         Ok(())
     });
 }

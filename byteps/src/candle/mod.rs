@@ -103,7 +103,6 @@ impl Vars {
         index: usize,
         read: impl FnOnce(&Tensor) -> candle_core::Result<R>,
     ) -> Result<Option<R>> {
-        self.origin.iter().for_each(|origin| origin.warn_if_grown(&self.indices));
         let (parameter, var) = self.get(index)?;
         let result = gradients.get(var).map(|gradient| {
             let (found, wanted) = (gradient.device().location(), var.device().location());
@@ -129,7 +128,8 @@ impl Vars {
 impl IntoModel<Vars> for &VarMap {
     fn into_model(self) -> Result<Vars> {
         let vars = self.data().lock().unwrap_or_else(PoisonError::into_inner).clone();
-        Ok(Vars { origin: Some(Origin::new(self)), ..Vars::new(vars)? })
+        let vars = Vars::new(vars)?;
+        Ok(Vars { origin: Some(Origin::new(self, &vars)), ..vars })
     }
 }
 
@@ -137,8 +137,17 @@ impl Model for Vars {
     type Gradients = GradStore;
     type Array = Flat;
 
+    const NO_GRADIENT_ADVICE: &'static str = "The likely cause is a fused operation of candle, \
+        which has no backward pass and so passes no gradient to anything before it: LayerNorm, \
+        RmsNorm, softmax_last_dim, rope or sdpa. In their place use candle_nn::ops::layer_norm_slow, \
+        rms_norm_slow or softmax, or candle_nn::rotary_emb::rope_slow.";
+
     fn parameters(&self) -> Vec<Parameter> {
         self.vars.iter().map(|(parameter, _)| parameter.clone()).collect()
+    }
+
+    fn check_for_new_parameters(&self) -> Result<()> {
+        self.origin.as_ref().map_or(Ok(()), Origin::check_for_new_variables)
     }
 
     fn visit_values(&mut self, index: usize, visit: impl FnOnce(ValuesMut<'_>)) -> Result<()> {

@@ -1,39 +1,37 @@
 //! Notices a layer that is made after its trainer, which would otherwise go untrained in silence.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
+use candle_core::TensorId;
 use candle_nn::VarMap;
+
+use super::Vars;
+use crate::{Error, Result};
 
 /// The map from which a trainer took its variables.
 #[derive(Clone)]
 pub(super) struct Origin {
     map: VarMap,
-    has_warned: Arc<AtomicBool>,
+    taken: HashSet<TensorId>,
 }
 
 impl Origin {
-    pub fn new(map: &VarMap) -> Self {
-        Self { map: map.clone(), has_warned: Arc::default() }
+    pub fn new(map: &VarMap, taken: &Vars) -> Self {
+        Self { map: map.clone(), taken: taken.vars.iter().map(|(_, var)| var.id()).collect() }
     }
 
-    /// Only a warning, and only one: the variable may be meant for another trainer.
-    pub fn warn_if_grown(&self, taken: &HashMap<String, usize>) {
+    /// Fails if the map has a variable that the trainer lacks, under a new name or an old one.
+    pub fn check_for_new_variables(&self) -> Result<()> {
         // The caller may be holding the lock.
-        let Ok(map) = self.map.data().try_lock() else { return };
-        if map.len() <= taken.len() || self.has_warned.swap(true, Relaxed) {
-            return;
-        }
-        let late = map.keys().filter(|name| !taken.contains_key(*name)).min().cloned();
-        drop(map);
-        crate::warn(format_args!(
-            "variable {:?} was added to the VarMap after a trainer was built on it, so that trainer \
-             neither trains it nor keeps it equal on all ranks; make all layers first",
-            late.unwrap_or_default()
-        ));
+        let Ok(map) = self.map.data().try_lock() else { return Ok(()) };
+        let late = map.iter().filter(|(_, var)| !self.taken.contains(&var.id()));
+        let Some(name) = late.map(|(name, _)| name).min() else { return Ok(()) };
+        Err(Error::input(format_args!(
+            "variable {name:?} was added to the VarMap after a trainer was built on it, so that \
+             trainer would neither train it nor keep it equal on all ranks; make all layers before \
+             the trainer, or give those that it should not train a VarMap of their own"
+        )))
     }
 }
 

@@ -219,6 +219,28 @@ fn a_variable_of_an_unknown_type_is_refused_by_name() -> Result<()> {
 }
 
 #[test]
+fn a_variable_that_is_made_after_its_trainer_is_an_error() {
+    for name in ["late.weight", "output.bias"] {
+        job(2, |bps| {
+            let net = Net::new(bps.rank(), DType::F32, false)?;
+            let mut trainer = DistributedTrainer::new(&bps, &net.varmap, Sgd::new(0.1))?;
+            // Another name for a variable that the trainer has is no new variable.
+            let tied = net.varmap.all_vars().remove(0);
+            net.varmap.data().lock().unwrap().insert("tied".into(), tied);
+            trainer.step(net.backward(0..4)?, 4)?;
+
+            let late = Var::zeros(1, DType::F32, &Device::Cpu)?;
+            net.varmap.data().lock().unwrap().insert(name.into(), late);
+            let plain = trainer.step(net.backward(0..4)?, 4).unwrap_err();
+            assert_eq!(trainer.begin_backward(4), Err(plain.clone()));
+            assert_eq!((plain.kind(), trainer.steps()), (ErrorKind::Input, 1));
+            assert!(plain.to_string().contains(&format!("{name:?} was added to the")), "{plain}");
+            Ok(())
+        });
+    }
+}
+
+#[test]
 fn candle_itself_reads_the_trained_model_from_a_checkpoint() -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
     for (dtype, as_if_on_device) in [(DType::F32, false), (DType::F16, true)] {

@@ -1,0 +1,184 @@
+//! Parameter groups: how their learning rates follow a schedule, and how they are found again in a
+//! checkpoint.
+
+use serde::{Deserialize, Serialize};
+
+use super::{DistributedTrainer, Model};
+use crate::log::Text;
+use crate::optim::{Optimizer, check_non_negative};
+use crate::{Error, Result};
+
+/// Parameters that share an optimizer and a learning rate.
+pub(super) struct Group {
+    pub name: String,
+    /// `None` when the user's own optimizer makes the updates.
+    pub optimizer: Option<Optimizer>,
+    pub rate: f64,
+    rate_initial: f64,
+    /// Whether the program has given this group a rate of its own. It matters only if the default
+    /// group was built with rate 0.
+    pub has_own_rate: bool,
+    /// For EAMSGD: the model is ahead of the weights by this times the optimizer's momentum.
+    pub lead: f64,
+}
+
+impl Group {
+    pub fn new(name: &str, rate: f64, optimizer: Option<Optimizer>) -> Self {
+        let name = name.to_owned();
+        Self { name, optimizer, rate, rate_initial: rate, has_own_rate: false, lead: 0.0 }
+    }
+
+    pub fn take_rate(&mut self, new: GroupRate) {
+        self.rate = new.rate;
+        self.has_own_rate = new.is_own;
+    }
+
+    /// Completes a `rate` that was saved as a bare number, beside the default group's. A group that
+    /// follows the default group from rate 0 has either the same rate as it, or still 0.
+    fn guess_if_own(&self, rate: f64, default_rate: f64) -> GroupRate {
+        GroupRate { rate, is_own: self.has_own_rate || (rate != 0.0 && rate != default_rate) }
+    }
+
+    /// The rate that this group takes when the default group, which was built with
+    /// `default_initial`, is set to `default_rate`.
+    fn rate_following(&self, default_initial: f64, default_rate: f64) -> f64 {
+        if default_initial > 0.0 {
+            self.rate_initial * (default_rate / default_initial)
+        } else if self.rate_initial == 0.0 && !self.has_own_rate {
+            default_rate
+        } else {
+            self.rate
+        }
+    }
+}
+
+/// What a checkpoint records of a group, beside its rate.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedGroup {
+    name: String,
+    parameters: Vec<String>,
+    has_own_rate: bool,
+}
+
+/// A group's learning rate, as it comes from another rank or from a checkpoint.
+#[derive(Clone, Copy)]
+pub(super) struct GroupRate {
+    pub rate: f64,
+    /// See [`Group::has_own_rate`].
+    pub is_own: bool,
+}
+
+impl<M: Model> DistributedTrainer<M> {
+    /// The learning rate of the default group.
+    pub fn learning_rate(&self) -> f64 {
+        self.groups[0].rate
+    }
+
+    /// Sets the default group's learning rate from the next step on. The other groups follow, in
+    /// the ratios that they were built with.
+    ///
+    /// If the default group was built with rate 0, as for a warm-up, the groups that were also built
+    /// with 0 take the same rate as it. Those that were built with another rate, or have been
+    /// [given one](Self::set_group_learning_rate), keep theirs. For other ratios, build with the
+    /// peak rates and call `set_learning_rate(0.0)`.
+    ///
+    /// Rates travel with the gradients. All ranks use, and keep, those of the lowest rank that still
+    /// has batches; but an elastic or asynchronous rank uses its own.
+    pub fn set_learning_rate(&mut self, rate: f64) -> Result<()> {
+        check_non_negative("the learning rate", rate)?;
+        let (default, others) = self.groups.split_first_mut().expect("there is a default group");
+        default.rate = rate;
+        for group in others {
+            group.rate = group.rate_following(default.rate_initial, rate);
+        }
+        Ok(())
+    }
+
+    /// Sets the rate of one [group](super::TrainerBuilder::group) alone. The next
+    /// [`set_learning_rate`](Self::set_learning_rate) replaces it, unless the default group was
+    /// built with rate 0.
+    pub fn set_group_learning_rate(&mut self, group: &str, rate: f64) -> Result<()> {
+        check_non_negative("the learning rate", rate)?;
+        let Some(found) = self.groups.iter_mut().find(|candidate| candidate.name == group) else {
+            let known: Vec<_> = self.groups.iter().map(|group| &group.name).collect();
+            let group = Text(group);
+            return Err(Error::input(format_args!("no group '{group}'; the groups are {known:?}")));
+        };
+        found.rate = rate;
+        found.has_own_rate = true;
+        Ok(())
+    }
+
+    /// Works out which groups have rates of their own, after the rates were restored as bare numbers.
+    pub(super) fn guess_own_rates(&mut self) {
+        let default_rate = self.learning_rate();
+        for group in &mut self.groups {
+            group.take_rate(group.guess_if_own(group.rate, default_rate));
+        }
+    }
+
+    pub(super) fn groups_to_save(&self) -> Vec<SavedGroup> {
+        let describe = |(at, group): (usize, &Group)| {
+            let members = self.trained.iter().filter(|trained| trained.group == at);
+            SavedGroup {
+                name: group.name.clone(),
+                parameters: members.map(|trained| trained.entry.parameter.name().into()).collect(),
+                has_own_rate: group.has_own_rate,
+            }
+        };
+        self.groups.iter().enumerate().map(describe).collect()
+    }
+
+    /// Gives each group the rate of the saved group with the same parameters, or else of the one with
+    /// the same name. `rates` has one for each `saved` group. The error is a reason to refuse the file.
+    pub(super) fn match_groups(
+        &self,
+        saved: &[SavedGroup],
+        rates: &[f64],
+    ) -> Result<Vec<GroupRate>, String> {
+        let find = |group: SavedGroup| {
+            let by_parameters = saved.iter().position(|old| old.parameters == group.parameters);
+            match by_parameters.or_else(|| saved.iter().position(|old| old.name == group.name)) {
+                Some(at) => Ok(GroupRate { rate: rates[at], is_own: saved[at].has_own_rate }),
+                None => Err(format!(
+                    "it has no learning rate for the group '{}': none of its groups {:?} has that \
+                     name or the same parameters",
+                    Text(&group.name),
+                    saved.iter().map(|old| &old.name).collect::<Vec<_>>(),
+                )),
+            }
+        };
+        self.groups_to_save().into_iter().map(find).collect()
+    }
+
+    /// Assigns the `rates` of a file that does not describe its groups, one to each group. If that may
+    /// be wrong, it also returns what it went by, for a warning.
+    ///
+    /// A schedule keeps the ratios that the groups were built with, so the ratios identify them. If
+    /// the file has other ratios, only the order is left to go by.
+    pub(super) fn match_groups_by_ratio(
+        &self,
+        rates: &[f64],
+    ) -> (Vec<GroupRate>, Option<&'static str>) {
+        let (default_rate, default_initial) = (rates[0], self.groups[0].rate_initial);
+        let mut unclaimed = rates[1..].to_vec();
+        let mut by_ratio = vec![default_rate];
+        for group in &self.groups[1..] {
+            let expected = group.rate_following(default_initial, default_rate);
+            let is_expected = |rate: &f64| (rate - expected).abs() <= 1e-9 * expected;
+            if let Some(at) = unclaimed.iter().position(is_expected) {
+                by_ratio.push(unclaimed.remove(at));
+            }
+        }
+        // The default group is always the first, so two groups have only one order.
+        let (chosen, doubt) = if by_ratio == rates || rates.len() <= 2 {
+            (rates, None)
+        } else if unclaimed.is_empty() {
+            (&by_ratio[..], Some("the ratios of their rates, since their order seems to differ"))
+        } else {
+            (rates, Some("their order, which must be the same as when it was saved"))
+        };
+        let pairs = self.groups.iter().zip(chosen);
+        (pairs.map(|(group, &rate)| group.guess_if_own(rate, default_rate)).collect(), doubt)
+    }
+}

@@ -1,0 +1,72 @@
+//! How far a rank is through its epoch.
+
+use serde::{Deserialize, Serialize};
+
+/// The batches that a rank has taken in the present epoch. A checkpoint has one for each rank.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Progress {
+    /// A checkpoint keeps this with the other counts.
+    #[serde(skip)]
+    pub batches: usize,
+    /// The samples in those batches. It is too low if the epoch was resumed from a file without it.
+    pub samples: u64,
+    /// The samples in the epoch's first batch, or 0 if that is not known.
+    pub batch_size: u64,
+    /// How many batches have had that size since it last changed, in earlier epochs too.
+    pub full_batches: u64,
+    /// Whether the batches of any epoch have differed in size, other than by a short one at its end.
+    pub sizes_vary: bool,
+    /// Whether the rank has taken a short batch, or has called `finish_epoch`.
+    pub has_run_out: bool,
+    /// The samples of the whole epoch before, if they are known.
+    pub last_epoch_samples: Option<u64>,
+}
+
+impl Progress {
+    /// For a checkpoint that has the count of batches and nothing else.
+    pub fn of_unknown_sizes(batches: usize) -> Self {
+        Self { batches, ..Self::default() }
+    }
+
+    pub fn add_batch(&mut self, samples: u64) {
+        if self.batches == 0 && samples != self.batch_size {
+            self.batch_size = samples;
+            self.full_batches = 0;
+        }
+        self.sizes_vary |= self.has_run_out || samples > self.batch_size;
+        self.has_run_out = samples < self.batch_size;
+        self.full_batches = self.full_batches.saturating_add((samples == self.batch_size).into());
+        self.samples = self.samples.saturating_add(samples);
+        self.batches += 1;
+    }
+
+    /// All but the count of batches, as it travels to the rank that writes a checkpoint.
+    pub fn encode(&self) -> [u64; 6] {
+        let (sizes_vary, has_run_out) = (self.sizes_vary.into(), self.has_run_out.into());
+        let last_epoch = self.last_epoch_samples.unwrap_or(u64::MAX);
+        [self.samples, self.batch_size, self.full_batches, sizes_vary, has_run_out, last_epoch]
+    }
+
+    pub fn decode(words: [u64; 6]) -> Self {
+        let [samples, batch_size, full_batches, sizes_vary, has_run_out, last_epoch] = words;
+        Self {
+            batches: 0,
+            samples,
+            batch_size,
+            full_batches,
+            sizes_vary: sizes_vary != 0,
+            has_run_out: has_run_out != 0,
+            last_epoch_samples: (last_epoch != u64::MAX).then_some(last_epoch),
+        }
+    }
+
+    pub fn start_next_epoch(&mut self) {
+        let last = std::mem::take(self);
+        if last.batch_size > 0 {
+            self.batch_size = last.batch_size;
+            self.full_batches = last.full_batches;
+            self.sizes_vary = last.sizes_vary;
+            self.last_epoch_samples = Some(last.samples);
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Checks that a run which resumes in mid-epoch keeps its batch size.
+//!
+//! The loop skips as many batches as had been taken. With another batch size that is another number
+//! of samples, so some would be repeated or left out. The trainer is never told the batch size. It
+//! sees the samples of each step, and the lengths of the shares that a `Sharder` has given out. So
+//! it must tell a new size from what is no fault: a short last batch, a loop that drops that batch,
+//! a save after the epoch's last step, and batches that always vary, as when `samples` counts tokens.
+
+use std::cell::Cell;
+use std::fmt::Display;
+
+use super::progress::Progress;
+use super::share_log::ShareLog;
+use crate::log::warning;
+use crate::{Error, Result};
+
+/// After this many batches of one size, a program is taken to have a fixed batch size. Fewer may be
+/// equal by chance.
+const FIXED_AFTER: u64 = 3;
+
+/// Watches one rank from a load until its batch size is clear.
+pub(super) struct ResumeCheck {
+    saved: Progress,
+    log: ShareLog,
+    /// Whether the program has asked how many batches to skip. One that has not, as for fine-tuning,
+    /// starts its loop anew, and may take any batch size.
+    pub skips_batches: Cell<bool>,
+    /// The samples of the first batch since the load.
+    first_batch: Option<u64>,
+    /// How many batches in a row have had that size, from the first on.
+    repeats: u64,
+    /// Set if the resumed epoch has ended early, and only the next batch can tell why.
+    doubt: Option<Doubt>,
+}
+
+struct Doubt {
+    /// The smallest batch size that would explain the early end.
+    size_min: u64,
+    /// Whether the epoch is known to have had more samples.
+    has_left_samples: bool,
+}
+
+impl ResumeCheck {
+    /// `None` if the run was saved between epochs, or has no batch size to compare with.
+    pub fn new(saved: Progress, log: &ShareLog) -> Option<Self> {
+        let is_needed = saved.batches > 0 && saved.batch_size > 0 && !saved.sizes_vary;
+        is_needed.then(|| Self {
+            saved,
+            log: log.clone(),
+            skips_batches: Cell::new(false),
+            first_batch: None,
+            repeats: 0,
+            doubt: None,
+        })
+    }
+
+    /// Checks a batch before it is taken. `now` is the progress without it. Returns whether there is
+    /// more to check later.
+    pub fn check_batch(&mut self, samples: u64, now: &Progress) -> Result<bool> {
+        if !self.skips_batches.get() {
+            return Ok(false);
+        }
+        if let Some(doubt) = &self.doubt {
+            if samples >= doubt.size_min {
+                if doubt.has_left_samples {
+                    return Err(self.changed_to(samples));
+                }
+                warning!("unless the epoch had no batches left, {}", self.changed_to(samples));
+            }
+            return Ok(false);
+        }
+        let first = *self.first_batch.get_or_insert(samples);
+        if samples > first {
+            // No fixed size gives a larger batch after a smaller one.
+            return Ok(false);
+        }
+        let taken = (now.batches - self.saved.batches) as u64;
+        if samples == first && self.repeats == taken {
+            self.repeats += 1;
+        }
+        // If few batches came before the save, equal ones after it show as well that sizes are fixed.
+        let is_fixed = self.saved.full_batches.saturating_add(self.repeats) > FIXED_AFTER;
+        if first == self.saved.batch_size || first == 0 || !is_fixed {
+            return Ok(true);
+        }
+        match taken {
+            0 if self.may_be_last(samples) => Ok(true),
+            0 => Err(self.changed_at_first_batch(samples)),
+            _ => Err(self.changed_to(first)),
+        }
+    }
+
+    /// Checks the resumed epoch as it ends. Returns whether there is more to check later.
+    pub fn check_end_of_epoch(&mut self, now: &Progress) -> Result<bool> {
+        if self.doubt.is_some() {
+            return Ok(true);
+        }
+        if !self.skips_batches.get() || self.is_whole_epoch(now.samples) {
+            return Ok(false);
+        }
+        self.doubt = match self.first_batch {
+            None => self.check_end_without_batches()?,
+            Some(first) => self.check_end_after_batches(first, now)?,
+        };
+        Ok(self.doubt.is_some())
+    }
+
+    /// The loop has skipped all its batches, as it does if they have grown enough.
+    fn check_end_without_batches(&self) -> Result<Option<Doubt>> {
+        let Progress { batches, samples, batch_size, last_epoch_samples, .. } = self.saved;
+        if self.saved.has_run_out {
+            return Ok(None);
+        }
+        let doubt = match self.share_len() {
+            Some(len) => {
+                let (left, size_min) = (len - samples, len.div_ceil(batches as u64));
+                // A loop may drop a last batch that is short.
+                if left >= batch_size || last_epoch_samples == Some(len) {
+                    return Err(self.changed_to(format_args!(
+                        "{size_min} or more, since its loop took none of the remaining {left} \
+                         samples"
+                    )));
+                }
+                Doubt { size_min, has_left_samples: true }
+            }
+            None => Doubt {
+                size_min: batch_size.saturating_add(1),
+                has_left_samples: last_epoch_samples.is_some_and(|whole| whole > samples),
+            },
+        };
+        Ok((self.saved.full_batches >= FIXED_AFTER).then_some(doubt))
+    }
+
+    /// Fails if the batches since the load are exactly those that another batch size would give.
+    fn check_end_after_batches(&self, first: u64, now: &Progress) -> Result<Option<Doubt>> {
+        let samples = now.samples - self.saved.samples;
+        let batches = (now.batches - self.saved.batches) as u64;
+        let Some(size) = self.size_that_leaves(samples) else { return Ok(None) };
+        if first != size.min(samples) || batches != samples.div_ceil(size) {
+            return Ok(None);
+        }
+        // One batch of the old size is also what a loop takes that stops short of its share.
+        if first == self.saved.batch_size && self.saved.last_epoch_samples != self.share_len() {
+            return Ok(Some(Doubt { size_min: size, has_left_samples: true }));
+        }
+        Err(self.changed_to(size))
+    }
+
+    /// Whether the first batch since the load can be the epoch's short last one.
+    fn may_be_last(&self, samples: u64) -> bool {
+        let total = self.saved.samples.saturating_add(samples);
+        samples < self.saved.batch_size
+            && !self.saved.has_run_out
+            && (self.share_len().is_none() || self.is_whole_epoch(total))
+    }
+
+    fn is_whole_epoch(&self, samples: u64) -> bool {
+        self.saved.last_epoch_samples == Some(samples)
+            || self.log.for_training().iter().any(|share| share.len as u64 == samples)
+    }
+
+    /// The length of the share that the loop goes through, if it comes from a `Sharder`. A share that
+    /// is shorter than the saved count is of other data, or the steps count something else.
+    fn share_len(&self) -> Option<u64> {
+        let lens = self.log.for_training().into_iter().map(|share| share.len as u64);
+        lens.filter(|&len| len >= self.saved.samples).min()
+    }
+
+    /// The new batch size at which skipping the saved batches leaves so many `samples` of the share.
+    fn size_that_leaves(&self, samples: u64) -> Option<u64> {
+        let skipped = self.share_len()?.checked_sub(samples)?;
+        let batches = self.saved.batches as u64;
+        let size = skipped / batches;
+        (skipped.is_multiple_of(batches) && size > 0 && size != self.saved.batch_size)
+            .then_some(size)
+    }
+
+    fn changed_at_first_batch(&self, samples: u64) -> Error {
+        match self.size_that_leaves(samples).filter(|&size| size > samples) {
+            Some(size) => self.changed_to(format_args!(
+                "{samples} (or {size}, if this batch is the epoch's last)"
+            )),
+            None => self.changed_to(samples),
+        }
+    }
+
+    fn changed_to(&self, new_size: impl Display) -> Error {
+        let Progress { batches, samples, batch_size, .. } = self.saved;
+        Error::input(format_args!(
+            "the checkpoint was saved in mid-epoch with batch size {batch_size}, after {samples} \
+             samples, but this run has batch size {new_size}; skipping {batches} batch(es) then \
+             repeats or leaves out samples. Resume with batch size {batch_size}, and change it \
+             after finish_epoch"
+        ))
+    }
+}

@@ -1,0 +1,157 @@
+//! Checks that the ranks' [`Sharder`](super::Sharder)s split the data in the same way.
+//!
+//! Ranks that step together send a hash of their splits in the control tensor. The details travel
+//! only when some rank has a new split and the hashes differ. Asynchronous ranks never wait for each
+//! other, so each leaves its split with the owners once, and compares it with those already there.
+
+use bytemuck::{cast, cast_slice};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::share_log::{SPLITS_MAX, ShareLog, Split, SplitWords};
+use crate::kvstore::Shelf;
+use crate::optim::Optimizer;
+use crate::plan::Action;
+use crate::values::{OwnedValues, Values};
+use crate::{Error, ErrorKind, Op, Result, Runtime};
+
+/// What a rank says of its splits in the control tensor.
+#[derive(Clone, Copy, Default)]
+pub(super) struct SplitSummary {
+    pub hash: u64,
+    /// Whether it has a split that has not been compared yet.
+    pub is_new: bool,
+}
+
+pub(super) struct ShareCheck {
+    log: ShareLog,
+    /// The splits that `summary` stands for.
+    splits: Vec<Split>,
+    summary: SplitSummary,
+    /// For asynchronous ranks, a stored table with a [`Row`] for each. `None` once this rank has
+    /// filled in its own.
+    table: Option<Shelf>,
+}
+
+/// A rank's epoch and split. The owners add only floats, so each number is half a word plus one.
+/// A row with a zero has not been written, or not all of it.
+type Row = [f64; 10];
+
+fn encode_row(epoch: usize, split: Split) -> Row {
+    let mut words = [epoch as u64; 5];
+    words[1..].copy_from_slice(&split.encode());
+    cast::<_, [u32; 10]>(words).map(|half| f64::from(half) + 1.0)
+}
+
+fn decode_row(row: &Row) -> Option<(usize, Split)> {
+    if row.contains(&0.0) {
+        return None;
+    }
+    let [epoch, split @ ..]: [u64; 5] = cast(row.map(|number| (number - 1.0) as u32));
+    Some((epoch as usize, Split::decode(split)?))
+}
+
+fn table_of(rows: &[Row]) -> Result<OwnedValues> {
+    OwnedValues::new(Values::new(rows.as_flattened()))
+}
+
+impl ShareCheck {
+    /// All ranks must call it.
+    pub fn new(bps: &Runtime, is_async: bool) -> Result<Self> {
+        let mut table = None;
+        if is_async && bps.size() > 1 {
+            let empty = table_of(&vec![Row::default(); bps.size()])?;
+            // MXNet's "test" optimizer adds what is pushed.
+            let adder = Optimizer::mxnet("test", &[])?;
+            let (shelf, load) = Shelf::new(bps, "sharders".into(), empty, Some(&adder))?;
+            load.wait()?;
+            table = Some(shelf);
+        }
+        let log = bps.share_log().clone();
+        Ok(Self { log, splits: Vec::new(), summary: SplitSummary::default(), table })
+    }
+
+    /// Sums up this rank's splits for the control tensor.
+    pub fn summarize(&mut self) -> SplitSummary {
+        if self.log.count() != self.splits.len() {
+            self.splits = self.log.splits();
+            self.splits.sort();
+            self.summary = SplitSummary { hash: xxh3_64(cast_slice(&self.words())), is_new: true };
+        }
+        self.summary
+    }
+
+    fn words(&self) -> Vec<SplitWords> {
+        self.splits.iter().map(|split| split.encode()).collect()
+    }
+
+    /// Ends the job if two ranks disagree. All ranks must call it, after they have exchanged their
+    /// [summaries](Self::summarize).
+    ///
+    /// A rank may have splits that another lacks, as when it evaluates alone. Two ranks disagree only
+    /// if each has a split that the other lacks, and those two are both shuffled or both in order.
+    pub fn compare(&mut self, bps: &Runtime, may_differ: bool) -> Result<()> {
+        self.summary.is_new = false;
+        if !may_differ {
+            return Ok(());
+        }
+        let mut own = self.words();
+        own.resize(SPLITS_MAX, SplitWords::default());
+        let all = bps.all_gather::<i64>("sharders", cast_slice(&own))?;
+        let decode = |words: &[SplitWords]| -> Vec<Split> {
+            words.iter().copied().filter_map(Split::decode).collect()
+        };
+        let by_rank = cast_slice(&all).chunks(SPLITS_MAX).map(decode).enumerate();
+        let mut by_rank = by_rank.filter(|(_, splits)| !splits.is_empty());
+        let Some((first, firsts)) = by_rank.next() else { return Ok(()) };
+        for (other, others) in by_rank {
+            for is_shuffled in [true, false] {
+                let only_in = |these: &[Split], those: &[Split]| {
+                    let mut extra = these.iter().copied().filter(|split| !those.contains(split));
+                    extra.find(|split| split.seed.is_some() == is_shuffled)
+                };
+                if let Some((ours, theirs)) =
+                    only_in(&firsts, &others).zip(only_in(&others, &firsts))
+                {
+                    return Err(mismatch(bps, [(first, ours), (other, theirs)]));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes an asynchronous rank's check, once, at its first batch from a sharder. It waits only for
+    /// the owners. For any other rank it does nothing.
+    pub fn compare_with_owners(&mut self, bps: &Runtime, epoch: usize) -> Result<()> {
+        let Some(table) = &self.table else { return Ok(()) };
+        let Some(own) = self.log.for_training().last().map(|share| share.split) else {
+            return Ok(());
+        };
+        let mut rows = vec![Row::default(); bps.size()];
+        rows[bps.rank()] = encode_row(epoch, own);
+        // Each rank reads only after all of its row is there, so of any two, one sees the other's.
+        table.send(Action::PushPull, Op::Sum.into(), table_of(&rows)?)?.wait()?;
+        let rows = table.pull()?.into_values()?;
+        self.table = None;
+        for (rank, row) in cast_slice::<_, Row>(rows.bytes()).iter().enumerate() {
+            // Ranks that resume may be in different epochs, and a program may seed each epoch anew.
+            if let Some((their_epoch, theirs)) = decode_row(row)
+                && their_epoch == epoch
+                && theirs != own
+            {
+                return Err(mismatch(bps, [(rank, theirs), (bps.rank(), own)]));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn mismatch(bps: &Runtime, mut splits_by_rank: [(usize, Split); 2]) -> Error {
+    splits_by_rank.sort();
+    let [(first, firsts), (other, others)] = splits_by_rank;
+    let message = format!(
+        "the ranks' Sharders differ, so some samples would be repeated and others left out: rank \
+         {first} shares out {firsts}, and rank {other} {others}; give the Sharder the same number \
+         of samples, seed and settings on every rank"
+    );
+    bps.fail(ErrorKind::Mismatch, &message)
+}

@@ -1,0 +1,96 @@
+//! A record of how a rank's [`Sharder`](super::Sharder)s have split their data sets.
+//!
+//! A sharder sends nothing and knows no trainer. It writes to this record, and the rank's trainers
+//! read it: to compare the ranks' settings, and to learn how long a resumed epoch is.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use crate::lock;
+
+/// How many different splits are recorded. The first ones are kept, so that a rank which is ahead
+/// of another has all the splits of that other.
+pub(super) const SPLITS_MAX: usize = 64;
+
+/// The settings with which a data set was split. The ranks' shares fit together only if these are
+/// equal. The epoch is left out, because ranks may cycle through their shares at their own pace.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Debug)]
+pub(super) struct Split {
+    /// `None` if the samples are in order.
+    pub seed: Option<u64>,
+    pub samples: usize,
+    pub equal_shares: bool,
+}
+
+/// A [`Split`] as it travels. All zeros stand for no split.
+pub(super) type SplitWords = [u64; 4];
+
+const IN_ORDER: u64 = 1;
+const SHUFFLED: u64 = 2;
+
+impl Split {
+    pub fn encode(self) -> SplitWords {
+        let order = if self.seed.is_some() { SHUFFLED } else { IN_ORDER };
+        [order, self.seed.unwrap_or(0), self.samples as u64, self.equal_shares.into()]
+    }
+
+    pub fn decode([order, seed, samples, equal_shares]: SplitWords) -> Option<Self> {
+        let seed = match order {
+            IN_ORDER => None,
+            SHUFFLED => Some(seed),
+            _ => return None,
+        };
+        Some(Self { seed, samples: samples as usize, equal_shares: equal_shares != 0 })
+    }
+}
+
+impl fmt::Display for Split {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.seed {
+            Some(seed) => write!(f, "{} samples shuffled with seed {seed}", self.samples)?,
+            None => write!(f, "{} samples in order", self.samples)?,
+        }
+        f.write_str(if self.equal_shares { " with equal_shares" } else { "" })
+    }
+}
+
+/// One rank's part of a data set.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub(super) struct Share {
+    pub split: Split,
+    pub len: usize,
+}
+
+/// The different shares that one rank has taken, the oldest first. Clones share the record.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct ShareLog(Arc<Mutex<Vec<Share>>>);
+
+impl ShareLog {
+    pub(super) fn record(&self, share: Share) {
+        let mut shares = lock(&self.0);
+        if shares.len() < SPLITS_MAX && !shares.contains(&share) {
+            shares.push(share);
+        }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        lock(&self.0).len()
+    }
+
+    pub(super) fn splits(&self) -> Vec<Split> {
+        lock(&self.0).iter().map(|share| share.split).collect()
+    }
+
+    /// The shares that a training loop may be going through, the oldest first. If any are shuffled,
+    /// those in order are taken to be for evaluation. A full record gives none, because it may lack
+    /// the one in use.
+    pub(super) fn for_training(&self) -> Vec<Share> {
+        let shares = lock(&self.0);
+        if shares.len() == SPLITS_MAX {
+            return Vec::new();
+        }
+        let is_shuffled = |share: &Share| share.split.seed.is_some();
+        let any_shuffled = shares.iter().any(is_shuffled);
+        shares.iter().copied().filter(|share| is_shuffled(share) == any_shuffled).collect()
+    }
+}

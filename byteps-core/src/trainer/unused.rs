@@ -1,0 +1,84 @@
+//! Names the trained parameters that get no gradient, and so never change.
+//!
+//! It is a warning and not an error, because a model may have parameters that it uses seldom or
+//! never, and the trainer cannot tell those from a backward pass that stops short.
+
+use super::{DistributedTrainer, Model};
+use crate::log::{Text, warning};
+
+/// The warning comes after this many steps, or at the end of an epoch if that is sooner.
+const STEPS_BEFORE_WARNING: u64 = 10;
+
+/// How many names the warning lists.
+const LISTED_MAX: usize = 20;
+
+#[derive(Default)]
+pub(super) struct UnusedCheck {
+    /// The steps that this trainer has applied, not counting those before a load.
+    pub steps: u64,
+    is_done: bool,
+    has_warned_of_all: bool,
+}
+
+impl<M: Model> DistributedTrainer<M> {
+    /// The trained parameters that have had no gradient on any rank since this trainer was built, in
+    /// the order of their names. An elastic or asynchronous rank knows only of its own gradients.
+    /// Updates that are [due](Self::wait_all) do not count yet.
+    ///
+    /// The trainer warns of these after its first 10 steps. A program that uses all its parameters
+    /// can check that there are none.
+    pub fn parameters_without_gradient(&self) -> Vec<&str> {
+        let unused = self.trained.iter().filter(|trained| !trained.has_had_gradient);
+        let parameters = unused.map(|trained| &trained.entry.parameter);
+        parameters.filter(|one| one.layout().len > 0).map(|one| one.name()).collect()
+    }
+
+    /// Warns of such parameters, if enough steps have been made to tell.
+    pub(super) fn check_for_unused(&mut self) {
+        if self.unused.steps >= STEPS_BEFORE_WARNING {
+            self.warn_of_unused();
+        }
+    }
+
+    /// Warns of such parameters now, unless that has been done or no step is complete.
+    pub(super) fn warn_of_unused(&mut self) {
+        if self.unused.is_done || self.unused.steps == 0 || self.due.any() {
+            return;
+        }
+        self.unused.is_done = true;
+        let names = self.parameters_without_gradient();
+        if names.is_empty() || !self.speaks_for_step() {
+            return;
+        }
+        let listed = names.iter().take(LISTED_MAX).map(|name| format!("'{}'", Text(name)));
+        let mut listed = listed.collect::<Vec<_>>().join(", ");
+        if names.len() > LISTED_MAX {
+            let more = names.len() - LISTED_MAX;
+            listed += &format!(" and {more} more, which parameters_without_gradient() lists");
+        }
+        let ranks = match self.mode.steps_alone() {
+            true => format!("rank {}", self.bps.rank()),
+            false => "any rank".to_owned(),
+        };
+        warning!(
+            "{}: {} of the {} trained parameters have had no gradient on {ranks} in {} step(s), so \
+             they do not learn: {listed}. {} If they are meant to stay as they are, freeze them.",
+            self.label,
+            names.len(),
+            self.trained.len(),
+            self.unused.steps,
+            M::NO_GRADIENT_ADVICE,
+        );
+    }
+
+    pub(super) fn warn_of_no_gradients(&mut self) {
+        if !std::mem::replace(&mut self.unused.has_warned_of_all, true) {
+            warning!(
+                "{}: no rank has a gradient for any trained parameter, so this step changes \
+                 nothing; does the loss depend on the variables that the trainer was given? {}",
+                self.label,
+                M::NO_GRADIENT_ADVICE,
+            );
+        }
+    }
+}
