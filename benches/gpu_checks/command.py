@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from . import bundle, runner
-from .checks import Check, all_checks
+from .checks import Check, all_checks, torch_cuda
 from .machine import examine
 
 # This leaves a margin to the promised 8 minutes, in which the last check can be stopped.
@@ -95,6 +95,9 @@ def run(checks: list[Check], arguments: argparse.Namespace) -> int:
     # A broken driver must not look like a success in which every GPU check was skipped.
     if arguments.device == "cuda" and machine.no_gpu is not None:
         print(f"gpu_check: nothing was checked on a GPU: {machine.no_gpu}", file=sys.stderr)
+        return 1
+    if any(torch_cuda in check.needs for check in checks) and machine.no_torch_cuda is not None:
+        print(f"gpu_check: Python was not checked: {machine.no_torch_cuda}", file=sys.stderr)
         return 1
     return int(any(result.outcome == runner.FAILED for result in results))
 

@@ -146,7 +146,9 @@ def optimizer(device: torch.device) -> None:
     bps.init()
     model = new_model(device)
     bps.broadcast_parameters(model.state_dict(), root_rank=0)
-    distributed = bps.DistributedOptimizer(new_optimizer(model), model.named_parameters())
+    distributed = bps.DistributedOptimizer(
+        new_optimizer(model), model.named_parameters(), drift_check_interval=1
+    )
     weights = train_and_compare(model, distributed)
     expect_equal(weights, bps.broadcast(weights, 0), "this rank's weights and rank 0's")
     bps.shutdown()

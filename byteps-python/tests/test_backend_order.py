@@ -175,6 +175,16 @@ def callbacks_match_wherever_they_run():
     dist.barrier()
     assert total.item() == 3
 
+    # A callback that is still waiting on another group holds up nothing in this one.
+    control = dist.new_group()
+    if dist.get_rank() == 0:
+        signal = dist.barrier(group=control, async_op=True).get_future().then(lambda _: "stop")
+    assert sum_of(1).then(partial(follow, target=None)).wait()[0].item() == 8
+    if dist.get_rank() == 0:
+        assert signal.wait() == "stop"
+    else:
+        dist.barrier(group=control)
+
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         sum_of(1).then(lambda _: 1 / 0).then(follow).wait()
     assert sum_of(1).then(lambda _: sum_of(2).then(follow).wait()).wait()[0].item() == 14
@@ -204,6 +214,11 @@ def gradients_with(hook, state, is_late):
 
 
 def power_sgd_is_right_with_several_buckets():
+    # PyTorch's batched hook passes one matrix to this function, which accepts only a batch of them.
+    orthogonalize = powerSGD_hook._orthogonalize
+    powerSGD_hook._orthogonalize = lambda matrices, *rest: orthogonalize(
+        matrices.view(-1, *matrices.shape[-2:]), *rest
+    )
     for hook in (powerSGD_hook.batched_powerSGD_hook, powerSGD_hook.powerSGD_hook):
         # If both ranks finish each bucket before the next, the order is NCCL's.
         want, got = [

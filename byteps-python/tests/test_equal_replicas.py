@@ -180,6 +180,15 @@ def clamped():
     optimizer.step()
     assert (weights == -3).all()
 
+    # A step may be dropped after a look at them.
+    optimizer.zero_grad()
+    (weights * 8 * bps.rank()).sum().backward()
+    assert (optimizer.param_groups[0]["params"][0].grad == 4).all()
+    optimizer.zero_grad()
+    (weights * 2 * bps.rank()).sum().backward()
+    optimizer.step()
+    assert (weights == -4).all()
+
 
 def test_gradients_that_are_reached_through_the_groups_are_the_averages():
     job(clamped)

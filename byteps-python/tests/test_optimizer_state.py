@@ -143,6 +143,15 @@ def resumed_easgd():
             descend(x, optimizer, 7)
             assert_identical((x.data, centre_of(x, optimizer)), unbroken)
 
+    # Only rank 0 loads the model before the optimizer is wrapped. The others must not start from nothing.
+    x, optimizer = start(dtype)
+    if rank == 0:
+        x.data.copy_(weights)
+        optimizer.load_state_dict(through_a_file(state))
+    bps.broadcast_optimizer_state(optimizer, root_rank=0)
+    bps.EASGD(optimizer)
+    assert torch.equal(x, weights if rank == 0 else saved_centre)
+
     # Only rank 0 reads the checkpoint, and the ranks are asynchronous.
     x, optimizer = start(dtype)
     bps.EASGD(optimizer)

@@ -110,8 +110,13 @@ impl Venue {
     }
 
     /// Each port with each of the host's addresses. A name is looked up anew every time.
+    ///
+    /// `localhost` always means 127.0.0.1. If it also meant `::1`, another user could listen on the
+    /// address that the coordinator has left free, and pass a rank's proof on.
     pub fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
-        let found: Vec<_> = (&self.host[..], 0).to_socket_addrs()?.collect();
+        let is_localhost = self.host.eq_ignore_ascii_case("localhost");
+        let host = if is_localhost { "127.0.0.1" } else { &self.host };
+        let found: Vec<_> = (host, 0).to_socket_addrs()?.collect();
         let with_port = |port| {
             found.iter().copied().map(move |mut address| (address.set_port(port), address).1)
         };

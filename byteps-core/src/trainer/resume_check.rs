@@ -22,6 +22,8 @@ const FIXED_AFTER: u64 = 3;
 pub(super) struct ResumeCheck {
     saved: Progress,
     log: ShareLog,
+    /// How many shares the program had asked for before the load.
+    requests_at_load: u64,
     /// Whether the program has asked how many batches to skip. One that has not, as for fine-tuning,
     /// starts its loop anew, and may take any batch size.
     pub skips_batches: Cell<bool>,
@@ -47,6 +49,7 @@ impl ResumeCheck {
         is_needed.then(|| Self {
             saved,
             log: log.clone(),
+            requests_at_load: log.requests(),
             skips_batches: Cell::new(false),
             first_batch: None,
             repeats: 0,
@@ -65,7 +68,10 @@ impl ResumeCheck {
                 if doubt.has_left_samples {
                     return Err(self.changed_to(samples));
                 }
-                warning!("unless the epoch had no batches left, {}", self.changed_to(samples));
+                let error = self.changed_to(samples);
+                warning!(
+                    "unless the resumed epoch was complete or was given up on purpose, {error}"
+                );
             }
             return Ok(false);
         }
@@ -111,22 +117,25 @@ impl ResumeCheck {
         if self.saved.has_run_out {
             return Ok(None);
         }
-        let doubt = match self.share_len() {
+        // A program that has asked for no share since the load may be giving up the epoch on purpose.
+        let has_taken_share = self.log.requests() > self.requests_at_load;
+        let doubt = match self.share_len().filter(|_| has_taken_share) {
             Some(len) => {
                 let (left, size_min) = (len - samples, len.div_ceil(batches as u64));
                 // A loop may drop a last batch that is short.
                 if left >= batch_size || last_epoch_samples == Some(len) {
-                    return Err(self.changed_to(format_args!(
+                    let error = self.changed_to(format_args!(
                         "{size_min} or more, since its loop took none of the remaining {left} \
                          samples"
+                    ));
+                    return Err(Error::input(format_args!(
+                        "{error}. If the loop leaves them out on purpose, call finish_epoch right \
+                         after the load"
                     )));
                 }
                 Doubt { size_min, has_left_samples: true }
             }
-            None => Doubt {
-                size_min: batch_size.saturating_add(1),
-                has_left_samples: last_epoch_samples.is_some_and(|whole| whole > samples),
-            },
+            None => Doubt { size_min: batch_size.saturating_add(1), has_left_samples: false },
         };
         Ok((self.saved.full_batches >= FIXED_AFTER).then_some(doubt))
     }

@@ -61,31 +61,45 @@ pub(super) struct Share {
     pub len: usize,
 }
 
-/// The different shares that one rank has taken, the oldest first. Clones share the record.
+/// The shares that one rank has taken. Clones share the record.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct ShareLog(Arc<Mutex<Vec<Share>>>);
+pub(crate) struct ShareLog(Arc<Mutex<Record>>);
+
+#[derive(Debug, Default)]
+struct Record {
+    /// The different shares, the oldest first.
+    shares: Vec<Share>,
+    requests: u64,
+}
 
 impl ShareLog {
     pub(super) fn record(&self, share: Share) {
-        let mut shares = lock(&self.0);
-        if shares.len() < SPLITS_MAX && !shares.contains(&share) {
-            shares.push(share);
+        let mut record = lock(&self.0);
+        record.requests += 1;
+        if record.shares.len() < SPLITS_MAX && !record.shares.contains(&share) {
+            record.shares.push(share);
         }
     }
 
+    /// How many times the program has asked for a share.
+    pub(super) fn requests(&self) -> u64 {
+        lock(&self.0).requests
+    }
+
+    /// How many different shares are recorded.
     pub(super) fn count(&self) -> usize {
-        lock(&self.0).len()
+        lock(&self.0).shares.len()
     }
 
     pub(super) fn splits(&self) -> Vec<Split> {
-        lock(&self.0).iter().map(|share| share.split).collect()
+        lock(&self.0).shares.iter().map(|share| share.split).collect()
     }
 
     /// The shares that a training loop may be going through, the oldest first. If any are shuffled,
     /// those in order are taken to be for evaluation. A full record gives none, because it may lack
     /// the one in use.
     pub(super) fn for_training(&self) -> Vec<Share> {
-        let shares = lock(&self.0);
+        let shares = &lock(&self.0).shares;
         if shares.len() == SPLITS_MAX {
             return Vec::new();
         }

@@ -146,16 +146,23 @@ fn each_parameter_is_updated_when_it_is_waited_for_at_the_rate_of_its_step() {
 }
 
 #[test]
-fn layer_by_layer_still_skips_whole_steps_even_if_only_the_sum_overflows() {
-    for (values, samples) in [([1.0, f32::NAN], 1), ([3e38, 3e38], 1), ([1e30, 0.0], 1 << 32)] {
-        let model = agreed(2, |bps| {
+fn layer_by_layer_skips_a_whole_step_only_if_an_average_is_not_finite() {
+    let step_with = |values: [f32; 2], samples| {
+        agreed(2, |bps| {
             let mut trainer = layered(&bps, pair())?;
             trainer.begin_backward(samples)?;
             trainer.push("b", Values::new(&[values[bps.rank()]]))?;
-            assert_eq!(trainer.step(named(&[("a", &[1.0])]), samples)?, Step::Skipped);
-            Ok(trainer.into_model())
-        });
-        assert_eq!(model, pair());
+            let step = trainer.step(named(&[("a", &[1.0])]), samples)?;
+            Ok((step, trainer.into_model()))
+        })
+    };
+    assert_eq!(step_with([1.0, f32::NAN], 1), (Step::Skipped, pair()));
+    assert_eq!(step_with([f32::INFINITY, 0.0], 1), (Step::Skipped, pair()));
+    // The weighted sums of these overflow an f32, but their averages fit.
+    for (values, samples, average) in [([3e38, 3e38], 1, 3e38_f32), ([1e30, 0.0], 1 << 32, 5e29)] {
+        let (step, _) = step_with(values, samples);
+        let Step::Applied { gradient_norm, .. } = step else { panic!("{step:?}") };
+        assert_eq!(gradient_norm, f64::from(average));
     }
 }
 

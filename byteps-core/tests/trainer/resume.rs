@@ -139,7 +139,7 @@ fn another_batch_size_is_also_found_without_a_sharder() {
     let own = |size| Loop { has_sharder: false, ..plain(60, size) };
     let directory = tempfile::tempdir().unwrap();
     job(1, |bps| own(6).save_every_step(&bps, directory.path()));
-    for (step, size) in [(1, 3), (2, 8), (5, 3), (5, 8), (15, 20)] {
+    for (step, size) in [(1, 3), (2, 8), (5, 3), (5, 8)] {
         let error = own(size).resume_alone(directory.path(), step).unwrap_err();
         let new = format!("this run has batch size {size};");
         assert_error(&error, ErrorKind::Aborted, &["with batch size 6,", &new]);
@@ -166,6 +166,29 @@ fn the_batch_size_may_change_between_epochs_and_in_a_loop_that_skips_nothing() {
         assert_eq!(trainer.steps(), 5 + 6);
         Ok(())
     });
+}
+
+#[test]
+fn a_program_may_give_up_the_rest_of_the_epoch_and_take_any_batch_size() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path();
+    job(1, |bps| plain(40, 4).save_every_step(&bps, path));
+    for (step, size, has_sharder) in [(5, 4, true), (15, 4, true), (15, 8, true), (15, 8, false)] {
+        job(1, |bps| {
+            let next = Loop { has_sharder, ..plain(40, size) }.batches(&bps, 2);
+            let mut trainer = start(&bps)?;
+            trainer.load(path.join(step.to_string()))?;
+            if trainer.batches() > 0 {
+                trainer.finish_epoch()?;
+            }
+            for batch in next {
+                trainer.step(scalar(1.0).0, batch.len())?;
+            }
+            trainer.finish_epoch()?;
+            assert_eq!(trainer.steps(), (step + 40 / size) as u64);
+            Ok(())
+        });
+    }
 }
 
 #[test]

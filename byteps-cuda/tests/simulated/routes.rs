@@ -58,7 +58,7 @@ fn trace_shows_the_eight_stages_of_a_chunk() {
     let ranks = Job { env: &[("BYTEPS_LOG_LEVEL", "TRACE")], ..TWO_BY_TWO }.run();
     let stages = |rank: &Ended| {
         let started = rank.lines_with("getTask: byteps.values_0 ").into_iter();
-        let stage = |line: &str| line.split(' ').nth(3).unwrap().to_owned();
+        let stage = |line: &str| line.split(' ').nth(4).unwrap().to_owned();
         started.map(stage).collect::<Vec<_>>().join(" ")
     };
     let carrier =

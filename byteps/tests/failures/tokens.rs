@@ -233,6 +233,29 @@ fn a_call_goes_through_another_port_only_with_a_token_that_the_user_set() {
 }
 
 #[test]
+fn a_rank_calls_only_the_address_of_localhost_on_which_the_coordinator_listens() {
+    in_lab(|| {
+        let home = TempDir::new().unwrap();
+        let hosts = home.path().join("hosts");
+        fs::write(&hosts, "127.0.0.2 localhost\n127.0.0.3 localhost\n").unwrap();
+        let other_address = TcpListener::bind("127.0.0.3:29400").unwrap();
+        other_address.set_nonblocking(true).unwrap();
+        let start = |rank| {
+            let script = "mount --bind $0 /etc/hosts && exec $1 bench --sizes 4K";
+            let arguments = ["--mount", "sh", "-c", script, hosts.to_str().unwrap(), BYTEPS];
+            let mut command =
+                under_torchrun(program("unshare", arguments), rank, "localhost:29500", home.path());
+            command.envs([("BYTEPS_COORDINATOR", "localhost:29400"), ("RESOLV_MULTI", "on")]);
+            Process::start(&mut command)
+        };
+        for mut rank in [start(1), start(0)] {
+            rank.expect_status(0);
+        }
+        assert_eq!(other_address.accept().unwrap_err().kind(), io::ErrorKind::WouldBlock);
+    });
+}
+
+#[test]
 fn a_token_may_come_from_a_file_and_is_never_logged() {
     as_rank(|rank| rank.work(1));
     let file = tempfile::NamedTempFile::new().unwrap();

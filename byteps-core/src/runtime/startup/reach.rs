@@ -79,7 +79,7 @@ pub(in crate::runtime) fn reach(
     let (started, limit) = (Instant::now(), config.startup_timeout);
     let (mut scheduler, mut reminders, mut doubted_since) = (None, 1, None);
     let token = Token::of(config)?;
-    let mut met_other_token_at = None;
+    let mut other_token_since = None;
     loop {
         let begun = Instant::now();
         let setback =
@@ -116,9 +116,9 @@ pub(in crate::runtime) fn reach(
             config.heartbeat_timeout
         };
         let refusal = if let Setback::Failed(cause) = &setback { refusal_in(cause) } else { None };
-        if refusal == Some(Refusal::OtherToken) {
-            met_other_token_at.get_or_insert(begun);
-        }
+        // A job that has filled up or gone without this process was not its own.
+        let has_other_token = refusal == Some(Refusal::OtherToken);
+        other_token_since = has_other_token.then(|| other_token_since.unwrap_or(begun));
         if is_given && let Some(Refusal::Forwarded { port }) = refusal {
             return refuse(format_args!(
                 "cannot use {venue} for the coordinator: something there passes the call on to port \
@@ -126,7 +126,7 @@ pub(in crate::runtime) fn reach(
             ));
         }
         if (is_given && kind == Some(Io::PermissionDenied))
-            || met_other_token_at.is_some_and(|at| at.elapsed() >= OTHER_TOKEN_PATIENCE)
+            || other_token_since.is_some_and(|since| since.elapsed() >= OTHER_TOKEN_PATIENCE)
         {
             let address = if is_given { "BYTEPS_COORDINATOR" } else { "MASTER_PORT" };
             return refuse(format_args!(
@@ -147,7 +147,6 @@ pub(in crate::runtime) fn reach(
             (started.elapsed(), matches!(setback, Setback::Later(Delay::Finished)));
         let hint = match kind {
             Some(Io::PermissionDenied) => ", or this one with another BYTEPS_TOKEN",
-            _ if met_other_token_at.is_some() => "; earlier, one there had another BYTEPS_TOKEN",
             _ if is_elsewhere => {
                 "; that is no address of this host, so rank 0 cannot be the coordinator"
             }

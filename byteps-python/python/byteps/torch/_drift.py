@@ -27,7 +27,7 @@ def _multipliers(device: torch.device) -> torch.Tensor:
     return (numbers | 1).to(device)
 
 
-def _hash(parameter: torch.Tensor) -> int:
+def hash_bits(parameter: torch.Tensor) -> int:
     """Hashes a parameter's bits on its own device. The integer arithmetic wraps, and is exact."""
     word = {1: torch.uint8, 2: torch.int16}.get(parameter.element_size(), torch.int32)
     multipliers = _multipliers(parameter.device)
@@ -48,7 +48,7 @@ def check_drift(parameters: dict[str, torch.Tensor], name: str, step: int) -> No
     """Ends the job if a parameter differs between the ranks. `name` is that of the reductions."""
     if session().job.size == 1:
         return
-    hashes = [_hash(parameter) for parameter in parameters.values()]
+    hashes = [hash_bits(parameter) for parameter in parameters.values()]
     # The maximum of the complements is the complement of the minimum.
     maxima = _reduce(hashes + [~own for own in hashes], name, "max")
     for at, parameter_name in enumerate(parameters):

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from .._errors import Error, InputError
-from .._job import size
+from .._job import rank, size
 from .._kvstore import KVStore
+from ._drift import hash_bits
 from ._wrapper import Wrapper, wrap
 
 # The entry of `state_dict()["state"]` that holds the centre and the count of steps. PyTorch keeps such
@@ -59,9 +60,13 @@ class Elastic(Wrapper):
         # True from the load of a state dict until the ranks have put its centre into a store.
         self._is_store_outdated = False
         self._make_store()
-        if not saved:
+        # A rank keeps its parameters only if they are the ones that were saved with its state.
+        if not saved or (rank() > 0 and saved.get("hashes") != self._hash_parameters()):
             self._set(self._read_centre())
         self._store.barrier()
+
+    def _hash_parameters(self) -> list[int]:
+        return [hash_bits(parameter.detach()) for parameter in self._trained]
 
     def _make_store(self) -> None:
         """Makes a store whose centre is the one that rank 0 knows. All ranks call it together."""
@@ -128,7 +133,7 @@ class Elastic(Wrapper):
         """
         with suppress(Error):
             self._read_centre()
-        return self._state_dict_with(centre=self._known_centre)
+        return self._state_dict_with(centre=self._known_centre, hashes=self._hash_parameters())
 
     def _state_to_broadcast(self) -> dict[str, Any]:
         """The ranks already share the store's centre, so only one that was just loaded has to travel."""
@@ -181,6 +186,9 @@ def EASGD(
     Once in `period` steps, a rank and the centre move towards each other by `alpha` of their distance,
     which is 0.9 over the number of ranks unless given. Around `SGD(nesterov=True)` it is EAMSGD.
     `synchronous` ranks exchange together, and must take equally many steps.
+
+    If the optimizer has loaded a state dict of EASGD, the saved centre is restored. Ranks that have not
+    loaded the parameters that were saved with it then start from that centre.
     """
     alpha, limit = 0.9 / size() if alpha is None else alpha, 2 / (size() + 1) if synchronous else 1
     if not 0 < alpha < limit:

@@ -66,6 +66,16 @@ def _version_of(gradient: torch.Tensor | None) -> tuple[int, int]:
     return (0, 0) if gradient is None else (gradient.data_ptr(), gradient._version)
 
 
+def _are_finite(tensors: list[torch.Tensor]) -> bool:
+    """Reads each tensor once, and waits once for each GPU."""
+    extremes: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel() > 0:
+            real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            extremes.setdefault(tensor.device, []).extend(real.aminmax())
+    return all(torch.stack(values).isfinite().all() for values in extremes.values())
+
+
 class GradientExchange:
     """One optimizer's gradients, from step to step."""
 
@@ -201,8 +211,8 @@ class GradientExchange:
         """
         if not self._codec:
             return
-        averages = (reduction.values for _, reduction in ended if reduction.handle.wait() > 0)
-        if not all(average.isfinite().all() for average in averages):
+        averages = [reduction.values for _, reduction in ended if reduction.handle.wait() > 0]
+        if not _are_finite(averages):
             for entry in self._entries():
                 self._job().forget_residuals(f"Gradient.{entry.name}")
 
@@ -281,6 +291,9 @@ class GradientExchange:
 
     def discard_gradients(self) -> None:
         """Starts the count of backward passes again, for `zero_grad`."""
+        if self._round and not self._round.unsent and not self._round.in_flight:
+            # The program has read the averages through `param_groups`, and drops the step.
+            self.synchronize()
         if self._round:
             raise InputError(
                 "zero_grad was called while gradients are on their way; "

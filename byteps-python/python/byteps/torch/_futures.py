@@ -3,7 +3,10 @@
 A hook such as PowerSGD's starts collectives in the callbacks of a future. On NCCL a callback runs
 at once, so its calls have a fixed place in the program. Here it runs when the result has arrived,
 which differs between ranks. So callbacks are numbered as they are attached, and a call in one waits
-until all with lower numbers have returned.
+until those with lower numbers have returned.
+
+A group has two such sequences: the callbacks of its own futures, and those of all other groups. A
+callback that waits long in one group therefore does not hold up a hook that stays within another.
 """
 
 import itertools
@@ -17,8 +20,8 @@ from typing import Any, NoReturn
 import torch
 
 _numbers = itertools.count()
-# The numbers of the callbacks that have not returned, in all groups of the process.
-_pending: set[int] = set()
+# The number of each callback that has not returned, with the callback thread of its future's group.
+_pending: dict[int, "TaskThread"] = {}
 _pending_changed = threading.Condition()
 _running: ContextVar[int] = ContextVar("the number of the callback that this thread is running")
 
@@ -27,11 +30,23 @@ def is_in_callback() -> bool:
     return _running.get(None) is not None
 
 
-def wait_for_earlier_callbacks() -> None:
-    """Waits, in a callback, until all that were attached before it have returned."""
+def wait_for_earlier_callbacks(called_group: "TaskThread") -> bool:
+    """Waits, in a callback, until the earlier ones of its sequence have returned.
+
+    `called_group` is the callback thread of the group that the callback is calling. Returns whether
+    the callback belongs to a future of that same group.
+    """
     own = _running.get()
     with _pending_changed:
-        _pending_changed.wait_for(lambda: min(_pending) == own)
+        is_same_group = _pending[own] is called_group
+        _pending_changed.wait_for(
+            lambda: all(
+                number >= own
+                for number, group in _pending.items()
+                if (group is called_group) == is_same_group
+            )
+        )
+    return is_same_group
 
 
 @contextmanager
@@ -46,7 +61,7 @@ def _as_callback(number: int | None) -> Iterator[None]:
     finally:
         _running.reset(outside)
         with _pending_changed:
-            _pending.remove(number)
+            del _pending[number]
             _pending_changed.notify_all()
 
 
@@ -135,7 +150,8 @@ class Future(torch.futures.Future):
         following, number = Future(self._callbacks, self._gpus), None
         if not is_in_callback():
             with _pending_changed:
-                _pending.add(number := next(_numbers))
+                number = next(_numbers)
+                _pending[number] = self._callbacks
 
         def compute() -> object:
             with _as_callback(number):

@@ -61,7 +61,9 @@ class ProcessGroup(dist.ProcessGroup):
         self._job, self._coordinator = form(
             group.store, group.group_rank, members, group.timeout.total_seconds()
         )
-        self._order, self._threads, self._pid = Order(), Threads(), os.getpid()
+        self._threads = Threads()
+        self._order = Order(self._threads.callbacks)
+        self._pid = os.getpid()
         self._name = self._description = ""
         _open.append(self)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .. import _native
-from ._futures import is_in_callback, wait_for_earlier_callbacks
+from ._futures import TaskThread, is_in_callback, wait_for_earlier_callbacks
 from ._transfer import Ring, check_dense
 
 # What writes a collective's outputs, or `None` if its result arrives in them.
@@ -84,11 +84,14 @@ class Collective:
 
 
 class Order:
-    """The unfinished collectives of one group."""
+    """The unfinished collectives of one group, whose futures run their callbacks on `callbacks`."""
 
-    def __init__(self) -> None:
+    def __init__(self, callbacks: TaskThread) -> None:
+        self._callbacks = callbacks
+        self._names = Ring()
         # A callback runs while the program goes on, so ranks would not agree on one sequence of both.
-        self._names, self._names_in_callbacks = Ring(), Ring("callback")
+        self._names_in_own_callbacks = Ring("callback")
+        self._names_in_other_callbacks = Ring("callback of another group")
         # Each collective, oldest first, with the addresses of its outputs.
         self._unfinished: deque[tuple[Collective, list[tuple[int, int]]]] = deque()
         self._lock = threading.Lock()
@@ -110,8 +113,9 @@ class Order:
         self.last_gpu = gpu or self.last_gpu
 
         if is_in_callback():
-            wait_for_earlier_callbacks()
-            collective = Collective(*self._names_in_callbacks.use(launch), outputs, gpu)
+            is_own = wait_for_earlier_callbacks(self._callbacks)
+            names = self._names_in_own_callbacks if is_own else self._names_in_other_callbacks
+            collective = Collective(*names.use(launch), outputs, gpu)
             collective.finish()
             return collective
 
