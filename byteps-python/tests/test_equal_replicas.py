@@ -287,6 +287,21 @@ def test_join_names_the_same_last_rank_everywhere():
     job(uneven_epochs, hosts="aab")
 
 
+def left_behind():
+    bps.init()
+    model = Net()
+    optimizer = bps.DistributedOptimizer(sgd(model.parameters()))
+    for _ in range(1 + bps.rank()):
+        optimizer.step(lambda: loss_on(model, bps.rank()).backward())
+    bps.join()
+    with pytest.raises(byteps.MismatchError, match="GradScaler"):
+        optimizer.step(lambda: loss_on(model, bps.rank()).backward())
+
+
+def test_a_rank_that_has_not_caught_up_after_join_is_found_at_the_next_step():
+    job(left_behind)
+
+
 def drifting():
     bps.init()
 

@@ -68,9 +68,11 @@ impl ResumeCheck {
                 if doubt.has_left_samples {
                     return Err(self.changed_to(samples));
                 }
-                let error = self.changed_to(samples);
                 warning!(
-                    "unless the resumed epoch was complete or was given up on purpose, {error}"
+                    "the resumed epoch ended after {} samples, and the batch size has gone from {} \
+                     to {samples}; any samples that were left in that epoch have not been trained on",
+                    self.saved.samples,
+                    self.saved.batch_size
                 );
             }
             return Ok(false);

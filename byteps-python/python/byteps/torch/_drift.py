@@ -71,8 +71,8 @@ def _report(parameter_name: str, own_hash: int, name: str, step: int) -> NoRetur
     message = (
         f"the replicas have drifted apart: after step {step}, parameter {parameter_name!r} is not "
         f"the same on {'rank' if len(differing) == 1 else 'ranks'} {listed} as on rank {first}; "
-        "broadcast the parameters and the optimizer's state at the start and after join(), and "
-        "change parameters and learning rates alike on all ranks"
+        "broadcast the parameters and the optimizer's state at the start and after join(), "
+        "there with that of any GradScaler or scheduler, and change parameters and learning rates alike on all ranks"
     )
     # No rank ends the job until all have the message. The first to do so may cut this wait short.
     with suppress(Error):

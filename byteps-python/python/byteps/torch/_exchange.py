@@ -182,6 +182,8 @@ class GradientExchange:
 
     def _shadow_round(self) -> list[_native.Handle]:
         """Takes part in the other ranks' round with no weight, for a rank that waits in `join`."""
+        # This rank falls behind the others, so its next own step checks that it has caught up.
+        self._steps_since_drift_check = self._drift_check_interval
         entries = self._start_round(set(), wants_drift_check=False).wait_for_flags()
         started = [(entry, self._start_push_pull(entry, None, weight=0.0)) for entry in entries]
         self._shadowed = started if self._codec else []
