@@ -66,10 +66,13 @@ pub(crate) struct Submission {
     /// For an action on a stored value.
     pub extras: Option<Box<Extras>>,
     /// `Some` if the signature's mark is active.
-    pub coder: Option<Coder>,
+    pub coder: Option<Box<Coder>>,
     /// `None` if no one will ask how it ended.
     pub ticket: Option<Stub>,
 }
+
+// A larger one is moved by a call to `memcpy`, which shows in the time of a tiny sum.
+const _: () = assert!(size_of::<Submission>() <= 128);
 
 #[derive(Default)]
 pub(crate) struct Extras {
@@ -129,6 +132,12 @@ impl Submission {
 
     pub fn finish(self, result: Result<Share>, callbacks: &mut Vec<Callback>) {
         drop(self.device);
+        // The engine must not wait for this lock, whose holder may be waiting for a device.
+        if let Some(coder) = self.coder
+            && let Some(Ok(mut recollection)) = self.label.recollection.get().map(Mutex::try_lock)
+        {
+            recollection.spare_coder = Some(coder);
+        }
         if let Some(ticket) = self.ticket {
             ticket.finish(result, callbacks);
         }
@@ -212,7 +221,7 @@ impl Operation {
         };
         let terms = extras.as_ref().and_then(|extras| extras.terms.clone());
         let overflow = if is_reduced { Vec::new() } else { self.own_overflow(part) };
-        (header, Cargo { out, overflow, back, terms, coder: coder.clone() })
+        (header, Cargo { out, overflow, back, terms, coder: coder.as_deref().cloned() })
     }
 
     /// The overflow array of this rank's own contribution to a chunk. It is empty if the chunk needs none.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::coder::Coder;
 use crate::codec::{Compression, Mark, StepSize, Usage};
 use crate::error::Result;
 use crate::kernels::Combine;
@@ -126,6 +127,8 @@ pub(crate) struct Recollection {
     pub turns: u64,
     /// That of the last operation that gave one, for which the residuals are scaled.
     pub step_size: Option<StepSize>,
+    /// The last operation's, whose allocation the next one reuses.
+    pub spare_coder: Option<Box<Coder>>,
 }
 
 impl Recollection {
@@ -138,6 +141,13 @@ impl Recollection {
         self.generations = self.generations.wrapping_add(1);
         let planes = Planes::new(purpose, self.generations, |plane| purpose.has(plane))?;
         Ok(self.planes.insert(planes.into()).clone())
+    }
+
+    /// Puts `coder` on the heap, in the spare allocation if there is one.
+    pub fn boxed(&mut self, coder: Coder) -> Box<Coder> {
+        let Some(mut spare) = self.spare_coder.take() else { return Box::new(coder) };
+        *spare = coder;
+        spare
     }
 
     /// That of the next operation on `name`.
@@ -156,6 +166,7 @@ impl Recollection {
     /// Operations under way keep what they have.
     pub fn forget(&mut self) {
         self.planes = None;
+        self.spare_coder = None;
         self.step_size = None;
     }
 }

@@ -86,7 +86,8 @@ impl Runtime {
         let step_size = coding
             .step_size
             .map(|size| StepSize { is_linear: size.is_linear && !is_narrow, ..size });
-        let mut coder = Coder::new(recollection.planes(purpose)?, step_size);
+        let planes = recollection.planes(purpose)?;
+        let mut coder = recollection.boxed(Coder::new(planes, step_size));
         if purpose.is_applied_first && submission.share.has_data() {
             coder.residual_factor = recollection.next_factor(step_size);
             // SAFETY: such planes are used only under the lock, and the tensor is lent.

@@ -152,7 +152,7 @@ impl Residuals<'_> {
         let (mark, planes) = (self.signature.mark.with_transfer(transfer), Arc::new(planes));
         (submission.signature, submission.share) =
             (Signature { mark, ..self.signature }, Share::default());
-        submission.coder = Some(Coder::new(planes.clone(), None));
+        submission.coder = Some(Box::new(Coder::new(planes.clone(), None)));
         self.bps.see_through(submission).map(|_| Some(planes))
     }
 
