@@ -6,7 +6,7 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use byteps_core::CodecKernel;
+use byteps_core::internal::CodecKernel;
 use criterion::{Criterion, Throughput};
 
 const CODECS: [&str; 10] = [

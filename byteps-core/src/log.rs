@@ -17,6 +17,15 @@ pub(crate) const LEVEL_VARIABLE: &str = "BYTEPS_LOG_LEVEL";
 pub(crate) const HIDE_TIME_VARIABLE: &str = "BYTEPS_LOG_HIDE_TIME";
 pub(crate) const LEVELS: &str = "TRACE, DEBUG, INFO, WARNING, ERROR or FATAL";
 
+/// Reads a variable that turns something on or off.
+pub(crate) fn parse_switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "on" => Some(true),
+        "0" | "false" | "off" => Some(false),
+        _ => None,
+    }
+}
+
 pub(crate) fn parse_level(text: &str) -> Option<LevelFilter> {
     Some(match text.trim().to_ascii_uppercase().as_str() {
         "TRACE" => LevelFilter::TRACE,
@@ -50,8 +59,9 @@ pub(crate) fn to_stderr(level: Level, text: fmt::Arguments<'_>) {
 
 /// The time in UTC followed by a space, or nothing if `BYTEPS_LOG_HIDE_TIME` is 1.
 fn timestamp() -> String {
-    static IS_HIDDEN: LazyLock<bool> =
-        LazyLock::new(|| crate::runtime::variables::switch(HIDE_TIME_VARIABLE) == Ok(Some(true)));
+    static IS_HIDDEN: LazyLock<bool> = LazyLock::new(|| {
+        std::env::var(HIDE_TIME_VARIABLE).is_ok_and(|text| parse_switch(text.trim()) == Some(true))
+    });
     if *IS_HIDDEN {
         return String::new();
     }

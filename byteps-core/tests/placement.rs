@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use byteps_core::cost::Cluster;
+use byteps_core::internal::cost::Cluster;
 
 /// The bytes of each f32 gradient.
 fn model(name: &str) -> Vec<u64> {

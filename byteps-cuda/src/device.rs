@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, Weak};
 
-use byteps_core::device::{Collectives, Communicator, CommunicatorId, Device, Stream};
+use byteps_core::internal::device::{Collectives, Communicator, CommunicatorId, Device, Stream};
 use byteps_core::{Error, Result};
 use cudarc::driver::result::ctx;
 use cudarc::driver::sys::{CUcontext, CUdevice};

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Mutex};
 
 use byteps_core::Result;
-use byteps_core::device::Fence;
+use byteps_core::internal::device::Fence;
 use cudarc::driver::sys::{self, CUstream};
 
 use crate::device::{Context, Cuda};

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use byteps_core::Result;
-use byteps_core::device::Stream;
+use byteps_core::internal::device::Stream;
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
 
 use crate::device::Context;

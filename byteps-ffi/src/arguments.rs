@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
 
-use byteps::foreign::Foreign;
+use byteps::internal::foreign::Foreign;
 use byteps::{DType, Error, Result};
 
 /// The types of elements have BytePS's numbers. This is `float`.

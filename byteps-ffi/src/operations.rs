@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use byteps::foreign::Foreign;
+use byteps::internal::foreign::Foreign;
 use byteps::{Error, Op, Pending, Pull, Reduction, Result};
 
 use crate::arguments::{byteps_tensor, checked, index, text};

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use byteps::foreign::{self, Foreign};
+use byteps::internal::foreign::{self, Foreign};
 use byteps::{KVStore, Optimizer, Result, RowSparse, StoreKey, StoreOptions, StoreType};
 
 use crate::arguments::{byteps_tensor, checked, list, text};

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use byteps::foreign::Foreign;
+use byteps::internal::foreign::Foreign;
 use byteps::{DType, Error, Result};
 use pyo3::ffi::{PyCapsule_GetPointer, PyCapsule_IsValid};
 use pyo3::prelude::*;

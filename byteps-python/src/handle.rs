@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use byteps::foreign::Foreign;
+use byteps::internal::foreign::Foreign;
 use byteps::{Pending, Runtime};
 use pyo3::prelude::*;
 

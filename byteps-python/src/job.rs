@@ -193,7 +193,7 @@ impl Job {
     /// Leaves the job, and its coordinator, to the process's exit.
     fn end_at_exit(&self, coordinator: Option<Py<Coordinator>>) {
         std::mem::forget(coordinator);
-        byteps::end_at_exit(self.0.clone());
+        byteps::internal::end_at_exit(self.0.clone());
     }
 
     fn shutdown(&self, py: Python<'_>) -> PyResult<()> {

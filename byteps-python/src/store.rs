@@ -1,6 +1,6 @@
 //! The KVStore. No call keeps an array beyond its return.
 
-use byteps::foreign::{self, Foreign};
+use byteps::internal::foreign::{self, Foreign};
 use byteps::{KVStore, Optimizer, Result, RowSparse, Runtime, StoreKey, StoreOptions, StoreType};
 use pyo3::prelude::*;
 

@@ -40,7 +40,7 @@ pub fn wait<T: Send>(
                 ));
             }
         };
-        (byteps::with_glance(glance, work), raised.take())
+        (byteps::internal::with_glance(glance, work), raised.take())
     });
     raised.map_or_else(|| result.map_err(raise), Err)
 }

@@ -2,7 +2,8 @@
 
 use std::sync::{Mutex, Once, PoisonError};
 
-use byteps_core::{Config, Result, Runtime, WeakRuntime};
+use byteps_core::internal::WeakRuntime;
+use byteps_core::{Config, Result, Runtime};
 
 static CURRENT: Mutex<Option<WeakRuntime>> = Mutex::new(None);
 static OTHERS: Mutex<Vec<Runtime>> = Mutex::new(Vec::new());

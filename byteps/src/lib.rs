@@ -16,16 +16,20 @@
 pub mod burn;
 #[cfg(feature = "candle")]
 pub mod candle;
-#[cfg(feature = "cuda")]
-#[doc(hidden)]
-pub mod foreign;
 mod init;
+#[doc(hidden)]
+pub mod internal;
 
-pub use byteps_core::*;
+pub use byteps_core::{
+    Adam, AdamW, Batch, Compression, Config, DType, DistributedTrainer, Elastic, Element, Error,
+    ErrorKind, Formula, Hyperparameters, InPlace, Inputs, IntoModel, KVStore, Memory, Model, Op,
+    Optimizer, OptimizerState, Outcome, Outputs, Parameter, Pending, Pull, Reduction, Result,
+    RowSparse, Runtime, Scheduler, Sgd, Sharder, SharedBuffer, Statistics, Step, StoreKey,
+    StoreOptions, StoreType, Tensor, TrainerBuilder, Update, Values, ValuesMut, array, bf16, f16,
+    serve,
+};
 #[cfg(feature = "cuda")]
 pub use byteps_cuda as cuda;
-#[doc(hidden)]
-pub use init::end_at_exit;
 pub use init::init;
 
 #[cfg(all(doctest, feature = "candle"))]

@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::de::IgnoredAny;
 
-use crate::checkpoint::file;
+use crate::state::file;
 
 /// Reads the bytes as a file, and again with the length of its header put right. Without that, no
 /// change in the length of a name or a number would get past the first check.

@@ -1,9 +1,9 @@
 //! The text of a setting, and every codec's payloads.
 
 use super::input::Input;
-use crate::codec::{Codec, Compression, Format, Mark, Sender, Sink, Usage, Workbench};
+use crate::compute::codec::{Codec, Compression, Format, Mark, Sender, Sink, Usage, Workbench};
 use crate::tensor::DType;
-use crate::values::{Layout, OwnedValues};
+use crate::tensor::values::{Layout, OwnedValues};
 
 pub(super) const FLOATS: [DType; 4] = [DType::F32, DType::F64, DType::F16, DType::BF16];
 

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use super::handshakes::handshakes;
 use super::input::Input;
 use super::signals::signals;
-use crate::protocol::control::{self, Answer, Garbled, HELLO_BYTES_MAX, Notice, Request, VERSION};
-use crate::protocol::coordinator::{Charter, Connection, Coordinator, TICK};
-use crate::protocol::samples;
-use crate::protocol::status::{Caller, Concern, Need, Pulse, Snapshot, Wait};
+use crate::membership::coordinator::{Charter, Connection, Coordinator, TICK};
+use crate::membership::samples;
+use crate::wire::control::{self, Answer, Garbled, HELLO_BYTES_MAX, Notice, Request, VERSION};
+use crate::wire::status::{Caller, Concern, Need, Pulse, Snapshot, Wait};
 
 const CONNECTIONS: usize = 6;
 

@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use super::codecs::{FLOATS, compression};
 use super::input::Input;
-use crate::codec::{Mark, Transfer, Usage};
-use crate::kernels::Share;
-use crate::optim::{Adam, AdamW, Optimizer, Rates, Sgd};
+use crate::collective::compression_state::{Answer, Purpose, Recollection};
+use crate::collective::compressor::Coder;
+use crate::compute::codec::{Mark, Transfer, Usage};
+use crate::compute::kernels::Share;
+use crate::compute::optim::{Adam, AdamW, Optimizer, Rates, Sgd};
 use crate::plan::{Action, Key, Rule, Signature};
-use crate::protocol::coder::Coder;
-use crate::protocol::frame::{Header, Kind};
-use crate::protocol::planes::{Answer, Purpose, Recollection};
-use crate::protocol::store::packet::{self, Run};
-use crate::protocol::store::{Clause, Plane, Terms, Tick};
+use crate::store::packet::{self, Run};
+use crate::store::{Clause, Plane, Terms, Tick};
 use crate::tensor::DType;
-use crate::values::Layout;
+use crate::tensor::values::Layout;
+use crate::wire::frame::{Header, Kind};
 
 pub(super) fn layout(input: &mut Input) -> Layout {
     let dtype = match input.one_in(4) {

@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use super::forger;
 use super::input::{Input, repeat};
-use crate::optim::Formulas;
+use crate::collective::chunk_buffers::Cargo;
+use crate::collective::owner::Owner;
+use crate::compute::optim::Formulas;
 use crate::plan::{Action, MemberId, Partition, Peer, Roster, Rule, Signature};
-use crate::protocol::fault::Fault;
-use crate::protocol::frame::{Cargo, Header, Kind};
-use crate::protocol::owner::Owner;
-use crate::protocol::pool::Block;
-use crate::protocol::store::{Clause, Plane, Terms};
+use crate::store::{Clause, Plane, Terms};
+use crate::tensor::values::{Layout, OwnedValues};
 use crate::tensor::{DType, Span};
-use crate::values::{Layout, OwnedValues};
+use crate::wire::fault::Fault;
+use crate::wire::frame::{Header, Kind};
+use crate::wire::pool::Block;
 
 /// A sound header may ask for far more room than this.
 const PAYLOAD_BYTES_MAX: usize = 128 << 10;

@@ -1,7 +1,7 @@
 //! Both ends of a handshake, over a connection that may change what they send.
 
 use super::input::Input;
-use crate::protocol::handshake::{GREETING_BYTES_MAX, Handshake, ListenerId, Refusal, Secret};
+use crate::wire::handshake::{GREETING_BYTES_MAX, Handshake, ListenerId, Refusal, Secret};
 
 /// An end is let in exactly if the tokens and the listener's id agree and nothing before was changed.
 pub(super) fn handshakes(input: &mut Input) {

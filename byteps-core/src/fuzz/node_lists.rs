@@ -1,7 +1,7 @@
 //! Slurm's lists of nodes.
 
 use super::input::Input;
-use crate::runtime::launcher::slurm::first_host;
+use crate::config::launcher::slurm::first_host;
 
 /// Reads the bytes as a list, and then as the choices that make a sound list with a known answer.
 pub fn node_lists(bytes: &[u8]) {

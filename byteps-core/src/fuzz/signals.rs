@@ -2,7 +2,7 @@
 
 use super::forger;
 use super::input::Input;
-use crate::protocol::host_log::{HostLog, Signal};
+use crate::collective::host_log::{HostLog, Signal};
 
 pub(super) fn signals(input: &mut Input) {
     let ranks = 1 + input.below(3);

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use super::KVStore;
-use super::meeting::Call;
-use crate::checkpoint::{self, Contents, Label, Leftovers, Loaded, Tensors, state_name};
-use crate::optim::Rates;
+use super::agreement::Call;
+use crate::compute::optim::Rates;
 use crate::runtime::Kept;
-use crate::values::{OwnedValues, Values};
+use crate::state::{self, Contents, Label, Leftovers, Loaded, Tensors, state_name};
+use crate::tensor::values::{OwnedValues, Values};
 use crate::{DType, Result};
 
 /// Those of keys that are yet to be initialised.
@@ -52,14 +52,14 @@ impl KVStore {
         let mut own = None;
         for (key, entry) in &self.state()?.entries {
             let Some(residuals) = entry.residuals() else { continue };
-            checkpoint::gather_residuals(
+            state::gather_residuals(
                 self.runtime(),
                 (&key.name(), &residuals),
                 &mut tensors,
                 &mut own,
             )?;
         }
-        checkpoint::save(self.runtime(), path.as_ref(), label, tensors, own)
+        state::save(self.runtime(), path.as_ref(), label, tensors, own)
     }
 
     /// Restores what [`save`](Self::save) wrote to worker 0's `path`, under any number of workers
@@ -88,11 +88,10 @@ impl KVStore {
 
     fn restore(&self, path: &Path, is_needed: bool) -> Result<bool> {
         self.come_to_rest(Call::Load)?;
-        let Some(loaded) = checkpoint::load(self.runtime(), path, &self.label()?, is_needed)?
-        else {
+        let Some(loaded) = state::load(self.runtime(), path, &self.label()?, is_needed)? else {
             return Ok(false);
         };
-        let (saved, rates, leftovers) = checkpoint::agree(self.runtime(), self.take_keys(loaded))?;
+        let (saved, rates, leftovers) = state::agree(self.runtime(), self.take_keys(loaded))?;
         leftovers.warn(self.runtime(), &self.shared.label);
         self.state()?.rates = rates;
         for (entry, (value, state, rates, kept)) in self.state()?.entries.values_mut().zip(saved) {

@@ -3,7 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::KVStore;
-use super::meeting::Call;
+use super::agreement::Call;
 use crate::{Compression, Result};
 
 impl KVStore {

@@ -1,13 +1,14 @@
 //! Pushes and pulls.
 
-use super::entry::Entry;
+use super::key_state::Entry;
+use super::local_sum::{Summand, sum_whole};
 use super::operands::{Given, Inputs, Outputs, lend};
 use super::pull::{Pull, Rounds, check_outputs};
-use super::summand::{Summand, sum_whole};
-use super::{KVStore, Rows, StoreKey};
-use crate::runtime::Order;
-use crate::transport::arena::Lease;
-use crate::values::OnHost;
+use super::{KVStore, StoreKey};
+use crate::shm::arena::Lease;
+use crate::store_client::Order;
+use crate::store_client::rows::Rows;
+use crate::tensor::values::OnHost;
 use crate::{Batch, Memory, Op, Result};
 
 impl KVStore {

@@ -1,33 +1,28 @@
 //! A store of values in the manner of MXNet, built on the runtime's operations alone.
 
+mod agreement;
 mod checkpoint;
-mod clock;
 mod compression;
-mod entry;
 mod exchange;
 mod key;
-mod meeting;
+mod key_state;
+mod local_sum;
 mod operands;
 mod optimizers;
 mod options;
 mod pull;
-mod rows;
-mod shelf;
-mod summand;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-pub(crate) use self::clock::{Clock, Clocks};
-use self::entry::Entry;
 pub use self::key::StoreKey;
+use self::key_state::Entry;
 pub use self::operands::{InPlace, Inputs, Outputs, RowSparse};
 pub use self::options::{StoreOptions, StoreType};
 pub use self::pull::Pull;
-pub(crate) use self::rows::Rows;
-pub(crate) use self::shelf::Shelf;
-use crate::optim::{Optimizer, Rates};
+use crate::compute::optim::{Optimizer, Rates};
+use crate::store_client::Clocks;
 use crate::{Compression, Error, Result, Runtime, lock};
 
 /// Values that the job keeps under keys, spread over its owners: MXNet's `KVStore`.

@@ -1,6 +1,6 @@
 //! What a store's calls take values from, and put them into.
 
-use crate::values::{OnHost, Values};
+use crate::tensor::values::{OnHost, Values};
 use crate::{Element, Error, Memory, Result, Tensor};
 
 /// What is given to a store for one key. It is only read.

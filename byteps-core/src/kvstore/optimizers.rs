@@ -2,9 +2,9 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::meeting::Call;
+use super::agreement::Call;
 use super::{KVStore, StoreKey};
-use crate::optim::{Optimizer, Rates, check_non_negative};
+use crate::compute::optim::{Optimizer, Rates, check_non_negative};
 use crate::{Error, Result};
 
 impl KVStore {

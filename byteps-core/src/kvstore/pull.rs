@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex};
 
 use super::key::StoreKey;
 use super::operands::{Outputs, lend};
-use super::shelf::RowPull;
-use crate::runtime::{Errand, Freight};
-use crate::values::Layout;
+use crate::store_client::stored_tensor::RowPull;
+use crate::store_client::{Errand, Freight};
+use crate::tensor::values::Layout;
 use crate::{Error, Memory, Outcome, Result, Runtime, lock};
 
 /// Pushes that a pull has handed back, because it was dropped before it could report on them.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::{Action, Rule, Signature};
-use crate::codec::BLOCK_BYTES;
+use crate::compute::codec::BLOCK_BYTES;
 
 /// The parts that a key has room for.
 pub(crate) const PARTS_MAX: usize = 1 << 16;

@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::codec::Mark;
-use crate::kernels::Combine;
+use crate::compute::codec::Mark;
+use crate::compute::kernels::Combine;
 use crate::log::Text;
 use crate::tensor::DType;
 

@@ -7,9 +7,9 @@ use super::calls::Call;
 use super::handle::Runtime;
 use super::op::{Outcome, Reduction};
 use super::pending::wait;
+use crate::engine::{Stub, Submission, Ticket};
 use crate::error::Result;
-use crate::memory::Tensor;
-use crate::pipeline::{Stub, Submission, Ticket};
+use crate::tensor::memory::Tensor;
 
 /// Operations that start together and overlap, which is much faster than one after another. Nothing
 /// is sent before [`run`](Self::run). Other ranks need not group their calls in the same way.
@@ -26,8 +26,8 @@ use crate::pipeline::{Stub, Submission, Ticket};
 /// ```
 #[must_use = "nothing is sent before `run`"]
 pub struct Batch<'a> {
-    pub(super) runtime: &'a Runtime,
-    pub(super) submissions: Vec<Submission>,
+    pub(crate) runtime: &'a Runtime,
+    pub(crate) submissions: Vec<Submission>,
     tensors: PhantomData<&'a mut [u8]>,
 }
 

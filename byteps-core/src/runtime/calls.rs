@@ -5,17 +5,17 @@ use std::sync::Arc;
 use super::handle::Runtime;
 use super::op::{Coding, Outcome, Reduction};
 use super::pending::{Home, Pending, wait};
+use crate::compute::kernels::Share;
+use crate::engine::{Label, Stub, Submission, Ticket};
 use crate::error::{Error, MEMORY_ADVICE, Result};
-use crate::kernels::Share;
 use crate::lock;
-use crate::memory::{Memory, Tensor};
-use crate::pipeline::{Label, Stub, Submission, Ticket};
 use crate::plan::{NAME_BYTES_MAX, Rule, Signature, TENSOR_BYTES_MAX};
 use crate::tensor::Element;
+use crate::tensor::memory::{Memory, Tensor};
 
 /// An operation whose arguments have been checked, without its tensor.
 #[derive(Clone, Copy)]
-pub(super) struct Call<'a> {
+pub(crate) struct Call<'a> {
     name: &'a str,
     rule: Rule,
     pub share: Share,
@@ -168,7 +168,7 @@ impl Runtime {
     }
 
     /// Whoever submits the result must keep the tensor borrowed until its ticket is done.
-    pub(super) fn prepare(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Submission> {
+    pub(crate) fn prepare(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Submission> {
         self.prepare_as(self.label(call.name)?, call, memory)
     }
 

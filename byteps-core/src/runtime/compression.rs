@@ -2,14 +2,14 @@
 
 use super::handle::Runtime;
 use super::op::Coding;
-use crate::codec::{Codec, Mark, StepSize, Usage};
+use crate::collective::compression_state::{Answer, Purpose};
+use crate::collective::compressor::Coder;
+use crate::compute::codec::{Codec, Mark, StepSize, Usage};
+use crate::engine::Submission;
 use crate::error::{Error, Result};
-use crate::pipeline::Submission;
 use crate::plan::Signature;
-use crate::protocol::coder::Coder;
-use crate::protocol::planes::{Answer, Purpose};
+use crate::tensor::values::{Layout, OwnedValues};
 use crate::tensor::{DType, Span};
-use crate::values::{Layout, OwnedValues};
 use crate::{bf16, f16};
 
 impl Runtime {
@@ -55,7 +55,7 @@ impl Runtime {
 
     /// The last thing to do to a submission.
     #[inline]
-    pub(super) fn compress(&self, submission: &mut Submission, coding: Coding) -> Result<()> {
+    pub(crate) fn compress(&self, submission: &mut Submission, coding: Coding) -> Result<()> {
         if coding.compression.is_none() {
             go_uncompressed(submission);
             return Ok(());

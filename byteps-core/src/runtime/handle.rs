@@ -6,20 +6,21 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::config::{Config, invalid};
-use super::labels::Labels;
 use super::member::Member;
+use super::names::Labels;
 use super::roster_log;
+use crate::compute::optim::Formulas;
+use crate::config::{Config, invalid};
+use crate::engine::{Alone, Label, Seat, Setting, Submission};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lock;
 use crate::log::{self, Text};
-use crate::optim::Formulas;
-use crate::pipeline::{Alone, Label, Seat, Setting, Statistics, Submission};
 use crate::plan::{NAME_BYTES_MAX, NAMES_MAX, Name};
-use crate::protocol::fault::Fault;
+use crate::shm::arena::Arena;
+use crate::sys::fork::Birthplace;
+use crate::trace::statistics::Statistics;
 use crate::trainer::ShareLog;
-use crate::transport::arena::Arena;
-use crate::transport::fork::Birthplace;
+use crate::wire::fault::Fault;
 
 /// One rank's part in a job.
 ///
@@ -166,7 +167,7 @@ impl Runtime {
             .unwrap_or_default()
     }
 
-    pub(super) fn member(&self) -> Option<&Member> {
+    pub(crate) fn member(&self) -> Option<&Member> {
         if let Presence::Joined(member) = &self.job.presence { Some(member) } else { None }
     }
 
@@ -179,7 +180,7 @@ impl Runtime {
         &self.job.share_log
     }
 
-    pub(super) fn arena(&self) -> Option<&Arc<Arena>> {
+    pub(crate) fn arena(&self) -> Option<&Arc<Arena>> {
         self.member()?.arena.as_ref()
     }
 
@@ -236,7 +237,7 @@ impl Runtime {
     }
 
     /// Ends a job of several ranks. Returns the verdict.
-    pub(super) fn report(&self, fault: Fault) -> Error {
+    pub(crate) fn report(&self, fault: Fault) -> Error {
         self.end_with(fault, Error::shut_down())
     }
 
@@ -260,7 +261,7 @@ impl Runtime {
     }
 
     /// Leaves an operation that owns all it needs, to be submitted when this rank shuts down.
-    pub(super) fn submit_when_parting(&self, submission: Submission) {
+    pub(crate) fn submit_when_parting(&self, submission: Submission) {
         lock(&self.job.parting).push(submission);
     }
 
@@ -280,7 +281,7 @@ impl Runtime {
         self.job.birthplace.check_caller()
     }
 
-    pub(super) fn label(&self, name: &str) -> Result<Arc<Label>> {
+    pub(crate) fn label(&self, name: &str) -> Result<Arc<Label>> {
         self.check_caller()?;
         lock(&self.namespace.labels).find(name, || {
             let path = &self.namespace.path;
@@ -312,7 +313,7 @@ impl Runtime {
     }
 
     /// Submits all or nothing. Returns the seat to wait in, unless they have already finished.
-    pub(super) fn submit(
+    pub(crate) fn submit(
         &self,
         submissions: impl IntoIterator<Item = Submission>,
         will_wait: bool,

@@ -3,23 +3,23 @@
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use super::config::Config;
+use super::bootstrap::data_listener::Doorway;
+use super::bootstrap::{self, Joined};
 use super::scheduler::Scheduler;
 use super::sigterm::{RankInProcess, SigtermGuard};
-use super::startup::doorway::Doorway;
-use super::startup::{self, Joined};
+use crate::config::Config;
+use crate::engine::{Seat, Setting, is_in_callback};
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::pipeline::{Seat, Setting, is_in_callback};
-use crate::protocol::control::Request;
-use crate::protocol::fault::Fault;
-use crate::timeline::Timeline;
-use crate::transport::arena::Arena;
-use crate::transport::control_link::{Control, ControlLink};
-use crate::transport::fork::Birthplace;
+use crate::net::control_link::{Control, ControlLink};
+use crate::shm::arena::Arena;
+use crate::sys::fork::Birthplace;
+use crate::trace::timeline::Timeline;
+use crate::wire::control::Request;
+use crate::wire::fault::Fault;
 
 /// The name of a thread that every member has. A child process tells by it that it descends from one.
-pub(super) const ENGINE_THREAD: &str = "byteps-engine";
+pub(crate) const ENGINE_THREAD: &str = "byteps-engine";
 
 pub(super) struct Member {
     pub setting: Setting,
@@ -55,7 +55,7 @@ impl Member {
     /// `rank` is `None` for a server.
     pub fn join(config: &Config, rank: Option<usize>) -> Result<Self> {
         let Joined { setting, linker, seat, arena, link, scheduler, timeline, doorway } =
-            startup::join(config, rank)?;
+            bootstrap::join(config, rank)?;
         let watched = seat.clone();
         let watcher = thread::Builder::new().name(ENGINE_THREAD.into());
         let watcher =

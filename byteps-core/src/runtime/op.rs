@@ -1,8 +1,8 @@
 //! What a `push_pull` does, and what it found.
 
-use crate::codec::{Compression, StepSize};
+use crate::compute::codec::{Compression, StepSize};
+use crate::compute::kernels::Share;
 use crate::error::{Error, Result};
-use crate::kernels::Share;
 use crate::plan::Rule;
 
 /// Within these, a weight is a normal f32, and the sum of all ranks' weights is too.
@@ -30,8 +30,8 @@ pub struct Reduction {
     op: Op,
     weight: f64,
     has_data: bool,
-    pub(super) priority: i32,
-    pub(super) coding: Coding,
+    pub(crate) priority: i32,
+    pub(crate) coding: Coding,
 }
 
 /// A compression, whose it is, and the step size that its residuals follow.
@@ -122,7 +122,7 @@ impl Reduction {
         }
     }
 
-    pub(super) fn share(self, name: &str) -> Result<Share> {
+    pub(crate) fn share(self, name: &str) -> Result<Share> {
         let weight = self.weight;
         if weight != 0.0 && !WEIGHTS.contains(&weight) {
             let accepted = "0, or from 1e-12 to 1e12";
@@ -144,7 +144,7 @@ impl Reduction {
 
 /// What went into a result. It is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Outcome(pub(super) Share);
+pub struct Outcome(pub(crate) Share);
 
 impl Outcome {
     /// The sum of all ranks' weights in a `push_pull`.

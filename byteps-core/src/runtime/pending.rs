@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
 use super::op::Outcome;
+use crate::engine::{Callback, Keeper, Label, Seat, Ticket};
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::pipeline::{Callback, Keeper, Label, Seat, Ticket};
 
 /// An operation under way, which owns its tensor. Call [`wait`](Self::wait), or `.await` it on any
 /// executor. Dropping it does not cancel the operation, since other ranks count on it.
@@ -92,7 +92,7 @@ impl<B> Pending<B> {
 }
 
 /// Without a seat, the ticket is already done.
-pub(super) fn wait(seat: Option<&Arc<Seat>>, ticket: &Ticket) -> Result<Outcome> {
+pub(crate) fn wait(seat: Option<&Arc<Seat>>, ticket: &Ticket) -> Result<Outcome> {
     match seat {
         Some(seat) => seat.wait(ticket),
         None => ticket.result().cloned().unwrap_or_else(|| Err(Error::shut_down())),

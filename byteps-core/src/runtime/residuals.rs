@@ -6,15 +6,15 @@ use std::sync::Arc;
 use super::calls::Call;
 use super::handle::Runtime;
 use super::op::{Coding, Op};
-use crate::codec::{StepSize, Transfer};
+use crate::collective::compression_state::{Answer, Plane, Planes, Purpose};
+use crate::collective::compressor::Coder;
+use crate::compute::codec::{StepSize, Transfer};
+use crate::compute::kernels::Share;
+use crate::engine::Label;
 use crate::error::Result;
-use crate::kernels::Share;
-use crate::memory::Memory;
-use crate::pipeline::Label;
 use crate::plan::{Action, Partition, Rule, Signature};
-use crate::protocol::coder::Coder;
-use crate::protocol::planes::{Answer, Plane, Planes, Purpose};
-use crate::values::{Layout, OwnedValues};
+use crate::tensor::memory::Memory;
+use crate::tensor::values::{Layout, OwnedValues};
 
 /// Frees a name's planes when it is dropped, since the name itself lasts as long as the job.
 pub(crate) struct Lease(Arc<Label>);

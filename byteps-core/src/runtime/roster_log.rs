@@ -1,9 +1,9 @@
 //! The INFO lines that answer "is this really distributed?".
 
-use crate::kernels::Folder;
+use crate::compute::kernels::Folder;
 use crate::log;
 use crate::plan::{MemberId, Roster};
-use crate::protocol::control::{Link, Welcome, Who};
+use crate::wire::control::{Link, Welcome, Who};
 
 pub(super) fn alone() {
     log::info!("rank 0 of 1: a job of one, so nothing is exchanged; `byteps run -n N` starts more");

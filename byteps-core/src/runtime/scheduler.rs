@@ -8,18 +8,18 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::config::{Config, invalid};
-use super::launcher::Root;
 use super::sigterm::SigtermGuard;
-use super::token::Token;
+use crate::config::launcher::Root;
+use crate::config::token::Token;
+use crate::config::{Config, invalid};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Text;
-use crate::protocol::coordinator::{Charter, Coordinator};
-use crate::protocol::handshake::{ListenerId, Secret};
-use crate::transport::beacon::Beacon;
-use crate::transport::control_server::ControlServer;
-use crate::transport::fork::Private;
-use crate::transport::rendezvous;
+use crate::membership::coordinator::{Charter, Coordinator};
+use crate::net::control_server::ControlServer;
+use crate::net::discovery::Beacon;
+use crate::sys::fork::Private;
+use crate::sys::sockets;
+use crate::wire::handshake::{ListenerId, Secret};
 
 /// How long a stopping coordinator lets members read their last notice.
 const LINGER: Duration = Duration::from_millis(500);
@@ -96,7 +96,7 @@ impl Scheduler {
             let charter = Charter {
                 ranks: config.size.unwrap_or(0),
                 servers: config.servers,
-                salt: rendezvous::random()?,
+                salt: sockets::random()?,
                 startup_timeout: config.startup_timeout,
                 is_reusable: purpose == Purpose::Launcher,
             };

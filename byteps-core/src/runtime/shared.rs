@@ -6,9 +6,9 @@ use std::ops::{Deref, DerefMut};
 
 use super::handle::Runtime;
 use crate::error::{Error, Result};
-use crate::memory::{Memory, Tensor};
+use crate::shm::arena::Lease;
 use crate::tensor::Element;
-use crate::transport::arena::Lease;
+use crate::tensor::memory::{Memory, Tensor};
 
 /// Elements in memory that the ranks of this host can reach, made by [`Runtime::shared`].
 ///

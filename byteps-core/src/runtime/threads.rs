@@ -3,11 +3,11 @@
 use std::panic::resume_unwind;
 use std::thread;
 
-use super::config::Config;
 use super::handle::Runtime;
 use super::scheduler::Scheduler;
+use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::transport::rendezvous;
+use crate::sys::sockets;
 
 /// What a main thread usually has, since a rank's code may have been written for one.
 const STACK_BYTES: usize = 8 << 20;
@@ -26,7 +26,7 @@ impl Runtime {
         configure: impl Fn(usize, Config) -> Config,
         work: impl Fn(Runtime) -> R + Sync,
     ) -> Result<Vec<R>> {
-        let token = rendezvous::random().map_err(Error::system("draw a token"))?;
+        let token = sockets::random().map_err(Error::system("draw a token"))?;
         let job = Config::tuning_from_env()?.size(size).token(token.to_string());
         let scheduler = Scheduler::start(&job.clone().coordinator("127.0.0.1:0"))?;
         let job = job.coordinator(scheduler.address().to_string());

@@ -6,12 +6,12 @@ use std::time::Duration;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::scenario::{Call, Scenario, Task, has_data, input, name};
+use crate::compute::kernels::Share;
+use crate::engine::{Callback, Engine, Input, Keeper, Label, Stub, Submission, Ticket};
 use crate::error::Result;
-use crate::kernels::Share;
-use crate::pipeline::{Callback, Engine, Input, Keeper, Label, Stub, Submission, Ticket};
 use crate::plan::{MemberId, Name, Rule, Signature};
 use crate::tensor::DType;
-use crate::values::{Layout, OwnedValues};
+use crate::tensor::values::{Layout, OwnedValues};
 
 /// An operation's number, and its tensor as it was when the operation returned.
 pub(super) type Returned = (usize, Result<Vec<f64>>);

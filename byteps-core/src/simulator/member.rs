@@ -10,13 +10,13 @@ use super::clock;
 use super::network::{COORDINATOR, Event, Message, Network};
 use super::port::Port;
 use super::scenario::Scenario;
+use crate::engine::{Connections, Engine, Input, Parts, Patience, STALL_CHECK_PERIOD, Setting};
 use crate::error::{Error, ErrorKind, Result};
-use crate::pipeline::{Connections, Engine, Input, Parts, Patience, STALL_CHECK_PERIOD, Setting};
+use crate::membership::samples::SILENCE_MAX;
+use crate::net::control_link::Control;
 use crate::plan::{MemberId, Peer, Roster};
-use crate::protocol::control::{Answer, Link, Notice, Request, heartbeat_period};
-use crate::protocol::samples::SILENCE_MAX;
-use crate::transport::control_link::Control;
-use crate::transport::shm::{HostMemory, Segment};
+use crate::shm::segment::{HostMemory, Segment};
+use crate::wire::control::{Answer, Link, Notice, Request, heartbeat_period};
 
 /// What the checker learns of a member.
 #[derive(Debug, Default, PartialEq)]

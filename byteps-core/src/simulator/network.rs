@@ -10,7 +10,7 @@ use super::clock::Alarm;
 use super::scenario::{Pace, up_to};
 use super::trouble::Trouble;
 use crate::plan::HEADER_BYTES;
-use crate::protocol::control::{Notice, Request};
+use crate::wire::control::{Notice, Request};
 
 /// A member's number, or one of the next two.
 pub(super) type Node = usize;

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::network::Message;
+use crate::net::{Endpoint, Sockets, Transport};
 use crate::plan::{MemberId, Peer};
-use crate::protocol::fault::Fault;
-use crate::protocol::frame::{Header, Outgoing};
-use crate::transport::{Endpoint, Sockets, Transport};
+use crate::wire::fault::Fault;
+use crate::wire::frame::{Header, Outgoing};
 
 /// What lies between a member's transport and the network.
 #[derive(Default)]

@@ -6,8 +6,8 @@ use fastrand::Rng;
 
 use super::network::Node;
 use super::scenario::{Call, Scenario, Task, pick};
+use crate::membership::samples::SILENCE_MAX;
 use crate::plan::{MemberId, Rule};
-use crate::protocol::samples::SILENCE_MAX;
 use crate::tensor::DType;
 
 /// A job must survive a freeze of up to this long.

@@ -11,11 +11,11 @@ use super::member::{Diary, Member};
 use super::network::{COORDINATOR, Event, Message, Network, Node, OBSERVER};
 use super::scenario::{Scenario, up_to};
 use super::trouble::{LINK_PATIENCE, Trouble};
+use crate::membership::coordinator::{Coordinator, TICK};
+use crate::membership::samples;
 use crate::plan::{MemberId, Roster};
-use crate::protocol::control::{Notice, Request, VERSION};
-use crate::protocol::coordinator::{Coordinator, TICK};
-use crate::protocol::samples;
-use crate::transport::shm::{HostMemory, Segment};
+use crate::shm::segment::{HostMemory, Segment};
+use crate::wire::control::{Notice, Request, VERSION};
 
 /// A run is given up after this much simulated time, or this many events for each member.
 const TIME_MAX: Duration = Duration::from_secs(300);

@@ -1,10 +1,10 @@
 //! The numbers that the trainer keeps for one trained tensor on a device. They never leave it.
 
+use super::in_flight::Traveller;
 use super::state::{Part, PartMut};
-use super::traveller::Traveller;
-use crate::array::{Arithmetic, Array, Elementwise};
-use crate::optim::{Optimizer, Rates, State};
-use crate::values::{Values, ValuesMut};
+use crate::compute::optim::{Optimizer, Rates, State};
+use crate::tensor::array::{Arithmetic, Array, Elementwise};
+use crate::tensor::values::{Values, ValuesMut};
 use crate::{DType, Result};
 
 /// What a [`HostSlot`](super::host_slot::HostSlot) is for slices. Arrays that are passed in have the

@@ -5,8 +5,8 @@ use super::mode::Wishes;
 use super::model::{Model, Parameter};
 use super::replica::{Entry, Role, Sparsity};
 use super::{DistributedTrainer, Group};
+use crate::compute::optim::Optimizer;
 use crate::log::Text;
-use crate::optim::Optimizer;
 use crate::{Compression, Error, KVStore, Result, Runtime};
 
 /// The settings of a [`DistributedTrainer`], from [`DistributedTrainer::builder`].

@@ -12,11 +12,11 @@ use super::exchange::Trained;
 use super::replica::Sparsity;
 use super::round::Apply;
 use super::{DistributedTrainer, Mode, Model};
-use crate::kvstore::Shelf;
-use crate::optim::Real;
+use crate::compute::optim::Real;
 use crate::plan::Action;
-use crate::runtime::Errand;
-use crate::values::OwnedValues;
+use crate::store_client::Errand;
+use crate::store_client::Shelf;
+use crate::tensor::values::OwnedValues;
 use crate::{DType, Op, Result};
 
 /// Its lists have one item for each trained tensor, unless they are empty.

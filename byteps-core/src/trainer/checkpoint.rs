@@ -7,17 +7,15 @@ use bytemuck::cast_slice;
 use serde::{Deserialize, Serialize};
 
 use super::control::Standing;
+use super::epoch_position::Progress;
 use super::groups::{GroupRate, SavedGroup};
-use super::progress::Progress;
 use super::resume_check::ResumeCheck;
 use super::snapshot::Buffers;
 use super::{DistributedTrainer, Mode, Model, ROOT};
-use crate::checkpoint::{
-    self, Contents, Label, Leftovers, Loaded, PREFIX, Saved, Tensors, state_name,
-};
 use crate::log::warning;
 use crate::runtime::Kept;
-use crate::values::{Layout, OwnedValues, Values};
+use crate::state::{self, Contents, Label, Leftovers, Loaded, PREFIX, Saved, Tensors, state_name};
+use crate::tensor::values::{Layout, OwnedValues, Values};
 use crate::{DType, Element, Error, ErrorKind, Result};
 
 /// Each has a row for every rank. The counts are of steps, skipped steps, epochs, and the present
@@ -163,7 +161,7 @@ impl<M: Model> DistributedTrainer<M> {
     /// Follows a round in which some rank was saving. The path of the lowest such rank counts.
     fn write_checkpoint(&mut self, path: &Path) -> Result<()> {
         let mut write = || {
-            let path: OsString = checkpoint::tell(&self.bps, self.control.leader(), path.into())?;
+            let path: OsString = state::tell(&self.bps, self.control.leader(), path.into())?;
             // The buffers go with the last step, and not with the batches since.
             let is_within_step = self.pending.batches > 0;
             if is_within_step {
@@ -174,7 +172,7 @@ impl<M: Model> DistributedTrainer<M> {
                 self.buffers.swap(&mut self.model)?;
             }
             let label = Label { trainer: Some(self.gather_metadata()?), ..self.checkpoint_label() };
-            checkpoint::save(&self.bps, path.as_ref(), label, shared, own)
+            state::save(&self.bps, path.as_ref(), label, shared, own)
         };
         write().map_err(|cause| self.unless_harmless(cause))
     }
@@ -261,7 +259,7 @@ impl<M: Model> DistributedTrainer<M> {
         let mut own = None;
         for (name, residuals) in self.residuals() {
             let Some(residuals) = residuals else { continue };
-            checkpoint::gather_residuals(&self.bps, (name, &residuals), &mut shared, &mut own)?;
+            state::gather_residuals(&self.bps, (name, &residuals), &mut shared, &mut own)?;
         }
         Ok((shared, own))
     }
@@ -271,13 +269,12 @@ impl<M: Model> DistributedTrainer<M> {
         let mut restore = || {
             self.update_all_due()?;
             self.meet("loads a checkpoint", "all ranks must load at the same point")?;
-            let Some(loaded) =
-                checkpoint::load(&self.bps, path, &self.checkpoint_label(), is_needed)?
+            let Some(loaded) = state::load(&self.bps, path, &self.checkpoint_label(), is_needed)?
             else {
                 return Ok(false);
             };
             let (then, now) = (loaded.workers, self.bps.size());
-            let restoration = checkpoint::agree(&self.bps, self.check(loaded))?;
+            let restoration = state::agree(&self.bps, self.check(loaded))?;
             if restoration.loses_some && self.bps.rank() == ROOT {
                 let own = if restoration.centre.is_empty() {
                     ""

@@ -1,6 +1,6 @@
 //! The settings of elastic averaging and Downpour.
 
-use crate::optim::Optimizer;
+use crate::compute::optim::Optimizer;
 use crate::{Error, Result};
 
 /// Ranks that train copies of their own, and only now and then exchange with a *centre* on the

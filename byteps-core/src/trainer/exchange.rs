@@ -8,9 +8,9 @@ use super::replica::Entry;
 use super::skips::OwnGradients;
 use super::slot::Slot;
 use super::{DistributedTrainer, Mode, Model};
-use crate::codec::StepSize;
+use crate::compute::codec::StepSize;
+use crate::compute::optim::Rates;
 use crate::log::warning;
-use crate::optim::Rates;
 use crate::runtime::{Coding, Lease, Residuals};
 use crate::{DType, ErrorKind, Op, Outcome, Reduction, Result, Runtime, f16};
 

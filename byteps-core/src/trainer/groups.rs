@@ -4,8 +4,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{DistributedTrainer, Model};
+use crate::compute::optim::{Optimizer, check_non_negative};
 use crate::log::Text;
-use crate::optim::{Optimizer, check_non_negative};
 use crate::{Error, Result};
 
 /// Parameters that share an optimizer and a learning rate.

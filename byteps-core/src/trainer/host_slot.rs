@@ -4,9 +4,9 @@ use bytemuck::{cast_slice, cast_slice_mut, zeroed_vec};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::traveller::Traveller;
-use crate::optim::{Optimizer, Rates, Real, State};
-use crate::values::{Layout, Values, ValuesMut};
+use super::in_flight::Traveller;
+use crate::compute::optim::{Optimizer, Rates, Real, State};
+use crate::tensor::values::{Layout, Values, ValuesMut};
 use crate::{DType, Element, Memory, Outcome, Reduction, Result, Runtime};
 
 /// A gradient on its way from the backward pass to the update, and the optimizer's state.

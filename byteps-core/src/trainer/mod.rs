@@ -7,13 +7,14 @@ mod centre;
 mod checkpoint;
 mod control;
 mod elastic;
+mod epoch_position;
 mod exchange;
 mod groups;
 mod host_slot;
+mod in_flight;
 mod mode;
 mod model;
 mod overlap;
-mod progress;
 mod replica;
 mod resume_check;
 mod round;
@@ -27,7 +28,6 @@ mod start;
 mod state;
 mod step;
 mod stored;
-mod traveller;
 mod unused;
 
 use std::fmt;
@@ -35,12 +35,12 @@ use std::fmt;
 pub use builder::TrainerBuilder;
 use control::Control;
 pub use elastic::Elastic;
+use epoch_position::Progress;
 use exchange::{Outlook, Trained};
 use groups::Group;
 use mode::Mode;
 pub use model::{IntoModel, Model, Parameter};
 use overlap::{Due, Pass};
-use progress::Progress;
 use replica::Entry;
 use resume_check::ResumeCheck;
 pub use sharder::Sharder;
@@ -52,8 +52,8 @@ use step::Pending;
 pub use step::{Step, Update};
 use unused::UnusedCheck;
 
+use crate::compute::optim::Optimizer;
 use crate::log::{Text, warning};
-use crate::optim::Optimizer;
 use crate::{Error, Op, Result, Runtime};
 
 /// The rank whose parameters and buffers the others take.

@@ -5,8 +5,9 @@ use super::elastic::Elastic;
 use super::exchange::Trained;
 use super::stored::Stored;
 use super::{Group, Model};
-use crate::kvstore::{KVStore, Shelf, StoreType};
-use crate::optim::Optimizer;
+use crate::compute::optim::Optimizer;
+use crate::kvstore::{KVStore, StoreType};
+use crate::store_client::Shelf;
 use crate::{Error, Result, Runtime};
 
 pub(super) enum Mode {

@@ -1,7 +1,7 @@
 //! What the trainer needs to know of a machine-learning framework.
 
-use crate::array::Array;
-use crate::values::Layout;
+use crate::tensor::array::Array;
+use crate::tensor::values::Layout;
 use crate::{DType, Error, Result, Values, ValuesMut};
 
 /// A model's tensors, as a framework adapter presents them to the trainer.

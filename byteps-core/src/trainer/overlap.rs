@@ -7,9 +7,9 @@ use super::exchange::{PRIORITY_FIRST, Trained};
 use super::replica::Entry;
 use super::slot::Incoming;
 use super::{DistributedTrainer, Mode, Model, Step};
+use crate::compute::optim::Rates;
 use crate::log::{Text, warning};
-use crate::optim::Rates;
-use crate::values::{Layout, Values};
+use crate::tensor::values::{Layout, Values};
 use crate::{Error, Result};
 
 /// How far the present batch has come.

@@ -3,9 +3,9 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::model::{Model, Parameter};
-use crate::array::Array;
 use crate::log::Text;
-use crate::values::{Layout, OwnedValues, Values};
+use crate::tensor::array::Array;
+use crate::tensor::values::{Layout, OwnedValues, Values};
 use crate::{Compression, Error, Result};
 
 /// What the trainer does with a tensor.

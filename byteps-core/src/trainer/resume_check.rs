@@ -9,7 +9,7 @@
 use std::cell::Cell;
 use std::fmt::Display;
 
-use super::progress::Progress;
+use super::epoch_position::Progress;
 use super::share_log::ShareLog;
 use crate::log::warning;
 use crate::{Error, Result};

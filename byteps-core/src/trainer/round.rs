@@ -9,8 +9,8 @@ use std::fmt::Display;
 use super::control::Standing;
 use super::slot::Slot;
 use super::{DistributedTrainer, Mode, Model, Step, Update, agreement};
-use crate::kvstore::Clock;
-use crate::optim::Rates;
+use crate::compute::optim::Rates;
+use crate::store_client::Clock;
 use crate::{Error, ErrorKind, Result};
 
 /// Updates the model with the averaged gradients times a scale.

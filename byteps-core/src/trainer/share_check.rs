@@ -8,10 +8,10 @@ use bytemuck::{cast, cast_slice};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::share_log::{SPLITS_MAX, ShareLog, Split, SplitWords};
-use crate::kvstore::Shelf;
-use crate::optim::Optimizer;
+use crate::compute::optim::Optimizer;
 use crate::plan::Action;
-use crate::values::{OwnedValues, Values};
+use crate::store_client::Shelf;
+use crate::tensor::values::{OwnedValues, Values};
 use crate::{Error, ErrorKind, Op, Result, Runtime};
 
 /// What a rank says of its splits in the control tensor.

@@ -6,9 +6,9 @@ use super::host_slot::{self, HostSlot};
 use super::model::Model;
 use super::replica::Entry;
 use super::state::{Part, PartMut};
-use crate::array::Array;
-use crate::optim::{Optimizer, Rates};
-use crate::values::{OnHost, OwnedValues, Values};
+use crate::compute::optim::{Optimizer, Rates};
+use crate::tensor::array::Array;
+use crate::tensor::values::{OnHost, OwnedValues, Values};
 use crate::{Error, Memory, Outcome, Reduction, Result, Runtime, Tensor};
 
 /// One trained tensor's gradient, on its way from the backward pass to the update, and its

@@ -4,7 +4,7 @@
 use super::ROOT;
 use super::model::Model;
 use super::replica::{Entry, Role};
-use crate::array::Arithmetic;
+use crate::tensor::array::Arithmetic;
 use crate::{Batch, Result, Runtime};
 
 /// The values of some entries. Every method must be given the same entries.

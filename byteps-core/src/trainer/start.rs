@@ -12,9 +12,9 @@ use super::share_check::ShareCheck;
 use super::slot::Slot;
 use super::snapshot::{Buffers, take_roots_values};
 use super::{DistributedTrainer, Group, ROOT, Trained};
-use crate::kvstore::Clocks;
+use crate::compute::optim::{Optimizer, check_non_negative};
 use crate::log::{Text, info, warning};
-use crate::optim::{Optimizer, check_non_negative};
+use crate::store_client::Clocks;
 use crate::{Error, KVStore, Op, Result};
 
 impl<M: Model> TrainerBuilder<M> {

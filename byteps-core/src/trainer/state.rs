@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::{DistributedTrainer, Mode, Model};
-use crate::array::Array;
 use crate::log::Text;
-use crate::values::{Layout, OnHost, OwnedValues, Values, ValuesMut};
+use crate::tensor::array::Array;
+use crate::tensor::values::{Layout, OnHost, OwnedValues, Values, ValuesMut};
 use crate::{Error, Result};
 
 /// Named tensors on the host, from [`DistributedTrainer::optimizer_state`].

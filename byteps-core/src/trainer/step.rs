@@ -3,10 +3,10 @@
 use std::fmt::Display;
 
 use super::control::Standing;
-use super::progress::Progress;
+use super::epoch_position::Progress;
 use super::round::Apply;
 use super::{DistributedTrainer, Model};
-use crate::kvstore::Clock;
+use crate::store_client::Clock;
 use crate::{Error, Result};
 
 /// What a call of [`DistributedTrainer::step`] did.

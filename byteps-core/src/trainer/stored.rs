@@ -5,11 +5,12 @@ use super::exchange::Outlook;
 use super::replica::Sparsity;
 use super::slot::Slot;
 use super::{DistributedTrainer, Mode, Model, Step};
-use crate::kvstore::{Clock, Rows, Shelf};
+use crate::compute::optim::Rates;
 use crate::log::Text;
-use crate::optim::Rates;
 use crate::plan::Action;
-use crate::runtime::Errand;
+use crate::store_client::Errand;
+use crate::store_client::rows::Rows;
+use crate::store_client::{Clock, Shelf};
 use crate::{Error, Op, Result, Tensor};
 
 pub(super) struct Stored {

@@ -3,7 +3,9 @@
 
 use std::sync::{Arc, OnceLock};
 
-use byteps_core::device::{Collective, Collectives, Communicator, CommunicatorId, Device, Stream};
+use byteps_core::internal::device::{
+    Collective, Collectives, Communicator, CommunicatorId, Device, Stream,
+};
 use byteps_core::{DType, Error, ErrorKind, Memory, Op, Result, Runtime, Tensor};
 
 use crate::other_device::Passed;

@@ -1,7 +1,7 @@
 //! The cost model against the bytes that real jobs move.
 
 use byteps_core::Op;
-use byteps_core::cost::Cluster;
+use byteps_core::internal::cost::Cluster;
 
 use crate::job::{FOUR_HOSTS, Job, TWO_BY_TWO};
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use byteps_core::device::{Device, Fence, Stream};
+use byteps_core::internal::device::{Device, Fence, Stream};
 use byteps_core::{DType, Error, ErrorKind, Memory, Op, Result, Tensor};
 
 use crate::job::*;

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use byteps_core::device::{Collectives, CommunicatorId, Device};
+use byteps_core::internal::device::{Collectives, CommunicatorId, Device};
 use byteps_core::{Element, Error, Result};
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut};
 

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use byteps_core::device::{Collective, CollectiveKind, CommunicatorId};
+use byteps_core::internal::device::{Collective, CollectiveKind, CommunicatorId};
 use byteps_core::{DType, Error, Result, bf16, f16};
 
 use super::{Nccl, sys};

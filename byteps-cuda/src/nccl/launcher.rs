@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use byteps_core::device::{Collective, Communicator, CommunicatorId};
+use byteps_core::internal::device::{Collective, Communicator, CommunicatorId};
 use byteps_core::{Error, Result};
 
 use super::communicator::Comm;

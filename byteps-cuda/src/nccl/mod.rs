@@ -13,7 +13,7 @@ use std::mem::ManuallyDrop;
 use std::sync::LazyLock;
 
 pub use baseline::Baseline;
-use byteps_core::device::CommunicatorId;
+use byteps_core::internal::device::CommunicatorId;
 use byteps_core::{Error, Result};
 pub(crate) use launcher::Launcher;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};

@@ -75,7 +75,9 @@ impl Failure {
 
     /// For `map_err`: the system refused while we were trying to do `what`.
     fn cannot<E: Into<io::Error>>(what: &str) -> impl FnOnce(E) -> Self {
-        move |cause| Self::new(format_args!("cannot {what}: {}", byteps::with_limit(cause)))
+        move |cause| {
+            Self::new(format_args!("cannot {what}: {}", byteps::internal::with_limit(cause)))
+        }
     }
 
     fn of_output(cause: io::Error) -> Self {

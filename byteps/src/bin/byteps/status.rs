@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use byteps::observer::{MemberStatus, Status, local_statuses, status_of};
+use byteps::internal::observer::{MemberStatus, Status, local_statuses, status_of};
 use serde_json::Value;
 
 use crate::{Failure, Result, print_error_line, print_line, roles};

@@ -3,7 +3,8 @@
 use std::ops::DerefMut;
 use std::time::Instant;
 
-use byteps::{Element, MEMORY_ADVICE, Op, Runtime, Tensor};
+use byteps::internal::MEMORY_ADVICE;
+use byteps::{Element, Op, Runtime, Tensor};
 
 use super::data::{Data, Number};
 use super::memory;

@@ -1,6 +1,6 @@
 //! What to change, given what was found.
 
-use byteps::checkup::{Link, Network};
+use byteps::internal::doctor::{Link, Network};
 use serde::Serialize;
 
 use super::facts::Facts;

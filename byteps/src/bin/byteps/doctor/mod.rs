@@ -4,7 +4,7 @@ mod advice;
 mod facts;
 mod report;
 
-use byteps::checkup::{self, Network};
+use byteps::internal::doctor::{self, Network};
 use byteps::{Config, Runtime};
 use serde::Serialize;
 
@@ -42,10 +42,10 @@ pub fn main(Args { json }: Args) -> Result {
     let job = Runtime::start(config.clone())?;
     let bps = job.namespace("doctor");
     let examination = Examination {
-        ranks: checkup::gather(&bps, "facts", &Facts::own())?,
-        hosts: checkup::hosts(&bps),
+        ranks: doctor::gather(&bps, "facts", &Facts::own())?,
+        hosts: doctor::hosts(&bps),
         servers: bps.servers(),
-        networks: checkup::measure_networks(&bps, &config)?,
+        networks: doctor::measure_networks(&bps, &config)?,
     };
     job.shutdown()?;
     if job.rank() > 0 {

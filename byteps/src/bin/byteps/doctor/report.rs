@@ -1,6 +1,6 @@
 //! The examination as text.
 
-use byteps::checkup::Network;
+use byteps::internal::doctor::Network;
 
 use super::advice::{Finding, Severity, rates};
 use super::{Examination, in_bits};

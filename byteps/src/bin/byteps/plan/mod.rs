@@ -6,7 +6,7 @@ mod report;
 use std::path::PathBuf;
 
 use byteps::DType;
-use byteps::cost::{Cluster, Forecast};
+use byteps::internal::cost::{Cluster, Forecast};
 use clap::ArgGroup;
 use clap::builder::RangedU64ValueParser;
 

@@ -1,6 +1,6 @@
 //! A plan as text and as JSON.
 
-use byteps::cost::{Cluster, Forecast, Load};
+use byteps::internal::cost::{Cluster, Forecast, Load};
 use serde_json::json;
 
 use super::Plan;

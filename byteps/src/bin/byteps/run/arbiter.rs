@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use byteps::observer::Observer;
+use byteps::internal::observer::Observer;
 use byteps::{Error, Scheduler};
 
 pub enum Arbiter {

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, io, thread};
 
-use byteps::observer::{Observer, status_of};
+use byteps::internal::observer::{Observer, status_of};
 use byteps::{Config, Error, Scheduler};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::rand::{GetRandomFlags, getrandom};

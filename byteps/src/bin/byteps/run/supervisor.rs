@@ -93,7 +93,7 @@ impl Supervisor {
         let child = child.map_err(|cause| {
             // The statuses that a shell gives.
             let status = if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-            let (program, cause) = (command.get_program(), byteps::with_limit(cause));
+            let (program, cause) = (command.get_program(), byteps::internal::with_limit(cause));
             Failure::with_status(status, format_args!("cannot run {program:?} as {role}: {cause}"))
         })?;
         self.running.insert(Pid::from_child(&child), role);

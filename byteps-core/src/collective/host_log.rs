@@ -1,0 +1,275 @@
+//! The leader's side of both COORDINATE stages: it turns the signals of a host's ranks into the one
+//! order in which they all use shared memory, or call their devices' collectives.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::queue::Queue;
+use crate::compute::kernels::{Combine, Share};
+use crate::plan::{Key, MemberId, Partition, Rule, Signature};
+use crate::wire::fault::Fault;
+
+/// The most chunks in one entry: what an urgent tensor may have to wait behind.
+const ENTRY_PARTS_MAX: usize = 16;
+
+/// A group of collectives is closed once it has this many calls.
+const GROUP_CALLS: usize = 32;
+
+/// What a host's ranks do together with a run of chunks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Work {
+    /// Fold into the carrier's buffer.
+    Reduce,
+    /// Copy from the carrier's buffer to everyone's.
+    Broadcast,
+    /// Both in one go, when the host is the whole job.
+    Exchange,
+}
+
+/// Why tensors on devices cannot use collectives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Obstacle {
+    /// NCCL's min and max drop NaNs and cannot leave a rank out, and it cannot weight integers.
+    Rule,
+    NoLibrary,
+    SharedDevice,
+}
+
+/// By what means the work is done.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Means {
+    SharedMemory,
+    /// Collectives carry only data, so the log says what their result stands for.
+    Collectives(Share),
+    /// None yet: each rank copies the tensor to the host, and is then ready anew.
+    Download(Obstacle),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub work: Work,
+    pub means: Means,
+    pub declared: u32,
+    pub parts: Range<usize>,
+    /// The rank that was ready last: on this host, or for a broadcast in the job.
+    pub last: u32,
+    /// Whether the collectives logged so far are launched now. All ranks must group them alike.
+    pub closes_group: bool,
+}
+
+/// What a rank says about a tensor that is on a device.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub device: u64,
+    pub has_collectives: bool,
+    pub share: Share,
+}
+
+/// A message between a leader and another rank of its host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Signal {
+    /// To the leader: this rank's buffer for the name is in place.
+    Ready { declared: u32, signature: Signature, priority: i32, offer: Option<Offer> },
+    /// To the leader: this carrier has the chunk's result.
+    Arrived { key: Key, priority: i32, means: Means, last: u32 },
+    /// From the leader: the next entry of the log.
+    Log(Entry),
+}
+
+/// A signal as it lies in a ring: with its number, one cache line.
+pub(crate) type SignalWords = [u64; 7];
+
+impl Signal {
+    pub fn encode(&self) -> SignalWords {
+        let mut words = SignalWords::default();
+        postcard::to_slice(self, bytemuck::bytes_of_mut(&mut words)).expect("every signal fits");
+        words
+    }
+
+    pub fn decode(words: SignalWords) -> Option<Self> {
+        postcard::from_bytes(bytemuck::bytes_of(&words)).ok()
+    }
+}
+
+/// A name that some of the host's ranks are ready for.
+struct Gathering {
+    first: (MemberId, Signature),
+    ready: usize,
+    priority: i32,
+    offers: Vec<(MemberId, Offer)>,
+}
+
+impl Gathering {
+    fn means(&mut self) -> Means {
+        let Signature { rule, dtype, .. } = self.first.1;
+        if self.offers.is_empty() {
+            return Means::SharedMemory;
+        }
+        if self.offers.iter().any(|(_, offer)| !offer.has_collectives) {
+            return Means::Download(Obstacle::NoLibrary);
+        }
+        self.offers.sort_unstable_by_key(|(_, offer)| offer.device);
+        if self.offers.windows(2).any(|pair| pair[0].1.device == pair[1].1.device) {
+            return Means::Download(Obstacle::SharedDevice);
+        }
+        let is_average = rule.combine() == Combine::Average;
+        if matches!(rule, Rule::Min | Rule::Max) || (is_average && !dtype.is_float()) {
+            return Means::Download(Obstacle::Rule);
+        }
+        // In order of rank, so that the total weight does not depend on who came first.
+        self.offers.sort_unstable_by_key(|&(rank, _)| rank);
+        let shares = || self.offers.iter().map(|(_, offer)| offer.share);
+        Means::Collectives(Share {
+            weight: shares().map(|share| share.weight).sum(),
+            contributors: shares().filter(|share| share.has_data()).count() as u32,
+            weighted: false,
+        })
+    }
+}
+
+pub(crate) struct HostLog {
+    host_size: usize,
+    job_size: usize,
+    chunk_bytes: usize,
+    /// The most that goes through shared memory in one step.
+    piece_bytes: usize,
+    gathering: FxHashMap<u32, Gathering>,
+    queue: Queue<Entry>,
+    /// The collectives logged since a group was closed.
+    group_calls: usize,
+}
+
+impl HostLog {
+    pub fn new(host_size: usize, job_size: usize, chunk_bytes: usize, piece_bytes: usize) -> Self {
+        let (gathering, queue) = (FxHashMap::default(), Queue::new());
+        Self { host_size, job_size, chunk_bytes, piece_bytes, gathering, queue, group_calls: 0 }
+    }
+
+    pub fn handle_signal(&mut self, from: MemberId, signal: Signal) -> Result<(), Fault> {
+        let closes_group = false;
+        match signal {
+            Signal::Ready { declared, signature, priority, offer } => {
+                let first = (from, signature);
+                let new = Gathering { first, ready: 0, priority, offers: Vec::new() };
+                let name = self.gathering.entry(declared).or_insert(new);
+                Fault::check_agreement(declared, name.first, (from, signature))?;
+                if name.ready > 0 && name.offers.is_empty() != offer.is_none() {
+                    let mut sides = [from, name.first.0];
+                    sides.rotate_left(offer.is_none().into());
+                    return Err(Fault::Misplaced {
+                        declared,
+                        on_device: sides[0],
+                        on_host: sides[1],
+                    });
+                }
+                name.ready += 1;
+                name.priority = name.priority.max(priority);
+                name.offers.extend(offer.map(|offer| (from, offer)));
+                if name.ready == self.host_size {
+                    let partition = Partition::new(signature, self.chunk_bytes, self.job_size);
+                    let (means, parts, last) = (name.means(), 0..partition.parts(), from as u32);
+                    // An owner can act within an exchange only on a whole chunk in the host's memory.
+                    let is_piece = partition.range(0).len() <= self.piece_bytes;
+                    let may_exchange = !signature.needs_owner()
+                        || (means == Means::SharedMemory
+                            && is_piece
+                            && !signature.mark.is_active());
+                    let alone = self.host_size == self.job_size;
+                    let work = if alone && may_exchange { Work::Exchange } else { Work::Reduce };
+                    self.queue.push(
+                        name.priority,
+                        Entry { work, means, declared, parts, last, closes_group },
+                    );
+                    self.gathering.remove(&declared);
+                }
+            }
+            Signal::Arrived { key, priority, means, last } => {
+                let (work, declared, parts) =
+                    (Work::Broadcast, key.declared(), key.part()..key.part() + 1);
+                // Results go first: a tensor that is finished lets its caller go on.
+                let entry = Entry { work, means, declared, parts, last, closes_group };
+                self.queue.push_ahead(priority, entry);
+            }
+            Signal::Log(_) => return Err(Fault::nonsense(from, "a log entry for its leader")),
+        }
+        Ok(())
+    }
+
+    /// The next entry of the log. Priority applies only to what has not been taken yet, so take an
+    /// entry when there is room to work on it.
+    pub fn poll_entry(&mut self) -> Option<Entry> {
+        let head = self.queue.with_first(|run| {
+            let start = run.parts.start;
+            (!run.is_one_step() && run.parts.len() > ENTRY_PARTS_MAX).then(|| {
+                run.parts.start += ENTRY_PARTS_MAX;
+                Entry { parts: start..run.parts.start, ..*run }
+            })
+        })?;
+        let mut entry = head.or_else(|| self.queue.pop())?;
+        let is_collective = |entry: &Entry| matches!(entry.means, Means::Collectives(_));
+        if is_collective(&entry) {
+            self.group_calls += if entry.is_one_step() { 1 } else { entry.parts.len() };
+        }
+        let has_more = self.queue.first().is_some_and(is_collective);
+        if self.group_calls >= if has_more { GROUP_CALLS } else { 1 } {
+            (entry.closes_group, self.group_calls) = (true, 0);
+        }
+        Some(entry)
+    }
+}
+
+impl Entry {
+    /// Whether it treats the tensor as a whole, and not chunk by chunk.
+    fn is_one_step(&self) -> bool {
+        matches!(
+            (self.means, self.work),
+            (Means::Download(_), _) | (Means::Collectives(_), Work::Exchange)
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::{Action, TENSOR_BYTES_MAX};
+    use crate::tensor::DType;
+
+    fn ready(declared: u32, parts: u64, priority: i32) -> Signal {
+        let signature = Signature::new(parts * 8, DType::U8, Rule::Sum);
+        Signal::Ready { declared, signature, priority, offer: None }
+    }
+
+    #[test]
+    fn an_urgent_tensor_overtakes_once_every_rank_is_ready() {
+        let mut log = HostLog::new(2, 2, 8, 8);
+        let next = |log: &mut HostLog| log.poll_entry().map(|entry| (entry.declared, entry.parts));
+        log.handle_signal(0, ready(1, 40, -5)).unwrap();
+        log.handle_signal(1, ready(2, 1, -1)).unwrap();
+        assert_eq!(next(&mut log), None);
+        log.handle_signal(1, ready(1, 40, -5)).unwrap();
+        assert_eq!(next(&mut log), Some((1, 0..16)));
+        log.handle_signal(0, ready(2, 1, -1)).unwrap();
+        let rest: Vec<_> = std::iter::from_fn(|| next(&mut log)).collect();
+        assert_eq!(rest, [(2, 0..1), (1, 16..32), (1, 32..40)]);
+    }
+
+    #[test]
+    fn the_longest_signals_fit() {
+        let share = Share { weight: 0.1, contributors: u32::MAX, weighted: true };
+        let (declared, priority, means) = (u32::MAX, i32::MIN, Means::Collectives(share));
+        let rule = Rule::Store { action: Action::Clock, check: u32::MAX };
+        let signature = Signature::new(TENSOR_BYTES_MAX, DType::BF16, rule);
+        let own = Share { contributors: 1, ..share };
+        let offer = Some(Offer { device: u64::MAX, has_collectives: true, share: own });
+        let (work, parts) = (Work::Exchange, usize::MAX - 1..usize::MAX);
+        for signal in [
+            Signal::Ready { declared, signature, priority, offer },
+            Signal::Arrived { key: Key(u64::MAX), priority, means, last: u32::MAX },
+            Signal::Log(Entry { work, means, declared, parts, last: u32::MAX, closes_group: true }),
+        ] {
+            assert_eq!(Signal::decode(signal.encode()), Some(signal));
+        }
+    }
+}

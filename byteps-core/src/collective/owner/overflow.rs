@@ -1,0 +1,66 @@
+//! A chunk that travels with its overflow array, because a partial sum did not fit its type.
+//!
+//! The payload is the chunk, padding up to a multiple of four bytes, and one f32 for each element. The
+//! header's `packet_bytes` is the length of all that.
+
+use bytemuck::cast_slice;
+
+use super::Owner;
+use crate::tensor::{DType, Span};
+use crate::wire::fault::Fault;
+use crate::wire::frame::{Header, Outgoing};
+
+/// Where the overflow array starts in the payload of a chunk of `chunk_bytes`.
+fn array_start(chunk_bytes: usize) -> usize {
+    chunk_bytes.next_multiple_of(size_of::<f32>())
+}
+
+impl Header {
+    /// Whether the payload of this push is a chunk followed by its overflow array.
+    pub(super) fn has_overflow(&self) -> bool {
+        let signature = self.signature;
+        self.packet_bytes > 0 && signature.is_sum_of_floats() && !signature.mark.is_active()
+    }
+}
+
+impl Owner {
+    /// The length of a payload with an overflow array, if the header makes sense.
+    pub(super) fn len_with_overflow(&self, header: &Header) -> Option<usize> {
+        let (chunk_bytes, dtype) = (self.chunk_len(header)?, header.signature.dtype);
+        let len = array_start(chunk_bytes) + chunk_bytes / dtype.size() * size_of::<f32>();
+        let has_data = header.has_payload && header.share.has_data();
+        (has_data && dtype != DType::F64 && len == header.packet_bytes as usize).then_some(len)
+    }
+
+    /// The frame for a chunk and its overflow array. Give the block back with `release`.
+    ///
+    /// # Safety
+    /// `chunk` must be alive, and no one may be writing it.
+    pub unsafe fn append_overflow(
+        &mut self,
+        header: Header,
+        chunk: Span,
+        overflow: &[f32],
+    ) -> Result<Outgoing, Fault> {
+        let start = array_start(chunk.len());
+        let (block, payload) = self.take(start + size_of_val(overflow))?;
+        // SAFETY: the caller's promise, and no one else has the block.
+        unsafe {
+            payload.slice(0..chunk.len()).copy_from(chunk);
+            payload.bytes_mut()[start..].copy_from_slice(cast_slice(overflow));
+        }
+        let header = Header { packet_bytes: payload.len() as u32, ..header };
+        Ok(Outgoing { header, payload, block: Some(block) })
+    }
+
+    /// The chunk and the overflow array in a payload whose length `len_with_overflow` gave.
+    ///
+    /// # Safety
+    /// `payload` must be a filled block that no one is writing.
+    pub(super) unsafe fn split_overflow(&self, header: &Header, payload: Span) -> (Span, Vec<f32>) {
+        let chunk_bytes = self.chunk_len(header).unwrap_or(0);
+        // SAFETY: the caller's promise.
+        let array = unsafe { &payload.bytes()[array_start(chunk_bytes)..] };
+        (payload.slice(0..chunk_bytes), cast_slice(array).to_vec())
+    }
+}

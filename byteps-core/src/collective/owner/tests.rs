@@ -1,0 +1,111 @@
+//! An owner and a carrier trust nothing in a compressed frame.
+
+use fastrand::Rng;
+
+use super::*;
+use crate::collective::compression_state::{Answer, Purpose, Recollection};
+use crate::collective::compressor::Coder;
+use crate::compute::codec::{Compression, Mark, Usage};
+use crate::plan::{Rule, Signature};
+use crate::tensor::DType;
+use crate::wire::frame::HEADER_BYTES;
+
+const LEN: usize = 5000;
+
+fn peer(member: usize) -> Peer {
+    Peer { member, lane: 0 }
+}
+
+/// What the network could make of a frame: a few bits changed, or another length.
+fn damage(random: &mut Rng, header: Header, payload: &mut [u8]) -> Option<Header> {
+    let mut bytes = header.encode();
+    for _ in 0..random.usize(1..4) {
+        match (random.u8(..4), payload.len()) {
+            (0, _) => bytes[random.usize(1..HEADER_BYTES)] ^= 1 << random.u8(..8),
+            (1, len) => bytes[HEADER_BYTES - 4..]
+                .copy_from_slice(&random.u32(..2 * len as u32).to_le_bytes()),
+            (_, len) => payload[random.usize(..len.min(200))] = random.u8(..),
+        }
+    }
+    Header::decode(&bytes).filter(|header| header.signature.bytes < 1 << 24)
+}
+
+/// As the transport would, which reads as many bytes as it is given room for.
+fn land(
+    owner: &mut Owner,
+    header: &Header,
+    payload: &[u8],
+) -> Result<Option<(Block, Span)>, Fault> {
+    let landing = owner.reserve(peer(1), header)?;
+    // SAFETY: the block is fresh.
+    let room = landing.as_ref().map_or(&mut [][..], |(_, room)| unsafe { room.bytes_mut() });
+    room.iter_mut().zip(payload.iter().cycle()).for_each(|(to, from)| *to = *from);
+    Ok(landing)
+}
+
+#[test]
+fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
+    let (mut random, roster) = (Rng::with_seed(1), Arc::new(Roster::new(2, &[0, 1])));
+    let codecs = ["f16", "int8", "onebit", "2bit", "topk:0.01", "randomk:0.1", "natural:7"];
+    let (mut faults, mut results) = (0, 0);
+    for text in codecs.into_iter().cycle().take(5000) {
+        let compression: Compression = text.parse().unwrap();
+        let mark = Mark::new(compression, Usage::Wire);
+        let signature =
+            Signature { mark, ..Signature::new(4 * LEN as u64, DType::F32, Rule::Average) };
+        let purpose = Purpose {
+            compression,
+            usage: Usage::Wire,
+            layout: Layout { dtype: DType::F32, len: LEN },
+            combine: Combine::Average,
+            answer: Answer::to(signature, false),
+            is_applied_first: false,
+            is_solo: false,
+        };
+        let planes = Recollection::default().planes(purpose).unwrap();
+        let coder = Coder { nonce: 7, ..Coder::new(planes, None) };
+        let header = Header {
+            kind: Kind::Push,
+            epoch: 0,
+            key: Key::new(0, 0),
+            round: 0,
+            signature,
+            share: Share { weight: 1.0, contributors: 1, weighted: false },
+            last: 0,
+            has_payload: true,
+            packet_bytes: 0,
+        };
+        let mut values = Vec::from_iter((0..LEN).map(|at| at as f32));
+        let data = Span::of(bytemuck::cast_slice_mut(&mut values));
+        let cargo = || Cargo {
+            out: data,
+            overflow: Vec::new(),
+            back: data,
+            terms: None,
+            coder: Some(coder.clone()),
+        };
+        let mut owner = Owner::new(peer(0), roster.clone(), 1 << 16, Formulas::default());
+        // SAFETY: `values` outlives the owner, and nothing else uses it or the planes.
+        let mut feed = || unsafe {
+            let frame = owner.compress(header, &coder, data, &[])?;
+            let mut payload = frame.payload.bytes().to_vec();
+            let Some(damaged) = damage(&mut random, frame.header, &mut payload) else {
+                return Ok(());
+            };
+            let (block, room) = land(&mut owner, &damaged, &payload)?.unzip();
+            if random.bool() && (damaged.signature, damaged.key) == (signature, header.key) {
+                return owner.decompress(
+                    (peer(1), &damaged),
+                    room.unwrap_or(Span::EMPTY),
+                    &cargo(),
+                );
+            }
+            // Both hosts send the same, so that a changed signature gets beyond their comparison.
+            owner.handle_push(peer(1), damaged, block)?;
+            let block = land(&mut owner, &damaged, &payload)?.map(|(block, _)| block);
+            owner.handle_push(Peer { lane: 1, ..peer(0) }, damaged, block)
+        };
+        *(if feed().is_ok() { &mut results } else { &mut faults }) += 1;
+    }
+    assert!(faults > 1000 && results > 1000, "{faults} and {results}");
+}

@@ -1,0 +1,211 @@
+//! The arithmetic of a reduction, with the same bits on every path.
+//!
+//! Contributions meet in a fixed pairwise tree over their positions: `((0+1)+(2+3))+4`. One without
+//! data leaves a hole in the tree and moves nothing else. A carrier folds its host's ranks and an
+//! owner folds the hosts, so equal power-of-two hosts build the same tree as one large host.
+
+mod access;
+pub(crate) mod bench;
+mod halves;
+mod isa;
+mod number;
+mod overflow;
+mod tile;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::isa::Isa;
+use self::overflow::Rescue;
+pub(crate) use self::overflow::{overflow_of, rescue_sums, widen_with_overflow};
+use self::tile::{Last, Pass, Step};
+use crate::tensor::{DType, Span};
+
+/// How contributions combine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Combine {
+    Sum,
+    Average,
+    Min,
+    Max,
+    /// The bits of the one contribution that has data.
+    Copy,
+}
+
+/// What a contribution or a result stands for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Share {
+    pub weight: f64,
+    /// How many ranks' data it holds. With none, its bytes mean nothing and are never read.
+    pub contributors: u32,
+    /// Whether the data of an average is already multiplied by its weight.
+    pub weighted: bool,
+}
+
+impl Share {
+    pub fn has_data(self) -> bool {
+        self.contributors > 0
+    }
+}
+
+/// One contribution to a fold.
+#[derive(Clone, Copy)]
+pub(crate) struct Input {
+    pub share: Share,
+    pub data: Span,
+    /// The overflow array of a partial sum, which is usually empty. See the module `overflow`.
+    pub overflow: Span,
+}
+
+impl From<(Share, Span)> for Input {
+    fn from((share, data): (Share, Span)) -> Self {
+        Self { share, data, overflow: Span::EMPTY }
+    }
+}
+
+impl Input {
+    /// The data, and the overflow array.
+    ///
+    /// # Safety
+    /// Both must be alive, and not written, for `'a`.
+    pub unsafe fn slices<'a>(self) -> (&'a [u8], &'a [f32]) {
+        // SAFETY: the caller's promise.
+        let (data, overflow) = unsafe { (self.data.bytes(), self.overflow.bytes()) };
+        (data, if overflow.is_empty() { &[] } else { bytemuck::cast_slice(overflow) })
+    }
+}
+
+/// Whether a fold gives the result, or a host's part that an owner will fold again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Extent {
+    Host,
+    Job,
+}
+
+/// Folds contributions. It keeps its scratch space, so that a fold allocates nothing.
+pub(crate) struct Folder {
+    isa: Isa,
+    inputs: Vec<Input>,
+    steps: Vec<Step>,
+    overflow: Vec<f32>,
+}
+
+impl Folder {
+    pub fn new() -> Self {
+        Self { isa: Isa::best(), inputs: Vec::new(), steps: Vec::new(), overflow: Vec::new() }
+    }
+
+    /// The instruction set in use.
+    pub fn instructions() -> &'static str {
+        Isa::best().name()
+    }
+
+    /// The overflow array of the last fold's result. It is empty unless that was a partial sum that did
+    /// not fit. Take it after every fold of [`Extent::Host`].
+    pub fn take_overflow(&mut self) -> Vec<f32> {
+        std::mem::take(&mut self.overflow)
+    }
+
+    /// Folds `inputs`, in order of position, into `output` and also into `copies`. If no input has
+    /// data, nothing is written.
+    ///
+    /// An f32 or f64 average is `Σ weight·x`, divided by the total weight once the whole job is in.
+    /// Other types could overflow that way, so they take `Σ (weight/total)·x` at each level.
+    ///
+    /// # Safety
+    /// The outputs, and the inputs that have data, must be alive and not in use elsewhere. Any two
+    /// of them are the same span or do not overlap.
+    pub unsafe fn fold(
+        &mut self,
+        (dtype, combine, extent): (DType, Combine, Extent),
+        inputs: impl IntoIterator<Item = impl Into<Input>>,
+        output: Span,
+        copies: &[Span],
+    ) -> Share {
+        self.inputs.clear();
+        self.inputs.extend(inputs.into_iter().map(Into::into));
+        let divides_last = combine == Combine::Average && matches!(dtype, DType::F32 | DType::F64);
+        let total = Share {
+            weight: total_weight(&self.inputs),
+            contributors: self.inputs.iter().fold(0, |n, i| i.share.contributors.saturating_add(n)),
+            weighted: divides_last && extent == Extent::Host,
+        };
+        let Some(&Input { data: first, .. }) = self.inputs.iter().find(|i| i.share.has_data())
+        else {
+            return total;
+        };
+        let with_data = self.inputs.iter().filter(|input| input.share.has_data());
+        assert!(
+            with_data.map(|input| &input.data).chain(copies).all(|span| span.len() == output.len())
+        );
+
+        if combine == Combine::Copy {
+            // SAFETY: the caller's promise.
+            [output].iter().chain(copies).for_each(|to| unsafe { to.copy_from(first) });
+            return total;
+        }
+        self.steps.clear();
+        plan_tree(&self.inputs, &mut self.steps, &|share| match divides_last {
+            true if share.weighted => 1.0,
+            true => share.weight,
+            false => share.weight / total.weight,
+        });
+        let divides_now = divides_last && extent == Extent::Job;
+        let last = if divides_now { Last::divide_by(total.weight) } else { Last::Keep };
+        let may_overflow = match (dtype, combine) {
+            (DType::F32, Combine::Average) | (DType::BF16, Combine::Sum) => true,
+            // No sum of f16 overflows the f32 that it is taken in.
+            (DType::F16, Combine::Sum) => {
+                extent == Extent::Host || self.inputs.iter().any(|input| input.overflow.len() > 0)
+            }
+            _ => false,
+        };
+        let pass = Pass { steps: &self.steps, last, output, copies, may_overflow };
+        // SAFETY: the caller's promise; the lengths were checked, and `isa` was detected.
+        unsafe {
+            if let Err(start) = pass.run(self.isa, dtype, combine) {
+                let rescue = Rescue { pass: &pass, inputs: &self.inputs, dtype, combine, extent };
+                self.overflow = rescue.finish(start);
+            }
+        }
+        total
+    }
+}
+
+/// The two subtrees over two or more positions: the left one is the largest full tree that fits.
+fn subtrees<T>(inputs: &[T]) -> (&[T], &[T]) {
+    inputs.split_at(inputs.len().next_power_of_two() / 2)
+}
+
+fn total_weight(inputs: &[Input]) -> f64 {
+    match inputs {
+        [] => 0.0,
+        [input] => input.share.weight,
+        _ => {
+            let (left, right) = subtrees(inputs);
+            total_weight(left) + total_weight(right)
+        }
+    }
+}
+
+/// Appends the tree in postfix order. Returns whether it has any data.
+fn plan_tree(inputs: &[Input], steps: &mut Vec<Step>, scale_of: &impl Fn(Share) -> f64) -> bool {
+    if let [Input { share, data, .. }] = *inputs {
+        steps.extend(share.has_data().then(|| Step::Push(data, scale_of(share))));
+        return share.has_data();
+    }
+    let (left, right) = subtrees(inputs);
+    let (left, right) = (plan_tree(left, steps, scale_of), plan_tree(right, steps, scale_of));
+    if left && right {
+        match steps[..] {
+            [.., Step::Push(data, scale)] => {
+                steps.pop();
+                steps.push(Step::Join(data, scale));
+            }
+            _ => steps.push(Step::Merge),
+        }
+    }
+    left || right
+}
+
+#[cfg(test)]
+mod tests;

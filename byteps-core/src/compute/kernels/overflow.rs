@@ -1,0 +1,216 @@
+//! Sums whose result fits their type although a partial sum does not.
+//!
+//! The fast kernel stops at the first tile whose result is not finite, and the rest is folded here. Each
+//! element is computed as usual. One that comes out as an infinity or a NaN is computed again, by the same
+//! tree, from inputs that are 2^64 times smaller. So no other element's bits change.
+//!
+//! A partial sum that does not fit is an infinity in its tensor, and its value travels beside it in an
+//! *overflow array*. That has one f32 for each element: the value divided by 2^64, or zero where the
+//! tensor's own element holds. Usually nothing overflows, and then there is no such array.
+
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::{bf16, f16};
+
+use super::tile::{Last, Pass, Step};
+use super::{Combine, Extent, Input};
+use crate::tensor::DType;
+use crate::tensor::values::{Values, narrow, widen};
+
+const GROW: f32 = (1_u128 << 64) as f32;
+const SHRINK: f32 = 1.0 / GROW;
+
+const BLOCK_LEN: usize = 256;
+type Block = [f32; BLOCK_LEN];
+
+/// Whether `value` stays finite when it is rounded to `dtype`.
+fn fits(value: f32, dtype: DType) -> bool {
+    // Half way between the type's largest number and the next power of two.
+    let limit = match dtype {
+        DType::F16 => f32::from(f16::MAX) + 16.0,
+        DType::BF16 => f32::from_bits(f32::from(bf16::MAX).to_bits() + 0x8000),
+        _ => f32::INFINITY,
+    };
+    value.abs() < limit
+}
+
+/// Element `index` divided by 2^64. `value` is what the tensor holds there.
+fn shrunk(value: f32, overflow: &[f32], index: usize) -> f32 {
+    overflow.get(index).copied().filter(|&kept| kept != 0.0).unwrap_or(value * SHRINK)
+}
+
+/// The `elements` of a tensor of f32, f16 or bf16 that may be unaligned, followed by zeros.
+fn read_block(tensor: &[u8], dtype: DType, elements: Range<usize>) -> Block {
+    let bytes = &tensor[elements.start * dtype.size()..elements.end * dtype.size()];
+    let mut block = [0.0; BLOCK_LEN];
+    if dtype == DType::F32 {
+        cast_slice_mut(&mut block)[..bytes.len()].copy_from_slice(bytes);
+    } else {
+        let mut halves = [0_u16; BLOCK_LEN];
+        cast_slice_mut(&mut halves)[..bytes.len()].copy_from_slice(bytes);
+        widen(Values::of_bytes(dtype, cast_slice(&halves)), &mut block);
+    }
+    block
+}
+
+fn blocks(elements: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let end = elements.end;
+    elements.step_by(BLOCK_LEN).map(move |start| start..end.min(start + BLOCK_LEN))
+}
+
+/// A fold that the fast kernel has left unfinished.
+pub(super) struct Rescue<'a> {
+    pub pass: &'a Pass<'a>,
+    pub inputs: &'a [Input],
+    pub dtype: DType,
+    pub combine: Combine,
+    pub extent: Extent,
+}
+
+impl Rescue<'_> {
+    /// Folds the elements from `start` on. Returns the result's overflow array, which is empty unless the
+    /// result is a partial sum that needs one.
+    ///
+    /// # Safety
+    /// As for [`Folder::fold`](super::Folder::fold).
+    #[cold]
+    pub unsafe fn finish(&self, start: usize) -> Vec<f32> {
+        let Self { pass, dtype, .. } = *self;
+        let len = pass.output.len() / dtype.size();
+        let (mut overflow, mut stack) = (Vec::new(), Vec::new());
+        for elements in blocks(start..len) {
+            // SAFETY: the caller's promise. These elements of the outputs are not written yet.
+            let mut evaluate = |shrinks| unsafe { self.evaluate(&elements, shrinks, &mut stack) };
+            let mut results = evaluate(false);
+            if !results.iter().all(|&result| fits(result, dtype)) {
+                let pairs = results.iter_mut().zip(evaluate(true)).zip(elements.clone());
+                for ((result, small), index) in pairs {
+                    if fits(*result, dtype) {
+                        continue;
+                    }
+                    *result = self.grow(small);
+                    if self.extent == Extent::Host && small.is_finite() && !fits(*result, dtype) {
+                        overflow.resize(len, 0.0);
+                        overflow[index] = small;
+                    }
+                }
+            }
+            let mut halves = [0_u16; BLOCK_LEN];
+            let bytes: &[u8] = if dtype == DType::F32 {
+                cast_slice(&results)
+            } else {
+                narrow(&results, dtype, cast_slice_mut(&mut halves));
+                cast_slice(&halves)
+            };
+            let place = elements.start * dtype.size()..elements.end * dtype.size();
+            for output in [pass.output].iter().chain(pass.copies) {
+                // SAFETY: the caller's promise, and no slice of an input is alive.
+                unsafe { output.slice(place.clone()).bytes_mut() }
+                    .copy_from_slice(&bytes[..place.len()]);
+            }
+        }
+        overflow
+    }
+
+    /// The result that `small` stands for.
+    fn grow(&self, small: f32) -> f32 {
+        let is_average = self.combine == Combine::Average && self.extent == Extent::Job;
+        if small.is_nan() {
+            f32::NAN
+        } else if is_average && small.is_finite() {
+            // An average of finite numbers lies between them, so only rounding can take it further.
+            (small * GROW).clamp(f32::MIN, f32::MAX)
+        } else {
+            small * GROW
+        }
+    }
+
+    /// The tree's value for some elements, from inputs that are 2^64 times smaller if it `shrinks`.
+    ///
+    /// # Safety
+    /// The inputs that have data must be alive, and no one may be writing them.
+    unsafe fn evaluate(
+        &self,
+        elements: &Range<usize>,
+        shrinks: bool,
+        stack: &mut Vec<Block>,
+    ) -> Block {
+        // The steps name the inputs that have data in the order of their positions.
+        let mut inputs = self.inputs.iter().filter(|input| input.share.has_data());
+        for &step in self.pass.steps {
+            if let Step::Push(_, factor) | Step::Join(_, factor) = step
+                && let Some(input) = inputs.next()
+            {
+                // SAFETY: the caller's promise.
+                let (tensor, overflow) = unsafe { input.slices() };
+                let mut block = read_block(tensor, self.dtype, elements.clone());
+                if shrinks {
+                    for (value, index) in block.iter_mut().zip(elements.clone()) {
+                        *value = shrunk(*value, overflow, index);
+                    }
+                }
+                if self.combine == Combine::Average {
+                    block = block.map(|value| value * factor as f32);
+                }
+                stack.push(block);
+            }
+            if let (Step::Join(..) | Step::Merge, [.., left, right]) = (step, &mut stack[..]) {
+                left.iter_mut().zip(right).for_each(|(left, right)| *left += *right);
+                stack.pop();
+            }
+        }
+        let sums = stack.pop().unwrap_or([0.0; BLOCK_LEN]);
+        match self.pass.last {
+            Last::Keep => sums,
+            Last::Times(factor) => sums.map(|sum| sum * factor as f32),
+            Last::Over(divisor) => sums.map(|sum| sum / divisor as f32),
+        }
+    }
+}
+
+/// Corrects the elements of `sums` that are not finite. `sums` holds the sum in f32 of `addends`, which
+/// are 16-bit tensors with their overflow arrays.
+pub(crate) fn rescue_sums<'a>(
+    sums: &mut [f32],
+    addends: impl Iterator<Item = (Values<'a>, &'a [f32])> + Clone,
+) {
+    for elements in blocks(0..sums.len()) {
+        let sums = &mut sums[elements.clone()];
+        if sums.iter().fold(true, |are_finite, sum| are_finite & sum.is_finite()) {
+            continue;
+        }
+        let mut small = [0.0; BLOCK_LEN];
+        for (values, overflow) in addends.clone() {
+            let block = read_block(values.as_bytes(), values.dtype(), elements.clone());
+            for ((small, value), index) in small.iter_mut().zip(block).zip(elements.clone()) {
+                *small += shrunk(value, overflow, index);
+            }
+        }
+        for (sum, small) in sums.iter_mut().zip(small).filter(|(sum, _)| !sum.is_finite()) {
+            *sum = small * GROW;
+        }
+    }
+}
+
+/// The true values of a partial sum, times `factor`.
+pub(crate) fn widen_with_overflow(values: Values<'_>, overflow: &[f32], factor: f32) -> Vec<f32> {
+    let mut wide = Vec::with_capacity(values.layout().len);
+    for elements in blocks(0..values.layout().len) {
+        let block = read_block(values.as_bytes(), values.dtype(), elements.clone());
+        wide.extend(elements.zip(block).map(|(index, value)| match overflow.get(index) {
+            Some(&small) if small != 0.0 => small * factor * GROW,
+            _ => value * factor,
+        }));
+    }
+    wide
+}
+
+/// The overflow array that `values` need once they are rounded to `dtype`. It is empty if all fit.
+pub(crate) fn overflow_of(values: &[f32], dtype: DType) -> Vec<f32> {
+    let overflows = |value: f32| value.is_finite() & !fits(value, dtype);
+    if !values.iter().fold(false, |has_any, &value| has_any | overflows(value)) {
+        return Vec::new();
+    }
+    values.iter().map(|&value| if overflows(value) { value * SHRINK } else { 0.0 }).collect()
+}

@@ -1,0 +1,73 @@
+//! Settings from environment variables.
+
+use std::ops::RangeInclusive;
+
+use super::Config;
+use super::token;
+use super::variables::{self, count, parsed, seconds, switch, text};
+use crate::error::Result;
+use crate::log;
+use crate::trace::timeline;
+
+impl Config {
+    /// The settings in the `BYTEPS_*` environment variables, and this process's place in the job from
+    /// those or from its launcher's. With none set, it is a job of one.
+    pub fn from_env() -> Result<Self> {
+        let or_else = |name, other| text(name)?.map_or_else(|| text(other), |own| Ok(Some(own)));
+        let config = Self {
+            size: count("BYTEPS_SIZE")?,
+            coordinator: text("BYTEPS_COORDINATOR")?,
+            host_id: text("BYTEPS_HOST_ID")?.unwrap_or_default(),
+            token: token::from_env()?.unwrap_or_default(),
+            ..Self::tuning_from_env()?
+        }
+        .with(or_else("BYTEPS_INTERFACE", "DMLC_INTERFACE")?, Self::interface)
+        .with(
+            parsed("BYTEPS_PORT_RANGE", "LOW-HIGH, such as 29400-29499", ports)?,
+            Self::port_range,
+        )
+        .with(or_else("BYTEPS_ADVERTISE_ADDRESS", "DMLC_NODE_HOST")?, Self::advertise_address);
+        let config = config.under_launcher()?;
+        config.check().map(|()| config)
+    }
+
+    /// Only the variables that say nothing about who is in the job.
+    pub(crate) fn tuning_from_env() -> Result<Self> {
+        parsed(log::LEVEL_VARIABLE, log::LEVELS, log::parse_level)?;
+        switch(log::HIDE_TIME_VARIABLE)?;
+        variables::refuse_enable_async()?;
+        variables::mention_unread();
+        // To BytePS, 0 is the default.
+        let credit = count("BYTEPS_SCHEDULING_CREDIT")?.filter(|&chunks| chunks > 0);
+        Ok(Self { timeline: timeline()?, ..Self::new() }
+            .with(credit, Self::scheduling_credit)
+            .with(count("BYTEPS_PARTITION_BYTES")?, Self::partition_bytes)
+            .with(count("BYTEPS_MIN_COMPRESS_BYTES")?, Self::min_compress_bytes)
+            .with(count("BYTEPS_LANES")?, Self::lanes)
+            .with(seconds("BYTEPS_STARTUP_TIMEOUT")?, Self::startup_timeout)
+            .with(seconds("BYTEPS_HEARTBEAT_TIMEOUT")?, Self::heartbeat_timeout)
+            .with(seconds("BYTEPS_STALL_WARNING")?, Self::stall_warning)
+            .with(seconds("BYTEPS_OPERATION_TIMEOUT")?, Self::operation_timeout)
+            .with(switch("BYTEPS_DEADLOCK_DETECTION")?, Self::deadlock_detection)
+            .with(switch("BYTEPS_NCCL")?, Self::nccl))
+    }
+
+    /// A variable goes through its setter, so that the two cannot differ.
+    fn with<T>(self, value: Option<T>, set: fn(Self, T) -> Self) -> Self {
+        value.into_iter().fold(self, set)
+    }
+}
+
+fn ports(text: &str) -> Option<RangeInclusive<u16>> {
+    let (low, high) = text.split_once(['-', ':']).unwrap_or((text, text));
+    Some(low.trim().parse().ok()?..=high.trim().parse().ok()?)
+}
+
+/// The defaults are BytePS's.
+fn timeline() -> Result<Option<timeline::Settings>> {
+    let step = |name, usual| count(name).map(|step| step.unwrap_or(usual) as u64);
+    let steps = step("BYTEPS_TRACE_START_STEP", 10)?..=step("BYTEPS_TRACE_END_STEP", 20)?;
+    let directory = text("BYTEPS_TRACE_DIR")?.as_deref().unwrap_or("trace").into();
+    let is_on = switch("BYTEPS_TRACE_ON")?.unwrap_or(false);
+    Ok(is_on.then_some(timeline::Settings { directory, steps }))
+}

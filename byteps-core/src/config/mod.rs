@@ -1,0 +1,318 @@
+//! The settings of a process.
+
+mod environment;
+pub(crate) mod launcher;
+pub(crate) mod rendezvous;
+pub(crate) mod token;
+pub(crate) mod variables;
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::compute::optim::{Formula, Formulas};
+use crate::engine::Patience;
+use crate::error::{Error, ErrorKind, Result};
+use crate::plan::{LANES_MAX, PARTS_MAX};
+use crate::trace::timeline;
+use crate::wire::control::Shape;
+use launcher::Launch;
+
+/// How a process takes part in a job. Each setting has an environment variable, named below.
+///
+/// Values are checked when the configuration is used.
+#[derive(Clone)]
+pub struct Config {
+    pub(crate) rank: Option<usize>,
+    pub(crate) size: Option<usize>,
+    pub(crate) coordinator: Option<String>,
+    pub(crate) servers: usize,
+    pub(crate) host_id: String,
+    /// Empty for the token in the user's token file.
+    pub(crate) token: String,
+    pub(crate) job_id: Option<String>,
+    pub(crate) partition_bytes: Option<usize>,
+    pub(crate) min_compress_bytes: usize,
+    pub(crate) lanes: Option<usize>,
+    pub(crate) scheduling_credit: Option<usize>,
+    pub(crate) startup_timeout: Duration,
+    pub(crate) heartbeat_timeout: Duration,
+    pub(crate) nccl: bool,
+    pub(crate) timeline: Option<timeline::Settings>,
+    pub(crate) formulas: Formulas,
+    pub(crate) patience: Patience,
+    pub(crate) interface: Option<String>,
+    pub(crate) ports: Option<RangeInclusive<u16>>,
+    pub(crate) advertised: Option<String>,
+    pub(crate) launch: Launch,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            rank: None,
+            size: None,
+            coordinator: None,
+            servers: 0,
+            host_id: String::new(),
+            token: String::new(),
+            job_id: None,
+            partition_bytes: None,
+            min_compress_bytes: 65_536,
+            lanes: None,
+            scheduling_credit: None,
+            startup_timeout: Duration::from_secs(300),
+            heartbeat_timeout: Duration::from_secs(30),
+            nccl: true,
+            timeline: None,
+            formulas: Formulas::default(),
+            patience: Patience {
+                warning: Duration::from_secs(60),
+                limit: None,
+                detects_deadlocks: true,
+            },
+            interface: None,
+            ports: None,
+            advertised: None,
+            launch: Launch::default(),
+        }
+    }
+}
+
+impl Config {
+    /// A job of one, with the default settings. It reads no environment variable.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// This process's rank, and the number of ranks (`BYTEPS_RANK`, `BYTEPS_SIZE`).
+    pub fn rank(self, rank: usize, size: usize) -> Self {
+        let launch = Launch { local_rank: None, ..self.launch };
+        Self { rank: Some(rank), size: Some(size), launch, ..self }
+    }
+
+    /// The number of ranks, for a [`Scheduler`](crate::Scheduler) (`BYTEPS_SIZE`).
+    pub fn size(self, size: usize) -> Self {
+        Self { size: Some(size), ..self }
+    }
+
+    /// The coordinator's `host:port` (`BYTEPS_COORDINATOR`). If no scheduler listens there, rank 0
+    /// does.
+    pub fn coordinator(self, address: impl Into<String>) -> Self {
+        Self { coordinator: Some(address.into()), ..self }
+    }
+
+    /// How many dedicated servers the job waits for (`BYTEPS_NUM_SERVERS`). The default is none.
+    pub fn servers(self, servers: usize) -> Self {
+        Self { servers, ..self }
+    }
+
+    /// Processes with different host ids never share memory, even on one machine
+    /// (`BYTEPS_HOST_ID`).
+    pub fn host_id(self, id: impl Into<String>) -> Self {
+        Self { host_id: id.into(), ..self }
+    }
+
+    /// A secret that all processes of the job share (`BYTEPS_TOKEN`, or the text of the file
+    /// `BYTEPS_TOKEN_FILE`). Every connection proves it, without sending it. Traffic is not encrypted.
+    ///
+    /// By default the token is that in `~/.byteps/token`, which is made at first use. That serves one
+    /// host, and hosts that share the home folder.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        Self { token: token.into(), ..self }
+    }
+
+    /// Tells this job from others with the same token, for the groups of the PyTorch backend. The id is
+    /// no secret. A process joins only a coordinator that has the same.
+    #[doc(hidden)]
+    pub fn job_id(self, id: impl Into<String>) -> Self {
+        Self { job_id: Some(id.into()), ..self }
+    }
+
+    /// The size of a chunk, rounded down to a multiple of 8 (`BYTEPS_PARTITION_BYTES`). By default
+    /// it suits the link, which is measured at start-up. Larger chunks cost less processor time,
+    /// and leave links idle for longer.
+    pub fn partition_bytes(self, bytes: usize) -> Self {
+        Self { partition_bytes: Some(bytes), ..self }
+    }
+
+    /// Smaller tensors are not [compressed](crate::Compression) (`BYTEPS_MIN_COMPRESS_BYTES`). The
+    /// default is 65,536: biases and norms cost the links little, and suffer most from a codec.
+    pub fn min_compress_bytes(self, bytes: usize) -> Self {
+        Self { min_compress_bytes: bytes, ..self }
+    }
+
+    /// How many threads share this process's traffic with other hosts (`BYTEPS_LANES`), up to 64.
+    /// Processes need not agree. By default a server, or a rank alone on its host, has several if the
+    /// links are fast and it has cores to spare.
+    pub fn lanes(self, lanes: usize) -> Self {
+        Self { lanes: Some(lanes), ..self }
+    }
+
+    /// How many chunks a rank may have pushed but not yet pulled (`BYTEPS_SCHEDULING_CREDIT`). By
+    /// default a host has four per owning host, and more as a long link needs them. Too few leave the
+    /// link idle; too many overflow switch queues and delay urgent tensors.
+    pub fn scheduling_credit(self, chunks: usize) -> Self {
+        Self { scheduling_credit: Some(chunks), ..self }
+    }
+
+    /// How long the job may take to form (`BYTEPS_STARTUP_TIMEOUT`). The default is 5 minutes.
+    pub fn startup_timeout(self, timeout: Duration) -> Self {
+        Self { startup_timeout: timeout, ..self }
+    }
+
+    /// How long a process may be silent before it counts as lost (`BYTEPS_HEARTBEAT_TIMEOUT`). The
+    /// default is 30 seconds. Heartbeats have their own thread, so computing is not silence.
+    pub fn heartbeat_timeout(self, timeout: Duration) -> Self {
+        Self { heartbeat_timeout: timeout, ..self }
+    }
+
+    /// How long an operation may take before a warning names it and the ranks that it waits for
+    /// (`BYTEPS_STALL_WARNING`). The default is a minute, and the intervals then double.
+    pub fn stall_warning(self, warning: Duration) -> Self {
+        Self { patience: Patience { warning, ..self.patience }, ..self }
+    }
+
+    /// How long an operation may take before that ends the job (`BYTEPS_OPERATION_TIMEOUT`). By default
+    /// there is no limit, since a rank may be evaluating or saving. It is checked once a second.
+    pub fn operation_timeout(self, limit: Duration) -> Self {
+        Self { patience: Patience { limit: Some(limit), ..self.patience }, ..self }
+    }
+
+    /// Whether ranks that are all blocked, in calls that can never meet, get a verdict
+    /// (`BYTEPS_DEADLOCK_DETECTION`), as they do by default. Turn it off if a thread that has never
+    /// called byteps may be the one to release them.
+    pub fn deadlock_detection(self, is_on: bool) -> Self {
+        Self { patience: Patience { detects_deadlocks: is_on, ..self.patience }, ..self }
+    }
+
+    /// The network that carries tensors to this process, as an interface such as `ib0` or a subnet
+    /// such as `10.1.0.0/16` (`BYTEPS_INTERFACE`). By default it is the one that reached the coordinator.
+    pub fn interface(self, name_or_subnet: impl Into<String>) -> Self {
+        Self { interface: Some(name_or_subnet.into()), ..self }
+    }
+
+    /// The ports on which this process may listen (`BYTEPS_PORT_RANGE`, as `LOW-HIGH`). A host needs one
+    /// for each of its processes, and one for a coordinator whose port is not given. By default any will do.
+    pub fn port_range(self, ports: RangeInclusive<u16>) -> Self {
+        Self { ports: Some(ports), ..self }
+    }
+
+    /// The name or address under which other hosts reach this process, if that is none of its own
+    /// (`BYTEPS_ADVERTISE_ADDRESS`). Its ports must be passed through under the same numbers.
+    pub fn advertise_address(self, host: impl Into<String>) -> Self {
+        Self { advertised: Some(host.into()), ..self }
+    }
+
+    /// Whether GPUs of one host may be summed with NCCL (`BYTEPS_NCCL`), as they are by default.
+    /// Without it they go through shared memory: slower, and with the same bits as CPU tensors.
+    pub fn nccl(self, allowed: bool) -> Self {
+        Self { nccl: allowed, ..self }
+    }
+
+    /// Writes the way of each chunk through the queues to `directory/<rank>/comm.json`, for
+    /// Perfetto (`BYTEPS_TRACE_ON`, `BYTEPS_TRACE_DIR`). A tensor's step is its own count of uses,
+    /// from 1 (`BYTEPS_TRACE_START_STEP`, `BYTEPS_TRACE_END_STEP`). By default there is no timeline.
+    pub fn timeline(self, directory: impl Into<PathBuf>, steps: RangeInclusive<u64>) -> Self {
+        Self { timeline: Some(timeline::Settings { directory: directory.into(), steps }), ..self }
+    }
+
+    /// Lets a [server](crate::serve) run this formula. Ranks need not be told: they learn a formula
+    /// when a store or a trainer is given it. It has no environment variable.
+    pub fn formula<F: Formula>(self) -> Self {
+        Self { formulas: self.formulas.and::<F>(), ..self }
+    }
+
+    /// The rank and the size that a runtime would have, for the C ABI's lazy start.
+    #[doc(hidden)]
+    pub fn place(&self) -> Result<(usize, usize)> {
+        let refusal = self.launch.refusal.clone().filter(|_| self.rank.is_none());
+        refusal.map_or(Ok((self.rank.unwrap_or(0), self.shape().ranks)), Err)
+    }
+
+    pub(crate) fn shape(&self) -> Shape {
+        let (ranks, chunk_bytes) =
+            (self.size.unwrap_or(1), self.partition_bytes.map(|bytes| bytes / 8 * 8));
+        Shape {
+            ranks,
+            servers: self.servers,
+            chunk_bytes,
+            min_compress_bytes: self.min_compress_bytes,
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        const YEAR: f64 = 365.0 * 24.0 * 3600.0;
+        let Shape { ranks, servers, .. } = self.shape();
+        within("BYTEPS_SIZE", ranks, 1..=PARTS_MAX)?;
+        within("BYTEPS_RANK", self.rank.unwrap_or(0), 0..=ranks - 1)?;
+        within("BYTEPS_NUM_SERVERS", servers, 0..=PARTS_MAX)?;
+        within("BYTEPS_PARTITION_BYTES", self.partition_bytes.unwrap_or(8), 8..=1 << 28)?;
+        within("BYTEPS_LANES", self.lanes.unwrap_or(1), 1..=LANES_MAX)?;
+        within("BYTEPS_SCHEDULING_CREDIT", self.scheduling_credit.unwrap_or(1), 1..=1 << 30)?;
+        within("BYTEPS_STARTUP_TIMEOUT", self.startup_timeout.as_secs_f64(), 0.1..=YEAR)?;
+        within("BYTEPS_HEARTBEAT_TIMEOUT", self.heartbeat_timeout.as_secs_f64(), 0.1..=YEAR)?;
+        within("BYTEPS_STALL_WARNING", self.patience.warning.as_secs_f64(), 0.1..=YEAR)?;
+        within(
+            "BYTEPS_OPERATION_TIMEOUT",
+            self.patience.limit.map_or(YEAR, |limit| limit.as_secs_f64()),
+            0.1..=YEAR,
+        )?;
+        if let Some(ports) = &self.ports {
+            within("the start of BYTEPS_PORT_RANGE", *ports.start(), 1..=(*ports.end()).max(1))?;
+            within("the end of BYTEPS_PORT_RANGE", *ports.end(), 1..=u16::MAX)?;
+        }
+        within("the length of BYTEPS_HOST_ID", self.host_id.len(), 0..=255)?;
+        self.timeline.iter().try_for_each(timeline::Settings::check)?;
+        let is_address = |address: &str| {
+            let parts = address.rsplit_once(':');
+            parts.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
+        };
+        match &self.coordinator {
+            Some(address) if !is_address(address) => Err(invalid(format_args!(
+                "BYTEPS_COORDINATOR is {address:?}, but must be host:port, such as node0:29400"
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn invalid(message: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::Config, message)
+}
+
+fn within<T: PartialOrd + fmt::Display>(
+    name: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<()> {
+    let (low, high) = (range.start(), range.end());
+    let outside = || invalid(format_args!("{name} is {value}, but must be from {low} to {high}"));
+    range.contains(&value).then_some(()).ok_or_else(outside)
+}
+
+/// Leaves out the token.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("rank", &self.rank)
+            .field("size", &self.size)
+            .field("coordinator", &self.coordinator)
+            .field("servers", &self.servers)
+            .field("host_id", &self.host_id)
+            .field("partition_bytes", &self.partition_bytes)
+            .field("min_compress_bytes", &self.min_compress_bytes)
+            .field("lanes", &self.lanes)
+            .field("scheduling_credit", &self.scheduling_credit)
+            .field("startup_timeout", &self.startup_timeout)
+            .field("heartbeat_timeout", &self.heartbeat_timeout)
+            .field("patience", &self.patience)
+            .field("interface", &self.interface)
+            .field("ports", &self.ports)
+            .field("advertised", &self.advertised)
+            .field("nccl", &self.nccl)
+            .field("timeline", &self.timeline)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,203 @@
+//! Where a job's token comes from: the user's setting, or else the user's own token file.
+//!
+//! The token file is made at first use, in the home folder, so that all hosts which share that folder
+//! have the same. A process without a home folder keeps the file in a temporary folder of its host.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use super::variables::text;
+use super::{Config, invalid};
+use crate::error::{Result, with_limit};
+use crate::log;
+use crate::sys::sockets::random;
+use crate::wire::handshake::Secret;
+
+const TOKEN_BYTES_MAX: u64 = 4096;
+
+/// Where a host keeps the token file of a user without a home folder. `TMPDIR` would not do, since it
+/// may differ between the processes of a job.
+const TEMPORARY_FOLDERS: [&str; 2] = ["/tmp", "/dev/shm"];
+
+/// The token of this process, and where it was found.
+pub(crate) struct Token {
+    pub secret: Secret,
+    origin: Origin,
+}
+
+enum Origin {
+    /// `BYTEPS_TOKEN`, `BYTEPS_TOKEN_FILE` or `Config::token`.
+    Setting,
+    Home(PathBuf),
+    ThisHost {
+        path: PathBuf,
+        why_not_home: String,
+    },
+}
+
+impl Token {
+    /// The configured token, or else the one in this user's token file.
+    pub fn of(config: &Config) -> Result<Self> {
+        if !config.token.is_empty() {
+            return Ok(Self { secret: Secret::of_token(&config.token), origin: Origin::Setting });
+        }
+        let why_not_home = match in_home_folder() {
+            Ok((path, secret)) => return Ok(Self { secret, origin: Origin::Home(path) }),
+            Err(problem) => problem,
+        };
+        let mut problems = vec![why_not_home.clone()];
+        for parent in TEMPORARY_FOLDERS {
+            match in_folder(&Path::new(parent).join(format!("byteps-{}", own_user()))) {
+                Ok((path, secret)) => {
+                    return Ok(Self { secret, origin: Origin::ThisHost { path, why_not_home } });
+                }
+                Err(problem) => problems.push(problem),
+            }
+        }
+        Err(invalid(format_args!(
+            "a job needs a token, and this process has no place for a token file ({}); give all \
+             processes of the job the same secret in BYTEPS_TOKEN",
+            problems.join("; ")
+        )))
+    }
+
+    /// Whether the user has chosen it, so that the user's other jobs need not have the same.
+    pub fn is_configured(&self) -> bool {
+        matches!(self.origin, Origin::Setting)
+    }
+
+    /// What to do if the coordinator has another token.
+    pub fn advice(&self) -> String {
+        let set =
+            "give all processes of the job the same secret in BYTEPS_TOKEN or BYTEPS_TOKEN_FILE";
+        match &self.origin {
+            Origin::Setting => set.into(),
+            Origin::Home(path) => format!(
+                "this process has its token from {path:?}, so copy that file to every host, or {set}"
+            ),
+            Origin::ThisHost { path, why_not_home } => format!(
+                "this process has its token from {path:?}, which serves this host alone \
+                 ({why_not_home}), so {set}"
+            ),
+        }
+    }
+}
+
+impl Config {
+    /// A 16-bit hash of the token, by which the PyTorch backend keeps processes with different tokens
+    /// apart in PyTorch's store. It is no secret, and lets no one into a job.
+    #[doc(hidden)]
+    pub fn token_checksum(&self) -> Result<u16> {
+        Ok(Token::of(self)?.secret.checksum())
+    }
+}
+
+/// The token that `BYTEPS_TOKEN` or `BYTEPS_TOKEN_FILE` gives. No error shows any of it.
+pub(crate) fn from_env() -> Result<Option<String>> {
+    let token = text("BYTEPS_TOKEN").map_err(|_| {
+        invalid("BYTEPS_TOKEN is empty or not text, but must be some text, or unset")
+    })?;
+    let (None, Some(path)) = (&token, text("BYTEPS_TOKEN_FILE")?) else {
+        return Ok(token);
+    };
+    match open(path.as_ref()).and_then(read_token) {
+        Ok(token) => Ok(Some(token)),
+        Err(cause) => Err(invalid(format_args!("BYTEPS_TOKEN_FILE is {path:?}: {cause}"))),
+    }
+}
+
+fn own_user() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// The path and the secret of `~/.byteps/token`, or why it cannot be used.
+fn in_home_folder() -> Result<(PathBuf, Secret), String> {
+    let home = std::env::home_dir().filter(|home| home.is_absolute());
+    let home = home.ok_or("it has no home folder")?;
+    let folder = home.join(".byteps");
+    // Under `sudo`, `HOME` may be another user's, who must not find a folder of root's there.
+    let is_own = |path: &Path| fs::metadata(path).is_ok_and(|found| found.uid() == own_user());
+    if !is_own(&home) && !is_own(&folder) {
+        return Err(format!("its home folder {home:?} is missing or another user's"));
+    }
+    in_folder(&folder).inspect_err(|problem| {
+        if folder.join("token").exists() {
+            log::warning!(
+                "{problem}; until that is mended, a job without BYTEPS_TOKEN has one host"
+            );
+        }
+    })
+}
+
+/// The path and the secret of the token file in `folder`, or why it cannot be used. It makes the folder
+/// and the file if they are missing.
+fn in_folder(folder: &Path) -> Result<(PathBuf, Secret), String> {
+    let path = folder.join("token");
+    let load = || {
+        make_private_folder(folder)?;
+        let file = match open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                create_token_file(folder, &path).and_then(|()| open(&path))?
+            }
+            opened => opened?,
+        };
+        let found = file.metadata()?;
+        if found.uid() != own_user() || found.mode() & 0o077 != 0 {
+            return Err(io::Error::other(
+                "other users have access to it, so delete it, or make it your own with mode 600",
+            ));
+        }
+        read_token(file)
+    };
+    match load() {
+        Ok(token) => Ok((path, Secret::of_token(&token))),
+        Err(cause) => Err(format!("{path:?} cannot be used: {}", with_limit(cause))),
+    }
+}
+
+/// Makes the folder if it is missing. Fails if another user could have put a file there.
+fn make_private_folder(folder: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o700).create(folder) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+        _ => {}
+    }
+    // The owner is that of the name itself, so another user's link to a folder of ours does not pass.
+    if fs::symlink_metadata(folder)?.uid() != own_user() {
+        return Err(io::Error::other("its folder is another user's"));
+    }
+    if fs::metadata(folder)?.mode() & 0o022 != 0 {
+        return Err(io::Error::other("other users can write to its folder, which needs mode 700"));
+    }
+    Ok(())
+}
+
+/// All processes of a job may try this at once, also over NFS. The file appears whole, and the first
+/// one stays.
+fn create_token_file(folder: &Path, path: &Path) -> io::Result<()> {
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    writeln!(draft, "{:032x}{:032x}", random()?, random()?)?;
+    draft.as_file().sync_all()?;
+    match draft.persist_noclobber(path) {
+        Err(failure) if failure.error.kind() != io::ErrorKind::AlreadyExists => Err(failure.error),
+        _ => Ok(()),
+    }
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    // Opening a named pipe would wait for a writer, who may never come.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+    rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
+    Ok(file)
+}
+
+fn read_token(file: File) -> io::Result<String> {
+    let mut text = String::new();
+    let bytes = file.take(TOKEN_BYTES_MAX + 1).read_to_string(&mut text)?;
+    let token = text.trim_start_matches('\u{feff}').trim();
+    if token.is_empty() || bytes as u64 > TOKEN_BYTES_MAX {
+        return Err(io::Error::other("it must hold from 1 to 4096 bytes of text"));
+    }
+    Ok(token.to_owned())
+}

@@ -1,0 +1,92 @@
+//! Reading environment variables, and what is said of those that are not read.
+
+use std::time::Duration;
+
+use super::invalid;
+use crate::error::Result;
+use crate::log;
+
+const PREFIX: &str = "BYTEPS_";
+
+/// Without the prefix.
+const KNOWN: &str = "ADVERTISE_ADDRESS COORDINATOR DEADLOCK_DETECTION FORCE_DISTRIBUTED GLOBAL_RANK \
+    HEARTBEAT_TIMEOUT HOST_ID INTERFACE LANES LOCAL_RANK LOCAL_SIZE LOG_HIDE_TIME LOG_LEVEL \
+    MIN_COMPRESS_BYTES NCCL NUM_SERVERS OPERATION_TIMEOUT PARTITION_BYTES PORT_RANGE RANK \
+    SCHEDULING_CREDIT SIZE STALL_WARNING STARTUP_TIMEOUT TOKEN TOKEN_FILE TRACE_DIR \
+    TRACE_END_STEP TRACE_ON TRACE_START_STEP";
+
+/// How the names begin that BytePS reads, at run time or when it is built, and that mean nothing here.
+const OF_BYTEPS: &str = "BUILT_IN_HASH_COEF CPU_BLACKLIST CUDA_ DEBUG_SAMPLE_TENSOR ENABLE_ASYNC ENABLE_GDB \
+    ENABLE_IPC ENABLE_MIXED_MODE IPC_ KEY_HASH_FN MIXED_MODE_BOUND MPICXX_SHOW MULTITHREADED_CPU \
+    NCCL_GROUP_SIZE NCCL_HOME NCCL_LINK NCCL_NUM_RINGS NUMA_ OMP_THREAD_PER_GPU PCIE_SWITCH_SIZE RDMA_ \
+    REDUCE_ROOTS SERVER_ SOCKET_PATH TELEMETRY_ON THREADPOOL_SIZE UCX_ USE_MPI VISIBLE_CPU_CORES WITHOUT_ WITH_";
+const OF_PS_LITE: [&str; 5] =
+    ["DMLC_ENABLE_RDMA", "DMLC_USE_RDMA", "DMLC_ENABLE_UCX", "DMLC_LOCAL", "PS_VERBOSE"];
+
+pub(crate) fn mention_unread() {
+    for (name, _) in std::env::vars_os() {
+        let name = name.to_string_lossy();
+        let (own, shown) = (name.strip_prefix(PREFIX), log::Text(&name));
+        let is_inherited = |own: &str| OF_BYTEPS.split(' ').any(|start| own.starts_with(start));
+        if OF_PS_LITE.contains(&&*name) || own.is_some_and(is_inherited) {
+            log::info!("{shown} is a setting of BytePS that has no meaning here, and is ignored");
+        } else if let Some(own) = own.filter(|&own| !KNOWN.split(' ').any(|known| known == own)) {
+            let (own, known) = (own.to_ascii_uppercase(), KNOWN.split(' '));
+            let likeness =
+                |known: &&str| (1e6 * strsim::normalized_damerau_levenshtein(&own, known)) as u32;
+            let nearest = known.max_by_key(likeness).unwrap_or_default();
+            log::warning!(
+                "{shown} is no setting of byteps, and is ignored; the nearest is {PREFIX}{nearest}"
+            );
+        }
+    }
+}
+
+/// In BytePS this variable changes the algorithm, so ignoring it would train in another way than asked.
+pub(crate) fn refuse_enable_async() -> Result<()> {
+    const NAME: &str = "BYTEPS_ENABLE_ASYNC";
+    if switch(NAME).is_ok_and(|is_on| is_on != Some(true)) {
+        return Ok(());
+    }
+    Err(invalid(format_args!(
+        "{NAME} is set, but here the program chooses asynchronous training: unset it, and use \
+         byteps.torch.EASGD or KVStore(\"dist_async\") in Python, or in Rust the trainer's \
+         .elastic(Elastic::downpour().period(1)), which is BytePS's algorithm"
+    )))
+}
+
+pub(crate) fn is_set(name: &str) -> bool {
+    std::env::var_os(name).is_some()
+}
+
+pub(crate) fn parsed<T>(
+    name: &str,
+    accepted: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Result<Option<T>> {
+    let Some(value) = std::env::var_os(name) else { return Ok(None) };
+    let parsed = value.to_str().map(str::trim).filter(|text| !text.is_empty()).and_then(parse);
+    parsed
+        .map(Some)
+        .ok_or_else(|| invalid(format_args!("{name} is {value:?}, but must be {accepted}")))
+}
+
+pub(crate) fn text(name: &str) -> Result<Option<String>> {
+    parsed(name, "some text, or unset", |text| Some(text.to_owned()))
+}
+
+pub(crate) fn count(name: &str) -> Result<Option<usize>> {
+    parsed(name, "a whole number", |text| text.parse().ok())
+}
+
+pub(crate) fn port(name: &str) -> Result<Option<u16>> {
+    parsed(name, "a port, from 1 to 65535", |text| text.parse().ok().filter(|&port| port > 0))
+}
+
+pub(crate) fn seconds(name: &str) -> Result<Option<Duration>> {
+    parsed(name, "a number of seconds", |text| Duration::try_from_secs_f64(text.parse().ok()?).ok())
+}
+
+pub(crate) fn switch(name: &str) -> Result<Option<bool>> {
+    parsed(name, "1 or 0", crate::log::parse_switch)
+}

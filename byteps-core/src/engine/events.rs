@@ -1,0 +1,64 @@
+//! Reports each chunk's way through the stages to the meter, the timeline and the log. The TRACE lines
+//! keep BytePS's wording, which its users search for.
+
+use std::ops::Range;
+
+use super::operation::Operation;
+use crate::log;
+use crate::trace::stage::{Event, Stage};
+
+impl Operation {
+    /// The first of the lanes' stages.
+    pub(super) fn outbound(&self) -> Stage {
+        if self.submission.coder.is_some() { Stage::Compress } else { Stage::Push }
+    }
+
+    /// The last of them.
+    pub(super) fn inbound(&self) -> Stage {
+        if self.submission.coder.is_some() { Stage::Decompress } else { Stage::Pull }
+    }
+
+    #[inline]
+    pub(super) fn trace(&self, part: usize, events: &[Event]) {
+        self.trace_all(part..part + 1, events);
+    }
+
+    #[inline]
+    pub(super) fn trace_all(&self, parts: Range<usize>, events: &[Event]) {
+        self.meter.count(parts.len(), events);
+        self.write_all(parts, events);
+    }
+
+    /// Tells the log and the timeline, but not the meter.
+    #[inline]
+    pub(super) fn write_all(&self, parts: Range<usize>, events: &[Event]) {
+        if self.is_traced {
+            parts.for_each(|part| events.iter().for_each(|&event| self.write(part, event)));
+        }
+    }
+
+    #[cold]
+    fn write(&self, part: usize, event: Event) {
+        self.trail.iter().for_each(|trail| trail.record(part, event));
+        let chunk = format_args!("byteps.{}_{part}", self.submission.label.name);
+        let (key, rank) = (self.key(part).0, self.rank);
+        let queue = |stage: Stage, verb| {
+            log::trace!("Queue {} {verb}: {chunk} key: {key} rank: {rank}", stage.name());
+        };
+        let finishes = |stage: Stage, then| {
+            log::trace!(
+                "Rank={rank} finishes {}, tensor: {chunk}, key={key}; {then}.",
+                stage.name()
+            );
+        };
+        match event {
+            Event::Enters(stage) => queue(stage, "addTask"),
+            Event::Starts(stage) => queue(stage, "getTask"),
+            Event::Moves(from, to) => {
+                finishes(from, "Passing to the next queue");
+                queue(to, "addTask");
+            }
+            Event::Ends(stage) => finishes(stage, "Done"),
+        }
+    }
+}

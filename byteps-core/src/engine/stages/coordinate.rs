@@ -1,0 +1,101 @@
+//! The COORDINATE stages: signals to the host's leader, and the leader's log back to every rank.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::collective::host_log::{Entry, HostLog, Signal};
+use crate::plan::MemberId;
+use crate::shm::segment::Segment;
+use crate::wire::fault::Fault;
+
+const LEADER: usize = 0;
+
+pub(in crate::engine) struct Coordinate {
+    segment: Arc<Segment>,
+    /// The host's ranks, and this one's index among them.
+    neighbours: Vec<MemberId>,
+    me: usize,
+    /// Only the leader has one.
+    log: Option<HostLog>,
+    unsent: VecDeque<Signal>,
+    /// The leader writes the same signals to everyone, so one count serves.
+    written: u64,
+    read: Vec<u64>,
+}
+
+impl Coordinate {
+    pub fn new(segment: Arc<Segment>, neighbours: Vec<MemberId>, me: usize, log: HostLog) -> Self {
+        let (log, read) = ((me == LEADER).then_some(log), vec![0; neighbours.len()]);
+        Self { segment, neighbours, me, log, unsent: VecDeque::new(), written: 0, read }
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        self.unsent.push_back(signal);
+    }
+
+    /// Brings signals to the leader. Returns whether any moved.
+    pub fn poll(&mut self) -> Result<bool, Fault> {
+        let Some(log) = &mut self.log else {
+            let (ring, before) = (&self.segment.board(self.me).to_leader, self.written);
+            while let Some(signal) = self.unsent.pop_front_if(|_| ring.has_room(self.written)) {
+                ring.write(&mut self.written, signal.encode());
+            }
+            if self.written > before {
+                self.segment.wake([LEADER].into_iter());
+            }
+            return Ok(self.written > before);
+        };
+        let mut moved = !self.unsent.is_empty();
+        for (index, &from) in self.neighbours.iter().enumerate().skip(1) {
+            let ring = &self.segment.board(index).to_leader;
+            while let Some((words, made_room)) = ring.read(&mut self.read[index]) {
+                log.handle_signal(from, Signal::decode(words).ok_or_else(|| garbled(from))?)?;
+                self.segment.wake(made_room.then_some(index).into_iter());
+                moved = true;
+            }
+        }
+        // Its own come last: the others' may have lain in the rings for long.
+        while let Some(own) = self.unsent.pop_front() {
+            log.handle_signal(self.neighbours[LEADER], own)?;
+        }
+        Ok(moved)
+    }
+
+    /// The next entry of the host's log. The leader writes one only if it `has_room` to work on it,
+    /// so that priority decides for as long as possible.
+    /// It calls `prepare` before the other ranks can see the entry.
+    pub fn poll_entry(
+        &mut self,
+        has_room: bool,
+        prepare: impl FnOnce(&Entry) -> Result<(), Fault>,
+    ) -> Result<Option<Entry>, Fault> {
+        let ring = |index| &self.segment.board(index).from_leader;
+        let followers = 1..self.neighbours.len();
+        let Some(log) = &mut self.log else {
+            let Some((words, made_room)) = ring(self.me).read(&mut self.read[LEADER]) else {
+                return Ok(None);
+            };
+            if made_room {
+                self.segment.wake([LEADER].into_iter());
+            }
+            return match Signal::decode(words) {
+                Some(Signal::Log(entry)) => Ok(Some(entry)),
+                _ => Err(garbled(self.neighbours[LEADER])),
+            };
+        };
+        if !has_room || !followers.clone().all(|index| ring(index).has_room(self.written)) {
+            return Ok(None);
+        }
+        let Some(entry) = log.poll_entry() else { return Ok(None) };
+        prepare(&entry)?;
+        let words = Signal::Log(entry.clone()).encode();
+        followers.clone().for_each(|index| ring(index).write(&mut self.written.clone(), words));
+        self.written += 1;
+        self.segment.wake(followers);
+        Ok(Some(entry))
+    }
+}
+
+fn garbled(from: MemberId) -> Fault {
+    Fault::nonsense(from, "a garbled signal")
+}

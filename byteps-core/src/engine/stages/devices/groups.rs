@@ -1,0 +1,125 @@
+//! REDUCE and BROADCAST between a host's devices: log entries become groups of collectives.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use crate::collective::host_log::Work;
+use crate::compute::kernels::{Combine, Share};
+use crate::engine::operation::{NameId, Operation};
+use crate::error::Result;
+use crate::plan::{Roster, Rule};
+use crate::tensor::device::{Collective, CollectiveKind, Communicator};
+
+/// The leader logs no more while this many groups are under way, so that priority still decides.
+const GROUPS_MAX: usize = 4;
+
+/// A log entry that collectives carry out.
+pub(super) struct Step {
+    pub work: Work,
+    pub id: NameId,
+    pub parts: Range<usize>,
+    /// What its result stands for.
+    pub share: Share,
+}
+
+pub(super) struct Groups {
+    communicator: Box<dyn Communicator>,
+    /// The calls of the group that the log has not closed yet.
+    open: Vec<Collective>,
+    /// Every step that is not finished: those of `launched`, then those of `open`.
+    steps: VecDeque<Step>,
+    /// For each closed group, its number of steps and whether it had any call.
+    launched: VecDeque<(usize, bool)>,
+    open_steps: usize,
+    finished_steps: usize,
+}
+
+/// The index on `rank`'s host of the chunk's root, if it has one there.
+pub(super) fn local_root(operation: &Operation, part: usize, roster: &Roster) -> Option<usize> {
+    roster.neighbours(operation.rank).binary_search(&operation.partition.root(part)?).ok()
+}
+
+impl Groups {
+    pub fn new(communicator: Box<dyn Communicator>) -> Self {
+        let (open, steps, launched) = Default::default();
+        Self { communicator, open, steps, launched, open_steps: 0, finished_steps: 0 }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.launched.len() < GROUPS_MAX
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.launched.is_empty()
+    }
+
+    /// Every rank of the host derives the same calls from the same step.
+    pub fn append(&mut self, step: Step, operation: &Operation, roster: &Roster) {
+        let (signature, own) = (operation.submission.signature, operation.submission.share);
+        let sum = |root| {
+            let is_average = signature.rule.combine() == Combine::Average;
+            let scale = is_average.then(|| own.weight / step.share.weight);
+            let (dtype, has_data) = (signature.dtype, own.has_data());
+            step.share.has_data().then_some(CollectiveKind::Sum { dtype, root, scale, has_data })
+        };
+        let mut call = |address, bytes, kind: Option<CollectiveKind>| {
+            self.open.extend(kind.filter(|_| bytes > 0).map(|kind| Collective {
+                address,
+                bytes,
+                kind,
+            }));
+        };
+        if step.work == Work::Exchange {
+            let kind = match signature.rule {
+                Rule::Broadcast { root } => Some(CollectiveKind::Broadcast { root: root as usize }),
+                Rule::Gather => Some(CollectiveKind::Gather),
+                _ => sum(None),
+            };
+            call(operation.address(0), operation.submission.bytes(), kind);
+        } else {
+            let size = roster.neighbours(operation.rank).len();
+            for part in step.parts.clone() {
+                let carrier = roster.place(operation.position(part)).carrier(size);
+                let from = |root| CollectiveKind::Broadcast { root };
+                let local_root = local_root(operation, part, roster);
+                // A root gives its chunk to its whole host at once, so nothing comes back there.
+                let kind = match step.work {
+                    Work::Reduce if operation.partition.root(part).is_some() => {
+                        local_root.map(from)
+                    }
+                    Work::Reduce => sum(Some(carrier)),
+                    _ => (step.share.has_data() && local_root.is_none()).then(|| from(carrier)),
+                };
+                call(operation.address(part), operation.partition.range(part).len(), kind);
+            }
+        }
+        self.steps.push_back(step);
+        self.open_steps += 1;
+    }
+
+    pub fn close(&mut self) -> Result<()> {
+        let (group, steps) = (std::mem::take(&mut self.open), std::mem::take(&mut self.open_steps));
+        self.launched.push_back((steps, !group.is_empty()));
+        if group.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the chunks belong to running operations, and move on only through `poll_step`.
+        // The engine drops the communicator before it fails operations.
+        unsafe { self.communicator.launch(group) }
+    }
+
+    /// The next step that has finished.
+    pub fn poll_step(&mut self) -> Result<Option<Step>> {
+        while self.finished_steps == 0 {
+            match self.launched.front() {
+                Some(&(steps, has_calls)) if !has_calls || self.communicator.poll_group()? => {
+                    self.finished_steps = steps;
+                    self.launched.pop_front();
+                }
+                _ => return Ok(None),
+            }
+        }
+        self.finished_steps -= 1;
+        Ok(self.steps.pop_front())
+    }
+}

@@ -1,0 +1,334 @@
+//! The stages that only tensors on a device pass through, and their routes.
+//!
+//! Such a tensor has a *mirror* in ordinary memory, which shared memory and the network work on as
+//! if it were a CPU tensor. Only the chunks that pass through it become resident. Chunks wait for
+//! other ranks there, and never in a pinned buffer, so a bounded pool cannot deadlock.
+//!
+//! A chunk enters a stage only when the previous one is seen to be complete, so the streams never
+//! wait for each other, and a late tensor holds up no other.
+
+mod copies;
+mod groups;
+mod open;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use self::groups::{Groups, Step, local_root};
+use self::open::Opened;
+use crate::collective::host_log::{Entry, Means, Offer, Signal, Work};
+use crate::compute::kernels::Share;
+use crate::engine::operation::{Chunk, NameId};
+use crate::engine::operations::Operations;
+use crate::error::{Error, MEMORY_ADVICE, Result};
+use crate::plan::{MemberId, Roster};
+use crate::shm::segment::{Board, Segment};
+use crate::tensor::values::{Layout, OwnedValues};
+use crate::trace::stage::Event::{Ends, Enters, Moves, Starts};
+use crate::trace::stage::Stage;
+
+/// What the engine passes on to other stages.
+pub(in crate::engine) enum Handoff {
+    Signal(Signal),
+    /// A chunk whose mirror holds this host's contribution.
+    Push(Chunk),
+}
+
+#[derive(Clone, Copy)]
+enum Route {
+    /// Alone on its host, or in its action: COPYD2H → PUSH → PULL → COPYH2D.
+    Lone,
+    /// All stages. The share is the host's.
+    Collectives(Share),
+    /// The whole tensor is copied to the mirror and takes a CPU tensor's route. It counts the
+    /// chunks that are not there yet.
+    Mirrored(usize),
+}
+
+struct Tensor {
+    mirror: OwnedValues,
+    /// The device's index in `Opened`.
+    device: usize,
+    route: Route,
+}
+
+pub(in crate::engine) struct Devices {
+    roster: Arc<Roster>,
+    segment: Option<Arc<Segment>>,
+    me: MemberId,
+    opened: Opened,
+    groups: Option<Groups>,
+    tensors: FxHashMap<NameId, Tensor>,
+    /// Operations that the caller's stream has not reached.
+    fenced: VecDeque<NameId>,
+    polls: usize,
+    handoffs: VecDeque<Handoff>,
+}
+
+impl Devices {
+    pub fn new(
+        me: MemberId,
+        roster: Arc<Roster>,
+        segment: Option<Arc<Segment>>,
+        nccl: bool,
+    ) -> Self {
+        let opened = Opened::new(me, segment.is_some(), nccl);
+        let (groups, tensors, fenced, handoffs) = Default::default();
+        Self { roster, segment, me, opened, groups, tensors, fenced, polls: 0, handoffs }
+    }
+
+    pub fn has_tensors(&self) -> bool {
+        !self.tensors.is_empty()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.groups.as_ref().is_none_or(Groups::has_room)
+    }
+
+    /// Whether a device is at work. Nothing wakes the engine when it finishes, so it must poll.
+    pub fn is_busy(&self) -> bool {
+        !self.fenced.is_empty()
+            || self.opened.is_busy()
+            || self.groups.as_ref().is_some_and(Groups::is_busy)
+    }
+
+    pub fn poll_handoff(&mut self) -> Option<Handoff> {
+        self.handoffs.pop_front()
+    }
+
+    /// Takes a new operation whose tensor is on a device.
+    pub fn start(&mut self, id: NameId, operations: &mut Operations) -> Result<()> {
+        let submission = &operations[id].submission;
+        let Some(on_device) = &submission.device else { return Ok(()) };
+        let (device, bytes) = (self.opened.index_of(&on_device.device), on_device.bytes);
+        let kept = self.tensors.remove(&id).map(|tensor| tensor.mirror);
+        let layout = Layout::of_bytes(submission.signature.dtype, bytes);
+        let no_memory =
+            |_| Error::device(format_args!("no host memory for {bytes} bytes; {MEMORY_ADVICE}"));
+        let mut mirror = match kept.filter(|mirror| mirror.layout() == layout) {
+            Some(mirror) => mirror,
+            None => OwnedValues::zeros(layout).map_err(no_memory)?,
+        };
+        operations[id].submission.data = mirror.span();
+        self.tensors.insert(id, Tensor { mirror, device, route: Route::Lone });
+        self.fenced.push_back(id);
+        Ok(())
+    }
+
+    /// Returns whether anything moved.
+    pub fn poll(&mut self, operations: &mut Operations) -> Result<bool> {
+        let mut worked = self.poll_fences(operations)?;
+        while let Some(step) = self.groups.as_mut().map_or(Ok(None), Groups::poll_step)? {
+            // An aborted NCCL kernel still signals its peers, whose own then end normally with
+            // rubbish. A rank aborts only at the end of the job, so a verdict is on its way.
+            if self.boards().any(Board::is_aborting) {
+                return Ok(false);
+            }
+            self.handle_step(step, operations)?;
+            worked = true;
+        }
+        worked |= self.opened.poll(operations)?;
+        while let Some((id, part)) = self.opened.poll_copied(Stage::CopyToHost) {
+            self.handle_downloaded(id, part, operations);
+        }
+        while let Some((id, part)) = self.opened.poll_copied(Stage::CopyToDevice) {
+            self.handle_uploaded(id, part, operations);
+        }
+        Ok(worked)
+    }
+
+    /// Fences are usually passed in order, so look at the oldest, and at one other in turn.
+    fn poll_fences(&mut self, operations: &mut Operations) -> Result<bool> {
+        let before = self.fenced.len();
+        self.polls = self.polls.wrapping_add(1);
+        for index in [0, self.polls % before.max(1)].into_iter().take(before) {
+            while let Some(&id) = self.fenced.get(index) {
+                let on_device = operations[id].submission.device.as_mut();
+                let fence = on_device.and_then(|on_device| on_device.fence.as_mut());
+                if !fence.map_or(Ok(true), |fence| fence.is_passed())? {
+                    break;
+                }
+                self.fenced.remove(index);
+                self.route(id, operations)?;
+            }
+        }
+        Ok(self.fenced.len() < before)
+    }
+
+    fn route(&mut self, id: NameId, operations: &mut Operations) -> Result<()> {
+        let operation = &operations[id];
+        let parts = 0..operation.partition.parts();
+        if self.segment.is_none() || operation.submission.signature.rule.is_solo() {
+            self.opened.prepare_copies(self.tensors[&id].device)?;
+            operation.trace_all(parts.clone(), &[Enters(Stage::CopyToHost)]);
+            return parts.into_iter().try_for_each(|part| self.download(id, part, operations));
+        }
+        operation.trace_all(parts, &[Enters(Stage::CoordinateReduce)]);
+        let (device, has_collectives) = self.opened.offer(self.tensors[&id].device);
+        let offer = Offer { device, has_collectives, share: operation.share(0) };
+        self.handoffs.push_back(Handoff::Signal(operation.ready(Some(offer))));
+        Ok(())
+    }
+
+    /// Those of the host's ranks, in order.
+    fn boards(&self) -> impl Iterator<Item = &Board> {
+        let size = self.roster.neighbours(self.me).len();
+        self.segment.iter().flat_map(move |segment| (0..size).map(|rank| segment.board(rank)))
+    }
+
+    fn set_route(&mut self, id: NameId, route: Route) {
+        self.tensors.entry(id).and_modify(|tensor| tensor.route = route);
+    }
+
+    /// Takes an entry of the host's log whose means is not shared memory.
+    pub fn append(&mut self, id: NameId, entry: &Entry, operations: &Operations) -> Result<()> {
+        let (operation, work, parts) = (&operations[id], entry.work, entry.parts.clone());
+        if work == Work::Reduce || matches!(entry.means, Means::Download(_)) {
+            self.opened.prepare_copies(self.tensors[&id].device)?;
+        }
+        match entry.means {
+            Means::SharedMemory => {}
+            Means::Download(obstacle) => {
+                self.opened.explain(obstacle);
+                self.set_route(id, Route::Mirrored(parts.len()));
+                parts.into_iter().try_for_each(|part| self.download(id, part, operations))?;
+            }
+            Means::Collectives(share) => {
+                if work == Work::Reduce {
+                    self.set_route(id, Route::Collectives(share));
+                }
+                operation.trace_all(parts.clone(), &[Starts(Stage::doing(work))]);
+                let groups = match self.groups.take() {
+                    Some(groups) => groups,
+                    None => self.join()?,
+                };
+                let step = Step { work, id, parts, share };
+                self.groups.insert(groups).append(step, operation, &self.roster);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn close_group(&mut self) -> Result<()> {
+        self.groups.as_mut().map_or(Ok(()), Groups::close)
+    }
+
+    /// The leader's id for the communicator lies on its board before it logs any collective.
+    pub fn prepare_to_log(&mut self) -> Result<()> {
+        if let (Some(segment), None) = (&self.segment, &self.groups) {
+            segment.board(0).set_communicator_id(self.opened.collectives()?.new_id()?);
+            self.groups = Some(self.join()?);
+        }
+        Ok(())
+    }
+
+    fn join(&mut self) -> Result<Groups> {
+        let id = self.boards().next().map_or([0; 128], Board::communicator_id);
+        self.opened
+            .join(id, self.roster.local_index(self.me), self.boards().count())
+            .map(Groups::new)
+    }
+
+    fn handle_step(&mut self, step: Step, operations: &mut Operations) -> Result<()> {
+        let Step { work, id, parts, share } = step;
+        let (operation, host) = (&operations[id], self.roster.neighbours(self.me));
+        if work != Work::Reduce {
+            let last = if work == Work::Exchange { Stage::Reduce } else { Stage::Broadcast };
+            operation.trace_all(parts.clone(), &[Ends(last)]);
+            operations[id].result = share;
+            operations.finish_parts(id, parts.len());
+            return Ok(());
+        }
+        let (size, index) = (host.len(), self.roster.local_index(self.me));
+        for part in parts {
+            if self.roster.place(operation.position(part)).carrier(size) == index {
+                operation.trace(part, &[Moves(Stage::Reduce, Stage::CopyToHost)]);
+                self.download(id, part, operations)?;
+            } else {
+                operation.trace(part, &[Moves(Stage::Reduce, Stage::CoordinateBroadcast)]);
+            }
+        }
+        Ok(())
+    }
+
+    /// What the chunk on this rank's device stands for, on its way to the host.
+    fn contribution(&self, id: NameId, part: usize, operations: &Operations) -> Share {
+        let operation = &operations[id];
+        match (self.tensors[&id].route, operation.partition.root(part)) {
+            (Route::Collectives(share), None) => share,
+            (Route::Collectives(_), Some(_)) => {
+                let contributors = local_root(operation, part, &self.roster).is_some().into();
+                Share { contributors, ..Share::default() }
+            }
+            _ => operation.share(part),
+        }
+    }
+
+    fn download(&mut self, id: NameId, part: usize, operations: &Operations) -> Result<()> {
+        let (operation, device) = (&operations[id], self.tensors[&id].device);
+        if self.contribution(id, part, operations).has_data() {
+            let copies = self.opened.copies(device, Stage::CopyToHost)?;
+            copies.push(id, part, operation.submission.priority);
+        } else {
+            operation.trace(part, &[Starts(Stage::CopyToHost)]);
+            self.handle_downloaded(id, part, operations);
+        }
+        Ok(())
+    }
+
+    fn handle_downloaded(&mut self, id: NameId, part: usize, operations: &Operations) {
+        let operation = &operations[id];
+        if let Route::Mirrored(missing) = self.tensors[&id].route {
+            operation.trace(part, &[Moves(Stage::CopyToHost, Stage::CoordinateReduce)]);
+            self.set_route(id, Route::Mirrored(missing - 1));
+            self.handoffs.extend((missing == 1).then(|| Handoff::Signal(operation.ready(None))));
+        } else {
+            operation.trace(part, &[Moves(Stage::CopyToHost, operation.outbound())]);
+            let share = self.contribution(id, part, operations);
+            self.handoffs.push_back(Handoff::Push(Chunk { id, part, share }));
+        }
+    }
+
+    /// Whether the tensor's chunks go from PULL straight to the device.
+    pub fn uploads_when_pulled(&self, id: NameId) -> bool {
+        !matches!(self.tensors[&id].route, Route::Mirrored(_))
+    }
+
+    /// Takes a chunk whose mirror holds its result.
+    pub fn upload(&mut self, id: NameId, part: usize, operations: &mut Operations) -> Result<()> {
+        let operation = &operations[id];
+        let is_copy = operation.partition.root(part).is_some();
+        let is_there_already = is_copy && self.contribution(id, part, operations).has_data();
+        if operation.result.has_data() && !is_there_already {
+            let copies = self.opened.copies(self.tensors[&id].device, Stage::CopyToDevice)?;
+            copies.push(id, part, operation.submission.priority);
+        } else {
+            operation.trace(part, &[Starts(Stage::CopyToDevice)]);
+            self.handle_uploaded(id, part, operations);
+        }
+        Ok(())
+    }
+
+    fn handle_uploaded(&mut self, id: NameId, part: usize, operations: &mut Operations) {
+        let operation = &operations[id];
+        if let Route::Collectives(_) = self.tensors[&id].route {
+            operation.trace(part, &[Moves(Stage::CopyToDevice, Stage::CoordinateBroadcast)]);
+            let arrived = operation.arrived(part, Means::Collectives(operation.result));
+            self.handoffs.push_back(Handoff::Signal(arrived));
+        } else {
+            operation.trace(part, &[Ends(Stage::CopyToDevice)]);
+            operations.finish_parts(id, 1);
+        }
+    }
+
+    /// Returns once no device touches a tensor any more.
+    pub fn stop(mut self, operations: &mut Operations) {
+        // Aborting, draining and unpinning may each wait behind a stream that is held.
+        operations.drop_fences();
+        self.boards().nth(self.roster.local_index(self.me)).inspect(|board| board.set_aborting());
+        self.groups = None;
+        self.opened.drain();
+    }
+}

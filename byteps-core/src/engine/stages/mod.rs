@@ -1,0 +1,7 @@
+//! The stages that the engine polls. Each has queues of its own, and a route uses some of them.
+
+pub(super) mod coordinate;
+pub(super) mod devices;
+pub(super) mod eager;
+pub(super) mod network;
+pub(super) mod staging;

@@ -1,0 +1,426 @@
+//! REDUCE and BROADCAST through shared memory.
+//!
+//! The host's log gives every rank the same sequence of *pieces*: chunks, cut to fit the staging
+//! rings. Each piece has the same place in every rank's ring, so no rank tells another where to
+//! look. A rank takes three cursors through that sequence, and publishes how far each has come:
+//!
+//! | | `Reduce` | `Broadcast` | `Exchange` |
+//! |---|---|---|---|
+//! | stage | others copy in | the carrier copies in | others copy in |
+//! | carry | the carrier folds into its tensor | | it folds into its tensor and the ring |
+//! | drain | | others copy out | others copy out |
+//!
+//! A place is free once every rank has drained what lay there before. No step waits for anything
+//! but an earlier step on this host, so no place is held across the network.
+//!
+//! A piece in a shared buffer is not copied in: its place only says where it lies. The carrier reads
+//! it there, and writes the result there. Each rank decides this for itself.
+
+mod ring_slot;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use self::ring_slot::{Description, Place};
+use crate::collective::host_log::Work;
+use crate::collective::owner::Owner;
+use crate::compute::kernels::{Extent, Folder, Input, Share};
+use crate::engine::operation::{Chunk, NameId, Operation};
+use crate::engine::operations::Operations;
+use crate::error::{ErrorKind, with_limit};
+use crate::plan::{NARROW_VALUE_CHUNK_BYTES_MAX, Roster};
+use crate::shm::arena::{Arena, View};
+use crate::shm::segment::{Cursor, HostMemory, PIECE_BYTES, Segment};
+use crate::tensor::Span;
+use crate::trace::meter::Meter;
+use crate::trace::stage::Event::{Moves, Starts};
+use crate::trace::stage::Stage;
+use crate::wire::fault::Fault;
+
+/// The leader logs more once fewer pieces than this wait to be staged.
+const UNSTAGED_MIN: usize = 16;
+
+const _: () = assert!(NARROW_VALUE_CHUNK_BYTES_MAX <= PIECE_BYTES);
+
+/// The rounds of one `poll`, after which other stages get their turn.
+const ROUNDS_MAX: usize = 4;
+
+#[derive(Clone, Copy)]
+struct Piece {
+    work: Work,
+    id: NameId,
+    part: usize,
+    carrier: usize,
+    /// In the caller's tensor.
+    data: Span,
+    /// What this rank gives, which is usually the same, and where that lies in its arena.
+    source: Span,
+    shared_at: Option<usize>,
+    /// Its first byte in the tensor.
+    start: usize,
+    /// Its place in a ring, and its end in the stream of all that has gone through the rings.
+    offset: usize,
+    end: u64,
+    is_first: bool,
+    is_last: bool,
+}
+
+impl Piece {
+    /// Its bytes in the tensor.
+    fn bytes(&self) -> Range<usize> {
+        self.start..self.start + self.data.len()
+    }
+}
+
+pub(in crate::engine) struct Staging {
+    segment: Arc<Segment>,
+    arena: Arc<Arena>,
+    views: Vec<View>,
+    meter: Arc<Meter>,
+    size: usize,
+    me: usize,
+    folder: Folder,
+    /// The inputs and further outputs of the fold at hand.
+    inputs: Vec<Input>,
+    copies: Vec<Span>,
+    /// The overflow array of the chunk whose pieces are being folded.
+    overflow: Vec<f32>,
+    /// From the next to drain onwards; `staged` and `carried` index it.
+    pieces: VecDeque<Piece>,
+    staged: usize,
+    carried: usize,
+    /// Where the next piece goes, in a ring and in the stream.
+    offset: usize,
+    end: u64,
+    /// The stream is known to be free up to here.
+    free_until: u64,
+    reduced: VecDeque<(Chunk, Vec<f32>)>,
+}
+
+impl Staging {
+    pub fn new(memory: HostMemory, me: usize, meter: Arc<Meter>) -> Self {
+        let HostMemory { segment, arena, views } = memory;
+        Self {
+            size: views.len(),
+            segment,
+            arena,
+            views,
+            meter,
+            me,
+            folder: Folder::new(),
+            inputs: Vec::new(),
+            copies: Vec::new(),
+            overflow: Vec::new(),
+            pieces: VecDeque::new(),
+            staged: 0,
+            carried: 0,
+            offset: 0,
+            end: 0,
+            free_until: 0,
+            reduced: VecDeque::new(),
+        }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.pieces.len() - self.staged < UNSTAGED_MIN
+    }
+
+    pub fn set_asleep(&self, asleep: bool) {
+        self.segment.board(self.me).set_asleep(asleep);
+    }
+
+    /// A chunk that this rank carries, now holding its host's contribution, and its overflow array.
+    pub fn poll_reduced(&mut self) -> Option<(Chunk, Vec<f32>)> {
+        self.reduced.pop_front()
+    }
+
+    /// Takes unfinished tensors out of the neighbours' reach, at the end of the job.
+    pub fn abandon(self, operations: &Operations) {
+        // SAFETY: the tensors belong to running operations, and all other stages have stopped.
+        unsafe { self.arena.retire(operations.running_tensors()) }
+    }
+
+    /// Takes the next entry of the host's log.
+    pub fn append(
+        &mut self,
+        (work, id, parts): (Work, NameId, Range<usize>),
+        operations: &Operations,
+        roster: &Roster,
+    ) {
+        let (operation, ring_bytes) = (&operations[id], self.segment.ring(0).len());
+        let tensor = operation.submission.data;
+        let source = if work == Work::Broadcast { tensor } else { operation.submission.source() };
+        // Only the tensor is taken out of the neighbours' reach if the job fails.
+        let shared_at = self.arena.locate(tensor).filter(|_| source.start() == tensor.start());
+        for part in parts {
+            let carrier = roster.place(operation.position(part)).carrier(self.size);
+            let chunk = operation.partition.range(part);
+            for start in (chunk.start..chunk.end.max(chunk.start + 1)).step_by(PIECE_BYTES) {
+                let stop = chunk.end.min(start + PIECE_BYTES);
+                let len = Place::bytes(stop - start);
+                if self.offset + len > ring_bytes {
+                    self.end += (ring_bytes - std::mem::take(&mut self.offset)) as u64;
+                }
+                self.end += len as u64;
+                self.pieces.push_back(Piece {
+                    work,
+                    id,
+                    part,
+                    carrier,
+                    data: tensor.slice(start..stop),
+                    source: source.slice(start..stop),
+                    shared_at: shared_at.map(|tensor| tensor + start),
+                    start,
+                    offset: self.offset,
+                    end: self.end,
+                    is_first: start == chunk.start,
+                    is_last: stop == chunk.end,
+                });
+                self.offset += len;
+            }
+        }
+    }
+
+    /// Returns whether any cursor moved. `owner` acts on stored values within an exchange.
+    pub fn poll(&mut self, operations: &mut Operations, owner: &mut Owner) -> Result<bool, Fault> {
+        for round in 0..ROUNDS_MAX {
+            if !(self.stage(operations)
+                | self.carry(operations, owner)?
+                | self.drain(operations)?)
+            {
+                return Ok(round > 0);
+            }
+            self.segment.wake(self.segment.others(self.me));
+        }
+        Ok(true)
+    }
+
+    fn others_have_passed(&self, cursor: Cursor, piece: &Piece) -> bool {
+        self.segment
+            .others(self.me)
+            .all(|rank| self.segment.board(rank).cursor(cursor) >= piece.end)
+    }
+
+    fn place(&self, rank: usize, piece: &Piece) -> Place {
+        Place::of(self.segment.ring(rank), piece.offset..piece.offset + piece.data.len())
+    }
+
+    /// What `rank` has in a piece's place, and whether the data lies in its tensor.
+    ///
+    /// # Safety
+    /// No one may be writing the place.
+    unsafe fn read(&mut self, rank: usize, piece: &Piece) -> Result<(Input, bool), Fault> {
+        let (place, len) = (self.place(rank, piece), piece.data.len());
+        // SAFETY: the caller's promise.
+        let Description { share, shared_at, overflow_at } = unsafe { place.read() };
+        let mut in_arena = |offset, len| {
+            self.views[rank].span(offset, len).map_err(|cause| {
+                let what = format!("cannot map a neighbour's shared buffer: {}", with_limit(cause));
+                Fault::Failed { kind: ErrorKind::System, what }
+            })
+        };
+        let data = shared_at.map_or(Ok(place.data), |offset| in_arena(offset, len))?;
+        // Only a 16-bit tensor comes with an overflow array, which is then twice as long.
+        let overflow = overflow_at.map_or(Ok(Span::EMPTY), |offset| in_arena(offset, 2 * len))?;
+        Ok((Input { share, data, overflow }, shared_at.is_some()))
+    }
+
+    /// Stages up to one piece that has to be copied, and any before it that do not.
+    fn stage(&mut self, operations: &Operations) -> bool {
+        let before = self.staged;
+        while let Some(&piece) = self.pieces.get(self.staged) {
+            let (operation, is_broadcast) = (&operations[piece.id], piece.work == Work::Broadcast);
+            let mut copied = 0;
+            if is_broadcast == (piece.carrier == self.me) {
+                if !self.is_free(&piece) {
+                    break;
+                }
+                let share =
+                    if is_broadcast { operation.result } else { operation.share(piece.part) };
+                let place = self.place(self.me, &piece);
+                let overflow = operation.submission.overflow(piece.bytes());
+                let overflow_at = (overflow.len() > 0 && !is_broadcast)
+                    .then(|| self.arena.locate(overflow))
+                    .flatten();
+                // SAFETY: everyone is done with this place, and will not look at it before the
+                // cursor passes. The tensor belongs to a running operation.
+                unsafe {
+                    place.write(Description { share, shared_at: piece.shared_at, overflow_at });
+                    if share.has_data() && piece.shared_at.is_none() {
+                        place.data.copy_from(piece.source);
+                        copied = piece.data.len();
+                    }
+                }
+            }
+            if piece.is_first {
+                operation.trace(piece.part, &[Starts(Stage::doing(piece.work))]);
+            }
+            self.staged += 1;
+            self.meter.copied_bytes.add(copied as u64);
+            if copied > 0 {
+                break;
+            }
+        }
+        let last = self.pieces.range(before..self.staged).next_back();
+        last.inspect(|piece| self.segment.board(self.me).advance(Cursor::Staged, piece.end))
+            .is_some()
+    }
+
+    fn is_free(&mut self, piece: &Piece) -> bool {
+        if self.free_until < piece.end {
+            let drained = (0..self.size).map(|r| self.segment.board(r).cursor(Cursor::Drained));
+            self.free_until = drained.min().unwrap_or(0) + self.segment.ring(0).len() as u64;
+        }
+        self.free_until >= piece.end
+    }
+
+    fn carry(&mut self, operations: &mut Operations, owner: &mut Owner) -> Result<bool, Fault> {
+        let Some(&piece) = self.pieces.range(self.carried..self.staged).next() else {
+            return Ok(false);
+        };
+        let Piece { id, part, work, .. } = piece;
+        let is_mine = piece.carrier == self.me;
+        if is_mine && work != Work::Broadcast {
+            if !self.others_have_passed(Cursor::Staged, &piece) {
+                return Ok(false);
+            }
+            let share = self.fold(&piece, operations, owner)?;
+            if work == Work::Exchange {
+                operations[id].result = share;
+            } else {
+                self.keep_overflow(&piece, &operations[id]);
+                if piece.is_last {
+                    let overflow = std::mem::take(&mut self.overflow);
+                    self.reduced.push_back((Chunk { id, part, share }, overflow));
+                }
+            }
+        }
+        self.carried += 1;
+        if is_mine {
+            self.segment.board(self.me).advance(Cursor::Carried, piece.end);
+        }
+        if piece.is_last {
+            let to = |next| Moves(Stage::Reduce, next);
+            let trace = |events: &[_]| operations[id].trace(part, events);
+            match work {
+                Work::Exchange => trace(&[to(Stage::Broadcast), Starts(Stage::Broadcast)]),
+                Work::Reduce if is_mine => trace(&[to(operations[id].outbound())]),
+                Work::Reduce => trace(&[to(Stage::CoordinateBroadcast)]),
+                Work::Broadcast => {}
+            }
+        }
+        Ok(true)
+    }
+
+    /// Adds the overflow array of the piece that was just folded, if it has one, to that of its chunk.
+    fn keep_overflow(&mut self, piece: &Piece, operation: &Operation) {
+        let of_piece = self.folder.take_overflow();
+        if of_piece.is_empty() {
+            return;
+        }
+        let chunk = operation.partition.range(piece.part);
+        let size = operation.submission.signature.dtype.size();
+        self.overflow.resize(chunk.len() / size, 0.0);
+        self.overflow[(piece.start - chunk.start) / size..][..of_piece.len()]
+            .copy_from_slice(&of_piece);
+    }
+
+    /// Every other rank must have staged the piece.
+    fn fold(
+        &mut self,
+        piece: &Piece,
+        operations: &Operations,
+        owner: &mut Owner,
+    ) -> Result<Share, Fault> {
+        let (operation, is_final) = (&operations[piece.id], piece.work == Work::Exchange);
+        self.inputs.clear();
+        self.copies.clear();
+        for rank in 0..self.size {
+            let (input, is_in_tensor) = if rank == self.me {
+                let overflow = operation.submission.overflow(piece.bytes());
+                (Input { share: operation.share(piece.part), data: piece.source, overflow }, false)
+            } else {
+                // SAFETY: the rank has staged the piece, and this one has not drained it.
+                unsafe { self.read(rank, piece)? }
+            };
+            self.inputs.push(input);
+            self.copies.extend((is_final && is_in_tensor).then_some(input.data));
+        }
+        let result = is_final.then(|| self.place(self.result_holder(self.me), piece));
+        let some_copy_out = self.copies.len() < self.size - 1;
+        self.copies.extend(result.filter(|_| some_copy_out).map(|place| place.data));
+
+        let signature = operation.submission.signature;
+        let extent = if is_final { Extent::Job } else { Extent::Host };
+        let how = (signature.dtype, signature.rule.combine(), extent);
+        // SAFETY: between the others' staged cursors and this rank's carried one, the piece's
+        // places, and the pieces of tensors that they point to, are the carrier's alone. This
+        // rank's tensor belongs to a running operation.
+        unsafe {
+            let inputs = self.inputs.iter().copied();
+            let share = if is_final && signature.rule.action().is_some() {
+                let (header, cargo) = operation.frame(piece.part, Share::default(), true, 0);
+                owner.apply_at_once((&header, &cargo), inputs, &self.copies)?
+            } else {
+                self.folder.fold(how, inputs, piece.data, &self.copies)
+            };
+            result.inspect(|place| place.write(Description { share, ..Description::default() }));
+            Ok(share)
+        }
+    }
+
+    /// The result of an exchange overwrites one of its inputs, which the carrier has in its cache.
+    fn result_holder(&self, carrier: usize) -> usize {
+        (carrier + 1) % self.size
+    }
+
+    fn drain(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
+        let Some(&piece) = self.pieces.front().filter(|_| self.carried > 0) else {
+            return Ok(false);
+        };
+        let is_done = match (piece.work, piece.carrier == self.me) {
+            (Work::Exchange | Work::Broadcast, false) => self.take_result(&piece, operations)?,
+            // The others read it from this rank's tensor.
+            (Work::Broadcast, true) if piece.shared_at.is_some() => {
+                self.others_have_passed(Cursor::Drained, &piece)
+            }
+            _ => true,
+        };
+        if is_done {
+            self.pieces.pop_front();
+            (self.staged, self.carried) = (self.staged - 1, self.carried - 1);
+            self.segment.board(self.me).advance(Cursor::Drained, piece.end);
+            if piece.is_last && piece.work != Work::Reduce {
+                operations.deliver(piece.id, piece.part, Stage::Broadcast);
+            }
+        }
+        Ok(is_done)
+    }
+
+    /// Returns false if the carrier has not come so far.
+    fn take_result(&mut self, piece: &Piece, operations: &mut Operations) -> Result<bool, Fault> {
+        let carrier = piece.carrier;
+        let (cursor, holder) = match piece.work {
+            Work::Broadcast => (Cursor::Staged, carrier),
+            _ => (Cursor::Carried, self.result_holder(carrier)),
+        };
+        if self.segment.board(carrier).cursor(cursor) < piece.end {
+            return Ok(false);
+        }
+        let operation = &mut operations[piece.id];
+        let is_there_already = operation.partition.root(piece.part) == Some(operation.rank)
+            || (piece.work == Work::Exchange && piece.shared_at.is_some());
+        // SAFETY: the carrier has written the place, and no one writes it, or what it points to,
+        // before this rank's cursor passes. The tensor belongs to a running operation.
+        unsafe {
+            let (Input { share, data: result, .. }, _) = self.read(holder, piece)?;
+            operation.result = share;
+            if share.has_data() && !is_there_already {
+                piece.data.copy_from(result);
+                self.meter.copied_bytes.add(result.len() as u64);
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,61 @@
+//! A piece's place in one rank's ring: a line that says what it stands for, then room for the data.
+
+use std::ops::Range;
+
+use crate::compute::kernels::Share;
+use crate::shm::segment::LINE_BYTES;
+use crate::tensor::Span;
+
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    header: *mut [u64; 4],
+    pub data: Span,
+}
+
+/// What a place says of its piece.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Description {
+    pub share: Share,
+    /// Where the piece lies in its rank's arena, if it is not in the ring.
+    pub shared_at: Option<usize>,
+    /// Where its overflow array lies in that arena, if it has one.
+    pub overflow_at: Option<usize>,
+}
+
+const NOWHERE: u64 = u64::MAX;
+
+impl Place {
+    /// The bytes of a ring that a piece of `len` takes up.
+    pub fn bytes(len: usize) -> usize {
+        LINE_BYTES + len.next_multiple_of(LINE_BYTES)
+    }
+
+    /// `piece` starts where the place does, on a cache line, and has the length of the data.
+    pub fn of(ring: Span, piece: Range<usize>) -> Self {
+        let place = ring.slice(piece.start..piece.end + LINE_BYTES);
+        Self { header: place.start().cast(), data: place.slice(LINE_BYTES..place.len()) }
+    }
+
+    /// # Safety
+    /// The ring must be alive, and no one may be writing the place.
+    pub unsafe fn read(self) -> Description {
+        // SAFETY: the caller's promise; places start on cache lines.
+        let [weight, contributors, shared_at, overflow_at] = unsafe { self.header.read() };
+        let (weight, contributors) = (f64::from_bits(weight), contributors as u32);
+        let offset = |word: u64| (word != NOWHERE).then_some(word as usize);
+        Description {
+            share: Share { weight, contributors, weighted: false },
+            shared_at: offset(shared_at),
+            overflow_at: offset(overflow_at),
+        }
+    }
+
+    /// # Safety
+    /// The ring must be alive, and no one else may be using the place.
+    pub unsafe fn write(self, Description { share, shared_at, overflow_at }: Description) {
+        let word = |offset: Option<usize>| offset.map_or(NOWHERE, |offset| offset as u64);
+        let (weight, contributors) = (share.weight.to_bits(), share.contributors.into());
+        // SAFETY: the caller's promise; places start on cache lines.
+        unsafe { self.header.write([weight, contributors, word(shared_at), word(overflow_at)]) }
+    }
+}

@@ -1,0 +1,139 @@
+//! The engine's look at what takes long. It tells the coordinator, which alone can find out why.
+
+use std::time::{Duration, Instant};
+
+use super::operation::Operation;
+use super::timer;
+use super::{Engine, Phase, STALL_CHECK_PERIOD};
+use crate::log;
+use crate::plan::Action;
+use crate::trace::meter::{Counter, LaneMeter};
+use crate::wire::control::Request;
+use crate::wire::status::{Caller, Concern, Need, Snapshot, Wait};
+
+/// How long a caller is blocked before that may be a deadlock. It leaves a thread that has never
+/// called the time to do so.
+const BLOCKED_MIN: Duration = Duration::from_secs(5);
+
+/// When a rank that has left says that it is still there.
+const DRAINED_WARNING_AFTER: u64 = 10;
+
+/// How many operations a snapshot names.
+const WAITS_MAX: usize = 8;
+
+/// The user's limits on waiting.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Patience {
+    pub warning: Duration,
+    pub limit: Option<Duration>,
+    pub detects_deadlocks: bool,
+}
+
+pub(crate) struct Vigil {
+    patience: Patience,
+    checked_at: Instant,
+    checks_since_drained: u64,
+    /// The address of the ticket that the driver waits for, and when a check first saw that.
+    pub awaited: Option<(usize, Option<Instant>)>,
+    pub has_threads: bool,
+}
+
+impl Vigil {
+    pub fn new(patience: Patience) -> Self {
+        Self {
+            patience,
+            checked_at: timer::now(),
+            checks_since_drained: 0,
+            awaited: None,
+            has_threads: false,
+        }
+    }
+}
+
+/// Without links to all owners, a tick has not even been sent.
+fn describe(operation: &Operation, now: Instant, is_linked: bool) -> Wait {
+    let rule = operation.submission.signature.rule;
+    let need = match rule.is_solo() {
+        false => Need::AllRanks,
+        true if rule.action() == Some(Action::Clock) && is_linked => Need::Pushes,
+        true => Need::Owners,
+    };
+    let age = operation.stall.map_or(Duration::ZERO, |(since, _)| now - since);
+    Wait { declared: operation.declaration.key, round: operation.round, need, age }
+}
+
+impl Engine {
+    pub(super) fn keep_vigil(&mut self) {
+        let (now, Patience { warning, limit, detects_deadlocks }) =
+            (timer::now(), self.vigil.patience);
+        // A sleep of one period may end a little early.
+        if now - self.vigil.checked_at < STALL_CHECK_PERIOD * 9 / 10 {
+            return;
+        }
+        self.vigil.checked_at = now;
+        let (mut stalled, mut overdue, is_linked) = (None::<Wait>, None, self.unlinked.is_none());
+        for operation in self.operations.all_running() {
+            let (since, next) = *operation.stall.get_or_insert((now, warning));
+            let wait = describe(operation, now, is_linked);
+            if wait.age >= next {
+                operation.stall = Some((since, 2 * wait.age));
+                stalled = stalled.filter(|oldest| oldest.age >= wait.age).or(Some(wait));
+            }
+            overdue = overdue.or(limit
+                .filter(|&limit| wait.age >= limit)
+                .map(|limit| Concern::Overdue(wait, limit)));
+        }
+        let since = self.vigil.awaited.as_mut().map(|(_, since)| *since.get_or_insert(now));
+        let is_blocked = detects_deadlocks
+            && self.phase == Phase::Running
+            && since.is_some_and(|since| now - since >= BLOCKED_MIN);
+        let concerns =
+            [overdue, stalled.map(Concern::Stalled), is_blocked.then_some(Concern::Blocked)];
+        concerns
+            .into_iter()
+            .flatten()
+            .for_each(|concern| self.control.send(Request::Concern(concern)));
+        self.vigil.checks_since_drained += u64::from(self.phase == Phase::Drained);
+        // The rank may be on its way out with an error, which it can print only afterwards.
+        if self.vigil.checks_since_drained == DRAINED_WARNING_AFTER {
+            log::warning!(
+                "{} has shut down, dropped its runtime or is exiting, and waits for the other ranks to \
+                 finish; if it has failed, Runtime::abort would end the job at once",
+                self.who()
+            );
+        }
+    }
+
+    pub(super) fn answer_survey(&mut self, survey: u64, keys: &[u32]) {
+        let (now, is_linked) = (timer::now(), self.unlinked.is_none());
+        let mut waits: Vec<_> =
+            self.operations.all_running().map(|one| describe(one, now, is_linked)).collect();
+        waits.sort_by_key(|wait| std::cmp::Reverse(wait.age));
+        waits.truncate(WAITS_MAX);
+        let awaited = self.vigil.awaited.and_then(|(address, _)| self.operations.ahead_of(address));
+        let caller = match awaited {
+            _ if self.phase != Phase::Running => Caller::Gone,
+            Some(operation) => Caller::Blocked(describe(operation, now, is_linked)),
+            None => Caller::Busy,
+        };
+        let bytes = |counter: fn(&LaneMeter) -> &Counter| {
+            self.meter.lanes.iter().fold(0, |sum, lane| counter(lane).get().wrapping_add(sum))
+        };
+        let (sent, received) = (bytes(|lane| &lane.sent_bytes), bytes(|lane| &lane.received_bytes));
+        self.control.send(Request::Snapshot(Box::new(Snapshot {
+            survey,
+            caller,
+            has_threads: self.vigil.has_threads,
+            detects_deadlocks: self.vigil.patience.detects_deadlocks,
+            waits,
+            submitted: self.operations.submitted(keys),
+            counts: [
+                self.finished() + self.operations.unfinished() as u64,
+                self.finished(),
+                sent,
+                received,
+            ],
+            pulse: self.meter.pulse(),
+        })));
+    }
+}

@@ -1,0 +1,213 @@
+//! For `byteps doctor`: measures the link between each two hosts, on every network that they share.
+//!
+//! In turn `t`, host `h` sends to host `h + t`, so every link is busy both ways, as in an exchange.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use ipnet::IpNet;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::config::Config;
+use crate::config::token::Token;
+use crate::error::{Error, ErrorKind, Result};
+use crate::net::authenticate::Meeting;
+use crate::net::probe;
+use crate::runtime::bootstrap::data_listener::Doorway;
+use crate::runtime::handle::Runtime;
+use crate::runtime::op::Op;
+use crate::sys::sockets;
+use crate::sys::sockets::Socket;
+use crate::wire::handshake::Secret;
+
+/// The other host is listening by then, so a longer wait means that nothing gets through.
+const CALL_TIMEOUT: Duration = Duration::from_secs(3);
+const MEASURING_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// One way of reaching all hosts.
+#[derive(Debug, Serialize)]
+pub struct Network {
+    /// What `BYTEPS_INTERFACE` would be to use it. `None` for the one that the job uses.
+    pub subnet: Option<String>,
+    /// Each host's address on it.
+    pub addresses: Vec<IpAddr>,
+    /// Those that were tried. Another network than the job's is given up at its first failure.
+    pub links: Vec<Link>,
+}
+
+/// One direction between two hosts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Link {
+    /// The host that sent.
+    pub from: usize,
+    /// The host that received.
+    pub to: usize,
+    /// Of one TCP connection; 0 if it failed.
+    pub bytes_per_second: f64,
+    /// That of an idle link.
+    pub round_trip_us: f64,
+    /// Why it failed.
+    pub error: Option<String>,
+}
+
+/// The ranks of each host.
+pub fn hosts(bps: &Runtime) -> Vec<Vec<usize>> {
+    bps.setting().roster.worker_hosts.clone()
+}
+
+/// Every rank's value.
+pub fn gather<T: Serialize + DeserializeOwned>(
+    bps: &Runtime,
+    name: &str,
+    own: &T,
+) -> Result<Vec<T>> {
+    let garbled =
+        |cause| Error::new(ErrorKind::Protocol, format_args!("cannot share {name}: {cause}"));
+    let mut bytes = postcard::to_stdvec(own).map_err(garbled)?;
+    let mut longest = [bytes.len().max(1) as i64];
+    bps.push_pull(&format!("{name}.length"), &mut longest, Op::Max)?;
+    bytes.resize(longest[0] as usize, 0);
+    let all = bps.all_gather(name, &bytes)?;
+    all.chunks(bytes.len()).map(|one| postcard::from_bytes(one).map_err(garbled)).collect()
+}
+
+/// All ranks call it and get the same; each host's first rank does the work. The job's own network
+/// comes first. A job of one host has none.
+pub fn measure_networks(bps: &Runtime, config: &Config) -> Result<Vec<Network>> {
+    let Some(member) = bps.member().filter(|_| bps.hosts() > 1) else { return Ok(Vec::new()) };
+    let leaders: Vec<_> = hosts(bps).iter().map(|ranks| ranks[0]).collect();
+    let salt = sockets::random().map_err(Error::system("draw a random number"))?;
+    let secret = Token::of(config)?.secret.salted(gather(bps, "salt", &salt)?[0]);
+    let host = leaders.iter().position(|&leader| leader == bps.rank());
+    let survey = Survey { bps, leaders, host, secret };
+    let interfaces: Vec<Vec<IpNet>> = survey.by_host("interfaces", Some(own_interfaces()))?;
+    let mut networks = Vec::from_iter(survey.measure(&member.doorway, None)?);
+    for (subnet, addresses) in shared_subnets(&interfaces) {
+        if networks.iter().all(|known| known.addresses != addresses) {
+            let doorway = member.doorway.at(addresses[host.unwrap_or(0)]);
+            networks.extend(survey.measure(&doorway, Some(subnet.to_string()))?);
+        }
+    }
+    Ok(networks)
+}
+
+fn own_interfaces() -> Vec<IpNet> {
+    let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+    let network = |one: if_addrs::Interface| match one.addr {
+        if_addrs::IfAddr::V4(address) => IpNet::new(address.ip.into(), address.prefixlen).ok(),
+        if_addrs::IfAddr::V6(address) => IpNet::new(address.ip.into(), address.prefixlen).ok(),
+    };
+    all.filter(|one| !one.is_loopback() && !one.is_link_local()).filter_map(network).collect()
+}
+
+/// Those on which every host has an address of its own, which rules out the likes of docker0.
+fn shared_subnets(by_host: &[Vec<IpNet>]) -> Vec<(IpNet, Vec<IpAddr>)> {
+    let mut subnets: Vec<_> = by_host[0].iter().map(IpNet::trunc).collect();
+    subnets.sort_unstable();
+    subnets.dedup();
+    let addresses = |subnet: IpNet| {
+        let on_it = |all: &Vec<IpNet>| all.iter().map(IpNet::addr).find(|ip| subnet.contains(ip));
+        let found: Vec<_> = by_host.iter().map(on_it).collect::<Option<_>>()?;
+        let are_apart = found.iter().enumerate().all(|(at, ip)| !found[..at].contains(ip));
+        are_apart.then_some((subnet, found))
+    };
+    subnets.into_iter().filter_map(addresses).collect()
+}
+
+struct Survey<'a> {
+    bps: &'a Runtime,
+    leaders: Vec<usize>,
+    /// The one that this rank leads.
+    host: Option<usize>,
+    secret: Secret,
+}
+
+impl Survey<'_> {
+    fn by_host<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        own: Option<T>,
+    ) -> Result<Vec<T>> {
+        let mut all = gather(self.bps, name, &own)?;
+        let all = self.leaders.iter().map(|&leader| all[leader].take()).collect::<Option<_>>();
+        all.ok_or_else(|| Error::new(ErrorKind::Protocol, format_args!("a host has no {name}")))
+    }
+
+    /// `None` for another network than the job's on which some host cannot listen, as when it is down.
+    fn measure(&self, doorway: &Doorway, subnet: Option<String>) -> Result<Option<Network>> {
+        let (address, listener) = match self.host.map(|_| doorway.open()).transpose() {
+            Err(fault) if subnet.is_none() => return Err(self.bps.report(fault)),
+            opened => opened.unwrap_or_default().unzip(),
+        };
+        let addresses = self.by_host::<Option<SocketAddr>>("addresses", Some(address))?;
+        let Some(addresses) = addresses.into_iter().collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
+        let mut links: Vec<Link> = Vec::new();
+        for turn in 1..addresses.len() {
+            let own = self.host.zip(listener.as_ref());
+            let own = own.map(|(host, listener)| self.take_turn(host, turn, listener, &addresses));
+            links.extend(self.by_host::<Link>("links", own.transpose()?)?);
+            if subnet.is_some() && links.iter().any(|link| link.error.is_some()) {
+                break;
+            }
+        }
+        links.sort_by_key(|link| (link.from, link.to));
+        Ok(Some(Network {
+            subnet,
+            addresses: addresses.iter().map(SocketAddr::ip).collect(),
+            links,
+        }))
+    }
+
+    fn take_turn(
+        &self,
+        from: usize,
+        turn: usize,
+        listener: &Socket,
+        addresses: &[SocketAddr],
+    ) -> Result<Link> {
+        let (to, secret) = ((from + turn) % addresses.len(), self.secret);
+        // The sender tells of any failure.
+        let receive = || {
+            let (callers, keep_waiting) = (Some((listener, vec![turn])), &within(CALL_TIMEOUT));
+            let meeting =
+                Meeting { secret, callers, calls: &[], patience: CALL_TIMEOUT, keep_waiting };
+            for (_, socket) in meeting.hold(drop).unwrap_or_default() {
+                let _ = probe::answer(&socket, MEASURING_TIMEOUT, &within(MEASURING_TIMEOUT));
+            }
+        };
+        let send = || {
+            let keep_waiting = &within(CALL_TIMEOUT);
+            let calls = &[(turn, sockets::connect_tcp(addresses[to], CALL_TIMEOUT, keep_waiting)?)];
+            let meeting =
+                Meeting { secret, callers: None, calls, patience: CALL_TIMEOUT, keep_waiting };
+            meeting.hold(|(_, cause)| cause)?;
+            probe::measure(
+                &calls[0].1,
+                probe::THOROUGH,
+                MEASURING_TIMEOUT,
+                &within(MEASURING_TIMEOUT),
+            )
+        };
+        let reading = std::thread::scope(|scope| {
+            std::thread::Builder::new().spawn_scoped(scope, receive).map(|_| send())
+        });
+        let failed = Link { from, to, bytes_per_second: 0.0, round_trip_us: 0.0, error: None };
+        Ok(match reading.map_err(Error::system("start a thread"))? {
+            Ok(probe::Reading { rate, round_trip }) => Link {
+                bytes_per_second: rate,
+                round_trip_us: 1e6 * round_trip.as_secs_f64(),
+                ..failed
+            },
+            Err(cause) => Link { error: Some(format!("{}: {cause}", addresses[to])), ..failed },
+        })
+    }
+}
+
+fn within(limit: Duration) -> impl Fn() -> io::Result<()> {
+    let due = Instant::now() + limit;
+    move || if Instant::now() < due { Ok(()) } else { Err(io::ErrorKind::TimedOut.into()) }
+}

@@ -1,0 +1,13 @@
+//! What the command, the bindings, `byteps-cuda` and the benchmarks need. It may change in any release.
+
+pub mod doctor;
+pub mod observer;
+
+pub use crate::compute::codec::bench::CodecKernel;
+pub use crate::compute::kernels::bench::Kernel;
+pub use crate::engine::with_glance;
+pub use crate::error::{MEMORY_ADVICE, with_limit};
+pub use crate::log::warn;
+pub use crate::plan::cost;
+pub use crate::runtime::WeakRuntime;
+pub use crate::tensor::device;

@@ -1,0 +1,171 @@
+//! The coordinator's decisions about time, on a clock that the test moves.
+
+use super::*;
+use crate::wire::control::{Hello, VERSION};
+use crate::wire::status::{Caller, Concern, Need, Snapshot, Wait};
+
+const SILENCE_MAX: Duration = Duration::from_secs(30);
+
+/// A formed job of three ranks, each on the connection of its own number.
+struct Job {
+    coordinator: Coordinator,
+    now: Instant,
+}
+
+impl Job {
+    fn new() -> Self {
+        let (now, startup_timeout) = (Instant::now(), Duration::from_secs(5));
+        let charter =
+            Charter { ranks: 3, servers: 0, salt: 2, startup_timeout, is_reusable: false };
+        let mut job = Self { coordinator: Coordinator::new(charter, now), now };
+        for rank in 0..3 {
+            let hello = Hello {
+                version: VERSION.into(),
+                shape: Some(Shape {
+                    ranks: 3,
+                    servers: 0,
+                    chunk_bytes: None,
+                    min_compress_bytes: 0,
+                }),
+                heartbeat_timeout: SILENCE_MAX,
+                profile: Profile { rank: Some(rank), ..Profile::default() },
+            };
+            job.hear(rank, Request::Hello(hello.into()));
+        }
+        (0..3).for_each(|rank| job.hear(rank, Request::Answer(Answer::Connected)));
+        job
+    }
+
+    fn hear(&mut self, rank: usize, request: Request) {
+        self.coordinator.handle_request(self.now, rank, request);
+    }
+
+    fn pass(&mut self, time: Duration, beating: &[usize]) {
+        for _ in 0..time.div_duration_f64(TICK).round() as u32 {
+            self.now += TICK;
+            beating.iter().for_each(|&rank| self.hear(rank, Request::Heartbeat(Pulse::default())));
+            self.coordinator.handle_tick(self.now);
+        }
+    }
+
+    fn verdict(&self) -> Option<Error> {
+        self.coordinator.outcome()?.clone().err()
+    }
+
+    fn lose_link(&mut self, reporter: usize, peer: usize) {
+        self.hear(reporter, Request::Fault(Fault::LinkLost { peer, cause: "reset".into() }));
+    }
+
+    /// A whole survey, in which rank 2 has submitted key 1 and does as `last` says, while the others
+    /// are blocked on key 0 for this `need`.
+    fn survey(&mut self, need: Need, last: Caller) {
+        let wait = Wait { declared: 0, round: 0, need, age: Duration::from_secs(60) };
+        (0..3).for_each(|rank| self.hear(rank, Request::Concern(Concern::Blocked)));
+        while let Some((rank, notice)) = self.coordinator.poll_notice() {
+            let Notice::Survey(survey, keys) = notice else { continue };
+            let submitted = |&key: &u32| u64::from(key == u32::from(rank == 2));
+            let snapshot = Snapshot {
+                survey,
+                caller: if rank == 2 { last } else { Caller::Blocked(wait) },
+                has_threads: false,
+                detects_deadlocks: true,
+                waits: Vec::new(),
+                submitted: Some(keys.iter().map(submitted).collect()),
+                counts: [0; 4],
+                pulse: Pulse::default(),
+            };
+            self.hear(rank, Request::Snapshot(snapshot.into()));
+        }
+    }
+}
+
+#[test]
+fn heartbeats_alone_keep_a_job_alive_and_silence_ends_it_at_the_limit() {
+    let mut job = Job::new();
+    job.pass(10 * SILENCE_MAX, &[0, 1, 2]);
+    job.pass(SILENCE_MAX - TICK, &[0, 2]);
+    assert_eq!(job.verdict(), None);
+    job.pass(TICK, &[0, 2]);
+    assert_eq!(job.verdict().unwrap().culprit(), Some(1));
+}
+
+#[test]
+fn the_coordinators_own_pause_is_no_ones_silence() {
+    let mut job = Job::new();
+    job.now += 10 * SILENCE_MAX;
+    job.pass(Duration::from_secs(1), &[]);
+    assert_eq!(job.verdict(), None);
+}
+
+#[test]
+fn a_death_is_the_verdict_even_if_its_echo_comes_first() {
+    let mut job = Job::new();
+    job.lose_link(0, 2);
+    job.pass(TICK, &[]);
+    job.coordinator.handle_closed(job.now, 2);
+    job.coordinator.handle_closed(job.now, 0);
+    job.pass(2 * ECHO_GRACE, &[]);
+    assert_eq!(job.verdict().unwrap().culprit(), Some(2));
+    let notices = std::iter::from_fn(|| job.coordinator.poll_notice());
+    let told = notices.filter(|(_, notice)| matches!(notice, Notice::Verdict(_)));
+    assert_eq!(Vec::from_iter(told.map(|(rank, _)| rank)), [2, 1, 0]);
+}
+
+#[test]
+fn a_broken_link_between_live_ranks_names_both_ends() {
+    let mut job = Job::new();
+    job.lose_link(0, 2);
+    job.pass(ECHO_GRACE, &[0, 1, 2]);
+    let verdict = job.verdict().unwrap().to_string();
+    assert!(verdict.contains("between rank 0 (") && verdict.contains("and rank 2 ("), "{verdict}");
+}
+
+#[test]
+fn those_who_gave_up_on_a_frozen_coordinator_are_not_blamed() {
+    for (since_waking, culprit) in [(Duration::ZERO, None), (TICK, None), (10 * TICK, Some(1))] {
+        let mut job = Job::new();
+        job.now += SILENCE_MAX;
+        job.pass(since_waking, &[]);
+        job.coordinator.handle_closed(job.now, 1);
+        let verdict = job.verdict().unwrap();
+        assert_eq!(verdict.culprit(), culprit);
+        assert_eq!(verdict.to_string().contains("coordinator was frozen"), culprit.is_none());
+    }
+}
+
+/// A member counts the silence from the last answer, which may be a period older than the pause.
+#[test]
+fn a_pause_just_short_of_the_limit_explains_those_who_gave_up() {
+    for (pause, culprit) in
+        [(SILENCE_MAX - Duration::from_secs(1), None), (SILENCE_MAX / 2, Some(1))]
+    {
+        let mut job = Job::new();
+        job.now += pause;
+        job.coordinator.handle_closed(job.now, 1);
+        assert_eq!(job.verdict().unwrap().culprit(), culprit);
+    }
+}
+
+#[test]
+fn a_rank_that_has_left_without_its_part_makes_no_deadlock() {
+    let other = Wait { declared: 1, round: 0, need: Need::AllRanks, age: Duration::ZERO };
+    for (last, kind) in [(Caller::Blocked(other), Some(ErrorKind::Deadlock)), (Caller::Gone, None)]
+    {
+        let mut job = Job::new();
+        job.survey(Need::AllRanks, last);
+        assert_eq!(job.verdict().map(|verdict| verdict.kind()), kind);
+    }
+}
+
+#[test]
+fn a_rank_that_has_stopped_at_a_broken_link_makes_no_deadlock() {
+    for (is_broken, kind) in [(false, ErrorKind::Deadlock), (true, ErrorKind::PeerLost)] {
+        let mut job = Job::new();
+        if is_broken {
+            job.lose_link(2, 0);
+        }
+        job.survey(Need::Pushes, Caller::Gone);
+        job.pass(ECHO_GRACE, &[0, 1, 2]);
+        assert_eq!(job.verdict().unwrap().kind(), kind);
+    }
+}

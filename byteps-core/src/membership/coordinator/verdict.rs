@@ -1,0 +1,103 @@
+//! The wording of verdicts: what happened, to which tensor, where, and what to try.
+
+use super::Coordinator;
+use crate::error::{Error, ErrorKind};
+use crate::plan::MemberId;
+use crate::wire::fault::Fault;
+
+impl Coordinator {
+    pub(super) fn judge(&self, reporter: MemberId, fault: Fault) -> Error {
+        let who = |member| self.who(member);
+        let (kind, culprit, message) = match fault {
+            Fault::Mismatch { declared, sides: [(one, this), (other, that)] }
+                if this.differs_in_compression(that) =>
+            {
+                let theirs = match this.mark.setting() == that.mark.setting() {
+                    true => "another momentum or seed".to_owned(),
+                    false => that.mark.to_string(),
+                };
+                let message = format!(
+                    "ranks disagree about {}: {} asked for {}, but {} for {theirs}; every rank must \
+                     set the same compression, at the same call",
+                    self.keys.describe(declared),
+                    who(one),
+                    this.mark,
+                    who(other),
+                );
+                (ErrorKind::Mismatch, None, message)
+            }
+            Fault::Mismatch { declared, sides: [(one, this), (other, that)] }
+                if this.differs_only_in_terms(that) =>
+            {
+                let message = format!(
+                    "ranks disagree about {}: {} and {} push one round with different learning \
+                     rates, gradient scales or optimizers; change them at the same push on every rank",
+                    self.keys.describe(declared),
+                    who(one),
+                    who(other),
+                );
+                (ErrorKind::Mismatch, None, message)
+            }
+            Fault::Mismatch { declared, sides: [(one, this), (other, that)] } => {
+                let alike = match this.rule.action() {
+                    None => "pass the same length, dtype, operation and root",
+                    Some(_) => {
+                        "give a key the same length and dtype, and push it whole or by rows alike"
+                    }
+                };
+                let message = format!(
+                    "ranks disagree about {}: {} asked for the {this}, but {} for the {that}; \
+                     every rank must {alike}",
+                    self.keys.describe(declared),
+                    who(one),
+                    who(other),
+                );
+                (ErrorKind::Mismatch, None, message)
+            }
+            Fault::Misplaced { declared, on_device, on_host } => {
+                let message = format!(
+                    "ranks disagree about {}: {} has it on a GPU, but {} on the CPU; the ranks of \
+                     one host must keep a tensor on the same kind of device",
+                    self.keys.describe(declared),
+                    who(on_device),
+                    who(on_host),
+                );
+                (ErrorKind::Mismatch, None, message)
+            }
+            Fault::Abandoned { declared, leaver } => {
+                let mut namespaces =
+                    self.keys.name(declared).into_iter().flat_map(|name| &name.namespaces);
+                let hint = match namespaces.any(|namespace| namespace.starts_with("trainer")) {
+                    true => ", and that each calls finish_epoch when it has run out of batches",
+                    false => "",
+                };
+                let message = format!(
+                    "{} shut down without its part in {}, which {} needs; if it did not fail, \
+                     check that all ranks make the same calls{hint}",
+                    who(leaver),
+                    self.keys.describe(declared),
+                    who(reporter),
+                );
+                (ErrorKind::PeerLost, Some(leaver), message)
+            }
+            Fault::LinkLost { peer, cause } => {
+                let message = format!(
+                    "the link between {} and {} failed: {cause}; check the network and any \
+                     firewall between their hosts, and BYTEPS_INTERFACE",
+                    who(reporter),
+                    who(peer),
+                );
+                (ErrorKind::PeerLost, None, message)
+            }
+            Fault::Nonsense { from, what } => {
+                let message = format!("{} broke the protocol: it sent {what}", who(from));
+                (ErrorKind::Protocol, Some(from), message)
+            }
+            Fault::Failed { kind, what } => {
+                (kind, Some(reporter), format!("{} {what}", who(reporter)))
+            }
+            Fault::Stated { kind, message } => (kind, None, message),
+        };
+        Error::new(kind, message).blaming(culprit.filter(|&member| member < self.charter.ranks))
+    }
+}

@@ -1,0 +1,269 @@
+//! Frames over TCP, written from and read into the tensors themselves.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+use mio::event::Event;
+use mio::net::TcpStream;
+use mio::{Interest, Registry, Token};
+use rustc_hash::FxHashMap;
+use socket2::{Socket, TcpKeepalive};
+
+use super::{Endpoint, Landing, Sockets, Transport};
+use crate::plan::Peer;
+use crate::sys::fork::Private;
+use crate::wire::fault::Fault;
+use crate::wire::frame::{HEADER_BYTES, Header, Outgoing};
+
+/// The frames that share one write.
+const FRAMES_PER_WRITE: usize = 64;
+
+/// Headers and small payloads are read through a buffer of this size, many at a time.
+const BUFFER_BYTES: usize = 16 << 10;
+
+/// How far to read beyond a large payload. Another large one probably follows, and what is read of
+/// it this way has to be copied.
+const LOOKAHEAD_BYTES: usize = 1 << 10;
+
+/// How often the kernel is asked for round trips.
+const ROUND_TRIP_AGE_MAX: Duration = Duration::from_millis(100);
+
+pub(crate) struct Tcp {
+    /// A link's index is its token.
+    links: Vec<Link>,
+    by_peer: FxHashMap<Peer, usize>,
+    /// The links that may have something to do.
+    active: Vec<usize>,
+    round_trip: Option<(Instant, Duration)>,
+    registry: Registry,
+    silence_max: Duration,
+}
+
+struct Link {
+    peer: Peer,
+    round_trip: Option<Duration>,
+    stream: Private<TcpStream>,
+    is_active: bool,
+    readable: bool,
+    writable: bool,
+    hung_up: bool,
+    outgoing: VecDeque<([u8; HEADER_BYTES], Outgoing)>,
+    /// How much of the first outgoing frame is written.
+    written: usize,
+    /// The frame being read, and how much of its payload is there.
+    incoming: Option<(Header, Landing, usize)>,
+    buffer: Box<[u8]>,
+    /// The start of a header that lies at the front of `buffer`.
+    buffered: usize,
+}
+
+impl Tcp {
+    /// A link that stays silent for `silence_max` fails, even if both ends still reach the coordinator.
+    pub fn new(sockets: Sockets, registry: &Registry, silence_max: Duration) -> io::Result<Self> {
+        let ((links, by_peer, active), registry) = (Default::default(), registry.try_clone()?);
+        let mut tcp = Self { links, by_peer, active, round_trip: None, registry, silence_max };
+        tcp.attach(sockets).map(|()| tcp)
+    }
+
+    fn activate(&mut self, index: usize) -> Option<&mut Link> {
+        let link = self.links.get_mut(index)?;
+        if !std::mem::replace(&mut link.is_active, true) {
+            self.active.push(index);
+        }
+        Some(link)
+    }
+}
+
+pub(super) fn tune(socket: &Socket, silence_max: Duration) -> io::Result<()> {
+    // BBR took up to five times as long on shaped links. Where CUBIC is not allowed, do without.
+    let _ = socket.set_tcp_congestion(b"cubic");
+    socket.set_tcp_nodelay(true)?;
+    // Later than the heartbeats, which can tell a frozen process from a broken link.
+    let limit = silence_max.min(Duration::from_secs(10_000)) + Duration::from_secs(2);
+    let probes = TcpKeepalive::new().with_time(limit / 2).with_interval(Duration::from_secs(1));
+    socket.set_tcp_keepalive(&probes)?;
+    socket.set_tcp_user_timeout(Some(limit))
+}
+
+impl Transport for Tcp {
+    unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault> {
+        let link = self.by_peer.get(&to).copied().and_then(|index| self.activate(index));
+        let link = link.ok_or_else(|| lost(to, "there is no connection"))?;
+        link.outgoing.push_back((frame.header.encode(), frame));
+        Ok(())
+    }
+
+    fn attach(&mut self, sockets: Sockets) -> io::Result<()> {
+        for (peer, socket) in sockets {
+            let index = self.links.len();
+            tune(&socket, self.silence_max)?;
+            socket.set_nonblocking(true)?;
+            let mut stream = socket.map(|socket| TcpStream::from_std(socket.into()));
+            self.registry.register(
+                &mut *stream,
+                Token(index),
+                Interest::READABLE | Interest::WRITABLE,
+            )?;
+            let link = Link {
+                peer,
+                round_trip: None,
+                stream,
+                is_active: false,
+                readable: false,
+                writable: true,
+                hung_up: false,
+                outgoing: VecDeque::new(),
+                written: 0,
+                incoming: None,
+                buffer: vec![0; BUFFER_BYTES].into(),
+                buffered: 0,
+            };
+            self.links.push(link);
+            self.by_peer.insert(peer, index);
+        }
+        Ok(())
+    }
+
+    fn notify(&mut self, event: &Event) {
+        if let Some(link) = self.activate(event.token().0) {
+            link.hung_up |= event.is_read_closed() || event.is_error();
+            link.readable |= event.is_readable() || link.hung_up;
+            link.writable |= event.is_writable();
+        }
+    }
+
+    fn round_trip(&mut self, now: Instant) -> Duration {
+        self.round_trip.take_if(|(asked_at, _)| now - *asked_at > ROUND_TRIP_AGE_MAX);
+        let ask = || self.links.iter_mut().filter_map(Link::round_trip).max().unwrap_or_default();
+        self.round_trip.get_or_insert_with(|| (now, { ask }())).1
+    }
+
+    fn poll(&mut self, endpoint: &mut dyn Endpoint) -> Result<bool, Fault> {
+        let worked = !self.active.is_empty();
+        let mut kept = 0;
+        for turn in 0..self.active.len() {
+            let index = self.active[turn];
+            let link = &mut self.links[index];
+            if link.can_write() {
+                link.write(endpoint).map_err(|cause| lost(link.peer, cause))?;
+            }
+            if link.readable {
+                link.read(link.peer, endpoint)?;
+            }
+            link.is_active = link.readable || link.can_write();
+            self.active[kept] = index;
+            kept += usize::from(link.is_active);
+        }
+        self.active.truncate(kept);
+        Ok(worked)
+    }
+}
+
+fn lost(peer: Peer, cause: impl ToString) -> Fault {
+    Fault::LinkLost { peer: peer.member, cause: cause.to_string() }
+}
+
+impl Link {
+    /// The kernel forgets its minimum after some minutes, and would then count our own queue.
+    fn round_trip(&mut self) -> Option<Duration> {
+        // `struct tcp_info` as far as `tcpi_min_rtt`, which is in microseconds.
+        let mut info = [u32::MAX; 38];
+        let mut len = size_of_val(&info) as libc::socklen_t;
+        let (socket, place) = (self.stream.as_raw_fd(), info.as_mut_ptr().cast());
+        // SAFETY: the kernel writes at most `len` bytes. What it leaves alone means "unknown".
+        unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, place, &mut len) };
+        let seen = (info[37] != u32::MAX).then(|| Duration::from_micros(info[37].into()));
+        self.round_trip = self.round_trip.into_iter().chain(seen).min();
+        self.round_trip
+    }
+
+    fn can_write(&self) -> bool {
+        self.writable && !self.outgoing.is_empty()
+    }
+
+    fn write(&mut self, endpoint: &mut dyn Endpoint) -> io::Result<()> {
+        let mut slices = [IoSlice::new(&[]); 2 * FRAMES_PER_WRITE];
+        for (pair, (header, frame)) in slices.chunks_mut(2).zip(&self.outgoing) {
+            // SAFETY: the promise made to `send`.
+            let payload = unsafe { frame.payload.bytes() };
+            pair.copy_from_slice(&[IoSlice::new(header), IoSlice::new(payload)]);
+        }
+        let mut slices = &mut slices[..2 * self.outgoing.len().min(FRAMES_PER_WRITE)];
+        IoSlice::advance_slices(&mut slices, self.written);
+        // Without NOSIGNAL a dead peer would kill a host program that has not ignored SIGPIPE.
+        let flags = rustix::net::SendFlags::NOSIGNAL.bits() as i32;
+        match socket2::SockRef::from(&self.stream).send_vectored_with_flags(slices, flags) {
+            Ok(count) => self.written += count,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.writable = false,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+        let len = |frame: &Outgoing| HEADER_BYTES + frame.payload.len();
+        while let Some((_, frame)) = self.outgoing.pop_front_if(|f| len(&f.1) <= self.written) {
+            self.written -= len(&frame);
+            endpoint.sent(frame);
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, peer: Peer, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
+        let (payload, room): (&mut [u8], _) = match &self.incoming {
+            Some((_, landing, filled)) => {
+                let is_large = landing.payload.len() > BUFFER_BYTES;
+                // SAFETY: the promise of `Endpoint::land`.
+                let payload = unsafe { landing.payload.bytes_mut() };
+                (&mut payload[*filled..], if is_large { LOOKAHEAD_BYTES } else { BUFFER_BYTES })
+            }
+            None => (&mut [], BUFFER_BYTES),
+        };
+        let (wanted, spare) = (payload.len(), room - self.buffered);
+        let spill = IoSliceMut::new(&mut self.buffer[self.buffered..room]);
+        let count = match self.stream.read_vectored(&mut [IoSliceMut::new(payload), spill]) {
+            Ok(0) => return Err(lost(peer, "the connection was closed")),
+            Ok(count) => count,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(()),
+            Err(error) => return Err(lost(peer, error)),
+        };
+        // A short read has emptied the socket, and more data will bring another event.
+        self.readable = count == wanted + spare || (self.hung_up && count > 0);
+        if let Some((_, _, filled)) = &mut self.incoming {
+            *filled += count.min(wanted);
+        }
+        self.buffered += count.saturating_sub(wanted);
+        self.deliver(peer, endpoint)
+    }
+
+    /// Hands over every complete frame, and moves what is buffered of a payload to its place.
+    fn deliver(&mut self, peer: Peer, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
+        let mut unread = &self.buffer[..self.buffered];
+        loop {
+            let (header, landing, filled) = match (self.incoming.take(), unread.first_chunk()) {
+                (Some(incoming), _) => incoming,
+                (None, Some(bytes)) => {
+                    let header = Header::decode(bytes);
+                    let header =
+                        header.ok_or_else(|| Fault::nonsense(peer.member, "a garbled frame"))?;
+                    unread = &unread[HEADER_BYTES..];
+                    (header, endpoint.land(peer, &header)?, 0)
+                }
+                (None, None) => break,
+            };
+            // SAFETY: the promise of `Endpoint::land`.
+            let mut missing = unsafe { &mut landing.payload.bytes_mut()[filled..] };
+            let copied = missing.write(unread).unwrap_or(0);
+            unread = &unread[copied..];
+            if !missing.is_empty() {
+                self.incoming = Some((header, landing, filled + copied));
+                break;
+            }
+            endpoint.received(peer, header, landing)?;
+        }
+        let left = unread.len();
+        self.buffer.copy_within(self.buffered - left..self.buffered, 0);
+        self.buffered = left;
+        Ok(())
+    }
+}

@@ -1,0 +1,262 @@
+//! The memory of shared buffers: one `memfd` per rank, which its neighbours map too.
+//!
+//! A rank allocates from its own [`Arena`]. During an operation it tells the carrier where a piece
+//! lies in the file, and the carrier reads and writes it through a [`View`].
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use rustix::fs::FallocateFlags;
+use rustix::mm::{MapFlags, ProtFlags};
+use rustix::process::Resource;
+
+use super::mapping::{Mapping, page_bytes};
+use crate::error::with_limit;
+use crate::sys::fork::children_forked;
+use crate::tensor::Span;
+use crate::{lock, log};
+
+pub(crate) struct Arena {
+    file: OwnedFd,
+    /// A forked child has the same pages, and must not free them.
+    pid: u32,
+    /// Spares the lock to jobs that have no shared buffer.
+    was_used: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// It only grows, by doubling, so that views rarely map anew. Free pages take no memory.
+    file_bytes: usize,
+    /// The start and end of each free range of the file. No two touch.
+    free: BTreeMap<usize, usize>,
+    /// By the address of each buffer, its range of the file.
+    leased: BTreeMap<usize, Range<usize>>,
+    is_retired: bool,
+    /// Set if the job ended with a neighbour perhaps at work on the file, whose pages must then stay.
+    may_be_in_use: bool,
+}
+
+/// The zeroed pages of one buffer.
+pub(crate) struct Lease {
+    mapping: Mapping,
+    arena: Option<Arc<Arena>>,
+    /// `children_forked` from before the pages were mapped.
+    children_before: u64,
+}
+
+impl Lease {
+    /// Without an arena there is no one to share with, and the pages are private.
+    pub fn new(arena: Option<&Arc<Arena>>, bytes: usize) -> io::Result<Self> {
+        // The kernel would hand out shared pages until it has to kill something.
+        let machine = rustix::system::sysinfo();
+        if bytes as u64 / u64::from(machine.mem_unit.max(1)) > machine.totalram + machine.totalswap
+        {
+            return Err(io::Error::other("it is more than this machine has"));
+        }
+        let bytes = bytes.max(1).next_multiple_of(page_bytes());
+        let children_before = children_forked();
+        match arena.map_or(Ok(None), |arena| arena.allocate(bytes))? {
+            Some(mapping) => Ok(Self { mapping, arena: arena.cloned(), children_before }),
+            None => Ok(Self { mapping: Mapping::private(bytes)?, arena: None, children_before }),
+        }
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.span().start()
+    }
+
+    /// All its pages.
+    pub fn span(&self) -> Span {
+        self.mapping.span()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(arena) = self.arena.as_ref().filter(|arena| arena.pid == std::process::id()) {
+            let range = lock(&arena.state).leased.remove(&self.start().addr());
+            let Some(range) = range else { return };
+            // A child that was forked meanwhile still maps the range, and must not reach the next buffer.
+            if arena.free_pages(&range) && children_forked() == self.children_before {
+                lock(&arena.state).give(range);
+            }
+        }
+    }
+}
+
+impl Arena {
+    pub fn new(file: OwnedFd) -> Self {
+        let (pid, was_used) = (std::process::id(), AtomicBool::new(false));
+        Self { file, pid, was_used, state: Mutex::default() }
+    }
+
+    /// `None` where the pages could not be shared any more.
+    fn allocate(&self, bytes: usize) -> io::Result<Option<Mapping>> {
+        if self.pid != std::process::id() {
+            return Ok(None);
+        }
+        let mut state = lock(&self.state);
+        if state.is_retired {
+            return Ok(None);
+        }
+        let start = loop {
+            match state.take(bytes) {
+                Some(start) => break start,
+                None => self.grow(&mut state, bytes)?,
+            }
+        };
+        // Filling the pages takes long, and the engine needs the lock.
+        drop(state);
+        // Taking the pages now makes a lack of memory an error, and not a SIGBUS later.
+        let take_pages = || {
+            rustix::fs::fallocate(&self.file, FallocateFlags::empty(), start as u64, bytes as u64)
+        };
+        let taken = rustix::io::retry_on_intr(take_pages).map_err(io::Error::from);
+        let mapping = taken.and_then(|()| Mapping::shared(&self.file, start..start + bytes));
+        let mapping = mapping.inspect_err(|_| {
+            if self.free_pages(&(start..start + bytes)) {
+                lock(&self.state).give(start..start + bytes);
+            }
+        })?;
+        lock(&self.state).leased.insert(mapping.span().start().addr(), start..start + bytes);
+        self.was_used.store(true, Relaxed);
+        Ok(Some(mapping))
+    }
+
+    fn grow(&self, state: &mut State, bytes: usize) -> io::Result<()> {
+        let grown = state.file_bytes + bytes.max(state.file_bytes);
+        // Going over the limit would raise SIGXFSZ.
+        if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|max| grown as u64 > max)
+        {
+            return Err(io::Error::other("it is over the limit on file sizes (ulimit -f)"));
+        }
+        rustix::fs::ftruncate(&self.file, grown as u64)?;
+        let old_end = std::mem::replace(&mut state.file_bytes, grown);
+        state.give(old_end..grown);
+        Ok(())
+    }
+
+    /// Gives a range's pages back to the system. Returns whether it now reads as zeros, which the next
+    /// buffer there relies on.
+    fn free_pages(&self, range: &Range<usize>) -> bool {
+        if lock(&self.state).may_be_in_use {
+            return false;
+        }
+        // Not under the lock, as in `allocate`. No operation has this range, so no neighbour will.
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        rustix::fs::fallocate(&self.file, punch, range.start as u64, range.len() as u64).is_ok()
+    }
+
+    /// Where in the file a tensor starts, if it lies within one shared buffer.
+    pub fn locate(&self, tensor: Span) -> Option<usize> {
+        // Whoever passed the tensor on has also made its allocation visible.
+        self.was_used.load(Relaxed).then(|| lock(&self.state).locate(tensor))?
+    }
+
+    /// Ends the sharing, though a neighbour may hear of a verdict much later or never. Each of
+    /// `tensors` gets private copies of its pages, so that no neighbour can change it, nor read what
+    /// its owner writes next.
+    ///
+    /// # Safety
+    /// The tensors must be alive, and not in use in this process.
+    pub unsafe fn retire(&self, tensors: impl Iterator<Item = Span>) {
+        let (mut state, page) = (lock(&self.state), page_bytes());
+        state.is_retired = true;
+        let shared = tensors.filter(|tensor| tensor.len() > 0);
+        let shared: Vec<_> = shared.filter(|&tensor| state.locate(tensor).is_some()).collect();
+        state.may_be_in_use = !shared.is_empty();
+        // Whole buffers are mapped anew, since splitting a mapping fails at `vm.max_map_count`. Each is
+        // mapped once, before any tensor is copied, since two tensors may lie in one buffer.
+        let buffers = BTreeMap::from_iter(shared.iter().filter_map(|&tensor| {
+            let (&address, range) = state.buffer_at(tensor)?;
+            Some((address, (tensor.start().with_addr(address), range)))
+        }));
+        for (start, range) in buffers.into_values() {
+            let access = ProtFlags::READ | ProtFlags::WRITE;
+            let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+            let (len, offset) = (range.len(), range.start as u64);
+            // SAFETY: it replaces the pages of a live buffer, in one step, by the same pages of the same
+            // file, so whatever else lies in them keeps its value.
+            let mapped =
+                unsafe { rustix::mm::mmap(start.cast(), len, access, flags, &self.file, offset) };
+            if let Err(cause) = mapped {
+                // Returning would give the program a `&mut` to memory that another process may write.
+                log::error!(
+                    "the job has ended, but a shared buffer cannot be taken back from the other ranks \
+                     of this host, so the process must abort: {}",
+                    with_limit(cause)
+                );
+                std::process::abort();
+            }
+        }
+        for tensor in shared {
+            for index in (0..tensor.len()).step_by(page).chain([tensor.len() - 1]) {
+                let byte = tensor.start().wrapping_add(index);
+                // SAFETY: the caller's promise. The write is what makes the kernel copy the page.
+                unsafe { byte.write_volatile(byte.read_volatile()) };
+            }
+        }
+    }
+}
+
+impl State {
+    /// The first free range that fits.
+    fn take(&mut self, bytes: usize) -> Option<usize> {
+        let (&start, &end) = self.free.iter().find(|&(start, end)| end - start >= bytes)?;
+        self.free.remove(&start);
+        self.free.extend((start + bytes < end).then_some((start + bytes, end)));
+        Some(start)
+    }
+
+    fn give(&mut self, range: Range<usize>) {
+        let end = self.free.remove(&range.end).unwrap_or(range.end);
+        let before =
+            self.free.range(..range.start).next_back().filter(|(_, end)| **end == range.start);
+        self.free.insert(before.map_or(range.start, |(&start, _)| start), end);
+    }
+
+    /// The address and the range of the last buffer that starts at or before `tensor`.
+    fn buffer_at(&self, tensor: Span) -> Option<(&usize, &Range<usize>)> {
+        self.leased.range(..=tensor.start().addr()).next_back()
+    }
+
+    fn locate(&self, tensor: Span) -> Option<usize> {
+        let (buffer, range) = self.buffer_at(tensor)?;
+        let inside = tensor.start().addr() - buffer;
+        (inside + tensor.len() <= range.len()).then_some(range.start + inside)
+    }
+}
+
+/// A neighbour's arena.
+pub(crate) struct View {
+    file: OwnedFd,
+    /// Each covers the whole file as it was then. Spans of the older ones stay valid.
+    mappings: Vec<Mapping>,
+}
+
+impl View {
+    pub fn new(file: OwnedFd) -> Self {
+        Self { file, mappings: Vec::new() }
+    }
+
+    /// Valid as long as the view is.
+    pub fn span(&mut self, offset: usize, len: usize) -> io::Result<Span> {
+        let end = offset.saturating_add(len);
+        if let Some(whole) = self.mappings.last().map(Mapping::span).filter(|m| end <= m.len()) {
+            return Ok(whole.slice(offset..end));
+        }
+        let file_bytes = rustix::fs::fstat(&self.file)?.st_size as usize;
+        if end > file_bytes {
+            return Err(io::Error::other("it lies outside the neighbour's memory"));
+        }
+        let whole = self.mappings.push_mut(Mapping::shared(&self.file, 0..file_bytes)?);
+        Ok(whole.span().slice(offset..end))
+    }
+}

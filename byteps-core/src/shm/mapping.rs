@@ -1,0 +1,71 @@
+//! Pages mapped into this process.
+
+use std::ffi::c_void;
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::ptr::null_mut;
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags};
+
+use crate::tensor::Span;
+
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+pub(crate) fn page_bytes() -> usize {
+    rustix::param::page_size()
+}
+
+/// A file in memory. It cannot shrink, so no one's mapping of it can fault.
+pub(crate) fn memory_file(bytes: usize) -> io::Result<OwnedFd> {
+    let file = rustix::fs::memfd_create("byteps", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::ftruncate(&file, bytes as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
+    Ok(file)
+}
+
+pub(crate) struct Mapping(Span);
+
+// SAFETY: it gives out only spans, whose users argue for their own access.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// `range` starts on a page.
+    pub fn shared(file: &OwnedFd, range: Range<usize>) -> io::Result<Self> {
+        let (offset, len) = (range.start as u64, range.len());
+        // SAFETY: a new mapping at an address that the kernel picks overlaps nothing.
+        let start =
+            unsafe { rustix::mm::mmap(null_mut(), len, ACCESS, MapFlags::SHARED, file, offset) };
+        Self::new(start, len)
+    }
+
+    pub fn private(len: usize) -> io::Result<Self> {
+        // SAFETY: as in `shared`.
+        let start =
+            unsafe { rustix::mm::mmap_anonymous(null_mut(), len, ACCESS, MapFlags::PRIVATE) };
+        Self::new(start, len)
+    }
+
+    fn new(start: Result<*mut c_void, Errno>, len: usize) -> io::Result<Self> {
+        match start {
+            Ok(start) => Ok(Self(Span::new(start.cast(), len))),
+            Err(Errno::NOMEM) => Err(io::Error::other(format!(
+                "there is no room to map {len} bytes; see ulimit -v and vm.max_map_count"
+            ))),
+            Err(cause) => Err(cause.into()),
+        }
+    }
+
+    pub fn span(&self) -> Span {
+        self.0
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this value made the mapping, and users of its spans must know that it is alive.
+        let _ = unsafe { rustix::mm::munmap(self.0.start().cast(), self.0.len()) };
+    }
+}

@@ -1,0 +1,191 @@
+//! Actions on values that the owners keep, from which stores are built.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll, Waker};
+
+use crate::engine::{Callback, Extras, Keeper, Packet, Seat, Stub, Submission, Ticket};
+use crate::error::{Error, Result};
+use crate::lock;
+use crate::plan::{Action, Rule};
+use crate::runtime::batch::Batch;
+use crate::runtime::calls::Call;
+use crate::runtime::handle::Runtime;
+use crate::runtime::op::{Outcome, Reduction};
+use crate::runtime::pending::wait;
+use crate::shm::arena::Lease;
+use crate::store::Terms;
+use crate::tensor::Span;
+use crate::tensor::memory::Memory;
+use crate::tensor::values::{Layout, OwnedValues};
+
+/// What is to be done with the stored value of a name.
+pub(crate) struct Order<'a> {
+    pub name: &'a str,
+    pub action: Action,
+    pub terms: Option<Arc<Terms>>,
+    /// Gives the weight, the priority, the compression, and whether this rank has data.
+    pub how: Reduction,
+    /// From [`Runtime::share_overflow`], for a contribution that is a partial sum.
+    pub overflow: Option<Lease>,
+}
+
+/// The memory that an errand owns.
+pub(crate) enum Freight {
+    Whole(OwnedValues),
+    /// For a value of this layout: each packet's part, the packet, and room for the answer.
+    Packets(Layout, Vec<(usize, OwnedValues, OwnedValues)>),
+}
+
+impl Freight {
+    pub const NONE: Self = Self::Whole(OwnedValues::EMPTY);
+}
+
+/// An action in the background, which any number of callers may wait for.
+pub(crate) struct Errand {
+    seat: Option<Arc<Seat>>,
+    home: Arc<Home>,
+}
+
+struct Home {
+    ticket: Ticket,
+    /// Not to be looked into before the ticket is done.
+    freight: Mutex<Freight>,
+    wakers: Mutex<Vec<Waker>>,
+}
+
+impl Keeper for Home {
+    fn ticket(&self) -> &Ticket {
+        &self.ticket
+    }
+
+    fn release(self: Arc<Self>, callbacks: &mut Vec<Callback>) {
+        callbacks.extend(lock(&self.wakers).drain(..).map(Callback::Wake));
+    }
+}
+
+impl Errand {
+    pub fn is_done(&self) -> bool {
+        self.home.ticket.result().is_some()
+    }
+
+    pub fn poll(&self, context: &Context<'_>) -> Poll<()> {
+        let mut wakers = lock(&self.home.wakers);
+        if self.is_done() {
+            return Poll::Ready(());
+        }
+        if !wakers.iter().any(|waker| waker.will_wake(context.waker())) {
+            wakers.push(context.waker().clone());
+        }
+        Poll::Pending
+    }
+
+    pub fn wait(&self) -> Result<Outcome> {
+        wait(self.seat.as_ref(), &self.home.ticket)
+    }
+
+    /// Waits, and lends the memory, which then holds the answer.
+    pub fn freight(&self) -> Result<MutexGuard<'_, Freight>> {
+        self.wait().map(|_| lock(&self.home.freight))
+    }
+
+    /// Waits, and takes the whole value that has come back.
+    pub fn into_values(self) -> Result<OwnedValues> {
+        Ok(match std::mem::replace(&mut *self.freight()?, Freight::NONE) {
+            Freight::Whole(values) => values,
+            Freight::Packets(..) => OwnedValues::EMPTY,
+        })
+    }
+}
+
+impl Runtime {
+    /// Whoever submits the result must keep the tensor borrowed until its ticket is done.
+    fn prepare_order(&self, order: Order<'_>, memory: Result<Memory<'_>>) -> Result<Submission> {
+        let Order { name, action, terms, how, overflow } = order;
+        let check = terms.as_ref().filter(|_| !action.is_solo()).map_or(0, |terms| terms.check());
+        let mut call = Call::named(name, Rule::Store { action, check })?;
+        (call.share, call.priority) = (how.share(name)?, how.priority);
+        let extras = Some(Box::new(Extras { terms, overflow, ..Extras::default() }));
+        Ok(Submission { extras, ..self.prepare(call, memory)? })
+    }
+
+    fn prepare_errand(
+        &self,
+        order: Order<'_>,
+        freight: Freight,
+    ) -> Result<(Submission, Arc<Home>)> {
+        let coding = order.how.coding;
+        let mut submission = self.prepare_order(order, Ok(Memory::host::<u8>(&mut [])))?;
+        let (ticket, wakers) = Default::default();
+        let home = Arc::new(Home { ticket, freight: freight.into(), wakers });
+        let layout = match &mut *lock(&home.freight) {
+            Freight::Whole(values) => {
+                submission.data = values.span();
+                values.layout()
+            }
+            Freight::Packets(layout, packets) => {
+                let spans = packets.iter_mut().map(|(part, out, back)| Packet {
+                    part: *part,
+                    out: out.span(),
+                    back: back.span(),
+                });
+                submission.extras.get_or_insert_default().packets.extend(spans);
+                *layout
+            }
+        };
+        (submission.signature.dtype, submission.signature.bytes) =
+            (layout.dtype, layout.bytes() as u64);
+        submission.ticket = Some(Stub::Kept(home.clone()));
+        self.compress(&mut submission, coding)?;
+        Ok((submission, home))
+    }
+
+    /// Puts an overflow array where the neighbours can read it, unless it is empty.
+    pub(crate) fn share_overflow(&self, overflow: &[f32]) -> Result<Option<Lease>> {
+        if overflow.is_empty() {
+            return Ok(None);
+        }
+        let bytes: &[u8] = bytemuck::cast_slice(overflow);
+        let lease = Lease::new(self.arena(), bytes.len()).map_err(|cause| {
+            Error::input(format_args!("has no memory for the sum of its devices: {cause}"))
+        })?;
+        // SAFETY: no one else has the new lease, and `bytes` is borrowed.
+        unsafe { lease.span().slice(0..bytes.len()).copy_from(Span::read_only(bytes)) };
+        Ok(Some(lease))
+    }
+
+    /// Starts an action. Those on one name run in the order in which they were started.
+    pub(crate) fn send(&self, order: Order<'_>, freight: Freight) -> Result<Errand> {
+        let (submission, home) = self.prepare_errand(order, freight)?;
+        Ok(Errand { seat: self.submit([submission], false)?.cloned(), home })
+    }
+
+    /// Starts an action without data when this rank shuts down.
+    pub(crate) fn send_when_parting(&self, order: Order<'_>) -> Result<()> {
+        self.submit_when_parting(self.prepare_errand(order, Freight::NONE)?.0);
+        Ok(())
+    }
+
+    /// Where a name's first chunk lies in the stream of all tensors, once it has been used.
+    pub(crate) fn position(&self, name: &str) -> Option<u64> {
+        self.label(name).ok()?.position.get().copied()
+    }
+}
+
+impl<'a> Batch<'a> {
+    /// Adds an action whose result goes to `memory`. It pushes what is there, unless `memory` is on
+    /// the host and there is a `source` of the same length.
+    pub(crate) fn order(
+        &mut self,
+        order: Order<'_>,
+        source: Option<&'a [u8]>,
+        memory: Result<Memory<'a>>,
+    ) -> Result<()> {
+        let coding = order.how.coding;
+        let mut submission = self.runtime.prepare_order(order, memory)?;
+        assert!(source.is_none_or(|source| source.len() == submission.data.len()));
+        submission.extras.get_or_insert_default().source = source.map(Span::read_only);
+        self.runtime.compress(&mut submission, coding)?;
+        self.submissions.push(submission);
+        Ok(())
+    }
+}

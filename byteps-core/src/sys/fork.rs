@@ -1,0 +1,144 @@
+//! What a forked child, such as a data loader, must not inherit.
+//!
+//! Others learn of a death from the closing of its sockets, and a child's copies would keep those
+//! open. So in the child they are replaced by a socket that leads nowhere. The state is global,
+//! since a fork's handler takes no argument.
+
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Once;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use crate::error::{Error, Result};
+use crate::reentry;
+
+/// A bit for each descriptor, up to Linux's usual limit. A death behind a higher one is left to the
+/// heartbeats.
+static PRIVATE: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
+/// How many forks lie between this process and the first of its ancestors that used byteps.
+static FORKS: AtomicU64 = AtomicU64::new(0);
+static CHILDREN: AtomicU64 = AtomicU64::new(0);
+
+/// A count that rises whenever this process forks.
+pub(crate) fn children_forked() -> u64 {
+    CHILDREN.load(SeqCst)
+}
+
+extern "C" fn before_fork() {
+    CHILDREN.fetch_add(1, SeqCst);
+}
+
+/// Only makes system calls, since the child of a process with threads may do nothing else.
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Relaxed);
+    // SAFETY: each bit is that of an open descriptor, whose owner only ever reads, writes or closes it.
+    unsafe {
+        let dead_end = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
+        for (at, word) in PRIVATE.iter().enumerate().take(WORDS_USED.load(Relaxed)) {
+            let bits = word.swap(0, Relaxed);
+            for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
+                libc::dup3(dead_end, 64 * at as i32 + bit, libc::O_CLOEXEC);
+            }
+        }
+        libc::close(dead_end);
+    }
+}
+
+/// The process in which something was made. Asking costs no system call.
+#[derive(Clone, Copy)]
+pub(crate) struct Birthplace(u64);
+
+impl Birthplace {
+    pub fn here() -> Self {
+        static HANDLER: Once = Once::new();
+        // SAFETY: the handlers are fit for a fork, and the C library forgets them if this code is unloaded.
+        HANDLER.call_once(|| unsafe {
+            _ = libc::pthread_atfork(Some(before_fork), None, Some(in_child))
+        });
+        Self(FORKS.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn is_elsewhere(self) -> bool {
+        self.0 != FORKS.load(Relaxed)
+    }
+
+    /// Refuses a caller that must not take the locks of a job made here. A forked child has none of the
+    /// threads that may have held them, and for the program's code that byteps calls, see `reentry`.
+    #[inline]
+    pub fn check_caller(self) -> Result<()> {
+        if self.is_elsewhere() {
+            return Err(Error::input(
+                "this process was forked from a rank, and only the rank itself can use its byteps runtime",
+            ));
+        }
+        reentry::check()
+    }
+}
+
+/// A socket that forked children do not keep open.
+pub(crate) struct Private<T> {
+    /// It is dropped first, since another file may get the descriptor's number once the socket is closed.
+    mark: Mark,
+    socket: T,
+}
+
+/// A descriptor's bit in `PRIVATE`, which is set for as long as this lives.
+struct Mark {
+    descriptor: usize,
+    birthplace: Birthplace,
+}
+
+impl Mark {
+    /// The index of the word, and the bit in it.
+    fn place(&self) -> Option<(usize, u64)> {
+        let is_tracked = self.descriptor / 64 < PRIVATE.len() && !self.birthplace.is_elsewhere();
+        is_tracked.then(|| (self.descriptor / 64, 1 << (self.descriptor % 64)))
+    }
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        if let Some((word, bit)) = self.place() {
+            PRIVATE[word].fetch_and(!bit, Relaxed);
+        }
+    }
+}
+
+impl<T: AsRawFd> Private<T> {
+    pub fn new(socket: T) -> Self {
+        let mark = Mark { descriptor: socket.as_raw_fd() as usize, birthplace: Birthplace::here() };
+        if let Some((word, bit)) = mark.place() {
+            WORDS_USED.fetch_max(word + 1, Relaxed);
+            PRIVATE[word].fetch_or(bit, Relaxed);
+        }
+        Self { mark, socket }
+    }
+
+    /// The same socket as another type. `convert` must keep the descriptor.
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Private<U> {
+        Private { mark: self.mark, socket: convert(self.socket) }
+    }
+}
+
+impl<T: AsFd> AsFd for Private<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl<T> Deref for Private<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.socket
+    }
+}
+
+impl<T> DerefMut for Private<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.socket
+    }
+}

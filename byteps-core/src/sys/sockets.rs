@@ -1,0 +1,188 @@
+//! How members connect to each other at start-up, over abstract Unix sockets and TCP.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use socket2::{Domain, SockAddr, Type};
+
+use super::fork::Private;
+
+pub(crate) type Socket = Private<socket2::Socket>;
+
+const BACKLOG: i32 = 4096;
+
+/// A wait calls this now and then, and gives up if it fails.
+pub(crate) type KeepWaiting<'a> = &'a dyn Fn() -> io::Result<()>;
+
+pub(crate) fn random() -> io::Result<u128> {
+    let mut bytes = [0; 16];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(u128::from_ne_bytes(bytes))
+}
+
+fn local_address(name: u128) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0byteps-{name:032x}"))
+}
+
+fn new_socket(domain: Domain, kind: Type) -> io::Result<Socket> {
+    socket2::Socket::new(domain, kind, None).map(Private::new)
+}
+
+pub(crate) fn listen(address: &SockAddr) -> io::Result<Socket> {
+    let socket = new_socket(address.domain(), Type::STREAM)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    if !address.is_unix() {
+        socket.set_reuse_address(true)?;
+    }
+    socket.bind(address)?;
+    socket.listen(BACKLOG)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
+pub(crate) fn listen_local(name: u128) -> io::Result<Socket> {
+    listen(&local_address(name)?)
+}
+
+pub(crate) fn listen_tcp(address: SocketAddr) -> io::Result<Private<TcpListener>> {
+    Ok(listen(&address.into())?.map(Into::into))
+}
+
+/// Succeeds only within one network namespace and one user, which is what makes a host.
+pub(crate) fn connect_local(name: u128) -> io::Result<Socket> {
+    let socket = new_socket(Domain::UNIX, Type::STREAM)?;
+    socket.connect(&local_address(name)?)?;
+    is_own_user(&socket).then_some(socket).ok_or(io::ErrorKind::PermissionDenied.into())
+}
+
+/// The other end of a Unix socket. Its pid is 0 if this process cannot see it, which rustix's type
+/// cannot hold.
+pub(crate) fn peer_of(socket: RawFd) -> Option<libc::ucred> {
+    let (mut peer, mut len) =
+        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the pointers are to a live structure and its length. Any number will do for a descriptor.
+    let code = unsafe {
+        libc::getsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut len,
+        )
+    };
+    (code == 0).then_some(peer)
+}
+
+/// Whether the other end of a Unix socket runs as this process's user.
+pub(crate) fn is_own_user(socket: &socket2::Socket) -> bool {
+    peer_of(socket.as_raw_fd()).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+}
+
+pub(crate) fn connect_tcp(
+    address: SocketAddr,
+    timeout: Duration,
+    keep_waiting: KeepWaiting<'_>,
+) -> io::Result<Socket> {
+    let (socket, begun) =
+        (new_socket(Domain::for_address(address), Type::STREAM.nonblocking())?, Instant::now());
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+        _ => {}
+    }
+    while !wait_a_moment(&mut [PollFd::new(&socket, PollFlags::OUT)])? {
+        keep_waiting()?;
+        if begun.elapsed() >= timeout {
+            return Err(io::Error::new(io::ErrorKind::TimedOut, "the connection timed out"));
+        }
+    }
+    socket.take_error()?.map_or(Ok(()), Err)?;
+    socket.set_nonblocking(false)?;
+    // TCP lets a socket that was given the very port it is calling connect to itself.
+    if socket.local_addr()?.as_socket() == Some(address) {
+        socket.set_linger(Some(Duration::ZERO))?;
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    Ok(socket)
+}
+
+/// Writes everything to a blocking socket, without raising SIGPIPE.
+pub(crate) fn send_all(socket: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let send = || rustix::net::send(&socket, bytes, SendFlags::NOSIGNAL);
+        bytes = &bytes[rustix::io::retry_on_intr(send)?..];
+    }
+    Ok(())
+}
+
+/// Waits a moment for one of `sockets` to be readable.
+pub(crate) fn pause<'a>(sockets: impl Iterator<Item = &'a Socket>) -> io::Result<bool> {
+    wait_a_moment(&mut Vec::from_iter(sockets.map(|socket| PollFd::new(socket, PollFlags::IN))))
+}
+
+fn wait_a_moment(watched: &mut [PollFd<'_>]) -> io::Result<bool> {
+    let moment = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+    Ok(rustix::io::retry_on_intr(|| rustix::event::poll(watched, Some(&moment)))? > 0)
+}
+
+/// Whether an error of `accept` or `read` says only to try again later.
+pub(crate) fn is_passing(error: &io::Error) -> bool {
+    use io::ErrorKind::*;
+    matches!(error.kind(), WouldBlock | Interrupted | ConnectionAborted)
+}
+
+/// Returns once the receiver has closed its end. The kernel limits how many descriptors one user may
+/// have on their way, so a host's ranks get theirs one after another.
+pub(crate) fn send_descriptors(
+    socket: &Socket,
+    descriptors: &[OwnedFd],
+    keep_waiting: KeepWaiting<'_>,
+) -> io::Result<()> {
+    descriptors.iter().try_for_each(|descriptor| send_descriptor(socket, descriptor))?;
+    wait_until_readable(socket, keep_waiting)
+}
+
+fn wait_until_readable(socket: &Socket, keep_waiting: KeepWaiting<'_>) -> io::Result<()> {
+    while !pause([socket].into_iter())? {
+        keep_waiting()?;
+    }
+    Ok(())
+}
+
+fn send_descriptor(socket: &Socket, descriptor: &OwnedFd) -> io::Result<()> {
+    let descriptors = [descriptor.as_fd()];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut rights = SendAncillaryBuffer::new(&mut space);
+    rights.push(SendAncillaryMessage::ScmRights(&descriptors));
+    let byte = [IoSlice::new(&[0])];
+    let send = || rustix::net::sendmsg(socket, &byte, &mut rights, SendFlags::NOSIGNAL);
+    Ok(rustix::io::retry_on_intr(send).map(drop)?)
+}
+
+pub(crate) fn receive_descriptor(
+    socket: &Socket,
+    keep_waiting: KeepWaiting<'_>,
+) -> io::Result<OwnedFd> {
+    wait_until_readable(socket, keep_waiting)?;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut rights = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC;
+    let got = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut rights, flags)?;
+    if got.flags.contains(rustix::net::ReturnFlags::CTRUNC) {
+        return Err(rustix::io::Errno::MFILE.into());
+    }
+    let descriptor = rights.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    descriptor.ok_or_else(|| io::Error::other("no descriptor arrived"))
+}

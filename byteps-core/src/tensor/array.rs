@@ -1,0 +1,134 @@
+//! A framework's tensors on a device, which the trainer computes with but does not look into.
+//!
+//! A [`Model`](crate::Model) whose tensors are on a GPU presents them as [`Array`]s. The trainer
+//! then keeps their gradients and optimizer state in arrays too, and has the framework do the
+//! arithmetic.
+
+use std::convert::Infallible;
+
+use super::values::Layout;
+use crate::{DType, Memory, Result, Tensor, Values};
+
+/// A flat tensor of a framework. Report a failure with [`Error::device`](crate::Error::device): it
+/// becomes the job's verdict.
+///
+/// Only results of [`compute`](Self::compute) and [`upload`](Self::upload) are lent to an exchange.
+/// Equal inputs must give equal bits on all ranks, or the replicas drift apart.
+pub trait Array: Tensor + Send + Sized + 'static {
+    /// The type and the number of the elements.
+    fn layout(&self) -> (DType, usize);
+
+    /// A new array of the same length, on the same device, that shares its memory with no other.
+    /// It should not wait for the device.
+    fn compute(&self, operation: Elementwise<'_, Self>) -> Result<Self>;
+
+    /// The sum of each array's squares, computed in `f64`. There is at least one array. This is all
+    /// that a step reads, so it should wait for the device only once.
+    fn sums_of_squares(arrays: &[&Self]) -> Result<Vec<f64>>;
+
+    /// Calls `visit` with a copy of the elements on the host.
+    fn download<R>(&self, visit: impl FnOnce(Values<'_>) -> R) -> Result<R>;
+
+    /// A new array on the same device, with `values`, which have this one's type and length.
+    fn upload(&self, values: Values<'_>) -> Result<Self>;
+}
+
+/// What becomes of each element `x` of an [`Array`]. Other arrays have the same length. Arithmetic
+/// is only ever between arrays of one type, `f32` or `f64`. Answer an operation that you do not
+/// know with an error: only features that came with it will ask for it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Elementwise<'a, A> {
+    /// Zero, in this type.
+    Zero(DType),
+    /// `x` in this type, rounded to the nearest. It may be the type that `x` has.
+    Convert(DType),
+    /// `x * factor + offset`.
+    Affine {
+        /// Multiplies `x`.
+        factor: f64,
+        /// Is added to the product.
+        offset: f64,
+    },
+    /// `x + y`.
+    Add(&'a A),
+    /// `x * y`.
+    Multiply(&'a A),
+    /// `x / y`.
+    Divide(&'a A),
+    /// The square root of `x`.
+    Sqrt,
+    /// `x`, but no further from zero than this.
+    Limit(f64),
+    /// `x` where the two arrays of `pair` are equal, and elsewhere `otherwise`.
+    KeepWhereEqual {
+        /// Both of one type, which need not be that of `x`.
+        pair: [&'a A; 2],
+        /// Of the type of `x`.
+        otherwise: &'a A,
+    },
+}
+
+impl Layout {
+    pub(crate) fn of(array: &impl Array) -> Self {
+        let (dtype, len) = array.layout();
+        Self { dtype, len }
+    }
+}
+
+/// The steps that formulas are made of.
+pub(crate) trait Arithmetic: Array {
+    fn dtype(&self) -> DType {
+        self.layout().0
+    }
+
+    fn converted(&self, dtype: DType) -> Result<Self> {
+        self.compute(Elementwise::Convert(dtype))
+    }
+
+    fn times(&self, factor: f64) -> Result<Self> {
+        // The one offset that changes no product, not even the sign of a zero.
+        self.compute(Elementwise::Affine { factor, offset: -0.0 })
+    }
+
+    /// `keep * self + take * other`, with no pass over memory for a factor that does nothing.
+    fn mix(&self, keep: f64, take: f64, other: &Self) -> Result<Self> {
+        if take == 0.0 {
+            return self.times(keep);
+        }
+        let scaled = |array: &Self, by: f64| (by != 1.0).then(|| array.times(by)).transpose();
+        let (kept, taken) = (scaled(self, keep)?, scaled(other, take)?);
+        kept.as_ref().unwrap_or(self).compute(Elementwise::Add(taken.as_ref().unwrap_or(other)))
+    }
+}
+
+impl<A: Array> Arithmetic for A {}
+
+/// The array of a model that has none.
+impl Array for Infallible {
+    fn layout(&self) -> (DType, usize) {
+        match *self {}
+    }
+
+    fn compute(&self, _: Elementwise<'_, Self>) -> Result<Self> {
+        match *self {}
+    }
+
+    fn sums_of_squares(arrays: &[&Self]) -> Result<Vec<f64>> {
+        arrays.iter().map(|&&never| match never {}).collect()
+    }
+
+    fn download<R>(&self, _: impl FnOnce(Values<'_>) -> R) -> Result<R> {
+        match *self {}
+    }
+
+    fn upload(&self, _: Values<'_>) -> Result<Self> {
+        match *self {}
+    }
+}
+
+impl Tensor for Infallible {
+    fn memory(&mut self) -> Result<Memory<'_>> {
+        match *self {}
+    }
+}

@@ -1,0 +1,190 @@
+//! What operations accept: contiguous elements, on the host or on a device.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::device::{Device, Fence, Stream};
+use super::values::{Layout, OnHost, OwnedValues, Values};
+use super::{DType, Element, Span};
+use crate::error::Result;
+
+/// Contiguous elements that an operation can work on in place: one [`Element`]; a slice, array,
+/// `Vec` or boxed slice of them; or a tensor on a GPU.
+pub trait Tensor {
+    /// Lends the elements to one operation. It is called on the thread that starts the operation.
+    fn memory(&mut self) -> Result<Memory<'_>>;
+}
+
+/// A tensor's elements, lent to an operation.
+pub struct Memory<'a> {
+    pub(crate) dtype: DType,
+    /// Empty if the elements are on a device.
+    pub(crate) host: Span,
+    pub(crate) device: Option<Box<OnDevice>>,
+    pub(crate) is_in_stream: bool,
+    lent: PhantomData<&'a mut [u8]>,
+}
+
+pub(crate) struct OnDevice {
+    pub device: Arc<dyn Device>,
+    pub address: u64,
+    pub bytes: usize,
+    /// Taken away when the caller's stream must be let go before the operation has ended.
+    pub fence: Option<Box<dyn Fence>>,
+}
+
+impl OnDevice {
+    /// Copies the first `to.len()` bytes, and waits for that.
+    pub fn download(&mut self, to: &mut [u8]) -> Result<()> {
+        let (from, bytes) = (self.address, to.len());
+        // SAFETY: `copy` checks the length, and the stream is gone when it returns.
+        self.copy(bytes, |stream| unsafe { stream.copy_to_host(from, to.as_mut_ptr(), bytes) })
+    }
+
+    /// Overwrites the first `from.len()` bytes, and waits for that.
+    pub fn upload(&mut self, from: &[u8]) -> Result<()> {
+        let (to, bytes) = (self.address, from.len());
+        // SAFETY: as in `download`.
+        self.copy(bytes, |stream| unsafe { stream.copy_to_device(from.as_ptr(), to, bytes) })
+    }
+
+    fn copy(
+        &mut self,
+        bytes: usize,
+        start: impl FnOnce(&mut dyn Stream) -> Result<()>,
+    ) -> Result<()> {
+        fn until(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+            while !is_done()? {
+                std::thread::sleep(Duration::from_micros(20));
+            }
+            Ok(())
+        }
+        assert!(bytes <= self.bytes);
+        if bytes == 0 {
+            return Ok(());
+        }
+        self.fence.iter_mut().try_for_each(|fence| until(|| fence.is_passed()))?;
+        let mut stream = self.device.stream()?;
+        start(&mut *stream)?;
+        stream.mark()?;
+        until(|| stream.poll_mark())
+    }
+}
+
+impl<'a> Memory<'a> {
+    /// Elements in ordinary memory.
+    pub fn host<T: Element>(elements: &'a mut [T]) -> Self {
+        let host = Span::of(bytemuck::cast_slice_mut(elements));
+        Self { dtype: T::DTYPE, host, device: None, is_in_stream: false, lent: PhantomData }
+    }
+
+    /// `len` elements at `start`, which may be read-only if the call only reads.
+    ///
+    /// # Safety
+    /// `start` must be aligned and not null, and the elements lent for `'a` as by a reference.
+    #[doc(hidden)]
+    pub unsafe fn raw(start: *mut u8, len: usize, dtype: DType) -> Self {
+        let host = Span::new(start, len * dtype.size());
+        Self { dtype, host, device: None, is_in_stream: false, lent: PhantomData }
+    }
+
+    /// `len` elements at `address` on `device`, which the operation touches once `fence` is passed.
+    ///
+    /// # Safety
+    /// The elements must stay allocated for `'a`, and work that does not precede the fence must
+    /// leave them alone meanwhile.
+    #[doc(hidden)]
+    pub unsafe fn device(
+        device: Arc<dyn Device>,
+        address: u64,
+        len: usize,
+        dtype: DType,
+        fence: Box<dyn Fence>,
+    ) -> Self {
+        let bytes = len.saturating_mul(dtype.size());
+        let device = Some(Box::new(OnDevice { device, address, bytes, fence: Some(fence) }));
+        Self { dtype, host: Span::EMPTY, device, is_in_stream: false, lent: PhantomData }
+    }
+
+    /// Makes an asynchronous call order the caller's later work on the device after the result,
+    /// with [`Fence::hold_stream`].
+    ///
+    /// The call waits on the host instead if the device cannot do that, and on a name's first use
+    /// with this length, dtype, operation and root: that may load kernels or allocate, which can wait for the very stream that is held.
+    #[doc(hidden)]
+    pub fn in_stream(self) -> Self {
+        Self { is_in_stream: true, ..self }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.device.as_ref().map_or(self.host.len(), |device| device.bytes)
+    }
+
+    pub(crate) fn layout(&self) -> Layout {
+        Layout::of_bytes(self.dtype, self.bytes())
+    }
+
+    /// The elements, if they are on the host.
+    pub(crate) fn on_host(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: they are lent to this value alone.
+        self.device.is_none().then(|| unsafe { self.host.bytes_mut() })
+    }
+
+    /// Lends elements that are on the host once more.
+    pub(crate) fn relend(&mut self) -> Memory<'_> {
+        Memory { device: None, lent: PhantomData, ..*self }
+    }
+
+    /// The elements on the host, wherever they are.
+    pub(crate) fn read(&mut self) -> Result<OnHost<'_>> {
+        let layout = self.layout();
+        let Some(device) = &mut self.device else {
+            // SAFETY: they are lent to this value alone.
+            return Ok(OnHost::Borrowed(Values::of_bytes(self.dtype, unsafe {
+                self.host.bytes()
+            })));
+        };
+        let mut values = OwnedValues::zeros(layout)?;
+        device.download(values.bytes_mut()).map(|()| OnHost::Owned(values))
+    }
+
+    pub(crate) fn into_read(mut self) -> Result<OnHost<'a>> {
+        match self.read()? {
+            OnHost::Owned(values) => Ok(OnHost::Owned(values)),
+            // SAFETY: they were lent for `'a` to this value, which is gone.
+            _ => Ok(OnHost::Borrowed(Values::of_bytes(self.dtype, unsafe { self.host.bytes() }))),
+        }
+    }
+
+    /// Overwrites the first elements, wherever they are.
+    pub(crate) fn write(&mut self, from: &[u8]) -> Result<()> {
+        self.on_host().into_iter().for_each(|to| to[..from.len()].copy_from_slice(from));
+        self.device.iter_mut().try_for_each(|device| device.upload(from))
+    }
+}
+
+impl fmt::Debug for Memory<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut memory = f.debug_struct("Memory");
+        memory.field("dtype", &self.dtype).field("bytes", &self.bytes()).finish_non_exhaustive()
+    }
+}
+
+macro_rules! tensors {
+    ($([$($generics:tt)*] $tensor:ty => $as_slice:expr;)*) => {$(
+        impl<$($generics)*> Tensor for $tensor {
+            fn memory(&mut self) -> Result<Memory<'_>> {
+                Ok(Memory::host::<T>($as_slice(self)))
+            }
+        }
+    )*};
+}
+tensors! {
+    [T: Element] T => std::slice::from_mut;
+    [T: Element] [T] => AsMut::as_mut;
+    [T: Element, const N: usize] [T; N] => AsMut::as_mut;
+    [T: Element] Vec<T> => AsMut::as_mut;
+    [T: Element] Box<[T]> => AsMut::as_mut;
+}

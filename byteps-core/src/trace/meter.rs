@@ -1,0 +1,203 @@
+//! What the engine counts as it works, for any thread to read.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::time::{Duration, Instant};
+
+use super::stage::{Event, Stage};
+use crate::wire::status::Pulse;
+
+/// A number with one writer at a time, which therefore needs no locked instruction.
+#[derive(Default)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn add(&self, more: u64) {
+        self.set(self.get().wrapping_add(more));
+    }
+
+    pub fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// Twice the sum of all stops less all starts, in nanoseconds; plus one while it runs.
+#[derive(Default)]
+struct Stopwatch(Counter);
+
+impl Stopwatch {
+    /// Starts and stops must alternate.
+    fn switch(&self, runs: bool, now: u64) {
+        let stop = (2 * now).wrapping_sub(1);
+        self.0.add(if runs { stop.wrapping_neg() } else { stop });
+    }
+
+    fn read(&self, now: impl FnOnce() -> u64) -> Duration {
+        let reading = self.0.get() as i64;
+        let running = if reading % 2 == 0 { 0 } else { now() as i64 };
+        Duration::from_nanos(((reading >> 1) + running).max(0) as u64)
+    }
+}
+
+#[derive(Default)]
+struct StageMeter {
+    /// Below zero for a moment when a chunk is logged for one stage before it has left another.
+    chunks: AtomicI64,
+    /// Runs while there are chunks. So the clock is read only when a stage fills or empties.
+    time: Stopwatch,
+}
+
+/// Apart from the others, since each lane has its own thread.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct LaneMeter {
+    pub sent_bytes: Counter,
+    pub received_bytes: Counter,
+    pub window_bytes: Counter,
+}
+
+pub(crate) struct Meter {
+    origin: Instant,
+    stages: [StageMeter; Stage::ALL.len()],
+    blocked: Stopwatch,
+    /// When a stage last filled or emptied, or a caller began to drive.
+    changed_at: Counter,
+    /// Whether that was a caller in this very turn, whose reading serves the first stage too.
+    is_reading_new: AtomicBool,
+    /// When the first stage filled after the rank was idle; zero while it is.
+    busy_since: Counter,
+    pub chunk_bytes: usize,
+    pub operations: Counter,
+    /// One more than a trainer's count of steps; zero without one.
+    pub steps: Counter,
+    pub bytes: Counter,
+    pub copied_bytes: Counter,
+    /// By rank.
+    pub nanos_last: Box<[Counter]>,
+    pub lanes: Box<[LaneMeter]>,
+    pub has_sockets: AtomicBool,
+}
+
+impl Meter {
+    pub fn new(ranks: usize, lanes: usize, chunk_bytes: usize) -> Self {
+        Self {
+            origin: Instant::now(),
+            stages: Default::default(),
+            blocked: Stopwatch::default(),
+            changed_at: Counter::default(),
+            is_reading_new: AtomicBool::new(false),
+            busy_since: Counter::default(),
+            chunk_bytes,
+            operations: Counter::default(),
+            steps: Counter::default(),
+            bytes: Counter::default(),
+            copied_bytes: Counter::default(),
+            nanos_last: (0..ranks).map(|_| Counter::default()).collect(),
+            lanes: (0..lanes).map(|_| LaneMeter::default()).collect(),
+            has_sockets: AtomicBool::new(false),
+        }
+    }
+
+    pub fn pulse(&self) -> Pulse {
+        Pulse { step: self.steps.get().checked_sub(1), operations: self.operations.get() }
+    }
+
+    /// The time since the job formed.
+    pub fn elapsed(&self) -> Duration {
+        self.origin.elapsed()
+    }
+
+    fn now(&self) -> u64 {
+        self.elapsed().as_nanos() as u64
+    }
+
+    /// Counts the same events for each of `chunks`.
+    #[inline]
+    pub fn count(&self, chunks: usize, events: &[Event]) {
+        let (chunks, mut now) = (chunks as i64, None);
+        for &event in events {
+            let (from, to) = match event {
+                Event::Enters(stage) => (None, Some(stage)),
+                Event::Starts(_) => (None, None),
+                Event::Moves(from, to) => (Some(from), Some(to)),
+                Event::Ends(stage) => (Some(stage), None),
+            };
+            from.inspect(|&stage| self.change(stage, -chunks, &mut now));
+            to.inspect(|&stage| self.change(stage, chunks, &mut now));
+        }
+    }
+
+    #[inline]
+    fn change(&self, stage: Stage, by: i64, now: &mut Option<u64>) {
+        let StageMeter { chunks, time } = &self.stages[stage as usize];
+        let before = chunks.load(Relaxed);
+        chunks.store(before + by, Relaxed);
+        if (before > 0) != (before + by > 0) {
+            let is_new = self.is_reading_new.load(Relaxed) && self.is_idle();
+            let read = || if is_new { self.changed_at.get() } else { self.now() };
+            let now = *now.get_or_insert_with(read);
+            time.switch(before <= 0, now);
+            self.changed_at.set(now);
+            if self.is_idle() {
+                self.busy_since.set(now);
+            }
+        }
+    }
+
+    /// Counts an operation that has left its last stage. If it is the first to do so since the rank
+    /// was idle, `last` is the rank that it had to wait for.
+    pub fn finish(&self, bytes: usize, last: Option<usize>, is_idle: bool) {
+        self.operations.add(1);
+        self.bytes.add(bytes as u64);
+        if let Some(nanos) = last.and_then(|rank| self.nanos_last.get(rank)) {
+            let now = if is_idle { self.changed_at.get() } else { self.now() };
+            nanos.add(now.saturating_sub(self.busy_since.get()));
+        }
+        if is_idle {
+            self.busy_since.set(0);
+            self.end_turn();
+        }
+    }
+
+    /// Empties every stage, at the end of the job.
+    pub fn stop(&self) {
+        for stage in Stage::ALL {
+            self.change(stage, -self.stages[stage as usize].chunks.load(Relaxed), &mut None);
+        }
+    }
+
+    /// Each stage's name, and for how long it has had chunks.
+    pub fn stage_times(&self) -> impl Iterator<Item = (&'static str, Duration)> {
+        let time = |stage: Stage| self.stages[stage as usize].time.read(|| self.now());
+        Stage::ALL.into_iter().map(move |stage| (stage.name(), time(stage)))
+    }
+
+    fn is_idle(&self) -> bool {
+        self.busy_since.get() == 0
+    }
+
+    /// A caller begins to drive the engine.
+    pub fn block(&self) {
+        self.changed_at.set(self.now());
+        self.is_reading_new.store(true, Relaxed);
+        self.blocked.switch(true, self.changed_at.get());
+    }
+
+    pub fn end_turn(&self) {
+        self.is_reading_new.store(false, Relaxed);
+    }
+
+    /// If the rank is idle after a success, its last stage has only just emptied.
+    pub fn unblock(&self, has_succeeded: bool) {
+        let now = if has_succeeded && self.is_idle() { self.changed_at.get() } else { self.now() };
+        self.blocked.switch(false, now);
+    }
+
+    pub fn blocked(&self) -> Duration {
+        self.blocked.read(|| self.now())
+    }
+}

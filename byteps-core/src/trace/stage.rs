@@ -1,0 +1,63 @@
+//! The names of the stages, and what can happen to a chunk in one.
+
+use crate::collective::host_log::Work;
+
+/// In the order of the longest route.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Stage {
+    CoordinateReduce,
+    Reduce,
+    CopyToHost,
+    Compress,
+    Push,
+    Pull,
+    Decompress,
+    CopyToDevice,
+    CoordinateBroadcast,
+    Broadcast,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Event {
+    Enters(Stage),
+    Starts(Stage),
+    /// It finishes one stage and enters the next.
+    Moves(Stage, Stage),
+    /// It finishes its last stage.
+    Ends(Stage),
+}
+
+impl Stage {
+    pub const ALL: [Self; 10] = [
+        Self::CoordinateReduce,
+        Self::Reduce,
+        Self::CopyToHost,
+        Self::Compress,
+        Self::Push,
+        Self::Pull,
+        Self::Decompress,
+        Self::CopyToDevice,
+        Self::CoordinateBroadcast,
+        Self::Broadcast,
+    ];
+
+    /// Where an entry of the host's log starts.
+    pub fn doing(work: Work) -> Self {
+        if work == Work::Broadcast { Self::Broadcast } else { Self::Reduce }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::CoordinateReduce => "COORDINATE_REDUCE",
+            Self::Reduce => "REDUCE",
+            Self::CopyToHost => "COPYD2H",
+            Self::CopyToDevice => "COPYH2D",
+            Self::Compress => "COMPRESS",
+            Self::Push => "PUSH",
+            Self::Pull => "PULL",
+            Self::Decompress => "DECOMPRESS",
+            Self::CoordinateBroadcast => "COORDINATE_BROADCAST",
+            Self::Broadcast => "BROADCAST",
+        }
+    }
+}

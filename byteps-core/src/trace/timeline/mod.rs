@@ -1,0 +1,215 @@
+//! A rank's timeline: each chunk's way through the queues, as Chrome trace JSON.
+//!
+//! The engine only notes events and their times (`recorder`). A thread of the timeline's own puts
+//! them on the coordinator's clock (`clock`), makes slices of them (`tracks`), and adds those to a
+//! file that is whole after every addition (`file`). So nothing has to know when the traced steps
+//! are over, and memory does not grow with their number.
+
+mod clock;
+mod file;
+mod recorder;
+#[cfg(test)]
+mod tests;
+mod tracks;
+
+use std::io;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::mpsc::Receiver;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use serde_json::json;
+
+use self::clock::{Clock, Nanoseconds};
+pub(crate) use self::clock::{Origin, now};
+use self::file::TraceFile;
+use self::recorder::Batch;
+pub(crate) use self::recorder::{Recorder, Trail};
+use self::tracks::Tracks;
+use crate::error::{Error, ErrorKind, Result};
+use crate::log;
+use crate::net::control_link::Control;
+use crate::wire::control::{ClockReading, Request, Welcome, Who};
+use crate::wire::fault::Fault;
+
+/// The pause between additions to the file, which is about what a killed rank loses.
+const PERIOD: Duration = Duration::from_millis(200);
+
+/// Events become text this many at a time, which is about half a megabyte.
+const RECORDS_PER_WRITE: usize = 4096;
+
+/// The round trips of one comparison of clocks, and how long each may take.
+const ROUND_TRIPS: usize = 8;
+const ROUND_TRIP_MAX: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub directory: PathBuf,
+    /// A tensor's step is its own count of uses, from 1.
+    pub steps: RangeInclusive<u64>,
+}
+
+impl Settings {
+    pub fn check(&self) -> Result<()> {
+        let problem = match (*self.steps.start(), *self.steps.end()) {
+            (0, _) => "BYTEPS_TRACE_START_STEP is 0, but steps count from 1".to_owned(),
+            (start, end) if end < start => format!(
+                "BYTEPS_TRACE_END_STEP is {end}, but must be at least BYTEPS_TRACE_START_STEP, \
+                 which is {start}"
+            ),
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::Config, problem))
+    }
+}
+
+/// The thread that writes. Dropping it waits until the file is complete.
+pub(crate) struct Timeline {
+    pub recorder: Recorder,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Timeline {
+    /// Replaces this rank's file with an empty timeline. `readings` gives the coordinator's answers
+    /// to `Request::Clock`, and closes when the job ends.
+    pub fn start(
+        settings: &Settings,
+        welcome: &Welcome,
+        control: Control,
+        readings: Receiver<ClockReading>,
+    ) -> Result<Self, Fault> {
+        let (rank, ranks) = (welcome.member, welcome.shape.ranks);
+        let path = settings.directory.join(rank.to_string()).join("comm.json");
+        let failed = |kind, cause: io::Error| {
+            let what = format!("cannot write its timeline to {path:?} (BYTEPS_TRACE_DIR): {cause}");
+            Fault::Failed { kind, what }
+        };
+        let line = Line { control, readings };
+        let (first, answered_at) = line
+            .ask(Duration::MAX)
+            .ok_or_else(|| failed(ErrorKind::PeerLost, io::Error::other("the job has ended")))?;
+        let mut clock = Clock::new(&first, answered_at);
+        line.compare(&mut clock, now());
+
+        let about = json!({
+            // As text, since readers of JSON round large numbers.
+            "job": first.job.to_string(),
+            "rank": rank,
+            "ranks": ranks,
+            "start_step": settings.steps.start(),
+            "end_step": settings.steps.end(),
+        });
+        let who = Who { member: rank, ranks, profile: welcome.profiles.get(rank) };
+        let file = TraceFile::create(&path, &about, &tracks::process(rank, &who.to_string()));
+        let file = file.map_err(|cause| failed(ErrorKind::Config, cause))?;
+
+        let recorder = Recorder::new(settings.steps.clone());
+        let writer = Writer {
+            rank,
+            path: path.clone(),
+            line,
+            clock,
+            tracks: Tracks::new(rank),
+            file,
+            left_out: 0,
+        };
+        let (source, first_step) = (recorder.clone(), *settings.steps.start());
+        let thread = thread::Builder::new().name("byteps-timeline".into());
+        let thread = thread.spawn(move || writer.run(&source, first_step));
+        let thread = thread.map_err(|cause| failed(ErrorKind::System, cause))?;
+        Ok(Self { recorder, thread: Some(thread) })
+    }
+}
+
+impl Drop for Timeline {
+    fn drop(&mut self) {
+        self.recorder.close();
+        self.thread.take().into_iter().for_each(|thread| drop(thread.join()));
+    }
+}
+
+/// The way to the coordinator's clock.
+struct Line {
+    control: Control,
+    readings: Receiver<ClockReading>,
+}
+
+impl Line {
+    /// A reading and when it came. Late answers to earlier calls are passed over.
+    fn ask(&self, patience: Duration) -> Option<(ClockReading, Nanoseconds)> {
+        let asked_at = now();
+        self.control.send(Request::Clock(asked_at));
+        let mut answers = std::iter::from_fn(|| self.readings.recv_timeout(patience).ok());
+        answers.find(|reading| reading.asked_at == asked_at).map(|reading| (reading, now()))
+    }
+
+    /// Prepares `clock` for the times up to `until`.
+    fn compare(&self, clock: &mut Clock, until: Nanoseconds) {
+        let answers = std::iter::from_fn(|| self.ask(ROUND_TRIP_MAX)).take(ROUND_TRIPS);
+        answers.for_each(|(reading, answered_at)| clock.handle_reading(&reading, answered_at));
+        clock.advance(until);
+    }
+}
+
+struct Writer {
+    rank: usize,
+    path: PathBuf,
+    line: Line,
+    clock: Clock,
+    tracks: Tracks,
+    file: TraceFile,
+    left_out: u64,
+}
+
+impl Writer {
+    /// A timeline that cannot be written is no reason to end a job, so that is only a warning.
+    fn run(mut self, recorder: &Recorder, first_step: u64) {
+        let written = self.write_all(recorder);
+        recorder.close();
+        let Self { rank, path, .. } = &self;
+        match written {
+            Err(cause) => log::warning!("rank {rank}'s timeline in {path:?} ends early: {cause}"),
+            Ok(()) if self.tracks.is_empty() => log::warning!(
+                "rank {rank}'s timeline in {path:?} is empty: no tensor was exchanged {first_step} \
+                 time(s) (BYTEPS_TRACE_START_STEP)"
+            ),
+            Ok(()) => log::info!("rank {rank} wrote its timeline to {path:?}"),
+        }
+    }
+
+    fn write_all(&mut self, recorder: &Recorder) -> io::Result<()> {
+        let mut batch = Batch::default();
+        while !batch.is_last {
+            recorder.take(&mut batch);
+            self.line.compare(&mut self.clock, batch.until);
+            if let Some(first) = batch.records.first() {
+                self.write_counters(batch.left_out, self.clock.convert(first.at));
+            }
+            for records in batch.records.chunks(RECORDS_PER_WRITE) {
+                records.iter().for_each(|one| self.tracks.handle(one, self.clock.convert(one.at)));
+                self.file.append(&self.tracks.take_text())?;
+            }
+            recorder.pause(PERIOD);
+        }
+        self.tracks.cut_off(self.clock.convert(batch.until));
+        self.file.append(&self.tracks.take_text())
+    }
+
+    /// Says how far the events from `at` on can be trusted.
+    fn write_counters(&mut self, left_out: u64, at: Nanoseconds) {
+        self.tracks.count("clock error", "us", self.clock.error() as f64 / 1e3, at);
+        if left_out == 0 {
+            return;
+        }
+        if self.left_out == 0 {
+            log::warning!(
+                "rank {}'s timeline cannot be written as fast as chunks move, so it leaves out \
+                 some operations",
+                self.rank
+            );
+        }
+        self.left_out += left_out;
+        self.tracks.count("left out", "operations", self.left_out as f64, at);
+    }
+}

@@ -1,0 +1,50 @@
+//! What a real job meets too rarely to be tested with one.
+
+use serde_json::Value;
+
+use super::recorder::{BACKLOG_MAX, Batch, Recorder};
+use super::tracks::Tracks;
+use crate::plan::Name;
+use crate::trace::stage::Event::{Ends, Enters, Moves, Starts};
+use crate::trace::stage::Stage::{Broadcast, CoordinateBroadcast, Pull, Push, Reduce};
+
+fn name() -> Name {
+    Name { namespaces: Vec::new(), name: "weights".into() }
+}
+
+#[test]
+fn a_writer_that_falls_behind_costs_whole_operations_and_no_more_memory() {
+    let (recorder, name, mut batch) = (Recorder::new(1..=9), name(), Batch::default());
+    let trail = recorder.begin(&name, 0, 0).unwrap();
+    (0..BACKLOG_MAX).for_each(|part| trail.record(part, Enters(Push)));
+    assert!(recorder.begin(&name, 0, 1).is_none());
+    trail.record(0, Moves(Push, Pull));
+    recorder.take(&mut batch);
+    assert_eq!((batch.records.len(), batch.left_out), (BACKLOG_MAX + 1, 1));
+    assert!(recorder.begin(&name, 0, 2).is_some());
+}
+
+#[test]
+fn a_chunk_that_is_called_to_broadcast_early_still_has_its_stages_in_order() {
+    let (recorder, mut batch, mut tracks) =
+        (Recorder::new(1..=1), Batch::default(), Tracks::new(0));
+    let trail = recorder.begin(&name(), 0, 0).unwrap();
+    for event in [
+        Enters(Reduce),
+        Starts(Reduce),
+        Starts(CoordinateBroadcast),
+        Moves(CoordinateBroadcast, Broadcast),
+        Moves(Reduce, CoordinateBroadcast),
+        Starts(Broadcast),
+        Ends(Broadcast),
+    ] {
+        trail.record(0, event);
+    }
+    recorder.take(&mut batch);
+    batch.records.iter().for_each(|record| tracks.handle(record, record.at));
+    tracks.cut_off(batch.until);
+    let events: Vec<Value> =
+        serde_json::from_str(&format!("[{{}}{}]", tracks.take_text())).unwrap();
+    let queues: Vec<_> = events.iter().filter_map(|event| event["cat"].as_str()).collect();
+    assert_eq!(queues, ["REDUCE", "COORDINATE_BROADCAST", "BROADCAST"]);
+}

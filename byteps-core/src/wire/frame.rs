@@ -1,0 +1,102 @@
+//! The header of everything that carriers and owners send each other.
+//!
+//! A chunk's length is not in it: that follows from the signature and the key, which the receiver
+//! checks first. They also bound the length of any other payload.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::pool::Block;
+use crate::compute::kernels::Share;
+pub(crate) use crate::plan::HEADER_BYTES;
+use crate::plan::{Key, Signature};
+use crate::tensor::Span;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A host's contribution, from its carrier to the owner.
+    Push = 1,
+    /// The result, from the owner to each carrier.
+    Pull = 2,
+    /// The owner has the contribution and is waiting for others. Returns the carrier's credit.
+    Held = 3,
+    /// The terms of the pushes to stored values that follow on this connection.
+    Terms = 4,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Header {
+    pub kind: Kind,
+    pub epoch: u16,
+    pub key: Key,
+    /// How many operations on this name came before.
+    pub round: u64,
+    pub signature: Signature,
+    pub share: Share,
+    /// The rank whose part of this contribution or result came last.
+    pub last: u32,
+    /// Whether the chunk's bytes follow.
+    pub has_payload: bool,
+    /// The length of a payload that is not the chunk as it is: terms, a packet of rows, a
+    /// compressed chunk, or a chunk followed by its overflow array.
+    pub packet_bytes: u32,
+}
+
+/// A frame on its way out. `block`, if there is one, keeps `payload` alive.
+pub(crate) struct Outgoing {
+    pub header: Header,
+    pub payload: Span,
+    pub block: Option<Block>,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Wire {
+    kind: u8,
+    flags: u8,
+    epoch: u16,
+    contributors: u32,
+    key: u64,
+    round: u64,
+    signature: [u64; 3],
+    weight: f64,
+    last: u32,
+    packet_bytes: u32,
+}
+const _: () = assert!(size_of::<Wire>() == HEADER_BYTES);
+
+const PAYLOAD: u8 = 1;
+const WEIGHTED: u8 = 2;
+
+impl Header {
+    pub fn encode(&self) -> [u8; HEADER_BYTES] {
+        bytemuck::cast(Wire {
+            kind: self.kind as u8,
+            flags: u8::from(self.has_payload) * PAYLOAD + u8::from(self.share.weighted) * WEIGHTED,
+            epoch: self.epoch,
+            contributors: self.share.contributors,
+            key: self.key.0,
+            round: self.round,
+            signature: self.signature.encode(),
+            weight: self.share.weight,
+            last: self.last,
+            packet_bytes: self.packet_bytes,
+        })
+    }
+
+    pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Option<Self> {
+        let wire: Wire = bytemuck::pod_read_unaligned(bytes);
+        let Wire { kind, flags, epoch, contributors, key, round, signature, weight, .. } = wire;
+        let kinds = [Kind::Push, Kind::Pull, Kind::Held, Kind::Terms];
+        Some(Self {
+            kind: kinds.into_iter().find(|&k| k as u8 == kind)?,
+            epoch,
+            key: Key(key),
+            round,
+            signature: Signature::decode(signature)?,
+            share: Share { weight, contributors, weighted: flags & WEIGHTED != 0 },
+            last: wire.last,
+            has_payload: flags & PAYLOAD != 0,
+            packet_bytes: wire.packet_bytes,
+        })
+    }
+}
