@@ -6,7 +6,8 @@
 use std::hint::black_box;
 use std::time::Duration;
 
-use byteps_core::{Element, Kernel, bf16, f16};
+use byteps_core::internal::Kernel;
+use byteps_core::{Element, bf16, f16};
 use criterion::{Criterion, Throughput};
 
 /// Inputs and bytes: the cost of a call, the first-level cache, a piece of a ring, and main memory.

@@ -1,6 +1,7 @@
 //! The one error type of the crate.
 
-use std::sync::Arc;
+use std::any::Any;
+use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
 use rustix::io::Errno;
@@ -42,8 +43,7 @@ pub enum ErrorKind {
     Timeout,
 }
 
-/// Ends a message about memory that could not be had.
-/// For a message that memory was refused.
+/// Ends a message about memory that was refused.
 pub const MEMORY_ADVICE: &str = "raise ulimit -v or the container's memory limit";
 
 /// What the system refused, and which limit to raise if that is why.
@@ -70,11 +70,32 @@ pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
     culprit: Option<usize>,
+    #[serde(skip)]
+    tensor: ReturnedTensor,
 }
+
+/// The tensor of a failed asynchronous call. Clones of the error share it, and `==` ignores it.
+#[derive(Clone, Default)]
+struct ReturnedTensor(Option<Arc<TensorSlot>>);
+
+type TensorSlot = Mutex<Option<Box<dyn Any + Send>>>;
+
+impl PartialEq for ReturnedTensor {
+    fn eq(&self, _other: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for ReturnedTensor {}
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string().into(), culprit: None }
+        Self {
+            kind,
+            message: message.to_string().into(),
+            culprit: None,
+            tensor: ReturnedTensor::default(),
+        }
     }
 
     /// An error of kind [`ErrorKind::Input`], for adapters that refuse what they were given.
@@ -100,6 +121,31 @@ impl Error {
 
     pub(crate) fn blaming(self, culprit: Option<usize>) -> Self {
         Self { culprit, ..self }
+    }
+
+    /// Attaches the tensor of the asynchronous call that has failed with this error.
+    pub(crate) fn returning<B: Send + 'static>(self, tensor: B) -> Self {
+        let slot = Mutex::new(Some(Box::new(tensor) as Box<dyn Any + Send>));
+        Self { tensor: ReturnedTensor(Some(Arc::new(slot))), ..self }
+    }
+
+    /// Takes back the tensor of an asynchronous call that was refused or has failed.
+    ///
+    /// `B` is the type that the call was given. The result is `None` for another type, for an error of
+    /// a blocking call, and once the tensor has been taken. A refused call has left the tensor as it
+    /// was. After any other failure, what it holds is unspecified.
+    ///
+    /// ```
+    /// use byteps_core::{Config, Op, Runtime};
+    ///
+    /// let bps = Runtime::start(Config::new())?;
+    /// let error = bps.push_pull_async("", vec![1.0_f32; 3], Op::Sum).unwrap_err();
+    /// assert_eq!(error.take_tensor::<Vec<f32>>(), Some(vec![1.0; 3]));
+    /// # Ok::<(), byteps_core::Error>(())
+    /// ```
+    pub fn take_tensor<B: 'static>(&self) -> Option<B> {
+        let tensor = crate::lock(self.tensor.0.as_ref()?).take_if(|tensor| tensor.is::<B>())?;
+        tensor.downcast().ok().map(|tensor| *tensor)
     }
 
     /// What went wrong.

@@ -4,11 +4,11 @@
 compile_error!("byteps runs on 64-bit little-endian Linux");
 
 // The layers, from the lowest. Each uses only those above it, which `tests/layers.rs` checks.
+mod error;
+
 mod reentry;
 
 mod log;
-
-mod error;
 
 mod sys;
 

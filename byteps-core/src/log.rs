@@ -79,11 +79,6 @@ pub(crate) fn call_subscriber<R: Default>(call: impl FnOnce() -> R) -> R {
     reentry::forbid(|| catch_unwind(AssertUnwindSafe(call)).unwrap_or_default())
 }
 
-/// A warning of an adapter.
-pub fn warn(text: fmt::Arguments<'_>) {
-    self::warning!("{text}");
-}
-
 macro_rules! enabled {
     ($level:ident) => {
         $crate::log::call_subscriber(|| tracing::enabled!(target: "byteps", tracing::Level::$level))

@@ -4,7 +4,9 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, Weak};
 
-use byteps_core::internal::device::{Collectives, Communicator, CommunicatorId, Device, Stream};
+use byteps_core::internal::device::{
+    Collectives, CommunicatorId, Device, DeviceCommunicator, Stream,
+};
 use byteps_core::{Error, Result};
 use cudarc::driver::result::ctx;
 use cudarc::driver::sys::{CUcontext, CUdevice};
@@ -150,7 +152,12 @@ impl Collectives for Cuda {
         self.context.enter(|| nccl::library()?.new_id())
     }
 
-    fn join(&self, id: CommunicatorId, rank: usize, size: usize) -> Result<Box<dyn Communicator>> {
+    fn join(
+        &self,
+        id: CommunicatorId,
+        rank: usize,
+        size: usize,
+    ) -> Result<Box<dyn DeviceCommunicator>> {
         Ok(Box::new(nccl::Launcher::start(self.context.clone(), id, rank, size)?))
     }
 }

@@ -29,7 +29,7 @@ pub fn wait<T: Send>(
     let (result, raised) = py.detach(|| {
         let (raised, bps) = (Rc::new(Cell::new(None)), bps.clone());
         let noted = raised.clone();
-        let glance = move || {
+        let check_signals = move || {
             let check =
                 |py: Python<'_>| py.check_signals().map_err(|error| (error.to_string(), error));
             if let Some(Err((what, error))) = Python::try_attach(check) {
@@ -40,7 +40,7 @@ pub fn wait<T: Send>(
                 ));
             }
         };
-        (byteps::internal::with_glance(glance, work), raised.take())
+        (byteps::internal::with_interrupt_hook(check_signals, work), raised.take())
     });
     raised.map_or_else(|| result.map_err(raise), Err)
 }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::compressor::Coder;
-use crate::compute::codec::{Compression, Mark, StepSize, Usage};
+use super::compressor::Compressor;
+use crate::compute::codec::{CodecTag, Compression, StepSize, Usage};
 use crate::compute::kernels::Combine;
 use crate::error::Result;
 use crate::plan::Signature;
@@ -27,7 +27,9 @@ impl Answer {
     /// Asynchronous ranks have different copies, and small steps would be lost on 16 bits.
     pub fn to(signature: Signature, has_optimizer: bool) -> Self {
         match has_optimizer {
-            _ if !signature.mark.shrinks_pulls() || signature.rule.is_solo() => Self::Whole,
+            _ if !signature.codec_tag.shrinks_pulls() || signature.rule.is_one_sided() => {
+                Self::Whole
+            }
             false => Self::Sums,
             true if signature.dtype.is_narrow() => Self::Whole,
             true => Self::Steps,
@@ -35,14 +37,14 @@ impl Answer {
     }
 
     /// Whether the owners keep what they could not send. A step is never dropped.
-    pub fn leaves_residual(self, mark: Mark) -> bool {
-        self == Self::Steps || (self == Self::Sums && mark.has_feedback())
+    pub fn leaves_residual(self, codec_tag: CodecTag) -> bool {
+        self == Self::Steps || (self == Self::Sums && codec_tag.has_feedback())
     }
 }
 
 /// All that planes depend on. When any of it changes, a name starts afresh.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Purpose {
+pub(crate) struct CompressionKey {
     pub compression: Compression,
     pub usage: Usage,
     pub layout: Layout,
@@ -51,7 +53,7 @@ pub(crate) struct Purpose {
     /// Whether each rank applies the codec before its host's sum.
     pub is_applied_first: bool,
     /// Whether each rank pushes by itself.
-    pub is_solo: bool,
+    pub is_one_sided: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,8 +66,8 @@ pub(crate) enum Plane {
 
 /// Each plane has room for the whole tensor, or is empty. Only the chunks that this rank carries
 /// become resident.
-pub(crate) struct Planes {
-    pub purpose: Purpose,
+pub(crate) struct CompressionBuffers {
+    pub purpose: CompressionKey,
     /// An owner forgets its own residual when this changes.
     pub generation: u32,
     spans: [Span; 3],
@@ -73,9 +75,9 @@ pub(crate) struct Planes {
 }
 
 // SAFETY: the elements are reached only through `slice`, whose callers argue for their own access.
-unsafe impl Sync for Planes {}
+unsafe impl Sync for CompressionBuffers {}
 
-impl Purpose {
+impl CompressionKey {
     pub fn has(self, plane: Plane) -> bool {
         match plane {
             Plane::Residual => self.compression.has_feedback && self.usage != Usage::Momentum,
@@ -89,9 +91,13 @@ impl Purpose {
     }
 }
 
-impl Planes {
+impl CompressionBuffers {
     /// With zeros in those that are `wanted`.
-    pub fn new(purpose: Purpose, generation: u32, wanted: impl Fn(Plane) -> bool) -> Result<Self> {
+    pub fn new(
+        purpose: CompressionKey,
+        generation: u32,
+        wanted: impl Fn(Plane) -> bool,
+    ) -> Result<Self> {
         let new = |plane| match wanted(plane) {
             true => OwnedValues::zeros(purpose.layout_of(plane)),
             false => Ok(OwnedValues::EMPTY),
@@ -120,33 +126,34 @@ impl Planes {
 
 /// A name's planes, and its counts.
 #[derive(Default)]
-pub(crate) struct Recollection {
-    planes: Option<Arc<Planes>>,
+pub(crate) struct CompressionState {
+    planes: Option<Arc<CompressionBuffers>>,
     generations: u32,
     /// How many compressed operations there have been, which seeds the next.
     pub turns: u64,
     /// That of the last operation that gave one, for which the residuals are scaled.
     pub step_size: Option<StepSize>,
     /// The last operation's, whose allocation the next one reuses.
-    pub spare_coder: Option<Box<Coder>>,
+    pub spare_compressor: Option<Box<Compressor>>,
 }
 
-impl Recollection {
+impl CompressionState {
     /// Fresh ones, unless the last were for the same purpose.
-    pub fn planes(&mut self, purpose: Purpose) -> Result<Arc<Planes>> {
+    pub fn planes(&mut self, purpose: CompressionKey) -> Result<Arc<CompressionBuffers>> {
         if let Some(planes) = self.planes.as_ref().filter(|planes| planes.purpose == purpose) {
             return Ok(planes.clone());
         }
         self.forget();
         self.generations = self.generations.wrapping_add(1);
-        let planes = Planes::new(purpose, self.generations, |plane| purpose.has(plane))?;
+        let planes =
+            CompressionBuffers::new(purpose, self.generations, |plane| purpose.has(plane))?;
         Ok(self.planes.insert(planes.into()).clone())
     }
 
-    /// Puts `coder` on the heap, in the spare allocation if there is one.
-    pub fn boxed(&mut self, coder: Coder) -> Box<Coder> {
-        let Some(mut spare) = self.spare_coder.take() else { return Box::new(coder) };
-        *spare = coder;
+    /// Puts `compressor` on the heap, in the spare allocation if there is one.
+    pub fn boxed(&mut self, compressor: Compressor) -> Box<Compressor> {
+        let Some(mut spare) = self.spare_compressor.take() else { return Box::new(compressor) };
+        *spare = compressor;
         spare
     }
 
@@ -166,7 +173,7 @@ impl Recollection {
     /// Operations under way keep what they have.
     pub fn forget(&mut self) {
         self.planes = None;
-        self.spare_coder = None;
+        self.spare_compressor = None;
         self.step_size = None;
     }
 }

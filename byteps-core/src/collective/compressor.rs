@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
-use super::compression_state::{Answer, Plane, Planes};
+use super::compression_state::{Answer, CompressionBuffers, Plane};
 use crate::compute::codec::{
-    Codec, Format, Garbled, Sender, Sink, StepSize, Transfer, Usage, Workbench, rescale,
+    Codec, CodecScratch, Format, Garbled, Sender, Sink, StepSize, Transfer, Usage, rescale,
 };
 use crate::compute::kernels::{Combine, Input, widen_with_overflow};
 use crate::tensor::values::Values;
@@ -46,9 +46,9 @@ impl Prefix {
 impl Header {
     /// Of the payload for these bytes of the tensor. The mark must be active.
     pub(crate) fn format(&self, chunk: Range<usize>, nonce: u64) -> Format {
-        let (mark, dtype) = (self.signature.mark, self.signature.dtype);
-        let codec = match (mark.usage(), mark.codec(), self.share.contributors) {
-            _ if mark.transfer().is_some() => Codec::Exact,
+        let (codec_tag, dtype) = (self.signature.codec_tag, self.signature.dtype);
+        let codec = match (codec_tag.usage(), codec_tag.codec(), self.weighting.contributors) {
+            _ if codec_tag.transfer().is_some() => Codec::Exact,
             (Usage::Wire, codec, _) => codec,
             (Usage::Tally, Codec::TwoBit { threshold }, ranks @ 1..128) => {
                 let is_mean = self.signature.rule.combine() == Combine::Average;
@@ -70,8 +70,8 @@ impl Header {
 
 /// One operation's use of its name's planes.
 #[derive(Clone)]
-pub(crate) struct Coder {
-    pub planes: Arc<Planes>,
+pub(crate) struct Compressor {
+    pub planes: Arc<CompressionBuffers>,
     /// Seeds its random choices.
     pub nonce: u64,
     /// That of the optimizer which will get the result, if it is known.
@@ -80,8 +80,8 @@ pub(crate) struct Coder {
     pub residual_factor: f32,
 }
 
-impl Coder {
-    pub fn new(planes: Arc<Planes>, step_size: Option<StepSize>) -> Self {
+impl Compressor {
+    pub fn new(planes: Arc<CompressionBuffers>, step_size: Option<StepSize>) -> Self {
         Self { planes, nonce: 0, step_size, residual_factor: 1.0 }
     }
 
@@ -119,25 +119,25 @@ impl Coder {
     /// The `contribution` must be the `chunk`, and the operation running, so that its planes are not in other use.
     pub(crate) unsafe fn compress(
         &self,
-        workbench: &mut Workbench,
+        scratch: &mut CodecScratch,
         (header, chunk): (&Header, Range<usize>),
         (id, contribution): (u32, Input),
         payload: &mut [u8],
     ) -> usize {
-        let (format, share) = (header.format(chunk, self.nonce), header.share);
+        let (format, weighting) = (header.format(chunk, self.nonce), header.weighting);
         let (elements, generation) =
             (format.start..format.start + format.len, self.planes.generation);
         let body = Prefix { nonce: self.nonce, generation, residual_factor: self.residual_factor }
             .write(payload);
         // SAFETY: the caller's promise.
         let (input, sender) = unsafe {
-            match header.signature.mark.transfer() {
+            match header.signature.codec_tag.transfer() {
                 Some(Transfer::Restore) => {
                     let residual = self.planes.slice::<f32>(Plane::Residual, elements);
                     (residual.map(|residual| Values::new(residual)), Sender::default())
                 }
                 _ => (
-                    share
+                    weighting
                         .has_data()
                         .then(|| Values::of_bytes(format.dtype, contribution.data.bytes())),
                     match self.planes.purpose.is_applied_first {
@@ -148,16 +148,16 @@ impl Coder {
             }
         };
         // The host's mean, so that neither thresholds nor residuals depend on the size of a batch.
-        let factor = share.weighted.then(|| share.weight.recip() as f32);
+        let factor = weighting.weighted.then(|| weighting.weight.recip() as f32);
         let Some(input) = input else { return PREFIX_BYTES };
         if contribution.overflow.len() == 0 {
             let sender = Sender { id, factor, ..sender };
-            return PREFIX_BYTES + workbench.encode(format, input, sender, body);
+            return PREFIX_BYTES + scratch.encode(format, input, sender, body);
         }
         // SAFETY: the caller's promise.
         let (_, overflow) = unsafe { contribution.slices() };
         let wide = widen_with_overflow(input, overflow, factor.unwrap_or(1.0));
-        PREFIX_BYTES + workbench.encode(format, Values::new(&wide), Sender { id, ..sender }, body)
+        PREFIX_BYTES + scratch.encode(format, Values::new(&wide), Sender { id, ..sender }, body)
     }
 
     /// Leaves the result in `back`. Without a `payload` it is there already.
@@ -166,7 +166,7 @@ impl Coder {
     /// As for `compress`, with `back` as the chunk.
     pub(crate) unsafe fn decompress(
         &self,
-        workbench: &mut Workbench,
+        scratch: &mut CodecScratch,
         (header, chunk): (&Header, Range<usize>),
         payload: Option<&[u8]>,
         back: Span,
@@ -182,16 +182,16 @@ impl Coder {
         };
         let (Prefix { nonce, .. }, body) = Prefix::read(payload)?;
         let format = Format { nonce, ..format };
-        if header.signature.mark.transfer().is_some() {
+        if header.signature.codec_tag.transfer().is_some() {
             // SAFETY: the caller's promise.
             let residual = unsafe { self.planes.slice(Plane::Residual, elements) };
-            return workbench.decode(format, body, Sink::Floats(residual.ok_or(Garbled)?));
+            return scratch.decode(format, body, Sink::Floats(residual.ok_or(Garbled)?));
         }
         let Some(copy) = copy else {
             let saturates = header.signature.rule.combine() == Combine::Average;
-            return workbench.decode(format, body, Sink::Set { elements: back, saturates });
+            return scratch.decode(format, body, Sink::Set { elements: back, saturates });
         };
-        workbench.decode(format, body, Sink::Step(copy)).map(|()| back.copy_from_slice(copy))
+        scratch.decode(format, body, Sink::Step(copy)).map(|()| back.copy_from_slice(copy))
     }
 
     /// Replaces a whole tensor by what the codec makes of it: a store's two bits, on each rank.
@@ -202,7 +202,7 @@ impl Coder {
         const STRETCH_BYTES: usize = 4 * crate::compute::codec::BLOCK_BYTES;
         let (dtype, codec) =
             (self.planes.purpose.layout.dtype, self.planes.purpose.compression.codec);
-        let (mut workbench, mut words, mut start) = (Workbench::default(), Vec::<u32>::new(), 0);
+        let (mut scratch, mut words, mut start) = (CodecScratch::default(), Vec::<u32>::new(), 0);
         for elements in tensor.chunks_mut(STRETCH_BYTES) {
             let len = elements.len() / dtype.size();
             let format = Format { codec, dtype, start, len, nonce: self.nonce };
@@ -210,9 +210,9 @@ impl Coder {
             // SAFETY: the caller's promise.
             let (sender, payload) =
                 (unsafe { self.sender(start..start + len) }, cast_slice_mut(&mut words));
-            let used = workbench.encode(format, Values::of_bytes(dtype, elements), sender, payload);
+            let used = scratch.encode(format, Values::of_bytes(dtype, elements), sender, payload);
             let decoded =
-                workbench.decode(format, &payload[..used], Sink::Set { elements, saturates: true });
+                scratch.decode(format, &payload[..used], Sink::Set { elements, saturates: true });
             debug_assert_eq!(decoded, Ok(()));
             start += len;
         }

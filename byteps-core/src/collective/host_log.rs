@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::queue::Queue;
-use crate::compute::kernels::{Combine, Share};
+use crate::compute::kernels::{Combine, Weighting};
 use crate::plan::{Key, MemberId, Partition, Rule, Signature};
 use crate::wire::fault::Fault;
 
@@ -30,7 +30,7 @@ pub(crate) enum Work {
 
 /// Why tensors on devices cannot use collectives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Obstacle {
+pub(crate) enum FallbackReason {
     /// NCCL's min and max drop NaNs and cannot leave a rank out, and it cannot weight integers.
     Rule,
     NoLibrary,
@@ -39,18 +39,18 @@ pub(crate) enum Obstacle {
 
 /// By what means the work is done.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Means {
+pub(crate) enum Backend {
     SharedMemory,
     /// Collectives carry only data, so the log says what their result stands for.
-    Collectives(Share),
+    Collectives(Weighting),
     /// None yet: each rank copies the tensor to the host, and is then ready anew.
-    Download(Obstacle),
+    Download(FallbackReason),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct LogEntry {
     pub work: Work,
-    pub means: Means,
+    pub backend: Backend,
     pub declared: u32,
     pub parts: Range<usize>,
     /// The rank that was ready last: on this host, or for a broadcast in the job.
@@ -61,21 +61,21 @@ pub(crate) struct Entry {
 
 /// What a rank says about a tensor that is on a device.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Offer {
+pub(crate) struct DeviceInfo {
     pub device: u64,
     pub has_collectives: bool,
-    pub share: Share,
+    pub weighting: Weighting,
 }
 
 /// A message between a leader and another rank of its host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Signal {
     /// To the leader: this rank's buffer for the name is in place.
-    Ready { declared: u32, signature: Signature, priority: i32, offer: Option<Offer> },
+    Ready { declared: u32, signature: Signature, priority: i32, offer: Option<DeviceInfo> },
     /// To the leader: this carrier has the chunk's result.
-    Arrived { key: Key, priority: i32, means: Means, last: u32 },
+    Arrived { key: Key, priority: i32, backend: Backend, last: u32 },
     /// From the leader: the next entry of the log.
-    Log(Entry),
+    Log(LogEntry),
 }
 
 /// A signal as it lies in a ring: with its number, one cache line.
@@ -98,32 +98,32 @@ struct Gathering {
     first: (MemberId, Signature),
     ready: usize,
     priority: i32,
-    offers: Vec<(MemberId, Offer)>,
+    offers: Vec<(MemberId, DeviceInfo)>,
 }
 
 impl Gathering {
-    fn means(&mut self) -> Means {
+    fn backend(&mut self) -> Backend {
         let Signature { rule, dtype, .. } = self.first.1;
         if self.offers.is_empty() {
-            return Means::SharedMemory;
+            return Backend::SharedMemory;
         }
         if self.offers.iter().any(|(_, offer)| !offer.has_collectives) {
-            return Means::Download(Obstacle::NoLibrary);
+            return Backend::Download(FallbackReason::NoLibrary);
         }
         self.offers.sort_unstable_by_key(|(_, offer)| offer.device);
         if self.offers.windows(2).any(|pair| pair[0].1.device == pair[1].1.device) {
-            return Means::Download(Obstacle::SharedDevice);
+            return Backend::Download(FallbackReason::SharedDevice);
         }
         let is_average = rule.combine() == Combine::Average;
         if matches!(rule, Rule::Min | Rule::Max) || (is_average && !dtype.is_float()) {
-            return Means::Download(Obstacle::Rule);
+            return Backend::Download(FallbackReason::Rule);
         }
         // In order of rank, so that the total weight does not depend on who came first.
         self.offers.sort_unstable_by_key(|&(rank, _)| rank);
-        let shares = || self.offers.iter().map(|(_, offer)| offer.share);
-        Means::Collectives(Share {
-            weight: shares().map(|share| share.weight).sum(),
-            contributors: shares().filter(|share| share.has_data()).count() as u32,
+        let shares = || self.offers.iter().map(|(_, offer)| offer.weighting);
+        Backend::Collectives(Weighting {
+            weight: shares().map(|weighting| weighting.weight).sum(),
+            contributors: shares().filter(|weighting| weighting.has_data()).count() as u32,
             weighted: false,
         })
     }
@@ -136,7 +136,7 @@ pub(crate) struct HostLog {
     /// The most that goes through shared memory in one step.
     piece_bytes: usize,
     gathering: FxHashMap<u32, Gathering>,
-    queue: Queue<Entry>,
+    queue: Queue<LogEntry>,
     /// The collectives logged since a group was closed.
     group_calls: usize,
 }
@@ -169,46 +169,49 @@ impl HostLog {
                 name.offers.extend(offer.map(|offer| (from, offer)));
                 if name.ready == self.host_size {
                     let partition = Partition::new(signature, self.chunk_bytes, self.job_size);
-                    let (means, parts, last) = (name.means(), 0..partition.parts(), from as u32);
+                    let (backend, parts, last) =
+                        (name.backend(), 0..partition.parts(), from as u32);
                     // An owner can act within an exchange only on a whole chunk in the host's memory.
                     let is_piece = partition.range(0).len() <= self.piece_bytes;
                     let may_exchange = !signature.needs_owner()
-                        || (means == Means::SharedMemory
+                        || (backend == Backend::SharedMemory
                             && is_piece
-                            && !signature.mark.is_active());
+                            && !signature.codec_tag.is_active());
                     let alone = self.host_size == self.job_size;
                     let work = if alone && may_exchange { Work::Exchange } else { Work::Reduce };
                     self.queue.push(
                         name.priority,
-                        Entry { work, means, declared, parts, last, closes_group },
+                        LogEntry { work, backend, declared, parts, last, closes_group },
                     );
                     self.gathering.remove(&declared);
                 }
             }
-            Signal::Arrived { key, priority, means, last } => {
+            Signal::Arrived { key, priority, backend, last } => {
                 let (work, declared, parts) =
                     (Work::Broadcast, key.declared(), key.part()..key.part() + 1);
                 // Results go first: a tensor that is finished lets its caller go on.
-                let entry = Entry { work, means, declared, parts, last, closes_group };
+                let entry = LogEntry { work, backend, declared, parts, last, closes_group };
                 self.queue.push_ahead(priority, entry);
             }
-            Signal::Log(_) => return Err(Fault::nonsense(from, "a log entry for its leader")),
+            Signal::Log(_) => {
+                return Err(Fault::protocol_violation(from, "a log entry for its leader"));
+            }
         }
         Ok(())
     }
 
     /// The next entry of the log. Priority applies only to what has not been taken yet, so take an
     /// entry when there is room to work on it.
-    pub fn poll_entry(&mut self) -> Option<Entry> {
+    pub fn poll_entry(&mut self) -> Option<LogEntry> {
         let head = self.queue.with_first(|run| {
             let start = run.parts.start;
             (!run.is_one_step() && run.parts.len() > ENTRY_PARTS_MAX).then(|| {
                 run.parts.start += ENTRY_PARTS_MAX;
-                Entry { parts: start..run.parts.start, ..*run }
+                LogEntry { parts: start..run.parts.start, ..*run }
             })
         })?;
         let mut entry = head.or_else(|| self.queue.pop())?;
-        let is_collective = |entry: &Entry| matches!(entry.means, Means::Collectives(_));
+        let is_collective = |entry: &LogEntry| matches!(entry.backend, Backend::Collectives(_));
         if is_collective(&entry) {
             self.group_calls += if entry.is_one_step() { 1 } else { entry.parts.len() };
         }
@@ -220,12 +223,12 @@ impl HostLog {
     }
 }
 
-impl Entry {
+impl LogEntry {
     /// Whether it treats the tensor as a whole, and not chunk by chunk.
     fn is_one_step(&self) -> bool {
         matches!(
-            (self.means, self.work),
-            (Means::Download(_), _) | (Means::Collectives(_), Work::Exchange)
+            (self.backend, self.work),
+            (Backend::Download(_), _) | (Backend::Collectives(_), Work::Exchange)
         )
     }
 }
@@ -257,17 +260,24 @@ mod tests {
 
     #[test]
     fn the_longest_signals_fit() {
-        let share = Share { weight: 0.1, contributors: u32::MAX, weighted: true };
-        let (declared, priority, means) = (u32::MAX, i32::MIN, Means::Collectives(share));
+        let weighting = Weighting { weight: 0.1, contributors: u32::MAX, weighted: true };
+        let (declared, priority, backend) = (u32::MAX, i32::MIN, Backend::Collectives(weighting));
         let rule = Rule::Store { action: Action::Clock, check: u32::MAX };
         let signature = Signature::new(TENSOR_BYTES_MAX, DType::BF16, rule);
-        let own = Share { contributors: 1, ..share };
-        let offer = Some(Offer { device: u64::MAX, has_collectives: true, share: own });
+        let own = Weighting { contributors: 1, ..weighting };
+        let offer = Some(DeviceInfo { device: u64::MAX, has_collectives: true, weighting: own });
         let (work, parts) = (Work::Exchange, usize::MAX - 1..usize::MAX);
         for signal in [
             Signal::Ready { declared, signature, priority, offer },
-            Signal::Arrived { key: Key(u64::MAX), priority, means, last: u32::MAX },
-            Signal::Log(Entry { work, means, declared, parts, last: u32::MAX, closes_group: true }),
+            Signal::Arrived { key: Key(u64::MAX), priority, backend, last: u32::MAX },
+            Signal::Log(LogEntry {
+                work,
+                backend,
+                declared,
+                parts,
+                last: u32::MAX,
+                closes_group: true,
+            }),
         ] {
             assert_eq!(Signal::decode(signal.encode()), Some(signal));
         }

@@ -12,11 +12,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::compute::optim::{Formula, Formulas};
-use crate::engine::Patience;
+use crate::engine::Timeouts;
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{LANES_MAX, PARTS_MAX};
 use crate::trace::timeline;
-use crate::wire::control::Shape;
+use crate::wire::control::SharedConfig;
 use launcher::Launch;
 
 /// How a process takes part in a job. Each setting has an environment variable, named below.
@@ -41,7 +41,7 @@ pub struct Config {
     pub(crate) nccl: bool,
     pub(crate) timeline: Option<timeline::Settings>,
     pub(crate) formulas: Formulas,
-    pub(crate) patience: Patience,
+    pub(crate) timeouts: Timeouts,
     pub(crate) interface: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
     pub(crate) advertised: Option<String>,
@@ -67,7 +67,7 @@ impl Default for Config {
             nccl: true,
             timeline: None,
             formulas: Formulas::default(),
-            patience: Patience {
+            timeouts: Timeouts {
                 warning: Duration::from_secs(60),
                 limit: None,
                 detects_deadlocks: true,
@@ -171,20 +171,20 @@ impl Config {
     /// How long an operation may take before a warning names it and the ranks that it waits for
     /// (`BYTEPS_STALL_WARNING`). The default is a minute, and the intervals then double.
     pub fn stall_warning(self, warning: Duration) -> Self {
-        Self { patience: Patience { warning, ..self.patience }, ..self }
+        Self { timeouts: Timeouts { warning, ..self.timeouts }, ..self }
     }
 
     /// How long an operation may take before that ends the job (`BYTEPS_OPERATION_TIMEOUT`). By default
     /// there is no limit, since a rank may be evaluating or saving. It is checked once a second.
     pub fn operation_timeout(self, limit: Duration) -> Self {
-        Self { patience: Patience { limit: Some(limit), ..self.patience }, ..self }
+        Self { timeouts: Timeouts { limit: Some(limit), ..self.timeouts }, ..self }
     }
 
     /// Whether ranks that are all blocked, in calls that can never meet, get a verdict
     /// (`BYTEPS_DEADLOCK_DETECTION`), as they do by default. Turn it off if a thread that has never
     /// called byteps may be the one to release them.
     pub fn deadlock_detection(self, is_on: bool) -> Self {
-        Self { patience: Patience { detects_deadlocks: is_on, ..self.patience }, ..self }
+        Self { timeouts: Timeouts { detects_deadlocks: is_on, ..self.timeouts }, ..self }
     }
 
     /// The network that carries tensors to this process, as an interface such as `ib0` or a subnet
@@ -231,10 +231,10 @@ impl Config {
         refusal.map_or(Ok((self.rank.unwrap_or(0), self.shape().ranks)), Err)
     }
 
-    pub(crate) fn shape(&self) -> Shape {
+    pub(crate) fn shape(&self) -> SharedConfig {
         let (ranks, chunk_bytes) =
             (self.size.unwrap_or(1), self.partition_bytes.map(|bytes| bytes / 8 * 8));
-        Shape {
+        SharedConfig {
             ranks,
             servers: self.servers,
             chunk_bytes,
@@ -244,7 +244,7 @@ impl Config {
 
     pub(crate) fn check(&self) -> Result<()> {
         const YEAR: f64 = 365.0 * 24.0 * 3600.0;
-        let Shape { ranks, servers, .. } = self.shape();
+        let SharedConfig { ranks, servers, .. } = self.shape();
         within("BYTEPS_SIZE", ranks, 1..=PARTS_MAX)?;
         within("BYTEPS_RANK", self.rank.unwrap_or(0), 0..=ranks - 1)?;
         within("BYTEPS_NUM_SERVERS", servers, 0..=PARTS_MAX)?;
@@ -253,10 +253,10 @@ impl Config {
         within("BYTEPS_SCHEDULING_CREDIT", self.scheduling_credit.unwrap_or(1), 1..=1 << 30)?;
         within("BYTEPS_STARTUP_TIMEOUT", self.startup_timeout.as_secs_f64(), 0.1..=YEAR)?;
         within("BYTEPS_HEARTBEAT_TIMEOUT", self.heartbeat_timeout.as_secs_f64(), 0.1..=YEAR)?;
-        within("BYTEPS_STALL_WARNING", self.patience.warning.as_secs_f64(), 0.1..=YEAR)?;
+        within("BYTEPS_STALL_WARNING", self.timeouts.warning.as_secs_f64(), 0.1..=YEAR)?;
         within(
             "BYTEPS_OPERATION_TIMEOUT",
-            self.patience.limit.map_or(YEAR, |limit| limit.as_secs_f64()),
+            self.timeouts.limit.map_or(YEAR, |limit| limit.as_secs_f64()),
             0.1..=YEAR,
         )?;
         if let Some(ports) = &self.ports {
@@ -307,7 +307,7 @@ impl fmt::Debug for Config {
             .field("scheduling_credit", &self.scheduling_credit)
             .field("startup_timeout", &self.startup_timeout)
             .field("heartbeat_timeout", &self.heartbeat_timeout)
-            .field("patience", &self.patience)
+            .field("patience", &self.timeouts)
             .field("interface", &self.interface)
             .field("ports", &self.ports)
             .field("advertised", &self.advertised)

@@ -11,7 +11,7 @@ use super::token::Token;
 use super::{Config, invalid};
 use crate::error::Result;
 use crate::log::Text;
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::listen_tcp;
 use crate::wire::handshake::ListenerId;
 
@@ -21,7 +21,7 @@ const DERIVED_PORTS: RangeInclusive<u16> = 20_000..=28_999;
 /// The coordinator takes the first of so many derived ports that is free.
 const CANDIDATES: usize = 8;
 
-pub(crate) struct Venue {
+pub(crate) struct Rendezvous {
     host: String,
     pub ports: Vec<u16>,
     /// Whether the port was given. Derived ports are shared with other jobs.
@@ -36,7 +36,7 @@ pub(crate) struct Venue {
 
 impl Config {
     /// `who` cannot do without one.
-    pub(crate) fn venue(&self, who: &str) -> Result<Venue> {
+    pub(crate) fn rendezvous(&self, who: &str) -> Result<Rendezvous> {
         let given = |address: &str| {
             let (host, port) = address.rsplit_once(':').unwrap_or_default();
             (host.to_owned(), port.parse().into_iter().collect(), None)
@@ -62,7 +62,7 @@ impl Config {
         let is_mapped_here = self.advertised.as_deref().map(unbracketed) == Some(&host);
         let is_given = derived_from.is_none();
         let job = self.job_id.as_ref().or(derived_from).map_or(0, |name| hash_of(name));
-        Ok(Venue { host, ports, is_given, job, is_for_rank_0, is_mapped_here })
+        Ok(Rendezvous { host, ports, is_given, job, is_for_rank_0, is_mapped_here })
     }
 }
 
@@ -77,7 +77,7 @@ pub(crate) fn unbracketed(host: &str) -> &str {
 }
 
 /// On every address of this host.
-pub(crate) fn listen_everywhere(port: u16) -> io::Result<Private<TcpListener>> {
+pub(crate) fn listen_everywhere(port: u16) -> io::Result<CloseOnFork<TcpListener>> {
     match listen_tcp((Ipv6Addr::UNSPECIFIED, port).into()) {
         Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
             listen_tcp((Ipv4Addr::UNSPECIFIED, port).into())
@@ -89,8 +89,8 @@ pub(crate) fn listen_everywhere(port: u16) -> io::Result<Private<TcpListener>> {
 /// On the first of `ports` that is free.
 pub(crate) fn listen_on_any(
     ports: impl IntoIterator<Item = u16>,
-    listen: impl Fn(u16) -> io::Result<Private<TcpListener>>,
-) -> io::Result<Private<TcpListener>> {
+    listen: impl Fn(u16) -> io::Result<CloseOnFork<TcpListener>>,
+) -> io::Result<CloseOnFork<TcpListener>> {
     let is_taken = |tried: &io::Result<_>| {
         tried.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
     };
@@ -98,7 +98,7 @@ pub(crate) fn listen_on_any(
     found.unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EADDRINUSE)))
 }
 
-impl Venue {
+impl Rendezvous {
     /// The listener that must answer a call to `port`.
     ///
     /// A tunnel or a proxy may change the port only if the user has chosen both the address and the
@@ -128,7 +128,7 @@ impl Venue {
     ///
     /// A name may mean another address elsewhere: Debian gives a host's own as 127.0.1.1. So only an
     /// address, or `localhost`, keeps the coordinator to itself.
-    pub fn listen(&self) -> io::Result<Private<TcpListener>> {
+    pub fn listen(&self) -> io::Result<CloseOnFork<TcpListener>> {
         let is_exact =
             self.host.eq_ignore_ascii_case("localhost") || self.host.parse::<IpAddr>().is_ok();
         if !self.is_mapped_here {
@@ -148,7 +148,7 @@ impl Venue {
     }
 }
 
-impl fmt::Display for Venue {
+impl fmt::Display for Rendezvous {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (host, port) = (Text(&self.host), self.ports.first().copied().unwrap_or(0));
         if self.host.contains(':') {

@@ -29,7 +29,7 @@ pub(crate) struct Token {
 
 enum Origin {
     /// `BYTEPS_TOKEN`, `BYTEPS_TOKEN_FILE` or `Config::token`.
-    Setting,
+    View,
     Home(PathBuf),
     ThisHost {
         path: PathBuf,
@@ -41,7 +41,7 @@ impl Token {
     /// The configured token, or else the one in this user's token file.
     pub fn of(config: &Config) -> Result<Self> {
         if !config.token.is_empty() {
-            return Ok(Self { secret: Secret::of_token(&config.token), origin: Origin::Setting });
+            return Ok(Self { secret: Secret::of_token(&config.token), origin: Origin::View });
         }
         let why_not_home = match in_home_folder() {
             Ok((path, secret)) => return Ok(Self { secret, origin: Origin::Home(path) }),
@@ -65,7 +65,7 @@ impl Token {
 
     /// Whether the user has chosen it, so that the user's other jobs need not have the same.
     pub fn is_configured(&self) -> bool {
-        matches!(self.origin, Origin::Setting)
+        matches!(self.origin, Origin::View)
     }
 
     /// What to do if the coordinator has another token.
@@ -73,7 +73,7 @@ impl Token {
         let set =
             "give all processes of the job the same secret in BYTEPS_TOKEN or BYTEPS_TOKEN_FILE";
         match &self.origin {
-            Origin::Setting => set.into(),
+            Origin::View => set.into(),
             Origin::Home(path) => format!(
                 "this process has its token from {path:?}, so copy that file to every host, or {set}"
             ),

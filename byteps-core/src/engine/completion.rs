@@ -6,32 +6,32 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
 use super::callbacks::Callback;
-use crate::compute::kernels::Share;
+use crate::compute::kernels::Weighting;
 use crate::error::Result;
 
 /// Once it is done, nothing touches the operation's buffer, or the ticket, any more.
 #[derive(Default)]
-pub(crate) struct Ticket {
-    result: OnceLock<Result<Share>>,
+pub(crate) struct Completion {
+    result: OnceLock<Result<Weighting>>,
     /// Follows `result`, in an order that the seat's count of waiters can rely on.
     done: AtomicBool,
 }
 
-impl Ticket {
-    pub fn result(&self) -> Option<&Result<Share>> {
+impl Completion {
+    pub fn result(&self) -> Option<&Result<Weighting>> {
         self.done.load(SeqCst).then(|| self.result.get())?
     }
 
     /// Only the first result counts.
-    pub fn finish(&self, result: Result<Share>) {
+    pub fn finish(&self, result: Result<Weighting>) {
         let _ = self.result.set(result);
         self.done.store(true, SeqCst);
     }
 }
 
 /// Owns the ticket and the tensor of an asynchronous call, whose handle may be dropped or forgotten.
-pub(crate) trait Keeper: Send + Sync {
-    fn ticket(&self) -> &Ticket;
+pub(crate) trait CompletionOwner: Send + Sync {
+    fn completion(&self) -> &Completion;
 
     /// Gives up the engine's reference, once the ticket is done. It runs none of the program's code,
     /// and adds to `callbacks` what would.
@@ -39,42 +39,46 @@ pub(crate) trait Keeper: Send + Sync {
 }
 
 /// The engine's end of a ticket.
-pub(crate) enum Stub {
+pub(crate) enum Completer {
     /// The ticket lies with a caller that blocks, which costs no allocation.
     Lent(Lent),
-    Kept(Arc<dyn Keeper>),
+    Kept(Arc<dyn CompletionOwner>),
 }
 
-pub(crate) struct Lent(NonNull<Ticket>);
+pub(crate) struct Lent(Option<NonNull<Completion>>);
 
-// SAFETY: it stands for a `&Ticket`, and tickets are `Sync`.
+// SAFETY: it stands for a `&Completion`, and tickets are `Sync`.
 unsafe impl Send for Lent {}
 
-impl Stub {
+impl Completer {
+    /// For an operation whose end no one will ask about. An `Option` would make every submission larger.
+    pub const NOBODY: Self = Self::Lent(Lent(None));
+
     /// # Safety
     /// The ticket must stay where it is until it is done, or the stub is dropped.
-    pub unsafe fn lend(ticket: &Ticket) -> Self {
-        Self::Lent(Lent(ticket.into()))
+    pub unsafe fn lend(completion: &Completion) -> Self {
+        Self::Lent(Lent(Some(completion.into())))
     }
 
     /// Where its ticket lies, which tells it from all others.
     pub fn address(&self) -> usize {
         match self {
-            Self::Lent(Lent(ticket)) => ticket.addr().get(),
-            Self::Kept(keeper) => std::ptr::from_ref(keeper.ticket()).addr(),
+            Self::Lent(Lent(completion)) => completion.map_or(0, |lent| lent.addr().get()),
+            Self::Kept(keeper) => std::ptr::from_ref(keeper.completion()).addr(),
         }
     }
 
-    pub fn finish(self, result: Result<Share>, callbacks: &mut Vec<Callback>) {
+    pub fn finish(self, result: Result<Weighting>, callbacks: &mut Vec<Callback>) {
         match self {
             // SAFETY: the promise made to `lend`. The ticket may be gone as soon as it is done, so
-            // this does not go through `Ticket::finish`, which would hold a reference beyond that.
-            Self::Lent(Lent(ticket)) => unsafe {
-                let _ = (*ticket.as_ptr()).result.set(result);
-                (*ticket.as_ptr()).done.store(true, SeqCst);
+            // this does not go through `Completion::finish`, which would hold a reference beyond that.
+            Self::Lent(Lent(Some(completion))) => unsafe {
+                let _ = (*completion.as_ptr()).result.set(result);
+                (*completion.as_ptr()).done.store(true, SeqCst);
             },
+            Self::Lent(Lent(None)) => {}
             Self::Kept(keeper) => {
-                keeper.ticket().finish(result);
+                keeper.completion().finish(result);
                 keeper.release(callbacks);
             }
         }

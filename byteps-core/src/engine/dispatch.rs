@@ -5,16 +5,23 @@ use std::time::Duration;
 
 use super::Engine;
 use super::operation::{Chunk, NameId};
-use super::stages::devices::{Devices, Handoff};
-use crate::collective::host_log::{Entry, Means, Work};
-use crate::net::Sockets;
+use super::stages::devices::Handoff;
+use crate::collective::host_log::{Backend, LogEntry, Work};
+use crate::net::Links;
+use crate::plan::Route;
 use crate::trace::stage::Event::{Enters, Moves, Starts};
 use crate::trace::stage::Stage;
 use crate::wire::control::Request;
 use crate::wire::fault::Fault;
 
 /// How often a driver that sleeps looks at devices that are at work.
-const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(100);
+pub(super) const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(100);
+
+/// A stage that some operation's route needs. A route is chosen from the same layout as the engine's
+/// stages, and those are dropped only when the job has ended.
+fn stage<T>(stage: &mut Option<T>) -> &mut T {
+    stage.as_mut().expect("a route has only stages that this member has")
+}
 
 impl Engine {
     pub(super) fn poll_stages(&mut self) -> Result<bool, Fault> {
@@ -23,11 +30,11 @@ impl Engine {
         }
         let mut worked = false;
         while let Some(id) = self.operations.poll_started() {
-            self.route(id)?;
+            self.enter_route(id)?;
             worked = true;
         }
-        if let Some(parcels) = &mut self.parcels {
-            worked |= parcels.poll(&mut self.operations)?;
+        if let Some(eager) = &mut self.eager {
+            worked |= eager.poll(&mut self.operations)?;
             // No other stage of one host can act without an operation of this rank.
             if self.operations.is_idle() && worked {
                 return Ok(true);
@@ -37,43 +44,54 @@ impl Engine {
     }
 
     /// Puts an operation's chunks into the first stage of its route.
-    fn route(&mut self, id: NameId) -> Result<(), Fault> {
+    fn enter_route(&mut self, id: NameId) -> Result<(), Fault> {
         let operation = &self.operations[id];
-        let (parts, rule) = (operation.partition.parts(), operation.submission.signature.rule);
-        if let Some(unlinked) = self.unlinked.as_mut().filter(|_| rule.is_solo()) {
+        let (route, parts) = (operation.route, operation.partition.parts());
+        if let (Route::OneSided, Some(unlinked)) = (route, &mut self.unlinked) {
             if unlinked.is_empty() {
                 self.control.send(Request::Links);
             }
             unlinked.push(id);
             return Ok(());
         }
-        if let Some(parcels) = self.parcels.as_mut().filter(|_| !rule.is_solo())
-            && parcels.offer(id, operation)?
-        {
-            return Ok(());
+        if let (Route::Hierarchical, Some(eager)) = (route, &self.eager) {
+            eager.check_no_rank_went_eager(operation)?;
         }
-        if self.roster.ranks == 1 && !operation.submission.signature.needs_owner() {
-            self.operations[id].result = operation.share(0);
-            self.operations.finish_parts(id, parts);
-        } else if let (Some(_), Some(devices)) = (&operation.submission.device, &mut self.devices) {
-            devices.start(id, &mut self.operations).map_err(Fault::device)?;
-        } else if let Some((coordinate, _)) = self.host.as_mut().filter(|_| !rule.is_solo()) {
-            operation.trace_all(0..parts, &[Enters(Stage::CoordinateReduce)]);
-            coordinate.signal(operation.ready(None));
-        } else if let Some(network) = &mut self.network {
-            for part in operation.parts() {
-                operation.trace(part, &[Enters(operation.outbound())]);
-                network.push(Chunk { id, part, share: operation.share(part) }, &self.operations)?;
+        match route {
+            Route::Local => {
+                // SAFETY: the operation is running, and no stage has its tensor.
+                unsafe {
+                    operation.submission.destination.copy_from(operation.submission.source())
+                };
+                self.operations[id].result = operation.weighting(0);
+                self.operations.finish_parts(id, parts);
+            }
+            Route::Eager => stage(&mut self.eager).push(id, operation),
+            // The device stages hand its chunks on, once the caller's stream has produced them.
+            _ if operation.submission.device.is_some() => {
+                stage(&mut self.devices).start(id, &mut self.operations).map_err(Fault::device)?;
+            }
+            Route::Hierarchical => {
+                operation.trace_all(0..parts, &[Enters(Stage::CoordinateReduce)]);
+                let (coordinate, _) = stage(&mut self.host);
+                coordinate.signal(operation.ready(None));
+            }
+            Route::Direct | Route::OneSided => {
+                for part in operation.parts() {
+                    operation.trace(part, &[Enters(operation.outbound())]);
+                    let chunk = Chunk { id, part, weighting: operation.weighting(part) };
+                    stage(&mut self.network).push(chunk, &self.operations)?;
+                }
             }
         }
         Ok(())
     }
 
-    pub(super) fn handle_links(&mut self, by_lane: Vec<Sockets>) -> Result<(), Fault> {
+    pub(super) fn handle_links(&mut self, by_lane: Vec<Links>) -> Result<(), Fault> {
         let Some(network) = &mut self.network else { return Ok(()) };
         network.attach(by_lane)?;
         self.meter.has_sockets.store(network.has_sockets, Relaxed);
-        self.unlinked.take().into_iter().flatten().try_for_each(|id| self.route(id))
+        self.unlinked.take().into_iter().flatten().try_for_each(|id| self.enter_route(id))
     }
 
     fn poll_host(&mut self) -> Result<bool, Fault> {
@@ -85,30 +103,33 @@ impl Engine {
         let mut worked = coordinate.poll()?;
         loop {
             let has_room = staging.has_room() && devices.has_room();
-            let prepare = |entry: &Entry| match entry.means {
-                Means::Collectives(_) => devices.prepare_to_log().map_err(Fault::device),
+            let prepare = |entry: &LogEntry| match entry.backend {
+                Backend::Collectives(_) => devices.prepare_to_log().map_err(Fault::device),
                 _ => Ok(()),
             };
             let Some(entry) = coordinate.poll_entry(has_room, prepare)? else { break };
-            let is_staged = entry.means == Means::SharedMemory;
+            let is_staged = entry.backend == Backend::SharedMemory;
             let fits = |&id: &NameId| {
                 let operation = &self.operations[id];
                 entry.parts.end <= operation.partition.parts()
                     && (is_staged || operation.submission.device.is_some())
             };
             let Some(id) = self.operations.running(entry.declared).filter(fits) else {
-                let leader = self.roster.neighbours(self.me)[0];
-                return Err(Fault::nonsense(leader, "a log entry that no one was ready for"));
+                let leader = self.view.roster.neighbours(self.view.me)[0];
+                return Err(Fault::protocol_violation(
+                    leader,
+                    "a log entry that no one was ready for",
+                ));
             };
-            let (from, to) = match (entry.means, entry.work) {
-                (Means::Download(_), _) => (Stage::CoordinateReduce, Stage::CopyToHost),
+            let (from, to) = match (entry.backend, entry.work) {
+                (Backend::Download(_), _) => (Stage::CoordinateReduce, Stage::CopyToHost),
                 (_, Work::Broadcast) => (Stage::CoordinateBroadcast, Stage::Broadcast),
                 _ => (Stage::CoordinateReduce, Stage::Reduce),
             };
             self.operations[id].note_last(entry.parts.start, entry.last);
             self.operations[id].trace_all(entry.parts.clone(), &[Starts(from), Moves(from, to)]);
             if is_staged {
-                staging.append((entry.work, id, entry.parts), &self.operations, &self.roster);
+                staging.append((entry.work, id, entry.parts), &self.operations, &self.view.roster);
             } else {
                 devices.append(id, &entry, &self.operations).map_err(Fault::device)?;
             }
@@ -130,20 +151,18 @@ impl Engine {
             return Ok(false);
         };
         let mut worked = network.poll(&mut self.operations)? | stirred;
-        while let Some(Chunk { id, part, share }) = network.poll_pulled() {
-            self.operations[id].result = share;
+        while let Some(Chunk { id, part, weighting }) = network.poll_pulled() {
+            self.operations[id].result = weighting;
             let operation = &self.operations[id];
             let last = operation.inbound();
-            let uploads = |devices: &Devices| devices.uploads_when_pulled(id);
-            let skips_staging = operation.submission.signature.rule.is_solo()
-                || operation.submission.device.is_some()
-                    && self.devices.as_ref().is_some_and(uploads);
-            match &mut self.host {
-                Some((coordinate, _)) if !skips_staging => {
-                    operation.trace(part, &[Moves(last, Stage::CoordinateBroadcast)]);
-                    coordinate.signal(operation.arrived(part, Means::SharedMemory));
-                }
-                _ => self.operations.deliver(id, part, last),
+            let uploads_first = operation.submission.device.is_some()
+                && stage(&mut self.devices).uploads_when_pulled(id);
+            if operation.route == Route::Hierarchical && !uploads_first {
+                operation.trace(part, &[Moves(last, Stage::CoordinateBroadcast)]);
+                let (coordinate, _) = stage(&mut self.host);
+                coordinate.signal(operation.arrived(part, Backend::SharedMemory));
+            } else {
+                self.operations.deliver(id, part, last);
             }
             worked = true;
         }
@@ -161,12 +180,12 @@ impl Engine {
         }
         worked |= devices.poll(&mut self.operations).map_err(Fault::device)?;
         while let Some(handoff) = devices.poll_handoff() {
-            match (handoff, &mut self.host, &mut self.network) {
-                (Handoff::Signal(signal), Some((coordinate, _)), _) => coordinate.signal(signal),
-                (Handoff::Push(chunk), _, Some(network)) => {
-                    network.push(chunk, &self.operations)?;
+            match handoff {
+                Handoff::Signal(signal) => {
+                    let (coordinate, _) = stage(&mut self.host);
+                    coordinate.signal(signal);
                 }
-                _ => unreachable!("a route has only stages that this member has"),
+                Handoff::Push(chunk) => stage(&mut self.network).push(chunk, &self.operations)?,
             }
             worked = true;
         }

@@ -10,12 +10,12 @@ use crate::trace::stage::{Event, Stage};
 impl Operation {
     /// The first of the lanes' stages.
     pub(super) fn outbound(&self) -> Stage {
-        if self.submission.coder.is_some() { Stage::Compress } else { Stage::Push }
+        if self.submission.compressor.is_some() { Stage::Compress } else { Stage::Push }
     }
 
     /// The last of them.
     pub(super) fn inbound(&self) -> Stage {
-        if self.submission.coder.is_some() { Stage::Decompress } else { Stage::Pull }
+        if self.submission.compressor.is_some() { Stage::Decompress } else { Stage::Pull }
     }
 
     #[inline]
@@ -39,8 +39,8 @@ impl Operation {
 
     #[cold]
     fn write(&self, part: usize, event: Event) {
-        self.trail.iter().for_each(|trail| trail.record(part, event));
-        let chunk = format_args!("byteps.{}_{part}", self.submission.label.name);
+        self.trace_handle.iter().for_each(|trace_handle| trace_handle.record(part, event));
+        let chunk = format_args!("byteps.{}_{part}", self.submission.name_entry.name);
         let (key, rank) = (self.key(part).0, self.rank);
         let queue = |stage: Stage, verb| {
             log::trace!("Queue {} {verb}: {chunk} key: {key} rank: {rank}", stage.name());

@@ -10,7 +10,7 @@ thread_local!(static GLANCE: Cell<Option<Rc<dyn Fn()>>> = const { Cell::new(None
 
 /// Runs `work`, whose waits call `glance` ten times a second while nothing moves. It may call byteps,
 /// and ends a wait by aborting the job. It must not unwind.
-pub fn with_glance<R>(glance: impl Fn() + 'static, work: impl FnOnce() -> R) -> R {
+pub fn with_interrupt_hook<R>(glance: impl Fn() + 'static, work: impl FnOnce() -> R) -> R {
     let _outer = Restore(GLANCE.replace(Some(Rc::new(glance))));
     work()
 }

@@ -1,10 +1,10 @@
 //! The engine: one for each member, which polls all its stages from the start of the job to its end.
 
-mod alone;
 mod callbacks;
 mod completion;
 mod dispatch;
 mod events;
+mod inline;
 mod interrupt;
 mod operation;
 mod operations;
@@ -23,36 +23,40 @@ use std::time::Duration;
 
 use mio::{Events, Poll};
 
-pub(crate) use self::watchdog::Patience;
-use self::watchdog::Vigil;
+pub(crate) use self::watchdog::Timeouts;
+use self::watchdog::Watchdog;
 use crate::collective::host_log::HostLog;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
-use crate::net::Sockets;
-use crate::net::control_link::Control;
-use crate::plan::{MemberId, Roster};
+use crate::net::Links;
+use crate::plan::{Topology, View};
 use crate::shm::segment::{HostMemory, PIECE_BYTES};
+use crate::store::ShardStore;
 use crate::trace::meter::Meter;
 use crate::trace::statistics::Statistics;
 use crate::trace::timeline::Recorder;
 use crate::wire::control::{Notice, Request, Who};
+use crate::wire::control_sender::ControlSender;
 use crate::wire::fault::{BUG, Fault};
-pub(crate) use alone::Alone;
 pub(crate) use callbacks::{Callback, is_in_callback};
-pub(crate) use completion::{Keeper, Stub, Ticket};
-pub use interrupt::with_glance;
+pub(crate) use completion::{Completer, Completion, CompletionOwner};
+pub(crate) use inline::InlineDriver;
+pub use interrupt::with_interrupt_hook;
 use operation::NameId;
-pub(crate) use operation::{Extras, Label, Packet, Submission};
+pub(crate) use operation::{Extras, NameEntry, Packet, Submission};
 use operations::Operations;
-pub(crate) use progress::Seat;
+pub(crate) use progress::Progress;
 use stages::coordinate::Coordinate;
 use stages::devices::Devices;
-use stages::eager::Parcels;
-use stages::network::Network;
-pub(crate) use stages::network::{Connections, Setting};
+use stages::eager::Eager;
+pub(crate) use stages::network::Connections;
+use stages::network::{LaneConfig, Network};
 use stages::staging::Staging;
 use timer::Timer;
 use tokens::{DEVICE_TIMER, DOORBELL, watch};
+
+/// The name of a thread that every member has. A child process tells by it that it descends from one.
+pub(crate) const ENGINE_THREAD: &str = "byteps-engine";
 
 /// The longest that a driver or the watcher sleeps before it looks for what has stalled.
 pub(crate) const STALL_CHECK_PERIOD: Duration = Duration::from_secs(1);
@@ -65,17 +69,21 @@ pub(crate) enum Input {
     /// A second thread has called.
     Threads,
     /// For each lane, the connections that let every rank reach every owner.
-    Links(Vec<Sockets>),
+    Links(Vec<Links>),
 }
 
 /// What start-up has found and connected.
 pub(crate) struct Parts {
-    pub setting: Setting,
+    pub view: View,
+    pub shards: ShardStore,
+    /// The user's fixed window, in chunks.
+    pub credit: Option<usize>,
     pub may_use_nccl: bool,
-    pub patience: Patience,
-    pub control: Control,
+    pub timeouts: Timeouts,
+    pub control: ControlSender,
     pub recorder: Option<Recorder>,
-    pub poll: Poll,
+    /// `None` in a job of one, which has nothing to wait for but its devices.
+    pub poll: Option<Poll>,
     pub memory: Option<HostMemory>,
     pub connections: Connections,
     /// Whether every member on this machine can have a processor to itself.
@@ -103,63 +111,69 @@ pub(crate) struct Engine {
     unlinked: Option<Vec<NameId>>,
     host: Option<(Coordinate, Staging)>,
     /// Only in a job of one host.
-    parcels: Option<Parcels>,
+    eager: Option<Eager>,
     devices: Option<Devices>,
     operations: Operations,
     pub meter: Arc<Meter>,
     device_timer: Timer,
-    me: MemberId,
-    roster: Arc<Roster>,
-    control: Control,
-    poll: Poll,
+    view: View,
+    control: ControlSender,
+    poll: Option<Poll>,
     events: Events,
     phase: Phase,
     is_asleep: bool,
     has_slept: bool,
-    pub(crate) vigil: Vigil,
+    pub(crate) watchdog: Watchdog,
     has_spare_cores: bool,
 }
 
 impl Engine {
     pub fn new(parts: Parts) -> io::Result<Self> {
-        let Parts { setting, control, poll, has_spare_cores, .. } = parts;
-        let (me, roster, chunk_bytes) = (setting.me, setting.roster.clone(), setting.chunk_bytes);
-        let meter = Arc::new(Meter::new(roster.ranks, setting.lanes[me], chunk_bytes));
+        let Parts { view, control, poll, has_spare_cores, .. } = parts;
+        let View { me, ref roster, chunk_bytes, .. } = view;
+        let registry = poll.as_ref().map(Poll::registry);
+        let meter = Arc::new(Meter::new(roster.ranks, view.lanes[me], chunk_bytes));
         let segment = parts.memory.as_ref().map(|memory| memory.segment.clone());
-        let devices = Some(Devices::new(me, roster.clone(), segment, parts.may_use_nccl));
-        let device_timer = Timer::new()?;
-        watch(poll.registry(), &device_timer, DEVICE_TIMER)?;
-        let (mut host, mut parcels) = (None, None);
-        if let Some(memory) = parts.memory {
-            let (neighbours, index) = (roster.neighbours(me).to_vec(), roster.local_index(me));
-            watch(poll.registry(), memory.segment.doorbell(index), DOORBELL)?;
-            let is_whole_job = neighbours.len() == roster.ranks;
-            parcels = is_whole_job
-                .then(|| Parcels::new(memory.segment.clone(), me, roster.ranks, meter.clone()));
+        let devices = Devices::new(me, roster.clone(), segment, parts.may_use_nccl);
+        let neighbours = roster.neighbours(me);
+        let (mut host, mut eager) = (None, None);
+        if let (Some(memory), Some(registry)) = (parts.memory, registry) {
+            let index = roster.local_index(me);
+            watch(registry, memory.segment.doorbell(index), DOORBELL)?;
+            if neighbours.len() == roster.ranks {
+                eager = Some(Eager::new(memory.segment.clone(), me, roster.ranks, meter.clone()));
+            }
             let log = HostLog::new(neighbours.len(), roster.ranks, chunk_bytes, PIECE_BYTES);
-            let coordinate = Coordinate::new(memory.segment.clone(), neighbours, index, log);
+            let coordinate =
+                Coordinate::new(memory.segment.clone(), neighbours.to_vec(), index, log);
             host = Some((coordinate, Staging::new(memory, index, meter.clone())));
         }
-        let network = Network::new(parts.connections, setting, &meter, poll.registry())?;
+        let topology = Topology {
+            ranks: roster.ranks,
+            local_ranks: neighbours.len(),
+            eager_bytes_max: eager.as_ref().map_or(0, Eager::capacity),
+        };
+        let lanes =
+            LaneConfig { view: &view, shards: &parts.shards, credit: parts.credit, meter: &meter };
+        let network = Network::new(parts.connections, &lanes, registry)?;
         meter.has_sockets.store(network.has_sockets, Relaxed);
         Ok(Self {
             network: Some(network),
             unlinked: roster.has_indirect_peers().then(Vec::new),
             host,
-            parcels,
-            devices,
-            device_timer,
-            operations: Operations::new(me, roster.ranks, meter.clone(), parts.recorder),
+            eager,
+            devices: Some(devices),
+            device_timer: Timer::new(registry, DEVICE_TIMER)?,
+            operations: Operations::new(me, topology, meter.clone(), parts.recorder),
             meter,
-            me,
-            roster,
+            view,
             control,
             poll,
             events: Events::with_capacity(256),
             phase: Phase::Running,
             is_asleep: false,
             has_slept: false,
-            vigil: Vigil::new(parts.patience),
+            watchdog: Watchdog::new(parts.timeouts),
             has_spare_cores,
         })
     }
@@ -202,7 +216,7 @@ impl Engine {
             (Input::Notice(Notice::Left(rank, rounds)), _) => {
                 self.operations.handle_left(rank, rounds)
             }
-            (Input::Threads, _) => return self.vigil.has_threads = true,
+            (Input::Threads, _) => return self.watchdog.has_threads = true,
             (Input::Notice(Notice::Survey(number, keys)), _) => {
                 return self.answer_survey(number, &keys);
             }
@@ -226,11 +240,11 @@ impl Engine {
     }
 
     fn who(&self) -> Who<'_> {
-        Who { member: self.me, ranks: self.roster.ranks, profile: None }
+        Who { member: self.view.me, ranks: self.view.roster.ranks, profile: None }
     }
 
     fn end(&mut self, outcome: Result<()>) {
-        (self.network, self.parcels) = (None, None);
+        (self.network, self.eager) = (None, None);
         self.devices.take().into_iter().for_each(|devices| devices.stop(&mut self.operations));
         self.host.take().into_iter().for_each(|(_, staging)| staging.abandon(&self.operations));
         self.meter.stop();
@@ -245,7 +259,7 @@ impl Engine {
             return false;
         }
         if std::mem::take(&mut self.has_slept) {
-            self.keep_vigil();
+            self.run_watchdog();
         }
         let worked = self.poll_stages();
         self.meter.end_turn();
@@ -281,8 +295,9 @@ impl Engine {
     /// stage was last looked at. So after `true` there must be another turn before any sleep.
     #[must_use]
     fn gather_events(&mut self, timeout: Duration) -> bool {
+        let Some(poll) = &mut self.poll else { return false };
         // It can only be interrupted, and then there are no events.
-        let _ = self.poll.poll(&mut self.events, Some(timeout));
+        let _ = poll.poll(&mut self.events, Some(timeout));
         for event in &self.events {
             match (event.token(), &mut self.network) {
                 (DEVICE_TIMER, _) => self.device_timer.handle_event(),

@@ -6,70 +6,72 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::callbacks::Callback;
-use super::completion::Stub;
-use crate::collective::chunk_buffers::Cargo;
-use crate::collective::compression_state::Recollection;
-use crate::collective::compressor::Coder;
-use crate::collective::host_log::{Means, Offer, Signal};
-use crate::compute::kernels::Share;
+use super::completion::Completer;
+use crate::collective::chunk_buffers::ChunkBuffers;
+use crate::collective::compression_state::CompressionState;
+use crate::collective::compressor::Compressor;
+use crate::collective::host_log::{Backend, DeviceInfo, Signal};
+use crate::compute::kernels::Weighting;
 use crate::error::Result;
 use crate::lock;
-use crate::plan::{Key, Name, Partition, Signature};
-use crate::shm::arena::Lease;
-use crate::store::Terms;
-use crate::tensor::Span;
+use crate::plan::{Key, Name, Partition, Residence, Route, Signature};
+use crate::shm::arena::ArenaBlock;
+use crate::store::UpdateConfig;
 use crate::tensor::memory::OnDevice;
+use crate::tensor::{Span, SpanStart};
 use crate::trace::meter::Meter;
-use crate::trace::timeline::Trail;
+use crate::trace::timeline::TraceHandle;
 use crate::wire::control::Declaration;
 use crate::wire::frame::{Header, Kind};
 
 /// Numbers the names that this rank has used, from zero.
 pub(super) type NameId = usize;
 
-pub(crate) struct Label {
+pub(crate) struct NameEntry {
     pub id: NameId,
     pub name: Name,
     /// The last operation that asked to hold its stream, and was waited for on the host instead.
     /// What it needed is set up, so the next one like it may hold.
-    pub rehearsed: Mutex<Option<Signature>>,
+    pub warmed_up: Mutex<Option<Signature>>,
     /// What the last asynchronous call allocated, for the next one.
-    pub spare_home: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
+    pub spare_call_state: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
     /// Where its first chunk lies in the stream of all tensors, once it is declared.
     pub position: OnceLock<u64>,
     /// What compression keeps between its operations. A name without any is spared the lock.
-    pub recollection: OnceLock<Mutex<Recollection>>,
+    pub compression_state: OnceLock<Mutex<CompressionState>>,
 }
 
-impl Label {
-    pub fn recollect(&self) -> MutexGuard<'_, Recollection> {
-        lock(self.recollection.get_or_init(Mutex::default))
+impl NameEntry {
+    pub fn lock_compression_state(&self) -> MutexGuard<'_, CompressionState> {
+        lock(self.compression_state.get_or_init(Mutex::default))
     }
 
     /// The name's next compressed operation starts afresh.
     #[inline]
     pub fn forget(&self) {
-        if let Some(recollection) = self.recollection.get() {
-            lock(recollection).forget();
+        if let Some(compression_state) = self.compression_state.get() {
+            lock(compression_state).forget();
         }
     }
 }
 
 /// What a caller asks for. The tensor must stay alive, and be left alone, until its ticket is done.
 pub(crate) struct Submission {
-    pub label: Arc<Label>,
+    pub name_entry: Arc<NameEntry>,
     pub signature: Signature,
-    /// The tensor; for one on a device, its mirror, once the operation has started.
-    pub data: Span,
+    /// Where this rank's contribution is read from. It is as long as `destination`, and usually the same.
+    pub source: SpanStart,
+    /// Where the result is written.
+    pub destination: Span,
+    /// For a tensor on a device. The two spans are then its mirror, once the operation has started.
     pub device: Option<Box<OnDevice>>,
-    pub share: Share,
+    pub weighting: Weighting,
     pub priority: i32,
     /// For an action on a stored value.
     pub extras: Option<Box<Extras>>,
     /// `Some` if the signature's mark is active.
-    pub coder: Option<Box<Coder>>,
-    /// `None` if no one will ask how it ended.
-    pub ticket: Option<Stub>,
+    pub compressor: Option<Box<Compressor>>,
+    pub completer: Completer,
 }
 
 // A larger one is moved by a call to `memcpy`, which shows in the time of a tiny sum.
@@ -77,11 +79,9 @@ const _: () = assert!(size_of::<Submission>() <= 128);
 
 #[derive(Default)]
 pub(crate) struct Extras {
-    pub terms: Option<Arc<Terms>>,
-    /// The contribution, if the tensor is only for the result. It is as long, and only read.
-    pub source: Option<Span>,
+    pub update_config: Option<Arc<UpdateConfig>>,
     /// The overflow array of a 16-bit contribution that is a sum over devices, where neighbours can read it.
-    pub overflow: Option<Lease>,
+    pub overflow: Option<ArenaBlock>,
     /// For an action on rows: what travels in place of chunks, in order of part.
     pub packets: Vec<Packet>,
 }
@@ -95,16 +95,26 @@ pub(crate) struct Packet {
 
 impl Submission {
     pub fn bytes(&self) -> usize {
-        self.device.as_ref().map_or(self.data.len(), |device| device.bytes)
+        self.device.as_ref().map_or(self.destination.len(), |device| device.bytes)
     }
 
     pub(super) fn packets(&self) -> &[Packet] {
         self.extras.as_ref().map_or(&[], |extras| &extras.packets)
     }
 
-    /// Where this rank's contribution lies.
-    pub(super) fn source(&self) -> Span {
-        self.extras.as_ref().and_then(|extras| extras.source).unwrap_or(self.data)
+    /// The memory of this rank's contribution.
+    pub fn source(&self) -> Span {
+        self.source.with_len(self.destination.len())
+    }
+
+    /// Makes the operation work in place on `tensor`.
+    pub fn set_tensor(&mut self, tensor: Span) {
+        self.source = tensor.into();
+        self.destination = tensor;
+    }
+
+    pub(super) fn residence(&self) -> Residence {
+        if self.device.is_some() { Residence::Device } else { Residence::Host }
     }
 
     /// The part of the contribution's overflow array that belongs to these bytes, if it has one.
@@ -120,28 +130,29 @@ impl Submission {
     /// dropped would leave the hosts drawing different elements.
     #[inline]
     pub(super) fn take_turn(&mut self) {
-        let Self { coder, label, signature, .. } = self;
-        if let Some(coder) = coder.as_mut().filter(|_| signature.mark.transfer().is_none()) {
-            let seed = coder.planes.purpose.compression.seed;
-            let mut recollection = label.recollect();
-            coder.nonce = recollection.next_nonce(&label.name.name, seed);
-            if !coder.planes.purpose.is_applied_first {
-                coder.residual_factor = recollection.next_factor(coder.step_size);
+        let Self { compressor, name_entry, signature, .. } = self;
+        if let Some(compressor) =
+            compressor.as_mut().filter(|_| signature.codec_tag.transfer().is_none())
+        {
+            let seed = compressor.planes.purpose.compression.seed;
+            let mut compression_state = name_entry.lock_compression_state();
+            compressor.nonce = compression_state.next_nonce(&name_entry.name.name, seed);
+            if !compressor.planes.purpose.is_applied_first {
+                compressor.residual_factor = compression_state.next_factor(compressor.step_size);
             }
         }
     }
 
-    pub fn finish(self, result: Result<Share>, callbacks: &mut Vec<Callback>) {
+    pub fn finish(self, result: Result<Weighting>, callbacks: &mut Vec<Callback>) {
         drop(self.device);
         // The engine must not wait for this lock, whose holder may be waiting for a device.
-        if let Some(coder) = self.coder
-            && let Some(Ok(mut recollection)) = self.label.recollection.get().map(Mutex::try_lock)
+        if let Some(compressor) = self.compressor
+            && let Some(Ok(mut compression_state)) =
+                self.name_entry.compression_state.get().map(Mutex::try_lock)
         {
-            recollection.spare_coder = Some(coder);
+            compression_state.spare_compressor = Some(compressor);
         }
-        if let Some(ticket) = self.ticket {
-            ticket.finish(result, callbacks);
-        }
+        self.completer.finish(result, callbacks);
     }
 }
 
@@ -149,7 +160,7 @@ impl Submission {
 pub(super) struct Chunk {
     pub id: NameId,
     pub part: usize,
-    pub share: Share,
+    pub weighting: Weighting,
 }
 
 /// A submission under way.
@@ -157,17 +168,18 @@ pub(super) struct Operation {
     pub submission: Submission,
     pub declaration: Declaration,
     pub partition: Partition,
+    pub route: Route,
     /// How many operations of all ranks on this name came before.
     pub round: u64,
     pub rank: usize,
-    /// Whether its chunks' events go anywhere: to the log, or to the timeline by `trail`.
+    /// Whether its chunks' events go anywhere: to the log, or to the timeline by `trace_handle`.
     pub is_traced: bool,
-    pub trail: Option<Box<Trail>>,
+    pub trace_handle: Option<Box<TraceHandle>>,
     pub meter: Arc<Meter>,
     /// The rank that came last to part 0, as far as is known yet.
     pub last: u32,
     /// What the result stands for, which is the same in every chunk.
-    pub result: Share,
+    pub result: Weighting,
     pub parts_left: usize,
     /// When a sleeping driver first saw it, and how long after that it is worth a warning.
     pub stall: Option<(Instant, Duration)>,
@@ -189,40 +201,47 @@ impl Operation {
         packets.iter().map(|packet| packet.part).chain(0..chunks)
     }
 
-    /// What goes to the owner of `part`, whose bytes stand for `share`. A chunk that `is_reduced`
+    /// What goes to the owner of `part`, whose bytes stand for `weighting`. A chunk that `is_reduced`
     /// holds its host's contribution.
     pub fn frame(
         &self,
         part: usize,
-        share: Share,
+        weighting: Weighting,
         is_reduced: bool,
-        epoch: u16,
-    ) -> (Header, Cargo) {
-        let Submission { signature, extras, coder, .. } = &self.submission;
+        view_number: u16,
+    ) -> (Header, ChunkBuffers) {
+        let Submission { signature, extras, compressor, .. } = &self.submission;
         let packets = self.submission.packets();
         let packet =
             packets.binary_search_by_key(&part, |packet| packet.part).map(|at| &packets[at]);
         let (out, back) = match packet {
             Ok(packet) => (packet.out, packet.back),
             Err(_) if is_reduced => (self.chunk(part), self.chunk(part)),
-            Err(_) => {
-                (self.submission.source().slice(self.partition.range(part)), self.chunk(part))
-            }
+            Err(_) => (self.source_chunk(part), self.chunk(part)),
         };
         let header = Header {
             kind: Kind::Push,
-            epoch,
+            view_number,
             key: self.key(part),
             round: self.round,
             signature: *signature,
-            share,
+            weighting,
             last: self.last,
-            has_payload: share.has_data(),
+            has_payload: weighting.has_data(),
             packet_bytes: packet.map_or(0, |packet| packet.out.len() as u32),
         };
-        let terms = extras.as_ref().and_then(|extras| extras.terms.clone());
+        let update_config = extras.as_ref().and_then(|extras| extras.update_config.clone());
         let overflow = if is_reduced { Vec::new() } else { self.own_overflow(part) };
-        (header, Cargo { out, overflow, back, terms, coder: coder.as_deref().cloned() })
+        (
+            header,
+            ChunkBuffers {
+                out,
+                overflow,
+                back,
+                update_config,
+                compressor: compressor.as_deref().cloned(),
+            },
+        )
     }
 
     /// The overflow array of this rank's own contribution to a chunk. It is empty if the chunk needs none.
@@ -236,8 +255,14 @@ impl Operation {
         bytemuck::cast_slice(bytes).to_vec()
     }
 
+    /// A chunk of this rank's contribution.
+    pub fn source_chunk(&self, part: usize) -> Span {
+        self.submission.source().slice(self.partition.range(part))
+    }
+
+    /// A chunk of the destination. A carrier also keeps its host's partial sum there.
     pub fn chunk(&self, part: usize) -> Span {
-        self.submission.data.slice(self.partition.range(part))
+        self.submission.destination.slice(self.partition.range(part))
     }
 
     /// Where the chunk lies on the device.
@@ -246,14 +271,14 @@ impl Operation {
         start + self.partition.range(part).start as u64
     }
 
-    pub fn ready(&self, offer: Option<Offer>) -> Signal {
+    pub fn ready(&self, offer: Option<DeviceInfo>) -> Signal {
         let Submission { signature, priority, .. } = self.submission;
         Signal::Ready { declared: self.declaration.key, signature, priority, offer }
     }
 
-    pub fn arrived(&self, part: usize, means: Means) -> Signal {
+    pub fn arrived(&self, part: usize, backend: Backend) -> Signal {
         let (key, priority) = (self.key(part), self.submission.priority);
-        Signal::Arrived { key, priority, means, last: self.last }
+        Signal::Arrived { key, priority, backend, last: self.last }
     }
 
     pub fn note_last(&mut self, part: usize, last: u32) {
@@ -261,10 +286,12 @@ impl Operation {
     }
 
     /// This rank's contribution to a chunk.
-    pub fn share(&self, part: usize) -> Share {
+    pub fn weighting(&self, part: usize) -> Weighting {
         match self.partition.root(part) {
-            Some(root) => Share { contributors: (root == self.rank).into(), ..Share::default() },
-            None => self.submission.share,
+            Some(root) => {
+                Weighting { contributors: (root == self.rank).into(), ..Weighting::default() }
+            }
+            None => self.submission.weighting,
         }
     }
 }

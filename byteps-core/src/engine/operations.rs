@@ -9,11 +9,11 @@ use rustc_hash::FxHashMap;
 
 use super::callbacks::Callback;
 use super::operation::{NameId, Operation, Submission};
-use crate::compute::kernels::Share;
+use crate::compute::kernels::Weighting;
 use crate::error::{Error, Result};
 use crate::log;
 use crate::membership::coordinator::rounds_of;
-use crate::plan::{MemberId, Name, Partition, stream_bytes};
+use crate::plan::{MemberId, Name, Partition, Topology, route, stream_bytes};
 use crate::tensor::Span;
 use crate::trace::meter::Meter;
 use crate::trace::stage::Event::{Ends, Moves};
@@ -40,7 +40,7 @@ struct NameState {
 
 pub(super) struct Operations {
     rank: usize,
-    ranks: usize,
+    topology: Topology,
     meter: Arc<Meter>,
     names: Vec<NameState>,
     by_key: FxHashMap<u32, NameId>,
@@ -59,10 +59,15 @@ pub(super) struct Operations {
 }
 
 impl Operations {
-    pub fn new(rank: usize, ranks: usize, meter: Arc<Meter>, recorder: Option<Recorder>) -> Self {
+    pub fn new(
+        rank: usize,
+        topology: Topology,
+        meter: Arc<Meter>,
+        recorder: Option<Recorder>,
+    ) -> Self {
         Self {
             rank,
-            ranks,
+            topology,
             meter,
             names: Vec::new(),
             by_key: FxHashMap::default(),
@@ -83,15 +88,15 @@ impl Operations {
     }
 
     pub fn submit(&mut self, submission: Submission) -> Result<(), Fault> {
-        let id = submission.label.id;
+        let id = submission.name_entry.id;
         self.names.resize_with(self.names.len().max(id + 1), NameState::default);
         let name = &mut self.names[id];
         if !std::mem::replace(&mut name.is_used, true) {
             let bytes = stream_bytes(submission.signature, self.meter.chunk_bytes);
-            self.to_declare.push_back((submission.label.name.clone(), bytes));
+            self.to_declare.push_back((submission.name_entry.name.clone(), bytes));
             self.undeclared.push_back(id);
         }
-        name.submitted += u64::from(!submission.signature.rule.is_solo());
+        name.submitted += u64::from(!submission.signature.rule.is_one_sided());
         self.unfinished += 1;
         match (name.declaration, &name.running) {
             (Some(declaration), None) => self.start(submission, declaration),
@@ -116,7 +121,7 @@ impl Operations {
             self.names[id].declaration = Some(declaration);
             self.by_key.insert(declaration.key, id);
             self.start_next(id);
-            self[id].submission.label.position.get_or_init(|| declaration.position);
+            self[id].submission.name_entry.position.get_or_init(|| declaration.position);
             self.log_declaration(&self[id]);
             self.check_against_leaver(id)?;
         }
@@ -124,7 +129,7 @@ impl Operations {
     }
 
     fn log_declaration(&self, operation: &Operation) {
-        let (name, rank) = (&operation.submission.label.name, self.rank);
+        let (name, rank) = (&operation.submission.name_entry.name, self.rank);
         let (key, parts) = (operation.declaration.key, operation.partition.parts());
         log::info!("Declared tensor byteps.{name}, declared key (not PS key): {key} rank={rank}");
         log::debug!(
@@ -173,27 +178,31 @@ impl Operations {
 
     /// `submission` is its name's oldest that has not run.
     fn start(&mut self, submission: Submission, declaration: Declaration) {
-        let id = submission.label.id;
+        let id = submission.name_entry.id;
         let name = &mut self.names[id];
         let (round, uses) = (name.round, name.started);
-        name.round += u64::from(!submission.signature.rule.is_solo());
+        name.round += u64::from(!submission.signature.rule.is_one_sided());
         name.started += 1;
-        let partition = Partition::new(submission.signature, self.meter.chunk_bytes, self.ranks);
-        let begin =
-            |recorder: &Recorder| recorder.begin(&submission.label.name, declaration.key, uses);
-        let trail = self.recorder.as_ref().and_then(begin);
+        let partition =
+            Partition::new(submission.signature, self.meter.chunk_bytes, self.topology.ranks);
+        let route = route(&submission.signature, submission.residence(), self.topology);
+        let begin = |recorder: &Recorder| {
+            recorder.begin(&submission.name_entry.name, declaration.key, uses)
+        };
+        let trace_handle = self.recorder.as_ref().and_then(begin);
         let packets = submission.packets().len();
         name.running = Some(Operation {
             submission,
             declaration,
             partition,
+            route,
             round,
             rank: self.rank,
-            is_traced: trail.is_some() || log::enabled!(TRACE),
-            trail,
+            is_traced: trace_handle.is_some() || log::enabled!(TRACE),
+            trace_handle,
             meter: self.meter.clone(),
             last: self.rank as u32,
-            result: Share::default(),
+            result: Weighting::default(),
             parts_left: if packets > 0 { packets } else { partition.parts() },
             stall: None,
         });
@@ -211,7 +220,7 @@ impl Operations {
     }
 
     pub fn running_tensors(&self) -> impl Iterator<Item = Span> {
-        self.names.iter().filter_map(|name| Some(name.running.as_ref()?.submission.data))
+        self.names.iter().filter_map(|name| Some(name.running.as_ref()?.submission.destination))
     }
 
     /// Takes a chunk that holds its result on the host, from the last stage that works there.
@@ -278,8 +287,7 @@ impl Operations {
 
     /// The operation that must end before the ticket at `address` can be done, or is its own.
     pub fn ahead_of(&self, address: usize) -> Option<&Operation> {
-        let has_it =
-            |one: &Submission| one.ticket.as_ref().is_some_and(|stub| stub.address() == address);
+        let has_it = |one: &Submission| one.completer.address() == address;
         self.names.iter().find_map(|name| {
             let running = name.running.as_ref()?;
             (has_it(&running.submission) || name.waiting.iter().any(has_it)).then_some(running)

@@ -18,16 +18,16 @@ use mio::{Poll, Registry};
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::callbacks::CallbackQueue;
-use super::completion::Ticket;
+use super::completion::Completion;
 use super::interrupt;
 use super::operation::Submission;
 use super::tokens::{DOORBELL, watch};
 use super::{Engine, Input, STALL_CHECK_PERIOD, closing_error};
-use crate::compute::kernels::Share;
+use crate::compute::kernels::Weighting;
 use crate::error::{Error, Result};
-use crate::net::Sockets;
+use crate::net::Links;
 use crate::shm::segment::Doorbell;
-use crate::sys::fork::Birthplace;
+use crate::sys::fork::ForkGuard;
 use crate::trace::meter::Meter;
 use crate::wire::control::Notice;
 use crate::{lock, log};
@@ -48,7 +48,7 @@ const YIELD_TAKEN: Duration = Duration::from_micros(2);
 const AWAKE_SPARE: Duration = Duration::from_millis(2);
 const AWAKE_CROWDED: Duration = Duration::from_micros(50);
 
-pub(crate) struct Seat {
+pub(crate) struct Progress {
     state: Mutex<State>,
     /// Tells parked callers that an operation has ended or the seat is free.
     changed: Condvar,
@@ -62,11 +62,11 @@ pub(crate) struct Seat {
     watched: Registry,
     callbacks: CallbackQueue,
     /// Done when the job has ended.
-    pub end: Ticket,
+    pub end: Completion,
     /// Whether a caller has been given an error.
     told: AtomicBool,
     meter: OnceLock<Arc<Meter>>,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
 }
 
 #[derive(Default)]
@@ -105,7 +105,7 @@ struct Driver {
     shares_core: bool,
 }
 
-impl Seat {
+impl Progress {
     /// An empty seat, which can already take mail, and the poll to build its engine on.
     pub fn new() -> io::Result<(Self, Poll)> {
         let (poll, doorbell) = (Poll::new()?, Doorbell::new()?);
@@ -114,7 +114,7 @@ impl Seat {
         let watch = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&watch, &watched, EventData::new_u64(0), EventFlags::ONESHOT)?;
         epoll::add(&watch, &doorbell, EventData::new_u64(0), EventFlags::ONESHOT)?;
-        let seat = Self {
+        let progress = Self {
             state: Mutex::default(),
             changed: Condvar::new(),
             parked: AtomicUsize::new(0),
@@ -124,12 +124,12 @@ impl Seat {
             watch,
             watched,
             callbacks: CallbackQueue::default(),
-            end: Ticket::default(),
+            end: Completion::default(),
             told: AtomicBool::new(false),
             meter: OnceLock::new(),
-            birthplace: Birthplace::here(),
+            fork_guard: ForkGuard::here(),
         };
-        Ok((seat, poll))
+        Ok((progress, poll))
     }
 
     pub fn install(&self, engine: Engine) {
@@ -178,7 +178,7 @@ impl Seat {
         self.post(lock(&self.state), [Input::Notice(notice)], false);
     }
 
-    pub fn attach(&self, by_lane: Vec<Sockets>) {
+    pub fn attach(&self, by_lane: Vec<Links>) {
         self.post(lock(&self.state), [Input::Links(by_lane)], false);
     }
 
@@ -212,20 +212,20 @@ impl Seat {
     }
 
     /// Returns when the ticket is done, and never unwinds before that.
-    pub fn wait(&self, ticket: &Ticket) -> Result<Share> {
+    pub fn wait(&self, completion: &Completion) -> Result<Weighting> {
         let (mut blocked_since, mut is_resumed) = (None, false);
         loop {
-            if let Some(result) = ticket.result() {
+            if let Some(result) = completion.result() {
                 return self.tell(result.clone());
             }
             if is_resumed {
                 interrupt::look_up();
             }
-            self.birthplace.check_caller()?;
+            self.fork_guard.check_caller()?;
             if let Some(outcome) = self.end.result() {
                 // The end finishes every ticket, but for one that a panic in the engine has lost.
                 let lost = || Err(closing_error(&outcome.clone().map(drop)));
-                return self.tell(ticket.result().cloned().unwrap_or_else(lost));
+                return self.tell(completion.result().cloned().unwrap_or_else(lost));
             }
             let _guard = AbortOnPanic::new();
             let mut state = lock(&self.state);
@@ -235,23 +235,23 @@ impl Seat {
                     self.arm(&mut state, false);
                 }
                 // Only if a turn is sure to follow: the last driver may have just ended the wait.
-                if ticket.result().is_none() {
+                if completion.result().is_none() {
                     self.collect(&mut state, &mut driver.mail);
                 }
                 drop(state);
                 // While any callers wait, one of them drives.
-                let meter = self.meter().filter(|_| !std::ptr::eq(ticket, &self.end));
+                let meter = self.meter().filter(|_| !std::ptr::eq(completion, &self.end));
                 meter.inspect(|meter| meter.block());
-                driver.engine.vigil.awaited =
-                    Some((std::ptr::from_ref(ticket).addr(), blocked_since));
-                self.drive(&mut driver, ticket, std::mem::replace(&mut is_resumed, true));
-                blocked_since = driver.engine.vigil.awaited.take().and_then(|(_, since)| since);
-                meter.inspect(|meter| meter.unblock(matches!(ticket.result(), Some(Ok(_)))));
+                driver.engine.watchdog.awaited =
+                    Some((std::ptr::from_ref(completion).addr(), blocked_since));
+                self.drive(&mut driver, completion, std::mem::replace(&mut is_resumed, true));
+                blocked_since = driver.engine.watchdog.awaited.take().and_then(|(_, since)| since);
+                meter.inspect(|meter| meter.unblock(matches!(completion.result(), Some(Ok(_)))));
                 self.leave(driver, false);
                 continue;
             }
             self.parked.fetch_add(1, SeqCst);
-            if ticket.result().is_none() {
+            if completion.result().is_none() {
                 let patience =
                     if interrupt::is_wanted() { interrupt::PERIOD } else { Duration::MAX };
                 let woken = self.changed.wait_timeout(state, patience);
@@ -263,12 +263,12 @@ impl Seat {
 
     /// Until the ticket is done, or it is time for a glance. A wait that `is_resumed` after one has long
     /// been idle, and sleeps at once.
-    fn drive(&self, driver: &mut Driver, ticket: &Ticket, mut is_resumed: bool) {
+    fn drive(&self, driver: &mut Driver, completion: &Completion, mut is_resumed: bool) {
         let has_spare_cores = driver.engine.has_spare_cores;
         let awake = if has_spare_cores { AWAKE_SPARE } else { AWAKE_CROWDED };
         driver.engine.set_asleep(false);
         let (mut idle_turns, mut idle_since, mut glance_at) = (0_u32, None, None);
-        while ticket.result().is_none() {
+        while completion.result().is_none() {
             if self.turn(driver) {
                 (idle_turns, idle_since, is_resumed) = (0, None, false);
                 continue;
@@ -339,7 +339,7 @@ impl Seat {
             drop(state);
             mail.drain(..).for_each(|input| engine.handle(input));
             self.hand_over_callbacks(engine);
-            self.end.finish(outcome.map(|()| Share::default()));
+            self.end.finish(outcome.map(|()| Weighting::default()));
         }
         self.hand_over_callbacks(engine);
         if (has_ended || engine.finished() > finished) && self.parked.load(SeqCst) > 0 {
@@ -417,12 +417,12 @@ impl Seat {
 ///
 /// A panic in the engine ends the job with an error. If ending the job panics too, the stages may still
 /// refer to tensors that callers have only lent, so no caller can safely return, and none would be woken.
-struct AbortOnPanic {
+pub(super) struct AbortOnPanic {
     was_panicking: bool,
 }
 
 impl AbortOnPanic {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self { was_panicking: std::thread::panicking() }
     }
 }

@@ -5,10 +5,11 @@ use std::net::{TcpListener, TcpStream};
 use super::*;
 use crate::net::control_call::ControlCall;
 use crate::net::control_link::ControlLink;
-use crate::net::discovery::Beacon;
+use crate::net::discovery::DiscoverySocket;
 use crate::net::tcp::Tcp;
+use crate::plan::Roster;
 use crate::shm::segment::Doorbell;
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::wire::handshake::Secret;
 
 /// Whoever rang will not ring again, so a driver that went to sleep now would miss its news.
@@ -19,21 +20,24 @@ fn a_step_that_takes_the_doorbells_event_asks_for_another() {
     watch(poll.registry(), &doorbell, DOORBELL).unwrap();
     let coordinator = TcpListener::bind("127.0.0.1:0").unwrap();
     let stream = TcpStream::connect(coordinator.local_addr().unwrap()).unwrap();
-    let beacon = Beacon::new(coordinator.local_addr().unwrap(), Secret::of_token("")).unwrap();
-    let call = ControlCall(Private::new(stream));
+    let beacon =
+        DiscoverySocket::new(coordinator.local_addr().unwrap(), Secret::of_token("")).unwrap();
+    let call = ControlCall(CloseOnFork::new(stream));
     let link = ControlLink::start((call, beacon), limit, Default::default, drop).unwrap();
     let roster = Arc::new(Roster::new(2, &[0, 1]));
     let first = Box::new(Tcp::new(Vec::new(), poll.registry(), limit).unwrap());
     let parts = Parts {
-        setting: Setting { roster, lanes: vec![1, 1], ..Setting::alone(Default::default()) },
+        view: View { roster, lanes: vec![1, 1], ..View::alone() },
+        shards: ShardStore::default(),
+        credit: None,
         may_use_nccl: false,
         control: link.control.clone(),
         connections: Connections { first, further: Vec::new() },
-        poll,
+        poll: Some(poll),
         memory: None,
         recorder: None,
         has_spare_cores: false,
-        patience: Patience { warning: limit, limit: None, detects_deadlocks: true },
+        timeouts: Timeouts { warning: limit, limit: None, detects_deadlocks: true },
     };
     let mut engine = Engine::new(parts).unwrap();
     assert!(!engine.step());

@@ -2,11 +2,13 @@
 //! simulator can take over both.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use mio::{Registry, Token};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
+use super::tokens::watch;
 #[cfg(test)]
 use crate::simulator::clock;
 
@@ -20,39 +22,39 @@ pub(super) fn now() -> Instant {
 }
 
 pub(super) struct Timer {
-    descriptor: OwnedFd,
+    /// `None` in a job of one, whose driver never sleeps on a poll.
+    descriptor: Option<OwnedFd>,
     is_set: bool,
 }
 
 impl Timer {
-    pub fn new() -> io::Result<Self> {
+    /// A timer that wakes the poll of `registry` with `token`.
+    pub fn new(registry: Option<&Registry>, token: Token) -> io::Result<Self> {
+        let Some(registry) = registry else { return Ok(Self { descriptor: None, is_set: false }) };
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let descriptor = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
-        Ok(Self { descriptor, is_set: false })
+        watch(registry, &descriptor, token)?;
+        Ok(Self { descriptor: Some(descriptor), is_set: false })
     }
 
-    /// Does nothing if it is already set. `delay` is under a second.
+    /// Starts the timer, unless it is already running. `delay` is under a second.
     pub fn set(&mut self, delay: Duration) {
-        if !std::mem::replace(&mut self.is_set, true) {
-            #[cfg(test)]
-            if clock::now().is_some() {
-                return clock::set_alarm(&self.descriptor, delay);
-            }
-            let after = |nanos: u32| Timespec { tv_sec: 0, tv_nsec: nanos.into() };
-            let once = Itimerspec { it_interval: after(0), it_value: after(delay.subsec_nanos()) };
-            // It fails only on a bad descriptor or time, and these are neither.
-            let _ =
-                rustix::time::timerfd_settime(&self.descriptor, TimerfdTimerFlags::empty(), &once);
+        let Some(descriptor) = &self.descriptor else { return };
+        if std::mem::replace(&mut self.is_set, true) {
+            return;
         }
+        #[cfg(test)]
+        if clock::now().is_some() {
+            clock::set_alarm(descriptor, delay);
+            return;
+        }
+        let after = |nanos: u32| Timespec { tv_sec: 0, tv_nsec: nanos.into() };
+        let once = Itimerspec { it_interval: after(0), it_value: after(delay.subsec_nanos()) };
+        // It fails only on a bad descriptor or time, and these are neither.
+        let _ = rustix::time::timerfd_settime(descriptor, TimerfdTimerFlags::empty(), &once);
     }
 
     pub fn handle_event(&mut self) {
         self.is_set = false;
-    }
-}
-
-impl AsFd for Timer {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.descriptor.as_fd()
     }
 }

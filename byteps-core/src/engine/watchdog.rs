@@ -9,7 +9,7 @@ use crate::log;
 use crate::plan::Action;
 use crate::trace::meter::{Counter, LaneMeter};
 use crate::wire::control::Request;
-use crate::wire::status::{Caller, Concern, Need, Snapshot, Wait};
+use crate::wire::status::{Caller, Need, Snapshot, StallReport, Wait};
 
 /// How long a caller is blocked before that may be a deadlock. It leaves a thread that has never
 /// called the time to do so.
@@ -23,14 +23,14 @@ const WAITS_MAX: usize = 8;
 
 /// The user's limits on waiting.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
+pub(crate) struct Timeouts {
     pub warning: Duration,
     pub limit: Option<Duration>,
     pub detects_deadlocks: bool,
 }
 
-pub(crate) struct Vigil {
-    patience: Patience,
+pub(crate) struct Watchdog {
+    timeouts: Timeouts,
     checked_at: Instant,
     checks_since_drained: u64,
     /// The address of the ticket that the driver waits for, and when a check first saw that.
@@ -38,10 +38,10 @@ pub(crate) struct Vigil {
     pub has_threads: bool,
 }
 
-impl Vigil {
-    pub fn new(patience: Patience) -> Self {
+impl Watchdog {
+    pub fn new(timeouts: Timeouts) -> Self {
         Self {
-            patience,
+            timeouts,
             checked_at: timer::now(),
             checks_since_drained: 0,
             awaited: None,
@@ -53,7 +53,7 @@ impl Vigil {
 /// Without links to all owners, a tick has not even been sent.
 fn describe(operation: &Operation, now: Instant, is_linked: bool) -> Wait {
     let rule = operation.submission.signature.rule;
-    let need = match rule.is_solo() {
+    let need = match rule.is_one_sided() {
         false => Need::AllRanks,
         true if rule.action() == Some(Action::Clock) && is_linked => Need::Pushes,
         true => Need::Owners,
@@ -63,14 +63,14 @@ fn describe(operation: &Operation, now: Instant, is_linked: bool) -> Wait {
 }
 
 impl Engine {
-    pub(super) fn keep_vigil(&mut self) {
-        let (now, Patience { warning, limit, detects_deadlocks }) =
-            (timer::now(), self.vigil.patience);
+    pub(super) fn run_watchdog(&mut self) {
+        let (now, Timeouts { warning, limit, detects_deadlocks }) =
+            (timer::now(), self.watchdog.timeouts);
         // A sleep of one period may end a little early.
-        if now - self.vigil.checked_at < STALL_CHECK_PERIOD * 9 / 10 {
+        if now - self.watchdog.checked_at < STALL_CHECK_PERIOD * 9 / 10 {
             return;
         }
-        self.vigil.checked_at = now;
+        self.watchdog.checked_at = now;
         let (mut stalled, mut overdue, is_linked) = (None::<Wait>, None, self.unlinked.is_none());
         for operation in self.operations.all_running() {
             let (since, next) = *operation.stall.get_or_insert((now, warning));
@@ -81,21 +81,24 @@ impl Engine {
             }
             overdue = overdue.or(limit
                 .filter(|&limit| wait.age >= limit)
-                .map(|limit| Concern::Overdue(wait, limit)));
+                .map(|limit| StallReport::Overdue(wait, limit)));
         }
-        let since = self.vigil.awaited.as_mut().map(|(_, since)| *since.get_or_insert(now));
+        let since = self.watchdog.awaited.as_mut().map(|(_, since)| *since.get_or_insert(now));
         let is_blocked = detects_deadlocks
             && self.phase == Phase::Running
             && since.is_some_and(|since| now - since >= BLOCKED_MIN);
-        let concerns =
-            [overdue, stalled.map(Concern::Stalled), is_blocked.then_some(Concern::Blocked)];
+        let concerns = [
+            overdue,
+            stalled.map(StallReport::Stalled),
+            is_blocked.then_some(StallReport::Blocked),
+        ];
         concerns
             .into_iter()
             .flatten()
-            .for_each(|concern| self.control.send(Request::Concern(concern)));
-        self.vigil.checks_since_drained += u64::from(self.phase == Phase::Drained);
+            .for_each(|concern| self.control.send(Request::StallReport(concern)));
+        self.watchdog.checks_since_drained += u64::from(self.phase == Phase::Drained);
         // The rank may be on its way out with an error, which it can print only afterwards.
-        if self.vigil.checks_since_drained == DRAINED_WARNING_AFTER {
+        if self.watchdog.checks_since_drained == DRAINED_WARNING_AFTER {
             log::warning!(
                 "{} has shut down, dropped its runtime or is exiting, and waits for the other ranks to \
                  finish; if it has failed, Runtime::abort would end the job at once",
@@ -110,7 +113,8 @@ impl Engine {
             self.operations.all_running().map(|one| describe(one, now, is_linked)).collect();
         waits.sort_by_key(|wait| std::cmp::Reverse(wait.age));
         waits.truncate(WAITS_MAX);
-        let awaited = self.vigil.awaited.and_then(|(address, _)| self.operations.ahead_of(address));
+        let awaited =
+            self.watchdog.awaited.and_then(|(address, _)| self.operations.ahead_of(address));
         let caller = match awaited {
             _ if self.phase != Phase::Running => Caller::Gone,
             Some(operation) => Caller::Blocked(describe(operation, now, is_linked)),
@@ -123,8 +127,8 @@ impl Engine {
         self.control.send(Request::Snapshot(Box::new(Snapshot {
             survey,
             caller,
-            has_threads: self.vigil.has_threads,
-            detects_deadlocks: self.vigil.patience.detects_deadlocks,
+            has_threads: self.watchdog.has_threads,
+            detects_deadlocks: self.watchdog.timeouts.detects_deadlocks,
             waits,
             submitted: self.operations.submitted(keys),
             counts: [

@@ -1,7 +1,9 @@
 //! The text of a setting, and every codec's payloads.
 
 use super::input::Input;
-use crate::compute::codec::{Codec, Compression, Format, Mark, Sender, Sink, Usage, Workbench};
+use crate::compute::codec::{
+    Codec, CodecScratch, CodecTag, Compression, Format, Sender, Sink, Usage,
+};
 use crate::tensor::DType;
 use crate::tensor::values::{Layout, OwnedValues};
 
@@ -10,8 +12,8 @@ pub(super) const FLOATS: [DType; 4] = [DType::F32, DType::F64, DType::F16, DType
 pub fn codecs(bytes: &[u8]) {
     if let Ok(compression) = String::from_utf8_lossy(bytes).parse::<Compression>() {
         assert_eq!(compression.to_string().parse(), Ok(compression));
-        let mark = Mark::new(compression, Usage::Wire);
-        assert_eq!(Mark::decode(mark.encode()), Some(mark));
+        let codec_tag = CodecTag::new(compression, Usage::Wire);
+        assert_eq!(CodecTag::decode(codec_tag.encode()), Some(codec_tag));
     }
     let input = &mut Input(bytes);
     let (codec, dtype) = (codec(input), input.pick(&FLOATS));
@@ -20,13 +22,13 @@ pub fn codecs(bytes: &[u8]) {
     let zeros = |dtype, len| OwnedValues::zeros(Layout { dtype, len }).unwrap();
     let (mut elements, mut floats) = (zeros(dtype, len), vec![0.0; len]);
     let mut payload = zeros(DType::U8, format.bytes_max());
-    let (mut workbench, payload) = (Workbench::default(), payload.bytes_mut());
+    let (mut scratch, payload) = (CodecScratch::default(), payload.bytes_mut());
 
     input.fill(elements.bytes_mut());
     let residual = input.one_in(2).then_some(&mut floats[..]);
     let sender = Sender { residual, extrapolates: input.one_in(2), ..Sender::default() };
-    let used = workbench.encode(format, elements.as_values(), sender, payload);
-    assert_eq!(workbench.decode(format, &payload[..used], Sink::Floats(&mut floats)), Ok(()));
+    let used = scratch.encode(format, elements.as_values(), sender, payload);
+    assert_eq!(scratch.decode(format, &payload[..used], Sink::Floats(&mut floats)), Ok(()));
 
     // The first block keeps its tag, which chance would rarely get right.
     if input.one_in(2) {
@@ -41,7 +43,7 @@ pub fn codecs(bytes: &[u8]) {
         2 if !dtype.is_narrow() => Sink::Step(elements.bytes_mut()),
         _ => Sink::Set { elements: elements.bytes_mut(), saturates: input.one_in(2) },
     };
-    let _ = workbench.decode(format, &payload[start..end], sink);
+    let _ = scratch.decode(format, &payload[start..end], sink);
 }
 
 /// Any that a header can ask for.

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use super::handshakes::handshakes;
 use super::input::Input;
 use super::signals::signals;
-use crate::membership::coordinator::{Charter, Connection, Coordinator, TICK};
+use crate::membership::coordinator::{Connection, Coordinator, JobSpec, TICK};
 use crate::membership::samples;
 use crate::wire::control::{self, Answer, Garbled, HELLO_BYTES_MAX, Notice, Request, VERSION};
-use crate::wire::status::{Caller, Concern, Need, Pulse, Snapshot, Wait};
+use crate::wire::status::{Caller, HeartbeatCounters, Need, Snapshot, StallReport, Wait};
 
 const CONNECTIONS: usize = 6;
 
@@ -31,7 +31,7 @@ fn requests(input: &mut Input) {
     let (shape, mut now) = (samples::shape(1 + input.below(3), input.below(2)), Instant::now());
     let (ranks, is_reusable) = (if input.one_in(8) { 0 } else { shape.ranks }, input.one_in(4));
     let mut coordinator =
-        Coordinator::new(Charter { ranks, is_reusable, ..samples::charter(shape) }, now);
+        Coordinator::new(JobSpec { ranks, is_reusable, ..samples::charter(shape) }, now);
     // Chance would rarely form a job, so most runs begin with one.
     let joined = (shape.ranks + shape.servers).saturating_sub(input.pick(&[0, 0, 0, 1, 9]));
     for member in 0..joined {
@@ -58,7 +58,7 @@ fn requests(input: &mut Input) {
                     0 => samples::hello(shape, input.below(5), input.one_in(2)),
                     1 => Request::Observe(VERSION.into()),
                     2 => Request::Status,
-                    3 => Request::Concern(concern(input)),
+                    3 => Request::StallReport(concern(input)),
                     _ => Request::Snapshot(snapshot(input, survey).into()),
                 };
                 control::encode(&request, received);
@@ -102,9 +102,13 @@ fn wait(input: &mut Input) -> Wait {
     }
 }
 
-fn concern(input: &mut Input) -> Concern {
+fn concern(input: &mut Input) -> StallReport {
     let wait = wait(input);
-    input.pick(&[Concern::Blocked, Concern::Stalled(wait), Concern::Overdue(wait, wait.age)])
+    input.pick(&[
+        StallReport::Blocked,
+        StallReport::Stalled(wait),
+        StallReport::Overdue(wait, wait.age),
+    ])
 }
 
 /// An answer to the survey under way, whose number chance would rarely follow.
@@ -119,6 +123,6 @@ fn snapshot(input: &mut Input, survey: u64) -> Snapshot {
         waits: (0..input.below(3)).map(|_| wait(input)).collect(),
         submitted: (!input.one_in(8)).then(|| (0..input.below(4)).map(|_| count(input)).collect()),
         counts: std::array::from_fn(|_| count(input)),
-        pulse: Pulse::default(),
+        pulse: HeartbeatCounters::default(),
     }
 }

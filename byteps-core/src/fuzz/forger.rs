@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use super::codecs::{FLOATS, compression};
 use super::input::Input;
-use crate::collective::compression_state::{Answer, Purpose, Recollection};
-use crate::collective::compressor::Coder;
-use crate::compute::codec::{Mark, Transfer, Usage};
-use crate::compute::kernels::Share;
+use crate::collective::compression_state::{Answer, CompressionKey, CompressionState};
+use crate::collective::compressor::Compressor;
+use crate::compute::codec::{CodecTag, Transfer, Usage};
+use crate::compute::kernels::Weighting;
 use crate::compute::optim::{Adam, AdamW, Optimizer, Rates, Sgd};
 use crate::plan::{Action, Key, Rule, Signature};
 use crate::store::packet::{self, Run};
-use crate::store::{Clause, Plane, Terms, Tick};
+use crate::store::{Plane, Tick, UpdateConfig, UpdateKind};
 use crate::tensor::DType;
 use crate::tensor::values::Layout;
 use crate::wire::frame::{Header, Kind};
@@ -42,29 +42,33 @@ pub(super) fn signature(input: &mut Input, layout: Layout) -> Signature {
         return signature;
     }
     let usage = input.pick(&[Usage::Wire, Usage::Wire, Usage::Tally, Usage::Momentum]);
-    let mut mark = Mark::new(compression(input), usage);
+    let mut codec_tag = CodecTag::new(compression(input), usage);
     if input.one_in(8) {
-        mark = mark.with_transfer(input.pick(&[Transfer::Recall, Transfer::Restore]));
+        codec_tag = codec_tag.with_transfer(input.pick(&[Transfer::Recall, Transfer::Restore]));
     }
-    Signature { mark: Mark::decode(mark.encode()).unwrap_or(Mark::NONE), ..signature }
+    Signature {
+        codec_tag: CodecTag::decode(codec_tag.encode()).unwrap_or(CodecTag::NONE),
+        ..signature
+    }
 }
 
 pub(super) fn push(input: &mut Input, signature: Signature) -> Header {
-    let share = Share { weight: 1.0, contributors: input.pick(&[1, 1, 2, 0]), weighted: false };
+    let weighting =
+        Weighting { weight: 1.0, contributors: input.pick(&[1, 1, 2, 0]), weighted: false };
     Header {
         kind: Kind::Push,
-        epoch: 0,
+        view_number: 0,
         key: Key::new(0, input.one_in(8).into()),
         round: input.below(4) as u64,
         signature,
-        share,
+        weighting,
         last: 0,
-        has_payload: share.has_data(),
+        has_payload: weighting.has_data(),
         packet_bytes: 0,
     }
 }
 
-pub(super) fn terms(input: &mut Input, action: Action) -> Arc<Terms> {
+pub(super) fn update_config(input: &mut Input, action: Action) -> Arc<UpdateConfig> {
     let optimizer = match input.below(5) {
         0 => None,
         1 => Some(Sgd::new(0.1).momentum(0.9).into()),
@@ -76,15 +80,18 @@ pub(super) fn terms(input: &mut Input, action: Action) -> Arc<Terms> {
     let others = [Plane::Master { half }, Plane::Moment { index, half }, Plane::Updates];
     let plane = if input.one_in(2) { input.pick(&others) } else { Plane::Value };
     let clause = match action {
-        Action::Load | Action::Save => Clause::Transfer { generation, plane, updates: 0 },
-        Action::Clock => {
-            Clause::Clock(Tick { period: generation, count: index.into(), staleness: half.into() })
-        }
-        _ => {
-            Clause::Update { generation, rates: Rates { learning_rate: 0.1, gradient_scale: 1.0 } }
-        }
+        Action::Load | Action::Save => UpdateKind::Transfer { generation, plane, updates: 0 },
+        Action::Clock => UpdateKind::Clock(Tick {
+            period: generation,
+            count: index.into(),
+            staleness: half.into(),
+        }),
+        _ => UpdateKind::Update {
+            generation,
+            rates: Rates { learning_rate: 0.1, gradient_scale: 1.0 },
+        },
     };
-    Terms::new(optimizer, clause)
+    UpdateConfig::new(optimizer, clause)
 }
 
 pub(super) fn packet(input: &mut Input, signature: Signature) -> Vec<u8> {
@@ -102,17 +109,24 @@ pub(super) fn packet(input: &mut Input, signature: Signature) -> Vec<u8> {
 }
 
 /// `None` unless the signature's mark is active.
-pub(super) fn coder(signature: Signature, terms: Option<&Arc<Terms>>) -> Option<Coder> {
-    let Signature { bytes, dtype, rule, mark } = signature;
-    let purpose = Purpose {
-        compression: mark.setting(),
-        usage: mark.usage(),
+pub(super) fn compressor(
+    signature: Signature,
+    update_config: Option<&Arc<UpdateConfig>>,
+) -> Option<Compressor> {
+    let Signature { bytes, dtype, rule, codec_tag } = signature;
+    let purpose = CompressionKey {
+        compression: codec_tag.setting(),
+        usage: codec_tag.usage(),
         layout: Layout::of_bytes(dtype, bytes as usize),
         combine: rule.combine(),
-        answer: Answer::to(signature, terms.is_some_and(|terms| terms.optimizer.is_some())),
+        answer: Answer::to(
+            signature,
+            update_config.is_some_and(|update_config| update_config.optimizer.is_some()),
+        ),
         is_applied_first: false,
-        is_solo: rule.is_solo(),
+        is_one_sided: rule.is_one_sided(),
     };
-    let planes = mark.is_active().then(|| Recollection::default().planes(purpose).unwrap())?;
-    Some(Coder { nonce: 1, ..Coder::new(planes, None) })
+    let planes =
+        codec_tag.is_active().then(|| CompressionState::default().planes(purpose).unwrap())?;
+    Some(Compressor { nonce: 1, ..Compressor::new(planes, None) })
 }

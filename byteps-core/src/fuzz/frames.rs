@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::forger;
 use super::input::{Input, repeat};
-use crate::collective::chunk_buffers::Cargo;
+use crate::collective::chunk_buffers::ChunkBuffers;
 use crate::collective::owner::Owner;
-use crate::compute::optim::Formulas;
 use crate::plan::{Action, MemberId, Partition, Peer, Roster, Rule, Signature};
-use crate::store::{Clause, Plane, Terms};
+use crate::store::ShardStore;
+use crate::store::{Plane, UpdateConfig, UpdateKind};
 use crate::tensor::values::{Layout, OwnedValues};
 use crate::tensor::{DType, Span};
 use crate::wire::fault::Fault;
@@ -34,7 +34,7 @@ pub fn frames(bytes: &[u8]) {
     let input = &mut Input(bytes);
     let (ranks, chunk_bytes) = (1 + input.below(3), input.pick(&[16 << 10, 64]));
     let roster = Arc::new(Roster::new(ranks, &Vec::from_iter(0..=ranks)));
-    let owner = Owner::new(peer(0), roster, chunk_bytes, Formulas::default());
+    let owner = Owner::new(peer(0), roster, chunk_bytes, ShardStore::default().lend(0));
     let (mut target, layout) =
         (Target { owner, ranks, chunk_bytes, chunks: Vec::new() }, forger::layout(input));
     if !input.one_in(8) {
@@ -57,17 +57,18 @@ impl Target {
     fn load(&mut self, input: &mut Input, layout: Layout) {
         let rule = Rule::Store { action: Action::Load, check: 0 };
         let header = forger::push(input, Signature::new(layout.bytes() as u64, layout.dtype, rule));
-        let clause = Clause::Transfer { generation: 0, plane: Plane::Value, updates: 0 };
-        let terms = Some(Terms::new(None, clause));
+        let clause = UpdateKind::Transfer { generation: 0, plane: Plane::Value, updates: 0 };
+        let update_config = Some(UpdateConfig::new(None, clause));
         for rank in 0..self.ranks {
-            let _ = self.contribute(&mut Input(&[]), rank, header, terms.clone());
+            let _ = self.contribute(&mut Input(&[]), rank, header, update_config.clone());
         }
     }
 
     fn step(&mut self, input: &mut Input, layout: Layout) -> Result<(), Fault> {
         let signature = forger::signature(input, layout);
         let header = forger::push(input, signature);
-        let terms = signature.rule.action().map(|action| forger::terms(input, action));
+        let update_config =
+            signature.rule.action().map(|action| forger::update_config(input, action));
         match input.below(8) {
             0 => self.owner.handle_tick(),
             1 => {
@@ -75,17 +76,17 @@ impl Target {
                 let Some(header) = Header::decode(&bytes) else { return Ok(()) };
                 return self.receive(from, header, input.run());
             }
-            2 => return self.pull(input, header, terms),
+            2 => return self.pull(input, header, update_config),
             3 => {
                 let from = input.below(self.ranks + 1);
-                return self.contribute(input, from, header, terms);
+                return self.contribute(input, from, header, update_config);
             }
             _ => {
                 // With the same damage from all, a changed signature gets beyond their comparison.
                 let (is_alike, start, first) = (input.one_in(2), input.0, input.below(self.ranks));
                 for rank in (first..self.ranks).chain(0..first) {
                     input.0 = if is_alike { start } else { input.0 };
-                    self.contribute(input, rank, header, terms.clone())?;
+                    self.contribute(input, rank, header, update_config.clone())?;
                 }
             }
         }
@@ -93,28 +94,37 @@ impl Target {
     }
 
     /// `None` if the header is about no chunk of its tensor.
-    fn cargo(
+    fn buffers(
         &mut self,
         input: &mut Input,
         header: Header,
-        terms: Option<Arc<Terms>>,
-    ) -> Option<Cargo> {
+        update_config: Option<Arc<UpdateConfig>>,
+    ) -> Option<ChunkBuffers> {
         let partition = Partition::new(header.signature, self.chunk_bytes, self.ranks);
         let part = Some(header.key.part()).filter(|&part| part < partition.parts())?;
         let layout = Layout::of_bytes(DType::U8, partition.range(part).len());
         let mut chunk = OwnedValues::zeros(layout).unwrap();
         input.fill(chunk.bytes_mut());
-        let (span, coder) = (chunk.span(), forger::coder(header.signature, terms.as_ref()));
+        let (span, compressor) =
+            (chunk.span(), forger::compressor(header.signature, update_config.as_ref()));
         self.chunks.push(chunk);
-        Some(Cargo { out: span, overflow: Vec::new(), back: span, terms, coder })
+        Some(ChunkBuffers {
+            out: span,
+            overflow: Vec::new(),
+            back: span,
+            update_config,
+            compressor,
+        })
     }
 
     /// The frame that a sound carrier makes of the cargo.
-    fn frame(&mut self, header: Header, cargo: &Cargo) -> (Header, Vec<u8>) {
+    fn frame(&mut self, header: Header, buffers: &ChunkBuffers) -> (Header, Vec<u8>) {
         // SAFETY: the cargo lies in `chunks`, and nothing else uses it or its coder yet.
         unsafe {
-            let Some(coder) = &cargo.coder else { return (header, cargo.out.bytes().to_vec()) };
-            let frame = self.owner.compress(header, coder, cargo.out, &[]).unwrap();
+            let Some(compressor) = &buffers.compressor else {
+                return (header, buffers.out.bytes().to_vec());
+            };
+            let frame = self.owner.compress(header, compressor, buffers.out, &[]).unwrap();
             (frame.header, frame.payload.bytes().to_vec())
         }
     }
@@ -124,24 +134,27 @@ impl Target {
         input: &mut Input,
         from: MemberId,
         header: Header,
-        terms: Option<Arc<Terms>>,
+        update_config: Option<Arc<UpdateConfig>>,
     ) -> Result<(), Fault> {
-        let Some(cargo) = self.cargo(input, header, terms) else { return Ok(()) };
+        let Some(buffers) = self.buffers(input, header, update_config) else { return Ok(()) };
         let has_packets = header.signature.rule.action().is_some_and(Action::has_packets);
         if from == 0 && !has_packets && input.one_in(2) {
             // SAFETY: the cargo lies in `chunks`, where nothing else uses it.
-            return unsafe { self.owner.handle_own(header, cargo) };
+            return unsafe { self.owner.handle_own(header, buffers) };
         }
         let sized = |header, payload: Vec<u8>| {
             (Header { has_payload: true, packet_bytes: payload.len() as u32, ..header }, payload)
         };
-        let terms = cargo.terms.as_ref().map(|terms| terms.encoded.clone());
-        let terms = terms.map(|terms| sized(Header { kind: Kind::Terms, ..header }, terms));
+        let update_config =
+            buffers.update_config.as_ref().map(|update_config| update_config.encoded.clone());
+        let update_config = update_config.map(|update_config| {
+            sized(Header { kind: Kind::UpdateConfig, ..header }, update_config)
+        });
         let push = match has_packets {
             true => sized(header, forger::packet(input, header.signature)),
-            false => self.frame(header, &cargo),
+            false => self.frame(header, &buffers),
         };
-        for (header, mut payload) in terms.into_iter().chain([push]) {
+        for (header, mut payload) in update_config.into_iter().chain([push]) {
             input.damage(&mut payload);
             damaged(input, header).map_or(Ok(()), |header| self.receive(from, header, &payload))?;
         }
@@ -151,22 +164,22 @@ impl Target {
     fn receive(&mut self, from: MemberId, header: Header, payload: &[u8]) -> Result<(), Fault> {
         let partition = Partition::new(header.signature, self.chunk_bytes, self.ranks);
         let len = partition.range(0).len().max(header.packet_bytes as usize);
-        if len > PAYLOAD_BYTES_MAX || !matches!(header.kind, Kind::Push | Kind::Terms) {
+        if len > PAYLOAD_BYTES_MAX || !matches!(header.kind, Kind::Push | Kind::UpdateConfig) {
             return Ok(());
         }
         // Another lane of member 0 stands in for a host that is not the owner's.
         let from = Peer { member: from, lane: (from == 0).into() };
         // A refused header changes nothing, so the run can go on.
-        let Ok(landing) = self.land(&header, payload) else { return Ok(()) };
-        self.owner.handle_push(from, header, landing.map(|(block, _)| block))
+        let Ok(receive_buffer) = self.land(&header, payload) else { return Ok(()) };
+        self.owner.handle_push(from, header, receive_buffer.map(|(block, _)| block))
     }
 
     /// As the transport, which reads as many bytes as it is given room for.
     fn land(&mut self, header: &Header, payload: &[u8]) -> Result<Option<(Block, Span)>, Fault> {
-        let landing = self.owner.reserve(peer(1), header)?;
+        let receive_buffer = self.owner.reserve(peer(1), header)?;
         // SAFETY: no one else has the block.
-        landing.iter().for_each(|(_, room)| repeat(payload, unsafe { room.bytes_mut() }));
-        Ok(landing)
+        receive_buffer.iter().for_each(|(_, room)| repeat(payload, unsafe { room.bytes_mut() }));
+        Ok(receive_buffer)
     }
 
     /// An answer to a compressed push. A lane has checked its key and signature.
@@ -174,20 +187,22 @@ impl Target {
         &mut self,
         input: &mut Input,
         push: Header,
-        terms: Option<Arc<Terms>>,
+        update_config: Option<Arc<UpdateConfig>>,
     ) -> Result<(), Fault> {
-        let cargo = self.cargo(input, push, terms).filter(|cargo| cargo.coder.is_some());
-        let Some(cargo) = cargo else { return Ok(()) };
-        let (answer, mut payload) = self.frame(push, &cargo);
+        let buffers =
+            self.buffers(input, push, update_config).filter(|buffers| buffers.compressor.is_some());
+        let Some(buffers) = buffers else { return Ok(()) };
+        let (answer, mut payload) = self.frame(push, &buffers);
         input.damage(&mut payload);
         let Some(answer) = damaged(input, answer) else { return Ok(()) };
         let answer =
             Header { kind: Kind::Pull, key: push.key, signature: push.signature, ..answer };
         let is_coded = answer.has_payload && answer.packet_bytes > 0;
-        let landing = if is_coded { self.land(&answer, &payload)? } else { None };
-        let payload = landing.as_ref().map_or(Span::EMPTY, |landing| landing.1);
+        let receive_buffer = if is_coded { self.land(&answer, &payload)? } else { None };
+        let payload =
+            receive_buffer.as_ref().map_or(Span::EMPTY, |receive_buffer| receive_buffer.1);
         // SAFETY: the cargo lies in `chunks`, where nothing else uses it; the payload is filled.
-        unsafe { self.owner.decompress((peer(1), &answer), payload, &cargo) }
+        unsafe { self.owner.decompress((peer(1), &answer), payload, &buffers) }
     }
 
     fn drain(&mut self) {

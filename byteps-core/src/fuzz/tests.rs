@@ -55,9 +55,9 @@ fn no_list_of_nodes_makes_its_reader_panic_or_invent_a_host() {
 
 #[test]
 fn no_file_makes_the_reader_of_checkpoints_panic() {
-    let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/checkpoints"));
+    let reducer = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/checkpoints"));
     let mut files =
-        Vec::from_iter(folder.unwrap().map(|one| fs::read(one.unwrap().path()).unwrap()));
+        Vec::from_iter(reducer.unwrap().map(|one| fs::read(one.unwrap().path()).unwrap()));
     files.sort();
     run(super::checkpoints, 1000, &files);
 }

@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use crate::config::Config;
 use crate::config::token::Token;
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::authenticate::Meeting;
+use crate::net::authenticate::PeerHandshakes;
 use crate::net::probe;
-use crate::runtime::bootstrap::data_listener::Doorway;
+use crate::runtime::bootstrap::data_listener::DataListener;
 use crate::runtime::handle::Runtime;
 use crate::runtime::op::Op;
 use crate::sys::sockets;
@@ -54,7 +54,7 @@ pub struct Link {
 
 /// The ranks of each host.
 pub fn hosts(bps: &Runtime) -> Vec<Vec<usize>> {
-    bps.setting().roster.worker_hosts.clone()
+    bps.view().roster.worker_hosts.clone()
 }
 
 /// Every rank's value.
@@ -83,11 +83,11 @@ pub fn measure_networks(bps: &Runtime, config: &Config) -> Result<Vec<Network>> 
     let host = leaders.iter().position(|&leader| leader == bps.rank());
     let survey = Survey { bps, leaders, host, secret };
     let interfaces: Vec<Vec<IpNet>> = survey.by_host("interfaces", Some(own_interfaces()))?;
-    let mut networks = Vec::from_iter(survey.measure(&member.doorway, None)?);
+    let mut networks = Vec::from_iter(survey.measure(&member.data_listener, None)?);
     for (subnet, addresses) in shared_subnets(&interfaces) {
         if networks.iter().all(|known| known.addresses != addresses) {
-            let doorway = member.doorway.at(addresses[host.unwrap_or(0)]);
-            networks.extend(survey.measure(&doorway, Some(subnet.to_string()))?);
+            let data_listener = member.data_listener.at(addresses[host.unwrap_or(0)]);
+            networks.extend(survey.measure(&data_listener, Some(subnet.to_string()))?);
         }
     }
     Ok(networks)
@@ -136,8 +136,12 @@ impl Survey<'_> {
     }
 
     /// `None` for another network than the job's on which some host cannot listen, as when it is down.
-    fn measure(&self, doorway: &Doorway, subnet: Option<String>) -> Result<Option<Network>> {
-        let (address, listener) = match self.host.map(|_| doorway.open()).transpose() {
+    fn measure(
+        &self,
+        data_listener: &DataListener,
+        subnet: Option<String>,
+    ) -> Result<Option<Network>> {
+        let (address, listener) = match self.host.map(|_| data_listener.open()).transpose() {
             Err(fault) if subnet.is_none() => return Err(self.bps.report(fault)),
             opened => opened.unwrap_or_default().unzip(),
         };
@@ -173,8 +177,13 @@ impl Survey<'_> {
         // The sender tells of any failure.
         let receive = || {
             let (callers, keep_waiting) = (Some((listener, vec![turn])), &within(CALL_TIMEOUT));
-            let meeting =
-                Meeting { secret, callers, calls: &[], patience: CALL_TIMEOUT, keep_waiting };
+            let meeting = PeerHandshakes {
+                secret,
+                callers,
+                calls: &[],
+                patience: CALL_TIMEOUT,
+                keep_waiting,
+            };
             for (_, socket) in meeting.hold(drop).unwrap_or_default() {
                 let _ = probe::answer(&socket, MEASURING_TIMEOUT, &within(MEASURING_TIMEOUT));
             }
@@ -182,8 +191,13 @@ impl Survey<'_> {
         let send = || {
             let keep_waiting = &within(CALL_TIMEOUT);
             let calls = &[(turn, sockets::connect_tcp(addresses[to], CALL_TIMEOUT, keep_waiting)?)];
-            let meeting =
-                Meeting { secret, callers: None, calls, patience: CALL_TIMEOUT, keep_waiting };
+            let meeting = PeerHandshakes {
+                secret,
+                callers: None,
+                calls,
+                patience: CALL_TIMEOUT,
+                keep_waiting,
+            };
             meeting.hold(|(_, cause)| cause)?;
             probe::measure(
                 &calls[0].1,

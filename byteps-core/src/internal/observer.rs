@@ -54,11 +54,11 @@ fn ask(address: SocketAddr, secret: Secret, expected: ListenerId) -> Result<Stat
 
 /// That of the job whose coordinator and token `config` has.
 pub fn status_of(config: &Config) -> Result<(SocketAddr, Status)> {
-    let venue = config.check().and_then(|()| config.venue("status"))?;
-    let addresses = venue.addresses().map_err(Error::system(&format!("find {venue}")))?;
+    let rendezvous = config.check().and_then(|()| config.rendezvous("status"))?;
+    let addresses = rendezvous.addresses().map_err(Error::system(&format!("find {rendezvous}")))?;
     let token = Token::of(config)?;
     let mut tries = addresses.into_iter().map(|address| {
-        let expected = venue.expected_listener(address.port(), &token);
+        let expected = rendezvous.expected_listener(address.port(), &token);
         Ok((address, ask(address, token.secret, expected)?))
     });
     let first = tries.next().expect("a venue has an address");
@@ -88,7 +88,7 @@ pub struct Observer {
 impl Observer {
     /// Looks for the coordinator in the background, until the job or the process ends.
     pub fn start(config: Config) -> Result<Self> {
-        config.check().and_then(|()| config.venue("a launcher"))?;
+        config.check().and_then(|()| config.rendezvous("a launcher"))?;
         let observer = Self { call: Arc::default(), verdict: Arc::default() };
         let (call, verdict) = (observer.call.clone(), observer.verdict.clone());
         let observe = move || {

@@ -11,7 +11,7 @@ use super::key_state::Entry;
 use super::operands::{Given, Inputs, Outputs, lend};
 use super::pull::{Pull, check_outputs};
 use super::{KVStore, StoreKey};
-use crate::store_client::{Clocks, Shelf};
+use crate::store_client::{Clocks, StoredTensor};
 use crate::{Error, ErrorKind, Op, Result};
 
 /// Users see it in a verdict or a warning, when some rank has not made one of these calls.
@@ -95,15 +95,21 @@ impl KVStore {
         let Some(first) = given.pieces.into_iter().next().filter(|_| !given.has_rows) else {
             return refuse("needs the whole value");
         };
-        let mut shelf =
-            Shelf::new(bps, key.name(), first.values.into_owned()?, state.optimizer.as_ref())?;
-        shelf.0.set_rates(state.rates);
-        shelf.0.compression = state.compression;
+        let mut stored_tensor = StoredTensor::new(
+            bps,
+            key.name(),
+            first.values.into_owned()?,
+            state.optimizer.as_ref(),
+        )?;
+        stored_tensor.0.set_rates(state.rates);
+        stored_tensor.0.compression = state.compression;
         let clock = self.clocks().map(|clocks| clocks.add(bps, key.name()));
         let workers = (!self.is_async()).then(|| bps.size());
         state.keys_hash = state.keys_hash.wrapping_add(xxh3_64(key.name().as_bytes()));
         state.unsettled.push(key.clone());
-        state.entries.insert(key.clone(), Entry::new(key, shelf, clock.transpose()?, workers));
+        state
+            .entries
+            .insert(key.clone(), Entry::new(key, stored_tensor, clock.transpose()?, workers));
         Ok(())
     }
 

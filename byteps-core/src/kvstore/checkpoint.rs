@@ -6,7 +6,7 @@ use super::KVStore;
 use super::agreement::Call;
 use crate::compute::optim::Rates;
 use crate::runtime::Kept;
-use crate::state::{self, Contents, Label, Leftovers, Loaded, Tensors, state_name};
+use crate::state::{self, Contents, Leftovers, Loaded, Manifest, Tensors, state_name};
 use crate::tensor::values::{OwnedValues, Values};
 use crate::{DType, Result};
 
@@ -43,11 +43,11 @@ impl KVStore {
         keep(RATES.into(), pack(self.state()?.rates)?);
         for (key, entry) in &self.state()?.entries {
             let name = key.name();
-            keep(rates_name(&name), pack(entry.shelf.rates())?);
-            for (part, values) in entry.shelf.read_state()? {
+            keep(rates_name(&name), pack(entry.stored_tensor.rates())?);
+            for (part, values) in entry.stored_tensor.read_state()? {
                 keep(state_name(&name, part), values);
             }
-            keep(name, entry.shelf.share()?.into_values()?);
+            keep(name, entry.stored_tensor.fetch_together()?.into_values()?);
         }
         let mut own = None;
         for (key, entry) in &self.state()?.entries {
@@ -77,13 +77,13 @@ impl KVStore {
         self.restore(path.as_ref(), false)
     }
 
-    fn label(&self) -> Result<Label> {
+    fn label(&self) -> Result<Manifest> {
         let state = self.state()?;
         let keys = state
             .entries
             .values()
-            .map(|entry| (format!("key {}", entry.key.name()), entry.shelf.optimizer()));
-        Ok(Label::new("store", self.runtime(), keys))
+            .map(|entry| (format!("key {}", entry.key.name()), entry.stored_tensor.optimizer()));
+        Ok(Manifest::new("store", self.runtime(), keys))
     }
 
     fn restore(&self, path: &Path, is_needed: bool) -> Result<bool> {
@@ -96,8 +96,8 @@ impl KVStore {
         self.state()?.rates = rates;
         for (entry, (value, state, rates, kept)) in self.state()?.entries.values_mut().zip(saved) {
             entry.forget_value();
-            entry.shelf.set_rates(rates);
-            entry.shelf.restore(value, state)?;
+            entry.stored_tensor.set_rates(rates);
+            entry.stored_tensor.restore(value, state)?;
             entry
                 .residuals()
                 .zip(kept)
@@ -109,9 +109,10 @@ impl KVStore {
     fn take_keys(&self, mut loaded: Loaded) -> Result<(Vec<SavedKey>, Rates, Leftovers)> {
         let mut saved = Vec::new();
         for (key, entry) in &self.state()?.entries {
-            let (name, layout, contents) = (key.name(), entry.shelf.layout, &mut loaded.shared);
+            let (name, layout, contents) =
+                (key.name(), entry.stored_tensor.layout, &mut loaded.shared);
             let value = contents.take(&name, layout.dtype, &[layout.len])?;
-            let state = contents.take_state(&name, layout, entry.shelf.optimizer())?;
+            let state = contents.take_state(&name, layout, entry.stored_tensor.optimizer())?;
             let rates = take_rates(contents, &rates_name(&name))?;
             let kept = entry.residuals().map(|residuals| loaded.take_residuals(&name, &residuals));
             saved.push((value, state, rates, kept.transpose()?));

@@ -27,8 +27,8 @@ impl KVStore {
         let mut state = self.state()?;
         state.compression = compression;
         for entry in state.entries.values_mut() {
-            if std::mem::replace(&mut entry.shelf.compression, compression) != compression {
-                entry.shelf.lease.forget();
+            if std::mem::replace(&mut entry.stored_tensor.compression, compression) != compression {
+                entry.stored_tensor.lease.forget();
             }
         }
         Ok(())

@@ -5,8 +5,8 @@ use super::local_sum::{Summand, sum_whole};
 use super::operands::{Given, Inputs, Outputs, lend};
 use super::pull::{Pull, Rounds, check_outputs};
 use super::{KVStore, StoreKey};
-use crate::shm::arena::Lease;
-use crate::store_client::Order;
+use crate::shm::arena::ArenaBlock;
+use crate::store_client::StoreRequest;
 use crate::store_client::rows::Rows;
 use crate::tensor::values::OnHost;
 use crate::{Batch, Memory, Op, Result};
@@ -119,7 +119,7 @@ impl KVStore {
         let (mut given, priority) = (std::mem::take(given), self.priority);
         self.with_entry(key, |entry| {
             if let (Err(cause), None) =
-                (check_outputs(outputs, entry.shelf.layout, false), &given.failure)
+                (check_outputs(outputs, entry.stored_tensor.layout, false), &given.failure)
             {
                 given.failure = Some(cause);
             }
@@ -143,7 +143,10 @@ impl KVStore {
             let action = entry.begin_push(true)?;
             entry.forget_value();
             batch.order(
-                Order { overflow, ..entry.shelf.order(action, Op::Sum.priority(priority)) },
+                StoreRequest {
+                    overflow,
+                    ..entry.stored_tensor.order(action, Op::Sum.priority(priority))
+                },
                 source.as_ref().map(|source| source.as_values().as_bytes()),
                 Ok(outputs[0].relend()),
             )?;
@@ -186,10 +189,10 @@ impl KVStore {
         row_len: usize,
     ) -> Result<Pull> {
         self.with_entry(&key.into(), |entry| {
-            let pull = Rows::new(rows.into(), row_len, entry.shelf.layout)
-                .and_then(|rows| entry.shelf.pull_rows(rows, self.priority))
+            let pull = Rows::new(rows.into(), row_len, entry.stored_tensor.layout)
+                .and_then(|rows| entry.stored_tensor.pull_rows(rows, self.priority))
                 .map_err(|cause| entry.refusal("row_sparse_pull", cause))?;
-            entry.note(pull.errand.clone(), false);
+            entry.note(pull.pending_request.clone(), false);
             Ok(Pull::of_rows(self.runtime(), pull, entry.take_rounds()?))
         })
     }
@@ -224,16 +227,16 @@ fn sum_into<'a>(
     entry: &Entry,
     given: Option<Given<'a>>,
     output: &mut Memory<'_>,
-) -> Result<(Option<OnHost<'a>>, Option<Lease>)> {
+) -> Result<(Option<OnHost<'a>>, Option<ArenaBlock>)> {
     entry.check_settings()?;
-    let (layout, sum) = (entry.shelf.layout, output.on_host().unwrap_or_default());
+    let (layout, sum) = (entry.stored_tensor.layout, output.on_host().unwrap_or_default());
     match given.map(|given| Summand::new(given, layout)).transpose()? {
         Some(Summand::Whole(mut pieces)) if pieces.len() == 1 => {
             Ok((pieces.pop().map(|only| only.values), None))
         }
         Some(Summand::Whole(pieces)) => {
             let overflow = sum_whole(&pieces, layout.dtype, sum);
-            Ok((None, entry.shelf.runtime().share_overflow(&overflow)?))
+            Ok((None, entry.stored_tensor.runtime().share_overflow(&overflow)?))
         }
         _ => Ok((None, None)),
     }

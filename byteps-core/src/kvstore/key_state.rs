@@ -10,8 +10,8 @@ use super::pull::{Pull, Rounds, Unheard};
 use crate::plan::Action;
 use crate::runtime::Residuals;
 use crate::store_client::staleness::Clock;
-use crate::store_client::stored_tensor::Shelf;
-use crate::store_client::{Errand, Freight, Order};
+use crate::store_client::stored_tensor::StoredTensor;
+use crate::store_client::{PendingRequest, RequestBuffers, StoreRequest};
 use crate::tensor::values::OwnedValues;
 use crate::{Error, ErrorKind, Op, Result, lock};
 
@@ -20,7 +20,7 @@ const PUSHES_MAX: usize = 16;
 
 pub(super) struct Entry {
     pub key: StoreKey,
-    pub shelf: Shelf,
+    pub stored_tensor: StoredTensor,
     pub clock: Option<Clock>,
     /// `None` on an asynchronous store; else how many push in each round.
     workers: Option<usize>,
@@ -29,26 +29,26 @@ pub(super) struct Entry {
     /// How many this rank has made.
     pub pushes: u64,
     /// The newest operation in the background. When it has ended, so have the others.
-    pub last: Option<Arc<Errand>>,
+    pub last: Option<Arc<PendingRequest>>,
     /// Whether that ends with the value that a pull would get.
     is_last_current: bool,
     /// Pushes whose outcome has not been looked at, oldest first.
-    unchecked: VecDeque<Arc<Errand>>,
+    unchecked: VecDeque<Arc<PendingRequest>>,
     /// One whose round was skipped, which the caller has yet to hear.
-    skipped: Option<Arc<Errand>>,
+    skipped: Option<Arc<PendingRequest>>,
     unheard: Unheard,
 }
 
 impl Entry {
     pub fn new(
         key: StoreKey,
-        (shelf, init): (Shelf, Errand),
+        (stored_tensor, init): (StoredTensor, PendingRequest),
         clock: Option<Clock>,
         workers: Option<usize>,
     ) -> Self {
         Self {
             key,
-            shelf,
+            stored_tensor,
             clock,
             workers,
             is_settled: false,
@@ -61,9 +61,13 @@ impl Entry {
         }
     }
 
-    pub fn note(&mut self, errand: impl Into<Arc<Errand>>, is_current: bool) -> Arc<Errand> {
+    pub fn note(
+        &mut self,
+        pending_request: impl Into<Arc<PendingRequest>>,
+        is_current: bool,
+    ) -> Arc<PendingRequest> {
         self.is_last_current = is_current && self.workers.is_some();
-        self.last.insert(errand.into()).clone()
+        self.last.insert(pending_request.into()).clone()
     }
 
     /// The value changes, or has changed, by other means than the last errand.
@@ -84,14 +88,15 @@ impl Entry {
 
     /// Why no push can be made, if none can. It is the same on all ranks.
     pub fn check_settings(&self) -> Result<()> {
-        let (dtype, compression) = (self.shelf.layout.dtype, self.shelf.compression);
+        let (dtype, compression) =
+            (self.stored_tensor.layout.dtype, self.stored_tensor.compression);
         if !dtype.is_float() && !compression.is_none() {
             return Err(Error::input(format_args!(
                 "is of {dtype}, but the compression {compression} needs floating-point numbers; keep \
                  integers in another store"
             )));
         }
-        let objection = match self.shelf.optimizer() {
+        let objection = match self.stored_tensor.optimizer() {
             Some(optimizer) => optimizer.objection(dtype),
             None => {
                 self.workers.is_none().then_some("call set_optimizer first on a dist_async store")
@@ -101,7 +106,11 @@ impl Entry {
     }
 
     pub fn residuals(&self) -> Option<Residuals<'_>> {
-        self.shelf.residuals(if self.workers.is_some() { Action::Round } else { Action::Push })
+        self.stored_tensor.residuals(if self.workers.is_some() {
+            Action::Round
+        } else {
+            Action::Push
+        })
     }
 
     /// Counts a push that is about to be started, and returns its action.
@@ -131,9 +140,9 @@ impl Entry {
         self.reap()?;
         self.is_last_current = false;
         let spare = self.last.take_if(|last| last.is_done()).and_then(Arc::into_inner);
-        let spare = spare.map(Errand::into_values).transpose()?;
-        let spare = spare.filter(|spare| spare.layout() == self.shelf.layout);
-        spare.map_or_else(|| OwnedValues::zeros(self.shelf.layout), Ok)
+        let spare = spare.map(PendingRequest::into_values).transpose()?;
+        let spare = spare.filter(|spare| spare.layout() == self.stored_tensor.layout);
+        spare.map_or_else(|| OwnedValues::zeros(self.stored_tensor.layout), Ok)
     }
 
     /// Starts a push. Returns its errand if that ends with the value.
@@ -142,7 +151,7 @@ impl Entry {
         given: Given<'_>,
         pulls: bool,
         priority: i32,
-    ) -> Result<Option<Arc<Errand>>> {
+    ) -> Result<Option<Arc<PendingRequest>>> {
         let has_rows = given.has_rows;
         let pushed = self.try_push(given, pulls, priority);
         pushed.map_err(|cause| self.refuse_push(cause, has_rows))
@@ -153,32 +162,38 @@ impl Entry {
         given: Given<'_>,
         pulls: bool,
         priority: i32,
-    ) -> Result<Option<Arc<Errand>>> {
+    ) -> Result<Option<Arc<PendingRequest>>> {
         self.check_settings()?;
-        let (errand, brings_value) = match Summand::new(given, self.shelf.layout)? {
+        let (pending_request, brings_value) = match Summand::new(given, self.stored_tensor.layout)?
+        {
             Summand::Whole(pieces) => {
                 let mut sum = self.room()?;
-                let overflow = sum_whole(&pieces, self.shelf.layout.dtype, sum.bytes_mut());
-                let overflow = self.shelf.runtime().share_overflow(&overflow)?;
+                let overflow = sum_whole(&pieces, self.stored_tensor.layout.dtype, sum.bytes_mut());
+                let overflow = self.stored_tensor.runtime().share_overflow(&overflow)?;
                 let action = self.begin_push(pulls)?;
-                let order =
-                    Order { overflow, ..self.shelf.order(action, Op::Sum.priority(priority)) };
-                (self.shelf.runtime().send(order, Freight::Whole(sum))?, action != Action::Push)
+                let order = StoreRequest {
+                    overflow,
+                    ..self.stored_tensor.order(action, Op::Sum.priority(priority))
+                };
+                (
+                    self.stored_tensor.runtime().send(order, RequestBuffers::Whole(sum))?,
+                    action != Action::Push,
+                )
             }
             Summand::Rows(rows, sums) => {
-                let packets = self.shelf.pack_rows(&rows, &sums)?;
+                let packets = self.stored_tensor.pack_rows(&rows, &sums)?;
                 self.reap()?;
                 match self.begin_push(false)? {
                     Action::Round => {
-                        (self.shelf.join_round_of_rows(Some(packets), priority)?, false)
+                        (self.stored_tensor.join_round_of_rows(Some(packets), priority)?, false)
                     }
-                    _ => (self.shelf.push_rows(packets, priority)?, false),
+                    _ => (self.stored_tensor.push_rows(packets, priority)?, false),
                 }
             }
         };
-        let errand = self.note(errand, brings_value);
-        self.unchecked.push_back(errand.clone());
-        Ok(brings_value.then_some(errand))
+        let pending_request = self.note(pending_request, brings_value);
+        self.unchecked.push_back(pending_request.clone());
+        Ok(brings_value.then_some(pending_request))
     }
 
     /// The other ranks count on this push, so it takes its place in the round with no data. The
@@ -189,16 +204,19 @@ impl Entry {
         }
         self.pushes += 1;
         let stand_in = match has_rows {
-            true => self.shelf.join_round_of_rows(None, 0),
-            false => self
-                .room()
-                .and_then(|room| self.shelf.send(Action::Round, Op::Sum.without_data(), room)),
+            true => self.stored_tensor.join_round_of_rows(None, 0),
+            false => self.room().and_then(|room| {
+                self.stored_tensor.send(Action::Round, Op::Sum.without_data(), room)
+            }),
         };
-        stand_in.map(|errand| self.note(errand, false)).err().unwrap_or(self.refusal("push", cause))
+        stand_in
+            .map(|pending_request| self.note(pending_request, false))
+            .err()
+            .unwrap_or(self.refusal("push", cause))
     }
 
     /// An asynchronous push that the caller should wait for, so that copies do not pile up.
-    pub fn overdue_push(&self) -> Option<Arc<Errand>> {
+    pub fn overdue_push(&self) -> Option<Arc<PendingRequest>> {
         let overdue =
             self.unchecked.len().checked_sub(PUSHES_MAX + 1).filter(|_| self.workers.is_none());
         overdue.map(|at| self.unchecked[at].clone())
@@ -214,16 +232,23 @@ impl Entry {
     }
 
     /// `pushed` is what `push` has just returned, if anything.
-    pub fn pull(&mut self, pushed: Option<Arc<Errand>>, priority: i32) -> Result<Pull> {
-        let errand = match pushed.or_else(|| self.last.clone().filter(|_| self.is_last_current)) {
-            Some(errand) => errand,
-            None => {
-                let room = self.room()?;
-                let errand = self.shelf.send(Action::Pull, Op::Sum.priority(priority), room)?;
-                self.note(errand, true)
-            }
-        };
+    pub fn pull(&mut self, pushed: Option<Arc<PendingRequest>>, priority: i32) -> Result<Pull> {
+        let pending_request =
+            match pushed.or_else(|| self.last.clone().filter(|_| self.is_last_current)) {
+                Some(pending_request) => pending_request,
+                None => {
+                    let room = self.room()?;
+                    let pending_request =
+                        self.stored_tensor.send(Action::Pull, Op::Sum.priority(priority), room)?;
+                    self.note(pending_request, true)
+                }
+            };
         let rounds = self.take_rounds()?;
-        Ok(Pull::whole(self.shelf.runtime(), errand, self.shelf.layout, rounds))
+        Ok(Pull::whole(
+            self.stored_tensor.runtime(),
+            pending_request,
+            self.stored_tensor.layout,
+            rounds,
+        ))
     }
 }

@@ -1,7 +1,7 @@
 //! What one rank pushes: its devices' values, checked against the key and summed.
 
 use super::operands::{Given, Piece};
-use crate::compute::kernels::{Combine, Extent, Folder, Share, widen_with_overflow};
+use crate::compute::kernels::{Combine, Extent, Reducer, Weighting, widen_with_overflow};
 use crate::store_client::rows::Rows;
 use crate::tensor::values::{Layout, OwnedValues, Values};
 use crate::tensor::{DType, Span};
@@ -45,11 +45,11 @@ impl<'a> Summand<'a> {
 /// `sum` has the layout of the pieces. Returns its overflow array, which is usually empty.
 pub(super) fn sum_whole(pieces: &[Piece<'_>], dtype: DType, sum: &mut [u8]) -> Vec<f32> {
     let addends = pieces.iter().map(|piece| piece.values.as_values().as_bytes());
-    add_up(&mut Folder::new(), dtype, addends, sum)
+    add_up(&mut Reducer::new(), dtype, addends, sum)
 }
 
 fn add_up<'a>(
-    folder: &mut Folder,
+    folder: &mut Reducer,
     dtype: DType,
     mut addends: impl ExactSizeIterator<Item = &'a [u8]>,
     sum: &mut [u8],
@@ -58,8 +58,8 @@ fn add_up<'a>(
         sum.copy_from_slice(addends.next().unwrap_or_default());
         return Vec::new();
     }
-    let share = Share { weight: 1.0, contributors: 1, weighted: false };
-    let inputs = addends.map(|addend| (share, Span::read_only(addend)));
+    let weighting = Weighting { weight: 1.0, contributors: 1, weighted: false };
+    let inputs = addends.map(|addend| (weighting, Span::read_only(addend)));
     // SAFETY: all are borrowed for this call, and only `sum` is written.
     unsafe { folder.fold((dtype, Combine::Sum, Extent::Host), inputs, Span::of(sum), &[]) };
     folder.take_overflow()
@@ -77,7 +77,7 @@ fn sum_rows(pieces: &[Piece<'_>], row_len: usize, key: Layout) -> Result<Summand
         all.extend(ids(piece).iter().copied().zip(values));
     }
     all.sort_by_key(|&(id, _)| id);
-    let (mut sums, mut folder) = (OwnedValues::zeros(rows.layout(key))?, Folder::new());
+    let (mut sums, mut folder) = (OwnedValues::zeros(rows.layout(key))?, Reducer::new());
     let mut overflow = Vec::new();
     let by_row = sums.bytes_mut().chunks_mut(row_bytes).zip(all.chunk_by(|a, b| a.0 == b.0));
     for (index, (sum, same)) in by_row.enumerate() {

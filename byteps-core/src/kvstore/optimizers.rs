@@ -18,7 +18,7 @@ impl KVStore {
         state
             .entries
             .values_mut()
-            .for_each(|entry| entry.shelf.set_optimizer(Some(optimizer.clone())));
+            .for_each(|entry| entry.stored_tensor.set_optimizer(Some(optimizer.clone())));
         state.rates.learning_rate = optimizer.learning_rate();
         state.optimizer = Some(optimizer);
         Ok(())
@@ -35,7 +35,7 @@ impl KVStore {
         let mut state = self.state()?;
         let chosen =
             state.entries.values_mut().filter(|entry| keys.binary_search(&entry.key).is_ok());
-        chosen.for_each(|entry| entry.shelf.set_optimizer(Some(optimizer.clone())));
+        chosen.for_each(|entry| entry.stored_tensor.set_optimizer(Some(optimizer.clone())));
         Ok(())
     }
 
@@ -71,13 +71,13 @@ impl KVStore {
         let chosen = state.entries.values_mut().filter(|entry| is_chosen(&entry.key));
         let has_effect = keys.is_none() && state.optimizer.is_some();
         let chosen: Vec<_> = chosen.collect();
-        if !has_effect && chosen.iter().all(|entry| entry.shelf.optimizer().is_none()) {
+        if !has_effect && chosen.iter().all(|entry| entry.stored_tensor.optimizer().is_none()) {
             return Err(Error::input("there is no optimizer to use it; call set_optimizer first"));
         }
         for entry in chosen {
-            let mut rates = entry.shelf.rates();
+            let mut rates = entry.stored_tensor.rates();
             change(&mut rates);
-            entry.shelf.set_rates(rates);
+            entry.stored_tensor.set_rates(rates);
         }
         if keys.is_none() {
             change(&mut state.rates);
@@ -96,7 +96,7 @@ impl KVStore {
     fn agree_on(&self, optimizer: &Optimizer, keys: Option<&[StoreKey]>) -> Result<()> {
         self.runtime().check_caller()?;
         optimizer.validate()?;
-        self.runtime().setting().formulas.learn(optimizer)?;
+        self.runtime().formulas().learn(optimizer)?;
         let description = format!("{keys:?} {}", optimizer.describe());
         match self.meet(Call::SetOptimizer, xxh3_64(description.as_bytes()))?.detail {
             true => Ok(()),

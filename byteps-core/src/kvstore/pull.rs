@@ -9,19 +9,19 @@ use std::sync::{Arc, Mutex};
 use super::key::StoreKey;
 use super::operands::{Outputs, lend};
 use crate::store_client::stored_tensor::RowPull;
-use crate::store_client::{Errand, Freight};
+use crate::store_client::{PendingRequest, RequestBuffers};
 use crate::tensor::values::Layout;
 use crate::{Error, Memory, Outcome, Result, Runtime, lock};
 
 /// Pushes that a pull has handed back, because it was dropped before it could report on them.
-pub(super) type Unheard = Arc<Mutex<Vec<Arc<Errand>>>>;
+pub(super) type Unheard = Arc<Mutex<Vec<Arc<PendingRequest>>>>;
 
 /// This rank's pushes of a key whose outcome the caller has yet to hear.
 pub(super) struct Rounds {
     pub key: StoreKey,
     /// How many must have contributed to each.
     pub workers: usize,
-    pub pushes: Vec<Arc<Errand>>,
+    pub pushes: Vec<Arc<PendingRequest>>,
     pub is_heard: AtomicBool,
     pub unheard: Unheard,
 }
@@ -56,7 +56,7 @@ impl Rounds {
 #[must_use = "the value, and any error, comes from `wait`"]
 pub struct Pull {
     bps: Runtime,
-    errand: Arc<Errand>,
+    pending_request: Arc<PendingRequest>,
     /// Of what comes back.
     layout: Layout,
     rows: Option<RowPull>,
@@ -66,26 +66,26 @@ pub struct Pull {
 impl Pull {
     pub(super) fn whole(
         bps: &Runtime,
-        errand: Arc<Errand>,
+        pending_request: Arc<PendingRequest>,
         layout: Layout,
         rounds: Rounds,
     ) -> Self {
-        Self { bps: bps.clone(), errand, layout, rows: None, rounds }
+        Self { bps: bps.clone(), pending_request, layout, rows: None, rounds }
     }
 
     pub(super) fn of_rows(bps: &Runtime, rows: RowPull, rounds: Rounds) -> Self {
-        let whole = Self::whole(bps, rows.errand.clone(), rows.layout, rounds);
+        let whole = Self::whole(bps, rows.pending_request.clone(), rows.layout, rounds);
         Self { rows: Some(rows), ..whole }
     }
 
     /// Whether [`wait`](Self::wait) would have only to copy.
     pub fn is_done(&self) -> bool {
-        self.errand.is_done()
+        self.pending_request.is_done()
     }
 
     /// Ends when it [is done](Self::is_done), on any executor.
     pub async fn ready(&self) {
-        poll_fn(|context| self.errand.poll(context)).await
+        poll_fn(|context| self.pending_request.poll(context)).await
     }
 
     /// The rows that it brings: those asked for, sorted and each once. A whole value has none.
@@ -110,9 +110,9 @@ impl Pull {
             |bytes: &[u8]| outputs.iter_mut().try_for_each(|output| output.write(bytes));
         let written = match &self.rows {
             Some(rows) => write(rows.values()?.bytes()),
-            None => match &*self.errand.freight()? {
-                Freight::Whole(values) => write(values.bytes()),
-                Freight::Packets(..) => unreachable!("a whole value was pulled"),
+            None => match &*self.pending_request.request_buffers()? {
+                RequestBuffers::Whole(values) => write(values.bytes()),
+                RequestBuffers::Packets(..) => unreachable!("a whole value was pulled"),
             },
         };
         written.map_err(|cause| self.bps.escalate(cause))

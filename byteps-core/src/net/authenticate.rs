@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{RecvFlags, SendFlags};
 
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::{KeepWaiting, Socket, is_own_user, is_passing, pause, random};
 use crate::wire::handshake::{GREETING_BYTES_MAX, Handshake, ListenerId, Refusal, Secret};
 
@@ -63,7 +63,7 @@ pub(crate) type Identified = Vec<(usize, Socket)>;
 pub(crate) type Failure = (Option<usize>, io::Error);
 
 /// A member's side of one round of connections.
-pub(crate) struct Meeting<'a> {
+pub(crate) struct PeerHandshakes<'a> {
     pub secret: Secret,
     /// Where it is called, and the ids of the callers.
     pub callers: Option<(&'a Socket, Vec<usize>)>,
@@ -74,7 +74,7 @@ pub(crate) struct Meeting<'a> {
     pub keep_waiting: KeepWaiting<'a>,
 }
 
-impl Meeting<'_> {
+impl PeerHandshakes<'_> {
     /// Returns the callers once all, and all who were called, are proven. Anyone else is dropped.
     ///
     /// A failure goes to `explain` while all sockets are still open, since closing them has echoes.
@@ -106,7 +106,7 @@ impl Meeting<'_> {
                 }
             }
             let accept = |listener: &Socket| {
-                listener.accept().map(|(socket, address)| (Private::new(socket), address))
+                listener.accept().map(|(socket, address)| (CloseOnFork::new(socket), address))
             };
             match listener.filter(|_| !expected.is_empty()).map(accept) {
                 Some(Ok((socket, address))) if !address.is_unix() || is_own_user(&socket) => {

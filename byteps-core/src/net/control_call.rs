@@ -5,13 +5,13 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use super::authenticate;
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::{self, send_all};
 use crate::wire::control::{self, MESSAGE_BYTES_MAX, Notice, Request};
 use crate::wire::handshake::{ListenerId, Secret};
 
 /// A connection whose other end has proven the token.
-pub(crate) struct ControlCall(pub Private<TcpStream>);
+pub(crate) struct ControlCall(pub CloseOnFork<TcpStream>);
 
 impl ControlCall {
     /// A listener that says nothing within `timeout` is `WouldBlock`.

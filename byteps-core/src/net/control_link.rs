@@ -4,30 +4,21 @@
 use std::io::{self, Read};
 use std::net::Shutdown;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::control_call::ControlCall;
-use super::discovery::Beacon;
+use super::discovery::DiscoverySocket;
 use crate::sys::sockets::is_passing;
 use crate::wire::control::{self, MESSAGE_BYTES_MAX, Notice, Request};
-use crate::wire::status::Pulse;
-
-/// Sends to the coordinator without ever waiting. What is sent after the end is dropped.
-#[derive(Clone)]
-pub(crate) struct Control(pub Sender<Option<Request>>);
-
-impl Control {
-    pub fn send(&self, request: Request) {
-        let _ = self.0.send(Some(request));
-    }
-}
+use crate::wire::control_sender::ControlSender;
+use crate::wire::status::HeartbeatCounters;
 
 pub(crate) struct ControlLink {
-    pub control: Control,
+    pub control: ControlSender,
     stream: Arc<ControlCall>,
     threads: Vec<JoinHandle<()>>,
 }
@@ -36,15 +27,15 @@ impl ControlLink {
     /// Gives `deliver` every notice, up to a `Verdict`, a `Finish`, or an `Err`
     /// that says how the coordinator was lost. One of those always comes.
     pub fn start(
-        (stream, beacon): (ControlCall, Beacon),
+        (stream, beacon): (ControlCall, DiscoverySocket),
         silence_max: Duration,
-        pulse: impl Fn() -> Pulse + Send + 'static,
+        pulse: impl Fn() -> HeartbeatCounters + Send + 'static,
         mut deliver: impl FnMut(Result<Notice, String>) + Send + 'static,
     ) -> io::Result<Self> {
         let period = control::heartbeat_period(silence_max);
         let (sender, requests) = mpsc::channel();
         let mut link =
-            Self { control: Control(sender), stream: stream.into(), threads: Vec::new() };
+            Self { control: ControlSender(sender), stream: stream.into(), threads: Vec::new() };
 
         let stream = link.stream.clone();
         let write = move || write_requests(&stream, &requests, period, pulse);
@@ -67,7 +58,7 @@ impl Drop for ControlLink {
     }
 }
 
-fn hang_up(stream: &ControlCall, control: &Control) {
+fn hang_up(stream: &ControlCall, control: &ControlSender) {
     let _ = control.0.send(None);
     let _ = stream.0.shutdown(Shutdown::Both);
 }
@@ -77,7 +68,7 @@ fn write_requests(
     stream: &ControlCall,
     requests: &Receiver<Option<Request>>,
     period: Duration,
-    pulse: impl Fn() -> Pulse,
+    pulse: impl Fn() -> HeartbeatCounters,
 ) {
     let mut next_beat = Instant::now() + period;
     loop {
@@ -98,7 +89,7 @@ fn write_requests(
 
 /// Returns the last notice.
 fn read_notices(
-    (ControlCall(stream), beacon): (&ControlCall, Beacon),
+    (ControlCall(stream), beacon): (&ControlCall, DiscoverySocket),
     period: Duration,
     silence_max: Duration,
     deliver: &mut impl FnMut(Result<Notice, String>),

@@ -11,10 +11,10 @@ use mio::{Events, Interest, Poll, Token, Waker};
 use rustix::net::SendFlags;
 
 use super::authenticate::{self, STRANGERS_MAX};
-use super::discovery::Beacon;
+use super::discovery::DiscoverySocket;
 use crate::error::Error;
 use crate::membership::coordinator::{Connection, Coordinator, TICK};
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::is_passing;
 use crate::trace::timeline::Origin;
 use crate::wire::control::{self, HELLO_BYTES_MAX, MESSAGE_BYTES_MAX, Notice, Request};
@@ -31,7 +31,7 @@ const STRANGER_PATIENCE: Duration = Duration::from_secs(30);
 const ACCEPTS_MAX: usize = 32;
 
 struct Client {
-    stream: Private<TcpStream>,
+    stream: CloseOnFork<TcpStream>,
     /// Until it has proven the token.
     handshake: Option<Handshake>,
     accepted_at: Instant,
@@ -43,8 +43,8 @@ pub(crate) struct ControlServer {
     pub coordinator: Coordinator,
     poll: Poll,
     events: Events,
-    listener: Private<TcpListener>,
-    beacon: Beacon,
+    listener: CloseOnFork<TcpListener>,
+    beacon: DiscoverySocket,
     /// What callers must prove.
     secret: Secret,
     id: ListenerId,
@@ -60,8 +60,8 @@ pub(crate) struct ControlServer {
 impl ControlServer {
     /// The waker interrupts `turn`.
     pub fn new(
-        listener: Private<std::net::TcpListener>,
-        beacon: Beacon,
+        listener: CloseOnFork<std::net::TcpListener>,
+        beacon: DiscoverySocket,
         secret: Secret,
         id: ListenerId,
         coordinator: Coordinator,
@@ -139,7 +139,7 @@ impl ControlServer {
         self.is_called = false;
         for _ in 0..ACCEPTS_MAX {
             let mut stream = match self.listener.accept() {
-                Ok((stream, _)) => Private::new(stream),
+                Ok((stream, _)) => CloseOnFork::new(stream),
                 Err(error) if is_passing(&error) => return,
                 Err(error) => return self.handle_shortage(now, error),
             };

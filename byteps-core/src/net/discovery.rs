@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::net::SendFlags;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::{is_own_user, listen, peer_of, random};
 use crate::wire::handshake::Secret;
 
@@ -23,12 +23,12 @@ fn prefix() -> String {
     format!("byteps-job-{}-", rustix::process::geteuid().as_raw())
 }
 
-pub(crate) struct Beacon {
-    pub listener: Private<Socket>,
+pub(crate) struct DiscoverySocket {
+    pub listener: CloseOnFork<Socket>,
     message: Vec<u8>,
 }
 
-impl Beacon {
+impl DiscoverySocket {
     pub fn new(coordinator: SocketAddr, secret: Secret) -> io::Result<Self> {
         let listener = listen(&SockAddr::unix(format!("\0{}{:032x}", prefix(), random()?))?)?;
         let message = postcard::to_stdvec(&(coordinator, secret)).map_err(io::Error::other)?;

@@ -6,6 +6,7 @@ pub(crate) mod control_call;
 pub(crate) mod control_link;
 pub(crate) mod control_server;
 pub(crate) mod discovery;
+pub(crate) mod no_links;
 pub(crate) mod probe;
 pub(crate) mod tcp;
 
@@ -21,10 +22,10 @@ use crate::wire::frame::{Header, Outgoing};
 use crate::wire::pool::Block;
 
 /// Connections of one lane, and who is at their other ends.
-pub(crate) type Sockets = Vec<(Peer, crate::sys::sockets::Socket)>;
+pub(crate) type Links = Vec<(Peer, crate::sys::sockets::Socket)>;
 
 /// Where a frame's payload goes. `block`, if there is one, keeps `payload` alive.
-pub(crate) struct Landing {
+pub(crate) struct ReceiveBuffer {
     pub payload: Span,
     pub block: Option<Block>,
 }
@@ -39,7 +40,7 @@ pub(crate) trait Transport: Send {
     unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault>;
 
     /// Takes further connections.
-    fn attach(&mut self, sockets: Sockets) -> io::Result<()>;
+    fn attach(&mut self, sockets: Links) -> io::Result<()>;
 
     /// Takes note of an event on a descriptor that it registered.
     fn notify(&mut self, event: &Event);
@@ -59,9 +60,14 @@ pub(crate) trait Transport: Send {
 /// the transport is dropped.
 pub(crate) unsafe trait Endpoint {
     /// Checks a header. The landing's length is that of the payload.
-    fn land(&mut self, from: Peer, header: &Header) -> Result<Landing, Fault>;
+    fn land(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault>;
 
-    fn received(&mut self, from: Peer, header: Header, landing: Landing) -> Result<(), Fault>;
+    fn received(
+        &mut self,
+        from: Peer,
+        header: Header,
+        receive_buffer: ReceiveBuffer,
+    ) -> Result<(), Fault>;
 
     fn sent(&mut self, frame: Outgoing);
 }

@@ -11,9 +11,9 @@ use mio::{Interest, Registry, Token};
 use rustc_hash::FxHashMap;
 use socket2::{Socket, TcpKeepalive};
 
-use super::{Endpoint, Landing, Sockets, Transport};
+use super::{Endpoint, Links, ReceiveBuffer, Transport};
 use crate::plan::Peer;
-use crate::sys::fork::Private;
+use crate::sys::fork::CloseOnFork;
 use crate::wire::fault::Fault;
 use crate::wire::frame::{HEADER_BYTES, Header, Outgoing};
 
@@ -44,7 +44,7 @@ pub(crate) struct Tcp {
 struct Link {
     peer: Peer,
     round_trip: Option<Duration>,
-    stream: Private<TcpStream>,
+    stream: CloseOnFork<TcpStream>,
     is_active: bool,
     readable: bool,
     writable: bool,
@@ -53,7 +53,7 @@ struct Link {
     /// How much of the first outgoing frame is written.
     written: usize,
     /// The frame being read, and how much of its payload is there.
-    incoming: Option<(Header, Landing, usize)>,
+    incoming: Option<(Header, ReceiveBuffer, usize)>,
     buffer: Box<[u8]>,
     /// The start of a header that lies at the front of `buffer`.
     buffered: usize,
@@ -61,7 +61,7 @@ struct Link {
 
 impl Tcp {
     /// A link that stays silent for `silence_max` fails, even if both ends still reach the coordinator.
-    pub fn new(sockets: Sockets, registry: &Registry, silence_max: Duration) -> io::Result<Self> {
+    pub fn new(sockets: Links, registry: &Registry, silence_max: Duration) -> io::Result<Self> {
         let ((links, by_peer, active), registry) = (Default::default(), registry.try_clone()?);
         let mut tcp = Self { links, by_peer, active, round_trip: None, registry, silence_max };
         tcp.attach(sockets).map(|()| tcp)
@@ -95,7 +95,7 @@ impl Transport for Tcp {
         Ok(())
     }
 
-    fn attach(&mut self, sockets: Sockets) -> io::Result<()> {
+    fn attach(&mut self, sockets: Links) -> io::Result<()> {
         for (peer, socket) in sockets {
             let index = self.links.len();
             tune(&socket, self.silence_max)?;
@@ -210,10 +210,10 @@ impl Link {
 
     fn read(&mut self, peer: Peer, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
         let (payload, room): (&mut [u8], _) = match &self.incoming {
-            Some((_, landing, filled)) => {
-                let is_large = landing.payload.len() > BUFFER_BYTES;
+            Some((_, receive_buffer, filled)) => {
+                let is_large = receive_buffer.payload.len() > BUFFER_BYTES;
                 // SAFETY: the promise of `Endpoint::land`.
-                let payload = unsafe { landing.payload.bytes_mut() };
+                let payload = unsafe { receive_buffer.payload.bytes_mut() };
                 (&mut payload[*filled..], if is_large { LOOKAHEAD_BYTES } else { BUFFER_BYTES })
             }
             None => (&mut [], BUFFER_BYTES),
@@ -240,26 +240,28 @@ impl Link {
     fn deliver(&mut self, peer: Peer, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
         let mut unread = &self.buffer[..self.buffered];
         loop {
-            let (header, landing, filled) = match (self.incoming.take(), unread.first_chunk()) {
-                (Some(incoming), _) => incoming,
-                (None, Some(bytes)) => {
-                    let header = Header::decode(bytes);
-                    let header =
-                        header.ok_or_else(|| Fault::nonsense(peer.member, "a garbled frame"))?;
-                    unread = &unread[HEADER_BYTES..];
-                    (header, endpoint.land(peer, &header)?, 0)
-                }
-                (None, None) => break,
-            };
+            let (header, receive_buffer, filled) =
+                match (self.incoming.take(), unread.first_chunk()) {
+                    (Some(incoming), _) => incoming,
+                    (None, Some(bytes)) => {
+                        let header = Header::decode(bytes);
+                        let header = header.ok_or_else(|| {
+                            Fault::protocol_violation(peer.member, "a garbled frame")
+                        })?;
+                        unread = &unread[HEADER_BYTES..];
+                        (header, endpoint.land(peer, &header)?, 0)
+                    }
+                    (None, None) => break,
+                };
             // SAFETY: the promise of `Endpoint::land`.
-            let mut missing = unsafe { &mut landing.payload.bytes_mut()[filled..] };
+            let mut missing = unsafe { &mut receive_buffer.payload.bytes_mut()[filled..] };
             let copied = missing.write(unread).unwrap_or(0);
             unread = &unread[copied..];
             if !missing.is_empty() {
-                self.incoming = Some((header, landing, filled + copied));
+                self.incoming = Some((header, receive_buffer, filled + copied));
                 break;
             }
-            endpoint.received(peer, header, landing)?;
+            endpoint.received(peer, header, receive_buffer)?;
         }
         let left = unread.len();
         self.buffer.copy_within(self.buffered - left..self.buffered, 0);

@@ -29,11 +29,11 @@ const STRETCHED_BYTES_MAX: usize = 512 << 10;
 /// A compressed chunk is whole blocks, and holds more, so that its frame has about the usual size.
 /// A stored value keeps the chunks that it was loaded in.
 fn stretched(signature: Signature, chunk_bytes: usize) -> usize {
-    let Signature { mark, dtype, rule, .. } = signature;
-    if !mark.is_active() || rule.action().is_some() {
+    let Signature { codec_tag, dtype, rule, .. } = signature;
+    if !codec_tag.is_active() || rule.action().is_some() {
         return chunk_bytes;
     }
-    let ratio = if mark.shrinks_pulls() { mark.codec().ratio(dtype) } else { 1.0 };
+    let ratio = if codec_tag.shrinks_pulls() { codec_tag.codec().ratio(dtype) } else { 1.0 };
     let stretched = chunk_bytes << ((ratio * 1.1) as usize).max(1).ilog2();
     stretched.min(STRETCHED_BYTES_MAX).max(chunk_bytes).next_multiple_of(BLOCK_BYTES)
 }

@@ -25,11 +25,9 @@ impl Stream {
     }
 }
 
-/// Everything that depends on who is in the job.
+/// Which members share a host, and so where each chunk goes.
 #[derive(Clone, Debug)]
 pub(crate) struct Roster {
-    /// Counts the rosters that the job has had, and travels in every frame.
-    pub epoch: u16,
     pub ranks: usize,
     /// The ranks of each worker host, in order.
     pub worker_hosts: Vec<Vec<MemberId>>,
@@ -79,7 +77,7 @@ impl Roster {
         if hosts.len() == 1 {
             server_hosts.clear();
         }
-        Self { epoch: 0, ranks, worker_hosts: hosts, server_hosts, host_of }
+        Self { ranks, worker_hosts: hosts, server_hosts, host_of }
     }
 
     /// The index of a rank's host; `None` for a server.

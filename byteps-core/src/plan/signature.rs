@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::compute::codec::Mark;
+use crate::compute::codec::CodecTag;
 use crate::compute::kernels::Combine;
 use crate::log::Text;
 use crate::tensor::DType;
@@ -90,8 +90,17 @@ impl Action {
     };
 
     /// Whether it is between one rank and the owners, with no part for the other ranks.
-    pub fn is_solo(self) -> bool {
-        self as u8 >= Self::Push as u8
+    pub fn is_one_sided(self) -> bool {
+        matches!(
+            self,
+            Self::Push
+                | Self::PushPull
+                | Self::Pull
+                | Self::PushRows
+                | Self::Deposit
+                | Self::PullRows
+                | Self::Clock
+        )
     }
 
     /// Whether it travels as one packet of rows per owner, and not chunk by chunk.
@@ -105,8 +114,8 @@ impl Rule {
         if let Self::Store { action, .. } = self { Some(action) } else { None }
     }
 
-    pub fn is_solo(self) -> bool {
-        self.action().is_some_and(Action::is_solo)
+    pub fn is_one_sided(self) -> bool {
+        self.action().is_some_and(Action::is_one_sided)
     }
 
     pub fn combine(self) -> Combine {
@@ -130,19 +139,19 @@ pub(crate) struct Signature {
     pub bytes: u64,
     pub dtype: DType,
     pub rule: Rule,
-    pub mark: Mark,
+    pub codec_tag: CodecTag,
 }
 
 impl Signature {
     /// Without compression.
     pub fn new(bytes: u64, dtype: DType, rule: Rule) -> Self {
-        Self { bytes, dtype, rule, mark: Mark::NONE }
+        Self { bytes, dtype, rule, codec_tag: CodecTag::NONE }
     }
 
     /// Whether its chunks go to their owners even in a job of one host.
     #[inline]
     pub fn needs_owner(self) -> bool {
-        self.rule.action().is_some() || self.mark.is_active()
+        self.rule.action().is_some() || self.codec_tag.is_active()
     }
 
     /// Whether it is of a kind that can be compressed.
@@ -154,11 +163,11 @@ impl Signature {
     /// Whether the compression differs, and not merely because the tensors do.
     pub fn differs_in_compression(self, other: Self) -> bool {
         let gist = |one: Self| (one.bytes, one.dtype, one.rule.combine(), one.rule.action());
-        gist(self) == gist(other) && self.mark != other.mark
+        gist(self) == gist(other) && self.codec_tag != other.codec_tag
     }
 
     /// For two that differ.
-    pub fn differs_only_in_terms(self, other: Self) -> bool {
+    pub fn differs_only_in_update_config(self, other: Self) -> bool {
         let gist = |one: Self| one.rule.action().map(|action| (one.bytes, one.dtype, action));
         gist(self).is_some() && gist(self) == gist(other)
     }
@@ -174,10 +183,10 @@ impl Signature {
             Rule::Barrier => (6, 0),
             Rule::Store { action, check } => (7 + action as u64, check),
         };
-        [self.bytes, self.dtype as u64 | rule << 8 | u64::from(root) << 32, self.mark.encode()]
+        [self.bytes, self.dtype as u64 | rule << 8 | u64::from(root) << 32, self.codec_tag.encode()]
     }
 
-    pub fn decode([bytes, rest, mark]: [u64; 3]) -> Option<Self> {
+    pub fn decode([bytes, rest, codec_tag]: [u64; 3]) -> Option<Self> {
         use Rule::*;
         let dtype = DType::from_code(rest as u8)?;
         let broadcast = Broadcast { root: (rest >> 32) as u32 };
@@ -188,8 +197,8 @@ impl Signature {
             None => Store { action: *Action::ALL.get(code - 7)?, check: (rest >> 32) as u32 },
         };
         let is_whole = bytes.is_multiple_of(dtype.size() as u64);
-        let signature = Self { bytes, dtype, rule, mark: Mark::decode(mark)? };
-        let may_be_marked = mark == 0 || signature.is_sum_of_floats();
+        let signature = Self { bytes, dtype, rule, codec_tag: CodecTag::decode(codec_tag)? };
+        let may_be_marked = codec_tag == 0 || signature.is_sum_of_floats();
         (is_whole && bytes <= TENSOR_BYTES_MAX && may_be_marked).then_some(signature)
     }
 }

@@ -7,7 +7,7 @@ use super::calls::Call;
 use super::handle::Runtime;
 use super::op::{Outcome, Reduction};
 use super::pending::wait;
-use crate::engine::{Stub, Submission, Ticket};
+use crate::engine::{Completer, Completion, Submission};
 use crate::error::Result;
 use crate::tensor::memory::Tensor;
 
@@ -66,16 +66,17 @@ impl<'a> Batch<'a> {
 
     /// Runs the operations, and returns their outcomes in the order in which they were added.
     pub fn run(mut self) -> Result<Vec<Outcome>> {
-        let tickets: Vec<_> = self.submissions.iter().map(|_| Ticket::default()).collect();
-        for (submission, ticket) in self.submissions.iter_mut().zip(&tickets) {
+        let completions: Vec<_> = self.submissions.iter().map(|_| Completion::default()).collect();
+        for (submission, completion) in self.submissions.iter_mut().zip(&completions) {
             // SAFETY: `submit` drops the stubs if it fails, and otherwise all are waited for.
-            submission.ticket = Some(unsafe { Stub::lend(ticket) });
+            submission.completer = unsafe { Completer::lend(completion) };
         }
-        let seat = self.runtime.submit(self.submissions.drain(..), !tickets.is_empty())?;
+        let progress = self.runtime.submit(self.submissions.drain(..), !completions.is_empty())?;
         self.runtime.swap_spare_list(self.submissions);
         // Every one is waited for, even after an error, because the tensors are only borrowed. The
         // last tends to end last, so starting with it drives the engine in one go.
-        let results: Vec<_> = tickets.iter().rev().map(|ticket| wait(seat, ticket)).collect();
+        let results: Vec<_> =
+            completions.iter().rev().map(|completion| wait(progress, completion)).collect();
         results.into_iter().rev().collect()
     }
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::handle::Runtime;
 use super::op::{Coding, Outcome, Reduction};
-use super::pending::{Home, Pending, wait};
-use crate::compute::kernels::Share;
-use crate::engine::{Label, Stub, Submission, Ticket};
+use super::pending::{CallState, Pending, wait};
+use crate::compute::kernels::Weighting;
+use crate::engine::{Completer, Completion, NameEntry, Submission};
 use crate::error::{Error, MEMORY_ADVICE, Result};
 use crate::lock;
 use crate::plan::{NAME_BYTES_MAX, Rule, Signature, TENSOR_BYTES_MAX};
@@ -18,7 +18,7 @@ use crate::tensor::memory::{Memory, Tensor};
 pub(crate) struct Call<'a> {
     name: &'a str,
     rule: Rule,
-    pub share: Share,
+    pub weighting: Weighting,
     pub priority: i32,
     coding: Coding,
 }
@@ -27,7 +27,7 @@ impl<'a> Call<'a> {
     const BARRIER: Self = Self {
         name: "",
         rule: Rule::Barrier,
-        share: Share { weight: 0.0, contributors: 0, weighted: false },
+        weighting: Weighting { weight: 0.0, contributors: 0, weighted: false },
         priority: 0,
         coding: Coding::NONE,
     };
@@ -43,14 +43,14 @@ impl<'a> Call<'a> {
         Ok(Self {
             name,
             rule,
-            share: Share { contributors: 1, ..Share::default() },
+            weighting: Weighting { contributors: 1, ..Weighting::default() },
             ..Self::BARRIER
         })
     }
 
     pub fn push_pull(name: &'a str, op: Reduction) -> Result<Self> {
-        let (share, priority, coding) = (op.share(name)?, op.priority, op.coding);
-        Ok(Self { share, priority, coding, ..Self::named(name, op.rule())? })
+        let (weighting, priority, coding) = (op.weighting(name)?, op.priority, op.coding);
+        Ok(Self { weighting, priority, coding, ..Self::named(name, op.rule())? })
     }
 
     pub fn broadcast(name: &'a str, root: usize, size: usize) -> Result<Self> {
@@ -78,6 +78,7 @@ impl Runtime {
     /// assert_eq!(means, [Ok(2.0), Ok(2.0)]);
     /// # Ok::<(), byteps_core::Error>(())
     /// ```
+    #[doc(alias = "all_reduce", alias = "allreduce")]
     pub fn push_pull(
         &self,
         name: &str,
@@ -116,13 +117,14 @@ impl Runtime {
 
     /// Starts a [`push_pull`](Self::push_pull), which goes on in the background and gives the
     /// tensor back at its end.
+    #[doc(alias = "all_reduce_async", alias = "allreduce_async")]
     pub fn push_pull_async<B: Tensor + Send + 'static>(
         &self,
         name: &str,
         tensor: B,
         op: impl Into<Reduction>,
     ) -> Result<Pending<B>> {
-        self.spawn(Call::push_pull(name, op.into())?, tensor, B::memory)
+        self.spawn(Call::push_pull(name, op.into()), tensor, B::memory)
     }
 
     /// Starts a [`broadcast`](Self::broadcast).
@@ -132,7 +134,7 @@ impl Runtime {
         tensor: B,
         root: usize,
     ) -> Result<Pending<B>> {
-        self.spawn(Call::broadcast(name, root, self.size())?, tensor, B::memory)
+        self.spawn(Call::broadcast(name, root, self.size()), tensor, B::memory)
     }
 
     /// Starts an [`all_gather`](Self::all_gather).
@@ -146,12 +148,12 @@ impl Runtime {
         name: &str,
         all: B,
     ) -> Result<Pending<B>> {
-        self.spawn(Call::named(name, Rule::Gather)?, all, B::memory)
+        self.spawn(Call::named(name, Rule::Gather), all, B::memory)
     }
 
     /// Starts a [`barrier`](Self::barrier).
     pub fn barrier_async(&self) -> Result<Pending<()>> {
-        self.spawn(Call::BARRIER, (), |()| Ok(Memory::host::<u8>(&mut [])))
+        self.spawn(Ok(Call::BARRIER), (), |()| Ok(Memory::host::<u8>(&mut [])))
     }
 
     /// The result of a gather, with this rank's piece in place.
@@ -169,16 +171,16 @@ impl Runtime {
 
     /// Whoever submits the result must keep the tensor borrowed until its ticket is done.
     pub(crate) fn prepare(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Submission> {
-        self.prepare_as(self.label(call.name)?, call, memory)
+        self.prepare_as(self.name_entry(call.name)?, call, memory)
     }
 
     fn prepare_as(
         &self,
-        label: Arc<Label>,
+        name_entry: Arc<NameEntry>,
         call: Call<'_>,
         memory: Result<Memory<'_>>,
     ) -> Result<Submission> {
-        let (Call { name, rule, share, priority, coding }, memory) =
+        let (Call { name, rule, weighting, priority, coding }, memory) =
             (call, memory.map_err(|e| self.escalate(e))?);
         let (bytes, dtype) = (memory.bytes(), memory.dtype);
         if bytes as u64 > TENSOR_BYTES_MAX {
@@ -192,57 +194,83 @@ impl Runtime {
             )));
         }
         let signature = Signature::new((bytes / pieces) as u64, dtype, rule);
-        let (data, device) = (memory.host, memory.device);
-        let (extras, coder, ticket) = Default::default();
-        let mut submission =
-            Submission { label, signature, data, device, share, priority, extras, coder, ticket };
+        let mut submission = Submission {
+            name_entry,
+            signature,
+            source: memory.host.into(),
+            destination: memory.host,
+            device: memory.device,
+            weighting,
+            priority,
+            extras: None,
+            compressor: None,
+            completer: Completer::NOBODY,
+        };
         self.compress(&mut submission, coding)?;
         Ok(submission)
     }
 
     fn run(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Outcome> {
-        self.see_through(self.prepare(call, memory)?)
+        self.submit_and_wait(self.prepare(call, memory)?)
     }
 
     /// Submits, and returns when the operation has ended.
-    pub(super) fn see_through(&self, mut submission: Submission) -> Result<Outcome> {
-        let ticket = Ticket::default();
+    pub(super) fn submit_and_wait(&self, mut submission: Submission) -> Result<Outcome> {
+        let completion = Completion::default();
         // SAFETY: `submit` drops the stub if it fails, and otherwise `wait` outlasts the operation.
-        submission.ticket = Some(unsafe { Stub::lend(&ticket) });
-        wait(self.submit([submission], true)?, &ticket)
+        submission.completer = unsafe { Completer::lend(&completion) };
+        wait(self.submit([submission], true)?, &completion)
     }
 
+    /// Starts an asynchronous call. If that fails, the error carries the tensor.
     fn spawn<B: Send + 'static>(
         &self,
-        call: Call<'_>,
+        call: Result<Call<'_>>,
         tensor: B,
         memory_of: fn(&mut B) -> Result<Memory<'_>>,
     ) -> Result<Pending<B>> {
-        let label = self.label(call.name)?;
-        let home = Home::find(&label);
+        let (name_entry, call) = match call.and_then(|call| Ok((self.name_entry(call.name)?, call)))
+        {
+            Ok(checked) => checked,
+            Err(error) => return Err(error.returning(tensor)),
+        };
+        let home = CallState::find(&name_entry);
         let mut at_home = lock(&home.tensor);
         let memory = memory_of(at_home.insert(tensor));
         // In a job of one the tensor already is the result, so there is nothing to order.
         let is_in_stream =
             self.size() > 1 && memory.as_ref().is_ok_and(|memory| memory.is_in_stream);
-        let mut submission = self.prepare_as(label.clone(), call, memory)?;
+        let prepared = self.prepare_as(name_entry.clone(), call, memory);
         drop(at_home);
-        submission.ticket = Some(Stub::Kept(home.clone()));
+        let give_back = |error| home.return_tensor(error);
+        let mut submission = prepared.map_err(give_back)?;
+        submission.completer = Completer::Kept(home.clone());
 
         let signature = submission.signature;
-        let must_wait = is_in_stream && !self.hold_stream(&mut submission)?;
-        let seat = self.submit([submission], must_wait)?;
+        let must_wait = is_in_stream && !self.hold_stream(&mut submission).map_err(give_back)?;
+        let progress = self.submit([submission], must_wait).map_err(give_back)?.cloned();
+        let pending = Pending {
+            progress,
+            name_entry,
+            home,
+            leave: CallState::leave,
+            return_tensor: CallState::return_tensor,
+        };
         if must_wait {
-            wait(seat, &home.ticket)?;
-            *lock(&label.rehearsed) = Some(signature);
+            if pending.join().is_err() {
+                return Err(pending.wait().err().unwrap_or_else(Error::shut_down));
+            }
+            *lock(&pending.name_entry.warmed_up) = Some(signature);
         }
-        Ok(Pending { seat: seat.cloned(), label, home, leave: Home::leave })
+        Ok(pending)
     }
 
     /// Returns whether the caller's stream now waits for the operation.
     fn hold_stream(&self, submission: &mut Submission) -> Result<bool> {
         match submission.device.as_mut().and_then(|on_device| on_device.fence.as_mut()) {
-            Some(fence) if *lock(&submission.label.rehearsed) == Some(submission.signature) => {
+            Some(fence)
+                if *lock(&submission.name_entry.warmed_up) == Some(submission.signature) =>
+            {
                 fence.hold_stream().map_err(|error| self.escalate(error))
             }
             _ => Ok(false),

@@ -1,5 +1,6 @@
 //! The handle to a job, its namespaces, and its end.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::atomic::AtomicUsize;
@@ -7,19 +8,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::member::Member;
-use super::names::Labels;
+use super::names::NameTable;
 use super::roster_log;
 use crate::compute::optim::Formulas;
 use crate::config::{Config, invalid};
-use crate::engine::{Alone, Label, Seat, Setting, Submission};
+use crate::engine::{InlineDriver, NameEntry, Progress, Submission};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lock;
 use crate::log::{self, Text};
+use crate::plan::View;
 use crate::plan::{NAME_BYTES_MAX, NAMES_MAX, Name};
 use crate::shm::arena::Arena;
-use crate::sys::fork::Birthplace;
+use crate::store::ShardStore;
+use crate::sys::fork::ForkGuard;
 use crate::trace::statistics::Statistics;
-use crate::trainer::ShareLog;
 use crate::wire::fault::Fault;
 
 /// One rank's part in a job.
@@ -37,31 +39,33 @@ pub struct Runtime {
 }
 
 struct Job {
-    setting: Setting,
+    view: View,
+    shards: ShardStore,
     servers: usize,
     local_rank: usize,
     names_used: AtomicUsize,
     root: Arc<Namespace>,
     presence: Presence,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
     /// What is submitted just before the shutdown.
-    parting: Mutex<Vec<Submission>>,
+    at_shutdown: Mutex<Vec<Submission>>,
     /// The last batch's list, emptied. An allocator gives a long one back to the system, and the next
     /// batch would fault in every page again.
     spare_list: Mutex<Vec<Submission>>,
-    share_log: ShareLog,
+    /// What the layers above the runtime keep for each job, one value of each type.
+    attachments: Mutex<Vec<Box<dyn Any + Send>>>,
 }
 
 enum Presence {
     /// A job of one, which has no threads and no sockets.
-    Alone(Box<Mutex<Alone>>),
+    Alone(Box<Mutex<InlineDriver>>),
     Joined(Box<Member>),
 }
 
 #[derive(Default)]
 struct Namespace {
     path: Vec<String>,
-    labels: Mutex<Labels>,
+    names: Mutex<NameTable>,
     children: Mutex<HashMap<String, Arc<Namespace>>>,
     claims: AtomicUsize,
 }
@@ -94,32 +98,34 @@ impl Runtime {
             }
             return Ok(Self::alone());
         }
-        let member = Member::join(&config, Some(rank))?;
-        Ok(Self::new(member.setting.clone(), &config, Presence::Joined(member.into())))
+        let shards = ShardStore::new(config.formulas.detached());
+        let member = Member::join(&config, shards.clone(), Some(rank))?;
+        Ok(Self::new(member.view.clone(), shards, &config, Presence::Joined(member.into())))
     }
 
     /// A new job of one.
     pub(crate) fn alone() -> Self {
-        let setting = Setting::alone(Formulas::default());
-        let alone = Mutex::new(Alone::new(&setting));
-        Self::new(setting, &Config::new(), Presence::Alone(alone.into()))
+        let (view, shards) = (View::alone(), ShardStore::default());
+        let driver = Mutex::new(InlineDriver::new(view.clone(), shards.clone()));
+        Self::new(view, shards, &Config::new(), Presence::Alone(driver.into()))
     }
 
-    fn new(setting: Setting, config: &Config, presence: Presence) -> Self {
-        let local_rank = config.launch.local_rank.unwrap_or(setting.roster.local_index(setting.me));
+    fn new(view: View, shards: ShardStore, config: &Config, presence: Presence) -> Self {
+        let local_rank = config.launch.local_rank.unwrap_or(view.roster.local_index(view.me));
         let servers = config.servers;
-        let (names_used, root, parting, spare_list) = Default::default();
+        let (names_used, root, at_shutdown, spare_list) = Default::default();
         Self::of(Arc::new(Job {
-            setting,
+            view,
+            shards,
             servers,
             local_rank,
             names_used,
             root,
             presence,
-            birthplace: Birthplace::here(),
-            parting,
+            fork_guard: ForkGuard::here(),
+            at_shutdown,
             spare_list,
-            share_log: ShareLog::default(),
+            attachments: Mutex::default(),
         }))
     }
 
@@ -129,12 +135,12 @@ impl Runtime {
 
     /// This rank, from 0 to `size() - 1`.
     pub fn rank(&self) -> usize {
-        self.job.setting.me
+        self.job.view.me
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.job.setting.roster.ranks
+        self.job.view.roster.ranks
     }
 
     /// This rank's index on its machine, as another launcher gives it; or else among the ranks that it
@@ -145,12 +151,12 @@ impl Runtime {
 
     /// The number of ranks that it shares memory with, itself included.
     pub fn local_size(&self) -> usize {
-        self.job.setting.roster.neighbours(self.rank()).len()
+        self.job.view.roster.neighbours(self.rank()).len()
     }
 
     /// The number of hosts that have ranks.
     pub fn hosts(&self) -> usize {
-        self.job.setting.roster.worker_hosts.len()
+        self.job.view.roster.worker_hosts.len()
     }
 
     /// The number of dedicated servers.
@@ -162,7 +168,7 @@ impl Runtime {
     /// nothing.
     pub fn statistics(&self) -> Statistics {
         self.member()
-            .and_then(|member| member.seat.meter())
+            .and_then(|member| member.progress.meter())
             .map(Statistics::read)
             .unwrap_or_default()
     }
@@ -171,13 +177,28 @@ impl Runtime {
         if let Presence::Joined(member) = &self.job.presence { Some(member) } else { None }
     }
 
-    pub(crate) fn setting(&self) -> &Setting {
-        &self.job.setting
+    pub(crate) fn view(&self) -> &View {
+        &self.job.view
     }
 
-    /// How this rank's sharders have split their data, for its trainers to check.
-    pub(crate) fn share_log(&self) -> &ShareLog {
-        &self.job.share_log
+    /// The custom optimizers that this process can run as an owner.
+    pub(crate) fn formulas(&self) -> &Formulas {
+        &self.job.shards.formulas
+    }
+
+    /// A clone of the job's one value of type `T`, which is made at the first call.
+    pub(crate) fn attachment<T: Clone + Default + Send + 'static>(&self) -> T {
+        if self.job.fork_guard.is_elsewhere() {
+            // The lock may be held for ever, and a forked child takes no part in the job.
+            return T::default();
+        }
+        let mut attachments = lock(&self.job.attachments);
+        if let Some(found) = attachments.iter().find_map(|one| one.downcast_ref::<T>()) {
+            return found.clone();
+        }
+        let made = T::default();
+        attachments.push(Box::new(made.clone()));
+        made
     }
 
     pub(crate) fn arena(&self) -> Option<&Arc<Arena>> {
@@ -187,7 +208,7 @@ impl Runtime {
     /// A handle to the same job whose names, and barrier, are apart from those of any other
     /// namespace. Namespaces nest.
     pub fn namespace(&self, name: &str) -> Self {
-        if self.job.birthplace.is_elsewhere() {
+        if self.job.fork_guard.is_elsewhere() {
             // The lock may be held for ever, and every call on the result is refused anyway.
             return self.clone();
         }
@@ -206,12 +227,7 @@ impl Runtime {
         self.check_caller()?;
         match &self.job.presence {
             Presence::Joined(member) => self.job.leave(member),
-            Presence::Alone(alone) => {
-                match lock(alone).ended.get_or_insert_with(Error::shut_down) {
-                    error if error.kind() == ErrorKind::ShutDown => Ok(()),
-                    verdict => Err(verdict.clone()),
-                }
-            }
+            Presence::Alone(driver) => lock(driver).end(Ok(())),
         }
     }
 
@@ -247,7 +263,9 @@ impl Runtime {
         }
         match &self.job.presence {
             Presence::Joined(member) => member.report(fault),
-            Presence::Alone(alone) => lock(alone).ended.get_or_insert(if_alone).clone(),
+            Presence::Alone(driver) => {
+                lock(driver).end(Err(if_alone)).err().unwrap_or_else(Error::shut_down)
+            }
         }
     }
 
@@ -256,13 +274,14 @@ impl Runtime {
     pub(crate) fn claim(&self, kind: &str, name: Option<&str>) -> (Self, String) {
         let family = self.namespace(&name.map_or(kind.into(), |name| format!("{kind}:{name}")));
         let id = family.namespace.claims.fetch_add(1, Relaxed);
-        let label = name.map_or(format!("{kind} {id}"), |name| format!("{kind} '{}'", Text(name)));
-        (family.namespace(&id.to_string()), label)
+        let name_entry =
+            name.map_or(format!("{kind} {id}"), |name| format!("{kind} '{}'", Text(name)));
+        (family.namespace(&id.to_string()), name_entry)
     }
 
     /// Leaves an operation that owns all it needs, to be submitted when this rank shuts down.
-    pub(crate) fn submit_when_parting(&self, submission: Submission) {
-        lock(&self.job.parting).push(submission);
+    pub(crate) fn submit_at_shutdown(&self, submission: Submission) {
+        lock(&self.job.at_shutdown).push(submission);
     }
 
     /// Exchanges an empty list for the spare one. It does not wait for the lock, which in a forked child
@@ -278,12 +297,12 @@ impl Runtime {
     /// any lock.
     #[inline]
     pub(crate) fn check_caller(&self) -> Result<()> {
-        self.job.birthplace.check_caller()
+        self.job.fork_guard.check_caller()
     }
 
-    pub(crate) fn label(&self, name: &str) -> Result<Arc<Label>> {
+    pub(crate) fn name_entry(&self, name: &str) -> Result<Arc<NameEntry>> {
         self.check_caller()?;
-        lock(&self.namespace.labels).find(name, || {
+        lock(&self.namespace.names).find(name, || {
             let path = &self.namespace.path;
             if path.iter().map(|namespace| namespace.len() + 1).sum::<usize>() > NAME_BYTES_MAX {
                 return Err(Error::input(format_args!("the namespaces of {name:?} have over {NAME_BYTES_MAX} bytes")));
@@ -294,13 +313,13 @@ impl Runtime {
                     "{name:?} would be one more than the limit of {NAMES_MAX} names; use the same names at every step"
                 ))
             };
-            Ok(Label {
+            Ok(NameEntry {
                 id: id.map_err(too_many)?,
                 name: Name { namespaces: path.clone(), name: name.to_owned() },
-                rehearsed: None.into(),
-                spare_home: None.into(),
+                warmed_up: None.into(),
+                spare_call_state: None.into(),
                 position: Default::default(),
-                recollection: Default::default(),
+                compression_state: Default::default(),
             })
         })
     }
@@ -308,7 +327,7 @@ impl Runtime {
     /// For `byteps status`.
     pub(crate) fn note_steps(&self, steps: u64) {
         self.member()
-            .and_then(|member| member.seat.meter())
+            .and_then(|member| member.progress.meter())
             .inspect(|meter| meter.steps.set(steps.saturating_add(1)));
     }
 
@@ -317,17 +336,17 @@ impl Runtime {
         &self,
         submissions: impl IntoIterator<Item = Submission>,
         will_wait: bool,
-    ) -> Result<Option<&Arc<Seat>>> {
+    ) -> Result<Option<&Arc<Progress>>> {
         self.check_caller()?;
         let submissions = submissions.into_iter();
         match &self.job.presence {
             Presence::Joined(member) => {
-                member.seat.submit(submissions, will_wait).map(|()| Some(&member.seat))
+                member.progress.submit(submissions, will_wait).map(|()| Some(&member.progress))
             }
-            Presence::Alone(alone) => {
-                let mut alone = lock(alone);
-                alone.ended.clone().map_or(Ok(()), Err)?;
-                submissions.for_each(|submission| alone.submit(submission));
+            Presence::Alone(driver) => {
+                let mut driver = lock(driver);
+                driver.check_running()?;
+                submissions.for_each(|submission| driver.run(submission));
                 Ok(None)
             }
         }
@@ -348,10 +367,10 @@ impl fmt::Debug for Runtime {
 
 impl Job {
     fn leave(&self, member: &Member) -> Result<()> {
-        let parting = std::mem::take(&mut *lock(&self.parting));
-        if !parting.is_empty() {
+        let at_shutdown = std::mem::take(&mut *lock(&self.at_shutdown));
+        if !at_shutdown.is_empty() {
             // If the job has ended, the shutdown says how.
-            let _ = member.seat.submit(parting.into_iter(), false);
+            let _ = member.progress.submit(at_shutdown.into_iter(), false);
         }
         member.shut_down()
     }
@@ -359,15 +378,15 @@ impl Job {
     /// The shutdown that no one asked for. A verdict that no caller has seen goes to the log.
     fn end_unasked(&self, failure: Option<String>) {
         let Presence::Joined(member) = &self.presence else { return };
-        if self.birthplace.check_caller().is_err() {
+        if self.fork_guard.check_caller().is_err() {
             return;
         }
-        let was_told = member.seat.has_told();
+        let was_told = member.progress.has_told();
         if let Some(what) = failure.or_else(|| std::thread::panicking().then(|| "panicked".into()))
         {
             member.report(Fault::Failed { kind: ErrorKind::PeerLost, what });
         } else if let (Err(verdict), false) = (self.leave(member), was_told) {
-            log::error!("rank {}: {verdict}", self.setting.me);
+            log::error!("rank {}: {verdict}", self.view.me);
         }
     }
 }
@@ -388,11 +407,11 @@ impl WeakRuntime {
         let runtime = Runtime::of(self.0.upgrade()?);
         let is_running = match &runtime.job.presence {
             // A forked child cannot use its parent's job of one, but can start its own.
-            Presence::Alone(_) if runtime.job.birthplace.is_elsewhere() => false,
+            Presence::Alone(_) if runtime.job.fork_guard.is_elsewhere() => false,
             Presence::Alone(alone) => {
-                runtime.check_caller().is_err() || lock(alone).ended.is_none()
+                runtime.check_caller().is_err() || lock(alone).check_running().is_ok()
             }
-            Presence::Joined(member) => member.seat.end.result().is_none(),
+            Presence::Joined(member) => member.progress.end.result().is_none(),
         };
         is_running.then_some(runtime)
     }

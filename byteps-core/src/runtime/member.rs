@@ -3,33 +3,33 @@
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use super::bootstrap::data_listener::Doorway;
+use super::bootstrap::data_listener::DataListener;
 use super::bootstrap::{self, Joined};
 use super::scheduler::Scheduler;
 use super::sigterm::{RankInProcess, SigtermGuard};
 use crate::config::Config;
-use crate::engine::{Seat, Setting, is_in_callback};
+use crate::engine::{ENGINE_THREAD, Progress, is_in_callback};
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::net::control_link::{Control, ControlLink};
+use crate::net::control_link::ControlLink;
+use crate::plan::View;
 use crate::shm::arena::Arena;
-use crate::sys::fork::Birthplace;
+use crate::store::ShardStore;
+use crate::sys::fork::ForkGuard;
 use crate::trace::timeline::Timeline;
 use crate::wire::control::Request;
+use crate::wire::control_sender::ControlSender;
 use crate::wire::fault::Fault;
 
-/// The name of a thread that every member has. A child process tells by it that it descends from one.
-pub(crate) const ENGINE_THREAD: &str = "byteps-engine";
-
-pub(super) struct Member {
-    pub setting: Setting,
-    pub seat: Arc<Seat>,
+pub(crate) struct Member {
+    pub view: View,
+    pub progress: Arc<Progress>,
     /// `None` without neighbours.
     pub arena: Option<Arc<Arena>>,
-    pub doorway: Doorway,
-    control: Control,
+    pub data_listener: DataListener,
+    control: ControlSender,
     _rank_in_process: Option<RankInProcess>,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
     watcher: Mutex<Option<JoinHandle<()>>>,
     threads: Mutex<Option<Threads>>,
 }
@@ -46,36 +46,36 @@ type Threads = (ControlLink, Option<JoinHandle<()>>, Option<Scheduler>, Option<T
 /// Exit when this returns. The signal is left alone if the program handles it, or is a rank too.
 pub fn serve(config: Config) -> Result<()> {
     config.check()?;
-    let member = Member::join(&config, None)?;
+    let member = Member::join(&config, ShardStore::new(config.formulas.detached()), None)?;
     let _guard = SigtermGuard::new("server");
     member.wait_for_end()
 }
 
 impl Member {
     /// `rank` is `None` for a server.
-    pub fn join(config: &Config, rank: Option<usize>) -> Result<Self> {
-        let Joined { setting, linker, seat, arena, link, scheduler, timeline, doorway } =
-            bootstrap::join(config, rank)?;
-        let watched = seat.clone();
+    pub fn join(config: &Config, shards: ShardStore, rank: Option<usize>) -> Result<Self> {
+        let Joined { view, linker, progress, arena, link, scheduler, timeline, data_listener } =
+            bootstrap::join(config, shards, rank)?;
+        let watched = progress.clone();
         let watcher = thread::Builder::new().name(ENGINE_THREAD.into());
         let watcher =
             watcher.spawn(move || watched.watch()).map_err(Error::system("start a thread"))?;
         let control = link.control.clone();
         Ok(Self {
-            setting,
-            seat,
+            view,
+            progress,
             arena,
-            doorway,
+            data_listener,
             control,
             _rank_in_process: rank.map(|_| RankInProcess::new()),
-            birthplace: Birthplace::here(),
+            fork_guard: ForkGuard::here(),
             watcher: Mutex::new(Some(watcher)),
             threads: Mutex::new(Some((link, linker, scheduler, timeline))),
         })
     }
 
     pub fn shut_down(&self) -> Result<()> {
-        self.seat.close();
+        self.progress.close();
         self.wait_for_end()
     }
 
@@ -86,7 +86,7 @@ impl Member {
     }
 
     fn wait_for_end(&self) -> Result<()> {
-        let outcome = self.seat.wait_for_end();
+        let outcome = self.progress.wait_for_end();
         // The lock is kept, so that no caller goes on to exit while the coordinator still writes.
         let mut threads = lock(&self.threads);
         if let Some((link, linker, scheduler, timeline)) = threads.take() {
@@ -104,7 +104,7 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        if self.birthplace.is_elsewhere() {
+        if self.fork_guard.is_elsewhere() {
             // Closing would shut down the parent's sockets, and joining would never return.
             std::mem::forget(self.threads.get_mut().map(Option::take));
             std::mem::forget(self.watcher.get_mut().map(Option::take));

@@ -22,6 +22,6 @@ pub use member::serve;
 pub(crate) use op::Coding;
 pub use op::{Op, Outcome, Reduction};
 pub use pending::Pending;
-pub(crate) use residuals::{Holder, Kept, Lease, Residuals};
+pub(crate) use residuals::{Holder, Kept, Residuals, ResidualsGuard};
 pub use scheduler::Scheduler;
 pub use shared::SharedBuffer;

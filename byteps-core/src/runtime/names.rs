@@ -4,20 +4,24 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::engine::Label;
+use crate::engine::NameEntry;
 use crate::error::Result;
 
 #[derive(Default)]
-pub(super) struct Labels {
+pub(super) struct NameTable {
     /// In order of first use.
-    all: Vec<Arc<Label>>,
+    all: Vec<Arc<NameEntry>>,
     places: FxHashMap<Box<str>, usize>,
     /// Training repeats its order, and a right guess spares a large table's cache misses.
     likely_next: usize,
 }
 
-impl Labels {
-    pub fn find(&mut self, name: &str, new: impl FnOnce() -> Result<Label>) -> Result<Arc<Label>> {
+impl NameTable {
+    pub fn find(
+        &mut self,
+        name: &str,
+        new: impl FnOnce() -> Result<NameEntry>,
+    ) -> Result<Arc<NameEntry>> {
         let is_next = self.all.get(self.likely_next).is_some_and(|next| next.name.name == name);
         let known = if is_next { Some(self.likely_next) } else { self.places.get(name).copied() };
         if known.is_none() {

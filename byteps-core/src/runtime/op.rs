@@ -1,7 +1,7 @@
 //! What a `push_pull` does, and what it found.
 
 use crate::compute::codec::{Compression, StepSize};
-use crate::compute::kernels::Share;
+use crate::compute::kernels::Weighting;
 use crate::error::{Error, Result};
 use crate::plan::Rule;
 
@@ -122,7 +122,7 @@ impl Reduction {
         }
     }
 
-    pub(crate) fn share(self, name: &str) -> Result<Share> {
+    pub(crate) fn weighting(self, name: &str) -> Result<Weighting> {
         let weight = self.weight;
         if weight != 0.0 && !WEIGHTS.contains(&weight) {
             let accepted = "0, or from 1e-12 to 1e12";
@@ -138,13 +138,13 @@ impl Reduction {
             )));
         }
         let contributors = u32::from(self.has_data && weight != 0.0);
-        Ok(Share { weight: weight.abs(), contributors, weighted: false })
+        Ok(Weighting { weight: weight.abs(), contributors, weighted: false })
     }
 }
 
 /// What went into a result. It is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Outcome(pub(crate) Share);
+pub struct Outcome(pub(crate) Weighting);
 
 impl Outcome {
     /// The sum of all ranks' weights in a `push_pull`.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
 use super::op::Outcome;
-use crate::engine::{Callback, Keeper, Label, Seat, Ticket};
+use crate::engine::{Callback, Completion, CompletionOwner, NameEntry, Progress};
 use crate::error::{Error, Result};
 use crate::lock;
 
@@ -17,26 +17,29 @@ use crate::lock;
 /// waker or a `Drop` may call byteps, but the rank makes no progress in the background until it returns.
 #[must_use = "the result, and any error, comes from `wait` or `.await`"]
 pub struct Pending<B> {
-    pub(super) seat: Option<Arc<Seat>>,
-    pub(super) label: Arc<Label>,
-    pub(super) home: Arc<Home<B>>,
-    /// `Home::leave`, whose bounds `Pending` does not have.
-    pub(super) leave: fn(&Arc<Home<B>>, &Label),
+    pub(super) progress: Option<Arc<Progress>>,
+    pub(super) name_entry: Arc<NameEntry>,
+    pub(super) home: Arc<CallState<B>>,
+    /// `CallState::leave`, whose bounds `Pending` does not have.
+    pub(super) leave: fn(&Arc<CallState<B>>, &NameEntry),
+    /// `CallState::return_tensor`, for the same reason.
+    pub(super) return_tensor: fn(&CallState<B>, Error) -> Error,
 }
 
 /// Where an asynchronous call's tensor stays in place, since its elements may lie in the value.
-pub(super) struct Home<B> {
-    pub ticket: Ticket,
+pub(super) struct CallState<B> {
+    pub completion: Completion,
     /// Not to be looked into between submission and the end of the operation.
     pub tensor: Mutex<Option<B>>,
     waker: Mutex<Option<Waker>>,
 }
 
-impl<B: Send + 'static> Home<B> {
+impl<B: Send + 'static> CallState<B> {
     /// An empty one: the one that this name's last call left, if it can be had.
-    pub fn find(label: &Label) -> Arc<Self> {
-        let empty = Self { ticket: Ticket::default(), tensor: None.into(), waker: None.into() };
-        let spare = lock(&label.spare_home).take();
+    pub fn find(name_entry: &NameEntry) -> Arc<Self> {
+        let empty =
+            Self { completion: Completion::default(), tensor: None.into(), waker: None.into() };
+        let spare = lock(&name_entry.spare_call_state).take();
         if let Some(mut home) = spare.and_then(|spare| spare.downcast().ok())
             && let Some(unused) = Arc::get_mut(&mut home)
         {
@@ -46,14 +49,22 @@ impl<B: Send + 'static> Home<B> {
         Arc::new(empty)
     }
 
-    pub fn leave(home: &Arc<Self>, label: &Label) {
-        *lock(&label.spare_home) = Some(home.clone());
+    /// Moves the tensor into `error`. The operation must have ended, or never have been submitted.
+    pub fn return_tensor(&self, error: Error) -> Error {
+        match lock(&self.tensor).take() {
+            Some(tensor) => error.returning(tensor),
+            None => error,
+        }
+    }
+
+    pub fn leave(home: &Arc<Self>, name_entry: &NameEntry) {
+        *lock(&name_entry.spare_call_state) = Some(home.clone());
     }
 }
 
-impl<B: Send + 'static> Keeper for Home<B> {
-    fn ticket(&self) -> &Ticket {
-        &self.ticket
+impl<B: Send + 'static> CompletionOwner for CallState<B> {
+    fn completion(&self) -> &Completion {
+        &self.completion
     }
 
     fn release(self: Arc<Self>, callbacks: &mut Vec<Callback>) {
@@ -67,10 +78,13 @@ impl<B: Send + 'static> Keeper for Home<B> {
 impl<B> Pending<B> {
     /// Whether `wait` would return at once.
     pub fn is_done(&self) -> bool {
-        self.home.ticket.result().is_some()
+        self.home.completion.result().is_some()
     }
 
     /// Blocks until the operation ends, and returns its tensor.
+    ///
+    /// # Errors
+    /// Fails if the job has ended first. [`Error::take_tensor`] then gives the tensor back.
     pub fn wait(self) -> Result<(B, Outcome)> {
         self.finish()
     }
@@ -78,24 +92,29 @@ impl<B> Pending<B> {
     /// A [`wait`](Self::wait) that several threads may share, and that leaves the tensor where it is.
     #[doc(hidden)]
     pub fn join(&self) -> Result<Outcome> {
-        wait(self.seat.as_ref(), &self.home.ticket)
+        wait(self.progress.as_ref(), &self.home.completion)
     }
 
     fn finish(&self) -> Result<(B, Outcome)> {
-        let outcome = wait(self.seat.as_ref(), &self.home.ticket)?;
+        let outcome = match self.join() {
+            Ok(outcome) => outcome,
+            Err(error) if self.is_done() => return Err((self.return_tensor)(&self.home, error)),
+            // This thread may not wait, so the engine still has the tensor.
+            Err(error) => return Err(error),
+        };
         let tensor = lock(&self.home.tensor).take();
         let tensor =
             tensor.ok_or_else(|| Error::input("this operation has already been awaited"))?;
-        (self.leave)(&self.home, &self.label);
+        (self.leave)(&self.home, &self.name_entry);
         Ok((tensor, outcome))
     }
 }
 
 /// Without a seat, the ticket is already done.
-pub(crate) fn wait(seat: Option<&Arc<Seat>>, ticket: &Ticket) -> Result<Outcome> {
-    match seat {
-        Some(seat) => seat.wait(ticket),
-        None => ticket.result().cloned().unwrap_or_else(|| Err(Error::shut_down())),
+pub(crate) fn wait(progress: Option<&Arc<Progress>>, completion: &Completion) -> Result<Outcome> {
+    match progress {
+        Some(progress) => progress.wait(completion),
+        None => completion.result().cloned().unwrap_or_else(|| Err(Error::shut_down())),
     }
     .map(Outcome)
 }

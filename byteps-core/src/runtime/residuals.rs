@@ -6,27 +6,27 @@ use std::sync::Arc;
 use super::calls::Call;
 use super::handle::Runtime;
 use super::op::{Coding, Op};
-use crate::collective::compression_state::{Answer, Plane, Planes, Purpose};
-use crate::collective::compressor::Coder;
+use crate::collective::compression_state::{Answer, CompressionBuffers, CompressionKey, Plane};
+use crate::collective::compressor::Compressor;
 use crate::compute::codec::{StepSize, Transfer};
-use crate::compute::kernels::Share;
-use crate::engine::Label;
+use crate::compute::kernels::Weighting;
+use crate::engine::NameEntry;
 use crate::error::Result;
 use crate::plan::{Action, Partition, Rule, Signature};
 use crate::tensor::memory::Memory;
 use crate::tensor::values::{Layout, OwnedValues};
 
 /// Frees a name's planes when it is dropped, since the name itself lasts as long as the job.
-pub(crate) struct Lease(Arc<Label>);
+pub(crate) struct ResidualsGuard(Arc<NameEntry>);
 
-impl Lease {
+impl ResidualsGuard {
     /// The name's next operation starts afresh, also at the owners. All ranks must do it alike.
     pub fn forget(&self) {
         self.0.forget();
     }
 }
 
-impl Drop for Lease {
+impl Drop for ResidualsGuard {
     fn drop(&mut self) {
         self.forget();
     }
@@ -35,10 +35,10 @@ impl Drop for Lease {
 /// All ranks must call `read` or `restore` together, and start nothing on the name meanwhile.
 pub(crate) struct Residuals<'a> {
     bps: &'a Runtime,
-    label: Arc<Label>,
+    name_entry: Arc<NameEntry>,
     /// Of an operation that has the same chunks as the name's pushes.
     signature: Signature,
-    purpose: Purpose,
+    purpose: CompressionKey,
 }
 
 /// Planes of f32. Those that are missing are zeros.
@@ -59,11 +59,11 @@ impl Runtime {
     /// for `name`. Call it on all ranks after skipping a step whose gradients overflowed, since what was
     /// kept back of them may be huge. Trainers do this by themselves.
     pub fn forget_residuals(&self, name: &str) -> Result<()> {
-        self.label(name).map(|label| label.forget())
+        self.name_entry(name).map(|name_entry| name_entry.forget())
     }
 
-    pub(crate) fn lease(&self, name: &str) -> Result<Lease> {
-        self.label(name).map(Lease)
+    pub(crate) fn lease(&self, name: &str) -> Result<ResidualsGuard> {
+        self.name_entry(name).map(ResidualsGuard)
     }
 
     /// For the operations of `rule` on `name`. `None` if they keep nothing.
@@ -80,7 +80,7 @@ impl Runtime {
         let purpose = self.choose_usage(&mut signature, coding, has_optimizer)?;
         signature.rule =
             rule.action().map_or(Rule::Sum, |_| Rule::Store { action: Action::Save, check: 0 });
-        Some(Residuals { bps: self, label: self.label(name).ok()?, signature, purpose })
+        Some(Residuals { bps: self, name_entry: self.name_entry(name).ok()?, signature, purpose })
     }
 }
 
@@ -92,7 +92,7 @@ impl Residuals<'_> {
 
     /// Whether the senders are the hosts, and not the ranks.
     pub fn is_per_host(&self) -> bool {
-        !self.purpose.is_applied_first && !self.purpose.is_solo
+        !self.purpose.is_applied_first && !self.purpose.is_one_sided
     }
 
     fn planes(&self) -> impl Iterator<Item = (&'static str, Plane)> {
@@ -108,21 +108,20 @@ impl Residuals<'_> {
     pub fn owners_part(&self) -> Option<&'static str> {
         let answer = self.purpose.answer;
         let name = if answer == Answer::Steps { "steps" } else { "sums" };
-        answer.leaves_residual(self.signature.mark).then_some(name)
+        answer.leaves_residual(self.signature.codec_tag).then_some(name)
     }
 
     /// This rank's elements of a sender's plane. A transfer must have declared the name.
     fn own_elements(&self) -> Vec<Range<usize>> {
-        let (setting, size) = (self.bps.setting(), self.signature.dtype.size());
-        let Some(position) = self.label.position.get().filter(|_| self.is_per_host()) else {
+        let (view, size) = (self.bps.view(), self.signature.dtype.size());
+        let Some(position) = self.name_entry.position.get().filter(|_| self.is_per_host()) else {
             return std::iter::once(0..self.layout().len).collect();
         };
-        let partition = Partition::new(self.signature, setting.chunk_bytes, self.bps.size());
-        let carrier = |part: usize| {
-            setting.roster.place(position + part as u64).carrier(self.bps.local_size())
-        };
+        let partition = Partition::new(self.signature, view.chunk_bytes, self.bps.size());
+        let carrier =
+            |part: usize| view.roster.place(position + part as u64).carrier(self.bps.local_size());
         let carried = (0..partition.parts())
-            .filter(|&part| carrier(part) == setting.roster.local_index(setting.me));
+            .filter(|&part| carrier(part) == view.roster.local_index(view.me));
         carried
             .map(|part| partition.range(part))
             .map(|bytes| bytes.start / size..bytes.end / size)
@@ -136,28 +135,30 @@ impl Residuals<'_> {
         transfer: Transfer,
         generation: u32,
         given: Option<&OwnedValues>,
-    ) -> Result<Option<Arc<Planes>>> {
-        if !self.signature.mark.is_active() {
+    ) -> Result<Option<Arc<CompressionBuffers>>> {
+        if !self.signature.codec_tag.is_active() {
             return Ok(None);
         }
-        let is_first_host = self.bps.setting().roster.host_of(self.bps.rank()) == Some(0);
+        let is_first_host = self.bps.view().roster.host_of(self.bps.rank()) == Some(0);
         let has_plane = is_first_host && (transfer == Transfer::Recall || given.is_some());
-        let planes =
-            Planes::new(self.purpose, generation, |plane| has_plane && plane == Plane::Residual)?;
+        let planes = CompressionBuffers::new(self.purpose, generation, |plane| {
+            has_plane && plane == Plane::Residual
+        })?;
         given.inspect(|given| fill(&planes, Plane::Residual, 0..self.layout().len, given));
         // No one has data, so the tensor is never touched, and takes no memory.
         let mut tensor = OwnedValues::zeros(self.purpose.layout)?;
-        let call = Call::named(&self.label.name.name, self.signature.rule)?;
+        let call = Call::named(&self.name_entry.name.name, self.signature.rule)?;
         let mut submission = self.bps.prepare(call, Ok(Memory::host(tensor.bytes_mut())))?;
-        let (mark, planes) = (self.signature.mark.with_transfer(transfer), Arc::new(planes));
-        (submission.signature, submission.share) =
-            (Signature { mark, ..self.signature }, Share::default());
-        submission.coder = Some(Box::new(Coder::new(planes.clone(), None)));
-        self.bps.see_through(submission).map(|_| Some(planes))
+        let (codec_tag, planes) =
+            (self.signature.codec_tag.with_transfer(transfer), Arc::new(planes));
+        (submission.signature, submission.weighting) =
+            (Signature { codec_tag, ..self.signature }, Weighting::default());
+        submission.compressor = Some(Box::new(Compressor::new(planes.clone(), None)));
+        self.bps.submit_and_wait(submission).map(|_| Some(planes))
     }
 
     /// This rank's elements of a plane, and zeros for the rest.
-    fn copy(&self, planes: Option<&Planes>, plane: Plane) -> Result<OwnedValues> {
+    fn copy(&self, planes: Option<&CompressionBuffers>, plane: Plane) -> Result<OwnedValues> {
         let mut copy = OwnedValues::zeros(self.layout())?;
         for elements in self.own_elements() {
             // SAFETY: no operation on the name is under way, and none starts.
@@ -170,8 +171,13 @@ impl Residuals<'_> {
     }
 
     /// Puts together what the ranks of `host` have of a plane, on every rank.
-    fn merge(&self, host: usize, planes: Option<&Planes>, plane: Plane) -> Result<OwnedValues> {
-        let is_there = self.bps.setting().roster.host_of(self.bps.rank()) == Some(host);
+    fn merge(
+        &self,
+        host: usize,
+        planes: Option<&CompressionBuffers>,
+        plane: Plane,
+    ) -> Result<OwnedValues> {
+        let is_there = self.bps.view().roster.host_of(self.bps.rank()) == Some(host);
         let mut merged = self.copy(planes.filter(|_| is_there), plane)?;
         // A sum of integers keeps every bit.
         let bits: &mut [i32] = bytemuck::cast_slice_mut(merged.bytes_mut());
@@ -185,14 +191,14 @@ impl Residuals<'_> {
 
     /// What the residuals are scaled for, if any operation has said so.
     pub fn step_size(&self) -> Option<StepSize> {
-        self.label.recollect().step_size
+        self.name_entry.lock_compression_state().step_size
     }
 
     /// Gives `keep` every plane that this rank can see. Returns the count of turns.
     pub fn read(&self, mut keep: impl FnMut(Holder, &'static str, OwnedValues)) -> Result<u64> {
-        let mut recollection = self.label.recollect();
-        let (planes, turns) = (recollection.planes(self.purpose)?, recollection.turns);
-        drop(recollection);
+        let mut compression_state = self.name_entry.lock_compression_state();
+        let (planes, turns) = (compression_state.planes(self.purpose)?, compression_state.turns);
+        drop(compression_state);
         let recalled = self.transfer(Transfer::Recall, planes.generation, None)?;
         if let Some(part) = self.owners_part() {
             keep(Holder::Owners, part, self.merge(0, recalled.as_deref(), Plane::Residual)?);
@@ -210,12 +216,12 @@ impl Residuals<'_> {
     }
 
     pub fn restore(&self, Kept { turns, step_size, senders, owners }: Kept) -> Result<()> {
-        let mut recollection = self.label.recollect();
-        recollection.forget();
-        recollection.turns = turns;
-        let planes = recollection.planes(self.purpose)?;
-        recollection.step_size = step_size;
-        drop(recollection);
+        let mut compression_state = self.name_entry.lock_compression_state();
+        compression_state.forget();
+        compression_state.turns = turns;
+        let planes = compression_state.planes(self.purpose)?;
+        compression_state.step_size = step_size;
+        drop(compression_state);
         self.transfer(Transfer::Restore, planes.generation, owners.as_ref())?;
         for ((_, plane), given) in self.planes().zip(senders) {
             let Some(given) = given else { continue };
@@ -236,7 +242,7 @@ pub(crate) enum Holder {
 }
 
 /// For planes that no operation has been given yet.
-fn fill(planes: &Planes, plane: Plane, elements: Range<usize>, given: &OwnedValues) {
+fn fill(planes: &CompressionBuffers, plane: Plane, elements: Range<usize>, given: &OwnedValues) {
     let bytes = &given.bytes()[4 * elements.start..4 * elements.end];
     // SAFETY: no operation has the planes.
     unsafe { planes.slice(plane, elements) }.into_iter().for_each(|own| own.copy_from_slice(bytes));

@@ -1,6 +1,6 @@
 //! The INFO lines that answer "is this really distributed?".
 
-use crate::compute::kernels::Folder;
+use crate::compute::kernels::Reducer;
 use crate::log;
 use crate::plan::{MemberId, Roster};
 use crate::wire::control::{Link, Welcome, Who};
@@ -53,7 +53,7 @@ pub(super) fn joined(welcome: &Welcome, roster: &Roster, link: Link, lanes: usiz
         "{} joined a job of {} rank(s): device CPU ({}); shared memory with {}; TCP with {}{}",
         who(me, welcome.profiles.get(me)),
         shape.ranks,
-        Folder::instructions(),
+        Reducer::instructions(),
         list(&others, false),
         list(&roster.peers(me), false),
         if lanes > 1 { format!(", in {lanes} lanes") } else { String::new() },

@@ -14,10 +14,10 @@ use crate::config::token::Token;
 use crate::config::{Config, invalid};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Text;
-use crate::membership::coordinator::{Charter, Coordinator};
+use crate::membership::coordinator::{Coordinator, JobSpec};
 use crate::net::control_server::ControlServer;
-use crate::net::discovery::Beacon;
-use crate::sys::fork::Private;
+use crate::net::discovery::DiscoverySocket;
+use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets;
 use crate::wire::handshake::{ListenerId, Secret};
 
@@ -43,7 +43,7 @@ pub struct Scheduler {
 
 /// Whose coordinator it is.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Purpose {
+pub(super) enum StartedBy {
     Launcher,
     Alone,
     Rank,
@@ -63,42 +63,43 @@ impl Scheduler {
     /// Listens at the coordinator's address in `config`, for a job of its size and number of
     /// servers. Port 0 takes any free port.
     pub fn start(config: &Config) -> Result<Self> {
-        Self::open(config, Purpose::Launcher)
+        Self::open(config, StartedBy::Launcher)
     }
 
     /// For a process that has nothing else to do, and must not wait for ever if no rank comes. Once
     /// all members have joined, SIGTERM does not end the process, so that pre-empted ranks can still save.
     #[doc(hidden)]
     pub fn start_alone(config: &Config) -> Result<Self> {
-        Self::open(config, Purpose::Alone)
+        Self::open(config, StartedBy::Alone)
     }
 
-    fn open(config: &Config, purpose: Purpose) -> Result<Self> {
+    fn open(config: &Config, purpose: StartedBy) -> Result<Self> {
         config.check()?;
-        let venue = config.venue("a scheduler")?;
+        let rendezvous = config.rendezvous("a scheduler")?;
         // BytePS's variables count machines, and only the ranks know how many each has.
         if config.size.is_none() && !matches!(config.launch.root, Root::Scheduler(_)) {
             return Err(invalid("a scheduler needs the number of ranks: set BYTEPS_SIZE"));
         }
         let secret = Token::of(config)?.secret;
-        let listener = venue.listen().map_err(Error::system(&format!("listen on {venue}")))?;
-        Self::on(listener, config, secret, venue.job, purpose)
+        let listener =
+            rendezvous.listen().map_err(Error::system(&format!("listen on {rendezvous}")))?;
+        Self::on(listener, config, secret, rendezvous.job, purpose)
     }
 
     pub(super) fn on(
-        listener: Private<TcpListener>,
+        listener: CloseOnFork<TcpListener>,
         config: &Config,
         secret: Secret,
         job: u64,
-        purpose: Purpose,
+        purpose: StartedBy,
     ) -> Result<Self> {
         let start = || -> io::Result<Self> {
-            let charter = Charter {
+            let charter = JobSpec {
                 ranks: config.size.unwrap_or(0),
                 servers: config.servers,
                 salt: sockets::random()?,
                 startup_timeout: config.startup_timeout,
-                is_reusable: purpose == Purpose::Launcher,
+                is_reusable: purpose == StartedBy::Launcher,
             };
             let address = listener.local_addr()?;
             let nearby = if address.ip().is_unspecified() {
@@ -106,9 +107,9 @@ impl Scheduler {
             } else {
                 address
             };
-            let beacon = Beacon::new(nearby, secret)?;
+            let beacon = DiscoverySocket::new(nearby, secret)?;
             let mut coordinator = Coordinator::new(charter, Instant::now());
-            if purpose == Purpose::Alone {
+            if purpose == StartedBy::Alone {
                 coordinator.begin_waiting(Instant::now());
             }
             let id = ListenerId { job, port: address.port() };
@@ -153,7 +154,7 @@ fn coordinate(
     mut server: ControlServer,
     aborts: &Receiver<Abort>,
     endings: &Endings,
-    purpose: Purpose,
+    purpose: StartedBy,
 ) {
     let (mut stopped_at, mut sigterm_guard) = (None, None);
     let is_needed = |server: &ControlServer, stopped_for| {
@@ -162,7 +163,9 @@ fn coordinate(
     };
     while stopped_at.is_none_or(|at: Instant| is_needed(&server, at.elapsed())) {
         server.turn();
-        if purpose == Purpose::Alone && server.coordinator.vacancies() == 0 && server.has_members()
+        if purpose == StartedBy::Alone
+            && server.coordinator.vacancies() == 0
+            && server.has_members()
         {
             sigterm_guard.get_or_insert_with(|| SigtermGuard::new("scheduler"));
         }

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use super::handle::Runtime;
 use crate::error::{Error, Result};
-use crate::shm::arena::Lease;
+use crate::shm::arena::ArenaBlock;
 use crate::tensor::Element;
 use crate::tensor::memory::{Memory, Tensor};
 
@@ -21,7 +21,7 @@ use crate::tensor::memory::{Memory, Tensor};
 /// rank has dropped the buffer. So a program that forks must not use the buffer in the child while the
 /// rank writes or drops it.
 pub struct SharedBuffer<T> {
-    lease: Lease,
+    lease: ArenaBlock,
     len: usize,
     elements: PhantomData<T>,
 }
@@ -43,7 +43,7 @@ impl Runtime {
     /// ```
     pub fn shared<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
         let lease =
-            Lease::new(self.arena(), len.saturating_mul(size_of::<T>())).map_err(|cause| {
+            ArenaBlock::new(self.arena(), len.saturating_mul(size_of::<T>())).map_err(|cause| {
                 let dtype = T::DTYPE;
                 Error::input(format_args!(
                     "no memory for a shared buffer of {len} x {dtype}: {cause}"

@@ -1,7 +1,7 @@
 //! The memory of shared buffers: one `memfd` per rank, which its neighbours map too.
 //!
 //! A rank allocates from its own [`Arena`]. During an operation it tells the carrier where a piece
-//! lies in the file, and the carrier reads and writes it through a [`View`].
+//! lies in the file, and the carrier reads and writes it through a [`NeighbourArena`].
 
 use std::collections::BTreeMap;
 use std::io;
@@ -44,14 +44,14 @@ struct State {
 }
 
 /// The zeroed pages of one buffer.
-pub(crate) struct Lease {
+pub(crate) struct ArenaBlock {
     mapping: Mapping,
     arena: Option<Arc<Arena>>,
     /// `children_forked` from before the pages were mapped.
     children_before: u64,
 }
 
-impl Lease {
+impl ArenaBlock {
     /// Without an arena there is no one to share with, and the pages are private.
     pub fn new(arena: Option<&Arc<Arena>>, bytes: usize) -> io::Result<Self> {
         // The kernel would hand out shared pages until it has to kill something.
@@ -78,7 +78,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for ArenaBlock {
     fn drop(&mut self) {
         if let Some(arena) = self.arena.as_ref().filter(|arena| arena.pid == std::process::id()) {
             let range = lock(&arena.state).leased.remove(&self.start().addr());
@@ -235,13 +235,13 @@ impl State {
 }
 
 /// A neighbour's arena.
-pub(crate) struct View {
+pub(crate) struct NeighbourArena {
     file: OwnedFd,
     /// Each covers the whole file as it was then. Spans of the older ones stay valid.
     mappings: Vec<Mapping>,
 }
 
-impl View {
+impl NeighbourArena {
     pub fn new(file: OwnedFd) -> Self {
         Self { file, mappings: Vec::new() }
     }

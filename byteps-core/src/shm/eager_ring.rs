@@ -12,7 +12,7 @@ use crate::tensor::Span;
 const SLOTS: u64 = 64;
 
 /// A reader tells the writer how far it is once in this many parcels.
-const PARCELS_PER_RECEIPT: u64 = 16;
+const EAGER_PER_RECEIPT: u64 = 16;
 
 /// Each reader's receipt has two cache lines to itself, since processors fetch them in pairs.
 const RECEIPT_BYTES: usize = 2 * LINE_BYTES;
@@ -27,12 +27,12 @@ const TAG_END: usize = size_of::<u64>() + size_of::<Tag>();
 
 /// The writer and each reader count their own parcels, and pass that count in.
 #[derive(Clone, Copy)]
-pub(crate) struct ParcelRing {
+pub(crate) struct EagerRing {
     receipts: Span,
     slots: Span,
 }
 
-impl ParcelRing {
+impl EagerRing {
     /// The largest parcel on a host of `ranks`.
     pub fn capacity(ranks: usize) -> usize {
         (HOST_BYTES_MAX / ranks).next_multiple_of(2 * LINE_BYTES)
@@ -100,7 +100,7 @@ impl ParcelRing {
     /// Returns whether that made room which the writer may be waiting for.
     pub fn finish(&self, reader: usize, read: &mut u64) -> bool {
         *read += 1;
-        let made_room = read.is_multiple_of(PARCELS_PER_RECEIPT);
+        let made_room = read.is_multiple_of(EAGER_PER_RECEIPT);
         if made_room {
             self.receipt(reader).store(*read, Release);
         }

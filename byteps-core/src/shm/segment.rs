@@ -1,7 +1,7 @@
 //! The memory that a host's ranks share, and the doorbells that wake them.
 //!
 //! It is one `memfd`, so nothing appears in `/dev/shm` and a crash leaves nothing behind. Each rank
-//! has a `Board` of atomics, followed by a staging ring for tensor data and a ring of parcels.
+//! has a `ControlBlock` of atomics, followed by a staging ring for tensor data and a ring of parcels.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicU8, AtomicU64, fence};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::arena::{Arena, View};
-use super::eager_ring::ParcelRing;
+use super::arena::{Arena, NeighbourArena};
+use super::eager_ring::EagerRing;
 use super::mapping::{Mapping, memory_file};
 use crate::collective::host_log::SignalWords;
 use crate::tensor::Span;
@@ -53,7 +53,7 @@ pub(crate) enum Cursor {
 }
 
 #[repr(C, align(4096))]
-pub(crate) struct Board {
+pub(crate) struct ControlBlock {
     cursors: Apart<[AtomicU64; 3]>,
     asleep: Apart<AtomicU64>,
     is_aborting: AtomicU8,
@@ -62,7 +62,7 @@ pub(crate) struct Board {
     pub from_leader: SignalRing,
 }
 
-impl Board {
+impl ControlBlock {
     pub fn cursor(&self, cursor: Cursor) -> u64 {
         self.cursors.0[cursor as usize].load(Acquire)
     }
@@ -158,7 +158,7 @@ pub(crate) struct HostMemory {
     pub segment: Arc<Segment>,
     pub arena: Arc<Arena>,
     /// By local index.
-    pub views: Vec<View>,
+    pub views: Vec<NeighbourArena>,
 }
 
 impl HostMemory {
@@ -188,7 +188,7 @@ impl HostMemory {
             doorbells: descriptors.into_iter().map(Doorbell).collect(),
         };
         let arena = Arc::new(Arena::new(arenas[me].try_clone()?));
-        let views = arenas.into_iter().map(View::new).collect();
+        let views = arenas.into_iter().map(NeighbourArena::new).collect();
         Ok(Self { segment: Arc::new(segment), arena, views })
     }
 }
@@ -196,35 +196,37 @@ impl HostMemory {
 impl Segment {
     /// A rank stages the pieces that others carry, so this is room for about four per carrier.
     fn ring_bytes(ranks: usize) -> usize {
-        ((4 * ranks).min(32) * (LINE_BYTES + PIECE_BYTES)).next_multiple_of(align_of::<Board>())
+        ((4 * ranks).min(32) * (LINE_BYTES + PIECE_BYTES))
+            .next_multiple_of(align_of::<ControlBlock>())
     }
 
     fn bytes(ranks: usize) -> usize {
-        let area = size_of::<Board>() + Self::ring_bytes(ranks) + ParcelRing::bytes(ranks);
-        ranks * area.next_multiple_of(align_of::<Board>())
+        let area = size_of::<ControlBlock>() + Self::ring_bytes(ranks) + EagerRing::bytes(ranks);
+        ranks * area.next_multiple_of(align_of::<ControlBlock>())
     }
 
     fn area(&self, rank: usize) -> Span {
         self.mapping.span().slice(rank * self.area_bytes..(rank + 1) * self.area_bytes)
     }
 
-    pub fn board(&self, rank: usize) -> &Board {
+    pub fn board(&self, rank: usize) -> &ControlBlock {
         // SAFETY: each area is page-aligned, mapped as long as `self` lives, and starts with a
         // board. A board is all atomics, for which any bits and any sharing are valid.
-        unsafe { &*self.area(rank).start().cast::<Board>() }
+        unsafe { &*self.area(rank).start().cast::<ControlBlock>() }
     }
 
     pub fn ring(&self, rank: usize) -> Span {
-        self.area(rank).slice(size_of::<Board>()..size_of::<Board>() + self.ring_bytes)
+        self.area(rank)
+            .slice(size_of::<ControlBlock>()..size_of::<ControlBlock>() + self.ring_bytes)
     }
 
     /// # Safety
     /// The ring must not outlive the segment.
-    pub unsafe fn parcel_ring(&self, rank: usize) -> ParcelRing {
-        let (start, ranks) = (size_of::<Board>() + self.ring_bytes, self.doorbells.len());
+    pub unsafe fn eager_ring(&self, rank: usize) -> EagerRing {
+        let (start, ranks) = (size_of::<ControlBlock>() + self.ring_bytes, self.doorbells.len());
         // SAFETY: the caller's promise; this part of the area is aligned, and has no other use.
         unsafe {
-            ParcelRing::new(self.area(rank).slice(start..start + ParcelRing::bytes(ranks)), ranks)
+            EagerRing::new(self.area(rank).slice(start..start + EagerRing::bytes(ranks)), ranks)
         }
     }
 

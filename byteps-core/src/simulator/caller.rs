@@ -6,8 +6,10 @@ use std::time::Duration;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::scenario::{Call, Scenario, Task, has_data, input, name};
-use crate::compute::kernels::Share;
-use crate::engine::{Callback, Engine, Input, Keeper, Label, Stub, Submission, Ticket};
+use crate::compute::kernels::Weighting;
+use crate::engine::{
+    Callback, Completer, Completion, CompletionOwner, Engine, Input, NameEntry, Submission,
+};
 use crate::error::Result;
 use crate::plan::{MemberId, Name, Rule, Signature};
 use crate::tensor::DType;
@@ -17,10 +19,10 @@ use crate::tensor::values::{Layout, OwnedValues};
 pub(super) type Returned = (usize, Result<Vec<f64>>);
 
 #[derive(Default)]
-struct Slip(Ticket);
+struct Slip(Completion);
 
-impl Keeper for Slip {
-    fn ticket(&self) -> &Ticket {
+impl CompletionOwner for Slip {
+    fn completion(&self) -> &Completion {
         &self.0
     }
 
@@ -33,7 +35,7 @@ pub(super) struct Caller {
     rank: MemberId,
     ranks: usize,
     calls: std::vec::IntoIter<Call>,
-    labels: Vec<Arc<Label>>,
+    names: Vec<Arc<NameEntry>>,
     pending: Vec<(usize, Arc<Slip>, OwnedValues)>,
     awaited: Option<usize>,
     /// Overwritten, so that a stage that reads one late spoils some result.
@@ -44,16 +46,23 @@ pub(super) struct Caller {
 impl Caller {
     /// A server has no calls.
     pub fn new(rank: MemberId, scenario: &Scenario) -> Self {
-        let label = |id| {
-            let (rehearsed, spare_home, position, recollection) = Default::default();
+        let name_entry = |id| {
+            let (warmed_up, spare_call_state, position, compression_state) = Default::default();
             let name = Name { namespaces: Vec::new(), name: name(id) };
-            Arc::new(Label { id, name, rehearsed, spare_home, position, recollection })
+            Arc::new(NameEntry {
+                id,
+                name,
+                warmed_up,
+                spare_call_state,
+                position,
+                compression_state,
+            })
         };
         Self {
             rank,
             ranks: scenario.ranks,
             calls: scenario.programs.get(rank).cloned().unwrap_or_default().into_iter(),
-            labels: (0..scenario.names).map(label).collect(),
+            names: (0..scenario.names).map(name_entry).collect(),
             pending: Vec::new(),
             awaited: None,
             retired: Vec::new(),
@@ -71,7 +80,8 @@ impl Caller {
                 }
                 Call::Wait(operation) => {
                     if let Some((_, slip, _)) = self.pending.iter().find(|one| one.0 == operation) {
-                        engine.vigil.awaited = Some((Stub::Kept(slip.clone()).address(), None));
+                        engine.watchdog.awaited =
+                            Some((Completer::Kept(slip.clone()).address(), None));
                         self.awaited = Some(operation);
                         return None;
                     }
@@ -91,15 +101,16 @@ impl Caller {
         self.pending.push((operation, slip.clone(), tensor));
         let contributors = has_data(self.rank, operation, rule).into();
         Submission {
-            label: self.labels[operation % self.labels.len()].clone(),
+            name_entry: self.names[operation % self.names.len()].clone(),
             signature: Signature::new((len * dtype.size()) as u64, dtype, rule),
-            data,
+            source: data.into(),
+            destination: data,
             device: None,
-            share: Share { weight: 1.0, contributors, weighted: false },
+            weighting: Weighting { weight: 1.0, contributors, weighted: false },
             priority,
             extras: None,
-            coder: None,
-            ticket: Some(Stub::Kept(slip)),
+            compressor: None,
+            completer: Completer::Kept(slip),
         }
     }
 
@@ -113,7 +124,7 @@ impl Caller {
             tensor.bytes_mut().fill(0x55);
             self.retired.push(tensor);
             if self.awaited.take_if(|awaited| *awaited == operation).is_some() {
-                (engine.vigil.awaited, is_released) = (None, true);
+                (engine.watchdog.awaited, is_released) = (None, true);
             }
         }
         is_released

@@ -10,13 +10,14 @@ use super::clock;
 use super::network::{COORDINATOR, Event, Message, Network};
 use super::port::Port;
 use super::scenario::Scenario;
-use crate::engine::{Connections, Engine, Input, Parts, Patience, STALL_CHECK_PERIOD, Setting};
+use crate::engine::{Connections, Engine, Input, Parts, STALL_CHECK_PERIOD, Timeouts};
 use crate::error::{Error, ErrorKind, Result};
 use crate::membership::samples::SILENCE_MAX;
-use crate::net::control_link::Control;
+use crate::plan::View;
 use crate::plan::{MemberId, Peer, Roster};
 use crate::shm::segment::{HostMemory, Segment};
 use crate::wire::control::{Answer, Link, Notice, Request, heartbeat_period};
+use crate::wire::control_sender::ControlSender;
 
 /// What the checker learns of a member.
 #[derive(Debug, Default, PartialEq)]
@@ -36,7 +37,7 @@ pub(super) struct Member {
     engine: Option<Engine>,
     caller: Caller,
     id: MemberId,
-    control: Control,
+    control: ControlSender,
     requests: Receiver<Option<Request>>,
     port: Port,
     /// Until the engine takes it.
@@ -59,7 +60,7 @@ impl Member {
             engine: None,
             caller: Caller::new(id, scenario),
             id,
-            control: Control(sender),
+            control: ControlSender(sender),
             requests,
             port: Port::default(),
             segment: memory.as_ref().map(|(memory, index)| (memory.segment.clone(), *index)),
@@ -94,10 +95,10 @@ impl Member {
                 network.after(heartbeat_period(SILENCE_MAX), self.id, Event::Tick);
             }
             Event::Turn => _ = self.take_turn(network),
-            Event::Vigil => {
+            Event::Watchdog => {
                 let has_overslept = !self.is_due && self.take_turn(network);
                 assert!(!has_overslept, "member {} had work, and nothing woke it", self.id);
-                network.after(STALL_CHECK_PERIOD, self.id, Event::Vigil);
+                network.after(STALL_CHECK_PERIOD, self.id, Event::Watchdog);
             }
             Event::Alarm(alarm) => {
                 alarm.ring();
@@ -158,7 +159,7 @@ impl Member {
             }
             Answer::Connected => {
                 self.is_running = true;
-                network.after(STALL_CHECK_PERIOD, self.id, Event::Vigil);
+                network.after(STALL_CHECK_PERIOD, self.id, Event::Watchdog);
                 if self.id < scenario.ranks {
                     network.soon(self.id, Event::Resume);
                 }
@@ -174,14 +175,15 @@ impl Member {
         let (lanes, credit) = (vec![1; scenario.leaders.len()], scenario.credit);
         self.diary.peers = Peer { member: me, lane: 0 }.meets(&roster.peers(me), &lanes);
         let first = self.port.connect(self.diary.peers.clone(), scenario.pace.data / 4);
-        let alone = Setting::alone(Default::default());
         let parts = Parts {
-            setting: Setting { me, roster, lanes, chunk_bytes, credit, ..alone },
+            view: View { me, roster, lanes, chunk_bytes, ..View::alone() },
+            shards: Default::default(),
+            credit,
             may_use_nccl: false,
-            patience: Patience { warning: scenario.warning, limit: None, detects_deadlocks: true },
+            timeouts: Timeouts { warning: scenario.warning, limit: None, detects_deadlocks: true },
             control: self.control.clone(),
             recorder: None,
-            poll: mio::Poll::new().unwrap(),
+            poll: Some(mio::Poll::new().unwrap()),
             memory: self.memory.take(),
             connections: Connections { first, further: Vec::new() },
             has_spare_cores: false,

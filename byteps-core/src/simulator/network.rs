@@ -35,7 +35,7 @@ pub(super) enum Event {
     /// The engine gets the processor.
     Turn,
     /// The engine's longest sleep is over.
-    Vigil,
+    Watchdog,
     Alarm(Alarm),
     /// The caller goes on with its program.
     Resume,

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::network::Message;
-use crate::net::{Endpoint, Sockets, Transport};
+use crate::net::{Endpoint, Links, Transport};
 use crate::plan::{MemberId, Peer};
 use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Outgoing};
@@ -46,7 +46,7 @@ impl Transport for Connected {
         Ok(())
     }
 
-    fn attach(&mut self, _: Sockets) -> io::Result<()> {
+    fn attach(&mut self, _: Links) -> io::Result<()> {
         Err(io::Error::other("a simulated member has no sockets"))
     }
 
@@ -71,10 +71,10 @@ impl Transport for Connected {
                 return Err(Fault::LinkLost { peer: member, cause: "it was closed".into() });
             };
             let (from, header) = (Peer { member, lane: 0 }, Header::decode(&header).unwrap());
-            let landing = endpoint.land(from, &header)?;
+            let receive_buffer = endpoint.land(from, &header)?;
             // SAFETY: the promise of `Endpoint::land`.
-            unsafe { landing.payload.bytes_mut() }.copy_from_slice(&payload);
-            endpoint.received(from, header, landing)?;
+            unsafe { receive_buffer.payload.bytes_mut() }.copy_from_slice(&payload);
+            endpoint.received(from, header, receive_buffer)?;
         }
         Ok(worked)
     }

@@ -126,7 +126,7 @@ impl<'a> World<'a> {
         if let Event::Turn | Event::Arrival(_, Message::Notice(Notice::Answers(_))) = event {
             self.record.moments.push(self.network.now);
         }
-        let may_ring = matches!(event, Event::Turn | Event::Vigil);
+        let may_ring = matches!(event, Event::Turn | Event::Watchdog);
         self.members[id].handle(event, self.scenario, &mut self.network);
         for &neighbour in self.roster.neighbours(id).iter().filter(|_| may_ring) {
             self.members[neighbour].listen(&mut self.network);

@@ -12,7 +12,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Label, Saved, Tensors};
+use super::{Manifest, Saved, Tensors};
 use crate::tensor::DType;
 use crate::tensor::values::{Layout, OwnedValues};
 
@@ -39,7 +39,7 @@ const DTYPES: [(DType, Dtype); 8] = [
 struct Entry {
     version: u64,
     #[serde(flatten)]
-    label: Label,
+    label: Manifest,
     checksum: String,
 }
 
@@ -54,7 +54,7 @@ fn checksum(tensors: &Tensors) -> String {
 }
 
 /// Writes `PATH.partial`, and gives it the name only once all of it is on the disk.
-pub(super) fn write(path: &Path, label: Label, tensors: &Tensors) -> io::Result<()> {
+pub(super) fn write(path: &Path, label: Manifest, tensors: &Tensors) -> io::Result<()> {
     // A link stays a link, and the file keeps its permissions.
     let path = &fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let old = fs::metadata(path).ok();
@@ -79,7 +79,12 @@ pub(super) fn write(path: &Path, label: Label, tensors: &Tensors) -> io::Result<
     Ok(())
 }
 
-fn fill(file: &File, label: Label, tensors: &Tensors, old: Option<fs::Metadata>) -> io::Result<()> {
+fn fill(
+    file: &File,
+    label: Manifest,
+    tensors: &Tensors,
+    old: Option<fs::Metadata>,
+) -> io::Result<()> {
     // The widest types first, so that every tensor is aligned for a reader that maps the file.
     let mut ordered: Vec<_> = tensors.iter().collect();
     ordered.sort_by_key(|(_, saved)| std::cmp::Reverse(saved.values.layout().dtype.size()));
@@ -111,7 +116,7 @@ fn fill(file: &File, label: Label, tensors: &Tensors, old: Option<fs::Metadata>)
     file.sync_all()
 }
 
-pub(crate) fn read(path: &Path) -> io::Result<(Label, Tensors)> {
+pub(crate) fn read(path: &Path) -> io::Result<(Manifest, Tensors)> {
     let refuse = |why: &str| io::Error::other(why.to_owned());
     if !fs::metadata(path)?.is_file() {
         return Err(refuse(NO_FILE));

@@ -26,7 +26,7 @@ const HOST: &str = "byteps/host/";
 
 /// What wrote a checkpoint.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Label {
+pub(crate) struct Manifest {
     pub kind: String,
     pub workers: usize,
     /// That of each rank.
@@ -39,7 +39,7 @@ pub(crate) struct Label {
     pub trainer: Option<serde_json::Value>,
 }
 
-impl Label {
+impl Manifest {
     pub fn new<'a>(
         kind: &str,
         bps: &Runtime,
@@ -48,7 +48,7 @@ impl Label {
         let family =
             |optimizer: Option<&Optimizer>| optimizer.map_or("none".into(), Optimizer::family);
         let optimizers = optimizers.map(|(name, optimizer)| (name, family(optimizer))).collect();
-        let hosts = (0..bps.size()).filter_map(|rank| bps.setting().roster.host_of(rank)).collect();
+        let hosts = (0..bps.size()).filter_map(|rank| bps.view().roster.host_of(rank)).collect();
         Self { kind: kind.into(), workers: bps.size(), hosts, optimizers, trainer: None }
     }
 
@@ -90,7 +90,7 @@ fn failure(verb: &str, path: &Path, why: impl Display) -> Error {
 pub(crate) fn save(
     bps: &Runtime,
     path: &Path,
-    label: Label,
+    label: Manifest,
     mut shared: Tensors,
     own: Option<Tensors>,
 ) -> Result<()> {
@@ -112,7 +112,7 @@ pub(crate) fn save(
 /// A checkpoint, as far as it concerns this rank.
 pub(crate) struct Loaded {
     pub workers: usize,
-    /// [`Label::trainer`], as JSON.
+    /// [`Manifest::trainer`], as JSON.
     pub trainer: Option<String>,
     pub shared: Contents,
     /// Empty unless the job has as many workers as the one that saved.
@@ -127,7 +127,7 @@ pub(crate) struct Loaded {
 pub(crate) fn load(
     bps: &Runtime,
     path: &Path,
-    label: &Label,
+    label: &Manifest,
     is_needed: bool,
 ) -> Result<Option<Loaded>> {
     let mut shared = Tensors::new();

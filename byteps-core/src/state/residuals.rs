@@ -23,17 +23,17 @@ pub(crate) fn gather_residuals(
     shared: &mut Tensors,
     own: &mut Option<Tensors>,
 ) -> Result<()> {
-    let mut share =
+    let mut add_shared =
         |name, values: OwnedValues| shared.extend((bps.rank() == 0).then(|| (name, values.into())));
     let turns = residuals.read(|holder, part, values| match (holder, name_of(tensor, part)) {
-        (Holder::Owners, name) => share(name, values),
-        (Holder::Host(host), name) => share(format!("{HOST}{host}/{name}"), values),
+        (Holder::Owners, name) => add_shared(name, values),
+        (Holder::Host(host), name) => add_shared(format!("{HOST}{host}/{name}"), values),
         (Holder::Rank, name) => drop(own.get_or_insert_default().insert(name, Saved::from(values))),
     })?;
-    share(name_of(tensor, "turns"), OwnedValues::new(Values::new(&[turns as i64]))?);
+    add_shared(name_of(tensor, "turns"), OwnedValues::new(Values::new(&[turns as i64]))?);
     if let Some(StepSize { learning_rate, gradient_scale, .. }) = residuals.step_size() {
         let rates = OwnedValues::new(Values::new(&[learning_rate, gradient_scale]))?;
-        share(name_of(tensor, "rates"), rates);
+        add_shared(name_of(tensor, "rates"), rates);
     }
     Ok(())
 }

@@ -1,237 +1,81 @@
-//! The values that an owner keeps, and what the actions do with them.
+//! The stored values that this process keeps as an owner.
 //!
-//! An action is a `write`, a `read`, or both in that order. Nothing that came over a link is trusted
-//! to fit what is stored.
+//! They belong to the process, and outlive the communicator that wrote them. Each lane borrows one
+//! shard of them for as long as it runs, so it takes no lock to read or update a value.
 
 mod chunk;
 mod clocks;
 pub(crate) mod packet;
+mod shard;
 mod update_config;
 mod value;
 
-use std::ops::Range;
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex};
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use rustc_hash::FxHashMap;
-
-use self::chunk::Chunk;
 pub(crate) use self::clocks::Clocks;
-pub(crate) use self::update_config::{Clause, Plane, TERMS_BYTES_MAX, Terms, Tick};
-use self::value::Value;
-use crate::compute::kernels::rescue_sums;
-use crate::compute::optim::Real;
-use crate::error::{Error, ErrorKind};
-use crate::plan::{Action, MemberId};
-use crate::tensor::DType;
-use crate::tensor::values::{Layout, Values, widen};
-use crate::wire::fault::Fault;
-use crate::wire::frame::Header;
+pub(crate) use self::shard::{Access, Shard};
+pub(crate) use self::update_config::{
+    Plane, Tick, UPDATE_CONFIG_BYTES_MAX, UpdateConfig, UpdateKind,
+};
+use crate::compute::optim::Formulas;
+use crate::lock;
+use crate::sys::fork::ForkGuard;
 
-/// Why an owner cannot do what it is asked.
-enum Refusal {
-    Nonsense(&'static str),
-    Failed(Error),
+/// All of a process's shards, and the custom optimizers that may update them. Clones share them.
+#[derive(Clone, Default)]
+pub(crate) struct ShardStore {
+    pub formulas: Formulas,
+    /// The shards that no lane has borrowed, by the index of their lane.
+    idle: Arc<Mutex<HashMap<usize, Shard>>>,
 }
 
-impl Refusal {
-    const TERMS: Self = Self::Nonsense("an action with the wrong terms");
-    const PACKET: Self = Self::Nonsense("a garbled packet of rows");
+impl ShardStore {
+    pub fn new(formulas: Formulas) -> Self {
+        Self { formulas, idle: Arc::default() }
+    }
 
-    fn into_fault(self, from: MemberId) -> Fault {
-        match self {
-            Self::Nonsense(what) => Fault::nonsense(from, what),
-            Self::Failed(cause) => Fault::Failed {
-                kind: ErrorKind::Aborted,
-                what: format!("cannot update a stored value: {cause}"),
-            },
-        }
+    /// Lends a lane its shard. An earlier loan of that shard must have been dropped.
+    pub fn lend(&self, lane: usize) -> ShardLoan {
+        let shard = lock(&self.idle).remove(&lane).unwrap_or_default();
+        ShardLoan { shard, lane, store: self.clone(), fork_guard: ForkGuard::here() }
     }
 }
 
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
+/// A shard that one lane has to itself. Dropping the loan gives the shard back.
+pub(crate) struct ShardLoan {
+    shard: Shard,
+    lane: usize,
+    store: ShardStore,
+    fork_guard: ForkGuard,
+}
+
+impl ShardLoan {
+    pub fn formulas(&self) -> &Formulas {
+        &self.store.formulas
     }
 }
 
-/// An action on one chunk, or with one packet.
-#[derive(Clone, Copy)]
-pub(crate) struct Access<'a> {
-    pub from: MemberId,
-    pub action: Action,
-    pub header: &'a Header,
-    pub terms: Option<&'a Arc<Terms>>,
-}
+impl Deref for ShardLoan {
+    type Target = Shard;
 
-impl<'a> Access<'a> {
-    fn layout(self) -> Layout {
-        Layout::of_bytes(self.header.signature.dtype, self.header.signature.bytes as usize)
-    }
-
-    fn terms(self) -> Result<&'a Arc<Terms>, Refusal> {
-        self.terms.ok_or(Refusal::TERMS)
-    }
-
-    /// For a load or a save: the generation, the plane, and the count of updates.
-    fn transfer(self) -> Result<(u64, Plane, i64), Refusal> {
-        match self.terms()?.clause {
-            Clause::Transfer { generation, plane, updates } => Ok((generation, plane, updates)),
-            _ => Err(Refusal::TERMS),
-        }
+    fn deref(&self) -> &Shard {
+        &self.shard
     }
 }
 
-pub(crate) struct Store {
-    ranks: usize,
-    /// By declared key.
-    values: FxHashMap<u32, Value>,
-    /// A gradient of 16 bits, in f32.
-    widened: Vec<f32>,
-}
-
-impl Store {
-    pub fn new(ranks: usize) -> Self {
-        Self { ranks, values: FxHashMap::default(), widened: Vec::new() }
-    }
-
-    /// `inputs` are a chunk or a packet, on a multiple of its elements' size. Only a chunk of 16 bits
-    /// may come as several, which are summed in f32, or with an overflow array that is not empty.
-    pub fn write<'a>(
-        &mut self,
-        access: Access<'_>,
-        inputs: impl Iterator<Item = (&'a [u8], &'a [f32])> + Clone,
-    ) -> Result<(), Fault> {
-        self.try_write(access, inputs).map_err(|refusal| refusal.into_fault(access.from))
-    }
-
-    fn try_write<'a>(
-        &mut self,
-        access: Access<'_>,
-        inputs: impl Iterator<Item = (&'a [u8], &'a [f32])> + Clone,
-    ) -> Result<(), Refusal> {
-        let Access { from, action, header, .. } = access;
-        let (layout, part, input) = (access.layout(), header.key.part(), inputs.clone().next());
-        let (input, _) = input.ok_or(Refusal::Nonsense("a push without data"))?;
-        if action == Action::Load {
-            self.values.entry(header.key.declared()).or_insert_with(|| Value::new(layout));
-        }
-        let value = find(&mut self.values, self.ranks, access)?;
-        let of_layout = |bytes| Values::of_bytes(layout.dtype, bytes);
-        match action {
-            Action::Load => {
-                let (generation, plane, updates) = access.transfer()?;
-                value.enter(generation);
-                if plane == Plane::Value {
-                    value.chunks.insert(part, Chunk::new(of_layout(input), updates)?);
-                    return Ok(());
-                }
-                let fill = |own: &mut [u8], at| own.copy_from_slice(&input[at..at + own.len()]);
-                Ok(value.chunk(part)?.visit(plane, fill)?)
-            }
-            Action::PushRows => value.update_rows(access.terms()?, [input].into_iter()),
-            Action::Deposit => Ok(value.deposit(from, header.round, access.terms()?, input)?),
-            _ => {
-                let how = value.begin_update(access.terms()?)?;
-                let (chunk, len) = (value.chunk(part)?, of_layout(input).layout().len);
-                chunk.updates = chunk.updates.saturating_add(1);
-                if len == 0 {
-                    return Ok(());
-                }
-                if !layout.dtype.is_narrow() {
-                    return Ok(chunk.update(0..len, input, how)?);
-                }
-                self.widened.resize(len, 0.0);
-                widen(of_layout(input), &mut self.widened);
-                let addends = inputs.map(|(bytes, overflow)| (of_layout(bytes), overflow));
-                for (more, _) in addends.clone().skip(1) {
-                    add(cast_slice_mut(&mut self.widened), more);
-                }
-                rescue_sums(&mut self.widened, addends);
-                Ok(chunk.update(0..len, cast_slice(&self.widened), how)?)
-            }
-        }
-    }
-
-    /// Fills `output`, which is as long as the chunk.
-    pub fn read(&mut self, access: Access<'_>, output: &mut [u8]) -> Result<(), Fault> {
-        let mut read = || {
-            let value = find(&mut self.values, self.ranks, access)?;
-            let mut plane = Plane::Value;
-            if access.action == Action::Save {
-                let transfer = access.transfer()?;
-                value.enter(transfer.0);
-                plane = transfer.1;
-            }
-            let row_updates = value.row_updates;
-            let chunk = value.chunk(access.header.key.part())?;
-            if plane == Plane::Updates {
-                output.copy_from_slice(&chunk.updates.saturating_add(row_updates).to_le_bytes());
-                return Ok(());
-            }
-            Ok(chunk.visit(plane, |own, at| output[at..at + own.len()].copy_from_slice(own))?)
-        };
-        read().map_err(|refusal: Refusal| refusal.into_fault(access.from))
-    }
-
-    /// Replaces a chunk of f32 or f64 that has just been read, and leaves its optimizer's state.
-    pub fn overwrite(&mut self, access: Access<'_>, value: &[u8]) -> Result<(), Fault> {
-        let mut write = || {
-            let chunk =
-                find(&mut self.values, self.ranks, access)?.chunk(access.header.key.part())?;
-            Ok(chunk.visit(Plane::Value, |own, _| own.copy_from_slice(value))?)
-        };
-        write().map_err(|refusal: Refusal| refusal.into_fault(access.from))
-    }
-
-    /// The stretches of the value that a packet asks for.
-    pub fn read_rows<'a>(
-        &'a mut self,
-        access: Access<'_>,
-        packet: &'a [u8],
-    ) -> Result<impl Iterator<Item = &'a [u8]> + Clone + use<'a>, Fault> {
-        let opened = find(&mut self.values, self.ranks, access)
-            .and_then(|value| Ok((value.open(packet)?.0, &*value)));
-        let (runs, value) = opened.map_err(|refusal| refusal.into_fault(access.from))?;
-        Ok(runs.iter().map(move |run| {
-            let (Range { start, end }, size) = (run.elements(), value.layout.dtype.size());
-            &value.chunks[&(run.part as usize)].value().as_bytes()[start * size..end * size]
-        }))
+impl DerefMut for ShardLoan {
+    fn deref_mut(&mut self) -> &mut Shard {
+        &mut self.shard
     }
 }
 
-/// The value, with all that came before this access applied.
-fn find<'a>(
-    values: &'a mut FxHashMap<u32, Value>,
-    ranks: usize,
-    access: Access<'_>,
-) -> Result<&'a mut Value, Refusal> {
-    let is_count = access.action == Action::Save && access.transfer()?.1 == Plane::Updates;
-    let fits =
-        |value: &&mut Value| access.layout() == if is_count { Layout::COUNT } else { value.layout };
-    let value = values.get_mut(&access.header.key.declared()).filter(fits);
-    let value = value.ok_or(Refusal::Nonsense("an action on a value that is not stored"))?;
-    value.settle(access.header.round, ranks)?;
-    Ok(value)
-}
-
-/// Adds floating-point values to as many in the type that arithmetic on them is done in.
-fn add(sum: &mut [u8], more: Values<'_>) {
-    fn add<R: Real>(sum: &mut [u8], more: &[R]) {
-        cast_slice_mut(sum).iter_mut().zip(more).for_each(|(sum, &more): (&mut R, _)| {
-            *sum = *sum + more;
-        });
-    }
-    match more.dtype() {
-        DType::F64 => add::<f64>(sum, cast_slice(more.as_bytes())),
-        DType::F32 => add::<f32>(sum, cast_slice(more.as_bytes())),
-        dtype => {
-            let mut widened = [0.0; 256];
-            for (sum, more) in sum.chunks_mut(4 * 256).zip(more.as_bytes().chunks(2 * 256)) {
-                let widened = &mut widened[..more.len() / 2];
-                widen(Values::of_bytes(dtype, more), widened);
-                add(sum, widened);
-            }
+impl Drop for ShardLoan {
+    fn drop(&mut self) {
+        // In a forked child the lock may be held for ever, and the values are of no use.
+        if !self.fork_guard.is_elsewhere() {
+            lock(&self.store.idle).insert(self.lane, std::mem::take(&mut self.shard));
         }
     }
 }

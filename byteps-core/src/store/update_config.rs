@@ -12,7 +12,7 @@ use crate::log::Text;
 use crate::plan::MemberId;
 use crate::wire::fault::Fault;
 
-pub(crate) const TERMS_BYTES_MAX: usize = 4096;
+pub(crate) const UPDATE_CONFIG_BYTES_MAX: usize = 4096;
 
 /// One of the things that an owner keeps for each element, in the size of the value's own elements.
 /// For a value of 16 bits the others are f32, and so each is two planes.
@@ -42,7 +42,7 @@ pub(crate) struct Tick {
 
 /// An owner clears a value's optimizer state when the `generation` changes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Clause {
+pub(crate) enum UpdateKind {
     Update {
         generation: u64,
         rates: Rates,
@@ -56,15 +56,15 @@ pub(crate) enum Clause {
     Clock(Tick),
 }
 
-pub(crate) struct Terms {
+pub(crate) struct UpdateConfig {
     /// Without one, an update assigns.
     pub optimizer: Option<Optimizer>,
-    pub clause: Clause,
+    pub clause: UpdateKind,
     pub encoded: Vec<u8>,
 }
 
-impl Terms {
-    pub fn new(optimizer: Option<Optimizer>, clause: Clause) -> Arc<Self> {
+impl UpdateConfig {
+    pub fn new(optimizer: Option<Optimizer>, clause: UpdateKind) -> Arc<Self> {
         let plain = (optimizer.as_ref().map(Optimizer::recipe), clause);
         let encoded = postcard::to_stdvec(&plain).expect("terms hold only plain data");
         Arc::new(Self { optimizer, clause, encoded })
@@ -76,8 +76,8 @@ impl Terms {
     }
 
     pub fn decode(from: MemberId, bytes: &[u8], formulas: &Formulas) -> Result<Arc<Self>, Fault> {
-        let (recipe, clause): (Option<Recipe>, _) =
-            postcard::from_bytes(bytes).map_err(|_| Fault::nonsense(from, "garbled terms"))?;
+        let (recipe, clause): (Option<Recipe>, _) = postcard::from_bytes(bytes)
+            .map_err(|_| Fault::protocol_violation(from, "garbled terms"))?;
         let unknown = |recipe: &Recipe| Fault::Failed {
             kind: ErrorKind::Config,
             what: format!(

@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 
 use super::chunk::{Chunk, Descent};
 use super::packet::{self, Run};
-use super::update_config::{Clause, Terms};
-use super::{Refusal, add};
+use super::shard::{Refusal, add};
+use super::update_config::{UpdateConfig, UpdateKind};
 use crate::plan::MemberId;
 use crate::tensor::DType;
 use crate::tensor::values::{Layout, OwnedValues, Values};
@@ -22,7 +22,7 @@ pub(super) struct Value {
     /// Every owner hears of every push of rows, so this count is the same for all.
     pub row_updates: i64,
     /// The round of the deposits, their terms, and each rank's packet.
-    deposits: Option<(u64, Arc<Terms>, BTreeMap<MemberId, OwnedValues>)>,
+    deposits: Option<(u64, Arc<UpdateConfig>, BTreeMap<MemberId, OwnedValues>)>,
 }
 
 impl Value {
@@ -31,7 +31,9 @@ impl Value {
     }
 
     pub fn chunk(&mut self, part: usize) -> Result<&mut Chunk, Refusal> {
-        self.chunks.get_mut(&part).ok_or(Refusal::Nonsense("a chunk that is not stored here"))
+        self.chunks
+            .get_mut(&part)
+            .ok_or(Refusal::ProtocolViolation("a chunk that is not stored here"))
     }
 
     pub fn enter(&mut self, generation: u64) {
@@ -41,10 +43,19 @@ impl Value {
         }
     }
 
-    pub fn begin_update<'a>(&mut self, terms: &'a Terms) -> Result<Descent<'a>, Refusal> {
-        let Clause::Update { generation, rates } = terms.clause else { return Err(Refusal::TERMS) };
+    pub fn begin_update<'a>(
+        &mut self,
+        update_config: &'a UpdateConfig,
+    ) -> Result<Descent<'a>, Refusal> {
+        let UpdateKind::Update { generation, rates } = update_config.clause else {
+            return Err(Refusal::TERMS);
+        };
         self.enter(generation);
-        Ok(Descent { optimizer: terms.optimizer.as_ref(), rates, updates: self.row_updates })
+        Ok(Descent {
+            optimizer: update_config.optimizer.as_ref(),
+            rates,
+            updates: self.row_updates,
+        })
     }
 
     /// The runs of a packet, which all lie here, their length in bytes, and its elements.
@@ -65,10 +76,11 @@ impl Value {
         &mut self,
         rank: MemberId,
         round: u64,
-        terms: &Arc<Terms>,
+        update_config: &Arc<UpdateConfig>,
         packet: &[u8],
     ) -> crate::Result<()> {
-        let (.., packets) = self.deposits.get_or_insert_with(|| (round, terms.clone(), [].into()));
+        let (.., packets) =
+            self.deposits.get_or_insert_with(|| (round, update_config.clone(), [].into()));
         packets.insert(rank, OwnedValues::new(Values::new(packet))?);
         Ok(())
     }
@@ -77,8 +89,8 @@ impl Value {
     /// so all are here, except that of a rank whose push was refused.
     pub fn settle(&mut self, round: u64, ranks: usize) -> Result<(), Refusal> {
         match self.deposits.take_if(|(deposited_in, ..)| *deposited_in < round) {
-            Some((_, terms, packets)) if packets.len() == ranks => {
-                self.update_rows(&terms, packets.values().map(OwnedValues::bytes))
+            Some((_, update_config, packets)) if packets.len() == ranks => {
+                self.update_rows(&update_config, packets.values().map(OwnedValues::bytes))
             }
             _ => Ok(()),
         }
@@ -88,7 +100,7 @@ impl Value {
     /// without an optimizer become zero.
     pub fn update_rows<'a>(
         &mut self,
-        terms: &Terms,
+        update_config: &UpdateConfig,
         packets: impl Iterator<Item = &'a [u8]>,
     ) -> Result<(), Refusal> {
         let (dtype, mut by_part) = (self.layout.dtype, BTreeMap::<_, Vec<_>>::new());
@@ -106,7 +118,7 @@ impl Value {
                 elements = rest;
             }
         }
-        let mut how = self.begin_update(terms)?;
+        let mut how = self.begin_update(update_config)?;
         self.row_updates = self.row_updates.saturating_add(1);
         how.updates = self.row_updates;
         if how.optimizer.is_none() {

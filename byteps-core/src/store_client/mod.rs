@@ -5,6 +5,6 @@ pub(crate) mod rows;
 pub(crate) mod staleness;
 pub(crate) mod stored_tensor;
 
-pub(crate) use request::{Errand, Freight, Order};
+pub(crate) use request::{PendingRequest, RequestBuffers, StoreRequest};
 pub(crate) use staleness::{Clock, Clocks};
-pub(crate) use stored_tensor::Shelf;
+pub(crate) use stored_tensor::StoredTensor;

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::Freight;
-use crate::engine::Setting;
+use super::RequestBuffers;
+use crate::plan::View;
 use crate::plan::{Action, Partition, Rule, Signature};
 use crate::store::packet::{self, Run};
 use crate::tensor::values::{Layout, OwnedValues, Values};
@@ -80,13 +80,13 @@ pub(crate) struct Owners {
 pub(crate) type Places = Vec<Vec<Range<usize>>>;
 
 impl Owners {
-    pub fn new(layout: Layout, position: u64, setting: &Setting) -> Self {
+    pub fn new(layout: Layout, position: u64, view: &View) -> Self {
         let rule = Rule::Store { action: Action::Load, check: 0 };
         let signature = Signature::new(layout.bytes() as u64, layout.dtype, rule);
-        let partition = Partition::new(signature, setting.chunk_bytes, 1);
+        let partition = Partition::new(signature, view.chunk_bytes, 1);
         let (mut first_parts, mut known) = (Vec::new(), FxHashMap::default());
         let index_of = |part: usize| {
-            *known.entry(setting.owner(position + part as u64)).or_insert_with(|| {
+            *known.entry(view.owner(position + part as u64)).or_insert_with(|| {
                 first_parts.push(part);
                 first_parts.len() - 1
             })
@@ -97,7 +97,11 @@ impl Owners {
 
     /// A push of `rows` with their `values`, which goes to every owner. Without values a pull, which
     /// goes to those that have any, or else to the first.
-    pub fn pack(&self, rows: &Rows, values: Option<Values<'_>>) -> Result<(Freight, Places)> {
+    pub fn pack(
+        &self,
+        rows: &Rows,
+        values: Option<Values<'_>>,
+    ) -> Result<(RequestBuffers, Places)> {
         let (size, mut packed) = (self.layout.dtype.size(), 0);
         let mut by_owner = vec![(Vec::new(), Vec::new()); self.first_parts.len()];
         for Range { mut start, end } in rows.bytes(size) {
@@ -138,14 +142,18 @@ impl Owners {
             ));
             all_places.push(places);
         }
-        Ok((Freight::Packets(self.layout, packets), all_places))
+        Ok((RequestBuffers::Packets(self.layout, packets), all_places))
     }
 }
 
 /// The rows that have come back for a pull, end to end.
-pub(crate) fn unpack(freight: &Freight, places: &Places, rows: Layout) -> Result<OwnedValues> {
+pub(crate) fn unpack(
+    request_buffers: &RequestBuffers,
+    places: &Places,
+    rows: Layout,
+) -> Result<OwnedValues> {
     let mut values = OwnedValues::zeros(rows)?;
-    let Freight::Packets(_, packets) = freight else { return Ok(values) };
+    let RequestBuffers::Packets(_, packets) = request_buffers else { return Ok(values) };
     for ((.., answer), places) in packets.iter().zip(places) {
         let mut rest = answer.bytes();
         for place in places {

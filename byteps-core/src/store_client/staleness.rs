@@ -6,9 +6,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use super::{Errand, Freight, Order};
+use super::{PendingRequest, RequestBuffers, StoreRequest};
 use crate::plan::Action;
-use crate::store::{Clause, Terms, Tick};
+use crate::store::{Tick, UpdateConfig, UpdateKind};
 use crate::{Op, Result, Runtime, lock};
 
 /// Periods count the meetings of all ranks in their high half, and pauses since in the low one. So
@@ -37,15 +37,15 @@ struct Hand {
 }
 
 impl Hand {
-    fn order(&self, tick: Tick) -> Order<'_> {
-        let terms = Some(Terms::new(None, Clause::Clock(tick)));
+    fn order(&self, tick: Tick) -> StoreRequest<'_> {
+        let update_config = Some(UpdateConfig::new(None, UpdateKind::Clock(tick)));
         // It holds up a push, and costs nothing.
         let how = Op::Sum.without_data().priority(i32::MAX);
-        Order { name: &self.name, action: Action::Clock, terms, how, overflow: None }
+        StoreRequest { name: &self.name, action: Action::Clock, update_config, how, overflow: None }
     }
 
-    fn announce(&self) -> Result<Errand> {
-        self.bps.send(self.order(self.now), Freight::NONE)
+    fn announce(&self) -> Result<PendingRequest> {
+        self.bps.send(self.order(self.now), RequestBuffers::NONE)
     }
 }
 
@@ -93,7 +93,7 @@ pub(crate) struct Clock {
 }
 
 impl Clock {
-    fn set(&self, change: impl FnOnce(&mut Tick)) -> Result<Errand> {
+    fn set(&self, change: impl FnOnce(&mut Tick)) -> Result<PendingRequest> {
         let table = &mut *lock(&self.clocks.0);
         let hand = table.hands.get_mut(&self.id).expect("a clock has its hand until it is dropped");
         change(&mut hand.now);
@@ -102,7 +102,7 @@ impl Clock {
     }
 
     /// Announces a push. The errand, and all that follows it under this name, waits for the others.
-    pub fn advance(&self) -> Result<Errand> {
+    pub fn advance(&self) -> Result<PendingRequest> {
         self.set(|now| now.count += 1)
     }
 

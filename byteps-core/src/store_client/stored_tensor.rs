@@ -3,32 +3,32 @@
 use std::sync::Arc;
 
 use super::rows::{self, Owners, Places, Rows};
-use super::{Errand, Freight, Order};
+use super::{PendingRequest, RequestBuffers, StoreRequest};
 use crate::compute::optim::{Optimizer, Rates};
 use crate::plan::{Action, Rule};
-use crate::runtime::{Coding, Lease, Residuals};
-use crate::store::{Clause, Plane, Terms};
+use crate::runtime::{Coding, Residuals, ResidualsGuard};
+use crate::store::{Plane, UpdateConfig, UpdateKind};
 use crate::tensor::values::{Layout, OwnedValues, Values};
 use crate::{Compression, Op, Reduction, Result, Runtime};
 
-pub(crate) struct Shelf {
+pub(crate) struct StoredTensor {
     bps: Runtime,
     name: String,
     pub layout: Layout,
     generation: u64,
     rates: Rates,
     /// Those of an update.
-    terms: Arc<Terms>,
+    update_config: Arc<UpdateConfig>,
     /// Found when rows first need them.
     owners: Option<Owners>,
     /// Of whole pushes.
     pub compression: Compression,
-    pub lease: Lease,
+    pub lease: ResidualsGuard,
 }
 
 /// A pull of rows that is under way.
 pub(crate) struct RowPull {
-    pub errand: Arc<Errand>,
+    pub pending_request: Arc<PendingRequest>,
     pub rows: Rows,
     pub layout: Layout,
     places: Places,
@@ -37,11 +37,11 @@ pub(crate) struct RowPull {
 impl RowPull {
     /// Waits, and returns the rows end to end.
     pub fn values(&self) -> Result<OwnedValues> {
-        rows::unpack(&*self.errand.freight()?, &self.places, self.layout)
+        rows::unpack(&*self.pending_request.request_buffers()?, &self.places, self.layout)
     }
 }
 
-impl Shelf {
+impl StoredTensor {
     /// Starts to give the owners rank 0's `value`, which the errand also brings to every rank. All
     /// ranks must call it.
     pub fn new(
@@ -49,26 +49,26 @@ impl Shelf {
         name: String,
         value: OwnedValues,
         optimizer: Option<&Optimizer>,
-    ) -> Result<(Self, Errand)> {
+    ) -> Result<(Self, PendingRequest)> {
         let rates = Rates { learning_rate: 0.0, gradient_scale: 1.0 };
-        let terms = Terms::new(None, Clause::Update { generation: 0, rates });
+        let update_config = UpdateConfig::new(None, UpdateKind::Update { generation: 0, rates });
         let (bps, layout) = (bps.clone(), value.layout());
         let (compression, lease) = (Compression::none(), bps.lease(&name)?);
-        let mut shelf = Self {
+        let mut stored_tensor = Self {
             bps,
             name,
             layout,
             generation: 0,
             rates,
-            terms,
+            update_config,
             owners: None,
             compression,
             lease,
         };
         // Ranks that disagree about the optimizer are told so by their first push.
-        let errand = shelf.transfer(Action::Load, Plane::Value, 0, value)?;
-        shelf.set_optimizer(optimizer.cloned());
-        Ok((shelf, errand))
+        let pending_request = stored_tensor.transfer(Action::Load, Plane::Value, 0, value)?;
+        stored_tensor.set_optimizer(optimizer.cloned());
+        Ok((stored_tensor, pending_request))
     }
 
     pub fn runtime(&self) -> &Runtime {
@@ -76,7 +76,7 @@ impl Shelf {
     }
 
     pub fn optimizer(&self) -> Option<&Optimizer> {
-        self.terms.optimizer.as_ref()
+        self.update_config.optimizer.as_ref()
     }
 
     pub fn rates(&self) -> Rates {
@@ -98,7 +98,7 @@ impl Shelf {
 
     fn set_terms(&mut self, optimizer: Option<Optimizer>) {
         let (generation, rates) = (self.generation, self.rates);
-        self.terms = Terms::new(optimizer, Clause::Update { generation, rates });
+        self.update_config = UpdateConfig::new(optimizer, UpdateKind::Update { generation, rates });
     }
 
     fn coding(&self, action: Action) -> Coding {
@@ -123,64 +123,83 @@ impl Shelf {
     }
 
     /// For any action but a load or a save.
-    pub fn order(&self, action: Action, how: Reduction) -> Order<'_> {
+    pub fn order(&self, action: Action, how: Reduction) -> StoreRequest<'_> {
         let is_read = matches!(action, Action::Pull | Action::PullRows);
         let how = if action == Action::Pull { how.without_data() } else { how };
         let how = how.coding(self.coding(action));
-        let terms = (!is_read).then(|| self.terms.clone());
-        Order { name: &self.name, action, terms, how, overflow: None }
+        let update_config = (!is_read).then(|| self.update_config.clone());
+        StoreRequest { name: &self.name, action, update_config, how, overflow: None }
     }
 
     /// `values` has the shelf's layout, and gets the answer.
-    pub fn send(&self, action: Action, how: Reduction, values: OwnedValues) -> Result<Errand> {
-        self.bps.send(self.order(action, how), Freight::Whole(values))
+    pub fn send(
+        &self,
+        action: Action,
+        how: Reduction,
+        values: OwnedValues,
+    ) -> Result<PendingRequest> {
+        self.bps.send(self.order(action, how), RequestBuffers::Whole(values))
     }
 
     /// Starts to fetch the value, with no part for the other ranks.
-    pub fn pull(&self) -> Result<Errand> {
+    pub fn pull(&self) -> Result<PendingRequest> {
         self.send(Action::Pull, Op::Sum.into(), OwnedValues::zeros(self.layout)?)
     }
 
     /// Starts to fetch the value. All ranks must call it.
-    pub fn share(&self) -> Result<Errand> {
+    pub fn fetch_together(&self) -> Result<PendingRequest> {
         self.transfer(Action::Save, Plane::Value, 0, OwnedValues::zeros(self.layout)?)
     }
 
-    fn pack(&mut self, rows: &Rows, values: Option<Values<'_>>) -> Result<(Freight, Places)> {
+    fn pack(
+        &mut self,
+        rows: &Rows,
+        values: Option<Values<'_>>,
+    ) -> Result<(RequestBuffers, Places)> {
         let find = || {
             let position = self.bps.position(&self.name).expect("the value has been loaded");
-            Owners::new(self.layout, position, self.bps.setting())
+            Owners::new(self.layout, position, self.bps.view())
         };
         self.owners.get_or_insert_with(find).pack(rows, values)
     }
 
     /// For `push_rows`. The value must have been loaded.
-    pub fn pack_rows(&mut self, rows: &Rows, values: &OwnedValues) -> Result<Freight> {
+    pub fn pack_rows(&mut self, rows: &Rows, values: &OwnedValues) -> Result<RequestBuffers> {
         Ok(self.pack(rows, Some(values.as_values()))?.0)
     }
 
     /// A push of rows by this rank alone.
-    pub fn push_rows(&self, rows: Freight, priority: i32) -> Result<Errand> {
+    pub fn push_rows(&self, rows: RequestBuffers, priority: i32) -> Result<PendingRequest> {
         self.bps.send(self.order(Action::PushRows, Op::Sum.priority(priority)), rows)
     }
 
     /// This rank's part in a round of rows. With `None` no rank's rows are applied, and the outcome
     /// has fewer contributors than there are ranks.
-    pub fn join_round_of_rows(&self, rows: Option<Freight>, priority: i32) -> Result<Errand> {
+    pub fn join_round_of_rows(
+        &self,
+        rows: Option<RequestBuffers>,
+        priority: i32,
+    ) -> Result<PendingRequest> {
         let mut how = Op::Sum.priority(priority);
         match rows {
             Some(rows) => drop(self.bps.send(self.order(Action::Deposit, how), rows)?),
             None => how = how.without_data(),
         }
-        self.bps.send(self.order(Action::Meet, how), Freight::NONE)
+        self.bps.send(self.order(Action::Meet, how), RequestBuffers::NONE)
     }
 
     /// The value must have been loaded.
     pub fn pull_rows(&mut self, rows: Rows, priority: i32) -> Result<RowPull> {
-        let (freight, places) = self.pack(&rows, None)?;
-        let errand =
-            self.bps.send(self.order(Action::PullRows, Op::Sum.priority(priority)), freight)?;
-        Ok(RowPull { errand: errand.into(), layout: rows.layout(self.layout), rows, places })
+        let (request_buffers, places) = self.pack(&rows, None)?;
+        let pending_request = self
+            .bps
+            .send(self.order(Action::PullRows, Op::Sum.priority(priority)), request_buffers)?;
+        Ok(RowPull {
+            pending_request: pending_request.into(),
+            layout: rows.layout(self.layout),
+            rows,
+            places,
+        })
     }
 
     fn transfer(
@@ -189,12 +208,12 @@ impl Shelf {
         plane: Plane,
         updates: i64,
         values: OwnedValues,
-    ) -> Result<Errand> {
-        let clause = Clause::Transfer { generation: self.generation, plane, updates };
+    ) -> Result<PendingRequest> {
+        let clause = UpdateKind::Transfer { generation: self.generation, plane, updates };
         let how = if action == Action::Load { Op::Sum.into() } else { Op::Sum.without_data() };
-        let terms = Some(Terms::new(None, clause));
-        let order = Order { name: &self.name, action, terms, how, overflow: None };
-        self.bps.send(order, Freight::Whole(values))
+        let update_config = Some(UpdateConfig::new(None, clause));
+        let order = StoreRequest { name: &self.name, action, update_config, how, overflow: None };
+        self.bps.send(order, RequestBuffers::Whole(values))
     }
 
     /// Each part of the optimizer's state, with its layout and the planes that it consists of.

@@ -48,9 +48,9 @@ extern "C" fn in_child() {
 
 /// The process in which something was made. Asking costs no system call.
 #[derive(Clone, Copy)]
-pub(crate) struct Birthplace(u64);
+pub(crate) struct ForkGuard(u64);
 
-impl Birthplace {
+impl ForkGuard {
     pub fn here() -> Self {
         static HANDLER: Once = Once::new();
         // SAFETY: the handlers are fit for a fork, and the C library forgets them if this code is unloaded.
@@ -79,27 +79,27 @@ impl Birthplace {
 }
 
 /// A socket that forked children do not keep open.
-pub(crate) struct Private<T> {
+pub(crate) struct CloseOnFork<T> {
     /// It is dropped first, since another file may get the descriptor's number once the socket is closed.
-    mark: Mark,
+    mark: DescriptorFlag,
     socket: T,
 }
 
 /// A descriptor's bit in `PRIVATE`, which is set for as long as this lives.
-struct Mark {
+struct DescriptorFlag {
     descriptor: usize,
-    birthplace: Birthplace,
+    fork_guard: ForkGuard,
 }
 
-impl Mark {
+impl DescriptorFlag {
     /// The index of the word, and the bit in it.
     fn place(&self) -> Option<(usize, u64)> {
-        let is_tracked = self.descriptor / 64 < PRIVATE.len() && !self.birthplace.is_elsewhere();
+        let is_tracked = self.descriptor / 64 < PRIVATE.len() && !self.fork_guard.is_elsewhere();
         is_tracked.then(|| (self.descriptor / 64, 1 << (self.descriptor % 64)))
     }
 }
 
-impl Drop for Mark {
+impl Drop for DescriptorFlag {
     fn drop(&mut self) {
         if let Some((word, bit)) = self.place() {
             PRIVATE[word].fetch_and(!bit, Relaxed);
@@ -107,9 +107,12 @@ impl Drop for Mark {
     }
 }
 
-impl<T: AsRawFd> Private<T> {
+impl<T: AsRawFd> CloseOnFork<T> {
     pub fn new(socket: T) -> Self {
-        let mark = Mark { descriptor: socket.as_raw_fd() as usize, birthplace: Birthplace::here() };
+        let mark = DescriptorFlag {
+            descriptor: socket.as_raw_fd() as usize,
+            fork_guard: ForkGuard::here(),
+        };
         if let Some((word, bit)) = mark.place() {
             WORDS_USED.fetch_max(word + 1, Relaxed);
             PRIVATE[word].fetch_or(bit, Relaxed);
@@ -118,18 +121,18 @@ impl<T: AsRawFd> Private<T> {
     }
 
     /// The same socket as another type. `convert` must keep the descriptor.
-    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Private<U> {
-        Private { mark: self.mark, socket: convert(self.socket) }
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> CloseOnFork<U> {
+        CloseOnFork { mark: self.mark, socket: convert(self.socket) }
     }
 }
 
-impl<T: AsFd> AsFd for Private<T> {
+impl<T: AsFd> AsFd for CloseOnFork<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
 }
 
-impl<T> Deref for Private<T> {
+impl<T> Deref for CloseOnFork<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -137,7 +140,7 @@ impl<T> Deref for Private<T> {
     }
 }
 
-impl<T> DerefMut for Private<T> {
+impl<T> DerefMut for CloseOnFork<T> {
     fn deref_mut(&mut self) -> &mut T {
         &mut self.socket
     }

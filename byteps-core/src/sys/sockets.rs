@@ -13,9 +13,9 @@ use rustix::net::{
 };
 use socket2::{Domain, SockAddr, Type};
 
-use super::fork::Private;
+use super::fork::CloseOnFork;
 
-pub(crate) type Socket = Private<socket2::Socket>;
+pub(crate) type Socket = CloseOnFork<socket2::Socket>;
 
 const BACKLOG: i32 = 4096;
 
@@ -33,7 +33,7 @@ fn local_address(name: u128) -> io::Result<SockAddr> {
 }
 
 fn new_socket(domain: Domain, kind: Type) -> io::Result<Socket> {
-    socket2::Socket::new(domain, kind, None).map(Private::new)
+    socket2::Socket::new(domain, kind, None).map(CloseOnFork::new)
 }
 
 pub(crate) fn listen(address: &SockAddr) -> io::Result<Socket> {
@@ -54,7 +54,7 @@ pub(crate) fn listen_local(name: u128) -> io::Result<Socket> {
     listen(&local_address(name)?)
 }
 
-pub(crate) fn listen_tcp(address: SocketAddr) -> io::Result<Private<TcpListener>> {
+pub(crate) fn listen_tcp(address: SocketAddr) -> io::Result<CloseOnFork<TcpListener>> {
     Ok(listen(&address.into())?.map(Into::into))
 }
 

@@ -92,13 +92,18 @@ pub trait Collectives {
     fn new_id(&self) -> Result<CommunicatorId>;
 
     /// Starts to join; groups may be launched at once.
-    fn join(&self, id: CommunicatorId, rank: usize, size: usize) -> Result<Box<dyn Communicator>>;
+    fn join(
+        &self,
+        id: CommunicatorId,
+        rank: usize,
+        size: usize,
+    ) -> Result<Box<dyn DeviceCommunicator>>;
 }
 
 /// Dropping it aborts what is under way, and waits until no tensor is touched any more. It must not
 /// abort before that, even after an error: the other ranks have to be warned first.
 #[doc(hidden)]
-pub trait Communicator: Send {
+pub trait DeviceCommunicator: Send {
     /// Starts calls as one group. All ranks launch the same groups in the same order.
     ///
     /// # Safety

@@ -94,6 +94,25 @@ pub(crate) struct Span {
 // SAFETY: a span gives no access by itself; each use through it is unsafe and argued there.
 unsafe impl Send for Span {}
 
+/// A span without its length, for where that is known from another span.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SpanStart(*mut u8);
+
+// SAFETY: like a span, it gives no access by itself.
+unsafe impl Send for SpanStart {}
+
+impl SpanStart {
+    pub fn with_len(self, len: usize) -> Span {
+        Span::new(self.0, len)
+    }
+}
+
+impl From<Span> for SpanStart {
+    fn from(span: Span) -> Self {
+        Self(span.start)
+    }
+}
+
 impl Span {
     pub const EMPTY: Self = Self { start: std::ptr::dangling_mut(), len: 0 };
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::time::{Duration, Instant};
 
 use super::stage::{Event, Stage};
-use crate::wire::status::Pulse;
+use crate::wire::status::HeartbeatCounters;
 
 /// A number with one writer at a time, which therefore needs no locked instruction.
 #[derive(Default)]
@@ -102,8 +102,11 @@ impl Meter {
         }
     }
 
-    pub fn pulse(&self) -> Pulse {
-        Pulse { step: self.steps.get().checked_sub(1), operations: self.operations.get() }
+    pub fn pulse(&self) -> HeartbeatCounters {
+        HeartbeatCounters {
+            step: self.steps.get().checked_sub(1),
+            operations: self.operations.get(),
+        }
     }
 
     /// The time since the job formed.

@@ -142,7 +142,7 @@ impl<M: Model> TrainerBuilder<M> {
         select: impl Fn(&Parameter) -> bool,
         compression: Compression,
     ) -> Self {
-        self.mark("compression_for", select, |entry| entry.compression = Some(compression))
+        self.codec_tag("compression_for", select, |entry| entry.compression = Some(compression))
     }
 
     /// Puts the trainer on a store. Any number of trainers can share one, each with its own keys and
@@ -168,13 +168,13 @@ impl<M: Model> TrainerBuilder<M> {
     /// embedding. The other rows get no decay and no momentum step. The whole weights still come back
     /// at each step. It needs a [`kvstore`](Self::kvstore), and can be combined with a group.
     pub fn sparse_gradients(self, select: impl Fn(&Parameter) -> bool) -> Self {
-        self.mark("sparse_gradients", select, |entry| entry.sparsity = Sparsity::Gradient)
+        self.codec_tag("sparse_gradients", select, |entry| entry.sparsity = Sparsity::Gradient)
     }
 
     /// Like [`sparse_gradients`](Self::sparse_gradients), and no weights come back but the rows asked
     /// for with [`pull_rows`](DistributedTrainer::pull_rows).
     pub fn sparse_weights(self, select: impl Fn(&Parameter) -> bool) -> Self {
-        self.mark("sparse_weights", select, |entry| entry.sparsity = Sparsity::Weights)
+        self.codec_tag("sparse_weights", select, |entry| entry.sparsity = Sparsity::Weights)
     }
 
     /// Trains with EASGD, EAMSGD or Downpour: each rank applies the optimizer to its own gradients,
@@ -222,7 +222,7 @@ impl<M: Model> TrainerBuilder<M> {
         self
     }
 
-    fn mark(
+    fn codec_tag(
         mut self,
         what: &str,
         select: impl Fn(&Parameter) -> bool,

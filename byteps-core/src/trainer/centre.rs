@@ -14,8 +14,8 @@ use super::round::Apply;
 use super::{DistributedTrainer, Mode, Model};
 use crate::compute::optim::Real;
 use crate::plan::Action;
-use crate::store_client::Errand;
-use crate::store_client::Shelf;
+use crate::store_client::PendingRequest;
+use crate::store_client::StoredTensor;
 use crate::tensor::values::OwnedValues;
 use crate::{DType, Op, Result};
 
@@ -23,11 +23,11 @@ use crate::{DType, Op, Result};
 pub(super) struct Centre {
     pub settings: Elastic,
     alpha: f64,
-    pub shelves: Vec<Shelf>,
+    pub stored_tensors: Vec<StoredTensor>,
     /// The centre as this rank last saw it.
     known: Vec<OwnedValues>,
     /// What this rank last sent.
-    sent: Vec<(Action, Errand)>,
+    sent: Vec<(Action, PendingRequest)>,
     /// For Downpour, the weights after the last exchange.
     pub anchors: Vec<OwnedValues>,
 }
@@ -35,12 +35,12 @@ pub(super) struct Centre {
 impl Centre {
     pub fn new(
         settings: Elastic,
-        shelves: Vec<Shelf>,
+        stored_tensors: Vec<StoredTensor>,
         values: Vec<OwnedValues>,
         ranks: usize,
     ) -> Result<Self> {
         let (alpha, (known, sent, anchors)) = (settings.alpha_among(ranks), Default::default());
-        let mut centre = Self { settings, alpha, shelves, known, sent, anchors };
+        let mut centre = Self { settings, alpha, stored_tensors, known, sent, anchors };
         centre.start_from(values).map(|()| centre)
     }
 
@@ -68,16 +68,16 @@ impl Centre {
             Some(moves) => (Op::Sum.into(), moves),
             None => (Op::Sum.without_data(), OwnedValues::copy_all(&self.known)?),
         };
-        for (shelf, moved) in self.shelves.iter().zip(moves) {
-            self.sent.push((action, shelf.send(action, how, moved)?));
+        for (stored_tensor, moved) in self.stored_tensors.iter().zip(moves) {
+            self.sent.push((action, stored_tensor.send(action, how, moved)?));
         }
         Ok(())
     }
 
     /// Waits for what was sent, and takes any values that have come back.
     fn wait(&mut self) -> Result<()> {
-        for (known, (action, errand)) in self.known.iter_mut().zip(self.sent.drain(..)) {
-            let values = errand.into_values()?;
+        for (known, (action, pending_request)) in self.known.iter_mut().zip(self.sent.drain(..)) {
+            let values = pending_request.into_values()?;
             if action != Action::Push {
                 *known = values;
             }
@@ -87,8 +87,8 @@ impl Centre {
 
     /// The centre as it is now. Synchronous ranks know it from their last round.
     pub fn read(&mut self) -> Result<&[OwnedValues]> {
-        let pulled = self.shelves.iter().filter(|_| !self.settings.is_synchronous);
-        let pulls = pulled.map(Shelf::pull).collect::<Result<Vec<_>>>()?;
+        let pulled = self.stored_tensors.iter().filter(|_| !self.settings.is_synchronous);
+        let pulls = pulled.map(StoredTensor::pull).collect::<Result<Vec<_>>>()?;
         self.wait()?;
         for (known, pull) in self.known.iter_mut().zip(pulls) {
             *known = pull.into_values()?;
@@ -161,7 +161,7 @@ impl<M: Model> DistributedTrainer<M> {
                 };
                 let pulls = (0..self.trained.len())
                     .filter(lags)
-                    .map(|at| Ok((at, stored.shelves[at].pull()?)));
+                    .map(|at| Ok((at, stored.stored_tensors[at].pull()?)));
                 let pulls = pulls.collect::<Result<Vec<_>>>()?;
                 pulls.into_iter().map(|(at, pull)| Ok((at, pull.into_values()?))).collect()
             }

@@ -7,14 +7,16 @@ use bytemuck::cast_slice;
 use serde::{Deserialize, Serialize};
 
 use super::control::Standing;
-use super::epoch_position::Progress;
+use super::epoch_position::EpochPosition;
 use super::groups::{GroupRate, SavedGroup};
 use super::resume_check::ResumeCheck;
 use super::snapshot::Buffers;
 use super::{DistributedTrainer, Mode, Model, ROOT};
 use crate::log::warning;
 use crate::runtime::Kept;
-use crate::state::{self, Contents, Label, Leftovers, Loaded, PREFIX, Saved, Tensors, state_name};
+use crate::state::{
+    self, Contents, Leftovers, Loaded, Manifest, PREFIX, Saved, Tensors, state_name,
+};
 use crate::tensor::values::{Layout, OwnedValues, Values};
 use crate::{DType, Element, Error, ErrorKind, Result};
 
@@ -37,7 +39,7 @@ struct Metadata {
     /// In the order of the columns of [`RATES`].
     groups: Vec<SavedGroup>,
     /// For each rank.
-    progress: Vec<Progress>,
+    progress: Vec<EpochPosition>,
 }
 
 impl Metadata {
@@ -57,7 +59,7 @@ impl Metadata {
 struct Restoration {
     /// Of steps, skipped steps and epochs.
     counts: [u64; 3],
-    progress: Progress,
+    progress: EpochPosition,
     /// For each group.
     rates: Vec<GroupRate>,
     /// What the groups were matched by, if that may be wrong.
@@ -133,7 +135,7 @@ impl<M: Model> DistributedTrainer<M> {
         self.restore(path.as_ref(), false)
     }
 
-    fn checkpoint_label(&self) -> Label {
+    fn checkpoint_label(&self) -> Manifest {
         let kind = match &self.mode {
             Mode::Elastic(centre) => format!("trainer with {}", centre.settings.name()),
             _ => "trainer".to_owned(),
@@ -142,7 +144,7 @@ impl<M: Model> DistributedTrainer<M> {
             let optimizer = self.groups[trained.group].optimizer.as_ref();
             (format!("parameter '{}'", trained.entry.parameter.name()), optimizer)
         });
-        Label::new(&kind, &self.bps, optimizers)
+        Manifest::new(&kind, &self.bps, optimizers)
     }
 
     /// A failure to write or read leaves the job as it was. Any other ends it.
@@ -171,21 +173,22 @@ impl<M: Model> DistributedTrainer<M> {
             if is_within_step {
                 self.buffers.swap(&mut self.model)?;
             }
-            let label = Label { trainer: Some(self.gather_metadata()?), ..self.checkpoint_label() };
+            let label =
+                Manifest { trainer: Some(self.gather_metadata()?), ..self.checkpoint_label() };
             state::save(&self.bps, path.as_ref(), label, shared, own)
         };
         write().map_err(|cause| self.unless_harmless(cause))
     }
 
     /// A resumed run takes the batches that are still accumulating again, so they do not count.
-    fn progress_to_save(&self) -> Progress {
+    fn progress_to_save(&self) -> EpochPosition {
         self.pending.progress_before.unwrap_or(self.progress)
     }
 
     fn gather_metadata(&self) -> Result<serde_json::Value> {
         let own = self.progress_to_save().encode();
         let all = self.bps.all_gather::<i64>("checkpoint.progress", cast_slice(&own))?;
-        let progress = cast_slice(&all).iter().copied().map(Progress::decode).collect();
+        let progress = cast_slice(&all).iter().copied().map(EpochPosition::decode).collect();
         let metadata = Metadata { groups: self.groups_to_save(), progress };
         Ok(serde_json::to_value(metadata).expect("the metadata holds only plain data"))
     }
@@ -223,8 +226,11 @@ impl<M: Model> DistributedTrainer<M> {
         match &mut self.mode {
             Mode::Replicated => {}
             Mode::Stored(stored) => {
-                for (parameter, shelf) in parameters.zip(&stored.shelves) {
-                    let (values, state) = (shelf.share()?.into_values()?, shelf.read_state()?);
+                for (parameter, stored_tensor) in parameters.zip(&stored.stored_tensors) {
+                    let (values, state) = (
+                        stored_tensor.fetch_together()?.into_values()?,
+                        stored_tensor.read_state()?,
+                    );
                     here.entry(parameter.name().into()).and_modify(|saved| saved.values = values);
                     let state = state.into_iter().filter(|_| is_root);
                     here.extend(
@@ -242,8 +248,10 @@ impl<M: Model> DistributedTrainer<M> {
                     );
                 }
                 for (at, parameter) in parameters.enumerate() {
-                    let (name, wide) =
-                        (parameter.name(), centre.shelves[at].share()?.into_values()?);
+                    let (name, wide) = (
+                        parameter.name(),
+                        centre.stored_tensors[at].fetch_together()?.into_values()?,
+                    );
                     let anchor = centre.anchors.get(at).map(OwnedValues::copy).transpose()?;
                     here.extend(anchor.map(|anchor| (anchor_name(name), anchor.into())));
                     let Some(saved) = shared.get_mut(name) else { continue };
@@ -369,8 +377,8 @@ impl<M: Model> DistributedTrainer<M> {
 
         let metadata = Metadata::read(&loaded, groups)?;
         let progress = match &metadata {
-            Some(metadata) if is_same_size => Progress { batches, ..metadata.progress[row] },
-            _ => Progress::of_unknown_sizes(batches),
+            Some(metadata) if is_same_size => EpochPosition { batches, ..metadata.progress[row] },
+            _ => EpochPosition::of_unknown_sizes(batches),
         };
         let rates = &rates[row * groups..][..groups];
         let (rates, doubt_of_groups) = match &metadata {
@@ -414,7 +422,7 @@ impl<M: Model> DistributedTrainer<M> {
         self.epoch = epoch as usize;
         self.progress = progress;
         self.pending = Default::default();
-        self.resume_check = ResumeCheck::new(progress, self.bps.share_log());
+        self.resume_check = ResumeCheck::new(progress, &self.bps.attachment());
         for (group, restored) in self.groups.iter_mut().zip(rates) {
             group.take_rate(restored);
         }
@@ -429,7 +437,7 @@ impl<M: Model> DistributedTrainer<M> {
             let trained = &mut self.trained[at];
             trained.samples = 0.0;
             if let Mode::Stored(stored) = &mut self.mode {
-                stored.shelves[at].restore(values, state)?;
+                stored.stored_tensors[at].restore(values, state)?;
                 continue;
             }
             if let Some(optimizer) =
@@ -443,8 +451,8 @@ impl<M: Model> DistributedTrainer<M> {
             parts.try_for_each(|(part, values)| part.set(values.as_values()))?;
         }
         if let Mode::Elastic(elastic) = &mut self.mode {
-            for (shelf, values) in elastic.shelves.iter_mut().zip(&centre) {
-                shelf.restore(values.copy()?, Vec::new())?;
+            for (stored_tensor, values) in elastic.stored_tensors.iter_mut().zip(&centre) {
+                stored_tensor.restore(values.copy()?, Vec::new())?;
             }
             elastic.start_from(centre)?;
             if !is_fresh {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// The batches that a rank has taken in the present epoch. A checkpoint has one for each rank.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(super) struct Progress {
+pub(super) struct EpochPosition {
     /// A checkpoint keeps this with the other counts.
     #[serde(skip)]
     pub batches: usize,
@@ -22,7 +22,7 @@ pub(super) struct Progress {
     pub last_epoch_samples: Option<u64>,
 }
 
-impl Progress {
+impl EpochPosition {
     /// For a checkpoint that has the count of batches and nothing else.
     pub fn of_unknown_sizes(batches: usize) -> Self {
         Self { batches, ..Self::default() }

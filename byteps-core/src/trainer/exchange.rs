@@ -11,7 +11,7 @@ use super::{DistributedTrainer, Mode, Model};
 use crate::compute::codec::StepSize;
 use crate::compute::optim::Rates;
 use crate::log::warning;
-use crate::runtime::{Coding, Lease, Residuals};
+use crate::runtime::{Coding, Residuals, ResidualsGuard};
 use crate::{DType, ErrorKind, Op, Outcome, Reduction, Result, Runtime, f16};
 
 /// That of the most urgent gradient. The control tensor and the buffers, at 0, overtake them all.
@@ -30,7 +30,7 @@ pub(super) struct Trained<M: Model> {
     /// `Average` or `Sum`.
     op: Op,
     coding: Coding,
-    pub lease: Lease,
+    pub lease: ResidualsGuard,
     /// Below this sum of squares on every rank, the result is finite.
     pub squares_safe: f64,
     /// The slot holds the mean gradient of the first so many pending samples; those after them had
@@ -161,7 +161,7 @@ impl<M: Model> DistributedTrainer<M> {
             let (parameter, rule) = (&trained.entry.parameter, Reduction::from(trained.op).rule());
             let exchanges = (&trained.exchange_name[..], parameter.layout(), rule);
             let residuals = match &self.mode {
-                Mode::Stored(stored) => stored.shelves[at].residuals(stored.action()),
+                Mode::Stored(stored) => stored.stored_tensors[at].residuals(stored.action()),
                 _ => self.bps.residuals(exchanges, trained.coding, false),
             };
             (parameter.name(), residuals)

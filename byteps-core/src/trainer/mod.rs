@@ -35,7 +35,7 @@ use std::fmt;
 pub use builder::TrainerBuilder;
 use control::Control;
 pub use elastic::Elastic;
-use epoch_position::Progress;
+use epoch_position::EpochPosition;
 use exchange::{Outlook, Trained};
 use groups::Group;
 use mode::Mode;
@@ -45,7 +45,6 @@ use replica::Entry;
 use resume_check::ResumeCheck;
 pub use sharder::Sharder;
 use share_check::ShareCheck;
-pub(crate) use share_log::ShareLog;
 use snapshot::Buffers;
 pub use state::OptimizerState;
 use step::Pending;
@@ -104,7 +103,7 @@ pub struct DistributedTrainer<M: Model> {
     skipped_steps: u64,
     skipped_in_a_row: u64,
     epoch: usize,
-    progress: Progress,
+    progress: EpochPosition,
     /// `None` unless the run has just been resumed in mid-epoch.
     resume_check: Option<ResumeCheck>,
     shares: ShareCheck,

@@ -7,7 +7,7 @@ use super::stored::Stored;
 use super::{Group, Model};
 use crate::compute::optim::Optimizer;
 use crate::kvstore::{KVStore, StoreType};
-use crate::store_client::Shelf;
+use crate::store_client::StoredTensor;
 use crate::{Error, Result, Runtime};
 
 pub(super) enum Mode {
@@ -142,32 +142,35 @@ impl Wishes {
         if !is_stored && self.elastic.is_none() {
             return Ok(Mode::Replicated);
         }
-        let (adder, mut shelves, mut loads) =
+        let (adder, mut stored_tensors, mut loads) =
             (Optimizer::mxnet("test", &[])?, Vec::new(), Vec::new());
         for Trained { entry, group, .. } in trained {
             let (name, values) = (entry.parameter.name(), entry.read(model)?);
-            let (mut shelf, load) = match is_stored {
-                true => Shelf::new(
+            let (mut stored_tensor, load) = match is_stored {
+                true => StoredTensor::new(
                     bps,
                     format!("weight.{name}"),
                     values,
                     groups[*group].optimizer.as_ref(),
                 ),
-                false => {
-                    Shelf::new(bps, format!("centre.{name}"), values.widened(None)?, Some(&adder))
-                }
+                false => StoredTensor::new(
+                    bps,
+                    format!("centre.{name}"),
+                    values.widened(None)?,
+                    Some(&adder),
+                ),
             }?;
-            shelf.compression = entry.compression.unwrap_or_default();
-            shelves.push(shelf);
+            stored_tensor.compression = entry.compression.unwrap_or_default();
+            stored_tensors.push(stored_tensor);
             loads.push(load);
         }
         let values = loads.into_iter().map(|load| load.into_values()).collect::<Result<_>>()?;
         let is_async = self.store_type() == Some(StoreType::DistAsync);
         if let Some(settings) = self.elastic {
-            return Ok(Mode::Elastic(Centre::new(settings, shelves, values, bps.size())?));
+            return Ok(Mode::Elastic(Centre::new(settings, stored_tensors, values, bps.size())?));
         }
         let clocks = self.store.as_ref().and_then(KVStore::clocks);
         let clock = clocks.map(|clocks| clocks.add(bps, "steps".into())).transpose()?;
-        Ok(Mode::Stored(Stored { shelves, is_async, sums: self.sums, clock }))
+        Ok(Mode::Stored(Stored { stored_tensors, is_async, sums: self.sums, clock }))
     }
 }

@@ -9,7 +9,7 @@
 use std::cell::Cell;
 use std::fmt::Display;
 
-use super::epoch_position::Progress;
+use super::epoch_position::EpochPosition;
 use super::share_log::ShareLog;
 use crate::log::warning;
 use crate::{Error, Result};
@@ -20,7 +20,7 @@ const FIXED_AFTER: u64 = 3;
 
 /// Watches one rank from a load until its batch size is clear.
 pub(super) struct ResumeCheck {
-    saved: Progress,
+    saved: EpochPosition,
     log: ShareLog,
     /// How many shares the program had asked for before the load.
     requests_at_load: u64,
@@ -44,7 +44,7 @@ struct Doubt {
 
 impl ResumeCheck {
     /// `None` if the run was saved between epochs, or has no batch size to compare with.
-    pub fn new(saved: Progress, log: &ShareLog) -> Option<Self> {
+    pub fn new(saved: EpochPosition, log: &ShareLog) -> Option<Self> {
         let is_needed = saved.batches > 0 && saved.batch_size > 0 && !saved.sizes_vary;
         is_needed.then(|| Self {
             saved,
@@ -59,7 +59,7 @@ impl ResumeCheck {
 
     /// Checks a batch before it is taken. `now` is the progress without it. Returns whether there is
     /// more to check later.
-    pub fn check_batch(&mut self, samples: u64, now: &Progress) -> Result<bool> {
+    pub fn check_batch(&mut self, samples: u64, now: &EpochPosition) -> Result<bool> {
         if !self.skips_batches.get() {
             return Ok(false);
         }
@@ -99,7 +99,7 @@ impl ResumeCheck {
     }
 
     /// Checks the resumed epoch as it ends. Returns whether there is more to check later.
-    pub fn check_end_of_epoch(&mut self, now: &Progress) -> Result<bool> {
+    pub fn check_end_of_epoch(&mut self, now: &EpochPosition) -> Result<bool> {
         if self.doubt.is_some() {
             return Ok(true);
         }
@@ -115,7 +115,7 @@ impl ResumeCheck {
 
     /// The loop has skipped all its batches, as it does if they have grown enough.
     fn check_end_without_batches(&self) -> Result<Option<Doubt>> {
-        let Progress { batches, samples, batch_size, last_epoch_samples, .. } = self.saved;
+        let EpochPosition { batches, samples, batch_size, last_epoch_samples, .. } = self.saved;
         if self.saved.has_run_out {
             return Ok(None);
         }
@@ -143,7 +143,7 @@ impl ResumeCheck {
     }
 
     /// Fails if the batches since the load are exactly those that another batch size would give.
-    fn check_end_after_batches(&self, first: u64, now: &Progress) -> Result<Option<Doubt>> {
+    fn check_end_after_batches(&self, first: u64, now: &EpochPosition) -> Result<Option<Doubt>> {
         let samples = now.samples - self.saved.samples;
         let batches = (now.batches - self.saved.batches) as u64;
         let Some(size) = self.size_that_leaves(samples) else { return Ok(None) };
@@ -196,7 +196,7 @@ impl ResumeCheck {
     }
 
     fn changed_to(&self, new_size: impl Display) -> Error {
-        let Progress { batches, samples, batch_size, .. } = self.saved;
+        let EpochPosition { batches, samples, batch_size, .. } = self.saved;
         Error::input(format_args!(
             "the checkpoint was saved in mid-epoch with batch size {batch_size}, after {samples} \
              samples, but this run has batch size {new_size}; skipping {batches} batch(es) then \

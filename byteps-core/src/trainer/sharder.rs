@@ -2,7 +2,7 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::share_log::{Share, ShareLog, Split};
+use super::share_log::{DataShare, ShareLog, Split};
 use crate::Runtime;
 
 /// Gives each rank its share of a data set's indices, with no communication.
@@ -36,7 +36,7 @@ pub struct Sharder {
 impl Sharder {
     /// Shares out the indices `0..samples`.
     pub fn new(bps: &Runtime, samples: usize) -> Self {
-        let log = bps.share_log().clone();
+        let log = bps.attachment::<ShareLog>();
         Self { rank: bps.rank(), size: bps.size(), samples, seed: 0, is_equal: false, log }
     }
 
@@ -75,7 +75,7 @@ impl Sharder {
         let dealt = order.take(self.samples - left_out);
         let share: Vec<_> = dealt.skip(self.rank).step_by(self.size).collect();
         let split = Split { seed, samples: self.samples, equal_shares: self.is_equal };
-        self.log.record(Share { split, len: share.len() });
+        self.log.record(DataShare { split, len: share.len() });
         share
     }
 }

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::share_log::{SPLITS_MAX, ShareLog, Split, SplitWords};
 use crate::compute::optim::Optimizer;
 use crate::plan::Action;
-use crate::store_client::Shelf;
+use crate::store_client::StoredTensor;
 use crate::tensor::values::{OwnedValues, Values};
 use crate::{Error, ErrorKind, Op, Result, Runtime};
 
@@ -29,7 +29,7 @@ pub(super) struct ShareCheck {
     summary: SplitSummary,
     /// For asynchronous ranks, a stored table with a [`Row`] for each. `None` once this rank has
     /// filled in its own.
-    table: Option<Shelf>,
+    table: Option<StoredTensor>,
 }
 
 /// A rank's epoch and split. The owners add only floats, so each number is half a word plus one.
@@ -62,11 +62,12 @@ impl ShareCheck {
             let empty = table_of(&vec![Row::default(); bps.size()])?;
             // MXNet's "test" optimizer adds what is pushed.
             let adder = Optimizer::mxnet("test", &[])?;
-            let (shelf, load) = Shelf::new(bps, "sharders".into(), empty, Some(&adder))?;
+            let (stored_tensor, load) =
+                StoredTensor::new(bps, "sharders".into(), empty, Some(&adder))?;
             load.wait()?;
-            table = Some(shelf);
+            table = Some(stored_tensor);
         }
-        let log = bps.share_log().clone();
+        let log = bps.attachment::<ShareLog>();
         Ok(Self { log, splits: Vec::new(), summary: SplitSummary::default(), table })
     }
 

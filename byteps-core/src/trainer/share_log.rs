@@ -56,7 +56,7 @@ impl fmt::Display for Split {
 
 /// One rank's part of a data set.
 #[derive(Clone, Copy, PartialEq, Debug)]
-pub(super) struct Share {
+pub(super) struct DataShare {
     pub split: Split,
     pub len: usize,
 }
@@ -68,12 +68,12 @@ pub(crate) struct ShareLog(Arc<Mutex<Record>>);
 #[derive(Debug, Default)]
 struct Record {
     /// The different shares, the oldest first.
-    shares: Vec<Share>,
+    shares: Vec<DataShare>,
     requests: u64,
 }
 
 impl ShareLog {
-    pub(super) fn record(&self, share: Share) {
+    pub(super) fn record(&self, share: DataShare) {
         let mut record = lock(&self.0);
         record.requests += 1;
         if record.shares.len() < SPLITS_MAX && !record.shares.contains(&share) {
@@ -98,12 +98,12 @@ impl ShareLog {
     /// The shares that a training loop may be going through, the oldest first. If any are shuffled,
     /// those in order are taken to be for evaluation. A full record gives none, because it may lack
     /// the one in use.
-    pub(super) fn for_training(&self) -> Vec<Share> {
+    pub(super) fn for_training(&self) -> Vec<DataShare> {
         let shares = &lock(&self.0).shares;
         if shares.len() == SPLITS_MAX {
             return Vec::new();
         }
-        let is_shuffled = |share: &Share| share.split.seed.is_some();
+        let is_shuffled = |share: &DataShare| share.split.seed.is_some();
         let any_shuffled = shares.iter().any(is_shuffled);
         shares.iter().copied().filter(|share| is_shuffled(share) == any_shuffled).collect()
     }

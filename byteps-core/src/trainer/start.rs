@@ -30,9 +30,7 @@ impl<M: Model> TrainerBuilder<M> {
         let is_stored = self.choose_mode()?;
         let home = self.wishes.store.as_ref().map_or(&self.bps, KVStore::runtime);
         let optimizers = self.groups.iter().filter_map(|group| group.optimizer.as_ref());
-        optimizers
-            .filter(|_| is_stored)
-            .try_for_each(|known| home.setting().formulas.learn(known))?;
+        optimizers.filter(|_| is_stored).try_for_each(|known| home.formulas().learn(known))?;
         let (bps, label) = home.claim("trainer", self.name.as_deref());
         self.wishes.store.as_ref().and_then(KVStore::clocks).map_or(Ok(()), Clocks::meet)?;
         agreement::check_description(&bps, &label, &self.describe(is_stored))?;

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use super::control::Standing;
-use super::epoch_position::Progress;
+use super::epoch_position::EpochPosition;
 use super::round::Apply;
 use super::{DistributedTrainer, Model};
 use crate::store_client::Clock;
@@ -65,7 +65,7 @@ pub(super) struct Pending {
     pub batches: usize,
     pub samples: f64,
     /// Where the rank was before the first of these batches.
-    pub progress_before: Option<Progress>,
+    pub progress_before: Option<EpochPosition>,
 }
 
 impl<M: Model> DistributedTrainer<M> {

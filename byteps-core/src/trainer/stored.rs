@@ -8,14 +8,14 @@ use super::{DistributedTrainer, Mode, Model, Step};
 use crate::compute::optim::Rates;
 use crate::log::Text;
 use crate::plan::Action;
-use crate::store_client::Errand;
+use crate::store_client::PendingRequest;
 use crate::store_client::rows::Rows;
-use crate::store_client::{Clock, Shelf};
+use crate::store_client::{Clock, StoredTensor};
 use crate::{Error, Op, Result, Tensor};
 
 pub(super) struct Stored {
     /// One for each trained tensor.
-    pub shelves: Vec<Shelf>,
+    pub stored_tensors: Vec<StoredTensor>,
     pub is_async: bool,
     /// Whether a synchronous store is given the sum of the gradients, and not their average.
     pub sums: bool,
@@ -33,8 +33,12 @@ impl Stored {
     }
 
     /// Starts to fetch a tensor's values. On a synchronous store all ranks must.
-    pub fn fetch(&self, at: usize) -> Result<Errand> {
-        if self.is_async { self.shelves[at].pull() } else { self.shelves[at].share() }
+    pub fn fetch(&self, at: usize) -> Result<PendingRequest> {
+        if self.is_async {
+            self.stored_tensors[at].pull()
+        } else {
+            self.stored_tensors[at].fetch_together()
+        }
     }
 }
 
@@ -59,12 +63,13 @@ impl<M: Model> DistributedTrainer<M> {
                 self.label
             )));
         };
-        let (entry, shelf) = (&self.trained[at].entry, &mut stored.shelves[at]);
-        let rows = Rows::new(rows.into(), entry.row_len(), shelf.layout).map_err(|cause| {
-            Error::input(format_args!("pull_rows of '{}' {cause}", entry.name()))
-        })?;
+        let (entry, stored_tensor) = (&self.trained[at].entry, &mut stored.stored_tensors[at]);
+        let rows =
+            Rows::new(rows.into(), entry.row_len(), stored_tensor.layout).map_err(|cause| {
+                Error::input(format_args!("pull_rows of '{}' {cause}", entry.name()))
+            })?;
         let fetch = || {
-            let pull = shelf.pull_rows(rows, 0)?;
+            let pull = stored_tensor.pull_rows(rows, 0)?;
             let (values, size) = (pull.values()?, entry.parameter.dtype().size());
             let fill = |all: &mut [u8]| {
                 let rows = pull.rows.bytes(size).zip(values.bytes().chunks(entry.row_len() * size));
@@ -141,15 +146,15 @@ impl<M: Model> DistributedTrainer<M> {
         let (mut pushes, mut fetches, mut batch) = (Vec::new(), Vec::new(), self.bps.batch());
         let action = stored.action();
         for (at, trained) in self.trained.iter_mut().enumerate() {
-            let (shelf, has_data) = (&mut stored.shelves[at], trained.has_average);
-            shelf.set_rates(Rates {
+            let (stored_tensor, has_data) = (&mut stored.stored_tensors[at], trained.has_average);
+            stored_tensor.set_rates(Rates {
                 learning_rate: self.groups[trained.group].rate,
                 gradient_scale,
             });
             if trained.entry.sparsity == Sparsity::Dense {
                 let action = if stored.is_async && !has_data { Action::Pull } else { action };
                 batch.order(
-                    shelf.order(action, trained.how(samples, has_data)),
+                    stored_tensor.order(action, trained.how(samples, has_data)),
                     None,
                     trained.slot.memory(),
                 )?;
@@ -157,14 +162,16 @@ impl<M: Model> DistributedTrainer<M> {
             }
             let scale = if stored.sums { 1.0 } else { samples / total };
             let gradient = has_data.then(|| trained.slot.read(scale)).transpose()?;
-            let none = crate::Values::of_bytes(shelf.layout.dtype, &[]);
+            let none = crate::Values::of_bytes(stored_tensor.layout.dtype, &[]);
             let gradient = gradient.as_ref().map_or(none, |gradient| gradient.as_values());
             let (rows, values) = Rows::not_zero(gradient, trained.entry.row_len())?;
-            let packets = shelf.pack_rows(&rows, &values)?;
+            let packets = stored_tensor.pack_rows(&rows, &values)?;
             match present {
-                None if has_data => pushes.push(shelf.push_rows(packets, trained.priority)?),
+                None if has_data => {
+                    pushes.push(stored_tensor.push_rows(packets, trained.priority)?)
+                }
                 Some(present) if present[at] != 0 => {
-                    pushes.push(shelf.join_round_of_rows(Some(packets), trained.priority)?);
+                    pushes.push(stored_tensor.join_round_of_rows(Some(packets), trained.priority)?);
                 }
                 _ => {}
             }
@@ -174,7 +181,9 @@ impl<M: Model> DistributedTrainer<M> {
         }
         let outcomes = batch.run()?;
         pushes.iter().try_for_each(|push| push.wait().map(drop))?;
-        let fetched = fetches.into_iter().map(|(at, errand)| Ok((at, errand.into_values()?)));
+        let fetched = fetches
+            .into_iter()
+            .map(|(at, pending_request)| Ok((at, pending_request.into_values()?)));
         let fetched = fetched.collect::<Result<Vec<_>>>()?;
         // If the model cannot be reached, find out before any of it has changed.
         self.trained.iter().try_for_each(|trained| trained.entry.check_values(&mut self.model))?;

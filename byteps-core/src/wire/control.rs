@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::fault::Fault;
-use super::status::{Concern, Pulse, Snapshot, Status};
+use super::status::{HeartbeatCounters, Snapshot, StallReport, Status};
 use crate::error::Error;
 use crate::log::Text;
 use crate::plan::{MemberId, Name};
@@ -26,7 +26,7 @@ pub(crate) fn heartbeat_period(silence_max: Duration) -> Duration {
 
 /// What a process tells the others about itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Profile {
+pub(crate) struct PeerInfo {
     /// `None` for a server.
     pub rank: Option<usize>,
     pub hostname: String,
@@ -51,7 +51,7 @@ pub(crate) struct Profile {
 pub(crate) struct Who<'a> {
     pub member: MemberId,
     pub ranks: usize,
-    pub profile: Option<&'a Profile>,
+    pub profile: Option<&'a PeerInfo>,
 }
 
 impl fmt::Display for Who<'_> {
@@ -64,7 +64,7 @@ impl fmt::Display for Who<'_> {
     }
 }
 
-impl fmt::Display for Profile {
+impl fmt::Display for PeerInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "host {}", Text(&self.hostname))?;
         if !self.host_id.is_empty() {
@@ -76,7 +76,7 @@ impl fmt::Display for Profile {
 
 /// The settings that all ranks must share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Shape {
+pub(crate) struct SharedConfig {
     pub ranks: usize,
     pub servers: usize,
     /// `None` leaves it to the link.
@@ -96,9 +96,9 @@ pub(crate) struct Link {
 pub(crate) struct Hello {
     pub version: String,
     /// `None` from a server, which takes the ranks' settings.
-    pub shape: Option<Shape>,
+    pub shape: Option<SharedConfig>,
     pub heartbeat_timeout: Duration,
-    pub profile: Profile,
+    pub profile: PeerInfo,
 }
 
 /// What each member says in one of the start-up rounds.
@@ -131,8 +131,8 @@ pub(crate) enum Request {
     Observe(String),
     Status,
     Abort(Error),
-    Heartbeat(Pulse),
-    Concern(Concern),
+    Heartbeat(HeartbeatCounters),
+    StallReport(StallReport),
     Snapshot(Box<Snapshot>),
     Answer(Answer),
     /// Names, each with its size in bytes.
@@ -151,10 +151,10 @@ pub(crate) enum Request {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Welcome {
     pub member: MemberId,
-    pub shape: Shape,
+    pub shape: SharedConfig,
     /// Tells this job from others with the same token.
     pub salt: u128,
-    pub profiles: Vec<Profile>,
+    pub profiles: Vec<PeerInfo>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -20,7 +20,7 @@ pub(crate) enum Fault {
     /// The reporter's connection to `peer` broke. Often the echo of a death.
     LinkLost { peer: MemberId, cause: String },
     /// `from` sent something that the protocol does not allow.
-    Nonsense { from: MemberId, what: String },
+    ProtocolViolation { from: MemberId, what: String },
     /// The reporter cannot go on. `what` continues a sentence that starts with its name.
     Failed { kind: ErrorKind, what: String },
     /// A finished message that blames no single rank.
@@ -28,8 +28,8 @@ pub(crate) enum Fault {
 }
 
 impl Fault {
-    pub fn nonsense(from: MemberId, what: &str) -> Self {
-        Self::Nonsense { from, what: what.to_owned() }
+    pub fn protocol_violation(from: MemberId, what: &str) -> Self {
+        Self::ProtocolViolation { from, what: what.to_owned() }
     }
 
     /// A panic in the runtime.

@@ -6,7 +6,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::pool::Block;
-use crate::compute::kernels::Share;
+use crate::compute::kernels::Weighting;
 pub(crate) use crate::plan::HEADER_BYTES;
 use crate::plan::{Key, Signature};
 use crate::tensor::Span;
@@ -20,18 +20,18 @@ pub(crate) enum Kind {
     /// The owner has the contribution and is waiting for others. Returns the carrier's credit.
     Held = 3,
     /// The terms of the pushes to stored values that follow on this connection.
-    Terms = 4,
+    UpdateConfig = 4,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Header {
     pub kind: Kind,
-    pub epoch: u16,
+    pub view_number: u16,
     pub key: Key,
     /// How many operations on this name came before.
     pub round: u64,
     pub signature: Signature,
-    pub share: Share,
+    pub weighting: Weighting,
     /// The rank whose part of this contribution or result came last.
     pub last: u32,
     /// Whether the chunk's bytes follow.
@@ -53,7 +53,7 @@ pub(crate) struct Outgoing {
 struct Wire {
     kind: u8,
     flags: u8,
-    epoch: u16,
+    view_number: u16,
     contributors: u32,
     key: u64,
     round: u64,
@@ -71,13 +71,14 @@ impl Header {
     pub fn encode(&self) -> [u8; HEADER_BYTES] {
         bytemuck::cast(Wire {
             kind: self.kind as u8,
-            flags: u8::from(self.has_payload) * PAYLOAD + u8::from(self.share.weighted) * WEIGHTED,
-            epoch: self.epoch,
-            contributors: self.share.contributors,
+            flags: u8::from(self.has_payload) * PAYLOAD
+                + u8::from(self.weighting.weighted) * WEIGHTED,
+            view_number: self.view_number,
+            contributors: self.weighting.contributors,
             key: self.key.0,
             round: self.round,
             signature: self.signature.encode(),
-            weight: self.share.weight,
+            weight: self.weighting.weight,
             last: self.last,
             packet_bytes: self.packet_bytes,
         })
@@ -85,15 +86,16 @@ impl Header {
 
     pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Option<Self> {
         let wire: Wire = bytemuck::pod_read_unaligned(bytes);
-        let Wire { kind, flags, epoch, contributors, key, round, signature, weight, .. } = wire;
-        let kinds = [Kind::Push, Kind::Pull, Kind::Held, Kind::Terms];
+        let Wire { kind, flags, view_number, contributors, key, round, signature, weight, .. } =
+            wire;
+        let kinds = [Kind::Push, Kind::Pull, Kind::Held, Kind::UpdateConfig];
         Some(Self {
             kind: kinds.into_iter().find(|&k| k as u8 == kind)?,
-            epoch,
+            view_number,
             key: Key(key),
             round,
             signature: Signature::decode(signature)?,
-            share: Share { weight, contributors, weighted: flags & WEIGHTED != 0 },
+            weighting: Weighting { weight, contributors, weighted: flags & WEIGHTED != 0 },
             last: wire.last,
             has_payload: flags & PAYLOAD != 0,
             packet_bytes: wire.packet_bytes,

@@ -2,6 +2,7 @@
 //! touches a socket, a thread or a clock.
 
 pub(crate) mod control;
+pub(crate) mod control_sender;
 pub(crate) mod fault;
 pub(crate) mod frame;
 pub(crate) mod handshake;

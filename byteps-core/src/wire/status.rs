@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// Travels with each heartbeat, so it is known even of a member that has since frozen.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Pulse {
+pub(crate) struct HeartbeatCounters {
     /// That of the trainer which stepped last.
     pub step: Option<u64>,
     pub operations: u64,
@@ -14,7 +14,7 @@ pub(crate) struct Pulse {
 
 /// Why a rank asks the coordinator to find out who waits for whom.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Concern {
+pub(crate) enum StallReport {
     /// Its caller has long been blocked. It says so again every second.
     Blocked,
     /// An operation is worth a warning.
@@ -66,7 +66,7 @@ pub(crate) struct Snapshot {
     pub submitted: Option<Vec<u64>>,
     /// The operations that it has been given, and that have finished; the bytes sent and received.
     pub counts: [u64; 4],
-    pub pulse: Pulse,
+    pub pulse: HeartbeatCounters,
 }
 
 /// A job as `byteps status` shows it.

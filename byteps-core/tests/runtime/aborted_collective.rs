@@ -4,7 +4,7 @@
 use std::sync::{Arc, OnceLock};
 
 use byteps_core::internal::device::{
-    Collective, Collectives, Communicator, CommunicatorId, Device, Stream,
+    Collective, Collectives, CommunicatorId, Device, DeviceCommunicator, Stream,
 };
 use byteps_core::{DType, Error, ErrorKind, Memory, Op, Result, Runtime, Tensor};
 
@@ -45,14 +45,14 @@ impl Collectives for Gpu {
         Ok([0; 128])
     }
 
-    fn join(&self, _: CommunicatorId, _: usize, _: usize) -> Result<Box<dyn Communicator>> {
+    fn join(&self, _: CommunicatorId, _: usize, _: usize) -> Result<Box<dyn DeviceCommunicator>> {
         Ok(Box::new(Kernels(self.clone())))
     }
 }
 
 struct Kernels(Gpu);
 
-impl Communicator for Kernels {
+impl DeviceCommunicator for Kernels {
     unsafe fn launch(&mut self, _: Vec<Collective>) -> Result<()> {
         Ok(())
     }

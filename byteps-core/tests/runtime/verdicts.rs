@@ -26,6 +26,29 @@ fn verdict(job: Job, work: impl Fn(&Runtime) -> Result<()> + Sync) -> Error {
     errors[0].clone()
 }
 
+#[test]
+fn a_failed_asynchronous_call_gives_its_tensor_back() {
+    Runtime::threads(2, |bps| {
+        let len = 3 + bps.rank();
+        let take = |error: Error| {
+            assert_eq!(error.take_tensor::<Vec<f64>>(), None);
+            let tensor = error.take_tensor::<Vec<f32>>().unwrap();
+            assert_eq!(error.take_tensor::<Vec<f32>>(), None);
+            tensor
+        };
+        let own = || vec![7.0_f32; len];
+        assert_eq!(take(bps.broadcast_async("bad root", own(), 2).unwrap_err()), own());
+        assert_eq!(take(bps.push_pull_async("", own(), Op::Sum).unwrap_err()), own());
+
+        // The lengths differ, which ends the job.
+        let pending = bps.push_pull_async("mismatch", own(), Op::Sum).unwrap();
+        let waited = if bps.rank() == 0 { pending.wait() } else { pollster::block_on(pending) };
+        assert_eq!(take(waited.unwrap_err()).len(), len);
+        assert_eq!(take(bps.push_pull_async("too late", own(), Op::Sum).unwrap_err()), own());
+    })
+    .unwrap();
+}
+
 type Call = fn(&Runtime) -> Result<()>;
 
 fn sum<const LEN: usize>(bps: &Runtime) -> Result<()> {

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use byteps_core::internal::device::{Collective, Communicator, CommunicatorId};
+use byteps_core::internal::device::{Collective, CommunicatorId, DeviceCommunicator};
 use byteps_core::{Error, Result};
 
 use super::communicator::Comm;
@@ -81,7 +81,7 @@ fn launch_all(
         match groups.recv_timeout(CHECK_PERIOD) {
             Ok(group) => {
                 let event = Event::new(&stream.context)?;
-                // SAFETY: the promise made to `Communicator::launch`. The stream is our own.
+                // SAFETY: the promise made to `DeviceCommunicator::launch`. The stream is our own.
                 unsafe {
                     comm.launch(&group)?;
                     event.record(stream.handle)?;
@@ -95,7 +95,7 @@ fn launch_all(
     Ok(())
 }
 
-impl Communicator for Launcher {
+impl DeviceCommunicator for Launcher {
     unsafe fn launch(&mut self, group: Vec<Collective>) -> Result<()> {
         // If the thread has ended, polling will say why.
         if let Some((groups, _)) = &self.running {

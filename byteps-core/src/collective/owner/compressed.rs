@@ -9,13 +9,13 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use rustc_hash::FxHashMap;
 
 use super::{Contribution, Owner};
-use crate::collective::chunk_buffers::Cargo;
+use crate::collective::chunk_buffers::ChunkBuffers;
 use crate::collective::compression_state::Answer;
-use crate::collective::compressor::{Coder, PREFIX_BYTES, Prefix};
-use crate::compute::codec::{Format, Garbled, Sender, Sink, Transfer, Workbench, rescale};
-use crate::compute::kernels::{Combine, Input, Share, overflow_of};
+use crate::collective::compressor::{Compressor, PREFIX_BYTES, Prefix};
+use crate::compute::codec::{CodecScratch, Format, Garbled, Sender, Sink, Transfer, rescale};
+use crate::compute::kernels::{Combine, Input, Weighting, overflow_of};
 use crate::plan::{Action, Key, Peer};
-use crate::store::{Access, Terms};
+use crate::store::{Access, UpdateConfig};
 use crate::tensor::values::Values;
 use crate::tensor::{DType, Span};
 use crate::wire::fault::Fault;
@@ -25,7 +25,7 @@ use crate::wire::pool::Block;
 /// What only compression needs. It is made at its first use.
 #[derive(Default)]
 pub(super) struct Recoder {
-    workbench: Workbench,
+    scratch: CodecScratch,
     /// Of the chunk at hand.
     sums: Vec<f32>,
     kept: FxHashMap<Key, Kept>,
@@ -44,7 +44,7 @@ struct Kept {
 type Reply = ((Block, Span), bool);
 
 fn garbled(from: Peer) -> impl Fn(Garbled) -> Fault {
-    move |Garbled| Fault::nonsense(from.member, "a garbled compressed chunk")
+    move |Garbled| Fault::protocol_violation(from.member, "a garbled compressed chunk")
 }
 
 impl Owner {
@@ -69,7 +69,7 @@ impl Owner {
     pub unsafe fn compress(
         &mut self,
         header: Header,
-        coder: &Coder,
+        compressor: &Compressor,
         data: Span,
         overflow: &[f32],
     ) -> Result<Outgoing, Fault> {
@@ -77,14 +77,17 @@ impl Owner {
         let (block, room) =
             self.take(PREFIX_BYTES + header.format(chunk.clone(), 0).bytes_max())?;
         // Which of its ranks carries the chunk must not matter to a host's dithering.
-        let host = self.roster.host_of(me).filter(|_| !header.signature.rule.is_solo());
-        let workbench = &mut self.recoder.get_or_insert_default().workbench;
+        let host = self.roster.host_of(me).filter(|_| !header.signature.rule.is_one_sided());
+        let scratch = &mut self.recoder.get_or_insert_default().scratch;
         let overflow = Span::read_only(cast_slice(overflow));
-        let input = (host.unwrap_or(me) as u32, Input { share: header.share, data, overflow });
+        let input =
+            (host.unwrap_or(me) as u32, Input { weighting: header.weighting, data, overflow });
         // SAFETY: the caller's promise; no one else has the block.
-        let len = unsafe { coder.compress(workbench, (&header, chunk), input, room.bytes_mut()) };
-        let (share, packet_bytes) = (Share { weighted: false, ..header.share }, len as u32);
-        let header = Header { share, has_payload: true, packet_bytes, ..header };
+        let len =
+            unsafe { compressor.compress(scratch, (&header, chunk), input, room.bytes_mut()) };
+        let (weighting, packet_bytes) =
+            (Weighting { weighted: false, ..header.weighting }, len as u32);
+        let header = Header { weighting, has_payload: true, packet_bytes, ..header };
         Ok(Outgoing { header, payload: room.slice(0..len), block: Some(block) })
     }
 
@@ -96,28 +99,28 @@ impl Owner {
         &mut self,
         (owner, answer): (Peer, &Header),
         payload: Span,
-        cargo: &Cargo,
+        buffers: &ChunkBuffers,
     ) -> Result<(), Fault> {
-        let Some(coder) = cargo.coder.as_ref().filter(|_| answer.has_payload) else {
+        let Some(compressor) = buffers.compressor.as_ref().filter(|_| answer.has_payload) else {
             return Ok(());
         };
         let chunk = self.chunk(answer).unwrap_or_default();
-        let workbench = &mut self.recoder.get_or_insert_default().workbench;
+        let scratch = &mut self.recoder.get_or_insert_default().scratch;
         // SAFETY: the caller's promise.
         unsafe {
             let payload = (answer.packet_bytes > 0).then(|| payload.bytes());
-            coder.decompress(workbench, (answer, chunk), payload, cargo.back)
+            compressor.decompress(scratch, (answer, chunk), payload, buffers.back)
         }
         .map_err(garbled(owner))
     }
 
     /// Makes the owner's own contribution a payload like the others.
     fn compress_own(&mut self, header: Header, own: &mut Contribution) -> Result<(), Fault> {
-        let Some(coder) = &own.coder else { return Ok(()) };
+        let Some(compressor) = &own.compressor else { return Ok(()) };
         let (header, overflow) =
-            (Header { share: own.share, ..header }, std::mem::take(&mut own.overflow));
+            (Header { weighting: own.weighting, ..header }, std::mem::take(&mut own.overflow));
         // SAFETY: the promise made to `handle_own`.
-        let frame = unsafe { self.compress(header, coder, own.data, &overflow)? };
+        let frame = unsafe { self.compress(header, compressor, own.data, &overflow)? };
         (own.data, own.block) = (frame.payload, frame.block);
         Ok(())
     }
@@ -131,15 +134,15 @@ impl Owner {
         let (payload, elements) = unsafe { (push.data.bytes(), room.bytes_mut()) };
         let (prefix, body) = Prefix::read(payload).map_err(garbled(push.from))?;
         let format = header.format(chunk, prefix.nonce);
-        let Recoder { workbench, sums, .. } = &mut **self.recoder.get_or_insert_default();
+        let Recoder { scratch, sums, .. } = &mut **self.recoder.get_or_insert_default();
         if format.dtype.is_narrow() {
             sums.resize(format.len, 0.0);
-            workbench.decode(format, body, Sink::Floats(sums)).map_err(garbled(push.from))?;
+            scratch.decode(format, body, Sink::Floats(sums)).map_err(garbled(push.from))?;
             push.overflow = overflow_of(sums, format.dtype);
-            workbench.convert(sums, format.dtype, false, elements);
+            scratch.convert(sums, format.dtype, false, elements);
         } else {
             let sink = Sink::Set { elements, saturates: false };
-            workbench.decode(format, body, sink).map_err(garbled(push.from))?;
+            scratch.decode(format, body, sink).map_err(garbled(push.from))?;
         }
         push.data = room;
         push.block.replace(block).into_iter().for_each(|block| self.pool.release(block));
@@ -149,54 +152,58 @@ impl Owner {
     /// As `answer`, for a signature whose mark is active.
     pub(super) fn answer_coded(
         &mut self,
-        (from, header, terms): (Peer, Header, Option<&Arc<Terms>>),
+        (from, header, update_config): (Peer, Header, Option<&Arc<UpdateConfig>>),
         mut by_host: Vec<Option<Contribution>>,
     ) -> Result<(), Fault> {
         by_host.iter_mut().flatten().try_for_each(|one| self.compress_own(header, one))?;
         let chunk = self.chunk(&header).unwrap_or_default();
-        let (share, reply) = self.with_recoder(|owner, recoder| {
-            let (prefix, share) = recoder.sum(header, chunk.clone(), &by_host)?;
-            let (header, format) = (Header { share, ..header }, header.format(chunk, prefix.nonce));
+        let (weighting, reply) = self.with_recoder(|owner, recoder| {
+            let (prefix, weighting) = recoder.sum(header, chunk.clone(), &by_host)?;
+            let (header, format) =
+                (Header { weighting, ..header }, header.format(chunk, prefix.nonce));
             // A residual of steps is in the units of the weights, whatever the rate.
-            let has_optimizer = terms.is_some_and(|terms| terms.optimizer.is_some());
+            let has_optimizer =
+                update_config.is_some_and(|update_config| update_config.optimizer.is_some());
             if prefix.residual_factor != 1.0 && !has_optimizer {
                 let kept = Kept::find(&mut recoder.kept, header.key, prefix, format);
                 rescale(&mut kept.residual, prefix.residual_factor);
             }
-            let reply = match header.signature.mark.transfer() {
+            let reply = match header.signature.codec_tag.transfer() {
                 Some(transfer) => {
                     owner.transfer(recoder, (header.key, format, prefix), transfer)?
                 }
-                None if !share.has_data() => None,
-                None => Some(owner.recode(recoder, (from, &header, terms), (format, prefix))?),
+                None if !weighting.has_data() => None,
+                None => {
+                    Some(owner.recode(recoder, (from, &header, update_config), (format, prefix))?)
+                }
             };
-            Ok::<_, Fault>((share, reply))
+            Ok::<_, Fault>((weighting, reply))
         })?;
-        let is_transfer = header.signature.mark.transfer().is_some();
+        let is_transfer = header.signature.codec_tag.transfer().is_some();
         let has_payload = reply.is_some();
         let ((block, payload), is_coded) = match reply {
             Some(reply) => reply,
             None => (self.take(0)?, false),
         };
         let packet_bytes = if is_coded { payload.len() as u32 } else { 0 };
-        let answer = Header { share, has_payload, packet_bytes, ..header };
+        let answer = Header { weighting, has_payload, packet_bytes, ..header };
         let first = by_host.first().and_then(Option::as_ref).map(|first| first.from);
         let gets_it = |one: &Contribution| has_payload && (!is_transfer || Some(one.from) == first);
         for own in by_host.iter_mut().flatten().filter(|one| gets_it(one)) {
             let Some(back) = own.back else { continue };
-            let cargo = Cargo {
+            let buffers = ChunkBuffers {
                 out: back,
                 overflow: Vec::new(),
                 back,
-                terms: None,
-                coder: own.coder.take(),
+                update_config: None,
+                compressor: own.compressor.take(),
             };
             // SAFETY: the promise made to `handle_own`; the block is filled.
             unsafe {
                 if !is_coded {
                     back.copy_from(payload);
                 }
-                self.decompress((self.me, &answer), payload, &cargo)?;
+                self.decompress((self.me, &answer), payload, &buffers)?;
             }
         }
         self.deal(answer, by_host, (block, payload), gets_it);
@@ -205,7 +212,7 @@ impl Owner {
 
     fn transfer(
         &mut self,
-        Recoder { workbench, sums, kept }: &mut Recoder,
+        Recoder { scratch, sums, kept }: &mut Recoder,
         (key, format, prefix): (Key, Format, Prefix),
         transfer: Transfer,
     ) -> Result<Option<Reply>, Fault> {
@@ -214,13 +221,13 @@ impl Owner {
             residual.clone_from(sums);
             return Ok(None);
         }
-        let encode = || Ok((self.encode(workbench, (format, prefix), residual, None)?, true));
+        let encode = || Ok((self.encode(scratch, (format, prefix), residual, None)?, true));
         (!residual.is_empty()).then(encode).transpose()
     }
 
     fn encode(
         &mut self,
-        workbench: &mut Workbench,
+        scratch: &mut CodecScratch,
         (format, prefix): (Format, Prefix),
         values: &[f32],
         residual: Option<&mut [f32]>,
@@ -229,80 +236,82 @@ impl Owner {
         // SAFETY: no one else has the block.
         let body = prefix.write(unsafe { room.bytes_mut() });
         let sender = Sender { id: u32::MAX, residual, ..Sender::default() };
-        let len = PREFIX_BYTES + workbench.encode(format, Values::new(values), sender, body);
+        let len = PREFIX_BYTES + scratch.encode(format, Values::new(values), sender, body);
         Ok((block, room.slice(0..len)))
     }
 
     /// Makes the answer from the sums, and updates a stored value with them.
     fn recode(
         &mut self,
-        Recoder { workbench, sums, kept }: &mut Recoder,
-        (from, header, terms): (Peer, &Header, Option<&Arc<Terms>>),
+        Recoder { scratch, sums, kept }: &mut Recoder,
+        (from, header, update_config): (Peer, &Header, Option<&Arc<UpdateConfig>>),
         (format, prefix): (Format, Prefix),
     ) -> Result<Reply, Fault> {
-        let (Header { signature, share, .. }, dtype) = (*header, format.dtype);
+        let (Header { signature, weighting, .. }, dtype) = (*header, format.dtype);
         let access = signature.rule.action().map(|action| Access {
+            ranks: self.roster.ranks,
             from: from.member,
             action,
             header,
-            terms,
+            update_config,
         });
-        let has_optimizer = terms.is_some_and(|terms| terms.optimizer.is_some());
+        let has_optimizer =
+            update_config.is_some_and(|update_config| update_config.optimizer.is_some());
         let is_skipped = signature.rule.action() == Some(Action::Round)
-            && (share.contributors as usize) < self.roster.ranks;
+            && (weighting.contributors as usize) < self.roster.ranks;
         let answer = if is_skipped { Answer::Whole } else { Answer::to(signature, has_optimizer) };
         let Kept { residual, in_step_at, .. } = Kept::find(kept, header.key, prefix, format);
         let is_in_step = in_step_at.replace(header.round.wrapping_add(1)) == Some(header.round);
-        let mut residual = answer.leaves_residual(signature.mark).then(|| {
+        let mut residual = answer.leaves_residual(signature.codec_tag).then(|| {
             residual.resize(format.len, 0.0);
             &mut residual[..]
         });
         if answer == Answer::Sums && access.is_none() {
-            return Ok((self.encode(workbench, (format, prefix), sums, residual)?, true));
+            return Ok((self.encode(scratch, (format, prefix), sums, residual)?, true));
         }
 
         let saturates = has_optimizer || signature.rule.combine() == Combine::Average;
         let whole = self.take(format.len * dtype.size())?;
         let (value, mut coded) = (whole.1, None);
         // The sums are the job's, so they need no weight.
-        let input = Input::from((Share { weight: 1.0, ..share }, value));
+        let input = Input::from((Weighting { weight: 1.0, ..weighting }, value));
         // SAFETY: no one else has these blocks, and no slice of one outlives its use.
         unsafe {
             match (answer, access) {
                 (Answer::Sums, Some(access)) => {
-                    let payload = self.encode(workbench, (format, prefix), sums, residual)?;
+                    let payload = self.encode(scratch, (format, prefix), sums, residual)?;
                     let sink = Sink::Set { elements: value.bytes_mut(), saturates };
                     let body = &coded.insert(payload).1.bytes()[PREFIX_BYTES..];
-                    workbench.decode(format, body, sink).map_err(garbled(self.me))?;
+                    scratch.decode(format, body, sink).map_err(garbled(self.me))?;
                     self.apply(access, once(input), value, &[])?;
                 }
                 (Answer::Steps, Some(access)) => {
                     let (block, after) = self.take(value.len())?;
-                    self.store.read(access, value.bytes_mut())?;
+                    self.shard.read(access, value.bytes_mut())?;
                     // The optimizer goes on from where it had got to, sent or not. One that clips or
                     // decays would otherwise make the same correction again in every round.
                     after.copy_from(value);
                     residual.iter_mut().for_each(|unsent| pay(dtype, unsent, after.bytes_mut()));
-                    self.store.overwrite(access, after.bytes())?;
-                    workbench.convert(sums, dtype, saturates, after.bytes_mut());
+                    self.shard.overwrite(access, after.bytes())?;
+                    scratch.convert(sums, dtype, saturates, after.bytes_mut());
                     self.apply(access, once(Input { data: after, ..input }), after, &[])?;
                     subtract(dtype, after.bytes(), value.bytes(), sums);
                     self.pool.release(block);
-                    let payload = self.encode(workbench, (format, prefix), sums, residual)?;
+                    let payload = self.encode(scratch, (format, prefix), sums, residual)?;
                     let body = &coded.insert(payload).1.bytes()[PREFIX_BYTES..];
                     let sink = Sink::Step(value.bytes_mut());
-                    workbench.decode(format, body, sink).map_err(garbled(self.me))?;
-                    self.store.overwrite(access, value.bytes())?;
+                    scratch.decode(format, body, sink).map_err(garbled(self.me))?;
+                    self.shard.overwrite(access, value.bytes())?;
                 }
                 (_, Some(access)) if access.action == Action::Round && dtype.is_narrow() => {
                     // The store takes a round's sum in f32, so it need not fit the type.
                     let overflow = overflow_of(sums, dtype);
-                    workbench.convert(sums, dtype, false, value.bytes_mut());
+                    scratch.convert(sums, dtype, false, value.bytes_mut());
                     let overflow = Span::read_only(cast_slice(&overflow));
                     self.apply(access, once(Input { overflow, ..input }), value, &[])?;
                 }
                 _ => {
-                    workbench.convert(sums, dtype, saturates, value.bytes_mut());
+                    scratch.convert(sums, dtype, saturates, value.bytes_mut());
                     access.map(|access| self.apply(access, once(input), value, &[])).transpose()?;
                 }
             }
@@ -334,25 +343,25 @@ impl Recoder {
         header: Header,
         chunk: Range<usize>,
         by_host: &[Option<Contribution>],
-    ) -> Result<(Prefix, Share), Fault> {
-        let (mut first, mut total) = (None, Share::default());
-        for Contribution { share, .. } in by_host.iter().flatten() {
-            total.weight += share.weight;
-            total.contributors = total.contributors.saturating_add(share.contributors);
+    ) -> Result<(Prefix, Weighting), Fault> {
+        let (mut first, mut total) = (None, Weighting::default());
+        for Contribution { weighting, .. } in by_host.iter().flatten() {
+            total.weight += weighting.weight;
+            total.contributors = total.contributors.saturating_add(weighting.contributors);
         }
         self.sums.clear();
         self.sums.resize(header.format(chunk.clone(), 0).len, 0.0);
         let is_mean = header.signature.rule.combine() == Combine::Average;
-        let is_restored = header.signature.mark.transfer() == Some(Transfer::Restore);
-        for &Contribution { from, share, data, .. } in by_host.iter().flatten() {
+        let is_restored = header.signature.codec_tag.transfer() == Some(Transfer::Restore);
+        for &Contribution { from, weighting, data, .. } in by_host.iter().flatten() {
             // SAFETY: it is a filled block that only this slot holds.
             let (prefix, body) = Prefix::read(unsafe { data.bytes() }).map_err(garbled(from))?;
             first.get_or_insert(prefix);
-            if share.has_data() || (is_restored && !body.is_empty()) {
-                let format = Header { share, ..header }.format(chunk.clone(), prefix.nonce);
-                let factor = if is_mean { (share.weight / total.weight) as f32 } else { 1.0 };
+            if weighting.has_data() || (is_restored && !body.is_empty()) {
+                let format = Header { weighting, ..header }.format(chunk.clone(), prefix.nonce);
+                let factor = if is_mean { (weighting.weight / total.weight) as f32 } else { 1.0 };
                 let sink = Sink::Add(&mut self.sums, factor);
-                self.workbench.decode(format, body, sink).map_err(garbled(from))?;
+                self.scratch.decode(format, body, sink).map_err(garbled(from))?;
             }
         }
         Ok((first.unwrap_or_default(), total))

@@ -21,12 +21,11 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use self::compressed::Recoder;
-use super::chunk_buffers::Cargo;
-use super::compressor::Coder;
-use crate::compute::kernels::{Combine, Extent, Folder, Input, Share};
-use crate::compute::optim::Formulas;
+use super::chunk_buffers::ChunkBuffers;
+use super::compressor::Compressor;
+use crate::compute::kernels::{Combine, Extent, Input, Reducer, Weighting};
 use crate::plan::{Action, Key, Partition, Peer, Roster};
-use crate::store::{Access, Clocks, Store, TERMS_BYTES_MAX, Terms, packet};
+use crate::store::{Access, Clocks, ShardLoan, UPDATE_CONFIG_BYTES_MAX, UpdateConfig, packet};
 use crate::tensor::Span;
 use crate::tensor::values::Layout;
 use crate::wire::fault::Fault;
@@ -40,14 +39,14 @@ const PATIENCE_TICKS: u64 = 10;
 
 struct Contribution {
     from: Peer,
-    share: Share,
+    weighting: Weighting,
     data: Span,
     /// The overflow array of `data`, which is usually empty.
     overflow: Vec<f32>,
     /// Where the answer goes, if it is the owner's own.
     back: Option<Span>,
     /// For the owner's own, which is compressed when its turn comes.
-    coder: Option<Coder>,
+    compressor: Option<Compressor>,
     block: Option<Block>,
 }
 
@@ -55,7 +54,7 @@ impl Contribution {
     /// It is valid as long as the contribution is.
     fn input(&self) -> Input {
         let overflow = Span::read_only(bytemuck::cast_slice(&self.overflow));
-        Input { share: self.share, data: self.data, overflow }
+        Input { weighting: self.weighting, data: self.data, overflow }
     }
 }
 
@@ -80,13 +79,13 @@ pub(crate) struct Owner {
     slots: FxHashMap<Key, Slot>,
     spare_slots: Vec<Vec<Option<Contribution>>>,
     pool: Pool,
-    folder: Folder,
+    reducer: Reducer,
     recoder: Option<Box<Recoder>>,
-    store: Store,
+    /// The stored values that this owner acts on. They belong to the process.
+    shard: ShardLoan,
     clocks: Clocks<(Peer, Header)>,
-    formulas: Formulas,
     /// The last that each peer has sent.
-    terms: FxHashMap<Peer, Arc<Terms>>,
+    update_config: FxHashMap<Peer, Arc<UpdateConfig>>,
     replies: VecDeque<(Peer, Outgoing)>,
     own_results: VecDeque<Header>,
     unanswered: VecDeque<Unanswered>,
@@ -99,19 +98,18 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
-    pub fn new(me: Peer, roster: Arc<Roster>, chunk_bytes: usize, formulas: Formulas) -> Self {
+    pub fn new(me: Peer, roster: Arc<Roster>, chunk_bytes: usize, shard: ShardLoan) -> Self {
         Self {
-            store: Store::new(roster.ranks),
+            shard,
             clocks: Clocks::new(roster.ranks),
-            formulas,
-            terms: FxHashMap::default(),
+            update_config: FxHashMap::default(),
             me,
             roster,
             chunk_bytes,
             slots: FxHashMap::default(),
             spare_slots: Vec::new(),
             pool: Pool::default(),
-            folder: Folder::new(),
+            reducer: Reducer::new(),
             recoder: None,
             replies: VecDeque::new(),
             own_results: VecDeque::new(),
@@ -137,28 +135,30 @@ impl Owner {
     /// `None` if the header makes no sense.
     fn payload_len(&self, header: &Header) -> Option<usize> {
         let (signature, packet_bytes) = (header.signature, header.packet_bytes as usize);
-        if header.kind == Kind::Terms {
-            return (header.has_payload && packet_bytes <= TERMS_BYTES_MAX).then_some(packet_bytes);
+        if header.kind == Kind::UpdateConfig {
+            return (header.has_payload && packet_bytes <= UPDATE_CONFIG_BYTES_MAX)
+                .then_some(packet_bytes);
         }
         if signature.rule.action().is_some_and(Action::has_packets) {
             let most =
                 packet::bytes_max(Layout::of_bytes(signature.dtype, signature.bytes as usize));
             return (header.has_payload && packet_bytes <= most).then_some(packet_bytes);
         }
-        if signature.mark.is_active() {
+        if signature.codec_tag.is_active() {
             return self.coded_len(header);
         }
         if header.has_overflow() {
             return self.len_with_overflow(header);
         }
-        self.chunk_len(header).filter(|_| header.has_payload == header.share.has_data())
+        self.chunk_len(header).filter(|_| header.has_payload == header.weighting.has_data())
     }
 
     /// Checks the header of a contribution, of terms or of a compressed answer, and returns room for
     /// its payload if it has one.
     pub fn reserve(&mut self, from: Peer, header: &Header) -> Result<Option<(Block, Span)>, Fault> {
         let len = self.payload_len(header);
-        let len = len.ok_or_else(|| Fault::nonsense(from.member, "a chunk outside its tensor"))?;
+        let len = len
+            .ok_or_else(|| Fault::protocol_violation(from.member, "a chunk outside its tensor"))?;
         header.has_payload.then(|| self.take(len)).transpose()
     }
 
@@ -178,10 +178,10 @@ impl Owner {
     ) -> Result<(), Fault> {
         let len = self.payload_len(&header).unwrap_or(0);
         let data = block.as_ref().map_or(Span::EMPTY, |block| block.span(len));
-        let (share, overflow) = (header.share, Vec::new());
+        let (weighting, overflow) = (header.weighting, Vec::new());
         let mut contribution =
-            Contribution { from, share, data, overflow, back: None, coder: None, block };
-        if header.kind == Kind::Terms {
+            Contribution { from, weighting, data, overflow, back: None, compressor: None, block };
+        if header.kind == Kind::UpdateConfig {
             return self.handle_terms(contribution);
         }
         if header.has_overflow() {
@@ -190,13 +190,14 @@ impl Owner {
                 unsafe { self.split_overflow(&header, data) };
             header.packet_bytes = 0;
         }
-        let terms = header.signature.rule.action().and_then(|_| self.terms.get(&from).cloned());
-        if header.signature.rule.is_solo() {
-            return self.serve(header, contribution, terms.as_ref());
+        let update_config =
+            header.signature.rule.action().and_then(|_| self.update_config.get(&from).cloned());
+        if header.signature.rule.is_one_sided() {
+            return self.serve(header, contribution, update_config.as_ref());
         }
         self.waiting += 1;
         self.received_since_tick = true;
-        if self.accept(header, contribution, terms.as_ref())? {
+        if self.accept(header, contribution, update_config.as_ref())? {
             self.unanswered.push_back(Unanswered { from, header, tick: self.tick });
         }
         self.hold(|owner, _| owner.stalled);
@@ -208,13 +209,17 @@ impl Owner {
     /// # Safety
     /// The cargo must stay alive and unused until `poll_own_result` gives its header or the owner is
     /// dropped. The result is written there.
-    pub unsafe fn handle_own(&mut self, header: Header, cargo: Cargo) -> Result<(), Fault> {
-        let Cargo { out: data, overflow, back, terms, coder } = cargo;
-        let (from, share, back) = (self.me, header.share, Some(back));
-        let own = Contribution { from, share, data, overflow, back, coder, block: None };
-        match header.signature.rule.is_solo() {
-            true => self.serve(header, own, terms.as_ref()),
-            false => self.accept(header, own, terms.as_ref()).map(drop),
+    pub unsafe fn handle_own(
+        &mut self,
+        header: Header,
+        buffers: ChunkBuffers,
+    ) -> Result<(), Fault> {
+        let ChunkBuffers { out: data, overflow, back, update_config, compressor } = buffers;
+        let (from, weighting, back) = (self.me, header.weighting, Some(back));
+        let own = Contribution { from, weighting, data, overflow, back, compressor, block: None };
+        match header.signature.rule.is_one_sided() {
+            true => self.serve(header, own, update_config.as_ref()),
+            false => self.accept(header, own, update_config.as_ref()).map(drop),
         }
     }
 
@@ -223,7 +228,7 @@ impl Owner {
         &mut self,
         header: Header,
         contribution: Contribution,
-        terms: Option<&Arc<Terms>>,
+        update_config: Option<&Arc<UpdateConfig>>,
     ) -> Result<bool, Fault> {
         let (from, hosts) = (contribution.from, self.roster.worker_hosts.len());
         let slot = self.slots.entry(header.key).or_insert_with(|| {
@@ -236,14 +241,17 @@ impl Owner {
         Fault::check_agreement(header.key.declared(), sides.0, sides.1)?;
         match self.roster.host_of(from.member).map(|host| &mut slot.by_host[host]) {
             Some(place @ None) if header.round == agreed.round => *place = Some(contribution),
-            _ => return Err(Fault::nonsense(from.member, "a contribution out of turn")),
+            _ => return Err(Fault::protocol_violation(from.member, "a contribution out of turn")),
         }
         slot.missing -= 1;
         let waits = slot.missing > 0;
         if !waits && let Some(slot) = self.slots.remove(&header.key) {
-            let answer =
-                if header.signature.mark.is_active() { Self::answer_coded } else { Self::answer };
-            answer(self, (from, header, terms), slot.by_host)?;
+            let answer = if header.signature.codec_tag.is_active() {
+                Self::answer_coded
+            } else {
+                Self::answer
+            };
+            answer(self, (from, header, update_config), slot.by_host)?;
         }
         Ok(waits)
     }
@@ -251,7 +259,7 @@ impl Owner {
     /// The first argument is of the last contribution. The signatures agree, and so do the terms.
     fn answer(
         &mut self,
-        (from, header, terms): (Peer, Header, Option<&Arc<Terms>>),
+        (from, header, update_config): (Peer, Header, Option<&Arc<UpdateConfig>>),
         by_host: Vec<Option<Contribution>>,
     ) -> Result<(), Fault> {
         let len = self.chunk_len(&header).unwrap_or(0);
@@ -264,11 +272,17 @@ impl Owner {
         let inputs = contributions().map(Contribution::input);
         // SAFETY: each input with data is a filled block that only this slot holds, or the span
         // promised to `handle_own`. `result` is one of those blocks or a fresh one.
-        let share = unsafe {
+        let weighting = unsafe {
             match header.signature.rule.action() {
-                None => self.folder.fold(how, inputs, result, own.as_slice()),
+                None => self.reducer.fold(how, inputs, result, own.as_slice()),
                 Some(action) => {
-                    let access = Access { from: from.member, action, header: &header, terms };
+                    let access = Access {
+                        ranks: self.roster.ranks,
+                        from: from.member,
+                        action,
+                        header: &header,
+                        update_config,
+                    };
                     self.apply(
                         access,
                         inputs,
@@ -278,9 +292,10 @@ impl Owner {
                 }
             }
         };
-        let has_it_already = |one: &Contribution| combine == Combine::Copy && one.share.has_data();
-        let gets_it = |one: &Contribution| share.has_data() && !has_it_already(one);
-        self.deal(Header { share, ..header }, by_host, (block, result), gets_it);
+        let has_it_already =
+            |one: &Contribution| combine == Combine::Copy && one.weighting.has_data();
+        let gets_it = |one: &Contribution| weighting.has_data() && !has_it_already(one);
+        self.deal(Header { weighting, ..header }, by_host, (block, result), gets_it);
         Ok(())
     }
 

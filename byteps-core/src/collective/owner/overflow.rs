@@ -19,7 +19,7 @@ impl Header {
     /// Whether the payload of this push is a chunk followed by its overflow array.
     pub(super) fn has_overflow(&self) -> bool {
         let signature = self.signature;
-        self.packet_bytes > 0 && signature.is_sum_of_floats() && !signature.mark.is_active()
+        self.packet_bytes > 0 && signature.is_sum_of_floats() && !signature.codec_tag.is_active()
     }
 }
 
@@ -28,7 +28,7 @@ impl Owner {
     pub(super) fn len_with_overflow(&self, header: &Header) -> Option<usize> {
         let (chunk_bytes, dtype) = (self.chunk_len(header)?, header.signature.dtype);
         let len = array_start(chunk_bytes) + chunk_bytes / dtype.size() * size_of::<f32>();
-        let has_data = header.has_payload && header.share.has_data();
+        let has_data = header.has_payload && header.weighting.has_data();
         (has_data && dtype != DType::F64 && len == header.packet_bytes as usize).then_some(len)
     }
 

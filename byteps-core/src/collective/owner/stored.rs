@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::{Contribution, Owner};
-use crate::collective::chunk_buffers::Cargo;
-use crate::compute::kernels::{Extent, Input, Share};
+use crate::collective::chunk_buffers::ChunkBuffers;
+use crate::compute::kernels::{Extent, Input, Weighting};
 use crate::plan::{Action, Peer};
-use crate::store::{Access, Clause, Terms};
+use crate::store::{Access, UpdateConfig, UpdateKind};
 use crate::tensor::Span;
 use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Kind, Outgoing};
@@ -15,7 +15,10 @@ impl Owner {
     pub(super) fn handle_terms(&mut self, frame: Contribution) -> Result<(), Fault> {
         // SAFETY: the block is filled, and no one else has it.
         let bytes = unsafe { frame.data.bytes() };
-        self.terms.insert(frame.from, Terms::decode(frame.from.member, bytes, &self.formulas)?);
+        self.update_config.insert(
+            frame.from,
+            UpdateConfig::decode(frame.from.member, bytes, self.shard.formulas())?,
+        );
         frame.block.into_iter().for_each(|block| self.pool.release(block));
         Ok(())
     }
@@ -27,58 +30,64 @@ impl Owner {
     /// As for `apply`.
     pub unsafe fn apply_at_once(
         &mut self,
-        (header, cargo): (&Header, &Cargo),
+        (header, buffers): (&Header, &ChunkBuffers),
         inputs: impl Iterator<Item = Input> + Clone,
         copies: &[Span],
-    ) -> Result<Share, Fault> {
-        let Some(action) = header.signature.rule.action() else { return Ok(header.share) };
-        let access = Access { from: self.me.member, action, header, terms: cargo.terms.as_ref() };
+    ) -> Result<Weighting, Fault> {
+        let Some(action) = header.signature.rule.action() else { return Ok(header.weighting) };
+        let access = Access {
+            ranks: self.roster.ranks,
+            from: self.me.member,
+            action,
+            header,
+            update_config: buffers.update_config.as_ref(),
+        };
         // SAFETY: the caller's promise.
-        unsafe { self.apply(access, inputs, cargo.back, copies) }
+        unsafe { self.apply(access, inputs, buffers.back, copies) }
     }
 
     /// Carries out an action of all ranks, with one input per host. The answer goes to `result` and
     /// to `copies`, if the share that is returned has data.
     ///
     /// # Safety
-    /// As for [`Folder::fold`](crate::compute::kernels::Folder::fold).
+    /// As for [`Reducer::fold`](crate::compute::kernels::Folder::fold).
     pub(super) unsafe fn apply(
         &mut self,
         access: Access<'_>,
         inputs: impl Iterator<Item = Input> + Clone,
         result: Span,
         copies: &[Span],
-    ) -> Result<Share, Fault> {
-        let (Access { action, header, .. }, ranks) = (access, self.roster.ranks);
+    ) -> Result<Weighting, Fault> {
+        let Access { action, header, ranks, .. } = access;
         let (dtype, combine) = (header.signature.dtype, header.signature.rule.combine());
-        let with_data = inputs.clone().filter(|input| input.share.has_data());
+        let with_data = inputs.clone().filter(|input| input.weighting.has_data());
         // SAFETY: the caller's promise. The slices that are read are gone before one is written.
         unsafe {
             // The store sums 16 bits in f32, and one input needs no fold.
             let is_summed =
                 action == Action::Round && (dtype.is_narrow() || inputs.clone().count() == 1);
-            let mut share = Share::default();
+            let mut weighting = Weighting::default();
             if is_summed {
-                share.contributors =
-                    inputs.fold(0, |count, input| input.share.contributors.saturating_add(count));
+                weighting.contributors = inputs
+                    .fold(0, |count, input| input.weighting.contributors.saturating_add(count));
             } else {
-                share = self.folder.fold((dtype, combine, Extent::Job), inputs, result, &[]);
+                weighting = self.reducer.fold((dtype, combine, Extent::Job), inputs, result, &[]);
             }
             match action {
-                Action::Meet => return Ok(share),
-                Action::Save => share.contributors = 1,
-                _ if !share.has_data() => return Ok(share),
-                Action::Round if (share.contributors as usize) < ranks => {}
+                Action::Meet => return Ok(weighting),
+                Action::Save => weighting.contributors = 1,
+                _ if !weighting.has_data() => return Ok(weighting),
+                Action::Round if (weighting.contributors as usize) < ranks => {}
                 _ if is_summed => {
-                    self.store.write(access, with_data.map(|input| input.slices()))?
+                    self.shard.write(access, with_data.map(|input| input.slices()))?
                 }
-                _ => self.store.write(access, [(result.bytes(), &[][..])].into_iter())?,
+                _ => self.shard.write(access, [(result.bytes(), &[][..])].into_iter())?,
             }
             if action != Action::Load {
-                self.store.read(access, result.bytes_mut())?;
+                self.shard.read(access, result.bytes_mut())?;
             }
             copies.iter().for_each(|copy| copy.copy_from(result));
-            Ok(share)
+            Ok(weighting)
         }
     }
 
@@ -87,17 +96,23 @@ impl Owner {
         &mut self,
         mut header: Header,
         mut request: Contribution,
-        terms: Option<&Arc<Terms>>,
+        update_config: Option<&Arc<UpdateConfig>>,
     ) -> Result<(), Fault> {
-        if header.signature.mark.is_active() {
+        if header.signature.codec_tag.is_active() {
             self.expand(header, &mut request)?;
             header.packet_bytes = 0;
         }
         let Contribution { from, data, overflow, back, block, .. } = request;
         let action = header.signature.rule.action().filter(|_| from.member < self.roster.ranks);
-        let action =
-            action.ok_or_else(|| Fault::nonsense(from.member, "a push, but is no rank"))?;
-        let access = Access { from: from.member, action, header: &header, terms };
+        let action = action
+            .ok_or_else(|| Fault::protocol_violation(from.member, "a push, but is no rank"))?;
+        let access = Access {
+            ranks: self.roster.ranks,
+            from: from.member,
+            action,
+            header: &header,
+            update_config,
+        };
         let chunk_len = self.chunk_len(&header).unwrap_or(0);
         let pool = &mut self.pool;
         let mut room = |len| {
@@ -113,16 +128,16 @@ impl Owner {
                 Action::Push | Action::PushPull | Action::PushRows | Action::Deposit
             ) {
                 let input = header.has_payload.then(|| (data.bytes(), &overflow[..]));
-                self.store.write(access, input.into_iter())?;
+                self.shard.write(access, input.into_iter())?;
             }
             match action {
                 Action::PushPull | Action::Pull => {
                     let answer = room(chunk_len)?;
-                    self.store.read(access, answer.0.bytes_mut())?;
+                    self.shard.read(access, answer.0.bytes_mut())?;
                     Some(answer)
                 }
                 Action::PullRows => {
-                    let pieces = self.store.read_rows(access, data.bytes())?;
+                    let pieces = self.shard.read_rows(access, data.bytes())?;
                     let answer = room(pieces.clone().map(<[u8]>::len).sum())?;
                     let mut rest = answer.0.bytes_mut();
                     pieces.for_each(|piece| drop(std::io::Write::write(&mut rest, piece)));
@@ -132,10 +147,10 @@ impl Owner {
             }
         };
         block.into_iter().for_each(|block| self.pool.release(block));
-        let share = Share { contributors: answer.is_some().into(), ..Share::default() };
-        let header = Header { share, ..header };
+        let weighting = Weighting { contributors: answer.is_some().into(), ..Weighting::default() };
+        let header = Header { weighting, ..header };
         match answer {
-            _ if action == Action::Clock => return self.handle_clock(from, header, terms),
+            _ if action == Action::Clock => return self.handle_clock(from, header, update_config),
             Some((payload, block @ Some(_))) => {
                 let header = Header { kind: Kind::Pull, has_payload: true, ..header };
                 self.replies.push_back((from, Outgoing { header, payload, block }));
@@ -157,10 +172,11 @@ impl Owner {
         &mut self,
         from: Peer,
         header: Header,
-        terms: Option<&Arc<Terms>>,
+        update_config: Option<&Arc<UpdateConfig>>,
     ) -> Result<(), Fault> {
-        let Some(Clause::Clock(tick)) = terms.map(|terms| terms.clause) else {
-            return Err(Fault::nonsense(from.member, "a tick without its time"));
+        let Some(UpdateKind::Clock(tick)) = update_config.map(|update_config| update_config.clause)
+        else {
+            return Err(Fault::protocol_violation(from.member, "a tick without its time"));
         };
         let free =
             self.clocks.handle_tick(from.member, header.key.declared(), tick, (from, header));

@@ -3,10 +3,11 @@
 use fastrand::Rng;
 
 use super::*;
-use crate::collective::compression_state::{Answer, Purpose, Recollection};
-use crate::collective::compressor::Coder;
-use crate::compute::codec::{Compression, Mark, Usage};
+use crate::collective::compression_state::{Answer, CompressionKey, CompressionState};
+use crate::collective::compressor::Compressor;
+use crate::compute::codec::{CodecTag, Compression, Usage};
 use crate::plan::{Rule, Signature};
+use crate::store::ShardStore;
 use crate::tensor::DType;
 use crate::wire::frame::HEADER_BYTES;
 
@@ -36,11 +37,11 @@ fn land(
     header: &Header,
     payload: &[u8],
 ) -> Result<Option<(Block, Span)>, Fault> {
-    let landing = owner.reserve(peer(1), header)?;
+    let receive_buffer = owner.reserve(peer(1), header)?;
     // SAFETY: the block is fresh.
-    let room = landing.as_ref().map_or(&mut [][..], |(_, room)| unsafe { room.bytes_mut() });
+    let room = receive_buffer.as_ref().map_or(&mut [][..], |(_, room)| unsafe { room.bytes_mut() });
     room.iter_mut().zip(payload.iter().cycle()).for_each(|(to, from)| *to = *from);
-    Ok(landing)
+    Ok(receive_buffer)
 }
 
 #[test]
@@ -50,44 +51,44 @@ fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
     let (mut faults, mut results) = (0, 0);
     for text in codecs.into_iter().cycle().take(5000) {
         let compression: Compression = text.parse().unwrap();
-        let mark = Mark::new(compression, Usage::Wire);
+        let codec_tag = CodecTag::new(compression, Usage::Wire);
         let signature =
-            Signature { mark, ..Signature::new(4 * LEN as u64, DType::F32, Rule::Average) };
-        let purpose = Purpose {
+            Signature { codec_tag, ..Signature::new(4 * LEN as u64, DType::F32, Rule::Average) };
+        let purpose = CompressionKey {
             compression,
             usage: Usage::Wire,
             layout: Layout { dtype: DType::F32, len: LEN },
             combine: Combine::Average,
             answer: Answer::to(signature, false),
             is_applied_first: false,
-            is_solo: false,
+            is_one_sided: false,
         };
-        let planes = Recollection::default().planes(purpose).unwrap();
-        let coder = Coder { nonce: 7, ..Coder::new(planes, None) };
+        let planes = CompressionState::default().planes(purpose).unwrap();
+        let compressor = Compressor { nonce: 7, ..Compressor::new(planes, None) };
         let header = Header {
             kind: Kind::Push,
-            epoch: 0,
+            view_number: 0,
             key: Key::new(0, 0),
             round: 0,
             signature,
-            share: Share { weight: 1.0, contributors: 1, weighted: false },
+            weighting: Weighting { weight: 1.0, contributors: 1, weighted: false },
             last: 0,
             has_payload: true,
             packet_bytes: 0,
         };
         let mut values = Vec::from_iter((0..LEN).map(|at| at as f32));
         let data = Span::of(bytemuck::cast_slice_mut(&mut values));
-        let cargo = || Cargo {
+        let buffers = || ChunkBuffers {
             out: data,
             overflow: Vec::new(),
             back: data,
-            terms: None,
-            coder: Some(coder.clone()),
+            update_config: None,
+            compressor: Some(compressor.clone()),
         };
-        let mut owner = Owner::new(peer(0), roster.clone(), 1 << 16, Formulas::default());
+        let mut owner = Owner::new(peer(0), roster.clone(), 1 << 16, ShardStore::default().lend(0));
         // SAFETY: `values` outlives the owner, and nothing else uses it or the planes.
         let mut feed = || unsafe {
-            let frame = owner.compress(header, &coder, data, &[])?;
+            let frame = owner.compress(header, &compressor, data, &[])?;
             let mut payload = frame.payload.bytes().to_vec();
             let Some(damaged) = damage(&mut random, frame.header, &mut payload) else {
                 return Ok(());
@@ -97,7 +98,7 @@ fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
                 return owner.decompress(
                     (peer(1), &damaged),
                     room.unwrap_or(Span::EMPTY),
-                    &cargo(),
+                    &buffers(),
                 );
             }
             // Both hosts send the same, so that a changed signature gets beyond their comparison.

@@ -1,13 +1,13 @@
 //! A codec behind safe calls, for `benches/codecs.rs`.
 
-use super::{Compression, Format, Sender, Sink, Workbench};
+use super::{CodecScratch, Compression, Format, Sender, Sink};
 use crate::compute::kernels::Isa;
 use crate::tensor::DType;
 use crate::tensor::values::Values;
 
 /// One sender and one receiver of f32 tensors, on one instruction set.
 pub struct CodecKernel {
-    workbench: Workbench,
+    scratch: CodecScratch,
     compression: Compression,
     rounds: u64,
     residual: Vec<f32>,
@@ -20,17 +20,17 @@ impl CodecKernel {
     /// One for each instruction set that this processor has.
     pub fn available(compression: Compression) -> Vec<Self> {
         let new = |isa| {
-            let (mut workbench, (residual, velocities, payload)) =
-                (Workbench::default(), Default::default());
-            workbench.isa = isa;
-            Self { workbench, compression, rounds: 0, residual, velocities, payload }
+            let (mut scratch, (residual, velocities, payload)) =
+                (CodecScratch::default(), Default::default());
+            scratch.isa = isa;
+            Self { scratch, compression, rounds: 0, residual, velocities, payload }
         };
         Isa::available().into_iter().map(new).collect()
     }
 
     /// The name of the instruction set.
     pub fn name(&self) -> &'static str {
-        self.workbench.isa.name()
+        self.scratch.isa.name()
     }
 
     /// What error feedback has kept back.
@@ -58,13 +58,13 @@ impl CodecKernel {
             ..Sender::default()
         };
         let out = bytemuck::cast_slice_mut(&mut self.payload);
-        let used = self.workbench.encode(format, Values::new(values), sender, out);
+        let used = self.scratch.encode(format, Values::new(values), sender, out);
         &out[..used]
     }
 
     /// Reads a payload of the last round. Returns whether it made sense.
     pub fn decode(&mut self, payload: &[u8], values: &mut [f32]) -> bool {
         let (format, elements) = (self.format(values.len()), bytemuck::cast_slice_mut(values));
-        self.workbench.decode(format, payload, Sink::Set { elements, saturates: false }).is_ok()
+        self.scratch.decode(format, payload, Sink::Set { elements, saturates: false }).is_ok()
     }
 }

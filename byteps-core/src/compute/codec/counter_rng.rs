@@ -5,14 +5,14 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// Those of one block in one round.
 #[derive(Clone, Copy)]
-pub(super) struct Dice {
+pub(super) struct CounterRng {
     common: u32,
     own: u32,
     /// Whether a sample is scaled up to stand for the elements that were not drawn.
     pub extrapolates: bool,
 }
 
-impl Dice {
+impl CounterRng {
     /// `start` is the block's first element in the tensor.
     pub fn new(nonce: u64, start: usize, sender: u32, extrapolates: bool) -> Self {
         let hash = xxh3_64_with_seed(&start.to_le_bytes(), nonce);

@@ -6,7 +6,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::counter_rng::Dice;
+use super::counter_rng::CounterRng;
 use super::{Codec, largest};
 
 /// Elements that share a scale.
@@ -58,7 +58,7 @@ fn uniform(bits: u32) -> f32 {
 pub(super) fn encode(
     codec: Codec,
     values: &[f32],
-    dice: Dice,
+    rng: CounterRng,
     codes: &mut [i8],
     out: &mut [u8],
 ) -> bool {
@@ -84,7 +84,7 @@ pub(super) fn encode(
         _ => {
             let groups = values.chunks(GROUP).zip(codes.chunks_mut(GROUP));
             for (at, ((values, codes), scale)) in groups.zip(cast_slice_mut(scales)).enumerate() {
-                *scale = encode_group(codec, values, (dice, (at * GROUP) as u32), codes);
+                *scale = encode_group(codec, values, (rng, (at * GROUP) as u32), codes);
             }
         }
     }
@@ -94,7 +94,12 @@ pub(super) fn encode(
 
 /// Returns the scale. `first` is the group's first element in the block.
 #[inline(always)]
-fn encode_group(codec: Codec, values: &[f32], (dice, first): (Dice, u32), codes: &mut [i8]) -> f32 {
+fn encode_group(
+    codec: Codec,
+    values: &[f32],
+    (rng, first): (CounterRng, u32),
+    codes: &mut [i8],
+) -> f32 {
     let codes = &mut codes[..values.len()];
     if codec == Codec::OneBit {
         for (code, &value) in codes.iter_mut().zip(values) {
@@ -111,7 +116,7 @@ fn encode_group(codec: Codec, values: &[f32], (dice, first): (Dice, u32), codes:
         Codec::Dithering { levels } => {
             let (most, inverse) = (levels as i8, f32::from(levels) / top);
             for at in 0..values.len() {
-                let noise = uniform(dice.own(first + at as u32)) - 0.5;
+                let noise = uniform(rng.own(first + at as u32)) - 0.5;
                 let dithered = (values[at] * inverse + noise).max(-f32::from(most));
                 codes[at] = round(dithered.min(most.into()));
             }
@@ -122,12 +127,12 @@ fn encode_group(codec: Codec, values: &[f32], (dice, first): (Dice, u32), codes:
             let (bias, inverse) = (127 - u32::from(levels), top.recip());
             let lowest = f32::from_bits((bias + 1) << 23);
             for at in 0..values.len() {
-                let (share, noise) =
-                    ((values[at].abs() * inverse).min(1.0), dice.own(first + at as u32));
+                let (fraction, noise) =
+                    ((values[at].abs() * inverse).min(1.0), rng.own(first + at as u32));
                 // Noise in the mantissa carries into the exponent as often as is fair.
-                let above = ((share.to_bits() + (noise >> 9)) >> 23).wrapping_sub(bias);
-                let below = u32::from(uniform(noise) * lowest < share);
-                let code = if share < lowest { below } else { above } as i8;
+                let above = ((fraction.to_bits() + (noise >> 9)) >> 23).wrapping_sub(bias);
+                let below = u32::from(uniform(noise) * lowest < fraction);
+                let code = if fraction < lowest { below } else { above } as i8;
                 codes[at] = if values[at] < 0.0 { code.wrapping_neg() } else { code };
             }
             top

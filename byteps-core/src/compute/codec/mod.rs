@@ -16,11 +16,11 @@ mod tag;
 mod tests;
 mod text;
 
-use self::counter_rng::Dice;
-pub(crate) use self::payload::{Format, Sender, Sink, Workbench};
+use self::counter_rng::CounterRng;
+pub(crate) use self::payload::{CodecScratch, Format, Sender, Sink};
 pub use self::setting::Compression;
 pub(crate) use self::step_size::{StepSize, rescale};
-pub(crate) use self::tag::{Mark, Transfer, Usage};
+pub(crate) use self::tag::{CodecTag, Transfer, Usage};
 use crate::tensor::DType;
 
 /// Whole blocks of any type fit into this, and so into every chunk size that byteps chooses.
@@ -105,7 +105,13 @@ impl Codec {
     /// Fills `out`, which has the block's size. Returns false if the block must go as it is: it has
     /// a NaN, an infinity, or a number that the codec cannot hold.
     #[inline(always)]
-    fn encode(self, values: &[f32], dice: Dice, scratch: &mut Scratch, out: &mut [u8]) -> bool {
+    fn encode(
+        self,
+        values: &[f32],
+        rng: CounterRng,
+        scratch: &mut Scratch,
+        out: &mut [u8],
+    ) -> bool {
         let most = if self == Self::F16 { half::f16::MAX.into() } else { MAGNITUDE_MAX };
         if largest(values) > most.to_bits() {
             return false;
@@ -116,8 +122,8 @@ impl Codec {
             Self::F16 => halves::narrow(values, DType::F16, out),
             Self::Bf16 => halves::narrow(values, DType::BF16, out),
             Self::TopK { fraction } => sparse::encode_top(fraction, values, scratch, out),
-            Self::RandomK { fraction } => sparse::encode_random(fraction, values, dice, out),
-            _ => return levels::encode(self, values, dice, &mut scratch.codes, out),
+            Self::RandomK { fraction } => sparse::encode_random(fraction, values, rng, out),
+            _ => return levels::encode(self, values, rng, &mut scratch.codes, out),
         }
         true
     }
@@ -127,7 +133,7 @@ impl Codec {
     fn decode(
         self,
         bytes: &[u8],
-        dice: Dice,
+        rng: CounterRng,
         scratch: &mut Scratch,
         values: &mut [f32],
     ) -> Result<(), Garbled> {
@@ -136,7 +142,7 @@ impl Codec {
             Self::F16 => halves::widen(bytes, DType::F16, values),
             Self::Bf16 => halves::widen(bytes, DType::BF16, values),
             Self::TopK { fraction } => return sparse::decode_top(fraction, bytes, values),
-            Self::RandomK { fraction } => sparse::decode_random(fraction, bytes, dice, values),
+            Self::RandomK { fraction } => sparse::decode_random(fraction, bytes, rng, values),
             _ => levels::decode(self, bytes, &mut scratch.codes, values),
         }
         Ok(())

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::counter_rng::Dice;
+use super::counter_rng::CounterRng;
 use super::{BLOCK_LEN_MAX, Codec, Garbled, Scratch, block_len, halves, largest};
 use crate::compute::kernels::Isa;
 use crate::tensor::DType;
@@ -81,7 +81,7 @@ pub(crate) enum Sink<'a> {
 }
 
 /// Encodes and decodes. It keeps its scratch space, so that neither allocates.
-pub(crate) struct Workbench {
+pub(crate) struct CodecScratch {
     pub(super) isa: Isa,
     room: Box<Room>,
 }
@@ -94,7 +94,7 @@ struct Room {
     scratch: Scratch,
 }
 
-impl Default for Workbench {
+impl Default for CodecScratch {
     fn default() -> Self {
         let (codes, maxima) = ([0; BLOCK_LEN_MAX], [0; BLOCK_LEN_MAX]);
         let scratch = Scratch { codes, maxima, candidates: Vec::with_capacity(BLOCK_LEN_MAX) };
@@ -104,7 +104,7 @@ impl Default for Workbench {
     }
 }
 
-impl Workbench {
+impl CodecScratch {
     /// `input` is the chunk, in any floating-point type. `out` lies on a multiple of four, and has
     /// [`Format::bytes_max`]. Returns how much of it is the payload.
     pub fn encode(
@@ -160,13 +160,13 @@ impl Room {
                 if dtype == DType::F32 { cast_slice(bytes) } else { load(bytes, dtype, widened) };
             let given = sender.prepare(input, block.clone(), room);
             let start = format.start + block.start;
-            let dice = Dice::new(format.nonce, start, sender.id, sender.extrapolates);
+            let rng = CounterRng::new(format.nonce, start, sender.id, sender.extrapolates);
             let (tag, body) = out[used..].split_at_mut(CODED.len());
             let coded = &mut body[..format.codec.bytes(block.len())];
-            if format.codec.encode(given, dice, &mut self.scratch, coded) {
+            if format.codec.encode(given, rng, &mut self.scratch, coded) {
                 if let Some(residual) = &mut sender.residual {
                     let sent = &mut self.sent[..block.len()];
-                    let decoded = format.codec.decode(coded, dice, &mut self.scratch, sent);
+                    let decoded = format.codec.decode(coded, rng, &mut self.scratch, sent);
                     debug_assert_eq!(decoded, Ok(()));
                     subtract(given, sent, &mut residual[block]);
                 }
@@ -201,7 +201,7 @@ impl Room {
             };
             let bytes;
             (bytes, payload) = rest.split_at_checked(codec.bytes(block.len())).ok_or(Garbled)?;
-            let dice = Dice::new(format.nonce, format.start + block.start, 0, false);
+            let rng = CounterRng::new(format.nonce, format.start + block.start, 0, false);
             let place = block.start * dtype.size()..block.end * dtype.size();
             let values = match &mut sink {
                 Sink::Set { elements, .. } if dtype == DType::F32 => {
@@ -210,7 +210,7 @@ impl Room {
                 Sink::Floats(floats) => &mut floats[block.clone()],
                 _ => &mut self.sent[..block.len()],
             };
-            codec.decode(bytes, dice, &mut self.scratch, values)?;
+            codec.decode(bytes, rng, &mut self.scratch, values)?;
             if codec == Codec::Exact {
                 // Which NaN a sum keeps depends on the instructions, so all leave as the same.
                 values.iter_mut().for_each(|x| *x = if x.is_nan() { f32::NAN } else { *x });

@@ -6,7 +6,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::counter_rng::Dice;
+use super::counter_rng::CounterRng;
 use super::{BLOCK_LEN_MAX, Garbled, Scratch, levels, magnitude};
 
 /// `k` for a block of `len` elements.
@@ -75,28 +75,28 @@ pub(super) fn decode_top(fraction: f32, bytes: &[u8], values: &mut [f32]) -> Res
 
 /// Each stretch's drawn element, and its length.
 #[inline(always)]
-fn draws(fraction: f32, len: usize, dice: Dice) -> impl Iterator<Item = (usize, usize)> {
+fn draws(fraction: f32, len: usize, rng: CounterRng) -> impl Iterator<Item = (usize, usize)> {
     let k = kept(fraction, len);
     let (short, longer) = (len / k, len % k);
     (0..k).map(move |at| {
         let (start, len) = (at * short + at.min(longer), short + usize::from(at < longer));
-        (start + ((dice.common(at as u32) as usize * len) >> 32), len)
+        (start + ((rng.common(at as u32) as usize * len) >> 32), len)
     })
 }
 
 #[inline(always)]
-pub(super) fn encode_random(fraction: f32, values: &[f32], dice: Dice, out: &mut [u8]) {
+pub(super) fn encode_random(fraction: f32, values: &[f32], rng: CounterRng, out: &mut [u8]) {
     let out = cast_slice_mut::<_, f32>(out);
-    for (out, (index, among)) in out.iter_mut().zip(draws(fraction, values.len(), dice)) {
-        *out = values[index] * if dice.extrapolates { among as f32 } else { 1.0 };
+    for (out, (index, among)) in out.iter_mut().zip(draws(fraction, values.len(), rng)) {
+        *out = values[index] * if rng.extrapolates { among as f32 } else { 1.0 };
     }
 }
 
 #[inline(always)]
-pub(super) fn decode_random(fraction: f32, bytes: &[u8], dice: Dice, values: &mut [f32]) {
+pub(super) fn decode_random(fraction: f32, bytes: &[u8], rng: CounterRng, values: &mut [f32]) {
     values.fill(0.0);
     let chosen = cast_slice::<_, f32>(bytes);
-    for (&value, (index, _)) in chosen.iter().zip(draws(fraction, values.len(), dice)) {
+    for (&value, (index, _)) in chosen.iter().zip(draws(fraction, values.len(), rng)) {
         values[index] = value;
     }
 }

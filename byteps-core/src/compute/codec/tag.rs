@@ -31,7 +31,7 @@ pub(crate) enum Transfer {
 /// All zeros for no compression. Its fields are bytes, so that it has one size in any encoding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
-pub(crate) struct Mark {
+pub(crate) struct CodecTag {
     kind: u8,
     /// The usage in two bits, the transfer in two, and then whether there is error feedback.
     flags: u8,
@@ -42,7 +42,7 @@ pub(crate) struct Mark {
 
 const FEEDBACK: u8 = 1 << 4;
 
-impl Mark {
+impl CodecTag {
     pub const NONE: Self = Self { kind: 0, flags: 0, check: [0; 2], parameter: [0; 4] };
 
     pub fn new(compression: Compression, usage: Usage) -> Self {
@@ -76,14 +76,14 @@ impl Mark {
     }
 
     pub fn decode(word: u64) -> Option<Self> {
-        let mark: Self = bytemuck::cast(word);
+        let codec_tag: Self = bytemuck::cast(word);
         let is_sound = || {
-            let is_two_bit = matches!(mark.codec(), Codec::TwoBit { .. });
-            mark.codec() != Codec::Exact
-                && mark.setting().check().is_ok()
-                && (mark.usage() != Usage::Tally || is_two_bit)
+            let is_two_bit = matches!(codec_tag.codec(), Codec::TwoBit { .. });
+            codec_tag.codec() != Codec::Exact
+                && codec_tag.setting().check().is_ok()
+                && (codec_tag.usage() != Usage::Tally || is_two_bit)
         };
-        (word == 0 || is_sound()).then_some(mark)
+        (word == 0 || is_sound()).then_some(codec_tag)
     }
 
     /// The one that was asked for.
@@ -132,7 +132,7 @@ impl Mark {
     }
 }
 
-impl fmt::Display for Mark {
+impl fmt::Display for CodecTag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self == Self::NONE {
             true => f.write_str("no compression"),

@@ -276,14 +276,14 @@ fn a_decoder_refuses_any_other_length_and_survives_any_bytes() {
 #[test]
 fn a_mark_survives_the_wire_and_one_with_impossible_parameters_does_not() {
     for text in ALL {
-        let mark = Mark::new(text.parse().unwrap(), Usage::Wire);
-        assert_eq!(Mark::decode(mark.encode()).map(Mark::setting), text.parse().ok());
+        let codec_tag = CodecTag::new(text.parse().unwrap(), Usage::Wire);
+        assert_eq!(CodecTag::decode(codec_tag.encode()).map(CodecTag::setting), text.parse().ok());
     }
     let impossible =
         [Compression::top_k(f64::NAN), Compression::dithering(0), Compression::two_bit(0.0)];
     for compression in impossible {
-        assert_eq!(Mark::decode(Mark::new(compression, Usage::Wire).encode()), None);
+        assert_eq!(CodecTag::decode(CodecTag::new(compression, Usage::Wire).encode()), None);
     }
-    assert_eq!(Mark::decode(Mark::new(Compression::int8(), Usage::Tally).encode()), None);
-    assert_eq!(Mark::decode(0xff), None);
+    assert_eq!(CodecTag::decode(CodecTag::new(Compression::int8(), Usage::Tally).encode()), None);
+    assert_eq!(CodecTag::decode(0xff), None);
 }

@@ -1,15 +1,15 @@
 //! The fold behind a safe call, for `benches/kernels.rs`.
 
-use super::{Combine, Extent, Folder, Isa, Share};
+use super::{Combine, Extent, Isa, Reducer, Weighting};
 use crate::tensor::{Element, Span};
 
 /// The fold on one instruction set.
-pub struct Kernel(Folder);
+pub struct Kernel(Reducer);
 
 impl Kernel {
     /// One for each instruction set that this processor has.
     pub fn available() -> Vec<Self> {
-        Isa::available().into_iter().map(|isa| Self(Folder { isa, ..Folder::new() })).collect()
+        Isa::available().into_iter().map(|isa| Self(Reducer { isa, ..Reducer::new() })).collect()
     }
 
     /// The name of the instruction set.
@@ -24,10 +24,10 @@ impl Kernel {
     /// If there are fewer than two inputs, or their lengths differ.
     pub fn fold<E: Element>(&mut self, inputs: &mut [Vec<E>], is_average: bool) {
         let combine = if is_average { Combine::Average } else { Combine::Sum };
-        let share = Share { weight: 1.0, contributors: 1, ..Share::default() };
+        let weighting = Weighting { weight: 1.0, contributors: 1, ..Weighting::default() };
         let mut spans = inputs.iter_mut().map(|input| Span::of(bytemuck::cast_slice_mut(input)));
         let [output, copy] = [(); 2].map(|()| spans.next().expect("two inputs"));
-        let inputs = [output, copy].into_iter().chain(spans).map(|span| (share, span));
+        let inputs = [output, copy].into_iter().chain(spans).map(|span| (weighting, span));
         // SAFETY: each span is a vector of its own, borrowed for the call.
         unsafe { self.0.fold((E::DTYPE, combine, Extent::Job), inputs, output, &[copy]) };
     }

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::isa::Isa;
 use self::overflow::Rescue;
 pub(crate) use self::overflow::{overflow_of, rescue_sums, widen_with_overflow};
-use self::tile::{Last, Pass, Step};
+use self::tile::{Last, Pass, TreeStep};
 use crate::tensor::{DType, Span};
 
 /// How contributions combine.
@@ -33,7 +33,7 @@ pub(crate) enum Combine {
 
 /// What a contribution or a result stands for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Share {
+pub(crate) struct Weighting {
     pub weight: f64,
     /// How many ranks' data it holds. With none, its bytes mean nothing and are never read.
     pub contributors: u32,
@@ -41,7 +41,7 @@ pub(crate) struct Share {
     pub weighted: bool,
 }
 
-impl Share {
+impl Weighting {
     pub fn has_data(self) -> bool {
         self.contributors > 0
     }
@@ -50,15 +50,15 @@ impl Share {
 /// One contribution to a fold.
 #[derive(Clone, Copy)]
 pub(crate) struct Input {
-    pub share: Share,
+    pub weighting: Weighting,
     pub data: Span,
     /// The overflow array of a partial sum, which is usually empty. See the module `overflow`.
     pub overflow: Span,
 }
 
-impl From<(Share, Span)> for Input {
-    fn from((share, data): (Share, Span)) -> Self {
-        Self { share, data, overflow: Span::EMPTY }
+impl From<(Weighting, Span)> for Input {
+    fn from((weighting, data): (Weighting, Span)) -> Self {
+        Self { weighting, data, overflow: Span::EMPTY }
     }
 }
 
@@ -82,14 +82,14 @@ pub(crate) enum Extent {
 }
 
 /// Folds contributions. It keeps its scratch space, so that a fold allocates nothing.
-pub(crate) struct Folder {
+pub(crate) struct Reducer {
     isa: Isa,
     inputs: Vec<Input>,
-    steps: Vec<Step>,
+    steps: Vec<TreeStep>,
     overflow: Vec<f32>,
 }
 
-impl Folder {
+impl Reducer {
     pub fn new() -> Self {
         Self { isa: Isa::best(), inputs: Vec::new(), steps: Vec::new(), overflow: Vec::new() }
     }
@@ -120,20 +120,23 @@ impl Folder {
         inputs: impl IntoIterator<Item = impl Into<Input>>,
         output: Span,
         copies: &[Span],
-    ) -> Share {
+    ) -> Weighting {
         self.inputs.clear();
         self.inputs.extend(inputs.into_iter().map(Into::into));
         let divides_last = combine == Combine::Average && matches!(dtype, DType::F32 | DType::F64);
-        let total = Share {
+        let total = Weighting {
             weight: total_weight(&self.inputs),
-            contributors: self.inputs.iter().fold(0, |n, i| i.share.contributors.saturating_add(n)),
+            contributors: self
+                .inputs
+                .iter()
+                .fold(0, |n, i| i.weighting.contributors.saturating_add(n)),
             weighted: divides_last && extent == Extent::Host,
         };
-        let Some(&Input { data: first, .. }) = self.inputs.iter().find(|i| i.share.has_data())
+        let Some(&Input { data: first, .. }) = self.inputs.iter().find(|i| i.weighting.has_data())
         else {
             return total;
         };
-        let with_data = self.inputs.iter().filter(|input| input.share.has_data());
+        let with_data = self.inputs.iter().filter(|input| input.weighting.has_data());
         assert!(
             with_data.map(|input| &input.data).chain(copies).all(|span| span.len() == output.len())
         );
@@ -144,10 +147,10 @@ impl Folder {
             return total;
         }
         self.steps.clear();
-        plan_tree(&self.inputs, &mut self.steps, &|share| match divides_last {
-            true if share.weighted => 1.0,
-            true => share.weight,
-            false => share.weight / total.weight,
+        plan_tree(&self.inputs, &mut self.steps, &|weighting| match divides_last {
+            true if weighting.weighted => 1.0,
+            true => weighting.weight,
+            false => weighting.weight / total.weight,
         });
         let divides_now = divides_last && extent == Extent::Job;
         let last = if divides_now { Last::divide_by(total.weight) } else { Last::Keep };
@@ -179,7 +182,7 @@ fn subtrees<T>(inputs: &[T]) -> (&[T], &[T]) {
 fn total_weight(inputs: &[Input]) -> f64 {
     match inputs {
         [] => 0.0,
-        [input] => input.share.weight,
+        [input] => input.weighting.weight,
         _ => {
             let (left, right) = subtrees(inputs);
             total_weight(left) + total_weight(right)
@@ -188,20 +191,24 @@ fn total_weight(inputs: &[Input]) -> f64 {
 }
 
 /// Appends the tree in postfix order. Returns whether it has any data.
-fn plan_tree(inputs: &[Input], steps: &mut Vec<Step>, scale_of: &impl Fn(Share) -> f64) -> bool {
-    if let [Input { share, data, .. }] = *inputs {
-        steps.extend(share.has_data().then(|| Step::Push(data, scale_of(share))));
-        return share.has_data();
+fn plan_tree(
+    inputs: &[Input],
+    steps: &mut Vec<TreeStep>,
+    scale_of: &impl Fn(Weighting) -> f64,
+) -> bool {
+    if let [Input { weighting, data, .. }] = *inputs {
+        steps.extend(weighting.has_data().then(|| TreeStep::Push(data, scale_of(weighting))));
+        return weighting.has_data();
     }
     let (left, right) = subtrees(inputs);
     let (left, right) = (plan_tree(left, steps, scale_of), plan_tree(right, steps, scale_of));
     if left && right {
         match steps[..] {
-            [.., Step::Push(data, scale)] => {
+            [.., TreeStep::Push(data, scale)] => {
                 steps.pop();
-                steps.push(Step::Join(data, scale));
+                steps.push(TreeStep::Join(data, scale));
             }
-            _ => steps.push(Step::Merge),
+            _ => steps.push(TreeStep::Merge),
         }
     }
     left || right

@@ -13,7 +13,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
-use super::tile::{Last, Pass, Step};
+use super::tile::{Last, Pass, TreeStep};
 use super::{Combine, Extent, Input};
 use crate::tensor::DType;
 use crate::tensor::values::{Values, narrow, widen};
@@ -73,7 +73,7 @@ impl Rescue<'_> {
     /// result is a partial sum that needs one.
     ///
     /// # Safety
-    /// As for [`Folder::fold`](super::Folder::fold).
+    /// As for [`Reducer::fold`](super::Folder::fold).
     #[cold]
     pub unsafe fn finish(&self, start: usize) -> Vec<f32> {
         let Self { pass, dtype, .. } = *self;
@@ -137,9 +137,9 @@ impl Rescue<'_> {
         stack: &mut Vec<Block>,
     ) -> Block {
         // The steps name the inputs that have data in the order of their positions.
-        let mut inputs = self.inputs.iter().filter(|input| input.share.has_data());
+        let mut inputs = self.inputs.iter().filter(|input| input.weighting.has_data());
         for &step in self.pass.steps {
-            if let Step::Push(_, factor) | Step::Join(_, factor) = step
+            if let TreeStep::Push(_, factor) | TreeStep::Join(_, factor) = step
                 && let Some(input) = inputs.next()
             {
                 // SAFETY: the caller's promise.
@@ -155,7 +155,9 @@ impl Rescue<'_> {
                 }
                 stack.push(block);
             }
-            if let (Step::Join(..) | Step::Merge, [.., left, right]) = (step, &mut stack[..]) {
+            if let (TreeStep::Join(..) | TreeStep::Merge, [.., left, right]) =
+                (step, &mut stack[..])
+            {
                 left.iter_mut().zip(right).for_each(|(left, right)| *left += *right);
                 stack.pop();
             }

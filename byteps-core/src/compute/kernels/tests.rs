@@ -102,7 +102,7 @@ fn check<E: Pod>(dtype: DType, scalar: Scalar<E>) {
                 if i.is_multiple_of(size) && x > 64 { 0x40 | x & 0x81 } else { x }
             };
             let bytes: Vec<u8> = (0..=len).map(|i| byte(i, rng.u8(..))).collect();
-            (Share { weight, contributors, weighted: false }, bytes)
+            (Weighting { weight, contributors, weighted: false }, bytes)
         };
         let inputs: Vec<_> = (0..count).map(|_| input(rng)).collect();
 
@@ -122,7 +122,7 @@ fn check<E: Pod>(dtype: DType, scalar: Scalar<E>) {
             let (how, output) = ((dtype, combine, Extent::Job), spans[0].1);
             // SAFETY: each span is a live vector of its own, and the output is the first of them.
             unsafe {
-                Folder { isa, ..Folder::new() }.fold(
+                Reducer { isa, ..Reducer::new() }.fold(
                     how,
                     spans,
                     output,
@@ -151,7 +151,7 @@ fn every_instruction_set_gives_the_scalar_bits() {
 
 /// Every 16-bit pattern meets partners that make ties, overflows, subnormals and NaNs of it.
 fn check_every_value<E: Pod>(dtype: DType, scalar: Scalar<E>) {
-    let share = Share { weight: 1.0, contributors: 1, ..Share::default() };
+    let weighting = Weighting { weight: 1.0, contributors: 1, ..Weighting::default() };
     let partners: [fn(u16) -> u16; 5] =
         [|x| x, |x| x ^ 0x8000, |x| x.wrapping_add(1), |x| x.wrapping_mul(40503), |_| 0x3c01];
     for combine in [Combine::Sum, Combine::Average, Combine::Min, Combine::Max] {
@@ -165,10 +165,10 @@ fn check_every_value<E: Pod>(dtype: DType, scalar: Scalar<E>) {
             for isa in Isa::available() {
                 let mut inputs = [left.clone(), right.clone()];
                 let spans =
-                    inputs.each_mut().map(|x| (share, Span::of(bytemuck::cast_slice_mut(x))));
+                    inputs.each_mut().map(|x| (weighting, Span::of(bytemuck::cast_slice_mut(x))));
                 let how = (dtype, combine, Extent::Job);
                 // SAFETY: each span is a live vector of its own, and the output is the first.
-                unsafe { Folder { isa, ..Folder::new() }.fold(how, spans, spans[0].1, &[]) };
+                unsafe { Reducer { isa, ..Reducer::new() }.fold(how, spans, spans[0].1, &[]) };
                 assert!(inputs[0] == expected, "{dtype}, {combine:?}, {isa:?}");
             }
         }

@@ -20,7 +20,7 @@ const PREFETCH_BYTES: usize = 4096;
 
 /// A step of a tree in postfix order. The number is the input's factor in an average.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Step {
+pub(super) enum TreeStep {
     /// Starts a subtree with an input.
     Push(Span, f64),
     /// Combines the current subtree with an input on its right.
@@ -50,7 +50,7 @@ impl Last {
 }
 
 pub(super) struct Pass<'a> {
-    pub steps: &'a [Step],
+    pub steps: &'a [TreeStep],
     pub last: Last,
     pub output: Span,
     pub copies: &'a [Span],
@@ -135,7 +135,7 @@ impl Pass<'_> {
         // SAFETY: the promise made to `run`; every tile lies within the first `len` elements.
         unsafe {
             // Spelt out, the commonest trees become straight code, with their inputs in registers.
-            use Step::{Join, Merge, Push};
+            use TreeStep::{Join, Merge, Push};
             match (self.steps, self.copies) {
                 (&[Push(a, w), Join(b, x)], &[copy]) if matches!(OP, SUM | AVERAGE) => {
                     self.tiles::<E, A, OP, BITS>(&[Push(a, w), Join(b, x)], &[copy], whole)?;
@@ -162,14 +162,14 @@ impl Pass<'_> {
     #[inline(always)]
     unsafe fn tiles<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(
         &self,
-        steps: &[Step],
+        steps: &[TreeStep],
         copies: &[Span],
         len: usize,
     ) -> Swept {
         for index in 0..len / TILE {
             // With more inputs, what is fetched early would crowd the first-level cache.
             let ahead = index * size_of::<Tile<E>>() + PREFETCH_BYTES;
-            if let [Step::Push(left, _), Step::Join(right, _)] = *steps
+            if let [TreeStep::Push(left, _), TreeStep::Join(right, _)] = *steps
                 && ahead < left.len()
             {
                 access::prefetch::<E>(left.start().wrapping_add(ahead));
@@ -185,7 +185,7 @@ impl Pass<'_> {
     #[inline(always)]
     unsafe fn tile<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(
         &self,
-        steps: &[Step],
+        steps: &[TreeStep],
         copies: &[Span],
         start: usize,
         count: usize,
@@ -193,23 +193,23 @@ impl Pass<'_> {
         let (offset, bytes) = (start * size_of::<E>(), count * size_of::<E>());
         let mut stack = [const { MaybeUninit::<Tile<A>>::uninit() }; DEPTH_MAX];
         let mut depth = 0;
-        let [Step::Push(first, scale), ref rest @ ..] = *steps else { return Ok(()) };
+        let [TreeStep::Push(first, scale), ref rest @ ..] = *steps else { return Ok(()) };
         // SAFETY: the caller keeps `offset + bytes` within every span. In a tree, each `Merge`
         // follows the `Push` that wrote the stack entry which it reads.
         unsafe {
             let mut top = load::<E, A, OP, BITS>(first.start().add(offset), bytes, scale);
             for step in rest {
                 top = match *step {
-                    Step::Push(input, scale) => {
+                    TreeStep::Push(input, scale) => {
                         stack[depth].write(top);
                         depth += 1;
                         load::<E, A, OP, BITS>(input.start().add(offset), bytes, scale)
                     }
-                    Step::Join(input, scale) => {
+                    TreeStep::Join(input, scale) => {
                         let right = load::<E, A, OP, BITS>(input.start().add(offset), bytes, scale);
                         combine::<A, OP>(&top, &right)
                     }
-                    Step::Merge => {
+                    TreeStep::Merge => {
                         depth -= 1;
                         combine::<A, OP>(stack[depth].assume_init_ref(), &top)
                     }

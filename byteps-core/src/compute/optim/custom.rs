@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::{MOMENTS_MAX, Moments, Optimizer, Rates, Real, Rule, State};
+use super::{MOMENTS_MAX, Moments, Optimizer, Rates, Real, State, UpdateRule};
 use crate::tensor::array::Array;
 use crate::{Error, Result, Values, lock};
 
@@ -116,7 +116,7 @@ pub(super) struct Custom {
 impl Optimizer {
     /// Your own [`Formula`], with up to 64 `settings` of its own.
     pub fn custom<F: Formula>(learning_rate: f64, settings: &[f64]) -> Self {
-        Self(Rule::Custom(Custom {
+        Self(UpdateRule::Custom(Custom {
             code: Code::of::<F>(),
             learning_rate,
             settings: settings.into(),
@@ -198,7 +198,7 @@ impl Formulas {
 
     /// Makes the optimizer's formula known, if it has one.
     pub fn learn(&self, optimizer: &Optimizer) -> Result<()> {
-        let Rule::Custom(Custom { code, .. }) = &optimizer.0 else { return Ok(()) };
+        let UpdateRule::Custom(Custom { code, .. }) = &optimizer.0 else { return Ok(()) };
         let mut known = lock(&self.0);
         match known.iter().find(|known| known.name == code.name) {
             None => known.push(*code),

@@ -35,10 +35,10 @@ const MOMENTS_MAX: usize = 4;
 /// Any optimizer. [`Sgd`], [`Adam`] and [`AdamW`], which follow PyTorch, convert into it. MXNet's
 /// come from [`mxnet`](Self::mxnet), and your own from [`custom`](Self::custom).
 #[derive(Clone, Debug, PartialEq)]
-pub struct Optimizer(Rule);
+pub struct Optimizer(UpdateRule);
 
 #[derive(Clone, Debug, PartialEq)]
-enum Rule {
+enum UpdateRule {
     Sgd(Sgd),
     Adam(Adam),
     AdamW(AdamW),
@@ -48,19 +48,19 @@ enum Rule {
 
 impl From<Sgd> for Optimizer {
     fn from(sgd: Sgd) -> Self {
-        Self(Rule::Sgd(sgd))
+        Self(UpdateRule::Sgd(sgd))
     }
 }
 
 impl From<Adam> for Optimizer {
     fn from(adam: Adam) -> Self {
-        Self(Rule::Adam(adam))
+        Self(UpdateRule::Adam(adam))
     }
 }
 
 impl From<AdamW> for Optimizer {
     fn from(adam: AdamW) -> Self {
-        Self(Rule::AdamW(adam))
+        Self(UpdateRule::AdamW(adam))
     }
 }
 
@@ -68,20 +68,20 @@ impl Optimizer {
     /// The rate that the optimizer was built with.
     pub(crate) fn learning_rate(&self) -> f64 {
         match &self.0 {
-            Rule::Sgd(sgd) => sgd.learning_rate,
-            Rule::Adam(adam) | Rule::AdamW(AdamW(adam)) => adam.learning_rate,
-            Rule::Mxnet(mxnet) => mxnet.learning_rate(),
-            Rule::Custom(custom) => custom.learning_rate,
+            UpdateRule::Sgd(sgd) => sgd.learning_rate,
+            UpdateRule::Adam(adam) | UpdateRule::AdamW(AdamW(adam)) => adam.learning_rate,
+            UpdateRule::Mxnet(mxnet) => mxnet.learning_rate(),
+            UpdateRule::Custom(custom) => custom.learning_rate,
         }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
         check_non_negative("the learning rate", self.learning_rate())?;
         match &self.0 {
-            Rule::Sgd(sgd) => sgd.validate(),
-            Rule::Adam(adam) | Rule::AdamW(AdamW(adam)) => adam.validate(),
-            Rule::Mxnet(mxnet) => mxnet.validate(),
-            Rule::Custom(custom) => custom.validate(),
+            UpdateRule::Sgd(sgd) => sgd.validate(),
+            UpdateRule::Adam(adam) | UpdateRule::AdamW(AdamW(adam)) => adam.validate(),
+            UpdateRule::Mxnet(mxnet) => mxnet.validate(),
+            UpdateRule::Custom(custom) => custom.validate(),
         }
     }
 
@@ -89,7 +89,7 @@ impl Optimizer {
     pub(crate) fn objection(&self, dtype: DType) -> Option<&'static str> {
         match (&self.0, dtype) {
             _ if !dtype.is_float() => Some("optimizers need floating-point values"),
-            (Rule::Custom(_), DType::F64) => Some("a Formula computes in f32"),
+            (UpdateRule::Custom(_), DType::F64) => Some("a Formula computes in f32"),
             _ => None,
         }
     }
@@ -97,8 +97,8 @@ impl Optimizer {
     /// What it multiplies a gradient by, at these rates.
     pub(crate) fn step_size(&self, rates: Rates) -> StepSize {
         let is_linear = match &self.0 {
-            Rule::Mxnet(mxnet) => return mxnet.step_size(rates),
-            Rule::Sgd(sgd) => sgd.momentum == 0.0,
+            UpdateRule::Mxnet(mxnet) => return mxnet.step_size(rates),
+            UpdateRule::Sgd(sgd) => sgd.momentum == 0.0,
             _ => false,
         };
         let gradient_scale = rates.gradient_scale as f32;
@@ -107,17 +107,21 @@ impl Optimizer {
 
     /// The momentum and the weight decay of an [`Sgd`].
     pub(crate) fn as_sgd(&self) -> Option<[f64; 2]> {
-        if let Rule::Sgd(sgd) = &self.0 { Some([sgd.momentum, sgd.weight_decay]) } else { None }
+        if let UpdateRule::Sgd(sgd) = &self.0 {
+            Some([sgd.momentum, sgd.weight_decay])
+        } else {
+            None
+        }
     }
 
     /// The optimizer and its settings, for messages and for comparing ranks.
     pub(crate) fn describe(&self) -> String {
         match &self.0 {
-            Rule::Sgd(sgd) => format!("{sgd:?}"),
-            Rule::Adam(adam) => format!("{adam:?}"),
-            Rule::AdamW(adam) => format!("{adam:?}"),
-            Rule::Mxnet(mxnet) => mxnet.to_string(),
-            Rule::Custom(Custom { code, learning_rate, settings }) => {
+            UpdateRule::Sgd(sgd) => format!("{sgd:?}"),
+            UpdateRule::Adam(adam) => format!("{adam:?}"),
+            UpdateRule::AdamW(adam) => format!("{adam:?}"),
+            UpdateRule::Mxnet(mxnet) => mxnet.to_string(),
+            UpdateRule::Custom(Custom { code, learning_rate, settings }) => {
                 format!("the formula {code:?} at rate {learning_rate} with settings {settings:?}")
             }
         }
@@ -126,10 +130,10 @@ impl Optimizer {
     /// The names of the running averages that it keeps.
     pub(crate) fn moments(&self) -> &'static [&'static str] {
         match &self.0 {
-            Rule::Sgd(sgd) => sgd.moments(),
-            Rule::Adam(_) | Rule::AdamW(_) => Adam::MOMENTS,
-            Rule::Mxnet(mxnet) => mxnet.moments(),
-            Rule::Custom(custom) => custom.code.moments,
+            UpdateRule::Sgd(sgd) => sgd.moments(),
+            UpdateRule::Adam(_) | UpdateRule::AdamW(_) => Adam::MOMENTS,
+            UpdateRule::Mxnet(mxnet) => mxnet.moments(),
+            UpdateRule::Custom(custom) => custom.code.moments,
         }
     }
 
@@ -169,14 +173,16 @@ impl Optimizer {
     ) {
         assert_eq!(weights.len(), gradient.len());
         match &self.0 {
-            Rule::Sgd(sgd) => sgd.update(weights, gradient, state, rates),
-            Rule::Adam(adam) => adam.update(weights, gradient, state, rates, Decay::Penalty),
-            Rule::AdamW(adam) => adam.0.update(weights, gradient, state, rates, Decay::Decoupled),
-            Rule::Mxnet(mxnet) => {
+            UpdateRule::Sgd(sgd) => sgd.update(weights, gradient, state, rates),
+            UpdateRule::Adam(adam) => adam.update(weights, gradient, state, rates, Decay::Penalty),
+            UpdateRule::AdamW(adam) => {
+                adam.0.update(weights, gradient, state, rates, Decay::Decoupled)
+            }
+            UpdateRule::Mxnet(mxnet) => {
                 let slices = Slices { weights, gradient, moments: state.slices };
                 mxnet.update(slices, state.updates, rates);
             }
-            Rule::Custom(custom) => custom.update(weights, gradient, state, rates),
+            UpdateRule::Custom(custom) => custom.update(weights, gradient, state, rates),
         }
     }
 
@@ -190,18 +196,20 @@ impl Optimizer {
     ) -> Result<A> {
         state.updates = state.updates.saturating_add(1);
         match &self.0 {
-            Rule::Sgd(sgd) => sgd.update_array(weights, gradient, state, rates),
-            Rule::Adam(adam) => adam.update_array(weights, gradient, state, rates, Decay::Penalty),
-            Rule::AdamW(AdamW(adam)) => {
+            UpdateRule::Sgd(sgd) => sgd.update_array(weights, gradient, state, rates),
+            UpdateRule::Adam(adam) => {
+                adam.update_array(weights, gradient, state, rates, Decay::Penalty)
+            }
+            UpdateRule::AdamW(AdamW(adam)) => {
                 adam.update_array(weights, gradient, state, rates, Decay::Decoupled)
             }
-            Rule::Mxnet(mxnet) => {
+            UpdateRule::Mxnet(mxnet) => {
                 let arrays = Arrays { weights, gradient, moments: &state.moments };
                 let (weights, moments) = mxnet.update(arrays, state.updates, rates)?;
                 state.moments.iter_mut().zip(moments).for_each(|(old, new)| old.1 = new);
                 Ok(weights)
             }
-            Rule::Custom(custom) => custom.update_array(weights, gradient, state, rates),
+            UpdateRule::Custom(custom) => custom.update_array(weights, gradient, state, rates),
         }
     }
 }

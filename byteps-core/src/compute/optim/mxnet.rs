@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use self::Setting::*;
+use self::MxnetOption::*;
 use super::adam::power;
 use super::operand::{Operand, Operands};
-use super::{Optimizer, Rates, Rule, check_epsilon, check_fraction, check_non_negative};
+use super::{Optimizer, Rates, UpdateRule, check_epsilon, check_fraction, check_non_negative};
 use crate::compute::codec::StepSize;
 use crate::{Error, Result};
 
@@ -29,7 +29,7 @@ const FAMILIES: [(&str, Family); 6] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Setting {
+enum MxnetOption {
     LearningRate,
     RateFactor,
     Decay,
@@ -47,7 +47,7 @@ enum Setting {
 const SETTINGS: usize = WeightLimit as usize + 1;
 
 /// A setting's name, its meaning and its default.
-type Known = (&'static str, Setting, f64);
+type Known = (&'static str, MxnetOption, f64);
 
 impl Family {
     fn settings(self) -> impl Iterator<Item = Known> {
@@ -83,7 +83,7 @@ impl Family {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Mxnet {
     family: Family,
-    /// By `Setting`. Those that the family lacks are zero.
+    /// By `MxnetOption`. Those that the family lacks are zero.
     pub settings: [f64; SETTINGS],
 }
 
@@ -121,7 +121,7 @@ impl Optimizer {
             };
             mxnet.settings[setting as usize] = value;
         }
-        mxnet.validate().map(|()| Self(Rule::Mxnet(mxnet)))
+        mxnet.validate().map(|()| Self(UpdateRule::Mxnet(mxnet)))
     }
 }
 
@@ -138,7 +138,7 @@ impl Mxnet {
         FAMILIES[self.family as usize].0
     }
 
-    fn get(&self, setting: Setting) -> f64 {
+    fn get(&self, setting: MxnetOption) -> f64 {
         self.settings[setting as usize]
     }
 

@@ -6,8 +6,8 @@ use std::{fs, iter};
 use super::{DMLC, HOROVOD, MPICH, OPEN_MPI, SLURM, TORCHRUN, pair, slurm_step};
 use crate::config::invalid;
 use crate::config::variables::{count, is_set};
+use crate::engine::ENGINE_THREAD;
 use crate::error::Result;
-use crate::runtime::member::ENGINE_THREAD;
 
 /// Variables that number a launcher's processes from 0, but are not enough to form a job. They are
 /// those of Kubernetes, Slurm, PMIx, PMI over a port, MVAPICH, Cray's PALS, jsrun and Flux.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::collective::host_log::{Entry, HostLog, Signal};
+use crate::collective::host_log::{HostLog, LogEntry, Signal};
 use crate::plan::MemberId;
 use crate::shm::segment::Segment;
 use crate::wire::fault::Fault;
@@ -67,8 +67,8 @@ impl Coordinate {
     pub fn poll_entry(
         &mut self,
         has_room: bool,
-        prepare: impl FnOnce(&Entry) -> Result<(), Fault>,
-    ) -> Result<Option<Entry>, Fault> {
+        prepare: impl FnOnce(&LogEntry) -> Result<(), Fault>,
+    ) -> Result<Option<LogEntry>, Fault> {
         let ring = |index| &self.segment.board(index).from_leader;
         let followers = 1..self.neighbours.len();
         let Some(log) = &mut self.log else {
@@ -97,5 +97,5 @@ impl Coordinate {
 }
 
 fn garbled(from: MemberId) -> Fault {
-    Fault::nonsense(from, "a garbled signal")
+    Fault::protocol_violation(from, "a garbled signal")
 }

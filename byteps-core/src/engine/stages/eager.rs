@@ -10,11 +10,11 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::collective::queue::Queue;
-use crate::compute::kernels::{Extent, Folder, Share};
+use crate::compute::kernels::{Extent, Reducer, Weighting};
 use crate::engine::operation::{NameId, Operation};
 use crate::engine::operations::Operations;
 use crate::plan::{MemberId, Rule, Signature};
-use crate::shm::eager_ring::{ParcelRing, Tag};
+use crate::shm::eager_ring::{EagerRing, Tag};
 use crate::shm::segment::Segment;
 use crate::tensor::Span;
 use crate::trace::meter::Meter;
@@ -23,7 +23,7 @@ use crate::trace::stage::Stage::{Broadcast, CoordinateReduce, Reduce};
 use crate::wire::fault::Fault;
 
 /// A declared key and a round. A rank may be one round ahead of another, so the low bits do.
-type Occasion = (u32, u32);
+type MatchKey = (u32, u32);
 
 const HAS_DATA: u64 = 1 << 63;
 
@@ -44,17 +44,17 @@ const ARRIVAL: [Event; 6] = [
 ];
 
 #[derive(Clone, Copy)]
-struct Parcel {
+struct EagerMessage {
     from: MemberId,
-    occasion: Occasion,
+    occasion: MatchKey,
     signature: Signature,
-    share: Share,
+    weighting: Weighting,
     /// In the sender's ring; for this rank's own, in the tensor.
     data: Span,
 }
 
 /// By rank.
-type Inputs = Vec<(Share, Span)>;
+type Inputs = Vec<(Weighting, Span)>;
 
 /// The parcels of one occasion that have come so far.
 struct Gathering {
@@ -68,28 +68,28 @@ struct Gathering {
     kept: Vec<u8>,
 }
 
-pub(in crate::engine) struct Parcels {
+pub(in crate::engine) struct Eager {
     /// It keeps `rings` alive.
     segment: Arc<Segment>,
     meter: Arc<Meter>,
     me: MemberId,
     capacity: usize,
     /// By rank, with how many parcels this rank has read from each, or written to its own.
-    rings: Vec<(ParcelRing, u64)>,
+    rings: Vec<(EagerRing, u64)>,
     room: u64,
     polls: u64,
     unsent: Queue<NameId>,
-    gatherings: FxHashMap<Occasion, Gathering>,
+    gatherings: FxHashMap<MatchKey, Gathering>,
     spare: Vec<(Inputs, Vec<u8>)>,
-    folder: Folder,
+    reducer: Reducer,
 }
 
-impl Parcels {
+impl Eager {
     pub fn new(segment: Arc<Segment>, me: MemberId, ranks: usize, meter: Arc<Meter>) -> Self {
         Self {
             // SAFETY: this value holds the segment for as long as the rings.
-            rings: (0..ranks).map(|rank| (unsafe { segment.parcel_ring(rank) }, 0)).collect(),
-            capacity: ParcelRing::capacity(ranks).min(meter.chunk_bytes),
+            rings: (0..ranks).map(|rank| (unsafe { segment.eager_ring(rank) }, 0)).collect(),
+            capacity: EagerRing::capacity(ranks).min(meter.chunk_bytes),
             segment,
             meter,
             me,
@@ -98,20 +98,26 @@ impl Parcels {
             unsent: Queue::new(),
             gatherings: FxHashMap::default(),
             spare: Vec::new(),
-            folder: Folder::new(),
+            reducer: Reducer::new(),
         }
     }
 
-    /// Every operation of all ranks must pass here. Returns whether it goes as a parcel.
-    pub fn offer(&mut self, id: NameId, operation: &Operation) -> Result<bool, Fault> {
-        let submission = &operation.submission;
-        let is_small = submission.signature.bytes <= self.capacity as u64;
-        if submission.device.is_none() && is_small && !submission.signature.needs_owner() {
-            self.unsent.push(submission.priority, id);
-            return Ok(true);
+    /// The most bytes that an eager message holds.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Takes an operation whose route is eager.
+    pub fn push(&mut self, id: NameId, operation: &Operation) {
+        self.unsent.push(operation.submission.priority, id);
+    }
+
+    /// Takes note of a collective with another route, and fails if some rank has sent it eagerly.
+    pub fn check_no_rank_went_eager(&self, operation: &Operation) -> Result<(), Fault> {
+        match self.gatherings.get(&occasion(operation)) {
+            Some(gathering) => check(operation, gathering.first),
+            None => Ok(()),
         }
-        let others = self.gatherings.get(&occasion(operation));
-        others.map_or(Ok(()), |gathering| check(operation, gathering.first)).map(|()| false)
     }
 
     /// Returns whether any parcel moved.
@@ -132,9 +138,10 @@ impl Parcels {
             for _ in 0..BURST {
                 // A rank that is catching up leaves early parcels where they are. That holds their
                 // sender back, so little is copied aside.
-                let is_due = |parcel: &Parcel| sent == 0 || self.is_awaited(parcel);
-                let Some(parcel) = self.peek(from)?.filter(is_due) else { break };
-                self.gather(parcel, None, operations)?;
+                let is_due =
+                    |eager_message: &EagerMessage| sent == 0 || self.is_awaited(eager_message);
+                let Some(eager_message) = self.peek(from)?.filter(is_due) else { break };
+                self.gather(eager_message, None, operations)?;
                 let (ring, read) = &mut self.rings[from];
                 if ring.finish(self.me, read) {
                     self.segment.wake([from].into_iter());
@@ -148,8 +155,8 @@ impl Parcels {
         Ok(sent > 0 || has_received)
     }
 
-    fn is_awaited(&self, parcel: &Parcel) -> bool {
-        self.gatherings.contains_key(&parcel.occasion)
+    fn is_awaited(&self, eager_message: &EagerMessage) -> bool {
+        self.gatherings.contains_key(&eager_message.occasion)
     }
 
     fn has_room(&mut self) -> bool {
@@ -165,42 +172,43 @@ impl Parcels {
         written < self.room
     }
 
-    fn send(&mut self, operation: &Operation) -> Parcel {
+    fn send(&mut self, operation: &Operation) -> EagerMessage {
         let (signature, occasion) = (operation.submission.signature, occasion(operation));
         let part = if signature.rule == Rule::Gather { self.me } else { 0 };
-        let (share, data) = (operation.share(part), operation.chunk(part));
-        let [bytes, kind, mark] = signature.encode();
+        let (weighting, data) = (operation.weighting(part), operation.source_chunk(part));
+        let [bytes, kind, codec_tag] = signature.encode();
         let tag = [
             u64::from(occasion.0) | u64::from(occasion.1) << 32,
-            bytes | if share.has_data() { HAS_DATA } else { 0 },
+            bytes | if weighting.has_data() { HAS_DATA } else { 0 },
             kind,
-            mark,
-            share.weight.to_bits(),
+            codec_tag,
+            weighting.weight.to_bits(),
         ];
-        let sent = if share.has_data() { data } else { Span::EMPTY };
+        let sent = if weighting.has_data() { data } else { Span::EMPTY };
         let (ring, written) = &mut self.rings[self.me];
         // SAFETY: this is the rank's own ring, there is room, and the operation is running.
         unsafe { ring.write(written, tag, sent) };
         // Counted while the parcel is on its way.
         operation.trace_all(0..operation.partition.parts(), &[Enters(CoordinateReduce)]);
         self.meter.copied_bytes.add(sent.len() as u64);
-        Parcel { from: self.me, occasion, signature, share, data }
+        EagerMessage { from: self.me, occasion, signature, weighting, data }
     }
 
-    fn peek(&self, from: MemberId) -> Result<Option<Parcel>, Fault> {
+    fn peek(&self, from: MemberId) -> Result<Option<EagerMessage>, Fault> {
         let (ring, read) = self.rings[from];
-        let Some([occasion, sent, kind, mark, weight]): Option<Tag> = ring.peek(read) else {
+        let Some([occasion, sent, kind, codec_tag, weight]): Option<Tag> = ring.peek(read) else {
             return Ok(None);
         };
-        let signature = Signature::decode([sent & !HAS_DATA, kind, mark]);
+        let signature = Signature::decode([sent & !HAS_DATA, kind, codec_tag]);
         let signature = signature.filter(|signature| signature.bytes <= self.capacity as u64);
-        let signature = signature.ok_or_else(|| Fault::nonsense(from, "a garbled parcel"))?;
+        let signature =
+            signature.ok_or_else(|| Fault::protocol_violation(from, "a garbled parcel"))?;
         let (weight, contributors) = (f64::from_bits(weight), (sent & HAS_DATA != 0).into());
-        Ok(Some(Parcel {
+        Ok(Some(EagerMessage {
             from,
             occasion: (occasion as u32, (occasion >> 32) as u32),
             signature,
-            share: Share { weight, contributors, weighted: false },
+            weighting: Weighting { weight, contributors, weighted: false },
             data: ring.data(read, signature.bytes as usize),
         }))
     }
@@ -208,24 +216,25 @@ impl Parcels {
     /// `own` is the operation, if the parcel is this rank's.
     fn gather(
         &mut self,
-        parcel: Parcel,
+        eager_message: EagerMessage,
         own: Option<NameId>,
         operations: &mut Operations,
     ) -> Result<(), Fault> {
-        let (Parcel { from, signature, share, data, .. }, ranks) = (parcel, self.rings.len());
+        let (EagerMessage { from, signature, weighting, data, .. }, ranks) =
+            (eager_message, self.rings.len());
         // A buffer that will be kept as a spare must suit any parcel.
         let room = if self.gatherings.len() < SPARE_MAX { self.capacity } else { data.len() };
-        let mut entry = match self.gatherings.entry(parcel.occasion) {
+        let mut entry = match self.gatherings.entry(eager_message.occasion) {
             Entry::Occupied(entry) => entry,
             Entry::Vacant(entry) => {
                 if from != self.me
-                    && let Some(id) = operations.running(parcel.occasion.0)
-                    && occasion(&operations[id]) == parcel.occasion
+                    && let Some(id) = operations.running(eager_message.occasion.0)
+                    && occasion(&operations[id]) == eager_message.occasion
                 {
                     check(&operations[id], (from, signature))?;
                 }
                 let (mut inputs, mut kept) = self.spare.pop().unwrap_or_default();
-                inputs.resize(ranks, (share, data));
+                inputs.resize(ranks, (weighting, data));
                 kept.reserve(ranks * room);
                 let first = (from, signature);
                 entry.insert_entry(Gathering {
@@ -239,8 +248,8 @@ impl Parcels {
             }
         };
         let gathering = entry.get_mut();
-        Fault::check_agreement(parcel.occasion.0, gathering.first, (from, signature))?;
-        gathering.inputs[from] = (share, data);
+        Fault::check_agreement(eager_message.occasion.0, gathering.first, (from, signature))?;
+        gathering.inputs[from] = (weighting, data);
         // What lies in a ring when this rank sends its own came before it.
         if gathering.own.is_none_or(|(_, sent_in)| sent_in != self.polls) {
             gathering.last = from;
@@ -248,14 +257,15 @@ impl Parcels {
         gathering.own = gathering.own.or(own.map(|id| (id, self.polls)));
         gathering.missing -= 1;
         if gathering.missing == 0 {
-            let (id, _) =
-                gathering.own.ok_or_else(|| Fault::nonsense(from, "a parcel out of turn"))?;
+            let (id, _) = gathering
+                .own
+                .ok_or_else(|| Fault::protocol_violation(from, "a parcel out of turn"))?;
             let gathering = entry.remove();
             self.fold(id, &gathering, operations);
             if self.spare.len() < SPARE_MAX {
                 self.spare.push((gathering.inputs, gathering.kept));
             }
-        } else if from != self.me && share.has_data() {
+        } else if from != self.me && weighting.has_data() {
             let kept = Span::new(gathering.kept.as_mut_ptr(), gathering.kept.capacity());
             let place = kept.slice(from * data.len()..(from + 1) * data.len());
             // SAFETY: the parcel is not finished, and `kept` stays where it is until the fold.
@@ -274,7 +284,7 @@ impl Parcels {
             // SAFETY: each input is in the running operation's tensor, in `kept`, or in a parcel
             // that is not finished.
             operation.result = unsafe {
-                self.folder.fold(how, inputs.iter().copied(), operation.chunk(part), &[])
+                self.reducer.fold(how, inputs.iter().copied(), operation.chunk(part), &[])
             };
         }
         self.meter.count(parts, &[Ends(CoordinateReduce)]);
@@ -284,16 +294,18 @@ impl Parcels {
     }
 }
 
-fn occasion(operation: &Operation) -> Occasion {
+fn occasion(operation: &Operation) -> MatchKey {
     (operation.declaration.key, operation.round as u32)
 }
 
 /// Ranks that disagree may take different routes. Whoever sends no parcel still gets the others'.
-fn check(own: &Operation, parcel: (MemberId, Signature)) -> Result<(), Fault> {
+fn check(own: &Operation, eager_message: (MemberId, Signature)) -> Result<(), Fault> {
     let declared = own.declaration.key;
-    Fault::check_agreement(declared, (own.rank, own.submission.signature), parcel)?;
+    Fault::check_agreement(declared, (own.rank, own.submission.signature), eager_message)?;
     match own.submission.device {
-        Some(_) => Err(Fault::Misplaced { declared, on_device: own.rank, on_host: parcel.0 }),
+        Some(_) => {
+            Err(Fault::Misplaced { declared, on_device: own.rank, on_host: eager_message.0 })
+        }
         None => Ok(()),
     }
 }

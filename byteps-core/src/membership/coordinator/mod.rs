@@ -21,10 +21,10 @@ use self::survey::Watch;
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::MemberId;
 use crate::wire::control::{
-    Answer, Notice, Profile, Request, Rounds, Shape, Who, heartbeat_period,
+    Answer, Notice, PeerInfo, Request, Rounds, SharedConfig, Who, heartbeat_period,
 };
 use crate::wire::fault::Fault;
-use crate::wire::status::Pulse;
+use crate::wire::status::HeartbeatCounters;
 
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 
@@ -39,7 +39,7 @@ pub(crate) type Connection = usize;
 
 /// What the coordinator is told before anyone joins.
 #[derive(Clone, Debug)]
-pub(crate) struct Charter {
+pub(crate) struct JobSpec {
     /// With 0, the first rank to join says.
     pub ranks: usize,
     pub servers: usize,
@@ -51,21 +51,21 @@ pub(crate) struct Charter {
 
 struct Member {
     connection: Connection,
-    profile: Profile,
+    profile: PeerInfo,
     heard_at: Instant,
     silence_max: Duration,
     answer: Option<Answer>,
     drained: bool,
     has_left: bool,
-    pulse: Pulse,
+    pulse: HeartbeatCounters,
     /// When it last said that its caller is blocked.
     blocked_at: Option<Instant>,
 }
 
 pub(crate) struct Coordinator {
-    charter: Charter,
+    charter: JobSpec,
     /// The first rank to join, and its settings.
-    shape: Option<(MemberId, Shape)>,
+    shape: Option<(MemberId, SharedConfig)>,
     /// Settled while the job forms.
     chunk_bytes: usize,
     members: Vec<Option<Member>>,
@@ -91,7 +91,7 @@ pub(crate) struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn new(charter: Charter, now: Instant) -> Self {
+    pub fn new(charter: JobSpec, now: Instant) -> Self {
         Self {
             members: (0..charter.ranks + charter.servers).map(|_| None).collect(),
             charter,
@@ -162,7 +162,7 @@ impl Coordinator {
                 member.pulse = pulse;
                 self.notices.push_back((connection, Notice::Heartbeat));
             }
-            Request::Concern(concern) => self.handle_concern(now, from, concern),
+            Request::StallReport(concern) => self.handle_concern(now, from, concern),
             Request::Snapshot(snapshot) => self.handle_snapshot(now, from, *snapshot),
             Request::Answer(answer) => {
                 member.answer = Some(answer);
@@ -200,7 +200,9 @@ impl Coordinator {
             // Whoever has the socket answers, since `now` may be from before the request was sent.
             Request::Clock(_) => {}
             Request::Hello(_) | Request::Observe(_) | Request::Status | Request::Abort(_) => {
-                self.end(Err(self.judge(from, Fault::nonsense(from, "a stranger's request"))));
+                self.end(Err(
+                    self.judge(from, Fault::protocol_violation(from, "a stranger's request"))
+                ));
             }
         }
     }

@@ -10,7 +10,7 @@ use super::{Connection, Coordinator, Member};
 use crate::error::{Error, ErrorKind};
 use crate::plan::MemberId;
 use crate::wire::control::Notice;
-use crate::wire::status::{Caller, Concern, Snapshot, Wait};
+use crate::wire::status::{Caller, Snapshot, StallReport, Wait};
 
 /// How long members have to answer. One that is frozen never does.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -67,19 +67,19 @@ impl Coordinator {
         self.begin_survey(now);
     }
 
-    pub(super) fn handle_concern(&mut self, now: Instant, from: MemberId, concern: Concern) {
+    pub(super) fn handle_concern(&mut self, now: Instant, from: MemberId, concern: StallReport) {
         let is_within = |at, time| is_within(now, at, time);
         match concern {
-            Concern::Blocked => {
+            StallReport::Blocked => {
                 self.members[from].iter_mut().for_each(|member| member.blocked_at = Some(now));
                 if is_within(self.watch.ended_at, REST) || !self.are_all_stuck(now) {
                     return;
                 }
             }
             // Every rank that waits says so, and one warning tells all.
-            Concern::Stalled(wait) if is_within(self.watch.warned_at, wait.age / 3) => return,
-            Concern::Stalled(wait) => _ = self.watch.stalled.get_or_insert((from, wait)),
-            Concern::Overdue(wait, limit) => {
+            StallReport::Stalled(wait) if is_within(self.watch.warned_at, wait.age / 3) => return,
+            StallReport::Stalled(wait) => _ = self.watch.stalled.get_or_insert((from, wait)),
+            StallReport::Overdue(wait, limit) => {
                 _ = self.watch.overdue.get_or_insert((from, wait, limit))
             }
         }

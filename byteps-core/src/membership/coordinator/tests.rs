@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::wire::control::{Hello, VERSION};
-use crate::wire::status::{Caller, Concern, Need, Snapshot, Wait};
+use crate::wire::status::{Caller, Need, Snapshot, StallReport, Wait};
 
 const SILENCE_MAX: Duration = Duration::from_secs(30);
 
@@ -16,19 +16,19 @@ impl Job {
     fn new() -> Self {
         let (now, startup_timeout) = (Instant::now(), Duration::from_secs(5));
         let charter =
-            Charter { ranks: 3, servers: 0, salt: 2, startup_timeout, is_reusable: false };
+            JobSpec { ranks: 3, servers: 0, salt: 2, startup_timeout, is_reusable: false };
         let mut job = Self { coordinator: Coordinator::new(charter, now), now };
         for rank in 0..3 {
             let hello = Hello {
                 version: VERSION.into(),
-                shape: Some(Shape {
+                shape: Some(SharedConfig {
                     ranks: 3,
                     servers: 0,
                     chunk_bytes: None,
                     min_compress_bytes: 0,
                 }),
                 heartbeat_timeout: SILENCE_MAX,
-                profile: Profile { rank: Some(rank), ..Profile::default() },
+                profile: PeerInfo { rank: Some(rank), ..PeerInfo::default() },
             };
             job.hear(rank, Request::Hello(hello.into()));
         }
@@ -43,7 +43,9 @@ impl Job {
     fn pass(&mut self, time: Duration, beating: &[usize]) {
         for _ in 0..time.div_duration_f64(TICK).round() as u32 {
             self.now += TICK;
-            beating.iter().for_each(|&rank| self.hear(rank, Request::Heartbeat(Pulse::default())));
+            beating.iter().for_each(|&rank| {
+                self.hear(rank, Request::Heartbeat(HeartbeatCounters::default()))
+            });
             self.coordinator.handle_tick(self.now);
         }
     }
@@ -60,7 +62,7 @@ impl Job {
     /// are blocked on key 0 for this `need`.
     fn survey(&mut self, need: Need, last: Caller) {
         let wait = Wait { declared: 0, round: 0, need, age: Duration::from_secs(60) };
-        (0..3).for_each(|rank| self.hear(rank, Request::Concern(Concern::Blocked)));
+        (0..3).for_each(|rank| self.hear(rank, Request::StallReport(StallReport::Blocked)));
         while let Some((rank, notice)) = self.coordinator.poll_notice() {
             let Notice::Survey(survey, keys) = notice else { continue };
             let submitted = |&key: &u32| u64::from(key == u32::from(rank == 2));
@@ -72,7 +74,7 @@ impl Job {
                 waits: Vec::new(),
                 submitted: Some(keys.iter().map(submitted).collect()),
                 counts: [0; 4],
-                pulse: Pulse::default(),
+                pulse: HeartbeatCounters::default(),
             };
             self.hear(rank, Request::Snapshot(snapshot.into()));
         }

@@ -12,22 +12,22 @@ impl Coordinator {
             Fault::Mismatch { declared, sides: [(one, this), (other, that)] }
                 if this.differs_in_compression(that) =>
             {
-                let theirs = match this.mark.setting() == that.mark.setting() {
+                let theirs = match this.codec_tag.setting() == that.codec_tag.setting() {
                     true => "another momentum or seed".to_owned(),
-                    false => that.mark.to_string(),
+                    false => that.codec_tag.to_string(),
                 };
                 let message = format!(
                     "ranks disagree about {}: {} asked for {}, but {} for {theirs}; every rank must \
                      set the same compression, at the same call",
                     self.keys.describe(declared),
                     who(one),
-                    this.mark,
+                    this.codec_tag,
                     who(other),
                 );
                 (ErrorKind::Mismatch, None, message)
             }
             Fault::Mismatch { declared, sides: [(one, this), (other, that)] }
-                if this.differs_only_in_terms(that) =>
+                if this.differs_only_in_update_config(that) =>
             {
                 let message = format!(
                     "ranks disagree about {}: {} and {} push one round with different learning \
@@ -89,7 +89,7 @@ impl Coordinator {
                 );
                 (ErrorKind::PeerLost, None, message)
             }
-            Fault::Nonsense { from, what } => {
+            Fault::ProtocolViolation { from, what } => {
                 let message = format!("{} broke the protocol: it sent {what}", who(from));
                 (ErrorKind::Protocol, Some(from), message)
             }

@@ -35,7 +35,7 @@ fn address_on(network: &str, like: IpAddr) -> Result<IpAddr, Fault> {
 }
 
 #[derive(Clone)]
-pub(crate) struct Doorway {
+pub(crate) struct DataListener {
     /// The address that reached the coordinator.
     own: SocketAddr,
     /// Where other hosts reached it.
@@ -45,7 +45,7 @@ pub(crate) struct Doorway {
     ports: Option<RangeInclusive<u16>>,
 }
 
-impl Doorway {
+impl DataListener {
     pub fn new(config: &Config, welcome: &Welcome, own: SocketAddr) -> Self {
         let Config { interface, advertised, ports, .. } = config.clone();
         let coordinator_ip = welcome.profiles.iter().find_map(|profile| profile.coordinator_ip);

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock};
 
-use crate::engine::Seat;
+use crate::engine::Progress;
 use crate::error::{Error, ErrorKind};
 use crate::log;
 use crate::wire::control::{ClockReading, Notice};
@@ -14,7 +14,7 @@ use crate::wire::control::{ClockReading, Notice};
 /// `startup`.
 pub(super) fn postman(
     address: SocketAddr,
-    seat: Arc<Seat>,
+    progress: Arc<Progress>,
     startup: Sender<Notice>,
     readings: Sender<ClockReading>,
     verdict: Arc<OnceLock<Error>>,
@@ -42,6 +42,6 @@ pub(super) fn postman(
             Notice::Finish => drop((verdict.set(Error::shut_down()), startup.take())),
             _ => {}
         }
-        seat.notify(notice);
+        progress.notify(notice);
     }
 }

@@ -10,10 +10,11 @@ use std::time::Duration;
 use mio::{Poll, Registry};
 
 use super::{Startup, cannot, cannot_reach, out_of_turn, profile};
-use crate::engine::{Connections, Setting};
+use crate::engine::Connections;
 use crate::net::authenticate::{Failure, Identified};
 use crate::net::tcp::Tcp;
-use crate::net::{Sockets, Transport, probe};
+use crate::net::{Links, Transport, probe};
+use crate::plan::View;
 use crate::plan::{LANES_MAX, MemberId, Peer, Roster, chunk_bytes_for};
 use crate::shm::segment::PIECE_BYTES;
 use crate::sys::sockets;
@@ -46,7 +47,7 @@ impl Startup {
         &self,
         roster: &Arc<Roster>,
         engine: &Registry,
-    ) -> Result<(Link, Setting, Connections), Fault> {
+    ) -> Result<(Link, View, Connections), Fault> {
         let Welcome { member: me, ref profiles, .. } = self.welcome;
         let peers = roster.peers(me);
         let directory = self.listen(&peers)?;
@@ -59,14 +60,15 @@ impl Startup {
             let most = if has_peers { LANES_MAX } else { 1 };
             profiles[member].lanes.unwrap_or_else(suited).clamp(1, most)
         };
-        let (lanes, credit) =
-            ((0..profiles.len()).map(lanes_of).collect(), self.config.scheduling_credit);
-        let (roster, chunk_bytes) = (roster.clone(), link.chunk_bytes);
-        let formulas = self.config.formulas.detached();
-        let min_compress_bytes = self.config.min_compress_bytes;
-        let setting =
-            Setting { me, roster, lanes, chunk_bytes, credit, min_compress_bytes, formulas };
-        let mut by_lane = self.connect_lanes(&setting, &peers, directory)?.into_iter();
+        let view = View {
+            number: 0,
+            me,
+            roster: roster.clone(),
+            lanes: (0..profiles.len()).map(lanes_of).collect(),
+            chunk_bytes: link.chunk_bytes,
+            min_compress_bytes: self.config.min_compress_bytes,
+        };
+        let mut by_lane = self.connect_lanes(&view, &peers, directory)?.into_iter();
         let tcp = |sockets, registry: &Registry| -> io::Result<Box<dyn Transport>> {
             Ok(Box::new(Tcp::new(sockets, registry, self.config.heartbeat_timeout)?))
         };
@@ -76,22 +78,22 @@ impl Startup {
                 |sockets| Poll::new().and_then(|poll| Ok((tcp(sockets, poll.registry())?, poll)));
             Ok(Connections { first, further: by_lane.map(with_poll).collect::<io::Result<_>>()? })
         };
-        Ok((link, setting, set_up().map_err(cannot("set up its sockets"))?))
+        Ok((link, view, set_up().map_err(cannot("set up its sockets"))?))
     }
 
     /// Waits until some rank must reach owners that are not its peers, and then connects all such
     /// pairs. Most jobs never need these connections, whose number grows with the square of the size.
-    pub(super) fn link_all(&self, setting: &Setting) -> Result<Vec<Sockets>, Fault> {
+    pub(super) fn link_all(&self, view: &View) -> Result<Vec<Links>, Fault> {
         let Notice::Links = self.talk.next()? else { return Err(out_of_turn()) };
-        let others = setting.roster.indirect_peers(setting.me);
+        let others = view.roster.indirect_peers(view.me);
         let directory = self.listen(&others)?;
-        self.connect_lanes(setting, &others, directory)
+        self.connect_lanes(view, &others, directory)
     }
 
     /// Only a member that expects a call listens, and only until all have called. One that only calls
     /// checks its settings too, so that a mistake does not depend on the rank.
     fn listen(&self, peers: &[MemberId]) -> Result<Directory, Fault> {
-        let opened = (!peers.is_empty()).then(|| self.doorway.open()).transpose()?;
+        let opened = (!peers.is_empty()).then(|| self.data_listener.open()).transpose()?;
         let (address, listener) =
             opened.filter(|_| peers.iter().any(|&peer| peer > self.welcome.member)).unzip();
         let addresses = self.round(Answer::Address(address), |answer| match answer {
@@ -135,10 +137,10 @@ impl Startup {
     /// Calls the lower peers and accepts the higher ones. Returns each lane's sockets.
     fn connect_lanes(
         &self,
-        Setting { me, lanes, .. }: &Setting,
+        View { me, lanes, .. }: &View,
         peers: &[MemberId],
         directory: Directory,
-    ) -> Result<Vec<Sockets>, Fault> {
+    ) -> Result<Vec<Links>, Fault> {
         let mut by_lane: Vec<_> = (0..lanes[*me]).map(|_| Vec::new()).collect();
         let (mut callers, mut called, mut calls) = (HashMap::new(), Vec::new(), Vec::new());
         for own in (0..lanes[*me]).map(|lane| Peer { member: *me, lane }) {

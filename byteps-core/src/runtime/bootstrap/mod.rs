@@ -14,46 +14,49 @@ use std::thread::{Builder, JoinHandle};
 
 use rustix::io::Errno;
 
-use self::data_listener::Doorway;
+use self::data_listener::DataListener;
 use self::reach::{Caller, Reached, reach};
 use super::roster_log;
 use super::scheduler::Scheduler;
 use crate::config::Config;
-use crate::engine::{Engine, Parts, Seat, Setting};
+use crate::engine::{Engine, Parts, Progress};
 use crate::error::{Error, ErrorKind, Result, with_limit};
-use crate::net::authenticate::{Failure, Identified, Meeting};
+use crate::net::authenticate::{Failure, Identified, PeerHandshakes};
 use crate::net::control_call::ControlCall;
-use crate::net::control_link::{Control, ControlLink};
-use crate::net::discovery::Beacon;
+use crate::net::control_link::ControlLink;
+use crate::net::discovery::DiscoverySocket;
+use crate::plan::View;
 use crate::plan::{MemberId, Roster};
 use crate::shm::arena::Arena;
 use crate::shm::segment::HostMemory;
+use crate::store::ShardStore;
 use crate::sys::sockets;
 use crate::sys::sockets::Socket;
 use crate::trace::timeline::{Recorder, Timeline};
-use crate::wire::control::{Answer, Hello, Notice, Profile, Request, VERSION, Welcome};
+use crate::wire::control::{Answer, Hello, Notice, PeerInfo, Request, VERSION, Welcome};
+use crate::wire::control_sender::ControlSender;
 use crate::wire::fault::Fault;
 use crate::wire::handshake::Secret;
 
 pub(super) struct Joined {
-    pub setting: Setting,
+    pub view: View,
     /// Makes the connections that few jobs need. It ends with the link.
     pub linker: Option<JoinHandle<()>>,
-    pub seat: Arc<Seat>,
+    pub progress: Arc<Progress>,
     pub arena: Option<Arc<Arena>>,
     pub link: ControlLink,
     pub scheduler: Option<Scheduler>,
     pub timeline: Option<Timeline>,
-    pub doorway: Doorway,
+    pub data_listener: DataListener,
 }
 
 /// `rank` is `None` for a server.
-pub(super) fn join(config: &Config, rank: Option<usize>) -> Result<Joined> {
+pub(super) fn join(config: &Config, shards: ShardStore, rank: Option<usize>) -> Result<Joined> {
     let prepare = || -> io::Result<_> {
         let profile = profile::own(config, rank)?;
-        Ok((sockets::listen_local(profile.local_socket)?, profile, Seat::new()?))
+        Ok((sockets::listen_local(profile.local_socket)?, profile, Progress::new()?))
     };
-    let (local_listener, profile, (seat, poll)) =
+    let (local_listener, profile, (progress, poll)) =
         prepare().map_err(Error::system("prepare to join the job"))?;
     let hello = |call: &ControlCall, runs_coordinator| {
         let coordinator_ip = Some(call.0.peer_addr()?.ip()).filter(|ip| !ip.is_loopback());
@@ -61,24 +64,24 @@ pub(super) fn join(config: &Config, rank: Option<usize>) -> Result<Joined> {
             version: VERSION.into(),
             shape: rank.map(|_| config.shape()),
             heartbeat_timeout: config.heartbeat_timeout,
-            profile: Profile { runs_coordinator, coordinator_ip, ..profile.clone() },
+            profile: PeerInfo { runs_coordinator, coordinator_ip, ..profile.clone() },
         })))
     };
     let Reached { call, scheduler, secret } =
         reach(config, rank.map_or(Caller::Server, Caller::Rank), hello)?;
     let locate = || -> io::Result<_> {
         let (own, theirs) = (call.0.local_addr()?, call.0.peer_addr()?);
-        Ok((own, theirs, Beacon::new(theirs, secret)?))
+        Ok((own, theirs, DiscoverySocket::new(theirs, secret)?))
     };
     let (own_address, their_address, beacon) =
         locate().map_err(Error::system("talk to the coordinator"))?;
 
-    let (seat, verdict, (sender, notices)) =
-        (Arc::new(seat), Arc::<OnceLock<_>>::default(), mpsc::channel());
+    let (progress, verdict, (sender, notices)) =
+        (Arc::new(progress), Arc::<OnceLock<_>>::default(), mpsc::channel());
     let (clock, readings) = mpsc::channel();
     let deliver =
-        dispatcher::postman(their_address, seat.clone(), sender, clock, Arc::clone(&verdict));
-    let watched = seat.clone();
+        dispatcher::postman(their_address, progress.clone(), sender, clock, Arc::clone(&verdict));
+    let watched = progress.clone();
     let pulse = move || watched.meter().map(|meter| meter.pulse()).unwrap_or_default();
     let link = ControlLink::start((call, beacon), config.heartbeat_timeout, pulse, deliver);
     let link = link.map_err(Error::system("talk to the coordinator"))?;
@@ -89,23 +92,24 @@ pub(super) fn join(config: &Config, rank: Option<usize>) -> Result<Joined> {
         let start = |settings| Timeline::start(settings, &welcome, control.clone(), readings);
         let timeline = rank.and(config.timeline.as_ref()).map(start).transpose()?;
         let recorder = timeline.as_ref().map(|timeline| timeline.recorder.clone());
-        let doorway = Doorway::new(config, &welcome, own_address);
+        let data_listener = DataListener::new(config, &welcome, own_address);
         let startup = Startup {
+            shards,
             config: config.clone(),
             secret,
             talk,
             welcome,
             recorder,
-            doorway: doorway.clone(),
+            data_listener: data_listener.clone(),
         };
-        let (setting, arena, engine) = startup.connect(local_listener, poll)?;
-        let linker = startup.into_linker(setting.clone(), seat.clone())?;
-        seat.install(engine);
-        Ok((setting, linker, arena, timeline, doorway))
+        let (view, arena, engine) = startup.connect(local_listener, poll)?;
+        let linker = startup.into_linker(view.clone(), progress.clone())?;
+        progress.install(engine);
+        Ok((view, linker, arena, timeline, data_listener))
     };
     match connect() {
-        Ok((setting, linker, arena, timeline, doorway)) => {
-            Ok(Joined { setting, linker, seat, arena, link, scheduler, timeline, doorway })
+        Ok((view, linker, arena, timeline, data_listener)) => {
+            Ok(Joined { view, linker, progress, arena, link, scheduler, timeline, data_listener })
         }
         Err(fault) => {
             control.send(Request::Fault(fault));
@@ -116,7 +120,7 @@ pub(super) fn join(config: &Config, rank: Option<usize>) -> Result<Joined> {
 
 /// The conversation with the coordinator.
 struct Talk {
-    control: Control,
+    control: ControlSender,
     notices: Receiver<Notice>,
     verdict: Arc<OnceLock<Error>>,
 }
@@ -168,15 +172,16 @@ fn cannot_reach(peer: MemberId, place: impl std::fmt::Display) -> impl Fn(io::Er
     }
 }
 
-type Connected = (Setting, Option<Arc<Arena>>, Engine);
+type Connected = (View, Option<Arc<Arena>>, Engine);
 
 struct Startup {
+    shards: ShardStore,
     config: Config,
     secret: Secret,
     talk: Talk,
     welcome: Welcome,
     recorder: Option<Recorder>,
-    doorway: Doorway,
+    data_listener: DataListener,
 }
 
 impl Startup {
@@ -189,32 +194,34 @@ impl Startup {
         let roster = Arc::new(Roster::new(shape.ranks, &leaders));
         let memory = self.share_memory(roster.neighbours(me), &local_listener)?;
         let arena = memory.as_ref().map(|memory| memory.arena.clone());
-        let (link, setting, connections) = self.link_up(&roster, poll.registry())?;
+        let (link, view, connections) = self.link_up(&roster, poll.registry())?;
         let parts = Parts {
-            setting: setting.clone(),
+            view: view.clone(),
+            shards: self.shards.clone(),
+            credit: self.config.scheduling_credit,
             may_use_nccl: self.config.nccl,
-            patience: self.config.patience,
+            timeouts: self.config.timeouts,
             control: self.talk.control.clone(),
             recorder: self.recorder.clone(),
-            poll,
+            poll: Some(poll),
             memory,
             connections,
             has_spare_cores: profile::own_cores(me, profiles, &roster) > 0,
         };
         let engine = Engine::new(parts).map_err(cannot("start its engine"))?;
         self.round(Answer::Connected, Some)?;
-        roster_log::joined(&self.welcome, &roster, link, setting.lanes[me]);
-        Ok((setting, arena, engine))
+        roster_log::joined(&self.welcome, &roster, link, view.lanes[me]);
+        Ok((view, arena, engine))
     }
 
     fn into_linker(
         self,
-        setting: Setting,
-        seat: Arc<Seat>,
+        view: View,
+        progress: Arc<Progress>,
     ) -> Result<Option<JoinHandle<()>>, Fault> {
-        let is_needed = setting.roster.has_indirect_peers();
-        let link = move || match self.link_all(&setting) {
-            Ok(by_lane) => seat.attach(by_lane),
+        let is_needed = view.roster.has_indirect_peers();
+        let link = move || match self.link_all(&view) {
+            Ok(by_lane) => progress.attach(by_lane),
             Err(fault) => self.talk.control.send(Request::Fault(fault)),
         };
         let thread = is_needed.then(|| Builder::new().name("byteps-linker".into()).spawn(link));
@@ -243,7 +250,7 @@ impl Startup {
         let patience = self.config.heartbeat_timeout + self.connect_timeout();
         let (secret, keep_waiting) =
             (self.secret.salted(self.welcome.salt), &|| self.talk.keep_waiting());
-        Meeting { secret, callers, calls, patience, keep_waiting }.hold(explain)
+        PeerHandshakes { secret, callers, calls, patience, keep_waiting }.hold(explain)
     }
 
     /// The lowest member whose Unix socket this one can reach. Equal host names would prove

@@ -7,13 +7,13 @@ use rustix::thread::CpuSet;
 use crate::config::Config;
 use crate::plan::{MemberId, Roster};
 use crate::sys::sockets;
-use crate::wire::control::Profile;
+use crate::wire::control::PeerInfo;
 
 /// Without what it learns when it reaches the coordinator.
-pub(super) fn own(config: &Config, rank: Option<usize>) -> io::Result<Profile> {
+pub(super) fn own(config: &Config, rank: Option<usize>) -> io::Result<PeerInfo> {
     let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
-    Ok(Profile {
+    Ok(PeerInfo {
         rank,
         hostname,
         pid: std::process::id(),
@@ -33,7 +33,7 @@ pub(super) fn own(config: &Config, rank: Option<usize>) -> io::Result<Profile> {
 }
 
 /// A member's cores, shared out among all the busy members that may run on them.
-pub(super) fn own_cores(member: MemberId, profiles: &[Profile], roster: &Roster) -> usize {
+pub(super) fn own_cores(member: MemberId, profiles: &[PeerInfo], roster: &Roster) -> usize {
     let own = &profiles[member];
     let busy = roster.worker_hosts.iter().chain(&roster.server_hosts).flatten();
     let rivals = busy.map(|&member| &profiles[member]).filter(|other| {

@@ -3,14 +3,14 @@
 use std::io::{self, ErrorKind as Io};
 use std::time::{Duration, Instant};
 
-use crate::config::rendezvous::Venue;
+use crate::config::rendezvous::Rendezvous;
 use crate::config::token::Token;
 use crate::config::{Config, invalid};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::net::authenticate::refusal_in;
 use crate::net::control_call::ControlCall;
-use crate::runtime::scheduler::{Purpose, Scheduler};
+use crate::runtime::scheduler::{Scheduler, StartedBy};
 use crate::wire::control::{Delay, Notice, Request};
 use crate::wire::handshake::{Refusal, Secret};
 
@@ -40,12 +40,12 @@ pub(crate) struct Reached {
 }
 
 /// Why an attempt is to be made again.
-enum Setback {
+enum ConnectError {
     Later(Delay),
     Failed(io::Error),
 }
 
-impl std::fmt::Display for Setback {
+impl std::fmt::Display for ConnectError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Later(Delay::Unsized) => f.write_str("no rank has joined it yet"),
@@ -67,8 +67,8 @@ pub(crate) fn reach(
 ) -> Result<Reached> {
     let who =
         if let Caller::Rank(rank) = caller { format!("rank {rank}") } else { "a server".into() };
-    let venue = config.venue(&who)?;
-    if venue.ports.contains(&0) {
+    let rendezvous = config.rendezvous(&who)?;
+    if rendezvous.ports.contains(&0) {
         return Err(invalid(
             "the port in BYTEPS_COORDINATOR is 0, which only a scheduler can take",
         ));
@@ -83,20 +83,29 @@ pub(crate) fn reach(
     loop {
         let begun = Instant::now();
         let setback =
-            match attempt(config, &venue, &token, |call| hello(call, scheduler.is_some()))? {
+            match attempt(config, &rendezvous, &token, |call| hello(call, scheduler.is_some()))? {
                 Ok(call) => return Ok(Reached { call, scheduler, secret: token.secret }),
                 Err(setback) => setback,
             };
         // Its own coordinator may have had no descriptor to tell it with.
         scheduler.as_ref().and_then(Scheduler::verdict).map_or(Ok(()), Err)?;
-        let kind = if let Setback::Failed(cause) = &setback { Some(cause.kind()) } else { None };
+        let kind =
+            if let ConnectError::Failed(cause) = &setback { Some(cause.kind()) } else { None };
         let (mut is_taken, mut is_elsewhere) = (false, false);
-        if caller == Caller::Rank(0) && venue.is_for_rank_0 && scheduler.is_none() && kind.is_some()
+        if caller == Caller::Rank(0)
+            && rendezvous.is_for_rank_0
+            && scheduler.is_none()
+            && kind.is_some()
         {
-            match venue.listen() {
+            match rendezvous.listen() {
                 Ok(listener) => {
-                    let own =
-                        Scheduler::on(listener, config, token.secret, venue.job, Purpose::Rank);
+                    let own = Scheduler::on(
+                        listener,
+                        config,
+                        token.secret,
+                        rendezvous.job,
+                        StartedBy::Rank,
+                    );
                     scheduler = Some(own?);
                     continue;
                 }
@@ -107,7 +116,7 @@ pub(crate) fn reach(
             }
         }
         // On derived ports, others are to be expected. A proxy hangs up until the coordinator is there.
-        let is_given = venue.is_given;
+        let is_given = rendezvous.is_given;
         let is_doubtful = is_taken || (is_given && kind == Some(Io::WouldBlock));
         doubted_since = is_doubtful.then(|| doubted_since.unwrap_or(begun));
         let patience = if is_taken {
@@ -115,13 +124,14 @@ pub(crate) fn reach(
         } else {
             config.heartbeat_timeout
         };
-        let refusal = if let Setback::Failed(cause) = &setback { refusal_in(cause) } else { None };
+        let refusal =
+            if let ConnectError::Failed(cause) = &setback { refusal_in(cause) } else { None };
         // A job that has filled up or gone without this process was not its own.
         let has_other_token = refusal == Some(Refusal::OtherToken);
         other_token_since = has_other_token.then(|| other_token_since.unwrap_or(begun));
         if is_given && let Some(Refusal::Forwarded { port }) = refusal {
             return refuse(format_args!(
-                "cannot use {venue} for the coordinator: something there passes the call on to port \
+                "cannot use {rendezvous} for the coordinator: something there passes the call on to port \
                  {port}; if that is a tunnel or a proxy of yours, set BYTEPS_COORDINATOR and BYTEPS_TOKEN"
             ));
         }
@@ -130,7 +140,7 @@ pub(crate) fn reach(
         {
             let address = if is_given { "BYTEPS_COORDINATOR" } else { "MASTER_PORT" };
             return refuse(format_args!(
-                "was turned away: the coordinator at {venue} has another token; {}. If it belongs to \
+                "was turned away: the coordinator at {rendezvous} has another token; {}. If it belongs to \
                  another job, give this one another {address}",
                 token.advice()
             ));
@@ -139,12 +149,12 @@ pub(crate) fn reach(
             || doubted_since.is_some_and(|since| since.elapsed() >= patience)
         {
             return refuse(format_args!(
-                "cannot use {venue} for the coordinator: {setback}; another program holds that port, or the \
+                "cannot use {rendezvous} for the coordinator: {setback}; another program holds that port, or the \
                  coordinator is frozen"
             ));
         }
         let (waited, is_idle) =
-            (started.elapsed(), matches!(setback, Setback::Later(Delay::Finished)));
+            (started.elapsed(), matches!(setback, ConnectError::Later(Delay::Finished)));
         let hint = match kind {
             Some(Io::PermissionDenied) => ", or this one with another BYTEPS_TOKEN",
             _ if is_elsewhere => {
@@ -154,9 +164,10 @@ pub(crate) fn reach(
         };
         let setback = format_args!("{setback}{hint}");
         if waited >= limit {
-            let there = if venue.is_for_rank_0 { "rank 0 or a scheduler" } else { "the scheduler" };
+            let there =
+                if rendezvous.is_for_rank_0 { "rank 0 or a scheduler" } else { "the scheduler" };
             return refuse(format_args!(
-                "did not reach the coordinator at {venue} within {limit:?} (BYTEPS_STARTUP_TIMEOUT): {setback}; \
+                "did not reach the coordinator at {rendezvous} within {limit:?} (BYTEPS_STARTUP_TIMEOUT): {setback}; \
                  check that {there} runs there, and any firewall"
             ));
         }
@@ -164,7 +175,7 @@ pub(crate) fn reach(
         let is_idle = is_idle && caller == Caller::Server;
         if waited >= REMINDER_PERIOD * reminders && caller != Caller::Launcher && !is_idle {
             reminders = waited.div_duration_f64(REMINDER_PERIOD) as u32 + 1;
-            log::warning!("{who} is still waiting for the coordinator at {venue}: {setback}");
+            log::warning!("{who} is still waiting for the coordinator at {rendezvous}: {setback}");
         }
         std::thread::sleep((waited / 4).clamp(Duration::from_millis(5), PAUSE_MAX));
     }
@@ -178,16 +189,16 @@ fn more_telling(earlier: io::Error, later: io::Error) -> io::Error {
 
 fn attempt(
     config: &Config,
-    venue: &Venue,
+    rendezvous: &Rendezvous,
     token: &Token,
     hello: impl Fn(&ControlCall) -> io::Result<Request>,
-) -> Result<Result<ControlCall, Setback>> {
+) -> Result<Result<ControlCall, ConnectError>> {
     let timeout = ATTEMPT_TIMEOUT.min(config.startup_timeout).min(config.heartbeat_timeout);
-    let call = venue.addresses().and_then(|addresses| {
+    let call = rendezvous.addresses().and_then(|addresses| {
         let mut found = Err(Io::ConnectionRefused.into());
         for address in addresses {
             found = found.or_else(|earlier| {
-                let expected = venue.expected_listener(address.port(), token);
+                let expected = rendezvous.expected_listener(address.port(), token);
                 let made = ControlCall::make(address, token.secret, expected, timeout);
                 made.map_err(|cause| more_telling(earlier, cause))
             });
@@ -200,21 +211,21 @@ fn attempt(
         Err(cause) if is_shortage(&cause) => {
             return Err(Error::system("reach the coordinator")(cause));
         }
-        Err(cause) => return Ok(Err(Setback::Failed(cause))),
+        Err(cause) => return Ok(Err(ConnectError::Failed(cause))),
         Ok(call) => call,
     };
     let request = hello(&call).map_err(Error::system("prepare to join the job"))?;
     match call.send(&request).and_then(|()| call.receive(Some(config.heartbeat_timeout))) {
         Ok(Notice::Verdict(verdict)) => Err(verdict),
-        Ok(Notice::Later(delay)) => Ok(Err(Setback::Later(delay))),
+        Ok(Notice::Later(delay)) => Ok(Err(ConnectError::Later(delay))),
         Ok(_) => Ok(Ok(call)),
         // It may yet seat this process, which would then meet itself if it tried again.
         Err(cause) if cause.kind() == Io::WouldBlock => {
             let message = format_args!(
-                "the coordinator at {venue} stopped answering: it is frozen or cut off"
+                "the coordinator at {rendezvous} stopped answering: it is frozen or cut off"
             );
             Err(Error::new(ErrorKind::PeerLost, message))
         }
-        Err(cause) => Ok(Err(Setback::Failed(cause))),
+        Err(cause) => Ok(Err(ConnectError::Failed(cause))),
     }
 }

@@ -25,12 +25,12 @@ use self::clock::{Clock, Nanoseconds};
 pub(crate) use self::clock::{Origin, now};
 use self::file::TraceFile;
 use self::recorder::Batch;
-pub(crate) use self::recorder::{Recorder, Trail};
+pub(crate) use self::recorder::{Recorder, TraceHandle};
 use self::tracks::Tracks;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
-use crate::net::control_link::Control;
 use crate::wire::control::{ClockReading, Request, Welcome, Who};
+use crate::wire::control_sender::ControlSender;
 use crate::wire::fault::Fault;
 
 /// The pause between additions to the file, which is about what a killed rank loses.
@@ -76,7 +76,7 @@ impl Timeline {
     pub fn start(
         settings: &Settings,
         welcome: &Welcome,
-        control: Control,
+        control: ControlSender,
         readings: Receiver<ClockReading>,
     ) -> Result<Self, Fault> {
         let (rank, ranks) = (welcome.member, welcome.shape.ranks);
@@ -131,7 +131,7 @@ impl Drop for Timeline {
 
 /// The way to the coordinator's clock.
 struct Line {
-    control: Control,
+    control: ControlSender,
     readings: Receiver<ClockReading>,
 }
 

@@ -47,7 +47,7 @@ struct Shared {
 }
 
 /// Where the events of one traced operation go.
-pub(crate) struct Trail {
+pub(crate) struct TraceHandle {
     recorder: Recorder,
     subject: Arc<Subject>,
 }
@@ -59,7 +59,7 @@ impl Recorder {
 
     /// `None` if the operation does not belong in the timeline. `round` counts from zero.
     #[cold]
-    pub fn begin(&self, name: &Name, declared: u32, round: u64) -> Option<Box<Trail>> {
+    pub fn begin(&self, name: &Name, declared: u32, round: u64) -> Option<Box<TraceHandle>> {
         let step = Some(round + 1).filter(|step| self.0.steps.contains(step))?;
         let mut batch = lock(&self.0.batch);
         if batch.records.len() >= BACKLOG_MAX {
@@ -67,7 +67,7 @@ impl Recorder {
             return None;
         }
         let subject = Arc::new(Subject { name: name.clone(), declared, step });
-        Some(Box::new(Trail { recorder: self.clone(), subject }))
+        Some(Box::new(TraceHandle { recorder: self.clone(), subject }))
     }
 
     /// Ends the timeline now. Later events are dropped.
@@ -95,7 +95,7 @@ impl Recorder {
     }
 }
 
-impl Trail {
+impl TraceHandle {
     pub fn record(&self, part: usize, event: Event) {
         let Shared { batch, changed, .. } = &*self.recorder.0;
         let mut batch = lock(batch);

@@ -15,10 +15,10 @@ fn name() -> Name {
 #[test]
 fn a_writer_that_falls_behind_costs_whole_operations_and_no_more_memory() {
     let (recorder, name, mut batch) = (Recorder::new(1..=9), name(), Batch::default());
-    let trail = recorder.begin(&name, 0, 0).unwrap();
-    (0..BACKLOG_MAX).for_each(|part| trail.record(part, Enters(Push)));
+    let trace_handle = recorder.begin(&name, 0, 0).unwrap();
+    (0..BACKLOG_MAX).for_each(|part| trace_handle.record(part, Enters(Push)));
     assert!(recorder.begin(&name, 0, 1).is_none());
-    trail.record(0, Moves(Push, Pull));
+    trace_handle.record(0, Moves(Push, Pull));
     recorder.take(&mut batch);
     assert_eq!((batch.records.len(), batch.left_out), (BACKLOG_MAX + 1, 1));
     assert!(recorder.begin(&name, 0, 2).is_some());
@@ -28,7 +28,7 @@ fn a_writer_that_falls_behind_costs_whole_operations_and_no_more_memory() {
 fn a_chunk_that_is_called_to_broadcast_early_still_has_its_stages_in_order() {
     let (recorder, mut batch, mut tracks) =
         (Recorder::new(1..=1), Batch::default(), Tracks::new(0));
-    let trail = recorder.begin(&name(), 0, 0).unwrap();
+    let trace_handle = recorder.begin(&name(), 0, 0).unwrap();
     for event in [
         Enters(Reduce),
         Starts(Reduce),
@@ -38,7 +38,7 @@ fn a_chunk_that_is_called_to_broadcast_early_still_has_its_stages_in_order() {
         Starts(Broadcast),
         Ends(Broadcast),
     ] {
-        trail.record(0, event);
+        trace_handle.record(0, event);
     }
     recorder.take(&mut batch);
     batch.records.iter().for_each(|record| tracks.handle(record, record.at));

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::collective::host_log::Work;
-use crate::compute::kernels::{Combine, Share};
+use crate::compute::kernels::{Combine, Weighting};
 use crate::engine::operation::{NameId, Operation};
 use crate::error::Result;
 use crate::plan::{Roster, Rule};
-use crate::tensor::device::{Collective, CollectiveKind, Communicator};
+use crate::tensor::device::{Collective, CollectiveKind, DeviceCommunicator};
 
 /// The leader logs no more while this many groups are under way, so that priority still decides.
 const GROUPS_MAX: usize = 4;
@@ -19,11 +19,11 @@ pub(super) struct Step {
     pub id: NameId,
     pub parts: Range<usize>,
     /// What its result stands for.
-    pub share: Share,
+    pub weighting: Weighting,
 }
 
 pub(super) struct Groups {
-    communicator: Box<dyn Communicator>,
+    communicator: Box<dyn DeviceCommunicator>,
     /// The calls of the group that the log has not closed yet.
     open: Vec<Collective>,
     /// Every step that is not finished: those of `launched`, then those of `open`.
@@ -40,7 +40,7 @@ pub(super) fn local_root(operation: &Operation, part: usize, roster: &Roster) ->
 }
 
 impl Groups {
-    pub fn new(communicator: Box<dyn Communicator>) -> Self {
+    pub fn new(communicator: Box<dyn DeviceCommunicator>) -> Self {
         let (open, steps, launched) = Default::default();
         Self { communicator, open, steps, launched, open_steps: 0, finished_steps: 0 }
     }
@@ -55,12 +55,17 @@ impl Groups {
 
     /// Every rank of the host derives the same calls from the same step.
     pub fn append(&mut self, step: Step, operation: &Operation, roster: &Roster) {
-        let (signature, own) = (operation.submission.signature, operation.submission.share);
+        let (signature, own) = (operation.submission.signature, operation.submission.weighting);
         let sum = |root| {
             let is_average = signature.rule.combine() == Combine::Average;
-            let scale = is_average.then(|| own.weight / step.share.weight);
+            let scale = is_average.then(|| own.weight / step.weighting.weight);
             let (dtype, has_data) = (signature.dtype, own.has_data());
-            step.share.has_data().then_some(CollectiveKind::Sum { dtype, root, scale, has_data })
+            step.weighting.has_data().then_some(CollectiveKind::Sum {
+                dtype,
+                root,
+                scale,
+                has_data,
+            })
         };
         let mut call = |address, bytes, kind: Option<CollectiveKind>| {
             self.open.extend(kind.filter(|_| bytes > 0).map(|kind| Collective {
@@ -88,7 +93,7 @@ impl Groups {
                         local_root.map(from)
                     }
                     Work::Reduce => sum(Some(carrier)),
-                    _ => (step.share.has_data() && local_root.is_none()).then(|| from(carrier)),
+                    _ => (step.weighting.has_data() && local_root.is_none()).then(|| from(carrier)),
                 };
                 call(operation.address(part), operation.partition.range(part).len(), kind);
             }

@@ -18,13 +18,13 @@ use rustc_hash::FxHashMap;
 
 use self::groups::{Groups, Step, local_root};
 use self::open::Opened;
-use crate::collective::host_log::{Entry, Means, Offer, Signal, Work};
-use crate::compute::kernels::Share;
+use crate::collective::host_log::{Backend, DeviceInfo, LogEntry, Signal, Work};
+use crate::compute::kernels::Weighting;
 use crate::engine::operation::{Chunk, NameId};
 use crate::engine::operations::Operations;
 use crate::error::{Error, MEMORY_ADVICE, Result};
-use crate::plan::{MemberId, Roster};
-use crate::shm::segment::{Board, Segment};
+use crate::plan::{MemberId, Roster, Route};
+use crate::shm::segment::{ControlBlock, Segment};
 use crate::tensor::values::{Layout, OwnedValues};
 use crate::trace::stage::Event::{Ends, Enters, Moves, Starts};
 use crate::trace::stage::Stage;
@@ -36,12 +36,13 @@ pub(in crate::engine) enum Handoff {
     Push(Chunk),
 }
 
+/// How a tensor's chunks get off the device. On the hierarchical route, the host's leader decides that.
 #[derive(Clone, Copy)]
-enum Route {
+enum Path {
     /// Alone on its host, or in its action: COPYD2H → PUSH → PULL → COPYH2D.
     Lone,
     /// All stages. The share is the host's.
-    Collectives(Share),
+    Collectives(Weighting),
     /// The whole tensor is copied to the mirror and takes a CPU tensor's route. It counts the
     /// chunks that are not there yet.
     Mirrored(usize),
@@ -51,7 +52,7 @@ struct Tensor {
     mirror: OwnedValues,
     /// The device's index in `Opened`.
     device: usize,
-    route: Route,
+    path: Path,
 }
 
 pub(in crate::engine) struct Devices {
@@ -111,8 +112,8 @@ impl Devices {
             Some(mirror) => mirror,
             None => OwnedValues::zeros(layout).map_err(no_memory)?,
         };
-        operations[id].submission.data = mirror.span();
-        self.tensors.insert(id, Tensor { mirror, device, route: Route::Lone });
+        operations[id].submission.set_tensor(mirror.span());
+        self.tensors.insert(id, Tensor { mirror, device, path: Path::Lone });
         self.fenced.push_back(id);
         Ok(())
     }
@@ -123,7 +124,7 @@ impl Devices {
         while let Some(step) = self.groups.as_mut().map_or(Ok(None), Groups::poll_step)? {
             // An aborted NCCL kernel still signals its peers, whose own then end normally with
             // rubbish. A rank aborts only at the end of the job, so a verdict is on its way.
-            if self.boards().any(Board::is_aborting) {
+            if self.boards().any(ControlBlock::is_aborting) {
                 return Ok(false);
             }
             self.handle_step(step, operations)?;
@@ -151,60 +152,60 @@ impl Devices {
                     break;
                 }
                 self.fenced.remove(index);
-                self.route(id, operations)?;
+                self.enter_route(id, operations)?;
             }
         }
         Ok(self.fenced.len() < before)
     }
 
-    fn route(&mut self, id: NameId, operations: &mut Operations) -> Result<()> {
+    fn enter_route(&mut self, id: NameId, operations: &mut Operations) -> Result<()> {
         let operation = &operations[id];
         let parts = 0..operation.partition.parts();
-        if self.segment.is_none() || operation.submission.signature.rule.is_solo() {
+        if operation.route != Route::Hierarchical {
             self.opened.prepare_copies(self.tensors[&id].device)?;
             operation.trace_all(parts.clone(), &[Enters(Stage::CopyToHost)]);
             return parts.into_iter().try_for_each(|part| self.download(id, part, operations));
         }
         operation.trace_all(parts, &[Enters(Stage::CoordinateReduce)]);
         let (device, has_collectives) = self.opened.offer(self.tensors[&id].device);
-        let offer = Offer { device, has_collectives, share: operation.share(0) };
+        let offer = DeviceInfo { device, has_collectives, weighting: operation.weighting(0) };
         self.handoffs.push_back(Handoff::Signal(operation.ready(Some(offer))));
         Ok(())
     }
 
     /// Those of the host's ranks, in order.
-    fn boards(&self) -> impl Iterator<Item = &Board> {
+    fn boards(&self) -> impl Iterator<Item = &ControlBlock> {
         let size = self.roster.neighbours(self.me).len();
         self.segment.iter().flat_map(move |segment| (0..size).map(|rank| segment.board(rank)))
     }
 
-    fn set_route(&mut self, id: NameId, route: Route) {
-        self.tensors.entry(id).and_modify(|tensor| tensor.route = route);
+    fn set_path(&mut self, id: NameId, path: Path) {
+        self.tensors.entry(id).and_modify(|tensor| tensor.path = path);
     }
 
     /// Takes an entry of the host's log whose means is not shared memory.
-    pub fn append(&mut self, id: NameId, entry: &Entry, operations: &Operations) -> Result<()> {
+    pub fn append(&mut self, id: NameId, entry: &LogEntry, operations: &Operations) -> Result<()> {
         let (operation, work, parts) = (&operations[id], entry.work, entry.parts.clone());
-        if work == Work::Reduce || matches!(entry.means, Means::Download(_)) {
+        if work == Work::Reduce || matches!(entry.backend, Backend::Download(_)) {
             self.opened.prepare_copies(self.tensors[&id].device)?;
         }
-        match entry.means {
-            Means::SharedMemory => {}
-            Means::Download(obstacle) => {
+        match entry.backend {
+            Backend::SharedMemory => {}
+            Backend::Download(obstacle) => {
                 self.opened.explain(obstacle);
-                self.set_route(id, Route::Mirrored(parts.len()));
+                self.set_path(id, Path::Mirrored(parts.len()));
                 parts.into_iter().try_for_each(|part| self.download(id, part, operations))?;
             }
-            Means::Collectives(share) => {
+            Backend::Collectives(weighting) => {
                 if work == Work::Reduce {
-                    self.set_route(id, Route::Collectives(share));
+                    self.set_path(id, Path::Collectives(weighting));
                 }
                 operation.trace_all(parts.clone(), &[Starts(Stage::doing(work))]);
                 let groups = match self.groups.take() {
                     Some(groups) => groups,
                     None => self.join()?,
                 };
-                let step = Step { work, id, parts, share };
+                let step = Step { work, id, parts, weighting };
                 self.groups.insert(groups).append(step, operation, &self.roster);
             }
         }
@@ -225,19 +226,19 @@ impl Devices {
     }
 
     fn join(&mut self) -> Result<Groups> {
-        let id = self.boards().next().map_or([0; 128], Board::communicator_id);
+        let id = self.boards().next().map_or([0; 128], ControlBlock::communicator_id);
         self.opened
             .join(id, self.roster.local_index(self.me), self.boards().count())
             .map(Groups::new)
     }
 
     fn handle_step(&mut self, step: Step, operations: &mut Operations) -> Result<()> {
-        let Step { work, id, parts, share } = step;
+        let Step { work, id, parts, weighting } = step;
         let (operation, host) = (&operations[id], self.roster.neighbours(self.me));
         if work != Work::Reduce {
             let last = if work == Work::Exchange { Stage::Reduce } else { Stage::Broadcast };
             operation.trace_all(parts.clone(), &[Ends(last)]);
-            operations[id].result = share;
+            operations[id].result = weighting;
             operations.finish_parts(id, parts.len());
             return Ok(());
         }
@@ -254,15 +255,15 @@ impl Devices {
     }
 
     /// What the chunk on this rank's device stands for, on its way to the host.
-    fn contribution(&self, id: NameId, part: usize, operations: &Operations) -> Share {
+    fn contribution(&self, id: NameId, part: usize, operations: &Operations) -> Weighting {
         let operation = &operations[id];
-        match (self.tensors[&id].route, operation.partition.root(part)) {
-            (Route::Collectives(share), None) => share,
-            (Route::Collectives(_), Some(_)) => {
+        match (self.tensors[&id].path, operation.partition.root(part)) {
+            (Path::Collectives(weighting), None) => weighting,
+            (Path::Collectives(_), Some(_)) => {
                 let contributors = local_root(operation, part, &self.roster).is_some().into();
-                Share { contributors, ..Share::default() }
+                Weighting { contributors, ..Weighting::default() }
             }
-            _ => operation.share(part),
+            _ => operation.weighting(part),
         }
     }
 
@@ -280,20 +281,20 @@ impl Devices {
 
     fn handle_downloaded(&mut self, id: NameId, part: usize, operations: &Operations) {
         let operation = &operations[id];
-        if let Route::Mirrored(missing) = self.tensors[&id].route {
+        if let Path::Mirrored(missing) = self.tensors[&id].path {
             operation.trace(part, &[Moves(Stage::CopyToHost, Stage::CoordinateReduce)]);
-            self.set_route(id, Route::Mirrored(missing - 1));
+            self.set_path(id, Path::Mirrored(missing - 1));
             self.handoffs.extend((missing == 1).then(|| Handoff::Signal(operation.ready(None))));
         } else {
             operation.trace(part, &[Moves(Stage::CopyToHost, operation.outbound())]);
-            let share = self.contribution(id, part, operations);
-            self.handoffs.push_back(Handoff::Push(Chunk { id, part, share }));
+            let weighting = self.contribution(id, part, operations);
+            self.handoffs.push_back(Handoff::Push(Chunk { id, part, weighting }));
         }
     }
 
     /// Whether the tensor's chunks go from PULL straight to the device.
     pub fn uploads_when_pulled(&self, id: NameId) -> bool {
-        !matches!(self.tensors[&id].route, Route::Mirrored(_))
+        !matches!(self.tensors[&id].path, Path::Mirrored(_))
     }
 
     /// Takes a chunk whose mirror holds its result.
@@ -313,9 +314,9 @@ impl Devices {
 
     fn handle_uploaded(&mut self, id: NameId, part: usize, operations: &mut Operations) {
         let operation = &operations[id];
-        if let Route::Collectives(_) = self.tensors[&id].route {
+        if let Path::Collectives(_) = self.tensors[&id].path {
             operation.trace(part, &[Moves(Stage::CopyToDevice, Stage::CoordinateBroadcast)]);
-            let arrived = operation.arrived(part, Means::Collectives(operation.result));
+            let arrived = operation.arrived(part, Backend::Collectives(operation.result));
             self.handoffs.push_back(Handoff::Signal(arrived));
         } else {
             operation.trace(part, &[Ends(Stage::CopyToDevice)]);

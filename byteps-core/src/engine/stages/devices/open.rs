@@ -4,12 +4,12 @@
 use std::sync::Arc;
 
 use super::copies::Copies;
-use crate::collective::host_log::Obstacle;
+use crate::collective::host_log::FallbackReason;
 use crate::engine::operation::NameId;
 use crate::engine::operations::Operations;
 use crate::error::{Error, Result};
 use crate::log::{self, Text};
-use crate::tensor::device::{Collectives, Communicator, CommunicatorId, Device};
+use crate::tensor::device::{Collectives, CommunicatorId, Device, DeviceCommunicator};
 use crate::trace::stage::Stage;
 
 struct Open {
@@ -27,7 +27,7 @@ pub(super) struct Opened {
     devices: Vec<Open>,
     /// A rank has one communicator, on the first of its devices that can have one.
     collecting: Option<usize>,
-    explained: Vec<Obstacle>,
+    explained: Vec<FallbackReason>,
     has_warned: bool,
 }
 
@@ -72,15 +72,15 @@ impl Opened {
         (self.devices[index].id, self.collecting == Some(index))
     }
 
-    pub fn explain(&mut self, obstacle: Obstacle) {
+    pub fn explain(&mut self, obstacle: FallbackReason) {
         if !self.explained.contains(&obstacle) {
             self.explained.push(obstacle);
             let why = match obstacle {
-                Obstacle::Rule => {
+                FallbackReason::Rule => {
                     "for min, max and averages of integers, which NCCL does differently"
                 }
-                Obstacle::NoLibrary => "because not every rank of its host has NCCL",
-                Obstacle::SharedDevice => "because ranks share a GPU",
+                FallbackReason::NoLibrary => "because not every rank of its host has NCCL",
+                FallbackReason::SharedDevice => "because ranks share a GPU",
             };
             log::info!(
                 "rank {} copies tensors to the host and uses shared memory {why}",
@@ -99,7 +99,7 @@ impl Opened {
         id: CommunicatorId,
         index: usize,
         size: usize,
-    ) -> Result<Box<dyn Communicator>> {
+    ) -> Result<Box<dyn DeviceCommunicator>> {
         let library = self.collectives()?;
         log::info!(
             "rank {} sums with {} between the {size} GPUs of its host",

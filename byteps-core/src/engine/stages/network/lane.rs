@@ -11,19 +11,17 @@ use mio::Registry;
 use mio::event::Event;
 use rustc_hash::FxHashMap;
 
-use crate::collective::chunk_buffers::Cargo;
+use crate::collective::chunk_buffers::ChunkBuffers;
 use crate::collective::owner::{Owner, TICK};
 use crate::collective::queue::Queue;
 use crate::collective::window::Window;
-use crate::compute::kernels::Share;
-use crate::compute::optim::Formulas;
+use crate::compute::kernels::Weighting;
 use crate::engine::timer::{self, Timer};
-use crate::engine::tokens::{OWNER_TIMER, watch};
+use crate::engine::tokens::OWNER_TIMER;
 use crate::error::{ErrorKind, with_limit};
-use crate::net::{Endpoint, Landing, Sockets, Transport};
-use crate::plan::{Key, MemberId, Peer, Roster};
-use crate::shm::segment::PIECE_BYTES;
-use crate::store::Terms;
+use crate::net::{Endpoint, Links, ReceiveBuffer, Transport};
+use crate::plan::{Key, MemberId, Peer, View};
+use crate::store::{ShardStore, UpdateConfig};
 use crate::tensor::Span;
 use crate::trace::meter::{LaneMeter, Meter};
 use crate::wire::fault::Fault;
@@ -36,54 +34,34 @@ const CHUNKS_PER_OWNER: usize = 4;
 /// how long a lane compresses before it looks at its sockets again.
 const CREDIT_DIVISOR_MAX: usize = 32;
 
-/// What a member's lanes have in common.
-#[derive(Clone)]
-pub(crate) struct Setting {
-    pub me: MemberId,
-    pub roster: Arc<Roster>,
-    /// How many each member has.
-    pub lanes: Vec<usize>,
-    pub chunk_bytes: usize,
+/// What a member's lanes are made from.
+pub(in crate::engine) struct LaneConfig<'a> {
+    pub view: &'a View,
+    pub shards: &'a ShardStore,
+    /// The user's fixed window for the whole member, in chunks.
     pub credit: Option<usize>,
-    pub min_compress_bytes: usize,
-    pub formulas: Formulas,
+    pub meter: &'a Arc<Meter>,
 }
 
-impl Setting {
-    /// That of a job of one, whose rank is its own owner.
-    pub fn alone(formulas: Formulas) -> Self {
-        let (roster, lanes, chunk_bytes) = (Arc::new(Roster::new(1, &[0])), vec![1], PIECE_BYTES);
-        Self { me: 0, roster, lanes, chunk_bytes, credit: None, min_compress_bytes: 0, formulas }
-    }
-
-    /// Who owns the chunk at `position` in the stream of all tensors.
-    pub fn owner(&self, position: u64) -> Peer {
-        let place = self.roster.place(position);
-        Peer { member: place.owner, lane: place.lane(self.lanes[place.owner]) }
-    }
-
-    pub fn new_owner(&self, lane: usize) -> Owner {
-        let (me, roster) = (Peer { member: self.me, lane }, self.roster.clone());
-        Owner::new(me, roster, self.chunk_bytes, self.formulas.clone())
-    }
-
-    /// A host's ranks and their lanes share its link, and so its window.
+impl LaneConfig<'_> {
+    /// A lane's first window. A host's ranks and their lanes share its link, and so its window.
     fn window(&self) -> Window {
-        let (lanes, frame_bytes) = (self.lanes[self.me], self.chunk_bytes + HEADER_BYTES);
+        let View { me, roster, lanes, chunk_bytes, .. } = self.view;
+        let frame_bytes = chunk_bytes + HEADER_BYTES;
         if let Some(chunks) = self.credit {
-            return Window::fixed(chunks.div_ceil(lanes).saturating_mul(frame_bytes));
+            return Window::fixed(chunks.div_ceil(lanes[*me]).saturating_mul(frame_bytes));
         }
-        let sharers = self.roster.neighbours(self.me).len().max(1) * lanes;
-        let chunks = (CHUNKS_PER_OWNER * self.roster.owner_hosts()).div_ceil(sharers);
+        let sharers = roster.neighbours(*me).len().max(1) * lanes[*me];
+        let chunks = (CHUNKS_PER_OWNER * roster.owner_hosts()).div_ceil(sharers);
         Window::growing_from(chunks.max(CHUNKS_PER_OWNER) * frame_bytes)
     }
 }
 
 /// A chunk that this rank carries, from the PUSH queue until its result is there.
-pub(super) struct Flight {
+pub(super) struct InFlightChunk {
     owner: Peer,
     header: Header,
-    cargo: Cargo,
+    buffers: ChunkBuffers,
     priority: i32,
     /// What it holds of the window.
     credit: usize,
@@ -91,20 +69,23 @@ pub(super) struct Flight {
     is_sent: bool,
 }
 
-impl Flight {
+impl InFlightChunk {
     /// # Safety
     /// The cargo must stay alive and unused until the lane reports it as pulled, or is dropped.
-    pub unsafe fn new(owner: Peer, header: Header, cargo: Cargo, priority: i32) -> Self {
-        let len = cargo.out.len().max(cargo.back.len());
-        let on_the_wire = cargo.coder.as_ref().map_or(len, |coder| coder.wire_bytes(&header, len));
+    pub unsafe fn new(owner: Peer, header: Header, buffers: ChunkBuffers, priority: i32) -> Self {
+        let len = buffers.out.len().max(buffers.back.len());
+        let on_the_wire = buffers
+            .compressor
+            .as_ref()
+            .map_or(len, |compressor| compressor.wire_bytes(&header, len));
         let credit = HEADER_BYTES + on_the_wire.max(len / CREDIT_DIVISOR_MAX);
-        Self { owner, header, cargo, priority, credit, is_sent: false }
+        Self { owner, header, buffers, priority, credit, is_sent: false }
     }
 }
 
 /// What happens to a flight, in this order.
 #[derive(Clone, Copy)]
-pub(super) enum Step {
+pub(super) enum LaneStep {
     Started,
     /// Only to a compressed one.
     Compressed,
@@ -112,34 +93,34 @@ pub(super) enum Step {
     /// Likewise.
     Arrived,
     /// With what the result stands for, and the rank that came last.
-    Pulled(Share, u32),
+    Pulled(Weighting, u32),
 }
 
-pub(super) type Progress = (Key, Step);
+pub(super) type LaneUpdate = (Key, LaneStep);
 
 pub(super) struct Lane {
     /// Dropped first, since it refers to the buffers of the rest.
     transport: Box<dyn Transport>,
-    station: Station,
+    station: LaneEndpoint,
     me: MemberId,
-    queue: Queue<Flight>,
+    queue: Queue<InFlightChunk>,
     /// Those that hold credit, and are about to be sent.
-    admitted: Vec<Flight>,
+    admitted: Vec<InFlightChunk>,
     /// The last that each owner was sent.
-    terms: FxHashMap<Peer, Arc<Terms>>,
+    update_config: FxHashMap<Peer, Arc<UpdateConfig>>,
     timer: Timer,
 }
 
 /// The side of a lane that the transport calls into.
-struct Station {
+struct LaneEndpoint {
     index: usize,
-    epoch: u16,
+    view_number: u16,
     owner: Owner,
-    flights: FxHashMap<Key, Flight>,
+    flights: FxHashMap<Key, InFlightChunk>,
     /// Compressed ones, each with its answer.
-    arrived: Vec<(Flight, Header, Landing)>,
+    arrived: Vec<(InFlightChunk, Header, ReceiveBuffer)>,
     window: Window,
-    progress: Vec<Progress>,
+    progress: Vec<LaneUpdate>,
     meter: Arc<Meter>,
 }
 
@@ -148,28 +129,37 @@ impl Lane {
     pub fn new(
         index: usize,
         transport: Box<dyn Transport>,
-        setting: &Setting,
-        meter: Arc<Meter>,
-        registry: &Registry,
+        config: &LaneConfig<'_>,
+        registry: Option<&Registry>,
     ) -> io::Result<Self> {
-        let station = Station {
+        let view = config.view;
+        let own_lane = Peer { member: view.me, lane: index };
+        let shard = config.shards.lend(index);
+        let station = LaneEndpoint {
             index,
-            epoch: setting.roster.epoch,
-            owner: setting.new_owner(index),
+            view_number: view.number,
+            owner: Owner::new(own_lane, view.roster.clone(), view.chunk_bytes, shard),
             flights: FxHashMap::default(),
             arrived: Vec::new(),
-            window: setting.window(),
+            window: config.window(),
             progress: Vec::new(),
-            meter,
+            meter: config.meter.clone(),
         };
         station.meter().window_bytes.set(station.window.limit() as u64);
-        let timer = Timer::new()?;
-        watch(registry, &timer, OWNER_TIMER)?;
-        let (me, terms) = (setting.me, FxHashMap::default());
-        Ok(Self { transport, station, me, queue: Queue::new(), admitted: Vec::new(), terms, timer })
+        let timer = Timer::new(registry, OWNER_TIMER)?;
+        let (me, update_config) = (view.me, FxHashMap::default());
+        Ok(Self {
+            transport,
+            station,
+            me,
+            queue: Queue::new(),
+            admitted: Vec::new(),
+            update_config,
+            timer,
+        })
     }
 
-    pub fn attach(&mut self, sockets: Sockets) -> Result<(), Fault> {
+    pub fn attach(&mut self, sockets: Links) -> Result<(), Fault> {
         self.transport.attach(sockets).map_err(|cause| Fault::Failed {
             kind: ErrorKind::System,
             what: format!("cannot set up its sockets: {}", with_limit(cause)),
@@ -186,7 +176,7 @@ impl Lane {
     }
 
     /// Oldest first, for the caller to empty.
-    pub fn progress(&mut self) -> &mut Vec<Progress> {
+    pub fn progress(&mut self) -> &mut Vec<LaneUpdate> {
         &mut self.station.progress
     }
 
@@ -198,22 +188,23 @@ impl Lane {
         !self.station.progress.is_empty()
     }
 
-    pub fn push(&mut self, flight: Flight) -> Result<(), Fault> {
-        let Flight { owner, header, priority, .. } = flight;
+    pub fn push(&mut self, flight: InFlightChunk) -> Result<(), Fault> {
+        let InFlightChunk { owner, header, priority, .. } = flight;
         if owner.member != self.me {
             self.queue.push(priority, flight);
             return Ok(());
         }
-        let compressed = flight.cargo.coder.is_some().then_some(Step::Compressed);
-        let steps = [Some(Step::Started), compressed, Some(Step::Sent)].into_iter().flatten();
+        let compressed = flight.buffers.compressor.is_some().then_some(LaneStep::Compressed);
+        let steps =
+            [Some(LaneStep::Started), compressed, Some(LaneStep::Sent)].into_iter().flatten();
         self.station.progress.extend(steps.map(|step| (header.key, step)));
-        // SAFETY: the promise made to `Flight::new`.
-        unsafe { self.station.owner.handle_own(header, flight.cargo) }
+        // SAFETY: the promise made to `InFlightChunk::new`.
+        unsafe { self.station.owner.handle_own(header, flight.buffers) }
     }
 
     /// Gives each stage a turn, and lends the progress so far to `note` after each. Returns whether
     /// there may be more to do at once.
-    pub fn take_turn(&mut self, mut note: impl FnMut(&mut Vec<Progress>)) -> Result<bool, Fault> {
+    pub fn take_turn(&mut self, mut note: impl FnMut(&mut Vec<LaneUpdate>)) -> Result<bool, Fault> {
         self.admit();
         note(self.progress());
         self.dispatch()?;
@@ -239,7 +230,7 @@ impl Lane {
         while self.queue.first().is_some_and(|next| station.window.take(next.credit))
             && let Some(flight) = self.queue.pop()
         {
-            station.progress.push((flight.header.key, Step::Started));
+            station.progress.push((flight.header.key, LaneStep::Started));
             self.admitted.push(flight);
         }
         if self.queue.first().is_none() {
@@ -255,100 +246,115 @@ impl Lane {
             unsafe { self.transport.send(to, reply)? };
         }
         for mut flight in self.admitted.drain(..) {
-            let Flight { owner, header, .. } = flight;
-            let is_known = |terms: &Arc<Terms>| {
-                self.terms.get(&owner).is_some_and(|known| known.encoded == terms.encoded)
+            let InFlightChunk { owner, header, .. } = flight;
+            let is_known = |update_config: &Arc<UpdateConfig>| {
+                self.update_config
+                    .get(&owner)
+                    .is_some_and(|known| known.encoded == update_config.encoded)
             };
-            if let Some(terms) = flight.cargo.terms.take().filter(|terms| !is_known(terms)) {
-                let (block, payload) = station.owner.take(terms.encoded.len())?;
-                let (kind, packet_bytes) = (Kind::Terms, payload.len() as u32);
+            if let Some(update_config) =
+                flight.buffers.update_config.take().filter(|update_config| !is_known(update_config))
+            {
+                let (block, payload) = station.owner.take(update_config.encoded.len())?;
+                let (kind, packet_bytes) = (Kind::UpdateConfig, payload.len() as u32);
                 let header = Header { kind, has_payload: true, packet_bytes, ..header };
                 // SAFETY: the block is this frame's alone, and keeps the payload alive.
                 unsafe {
-                    payload.copy_from(Span::read_only(&terms.encoded));
+                    payload.copy_from(Span::read_only(&update_config.encoded));
                     self.transport.send(owner, Outgoing { header, payload, block: Some(block) })?;
                 }
-                self.terms.insert(owner, terms);
+                self.update_config.insert(owner, update_config);
             }
-            let payload = if header.has_payload { flight.cargo.out } else { Span::EMPTY };
+            let payload = if header.has_payload { flight.buffers.out } else { Span::EMPTY };
             let mut frame = Outgoing { header, payload, block: None };
-            let overflow = std::mem::take(&mut flight.cargo.overflow);
-            if let Some(coder) = &flight.cargo.coder {
-                // SAFETY: the promise made to `Flight::new`.
-                frame = unsafe { station.owner.compress(header, coder, payload, &overflow)? };
-                station.progress.push((header.key, Step::Compressed));
+            let overflow = std::mem::take(&mut flight.buffers.overflow);
+            if let Some(compressor) = &flight.buffers.compressor {
+                // SAFETY: the promise made to `InFlightChunk::new`.
+                frame = unsafe { station.owner.compress(header, compressor, payload, &overflow)? };
+                station.progress.push((header.key, LaneStep::Compressed));
             } else if !overflow.is_empty() {
-                // SAFETY: the promise made to `Flight::new`.
+                // SAFETY: the promise made to `InFlightChunk::new`.
                 frame = unsafe { station.owner.append_overflow(header, payload, &overflow)? };
             }
             station.flights.insert(header.key, flight);
-            // SAFETY: the promise made to `Flight::new`; `land` refuses a result before it is sent.
+            // SAFETY: the promise made to `InFlightChunk::new`; `land` refuses a result before it is sent.
             unsafe { self.transport.send(owner, frame)? };
         }
         Ok(())
     }
 }
 
-impl Station {
+impl LaneEndpoint {
     fn meter(&self) -> &LaneMeter {
         &self.meter.lanes[self.index]
     }
 
     /// Decompresses what has arrived, and collects the results of this lane's own owner.
     fn finish_flights(&mut self) -> Result<(), Fault> {
-        for (flight, answer, Landing { payload, block }) in self.arrived.drain(..) {
-            // SAFETY: the promise made to `Flight::new`; the whole payload has been received.
-            unsafe { self.owner.decompress((flight.owner, &answer), payload, &flight.cargo)? };
+        for (flight, answer, ReceiveBuffer { payload, block }) in self.arrived.drain(..) {
+            // SAFETY: the promise made to `InFlightChunk::new`; the whole payload has been received.
+            unsafe { self.owner.decompress((flight.owner, &answer), payload, &flight.buffers)? };
             block.into_iter().for_each(|block| self.owner.release(block));
-            self.progress.push((answer.key, Step::Pulled(answer.share, answer.last)));
+            self.progress.push((answer.key, LaneStep::Pulled(answer.weighting, answer.last)));
         }
-        while let Some(Header { key, share, last, signature, .. }) = self.owner.poll_own_result() {
-            self.progress.extend(signature.mark.is_active().then_some((key, Step::Arrived)));
-            self.progress.push((key, Step::Pulled(share, last)));
+        while let Some(Header { key, weighting, last, signature, .. }) =
+            self.owner.poll_own_result()
+        {
+            self.progress
+                .extend(signature.codec_tag.is_active().then_some((key, LaneStep::Arrived)));
+            self.progress.push((key, LaneStep::Pulled(weighting, last)));
         }
         Ok(())
     }
 
     /// Room for a payload that does not go into a tensor as it is.
-    fn reserve(&mut self, from: Peer, header: &Header) -> Result<Landing, Fault> {
+    fn reserve(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault> {
         let (block, payload) = self.owner.reserve(from, header)?.unzip();
-        Ok(Landing { payload: payload.unwrap_or(Span::EMPTY), block })
+        Ok(ReceiveBuffer { payload: payload.unwrap_or(Span::EMPTY), block })
     }
 }
 
 // SAFETY: a contribution or a compressed result lands in a block that travels with the landing. Any
 // other result lands in the chunk of a flight, which was sent to that one peer and is in no other
 // stage until `received`.
-unsafe impl Endpoint for Station {
-    fn land(&mut self, from: Peer, header: &Header) -> Result<Landing, Fault> {
-        if header.epoch != self.epoch {
-            return Err(Fault::nonsense(from.member, "a frame of another epoch"));
+unsafe impl Endpoint for LaneEndpoint {
+    fn land(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault> {
+        if header.view_number != self.view_number {
+            return Err(Fault::protocol_violation(from.member, "a frame of another view"));
         }
-        if matches!(header.kind, Kind::Push | Kind::Terms) {
+        if matches!(header.kind, Kind::Push | Kind::UpdateConfig) {
             return self.reserve(from, header);
         }
-        let asked = |flight: &&Flight| {
+        let asked = |flight: &&InFlightChunk| {
             let Header { round, signature, .. } = flight.header;
             flight.is_sent
                 && (flight.owner, round, signature) == (from, header.round, header.signature)
         };
         let flight = self.flights.get(&header.key).filter(asked);
-        let flight =
-            flight.ok_or_else(|| Fault::nonsense(from.member, "a reply that no one asked for"))?;
+        let flight = flight.ok_or_else(|| {
+            Fault::protocol_violation(from.member, "a reply that no one asked for")
+        })?;
         let has_result = header.kind == Kind::Pull && header.has_payload;
-        if has_result && flight.cargo.coder.is_some() && header.packet_bytes > 0 {
+        if has_result && flight.buffers.compressor.is_some() && header.packet_bytes > 0 {
             return self.reserve(from, header);
         }
-        Ok(Landing {
-            payload: if has_result { flight.cargo.back } else { Span::EMPTY },
+        Ok(ReceiveBuffer {
+            payload: if has_result { flight.buffers.back } else { Span::EMPTY },
             block: None,
         })
     }
 
-    fn received(&mut self, from: Peer, header: Header, landing: Landing) -> Result<(), Fault> {
-        self.meter().received_bytes.add((HEADER_BYTES + landing.payload.len()) as u64);
+    fn received(
+        &mut self,
+        from: Peer,
+        header: Header,
+        receive_buffer: ReceiveBuffer,
+    ) -> Result<(), Fault> {
+        self.meter().received_bytes.add((HEADER_BYTES + receive_buffer.payload.len()) as u64);
         match header.kind {
-            Kind::Push | Kind::Terms => self.owner.handle_push(from, header, landing.block)?,
+            Kind::Push | Kind::UpdateConfig => {
+                self.owner.handle_push(from, header, receive_buffer.block)?
+            }
             Kind::Held => {
                 let flight = self.flights.get_mut(&header.key);
                 self.window
@@ -357,11 +363,12 @@ unsafe impl Endpoint for Station {
             Kind::Pull => {
                 let Some(flight) = self.flights.remove(&header.key) else { return Ok(()) };
                 self.window.handle_pulled(flight.credit);
-                if flight.cargo.coder.is_none() {
-                    self.progress.push((header.key, Step::Pulled(header.share, header.last)));
+                if flight.buffers.compressor.is_none() {
+                    self.progress
+                        .push((header.key, LaneStep::Pulled(header.weighting, header.last)));
                 } else {
-                    self.progress.push((header.key, Step::Arrived));
-                    self.arrived.push((flight, header, landing));
+                    self.progress.push((header.key, LaneStep::Arrived));
+                    self.arrived.push((flight, header, receive_buffer));
                 }
             }
         }
@@ -375,7 +382,7 @@ unsafe impl Endpoint for Station {
             && let Some(flight) = self.flights.get_mut(&header.key)
         {
             flight.is_sent = true;
-            self.progress.push((header.key, Step::Sent));
+            self.progress.push((header.key, LaneStep::Sent));
         }
     }
 }

@@ -9,19 +9,18 @@ mod thread;
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
 
 use mio::event::Event;
 use mio::{Poll, Registry};
 
-pub(crate) use self::lane::Setting;
-use self::lane::{Flight, Lane, Progress, Step};
+pub(in crate::engine) use self::lane::LaneConfig;
+use self::lane::{InFlightChunk, Lane, LaneStep, LaneUpdate};
 use self::thread::LaneThread;
 use crate::collective::owner::Owner;
 use crate::engine::operation::Chunk;
 use crate::engine::operations::Operations;
-use crate::net::{Sockets, Transport};
-use crate::trace::meter::Meter;
+use crate::net::{Links, Transport};
+use crate::plan::{Route, View};
 use crate::trace::stage::Event::{Moves, Starts};
 use crate::trace::stage::Stage::{Compress, Decompress, Pull, Push};
 use crate::wire::fault::Fault;
@@ -35,34 +34,34 @@ pub(crate) struct Connections {
 pub(in crate::engine) struct Network {
     first: Lane,
     further: Vec<LaneThread>,
-    setting: Setting,
+    view: View,
     /// Without any, only this rank's own operations can give it something to do.
     pub has_sockets: bool,
     /// What the further lanes have reported.
-    progress: Vec<Progress>,
+    progress: Vec<LaneUpdate>,
     pulled: VecDeque<Chunk>,
 }
 
 impl Network {
+    /// `engine` is the engine's poll. Only a job of one has none, and that has a single lane.
     pub fn new(
         connections: Connections,
-        setting: Setting,
-        meter: &Arc<Meter>,
-        engine: &Registry,
+        config: &LaneConfig<'_>,
+        engine: Option<&Registry>,
     ) -> io::Result<Self> {
-        let lane = |index, transport, registry: &Registry| {
-            Lane::new(index, transport, &setting, meter.clone(), registry)
-        };
-        let spawn = |(index, (transport, poll)): (_, (_, Poll))| {
-            LaneThread::spawn(lane(index, transport, poll.registry())?, poll, engine)
-        };
-        let further = (1..).zip(connections.further).map(spawn).collect::<io::Result<_>>()?;
-        let first = lane(0, connections.first, engine)?;
-        let has_sockets = !setting.roster.peers(setting.me).is_empty();
+        let mut further = Vec::new();
+        for (index, (transport, poll)) in (1..).zip(connections.further) {
+            let lane = Lane::new(index, transport, config, Some(poll.registry()))?;
+            let engine = engine.expect("an engine with several lanes has a poll");
+            further.push(LaneThread::spawn(lane, poll, engine)?);
+        }
+        let first = Lane::new(0, connections.first, config, engine)?;
+        let view = config.view.clone();
+        let has_sockets = !view.roster.peers(view.me).is_empty();
         Ok(Self {
             first,
             further,
-            setting,
+            view,
             has_sockets,
             progress: Vec::new(),
             pulled: VecDeque::new(),
@@ -70,7 +69,7 @@ impl Network {
     }
 
     /// Takes further connections for each lane. A `poll` must follow.
-    pub fn attach(&mut self, by_lane: Vec<Sockets>) -> Result<(), Fault> {
+    pub fn attach(&mut self, by_lane: Vec<Links>) -> Result<(), Fault> {
         self.has_sockets |= by_lane.iter().any(|sockets| !sockets.is_empty());
         let mut by_lane = by_lane.into_iter();
         self.first.attach(by_lane.next().unwrap_or_default())?;
@@ -106,18 +105,18 @@ impl Network {
         overflow: Vec<f32>,
         operations: &Operations,
     ) -> Result<(), Fault> {
-        let (Chunk { id, part, share }, Setting { me, roster, lanes, .. }) = (chunk, &self.setting);
+        let (Chunk { id, part, weighting }, View { me, roster, lanes, .. }) = (chunk, &self.view);
         let operation = &operations[id];
-        let is_solo = operation.submission.signature.rule.is_solo();
-        let is_reduced = roster.neighbours(*me).len() > 1 && !is_solo;
-        let (header, mut cargo) = operation.frame(part, share, is_reduced, roster.epoch);
+        let is_reduced = operation.route == Route::Hierarchical;
+        let (header, mut buffers) = operation.frame(part, weighting, is_reduced, self.view.number);
         if is_reduced {
-            cargo.overflow = overflow;
+            buffers.overflow = overflow;
         }
         let (position, priority) = (operation.position(part), operation.submission.priority);
         // SAFETY: the operation runs, and no other stage uses the chunk, until it is pulled. The
         // engine drops the network, which ends all lanes, before it fails operations.
-        let flight = unsafe { Flight::new(self.setting.owner(position), header, cargo, priority) };
+        let flight =
+            unsafe { InFlightChunk::new(self.view.owner(position), header, buffers, priority) };
         match roster.place(position).lane(lanes[*me]).checked_sub(1) {
             None => self.first.push(flight)?,
             Some(index) => self.further[index].push(flight),
@@ -128,7 +127,7 @@ impl Network {
     /// Call `poll_pulled` next, until it is empty. Returns whether there may be more to do at once.
     pub fn poll(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
         self.further.iter_mut().try_for_each(|lane| lane.exchange(&mut self.progress))?;
-        let mut note = |progress: &mut Vec<Progress>| {
+        let mut note = |progress: &mut Vec<LaneUpdate>| {
             self.pulled.extend(progress.drain(..).filter_map(|one| note(one, operations)));
         };
         note(&mut self.progress);
@@ -143,22 +142,22 @@ impl Network {
 }
 
 /// Traces a chunk's progress, and returns the chunk if it has come to the end of the lanes' stages.
-fn note((key, what): Progress, operations: &mut Operations) -> Option<Chunk> {
+fn note((key, what): LaneUpdate, operations: &mut Operations) -> Option<Chunk> {
     let id = operations.running(key.declared()).expect("lanes hold only running operations");
     let (operation, part) = (&mut operations[id], key.part());
     match what {
-        Step::Started => operation.trace(part, &[Starts(operation.outbound())]),
-        Step::Compressed => operation.trace(part, &[Moves(Compress, Push), Starts(Push)]),
-        Step::Sent => operation.trace(part, &[Moves(Push, Pull)]),
-        Step::Arrived => {
+        LaneStep::Started => operation.trace(part, &[Starts(operation.outbound())]),
+        LaneStep::Compressed => operation.trace(part, &[Moves(Compress, Push), Starts(Push)]),
+        LaneStep::Sent => operation.trace(part, &[Moves(Push, Pull)]),
+        LaneStep::Arrived => {
             operation.trace(part, &[Starts(Pull), Moves(Pull, Decompress), Starts(Decompress)])
         }
-        Step::Pulled(share, last) => {
-            if operation.submission.coder.is_none() {
+        LaneStep::Pulled(weighting, last) => {
+            if operation.submission.compressor.is_none() {
                 operation.trace(part, &[Starts(Pull)]);
             }
             operation.note_last(part, last);
-            return Some(Chunk { id, part, share });
+            return Some(Chunk { id, part, weighting });
         }
     }
     None

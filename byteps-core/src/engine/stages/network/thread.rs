@@ -10,27 +10,27 @@ use std::time::Duration;
 
 use mio::{Events, Poll, Registry};
 
-use super::lane::{Flight, Lane, Progress};
+use super::lane::{InFlightChunk, Lane, LaneUpdate};
 use crate::engine::tokens::{DOORBELL, watch};
 use crate::lock;
-use crate::net::Sockets;
+use crate::net::Links;
 use crate::shm::segment::Doorbell;
 use crate::wire::fault::Fault;
 
 pub(super) struct LaneThread {
-    shared: Arc<Shared>,
+    shared: Arc<LaneChannel>,
     unsent: Vec<Letter>,
     thread: Option<JoinHandle<()>>,
 }
 
 enum Letter {
-    Push(Flight),
-    Attach(Sockets),
+    Push(InFlightChunk),
+    Attach(Links),
 }
 
-struct Shared {
+struct LaneChannel {
     to_lane: Mailbox<Letter>,
-    to_engine: Mailbox<Progress>,
+    to_engine: Mailbox<LaneUpdate>,
     fault: Mutex<Option<Fault>>,
     must_stop: AtomicBool,
 }
@@ -73,7 +73,7 @@ impl<T> Mailbox<T> {
 
 impl LaneThread {
     pub fn spawn(mut lane: Lane, mut poll: Poll, engine: &Registry) -> io::Result<Self> {
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(LaneChannel {
             to_lane: Mailbox::new(poll.registry())?,
             to_engine: Mailbox::new(engine)?,
             fault: Mutex::default(),
@@ -93,16 +93,16 @@ impl LaneThread {
         Ok(Self { shared, unsent: Vec::new(), thread: Some(thread) })
     }
 
-    pub fn push(&mut self, flight: Flight) {
+    pub fn push(&mut self, flight: InFlightChunk) {
         self.unsent.push(Letter::Push(flight));
     }
 
-    pub fn attach(&mut self, sockets: Sockets) {
+    pub fn attach(&mut self, sockets: Links) {
         self.unsent.push(Letter::Attach(sockets));
     }
 
     /// Hands over what was pushed, and collects what has happened.
-    pub fn exchange(&mut self, progress: &mut Vec<Progress>) -> Result<(), Fault> {
+    pub fn exchange(&mut self, progress: &mut Vec<LaneUpdate>) -> Result<(), Fault> {
         if !self.unsent.is_empty() {
             self.shared.to_lane.post(&mut self.unsent);
         }
@@ -111,7 +111,7 @@ impl LaneThread {
     }
 }
 
-impl Shared {
+impl LaneChannel {
     fn drive(&self, lane: &mut Lane, poll: &mut Poll) -> Result<(), Fault> {
         let (mut events, mut letters) = (Events::with_capacity(256), Vec::new());
         while !self.must_stop.load(Acquire) {

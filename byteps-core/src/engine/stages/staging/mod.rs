@@ -25,12 +25,12 @@ use std::sync::Arc;
 use self::ring_slot::{Description, Place};
 use crate::collective::host_log::Work;
 use crate::collective::owner::Owner;
-use crate::compute::kernels::{Extent, Folder, Input, Share};
+use crate::compute::kernels::{Extent, Input, Reducer, Weighting};
 use crate::engine::operation::{Chunk, NameId, Operation};
 use crate::engine::operations::Operations;
 use crate::error::{ErrorKind, with_limit};
 use crate::plan::{NARROW_VALUE_CHUNK_BYTES_MAX, Roster};
-use crate::shm::arena::{Arena, View};
+use crate::shm::arena::{Arena, NeighbourArena};
 use crate::shm::segment::{Cursor, HostMemory, PIECE_BYTES, Segment};
 use crate::tensor::Span;
 use crate::trace::meter::Meter;
@@ -76,11 +76,11 @@ impl Piece {
 pub(in crate::engine) struct Staging {
     segment: Arc<Segment>,
     arena: Arc<Arena>,
-    views: Vec<View>,
+    views: Vec<NeighbourArena>,
     meter: Arc<Meter>,
     size: usize,
     me: usize,
-    folder: Folder,
+    reducer: Reducer,
     /// The inputs and further outputs of the fold at hand.
     inputs: Vec<Input>,
     copies: Vec<Span>,
@@ -108,7 +108,7 @@ impl Staging {
             views,
             meter,
             me,
-            folder: Folder::new(),
+            reducer: Reducer::new(),
             inputs: Vec::new(),
             copies: Vec::new(),
             overflow: Vec::new(),
@@ -149,7 +149,7 @@ impl Staging {
         roster: &Roster,
     ) {
         let (operation, ring_bytes) = (&operations[id], self.segment.ring(0).len());
-        let tensor = operation.submission.data;
+        let tensor = operation.submission.destination;
         let source = if work == Work::Broadcast { tensor } else { operation.submission.source() };
         // Only the tensor is taken out of the neighbours' reach if the job fails.
         let shared_at = self.arena.locate(tensor).filter(|_| source.start() == tensor.start());
@@ -213,7 +213,7 @@ impl Staging {
     unsafe fn read(&mut self, rank: usize, piece: &Piece) -> Result<(Input, bool), Fault> {
         let (place, len) = (self.place(rank, piece), piece.data.len());
         // SAFETY: the caller's promise.
-        let Description { share, shared_at, overflow_at } = unsafe { place.read() };
+        let Description { weighting, shared_at, overflow_at } = unsafe { place.read() };
         let mut in_arena = |offset, len| {
             self.views[rank].span(offset, len).map_err(|cause| {
                 let what = format!("cannot map a neighbour's shared buffer: {}", with_limit(cause));
@@ -223,7 +223,7 @@ impl Staging {
         let data = shared_at.map_or(Ok(place.data), |offset| in_arena(offset, len))?;
         // Only a 16-bit tensor comes with an overflow array, which is then twice as long.
         let overflow = overflow_at.map_or(Ok(Span::EMPTY), |offset| in_arena(offset, 2 * len))?;
-        Ok((Input { share, data, overflow }, shared_at.is_some()))
+        Ok((Input { weighting, data, overflow }, shared_at.is_some()))
     }
 
     /// Stages up to one piece that has to be copied, and any before it that do not.
@@ -236,8 +236,8 @@ impl Staging {
                 if !self.is_free(&piece) {
                     break;
                 }
-                let share =
-                    if is_broadcast { operation.result } else { operation.share(piece.part) };
+                let weighting =
+                    if is_broadcast { operation.result } else { operation.weighting(piece.part) };
                 let place = self.place(self.me, &piece);
                 let overflow = operation.submission.overflow(piece.bytes());
                 let overflow_at = (overflow.len() > 0 && !is_broadcast)
@@ -246,8 +246,8 @@ impl Staging {
                 // SAFETY: everyone is done with this place, and will not look at it before the
                 // cursor passes. The tensor belongs to a running operation.
                 unsafe {
-                    place.write(Description { share, shared_at: piece.shared_at, overflow_at });
-                    if share.has_data() && piece.shared_at.is_none() {
+                    place.write(Description { weighting, shared_at: piece.shared_at, overflow_at });
+                    if weighting.has_data() && piece.shared_at.is_none() {
                         place.data.copy_from(piece.source);
                         copied = piece.data.len();
                     }
@@ -285,14 +285,14 @@ impl Staging {
             if !self.others_have_passed(Cursor::Staged, &piece) {
                 return Ok(false);
             }
-            let share = self.fold(&piece, operations, owner)?;
+            let weighting = self.fold(&piece, operations, owner)?;
             if work == Work::Exchange {
-                operations[id].result = share;
+                operations[id].result = weighting;
             } else {
                 self.keep_overflow(&piece, &operations[id]);
                 if piece.is_last {
                     let overflow = std::mem::take(&mut self.overflow);
-                    self.reduced.push_back((Chunk { id, part, share }, overflow));
+                    self.reduced.push_back((Chunk { id, part, weighting }, overflow));
                 }
             }
         }
@@ -315,7 +315,7 @@ impl Staging {
 
     /// Adds the overflow array of the piece that was just folded, if it has one, to that of its chunk.
     fn keep_overflow(&mut self, piece: &Piece, operation: &Operation) {
-        let of_piece = self.folder.take_overflow();
+        let of_piece = self.reducer.take_overflow();
         if of_piece.is_empty() {
             return;
         }
@@ -332,14 +332,21 @@ impl Staging {
         piece: &Piece,
         operations: &Operations,
         owner: &mut Owner,
-    ) -> Result<Share, Fault> {
+    ) -> Result<Weighting, Fault> {
         let (operation, is_final) = (&operations[piece.id], piece.work == Work::Exchange);
         self.inputs.clear();
         self.copies.clear();
         for rank in 0..self.size {
             let (input, is_in_tensor) = if rank == self.me {
                 let overflow = operation.submission.overflow(piece.bytes());
-                (Input { share: operation.share(piece.part), data: piece.source, overflow }, false)
+                (
+                    Input {
+                        weighting: operation.weighting(piece.part),
+                        data: piece.source,
+                        overflow,
+                    },
+                    false,
+                )
             } else {
                 // SAFETY: the rank has staged the piece, and this one has not drained it.
                 unsafe { self.read(rank, piece)? }
@@ -359,14 +366,15 @@ impl Staging {
         // rank's tensor belongs to a running operation.
         unsafe {
             let inputs = self.inputs.iter().copied();
-            let share = if is_final && signature.rule.action().is_some() {
-                let (header, cargo) = operation.frame(piece.part, Share::default(), true, 0);
-                owner.apply_at_once((&header, &cargo), inputs, &self.copies)?
+            let weighting = if is_final && signature.rule.action().is_some() {
+                let (header, buffers) = operation.frame(piece.part, Weighting::default(), true, 0);
+                owner.apply_at_once((&header, &buffers), inputs, &self.copies)?
             } else {
-                self.folder.fold(how, inputs, piece.data, &self.copies)
+                self.reducer.fold(how, inputs, piece.data, &self.copies)
             };
-            result.inspect(|place| place.write(Description { share, ..Description::default() }));
-            Ok(share)
+            result
+                .inspect(|place| place.write(Description { weighting, ..Description::default() }));
+            Ok(weighting)
         }
     }
 
@@ -414,9 +422,9 @@ impl Staging {
         // SAFETY: the carrier has written the place, and no one writes it, or what it points to,
         // before this rank's cursor passes. The tensor belongs to a running operation.
         unsafe {
-            let (Input { share, data: result, .. }, _) = self.read(holder, piece)?;
-            operation.result = share;
-            if share.has_data() && !is_there_already {
+            let (Input { weighting, data: result, .. }, _) = self.read(holder, piece)?;
+            operation.result = weighting;
+            if weighting.has_data() && !is_there_already {
                 piece.data.copy_from(result);
                 self.meter.copied_bytes.add(result.len() as u64);
             }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::compute::kernels::Share;
+use crate::compute::kernels::Weighting;
 use crate::shm::segment::LINE_BYTES;
 use crate::tensor::Span;
 
@@ -15,7 +15,7 @@ pub(super) struct Place {
 /// What a place says of its piece.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Description {
-    pub share: Share,
+    pub weighting: Weighting,
     /// Where the piece lies in its rank's arena, if it is not in the ring.
     pub shared_at: Option<usize>,
     /// Where its overflow array lies in that arena, if it has one.
@@ -44,7 +44,7 @@ impl Place {
         let (weight, contributors) = (f64::from_bits(weight), contributors as u32);
         let offset = |word: u64| (word != NOWHERE).then_some(word as usize);
         Description {
-            share: Share { weight, contributors, weighted: false },
+            weighting: Weighting { weight, contributors, weighted: false },
             shared_at: offset(shared_at),
             overflow_at: offset(overflow_at),
         }
@@ -52,9 +52,9 @@ impl Place {
 
     /// # Safety
     /// The ring must be alive, and no one else may be using the place.
-    pub unsafe fn write(self, Description { share, shared_at, overflow_at }: Description) {
+    pub unsafe fn write(self, Description { weighting, shared_at, overflow_at }: Description) {
         let word = |offset: Option<usize>| offset.map_or(NOWHERE, |offset| offset as u64);
-        let (weight, contributors) = (share.weight.to_bits(), share.contributors.into());
+        let (weight, contributors) = (weighting.weight.to_bits(), weighting.contributors.into());
         // SAFETY: the caller's promise; places start on cache lines.
         unsafe { self.header.write([weight, contributors, word(shared_at), word(overflow_at)]) }
     }

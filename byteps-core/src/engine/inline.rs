@@ -1,0 +1,114 @@
+//! Drives the engine of a job of one on the caller's thread.
+//!
+//! Such a job has no coordinator, no thread and no descriptor, so a program can make as many as it
+//! likes: every local `KVStore` has one. This driver answers the engine's requests itself.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+
+use super::dispatch::DEVICE_POLL_PERIOD;
+use super::progress::AbortOnPanic;
+use super::{Connections, Engine, Input, Parts, Submission, Timeouts, closing_error};
+use crate::error::{Error, ErrorKind, Result};
+use crate::net::no_links::NoLinks;
+use crate::plan::View;
+use crate::store::ShardStore;
+use crate::wire::control::{Declaration, Notice, Request};
+use crate::wire::control_sender::ControlSender;
+use crate::wire::fault::Fault;
+
+pub(crate) struct InlineDriver {
+    engine: Engine,
+    /// What the engine would send to a coordinator.
+    requests: Receiver<Option<Request>>,
+    keys_given: u32,
+}
+
+impl InlineDriver {
+    pub fn new(view: View, shards: ShardStore) -> Self {
+        let (sender, requests) = mpsc::channel();
+        let parts = Parts {
+            view,
+            shards,
+            credit: None,
+            may_use_nccl: false,
+            timeouts: Timeouts { warning: Duration::MAX, limit: None, detects_deadlocks: false },
+            control: ControlSender(sender),
+            recorder: None,
+            poll: None,
+            memory: None,
+            connections: Connections { first: Box::new(NoLinks), further: Vec::new() },
+            has_spare_cores: true,
+        };
+        let engine = Engine::new(parts).expect("an engine without a poll makes no system call");
+        Self { engine, requests, keys_given: 0 }
+    }
+
+    /// Runs an operation to its end, and never unwinds. It leaves no callback, because the caller has
+    /// had no time to await the operation or to drop its handle.
+    pub fn run(&mut self, mut submission: Submission) {
+        let _guard = AbortOnPanic::new();
+        let driven = catch_unwind(AssertUnwindSafe(|| {
+            submission.take_turn();
+            self.engine.handle(Input::Submit(submission));
+            self.drive_until_idle();
+        }));
+        // An operation that a panic left in the engine would outlive the tensor that it borrows.
+        if driven.is_err() {
+            self.engine.crash();
+        }
+    }
+
+    fn drive_until_idle(&mut self) {
+        while !self.engine.operations.is_idle() {
+            let mut worked = self.engine.step();
+            if self.engine.operations.is_idle() {
+                return;
+            }
+            while let Ok(Some(request)) = self.requests.try_recv() {
+                self.answer(request);
+                worked = true;
+            }
+            if !worked {
+                // Only a device can keep an operation waiting.
+                std::thread::sleep(DEVICE_POLL_PERIOD);
+            }
+        }
+    }
+
+    fn answer(&mut self, request: Request) {
+        match request {
+            Request::Declare(names) => {
+                let first = self.keys_given;
+                self.keys_given += names.len() as u32;
+                let keys = (first..self.keys_given).map(|key| Declaration { key, position: 0 });
+                self.engine.handle(Input::Notice(Notice::Declared(keys.collect())));
+            }
+            Request::Fault(Fault::Failed { kind, what }) => {
+                self.engine.end(Err(Error::new(kind, format_args!("rank 0 {what}"))));
+            }
+            Request::Fault(fault) => {
+                self.engine.end(Err(Error::new(ErrorKind::Protocol, format_args!("{fault:?}"))));
+            }
+            _ => {}
+        }
+    }
+
+    /// Ends the job with `outcome`, unless it has already ended. Returns how it ended.
+    pub fn end(&mut self, outcome: Result<()>) -> Result<()> {
+        if let Some(earlier) = self.engine.outcome() {
+            return earlier.clone();
+        }
+        self.engine.end(outcome.clone());
+        outcome
+    }
+
+    /// Fails once the job has ended, with the error that every call then returns.
+    pub fn check_running(&self) -> Result<()> {
+        match self.engine.outcome() {
+            Some(outcome) => Err(closing_error(outcome)),
+            None => Ok(()),
+        }
+    }
+}

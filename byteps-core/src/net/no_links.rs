@@ -1,0 +1,34 @@
+//! The transport of a job of one.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use mio::event::Event;
+
+use super::{Endpoint, Links, Transport};
+use crate::plan::Peer;
+use crate::wire::fault::Fault;
+use crate::wire::frame::Outgoing;
+
+/// A transport without peers. The only rank owns every chunk, so it never sends a frame.
+pub(crate) struct NoLinks;
+
+impl Transport for NoLinks {
+    unsafe fn send(&mut self, _to: Peer, _frame: Outgoing) -> Result<(), Fault> {
+        Err(Fault::bug())
+    }
+
+    fn attach(&mut self, _sockets: Links) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn notify(&mut self, _event: &Event) {}
+
+    fn round_trip(&mut self, _now: Instant) -> Duration {
+        Duration::ZERO
+    }
+
+    fn poll(&mut self, _endpoint: &mut dyn Endpoint) -> Result<bool, Fault> {
+        Ok(false)
+    }
+}

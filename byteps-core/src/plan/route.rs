@@ -1,0 +1,95 @@
+//! Which stages an operation passes through. This is where an all-reduce chooses its route.
+
+use super::Signature;
+
+/// The stages that an operation's chunks take on one rank.
+///
+/// A compressed tensor adds COMPRESS before PUSH and DECOMPRESS after PULL. A tensor on a device adds
+/// COPYD2H before those and COPYH2D after them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// No stage: the job has one rank, so its contribution is the result.
+    Local,
+    /// A small tensor in a job of one host goes whole to every rank, and each rank reduces it.
+    Eager,
+    /// COORDINATE_REDUCE → REDUCE → PUSH ⇢ owner ⇢ PULL → COORDINATE_BROADCAST → BROADCAST.
+    ///
+    /// The host's ranks follow their leader's log. In a job of one host, the log usually goes straight
+    /// from REDUCE to BROADCAST. The leader also chooses between shared memory and NCCL, since only it
+    /// sees every rank's device.
+    Hierarchical,
+    /// PUSH ⇢ owner ⇢ PULL, for a rank that is alone on its host.
+    Direct,
+    /// PUSH ⇢ owner ⇢ PULL, for a store request in which the other ranks take no part.
+    OneSided,
+}
+
+/// Where a tensor's elements lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Residence {
+    Host,
+    Device,
+}
+
+/// What a route depends on, of the job's layout.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Topology {
+    pub ranks: usize,
+    /// The ranks on this rank's host, itself included.
+    pub local_ranks: usize,
+    /// The largest tensor that fits an eager message.
+    pub eager_bytes_max: usize,
+}
+
+/// Chooses an operation's route. Ranks of one host that agree on the signature and the residence get
+/// the same route.
+#[inline]
+pub(crate) fn route(signature: &Signature, residence: Residence, topology: Topology) -> Route {
+    let Topology { ranks, local_ranks, eager_bytes_max } = topology;
+    if signature.rule.is_one_sided() {
+        return Route::OneSided;
+    }
+    let needs_owner = signature.needs_owner();
+    if ranks == 1 && !needs_owner {
+        return Route::Local;
+    }
+    if local_ranks == 1 {
+        return Route::Direct;
+    }
+    let is_small = signature.bytes <= eager_bytes_max as u64;
+    if local_ranks == ranks && is_small && residence == Residence::Host && !needs_owner {
+        Route::Eager
+    } else {
+        Route::Hierarchical
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Residence::{Device, Host};
+    use super::Route::{Direct, Eager, Hierarchical, Local, OneSided};
+    use super::*;
+    use crate::plan::{Action, Rule};
+    use crate::tensor::DType;
+
+    #[test]
+    fn the_route_follows_from_the_operation_and_the_layout() {
+        let stored = |action| Rule::Store { action, check: 0 };
+        // The routes with 1 of 1 ranks on this host, 1 of 4, 2 of 4 and 4 of 4.
+        for (rule, bytes, residence, expected) in [
+            (Rule::Sum, 1024, Host, [Local, Direct, Hierarchical, Eager]),
+            (Rule::Barrier, 0, Host, [Local, Direct, Hierarchical, Eager]),
+            (Rule::Sum, 1028, Host, [Local, Direct, Hierarchical, Hierarchical]),
+            (Rule::Sum, 4, Device, [Local, Direct, Hierarchical, Hierarchical]),
+            (stored(Action::Round), 4, Host, [Direct, Direct, Hierarchical, Hierarchical]),
+            (stored(Action::Pull), 4, Host, [OneSided; 4]),
+            (stored(Action::Push), 4, Device, [OneSided; 4]),
+        ] {
+            let signature = Signature::new(bytes, DType::F32, rule);
+            let routes = [(1, 1), (1, 4), (2, 4), (4, 4)].map(|(local_ranks, ranks)| {
+                route(&signature, residence, Topology { ranks, local_ranks, eager_bytes_max: 1024 })
+            });
+            assert_eq!(routes, expected, "{signature} on the {residence:?}");
+        }
+    }
+}
