@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times byteps against Open MPI, Gloo and the links' bounds, and judges it by its targets.
 
-docs/performance.md gives the method.
+docs/reference/performance.md gives the method.
 """
 
 from __future__ import annotations

@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Runs a job under each real launcher, on emulated hosts; docs/clusters.md has the outcome."""
+"""Runs a job under each real launcher, on emulated hosts.
+
+docs/guides/clusters.md has the outcome.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Plots accuracy against time for the MNIST example's four modes; docs/elastic.md has the method."""
+"""Plots accuracy against time for the MNIST example's four modes.
+
+docs/guides/elastic.md has the method.
+"""
 
 from __future__ import annotations
 

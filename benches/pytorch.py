@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times PyTorch on the backends byteps and gloo; docs/performance.md gives the method."""
+"""Times PyTorch on the backends byteps and gloo; docs/reference/performance.md gives the method."""
 
 from __future__ import annotations
 

@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Times a pushpull with SGD on the owners against MXNet's; docs/performance.md gives the method."""
+"""Times a pushpull with SGD on the owners against MXNet's.
+
+docs/reference/performance.md gives the method.
+"""
 
 from __future__ import annotations
 

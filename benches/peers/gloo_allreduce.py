@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""Times an in-place f32 sum with PyTorch's Gloo backend; docs/performance.md gives the method.
+"""Times an in-place f32 sum with PyTorch's Gloo backend.
+
+docs/reference/performance.md gives the method.
 
 Start one process per rank, with RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set.
 ITERS in the environment overrides the number of timed iterations.

@@ -1,4 +1,4 @@
-/* Times an in-place f32 sum with MPI_Allreduce; docs/performance.md gives the method.
+/* Times an in-place f32 sum with MPI_Allreduce; docs/reference/performance.md gives the method.
  *
  *   mpi_allreduce LABEL SIZE...      SIZE in bytes, with an optional K, M or G
  *
