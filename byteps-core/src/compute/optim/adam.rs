@@ -1,8 +1,8 @@
 //! Adam, and AdamW, which differs only in how the weights decay.
 
-use super::{Moments, Rates, Real, State, check_epsilon, check_fraction, check_non_negative};
+use super::operand::{Operand, Operands};
+use super::{Rates, check_epsilon, check_fraction, check_non_negative};
 use crate::Result;
-use crate::tensor::array::{Arithmetic, Array, Elementwise};
 
 /// Adam, as in `torch.optim.Adam`.
 ///
@@ -29,17 +29,18 @@ impl Adam {
         Self { learning_rate, betas: [0.9, 0.999], epsilon: 1e-8, weight_decay: 0.0 }
     }
 
-    /// How slowly the mean and the variance forget. The defaults are 0.9 and 0.999.
+    /// Sets the decay rates of the running mean and the running variance. The defaults are 0.9 and
+    /// 0.999.
     pub fn betas(self, beta1: f64, beta2: f64) -> Self {
         Self { betas: [beta1, beta2], ..self }
     }
 
-    /// Keeps the divisor away from zero. The default is 1e-8.
+    /// Sets the term that keeps the divisor away from zero. The default is 1e-8.
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
 
-    /// The L2 penalty, added to the gradient. The default is 0.
+    /// Sets the L2 penalty, which is added to the gradient. The default is 0.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
@@ -60,71 +61,46 @@ impl Adam {
         check_epsilon(self.epsilon)
     }
 
-    /// For update number `updates`: the weights' share in the gradient, what they are multiplied
-    /// by, the rate with the mean's bias undone, and the root of the variance's bias.
-    fn coefficients(&self, updates: i64, rates: Rates, decay: Decay) -> [f64; 4] {
-        let [penalty, shrink] = match decay {
-            Decay::Penalty => [self.weight_decay, 1.0],
-            Decay::Decoupled => [0.0, 1.0 - rates.learning_rate * self.weight_decay],
-        };
-        let [bias1, bias2] = self.betas.map(|beta| 1.0 - power(beta, updates));
-        [penalty, shrink, rates.learning_rate / bias1, bias2.sqrt()]
-    }
-
-    pub(super) fn update<R: Real>(
+    /// Applies update number `updates`, counted from 1.
+    ///
+    /// The order of the operations decides the last bit of each weight, so it must not change.
+    pub(super) fn update<O: Operands>(
         &self,
-        weights: &mut [R],
-        gradient: &[R],
-        state: Moments<'_, R>,
+        operands: O,
+        updates: i64,
         rates: Rates,
-        decay: Decay,
-    ) {
-        let [penalty, shrink, rate, bias2_root] =
-            self.coefficients(state.updates, rates, decay).map(R::of);
-        let [scale, epsilon] = [rates.gradient_scale, self.epsilon].map(R::of);
-        let [keep1, keep2] = self.betas.map(R::of);
-        let [take1, take2] = self.betas.map(|beta| R::of(1.0 - beta));
-        let [mean, variance, ..] = state.slices;
-        for ((w, &g), (m, v)) in weights.iter_mut().zip(gradient).zip(mean.iter_mut().zip(variance))
-        {
-            let g = scale * g + penalty * *w;
-            *m = keep1 * *m + take1 * g;
-            *v = keep2 * *v + take2 * g * g;
-            *w = shrink * *w - rate * (*m / (v.sqrt() / bias2_root + epsilon));
-        }
-    }
-
-    pub(super) fn update_array<A: Array>(
-        &self,
-        weights: &A,
-        gradient: &A,
-        state: &mut State<A>,
-        rates: Rates,
-        decay: Decay,
-    ) -> Result<A> {
-        let [penalty, shrink, rate, bias2_root] = self.coefficients(state.updates, rates, decay);
-        let [beta1, beta2] = self.betas;
-        let [(_, m), (_, v)] = &mut state.moments[..] else {
-            unreachable!("the state of another optimizer")
+        decay: WeightDecay,
+    ) -> O::Output {
+        let Self { betas: [beta1, beta2], epsilon, weight_decay, .. } = *self;
+        let Rates { learning_rate, gradient_scale } = rates;
+        let (penalty, shrink) = match decay {
+            WeightDecay::Penalty => (weight_decay, 1.0),
+            WeightDecay::Decoupled => (0.0, 1.0 - learning_rate * weight_decay),
         };
-        let g = gradient.mix(rates.gradient_scale, penalty, weights)?;
-        *m = m.mix(beta1, 1.0 - beta1, &g)?;
-        *v = v.mix(beta2, 1.0, &g.times(1.0 - beta2)?.compute(Elementwise::Multiply(&g))?)?;
-        drop(g);
-        let unbias = Elementwise::Affine { factor: bias2_root.recip(), offset: self.epsilon };
-        let divisor = v.compute(Elementwise::Sqrt)?.compute(unbias)?;
-        weights.mix(shrink, -rate, &m.compute(Elementwise::Divide(&divisor))?)
+        let corrected_rate = learning_rate / (1.0 - power(beta1, updates));
+        let bias2_root = (1.0 - power(beta2, updates)).sqrt();
+        operands.run(move |w, g, [m, v]| {
+            let g = g.mix(gradient_scale, penalty, &w);
+            *m = m.mix(beta1, 1.0 - beta1, &g);
+            *v = v.mix(beta2, 1.0, &g.times(1.0 - beta2).multiplied_by(&g));
+            // On a device this frees an array before the next ones are allocated.
+            drop(g);
+            let direction = m.divided_by(&v.square_root().divide_then_add(bias2_root, epsilon));
+            w.mix(shrink, -corrected_rate, &direction)
+        })
     }
 }
 
-pub(super) enum Decay {
-    /// Added to the gradient.
+/// How the weight decay is applied.
+pub(super) enum WeightDecay {
+    /// It is added to the gradient, as in Adam.
     Penalty,
-    /// Applied to the weights.
+    /// It shrinks the weights directly, as in AdamW.
     Decoupled,
 }
 
-/// By squaring, because the last bit of `powi` and `powf` may differ between machines.
+/// Raises `base` to `exponent` by repeated squaring. The last bit of `powi` and `powf` may differ
+/// between machines.
 pub(super) fn power(mut base: f64, mut exponent: i64) -> f64 {
     let mut product = 1.0;
     while exponent > 0 {
@@ -159,7 +135,7 @@ impl AdamW {
         Self(self.0.epsilon(epsilon))
     }
 
-    /// The share of each weight that a step at rate 1 takes away. The default is 0.01.
+    /// Sets the fraction of each weight that a step at rate 1 takes away. The default is 0.01.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self(self.0.weight_decay(weight_decay))
     }

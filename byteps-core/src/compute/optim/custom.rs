@@ -39,85 +39,94 @@ const NAME_BYTES_MAX: usize = 256;
 /// let optimizer = Optimizer::custom::<Signum>(0.01, &[0.9]);
 /// ```
 pub trait Formula: 'static {
-    /// What processes and checkpoints know it by.
+    /// The name that identifies the formula in other processes and in checkpoints.
     const NAME: &'static str;
 
-    /// The names of the numbers that it keeps for each element: at most four. They start at zero.
+    /// The names of the numbers that the formula keeps for each element: at most four. They start
+    /// at zero.
     const MOMENTS: &'static [&'static str];
 
-    /// Moves one weight. It must depend on nothing but its arguments. For 16-bit values, `weight`
-    /// is the master copy.
+    /// Updates one weight. The result must depend on nothing but the arguments. For 16-bit values,
+    /// `weight` is the f32 master copy.
     fn update(weight: &mut f32, gradient: f32, moments: &mut [f32], now: &Hyperparameters<'_>);
 }
 
-/// What a [`Formula`] is told about one update. On a store it travels with the push.
+/// The settings that a [`Formula`] gets for one update. On a store they are sent with the push.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Hyperparameters<'a> {
-    /// The rate at this step.
+    /// The learning rate at this step.
     pub learning_rate: f64,
-    /// What was given to [`Optimizer::custom`].
+    /// The settings that were given to [`Optimizer::custom`].
     pub settings: &'a [f64],
     /// The number of this update of the tensor, from 1.
     pub updates: u64,
 }
 
 impl<'a> Hyperparameters<'a> {
-    /// For testing a formula.
+    /// Builds the settings by hand, to test a formula.
     pub fn new(learning_rate: f64, settings: &'a [f64], updates: u64) -> Self {
         Self { learning_rate, settings, updates }
     }
 }
 
-type Sweep = fn(&mut [f32], &[f32], [&mut [f32]; MOMENTS_MAX], f32, &Hyperparameters<'_>);
+/// A formula's loop over slices. Its arguments are the weights, the gradient, the moments, the
+/// gradient's scale and the settings.
+type SliceUpdate = fn(&mut [f32], &[f32], [&mut [f32]; MOMENTS_MAX], f32, &Hyperparameters<'_>);
 
-/// A `Formula` as a value.
+/// A [`Formula`] with its type erased, so that it can be stored and looked up by name.
 #[derive(Clone, Copy)]
-pub(super) struct Code {
+pub(super) struct ErasedFormula {
     pub name: &'static str,
     pub moments: &'static [&'static str],
     id: TypeId,
-    sweep: Sweep,
+    update_slices: SliceUpdate,
 }
 
-impl Code {
+impl ErasedFormula {
     fn of<F: Formula>() -> Self {
-        let sweep: Sweep = |weights, gradient, mut moments, scale, now| {
-            let (count, mut own) = (F::MOMENTS.len(), [0.0; MOMENTS_MAX]);
+        let update_slices: SliceUpdate = |weights, gradient, mut moments, scale, now| {
+            let count = F::MOMENTS.len();
+            let mut element_moments = [0.0; MOMENTS_MAX];
             for (at, (weight, gradient)) in weights.iter_mut().zip(gradient).enumerate() {
-                own.iter_mut().zip(&moments[..count]).for_each(|(own, all)| *own = all[at]);
-                F::update(weight, scale * gradient, &mut own[..count], now);
-                moments[..count].iter_mut().zip(own).for_each(|(all, own)| all[at] = own);
+                for (value, moment) in element_moments.iter_mut().zip(&moments[..count]) {
+                    *value = moment[at];
+                }
+                F::update(weight, scale * gradient, &mut element_moments[..count], now);
+                for (moment, value) in moments[..count].iter_mut().zip(element_moments) {
+                    moment[at] = value;
+                }
             }
         };
-        Self { name: F::NAME, moments: F::MOMENTS, id: TypeId::of::<F>(), sweep }
+        Self { name: F::NAME, moments: F::MOMENTS, id: TypeId::of::<F>(), update_slices }
     }
 }
 
-impl PartialEq for Code {
+impl PartialEq for ErasedFormula {
     fn eq(&self, other: &Self) -> bool {
         self.id == other.id
     }
 }
 
-impl fmt::Debug for Code {
+impl fmt::Debug for ErasedFormula {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.name.fmt(f)
     }
 }
 
+/// An optimizer that runs a user's formula.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Custom {
-    pub code: Code,
+    pub formula: ErasedFormula,
     pub learning_rate: f64,
     pub settings: Vec<f64>,
 }
 
 impl Optimizer {
-    /// Your own [`Formula`], with up to 64 `settings` of its own.
+    /// An optimizer that runs your own [`Formula`], with up to 64 `settings` that are passed to it.
     pub fn custom<F: Formula>(learning_rate: f64, settings: &[f64]) -> Self {
         Self(UpdateRule::Custom(Custom {
-            code: Code::of::<F>(),
+            formula: ErasedFormula::of::<F>(),
             learning_rate,
             settings: settings.into(),
         }))
@@ -126,7 +135,7 @@ impl Optimizer {
 
 impl Custom {
     pub fn validate(&self) -> Result<()> {
-        let Code { name, moments, .. } = self.code;
+        let ErasedFormula { name, moments, .. } = self.formula;
         let is_taken = |(at, moment): (usize, &&str)| {
             moments[..at].contains(moment)
                 || ["updates", "master"].contains(moment)
@@ -144,7 +153,7 @@ impl Custom {
         Err(Error::input(format_args!("the formula {name:?} {problem}")))
     }
 
-    /// `R` is `f32`.
+    /// Updates slices on the host. `R` must be `f32`.
     pub fn update<R: Real>(
         &self,
         weights: &mut [R],
@@ -152,14 +161,17 @@ impl Custom {
         state: Moments<'_, R>,
         rates: Rates,
     ) {
-        let (settings, updates) = (&self.settings, state.updates as u64);
-        let now = Hyperparameters::new(rates.learning_rate, settings, updates);
-        let (moments, scale) = (state.slices.map(cast_slice_mut), rates.gradient_scale as f32);
+        let now = Hyperparameters::new(rates.learning_rate, &self.settings, state.updates as u64);
+        let moments = state.slices.map(cast_slice_mut);
+        let scale = rates.gradient_scale as f32;
         let (weights, gradient) = (cast_slice_mut(weights), cast_slice(gradient));
-        crate::reentry::forbid(|| (self.code.sweep)(weights, gradient, moments, scale, &now));
+        crate::reentry::forbid(|| {
+            (self.formula.update_slices)(weights, gradient, moments, scale, &now)
+        });
     }
 
-    /// The formula is code for the host, so the arrays go there and back.
+    /// Updates arrays, and returns the new weights. A formula is code for the host, so the arrays
+    /// are downloaded, updated and uploaded again.
     pub fn update_array<A: Array>(
         &self,
         weights: &A,
@@ -180,35 +192,39 @@ impl Custom {
     }
 }
 
-/// The formulas that a process can run as an owner. Clones share them.
+/// The custom formulas that a process can run as the owner of a stored value. Clones share one set.
 #[derive(Clone, Default)]
-pub(crate) struct Formulas(Arc<Mutex<Vec<Code>>>);
+pub(crate) struct Formulas(Arc<Mutex<Vec<ErasedFormula>>>);
 
 impl Formulas {
-    /// A set that shares nothing with this one.
+    /// Returns a copy of the set that later additions to this one do not reach.
     pub fn detached(&self) -> Self {
         Self(Arc::new(lock(&self.0).clone().into()))
     }
 
+    /// Returns a detached copy of the set that also holds `F`.
     pub fn and<F: Formula>(&self) -> Self {
         let more = self.detached();
-        lock(&more.0).push(Code::of::<F>());
+        lock(&more.0).push(ErasedFormula::of::<F>());
         more
     }
 
-    /// Makes the optimizer's formula known, if it has one.
+    /// Adds the optimizer's custom formula, if it has one. Fails if another formula has the same
+    /// name.
     pub fn learn(&self, optimizer: &Optimizer) -> Result<()> {
-        let UpdateRule::Custom(Custom { code, .. }) = &optimizer.0 else { return Ok(()) };
+        let UpdateRule::Custom(Custom { formula, .. }) = &optimizer.0 else { return Ok(()) };
         let mut known = lock(&self.0);
-        match known.iter().find(|known| known.name == code.name) {
-            None => known.push(*code),
-            Some(known) if known == code => {}
-            Some(_) => return Err(Error::input(format_args!("two formulas are named {code:?}"))),
+        match known.iter().find(|known| known.name == formula.name) {
+            None => known.push(*formula),
+            Some(known) if known == formula => {}
+            Some(_) => {
+                return Err(Error::input(format_args!("two formulas are named {formula:?}")));
+            }
         }
         Ok(())
     }
 
-    pub(super) fn find(&self, name: &str) -> Option<Code> {
-        lock(&self.0).iter().find(|code| code.name == name).copied()
+    pub(super) fn find(&self, name: &str) -> Option<ErasedFormula> {
+        lock(&self.0).iter().find(|formula| formula.name == name).copied()
     }
 }

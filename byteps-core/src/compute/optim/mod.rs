@@ -1,9 +1,9 @@
-//! Optimizers, which workers and owners share: PyTorch's, MXNet's, and users' own.
+//! The optimizers that run on workers and on a store's owners: PyTorch's, MXNet's and users' own.
 //!
 //! An update is a pure function of its inputs, with no fused multiply-add and no call into the
 //! system's maths library, so every machine that applies it gets the same bits. It treats each
-//! element by itself, so it does not matter how a tensor is cut. Each rule runs as one pass over
-//! slices, or as operations on [`Array`]s.
+//! element by itself, so it does not matter how a tensor is split. Each built-in rule is written
+//! once, against [`Operands`], and runs as one pass over slices or as operations on [`Array`]s.
 
 mod adam;
 mod custom;
@@ -14,13 +14,13 @@ mod sgd;
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use adam::Decay;
+use adam::WeightDecay;
 pub use adam::{Adam, AdamW};
 use custom::Custom;
 pub(crate) use custom::Formulas;
 pub use custom::{Formula, Hyperparameters};
 use mxnet::Mxnet;
-use operand::{Arrays, Slices};
+use operand::{Arrays, Operands, Slices};
 pub(crate) use recipe::Recipe;
 pub use sgd::Sgd;
 
@@ -65,7 +65,7 @@ impl From<AdamW> for Optimizer {
 }
 
 impl Optimizer {
-    /// The rate that the optimizer was built with.
+    /// The learning rate that the optimizer was built with.
     pub(crate) fn learning_rate(&self) -> f64 {
         match &self.0 {
             UpdateRule::Sgd(sgd) => sgd.learning_rate,
@@ -85,7 +85,7 @@ impl Optimizer {
         }
     }
 
-    /// Why it cannot update elements of this type, if it cannot.
+    /// Returns the reason why the optimizer cannot update elements of `dtype`, or `None` if it can.
     pub(crate) fn objection(&self, dtype: DType) -> Option<&'static str> {
         match (&self.0, dtype) {
             _ if !dtype.is_float() => Some("optimizers need floating-point values"),
@@ -94,7 +94,8 @@ impl Optimizer {
         }
     }
 
-    /// What it multiplies a gradient by, at these rates.
+    /// Returns the factors that the optimizer applies to a gradient at these rates. Compression
+    /// rescales its residuals when they change.
     pub(crate) fn step_size(&self, rates: Rates) -> StepSize {
         let is_linear = match &self.0 {
             UpdateRule::Mxnet(mxnet) => return mxnet.step_size(rates),
@@ -105,7 +106,7 @@ impl Optimizer {
         StepSize { learning_rate: rates.learning_rate as f32, gradient_scale, is_linear }
     }
 
-    /// The momentum and the weight decay of an [`Sgd`].
+    /// Returns the momentum and the weight decay, in this order, if the optimizer is an [`Sgd`].
     pub(crate) fn as_sgd(&self) -> Option<[f64; 2]> {
         if let UpdateRule::Sgd(sgd) = &self.0 {
             Some([sgd.momentum, sgd.weight_decay])
@@ -114,31 +115,33 @@ impl Optimizer {
         }
     }
 
-    /// The optimizer and its settings, for messages and for comparing ranks.
+    /// Names the optimizer and its settings, for messages and for comparison between ranks.
     pub(crate) fn describe(&self) -> String {
         match &self.0 {
             UpdateRule::Sgd(sgd) => format!("{sgd:?}"),
             UpdateRule::Adam(adam) => format!("{adam:?}"),
             UpdateRule::AdamW(adam) => format!("{adam:?}"),
             UpdateRule::Mxnet(mxnet) => mxnet.to_string(),
-            UpdateRule::Custom(Custom { code, learning_rate, settings }) => {
-                format!("the formula {code:?} at rate {learning_rate} with settings {settings:?}")
+            UpdateRule::Custom(Custom { formula, learning_rate, settings }) => {
+                format!(
+                    "the formula {formula:?} at rate {learning_rate} with settings {settings:?}"
+                )
             }
         }
     }
 
-    /// The names of the running averages that it keeps.
+    /// The names of the running averages that the optimizer keeps.
     pub(crate) fn moments(&self) -> &'static [&'static str] {
         match &self.0 {
             UpdateRule::Sgd(sgd) => sgd.moments(),
             UpdateRule::Adam(_) | UpdateRule::AdamW(_) => Adam::MOMENTS,
             UpdateRule::Mxnet(mxnet) => mxnet.moments(),
-            UpdateRule::Custom(custom) => custom.code.moments,
+            UpdateRule::Custom(custom) => custom.formula.moments,
         }
     }
 
-    /// The names and layouts of all that it keeps for a tensor: the moments, the count of updates,
-    /// and for 16 bits the master.
+    /// Lists the name and layout of each piece of state that the optimizer keeps for a tensor: the
+    /// moments, the count of updates, and for a 16-bit tensor its f32 master copy.
     pub(crate) fn parts(&self, tensor: Layout) -> Vec<(&'static str, Layout)> {
         let moments = self.moments().iter().map(|&name| (name, tensor.widened()));
         let master = tensor.dtype.is_narrow().then(|| ("master", tensor.widened()));
@@ -163,7 +166,8 @@ impl Optimizer {
         self.descend(weights, gradient, state.slices(), rates);
     }
 
-    /// [`Self::update`] for any run of a tensor's elements.
+    /// Moves any run of a tensor's elements by one step. Unlike [`Self::update`], it leaves the
+    /// counting of updates to the caller.
     pub(crate) fn descend<R: Real>(
         &self,
         weights: &mut [R],
@@ -172,21 +176,15 @@ impl Optimizer {
         rates: Rates,
     ) {
         assert_eq!(weights.len(), gradient.len());
-        match &self.0 {
-            UpdateRule::Sgd(sgd) => sgd.update(weights, gradient, state, rates),
-            UpdateRule::Adam(adam) => adam.update(weights, gradient, state, rates, Decay::Penalty),
-            UpdateRule::AdamW(adam) => {
-                adam.0.update(weights, gradient, state, rates, Decay::Decoupled)
-            }
-            UpdateRule::Mxnet(mxnet) => {
-                let slices = Slices { weights, gradient, moments: state.slices };
-                mxnet.update(slices, state.updates, rates);
-            }
-            UpdateRule::Custom(custom) => custom.update(weights, gradient, state, rates),
+        if let UpdateRule::Custom(custom) = &self.0 {
+            custom.update(weights, gradient, state, rates);
+        } else {
+            let slices = Slices { weights, gradient, moments: state.slices };
+            self.0.run_built_in(slices, state.updates, rates);
         }
     }
 
-    /// [`Self::update`] for arrays. Returns the new weights.
+    /// Does what [`Self::update`] does, on a framework's arrays. Returns the new weights.
     pub(crate) fn update_array<A: Array>(
         &self,
         weights: &A,
@@ -195,21 +193,29 @@ impl Optimizer {
         rates: Rates,
     ) -> Result<A> {
         state.updates = state.updates.saturating_add(1);
-        match &self.0 {
-            UpdateRule::Sgd(sgd) => sgd.update_array(weights, gradient, state, rates),
-            UpdateRule::Adam(adam) => {
-                adam.update_array(weights, gradient, state, rates, Decay::Penalty)
+        if let UpdateRule::Custom(custom) = &self.0 {
+            return custom.update_array(weights, gradient, state, rates);
+        }
+        let arrays = Arrays { weights, gradient, moments: &state.moments };
+        let updated = self.0.run_built_in(arrays, state.updates, rates)?;
+        for ((_, moment), new) in state.moments.iter_mut().zip(updated.moments) {
+            *moment = new;
+        }
+        Ok(updated.weights)
+    }
+}
+
+impl UpdateRule {
+    /// Applies update number `updates` of any rule but a custom one, which has loops of its own.
+    fn run_built_in<O: Operands>(&self, operands: O, updates: i64, rates: Rates) -> O::Output {
+        match self {
+            Self::Sgd(sgd) => sgd.update(operands, updates, rates),
+            Self::Adam(adam) => adam.update(operands, updates, rates, WeightDecay::Penalty),
+            Self::AdamW(AdamW(adam)) => {
+                adam.update(operands, updates, rates, WeightDecay::Decoupled)
             }
-            UpdateRule::AdamW(AdamW(adam)) => {
-                adam.update_array(weights, gradient, state, rates, Decay::Decoupled)
-            }
-            UpdateRule::Mxnet(mxnet) => {
-                let arrays = Arrays { weights, gradient, moments: &state.moments };
-                let (weights, moments) = mxnet.update(arrays, state.updates, rates)?;
-                state.moments.iter_mut().zip(moments).for_each(|(old, new)| old.1 = new);
-                Ok(weights)
-            }
-            UpdateRule::Custom(custom) => custom.update_array(weights, gradient, state, rates),
+            Self::Mxnet(mxnet) => mxnet.update(operands, updates, rates),
+            Self::Custom(_) => unreachable!("both callers run a custom formula themselves"),
         }
     }
 }
@@ -222,20 +228,21 @@ pub(crate) struct Rates {
     pub gradient_scale: f64,
 }
 
-/// What an optimizer remembers about one tensor.
+/// An optimizer's state for one tensor. `V` holds one moment: a vector on the host, or an array.
 #[derive(Debug, Default)]
 pub(crate) struct State<V> {
-    /// Counted per tensor, because a tensor without a gradient sits a step out.
+    /// How many updates the tensor has had. Each tensor has its own count, because one without a
+    /// gradient skips the step.
     pub updates: i64,
     /// Named running averages, each as long as the tensor.
     pub moments: Vec<(&'static str, V)>,
 }
 
-/// What an optimizer remembers about a run of elements.
+/// An optimizer's state for a run of a tensor's elements, borrowed for one update.
 pub(crate) struct Moments<'a, R> {
     /// The number of this update, from 1.
     updates: i64,
-    /// Those that it does not keep are empty.
+    /// One slice for each moment. The entries beyond the optimizer's moments are empty.
     slices: [&'a mut [R]; MOMENTS_MAX],
 }
 
@@ -263,6 +270,7 @@ pub(crate) trait Real:
     + Mul<Output = Self>
     + Div<Output = Self>
 {
+    /// Rounds `value` to this type.
     fn of(value: f64) -> Self;
     fn sqrt(self) -> Self;
 }

@@ -9,8 +9,9 @@ use super::{Optimizer, Rates, UpdateRule, check_epsilon, check_fraction, check_n
 use crate::compute::codec::StepSize;
 use crate::{Error, Result};
 
+/// One of MXNet's optimizers, apart from its settings.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Family {
+enum MxnetKind {
     Test,
     Sgd,
     Nag,
@@ -19,26 +20,27 @@ enum Family {
     RmsProp,
 }
 
-const FAMILIES: [(&str, Family); 6] = [
-    ("test", Family::Test),
-    ("sgd", Family::Sgd),
-    ("nag", Family::Nag),
-    ("adam", Family::Adam),
-    ("adagrad", Family::AdaGrad),
-    ("rmsprop", Family::RmsProp),
+const KINDS: [(&str, MxnetKind); 6] = [
+    ("test", MxnetKind::Test),
+    ("sgd", MxnetKind::Sgd),
+    ("nag", MxnetKind::Nag),
+    ("adam", MxnetKind::Adam),
+    ("adagrad", MxnetKind::AdaGrad),
+    ("rmsprop", MxnetKind::RmsProp),
 ];
 
+/// The meaning of a setting, which is also its index in [`Mxnet::settings`].
 #[derive(Clone, Copy, PartialEq)]
 enum MxnetOption {
     LearningRate,
     RateFactor,
-    Decay,
+    WeightDecay,
     DecayFactor,
     Rescale,
     GradientLimit,
-    /// How slowly the first and the second running average forget.
-    Keep1,
-    Keep2,
+    /// The decay rates of the first and the second running average.
+    Beta1,
+    Beta2,
     Epsilon,
     Centred,
     WeightLimit,
@@ -47,20 +49,21 @@ enum MxnetOption {
 const SETTINGS: usize = WeightLimit as usize + 1;
 
 /// A setting's name, its meaning and its default.
-type Known = (&'static str, MxnetOption, f64);
+type OptionSpec = (&'static str, MxnetOption, f64);
 
-impl Family {
-    fn settings(self) -> impl Iterator<Item = Known> {
-        let own: &[Known] = match self {
+impl MxnetKind {
+    /// Lists the settings that this optimizer accepts.
+    fn settings(self) -> impl Iterator<Item = OptionSpec> {
+        let own: &[OptionSpec] = match self {
             Self::Test => &[],
-            Self::Sgd | Self::Nag => &[("momentum", Keep1, 0.0)],
+            Self::Sgd | Self::Nag => &[("momentum", Beta1, 0.0)],
             Self::Adam => {
-                &[("beta1", Keep1, 0.9), ("beta2", Keep2, 0.999), ("epsilon", Epsilon, 1e-8)]
+                &[("beta1", Beta1, 0.9), ("beta2", Beta2, 0.999), ("epsilon", Epsilon, 1e-8)]
             }
             Self::AdaGrad => &[("eps", Epsilon, 1e-7)],
             Self::RmsProp => &[
-                ("gamma1", Keep1, 0.9),
-                ("gamma2", Keep2, 0.9),
+                ("gamma1", Beta1, 0.9),
+                ("gamma2", Beta2, 0.9),
                 ("epsilon", Epsilon, 1e-8),
                 ("centered", Centred, 0.0),
                 ("clip_weights", WeightLimit, f64::INFINITY),
@@ -71,7 +74,7 @@ impl Family {
             ("rescale_grad", Rescale, 1.0),
             ("learning_rate", LearningRate, rate),
             ("lr_mult", RateFactor, 1.0),
-            ("wd", Decay, 0.0),
+            ("wd", WeightDecay, 0.0),
             ("wd_mult", DecayFactor, 1.0),
             ("clip_gradient", GradientLimit, f64::INFINITY),
         ];
@@ -80,10 +83,12 @@ impl Family {
     }
 }
 
+/// One of MXNet's optimizers with its settings.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Mxnet {
-    family: Family,
-    /// By `MxnetOption`. Those that the family lacks are zero.
+    kind: MxnetKind,
+    /// The settings' values, indexed by [`MxnetOption`]. Those that the optimizer does not have are
+    /// zero.
     pub settings: [f64; SETTINGS],
 }
 
@@ -106,13 +111,17 @@ impl Optimizer {
     /// let sgd = Optimizer::mxnet("sgd", &[("learning_rate", 0.1), ("momentum", 0.9)])?;
     /// # Ok::<(), byteps_core::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// Fails if MXNet has no such optimizer, if the optimizer has no such setting, or if a value is
+    /// out of range.
     pub fn mxnet(name: &str, settings: &[(&str, f64)]) -> Result<Self> {
         let mut mxnet = Mxnet::named(name).ok_or_else(|| {
-            let known = FAMILIES.map(|(name, _)| name).join(", ");
+            let known = KINDS.map(|(name, _)| name).join(", ");
             Error::input(format_args!("there is no optimizer {name:?}; MXNet's are {known}"))
         })?;
         for &(given, value) in settings.iter().filter(|(given, _)| *given != "multi_precision") {
-            let known = || mxnet.family.settings();
+            let known = || mxnet.kind.settings();
             let Some((_, setting, _)) = known().find(|(known, ..)| *known == given) else {
                 let known = known().map(|(name, ..)| name).collect::<Vec<_>>().join(", ");
                 return Err(Error::input(format_args!(
@@ -121,21 +130,24 @@ impl Optimizer {
             };
             mxnet.settings[setting as usize] = value;
         }
-        mxnet.validate().map(|()| Self(UpdateRule::Mxnet(mxnet)))
+        mxnet.validate()?;
+        Ok(Self(UpdateRule::Mxnet(mxnet)))
     }
 }
 
 impl Mxnet {
-    /// With its defaults.
+    /// Returns the optimizer of this name, in either case, with its default settings.
     pub fn named(name: &str) -> Option<Self> {
-        let &(_, family) = FAMILIES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name))?;
+        let &(_, kind) = KINDS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name))?;
         let mut settings = [0.0; SETTINGS];
-        family.settings().for_each(|(_, setting, default)| settings[setting as usize] = default);
-        Some(Self { family, settings })
+        for (_, setting, default) in kind.settings() {
+            settings[setting as usize] = default;
+        }
+        Some(Self { kind, settings })
     }
 
     pub fn name(&self) -> &'static str {
-        FAMILIES[self.family as usize].0
+        KINDS[self.kind as usize].0
     }
 
     fn get(&self, setting: MxnetOption) -> f64 {
@@ -147,10 +159,10 @@ impl Mxnet {
     }
 
     pub fn step_size(&self, rates: Rates) -> StepSize {
-        let has_rate = self.family != Family::Test;
+        let has_rate = self.kind != MxnetKind::Test;
         let rate = if has_rate { rates.learning_rate * self.get(RateFactor) } else { 1.0 };
-        // The momentum of these two holds steps, which a later rate does not multiply.
-        let is_sgd = matches!(self.family, Family::Sgd | Family::Nag);
+        // The momentum of SGD and NAG holds finished steps, which a later rate does not multiply.
+        let is_sgd = matches!(self.kind, MxnetKind::Sgd | MxnetKind::Nag);
         StepSize {
             learning_rate: rate as f32,
             gradient_scale: (self.get(Rescale) * rates.gradient_scale).abs() as f32,
@@ -159,17 +171,19 @@ impl Mxnet {
     }
 
     pub fn validate(&self) -> Result<()> {
-        self.family.settings().try_for_each(|(name, setting, _)| {
+        self.kind.settings().try_for_each(|(name, setting, _)| {
             let value = self.get(setting);
-            let must_be = |holds: bool, what: &str| match holds {
-                true => Ok(()),
-                false => Err(Error::input(format_args!("{name} is {value}; it must be {what}"))),
+            let must_be = |holds: bool, what: &str| {
+                if holds {
+                    return Ok(());
+                }
+                Err(Error::input(format_args!("{name} is {value}; it must be {what}")))
             };
             match setting {
                 Rescale => must_be(value.is_finite(), "finite"),
                 GradientLimit | WeightLimit => must_be(value > 0.0, "above 0"),
                 Centred => must_be(value == 0.0 || value == 1.0, "0 or 1"),
-                Keep1 | Keep2 => check_fraction(name, value),
+                Beta1 | Beta2 => check_fraction(name, value),
                 Epsilon => check_epsilon(value),
                 _ => check_non_negative(name, value),
             }
@@ -177,67 +191,73 @@ impl Mxnet {
     }
 
     pub fn moments(&self) -> &'static [&'static str] {
-        match self.family {
-            Family::Sgd | Family::Nag if self.get(Keep1) > 0.0 => &["momentum"],
-            Family::Test | Family::Sgd | Family::Nag => &[],
-            Family::Adam => &["mean", "variance"],
-            Family::AdaGrad => &["history"],
-            Family::RmsProp if self.get(Centred) == 0.0 => &["mean_square"],
-            Family::RmsProp => &["mean_square", "mean", "momentum"],
+        match self.kind {
+            MxnetKind::Sgd | MxnetKind::Nag if self.get(Beta1) > 0.0 => &["momentum"],
+            MxnetKind::Test | MxnetKind::Sgd | MxnetKind::Nag => &[],
+            MxnetKind::Adam => &["mean", "variance"],
+            MxnetKind::AdaGrad => &["history"],
+            MxnetKind::RmsProp if self.get(Centred) == 0.0 => &["mean_square"],
+            MxnetKind::RmsProp => &["mean_square", "mean", "momentum"],
         }
     }
 
-    /// Update number `updates`, from 1.
+    /// Applies update number `updates`, counted from 1.
     pub fn update<O: Operands>(&self, operands: O, updates: i64, rates: Rates) -> O::Output {
         let rate = rates.learning_rate * self.get(RateFactor);
-        let decay = self.get(Decay) * self.get(DecayFactor);
+        let decay = self.get(WeightDecay) * self.get(DecayFactor);
         let scale = self.get(Rescale) * rates.gradient_scale;
-        let [limit, keep1, keep2, epsilon, weight_limit] =
-            [GradientLimit, Keep1, Keep2, Epsilon, WeightLimit].map(|setting| self.get(setting));
-        // Some families clip the gradient before they add the decay, and some after.
-        let clip_first = move |g: O::X, w: &O::X| g.times(scale).within(limit).mix(1.0, decay, w);
-        let clip_last = move |g: O::X, w: &O::X| g.mix(scale, decay, w).within(limit);
-        match self.family {
-            Family::Test => operands.run(move |w, g, []| w.mix(1.0, scale, &g)),
-            Family::Sgd | Family::Nag if keep1 == 0.0 => {
+        let [limit, beta1, beta2, epsilon, weight_limit] =
+            [GradientLimit, Beta1, Beta2, Epsilon, WeightLimit].map(|setting| self.get(setting));
+        // Some optimizers clip the gradient before they add the decay, and some after.
+        let clip_first =
+            move |g: O::Value, w: &O::Value| g.times(scale).clamped(limit).mix(1.0, decay, w);
+        let clip_last = move |g: O::Value, w: &O::Value| g.mix(scale, decay, w).clamped(limit);
+        match self.kind {
+            MxnetKind::Test => operands.run(move |w, g, []| w.mix(1.0, scale, &g)),
+            MxnetKind::Sgd | MxnetKind::Nag if beta1 == 0.0 => {
                 operands.run(move |w, g, []| w.mix(1.0, -rate, &clip_first(g, &w)))
             }
-            Family::Sgd => operands.run(move |w, g, [m]| {
-                *m = m.mix(keep1, -rate, &clip_first(g, &w));
+            MxnetKind::Sgd => operands.run(move |w, g, [m]| {
+                *m = m.mix(beta1, -rate, &clip_first(g, &w));
                 w.mix(1.0, 1.0, m)
             }),
-            Family::Nag => operands.run(move |w, g, [m]| {
+            MxnetKind::Nag => operands.run(move |w, g, [m]| {
                 let g = clip_first(g, &w);
-                *m = m.mix(keep1, -rate, &g);
-                w.mix(1.0, 1.0, &m.mix(keep1, -rate, &g))
+                *m = m.mix(beta1, -rate, &g);
+                w.mix(1.0, 1.0, &m.mix(beta1, -rate, &g))
             }),
-            Family::Adam => {
-                let [bias1, bias2] = [keep1, keep2].map(|beta| 1.0 - power(beta, updates));
+            MxnetKind::Adam => {
+                let [bias1, bias2] = [beta1, beta2].map(|beta| 1.0 - power(beta, updates));
                 let rate = rate * bias2.sqrt() / bias1;
                 operands.run(move |w, g, [m, v]| {
                     let g = clip_last(g, &w);
-                    *m = m.mix(keep1, 1.0 - keep1, &g);
-                    *v = v.mix(keep2, 1.0 - keep2, &g.squared());
-                    w.mix(1.0, -rate, &m.over(&v.root().plus(epsilon)))
+                    *m = m.mix(beta1, 1.0 - beta1, &g);
+                    *v = v.mix(beta2, 1.0 - beta2, &g.squared());
+                    w.mix(1.0, -rate, &m.divided_by(&v.square_root().plus(epsilon)))
                 })
             }
-            Family::AdaGrad => operands.run(move |w, g, [history]| {
-                let g = g.times(scale).within(limit);
+            MxnetKind::AdaGrad => operands.run(move |w, g, [history]| {
+                let g = g.times(scale).clamped(limit);
                 *history = history.mix(1.0, 1.0, &g.squared());
-                w.mix(1.0, -rate, &g.over(&history.plus(epsilon).root()).mix(1.0, decay, &w))
+                w.mix(
+                    1.0,
+                    -rate,
+                    &g.divided_by(&history.plus(epsilon).square_root()).mix(1.0, decay, &w),
+                )
             }),
-            Family::RmsProp if self.get(Centred) == 0.0 => operands.run(move |w, g, [n]| {
+            MxnetKind::RmsProp if self.get(Centred) == 0.0 => operands.run(move |w, g, [n]| {
                 let g = clip_last(g, &w);
-                *n = n.mix(keep1, 1.0 - keep1, &g.squared());
-                w.mix(1.0, -rate, &g.over(&n.plus(epsilon).root())).within(weight_limit)
+                *n = n.mix(beta1, 1.0 - beta1, &g.squared());
+                w.mix(1.0, -rate, &g.divided_by(&n.plus(epsilon).square_root()))
+                    .clamped(weight_limit)
             }),
-            Family::RmsProp => operands.run(move |w, g, [n, mean, delta]| {
+            MxnetKind::RmsProp => operands.run(move |w, g, [n, mean, delta]| {
                 let g = clip_last(g, &w);
-                *n = n.mix(keep1, 1.0 - keep1, &g.squared());
-                *mean = mean.mix(keep1, 1.0 - keep1, &g);
-                let deviation = n.mix(1.0, -1.0, &mean.squared()).plus(epsilon).root();
-                *delta = delta.mix(keep2, -rate, &g.over(&deviation));
-                w.mix(1.0, 1.0, delta).within(weight_limit)
+                *n = n.mix(beta1, 1.0 - beta1, &g.squared());
+                *mean = mean.mix(beta1, 1.0 - beta1, &g);
+                let deviation = n.mix(1.0, -1.0, &mean.squared()).plus(epsilon).square_root();
+                *delta = delta.mix(beta2, -rate, &g.divided_by(&deviation));
+                w.mix(1.0, 1.0, delta).clamped(weight_limit)
             }),
         }
     }
@@ -246,7 +266,7 @@ impl Mxnet {
 impl fmt::Display for Mxnet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "MXNet's {}", self.name())?;
-        let mut changed = self.family.settings().filter(|&(_, s, default)| self.get(s) != default);
+        let mut changed = self.kind.settings().filter(|&(_, s, default)| self.get(s) != default);
         changed.try_for_each(|(name, setting, _)| write!(f, " {name}={}", self.get(setting)))
     }
 }

@@ -6,28 +6,36 @@ use super::{MOMENTS_MAX, Real};
 use crate::tensor::array::{Arithmetic, Array, Elementwise};
 use crate::{Error, Result};
 
-/// What a formula computes with.
+/// A value in an update rule: one element of a slice, or a whole array.
 pub(super) trait Operand: Clone {
     /// `keep * self + take * other`.
     fn mix(&self, keep: f64, take: f64, other: &Self) -> Self;
     fn times(&self, factor: f64) -> Self;
     fn plus(&self, offset: f64) -> Self;
-    fn squared(&self) -> Self;
-    fn over(&self, divisor: &Self) -> Self;
-    fn root(&self) -> Self;
-    /// No further from zero than `limit`, which may be infinite.
-    fn within(&self, limit: f64) -> Self;
+    fn multiplied_by(&self, other: &Self) -> Self;
+    fn divided_by(&self, divisor: &Self) -> Self;
+    /// `self / divisor + offset`. An array multiplies by the reciprocal instead, which takes one
+    /// operation on its device, so its last bit may differ from a slice's.
+    fn divide_then_add(&self, divisor: f64, offset: f64) -> Self;
+    fn square_root(&self) -> Self;
+    /// Clamps to `-limit..=limit`. The limit may be infinite.
+    fn clamped(&self, limit: f64) -> Self;
+
+    fn squared(&self) -> Self {
+        self.multiplied_by(self)
+    }
 }
 
-/// The weights, gradient and moments that a formula is to run on.
+/// The weights, gradient and moments of one update.
 pub(super) trait Operands {
-    type X: Operand;
+    type Value: Operand;
     type Output;
 
-    /// `formula` takes a weight, its gradient and its moments, and returns the new weight.
+    /// Runs `formula`, which takes a weight, its gradient and its moments, updates the moments and
+    /// returns the new weight.
     fn run<const N: usize>(
         self,
-        formula: impl Fn(Self::X, Self::X, &mut [Self::X; N]) -> Self::X,
+        formula: impl Fn(Self::Value, Self::Value, &mut [Self::Value; N]) -> Self::Value,
     ) -> Self::Output;
 }
 
@@ -44,26 +52,31 @@ impl<R: Real> Operand for R {
         *self + R::of(offset)
     }
 
-    fn squared(&self) -> Self {
-        *self * *self
+    fn multiplied_by(&self, other: &Self) -> Self {
+        *self * *other
     }
 
-    fn over(&self, divisor: &Self) -> Self {
+    fn divide_then_add(&self, divisor: f64, offset: f64) -> Self {
+        *self / R::of(divisor) + R::of(offset)
+    }
+
+    fn divided_by(&self, divisor: &Self) -> Self {
         *self / *divisor
     }
 
-    fn root(&self) -> Self {
+    fn square_root(&self) -> Self {
         self.sqrt()
     }
 
-    fn within(&self, limit: f64) -> Self {
-        // A NaN passes both comparisons.
+    fn clamped(&self, limit: f64) -> Self {
+        // A NaN fails both comparisons, and so stays a NaN.
         let limit = R::of(limit);
         let below = if *self > limit { limit } else { *self };
         if below < -limit { -limit } else { below }
     }
 }
 
+/// Operands on the host, which are updated in place in one pass.
 pub(super) struct Slices<'a, 'b, R> {
     pub weights: &'a mut [R],
     pub gradient: &'a [R],
@@ -71,30 +84,40 @@ pub(super) struct Slices<'a, 'b, R> {
 }
 
 impl<R: Real> Operands for Slices<'_, '_, R> {
-    type X = R;
+    type Value = R;
     type Output = ();
 
     #[inline]
     fn run<const N: usize>(self, formula: impl Fn(R, R, &mut [R; N]) -> R) {
-        // With lengths that are plainly equal, the loop needs no checks and can use SIMD.
-        let (len, mut all) = (self.weights.len(), self.moments.into_iter());
+        // Slicing everything to one length lets the compiler drop the bounds checks and vectorise.
+        let len = self.weights.len();
+        let mut all = self.moments.into_iter();
         let gradient = &self.gradient[..len];
         let moments: [_; N] = std::array::from_fn(|_| &mut all.next().unwrap_or_default()[..len]);
         for at in 0..len {
-            let mut own = std::array::from_fn(|moment| moments[moment][at]);
-            self.weights[at] = formula(self.weights[at], gradient[at], &mut own);
-            (0..N).for_each(|moment| moments[moment][at] = own[moment]);
+            let mut element_moments = std::array::from_fn(|moment| moments[moment][at]);
+            self.weights[at] = formula(self.weights[at], gradient[at], &mut element_moments);
+            for moment in 0..N {
+                moments[moment][at] = element_moments[moment];
+            }
         }
     }
 }
 
+/// Operands that are a framework's arrays. Each step of a formula makes a new array.
 pub(super) struct Arrays<'a, A> {
     pub weights: &'a A,
     pub gradient: &'a A,
     pub moments: &'a [(&'static str, A)],
 }
 
-/// An array within a formula, or the first failure on the way to it.
+/// The result of an update of [`Arrays`].
+pub(super) struct UpdatedArrays<A> {
+    pub weights: A,
+    pub moments: Vec<A>,
+}
+
+/// An array within a formula: an input, an intermediate result, or the first error so far.
 pub(super) enum Term<'a, A> {
     Given(&'a A),
     Made(Rc<A>),
@@ -149,19 +172,23 @@ impl<A: Array> Operand for Term<'_, A> {
         self.then(|x| x.compute(Elementwise::Affine { factor: 1.0, offset }))
     }
 
-    fn squared(&self) -> Self {
-        self.then(|x| x.compute(Elementwise::Multiply(x)))
+    fn multiplied_by(&self, other: &Self) -> Self {
+        self.then(|x| x.compute(Elementwise::Multiply(other.array()?)))
     }
 
-    fn over(&self, divisor: &Self) -> Self {
+    fn divide_then_add(&self, divisor: f64, offset: f64) -> Self {
+        self.then(|x| x.compute(Elementwise::Affine { factor: divisor.recip(), offset }))
+    }
+
+    fn divided_by(&self, divisor: &Self) -> Self {
         self.then(|x| x.compute(Elementwise::Divide(divisor.array()?)))
     }
 
-    fn root(&self) -> Self {
+    fn square_root(&self) -> Self {
         self.then(|x| x.compute(Elementwise::Sqrt))
     }
 
-    fn within(&self, limit: f64) -> Self {
+    fn clamped(&self, limit: f64) -> Self {
         match limit {
             f64::INFINITY => self.clone(),
             _ => self.then(|x| x.compute(Elementwise::Limit(limit))),
@@ -170,19 +197,18 @@ impl<A: Array> Operand for Term<'_, A> {
 }
 
 impl<'a, A: Array> Operands for Arrays<'a, A> {
-    type X = Term<'a, A>;
-    /// The new weights and moments.
-    type Output = Result<(A, Vec<A>)>;
+    type Value = Term<'a, A>;
+    type Output = Result<UpdatedArrays<A>>;
 
     fn run<const N: usize>(
         self,
-        formula: impl Fn(Self::X, Self::X, &mut [Self::X; N]) -> Self::X,
+        formula: impl Fn(Self::Value, Self::Value, &mut [Self::Value; N]) -> Self::Value,
     ) -> Self::Output {
         let mut moments = std::array::from_fn(|moment| Term::Given(&self.moments[moment].1));
         let weights = formula(Term::Given(self.weights), Term::Given(self.gradient), &mut moments);
-        Ok((
-            weights.into_array()?,
-            moments.into_iter().map(Term::into_array).collect::<Result<_>>()?,
-        ))
+        Ok(UpdatedArrays {
+            weights: weights.into_array()?,
+            moments: moments.into_iter().map(Term::into_array).collect::<Result<_>>()?,
+        })
     }
 }

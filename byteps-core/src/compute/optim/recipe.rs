@@ -1,4 +1,4 @@
-//! An optimizer as plain data, which can travel to an owner.
+//! An optimizer as plain data, which can be sent to the owner of a stored value.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,10 +6,11 @@ use super::custom::Custom;
 use super::mxnet::Mxnet;
 use super::{Adam, AdamW, Formulas, Optimizer, Sgd, UpdateRule};
 
-/// The learning rate is not part of it, since each update is given its own.
+/// An optimizer's name and settings. The learning rate is left out, since each update is given its
+/// own.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Recipe {
-    /// As [`Optimizer::family`] gives it.
+    /// The name that [`Optimizer::family`] returns.
     pub family: String,
     settings: Vec<f64>,
 }
@@ -22,7 +23,7 @@ impl Optimizer {
             UpdateRule::Adam(_) => "adam".into(),
             UpdateRule::AdamW(_) => "adamw".into(),
             UpdateRule::Mxnet(mxnet) => format!("mxnet:{}", mxnet.name()),
-            UpdateRule::Custom(custom) => format!("custom:{}", custom.code.name),
+            UpdateRule::Custom(custom) => format!("custom:{}", custom.formula.name),
         }
     }
 
@@ -38,7 +39,8 @@ impl Optimizer {
 }
 
 impl Recipe {
-    /// `None` if it makes no sense, or needs a formula that this process lacks.
+    /// Rebuilds the optimizer. Returns `None` if its name or settings are invalid, or if it needs a
+    /// custom formula that this process lacks.
     pub fn optimizer(&self, formulas: &Formulas) -> Option<Optimizer> {
         let settings = &self.settings[..];
         let optimizer =
@@ -52,15 +54,15 @@ impl Recipe {
                     UpdateRule::Mxnet(mxnet)
                 }
                 ("custom", name) => {
-                    let code = formulas.find(name)?;
+                    let formula = formulas.find(name)?;
                     UpdateRule::Custom(Custom {
-                        code,
+                        formula,
                         learning_rate: 0.0,
                         settings: settings.into(),
                     })
                 }
                 _ => return None,
             });
-        optimizer.validate().ok().map(|()| optimizer)
+        optimizer.validate().is_ok().then_some(optimizer)
     }
 }

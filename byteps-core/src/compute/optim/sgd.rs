@@ -1,7 +1,7 @@
 //! Stochastic gradient descent.
 
-use super::{Moments, Rates, Real, State, check_fraction, check_non_negative};
-use crate::tensor::array::{Arithmetic, Array};
+use super::operand::{Operand, Operands};
+use super::{Rates, check_fraction, check_non_negative};
 use crate::{Error, Result};
 
 /// Stochastic gradient descent, as in `torch.optim.SGD`.
@@ -27,12 +27,13 @@ impl Sgd {
         Self { learning_rate, momentum: 0.0, dampening: 0.0, nesterov: false, weight_decay: 0.0 }
     }
 
-    /// How much of the last step carries over, from 0 (the default) to below 1.
+    /// Sets how much of the last step carries over, from 0 (the default) to below 1.
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
     }
 
-    /// How much of each new gradient is kept out of the momentum, from 0 (the default) to below 1.
+    /// Sets how much of each new gradient is kept out of the momentum, from 0 (the default) to
+    /// below 1.
     pub fn dampening(self, dampening: f64) -> Self {
         Self { dampening, ..self }
     }
@@ -42,7 +43,7 @@ impl Sgd {
         Self { nesterov, ..self }
     }
 
-    /// The L2 penalty, added to the gradient. The default is 0.
+    /// Sets the L2 penalty, which is added to the gradient. The default is 0.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
@@ -70,44 +71,22 @@ impl Sgd {
         if self.momentum == 0.0 { &[] } else { &["momentum"] }
     }
 
-    /// The share of the gradient that goes into the momentum in update number `updates`.
-    fn intake(&self, updates: i64) -> f64 {
-        if updates == 1 { 1.0 } else { 1.0 - self.dampening }
-    }
-
-    pub(super) fn update<R: Real>(
-        &self,
-        weights: &mut [R],
-        gradient: &[R],
-        state: Moments<'_, R>,
-        rates: Rates,
-    ) {
-        let [rate, scale] = [rates.learning_rate, rates.gradient_scale].map(R::of);
-        let [momentum, intake, decay] =
-            [self.momentum, self.intake(state.updates), self.weight_decay].map(R::of);
-        let elements = weights.iter_mut().zip(gradient);
-        if self.momentum == 0.0 {
-            return elements.for_each(|(w, &g)| *w = *w - rate * (scale * g + decay * *w));
+    /// Applies update number `updates`, counted from 1.
+    ///
+    /// The order of the operations decides the last bit of each weight, so it must not change.
+    pub(super) fn update<O: Operands>(&self, operands: O, updates: i64, rates: Rates) -> O::Output {
+        let Self { momentum, dampening, nesterov, weight_decay, .. } = *self;
+        let Rates { learning_rate, gradient_scale } = rates;
+        let with_decay = move |g: O::Value, w: &O::Value| g.mix(gradient_scale, weight_decay, w);
+        if momentum == 0.0 {
+            return operands.run(move |w, g, []| w.mix(1.0, -learning_rate, &with_decay(g, &w)));
         }
-        let [velocity, ..] = state.slices;
-        for ((w, &g), m) in elements.zip(velocity) {
-            let g = scale * g + decay * *w;
-            *m = momentum * *m + intake * g;
-            *w = *w - rate * if self.nesterov { g + momentum * *m } else { *m };
-        }
-    }
-
-    pub(super) fn update_array<A: Array>(
-        &self,
-        weights: &A,
-        gradient: &A,
-        state: &mut State<A>,
-        rates: Rates,
-    ) -> Result<A> {
-        let descend = |direction: &A| weights.mix(1.0, -rates.learning_rate, direction);
-        let g = gradient.mix(rates.gradient_scale, self.weight_decay, weights)?;
-        let Some((_, m)) = state.moments.first_mut() else { return descend(&g) };
-        *m = m.mix(self.momentum, self.intake(state.updates), &g)?;
-        if self.nesterov { descend(&g.mix(1.0, self.momentum, m)?) } else { descend(m) }
+        let gradient_share = if updates == 1 { 1.0 } else { 1.0 - dampening };
+        operands.run(move |w, g, [m]| {
+            let g = with_decay(g, &w);
+            *m = m.mix(momentum, gradient_share, &g);
+            let direction = if nesterov { g.mix(1.0, momentum, m) } else { m.clone() };
+            w.mix(1.0, -learning_rate, &direction)
+        })
     }
 }
