@@ -1,4 +1,5 @@
-//! Each codec on one core and every instruction set: `cargo bench -p byteps-core --bench codecs`.
+//! Benchmarks each codec on one core, with every instruction set: `cargo bench -p byteps-core
+//! --bench codecs`.
 //!
 //! Names are `codec/direction/instructions/bytes`, and the throughput is that of the f32 tensor.
 //! Encoding includes the error feedback, for the codecs that have it by default.
@@ -22,10 +23,10 @@ const CODECS: [&str; 10] = [
     "randomk:0.1",
 ];
 
-/// A chunk, and a tensor that fits in no cache.
+/// The bytes of one chunk, and of a tensor that fits in no cache.
 const SIZES: [usize; 2] = [256 << 10, 64 << 20];
 
-/// Roughly normal.
+/// Makes a gradient of `bytes` whose elements have a roughly normal distribution.
 fn gradient(bytes: usize) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed(1);
     (0..bytes / 4).map(|_| (0..4).map(|_| random.f32() - 0.5).sum()).collect()

@@ -1,7 +1,9 @@
-//! The fold, for every type and instruction set: `cargo bench -p byteps-core --bench kernels`.
+//! Benchmarks the reduction kernels for every type and instruction set: `cargo bench -p byteps-core
+//! --bench kernels`.
 //!
-//! Names are `type/rule/instructions/inputs x bytes`; the throughput is that of one input. The fold
-//! is in place, so float sums reach infinity, which vector instructions add as fast as any number.
+//! Names are `type/rule/instructions/inputs x bytes`; the throughput is that of one input. The
+//! reduction is in place, so float sums reach infinity, which vector instructions add as fast as
+//! any number.
 
 use std::hint::black_box;
 use std::time::Duration;
@@ -10,7 +12,8 @@ use byteps_core::internal::Kernel;
 use byteps_core::{Element, bf16, f16};
 use criterion::{Criterion, Throughput};
 
-/// Inputs and bytes: the cost of a call, the first-level cache, a piece of a ring, and main memory.
+/// Pairs of a number of inputs and the bytes of each. The sizes measure the cost of a call, the
+/// first-level cache, one slot of a shared-memory ring, and main memory.
 const SHAPES: [(usize, usize); 8] = [
     (2, 8),
     (2, 4 << 10),
@@ -32,7 +35,7 @@ fn bench<E: Element>(criterion: &mut Criterion, one: E) {
                 group.throughput(Throughput::Bytes(bytes as u64));
                 group.bench_function(format!("{}/{count}x{bytes}", kernel.name()), |bencher| {
                     inputs.resize_with(count, || vec![one; bytes / size_of::<E>()]);
-                    bencher.iter(|| kernel.fold(black_box(&mut inputs), is_average));
+                    bencher.iter(|| kernel.reduce(black_box(&mut inputs), is_average));
                 });
             }
         }

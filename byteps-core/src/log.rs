@@ -17,7 +17,7 @@ pub(crate) const LEVEL_VARIABLE: &str = "BYTEPS_LOG_LEVEL";
 pub(crate) const HIDE_TIME_VARIABLE: &str = "BYTEPS_LOG_HIDE_TIME";
 pub(crate) const LEVELS: &str = "TRACE, DEBUG, INFO, WARNING, ERROR or FATAL";
 
-/// Reads a variable that turns something on or off.
+/// Parses the value of an environment variable that turns something on or off.
 pub(crate) fn parse_switch(text: &str) -> Option<bool> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "true" | "on" => Some(true),
@@ -49,7 +49,7 @@ pub(crate) fn wants_stderr(level: Level) -> bool {
     level <= *LIMIT && tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>())
 }
 
-/// One write per line, so that the lines of several ranks do not mix.
+/// Writes a line to standard error in one call, so that the lines of several ranks do not mix.
 #[cold]
 pub(crate) fn to_stderr(level: Level, text: fmt::Arguments<'_>) {
     let level = if level == Level::WARN { "WARNING" } else { level.as_str() };
@@ -69,8 +69,8 @@ fn timestamp() -> String {
     format!("{} ", humantime::format_rfc3339_micros(SystemTime::now().max(UNIX_EPOCH)))
 }
 
-/// Runs `call`, which may enter the program's subscriber. A subscriber that panics, as one does that
-/// prints to a closed pipe, loses its line and does no other harm.
+/// Runs `call`, which may enter the program's `tracing` subscriber. If the subscriber panics, as it
+/// may when it prints to a closed pipe, the line is lost and nothing else is harmed.
 #[inline]
 pub(crate) fn call_subscriber<R: Default>(call: impl FnOnce() -> R) -> R {
     if LevelFilter::current() == LevelFilter::OFF {
@@ -105,14 +105,19 @@ macro_rules! debug { ($($text:tt)*) => { $crate::log::line_at!(DEBUG, $($text)*)
 macro_rules! trace { ($($text:tt)*) => { $crate::log::line_at!(TRACE, $($text)*) } }
 pub(crate) use {debug, enabled, error, info, line_at, trace, warning};
 
-/// Someone's text, shown with its control characters escaped so that it cannot forge a line.
+/// Text from a user or a peer. It is displayed with its control characters escaped, so that it
+/// cannot forge a log line.
 pub(crate) struct Text<'a>(pub &'a str);
 
 impl fmt::Display for Text<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c.is_control() {
-            true => write!(f, "{}", c.escape_default()),
-            false => f.write_char(c),
-        })
+        for c in self.0.chars() {
+            if c.is_control() {
+                write!(f, "{}", c.escape_default())?;
+            } else {
+                f.write_char(c)?;
+            }
+        }
+        Ok(())
     }
 }

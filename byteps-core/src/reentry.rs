@@ -11,18 +11,19 @@ thread_local!(static IS_IN_USER_CODE: Cell<bool> = const { Cell::new(false) });
 
 /// Runs `user_code`. Until it returns or unwinds, [`check`] fails on this thread.
 pub(crate) fn forbid<R>(user_code: impl FnOnce() -> R) -> R {
-    struct Restore(bool);
+    struct RestoreFlag(bool);
 
-    impl Drop for Restore {
+    impl Drop for RestoreFlag {
         fn drop(&mut self) {
             IS_IN_USER_CODE.set(self.0);
         }
     }
 
-    let _restore = Restore(IS_IN_USER_CODE.replace(true));
+    let _restore = RestoreFlag(IS_IN_USER_CODE.replace(true));
     user_code()
 }
 
+/// Fails if this thread is inside [`forbid`].
 #[inline]
 pub(crate) fn check() -> Result<()> {
     if !IS_IN_USER_CODE.get() {

@@ -1,4 +1,4 @@
-//! The text of a setting, and every codec's payloads.
+//! Fuzzes the parser of compression settings, and every codec's payloads.
 
 use super::input::Input;
 use crate::compute::codec::{
@@ -46,7 +46,7 @@ pub fn codecs(bytes: &[u8]) {
     let _ = scratch.decode(format, &payload[start..end], sink);
 }
 
-/// Any that a header can ask for.
+/// Picks any codec that a frame header can ask for.
 fn codec(input: &mut Input) -> Codec {
     match compression(input).codec {
         Codec::TwoBit { threshold } if input.one_in(2) => {
@@ -56,11 +56,12 @@ fn codec(input: &mut Input) -> Codec {
     }
 }
 
-/// Any valid one.
+/// Picks any valid compression setting.
 pub(super) fn compression(input: &mut Input) -> Compression {
-    let number = match input.one_in(4) {
-        true => f32::from_le_bytes(input.array()).into(),
-        false => f64::from(input.byte()) / 256.0,
+    let number = if input.one_in(4) {
+        f32::from_le_bytes(input.array()).into()
+    } else {
+        f64::from(input.byte()) / 256.0
     };
     let levels = input.byte() / 2;
     let compression = input.pick(&[

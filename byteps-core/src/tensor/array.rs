@@ -9,8 +9,10 @@ use std::convert::Infallible;
 use super::values::Layout;
 use crate::{DType, Memory, Result, Tensor, Values};
 
-/// A flat tensor of a framework. Report a failure with [`Error::device`](crate::Error::device): it
-/// becomes the job's verdict.
+/// A flat tensor of a framework.
+///
+/// The methods report a failure with [`Error::device`](crate::Error::device). That error ends the
+/// job, and every rank gets it as the verdict.
 ///
 /// Only results of [`compute`](Self::compute) and [`upload`](Self::upload) are lent to an exchange.
 /// Equal inputs must give equal bits on all ranks, or the replicas drift apart.
@@ -18,24 +20,38 @@ pub trait Array: Tensor + Send + Sized + 'static {
     /// The type and the number of the elements.
     fn layout(&self) -> (DType, usize);
 
-    /// A new array of the same length, on the same device, that shares its memory with no other.
-    /// It should not wait for the device.
+    /// Applies `operation` to each element. The result is a new array of the same length, on the
+    /// same device, that shares its memory with no other. The call should not wait for the device.
+    ///
+    /// # Errors
+    /// Fails if the framework does, or if it does not know the operation.
     fn compute(&self, operation: Elementwise<'_, Self>) -> Result<Self>;
 
-    /// The sum of each array's squares, computed in `f64`. There is at least one array. This is all
-    /// that a step reads, so it should wait for the device only once.
+    /// Returns the sum of each array's squares, computed in `f64`. There is at least one array. A
+    /// training step reads nothing else from the device, so this call should wait for it only once.
+    ///
+    /// # Errors
+    /// Fails if the framework does.
     fn sums_of_squares(arrays: &[&Self]) -> Result<Vec<f64>>;
 
     /// Calls `visit` with a copy of the elements on the host.
+    ///
+    /// # Errors
+    /// Fails if the elements cannot be copied.
     fn download<R>(&self, visit: impl FnOnce(Values<'_>) -> R) -> Result<R>;
 
-    /// A new array on the same device, with `values`, which have this one's type and length.
+    /// Makes a new array on the same device from `values`, which have this array's type and length.
+    ///
+    /// # Errors
+    /// Fails if the array cannot be allocated or filled.
     fn upload(&self, values: Values<'_>) -> Result<Self>;
 }
 
-/// What becomes of each element `x` of an [`Array`]. Other arrays have the same length. Arithmetic
-/// is only ever between arrays of one type, `f32` or `f64`. Answer an operation that you do not
-/// know with an error: only features that came with it will ask for it.
+/// An operation on each element `x` of an [`Array`].
+///
+/// Any other array in it has the same length. Arithmetic is only ever between arrays of one type,
+/// `f32` or `f64`. Return an error for a variant that you do not know: a variant that is added
+/// later is used only by the features that are added with it.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Elementwise<'a, A> {
@@ -45,9 +61,9 @@ pub enum Elementwise<'a, A> {
     Convert(DType),
     /// `x * factor + offset`.
     Affine {
-        /// Multiplies `x`.
+        /// The factor that multiplies `x`.
         factor: f64,
-        /// Is added to the product.
+        /// The term that is added to the product.
         offset: f64,
     },
     /// `x + y`.
@@ -62,9 +78,9 @@ pub enum Elementwise<'a, A> {
     Limit(f64),
     /// `x` where the two arrays of `pair` are equal, and elsewhere `otherwise`.
     KeepWhereEqual {
-        /// Both of one type, which need not be that of `x`.
+        /// The arrays to compare. They have one type, which need not be that of `x`.
         pair: [&'a A; 2],
-        /// Of the type of `x`.
+        /// The elements to take where the pair differs. They have the type of `x`.
         otherwise: &'a A,
     },
 }
@@ -76,7 +92,7 @@ impl Layout {
     }
 }
 
-/// The steps that formulas are made of.
+/// Shorthands for the array operations that optimizers and the trainer use.
 pub(crate) trait Arithmetic: Array {
     fn dtype(&self) -> DType {
         self.layout().0
@@ -87,7 +103,7 @@ pub(crate) trait Arithmetic: Array {
     }
 
     fn times(&self, factor: f64) -> Result<Self> {
-        // The one offset that changes no product, not even the sign of a zero.
+        // Negative zero is the only offset that changes no product, not even the sign of a zero.
         self.compute(Elementwise::Affine { factor, offset: -0.0 })
     }
 
@@ -104,7 +120,7 @@ pub(crate) trait Arithmetic: Array {
 
 impl<A: Array> Arithmetic for A {}
 
-/// The array of a model that has none.
+/// The array type of a model whose tensors are all on the host.
 impl Array for Infallible {
     fn layout(&self) -> (DType, usize) {
         match *self {}

@@ -1,24 +1,29 @@
 //! Tensors that live on an accelerator.
 //!
-//! `byteps::cuda` implements these traits for NVIDIA GPUs. They are internal, because a second kind of
-//! device would change them. A device with only [`Device`], [`Stream`] and [`Fence`] has its chunks
-//! copied to the host, sent along the route of CPU tensors, and copied back.
+//! `byteps::cuda` implements these traits for NVIDIA GPUs. They are internal, because a second kind
+//! of device would change them. If a device has only [`Device`], [`Stream`] and [`Fence`], its
+//! chunks are copied to the host, reduced as CPU tensors are, and copied back.
 //!
-//! Methods are called from any thread, and must not wait for the device unless they say so. Report
-//! a failure with [`Error::device`]: it becomes the job's verdict.
+//! Methods are called from any thread, and must not wait for the device unless they say so.
+//!
+//! # Errors
+//! Every fallible method reports a failure of the device or its driver with [`Error::device`].
+//! Unless the method says otherwise, that error ends the job, and every rank gets it as the
+//! verdict.
 
 use super::DType;
 use crate::error::{Error, Result};
 
 /// One accelerator.
 pub trait Device: Send + Sync {
-    /// For log lines, such as `CUDA device 0 (NVIDIA H100)`.
+    /// The device's name in log lines, such as `CUDA device 0 (NVIDIA H100)`.
     fn name(&self) -> String;
 
-    /// The same for the same hardware in every process of a host, and otherwise different.
+    /// A number that identifies the hardware: it is the same in every process of a host, and
+    /// differs between devices.
     fn id(&self) -> u64;
 
-    /// A new queue for copies. The runtime keeps one for each direction.
+    /// Creates a queue for copies. The runtime keeps one for each direction.
     fn stream(&self) -> Result<Box<dyn Stream>>;
 
     /// Prepares page-aligned host memory for fast copies. If this fails, the runtime warns and uses
@@ -36,18 +41,20 @@ pub trait Device: Send + Sync {
     /// No copy may be using the memory.
     unsafe fn unpin(&self, _start: *mut u8) {}
 
-    /// The library that sums between a host's devices, or why there is none.
+    /// Returns the library that reduces between a host's devices, such as NCCL. The error says why
+    /// there is none, and does not end the job.
     #[doc(hidden)]
     fn collectives(&self) -> Result<&dyn Collectives> {
         Err(Error::device("it has no library of collectives"))
     }
 }
 
-/// Copies that run in the order in which they were started.
+/// A queue of copies between a device and the host, which run in the order in which they were
+/// started.
 ///
 /// # Safety
-/// A copy must touch only the memory that it was given, and none once a mark after it has been
-/// passed. Dropping the stream must wait for its copies.
+/// A copy must touch only the memory that it was given, and none once the stream has passed a later
+/// mark. Dropping the stream must wait for its copies.
 pub unsafe trait Stream: Send {
     /// Starts a copy from the device.
     ///
@@ -61,10 +68,10 @@ pub unsafe trait Stream: Send {
     /// As for `copy_to_host`.
     unsafe fn copy_to_device(&mut self, from: *const u8, to: u64, bytes: usize) -> Result<()>;
 
-    /// Puts a mark behind the copies started so far.
+    /// Queues a mark, such as a CUDA event, behind the copies started so far.
     fn mark(&mut self) -> Result<()>;
 
-    /// Whether the oldest mark has been passed. If so, it is removed.
+    /// Returns whether the stream has passed its oldest mark, and if so removes that mark.
     fn poll_mark(&mut self) -> Result<bool>;
 }
 
@@ -81,17 +88,20 @@ pub trait Fence: Send {
     }
 }
 
-/// What a host's leader gives the other ranks, so that they join the same communicator.
+/// The id that a host's leader gives the other local ranks, so that they all join one communicator.
 #[doc(hidden)]
 pub type CommunicatorId = [u8; 128];
 
+/// A library of collectives between the devices of one host, such as NCCL.
 #[doc(hidden)]
 pub trait Collectives {
+    /// The library's name in log lines.
     fn name(&self) -> String;
 
+    /// Creates the id of a new communicator.
     fn new_id(&self) -> Result<CommunicatorId>;
 
-    /// Starts to join; groups may be launched at once.
+    /// Starts to join the communicator `id`. Groups may be launched before the join has finished.
     fn join(
         &self,
         id: CommunicatorId,
@@ -100,8 +110,11 @@ pub trait Collectives {
     ) -> Result<Box<dyn DeviceCommunicator>>;
 }
 
-/// Dropping it aborts what is under way, and waits until no tensor is touched any more. It must not
-/// abort before that, even after an error: the other ranks have to be warned first.
+/// One rank's end of a communicator between the devices of a host.
+///
+/// Dropping it aborts the calls under way, and waits until they touch no tensor any more. It must
+/// not abort before it is dropped, even after an error, because the other ranks have to be warned
+/// first.
 #[doc(hidden)]
 pub trait DeviceCommunicator: Send {
     /// Starts calls as one group. All ranks launch the same groups in the same order.
@@ -110,11 +123,12 @@ pub trait DeviceCommunicator: Send {
     /// The ranges must stay valid, and otherwise unused, until the group has finished.
     unsafe fn launch(&mut self, group: Vec<Collective>) -> Result<()>;
 
-    /// Whether the oldest group has finished. If so, it is removed.
+    /// Returns whether the oldest group has finished, and if so removes that group.
     fn poll_group(&mut self) -> Result<bool>;
 }
 
-/// One call, in place. Roots are indices within the host.
+/// One collective call, in place, on `bytes` at a device address. A root is a rank's index within
+/// its host.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct Collective {
@@ -126,7 +140,8 @@ pub struct Collective {
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub enum CollectiveKind {
-    /// `Σ scale·x`, for `root` or else for all. A rank without data contributes zeros.
+    /// Computes `Σ scale·x` on `root`, or on all ranks if there is no root. A rank without data
+    /// contributes zeros.
     Sum {
         dtype: DType,
         root: Option<usize>,
@@ -136,6 +151,6 @@ pub enum CollectiveKind {
     Broadcast {
         root: usize,
     },
-    /// The range has one equal piece per rank.
+    /// An all-gather. The range has one equal piece for each rank.
     Gather,
 }

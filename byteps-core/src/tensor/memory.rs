@@ -14,6 +14,10 @@ use crate::error::Result;
 /// `Vec` or boxed slice of them; or a tensor on a GPU.
 pub trait Tensor {
     /// Lends the elements to one operation. It is called on the thread that starts the operation.
+    ///
+    /// # Errors
+    /// Fails if the tensor cannot be lent, as when its device reports an error. Host memory always
+    /// can.
     fn memory(&mut self) -> Result<Memory<'_>>;
 }
 
@@ -27,35 +31,39 @@ pub struct Memory<'a> {
     lent: PhantomData<&'a mut [u8]>,
 }
 
+/// Elements on a device.
 pub(crate) struct OnDevice {
     pub device: Arc<dyn Device>,
     pub address: u64,
     pub bytes: usize,
-    /// Taken away when the caller's stream must be let go before the operation has ended.
+    /// The point in the caller's stream after which the elements may be used. The engine takes it
+    /// out if it must release that stream before the operation has ended.
     pub fence: Option<Box<dyn Fence>>,
 }
 
 impl OnDevice {
-    /// Copies the first `to.len()` bytes, and waits for that.
+    /// Copies the first `to.len()` bytes to the host, and waits until they are there.
     pub fn download(&mut self, to: &mut [u8]) -> Result<()> {
         let (from, bytes) = (self.address, to.len());
         // SAFETY: `copy` checks the length, and the stream is gone when it returns.
         self.copy(bytes, |stream| unsafe { stream.copy_to_host(from, to.as_mut_ptr(), bytes) })
     }
 
-    /// Overwrites the first `from.len()` bytes, and waits for that.
+    /// Overwrites the first `from.len()` bytes, and waits until the copy has finished.
     pub fn upload(&mut self, from: &[u8]) -> Result<()> {
         let (to, bytes) = (self.address, from.len());
         // SAFETY: as in `download`.
         self.copy(bytes, |stream| unsafe { stream.copy_to_device(from.as_ptr(), to, bytes) })
     }
 
+    /// Waits for the fence, lets `start` queue a copy of `bytes` on a new stream, and waits for the
+    /// copy.
     fn copy(
         &mut self,
         bytes: usize,
         start: impl FnOnce(&mut dyn Stream) -> Result<()>,
     ) -> Result<()> {
-        fn until(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+        fn wait_until(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
             while !is_done()? {
                 std::thread::sleep(Duration::from_micros(20));
             }
@@ -65,11 +73,13 @@ impl OnDevice {
         if bytes == 0 {
             return Ok(());
         }
-        self.fence.iter_mut().try_for_each(|fence| until(|| fence.is_passed()))?;
+        if let Some(fence) = &mut self.fence {
+            wait_until(|| fence.is_passed())?;
+        }
         let mut stream = self.device.stream()?;
         start(&mut *stream)?;
         stream.mark()?;
-        until(|| stream.poll_mark())
+        wait_until(|| stream.poll_mark())
     }
 }
 
@@ -111,8 +121,9 @@ impl<'a> Memory<'a> {
     /// Makes an asynchronous call order the caller's later work on the device after the result,
     /// with [`Fence::hold_stream`].
     ///
-    /// The call waits on the host instead if the device cannot do that, and on a name's first use
-    /// with this length, dtype, operation and root: that may load kernels or allocate, which can wait for the very stream that is held.
+    /// The call waits on the host instead if the device cannot do that. It also does so the first
+    /// time that a name is used with this length, dtype, operation and root: a first use may load
+    /// kernels or allocate, and either can wait for the very stream that is held.
     #[doc(hidden)]
     pub fn in_stream(self) -> Self {
         Self { is_in_stream: true, ..self }
@@ -126,42 +137,49 @@ impl<'a> Memory<'a> {
         Layout::of_bytes(self.dtype, self.bytes())
     }
 
-    /// The elements, if they are on the host.
+    /// Returns the elements' bytes if they are on the host.
     pub(crate) fn on_host(&mut self) -> Option<&mut [u8]> {
-        // SAFETY: they are lent to this value alone.
+        // SAFETY: the elements are lent to this value alone, which the result borrows.
         self.device.is_none().then(|| unsafe { self.host.bytes_mut() })
     }
 
-    /// Lends elements that are on the host once more.
+    /// Reborrows the elements, which must be on the host.
     pub(crate) fn relend(&mut self) -> Memory<'_> {
         Memory { device: None, lent: PhantomData, ..*self }
     }
 
-    /// The elements on the host, wherever they are.
+    /// Returns the elements on the host: borrowed if they are there, and otherwise downloaded.
     pub(crate) fn read(&mut self) -> Result<OnHost<'_>> {
         let layout = self.layout();
         let Some(device) = &mut self.device else {
-            // SAFETY: they are lent to this value alone.
+            // SAFETY: the elements are lent to this value alone, which the result borrows.
             return Ok(OnHost::Borrowed(Values::of_bytes(self.dtype, unsafe {
                 self.host.bytes()
             })));
         };
         let mut values = OwnedValues::zeros(layout)?;
-        device.download(values.bytes_mut()).map(|()| OnHost::Owned(values))
+        device.download(values.bytes_mut())?;
+        Ok(OnHost::Owned(values))
     }
 
+    /// Does what [`Self::read`] does, for as long as the elements are lent.
     pub(crate) fn into_read(mut self) -> Result<OnHost<'a>> {
         match self.read()? {
             OnHost::Owned(values) => Ok(OnHost::Owned(values)),
-            // SAFETY: they were lent for `'a` to this value, which is gone.
+            // SAFETY: the elements were lent for `'a` to this value, which the call consumes.
             _ => Ok(OnHost::Borrowed(Values::of_bytes(self.dtype, unsafe { self.host.bytes() }))),
         }
     }
 
-    /// Overwrites the first elements, wherever they are.
+    /// Overwrites the first `from.len()` bytes, on the host or on the device.
     pub(crate) fn write(&mut self, from: &[u8]) -> Result<()> {
-        self.on_host().into_iter().for_each(|to| to[..from.len()].copy_from_slice(from));
-        self.device.iter_mut().try_for_each(|device| device.upload(from))
+        if let Some(device) = &mut self.device {
+            return device.upload(from);
+        }
+        if let Some(to) = self.on_host() {
+            to[..from.len()].copy_from_slice(from);
+        }
+        Ok(())
     }
 }
 

@@ -42,7 +42,7 @@ impl DType {
         matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::BF16)
     }
 
-    /// Whether arithmetic on it is done in f32.
+    /// Whether this is a 16-bit float, on which arithmetic is done in f32.
     pub(crate) fn is_narrow(self) -> bool {
         matches!(self, Self::F16 | Self::BF16)
     }
@@ -63,7 +63,7 @@ impl fmt::Display for DType {
 /// A number that tensors can hold: `f32`, `f64`, [`f16`](struct@f16), [`bf16`], `u8`, `i8`, `i32`
 /// or `i64`.
 pub trait Element: sealed::Element + bytemuck::Pod + Send + Sync {
-    /// This type as a value.
+    /// The [`DType`] that stands for this type at run time.
     const DTYPE: DType;
 }
 
@@ -94,7 +94,7 @@ pub(crate) struct Span {
 // SAFETY: a span gives no access by itself; each use through it is unsafe and argued there.
 unsafe impl Send for Span {}
 
-/// A span without its length, for where that is known from another span.
+/// The address of a [`Span`] whose length is known from another span.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SpanStart(*mut u8);
 
@@ -142,6 +142,8 @@ impl Span {
         Self::new(self.start.wrapping_add(range.start), range.len())
     }
 
+    /// Borrows the bytes for reading.
+    ///
     /// # Safety
     /// The memory must be alive, and not written, for `'a`.
     pub unsafe fn bytes<'a>(self) -> &'a [u8] {
@@ -149,6 +151,8 @@ impl Span {
         unsafe { std::slice::from_raw_parts(self.start, self.len) }
     }
 
+    /// Borrows the bytes for writing.
+    ///
     /// # Safety
     /// The memory must be alive, and neither read nor written otherwise, for `'a`.
     pub unsafe fn bytes_mut<'a>(self) -> &'a mut [u8] {
@@ -156,6 +160,8 @@ impl Span {
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 
+    /// Copies `source`, which has the same length, unless it is this very span.
+    ///
     /// # Safety
     /// Both spans must be alive and not in use elsewhere; they are the same or do not overlap.
     pub unsafe fn copy_from(self, source: Span) {

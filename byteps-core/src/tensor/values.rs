@@ -21,14 +21,14 @@ impl Layout {
         Self { dtype, len: bytes / dtype.size() }
     }
 
-    /// That of a count.
+    /// The layout of a counter, such as the number of updates: one `i64`.
     pub const COUNT: Self = Self { dtype: DType::I64, len: 1 };
 
     pub fn bytes(self) -> usize {
         self.len.saturating_mul(self.dtype.size())
     }
 
-    /// The same elements in the type that arithmetic on them is done in.
+    /// Returns the layout of as many elements in the type that arithmetic on them is done in.
     pub fn widened(self) -> Self {
         Self { dtype: if self.dtype.is_narrow() { DType::F32 } else { self.dtype }, ..self }
     }
@@ -53,7 +53,7 @@ impl<'a> Values<'a> {
         Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice(elements) }
     }
 
-    /// `bytes` must be whole, aligned elements.
+    /// Borrows `bytes`, which must be whole, aligned elements of `dtype`.
     pub(crate) fn of_bytes(dtype: DType, bytes: &'a [u8]) -> Self {
         Self { dtype, bytes }
     }
@@ -111,11 +111,11 @@ impl fmt::Debug for ValuesMut<'_> {
     }
 }
 
-/// [`Values`] with memory of their own.
-/// A copy can fail for want of memory, so it is not `Clone`.
+/// [`Values`] with memory of their own. The type is not `Clone`, because a copy can fail for lack of
+/// memory.
 pub(crate) struct OwnedValues {
     layout: Layout,
-    /// Words, so that the elements are aligned whatever their type.
+    /// The bytes, kept as words so that the elements are aligned whatever their type.
     words: Vec<u64>,
 }
 
@@ -163,21 +163,24 @@ impl OwnedValues {
         Values::of_bytes(self.layout.dtype, self.bytes())
     }
 
-    /// The same numbers in `dtype`: their own type, or from 16 bits to f32, or back.
+    /// Converts the numbers from 16 bits to f32, or back, unless they have `dtype` already.
     pub fn converted(self, dtype: DType) -> Result<Self> {
         if dtype == self.layout.dtype {
             return Ok(self);
         }
         let mut new = Self::zeros(Layout { dtype, ..self.layout })?;
-        match dtype.is_narrow() {
-            true => narrow(bytemuck::cast_slice(self.bytes()), dtype, new.bytes_mut()),
-            false => widen(self.as_values(), bytemuck::cast_slice_mut(new.bytes_mut())),
+        if dtype.is_narrow() {
+            narrow(bytemuck::cast_slice(self.bytes()), dtype, new.bytes_mut());
+        } else {
+            widen(self.as_values(), bytemuck::cast_slice_mut(new.bytes_mut()));
         }
         Ok(new)
     }
 
-    /// The values in the type of their arithmetic. One of 16 bits gets its low bits from `master`,
-    /// unless it is not that master rounded, and so has been set from outside.
+    /// Converts the values to the type that arithmetic on them is done in.
+    ///
+    /// A 16-bit element is replaced by its f32 `master` copy if that rounds to it. If it does not, the
+    /// program has set the element since, and the element's own value is used.
     pub fn widened(self, master: Option<Values<'_>>) -> Result<Self> {
         let wide_dtype = self.layout.widened().dtype;
         let Some(master) = master else { return self.converted(wide_dtype) };
@@ -185,7 +188,11 @@ impl OwnedValues {
         let rounded = Self::new(master)?.converted(self.layout.dtype)?;
         let is_kept = rounded.bytes().chunks(2).zip(self.bytes().chunks(2)).map(|(a, b)| a == b);
         let pairs = wide.bytes_mut().chunks_mut(4).zip(master.bytes.chunks(4)).zip(is_kept);
-        pairs.filter(|pair| pair.1).for_each(|((own, master), _)| own.copy_from_slice(master));
+        for ((element, master), is_kept) in pairs {
+            if is_kept {
+                element.copy_from_slice(master);
+            }
+        }
         Ok(wide)
     }
 }
@@ -212,7 +219,7 @@ impl OnHost<'_> {
     }
 }
 
-/// `from` is f16 or bf16, and as long as `to`.
+/// Converts f16 or bf16 elements to f32. Both sides have the same number of elements.
 pub(crate) fn widen(from: Values<'_>, to: &mut [f32]) {
     match from.dtype {
         DType::F16 => bytemuck::cast_slice::<_, f16>(from.bytes).convert_to_f32_slice(to),
@@ -220,7 +227,7 @@ pub(crate) fn widen(from: Values<'_>, to: &mut [f32]) {
     }
 }
 
-/// `to` holds as many elements of `dtype`, which is f16 or bf16.
+/// Rounds f32 elements to `dtype`, which is f16 or bf16. Both sides have the same number of elements.
 pub(crate) fn narrow(from: &[f32], dtype: DType, to: &mut [u8]) {
     match dtype {
         DType::F16 => bytemuck::cast_slice_mut::<_, f16>(to).convert_from_f32_slice(from),

@@ -12,18 +12,24 @@ pub struct CodecKernel {
     rounds: u64,
     residual: Vec<f32>,
     velocities: Vec<f32>,
-    /// Words, so that payloads are aligned.
+    /// The payload, kept as words so that it is aligned.
     payload: Vec<u32>,
 }
 
 impl CodecKernel {
-    /// One for each instruction set that this processor has.
+    /// Returns one kernel for each instruction set that this processor has.
     pub fn available(compression: Compression) -> Vec<Self> {
         let new = |isa| {
-            let (mut scratch, (residual, velocities, payload)) =
-                (CodecScratch::default(), Default::default());
+            let mut scratch = CodecScratch::default();
             scratch.isa = isa;
-            Self { scratch, compression, rounds: 0, residual, velocities, payload }
+            Self {
+                scratch,
+                compression,
+                rounds: 0,
+                residual: Vec::new(),
+                velocities: Vec::new(),
+                payload: Vec::new(),
+            }
         };
         Isa::available().into_iter().map(new).collect()
     }
@@ -33,7 +39,7 @@ impl CodecKernel {
         self.scratch.isa.name()
     }
 
-    /// What error feedback has kept back.
+    /// The error-feedback residual: the part of the inputs that has not been sent yet.
     pub fn residual(&self) -> &[f32] {
         &self.residual
     }
@@ -43,11 +49,12 @@ impl CodecKernel {
         Format { codec: self.compression.codec, dtype: DType::F32, start: 0, len, nonce }
     }
 
-    /// Does what a carrier does, and returns the payload.
+    /// Encodes `values` as a sending rank does, with momentum and error feedback, and returns the
+    /// payload.
     pub fn encode(&mut self, values: &[f32]) -> &[u8] {
         self.rounds += 1;
-        let (format, Compression { has_feedback, momentum, .. }) =
-            (self.format(values.len()), self.compression);
+        let format = self.format(values.len());
+        let Compression { has_feedback, momentum, .. } = self.compression;
         self.residual.resize(values.len(), 0.0);
         self.velocities.resize(values.len(), 0.0);
         self.payload.resize(format.bytes_max() / 4, 0);
@@ -62,9 +69,10 @@ impl CodecKernel {
         &out[..used]
     }
 
-    /// Reads a payload of the last round. Returns whether it made sense.
+    /// Decodes a payload of the last round into `values`. Returns whether the payload was valid.
     pub fn decode(&mut self, payload: &[u8], values: &mut [f32]) -> bool {
-        let (format, elements) = (self.format(values.len()), bytemuck::cast_slice_mut(values));
+        let format = self.format(values.len());
+        let elements = bytemuck::cast_slice_mut(values);
         self.scratch.decode(format, payload, Sink::Set { elements, saturates: false }).is_ok()
     }
 }

@@ -1,37 +1,38 @@
-//! Random numbers that are a hash of an element's place. They need no state and no order, so any
-//! process draws the same, on any instruction set.
+//! A counter-based random number generator: each number is a hash of an element's position. It has
+//! no state and no order, so every process draws the same numbers, on any instruction set.
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// Those of one block in one round.
+/// The random numbers of one block in one round.
 #[derive(Clone, Copy)]
 pub(super) struct CounterRng {
     common: u32,
     own: u32,
-    /// Whether a sample is scaled up to stand for the elements that were not drawn.
+    /// Whether random-k scales its sample up, to make up for the elements that were not drawn.
     pub extrapolates: bool,
 }
 
 impl CounterRng {
-    /// `start` is the block's first element in the tensor.
+    /// Seeds the generator of the block whose first element has index `start` in the tensor.
     pub fn new(nonce: u64, start: usize, sender: u32, extrapolates: bool) -> Self {
         let hash = xxh3_64_with_seed(&start.to_le_bytes(), nonce);
         Self { common: hash as u32, own: draw((hash >> 32) as u32, sender), extrapolates }
     }
 
-    /// The same for all senders.
+    /// Returns the random number at `index` that all senders share.
     #[inline(always)]
     pub fn common(self, index: u32) -> u32 {
         draw(self.common, index)
     }
 
+    /// Returns the random number at `index` that belongs to this sender alone.
     #[inline(always)]
     pub fn own(self, index: u32) -> u32 {
         draw(self.own, index)
     }
 }
 
-/// A Weyl sequence through MurmurHash3's finaliser.
+/// Hashes `index` under `key`, by passing a Weyl sequence through MurmurHash3's finaliser.
 #[inline(always)]
 fn draw(key: u32, index: u32) -> u32 {
     let bits = key.wrapping_add(index.wrapping_mul(0x9e37_79b9));

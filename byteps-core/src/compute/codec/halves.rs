@@ -1,4 +1,4 @@
-//! Between f32 and 16 bits, for the wire and for tensors of those types.
+//! Conversion between f32 and 16-bit floats, for payloads and for tensors of those types.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
@@ -6,14 +6,16 @@ use half::slice::HalfFloatSliceExt;
 
 use crate::tensor::DType;
 
-/// Rounds to nearest, into the front of `out`. `dtype` is f16 or bf16.
+/// Rounds `values` to the nearest `dtype`, which is f16 or bf16, and writes them at the front of
+/// `out`.
 #[inline(always)]
 pub(super) fn narrow(values: &[f32], dtype: DType, out: &mut [u8]) {
     let out = &mut out[..2 * values.len()];
     if dtype == DType::F16 {
-        return cast_slice_mut::<_, f16>(out).convert_from_f32_slice(values);
+        cast_slice_mut::<_, f16>(out).convert_from_f32_slice(values);
+        return;
     }
-    // The loop in `half` does not use vectors.
+    // The bf16 conversion of the `half` crate is not vectorised, and this loop is.
     for (out, value) in cast_slice_mut::<_, u16>(out).iter_mut().zip(values) {
         let bits = value.to_bits();
         let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
@@ -21,11 +23,13 @@ pub(super) fn narrow(values: &[f32], dtype: DType, out: &mut [u8]) {
     }
 }
 
+/// Fills `values` from the f16 or bf16 elements at the front of `bytes`.
 #[inline(always)]
 pub(super) fn widen(bytes: &[u8], dtype: DType, values: &mut [f32]) {
     let bytes = &bytes[..2 * values.len()];
     if dtype == DType::F16 {
-        return cast_slice::<_, f16>(bytes).convert_to_f32_slice(values);
+        cast_slice::<_, f16>(bytes).convert_to_f32_slice(values);
+        return;
     }
     for (value, &bits) in values.iter_mut().zip(cast_slice::<_, u16>(bytes)) {
         *value = f32::from_bits(u32::from(bits) << 16);

@@ -1,21 +1,23 @@
-//! The codecs that make each element a small signed integer, its *code*.
+//! The quantising codecs, which turn each element into a small signed integer, its *code*.
 //!
 //! A block is an f32 scale for each group of elements, if the codec has scales, and then the codes.
-//! Codes of fewer than eight bits lie in planes: of `m` bytes, byte `j` holds those of the elements
-//! `j`, `j + m`, `j + 2m` and so on from its low bits up. Packing then moves nothing between lanes.
+//! Codes of fewer than eight bits lie in planes: of `m` bytes, byte `j` holds the codes of elements
+//! `j`, `j + m`, `j + 2m` and so on, from its low bits up. So packing moves nothing between the
+//! lanes of a vector.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::counter_rng::CounterRng;
 use super::{Codec, largest};
 
-/// Elements that share a scale.
+/// The number of elements that share a scale.
 const GROUP: usize = 256;
 
-/// A group with nothing larger counts as zeros, since the inverse of its scale would overflow.
+/// A group whose magnitudes are all below this is encoded as zeros, since the inverse of its scale
+/// would overflow.
 const MAGNITUDE_MIN: f32 = 1e-35;
 
-/// The bits of a code.
+/// The number of bits in a code.
 fn width(codec: Codec) -> usize {
     match codec {
         Codec::OneBit => 1,
@@ -38,22 +40,26 @@ fn scale_bytes(codec: Codec, len: usize) -> usize {
     }
 }
 
+/// The encoded size of a block of `len` elements, without padding.
 pub(super) fn bytes(codec: Codec, len: usize) -> usize {
     scale_bytes(codec, len) + (len * width(codec)).div_ceil(8)
 }
 
-/// Rounds a small number to nearest by pushing its fraction off the end of an f32.
+/// Rounds a small number to the nearest integer. Adding 1.5 · 2^23 pushes its fraction off the end
+/// of the mantissa.
 #[inline(always)]
 fn round(value: f32) -> i8 {
     (value + 12_582_912.0).to_bits() as i8
 }
 
-/// Uniform between 0 and 1, and never either.
+/// Maps random bits to a uniform number strictly between 0 and 1.
 #[inline(always)]
 fn uniform(bits: u32) -> f32 {
     ((bits >> 16) as f32 + 0.5) / 65_536.0
 }
 
+/// Encodes a block into `out`, using `codes` as scratch space. Returns false if a tally has an
+/// element that is no permitted multiple of its unit.
 #[inline(always)]
 pub(super) fn encode(
     codec: Codec,
@@ -70,7 +76,8 @@ pub(super) fn encode(
             }
         }
         Codec::Tally { unit, most, slack } => {
-            let (inverse, mut is_off) = (unit.recip(), false);
+            let inverse = unit.recip();
+            let mut is_off = false;
             for (code, &value) in codes.iter_mut().zip(values) {
                 let count = value * inverse;
                 *code = round(count);
@@ -84,7 +91,7 @@ pub(super) fn encode(
         _ => {
             let groups = values.chunks(GROUP).zip(codes.chunks_mut(GROUP));
             for (at, ((values, codes), scale)) in groups.zip(cast_slice_mut(scales)).enumerate() {
-                *scale = encode_group(codec, values, (rng, (at * GROUP) as u32), codes);
+                *scale = encode_group(codec, values, rng, (at * GROUP) as u32, codes);
             }
         }
     }
@@ -92,12 +99,14 @@ pub(super) fn encode(
     true
 }
 
-/// Returns the scale. `first` is the group's first element in the block.
+/// Quantises one group into `codes`, and returns its scale. `first` is the index of the group's
+/// first element in the block.
 #[inline(always)]
 fn encode_group(
     codec: Codec,
     values: &[f32],
-    (rng, first): (CounterRng, u32),
+    rng: CounterRng,
+    first: u32,
     codes: &mut [i8],
 ) -> f32 {
     let codes = &mut codes[..values.len()];
@@ -114,7 +123,8 @@ fn encode_group(
     }
     match codec {
         Codec::Dithering { levels } => {
-            let (most, inverse) = (levels as i8, f32::from(levels) / top);
+            let most = levels as i8;
+            let inverse = f32::from(levels) / top;
             for at in 0..values.len() {
                 let noise = uniform(rng.own(first + at as u32)) - 0.5;
                 let dithered = (values[at] * inverse + noise).max(-f32::from(most));
@@ -123,13 +133,15 @@ fn encode_group(
             top / f32::from(levels)
         }
         Codec::Natural { levels } => {
-            // Code `c` stands for `2^(c - levels)` of the largest.
-            let (bias, inverse) = (127 - u32::from(levels), top.recip());
+            // Code `c` stands for `2^(c - levels)` times the largest magnitude.
+            let bias = 127 - u32::from(levels);
+            let inverse = top.recip();
             let lowest = f32::from_bits((bias + 1) << 23);
             for at in 0..values.len() {
-                let (fraction, noise) =
-                    ((values[at].abs() * inverse).min(1.0), rng.own(first + at as u32));
-                // Noise in the mantissa carries into the exponent as often as is fair.
+                let fraction = (values[at].abs() * inverse).min(1.0);
+                let noise = rng.own(first + at as u32);
+                // Noise added to the mantissa carries into the exponent with the probability
+                // that makes the rounding unbiased.
                 let above = ((fraction.to_bits() + (noise >> 9)) >> 23).wrapping_sub(bias);
                 let below = u32::from(uniform(noise) * lowest < fraction);
                 let code = if fraction < lowest { below } else { above } as i8;
@@ -147,10 +159,11 @@ fn encode_group(
     }
 }
 
-/// In a fixed order, whatever the width of the vectors.
+/// Adds up the magnitudes in a fixed order, so that the width of the vectors changes no bit.
 #[inline(always)]
 fn sum_of_magnitudes(values: &[f32]) -> f32 {
-    let (mut sums, (rows, rest)) = ([0.0; 32], values.as_chunks::<32>());
+    let mut sums = [0.0; 32];
+    let (rows, rest) = values.as_chunks::<32>();
     for row in rows {
         for lane in 0..32 {
             sums[lane] += row[lane].abs();
@@ -164,13 +177,15 @@ fn sum_of_magnitudes(values: &[f32]) -> f32 {
     rest.iter().fold(sums[0], |sum, value| sum + value.abs())
 }
 
+/// Decodes a block into `values`, using `codes` as scratch space.
 #[inline(always)]
 pub(super) fn decode(codec: Codec, bytes: &[u8], codes: &mut [i8], values: &mut [f32]) {
     let (scales, packed) = bytes.split_at(scale_bytes(codec, values.len()));
     let codes = &mut codes[..values.len()];
     unpack(packed, width(codec), codes);
     if let Codec::TwoBit { threshold: unit } | Codec::Tally { unit, .. } = codec {
-        return scale_codes(codes, 0, unit, values);
+        scale_codes(codes, 0, unit, values);
+        return;
     }
     let groups = values.chunks_mut(GROUP).zip(codes.chunks(GROUP));
     for ((values, codes), &scale) in groups.zip(cast_slice::<_, f32>(scales)) {
@@ -194,10 +209,11 @@ fn scale_codes(codes: &[i8], set_bits: i8, scale: f32, values: &mut [f32]) {
     }
 }
 
-/// Into the front of `out`. There must be at least one code.
+/// Packs codes of `width` bits into the front of `out`. There must be at least one code.
 #[inline(always)]
 pub(super) fn pack(codes: &[i8], width: usize, out: &mut [u8]) {
-    let (out, mask) = (&mut out[..(codes.len() * width).div_ceil(8)], 0xff >> (8 - width));
+    let out = &mut out[..(codes.len() * width).div_ceil(8)];
+    let mask = 0xff >> (8 - width);
     out.fill(0);
     for (plane, codes) in codes.chunks(out.len()).enumerate() {
         let shift = (plane * width) as u32;
@@ -207,11 +223,13 @@ pub(super) fn pack(codes: &[i8], width: usize, out: &mut [u8]) {
     }
 }
 
+/// Undoes [`pack`], and extends each code's sign.
 #[inline(always)]
 fn unpack(packed: &[u8], width: usize, codes: &mut [i8]) {
     let plane_len = (codes.len() * width).div_ceil(8);
     for (plane, codes) in codes.chunks_mut(plane_len).enumerate() {
-        let [up, down] = [8 - width - plane * width, 8 - width].map(|shift| shift as u32);
+        let up = (8 - width - plane * width) as u32;
+        let down = (8 - width) as u32;
         for (code, &byte) in codes.iter_mut().zip(packed) {
             *code = (byte.wrapping_shl(up) as i8).wrapping_shr(down);
         }

@@ -1,7 +1,8 @@
-//! Compression: what users set, and the arithmetic that carriers and owners share.
+//! Gradient compression: the user's setting, and the codecs that senders and owners run.
 //!
 //! A codec works on *blocks* of a fixed length, in f32. So its results depend on neither the chunk
-//! size nor the owners, and like the fold it gives the same bits on every instruction set.
+//! size nor the owners. Like the reduction kernels, it gives the same bits on every instruction
+//! set.
 
 pub(crate) mod bench;
 mod counter_rng;
@@ -23,18 +24,21 @@ pub(crate) use self::step_size::{StepSize, rescale};
 pub(crate) use self::tag::{CodecTag, Transfer, Usage};
 use crate::tensor::DType;
 
-/// Whole blocks of any type fit into this, and so into every chunk size that byteps chooses.
+/// A size that holds a whole number of blocks of any type. Every chunk size that byteps chooses is
+/// a multiple of it.
 pub(crate) const BLOCK_BYTES: usize = 16 << 10;
 
 const BLOCK_LEN_MAX: usize = BLOCK_BYTES / size_of::<f32>();
 
-/// Up to here, no codec's arithmetic overflows.
+/// The largest magnitude that is encoded. Up to it, no codec's arithmetic overflows.
 const MAGNITUDE_MAX: f32 = 1e34;
 
+/// The number of elements in a block of a tensor of `dtype`.
 fn block_len(dtype: DType) -> usize {
     (BLOCK_BYTES / dtype.size()).min(BLOCK_LEN_MAX)
 }
 
+/// An encoding of a block. [`Compression`] describes those that users can choose.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Codec {
     /// Plain f32.
@@ -58,8 +62,9 @@ pub(crate) enum Codec {
     Natural {
         levels: u8,
     },
-    /// A host's sum of what its ranks have each cut to two bits: whole multiples of `unit`, up to
-    /// `most`, and off by at most `slack` units through rounding.
+    /// A host's sum of pushes that its ranks have each quantised to two bits. Every element is a
+    /// whole multiple of `unit`, at most `most` times it, and off by at most `slack` units through
+    /// rounding.
     Tally {
         unit: f32,
         most: u8,
@@ -67,19 +72,19 @@ pub(crate) enum Codec {
     },
 }
 
-/// Bytes that no encoder writes.
+/// The error for a payload that no encoder could have written.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Garbled;
 
-/// What encoding or decoding a block needs besides.
-struct Scratch {
+/// Scratch space for encoding or decoding one block.
+struct BlockScratch {
     codes: [i8; BLOCK_LEN_MAX],
     maxima: [u32; BLOCK_LEN_MAX],
     candidates: Vec<u64>,
 }
 
 impl Codec {
-    /// The size of a block of `len` elements, which is a multiple of four.
+    /// The encoded size of a block of `len` elements, padded to a multiple of four bytes.
     fn bytes(self, len: usize) -> usize {
         let bytes = match self {
             Self::Exact => 4 * len,
@@ -91,32 +96,35 @@ impl Codec {
         bytes.next_multiple_of(4)
     }
 
-    /// How many times smaller it makes elements of `dtype`.
+    /// The compression ratio for elements of `dtype`.
     pub fn ratio(self, dtype: DType) -> f64 {
         let len = block_len(dtype);
         (len * dtype.size()) as f64 / self.bytes(len) as f64
     }
 
-    /// Whether owners encode their answers too. MXNet's do not.
+    /// Whether owners encode their replies too. With MXNet's two-bit codec they do not.
     pub fn shrinks_pulls(self) -> bool {
         !matches!(self, Self::Exact | Self::TwoBit { .. } | Self::Tally { .. })
     }
 
-    /// Fills `out`, which has the block's size. Returns false if the block must go as it is: it has
-    /// a NaN, an infinity, or a number that the codec cannot hold.
+    /// Encodes a block into `out`, which has the size that [`Self::bytes`] gives. Returns false if
+    /// the block must be sent as plain f32: it has a NaN, an infinity, or a number that the codec
+    /// cannot hold.
     #[inline(always)]
     fn encode(
         self,
         values: &[f32],
         rng: CounterRng,
-        scratch: &mut Scratch,
+        scratch: &mut BlockScratch,
         out: &mut [u8],
     ) -> bool {
         let most = if self == Self::F16 { half::f16::MAX.into() } else { MAGNITUDE_MAX };
         if largest(values) > most.to_bits() {
             return false;
         }
-        out.last_chunk_mut().into_iter().for_each(|padding| *padding = [0; 4]);
+        if let Some(padding) = out.last_chunk_mut() {
+            *padding = [0; 4];
+        }
         match self {
             Self::Exact => out.copy_from_slice(bytemuck::cast_slice(values)),
             Self::F16 => halves::narrow(values, DType::F16, out),
@@ -128,13 +136,14 @@ impl Codec {
         true
     }
 
-    /// `bytes` has the block's size, and lies on a multiple of four. Nothing else is assumed of it.
+    /// Decodes a block into `values`. `bytes` has the size that [`Self::bytes`] gives and is
+    /// aligned to four bytes, but its contents may be anything.
     #[inline(always)]
     fn decode(
         self,
         bytes: &[u8],
         rng: CounterRng,
-        scratch: &mut Scratch,
+        scratch: &mut BlockScratch,
         values: &mut [f32],
     ) -> Result<(), Garbled> {
         match self {
@@ -155,6 +164,7 @@ fn magnitude(value: f32) -> u32 {
     value.to_bits() & 0x7fff_ffff
 }
 
+/// The largest [`magnitude`] among `values`.
 #[inline(always)]
 fn largest(values: &[f32]) -> u32 {
     let mut largest = 0;

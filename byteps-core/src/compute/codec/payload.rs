@@ -1,4 +1,4 @@
-//! A chunk's elements as a payload, with the momentum and the error feedback on their way there.
+//! Encodes a chunk as a payload, with momentum and error feedback, and decodes it again.
 //!
 //! A payload is the chunk's blocks in order. Each begins with four bytes that say whether the codec's
 //! bytes follow, or plain f32.
@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::counter_rng::CounterRng;
-use super::{BLOCK_LEN_MAX, Codec, Garbled, Scratch, block_len, halves, largest};
+use super::{BLOCK_LEN_MAX, BlockScratch, Codec, Garbled, block_len, halves, largest};
 use crate::compute::kernels::Isa;
 use crate::tensor::DType;
 use crate::tensor::values::Values;
@@ -16,25 +16,27 @@ use crate::tensor::values::Values;
 const PLAIN: [u8; 4] = [0; 4];
 const CODED: [u8; 4] = [1, 0, 0, 0];
 
-/// What both ends know of a payload.
+/// The facts about a payload that its sender and its receiver both know.
 #[derive(Clone, Copy)]
 pub(crate) struct Format {
     pub codec: Codec,
-    /// That of the tensor, which sets the length of a block.
+    /// The tensor's element type, which sets the length of a block.
     pub dtype: DType,
-    /// The chunk's first element in the tensor, and its number of elements.
+    /// The index of the chunk's first element in the tensor.
     pub start: usize,
+    /// The number of elements in the chunk.
     pub len: usize,
-    /// Seeds this round's random choices.
+    /// The seed of this round's random choices.
     pub nonce: u64,
 }
 
 impl Format {
+    /// The largest size that the payload can have.
     pub fn bytes_max(self) -> usize {
         self.bytes_by(|len| self.codec.bytes(len).max(4 * len))
     }
 
-    /// The size unless some block goes as it is.
+    /// The size of the payload if no block is sent as plain f32.
     pub fn bytes_usual(self) -> usize {
         self.bytes_by(|len| self.codec.bytes(len))
     }
@@ -45,7 +47,7 @@ impl Format {
         self.len / block * with_tag(block) + with_tag(self.len % block)
     }
 
-    /// Each block's elements within the chunk.
+    /// Lists the range of elements of each block within the chunk.
     #[inline(always)]
     fn blocks(self) -> impl Iterator<Item = Range<usize>> {
         let block = block_len(self.dtype);
@@ -53,60 +55,69 @@ impl Format {
     }
 }
 
-/// Whoever encodes, and what it remembers of the chunk's elements.
+/// A sender's options and state for the elements of one chunk.
 #[derive(Default)]
 pub(crate) struct Sender<'a> {
-    /// Keeps its dithering apart from that of the others.
+    /// The sender's number, which keeps its dithering independent of other senders'.
     pub id: u32,
-    /// What the input is multiplied by first, if anything.
+    /// A factor that the input is multiplied by first.
     pub factor: Option<f32>,
-    /// Nesterov's: `velocity = momentum·velocity + x`, and `x + momentum·velocity` is what to send.
+    /// The coefficient and the velocities of Nesterov's momentum:
+    /// `velocity = momentum·velocity + x`, and `x + momentum·velocity` is sent.
     pub momentum: Option<(f32, &'a mut [f32])>,
-    /// What is left unsent goes here, and is added to the next input.
+    /// The error-feedback residual. It takes what is left unsent, and is added to the next input.
     pub residual: Option<&'a mut [f32]>,
     /// Whether random-k scales its sample up, which makes it unbiased.
     pub extrapolates: bool,
 }
 
-/// What becomes of decoded elements. Each slice is as long as the chunk.
+/// The destination of decoded elements. Each slice is as long as the chunk.
 pub(crate) enum Sink<'a> {
-    /// They replace elements of the tensor's type. If it `saturates`, a finite one stays finite.
+    /// Overwrites elements of the tensor's type. With `saturates`, a finite value that the type
+    /// cannot hold becomes its largest number, not an infinity.
     Set { elements: &'a mut [u8], saturates: bool },
-    /// They are added to elements of the tensor's type, which is f32 or f64.
+    /// Adds to elements of the tensor's type, which is f32 or f64.
     Step(&'a mut [u8]),
-    /// They replace f32, whatever the tensor's type.
+    /// Overwrites f32 elements, whatever the tensor's type.
     Floats(&'a mut [f32]),
-    /// They are added to a sum, times a factor.
+    /// Multiplies by a factor, and adds to f32 sums.
     Add(&'a mut [f32], f32),
 }
 
-/// Encodes and decodes. It keeps its scratch space, so that neither allocates.
+/// An encoder and decoder of payloads. It keeps its scratch space, so that no call allocates.
 pub(crate) struct CodecScratch {
     pub(super) isa: Isa,
-    room: Box<Room>,
+    buffers: Box<BlockBuffers>,
 }
 
+/// The buffers that one block passes through.
 #[repr(align(64))]
-struct Room {
+struct BlockBuffers {
+    /// The input converted to f32.
     widened: [f32; BLOCK_LEN_MAX],
+    /// The input with its factor, momentum and residual applied: what the codec encodes.
     given: [f32; BLOCK_LEN_MAX],
+    /// The decoded block: what a receiver gets.
     sent: [f32; BLOCK_LEN_MAX],
-    scratch: Scratch,
+    scratch: BlockScratch,
 }
 
 impl Default for CodecScratch {
     fn default() -> Self {
-        let (codes, maxima) = ([0; BLOCK_LEN_MAX], [0; BLOCK_LEN_MAX]);
-        let scratch = Scratch { codes, maxima, candidates: Vec::with_capacity(BLOCK_LEN_MAX) };
-        let [widened, given, sent] = [[0.0; BLOCK_LEN_MAX]; 3];
-        let room = Room { widened, given, sent, scratch };
-        Self { isa: Isa::best(), room: room.into() }
+        let scratch = BlockScratch {
+            codes: [0; BLOCK_LEN_MAX],
+            maxima: [0; BLOCK_LEN_MAX],
+            candidates: Vec::with_capacity(BLOCK_LEN_MAX),
+        };
+        let zeros = [0.0; BLOCK_LEN_MAX];
+        let buffers = BlockBuffers { widened: zeros, given: zeros, sent: zeros, scratch };
+        Self { isa: Isa::best(), buffers: buffers.into() }
     }
 }
 
 impl CodecScratch {
-    /// `input` is the chunk, in any floating-point type. `out` lies on a multiple of four, and has
-    /// [`Format::bytes_max`]. Returns how much of it is the payload.
+    /// Encodes the chunk `input`, of any floating-point type, and returns the payload's size. `out`
+    /// is aligned to four bytes, and has room for [`Format::bytes_max`].
     pub fn encode(
         &mut self,
         format: Format,
@@ -116,11 +127,11 @@ impl CodecScratch {
     ) -> usize {
         self.isa.run(
             #[inline(always)]
-            || self.room.encode(format, input, sender, out),
+            || self.buffers.encode(format, input, sender, out),
         )
     }
 
-    /// `payload` may be anything.
+    /// Decodes `payload` into `sink`. The payload comes from the network, so it may be anything.
     pub fn decode(
         &mut self,
         format: Format,
@@ -129,11 +140,11 @@ impl CodecScratch {
     ) -> Result<(), Garbled> {
         self.isa.run(
             #[inline(always)]
-            || self.room.decode(format, payload, sink),
+            || self.buffers.decode(format, payload, sink),
         )
     }
 
-    /// [`Sink::Set`] for elements that need no decoding.
+    /// Stores f32 `values` as `dtype`, as [`Sink::Set`] stores decoded ones.
     pub fn convert(&mut self, values: &mut [f32], dtype: DType, saturates: bool, out: &mut [u8]) {
         self.isa.run(
             #[inline(always)]
@@ -142,7 +153,7 @@ impl CodecScratch {
     }
 }
 
-impl Room {
+impl BlockBuffers {
     #[inline(always)]
     fn encode(
         &mut self,
@@ -151,14 +162,15 @@ impl Room {
         mut sender: Sender<'_>,
         out: &mut [u8],
     ) -> usize {
-        let (dtype, mut used) = (input.dtype(), 0);
+        let dtype = input.dtype();
+        let mut used = 0;
         for block in format.blocks() {
             let bytes = &input.as_bytes()[block.start * dtype.size()..block.end * dtype.size()];
-            let (widened, room) =
-                (&mut self.widened[..block.len()], &mut self.given[..block.len()]);
+            let widened = &mut self.widened[..block.len()];
+            let buffer = &mut self.given[..block.len()];
             let input =
                 if dtype == DType::F32 { cast_slice(bytes) } else { load(bytes, dtype, widened) };
-            let given = sender.prepare(input, block.clone(), room);
+            let given = sender.prepare(input, block.clone(), buffer);
             let start = format.start + block.start;
             let rng = CounterRng::new(format.nonce, start, sender.id, sender.extrapolates);
             let (tag, body) = out[used..].split_at_mut(CODED.len());
@@ -174,7 +186,7 @@ impl Room {
                 used += tag.len() + coded.len();
             } else {
                 body[..size_of_val(given)].copy_from_slice(cast_slice(given));
-                sender.recover(block);
+                sender.reset_after_plain_block(block);
                 tag.copy_from_slice(&PLAIN);
                 used += tag.len() + size_of_val(given);
             }
@@ -212,7 +224,8 @@ impl Room {
             };
             codec.decode(bytes, rng, &mut self.scratch, values)?;
             if codec == Codec::Exact {
-                // Which NaN a sum keeps depends on the instructions, so all leave as the same.
+                // Which NaN a sum keeps depends on the instruction set, so every NaN becomes the
+                // same one.
                 values.iter_mut().for_each(|x| *x = if x.is_nan() { f32::NAN } else { *x });
             }
             let values = &mut self.sent[..block.len()];
@@ -230,47 +243,53 @@ impl Room {
                 Sink::Add(sums, factor) => add(&mut sums[block], values, *factor),
             }
         }
-        payload.is_empty().then_some(()).ok_or(Garbled)
+        if payload.is_empty() { Ok(()) } else { Err(Garbled) }
     }
 }
 
 impl Sender<'_> {
-    /// What is to be sent of a block, in `room` unless it is the input. All that it reads is read in one pass, which
-    /// keeps more of it on its way from memory.
+    /// Applies the factor, the momentum and the residual to a block, and returns the values to
+    /// encode. They are in `buffer`, unless the input needs no change. All arrays are read in one
+    /// pass, which keeps more loads in flight.
     #[inline(always)]
     fn prepare<'a>(
         &mut self,
         input: &'a [f32],
         block: Range<usize>,
-        room: &'a mut [f32],
+        buffer: &'a mut [f32],
     ) -> &'a [f32] {
         if self.factor.is_none() && self.momentum.is_none() && self.residual.is_none() {
             return input;
         }
-        // Adding these changes no bit.
+        // Adding negative zero changes no bit.
         const ZEROS: &[f32] = &[-0.0; BLOCK_LEN_MAX];
-        let (factor, len) = (self.factor.unwrap_or(1.0), room.len());
+        let factor = self.factor.unwrap_or(1.0);
+        let len = buffer.len();
         let residual = self.residual.as_ref().map_or(ZEROS, |residual| &residual[block.clone()]);
         let (input, residual) = (&input[..len], &residual[..len]);
         let Some((momentum, velocities)) = &mut self.momentum else {
             for at in 0..len {
-                room[at] = factor * input[at] + residual[at];
+                buffer[at] = factor * input[at] + residual[at];
             }
-            return room;
+            return buffer;
         };
-        let (momentum, velocities) = (*momentum, &mut velocities[block][..len]);
+        let momentum = *momentum;
+        let velocities = &mut velocities[block][..len];
         for at in 0..len {
             let value = factor * input[at];
             velocities[at] = momentum * velocities[at] + value;
-            room[at] = value + momentum * velocities[at] + residual[at];
+            buffer[at] = value + momentum * velocities[at] + residual[at];
         }
-        room
+        buffer
     }
 
-    /// After a block has gone as it is, nothing is left over, and no NaN or infinity may stay.
+    /// Clears the state of a block that was sent as plain f32: nothing of it is left unsent, and no
+    /// NaN or infinity may stay in its velocities.
     #[cold]
-    fn recover(&mut self, block: Range<usize>) {
-        self.residual.iter_mut().for_each(|residual| residual[block.clone()].fill(0.0));
+    fn reset_after_plain_block(&mut self, block: Range<usize>) {
+        if let Some(residual) = &mut self.residual {
+            residual[block.clone()].fill(0.0);
+        }
         if let Some((_, velocities)) = &mut self.momentum {
             velocities[block].iter_mut().filter(|x| !x.is_finite()).for_each(|x| *x = 0.0);
         }
@@ -292,7 +311,7 @@ fn subtract(values: &[f32], less: &[f32], differences: &mut [f32]) {
     }
 }
 
-/// For any type but f32.
+/// Converts elements of any floating-point type but f32 into `values`, and returns those.
 #[inline(always)]
 fn load<'a>(bytes: &[u8], dtype: DType, values: &'a mut [f32]) -> &'a [f32] {
     match dtype {
@@ -304,13 +323,20 @@ fn load<'a>(bytes: &[u8], dtype: DType, values: &'a mut [f32]) -> &'a [f32] {
     values
 }
 
+/// Writes `values` to `out` as `dtype`. With `saturates`, it first clamps the finite ones to that
+/// type's range.
 #[inline(always)]
 fn store(values: &mut [f32], dtype: DType, saturates: bool, out: &mut [u8]) {
     let most: f32 = match dtype {
-        DType::F32 => return out.copy_from_slice(cast_slice(values)),
+        DType::F32 => {
+            out.copy_from_slice(cast_slice(values));
+            return;
+        }
         DType::F64 => {
-            let pairs = cast_slice_mut::<_, f64>(out).iter_mut().zip(values);
-            return pairs.for_each(|(to, x)| *to = f64::from(*x));
+            for (to, x) in cast_slice_mut::<_, f64>(out).iter_mut().zip(values) {
+                *to = f64::from(*x);
+            }
+            return;
         }
         DType::F16 => half::f16::MAX.into(),
         _ => half::bf16::MAX.into(),

@@ -5,10 +5,10 @@ use crate::error::{Error, Result};
 
 /// How floating-point tensors are made smaller on their way between hosts.
 ///
-/// Each host encodes the sum of its ranks. The owner decodes, sums and encodes again, and every rank
-/// gets the same bits. All ranks must give the same setting. Tensors under
-/// [`min_compress_bytes`](crate::Config::min_compress_bytes), and all in a job of one host, go as
-/// they are. A NaN or an infinity reaches every rank, in its place.
+/// Each host encodes the sum of its ranks. The owner decodes, sums and encodes again, and every
+/// rank gets the same bits. All ranks must give the same setting. Tensors under
+/// [`min_compress_bytes`](crate::Config::min_compress_bytes), and all tensors in a job of one host,
+/// are sent uncompressed. A NaN or an infinity reaches every rank, at the element where it was.
 ///
 /// It parses from, and prints as, a codec with any options: `f16`, `int8`, `topk:0.01`,
 /// `onebit,momentum=0.9`. Parameters are checked when the setting is parsed or used.
@@ -45,13 +45,13 @@ impl Compression {
         Self { codec, has_feedback, momentum: 0.0, seed: 0 }
     }
 
-    /// `none`: tensors go as they are.
+    /// `none`: tensors are sent uncompressed.
     pub const fn none() -> Self {
         Self::of(Codec::Exact)
     }
 
-    /// `f16`: rounds to 11 significant bits. Magnitudes under 3e-8 become zero, and a block with one
-    /// over 65,504 goes as it is.
+    /// `f16`: rounds to 11 significant bits. Magnitudes under 3e-8 become zero, and a block with
+    /// one over 65,504 is sent uncompressed.
     pub const fn f16() -> Self {
         Self::of(Codec::F16)
     }
@@ -66,27 +66,30 @@ impl Compression {
         Self::of(Codec::Int8)
     }
 
-    /// `onebit`: the sign, times the mean magnitude of 256 neighbours. With error feedback.
+    /// `onebit`: sends each element's sign, times the mean magnitude of 256 neighbours. Error
+    /// feedback is on by default.
     pub const fn one_bit() -> Self {
         Self::of(Codec::OneBit)
     }
 
-    /// `2bit:T`, MXNet's: `threshold` for an element that reaches it, with its sign, and zero for
-    /// any other. With error feedback. Pulls are not compressed.
+    /// `2bit:T`, MXNet's codec: sends `threshold`, with the element's sign, for an element that
+    /// reaches it, and zero for any other. Error feedback is on by default. Pulls are not
+    /// compressed.
     ///
     /// On a store, each rank applies it to its own pushes, of any size and on any host.
     pub const fn two_bit(threshold: f64) -> Self {
         Self::of(Codec::TwoBit { threshold: threshold as f32 })
     }
 
-    /// `topk:F`: of each 4,096 elements the `fraction` that is largest, and at least one. With error
-    /// feedback.
+    /// `topk:F`: sends the largest `fraction` of each 4,096 elements, and at least one. Error
+    /// feedback is on by default.
     pub const fn top_k(fraction: f64) -> Self {
         Self::of(Codec::TopK { fraction: fraction as f32 })
     }
 
-    /// `randomk:F`: a random `fraction` of the elements, the same on all hosts. With error feedback;
-    /// without, they are scaled up so that the result is unbiased.
+    /// `randomk:F`: sends a random `fraction` of the elements, the same ones on all hosts. Error
+    /// feedback is on by default. Without it, the elements are scaled up so that the result is
+    /// unbiased.
     pub const fn random_k(fraction: f64) -> Self {
         Self::of(Codec::RandomK { fraction: fraction as f32 })
     }
@@ -110,14 +113,15 @@ impl Compression {
         Self { has_feedback: is_on, ..self }
     }
 
-    /// `momentum=M`: applies Nesterov's momentum before the codec, as BytePS does, so use an optimizer
-    /// without any. It also applies to tensors that otherwise go as they are. The default is 0.
+    /// `momentum=M`: applies Nesterov's momentum before the codec, as BytePS does, so use an
+    /// optimizer without momentum. It also applies to tensors that are sent uncompressed. The
+    /// default is 0.
     pub const fn momentum(self, momentum: f64) -> Self {
         Self { momentum: momentum as f32, ..self }
     }
 
-    /// `seed=N`: for random-k and dithering, whose choices follow from it, the tensor's name and the
-    /// number of rounds so far. The default is 0.
+    /// `seed=N`: seeds random-k and dithering. Their choices follow from the seed, the tensor's
+    /// name and the number of rounds so far. The default is 0.
     pub const fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -126,6 +130,7 @@ impl Compression {
         self == Self::none()
     }
 
+    /// Fails if a parameter or an option is out of range.
     pub(crate) fn check(self) -> Result<()> {
         let refuse = |why| Err(Error::input(format_args!("the compression {self} {why}")));
         match self.codec {

@@ -7,17 +7,24 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::counter_rng::CounterRng;
-use super::{BLOCK_LEN_MAX, Garbled, Scratch, levels, magnitude};
+use super::{BLOCK_LEN_MAX, BlockScratch, Garbled, levels, magnitude};
 
-/// `k` for a block of `len` elements.
+/// The number `k` of elements that are sent of a block of `len`.
 pub(super) fn kept(fraction: f32, len: usize) -> usize {
     ((f64::from(fraction) * len as f64).round() as usize).max(1).min(len)
 }
 
-/// Of equal magnitudes the first win.
+/// Encodes the `k` elements of largest magnitude. Among equal magnitudes, the earlier elements win.
 #[inline(always)]
-pub(super) fn encode_top(fraction: f32, values: &[f32], scratch: &mut Scratch, out: &mut [u8]) {
-    let (k, Scratch { codes, maxima, candidates }) = (kept(fraction, values.len()), scratch);
+pub(super) fn encode_top(
+    fraction: f32,
+    values: &[f32],
+    scratch: &mut BlockScratch,
+    out: &mut [u8],
+) {
+    let k = kept(fraction, values.len());
+    let BlockScratch { codes, maxima, candidates } = scratch;
+    // Keys sort by magnitude, and then by lower index.
     let key = |index: usize| u64::from(magnitude(values[index])) << 16 | u64::from(!index as u16);
     let floor = floor_of_top(values, k, maxima);
     for (code, &value) in codes.iter_mut().zip(values) {
@@ -49,8 +56,8 @@ pub(super) fn encode_top(fraction: f32, values: &[f32], scratch: &mut Scratch, o
     }
 }
 
-/// A magnitude that at least `k` elements reach, and usually few more: with the block laid out in
-/// rows, the `k`-th largest of the columns' maxima.
+/// Returns a magnitude that at least `k` elements reach, and usually few more. With the block laid
+/// out in rows, it is the `k`-th largest of the columns' maxima.
 #[inline(always)]
 fn floor_of_top(values: &[f32], k: usize, maxima: &mut [u32]) -> u32 {
     let maxima = &mut maxima[..(2 * k).next_multiple_of(64).min(values.len())];
@@ -73,13 +80,15 @@ pub(super) fn decode_top(fraction: f32, bytes: &[u8], values: &mut [f32]) -> Res
     Ok(())
 }
 
-/// Each stretch's drawn element, and its length.
+/// Lists, for each of random-k's stretches, the index of the drawn element and the stretch's
+/// length.
 #[inline(always)]
 fn draws(fraction: f32, len: usize, rng: CounterRng) -> impl Iterator<Item = (usize, usize)> {
     let k = kept(fraction, len);
     let (short, longer) = (len / k, len % k);
     (0..k).map(move |at| {
-        let (start, len) = (at * short + at.min(longer), short + usize::from(at < longer));
+        let start = at * short + at.min(longer);
+        let len = short + usize::from(at < longer);
         (start + ((rng.common(at as u32) as usize * len) >> 32), len)
     })
 }

@@ -4,10 +4,11 @@
 //! When the rate changes, the residual is multiplied by the old rate over the new one, so that it still
 //! moves the weights as far as it would have.
 
-/// A factor above this comes from a rate that is as good as zero, at which no residual could have its effect.
+/// The largest factor by which a residual is rescaled. A larger one comes from a rate so close to
+/// zero that no residual could have its effect, and is ignored.
 const GROWTH_MAX: f32 = 1e12;
 
-/// What a gradient will be multiplied by once it has been summed.
+/// The factors that a gradient will be multiplied by once it has been summed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct StepSize {
     pub learning_rate: f32,
@@ -20,12 +21,12 @@ pub(crate) struct StepSize {
 }
 
 impl StepSize {
-    /// For an optimizer of which nothing else is known.
+    /// The step size of an optimizer of which only the learning rate is known.
     pub fn of_rate(learning_rate: f64) -> Self {
         Self { learning_rate: learning_rate as f32, gradient_scale: 1.0, is_linear: false }
     }
 
-    /// What to multiply a residual by that was kept back at the step size `earlier`.
+    /// Returns the factor for a residual that was kept back at the step size `earlier`.
     pub fn factor_since(self, earlier: Self) -> f32 {
         let ratio = |old: f32, new: f32| {
             Some(old / new).filter(|x| (0.0..=GROWTH_MAX).contains(x)).unwrap_or(1.0)
@@ -36,7 +37,8 @@ impl StepSize {
     }
 }
 
-/// Multiplies a residual by a factor from [`StepSize::factor_since`]. It stays finite.
+/// Multiplies a residual by a factor from [`StepSize::factor_since`], and clamps it so that it
+/// stays finite.
 pub(crate) fn rescale(residual: &mut [f32], factor: f32) {
     const LIMIT: f32 = 10.0 * super::MAGNITUDE_MAX;
     if factor != 1.0 {

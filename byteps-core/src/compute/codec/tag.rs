@@ -1,4 +1,4 @@
-//! What a signature says about compression, in eight bytes.
+//! The eight bytes that describe an operation's compression in its signature and in frame headers.
 
 use std::fmt;
 
@@ -8,34 +8,41 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Codec, Compression};
 
-/// What a setting comes to for one tensor in one job.
+/// How much of a compression setting applies to one tensor in one job.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Usage {
-    /// The tensor is small, or stays on one host. Ranks must still agree on the setting.
+    /// Nothing is compressed, because the tensor is small or stays on one host. Ranks must still
+    /// agree on the setting.
     Idle,
-    /// The same, but its carriers apply the momentum.
+    /// Nothing is compressed, but the carriers apply the setting's momentum.
     Momentum,
+    /// Chunks are compressed between hosts.
     Wire,
-    /// Each rank has applied a store's two bits, and the wire carries their sums.
+    /// Each rank has quantised its push to a store to two bits, and hosts send the sums of those.
     Tally,
 }
 
-/// An operation that carries the owners' residuals in place of a tensor, between them and the first
-/// host.
+/// Marks an operation that moves the owners' residuals, in place of a tensor, between the owners
+/// and the first host.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Transfer {
+    /// The owners send their residuals to the first host.
     Recall = 1,
+    /// The owners take their residuals from the first host.
     Restore = 2,
 }
 
-/// All zeros for no compression. Its fields are bytes, so that it has one size in any encoding.
+/// A compression setting and its [`Usage`], in eight bytes. It is all zeros for no compression. Its
+/// fields are bytes, so that it has one size in any encoding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub(crate) struct CodecTag {
     kind: u8,
-    /// The usage in two bits, the transfer in two, and then whether there is error feedback.
+    /// From the lowest bit: the [`Usage`] in two bits, the [`Transfer`] in two, and whether there
+    /// is error feedback.
     flags: u8,
-    /// A hash of the momentum and the seed, which only the ranks need to know.
+    /// A hash of the momentum and the seed. Ranks must agree on those, but owners need not know
+    /// them.
     check: [u8; 2],
     parameter: [u8; 4],
 }
@@ -75,6 +82,7 @@ impl CodecTag {
         bytemuck::cast(self)
     }
 
+    /// Reads a tag from the network. Returns `None` if it describes no valid setting.
     pub fn decode(word: u64) -> Option<Self> {
         let codec_tag: Self = bytemuck::cast(word);
         let is_sound = || {
@@ -86,7 +94,7 @@ impl CodecTag {
         (word == 0 || is_sound()).then_some(codec_tag)
     }
 
-    /// The one that was asked for.
+    /// The codec that the user asked for, whether or not this tensor uses it.
     pub fn codec(self) -> Codec {
         let parameter = f32::from_le_bytes(self.parameter);
         match self.kind {
@@ -113,7 +121,7 @@ impl CodecTag {
         self.usage() != Usage::Idle
     }
 
-    /// Whether owners encode their answers too.
+    /// Whether owners encode their replies too.
     pub fn shrinks_pulls(self) -> bool {
         self.usage() == Usage::Wire && self.codec().shrinks_pulls()
     }
@@ -126,7 +134,7 @@ impl CodecTag {
         self.flags & FEEDBACK != 0
     }
 
-    /// Without its momentum and seed.
+    /// Rebuilds the user's setting, except for its momentum and seed.
     pub fn setting(self) -> Compression {
         Compression::of(self.codec()).error_feedback(self.has_feedback())
     }
@@ -134,9 +142,10 @@ impl CodecTag {
 
 impl fmt::Display for CodecTag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self == Self::NONE {
-            true => f.write_str("no compression"),
-            false => write!(f, "the compression {}", self.setting()),
+        if *self == Self::NONE {
+            f.write_str("no compression")
+        } else {
+            write!(f, "the compression {}", self.setting())
         }
     }
 }

@@ -33,13 +33,15 @@ fn kernel(text: &str) -> CodecKernel {
     CodecKernel::available(text.parse().unwrap()).pop().unwrap()
 }
 
+/// Encodes and decodes `values`.
 fn through(kernel: &mut CodecKernel, values: &[f32]) -> Vec<f32> {
     let (payload, mut got) = (kernel.encode(values).to_vec(), vec![77.0; values.len()]);
     assert!(kernel.decode(&payload, &mut got));
     got
 }
 
-/// By seed: uniform, spread over many orders of magnitude, mostly zero, or full of ties.
+/// Makes test values. The seed picks their kind: uniform, spread over many orders of magnitude,
+/// mostly zero, or full of ties.
 fn sample(seed: u64, len: usize) -> Vec<f32> {
     let mut random = Rng::with_seed(seed);
     let draw = |_| {
@@ -63,7 +65,7 @@ fn for_samples(text: &str, check: impl Fn(&[f32], &[f32]) -> bool) {
     }
 }
 
-/// `check` also gets the largest magnitude in the element's group.
+/// Calls `check` with each input element, its output, and the largest magnitude in its group.
 fn for_elements(text: &str, check: impl Fn(f32, f32, f32) -> bool) {
     for_samples(text, |given, got| {
         given.chunks(GROUP).zip(got.chunks(GROUP)).all(|(given, got)| {
@@ -274,7 +276,7 @@ fn a_decoder_refuses_any_other_length_and_survives_any_bytes() {
 }
 
 #[test]
-fn a_mark_survives_the_wire_and_one_with_impossible_parameters_does_not() {
+fn a_tag_survives_the_wire_and_one_with_impossible_parameters_does_not() {
     for text in ALL {
         let codec_tag = CodecTag::new(text.parse().unwrap(), Usage::Wire);
         assert_eq!(CodecTag::decode(codec_tag.encode()).map(CodecTag::setting), text.parse().ok());

@@ -1,4 +1,4 @@
-//! A setting as text: `CODEC[:PARAMETER][,OPTION]...`.
+//! Parses and prints a compression setting: `CODEC[:PARAMETER][,OPTION]...`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -20,10 +20,13 @@ impl FromStr for Compression {
             None => (part.trim().replace(['-', '_'], ""), None),
         });
         let (name, parameter) = parts.next().unwrap_or_default();
-        let read = || parts.try_fold(codec(&name, parameter)?, with_option);
         let refusal = |why| Error::input(format_args!("{text:?} is no compression: {why}"));
-        let compression = { read }().map_err(refusal)?;
-        compression.check().map(|()| compression)
+        let mut compression = codec(&name, parameter).map_err(refusal)?;
+        for (name, value) in parts {
+            compression = with_option(compression, &name, value).map_err(refusal)?;
+        }
+        compression.check()?;
+        Ok(compression)
     }
 }
 
@@ -45,7 +48,7 @@ fn codec(name: &str, parameter: Option<&str>) -> Result<Compression, &'static st
         "bf16" => plain(Compression::bf16()),
         "int8" => plain(Compression::int8()),
         "onebit" | "1bit" => plain(Compression::one_bit()),
-        // MXNet's default.
+        // The threshold's default is MXNet's.
         "2bit" | "twobit" => {
             number(parameter.or(Some("0.5")), "give the threshold, as in 2bit:0.5")
                 .map(Compression::two_bit)
@@ -60,9 +63,10 @@ fn codec(name: &str, parameter: Option<&str>) -> Result<Compression, &'static st
 
 fn with_option(
     compression: Compression,
-    (name, value): (String, Option<&str>),
+    name: &str,
+    value: Option<&str>,
 ) -> Result<Compression, &'static str> {
-    Ok(match (name.as_str(), value) {
+    Ok(match (name, value) {
         ("feedback", None) => compression.error_feedback(true),
         ("nofeedback", None) => compression.error_feedback(false),
         ("momentum", _) => {
@@ -90,8 +94,12 @@ impl fmt::Display for Compression {
         if self.has_feedback != Self::of(self.codec).has_feedback {
             text += if self.has_feedback { ",feedback" } else { ",no-feedback" };
         }
-        text.extend((self.momentum != 0.0).then(|| format!(",momentum={:?}", self.momentum)));
-        text.extend((self.seed != 0).then(|| format!(",seed={}", self.seed)));
+        if self.momentum != 0.0 {
+            text += &format!(",momentum={:?}", self.momentum);
+        }
+        if self.seed != 0 {
+            text += &format!(",seed={}", self.seed);
+        }
         f.pad(&text)
     }
 }

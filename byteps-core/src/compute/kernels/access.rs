@@ -1,11 +1,11 @@
-//! Reading and writing a tile, of which the last in a span has fewer bytes than it could hold.
+//! Loads and stores of one tile. The last tile of a span may be only partly filled.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
 
 use super::number::{TILE, Tile};
 
-/// A cache line, and an AVX-512 vector. A tile is a whole number of them.
+/// The size of a cache line and of an AVX-512 vector. A tile is a whole number of them.
 #[cfg(target_arch = "x86_64")]
 const LINE_BYTES: usize = 64;
 
@@ -20,7 +20,7 @@ pub(super) fn prefetch<E>(from: *const u8) {
     }
 }
 
-/// Elements beyond `bytes` are zero.
+/// Loads a tile from `bytes` at `from`. The elements beyond those bytes are zero.
 ///
 /// # Safety
 /// `bytes`, at most a tile's, must be readable at `from`, and any bits must be a valid `E`. The
@@ -49,6 +49,8 @@ pub(super) unsafe fn read<E: Copy + Default, const BITS: usize>(
     tile
 }
 
+/// Stores the first `bytes` of a tile at `to`.
+///
 /// # Safety
 /// `bytes`, at most a tile's, must be writable at `to`. The processor must have the `Isa` of `BITS`.
 #[inline(always)]
@@ -69,8 +71,9 @@ pub(super) unsafe fn write<E, const BITS: usize>(tile: &Tile<E>, to: *mut u8, by
     }
 }
 
-/// A bit for each byte of the line at `start` that lies before `end`. It spares a short tile the
-/// calls to `memcpy`, and the wait for small stores to reach a wide load.
+/// Returns a mask with a bit for each byte of the line at `start` that lies before `end`. Masked
+/// access spares a short tile the calls to `memcpy`, and the wait for small stores to reach a wide
+/// load.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn mask(start: usize, end: usize) -> u64 {

@@ -1,7 +1,7 @@
-//! f16 and bf16, which are computed in f32.
+//! The reduction kernels' conversions of f16 and bf16, whose arithmetic is done in f32.
 //!
-//! Converting costs more than adding, so whatever can be is done on 16 bits, where a vector holds
-//! twice as many elements.
+//! Converting costs more than adding. So as much as possible is done on 16 bits, where a vector
+//! holds twice as many elements.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
@@ -9,9 +9,10 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::number::{Stored, TILE, Tile, map};
+use super::number::{TILE, Tile, Widen, map};
 
-/// `Accumulator::canonical` on 16 bits. The NaN is the one that `f32::NAN` narrows to.
+/// Returns `nan` if `bits` is a NaN, and else `otherwise`. This is `Accumulator::canonical` on 16
+/// bits, where `nan` is what `f32::NAN` narrows to.
 #[inline(always)]
 fn unless_nan(bits: u16, infinity: u16, nan: u16, otherwise: u16) -> u16 {
     if (bits & 0x7fff) as i16 > infinity as i16 { nan } else { otherwise }
@@ -29,7 +30,7 @@ fn are_below(tile: Tile<u16>, infinity: u16) -> bool {
 
 /// A bf16 is the upper half of an f32. So of two neighbours in 32 bits, a shift widens the first and
 /// a mask the second, and no element has to move to another lane.
-impl Stored<f32> for bf16 {
+impl Widen<f32> for bf16 {
     #[inline(always)]
     unsafe fn widen<const BITS: usize>(tile: &Tile<Self>) -> Tile<f32> {
         let pairs: [u32; TILE / 2] = cast(*tile);
@@ -51,9 +52,9 @@ impl Stored<f32> for bf16 {
         }
         let (mut kept, dropped): (Tile<u16>, Tile<u16>) = (cast(upper), cast(lower));
         for i in 0..TILE {
-            // To nearest; an odd last bit tips a tie.
+            // Round to nearest, with ties to even.
             let rounded = kept[i].wrapping_add(u16::from(dropped[i] | kept[i] & 1 > 0x8000));
-            // A NaN was an input, or is quiet. Either way its upper half shows it.
+            // A NaN here either was a bf16 input or is quiet, so its upper half is a NaN too.
             kept[i] = unless_nan(kept[i], 0x7f80, 0x7fc0, rounded);
         }
         cast(kept)
@@ -65,7 +66,7 @@ impl Stored<f32> for bf16 {
     }
 }
 
-impl Stored<f32> for f16 {
+impl Widen<f32> for f16 {
     #[inline(always)]
     unsafe fn widen<const BITS: usize>(tile: &Tile<Self>) -> Tile<f32> {
         match BITS {
@@ -102,7 +103,7 @@ impl Stored<f32> for f16 {
 /// Converts a tile with an instruction that takes a vector `V` of `T` and gives a vector `W` of `U`.
 ///
 /// # Safety
-/// All four must be plain numbers, of which any bits are valid.
+/// All four types must be plain numbers or vectors, of which any bits are valid.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 unsafe fn by_vector<T, U: Copy + Default, V, W>(

@@ -1,4 +1,4 @@
-//! Which vector instructions are used, which is decided at run time.
+//! The choice of vector instructions, which is made at run time.
 
 /// An instruction set that this processor has. Take one only from `available` or `best`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,7 +12,7 @@ pub(crate) enum Isa {
 }
 
 impl Isa {
-    /// From the narrowest to the widest.
+    /// Lists the instruction sets that this processor has, from the narrowest to the widest.
     pub fn available() -> Vec<Self> {
         #[allow(unused_mut)]
         let mut available = vec![Self::Baseline];
@@ -40,7 +40,8 @@ impl Isa {
         }
     }
 
-    /// Does `work` with these instructions, as far as it is inlined.
+    /// Runs `work` compiled for this instruction set. Only code that is inlined into `work` gets
+    /// it.
     #[inline(always)]
     pub fn run<R>(self, work: impl FnOnce() -> R) -> R {
         #[cfg(target_arch = "x86_64")]
@@ -58,7 +59,7 @@ impl Isa {
             // SAFETY: `available` has found these instructions.
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => unsafe { avx2(work) },
-            // SAFETY: likewise.
+            // SAFETY: `available` has found these instructions.
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => unsafe { avx512(work) },
         }

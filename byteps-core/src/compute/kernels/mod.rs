@@ -1,8 +1,9 @@
-//! The arithmetic of a reduction, with the same bits on every path.
+//! The reduction kernels: the arithmetic of an all-reduce, with the same bits on every route.
 //!
-//! Contributions meet in a fixed pairwise tree over their positions: `((0+1)+(2+3))+4`. One without
-//! data leaves a hole in the tree and moves nothing else. A carrier folds its host's ranks and an
-//! owner folds the hosts, so equal power-of-two hosts build the same tree as one large host.
+//! Contributions are combined in a fixed pairwise tree over their positions: `((0+1)+(2+3))+4`. A
+//! contribution without data leaves a hole in the tree and moves nothing else. A carrier reduces
+//! its host's ranks and an owner reduces the hosts. So hosts with the same power-of-two number of
+//! ranks build the same tree as one large host.
 
 mod access;
 pub(crate) mod bench;
@@ -15,27 +16,28 @@ mod tile;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::isa::Isa;
-use self::overflow::Rescue;
+use self::overflow::OverflowPass;
 pub(crate) use self::overflow::{overflow_of, rescue_sums, widen_with_overflow};
-use self::tile::{Last, Pass, TreeStep};
+use self::tile::{FinalScale, ReducePass, TreeStep};
 use crate::tensor::{DType, Span};
 
-/// How contributions combine.
+/// The operator of a reduction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Combine {
     Sum,
     Average,
     Min,
     Max,
-    /// The bits of the one contribution that has data.
+    /// Copies the bits of the one contribution that has data.
     Copy,
 }
 
-/// What a contribution or a result stands for.
+/// The weight of a contribution or a result, and the number of ranks behind it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Weighting {
     pub weight: f64,
-    /// How many ranks' data it holds. With none, its bytes mean nothing and are never read.
+    /// How many ranks' data the contribution holds. With none, its bytes mean nothing and are never
+    /// read.
     pub contributors: u32,
     /// Whether the data of an average is already multiplied by its weight.
     pub weighted: bool,
@@ -47,7 +49,7 @@ impl Weighting {
     }
 }
 
-/// One contribution to a fold.
+/// One contribution to a reduction.
 #[derive(Clone, Copy)]
 pub(crate) struct Input {
     pub weighting: Weighting,
@@ -63,7 +65,7 @@ impl From<(Weighting, Span)> for Input {
 }
 
 impl Input {
-    /// The data, and the overflow array.
+    /// Borrows the data and the overflow array.
     ///
     /// # Safety
     /// Both must be alive, and not written, for `'a`.
@@ -74,14 +76,15 @@ impl Input {
     }
 }
 
-/// Whether a fold gives the result, or a host's part that an owner will fold again.
+/// Whether a reduction gives the job's result, or one host's partial result that an owner will
+/// reduce again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Extent {
     Host,
     Job,
 }
 
-/// Folds contributions. It keeps its scratch space, so that a fold allocates nothing.
+/// Reduces contributions. It keeps its scratch space, so that a reduction allocates nothing.
 pub(crate) struct Reducer {
     isa: Isa,
     inputs: Vec<Input>,
@@ -94,19 +97,19 @@ impl Reducer {
         Self { isa: Isa::best(), inputs: Vec::new(), steps: Vec::new(), overflow: Vec::new() }
     }
 
-    /// The instruction set in use.
+    /// The name of the instruction set in use.
     pub fn instructions() -> &'static str {
         Isa::best().name()
     }
 
-    /// The overflow array of the last fold's result. It is empty unless that was a partial sum that did
-    /// not fit. Take it after every fold of [`Extent::Host`].
+    /// Takes the overflow array of the last result. It is empty unless that result was a partial
+    /// sum that did not fit its type. Call this after every reduction of [`Extent::Host`].
     pub fn take_overflow(&mut self) -> Vec<f32> {
         std::mem::take(&mut self.overflow)
     }
 
-    /// Folds `inputs`, in order of position, into `output` and also into `copies`. If no input has
-    /// data, nothing is written.
+    /// Reduces `inputs`, in order of position, into `output` and also into `copies`, and returns
+    /// the result's weighting. If no input has data, nothing is written.
     ///
     /// An f32 or f64 average is `Σ weight·x`, divided by the total weight once the whole job is in.
     /// Other types could overflow that way, so they take `Σ (weight/total)·x` at each level.
@@ -142,18 +145,25 @@ impl Reducer {
         );
 
         if combine == Combine::Copy {
-            // SAFETY: the caller's promise.
-            [output].iter().chain(copies).for_each(|to| unsafe { to.copy_from(first) });
+            for to in [output].iter().chain(copies) {
+                // SAFETY: the caller's promise.
+                unsafe { to.copy_from(first) };
+            }
             return total;
         }
         self.steps.clear();
-        plan_tree(&self.inputs, &mut self.steps, &|weighting| match divides_last {
-            true if weighting.weighted => 1.0,
-            true => weighting.weight,
-            false => weighting.weight / total.weight,
+        plan_tree(&self.inputs, &mut self.steps, &|weighting| {
+            if !divides_last {
+                weighting.weight / total.weight
+            } else if weighting.weighted {
+                1.0
+            } else {
+                weighting.weight
+            }
         });
         let divides_now = divides_last && extent == Extent::Job;
-        let last = if divides_now { Last::divide_by(total.weight) } else { Last::Keep };
+        let final_scale =
+            if divides_now { FinalScale::divide_by(total.weight) } else { FinalScale::Keep };
         let may_overflow = match (dtype, combine) {
             (DType::F32, Combine::Average) | (DType::BF16, Combine::Sum) => true,
             // No sum of f16 overflows the f32 that it is taken in.
@@ -162,19 +172,21 @@ impl Reducer {
             }
             _ => false,
         };
-        let pass = Pass { steps: &self.steps, last, output, copies, may_overflow };
+        let pass = ReducePass { steps: &self.steps, final_scale, output, copies, may_overflow };
         // SAFETY: the caller's promise; the lengths were checked, and `isa` was detected.
         unsafe {
             if let Err(start) = pass.run(self.isa, dtype, combine) {
-                let rescue = Rescue { pass: &pass, inputs: &self.inputs, dtype, combine, extent };
-                self.overflow = rescue.finish(start);
+                let slow_path =
+                    OverflowPass { pass: &pass, inputs: &self.inputs, dtype, combine, extent };
+                self.overflow = slow_path.finish(start);
             }
         }
         total
     }
 }
 
-/// The two subtrees over two or more positions: the left one is the largest full tree that fits.
+/// Splits two or more positions into their two subtrees. The left one is the largest full tree that
+/// leaves some over.
 fn subtrees<T>(inputs: &[T]) -> (&[T], &[T]) {
     inputs.split_at(inputs.len().next_power_of_two() / 2)
 }
@@ -190,14 +202,16 @@ fn total_weight(inputs: &[Input]) -> f64 {
     }
 }
 
-/// Appends the tree in postfix order. Returns whether it has any data.
+/// Appends the tree over `inputs` to `steps`, in postfix order. Returns whether any input has data.
 fn plan_tree(
     inputs: &[Input],
     steps: &mut Vec<TreeStep>,
     scale_of: &impl Fn(Weighting) -> f64,
 ) -> bool {
     if let [Input { weighting, data, .. }] = *inputs {
-        steps.extend(weighting.has_data().then(|| TreeStep::Push(data, scale_of(weighting))));
+        if weighting.has_data() {
+            steps.push(TreeStep::Push(data, scale_of(weighting)));
+        }
         return weighting.has_data();
     }
     let (left, right) = subtrees(inputs);

@@ -1,6 +1,6 @@
-//! What each element type is computed in, and how it gets there and back.
+//! The type that each element type is computed in, and the conversions to and from it.
 
-/// Elements handled at a time: a few vector registers' worth.
+/// The number of elements handled at a time, which fill a few vector registers.
 pub(super) const TILE: usize = 64;
 pub(super) type Tile<T> = [T; TILE];
 
@@ -18,7 +18,7 @@ pub(super) trait Accumulator: Copy + Default + PartialOrd {
         true
     }
 
-    // Only averages scale, and they accumulate in floats.
+    // Only averages scale, and they accumulate in floats. So integers keep these two defaults.
     #[inline(always)]
     fn times(self, _factor: f64) -> Self {
         self
@@ -29,8 +29,8 @@ pub(super) trait Accumulator: Copy + Default + PartialOrd {
         self
     }
 
-    /// Which payload an operation on two NaNs keeps depends on the order of its operands, which the
-    /// compiler may swap. So every NaN leaves as the same one.
+    /// Replaces any NaN by one fixed NaN. An operation on two NaNs keeps the payload of one, and
+    /// which depends on the order of its operands, which the compiler may swap.
     #[inline(always)]
     fn canonical(self) -> Self {
         self
@@ -38,13 +38,15 @@ pub(super) trait Accumulator: Copy + Default + PartialOrd {
 }
 
 /// An element type that can be computed in `A`. `BITS` is the width of the vectors in use.
-pub(super) trait Stored<A: Accumulator>: Copy + Default {
-    /// The elements may come in any order that `narrow` undoes.
+pub(super) trait Widen<A: Accumulator>: Copy + Default {
+    /// Converts a tile to `A`. The elements may come out in any order that `narrow` undoes.
     ///
     /// # Safety
     /// The processor must have the `Isa` of that width.
     unsafe fn widen<const BITS: usize>(tile: &Tile<Self>) -> Tile<A>;
 
+    /// Converts a tile back from `A`, and makes each NaN canonical.
+    ///
     /// # Safety
     /// As for `widen`.
     unsafe fn narrow<const BITS: usize>(tile: &Tile<A>) -> Tile<Self>;
@@ -66,7 +68,7 @@ pub(super) fn map<T: Copy, U: Copy + Default>(tile: &Tile<T>, f: impl Fn(T) -> U
     mapped
 }
 
-impl<A: Accumulator> Stored<A> for A {
+impl<A: Accumulator> Widen<A> for A {
     #[inline(always)]
     unsafe fn widen<const BITS: usize>(tile: &Tile<A>) -> Tile<A> {
         *tile
@@ -102,7 +104,8 @@ macro_rules! floats {
             fn over(self, divisor: f64) -> Self { self / divisor as Self }
             #[inline(always)]
             fn canonical(self) -> Self {
-                // On the bits, because the compiler may treat one NaN as being as good as another.
+                // This works on the bits, because the compiler may treat one NaN as being as good
+                // as another.
                 let (bits, sign) = (self.to_bits(), (-0.0 as Self).to_bits());
                 let is_nan = bits & !sign > Self::INFINITY.to_bits();
                 Self::from_bits(if is_nan { Self::NAN.to_bits() } else { bits })
@@ -119,7 +122,7 @@ macro_rules! integers {
             fn plus(self, other: Self) -> Self { self.wrapping_add(other) }
         }
 
-        impl Stored<f64> for $integer {
+        impl Widen<f64> for $integer {
             #[inline(always)]
             unsafe fn widen<const BITS: usize>(tile: &Tile<Self>) -> Tile<f64> {
                 map(tile, |x| x as f64)

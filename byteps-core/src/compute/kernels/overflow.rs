@@ -1,19 +1,21 @@
 //! Sums whose result fits their type although a partial sum does not.
 //!
-//! The fast kernel stops at the first tile whose result is not finite, and the rest is folded here. Each
-//! element is computed as usual. One that comes out as an infinity or a NaN is computed again, by the same
-//! tree, from inputs that are 2^64 times smaller. So no other element's bits change.
+//! The fast kernel stops at the first tile whose result is not finite, and the rest is reduced
+//! here. Each element is computed as usual. One that comes out as an infinity or a NaN is computed
+//! again, by the same tree, from inputs that are 2^64 times smaller. So no other element's bits
+//! change.
 //!
-//! A partial sum that does not fit is an infinity in its tensor, and its value travels beside it in an
-//! *overflow array*. That has one f32 for each element: the value divided by 2^64, or zero where the
-//! tensor's own element holds. Usually nothing overflows, and then there is no such array.
+//! A partial sum that does not fit is an infinity in its tensor, and its value is sent beside it in
+//! an *overflow array*. That array has one f32 for each element: the value divided by 2^64, or zero
+//! where the tensor's own element is right. Usually nothing overflows, and then there is no such
+//! array.
 
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
-use super::tile::{Last, Pass, TreeStep};
+use super::tile::{FinalScale, ReducePass, TreeStep};
 use super::{Combine, Extent, Input};
 use crate::tensor::DType;
 use crate::tensor::values::{Values, narrow, widen};
@@ -22,11 +24,11 @@ const GROW: f32 = (1_u128 << 64) as f32;
 const SHRINK: f32 = 1.0 / GROW;
 
 const BLOCK_LEN: usize = 256;
-type Block = [f32; BLOCK_LEN];
+type F32Block = [f32; BLOCK_LEN];
 
 /// Whether `value` stays finite when it is rounded to `dtype`.
 fn fits(value: f32, dtype: DType) -> bool {
-    // Half way between the type's largest number and the next power of two.
+    // The limit lies half way between the type's largest number and the next power of two.
     let limit = match dtype {
         DType::F16 => f32::from(f16::MAX) + 16.0,
         DType::BF16 => f32::from_bits(f32::from(bf16::MAX).to_bits() + 0x8000),
@@ -35,13 +37,15 @@ fn fits(value: f32, dtype: DType) -> bool {
     value.abs() < limit
 }
 
-/// Element `index` divided by 2^64. `value` is what the tensor holds there.
+/// Returns the true value of element `index`, divided by 2^64. `value` is what the tensor holds
+/// there.
 fn shrunk(value: f32, overflow: &[f32], index: usize) -> f32 {
     overflow.get(index).copied().filter(|&kept| kept != 0.0).unwrap_or(value * SHRINK)
 }
 
-/// The `elements` of a tensor of f32, f16 or bf16 that may be unaligned, followed by zeros.
-fn read_block(tensor: &[u8], dtype: DType, elements: Range<usize>) -> Block {
+/// Reads `elements` of a tensor of f32, f16 or bf16, which may be unaligned, and pads them with
+/// zeros.
+fn read_block(tensor: &[u8], dtype: DType, elements: Range<usize>) -> F32Block {
     let bytes = &tensor[elements.start * dtype.size()..elements.end * dtype.size()];
     let mut block = [0.0; BLOCK_LEN];
     if dtype == DType::F32 {
@@ -59,26 +63,27 @@ fn blocks(elements: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     elements.step_by(BLOCK_LEN).map(move |start| start..end.min(start + BLOCK_LEN))
 }
 
-/// A fold that the fast kernel has left unfinished.
-pub(super) struct Rescue<'a> {
-    pub pass: &'a Pass<'a>,
+/// The slow path of a reduction that the fast kernel has left unfinished.
+pub(super) struct OverflowPass<'a> {
+    pub pass: &'a ReducePass<'a>,
     pub inputs: &'a [Input],
     pub dtype: DType,
     pub combine: Combine,
     pub extent: Extent,
 }
 
-impl Rescue<'_> {
-    /// Folds the elements from `start` on. Returns the result's overflow array, which is empty unless the
-    /// result is a partial sum that needs one.
+impl OverflowPass<'_> {
+    /// Reduces the elements from `start` on. Returns the result's overflow array, which is empty
+    /// unless the result is a partial sum that needs one.
     ///
     /// # Safety
-    /// As for [`Reducer::fold`](super::Folder::fold).
+    /// As for [`Reducer::fold`](super::Reducer::fold).
     #[cold]
     pub unsafe fn finish(&self, start: usize) -> Vec<f32> {
         let Self { pass, dtype, .. } = *self;
         let len = pass.output.len() / dtype.size();
-        let (mut overflow, mut stack) = (Vec::new(), Vec::new());
+        let mut overflow = Vec::new();
+        let mut stack = Vec::new();
         for elements in blocks(start..len) {
             // SAFETY: the caller's promise. These elements of the outputs are not written yet.
             let mut evaluate = |shrinks| unsafe { self.evaluate(&elements, shrinks, &mut stack) };
@@ -113,7 +118,7 @@ impl Rescue<'_> {
         overflow
     }
 
-    /// The result that `small` stands for.
+    /// Scales `small` back up by 2^64.
     fn grow(&self, small: f32) -> f32 {
         let is_average = self.combine == Combine::Average && self.extent == Extent::Job;
         if small.is_nan() {
@@ -126,7 +131,7 @@ impl Rescue<'_> {
         }
     }
 
-    /// The tree's value for some elements, from inputs that are 2^64 times smaller if it `shrinks`.
+    /// Evaluates the tree for `elements`. With `shrinks`, the inputs are first divided by 2^64.
     ///
     /// # Safety
     /// The inputs that have data must be alive, and no one may be writing them.
@@ -134,8 +139,8 @@ impl Rescue<'_> {
         &self,
         elements: &Range<usize>,
         shrinks: bool,
-        stack: &mut Vec<Block>,
-    ) -> Block {
+        stack: &mut Vec<F32Block>,
+    ) -> F32Block {
         // The steps name the inputs that have data in the order of their positions.
         let mut inputs = self.inputs.iter().filter(|input| input.weighting.has_data());
         for &step in self.pass.steps {
@@ -163,10 +168,10 @@ impl Rescue<'_> {
             }
         }
         let sums = stack.pop().unwrap_or([0.0; BLOCK_LEN]);
-        match self.pass.last {
-            Last::Keep => sums,
-            Last::Times(factor) => sums.map(|sum| sum * factor as f32),
-            Last::Over(divisor) => sums.map(|sum| sum / divisor as f32),
+        match self.pass.final_scale {
+            FinalScale::Keep => sums,
+            FinalScale::Times(factor) => sums.map(|sum| sum * factor as f32),
+            FinalScale::Over(divisor) => sums.map(|sum| sum / divisor as f32),
         }
     }
 }
@@ -195,7 +200,7 @@ pub(crate) fn rescue_sums<'a>(
     }
 }
 
-/// The true values of a partial sum, times `factor`.
+/// Returns the true values of a partial sum in f32, times `factor`.
 pub(crate) fn widen_with_overflow(values: Values<'_>, overflow: &[f32], factor: f32) -> Vec<f32> {
     let mut wide = Vec::with_capacity(values.layout().len);
     for elements in blocks(0..values.layout().len) {
@@ -208,7 +213,8 @@ pub(crate) fn widen_with_overflow(values: Values<'_>, overflow: &[f32], factor: 
     wide
 }
 
-/// The overflow array that `values` need once they are rounded to `dtype`. It is empty if all fit.
+/// Returns the overflow array that `values` need once they are rounded to `dtype`. It is empty if
+/// all fit.
 pub(crate) fn overflow_of(values: &[f32], dtype: DType) -> Vec<f32> {
     let overflows = |value: f32| value.is_finite() & !fits(value, dtype);
     if !values.iter().fold(false, |has_any, &value| has_any | overflows(value)) {

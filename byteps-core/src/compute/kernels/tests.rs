@@ -1,4 +1,4 @@
-//! Every instruction set against one scalar loop that is written without tiles.
+//! Checks every instruction set against one scalar loop that is written without tiles.
 
 use bytemuck::Pod;
 use fastrand::Rng;
@@ -15,8 +15,8 @@ fn tree<A: Copy>(inputs: &[Option<A>], join: &impl Fn(A, A) -> A) -> Option<A> {
     level[0]
 }
 
-/// The result for one element, from each input's weight and value.
-type Scalar<E> = fn(Combine, &[(f64, Option<E>)]) -> Option<E>;
+/// A reference reduction of one element, from each input's weight and value.
+type ScalarReduce<E> = fn(Combine, &[(f64, Option<E>)]) -> Option<E>;
 
 fn total<E>(inputs: &[(f64, Option<E>)]) -> f64 {
     let weights: Vec<_> = inputs.iter().map(|input| Some(input.0)).collect();
@@ -80,11 +80,12 @@ macro_rules! integer {
     };
 }
 
-/// Lies behind an output, where nothing may be written.
+/// Bytes that lie behind an output, where nothing may be written.
 const GUARD: [u8; 512] = [0xa5; 512];
 
-/// Inputs are random bits, so NaNs, infinities and subnormals are among them, and are unaligned.
-fn check<E: Pod>(dtype: DType, scalar: Scalar<E>) {
+/// Compares the kernels with `scalar`. The inputs are unaligned random bits, so NaNs, infinities
+/// and subnormals are among them.
+fn check<E: Pod>(dtype: DType, scalar: ScalarReduce<E>) {
     let size = size_of::<E>();
     for seed in 0..400 {
         let rng = &mut Rng::with_seed(seed);
@@ -97,7 +98,7 @@ fn check<E: Pod>(dtype: DType, scalar: Scalar<E>) {
         let input = |rng: &mut Rng| {
             let weight = weight.unwrap_or(0.1 + rng.f64());
             let contributors = u32::from(rng.f64() < 0.8);
-            // Mostly of like size, so that additions round.
+            // Most elements have a similar size, so that additions round.
             let byte = |i: usize, x: u8| {
                 if i.is_multiple_of(size) && x > 64 { 0x40 | x & 0x81 } else { x }
             };
@@ -149,8 +150,8 @@ fn every_instruction_set_gives_the_scalar_bits() {
     check::<i64>(DType::I64, integer!(i64));
 }
 
-/// Every 16-bit pattern meets partners that make ties, overflows, subnormals and NaNs of it.
-fn check_every_value<E: Pod>(dtype: DType, scalar: Scalar<E>) {
+/// Combines every 16-bit pattern with partners that give ties, overflows, subnormals and NaNs.
+fn check_every_value<E: Pod>(dtype: DType, scalar: ScalarReduce<E>) {
     let weighting = Weighting { weight: 1.0, contributors: 1, ..Weighting::default() };
     let partners: [fn(u16) -> u16; 5] =
         [|x| x, |x| x ^ 0x8000, |x| x.wrapping_add(1), |x| x.wrapping_mul(40503), |_| 0x3c01];
@@ -158,10 +159,10 @@ fn check_every_value<E: Pod>(dtype: DType, scalar: Scalar<E>) {
         for partner in partners {
             let left = Vec::from_iter(0..=u16::MAX);
             let right = Vec::from_iter(left.iter().map(|&x| partner(x)));
-            let fold =
+            let reduce =
                 |x| scalar(combine, &[x, partner(x)].map(|x| (1.0, Some(bytemuck::cast(x)))));
             let expected: Vec<u16> =
-                left.iter().map(|&x| bytemuck::cast(fold(x).unwrap())).collect();
+                left.iter().map(|&x| bytemuck::cast(reduce(x).unwrap())).collect();
             for isa in Isa::available() {
                 let mut inputs = [left.clone(), right.clone()];
                 let spans =

@@ -8,14 +8,15 @@ use std::mem::MaybeUninit;
 
 use half::{bf16, f16};
 
-use super::number::{Accumulator, Stored, TILE, Tile, map};
+use super::number::{Accumulator, TILE, Tile, Widen, map};
 use super::{Combine, Isa, access};
 use crate::tensor::{DType, Span};
 
 /// The deepest stack that a tree needs: enough for 2^23 positions.
 const DEPTH_MAX: usize = 24;
 
-/// How far ahead inputs are asked for: a page, at whose end the processor's own prefetcher stops.
+/// How far ahead inputs are prefetched: one page, at whose end the processor's own prefetcher
+/// stops.
 const PREFETCH_BYTES: usize = 4096;
 
 /// A step of a tree in postfix order. The number is the input's factor in an average.
@@ -29,61 +30,66 @@ pub(super) enum TreeStep {
     Merge,
 }
 
-/// What becomes of an average once its tree is summed.
+/// The scaling that is applied to an average once its tree is summed.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Last {
+pub(super) enum FinalScale {
     Keep,
     Times(f64),
     Over(f64),
 }
 
-impl Last {
-    /// Multiplying is quicker, and gives the same bits where the reciprocal is exact: for a power
-    /// of two well within the range of f32.
+impl FinalScale {
+    /// Returns the scaling that divides by `divisor`. Multiplying is quicker, and gives the same
+    /// bits where the reciprocal is exact: for a power of two well within the range of f32.
     pub fn divide_by(divisor: f64) -> Self {
         let is_power_of_two = divisor.to_bits().trailing_zeros() >= f64::MANTISSA_DIGITS - 1;
-        match is_power_of_two && (1e-30..1e30).contains(&divisor) {
-            true => Self::Times(divisor.recip()),
-            false => Self::Over(divisor),
+        if is_power_of_two && (1e-30..1e30).contains(&divisor) {
+            Self::Times(divisor.recip())
+        } else {
+            Self::Over(divisor)
         }
     }
 }
 
-pub(super) struct Pass<'a> {
+/// One reduction, planned: the tree's steps and the spans that get the result.
+pub(super) struct ReducePass<'a> {
     pub steps: &'a [TreeStep],
-    pub last: Last,
+    pub final_scale: FinalScale,
     pub output: Span,
     pub copies: &'a [Span],
     /// Whether to stop at a result that is not finite. Only a 16-bit sum and an f32 average can.
     pub may_overflow: bool,
 }
 
-/// The error is the first element of a tile whose result is not finite. Nothing is written from there on.
-type Swept = Result<(), usize>;
+/// The outcome of a pass. The error is the index of the first element of a tile whose result is not
+/// finite. Nothing is written from there on.
+type PassResult = Result<(), usize>;
 
 const SUM: u8 = 0;
 const AVERAGE: u8 = 1;
 const MIN: u8 = 2;
 const MAX: u8 = 3;
 
-impl Pass<'_> {
+impl ReducePass<'_> {
+    /// Runs the pass with the kernel for this instruction set, type and operator.
+    ///
     /// # Safety
     /// All spans must be alive, of one length, not in use elsewhere, and pairwise the same or
     /// apart. `isa` must come from `Isa::available`, and the steps must form one tree.
-    pub unsafe fn run(&self, isa: Isa, dtype: DType, combine: Combine) -> Swept {
-        type Run<'a> = unsafe fn(&Pass<'a>, Isa) -> Swept;
-        /// `A` is what `E` accumulates in, and `M` what its mean is taken in.
-        fn pick<'a, E, A, M>(combine: Combine) -> Run<'a>
+    pub unsafe fn run(&self, isa: Isa, dtype: DType, combine: Combine) -> PassResult {
+        type KernelFn<'a> = unsafe fn(&ReducePass<'a>, Isa) -> PassResult;
+        /// Picks the kernel for elements `E`, which are accumulated in `A` and averaged in `M`.
+        fn pick<'a, E, A, M>(combine: Combine) -> KernelFn<'a>
         where
-            E: Stored<A> + Stored<M>,
+            E: Widen<A> + Widen<M>,
             A: Accumulator,
             M: Accumulator,
         {
             match combine {
-                Combine::Sum | Combine::Copy => Pass::dispatch::<E, A, SUM>,
-                Combine::Average => Pass::dispatch::<E, M, AVERAGE>,
-                Combine::Min => Pass::dispatch::<E, A, MIN>,
-                Combine::Max => Pass::dispatch::<E, A, MAX>,
+                Combine::Sum | Combine::Copy => ReducePass::dispatch::<E, A, SUM>,
+                Combine::Average => ReducePass::dispatch::<E, M, AVERAGE>,
+                Combine::Min => ReducePass::dispatch::<E, A, MIN>,
+                Combine::Max => ReducePass::dispatch::<E, A, MAX>,
             }
         }
         let run = match dtype {
@@ -100,7 +106,7 @@ impl Pass<'_> {
         unsafe { run(self, isa) }
     }
 
-    unsafe fn dispatch<E: Stored<A>, A: Accumulator, const OP: u8>(&self, isa: Isa) -> Swept {
+    unsafe fn dispatch<E: Widen<A>, A: Accumulator, const OP: u8>(&self, isa: Isa) -> PassResult {
         // SAFETY: the promise made to `run`, which covers the instruction set.
         unsafe {
             match isa {
@@ -115,26 +121,29 @@ impl Pass<'_> {
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn sweep_avx2<E: Stored<A>, A: Accumulator, const OP: u8>(&self) -> Swept {
+    unsafe fn sweep_avx2<E: Widen<A>, A: Accumulator, const OP: u8>(&self) -> PassResult {
         // SAFETY: the promise made to `run`.
         unsafe { self.sweep::<E, A, OP, 256>() }
     }
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512f,avx512bw,f16c")]
-    unsafe fn sweep_avx512<E: Stored<A>, A: Accumulator, const OP: u8>(&self) -> Swept {
+    unsafe fn sweep_avx512<E: Widen<A>, A: Accumulator, const OP: u8>(&self) -> PassResult {
         // SAFETY: the promise made to `run`.
         unsafe { self.sweep::<E, A, OP, 512>() }
     }
 
-    /// `BITS` is the width of the instruction set's vectors.
+    /// Reduces all elements. `BITS` is the width of the instruction set's vectors.
     #[inline(always)]
-    unsafe fn sweep<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(&self) -> Swept {
+    unsafe fn sweep<E: Widen<A>, A: Accumulator, const OP: u8, const BITS: usize>(
+        &self,
+    ) -> PassResult {
         let len = self.output.len() / size_of::<E>();
         let whole = len - len % TILE;
         // SAFETY: the promise made to `run`; every tile lies within the first `len` elements.
         unsafe {
-            // Spelt out, the commonest trees become straight code, with their inputs in registers.
+            // Spelt out like this, the commonest trees compile to straight code, with their inputs
+            // in registers.
             use TreeStep::{Join, Merge, Push};
             match (self.steps, self.copies) {
                 (&[Push(a, w), Join(b, x)], &[copy]) if matches!(OP, SUM | AVERAGE) => {
@@ -158,16 +167,16 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// The first `len` elements, which are whole tiles.
+    /// Reduces the first `len` elements, which are whole tiles.
     #[inline(always)]
-    unsafe fn tiles<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(
+    unsafe fn tiles<E: Widen<A>, A: Accumulator, const OP: u8, const BITS: usize>(
         &self,
         steps: &[TreeStep],
         copies: &[Span],
         len: usize,
-    ) -> Swept {
+    ) -> PassResult {
         for index in 0..len / TILE {
-            // With more inputs, what is fetched early would crowd the first-level cache.
+            // Only two inputs are prefetched. More would crowd the first-level cache.
             let ahead = index * size_of::<Tile<E>>() + PREFETCH_BYTES;
             if let [TreeStep::Push(left, _), TreeStep::Join(right, _)] = *steps
                 && ahead < left.len()
@@ -181,15 +190,16 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Every input is read before an output is written, so an output may be one of the inputs.
+    /// Reduces the `count` elements from `start`. Every input is read before an output is written,
+    /// so an output may be one of the inputs.
     #[inline(always)]
-    unsafe fn tile<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(
+    unsafe fn tile<E: Widen<A>, A: Accumulator, const OP: u8, const BITS: usize>(
         &self,
         steps: &[TreeStep],
         copies: &[Span],
         start: usize,
         count: usize,
-    ) -> Swept {
+    ) -> PassResult {
         let (offset, bytes) = (start * size_of::<E>(), count * size_of::<E>());
         let mut stack = [const { MaybeUninit::<Tile<A>>::uninit() }; DEPTH_MAX];
         let mut depth = 0;
@@ -215,9 +225,9 @@ impl Pass<'_> {
                     }
                 };
             }
-            match (OP, self.last) {
-                (AVERAGE, Last::Times(factor)) => top = map(&top, |x| x.times(factor)),
-                (AVERAGE, Last::Over(divisor)) => top = map(&top, |x| x.over(divisor)),
+            match (OP, self.final_scale) {
+                (AVERAGE, FinalScale::Times(factor)) => top = map(&top, |x| x.times(factor)),
+                (AVERAGE, FinalScale::Over(divisor)) => top = map(&top, |x| x.over(divisor)),
                 _ => {}
             }
             let result = E::narrow::<BITS>(&top);
@@ -234,10 +244,12 @@ impl Pass<'_> {
     }
 }
 
+/// Loads a tile of an input in the accumulator's type, and scales it if it is part of an average.
+///
 /// # Safety
 /// `bytes`, at most a tile's, must be readable at `from`.
 #[inline(always)]
-unsafe fn load<E: Stored<A>, A: Accumulator, const OP: u8, const BITS: usize>(
+unsafe fn load<E: Widen<A>, A: Accumulator, const OP: u8, const BITS: usize>(
     from: *const u8,
     bytes: usize,
     scale: f64,
