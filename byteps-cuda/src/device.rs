@@ -12,11 +12,11 @@ use cudarc::driver::result::ctx;
 use cudarc::driver::sys::{CUcontext, CUdevice};
 
 use crate::driver::{cuda, devices};
-use crate::fence::Flags;
+use crate::fence::CounterPool;
 use crate::stream::OwnStream;
 use crate::{lock, nccl};
 
-/// A hold on a primary context.
+/// A retained reference to a GPU's primary context.
 pub(crate) struct Context {
     device: CUdevice,
     context: CUcontext,
@@ -28,15 +28,17 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// Runs `work` with this context current. The engine runs on its callers' threads, so theirs
-    /// is put back afterwards.
+    /// Runs `work` with this context current. The engine runs on its callers' threads, so the
+    /// thread's earlier context is restored afterwards.
     pub fn enter<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
         // SAFETY: the context is retained, and what is pushed here is what is popped.
         unsafe {
             cuda!(cuCtxPushCurrent_v2(self.context))?;
             let result = work();
             let popped = cuda!(cuCtxPopCurrent_v2(&mut null_mut()));
-            result.and_then(|value| popped.map(|()| value))
+            let value = result?;
+            popped?;
+            Ok(value)
         }
     }
 
@@ -51,20 +53,22 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: it undoes the one retain in `Cuda::open`.
+        // SAFETY: this undoes the one retain in `Cuda::open`.
         let _ = unsafe { cuda!(cuDevicePrimaryCtxRelease_v2(self.device)) };
     }
 }
 
+/// One open GPU.
 pub(crate) struct Cuda {
     pub context: Arc<Context>,
-    pub flags: Flags,
+    pub counter_pool: CounterPool,
     name: String,
     id: u64,
 }
 
 impl Cuda {
-    /// The GPU with this ordinal. It stays open while a runtime that was given a tensor on it runs.
+    /// Returns the GPU with this ordinal, and opens it if need be. It stays open as long as a
+    /// runtime that was given a tensor on it runs.
     pub fn get(ordinal: usize) -> Result<Arc<Self>> {
         static OPEN: Mutex<Vec<Weak<Cuda>>> = Mutex::new(Vec::new());
         let count = devices()?;
@@ -72,15 +76,20 @@ impl Cuda {
         open.resize_with(count, Weak::new);
         let absent =
             || Error::input(format_args!("there is no GPU {ordinal}: {count} are visible"));
-        let place = open.get_mut(ordinal).ok_or_else(absent)?;
-        let cuda = place.upgrade().map_or_else(|| Self::open(ordinal).map(Arc::new), Ok)?;
-        *place = Arc::downgrade(&cuda);
+        let slot = open.get_mut(ordinal).ok_or_else(absent)?;
+        if let Some(cuda) = slot.upgrade() {
+            return Ok(cuda);
+        }
+        let cuda = Arc::new(Self::open(ordinal)?);
+        *slot = Arc::downgrade(&cuda);
         Ok(cuda)
     }
 
     fn open(ordinal: usize) -> Result<Self> {
-        let (mut device, mut context) = (0, null_mut());
-        let (mut name, mut bus_id) = ([0_u8; 256], [0_u8; 32]);
+        let mut device = 0;
+        let mut context = null_mut();
+        let mut name = [0_u8; 256];
+        let mut bus_id = [0_u8; 32];
         // SAFETY: the driver is started, and each pointer is to as much room as the call is told.
         unsafe {
             cuda!(cuDeviceGet(&mut device, ordinal as i32))?;
@@ -92,14 +101,15 @@ impl Cuda {
         let context = Arc::new(Context { device, context });
         crate::exit::after_driver_starts();
         let id = identity(bus_id);
-        let (flags, name) =
-            (Flags::new(context.clone()), format!("CUDA device {ordinal} ({name})"));
-        Ok(Self { context, flags, name, id })
+        let counter_pool = CounterPool::new(context.clone());
+        let name = format!("CUDA device {ordinal} ({name})");
+        Ok(Self { context, counter_pool, name, id })
     }
 }
 
-/// We must tell GPUs apart as NCCL does: by bus id, so that MIG slices of one are the same, and by
-/// `NCCL_HOSTID`. The hash is FNV-1a, which is the same in every build.
+/// Computes a GPU's id, which tells GPUs apart as NCCL does: by bus id, so that the MIG slices of
+/// one GPU are the same, and by `NCCL_HOSTID`. The hash is FNV-1a, which is the same in every
+/// build.
 fn identity(bus_id: [u8; 32]) -> u64 {
     let host = std::env::var_os("NCCL_HOSTID").unwrap_or_default().into_encoded_bytes();
     let bytes = bus_id.into_iter().chain(host);
@@ -126,8 +136,9 @@ impl Device for Cuda {
         let mut is_pinned = false;
         let result = self.context.enter(|| {
             // SAFETY: the caller keeps the memory until it unpins it.
-            unsafe { cuda!(cuMemHostRegister_v2(start.cast(), bytes, 0)) }
-                .map(|()| is_pinned = true)
+            unsafe { cuda!(cuMemHostRegister_v2(start.cast(), bytes, 0)) }?;
+            is_pinned = true;
+            Ok(())
         });
         // Whatever failed afterwards, the caller must know that it has to unpin.
         if is_pinned { Ok(()) } else { result }

@@ -9,7 +9,8 @@ use cudarc::driver::sys::{self, CUresult};
 /// CUDA 12.0, in the driver's numbering.
 const VERSION_MIN: c_int = 12_000;
 
-/// What we call. cudarc panics on a missing library or symbol, so they are looked for first.
+/// The driver's functions that this crate calls. cudarc panics on a missing library or symbol, so
+/// they are looked for first.
 const SYMBOLS: &str = "cuInit cuDriverGetVersion cuDeviceGetCount cuDeviceGet cuDeviceGetName \
     cuDeviceGetPCIBusId cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxPushCurrent_v2 \
     cuCtxPopCurrent_v2 cuCtxGetStreamPriorityRange cuPointerGetAttribute cuStreamCreateWithPriority \
@@ -19,10 +20,14 @@ const SYMBOLS: &str = "cuInit cuDriverGetVersion cuDeviceGetCount cuDeviceGet cu
 
 type WaitValue = unsafe extern "C" fn(sys::CUstream, u64, u32, u32) -> CUresult;
 
-/// cudarc leaves this one out when it is built beside a toolkit older than 11.7.
+/// `cuStreamWaitValue32_v2`, which cudarc leaves out when it is built beside a toolkit older than
+/// 11.7.
 static WAIT_VALUE: OnceLock<WaitValue> = OnceLock::new();
 
 /// Makes `stream` wait until the counter at `address` is at least `value`.
+///
+/// # Errors
+/// Fails if the driver is not loaded, or refuses the call.
 ///
 /// # Safety
 /// The stream must be alive and of the current context, and the counter mapped for ever.
@@ -33,7 +38,7 @@ pub unsafe fn wait_for_counter(stream: sys::CUstream, address: u64, value: u32) 
     check("cuStreamWaitValue32_v2", unsafe { wait(stream, address, value, at_least) })
 }
 
-/// The loader's own words, which `libloading` keeps as the source of its error.
+/// Returns the dynamic loader's own message, which `libloading` keeps as the source of its error.
 pub(crate) fn cause(error: &libloading::Error) -> String {
     std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
 }
@@ -53,17 +58,22 @@ pub(crate) fn check(function: &str, code: CUresult) -> Result<()> {
     }
 }
 
-/// The number of GPUs that this process may use, which `CUDA_VISIBLE_DEVICES` limits. It is never
-/// zero: the error says in one line what is missing. No context is made.
+/// Returns the number of GPUs that this process may use, which `CUDA_VISIBLE_DEVICES` limits. It is
+/// never zero. No CUDA context is created.
 ///
 /// Call it before any function of cudarc, which panics where there is no driver.
+///
+/// # Errors
+/// Fails if there is no driver, if it is older than CUDA 12.0 or does not start, or if it finds no
+/// GPU. The error says which, in one line.
 pub fn devices() -> Result<usize> {
     static DEVICES: LazyLock<Result<usize>> = LazyLock::new(probe);
     DEVICES.clone()
 }
 
 fn probe() -> Result<usize> {
-    // The first and the last of the names that cudarc tries, so that both find the same file.
+    // These are the first and the last of the names that cudarc tries, so that both find the same
+    // file.
     // SAFETY: loading the driver runs only its own initialisers.
     let open = |name: &str| unsafe { libloading::Library::new(name) };
     let library = open("libcuda.so").or_else(|_| open("libcuda.so.1"));

@@ -19,33 +19,35 @@ use crate::lock;
 use crate::stream::Event;
 
 /// How many operations can hold streams of one GPU at a time. Further ones wait on the host.
-const COUNTERS: usize = 4096;
+const COUNTERS_MAX: usize = 4096;
 
 #[repr(C, align(4096))]
-struct Counters([AtomicU32; COUNTERS]);
+struct Counters([AtomicU32; COUNTERS_MAX]);
 
-/// A counter that no operation has, and the value that it has reached. A stream waits for "at
-/// least", so it passes even if the counter has since been raised again for another operation.
+/// A counter in mapped host memory, its device address, and the value that it has reached or is to
+/// reach. A stream waits for "at least", so it passes even if the counter has since been raised
+/// again for another operation.
 #[derive(Clone, Copy)]
-struct Flag {
+struct WaitCounter {
     counter: &'static AtomicU32,
     address: u64,
     value: u32,
 }
 
-pub(crate) struct Flags {
+/// One GPU's pool of counters.
+pub(crate) struct CounterPool {
     context: Arc<Context>,
-    /// `None` before the first use.
-    free: Mutex<Option<Vec<Flag>>>,
+    /// The counters that no operation is using. It is `None` before the first use.
+    free: Mutex<Option<Vec<WaitCounter>>>,
 }
 
-impl Flags {
+impl CounterPool {
     pub fn new(context: Arc<Context>) -> Self {
         Self { context, free: Mutex::default() }
     }
 
-    /// `None` if all are in use, or the driver will not map them.
-    fn take(&self) -> Result<Option<Flag>> {
+    /// Takes a free counter. Returns `None` if all are in use, or the driver will not map them.
+    fn take(&self) -> Result<Option<WaitCounter>> {
         let mut free = lock(&self.free);
         if free.is_none() {
             *free = Some(self.context.enter(|| Ok(Self::map().unwrap_or_default()))?);
@@ -53,11 +55,13 @@ impl Flags {
         Ok(free.as_mut().and_then(Vec::pop))
     }
 
-    /// The counters are never freed, since nothing tells when the last stream has looked at them.
-    fn map() -> Result<Vec<Flag>> {
+    /// Allocates the counters and maps them for the device. They are never freed, since nothing
+    /// tells when the last stream has read them.
+    fn map() -> Result<Vec<WaitCounter>> {
         let counters: &'static Counters =
             Box::leak(Box::new(Counters([const { AtomicU32::new(0) }; _])));
-        let (start, mut address) = (NonNull::from(counters).as_ptr().cast(), 0);
+        let start = NonNull::from(counters).as_ptr().cast();
+        let mut address = 0;
         // SAFETY: the memory lives for ever, and the device only reads it.
         unsafe {
             cuda!(cuMemHostRegister_v2(
@@ -72,18 +76,21 @@ impl Flags {
             .0
             .iter()
             .zip(addresses)
-            .map(|(counter, address)| Flag { counter, address, value: 0 })
+            .map(|(counter, address)| WaitCounter { counter, address, value: 0 })
             .collect())
     }
 }
 
+/// A [`Fence`] on the caller's CUDA stream.
 pub(crate) struct StreamFence {
     cuda: Arc<Cuda>,
     stream: CUstream,
     event: Event,
-    held: Option<Flag>,
-    /// If its handle is gone, the slice is dropped after the fence, on whichever thread ends the
-    /// operation. cudarc then needs a current context, and does not see to it.
+    /// The counter that the stream waits for, which is raised when the fence is dropped.
+    held: Option<WaitCounter>,
+    /// Whether the operation owns its cudarc slice. If the program has dropped the operation's
+    /// handle, the slice is dropped after the fence, on whichever thread ends the operation. cudarc
+    /// then needs a current context, and does not set one.
     is_of_owned_slice: bool,
 }
 
@@ -92,6 +99,8 @@ pub(crate) struct StreamFence {
 unsafe impl Send for StreamFence {}
 
 impl StreamFence {
+    /// Records an event on `stream`, for the operation to wait for.
+    ///
     /// # Safety
     /// `stream` must be a stream of the GPU's primary context that outlives the call which starts
     /// the operation.
@@ -109,20 +118,22 @@ impl Fence for StreamFence {
     }
 
     fn hold_stream(&mut self) -> Result<bool> {
-        let Some(flag) = self.cuda.flags.take()? else { return Ok(false) };
-        let Flag { address, value, .. } =
-            *self.held.insert(Flag { value: flag.value.wrapping_add(1), ..flag });
+        let Some(mut wait_counter) = self.cuda.counter_pool.take()? else { return Ok(false) };
+        wait_counter.value = wait_counter.value.wrapping_add(1);
+        self.held = Some(wait_counter);
         // SAFETY: the promise made to `new`; the counter is mapped for ever.
-        let wait = || unsafe { wait_for_counter(self.stream, address, value) };
-        self.cuda.context.enter(wait).map(|()| true)
+        let wait =
+            || unsafe { wait_for_counter(self.stream, wait_counter.address, wait_counter.value) };
+        self.cuda.context.enter(wait)?;
+        Ok(true)
     }
 }
 
 impl Drop for StreamFence {
     fn drop(&mut self) {
-        if let Some(flag) = self.held {
-            flag.counter.store(flag.value, Release);
-            lock(&self.cuda.flags.free).get_or_insert_default().push(flag);
+        if let Some(wait_counter) = self.held {
+            wait_counter.counter.store(wait_counter.value, Release);
+            lock(&self.cuda.counter_pool.free).get_or_insert_default().push(wait_counter);
         }
         if self.is_of_owned_slice {
             self.cuda.context.bind_if_none();

@@ -1,4 +1,4 @@
-//! NVIDIA GPUs for byteps, where it is `byteps::cuda`.
+//! NVIDIA GPU support for byteps, which exports this crate as `byteps::cuda`.
 //!
 //! The driver and NCCL are loaded at run time, so one build serves machines with and without them.
 //! Wrap a cudarc slice in [`Gpu`], or describe any device memory with [`RawTensor`], and pass it to

@@ -1,4 +1,4 @@
-//! Our own streams, and the events that they are polled with.
+//! The CUDA streams that byteps creates, and the events that they are polled with.
 
 use std::collections::VecDeque;
 use std::ptr::null_mut;
@@ -28,6 +28,8 @@ impl Event {
         Ok(new)
     }
 
+    /// Records the event after the work that is on `stream` now.
+    ///
     /// # Safety
     /// `stream` must be a live stream of the event's context.
     pub unsafe fn record(&self, stream: CUstream) -> Result<()> {
@@ -53,10 +55,12 @@ impl Drop for Event {
     }
 }
 
+/// A stream that byteps has created for its copies or for NCCL.
 pub(crate) struct OwnStream {
     pub context: Arc<Context>,
     pub handle: CUstream,
     marks: VecDeque<Event>,
+    /// Events that have passed, kept for reuse.
     spare: Vec<Event>,
 }
 
@@ -64,11 +68,15 @@ pub(crate) struct OwnStream {
 unsafe impl Send for OwnStream {}
 
 impl OwnStream {
-    /// It does not wait for the legacy default stream, and has the highest priority, so that the
-    /// exchange is not queued behind the computation that it should overlap.
+    /// Creates a stream that does not wait for the legacy default stream. It has the highest
+    /// priority, so that the exchange is not queued behind the computation that it should overlap.
     pub fn new(context: Arc<Context>) -> Result<Self> {
-        let (marks, spare) = Default::default();
-        let mut new = Self { context: context.clone(), handle: null_mut(), marks, spare };
+        let mut new = Self {
+            context: context.clone(),
+            handle: null_mut(),
+            marks: VecDeque::new(),
+            spare: Vec::new(),
+        };
         let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the pointers are to live values.
         context.enter(|| unsafe {
@@ -105,7 +113,9 @@ unsafe impl Stream for OwnStream {
 
     fn poll_mark(&mut self) -> Result<bool> {
         let is_passed = self.marks.front().map_or(Ok(false), Event::is_passed)?;
-        self.spare.extend(self.marks.pop_front_if(|_| is_passed));
+        if is_passed && let Some(event) = self.marks.pop_front() {
+            self.spare.push(event);
+        }
         Ok(is_passed)
     }
 }

@@ -37,7 +37,8 @@ impl<T: Element> Tensor for Gpu<CudaViewMut<'_, T>> {
 }
 
 fn memory_of<T: Element>(slice: &mut impl DevicePtrMut<T>, is_owned: bool) -> Result<Memory<'_>> {
-    let (stream, len) = (slice.stream().clone(), slice.len());
+    let stream = slice.stream().clone();
+    let len = slice.len();
     // In another context the fence would order nothing.
     if !stream.context().is_primary() {
         return Err(Error::input("the slice is not in its GPU's primary context"));
@@ -46,7 +47,8 @@ fn memory_of<T: Element>(slice: &mut impl DevicePtrMut<T>, is_owned: bool) -> Re
     // binds its context to the thread for that, so ours goes on top meanwhile.
     let cuda = Cuda::get(stream.context().ordinal())?;
     let address = cuda.context.enter(|| Ok(slice.device_ptr_mut(&stream).0))?;
-    // If that failed, cudarc has only noted it, and the operation would start too early.
+    // If that wait could not be queued, cudarc has only recorded the error, and the operation would
+    // start too early.
     stream.context().check_err().or_else(|error| check("an earlier call of cudarc", error.0))?;
     // SAFETY: the slice is borrowed mutably for as long as the memory, and the stream is its own.
     unsafe {
@@ -66,7 +68,8 @@ pub struct RawTensor {
     is_in_stream: bool,
 }
 
-// SAFETY: it is only numbers and a handle, which the promise made to `new` covers on any thread.
+// SAFETY: the tensor is only numbers and a handle, which the promise made to `new` covers on any
+// thread.
 unsafe impl Send for RawTensor {}
 
 impl RawTensor {
@@ -99,6 +102,8 @@ impl RawTensor {
         Self { is_in_stream: true, ..self }
     }
 
+    /// Lends the elements to an operation, behind a fence on the tensor's stream.
+    ///
     /// # Safety
     /// The promise made to `new` must hold for `'a`, and `cuda` must be the tensor's GPU.
     unsafe fn lend<'a>(&self, cuda: Arc<Cuda>, is_owned_slice: bool) -> Result<Memory<'a>> {
@@ -113,7 +118,8 @@ impl RawTensor {
         Ok(if self.is_in_stream { memory.in_stream() } else { memory })
     }
 
-    /// A wrong address would break the context, and with it the caller's other work.
+    /// Checks that the address is aligned and on the tensor's GPU. A wrong one would break the
+    /// context, and with it the caller's other work.
     fn check_address(&self) -> Result<()> {
         let Self { device, address, dtype, .. } = *self;
         let refuse =
@@ -121,8 +127,8 @@ impl RawTensor {
         if !address.is_multiple_of(dtype.size() as u64) {
             return refuse(&format!("not aligned for {dtype}"));
         }
-        let (mut ordinal, attribute) =
-            (0_i32, CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+        let mut ordinal = 0_i32;
+        let attribute = CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
         // SAFETY: this attribute is an int, and the address is only looked up.
         match unsafe { sys::cuPointerGetAttribute((&raw mut ordinal).cast(), attribute, address) } {
             CUresult::CUDA_ERROR_INVALID_VALUE => refuse("not GPU memory"),

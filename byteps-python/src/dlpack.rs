@@ -8,9 +8,9 @@ use byteps::{DType, Error, Result};
 use pyo3::ffi::{PyCapsule_GetPointer, PyCapsule_IsValid};
 use pyo3::prelude::*;
 
-/// `DLTensor`
+/// DLPack's `DLTensor`.
 #[repr(C)]
-struct Description {
+struct DlTensor {
     data: *mut c_void,
     device_type: i32,
     device_id: i32,
@@ -23,14 +23,15 @@ struct Description {
     byte_offset: u64,
 }
 
-/// `DLManagedTensorVersioned`. The older `DLManagedTensor` begins with its description.
+/// DLPack's `DLManagedTensorVersioned`. The older `DLManagedTensor` begins with its `DLTensor`
+/// instead.
 #[repr(C)]
-struct Versioned {
+struct DlManagedTensorVersioned {
     major: u32,
     minor: u32,
     manager: [*mut c_void; 2],
     flags: u64,
-    description: Description,
+    description: DlTensor,
 }
 
 const READ_ONLY: u64 = 1;
@@ -38,17 +39,19 @@ const COPIED: u64 = 2;
 
 /// What an operation does with the elements.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Use {
+pub enum Access {
     Read,
     Compute,
-    /// Overwrite, whatever their type.
+    /// Overwrites them as bytes, so they may have any type.
     Copy,
 }
 
+/// Lends the capsule's elements to an operation.
+///
 /// # Safety
 /// The capsule must be kept until the operation has ended. One on a GPU must have been made for the
 /// legacy default stream.
-pub unsafe fn lend(capsule: &Bound<'_, PyAny>, usage: Use) -> Result<Foreign> {
+pub unsafe fn lend(capsule: &Bound<'_, PyAny>, usage: Access) -> Result<Foreign> {
     // SAFETY: a capsule of either name holds that structure for as long as it lives.
     let (flags, description) = unsafe {
         let find = |name: &std::ffi::CStr| {
@@ -56,20 +59,20 @@ pub unsafe fn lend(capsule: &Bound<'_, PyAny>, usage: Use) -> Result<Foreign> {
             is_there.then(|| PyCapsule_GetPointer(capsule.as_ptr(), name.as_ptr()))
         };
         match (
-            find(c"dltensor_versioned").map(|found| found.cast::<Versioned>()),
+            find(c"dltensor_versioned").map(|found| found.cast::<DlManagedTensorVersioned>()),
             find(c"dltensor"),
         ) {
             (Some(found), _) if (*found).major == 1 => ((*found).flags, &(*found).description),
-            (None, Some(found)) => (0, &*found.cast::<Description>()),
+            (None, Some(found)) => (0, &*found.cast::<DlTensor>()),
             _ => return Err(Error::input("__dlpack__ gave no tensor of DLPack 0 or 1")),
         }
     };
-    if usage != Use::Read && flags & (READ_ONLY | COPIED) != 0 {
+    if usage != Access::Read && flags & (READ_ONLY | COPIED) != 0 {
         return Err(Error::input("the array is read-only, and the result would be written to it"));
     }
-    let Description { data, device_type, device_id, code, bits, lanes, byte_offset, .. } =
+    let DlTensor { data, device_type, device_id, code, bits, lanes, byte_offset, .. } =
         *description;
-    // SAFETY: it is from a capsule.
+    // SAFETY: the description comes from a capsule, whose shape and strides have `ndim` numbers.
     let len = unsafe { description.len()? };
     let (dtype, len) = match (code, bits, lanes) {
         (0, 8, 1) => (DType::I8, len),
@@ -80,7 +83,7 @@ pub unsafe fn lend(capsule: &Bound<'_, PyAny>, usage: Use) -> Result<Foreign> {
         (2, 32, 1) => (DType::F32, len),
         (2, 64, 1) => (DType::F64, len),
         (4, 16, 1) => (DType::BF16, len),
-        _ if usage == Use::Copy && bits % 8 == 0 => {
+        _ if usage == Access::Copy && bits % 8 == 0 => {
             (DType::U8, len.saturating_mul(usize::from(bits / 8) * usize::from(lanes)))
         }
         _ => {
@@ -93,7 +96,8 @@ pub unsafe fn lend(capsule: &Bound<'_, PyAny>, usage: Use) -> Result<Foreign> {
         }
     };
     let gpu = match device_type {
-        // The second is pinned memory.
+        // These are `kDLCPU` and `kDLCUDAHost`, which is pinned memory, and then `kDLCUDA` and
+        // `kDLCUDAManaged`.
         1 | 3 => None,
         2 | 13 => Some((device_id as usize, null_mut())),
         _ => {
@@ -106,13 +110,14 @@ pub unsafe fn lend(capsule: &Bound<'_, PyAny>, usage: Use) -> Result<Foreign> {
     unsafe { Foreign::new(data.wrapping_byte_add(byte_offset as usize), len, dtype, gpu) }
 }
 
-impl Description {
-    /// Fails unless the elements lie side by side, in row-major order.
+impl DlTensor {
+    /// Returns the number of elements. Fails unless they are contiguous and in row-major order.
     ///
     /// # Safety
     /// `shape`, and `strides` unless it is null, must have `ndim` numbers.
     unsafe fn len(&self) -> Result<usize> {
-        let (mut len, mut is_compact) = (1_usize, true);
+        let mut len = 1_usize;
+        let mut is_compact = true;
         for axis in (0..self.ndim.max(0) as usize).rev() {
             // SAFETY: the caller's promise.
             let (size, stride) = unsafe {
@@ -121,11 +126,11 @@ impl Description {
             is_compact &= size == 1 || stride.is_none_or(|stride| stride as usize == len);
             len = len.saturating_mul(size as usize);
         }
-        let refusal = || {
-            Error::input(
-                "the array is not contiguous; pass a copy, as from numpy.ascontiguousarray or Tensor.contiguous",
-            )
-        };
-        (is_compact || len == 0).then_some(len).ok_or_else(refusal)
+        if is_compact || len == 0 {
+            return Ok(len);
+        }
+        Err(Error::input(
+            "the array is not contiguous; pass a copy, as from numpy.ascontiguousarray or Tensor.contiguous",
+        ))
     }
 }

@@ -6,16 +6,16 @@ use std::time::Duration;
 use byteps::{Config, Error, Op, Result, Runtime, Scheduler};
 use pyo3::prelude::*;
 
-use crate::dlpack::{Use, lend};
+use crate::dlpack::{Access, lend};
 use crate::handle::Handle;
-use crate::waiting::{raise, wait, wait_apart};
+use crate::waiting::{raise, wait, wait_on_thread};
 
 #[pyclass(frozen, module = "byteps._native")]
 pub struct Coordinator(Scheduler);
 
 #[pymethods]
 impl Coordinator {
-    /// On a free port of `host`.
+    /// Starts a coordinator on a free port of `host`.
     #[new]
     fn new(host: &str, size: usize, job_id: &str) -> PyResult<Self> {
         let start = |config: Config| {
@@ -32,14 +32,15 @@ impl Coordinator {
     }
 }
 
-/// The process's own job. Python's end must not drop it: the exit handler knows the status.
-static KEPT: Mutex<Option<Runtime>> = Mutex::new(None);
+/// A handle that keeps the process's own job alive. The interpreter's shutdown must not end the
+/// job, because only the exit handler knows the exit status.
+static PROCESS_JOB: Mutex<Option<Runtime>> = Mutex::new(None);
 
 #[pyclass(frozen, module = "byteps._native")]
 pub struct Job(pub Runtime);
 
 fn reduction(
-    (op, weight, priority, codec, has_data): &How,
+    (op, weight, priority, codec, has_data): &ReduceArguments,
     learning_rate: Option<f64>,
 ) -> Result<byteps::Reduction> {
     let op = match &op[..] {
@@ -53,30 +54,35 @@ fn reduction(
             )));
         }
     };
-    let how = op.weight(*weight).priority(*priority);
-    let how = codec
-        .as_ref()
-        .map_or(Ok(how), |codec| codec.parse().map(|codec| how.compression(codec)))?;
-    let how = learning_rate.map_or(how, |rate| how.learning_rate(rate));
+    let mut how = op.weight(*weight).priority(*priority);
+    if let Some(codec) = codec {
+        how = how.compression(codec.parse()?);
+    }
+    if let Some(rate) = learning_rate {
+        how = how.learning_rate(rate);
+    }
     Ok(if *has_data { how } else { how.without_data() })
 }
 
-/// The op, the weight, the priority, the codec, and whether there is data.
-type How = (String, f64, i32, Option<String>, bool);
+/// A reduction's settings as Python passes them, in one tuple: the op, the weight, the priority,
+/// the codec, and whether there is data.
+type ReduceArguments = (String, f64, i32, Option<String>, bool);
 
 #[pymethods]
 impl Job {
     #[staticmethod]
     fn init(py: Python<'_>) -> PyResult<Self> {
-        wait_apart(py, || {
+        wait_on_thread(py, || {
             let bps = byteps::init()?;
-            let earlier = KEPT.lock().unwrap_or_else(PoisonError::into_inner).replace(bps.clone());
+            let earlier =
+                PROCESS_JOB.lock().unwrap_or_else(PoisonError::into_inner).replace(bps.clone());
             drop(earlier);
             Ok(Self(bps))
         })
     }
 
-    /// `coordinator` is an address and a job id. Without it, the job is the environment's, with its servers.
+    /// Joins a job as `rank` of `size`. `coordinator` is an address and a job id. Without it, the
+    /// job is the one that the environment describes, with its servers.
     #[staticmethod]
     fn join(
         py: Python<'_>,
@@ -85,7 +91,7 @@ impl Job {
         coordinator: Option<(String, String)>,
         timeout: f64,
     ) -> PyResult<Self> {
-        wait_apart(py, move || {
+        wait_on_thread(py, move || {
             let mut config =
                 if size > 1 { Config::from_env()?.rank(rank, size) } else { Config::new() };
             if std::env::var_os("BYTEPS_OPERATION_TIMEOUT").is_none() {
@@ -128,18 +134,18 @@ impl Job {
         Self(self.0.namespace(name))
     }
 
-    /// Returns how many ranks sent data.
+    /// Runs an all-reduce, and returns how many ranks sent data.
     #[pyo3(signature = (capsule, name, how, learning_rate=None))]
     fn reduce(
         &self,
         py: Python<'_>,
         capsule: Bound<'_, PyAny>,
         name: &str,
-        how: How,
+        how: ReduceArguments,
         learning_rate: Option<f64>,
     ) -> PyResult<usize> {
         // SAFETY: the capsule outlives the call.
-        let mut tensor = unsafe { lend(&capsule, Use::Compute) }.map_err(raise)?;
+        let mut tensor = unsafe { lend(&capsule, Access::Compute) }.map_err(raise)?;
         wait(py, &self.0, move || {
             Ok(self.0.push_pull(name, &mut tensor, reduction(&how, learning_rate)?)?.contributors())
         })
@@ -150,11 +156,11 @@ impl Job {
         &self,
         capsule: Bound<'_, PyAny>,
         name: &str,
-        how: How,
+        how: ReduceArguments,
         learning_rate: Option<f64>,
     ) -> PyResult<Handle> {
         // SAFETY: the handle keeps the capsule.
-        let started = unsafe { lend(&capsule, Use::Compute) }.and_then(|tensor| {
+        let started = unsafe { lend(&capsule, Access::Compute) }.and_then(|tensor| {
             self.0.push_pull_async(name, tensor, reduction(&how, learning_rate)?)
         });
         Ok(Handle::new(&self.0, started.map_err(raise)?, capsule))
@@ -174,14 +180,14 @@ impl Job {
             raise(Error::input(format_args!("the root is {root}, but must be a rank")))
         })?;
         // SAFETY: the handle keeps the capsule.
-        let started = unsafe { lend(&capsule, Use::Copy) }
+        let started = unsafe { lend(&capsule, Access::Copy) }
             .and_then(|tensor| self.0.broadcast_async(name, tensor, root));
         Ok(Handle::new(&self.0, started.map_err(raise)?, capsule))
     }
 
     fn start_gather(&self, capsule: Bound<'_, PyAny>, name: &str) -> PyResult<Handle> {
         // SAFETY: the handle keeps the capsule.
-        let started = unsafe { lend(&capsule, Use::Copy) }
+        let started = unsafe { lend(&capsule, Access::Copy) }
             .and_then(|tensor| self.0.all_gather_in_place_async(name, tensor));
         Ok(Handle::new(&self.0, started.map_err(raise)?, capsule))
     }
@@ -190,7 +196,7 @@ impl Job {
         wait(py, &self.0, || self.0.barrier())
     }
 
-    /// Leaves the job, and its coordinator, to the process's exit.
+    /// Keeps the job and its coordinator running until the process exits, which ends them.
     fn end_at_exit(&self, coordinator: Option<Py<Coordinator>>) {
         std::mem::forget(coordinator);
         byteps::internal::end_at_exit(self.0.clone());

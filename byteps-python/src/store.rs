@@ -1,10 +1,10 @@
-//! The KVStore. No call keeps an array beyond its return.
+//! The native side of the KVStore. No call keeps an array beyond its return.
 
 use byteps::internal::foreign::{self, Foreign};
 use byteps::{KVStore, Optimizer, Result, RowSparse, Runtime, StoreKey, StoreOptions, StoreType};
 use pyo3::prelude::*;
 
-use crate::dlpack::{Use, lend};
+use crate::dlpack::{Access, lend};
 use crate::job::Job;
 use crate::waiting::{raise, wait};
 
@@ -25,9 +25,11 @@ impl From<Key> for StoreKey {
 
 type Capsules<'py> = Vec<Bound<'py, PyAny>>;
 
+/// Lends each capsule's elements to an operation.
+///
 /// # Safety
 /// The capsules must outlive the use of the tensors.
-unsafe fn lend_all(capsules: &Capsules<'_>, usage: Use) -> PyResult<Vec<Foreign>> {
+unsafe fn lend_all(capsules: &Capsules<'_>, usage: Access) -> PyResult<Vec<Foreign>> {
     // SAFETY: the caller's promise.
     capsules.iter().map(|capsule| unsafe { lend(capsule, usage) }.map_err(raise)).collect()
 }
@@ -50,15 +52,16 @@ impl Store {
 
 #[pymethods]
 impl Store {
-    /// A local one needs no job.
+    /// Creates a store. A local store needs no job.
     #[new]
     fn new(job: Option<&Job>, kind: &str, staleness: Option<u64>) -> PyResult<Self> {
         let make = || {
             let bps =
                 job.map_or_else(|| Runtime::start(byteps::Config::new()), |job| Ok(job.0.clone()))?;
-            let options = staleness
-                .into_iter()
-                .fold(kind.parse::<StoreType>()?.into(), StoreOptions::staleness);
+            let mut options = StoreOptions::from(kind.parse::<StoreType>()?);
+            if let Some(staleness) = staleness {
+                options = options.staleness(staleness);
+            }
             Ok(Self { kv: KVStore::new(&bps, options)?, bps })
         };
         make().map_err(raise)
@@ -80,14 +83,14 @@ impl Store {
     }
 
     fn init(&self, py: Python<'_>, keys: Vec<Key>, values: Capsules<'_>) -> PyResult<()> {
-        // SAFETY: they outlive the call.
-        let mut values = unsafe { lend_all(&values, Use::Read)? };
+        // SAFETY: the capsules outlive the call.
+        let mut values = unsafe { lend_all(&values, Access::Read)? };
         self.call(py, move |kv| kv.init_all(keys.into_iter().zip(&mut values)))
     }
 
     fn push(&self, py: Python<'_>, key: Key, values: Capsules<'_>, priority: i32) -> PyResult<()> {
-        // SAFETY: they outlive the call.
-        let mut values = unsafe { lend_all(&values, Use::Read)? };
+        // SAFETY: the capsules outlive the call.
+        let mut values = unsafe { lend_all(&values, Access::Read)? };
         self.call(py, move |kv| kv.priority(priority).push(key, Vec::from_iter(&mut values)))
     }
 
@@ -99,8 +102,9 @@ impl Store {
         values: Capsules<'_>,
         priority: i32,
     ) -> PyResult<()> {
-        // SAFETY: they outlive the call.
-        let (mut values, (rows, row_len)) = (unsafe { lend_all(&values, Use::Read)? }, rows);
+        // SAFETY: the capsules outlive the call.
+        let mut values = unsafe { lend_all(&values, Access::Read)? };
+        let (rows, row_len) = rows;
         self.call(py, move |kv| {
             let sparse = rows
                 .iter()
@@ -117,10 +121,10 @@ impl Store {
         outputs: Vec<Capsules<'_>>,
         priority: i32,
     ) -> PyResult<()> {
-        // SAFETY: they outlive the call.
+        // SAFETY: the capsules outlive the call.
         let mut outputs = outputs
             .iter()
-            .map(|all| unsafe { lend_all(all, Use::Compute) })
+            .map(|all| unsafe { lend_all(all, Access::Compute) })
             .collect::<PyResult<Vec<_>>>()?;
         self.call(py, move |kv| {
             kv.priority(priority)
@@ -136,9 +140,10 @@ impl Store {
         outputs: Capsules<'_>,
         priority: i32,
     ) -> PyResult<()> {
-        // SAFETY: they outlive the call.
-        let (mut values, mut outputs) =
-            unsafe { (lend_all(&values, Use::Read)?, lend_all(&outputs, Use::Compute)?) };
+        // SAFETY: the capsules outlive the call.
+        let mut values = unsafe { lend_all(&values, Access::Read)? };
+        // SAFETY: the capsules outlive the call.
+        let mut outputs = unsafe { lend_all(&outputs, Access::Compute)? };
         self.call(py, move |kv| {
             foreign::pushpull(&kv.priority(priority), key.into(), &mut values, &mut outputs)
         })
@@ -152,15 +157,11 @@ impl Store {
         outputs: Capsules<'_>,
         priority: i32,
     ) -> PyResult<Vec<usize>> {
-        // SAFETY: they outlive the call.
-        let mut outputs = unsafe { lend_all(&outputs, Use::Compute)? };
+        let (rows, row_len) = rows;
+        // SAFETY: the capsules outlive the call.
+        let mut outputs = unsafe { lend_all(&outputs, Access::Compute)? };
         self.call(py, move |kv| {
-            kv.priority(priority).row_sparse_pull(
-                key,
-                &rows.0,
-                rows.1,
-                Vec::from_iter(&mut outputs),
-            )
+            kv.priority(priority).row_sparse_pull(key, &rows, row_len, Vec::from_iter(&mut outputs))
         })
     }
 

@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use byteps::{Error, Result, Runtime};
+use crossbeam_channel::RecvTimeoutError;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
+/// Converts an error to the Python exception of its kind.
 pub fn raise(error: Error) -> PyErr {
     let details = (format!("{:?}", error.kind()), error.to_string(), error.culprit());
     Python::attach(|py| {
@@ -20,14 +21,16 @@ pub fn raise(error: Error) -> PyErr {
     })
 }
 
-/// Signal handlers run meanwhile. An operation cannot be taken back, so one that raises ends the job.
+/// Runs `work` without the GIL, and runs Python's signal handlers while it waits. An operation
+/// cannot be cancelled, so a handler that raises ends the job.
 pub fn wait<T: Send>(
     py: Python<'_>,
     bps: &Runtime,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> PyResult<T> {
     let (result, raised) = py.detach(|| {
-        let (raised, bps) = (Rc::new(Cell::new(None)), bps.clone());
+        let raised = Rc::new(Cell::new(None));
+        let bps = bps.clone();
         let noted = raised.clone();
         let check_signals = move || {
             let check =
@@ -40,17 +43,22 @@ pub fn wait<T: Send>(
                 ));
             }
         };
-        (byteps::internal::with_interrupt_hook(check_signals, work), raised.take())
+        let result = byteps::internal::with_interrupt_hook(check_signals, work);
+        (result, raised.take())
     });
-    raised.map_or_else(|| result.map_err(raise), Err)
+    match raised {
+        Some(exception) => Err(exception),
+        None => result.map_err(raise),
+    }
 }
 
-/// For what has no job yet to end. If a signal handler raises, `work` is left to go on by itself.
-pub fn wait_apart<T: Send + 'static>(
+/// Runs `work` on another thread and waits for it, for calls that have no job yet to abort. If a
+/// signal handler raises, `work` is left to go on by itself.
+pub fn wait_on_thread<T: Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> PyResult<T> {
-    let (sender, receiver) = mpsc::channel();
+    let (sender, receiver) = crossbeam_channel::bounded(1);
     std::thread::Builder::new()
         .name("byteps-init".into())
         .spawn(move || drop(sender.send(work())))?;

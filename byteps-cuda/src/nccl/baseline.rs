@@ -23,28 +23,38 @@ pub struct Baseline {
 }
 
 impl Baseline {
-    /// NCCL refuses ranks for which this is the same.
+    /// Identifies the stream's GPU. NCCL refuses two ranks with the same id.
+    ///
+    /// # Errors
+    /// Fails if the GPU cannot be opened.
     pub fn device_id(stream: &CudaStream) -> Result<u64> {
         Ok(Cuda::get(stream.context().ordinal())?.id())
     }
 
-    /// One rank makes the id, and all join with it.
+    /// Creates a communicator's id. One rank calls this, and all join with the id.
+    ///
+    /// # Errors
+    /// Fails if NCCL is missing, or if it or the driver reports an error.
     pub fn new_id(stream: &CudaStream) -> Result<CommunicatorId> {
         Cuda::get(stream.context().ordinal())?.new_id()
     }
 
-    /// Returns once all ranks have joined.
+    /// Joins the communicator `id`, and returns once all ranks have joined.
+    ///
+    /// # Errors
+    /// Fails if NCCL is missing, or if it or the driver reports an error.
     pub fn join(
         stream: Arc<CudaStream>,
         id: CommunicatorId,
         rank: usize,
         size: usize,
     ) -> Result<Self> {
-        let (nccl, cuda) = (library()?, Cuda::get(stream.context().ordinal())?);
-        let (id, mut handle) =
-            (sys::ncclUniqueId { internal: id.map(|byte| byte as _) }, null_mut());
-        let (init, size, rank) =
-            (nccl.functions.ncclCommInitRankConfig, size as c_int, rank as c_int);
+        let nccl = library()?;
+        let cuda = Cuda::get(stream.context().ordinal())?;
+        let id = sys::ncclUniqueId { internal: id.map(|byte| byte as _) };
+        let mut handle = null_mut();
+        let init = nccl.functions.ncclCommInitRankConfig;
+        let (size, rank) = (size as c_int, rank as c_int);
         // SAFETY: the first pointer is to a live handle, and a null configuration is the default.
         cuda.context.enter(|| unsafe {
             nccl.check("ncclCommInitRankConfig", init(&mut handle, size, id, rank, null_mut()))
@@ -53,15 +63,22 @@ impl Baseline {
     }
 
     /// Sums each slice in place, all in one group, and waits for the stream.
+    ///
+    /// # Errors
+    /// Fails if a slice is on another GPU, or if NCCL or the driver reports an error.
     pub fn sum<'a, T: Element>(
         &self,
         slices: impl Iterator<Item = &'a mut CudaSlice<T>>,
     ) -> Result<()> {
-        let (nccl, handle, stream) = (self.nccl, self.handle, self.stream.cu_stream());
-        let (functions, dtype) = (&nccl.functions, type_of(T::DTYPE)?);
-        let locate = |slice: &mut CudaSlice<T>| match slice.context() == self.stream.context() {
-            true => Ok((slice.len(), slice.device_ptr_mut(&self.stream).0 as *mut c_void)),
-            false => Err(Error::input("a tensor is not on the baseline's GPU")),
+        let Self { nccl, handle, .. } = *self;
+        let stream = self.stream.cu_stream();
+        let functions = &nccl.functions;
+        let dtype = type_of(T::DTYPE)?;
+        let locate = |slice: &mut CudaSlice<T>| {
+            if slice.context() != self.stream.context() {
+                return Err(Error::input("a tensor is not on the baseline's GPU"));
+            }
+            Ok((slice.len(), slice.device_ptr_mut(&self.stream).0 as *mut c_void))
         };
         let ranges = slices.map(locate).collect::<Result<Vec<_>>>()?;
         // SAFETY: the communicator and the stream are alive. The slices are on their GPU, and are

@@ -9,19 +9,24 @@ use std::time::{Duration, Instant};
 
 use byteps_core::internal::device::{Collective, CollectiveKind, CommunicatorId};
 use byteps_core::{DType, Error, Result, bf16, f16};
+use crossbeam_utils::Backoff;
 
 use super::{Nccl, sys};
 use crate::driver::cuda;
 use crate::stream::OwnStream;
 
-/// Launching takes a few looks; setting up takes seconds, and should not cost a core.
-const EAGER_LOOKS: usize = 200;
+/// How often a call is polled without sleeping. A launch finishes within that, and a sleep would add
+/// to its latency, so it is longer than [`Backoff`]'s own limit. Setting up takes seconds, and should
+/// not cost a core.
+const BUSY_POLLS: usize = 200;
+/// The sleep between later polls.
 const PAUSE: Duration = Duration::from_micros(200);
 
-/// A broken connection is usually the echo of a death, which should be the verdict instead.
-const ECHO_GRACE: Duration = Duration::from_millis(300);
+/// How long NCCL's report of a broken connection is held back. It usually follows from a rank's
+/// death, and the job should end with the error that names that rank.
+const PEER_ERROR_DELAY: Duration = Duration::from_millis(300);
 
-/// The version whose `ncclConfig_t` we have.
+/// The NCCL version whose layout of `ncclConfig_t` is in [`sys`].
 const CONFIG_VERSION: u32 = 21_700;
 
 macro_rules! nccl {
@@ -30,20 +35,23 @@ macro_rules! nccl {
     };
 }
 
-/// It lives on one thread, where the stream's context is current.
+/// One rank's NCCL communicator. It lives on one thread, where the stream's context is current.
 pub(super) struct Comm<'a> {
     nccl: &'static Nccl,
     handle: sys::ncclComm_t,
     rank: usize,
     size: usize,
     stream: &'a OwnStream,
-    /// Ends any wait.
+    /// Set by another thread to end any wait.
     stop: &'a AtomicBool,
 }
 
 impl<'a> Comm<'a> {
+    /// Joins the communicator `id`, and waits until NCCL has set it up.
     pub fn join(
-        (id, rank, size): (CommunicatorId, usize, usize),
+        id: CommunicatorId,
+        rank: usize,
+        size: usize,
         stream: &'a OwnStream,
         stop: &'a AtomicBool,
     ) -> Result<Self> {
@@ -65,39 +73,44 @@ impl<'a> Comm<'a> {
         unsafe {
             nccl!(comm.ncclCommInitRankConfig(&mut comm.handle, size, id, rank, &mut config))?
         };
-        comm.settle("setting up NCCL")?;
+        comm.wait_until_ready("setting up NCCL")?;
         Ok(comm)
     }
 
-    /// Fails if NCCL has met an error in the background. Returns whether it is still busy there.
+    /// Returns whether NCCL is still busy in the background, or the error that it has met there.
     pub fn check(&self, what: &str) -> Result<bool> {
         let mut state = sys::ncclSuccess;
         // SAFETY: the communicator is alive, and the pointer is to a live integer.
         unsafe { nccl!(self.ncclCommGetAsyncError(self.handle, &mut state))? };
         if matches!(state, sys::ncclSystemError | sys::ncclRemoteError) {
             let since = Instant::now();
-            while since.elapsed() < ECHO_GRACE && !self.stop.load(Relaxed) {
+            while since.elapsed() < PEER_ERROR_DELAY && !self.stop.load(Relaxed) {
                 std::thread::sleep(PAUSE);
             }
         }
-        self.nccl.check(what, state).map(|()| state == sys::ncclInProgress)
+        self.nccl.check(what, state)?;
+        Ok(state == sys::ncclInProgress)
     }
 
-    /// Waits until the last call has taken effect, before which no other may be made.
-    fn settle(&self, what: &str) -> Result<()> {
-        let mut looks = 0;
+    /// Waits until the last call has taken effect. NCCL allows no other call before that.
+    fn wait_until_ready(&self, what: &str) -> Result<()> {
+        let backoff = Backoff::new();
+        let mut polls = 0;
         while self.check(what)? {
-            looks += 1;
-            match self.stop.load(Relaxed) {
-                true => return Err(Error::device("NCCL was aborted")),
-                false if looks < EAGER_LOOKS => std::thread::yield_now(),
-                false => std::thread::sleep(PAUSE),
+            if self.stop.load(Relaxed) {
+                return Err(Error::device("NCCL was aborted"));
+            }
+            polls += 1;
+            if polls < BUSY_POLLS {
+                backoff.snooze();
+            } else {
+                std::thread::sleep(PAUSE);
             }
         }
         Ok(())
     }
 
-    /// Returns once the group is on the stream.
+    /// Launches calls as one NCCL group, and returns once the group is queued on the stream.
     ///
     /// # Safety
     /// The ranges must be device memory that stays valid, and otherwise unused, until the stream
@@ -131,12 +144,13 @@ impl<'a> Comm<'a> {
             nccl!(self.ncclGroupStart())?;
             let added = group.iter().zip(chosen).try_for_each(|(call, op)| self.add(call, op));
             added.and(nccl!(self.ncclGroupEnd()))?;
-            self.settle("launching NCCL calls")?;
+            self.wait_until_ready("launching NCCL calls")?;
             operators.iter().try_for_each(|&(_, op)| nccl!(self.ncclRedOpDestroy(op, self.handle)))
         }
     }
 
-    /// A sum in which this rank's elements are first multiplied by `scale`, rounded to their type.
+    /// Creates the operator of a sum in which this rank's elements are first multiplied by `scale`,
+    /// rounded to their type.
     fn scaled_sum(&self, dtype: DType, scale: f64) -> Result<sys::ncclRedOp_t> {
         let mut scalar: u64 = match dtype {
             DType::F64 => scale.to_bits(),
@@ -144,7 +158,9 @@ impl<'a> Comm<'a> {
             DType::BF16 => bf16::from_f64(scale).to_bits().into(),
             _ => (scale as f32).to_bits().into(),
         };
-        let (mut operator, dtype, read_now) = (0, type_of(dtype)?, sys::ncclScalarHostImmediate);
+        let mut operator = 0;
+        let dtype = type_of(dtype)?;
+        let read_now = sys::ncclScalarHostImmediate;
         let scalar = (&raw mut scalar).cast();
         // SAFETY: the pointers are to live values, and the scalar's low bytes come first.
         unsafe {
@@ -159,16 +175,21 @@ impl<'a> Comm<'a> {
         Ok(operator)
     }
 
+    /// Adds one call to the open group.
+    ///
     /// # Safety
     /// As for `launch`.
     unsafe fn add(&self, call: &Collective, op: sys::ncclRedOp_t) -> Result<()> {
         let Collective { address, bytes, kind } = *call;
-        let (data, comm, stream) = (address as *mut c_void, self.handle, self.stream.handle.cast());
+        let data = address as *mut c_void;
+        let comm = self.handle;
+        let stream = self.stream.handle.cast();
         // SAFETY: the caller's promise. Each call is in place, in the way that NCCL defines it.
         unsafe {
             match kind {
                 CollectiveKind::Sum { dtype, root, .. } => {
-                    let (count, dtype) = (bytes / dtype.size(), type_of(dtype)?);
+                    let count = bytes / dtype.size();
+                    let dtype = type_of(dtype)?;
                     match root.map(|root| root as c_int) {
                         Some(root) => {
                             nccl!(self.ncclReduce(data, data, count, dtype, op, root, comm, stream))
@@ -213,7 +234,8 @@ pub(super) fn type_of(dtype: DType) -> Result<sys::ncclDataType_t> {
     })
 }
 
-/// Also after a job that went well: all work is done by then, and aborting waits for no peer.
+/// Aborts the communicator, even after a job that went well: all work is done by then, and aborting
+/// waits for no peer.
 impl Drop for Comm<'_> {
     fn drop(&mut self) {
         if !self.handle.is_null() {

@@ -1,4 +1,4 @@
-//! The thread that makes a communicator's calls.
+//! The thread that makes all of a NCCL communicator's calls.
 //!
 //! The engine moves between threads, some of them the user's, but NCCL keeps a group's state with
 //! the thread that began it, and may be busy with it after the call has returned.
@@ -6,25 +6,29 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use byteps_core::internal::device::{Collective, CommunicatorId, DeviceCommunicator};
 use byteps_core::{Error, Result};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError};
 
 use super::communicator::Comm;
 use crate::device::Context;
 use crate::stream::{Event, OwnStream};
 
-/// How often an idle thread asks NCCL for errors, which leave a collective waiting for ever.
+/// How often the idle thread asks NCCL for errors, which would leave a collective waiting for ever.
 const CHECK_PERIOD: Duration = Duration::from_millis(100);
 
+/// The engine's handle to the thread that makes a communicator's calls.
 pub(crate) struct Launcher {
+    /// The queue of groups to launch, and the thread. It is `None` only during the drop.
     running: Option<(Sender<Vec<Collective>>, JoinHandle<()>)>,
     stop: Arc<AtomicBool>,
-    /// For each group the event behind it, or else the thread's last word.
+    /// The thread's reports: for each group, the event recorded after it, or else the error that
+    /// stopped the thread.
     launched: Receiver<Result<Event>>,
+    /// The events of launched groups that have not been seen to finish, oldest first.
     events: std::collections::VecDeque<Event>,
 }
 
@@ -35,21 +39,26 @@ impl Launcher {
         rank: usize,
         size: usize,
     ) -> Result<Self> {
-        let ((sender, groups), (report, launched)) = (mpsc::channel(), mpsc::channel());
-        let (stop, stream) = (Arc::new(AtomicBool::new(false)), OwnStream::new(context.clone())?);
+        let (sender, groups) = crossbeam_channel::unbounded();
+        let (report, launched) = crossbeam_channel::unbounded();
+        let stop = Arc::new(AtomicBool::new(false));
+        let stream = OwnStream::new(context.clone())?;
         let stopped = stop.clone();
         let run = move || {
             let result = context.enter(|| {
-                let comm = Comm::join((id, rank, size), &stream, &stopped)?;
+                let comm = Comm::join(id, rank, size, &stream, &stopped)?;
                 crate::exit::after_nccl_starts();
                 if let Err(error) = launch_all(&comm, &stream, &groups, &report, &stopped) {
                     let _ = report.send(Err(error));
-                    // The abort waits for the engine, which warns the other ranks first.
-                    groups.iter().for_each(drop);
+                    // Dropping `comm` aborts it. That must wait until the engine has warned the other
+                    // ranks and closed the queue.
+                    while groups.recv().is_ok() {}
                 }
                 Ok(())
             });
-            result.err().into_iter().for_each(|error| drop(report.send(Err(error))));
+            if let Err(error) = result {
+                let _ = report.send(Err(error));
+            }
         };
         let thread = thread::Builder::new().name("byteps-nccl".into()).spawn(run);
         let thread =
@@ -70,6 +79,7 @@ impl Launcher {
     }
 }
 
+/// Launches each group that arrives, until the queue is closed, `stop` is set or NCCL fails.
 fn launch_all(
     comm: &Comm<'_>,
     stream: &OwnStream,
@@ -88,7 +98,9 @@ fn launch_all(
                 }
                 let _ = report.send(Ok(event));
             }
-            Err(RecvTimeoutError::Timeout) => drop(comm.check("a NCCL collective")?),
+            Err(RecvTimeoutError::Timeout) => {
+                comm.check("a NCCL collective")?;
+            }
             Err(RecvTimeoutError::Disconnected) => break,
         }
     }
@@ -106,13 +118,16 @@ impl DeviceCommunicator for Launcher {
 
     fn poll_group(&mut self) -> Result<bool> {
         let is_passed = self.events.front().map_or(Ok(false), Event::is_passed)?;
-        // Afterwards, so that an event which passed after an error does not count.
+        // Errors are read after the event, so that an event which passed after an error does not count.
         self.read_reports()?;
-        Ok(self.events.pop_front_if(|_| is_passed).is_some())
+        if is_passed {
+            self.events.pop_front();
+        }
+        Ok(is_passed)
     }
 }
 
-/// The thread aborts the communicator, and then waits for its stream.
+/// Stops and joins the thread, which aborts the communicator and then waits for its stream.
 impl Drop for Launcher {
     fn drop(&mut self) {
         self.stop.store(true, Relaxed);

@@ -18,7 +18,8 @@ use byteps_core::{Error, Result};
 pub(crate) use launcher::Launcher;
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-/// 2.18, from which a communicator can be aborted while it is still being set up.
+/// NCCL 2.18, the first version in which a communicator can be aborted while it is still being set
+/// up.
 const VERSION_MIN: c_int = 21_800;
 
 pub(crate) struct Nccl {
@@ -26,7 +27,10 @@ pub(crate) struct Nccl {
     version: c_int,
 }
 
-/// The version of the NCCL that would be used, such as `2.27.3`, or why there is none.
+/// Returns the version of the NCCL that would be used, such as `2.27.3`.
+///
+/// # Errors
+/// Fails if `libnccl.so.2` cannot be loaded, or is older than 2.18.
 pub fn nccl_version() -> Result<String> {
     library().map(|nccl| dotted(nccl.version))
 }
@@ -64,7 +68,7 @@ fn load() -> Result<Nccl> {
 }
 
 impl Nccl {
-    /// "In progress" is no error.
+    /// Turns a result code into an error with NCCL's own explanation. "In progress" is no error.
     fn check(&self, function: &str, code: sys::ncclResult_t) -> Result<()> {
         if matches!(code, sys::ncclSuccess | sys::ncclInProgress) {
             return Ok(());
@@ -72,9 +76,8 @@ impl Nccl {
         // SAFETY: both return null or a string that outlives this call, and the second ignores
         // its argument.
         let (kind, detail) = unsafe {
-            let text = |text: *const c_char| match text.is_null() {
-                true => "".into(),
-                false => CStr::from_ptr(text).to_string_lossy(),
+            let text = |text: *const c_char| {
+                if text.is_null() { "".into() } else { CStr::from_ptr(text).to_string_lossy() }
             };
             let kind = text((self.functions.ncclGetErrorString)(code));
             (kind, text((self.functions.ncclGetLastError)(std::ptr::null_mut())))

@@ -36,7 +36,8 @@ pub struct ncclUniqueId {
     pub internal: [c_char; 128],
 }
 
-/// As it was in NCCL 2.17. Later versions only add fields, and go by `size` and `version`.
+/// NCCL 2.17's layout of the configuration. Later versions only add fields, and go by `size` and
+/// `version`.
 #[repr(C)]
 pub struct ncclConfig_t {
     pub size: usize,
@@ -56,7 +57,7 @@ macro_rules! functions {
         }
 
         impl Functions {
-            /// The error is the name of a missing function.
+            /// Looks up all functions. The error is the name of one that is missing.
             ///
             /// # Safety
             /// `library` must be NCCL 2, and must stay loaded.

@@ -9,7 +9,7 @@ fn main() -> ExitCode {
     let byteps =
         env::current_exe().map_or_else(|_| "byteps".into(), |own| own.with_file_name("byteps"));
     let cause = Command::new(&byteps).arg("launch").args(env::args_os().skip(1)).exec();
-    // Without standard error, the exit status is all that is left to tell.
+    // If standard error cannot be written, the exit status still reports the failure.
     let _ = writeln!(io::stderr(), "bpslaunch: cannot run {byteps:?}: {cause}");
     ExitCode::from(127)
 }

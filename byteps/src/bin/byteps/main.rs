@@ -1,8 +1,8 @@
 //! The `byteps` command; `docs/command.md` is its manual.
 
 mod bench;
+mod buffer;
 mod doctor;
-mod place;
 mod plan;
 mod roles;
 mod run;
@@ -53,7 +53,8 @@ enum Command {
 #[derive(Debug)]
 struct Failure {
     status: u8,
-    /// `None` where a shell would say nothing either, as for a closed pipe.
+    /// The text for standard error. It is `None` where a shell would say nothing either, as for a
+    /// closed pipe.
     message: Option<String>,
 }
 
@@ -64,7 +65,7 @@ impl Failure {
         Self::with_status(1, message)
     }
 
-    /// Bad arguments, with the status that clap gives to those that it finds.
+    /// A failure for bad arguments, with the exit status that clap gives to those that it finds.
     fn usage(message: impl fmt::Display) -> Self {
         Self::with_status(2, message)
     }
@@ -73,7 +74,7 @@ impl Failure {
         Self { status, message: Some(message.to_string()) }
     }
 
-    /// For `map_err`: the system refused while we were trying to do `what`.
+    /// Returns a function for `map_err` that reports a system error met while trying to do `what`.
     fn cannot<E: Into<io::Error>>(what: &str) -> impl FnOnce(E) -> Self {
         move |cause| {
             Self::new(format_args!("cannot {what}: {}", byteps::internal::with_limit(cause)))
@@ -107,13 +108,13 @@ fn signal_status(signal: i32) -> u8 {
     128 | signal as u8
 }
 
-/// `println!` without its panic.
+/// Prints a line as `println!` does, but returns an error where that would panic.
 fn print_line(line: impl fmt::Display) -> Result {
     writeln!(io::stdout(), "{line}").map_err(Failure::of_output)
 }
 
-/// One write keeps the line whole among other processes' lines. If it fails, the exit status is all
-/// that is left to tell.
+/// Prints a line to standard error in one write, which keeps it whole among other processes' lines.
+/// A failure is ignored, since there is nowhere left to report it.
 fn print_error_line(line: impl fmt::Display) {
     let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }

@@ -70,7 +70,8 @@ pub fn config(coordinator: Option<String>) -> Result<Config> {
     })
 }
 
-/// The library would check it too, but blame the variable.
+/// Checks that `text` is `HOST:PORT`. The library would check it too, but its message would blame
+/// the environment variable.
 pub fn parse_address(text: &str) -> std::result::Result<String, &'static str> {
     match text.rsplit_once(':') {
         Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(text.into()),

@@ -36,7 +36,9 @@ pub fn main(Args { coordinator, json }: Args) -> Result {
         ));
     }
     let errors: Vec<_> = answers.iter().filter_map(|answer| answer.as_ref().err()).collect();
-    errors.iter().for_each(|error| print_error_line(format_args!("byteps: {error}")));
+    for error in &errors {
+        print_error_line(format_args!("byteps: {error}"));
+    }
     if errors.is_empty() { Ok(()) } else { Err(Failure { status: 1, message: None }) }
 }
 
@@ -59,7 +61,9 @@ fn as_text((coordinator, status): &(SocketAddr, Status)) -> String {
         lines.push(cells.collect::<String>().trim_end().into());
     }
     lines.extend(waits.iter().map(|wait| wait.summary.clone()));
-    lines.extend(verdict.iter().map(|verdict| format!("verdict: {verdict}")));
+    if let Some(verdict) = verdict {
+        lines.push(format!("verdict: {verdict}"));
+    }
     lines.join("\n")
 }
 

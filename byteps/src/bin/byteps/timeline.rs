@@ -13,7 +13,7 @@ use crate::{Failure, Result, print_error_line};
 
 const LAST_LINE: &[u8] = b"]}";
 
-/// A longer line is no event, and is not read whole.
+/// The longest line that can be an event. A longer one is not read whole.
 const LINE_BYTES_MAX: u64 = 16 << 20;
 
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ pub struct Args {
 /// A rank's file, and what its first line says.
 struct Source {
     path: PathBuf,
-    /// When the job's coordinator started.
+    /// The time at which the job's coordinator started, which identifies the job.
     job: u64,
     rank: u64,
     ranks: u64,
@@ -105,7 +105,8 @@ impl Source {
         parse().ok_or_else(|| io::Error::other("it is not a timeline as byteps writes them"))
     }
 
-    /// Each event's text, and whether it is a stage of a chunk. Stop at the first error.
+    /// Yields each event's text, and whether it is a stage of a chunk. The caller must stop at the
+    /// first error.
     fn events(&self) -> io::Result<impl Iterator<Item = io::Result<(Vec<u8>, bool)>>> {
         let mut file = BufReader::new(File::open(&self.path)?);
         read_line(&mut file)?;
@@ -123,7 +124,7 @@ impl Source {
     }
 }
 
-/// Without the line's ending; empty at the end of the file.
+/// Reads a line without its ending. The result is empty at the end of the file.
 fn read_line(file: &mut BufReader<File>) -> io::Result<Vec<u8>> {
     let mut line = Vec::new();
     file.take(LINE_BYTES_MAX).read_until(b'\n', &mut line)?;
@@ -131,12 +132,13 @@ fn read_line(file: &mut BufReader<File>) -> io::Result<Vec<u8>> {
     Ok(line)
 }
 
-/// Returns how many stages of chunks it wrote. A rank may have been killed as it wrote, so what
-/// comes before any damage is kept.
+/// Writes the events of all `sources` to `output`, and returns how many were stages of chunks. A
+/// rank may have been killed as it wrote, so the events before any damage are kept.
 fn merge(sources: &[Source], output: &Path) -> io::Result<u64> {
     let mut output = BufWriter::new(File::create(output)?);
     output.write_all(b"{\"traceEvents\":[")?;
-    let (mut separator, mut stages) = ("\n", 0);
+    let mut separator = "\n";
+    let mut stages = 0;
     for source @ Source { path, .. } in sources {
         for (event, line) in source.events()?.zip(2_u64..) {
             let (text, is_stage) = match event {
@@ -146,11 +148,13 @@ fn merge(sources: &[Source], output: &Path) -> io::Result<u64> {
                     break;
                 }
             };
-            output.write_all(std::mem::replace(&mut separator, ",\n").as_bytes())?;
+            output.write_all(separator.as_bytes())?;
+            separator = ",\n";
             output.write_all(&text)?;
             stages += u64::from(is_stage);
         }
     }
     output.write_all(b"\n]}\n")?;
-    output.flush().map(|()| stages)
+    output.flush()?;
+    Ok(stages)
 }

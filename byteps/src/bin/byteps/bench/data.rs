@@ -6,21 +6,21 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::{Failure, Result};
 
-/// The data repeats after this many elements. It is prime, so that a misplaced chunk changes the
-/// result.
+/// The number of elements after which the data repeats. It is prime, so that a misplaced chunk
+/// changes the result.
 const PERIOD: usize = 113;
 
-/// Likewise for noise, which must not repeat within a codec's block.
+/// The period of the noise that lossy codecs get. It must not repeat within a codec's block.
 const NOISE_PERIOD: usize = 16_381;
 
-pub trait Number: Element + DeviceRepr + PartialEq {
+pub trait BenchElement: Element + DeviceRepr + PartialEq {
     fn of(value: f32) -> Self;
     fn wide(self) -> f64;
 }
 
 macro_rules! numbers {
     ($of:expr, $wide:expr, $($number:ty),*) => {$(
-        impl Number for $number {
+        impl BenchElement for $number {
             fn of(value: f32) -> Self {
                 $of(value)
             }
@@ -33,19 +33,19 @@ macro_rules! numbers {
 numbers!(|x| x as _, |x| x as _, f32, f64, u8, i8, i32, i64);
 numbers!(Self::from_f32, Self::to_f64, f16, bf16);
 
-/// The sum at place `i` of the period: 15 to 127, which every type holds exactly, as it does every
-/// partial sum.
+/// The expected sum at index `i` of the period. It is from 15 to 127, so every type holds it, and
+/// every partial sum, exactly.
 fn total(i: usize) -> usize {
     i8::MAX as usize - i
 }
 
-/// What `rank` contributes to [`total`]. For any `t`, `(t + r) / n` rounded down and summed over
-/// `r` in `0..n` is `t`; the ranks take turns at the larger shares.
+/// The part of [`total`] that `rank` contributes. For any `t`, `(t + r) / n` rounded down and
+/// summed over `r` in `0..n` is `t`. The ranks take turns at the larger parts.
 fn share(i: usize, rank: usize, ranks: usize) -> usize {
     (total(i) + (rank + i) % ranks) / ranks
 }
 
-/// Roughly normal, with a deviation of 0.58.
+/// A pseudo-random number of a roughly normal distribution, with a standard deviation of 0.58.
 fn noise(i: usize, rank: usize) -> f32 {
     let bits = xxh3_64(&(rank * NOISE_PERIOD + i).to_le_bytes());
     (0..4).map(|part| f32::from((bits >> (16 * part)) as u16) / 65_535.0 - 0.5).sum()
@@ -63,7 +63,8 @@ impl<T: Copy> Pattern<T> {
         Self { elements: Vec::from_iter((0..period).map(value_at)).repeat(periods), period }
     }
 
-    /// Each tensor starts at another place, so that tensors that are mixed up change the result.
+    /// Returns whole periods of data for tensor number `tensor`. Each tensor starts at another
+    /// offset, so that tensors that are mixed up change the result.
     fn block(&self, tensor: usize) -> &[T] {
         &self.elements[tensor % self.period..][..self.elements.len() - self.period]
     }
@@ -75,29 +76,40 @@ impl<T: Copy> Pattern<T> {
     }
 }
 
+/// One rank's inputs, and the sums that it expects.
 pub struct Data<T> {
     own: Pattern<T>,
     sum: Pattern<T>,
-    /// Under compression: the hash of the results so far, the squares of their errors, and those of
-    /// the true sums.
-    tally: Option<(Xxh3, f64, f64)>,
+    /// Only present under compression, where results are not exact.
+    lossy: Option<LossyCheck>,
 }
 
-impl<T: Number> Data<T> {
-    /// A codec's time and error depend on the data, so one that `is_lossy` gets noise.
+/// What has been seen so far of results that went through a codec.
+#[derive(Default)]
+struct LossyCheck {
+    hash: Xxh3,
+    /// The sum of the squared errors.
+    errors: f64,
+    /// The sum of the squared true values.
+    squares: f64,
+}
+
+impl<T: BenchElement> Data<T> {
+    /// Makes the data of `rank`. With `is_lossy` it is noise, because a codec's time and error
+    /// depend on the data.
     pub fn new(rank: usize, ranks: usize, is_lossy: bool) -> Self {
         if !is_lossy {
             let own = Pattern::new(PERIOD, |i| T::of(share(i, rank, ranks) as f32));
             return Self {
                 own,
                 sum: Pattern::new(PERIOD, |i| T::of(total(i) as f32)),
-                tally: None,
+                lossy: None,
             };
         }
         let sum =
             |i| T::of((0..ranks).map(|rank| T::of(noise(i, rank)).wide()).sum::<f64>() as f32);
         let own = Pattern::new(NOISE_PERIOD, |i| T::of(noise(i, rank)));
-        Self { own, sum: Pattern::new(NOISE_PERIOD, sum), tally: Some(Default::default()) }
+        Self { own, sum: Pattern::new(NOISE_PERIOD, sum), lossy: Some(Default::default()) }
     }
 
     pub fn fill(&self, tensor: usize, buffer: &mut [T]) {
@@ -107,7 +119,7 @@ impl<T: Number> Data<T> {
     /// Returns whether the result is right, as far as one rank can tell.
     pub fn check(&mut self, tensor: usize, result: &[T]) -> bool {
         let want = self.sum.block(tensor);
-        let Some((hash, errors, squares)) = &mut self.tally else {
+        let Some(LossyCheck { hash, errors, squares }) = &mut self.lossy else {
             return result.chunks(want.len()).all(|part| want.starts_with(part));
         };
         hash.update(Values::new(result).as_bytes());
@@ -118,10 +130,10 @@ impl<T: Number> Data<T> {
         errors.is_finite()
     }
 
-    /// Under compression, checks that all ranks got the same bits, and returns the norm of their error
-    /// over that of the true sums.
+    /// Under compression, checks that all ranks got the same bits, and returns the relative error:
+    /// the norm of the errors over the norm of the true sums.
     pub fn finish(self, bps: &Runtime) -> Result<Option<f64>> {
-        let Some((hash, errors, squares)) = self.tally else { return Ok(None) };
+        let Some(LossyCheck { hash, errors, squares }) = self.lossy else { return Ok(None) };
         let hashes = bps.all_gather("bench results", &[hash.digest() as i64])?;
         match hashes.iter().position(|hash| *hash != hashes[0]) {
             Some(rank) => Err(Failure::new(format_args!("ranks 0 and {rank} got different sums"))),

@@ -6,17 +6,17 @@ use std::time::Instant;
 use byteps::internal::MEMORY_ADVICE;
 use byteps::{Element, Op, Runtime, Tensor};
 
-use super::data::{Data, Number};
+use super::data::{BenchElement, Data};
 use super::memory;
 use super::setup::Setup;
 use super::workload::{Workload, format_size};
-use crate::place::Buffer;
+use crate::buffer::Buffer;
 use crate::{Failure, Result};
 
 /// Tensors in a shared buffer start at multiples of this, as they would from an allocator.
 const CACHE_LINE_BYTES: usize = 64;
 
-/// Each time is the slowest rank's.
+/// Statistics of the iterations' times. The time of an iteration is that of its slowest rank.
 pub struct Times {
     pub median_us: f64,
     pub min_us: f64,
@@ -25,18 +25,19 @@ pub struct Times {
 
 pub struct Measurement {
     pub times: Times,
+    /// The times of a plain `ncclAllReduce`, if it could run.
     pub baseline: Option<Times>,
     pub iters: usize,
     /// The process's peak resident memory, less the tensors; the largest over the ranks.
     pub extra_rss_bytes: u64,
-    /// Over TCP in one iteration, by the rank that sends most.
+    /// The bytes that the busiest rank sends over TCP in one iteration.
     pub sent_bytes: u64,
-    /// Under compression, that of the last iteration.
+    /// Under compression, the relative error of the last iteration's result.
     pub relative_error: Option<f64>,
 }
 
-/// Every rank must call this, with the same workload and `iters`.
-pub fn measure<T: Number>(
+/// Times the sum of `workload`. Every rank must call this, with the same workload and `iters`.
+pub fn measure<T: BenchElement>(
     setup: &Setup,
     workload: &Workload,
     iters: Option<usize>,
@@ -45,11 +46,12 @@ pub fn measure<T: Number>(
     let lens = workload.tensors.iter().map(|&(_, len)| len);
     memory::reset_peak(&setup.bps)?;
     if !setup.is_shared {
-        let buffers = lens.map(|len| setup.place.hold(allocate::<T>(len)?));
+        let buffers = lens.map(|len| setup.location.hold(allocate::<T>(len)?));
         return measure_buffers(setup, workload, buffers.collect::<Result<_>>()?, iters);
     }
 
-    // One buffer for all, since a process may have fewer mappings than a model has tensors.
+    // All tensors share one buffer, since a process may be allowed fewer mappings than a model has
+    // tensors.
     let room = |len: usize| len.checked_next_multiple_of(CACHE_LINE_BYTES / size_of::<T>());
     let total = lens.clone().try_fold(0_usize, |sum, len| sum.checked_add(room(len)?));
     let mut whole = setup.bps.shared::<T>(total.unwrap_or(usize::MAX))?;
@@ -58,7 +60,7 @@ pub fn measure<T: Number>(
     measure_buffers(setup, workload, parts.map(Buffer::on_cpu).collect(), iters)
 }
 
-fn measure_buffers<T: Number, H: DerefMut<Target = [T]>>(
+fn measure_buffers<T: BenchElement, H: DerefMut<Target = [T]>>(
     setup: &Setup,
     workload: &Workload,
     buffers: Vec<Buffer<T, H>>,
@@ -76,12 +78,14 @@ fn measure_buffers<T: Number, H: DerefMut<Target = [T]>>(
     let relative_error = data.finish(bps)?;
     let extra_rss_bytes = memory::extra_bytes(setup, workload.bytes)?;
 
-    let baseline = setup.baseline().map(|baseline| {
-        timed.run("ncclAllReduce", &mut Data::new(bps.rank(), bps.size(), false), |buffers| {
-            Ok(baseline.sum(buffers.iter_mut().filter_map(Buffer::on_gpu))?)
-        })
-    });
-    let (baseline, sent_bytes) = (baseline.transpose()?, sent_bytes as u64);
+    let mut baseline = None;
+    if let Some(nccl) = setup.baseline() {
+        let mut data = Data::new(bps.rank(), bps.size(), false);
+        baseline = Some(timed.run("ncclAllReduce", &mut data, |buffers| {
+            Ok(nccl.sum(buffers.iter_mut().filter_map(Buffer::on_gpu))?)
+        })?);
+    }
+    let sent_bytes = sent_bytes as u64;
     Ok(Measurement { times, baseline, iters, extra_rss_bytes, sent_bytes, relative_error })
 }
 
@@ -97,14 +101,15 @@ struct Timed<'a, T, H> {
     iters: usize,
 }
 
-impl<T: Number, H: DerefMut<Target = [T]>> Timed<'_, T, H> {
+impl<T: BenchElement, H: DerefMut<Target = [T]>> Timed<'_, T, H> {
     fn run(
         &mut self,
         who: &str,
         data: &mut Data<T>,
         sum: impl Fn(&mut [Buffer<T, H>]) -> Result,
     ) -> Result<Times> {
-        let (bps, iters, warmup) = (self.bps, self.iters, warmup(self.iters));
+        let Self { bps, iters, .. } = *self;
+        let warmup = warmup(iters);
         let mut times_us = Vec::with_capacity(warmup + iters);
         for _ in 0..warmup + iters {
             for (index, buffer) in self.buffers.iter_mut().enumerate() {
@@ -114,7 +119,7 @@ impl<T: Number, H: DerefMut<Target = [T]>> Timed<'_, T, H> {
             let start = Instant::now();
             sum(&mut self.buffers)?;
             times_us.push(start.elapsed().as_secs_f64() * 1e6);
-            // Keeps an early rank's refill from taking the CPU of a late one.
+            // This barrier keeps an early rank's refill from taking the CPU of a late one.
             bps.barrier()?;
         }
 
@@ -126,16 +131,20 @@ impl<T: Number, H: DerefMut<Target = [T]>> Timed<'_, T, H> {
         }
 
         let times_us = &mut times_us[warmup..];
-        // The tensors' names hold no space, so ours cannot be among them.
+        // No tensor's name has a space in it, so this name cannot clash with one.
         bps.push_pull("bench times", times_us, Op::Max)?;
         times_us.sort_by(f64::total_cmp);
-        let (median_us, p90_us) = (times_us[iters / 2], times_us[iters * 9 / 10]);
-        Ok(Times { median_us, min_us: times_us[0], p90_us })
+        Ok(Times {
+            median_us: times_us[iters / 2],
+            min_us: times_us[0],
+            p90_us: times_us[iters * 9 / 10],
+        })
     }
 }
 
 fn sum(setup: &Setup, workload: &Workload, buffers: &mut [impl Tensor]) -> byteps::Result<()> {
-    let (bps, op) = (&setup.bps, Op::Sum.compression(setup.compression));
+    let bps = &setup.bps;
+    let op = Op::Sum.compression(setup.compression);
     if let [buffer] = buffers {
         return bps.push_pull(&workload.tensors[0].0, buffer, op).map(drop);
     }

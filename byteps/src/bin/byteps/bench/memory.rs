@@ -7,8 +7,8 @@ use byteps::{Op, Runtime};
 use super::setup::Setup;
 use crate::{Failure, Result};
 
-/// Where the kernel refuses, the peak of an earlier and larger size stands, which errs on the
-/// high side.
+/// Resets the process's peak resident memory. If the kernel refuses, the peak of an earlier and
+/// larger size remains, so the report errs on the high side.
 pub fn reset_peak(bps: &Runtime) -> Result {
     // A neighbour's shared buffer stays resident here until the neighbour has dropped it.
     bps.barrier()?;
@@ -16,8 +16,8 @@ pub fn reset_peak(bps: &Runtime) -> Result {
     Ok(())
 }
 
-/// The peak resident memory less the tensors, which must still be alive; the largest over the
-/// ranks.
+/// Returns the peak resident memory less the tensors, of the rank where that is largest. The
+/// tensors must still be alive.
 pub fn extra_bytes(setup: &Setup, tensor_bytes: usize) -> Result<u64> {
     let bps = &setup.bps;
     let mut extra = bytes_in("status", "VmHWM")? - tensor_bytes as i64;
@@ -33,6 +33,7 @@ pub fn extra_bytes(setup: &Setup, tensor_bytes: usize) -> Result<u64> {
     Ok(extra.max(0) as u64)
 }
 
+/// Reads a field of `/proc/self/FILE` that is given in kB, and returns it in bytes.
 fn bytes_in(file: &str, field: &str) -> Result<i64> {
     let path = format!("/proc/self/{file}");
     let text = fs::read(&path).map_err(Failure::cannot(&format!("read {path}")))?;

@@ -16,28 +16,44 @@ use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde_json::json;
 
+use self::data::BenchElement;
 use self::measure::{Measurement, Times, measure};
 use self::setup::{Device, Setup};
 use self::workload::{Workload, format_size, parse_size};
-use crate::run::{GRACE, Job, Share, own_program, process_count};
+use crate::run::{GRACE, Job, JobExtent, own_program, process_count};
 use crate::{Failure, Result, print_error_line, print_line};
 
 const DEFAULT_SIZES: [usize; 5] = [4 << 10, 256 << 10, 4 << 20, 64 << 20, 256 << 20];
 
-/// Every iteration's time is kept, and counts as extra memory.
+/// The most iterations. There is a limit because each one's time is kept, and counts as extra
+/// memory.
 const ITERS_MAX: usize = 10_000_000;
 
 type Measure = fn(&Setup, &Workload, Option<usize>) -> Result<Measurement>;
 
-const DTYPES: [(&str, DType, Measure); 8] = [
-    ("f32", DType::F32, measure::<f32>),
-    ("f64", DType::F64, measure::<f64>),
-    ("f16", DType::F16, measure::<f16>),
-    ("bf16", DType::BF16, measure::<bf16>),
-    ("u8", DType::U8, measure::<u8>),
-    ("i8", DType::I8, measure::<i8>),
-    ("i32", DType::I32, measure::<i32>),
-    ("i64", DType::I64, measure::<i64>),
+/// An element type that `--dtype` can name, with the benchmark compiled for it.
+#[derive(Clone, Copy)]
+struct ElementType {
+    name: &'static str,
+    dtype: DType,
+    measure: Measure,
+}
+
+impl ElementType {
+    const fn of<T: BenchElement>(name: &'static str) -> Self {
+        Self { name, dtype: T::DTYPE, measure: measure::<T> }
+    }
+}
+
+const ELEMENT_TYPES: [ElementType; 8] = [
+    ElementType::of::<f32>("f32"),
+    ElementType::of::<f64>("f64"),
+    ElementType::of::<f16>("f16"),
+    ElementType::of::<bf16>("bf16"),
+    ElementType::of::<u8>("u8"),
+    ElementType::of::<i8>("i8"),
+    ElementType::of::<i32>("i32"),
+    ElementType::of::<i64>("i64"),
 ];
 
 #[derive(clap::Args)]
@@ -61,7 +77,7 @@ pub struct Args {
 
     /// The type of the elements
     #[arg(long, value_name = "T", default_value = "f32", value_parser = dtype_parser())]
-    dtype: (&'static str, DType, Measure),
+    dtype: ElementType,
 
     /// Compress between hosts: f16, bf16, int8, onebit, topk:0.01, randomk:0.1, dithering:7, natural:7
     /// or 2bit:0.5
@@ -81,21 +97,22 @@ pub struct Args {
     json: bool,
 }
 
-fn dtype_parser() -> impl TypedValueParser<Value = (&'static str, DType, Measure)> {
-    PossibleValuesParser::new(DTYPES.map(|(name, ..)| name))
-        .try_map(|text| DTYPES.into_iter().find(|(name, ..)| *name == text).ok_or("no such type"))
+fn dtype_parser() -> impl TypedValueParser<Value = ElementType> {
+    PossibleValuesParser::new(ELEMENT_TYPES.map(|element| element.name)).try_map(|text| {
+        ELEMENT_TYPES.into_iter().find(|element| element.name == text).ok_or("no such type")
+    })
 }
 
-/// The same names, for a command that measures nothing.
+/// Parses the same type names as `--dtype`, for a command that measures nothing.
 pub fn plain_dtype_parser() -> impl TypedValueParser<Value = DType> {
-    dtype_parser().map(|(_, dtype, _)| dtype)
+    dtype_parser().map(|element| element.dtype)
 }
 
 pub fn main(args: Args) -> Result {
-    // Also where the ranks will do it again, so that a mistake is reported once.
+    // A launcher checks these too, though its ranks will again, so that a mistake is reported once.
     let workloads = args.workloads()?;
     let iters = forced_iters()?;
-    let (_, dtype, _) = args.dtype;
+    let dtype = args.dtype.dtype;
     let is_float = matches!(dtype, DType::F32 | DType::F64 | DType::F16 | DType::BF16);
     if !is_float && args.compression != Compression::none() {
         return Err(Failure::usage(format_args!(
@@ -110,11 +127,11 @@ pub fn main(args: Args) -> Result {
         byteps::cuda::devices()?;
     }
     if let Some(ranks) = args.ranks {
-        let (servers, arguments) = (args.servers.unwrap_or(0), args.for_ranks());
-        let share = Share::Whole { servers, master_port: None };
+        let arguments = args.for_ranks();
+        let extent = JobExtent::Whole { servers: args.servers.unwrap_or(0), master_port: None };
         return Job {
             ranks,
-            share,
+            extent,
             program: own_program()?,
             arguments,
             prefix_stdout: false,
@@ -124,7 +141,8 @@ pub fn main(args: Args) -> Result {
     }
 
     let bps = byteps::init()?;
-    // A rank that only left would have to wait for the others, which may be waiting in NCCL.
+    // A failure aborts the job. A rank that merely shut down would have to wait for the others,
+    // which may be waiting in NCCL.
     let abort = |failure: Failure| match &failure.message {
         Some(message) => bps.abort(message).into(),
         None => failure,
@@ -132,17 +150,18 @@ pub fn main(args: Args) -> Result {
     args.check_agreement(&bps, &workloads, iters).map_err(abort)?;
     let setup =
         Setup::new(bps.clone(), args.device, args.shared, args.compression).map_err(abort)?;
-    args.be_rank(&setup, &workloads, iters).map_err(abort)?;
+    args.run_as_rank(&setup, &workloads, iters).map_err(abort)?;
     drop(setup);
     Ok(bps.shutdown()?)
 }
 
 impl Args {
-    /// Ranks with different arguments would wait for each other under different names.
+    /// Checks that all ranks have the same arguments. Otherwise they would wait for each other
+    /// under different tensor names.
     fn check_agreement(&self, bps: &Runtime, all: &[Workload], iters: Option<usize>) -> Result {
         let tensors: Vec<_> = all.iter().map(|workload| &workload.tensors).collect();
         let parts = [
-            ("--dtype", digest(self.dtype.0)),
+            ("--dtype", digest(self.dtype.name)),
             ("--sizes or --model", digest(tensors)),
             ("--compression", digest(self.compression)),
             ("--shared", digest(self.shared)),
@@ -151,14 +170,14 @@ impl Args {
         ];
         let digests = bps.all_gather("bench arguments", &parts.map(|(_, digest)| digest))?;
         let differs = |&index: &usize| digests[index] != digests[index % parts.len()];
-        (0..digests.len()).find(differs).map_or(Ok(()), |index| {
-            let (rank, (what, _)) = (index / parts.len(), parts[index % parts.len()]);
-            Err(Failure::new(format_args!("ranks 0 and {rank} differ in {what}")))
-        })
+        let Some(index) = (0..digests.len()).find(differs) else { return Ok(()) };
+        let rank = index / parts.len();
+        let (what, _) = parts[index % parts.len()];
+        Err(Failure::new(format_args!("ranks 0 and {rank} differ in {what}")))
     }
 
-    fn be_rank(&self, setup: &Setup, workloads: &[Workload], iters: Option<usize>) -> Result {
-        let (_, dtype, measure) = self.dtype;
+    fn run_as_rank(&self, setup: &Setup, workloads: &[Workload], iters: Option<usize>) -> Result {
+        let ElementType { dtype, measure, .. } = self.dtype;
         let prints = setup.bps.rank() == 0;
         if prints && setup.is_lossy() && setup.bps.hosts() == 1 {
             print_error_line(
@@ -180,7 +199,7 @@ impl Args {
     }
 
     fn workloads(&self) -> Result<Vec<Workload>> {
-        let (_, dtype, _) = self.dtype;
+        let dtype = self.dtype.dtype;
         let by_default = self.sizes.is_empty() && self.model.is_none();
         let sizes = if by_default { &DEFAULT_SIZES } else { self.sizes.as_slice() };
         let tensors = sizes.iter().map(|&bytes| Workload::of_size(bytes, dtype));
@@ -190,26 +209,32 @@ impl Args {
 
     /// The arguments that make a process one rank of this benchmark.
     fn for_ranks(&self) -> Vec<OsString> {
-        let mut arguments = vec!["bench".into(), format!("--dtype={}", self.dtype.0).into()];
+        let mut arguments = vec!["bench".into(), format!("--dtype={}", self.dtype.name).into()];
         arguments.push(format!("--compression={}", self.compression).into());
-        let device = self.device.to_possible_value();
-        arguments.extend(device.map(|value| format!("--device={}", value.get_name()).into()));
+        if let Some(device) = self.device.to_possible_value() {
+            arguments.push(format!("--device={}", device.get_name()).into());
+        }
         arguments.extend(self.sizes.iter().map(|bytes| format!("--sizes={bytes}").into()));
         if let Some(path) = &self.model {
             arguments.push(["--model=".as_ref(), path.as_os_str()].into_iter().collect());
         }
-        arguments.extend(self.shared.then(|| "--shared".into()));
-        arguments.extend(self.json.then(|| "--json".into()));
+        if self.shared {
+            arguments.push("--shared".into());
+        }
+        if self.json {
+            arguments.push("--json".into());
+        }
         arguments
     }
 }
 
-/// The same in every process, whichever compiler built it.
+/// Hashes a value, to the same number in every process, whichever compiler built it.
 fn digest(value: impl Debug) -> i64 {
     xxhash_rust::xxh3::xxh3_64(format!("{value:?}").as_bytes()) as i64
 }
 
-/// `ITERS`, where an empty value and zero mean "by size", as they do to the peers.
+/// Reads `ITERS`. An empty value and zero mean that the tensor's size decides, as they do in the
+/// benchmarks of other libraries.
 fn forced_iters() -> Result<Option<usize>> {
     let value = env::var_os("ITERS").unwrap_or_default();
     match value.to_string_lossy().trim() {
@@ -223,8 +248,9 @@ fn forced_iters() -> Result<Option<usize>> {
     }
 }
 
-/// Algorithm and bus bandwidth in GB/s, as nccl-tests defines them. The second is what each
-/// rank's link would carry in a ring, so it can be compared across numbers of ranks.
+/// Returns the algorithm bandwidth and the bus bandwidth in GB/s, as nccl-tests defines them. The
+/// second is what each rank's link would carry in a ring, so it can be compared across numbers of
+/// ranks.
 fn bandwidths(workload: &Workload, measured: &Measurement, setup: &Setup) -> (f64, f64) {
     let algorithm = workload.bytes as f64 / measured.times.median_us / 1e3;
     let ranks = setup.bps.size() as f64;
@@ -273,7 +299,9 @@ fn as_json(workload: &Workload, measured: &Measurement, setup: &Setup, dtype: DT
 }
 
 fn print_heading(setup: &Setup, dtype: DType) -> Result {
-    let (ranks, hosts, servers) = (setup.bps.size(), setup.bps.hosts(), setup.bps.servers());
+    let ranks = setup.bps.size();
+    let hosts = setup.bps.hosts();
+    let servers = setup.bps.servers();
     let on = setup.gpu_name().map(|name| format!(" on {name}")).unwrap_or_default();
     let of = if setup.is_shared { " of shared buffers" } else { "" };
     let with =
@@ -283,7 +311,9 @@ fn print_heading(setup: &Setup, dtype: DType) -> Result {
     ))?;
     let mut titles = vec!["size", "median us", "min us", "p90 us"];
     titles.extend(["algbw GB/s", "busbw GB/s", "iters", "extra MiB"]);
-    titles.extend(["sent MiB", "error"].into_iter().filter(|_| setup.is_lossy()));
+    if setup.is_lossy() {
+        titles.extend(["sent MiB", "error"]);
+    }
     if let Some(why) = setup.why_no_baseline() {
         print_line(format_args!("no baseline: {why}"))?;
     } else if setup.baseline().is_some() {

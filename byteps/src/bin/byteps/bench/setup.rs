@@ -1,18 +1,19 @@
 //! Where a benchmark's tensors lie, and whether NCCL can be its baseline. All ranks decide alike.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError::Timeout, Sender};
 use std::thread;
 use std::time::Duration;
 
 use byteps::cuda::cudarc::driver::CudaStream;
 use byteps::cuda::{self, Baseline};
 use byteps::{Compression, Op, Runtime};
+use crossbeam_channel::{RecvTimeoutError, Sender};
 
-use crate::place::{Place, open_gpu};
+use crate::buffer::{Location, open_gpu};
 use crate::{Failure, Result, print_error_line};
 
-/// How often the watchdog looks, and how long it lets the process end by itself after a verdict.
+/// How often the watchdog checks the job, and how long it lets the process end by itself after the
+/// job has failed.
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -25,7 +26,7 @@ pub enum Device {
 
 pub struct Setup {
     pub bps: Runtime,
-    pub place: Place,
+    pub location: Location,
     /// Whether the tensors are parts of a shared buffer, which is on the CPU.
     pub is_shared: bool,
     pub compression: Compression,
@@ -34,7 +35,7 @@ pub struct Setup {
 
 struct OnGpu {
     name: String,
-    /// The error says why there is none.
+    /// NCCL's communicator, or the reason why there is none.
     baseline: std::result::Result<Baseline, String>,
     _watchdog: Sender<()>,
 }
@@ -52,20 +53,21 @@ impl Setup {
             bps.push_pull("bench has a GPU", &mut uses_gpu, Op::Min)?;
         }
         if uses_gpu == 0 {
-            return Ok(Self { bps, place: Place::Cpu, is_shared, compression, gpu: None });
+            return Ok(Self { bps, location: Location::Cpu, is_shared, compression, gpu: None });
         }
         let stream = open_gpu(bps.local_rank())?;
         // cudarc's events would add to both times.
         // SAFETY: nothing is allocated yet, and there is one stream. Operations order themselves.
         unsafe { stream.context().disable_event_tracking() };
-        let (name, _watchdog) = (stream.context().name()?, start_watchdog(bps.clone())?);
-        let baseline = match obstacle(&bps, &stream)? {
+        let name = stream.context().name()?;
+        let _watchdog = start_watchdog(bps.clone())?;
+        let baseline = match why_nccl_cannot_run(&bps, &stream)? {
             Some(why) => Err(why),
             None => Ok(join(&bps, stream.clone())?),
         };
         Ok(Self {
             bps,
-            place: Place::Gpu(stream),
+            location: Location::Gpu(stream),
             is_shared,
             compression,
             gpu: Some(OnGpu { name, baseline, _watchdog }),
@@ -84,13 +86,15 @@ impl Setup {
         self.gpu.as_ref()?.baseline.as_ref().ok()
     }
 
-    /// `None` also on the CPU, where no one expects a baseline.
+    /// The reason why NCCL is not timed. It is `None` on the CPU too, where no one expects a
+    /// baseline.
     pub fn why_no_baseline(&self) -> Option<&str> {
         Some(self.gpu.as_ref()?.baseline.as_ref().err()?)
     }
 }
 
-fn obstacle(bps: &Runtime, stream: &CudaStream) -> Result<Option<String>> {
+/// Returns the reason why a plain NCCL all-reduce cannot run in this job, if there is one.
+fn why_nccl_cannot_run(bps: &Runtime, stream: &CudaStream) -> Result<Option<String>> {
     let nccl = cuda::nccl_version();
     let have_nccl = bps.all_gather("bench has NCCL", &[u8::from(nccl.is_ok())])?;
     let ids = bps.all_gather("bench GPUs", &[Baseline::device_id(stream)? as i64])?;
@@ -112,12 +116,12 @@ fn join(bps: &Runtime, stream: Arc<CudaStream>) -> Result<Baseline> {
     Ok(Baseline::join(stream, id, bps.rank(), bps.size())?)
 }
 
-/// Until the sender is dropped, ends the process if it outlasts its job: plain NCCL would wait for
-/// a dead rank for ever.
+/// Starts a thread that ends the process if it outlives its job, since plain NCCL would wait for a
+/// dead rank for ever. Dropping the returned sender stops the thread.
 fn start_watchdog(bps: Runtime) -> Result<Sender<()>> {
-    let (sender, dropped) = mpsc::channel();
+    let (sender, dropped) = crossbeam_channel::bounded(0);
     let watch = move || {
-        let is_watching = || dropped.recv_timeout(WATCH_PERIOD) == Err(Timeout);
+        let is_watching = || dropped.recv_timeout(WATCH_PERIOD) == Err(RecvTimeoutError::Timeout);
         while bps.downgrade().running().is_some() && is_watching() {}
         if is_watching()
             && let Err(verdict) = bps.shutdown()
@@ -128,6 +132,9 @@ fn start_watchdog(bps: Runtime) -> Result<Sender<()>> {
             unsafe { libc::_exit(1) }
         }
     };
-    let thread = thread::Builder::new().name("byteps-watchdog".into()).spawn(watch);
-    thread.map(|_| sender).map_err(Failure::cannot("start a thread"))
+    thread::Builder::new()
+        .name("byteps-watchdog".into())
+        .spawn(watch)
+        .map_err(Failure::cannot("start a thread"))?;
+    Ok(sender)
 }

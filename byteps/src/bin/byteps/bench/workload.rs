@@ -9,7 +9,8 @@ use byteps::DType;
 
 const UNITS: [(char, u32); 3] = [('G', 30), ('M', 20), ('K', 10)];
 
-/// Room for a million tensors, and a quick refusal for a checkpoint given by mistake.
+/// The largest model file. It has room for a million tensors, and a checkpoint given by mistake is
+/// refused quickly.
 const MODEL_FILE_MAX: u64 = 64 << 20;
 
 pub struct Workload {
@@ -87,7 +88,7 @@ fn parse_model(text: &str) -> Result<Vec<(String, usize)>, String> {
     Ok(tensors)
 }
 
-/// A positive number of bytes, with an optional K, M or G for powers of 1024.
+/// Parses a positive number of bytes, with an optional K, M or G for powers of 1024.
 pub fn parse_size(text: &str) -> Result<usize, &'static str> {
     let text = text.trim().to_ascii_uppercase();
     let with_unit = |&(unit, shift): &(char, u32)| Some((text.strip_suffix(unit)?, shift));

@@ -6,13 +6,14 @@ use serde::Serialize;
 use super::facts::Facts;
 use super::{Examination, in_bits};
 
-/// A network or a link that differs from another by less may only have been measured at a bad moment.
+/// The ratio by which one network or link must beat another to count as faster. A smaller
+/// difference may come from measuring at a bad moment.
 const CLEARLY_FASTER: f64 = 2.0;
 
-/// In bytes a second. Below it, a codec is faster than the link.
+/// The rate, in bytes a second, below which a codec is faster than the link.
 const SLOW_LINK: f64 = 2.5e9 / 8.0;
 
-/// Descriptors for the program itself: its data, its loaders and CUDA.
+/// The file descriptors that are set aside for the program itself: its data, its loaders and CUDA.
 const SPARE_FILES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -30,7 +31,7 @@ pub struct Finding {
     pub message: String,
 }
 
-/// The worst first.
+/// Returns the findings about a job, the worst first.
 pub fn on(job: &Examination) -> Vec<Finding> {
     let mut findings = Findings { job, all: Vec::new() };
     findings.check_layout();
@@ -44,12 +45,23 @@ pub fn on(job: &Examination) -> Vec<Finding> {
     findings.all
 }
 
-/// The rates of the slowest link, of the median and of the fastest. A failed link has none.
-pub fn rates(network: &Network) -> Option<[f64; 3]> {
+/// The rates of a network's links, in bytes a second.
+pub struct LinkRates {
+    pub slowest: f64,
+    pub median: f64,
+    pub fastest: f64,
+}
+
+/// Summarises the rates of the links that worked. Returns `None` if none did.
+pub fn rates(network: &Network) -> Option<LinkRates> {
     let working = network.links.iter().filter(|link| link.error.is_none());
     let mut rates: Vec<_> = working.map(|link| link.bytes_per_second).collect();
     rates.sort_by(f64::total_cmp);
-    Some([*rates.first()?, rates[rates.len() / 2], *rates.last()?])
+    Some(LinkRates {
+        slowest: *rates.first()?,
+        median: rates[rates.len() / 2],
+        fastest: *rates.last()?,
+    })
 }
 
 struct Findings<'a> {
@@ -62,8 +74,8 @@ impl Findings<'_> {
         self.all.push(Finding { severity, message: message.into() });
     }
 
-    /// One finding for all the ranks of which `check` says something, in the words of the first.
-    /// It is given a rank's facts, and the number of ranks on its host.
+    /// Adds one finding for all the ranks about which `check` has a message, in the words of the
+    /// first. `check` gets a rank's facts, and the number of ranks on its host.
     fn of_ranks(&mut self, severity: Severity, check: impl Fn(&Facts, usize) -> Option<String>) {
         let job = self.job;
         let ranks = job
@@ -103,11 +115,13 @@ impl Findings<'_> {
     }
 
     fn check_limits(&mut self) {
-        let (hosts, members) = (self.job.hosts.len(), self.job.ranks.len() + self.job.servers);
-        // Any rank may come to need a connection to every member, and rank 0 a second.
+        let hosts = self.job.hosts.len();
+        let members = self.job.ranks.len() + self.job.servers;
+        // Any rank may come to need a connection to every member, and rank 0 a second one.
         let needed = |neighbours| (12 + 2 * neighbours + 2 * members + SPARE_FILES) as u64;
         self.of_ranks(Severity::Problem, |facts, neighbours| {
-            let (limit, needed) = (facts.open_files_limit?, needed(neighbours));
+            let limit = facts.open_files_limit?;
+            let needed = needed(neighbours);
             (limit < needed)
                 .then(|| format!("may open {limit} files, and may need {needed}; raise ulimit -n"))
         });
@@ -169,10 +183,11 @@ impl Findings<'_> {
             |count: usize| if count > 0 { format!(" (and {count} more)") } else { String::new() };
         let mut failed = used.links.iter().filter_map(|link| Some((link, link.error.as_ref()?)));
         if let Some((link, error)) = failed.next() {
-            let (link, more) = (self.describe(link), more(failed.count()));
+            let link = self.describe(link);
+            let more = more(failed.count());
             self.add(Severity::Problem, format!("{link}{more} failed: {error}; check any firewall, BYTEPS_PORT_RANGE and BYTEPS_INTERFACE"));
         }
-        let Some([slowest, _, fastest]) = rates(used) else { return };
+        let Some(LinkRates { slowest, fastest, .. }) = rates(used) else { return };
         let is_slow =
             |link: &&Link| link.error.is_none() && CLEARLY_FASTER * link.bytes_per_second < fastest;
         let slow: Vec<_> = used.links.iter().filter(is_slow).collect();
@@ -185,7 +200,8 @@ impl Findings<'_> {
             } else {
                 "those hosts".into()
             };
-            let (link, more) = (self.describe(link), more(slow.len() - 1));
+            let link = self.describe(link);
+            let more = more(slow.len() - 1);
             self.add(Severity::Advice, format!("{link}{more} gave {}, and the fastest {}; the slowest sets the job's pace, so check the cables and the load of {suspect}", in_bits(slowest), in_bits(fastest)));
         }
         if slowest < SLOW_LINK {
@@ -204,7 +220,9 @@ impl Findings<'_> {
         else {
             return;
         };
-        if let (Some(subnet), true) = (&best.subnet, pace(best) > CLEARLY_FASTER * pace(used)) {
+        if let Some(subnet) = &best.subnet
+            && pace(best) > CLEARLY_FASTER * pace(used)
+        {
             let [best, used] = [best, used].map(|network| in_bits(pace(network)));
             self.add(Severity::Advice, format!("the network {subnet} gave {best}, and the one in use {used}; set BYTEPS_INTERFACE={subnet}"));
         }

@@ -5,14 +5,14 @@ use rustix::net::{AddressFamily, SocketType, sockopt};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
-/// A limit of `None` is none.
+/// One rank's machine, limits and devices. A limit of `None` means unlimited.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Facts {
     pub hostname: String,
-    /// Tells machines apart, whatever their names and containers.
+    /// The kernel's boot id, which tells machines apart whatever their names and containers.
     pub machine: String,
     pub has_host_id: bool,
-    /// Those that it may use, and those of the machine.
+    /// The number of cores that the process may use.
     pub cores: usize,
     pub machine_cores: usize,
     pub open_files_limit: Option<u64>,
@@ -31,7 +31,7 @@ impl Facts {
         let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None);
         let gpus = cuda::devices();
         let nccl = gpus.clone().and_then(|_| cuda::nccl_version());
-        // SAFETY: it only reads a number.
+        // SAFETY: `sysconf` takes no pointer, and only returns a number.
         let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
         Self {
             hostname: rustix::system::uname().nodename().to_string_lossy().into(),

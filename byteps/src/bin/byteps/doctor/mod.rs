@@ -19,7 +19,7 @@ pub struct Args {
     json: bool,
 }
 
-/// What every rank knows at the end.
+/// The facts and measurements of the whole job, which every rank has at the end.
 #[derive(Serialize)]
 struct Examination {
     ranks: Vec<Facts>,
@@ -52,27 +52,27 @@ pub fn main(Args { json }: Args) -> Result {
         return Ok(());
     }
     let findings = advice::on(&examination);
-    print_line(match json {
-        true => {
-            serde_json::to_string(&Diagnosis { examination: &examination, findings: &findings })
-                .map_err(Failure::cannot("write JSON"))?
-        }
-        false => report::as_text(&examination, &findings),
-    })?;
-    match findings.iter().any(|finding| finding.severity == Severity::Problem) {
-        true => Err(Failure { status: 1, message: None }),
-        false => Ok(()),
+    let text = if json {
+        serde_json::to_string(&Diagnosis { examination: &examination, findings: &findings })
+            .map_err(Failure::cannot("write JSON"))?
+    } else {
+        report::as_text(&examination, &findings)
+    };
+    print_line(text)?;
+    if findings.iter().any(|finding| finding.severity == Severity::Problem) {
+        return Err(Failure { status: 1, message: None });
     }
+    Ok(())
 }
 
 impl Examination {
-    /// Such as `host 1 (gpu07)`.
+    /// Names a host for messages, such as `host 1 (gpu07)`.
     fn host_name(&self, host: usize) -> String {
         format!("host {host} ({})", self.ranks[self.hosts[host][0]].hostname.escape_debug())
     }
 }
 
-/// Of bytes a second.
+/// Formats a rate of bytes a second in Mbit/s or Gbit/s.
 fn in_bits(rate: f64) -> String {
     match 8.0 * rate {
         bits @ 1e9.. => format!("{:.1} Gbit/s", bits / 1e9),

@@ -87,8 +87,9 @@ pub fn main(args: Args) -> Result {
     print_line(if args.json { plan.as_json() } else { plan.as_text() })
 }
 
-/// One more server host, and each quarter of the way to one per worker host. Beyond that, and with
-/// one or two worker hosts, servers do not lower the bound.
+/// Picks the numbers of server hosts to compare with: one more than now, and each quarter of the
+/// way to one per worker host. Beyond that, and with one or two worker hosts, servers do not lower
+/// the bound.
 fn worth_showing(Cluster { worker_hosts: n, server_hosts: k, .. }: Cluster) -> Vec<usize> {
     let mut counts = vec![k + 1];
     counts.extend((1..=4).map(|quarters| (n * quarters).div_ceil(4)));

@@ -1,11 +1,12 @@
 //! A link's rate, as people and their tools write it.
 
-/// In bytes a second: 1 kbit/s to 1000 Tbit/s.
+/// The accepted rates, in bytes a second: 1 kbit/s to 1000 Tbit/s.
 const RATES: std::ops::RangeInclusive<f64> = 125.0..=125e12;
 
 const EXPECTED: &str = "expected a number and a unit, such as 25gbit, 400Mbit/s or 3GB/s";
 
-/// Reads bytes a second. A spelling that some take for bits and others for bytes is refused.
+/// Parses a rate into bytes a second. A spelling that some take for bits and others for bytes is
+/// refused.
 pub fn parse_rate(text: &str) -> Result<f64, String> {
     let digits_end = text.rfind(|c: char| c.is_ascii_digit()).ok_or(EXPECTED)? + 1;
     let (number, unit) = (text[..digits_end].trim(), text[digits_end..].trim());
@@ -18,7 +19,8 @@ pub fn parse_rate(text: &str) -> Result<f64, String> {
     let (name, per_second) = split_per_second(unit);
     let bytes = match (name.to_ascii_lowercase().as_str(), name) {
         ("bit" | "bits", _) => 1.0 / 8.0,
-        // The case of a B tells only in text that has both cases: to tc, "mbps" is megabytes.
+        // The case of a B means something only in text that has both cases: to tc, "mbps" is
+        // megabytes.
         (_, "b") if prefix.starts_with(char::is_uppercase) => 1.0 / 8.0,
         (_, "B") if per_second.contains('s') => 1.0,
         ("b" | "", _) => {
@@ -37,10 +39,10 @@ pub fn parse_rate(text: &str) -> Result<f64, String> {
         _ => return Err(EXPECTED.into()),
     };
     let rate = count * scale * bytes;
-    RATES.contains(&rate).then_some(rate).ok_or("it must be from 1kbit to 1000tbit".into())
+    if RATES.contains(&rate) { Ok(rate) } else { Err("it must be from 1kbit to 1000tbit".into()) }
 }
 
-/// The prefix, what it multiplies by, and the rest.
+/// Splits a unit into its prefix, such as `G` or `Mi`, the prefix's factor, and the rest.
 fn split_prefix(unit: &str) -> (&str, f64, &str) {
     let Some(power) = ["k", "m", "g", "t"].iter().position(|p| strip(unit, p).is_some()) else {
         return ("", 1.0, unit);

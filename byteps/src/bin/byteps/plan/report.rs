@@ -6,8 +6,8 @@ use serde_json::json;
 use super::Plan;
 use crate::bench::workload::format_size;
 
-/// The hosts of one kind.
-struct Kind {
+/// A summary of the load on the worker hosts, or on the server hosts.
+struct HostSummary {
     name: &'static str,
     hosts: usize,
     /// The fraction of all bytes that they own together.
@@ -18,10 +18,10 @@ struct Kind {
 }
 
 impl Plan {
-    fn kinds(&self) -> impl Iterator<Item = Kind> {
+    fn kinds(&self) -> impl Iterator<Item = HostSummary> {
         let kind = |(name, loads): (_, &Vec<Load>)| {
             let owned = || loads.iter().map(|load| load.owned_bytes);
-            Some(Kind {
+            Some(HostSummary {
                 name,
                 hosts: loads.len(),
                 share: owned().sum::<u64>() as f64 / self.workload.bytes as f64,
@@ -183,15 +183,17 @@ fn time(seconds: f64) -> String {
     scaled(seconds * 1e9, &["ns", "us", "ms", "s"])
 }
 
-/// About four digits and a unit, where each of `units` is a thousand of the one before.
+/// Formats `value` with about four digits and a unit. Each of `units` is a thousand of the one
+/// before.
 fn scaled(value: f64, units: &[&str]) -> String {
     let power = (value.log10().max(0.0) as usize / 3).min(units.len() - 1);
     let value = value / 1000f64.powi(power as i32);
     let decimals = 3usize.saturating_sub(value.log10().max(0.0) as usize);
     let digits = format!("{value:.decimals$}");
-    let digits = match digits.contains('.') {
-        true => digits.trim_end_matches('0').trim_end_matches('.'),
-        false => &digits,
+    let digits = if digits.contains('.') {
+        digits.trim_end_matches('0').trim_end_matches('.')
+    } else {
+        &digits
     };
     format!("{digits} {}", units[power])
 }

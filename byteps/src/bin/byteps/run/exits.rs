@@ -6,7 +6,7 @@ use signal_hook::low_level::signal_name;
 
 use crate::signal_status;
 
-/// What a process is in its job.
+/// A process's role in its job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Rank(usize),
@@ -21,7 +21,7 @@ impl Role {
         }
     }
 
-    /// What stands before each line of its output.
+    /// The prefix of each line of the process's output.
     pub fn prefix(self) -> String {
         match self {
             Self::Rank(rank) => format!("[{rank}] "),
@@ -39,12 +39,13 @@ impl fmt::Display for Role {
     }
 }
 
+/// How a process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Exited(u8),
-    /// By a signal that the launcher did not send.
+    /// It died of a signal that the launcher did not send.
     Killed(i32),
-    /// By the launcher's signal.
+    /// It died of the launcher's signal.
     Stopped(i32),
 }
 
@@ -79,11 +80,11 @@ pub fn name_of(signal: i32) -> String {
     signal_name(signal).map_or_else(|| format!("signal {signal}"), str::to_owned)
 }
 
-/// The failure that caused the others, given the exits in the order of their reaping and the rank
-/// that the verdict blames.
+/// Picks the failure that caused the others. `exits` are in the order in which they were reaped,
+/// and `culprit` is the rank that the job's verdict blames.
 ///
 /// The order alone misleads: a process that is slow to die, because it dumps core or frees a large
-/// heap, is reaped after those that fail for the lack of it.
+/// heap, is reaped after the processes that fail because it is gone.
 pub fn first_failure(exits: &[Exit], culprit: Option<usize>) -> Option<Exit> {
     exits.iter().copied().filter(|exit| exit.status() != 0).min_by_key(|exit| match exit.ending {
         _ if culprit.map(Role::Rank) == Some(exit.role) => 0,

@@ -1,4 +1,4 @@
-//! The processes that one launcher starts, and what it tells them.
+//! The processes that one launcher starts, and their environment.
 
 use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -12,15 +12,15 @@ use byteps::{Config, Error, Scheduler};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::arbiter::Arbiter;
+use super::coordinator::CoordinatorHandle;
 use super::exits::Role;
 use super::supervisor::Supervisor;
 use crate::{Failure, Result};
 
 pub struct Job {
-    /// On this host.
+    /// The number of ranks on this host.
     pub ranks: usize,
-    pub share: Share,
+    pub extent: JobExtent,
     pub program: PathBuf,
     pub arguments: Vec<OsString>,
     /// Whether lines on standard output get a prefix, as those on standard error always do.
@@ -30,39 +30,36 @@ pub struct Job {
 }
 
 /// How much of the job is on this host.
-pub enum Share {
-    Whole {
-        servers: usize,
-        master_port: Option<u16>,
-    },
-    /// With `MASTER_ADDR` and `MASTER_PORT`, the launcher on host 0 is the coordinator. Without
-    /// them, the environment names a scheduler.
-    Part {
-        host: usize,
-        hosts: usize,
-        master: Option<(String, u16)>,
-    },
+pub enum JobExtent {
+    /// The job has only this host.
+    Whole { servers: usize, master_port: Option<u16> },
+    /// This is one host of several. With `MASTER_ADDR` and `MASTER_PORT`, the launcher on host 0 is
+    /// the coordinator. Without them, the environment names a scheduler.
+    Part { host: usize, hosts: usize, master: Option<(String, u16)> },
 }
 
 type Variables = Vec<(&'static str, String)>;
 
 impl Job {
-    /// Returns the first failure, once every process of the job on this host is gone.
+    /// Runs this host's processes until all are gone, and returns the first failure.
     pub fn run(&self) -> Result {
-        let (host, hosts, servers) = match self.share {
-            Share::Whole { servers, .. } => (0, 1, servers),
-            Share::Part { host, hosts, .. } => (host, hosts, 0),
+        let (host, hosts, servers) = match self.extent {
+            JobExtent::Whole { servers, .. } => (0, 1, servers),
+            JobExtent::Part { host, hosts, .. } => (host, hosts, 0),
         };
-        let (first, size) = (host.saturating_mul(self.ranks), hosts.saturating_mul(self.ranks));
-        let (arbiter, mut variables) = self.convene(Config::from_env()?.rank(first, size))?;
+        let first = host.saturating_mul(self.ranks);
+        let size = hosts.saturating_mul(self.ranks);
+        let (coordinator, mut variables) =
+            self.start_or_find_coordinator(Config::from_env()?.rank(first, size))?;
         variables.extend(["BYTEPS_SIZE", "WORLD_SIZE"].map(|name| (name, size.to_string())));
         let local_sizes = ["BYTEPS_LOCAL_SIZE", "LOCAL_WORLD_SIZE"];
         variables.extend(local_sizes.map(|name| (name, self.ranks.to_string())));
         variables.push(("GROUP_RANK", host.to_string()));
 
-        let mut supervisor = Supervisor::new(arbiter, hosts > 1, self.prefix_stdout, self.grace)
-            .map_err(Failure::cannot("prepare to supervise the job"))?;
-        match self.start(&mut supervisor, (first, servers), &variables) {
+        let mut supervisor =
+            Supervisor::new(coordinator, hosts > 1, self.prefix_stdout, self.grace)
+                .map_err(Failure::cannot("prepare to supervise the job"))?;
+        match self.start(&mut supervisor, first, servers, &variables) {
             Ok(()) => supervisor.wait(),
             Err(failure) => {
                 supervisor.cancel(&failure);
@@ -71,13 +68,14 @@ impl Job {
         }
     }
 
-    /// Starts the coordinator or looks for it. The variables lead the job's processes there.
-    fn convene(&self, config: Config) -> Result<(Arbiter, Variables)> {
+    /// Starts the coordinator, or starts to look for it. Also returns the variables by which the
+    /// job's processes find it.
+    fn start_or_find_coordinator(&self, config: Config) -> Result<(CoordinatorHandle, Variables)> {
         let master = |host: String, port: u16| {
             vec![("MASTER_ADDR", host), ("MASTER_PORT", port.to_string())]
         };
-        match &self.share {
-            &Share::Whole { servers, master_port } => {
+        match &self.extent {
+            &JobExtent::Whole { servers, master_port } => {
                 if env::var("BYTEPS_NUM_SERVERS").is_ok_and(|text| {
                     text.trim().parse::<usize>().is_ok_and(|given| given > servers)
                 }) {
@@ -88,7 +86,7 @@ impl Job {
                 let token = random_token().map_err(Failure::cannot("make the job's token"))?;
                 let config = config.servers(servers).coordinator("127.0.0.1:0").token(&token);
                 let scheduler = Scheduler::start(&config)?;
-                // For PyTorch's own store, which rank 0 binds if the program uses it.
+                // This port is for PyTorch's own store, which rank 0 binds if the program uses it.
                 let port = master_port.map_or_else(free_port, Ok);
                 let port = port.map_err(Failure::cannot("find a free port"))?;
                 let mut variables = master(Ipv4Addr::LOCALHOST.to_string(), port);
@@ -97,9 +95,9 @@ impl Job {
                     ("BYTEPS_NUM_SERVERS", servers.to_string()),
                     ("BYTEPS_TOKEN", token),
                 ]);
-                Ok((Arbiter::Here(scheduler), variables))
+                Ok((CoordinatorHandle::Local(scheduler), variables))
             }
-            Share::Part { host, master: Some((address, port)), .. } => {
+            JobExtent::Part { host, master: Some((address, port)), .. } => {
                 // The ranks would look for that job's scheduler, and never for this coordinator.
                 if Config::is_dmlc_distributed()? && env::var_os("BYTEPS_COORDINATOR").is_none() {
                     return Err(Failure::usage(
@@ -109,22 +107,26 @@ impl Job {
                 }
                 let config = config.master(address, *port);
                 let is_given = env::var_os("BYTEPS_COORDINATOR").is_some();
-                let rival = (*host == 0).then(|| status_of(&config).ok()).flatten();
-                let rival =
-                    rival.filter(|(_, status)| ["forming", "running"].contains(&&status.state[..]));
-                let arbiter = match (host, rival) {
-                    // The other hosts' ranks could not tell the two apart.
+                let other_job = if *host == 0 { status_of(&config).ok() } else { None };
+                let other_job = other_job
+                    .filter(|(_, status)| ["forming", "running"].contains(&&status.state[..]));
+                let coordinator = match (host, other_job) {
+                    // The other hosts' ranks could not tell the two jobs' coordinators apart.
                     (_, Some((there, _))) if !is_given => {
                         return Err(Failure::new(format_args!(
                             "a job with this --master-port and token is already at {there}; give this one another --master-port on all its hosts"
                         )));
                     }
-                    (0, None) => Arbiter::Here(Scheduler::start(&config).map_err(on_wrong_host)?),
-                    _ => Arbiter::Elsewhere(Observer::start(config)?),
+                    (0, None) => {
+                        CoordinatorHandle::Local(Scheduler::start(&config).map_err(on_wrong_host)?)
+                    }
+                    _ => CoordinatorHandle::Remote(Observer::start(config)?),
                 };
-                Ok((arbiter, master(address.clone(), *port)))
+                Ok((coordinator, master(address.clone(), *port)))
             }
-            Share::Part { .. } => Ok((Arbiter::Elsewhere(Observer::start(config)?), Vec::new())),
+            JobExtent::Part { .. } => {
+                Ok((CoordinatorHandle::Remote(Observer::start(config)?), Vec::new()))
+            }
         }
     }
 
@@ -139,13 +141,15 @@ impl Job {
         ]
     }
 
+    /// Starts this host's ranks, numbered from `first_rank`, and its servers.
     fn start(
         &self,
         supervisor: &mut Supervisor,
-        (first, servers): (usize, usize),
+        first_rank: usize,
+        servers: usize,
         variables: &Variables,
     ) -> Result {
-        for (local, rank) in (first..).take(self.ranks).enumerate() {
+        for (local, rank) in (first_rank..).take(self.ranks).enumerate() {
             let mut command = Command::new(&self.program);
             command
                 .args(&self.arguments)
@@ -170,7 +174,8 @@ impl Job {
     }
 }
 
-/// The usual cause is the same `--node-rank` on every host.
+/// Adds a hint to the error of a coordinator that cannot bind another host's address. The usual
+/// cause is the same `--node-rank` on every host.
 fn on_wrong_host(error: Error) -> Failure {
     let foreign = io::Error::from_raw_os_error(libc::EADDRNOTAVAIL).to_string();
     if !error.to_string().contains(&foreign) {
@@ -193,10 +198,11 @@ pub fn random_token() -> io::Result<String> {
     Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
-/// Free on every address, since PyTorch listens on all. The probe itself never listens.
+/// Finds a port that is free on every address, since PyTorch listens on all. The probe itself never
+/// listens.
 fn free_port() -> io::Result<u16> {
-    let probe = |family, everywhere: IpAddr| {
-        let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let probe = |domain, everywhere: IpAddr| {
+        let socket = net::socket_with(domain, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
         if everywhere.is_ipv6() {
             net::sockopt::set_ipv6_v6only(&socket, false)?;
         }

@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 
 use byteps::{Config, Scheduler};
 
-use super::{GRACE, Job, NUMBER, PROCESSES_MAX, Share, variable};
+use super::{GRACE, Job, JobExtent, NUMBER, PROCESSES_MAX, variable};
 use crate::{Failure, Result, print_error_line};
 
 /// Starts a machine's workers, a server or the scheduler, as DMLC_ROLE says
@@ -35,9 +35,9 @@ pub fn main(Args { command }: Args) -> Result {
                     "DMLC_WORKER_ID is {host}, but must be below DMLC_NUM_WORKER, which is {hosts}"
                 )));
             }
-            workers(Share::Part { host, hosts, master: None }, command)
+            workers(JobExtent::Part { host, hosts, master: None }, command)
         }
-        "worker" => workers(Share::Whole { servers: 0, master_port: None }, command),
+        "worker" => workers(JobExtent::Whole { servers: 0, master_port: None }, command),
         "server" | "scheduler" if !is_distributed => {
             print_error_line(format_args!(
                 "byteps: one machine needs no {role}, unless BYTEPS_FORCE_DISTRIBUTED is 1"
@@ -55,7 +55,7 @@ fn needed<T: std::str::FromStr>(name: &str, accepted: &str) -> Result<T> {
     variable(name, accepted)?.ok_or_else(unset)
 }
 
-fn workers(share: Share, command: Vec<OsString>) -> Result {
+fn workers(extent: JobExtent, command: Vec<OsString>) -> Result {
     // BytePS gives its arguments to a shell, so scripts pass a whole line, or assignments first.
     let (program, arguments) = match &command[..] {
         [] => return Err(Failure::usage("a worker needs a command: bpslaunch CMD [ARGS]...")),
@@ -64,7 +64,7 @@ fn workers(share: Share, command: Vec<OsString>) -> Result {
     };
     Job {
         ranks: local_size()?,
-        share,
+        extent,
         program: program.into(),
         arguments,
         prefix_stdout: true,

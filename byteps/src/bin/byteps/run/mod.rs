@@ -1,10 +1,11 @@
-//! `byteps run`: starts a job on this host, or this host's share of one, and sees it to its end.
+//! `byteps run`: starts a job on this host, or this host's part of one, and supervises it until it
+//! ends.
 
-mod arbiter;
+mod coordinator;
 mod exits;
-mod family;
 mod job;
 pub mod launch;
+mod process_tree;
 mod relay;
 mod supervisor;
 
@@ -17,17 +18,18 @@ use std::time::Duration;
 use clap::builder::RangedU64ValueParser;
 
 pub use self::exits::{Ending, Exit, Role};
-pub use self::family::Family;
-pub use self::job::{Job, Share, own_program, random_token};
+pub use self::job::{Job, JobExtent, own_program, random_token};
+pub use self::process_tree::ProcessTree;
 use crate::{Failure, Result};
 
-/// The most ranks, and the most servers, that one launcher starts. It catches slips of the finger.
+/// The most ranks, and the most servers, that one launcher starts. The limit catches typing
+/// mistakes.
 const PROCESSES_MAX: u64 = 1024;
 
 /// How long ranks have between the signal that asks them to end and SIGKILL, unless `--grace` says.
 pub const GRACE: Duration = Duration::from_secs(30);
 
-/// PyTorch's.
+/// PyTorch's default `MASTER_PORT`.
 const MASTER_PORT: u16 = 29_500;
 
 #[derive(clap::Args)]
@@ -77,17 +79,19 @@ fn parse_seconds(text: &str) -> std::result::Result<Duration, &'static str> {
 }
 
 pub fn main(args: Args) -> Result {
-    let share = args.share()?;
+    let extent = args.extent()?;
     let Args { ranks, mut command, grace, .. } = args;
-    let (program, grace) = (command.remove(0).into(), grace.unwrap_or(GRACE));
-    Job { ranks, share, program, arguments: command, prefix_stdout: true, grace }.run()
+    let program = command.remove(0).into();
+    let grace = grace.unwrap_or(GRACE);
+    Job { ranks, extent, program, arguments: command, prefix_stdout: true, grace }.run()
 }
 
 impl Args {
-    fn share(&self) -> Result<Share> {
-        let (hosts, master_port) = (self.nnodes.get(), self.master_port.map(NonZeroU16::get));
+    fn extent(&self) -> Result<JobExtent> {
+        let hosts = self.nnodes.get();
+        let master_port = self.master_port.map(NonZeroU16::get);
         if hosts == 1 && self.node_rank.unwrap_or(0) == 0 {
-            return Ok(Share::Whole { servers: self.servers, master_port });
+            return Ok(JobExtent::Whole { servers: self.servers, master_port });
         }
         if self.servers > 0 {
             return Err(Failure::usage(
@@ -120,12 +124,13 @@ impl Args {
             None => variable("MASTER_PORT", "a port")?.map_or(MASTER_PORT, NonZeroU16::get),
             Some(given) => given,
         };
-        Ok(Share::Part { host, hosts, master: Some((address, port)) })
+        Ok(JobExtent::Part { host, hosts, master: Some((address, port)) })
     }
 }
 
 const NUMBER: &str = "a whole number";
 
+/// Parses an environment variable, if it is set. `accepted` describes valid values in the error.
 fn variable<T: FromStr>(name: &str, accepted: &str) -> Result<Option<T>> {
     let Some(value) = env::var_os(name) else { return Ok(None) };
     let parsed = value.to_str().map(str::trim).filter(|text| !text.is_empty());

@@ -11,27 +11,35 @@ use std::thread::{self, JoinHandle};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 
-/// A longer line is broken, so that output without newlines cannot fill the launcher's memory.
+/// The longest line, in bytes. A longer one is broken, so that output without newlines cannot fill
+/// the launcher's memory.
 const LINE_MAX: usize = 16 << 20;
 
 pub struct Relay {
     stdout: Sink,
     stderr: Sink,
-    /// Closing the writer tells the threads that an empty pipe will get no more.
-    closing: (Arc<PipeReader>, Option<PipeWriter>),
+    /// A pipe that the threads poll. Its end tells them that an empty source will get no more.
+    closing_reader: Arc<PipeReader>,
+    closing_writer: Option<PipeWriter>,
     threads: Vec<JoinHandle<io::Result<()>>>,
 }
 
 impl Relay {
     pub fn new() -> io::Result<Self> {
-        let stdout = Sink { fd: rustix::stdio::stdout(), turn: Arc::default() };
-        let mut stderr = Sink { fd: rustix::stdio::stderr(), turn: Arc::default() };
+        let stdout = Sink { fd: rustix::stdio::stdout(), write_lock: Arc::default() };
+        let mut stderr = Sink { fd: rustix::stdio::stderr(), write_lock: Arc::default() };
         let file = |sink: &Sink| rustix::fs::fstat(sink.fd).map(|stat| (stat.st_dev, stat.st_ino));
         if file(&stdout) == file(&stderr) {
-            stderr.turn = stdout.turn.clone();
+            stderr.write_lock = stdout.write_lock.clone();
         }
         let (reader, writer) = io::pipe()?;
-        Ok(Self { stdout, stderr, closing: (Arc::new(reader), Some(writer)), threads: Vec::new() })
+        Ok(Self {
+            stdout,
+            stderr,
+            closing_reader: Arc::new(reader),
+            closing_writer: Some(writer),
+            threads: Vec::new(),
+        })
     }
 
     /// A pipe whose lines go to standard output.
@@ -46,7 +54,8 @@ impl Relay {
 
     fn pipe_to(&mut self, sink: Sink, prefix: &str) -> io::Result<PipeWriter> {
         let (reader, writer) = io::pipe()?;
-        let (lines, closing) = (Lines::new(prefix), self.closing.0.clone());
+        let lines = Lines::new(prefix);
+        let closing = self.closing_reader.clone();
         let copy = move || copy(reader.into(), &closing, lines, &sink);
         self.threads.push(thread::Builder::new().name("byteps-relay".into()).spawn(copy)?);
         Ok(writer)
@@ -55,10 +64,10 @@ impl Relay {
     /// Lets the threads end once they have passed on what is in their pipes, even if a process
     /// outside the job was handed one and keeps it open.
     pub fn close(&mut self) {
-        self.closing.1 = None;
+        self.closing_writer = None;
     }
 
-    /// Once all output is passed on: whether any was lost.
+    /// Returns `None` while output is still being copied, and then an error if any was lost.
     pub fn poll_finished(&mut self) -> Option<io::Result<()>> {
         if !self.threads.iter().all(JoinHandle::is_finished) {
             return None;
@@ -67,15 +76,17 @@ impl Relay {
     }
 }
 
-/// Drops `source` if the sink fails, so the child meets a closed pipe as it would in a shell.
+/// Copies lines from `source` to `sink` until the source ends. If the sink fails, `source` is
+/// closed, so the child meets a closed pipe as it would in a shell.
 fn copy(source: OwnedFd, closing: &PipeReader, mut lines: Lines, sink: &Sink) -> io::Result<()> {
     let mut buffer = vec![0; 64 << 10];
     loop {
         let mut fds = [PollFd::new(&source, PollFlags::IN), PollFd::new(closing, PollFlags::IN)];
         retry_on_intr(|| poll(&mut fds, None))?;
-        let len = match fds[0].revents().is_empty() {
-            true => 0,
-            false => retry_on_intr(|| rustix::io::read(&source, &mut buffer))?,
+        let len = if fds[0].revents().is_empty() {
+            0
+        } else {
+            retry_on_intr(|| rustix::io::read(&source, &mut buffer))?
         };
         if len == 0 {
             return sink.write(&lines.finish());
@@ -87,13 +98,13 @@ fn copy(source: OwnedFd, closing: &PipeReader, mut lines: Lines, sink: &Sink) ->
 #[derive(Clone)]
 struct Sink {
     fd: BorrowedFd<'static>,
-    /// Held during a write, and shared by the sinks of one file (`2>&1`).
-    turn: Arc<Mutex<()>>,
+    /// A lock that is held during a write. Two sinks that are one file (`2>&1`) share it.
+    write_lock: Arc<Mutex<()>>,
 }
 
 impl Sink {
     fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _guard = self.write_lock.lock().unwrap_or_else(PoisonError::into_inner);
         while !bytes.is_empty() {
             match retry_on_intr(|| rustix::io::write(self.fd, bytes)) {
                 // Whoever shares the descriptor may have made it non-blocking.
@@ -118,7 +129,7 @@ impl Lines {
         Self { prefix: prefix.to_owned(), unfinished: Vec::new() }
     }
 
-    /// The lines that `bytes` completes.
+    /// Appends `bytes`, and returns the lines that they complete.
     fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
         let mut lines = Vec::new();
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
@@ -130,7 +141,7 @@ impl Lines {
         lines
     }
 
-    /// The last line, if the stream ended inside one.
+    /// Returns the last line, if the stream ended inside one.
     fn finish(mut self) -> Vec<u8> {
         let mut line = Vec::new();
         if !self.unfinished.is_empty() {

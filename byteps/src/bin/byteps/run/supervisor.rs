@@ -2,41 +2,42 @@
 
 use std::collections::HashMap;
 use std::process::Command;
-use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
 use byteps::{Error, ErrorKind};
+use crossbeam_channel::Receiver;
 use rustix::process::{
     Pid, Signal, WaitStatus, kill_process, kill_process_group, test_kill_process_group,
 };
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
-use super::arbiter::Arbiter;
+use super::coordinator::CoordinatorHandle;
 use super::exits::{Ending, Exit, Role, first_failure, name_of};
-use super::family::Family;
+use super::process_tree::ProcessTree;
 use super::relay::Relay;
 use crate::{Failure, Result, signal_status};
 
 /// How long survivors have to report the verdict and exit by themselves.
 const REPORT_TIME: Duration = Duration::from_secs(2);
 /// How long SIGKILL has to take effect.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// How often to look for what sends no signal: an adopted orphan, the end of the output.
-const TICK: Duration = Duration::from_millis(10);
-/// How often to look for a verdict, which no rank of this host need act on.
-const GLANCE: Duration = Duration::from_millis(500);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often to check for events that send no signal: an adopted orphan, the end of the output.
+const POLL_PERIOD: Duration = Duration::from_millis(10);
+/// How often to ask whether the job has failed, since this host's ranks may not exit when it has.
+const VERDICT_POLL_PERIOD: Duration = Duration::from_millis(500);
 
 /// How much later than this one the other hosts' launchers may start, and still hear of its failure.
-const STAGGER: Duration = Duration::from_secs(3);
-/// The end of the verdict for a command that has done its work without ever joining.
+const START_SKEW_MAX: Duration = Duration::from_secs(3);
+/// How the verdict's text ends when a command has done its work without ever joining the job, which
+/// is no failure.
 const NO_FAILURE: &str = "exited with status 0 before the job had finished";
 
 pub struct Supervisor {
-    arbiter: Arbiter,
+    coordinator: CoordinatorHandle,
     has_other_hosts: bool,
-    family: Family,
+    process_tree: ProcessTree,
     relay: Relay,
     prefix_stdout: bool,
     /// How long ranks have between the signal that asks them to end and SIGKILL.
@@ -45,31 +46,33 @@ pub struct Supervisor {
     was_grace_too_short: bool,
     signals: Receiver<Signal>,
     running: HashMap<Pid, Role>,
-    /// In the order of their reaping.
+    /// The exits so far, in the order in which they were reaped.
     exits: Vec<Exit>,
     /// The exits that the coordinator has yet to hear of, each with its process group.
     unreported: Vec<(Pid, Exit)>,
-    /// The signals by which we tried to end the job.
+    /// The signals that the launcher has sent to end the job.
     sent: Vec<Signal>,
     /// A signal that asked the launcher to end, until it is acted on.
     interrupt: Option<Signal>,
     started_at: Instant,
-    /// When a verdict was first seen, and whether the launcher has printed it.
-    judged: Option<(Instant, bool)>,
+    /// When the launcher first saw the job's verdict.
+    verdict_seen_at: Option<Instant>,
+    is_verdict_printed: bool,
 }
 
 impl Supervisor {
-    /// The calling thread must outlive the job: its end kills the children.
+    /// Prepares to start a job's processes. The calling thread must outlive the job, because its
+    /// end kills them.
     pub fn new(
-        arbiter: Arbiter,
+        coordinator: CoordinatorHandle,
         has_other_hosts: bool,
         prefix_stdout: bool,
         grace: Duration,
     ) -> io::Result<Self> {
         Ok(Self {
-            arbiter,
+            coordinator,
             has_other_hosts,
-            family: Family::new()?,
+            process_tree: ProcessTree::new()?,
             relay: Relay::new()?,
             prefix_stdout,
             grace,
@@ -81,7 +84,8 @@ impl Supervisor {
             sent: Vec::new(),
             interrupt: None,
             started_at: Instant::now(),
-            judged: None,
+            verdict_seen_at: None,
+            is_verdict_printed: false,
         })
     }
 
@@ -89,11 +93,13 @@ impl Supervisor {
         let prefix = role.prefix();
         let stdout = self.relay.stdout(if self.prefix_stdout { &prefix } else { "" });
         let stderr = self.relay.stderr(&prefix);
-        let child = stdout.and_then(|out| self.family.spawn(command.stdout(out).stderr(stderr?)));
+        let child =
+            stdout.and_then(|out| self.process_tree.spawn(command.stdout(out).stderr(stderr?)));
         let child = child.map_err(|cause| {
             // The statuses that a shell gives.
             let status = if cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-            let (program, cause) = (command.get_program(), byteps::internal::with_limit(cause));
+            let program = command.get_program();
+            let cause = byteps::internal::with_limit(cause);
             Failure::with_status(status, format_args!("cannot run {program:?} as {role}: {cause}"))
         })?;
         self.running.insert(Pid::from_child(&child), role);
@@ -102,15 +108,22 @@ impl Supervisor {
 
     /// Ends a job that could not be started in full.
     pub fn cancel(mut self, failure: &Failure) {
-        self.arbiter.abort(None, failure.message.as_deref().unwrap_or_default(), STAGGER);
+        self.coordinator.abort(
+            None,
+            failure.message.as_deref().unwrap_or_default(),
+            START_SKEW_MAX,
+        );
         self.end_all(Signal::TERM);
         self.stay_for_other_hosts();
     }
 
-    /// Without the coordinator they would wait out the start-up limit, and could not say why.
+    /// Keeps a local coordinator alive until the other hosts' launchers have had time to start.
+    /// Without it they would wait out the start-up limit, and could not say why.
     fn stay_for_other_hosts(&mut self) {
-        if self.has_other_hosts && matches!(self.arbiter, Arbiter::Here(_)) {
-            self.wait_until(Some(STAGGER.saturating_sub(self.started_at.elapsed())), |_| false);
+        if self.has_other_hosts && matches!(self.coordinator, CoordinatorHandle::Local(_)) {
+            self.wait_until(Some(START_SKEW_MAX.saturating_sub(self.started_at.elapsed())), |_| {
+                false
+            });
         }
     }
 
@@ -162,30 +175,39 @@ impl Supervisor {
     }
 
     fn failure(&self) -> Option<Exit> {
-        first_failure(&self.exits, self.arbiter.verdict().and_then(|verdict| verdict.culprit()))
+        first_failure(&self.exits, self.coordinator.verdict().and_then(|verdict| verdict.culprit()))
     }
 
-    /// The job's verdict, once the ranks have had their time to report it. It is then printed.
-    fn unheeded_verdict(&mut self) -> Option<Error> {
-        let verdict =
-            self.arbiter.verdict().filter(|verdict| !verdict.to_string().ends_with(NO_FAILURE))?;
-        let (since, is_printed) = self.judged.get_or_insert((Instant::now(), false));
-        if since.elapsed() >= REPORT_TIME && !mem::replace(is_printed, true) {
+    /// Returns the job's verdict once the ranks have had their time to report it, and prints it the
+    /// first time.
+    fn overdue_verdict(&mut self) -> Option<Error> {
+        let verdict = self
+            .coordinator
+            .verdict()
+            .filter(|verdict| !verdict.to_string().ends_with(NO_FAILURE))?;
+        if self.verdict_seen_at.get_or_insert_with(Instant::now).elapsed() < REPORT_TIME {
+            return None;
+        }
+        if !self.is_verdict_printed {
+            self.is_verdict_printed = true;
             print_in_background(format!("byteps: the job has failed: {verdict}"));
         }
-        is_printed.then_some(verdict)
+        Some(verdict)
     }
 
-    /// A verdict alone does not end the processes: a program may handle the error and succeed. But a
-    /// failure on another host counts as one here, and a rank that was lost to its job may be frozen,
-    /// and is not waited for.
+    /// Whether it is time to end this host's processes.
+    ///
+    /// A verdict alone does not end them: a program may handle the error and succeed. But a failure
+    /// on another host counts as one here. And a rank that its job has lost may be frozen, so it is
+    /// not waited for.
     fn is_over(&mut self) -> bool {
-        let culprit = self.unheeded_verdict().and_then(|verdict| verdict.culprit()).map(Role::Rank);
+        let culprit = self.overdue_verdict().and_then(|verdict| verdict.culprit()).map(Role::Rank);
         let mut own = self.running.values().chain(self.exits.iter().map(|exit| &exit.role));
         if culprit.is_some_and(|culprit| own.all(|&role| role != culprit)) {
             return true;
         }
-        let lost = self.arbiter.verdict().filter(|verdict| verdict.kind() == ErrorKind::PeerLost);
+        let lost =
+            self.coordinator.verdict().filter(|verdict| verdict.kind() == ErrorKind::PeerLost);
         let lost = lost.and_then(|verdict| verdict.culprit());
         let mut ranks = self.running.values().filter_map(|role| role.rank());
         let has_news = !self.exits.is_empty() || (self.has_other_hosts && lost.is_some());
@@ -201,9 +223,11 @@ impl Supervisor {
         self.sent.push(Signal::KILL);
         let interrupt = self.interrupt.take();
         // The limit is for processes that we may not signal, or that hang in the kernel.
-        self.wait_until(Some(PATIENCE), |this| {
+        self.wait_until(Some(KILL_TIMEOUT), |this| {
             let groups = this.groups();
-            groups.iter().for_each(|&group| signal_group(group, Signal::KILL));
+            for &group in &groups {
+                signal_group(group, Signal::KILL);
+            }
             groups.is_empty()
         });
         self.interrupt = self.interrupt.or(interrupt);
@@ -216,8 +240,10 @@ impl Supervisor {
     /// period. The servers keep running, since a rank may need them to save a checkpoint.
     fn stop_ranks(&mut self, signal: Signal) {
         self.sent.push(signal);
-        let (started, grace) = (Instant::now(), self.grace);
-        let (mut signalled, mut has_announced) = (Vec::new(), false);
+        let started = Instant::now();
+        let grace = self.grace;
+        let mut signalled = Vec::new();
+        let mut has_announced = false;
         let mut are_gone = |this: &mut Self| {
             let mut groups = this.groups();
             groups.retain(|group| !matches!(this.running.get(group), Some(Role::Server(_))));
@@ -230,7 +256,8 @@ impl Supervisor {
                 }
             }
             let is_slow = !groups.is_empty() && started.elapsed() >= REPORT_TIME;
-            if is_slow && !mem::replace(&mut has_announced, true) {
+            if is_slow && !has_announced {
+                has_announced = true;
                 print_in_background(format!(
                     "byteps: the ranks have {grace:?} to exit after {}; Ctrl-C kills them at once",
                     name_of(signal.as_raw())
@@ -254,13 +281,13 @@ impl Supervisor {
     }
 
     fn groups(&self) -> Vec<Pid> {
-        let mut groups = self.family.groups();
+        let mut groups = self.process_tree.groups();
         groups.extend(self.running.keys());
         groups.into_iter().collect()
     }
 
-    /// Reaps children and takes signals until `done`. Gives up, with `false`, after `limit` or at
-    /// an interrupt.
+    /// Reaps children and handles signals until `done` holds. Returns false if `limit` passes or an
+    /// interrupt comes first.
     fn wait_until(
         &mut self,
         limit: Option<Duration>,
@@ -276,7 +303,7 @@ impl Supervisor {
                 return false;
             }
             let idle = limit.is_none() && !self.running.is_empty();
-            match self.signals.recv_timeout(if idle { GLANCE } else { TICK }) {
+            match self.signals.recv_timeout(if idle { VERDICT_POLL_PERIOD } else { POLL_PERIOD }) {
                 Ok(Signal::CHILD) | Err(_) => {}
                 Ok(signal @ (Signal::USR1 | Signal::USR2)) => self.pass_to_ranks(signal),
                 Ok(signal) => self.interrupt = Some(signal),
@@ -284,7 +311,8 @@ impl Supervisor {
         }
     }
 
-    /// Cluster schedulers use the user signals to ask for a checkpoint.
+    /// Forwards a signal to the ranks. Cluster schedulers use SIGUSR1 and SIGUSR2 to ask for a
+    /// checkpoint.
     fn pass_to_ranks(&self, signal: Signal) {
         for (&pid, _) in self.running.iter().filter(|(_, role)| role.rank().is_some()) {
             // A rank that has changed its user is out of our reach.
@@ -294,16 +322,16 @@ impl Supervisor {
 
     fn reap(&mut self) {
         let mut exits = Vec::new();
-        while let Some((pid, status)) = self.family.reap() {
+        while let Some((pid, status)) = self.process_tree.reap() {
             if let Some(role) = self.running.remove(&pid) {
                 exits.push((pid, Exit { role, ending: self.ending(status) }));
             }
         }
-        // After a verdict a server only repeats it; what counts is what the ranks make of it.
-        let judged = self.arbiter.verdict().is_some();
+        // After a verdict, a server's failure only repeats it. The ranks' exits are what counts.
+        let has_verdict = self.coordinator.verdict().is_some();
         exits.retain(|(_, exit)| match (exit.role, exit.ending) {
             (Role::Rank(_), _) | (Role::Server(_), Ending::Killed(_)) => true,
-            (Role::Server(_), Ending::Exited(status)) => status != 0 && !judged,
+            (Role::Server(_), Ending::Exited(status)) => status != 0 && !has_verdict,
             (Role::Server(_), Ending::Stopped(_)) => false,
         });
         self.exits.extend(exits.iter().map(|&(_, exit)| exit));
@@ -322,11 +350,11 @@ impl Supervisor {
         };
         let exits = Vec::from_iter(self.unreported.extract_if(.., is_gone).map(|(_, exit)| exit));
         if let Some(exit) = first_failure(&exits, None).or(exits.first().copied()) {
-            let patience = if exit.status() == 0 { GLANCE } else { STAGGER };
-            self.arbiter.abort(
+            let timeout = if exit.status() == 0 { VERDICT_POLL_PERIOD } else { START_SKEW_MAX };
+            self.coordinator.abort(
                 exit.role.rank(),
                 &format!("{exit} before the job had finished"),
-                patience,
+                timeout,
             );
         }
     }
@@ -347,7 +375,8 @@ fn print_in_background(line: String) {
     let _ = thread::Builder::new().spawn(move || crate::print_error_line(line));
 }
 
-/// A group that has just emptied, or that is out of our reach, is no reason to spare the others.
+/// Signals a process group. An error is ignored: a group that has just emptied, or that the
+/// launcher may not signal, is no reason to spare the others.
 fn signal_group(group: Pid, signal: Signal) {
     let _ = kill_process_group(group, signal);
 }
@@ -357,7 +386,7 @@ fn catch_signals() -> io::Result<Receiver<Signal>> {
     if !under_nohup() {
         signals.add_signal(SIGHUP)?;
     }
-    let (sender, receiver) = mpsc::channel();
+    let (sender, receiver) = crossbeam_channel::unbounded();
     thread::Builder::new().name("byteps-signals".into()).spawn(move || {
         signals.forever().filter_map(Signal::from_named_raw).try_for_each(|s| sender.send(s))
     })?;

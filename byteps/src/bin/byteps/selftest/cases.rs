@@ -1,32 +1,33 @@
-//! Every operation on every type, against plain arithmetic and against CPU tensors.
+//! Checks every operation on every type, against plain arithmetic and against CPU tensors.
 
 use std::fmt;
 
 use byteps::cuda::cudarc::driver::DeviceRepr;
 use byteps::{Element, Op, Outcome, Pending, Reduction, Runtime, bf16, f16};
 
-use super::crew::Word;
+use super::processes::Report;
 use crate::Result;
-use crate::place::{Buffer, Place};
+use crate::buffer::{Buffer, Location};
 
-/// Inputs repeat after this many elements. It is prime, so a misplaced chunk changes the result.
+/// The number of elements after which inputs repeat. It is prime, so a misplaced chunk changes the
+/// result.
 const PERIOD: usize = 1009;
-/// Three chunks of the default size, before a few elements are added.
+/// The bytes of three chunks of the default size. A case adds a few elements to them.
 const CHUNKS_BYTES: usize = 3 << 16;
-/// More than the pinned buffers of one direction hold.
+/// A size that is more than the pinned buffers of one direction hold.
 const LARGE_BYTES: usize = 6 << 20;
 
-trait Number: Element + DeviceRepr {
+trait TestElement: Element + DeviceRepr {
     /// The relative error of one rounding; zero for integers.
     const EPSILON: f64;
-    /// Floats round, and integers wrap around.
+    /// Converts from f64: floats round, and integers wrap around.
     fn of(value: f64) -> Self;
     fn exact(self) -> f64;
 }
 
 macro_rules! numbers {
     ($($number:ty: $epsilon:expr, $of:expr, $exact:expr;)*) => {$(
-        impl Number for $number {
+        impl TestElement for $number {
             const EPSILON: f64 = $epsilon;
             fn of(value: f64) -> Self { $of(value) }
             fn exact(self) -> f64 { $exact(self) }
@@ -46,7 +47,7 @@ numbers! {
 
 /// Who contributes to a reduction.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Shares {
+enum Participants {
     Equal,
     Weighted,
     /// The first rank has weight zero.
@@ -57,16 +58,16 @@ enum Shares {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
-    Reduce(Op, Shares),
+enum CaseKind {
+    Reduce(Op, Participants),
     Broadcast { root: usize },
     Gather,
 }
 
 #[derive(Clone, Copy)]
 struct Case {
-    kind: Kind,
-    /// Of a gather, the length of one piece.
+    kind: CaseKind,
+    /// The number of elements. For a gather, it is that of one rank's piece.
     len: usize,
     ranks: usize,
     seed: usize,
@@ -75,45 +76,46 @@ struct Case {
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.kind {
-            Kind::Reduce(op, shares) => write!(f, "{op:?} ({shares:?})"),
-            Kind::Broadcast { root } => write!(f, "Broadcast from {root}"),
-            Kind::Gather => f.write_str("Gather"),
+            CaseKind::Reduce(op, participants) => write!(f, "{op:?} ({participants:?})"),
+            CaseKind::Broadcast { root } => write!(f, "Broadcast from {root}"),
+            CaseKind::Gather => f.write_str("Gather"),
         }?;
         write!(f, " of {}", self.len)
     }
 }
 
 impl Case {
-    /// Each operation meets a single element, an odd length and several chunks.
-    fn all<T: Number>(ranks: usize) -> Vec<Self> {
-        use Shares::*;
+    /// Lists the cases for type `T`. Each operation is run on a single element, an odd length and
+    /// several chunks.
+    fn all<T: TestElement>(ranks: usize) -> Vec<Self> {
+        use Participants::*;
         let lens = [CHUNKS_BYTES / size_of::<T>() + 5, 1, 1001];
-        let shares = [Equal, Weighted, OneAbsent, OneWithoutData, NoData];
+        let participants = [Equal, Weighted, OneAbsent, OneWithoutData, NoData];
         let reductions = [Op::Sum, Op::Average, Op::Min, Op::Max]
             .into_iter()
-            .flat_map(|op| shares.map(|shares| Kind::Reduce(op, shares)));
-        let broadcasts = [0, ranks / 2, ranks - 1].map(|root| Kind::Broadcast { root });
-        let kinds = reductions.chain(broadcasts).chain([Kind::Gather; 3]);
+            .flat_map(|op| participants.map(|participants| CaseKind::Reduce(op, participants)));
+        let broadcasts = [0, ranks / 2, ranks - 1].map(|root| CaseKind::Broadcast { root });
+        let kinds = reductions.chain(broadcasts).chain([CaseKind::Gather; 3]);
         // The types start at different lengths, so that all pairs of kind and length occur.
         let sized = kinds.zip(lens.into_iter().cycle().skip(T::DTYPE as usize));
-        let all = sized.chain([(Kind::Reduce(Op::Sum, Equal), 0)]).enumerate();
+        let all = sized.chain([(CaseKind::Reduce(Op::Sum, Equal), 0)]).enumerate();
         all.map(|(seed, (kind, len))| Self { kind, len, ranks, seed }).collect()
     }
 
     fn weight(self, rank: usize) -> f64 {
         match self.kind {
-            Kind::Reduce(_, Shares::Equal) => 1.0,
-            Kind::Reduce(_, Shares::OneAbsent) if rank == 0 => 0.0,
+            CaseKind::Reduce(_, Participants::Equal) => 1.0,
+            CaseKind::Reduce(_, Participants::OneAbsent) if rank == 0 => 0.0,
             _ => [3.0, 0.25, 7.0][rank % 3],
         }
     }
 
     fn has_data(self, rank: usize) -> bool {
         match self.kind {
-            Kind::Reduce(_, Shares::OneAbsent) => rank != 0,
-            Kind::Reduce(_, Shares::OneWithoutData) => rank != self.ranks - 1,
-            Kind::Reduce(_, Shares::NoData) => false,
-            Kind::Broadcast { root } => rank == root,
+            CaseKind::Reduce(_, Participants::OneAbsent) => rank != 0,
+            CaseKind::Reduce(_, Participants::OneWithoutData) => rank != self.ranks - 1,
+            CaseKind::Reduce(_, Participants::NoData) => false,
+            CaseKind::Broadcast { root } => rank == root,
             _ => true,
         }
     }
@@ -124,8 +126,9 @@ impl Case {
         if self.has_data(rank) || is_absent { reduction } else { reduction.without_data() }
     }
 
-    /// Floats that must not be read are NaN, which no factor of zero would hide.
-    fn element<T: Number>(self, rank: usize, index: usize) -> T {
+    /// The input of `rank` at `index` of the period. Floats that must not be read are NaN, which no
+    /// factor of zero would hide.
+    fn element<T: TestElement>(self, rank: usize, index: usize) -> T {
         let mut bits = ((self.seed << 32) + (rank << 16) + index + 1) as u64;
         for _ in 0..2 {
             bits = bits.wrapping_mul(0x9e37_79b9_7f4a_7c15);
@@ -139,10 +142,10 @@ impl Case {
         })
     }
 
-    fn input<T: Number>(self, rank: usize) -> Vec<T> {
+    fn input<T: TestElement>(self, rank: usize) -> Vec<T> {
         let period: Vec<T> = (0..PERIOD).map(|index| self.element(rank, index)).collect();
         let own = &period.repeat(self.len.div_ceil(PERIOD))[..self.len];
-        if self.kind != Kind::Gather {
+        if self.kind != CaseKind::Gather {
             return own.to_vec();
         }
         let mut all = vec![T::of(f64::NAN); self.len * self.ranks];
@@ -150,13 +153,18 @@ impl Case {
         all
     }
 
-    fn start<T: Number>(self, bps: &Runtime, place: &Place) -> Result<Pending<Buffer<T>>> {
-        let (name, rank) = (&format!("{} {}", T::DTYPE, self.seed), bps.rank());
-        let tensor = place.hold(self.input(rank))?;
+    fn start<T: TestElement>(
+        self,
+        bps: &Runtime,
+        location: &Location,
+    ) -> Result<Pending<Buffer<T>>> {
+        let name = &format!("{} {}", T::DTYPE, self.seed);
+        let rank = bps.rank();
+        let tensor = location.hold(self.input(rank))?;
         Ok(match self.kind {
-            Kind::Reduce(op, _) => bps.push_pull_async(name, tensor, self.reduction(op, rank)),
-            Kind::Broadcast { root } => bps.broadcast_async(name, tensor, root),
-            Kind::Gather => bps.all_gather_in_place_async(name, tensor),
+            CaseKind::Reduce(op, _) => bps.push_pull_async(name, tensor, self.reduction(op, rank)),
+            CaseKind::Broadcast { root } => bps.broadcast_async(name, tensor, root),
+            CaseKind::Gather => bps.all_gather_in_place_async(name, tensor),
         }?)
     }
 
@@ -168,24 +176,26 @@ impl Case {
         (0..self.ranks).map(|rank| self.weight(rank)).sum()
     }
 
-    /// What `rank` should get at `index` of the period in `piece`, and by how much it may miss.
-    fn expected<T: Number>(self, rank: usize, piece: usize, index: usize) -> (f64, f64) {
+    /// Returns the value that `rank` should get at `index` of the period in `piece`, and the
+    /// tolerance.
+    fn expected<T: TestElement>(self, rank: usize, piece: usize, index: usize) -> (f64, f64) {
         let of = |rank| self.element::<T>(rank, index).exact();
         let rounded = |terms: Vec<f64>| {
             let size: f64 = terms.iter().map(|term| term.abs()).sum();
             // In the worst order each rank adds a rounding, and scaling a few more.
             (terms.iter().sum(), (self.ranks + 4) as f64 * T::EPSILON * (size + 1e-3))
         };
-        let (values, is_integer) = (self.contributors().map(of), T::EPSILON == 0.0);
+        let values = self.contributors().map(of);
+        let is_integer = T::EPSILON == 0.0;
         match self.kind {
-            Kind::Gather => (of(piece), 0.0),
-            Kind::Broadcast { root } => (of(root), 0.0),
-            Kind::Reduce(_, Shares::NoData) => (of(rank), 0.0),
-            Kind::Reduce(Op::Min, _) => (values.fold(f64::INFINITY, f64::min), 0.0),
-            Kind::Reduce(Op::Max, _) => (values.fold(f64::NEG_INFINITY, f64::max), 0.0),
-            Kind::Reduce(Op::Sum, _) if is_integer => (T::of(values.sum()).exact(), 0.0),
-            Kind::Reduce(Op::Sum, _) => rounded(values.collect()),
-            Kind::Reduce(..) => {
+            CaseKind::Gather => (of(piece), 0.0),
+            CaseKind::Broadcast { root } => (of(root), 0.0),
+            CaseKind::Reduce(_, Participants::NoData) => (of(rank), 0.0),
+            CaseKind::Reduce(Op::Min, _) => (values.fold(f64::INFINITY, f64::min), 0.0),
+            CaseKind::Reduce(Op::Max, _) => (values.fold(f64::NEG_INFINITY, f64::max), 0.0),
+            CaseKind::Reduce(Op::Sum, _) if is_integer => (T::of(values.sum()).exact(), 0.0),
+            CaseKind::Reduce(Op::Sum, _) => rounded(values.collect()),
+            CaseKind::Reduce(..) => {
                 let term = |rank| of(rank) * self.weight(rank) / self.total_weight();
                 let (mean, slack) = rounded(self.contributors().map(term).collect());
                 // An integer is rounded in its host, and again between hosts.
@@ -194,8 +204,9 @@ impl Case {
         }
     }
 
-    /// The first element of `result` that plain arithmetic does not explain.
-    fn find_error<T: Number>(self, rank: usize, result: &[T]) -> Option<String> {
+    /// Describes the first element of `result` that differs from the reference by more than its
+    /// tolerance.
+    fn find_error<T: TestElement>(self, rank: usize, result: &[T]) -> Option<String> {
         result.chunks(self.len.max(1)).enumerate().find_map(|(piece, elements)| {
             let period = (0..PERIOD.min(self.len)).map(|i| self.expected::<T>(rank, piece, i));
             let period: Vec<_> = period.collect();
@@ -211,12 +222,12 @@ impl Case {
     fn find_miscount(self, outcome: Outcome) -> Option<String> {
         let got = (outcome.weight(), outcome.contributors());
         let wanted = (self.total_weight(), self.contributors().count());
-        (matches!(self.kind, Kind::Reduce(..)) && got != wanted)
+        (matches!(self.kind, CaseKind::Reduce(..)) && got != wanted)
             .then(|| format!("weight and contributors are {got:?} instead of {wanted:?}"))
     }
 }
 
-fn digest<T: Number>(elements: &[T]) -> i64 {
+fn digest<T: TestElement>(elements: &[T]) -> i64 {
     let add =
         |digest: u64, bits: u64| (digest.rotate_left(23) ^ bits).wrapping_mul(0x100_0000_01b3);
     elements.iter().map(|element| element.exact().to_bits()).fold(0, add) as i64
@@ -224,62 +235,65 @@ fn digest<T: Number>(elements: &[T]) -> i64 {
 
 struct Checker<'a> {
     bps: &'a Runtime,
-    place: &'a Place,
+    location: &'a Location,
     uses_nccl: bool,
 }
 
 impl Checker<'_> {
-    fn complain<T: Number>(&self, case: Case, what: &str) {
-        Word::Wrong.say(format_args!("{case} {} on rank {}: {what}", T::DTYPE, self.bps.rank()));
+    fn report_wrong<T: TestElement>(&self, case: Case, what: &str) {
+        Report::Wrong.send(format_args!("{case} {} on rank {}: {what}", T::DTYPE, self.bps.rank()));
     }
 
-    /// Runs the cases side by side, and returns a digest of each result that is right.
-    fn run<T: Number>(&self, cases: &[Case], place: &Place) -> Result<Vec<Option<i64>>> {
-        let device = if matches!(place, Place::Cpu) { "CPU" } else { "GPU" };
+    /// Runs the cases concurrently, and returns a digest of each result that is right.
+    fn run<T: TestElement>(&self, cases: &[Case], location: &Location) -> Result<Vec<Option<i64>>> {
+        let device = if matches!(location, Location::Cpu) { "CPU" } else { "GPU" };
         let bps = self.bps.namespace(device);
-        Word::Step.say(format_args!("starting {} on the {device}", T::DTYPE));
-        let started = cases.iter().map(|case| case.start::<T>(&bps, place));
+        Report::Step.send(format_args!("starting {} on the {device}", T::DTYPE));
+        let started = cases.iter().map(|case| case.start::<T>(&bps, location));
         let mut results = Vec::new();
         for (case, pending) in cases.iter().zip(started.collect::<Result<Vec<_>>>()?) {
-            Word::Step.say(format_args!("waiting for {case} {} on the {device}", T::DTYPE));
+            Report::Step.send(format_args!("waiting for {case} {} on the {device}", T::DTYPE));
             results.push(pending.wait()?);
         }
         let check = |(&case, (mut tensor, outcome)): (&Case, (Buffer<T>, Outcome))| {
             let result = tensor.read()?;
             let error = case.find_error(bps.rank(), result).or(case.find_miscount(outcome));
-            error.iter().for_each(|error| self.complain::<T>(case, &format!("{error} ({device})")));
+            if let Some(error) = &error {
+                self.report_wrong::<T>(case, &format!("{error} ({device})"));
+            }
             Ok(error.is_none().then(|| digest(result)))
         };
         cases.iter().zip(results).map(check).collect()
     }
 
-    fn compare<T: Number>(&self) -> Result {
+    fn compare<T: TestElement>(&self) -> Result {
         let cases = &Case::all::<T>(self.bps.size());
-        let digests = self.run::<T>(cases, self.place)?;
-        let on_cpu = match self.place {
-            Place::Cpu => digests.clone(),
-            Place::Gpu(_) => self.run::<T>(cases, &Place::Cpu)?,
+        let digests = self.run::<T>(cases, self.location)?;
+        let on_cpu = match self.location {
+            Location::Cpu => digests.clone(),
+            Location::Gpu(_) => self.run::<T>(cases, &Location::Cpu)?,
         };
         let mut of_rank_0: Vec<_> = digests.iter().map(|digest| digest.unwrap_or(0)).collect();
         self.bps.broadcast("digests", &mut of_rank_0, 0)?;
         for (index, &case) in cases.iter().enumerate() {
             let Some(digest) = digests[index] else { continue };
-            let is_summed = matches!(case.kind, Kind::Reduce(Op::Sum | Op::Average, _));
+            let is_summed = matches!(case.kind, CaseKind::Reduce(Op::Sum | Op::Average, _));
             let may_round = self.uses_nccl && is_summed && T::EPSILON > 0.0;
-            let is_own = matches!(case.kind, Kind::Reduce(_, Shares::NoData));
+            let is_own = matches!(case.kind, CaseKind::Reduce(_, Participants::NoData));
             if !may_round && on_cpu[index] != Some(digest) {
-                self.complain::<T>(case, "the bits are not those of CPU tensors");
+                self.report_wrong::<T>(case, "the bits are not those of CPU tensors");
             } else if !is_own && of_rank_0[index] != digest {
-                self.complain::<T>(case, "the bits are not those of rank 0");
+                self.report_wrong::<T>(case, "the bits are not those of rank 0");
             }
         }
         Ok(())
     }
 }
 
-/// Wrong results are reported as they are found. An error is what made it impossible to go on.
-pub fn check_all(bps: &Runtime, place: &Place, uses_nccl: bool) -> Result {
-    let checker = Checker { bps, place, uses_nccl };
+/// Runs all cases. A wrong result is reported when it is found, and the checks go on. An error is
+/// returned only if they cannot.
+pub fn check_all(bps: &Runtime, location: &Location, uses_nccl: bool) -> Result {
+    let checker = Checker { bps, location, uses_nccl };
     checker.compare::<f32>()?;
     checker.compare::<f64>()?;
     checker.compare::<f16>()?;
@@ -289,17 +303,19 @@ pub fn check_all(bps: &Runtime, place: &Place, uses_nccl: bool) -> Result {
     checker.compare::<i32>()?;
     checker.compare::<i64>()?;
 
-    // Blocking calls, and a name that is used again with other data.
-    let (kind, rank) = (Kind::Reduce(Op::Average, Shares::Weighted), bps.rank());
+    // Check blocking calls too, and a name that is used again with other data.
+    let kind = CaseKind::Reduce(Op::Average, Participants::Weighted);
+    let rank = bps.rank();
     for seed in 0..2 {
         let case = Case { kind, len: LARGE_BYTES / size_of::<f32>() + 1, ranks: bps.size(), seed };
-        Word::Step.say(format_args!("in a blocking {case} f32"));
-        let mut tensor = place.hold(case.input::<f32>(rank))?;
+        Report::Step.send(format_args!("in a blocking {case} f32"));
+        let mut tensor = location.hold(case.input::<f32>(rank))?;
         bps.push_pull("large", &mut tensor, case.reduction(Op::Average, rank))?;
-        let error = case.find_error(rank, tensor.read()?);
-        error.iter().for_each(|error| checker.complain::<f32>(case, error));
+        if let Some(error) = case.find_error(rank, tensor.read()?) {
+            checker.report_wrong::<f32>(case, &error);
+        }
     }
-    Word::Step.say("in a barrier");
+    Report::Step.send("in a barrier");
     Ok(bps.barrier()?)
 }
 
@@ -307,9 +323,9 @@ pub fn check_all(bps: &Runtime, place: &Place, uses_nccl: bool) -> Result {
 mod tests {
     use super::*;
 
-    fn assert_sharp<T: Number>() {
+    fn assert_errors_are_found<T: TestElement>() {
         for case in Case::all::<T>(3).into_iter().filter(|case| case.len > PERIOD) {
-            let pieces = if case.kind == Kind::Gather { case.ranks } else { 1 };
+            let pieces = if case.kind == CaseKind::Gather { case.ranks } else { 1 };
             let right = |i| T::of(case.expected::<T>(1, i / case.len, i % case.len % PERIOD).0);
             let mut result: Vec<T> = (0..pieces * case.len).map(right).collect();
             assert_eq!(case.find_error(1, &result), None, "{case}");
@@ -323,8 +339,8 @@ mod tests {
 
     #[test]
     fn the_reference_refuses_an_untouched_tensor_and_a_misplaced_chunk() {
-        assert_sharp::<bf16>();
-        assert_sharp::<f64>();
-        assert_sharp::<i32>();
+        assert_errors_are_found::<bf16>();
+        assert_errors_are_found::<f64>();
+        assert_errors_are_found::<i32>();
     }
 }

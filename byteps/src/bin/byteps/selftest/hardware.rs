@@ -1,4 +1,4 @@
-//! What GPUs the machine has. A child process looks, and reports one line of JSON.
+//! Finds the machine's GPUs. A child process looks for them, and reports one line of JSON.
 
 use std::fmt;
 use std::time::Duration;
@@ -8,9 +8,9 @@ use byteps::cuda::cudarc::driver::result::device;
 use byteps::cuda::cudarc::driver::sys::{self, CUdevice_attribute};
 use serde_json::{Value, json};
 
-use super::crew::{Crew, Word};
+use super::processes::{Report, TestProcesses};
 use super::rank::Task;
-use super::trial::Finding;
+use super::trial::RowResult;
 use crate::Result;
 use crate::run::Role;
 
@@ -26,22 +26,28 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    /// The error is a skip if there is no GPU, and a failure if looking for one went wrong.
-    pub fn probe(limit: Duration) -> std::result::Result<Self, Finding> {
-        let failed = |why: &str| Finding::Failed(format!("cannot look for GPUs: {why}"));
-        let start = || -> Result<Crew> {
-            let mut crew = Crew::new()?;
-            crew.start(Role::Rank(0), &mut Task::Probe.command(None)?).map(|()| crew)
+    /// Looks for GPUs in a child process. The error is a skip if there is no GPU, and a failure if
+    /// looking for one went wrong.
+    pub fn probe(limit: Duration) -> std::result::Result<Self, RowResult> {
+        let failed = |why: &str| RowResult::Failed(format!("cannot look for GPUs: {why}"));
+        let start = || -> Result<TestProcesses> {
+            let mut processes = TestProcesses::new()?;
+            processes.start(Role::Rank(0), &mut Task::Probe.command(None)?)?;
+            Ok(processes)
         };
-        let mut crew = start().map_err(|failure| failed(&failure.message.unwrap_or_default()))?;
-        crew.watch(limit, |_| {});
-        if let Some(why) = crew.trouble(None) {
+        let mut processes =
+            start().map_err(|failure| failed(&failure.message.unwrap_or_default()))?;
+        processes.watch(limit, |_| {});
+        if let Some(why) = processes.describe_failure(None) {
             return Err(failed(&why));
         }
-        if let Some(why) = crew.said(Word::Skipped).next() {
-            return Err(Finding::Skipped(why.into()));
+        if let Some(why) = processes.reports(Report::Skipped).next() {
+            return Err(RowResult::Skipped(why.into()));
         }
-        crew.said(Word::Found).find_map(Self::parse).ok_or_else(|| failed("there was no answer"))
+        processes
+            .reports(Report::Found)
+            .find_map(Self::parse)
+            .ok_or_else(|| failed("there was no answer"))
     }
 
     fn parse(line: &str) -> Option<Self> {
@@ -56,17 +62,19 @@ impl Hardware {
     }
 }
 
-/// The child's side. It makes no context.
+/// Reports the GPUs to [`Hardware::probe`], from its child process. It creates no CUDA context.
 pub fn report() -> Result {
-    Word::Step.say("starting the driver");
+    Report::Step.send("starting the driver");
     let count = match cuda::devices() {
         Ok(count) => count,
         Err(missing) => {
-            Word::Skipped.say(missing);
+            Report::Skipped.send(missing);
             return Ok(());
         }
     };
-    let (mut gpus, mut is_exclusive, mut driver) = (Vec::new(), false, 0);
+    let mut gpus = Vec::new();
+    let mut is_exclusive = false;
+    let mut driver = 0;
     // SAFETY: the driver is loaded, and the pointer is to a live integer.
     unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
     for ordinal in 0..count {
@@ -76,9 +84,9 @@ pub fn report() -> Result {
         // SAFETY: the device comes from `get`.
         is_exclusive |= unsafe { device::get_attribute(gpu, mode) }? != 0;
     }
-    Word::Step.say("loading NCCL");
+    Report::Step.send("loading NCCL");
     let nccl = cuda::nccl_version().map_err(|missing| missing.to_string());
-    Word::Found.say(json!({
+    Report::Found.send(json!({
         "gpus": gpus,
         "is_exclusive": is_exclusive,
         "driver": driver,

@@ -1,11 +1,11 @@
 //! `byteps selftest`: checks every operation, type and route on this machine's hardware.
 //!
-//! The command's own process never loads the driver, which may hang or crash. All that is left to
+//! The command's own process never loads the CUDA driver, which may hang or crash. That is left to
 //! child processes, which it can kill.
 
 mod cases;
-mod crew;
 mod hardware;
+mod processes;
 mod rank;
 mod route;
 mod rows;
@@ -17,14 +17,14 @@ use std::time::{Duration, Instant};
 use self::hardware::Hardware;
 use self::rank::Task;
 use self::rows::{CPU_ROWS, GPU_ROWS, Row};
-use self::trial::Finding;
+use self::trial::RowResult;
 use crate::{Failure, Result, print_error_line, print_line};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Check only this device's routes [default: the CPU's, and the GPUs' if there are any]
     #[arg(long, value_enum)]
-    device: Option<Device>,
+    device: Option<DeviceFilter>,
 
     /// Fail a row that takes longer than this
     #[arg(long, value_name = "SECONDS", default_value_t = 40)]
@@ -41,7 +41,7 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Device {
+enum DeviceFilter {
     Cpu,
     Cuda,
 }
@@ -52,23 +52,23 @@ pub fn main(args: Args) -> Result {
     }
     let limit = Duration::from_secs(args.timeout);
     let mut table = Table { limit, passed: 0, failed: 0, skipped: 0 };
-    let probed = (args.device != Some(Device::Cpu)).then(|| Hardware::probe(limit));
+    let probed = (args.device != Some(DeviceFilter::Cpu)).then(|| Hardware::probe(limit));
     match (&probed, args.device) {
-        (Some(Err(Finding::Skipped(why) | Finding::Failed(why))), Some(_)) => {
+        (Some(Err(RowResult::Skipped(why) | RowResult::Failed(why))), Some(_)) => {
             return Err(Failure::new(why));
         }
         (Some(Ok(hardware)), _) => print_line(hardware)?,
         _ => {}
     }
-    Table::print(["row", "ranks", "result", "seconds", "route taken"])?;
-    if args.device != Some(Device::Cuda) {
+    Table::print("row", "ranks", "result", "seconds", "route taken")?;
+    if args.device != Some(DeviceFilter::Cuda) {
         CPU_ROWS.iter().try_for_each(|row| table.run(row, None))?;
     }
     match probed {
         Some(Ok(hardware)) => {
             GPU_ROWS.iter().try_for_each(|row| table.run(row, Some(&hardware)))?
         }
-        Some(Err(finding)) => table.add("GPU, all rows", "", None, finding)?,
+        Some(Err(row_result)) => table.add("GPU, all rows", "", None, row_result)?,
         None => {}
     }
     let Table { passed, failed, skipped, .. } = table;
@@ -80,7 +80,8 @@ pub fn main(args: Args) -> Result {
     }
 }
 
-/// Each row is printed as soon as it is known, so that an interrupted run still tells something.
+/// The table of results. Each row is printed as soon as it is known, so that an interrupted run
+/// still tells something.
 struct Table {
     limit: Duration,
     passed: usize,
@@ -92,27 +93,33 @@ impl Table {
     fn run(&mut self, row: &Row, hardware: Option<&Hardware>) -> Result {
         let plan = match row.plan(hardware) {
             Ok(plan) => plan,
-            Err(why) => return self.add(row.name, "", None, Finding::Skipped(why)),
+            Err(why) => return self.add(row.name, "", None, RowResult::Skipped(why)),
         };
         let start = Instant::now();
-        let (finding, output) = trial::run(&plan, self.limit)?;
-        self.add(row.name, &plan.layout(), Some(start.elapsed()), finding)?;
+        let (row_result, output) = trial::run(&plan, self.limit)?;
+        self.add(row.name, &plan.layout(), Some(start.elapsed()), row_result)?;
         output.iter().for_each(print_error_line);
         Ok(())
     }
 
-    fn add(&mut self, name: &str, ranks: &str, time: Option<Duration>, finding: Finding) -> Result {
-        let (count, result, text) = match finding {
-            Finding::Passed(route) => (&mut self.passed, "ok", route),
-            Finding::Failed(why) => (&mut self.failed, "FAILED", why),
-            Finding::Skipped(why) => (&mut self.skipped, "skipped", why),
+    fn add(
+        &mut self,
+        name: &str,
+        ranks: &str,
+        time: Option<Duration>,
+        row_result: RowResult,
+    ) -> Result {
+        let (count, result, text) = match row_result {
+            RowResult::Passed(route) => (&mut self.passed, "ok", route),
+            RowResult::Failed(why) => (&mut self.failed, "FAILED", why),
+            RowResult::Skipped(why) => (&mut self.skipped, "skipped", why),
         };
         *count += 1;
         let seconds = time.map(|time| format!("{:.1}", time.as_secs_f64())).unwrap_or_default();
-        Self::print([name, ranks, result, &seconds, &text])
+        Self::print(name, ranks, result, &seconds, &text)
     }
 
-    fn print([name, ranks, result, seconds, text]: [&str; 5]) -> Result {
+    fn print(name: &str, ranks: &str, result: &str, seconds: &str, text: &str) -> Result {
         print_line(format_args!("{name:<28}  {ranks:<5}  {result:<7}  {seconds:>7}  {text}"))
     }
 }

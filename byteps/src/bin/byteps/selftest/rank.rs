@@ -5,9 +5,9 @@ use std::process::Command;
 use byteps::{ErrorKind, Op, Runtime};
 use clap::ValueEnum;
 
-use super::crew::Word;
+use super::processes::Report;
 use super::{cases, hardware, streams};
-use crate::place::{Place, open_gpu};
+use crate::buffer::{Location, open_gpu};
 use crate::run::own_program;
 use crate::{Failure, Result};
 
@@ -42,11 +42,12 @@ impl Task {
         if self == Self::Probe {
             return hardware::report();
         }
-        Word::Step.say("joining the job");
+        Report::Step.send("joining the job");
         let bps = byteps::init()?;
-        // As the verdict, the cause reaches the table whichever rank reports first.
+        // A failure aborts the job, so that its cause reaches the table whichever rank reports
+        // first.
         self.check(&bps, gpu).map_err(|failure| bps.abort(&failure.message.unwrap_or_default()))?;
-        Word::Step.say("shutting down");
+        Report::Step.send("shutting down");
         match bps.shutdown() {
             Err(_) if self == Self::Outlive => Ok(()),
             result => Ok(result?),
@@ -54,30 +55,31 @@ impl Task {
     }
 
     fn check(self, bps: &Runtime, gpu: Option<usize>) -> Result {
-        Word::Step.say("opening its device");
-        let place = gpu.map(open_gpu).transpose()?.map_or(Place::Cpu, Place::Gpu);
-        match (self, &place) {
-            (Self::Operations, _) => cases::check_all(bps, &place, false),
-            (Self::NcclOperations, _) => cases::check_all(bps, &place, true),
-            (Self::AfterStream, Place::Gpu(gpu)) => streams::check_after(bps, gpu.context()),
-            (Self::InStream, Place::Gpu(gpu)) => streams::check_within(bps, gpu.context()),
-            (Self::Outlive, _) => outlive(bps, &place),
+        Report::Step.send("opening its device");
+        let location = gpu.map(open_gpu).transpose()?.map_or(Location::Cpu, Location::Gpu);
+        match (self, &location) {
+            (Self::Operations, _) => cases::check_all(bps, &location, false),
+            (Self::NcclOperations, _) => cases::check_all(bps, &location, true),
+            (Self::AfterStream, Location::Gpu(gpu)) => streams::check_after(bps, gpu.context()),
+            (Self::InStream, Location::Gpu(gpu)) => streams::check_within(bps, gpu.context()),
+            (Self::Outlive, _) => outlive(bps, &location),
             _ => Err(Failure::usage("this task needs a GPU")),
         }
     }
 }
 
-/// The sums are large and back to back, so the victim all but surely dies in the middle of one.
-fn outlive(bps: &Runtime, place: &Place) -> Result {
-    let mut tensor = place.hold(vec![0.0_f32; 2 << 20])?;
-    Word::Step.say("summing before the kill");
+/// Sums until the victim is killed, and checks the error and the device afterwards. The sums are
+/// large and back to back, so the victim all but surely dies in the middle of one.
+fn outlive(bps: &Runtime, location: &Location) -> Result {
+    let mut tensor = location.hold(vec![0.0_f32; 2 << 20])?;
+    Report::Step.send("summing before the kill");
     for _ in 0..2 {
         bps.push_pull("endless", &mut tensor, Op::Sum)?;
     }
     bps.barrier()?;
-    Word::Step.say("summing until the verdict");
+    Report::Step.send("summing until the verdict");
     if bps.rank() == VICTIM {
-        Word::Busy.say("");
+        Report::Busy.send("");
     }
     let verdict = loop {
         if let Err(verdict) = bps.push_pull("endless", &mut tensor, Op::Sum) {
@@ -87,16 +89,19 @@ fn outlive(bps: &Runtime, place: &Place) -> Result {
     // NCCL may notice the death before the coordinator does, but cannot say whose it was.
     let is_from_nccl = verdict.kind() == ErrorKind::Device && verdict.to_string().contains("NCCL");
     match (verdict.kind(), verdict.culprit()) {
-        (ErrorKind::PeerLost, Some(VICTIM)) => Word::Found.say("the verdict names the killed rank"),
-        _ if is_from_nccl => Word::Found.say(format_args!("the verdict: {verdict}")),
+        (ErrorKind::PeerLost, Some(VICTIM)) => {
+            Report::Found.send("the verdict names the killed rank")
+        }
+        _ if is_from_nccl => Report::Found.send(format_args!("the verdict: {verdict}")),
         _ => return Err(verdict.into()),
     }
 
     // A program would now save a checkpoint.
-    Word::Step.say("using its device after the verdict");
+    Report::Step.send("using its device after the verdict");
     tensor.write(|elements| elements.fill(1.0))?;
     if tensor.read()?.iter().any(|&element| element != 1.0) {
-        Word::Wrong.say(format_args!("rank {}'s tensor was written after the verdict", bps.rank()));
+        Report::Wrong
+            .send(format_args!("rank {}'s tensor was written after the verdict", bps.rank()));
     }
     Ok(())
 }

@@ -1,10 +1,10 @@
-//! The rows of the table, and how each is laid out on the hardware that there is.
+//! The rows of the selftest's table, and how each is laid out on the machine's hardware.
 
 use super::hardware::Hardware;
 use super::rank::Task;
 use super::route::Route;
 
-/// A row with [`Hosts::AllGpus`] takes at most this many.
+/// The most GPUs that a row with [`Hosts::AllGpus`] uses.
 const GPUS_MAX: usize = 8;
 
 pub struct Row {
@@ -16,7 +16,7 @@ pub struct Row {
 }
 
 enum Hosts {
-    /// The number of ranks on each.
+    /// The number of ranks on each host.
     Of(&'static [usize]),
     /// One host, with a rank for each GPU, and at least two.
     AllGpus,
@@ -27,9 +27,9 @@ enum Hosts {
 enum Nccl {
     Required,
     IfPresent,
-    /// It is left on, and byteps must see that it is of no use.
+    /// NCCL is left on, and byteps must see that it is of no use.
     Unused,
-    /// The same, with all ranks on one GPU.
+    /// NCCL is left on, but all ranks are on one GPU, so byteps must do without it.
     Impossible,
     Off,
 }
@@ -49,7 +49,8 @@ pub const CPU_ROWS: [Row; 5] = {
     ]
 };
 
-/// Those that need least come first, so that the first failure points at its cause.
+/// The rows for GPUs. Those that need least come first, so that the first failure points at its
+/// cause.
 pub const GPU_ROWS: [Row; 9] = {
     use {Hosts::*, Nccl::*, Task::*};
     [
@@ -66,7 +67,7 @@ pub const GPU_ROWS: [Row; 9] = {
 };
 
 /// A row's job.
-pub struct Plan {
+pub struct RowPlan {
     pub task: Task,
     /// The number of ranks on each host.
     pub hosts: Vec<usize>,
@@ -74,14 +75,14 @@ pub struct Plan {
     /// The ranks take turns at this many GPUs; with none, tensors are on the CPU.
     pub gpus: usize,
     pub is_nccl_off: bool,
-    /// Each rank gets an `NCCL_HOSTID` of its own, so that NCCL accepts several on one GPU.
+    /// Whether each rank gets an `NCCL_HOSTID` of its own, so that NCCL accepts several on one GPU.
     pub has_host_ids: bool,
     pub intended: Route,
 }
 
 impl Row {
-    /// The error says why the row cannot run.
-    pub fn plan(&self, hardware: Option<&Hardware>) -> Result<Plan, String> {
+    /// Lays the row out on `hardware`. The error says why the row cannot run.
+    pub fn plan(&self, hardware: Option<&Hardware>) -> Result<RowPlan, String> {
         let present = hardware.map_or(0, |hardware| hardware.gpus.len());
         let gpus = if self.nccl == Nccl::Impossible { 1 } else { present };
         let hosts = match self.hosts {
@@ -104,14 +105,15 @@ impl Row {
             tcp: hosts.len() > 1,
             server: self.servers > 0,
         };
-        let (is_nccl_off, has_host_ids) = (self.nccl == Nccl::Off, uses_nccl && largest > gpus);
+        let is_nccl_off = self.nccl == Nccl::Off;
+        let has_host_ids = uses_nccl && largest > gpus;
         let Self { task, servers, .. } = *self;
-        Ok(Plan { task, hosts, servers, gpus, is_nccl_off, has_host_ids, intended })
+        Ok(RowPlan { task, hosts, servers, gpus, is_nccl_off, has_host_ids, intended })
     }
 }
 
-impl Plan {
-    /// Such as `2+1`.
+impl RowPlan {
+    /// Formats the number of ranks on each host, such as `2+1`.
     pub fn layout(&self) -> String {
         self.hosts.iter().map(usize::to_string).collect::<Vec<_>>().join("+")
     }

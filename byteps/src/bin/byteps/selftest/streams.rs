@@ -1,4 +1,4 @@
-//! The order between an operation and the caller's stream, in both directions. Neither check
+//! Checks the order between an operation and the caller's stream, in both directions. Neither check
 //! depends on the speed of the GPU: one side is held back until the other has been looked at.
 
 use std::sync::Arc;
@@ -12,38 +12,41 @@ use byteps::cuda::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr
 use byteps::cuda::{Gpu, RawTensor};
 use byteps::{DType, Op, Runtime};
 
-use super::crew::Word;
+use super::processes::Report;
 use crate::Result;
 
-/// Several chunks.
+/// The number of elements in the tensor, which make several chunks.
 const LEN: usize = 100_000;
-/// The first round of a name loads kernels and allocates, so nothing is held back in it.
+/// The number of sums in a check. The first loads kernels and allocates, so nothing is held back in
+/// it.
 const ROUNDS: u32 = 4;
-/// Time for what should be waiting to show that it is not.
+/// How long to wait before checking that held work has not run.
 const PAUSE: Duration = Duration::from_millis(50);
 
 /// Host memory with a counter that a stream can be made to wait for.
 #[repr(C, align(4096))]
 struct Page(AtomicU32);
 
+/// Holds a stream until the host raises a counter.
 struct Gate {
     opened: &'static AtomicU32,
     address: u64,
 }
 
 impl Gate {
-    /// `None` on every rank if any cannot pin host memory, which `in_stream` needs as well.
+    /// Returns `None` on every rank if any cannot pin host memory, which `in_stream` needs as well.
     fn new(bps: &Runtime) -> Result<Option<Self>> {
         let opened = &Box::leak(Box::new(Page(AtomicU32::new(0)))).0;
-        let (start, flags, mut address) =
-            (opened.as_ptr().cast(), sys::CU_MEMHOSTREGISTER_DEVICEMAP, 0);
+        let start = opened.as_ptr().cast();
+        let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        let mut address = 0;
         // SAFETY: the page lives for ever, and the device only reads it.
         let mapped = unsafe {
             let pinned = sys::cuMemHostRegister_v2(start, size_of::<Page>(), flags).result();
             pinned.and_then(|()| sys::cuMemHostGetDevicePointer_v2(&mut address, start, 0).result())
         };
         if let Err(DriverError(code)) = mapped {
-            Word::Skipped.say(format_args!("it needs pinned memory, which gives {code:?}"));
+            Report::Skipped.send(format_args!("it needs pinned memory, which gives {code:?}"));
         }
         let mut all_have_one = u8::from(mapped.is_ok());
         bps.push_pull("has a gate", &mut all_have_one, Op::Min)?;
@@ -56,7 +59,7 @@ impl Gate {
     }
 }
 
-/// After an error, a stream that is still held would keep the process from ending.
+/// Opens the gate. After an error, a stream that is still held would keep the process from ending.
 impl Drop for Gate {
     fn drop(&mut self) {
         self.opened.store(ROUNDS, Release);
@@ -72,18 +75,19 @@ fn check_sum(bps: &Runtime, sum: &CudaSlice<f32>, round: u32, otherwise: &str) -
         sum.stream().clone_dtoh(sum).and_then(|got| sum.stream().synchronize().map(|()| got))?;
     let factor = (1..=bps.size()).sum::<usize>() as f32;
     if !sum.into_iter().eq(input(0, round).into_iter().map(|element| element * factor)) {
-        Word::Wrong.say(format_args!("on rank {}, {otherwise}", bps.rank()));
+        Report::Wrong.send(format_args!("on rank {}, {otherwise}", bps.rank()));
     }
     Ok(())
 }
 
-/// In turn, one rank's input is written by a copy that waits behind a closed gate.
+/// Checks that an operation waits for the caller's stream. In each round, one rank's input is
+/// written by a copy that waits behind a closed gate.
 pub fn check_after(bps: &Runtime, context: &Arc<CudaContext>) -> Result {
     let stream = context.new_stream()?;
     let mut tensor = Gpu(stream.alloc_zeros::<f32>(LEN)?);
     let Some(gate) = Gate::new(bps)? else { return Ok(()) };
     for round in 0..ROUNDS {
-        Word::Step.say(format_args!("summing behind a held stream, round {round}"));
+        Report::Step.send(format_args!("summing behind a held stream, round {round}"));
         let source = stream.clone_htod(&input(bps.rank(), round))?;
         if round as usize % bps.size() == bps.rank() {
             gate.hold(&stream, round)?;
@@ -94,7 +98,7 @@ pub fn check_after(bps: &Runtime, context: &Arc<CudaContext>) -> Result {
             bps.barrier()?;
             thread::sleep(PAUSE);
             if pending.is_done() {
-                Word::Wrong.say("a sum ended before a rank's stream had written its input");
+                Report::Wrong.send("a sum ended before a rank's stream had written its input");
             }
             bps.barrier()?;
             gate.opened.store(round, Release);
@@ -105,10 +109,12 @@ pub fn check_after(bps: &Runtime, context: &Arc<CudaContext>) -> Result {
     Ok(())
 }
 
-/// In turn, one rank comes late. The others' calls must return, while their streams stand still.
+/// Checks that the caller's stream waits for an operation. In each round one rank comes late, and
+/// the others' calls must return while their streams stand still.
 pub fn check_within(bps: &Runtime, context: &Arc<CudaContext>) -> Result {
     let stream = context.new_stream()?;
-    let (mut tensor, mut copy) = (stream.alloc_zeros::<f32>(LEN)?, stream.alloc_zeros(LEN)?);
+    let mut tensor = stream.alloc_zeros::<f32>(LEN)?;
+    let mut copy = stream.alloc_zeros(LEN)?;
     if Gate::new(bps)?.is_none() {
         return Ok(());
     }
@@ -116,7 +122,7 @@ pub fn check_within(bps: &Runtime, context: &Arc<CudaContext>) -> Result {
     // An error may end this function while an operation is under way.
     let mut tensor = std::mem::ManuallyDrop::new(tensor);
     for round in 0..ROUNDS {
-        Word::Step.say(format_args!("summing in a stream, round {round}"));
+        Report::Step.send(format_args!("summing in a stream, round {round}"));
         stream.memcpy_htod(&input(bps.rank(), round), &mut *tensor)?;
         let is_late = round as usize % bps.size() == bps.rank();
         if round > 0 && is_late {
@@ -133,7 +139,9 @@ pub fn check_within(bps: &Runtime, context: &Arc<CudaContext>) -> Result {
             // SAFETY: the stream is alive.
             match unsafe { sys::cuStreamQuery(stream.cu_stream()) } {
                 CUresult::CUDA_ERROR_NOT_READY => {}
-                CUresult::CUDA_SUCCESS => Word::Wrong.say("a stream went on before its sum began"),
+                CUresult::CUDA_SUCCESS => {
+                    Report::Wrong.send("a stream went on before its sum began")
+                }
                 code => return Err(DriverError(code).into()),
             }
             bps.barrier()?;

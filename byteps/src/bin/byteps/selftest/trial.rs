@@ -7,47 +7,50 @@ use std::time::Duration;
 
 use byteps::{Config, Scheduler};
 
-use super::crew::{Crew, Word};
+use super::processes::{Report, TestProcesses};
 use super::rank::VICTIM;
 use super::route::{Route, remarks};
-use super::rows::Plan;
+use super::rows::RowPlan;
 use crate::run::{Role, own_program, random_token};
 use crate::{Failure, Result};
 
-pub enum Finding {
-    /// With the route that was taken.
+/// The result of one row.
+pub enum RowResult {
+    /// The row passed, by the route that the text describes.
     Passed(String),
     Failed(String),
     Skipped(String),
 }
 
-/// With a failure comes an excerpt of the processes' output.
-pub fn run(plan: &Plan, limit: Duration) -> Result<(Finding, Vec<String>)> {
+/// Runs a row's job. If it fails, the second value is an excerpt of the processes' output.
+pub fn run(plan: &RowPlan, limit: Duration) -> Result<(RowResult, Vec<String>)> {
     let token = random_token().map_err(Failure::cannot("make the job's token"))?;
     let config = Config::new().rank(0, plan.hosts.iter().sum()).servers(plan.servers);
     let scheduler = Scheduler::start(&config.coordinator("127.0.0.1:0").token(&token))?;
-    let mut crew = Crew::new()?;
+    let mut processes = TestProcesses::new()?;
     for (role, mut command) in commands(plan)? {
         command.env("BYTEPS_COORDINATOR", scheduler.address().to_string());
-        crew.start(role, command.env("BYTEPS_TOKEN", &token))?;
+        processes.start(role, command.env("BYTEPS_TOKEN", &token))?;
     }
 
     let mut victim = None;
-    crew.watch(limit, |crew| {
-        if victim.is_none() && crew.said(Word::Busy).next().is_some() {
-            crew.kill(*victim.insert(Role::Rank(VICTIM)));
+    processes.watch(limit, |processes| {
+        if victim.is_none() && processes.reports(Report::Busy).next().is_some() {
+            victim = Some(Role::Rank(VICTIM));
+            processes.kill(Role::Rank(VICTIM));
         }
         // The others would wait for a process that failed before it joined.
-        if let Some(exit) = crew.failures(victim).next() {
+        if let Some(exit) = processes.failures(victim).next() {
             scheduler.abort(exit.role.rank(), &exit.to_string());
         }
     });
-    let finding = judge(plan, &crew, victim);
-    let output = if matches!(finding, Finding::Failed(_)) { crew.excerpt() } else { Vec::new() };
-    Ok((finding, output))
+    let row_result = judge(plan, &processes, victim);
+    let output =
+        if matches!(row_result, RowResult::Failed(_)) { processes.excerpt() } else { Vec::new() };
+    Ok((row_result, output))
 }
 
-fn commands(plan: &Plan) -> Result<Vec<(Role, Command)>> {
+fn commands(plan: &RowPlan) -> Result<Vec<(Role, Command)>> {
     let mut commands = Vec::new();
     let hosts = plan.hosts.iter().enumerate().flat_map(|(host, &ranks)| repeat_n(host, ranks));
     for (rank, host) in hosts.enumerate() {
@@ -68,8 +71,9 @@ fn commands(plan: &Plan) -> Result<Vec<(Role, Command)>> {
     Ok(commands)
 }
 
-/// A row is a job of its own on loopback, whatever job the command's environment describes.
-fn prepare(command: &mut Command, plan: &Plan, host: usize) {
+/// Sets a process's environment. A row is a job of its own on loopback, whatever job the command's
+/// environment describes.
+fn prepare(command: &mut Command, plan: &RowPlan, host: usize) {
     for (name, _) in env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"BYTEPS_") || name == "NCCL_COMM_ID" {
             command.env_remove(name);
@@ -85,25 +89,29 @@ fn prepare(command: &mut Command, plan: &Plan, host: usize) {
         .env("NCCL_DEBUG", "INFO");
 }
 
-fn judge(plan: &Plan, crew: &Crew, victim: Option<Role>) -> Finding {
-    let mut wrong = crew.said(Word::Wrong);
+fn judge(plan: &RowPlan, processes: &TestProcesses, victim: Option<Role>) -> RowResult {
+    let mut wrong = processes.reports(Report::Wrong);
     let wrong = wrong.next().map(|first| match wrong.count() {
         0 => first.to_owned(),
         more => format!("{first}, and {more} more"),
     });
-    let faults: Vec<_> = wrong.into_iter().chain(crew.trouble(victim)).collect();
+    let faults: Vec<_> = wrong.into_iter().chain(processes.describe_failure(victim)).collect();
     if !faults.is_empty() {
-        return Finding::Failed(faults.join("; "));
+        return RowResult::Failed(faults.join("; "));
     }
-    if let Some(why) = crew.said(Word::Skipped).next() {
-        return Finding::Skipped(why.into());
+    if let Some(why) = processes.reports(Report::Skipped).next() {
+        return RowResult::Skipped(why.into());
     }
-    let taken = Route::taken(crew, plan.gpus > 0);
+    let taken = Route::taken(processes, plan.gpus > 0);
     if !taken.fulfils(plan.intended) {
-        return Finding::Failed(format!("the route was {taken}, instead of {}", plan.intended));
+        return RowResult::Failed(format!("the route was {taken}, instead of {}", plan.intended));
     }
     let mut parts = vec![taken.to_string()];
-    parts.extend(plan.has_host_ids.then(|| "NCCL over sockets on a shared GPU".into()));
-    parts.extend(remarks(crew).chain(crew.said(Word::Found).take(1)).map(str::to_owned));
-    Finding::Passed(parts.join("; "))
+    if plan.has_host_ids {
+        parts.push("NCCL over sockets on a shared GPU".into());
+    }
+    parts.extend(
+        remarks(processes).chain(processes.reports(Report::Found).take(1)).map(str::to_owned),
+    );
+    RowResult::Passed(parts.join("; "))
 }

@@ -12,16 +12,18 @@ use std::{fs, io};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions, WaitStatus};
 
-pub struct Family {
+/// Starts the launcher's children, reaps them, and finds the process groups that are left.
+pub struct ProcessTree {
     /// The launcher's own session, and those of children that it had from the start, such as the
     /// `tee` of a shell's `> >(tee log)`. They are not the job's.
     foreign_sessions: HashSet<i32>,
-    /// The limit on open files that the launcher was given. It takes all that it may, since it needs
-    /// three for each child, but a child that uses `select` could not bear more.
+    /// The limit on open files that the launcher was given, which its children get back. The
+    /// launcher raises its own to the maximum, since it needs three for each child, but a child
+    /// that uses `select` could not cope with more.
     files: Rlimit,
 }
 
-impl Family {
+impl ProcessTree {
     pub fn new() -> io::Result<Self> {
         process::set_child_subreaper(Some(process::getpid()))?;
         let processes = children().chain(Stat::read("self"));
@@ -33,7 +35,8 @@ impl Family {
 
     /// Starts a child that the kernel kills when the calling thread ends, however that happens.
     pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
-        let (launcher, files) = (process::getpid(), self.files);
+        let launcher = process::getpid();
+        let files = self.files;
         let prepare = move || {
             process::setrlimit(Resource::Nofile, files)?;
             process::setsid()?;
@@ -51,8 +54,8 @@ impl Family {
         process::wait(WaitOptions::NOHANG).ok().flatten()
     }
 
-    /// The process groups of the job's children, started or adopted. Each holds a child that is
-    /// not yet reaped, so its number cannot have passed to a stranger.
+    /// Lists the process groups of the job's children, started or adopted. Each has a child that is
+    /// not yet reaped, so its id cannot have passed to an unrelated process.
     pub fn groups(&self) -> HashSet<Pid> {
         children()
             .filter(|stat| !self.foreign_sessions.contains(&stat.session))

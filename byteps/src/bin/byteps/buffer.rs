@@ -10,60 +10,65 @@ use byteps::{Element, Memory, Tensor};
 
 use crate::Result;
 
-pub enum Place {
+/// The device that a command keeps its tensors on.
+pub enum Location {
     Cpu,
     Gpu(Arc<CudaStream>),
 }
 
-/// The default stream of a GPU. The ordinal wraps around, so that ranks can take turns.
+/// Opens a GPU and returns its default stream. The ordinal wraps around, so that more ranks than
+/// GPUs can share them in turn.
 pub fn open_gpu(ordinal: usize) -> Result<Arc<CudaStream>> {
     Ok(CudaContext::new(ordinal % cuda::devices()?)?.default_stream())
 }
 
-impl Place {
+impl Location {
+    /// Makes a tensor on this device from the elements in `host`.
     pub fn hold<T: Element + DeviceRepr>(&self, host: Vec<T>) -> Result<Buffer<T>> {
-        let twin = match self {
-            Self::Cpu => Twin::None,
+        let gpu_part = match self {
+            Self::Cpu => GpuPart::None,
             Self::Gpu(stream) if host.is_empty() => {
                 let ordinal = stream.context().ordinal();
                 // SAFETY: there are no elements, and the default stream is always alive.
-                Twin::Empty(unsafe { RawTensor::new(ordinal, 0, 0, T::DTYPE, null_mut()) })
+                GpuPart::Empty(unsafe { RawTensor::new(ordinal, 0, 0, T::DTYPE, null_mut()) })
             }
-            Self::Gpu(stream) => Twin::Slice(Gpu(stream.clone_htod(&host)?)),
+            Self::Gpu(stream) => GpuPart::Slice(Gpu(stream.clone_htod(&host)?)),
         };
-        Ok(Buffer { host, twin })
+        Ok(Buffer { host, gpu_part })
     }
 }
 
-/// A tensor. If it lies on a GPU, `host` is only what it is written from and read into.
+/// A tensor on either kind of device. For one on a GPU, `host` only stages its reads and writes.
 pub struct Buffer<T, H = Vec<T>> {
     host: H,
-    twin: Twin<T>,
+    gpu_part: GpuPart<T>,
 }
 
-enum Twin<T> {
+/// The part of a [`Buffer`] that is on a GPU, if any.
+enum GpuPart<T> {
     None,
     Slice(Gpu<CudaSlice<T>>),
-    /// The driver may refuse to allocate nothing.
+    /// A GPU tensor without elements, for which the driver may refuse to allocate.
     Empty(RawTensor),
 }
 
 impl<T: DeviceRepr, H: DerefMut<Target = [T]>> Buffer<T, H> {
     pub fn on_cpu(host: H) -> Self {
-        Self { host, twin: Twin::None }
+        Self { host, gpu_part: GpuPart::None }
     }
 
     pub fn on_gpu(&mut self) -> Option<&mut CudaSlice<T>> {
-        match &mut self.twin {
-            Twin::Slice(Gpu(slice)) => Some(slice),
-            Twin::None | Twin::Empty(_) => None,
+        match &mut self.gpu_part {
+            GpuPart::Slice(Gpu(slice)) => Some(slice),
+            GpuPart::None | GpuPart::Empty(_) => None,
         }
     }
 
-    /// `fill` must set every element. They are in place when this returns.
+    /// Overwrites the tensor with what `fill` writes, which must be every element. The copy has
+    /// finished when this returns.
     pub fn write(&mut self, fill: impl FnOnce(&mut [T])) -> Result {
         fill(&mut self.host);
-        if let Twin::Slice(Gpu(slice)) = &mut self.twin {
+        if let GpuPart::Slice(Gpu(slice)) = &mut self.gpu_part {
             let stream = slice.stream().clone();
             stream.memcpy_htod(&*self.host, slice)?;
             stream.synchronize()?;
@@ -72,7 +77,7 @@ impl<T: DeviceRepr, H: DerefMut<Target = [T]>> Buffer<T, H> {
     }
 
     pub fn read(&mut self) -> Result<&[T]> {
-        if let Twin::Slice(Gpu(slice)) = &self.twin {
+        if let GpuPart::Slice(Gpu(slice)) = &self.gpu_part {
             slice.stream().memcpy_dtoh(slice, &mut *self.host)?;
             slice.stream().synchronize()?;
         }
@@ -82,10 +87,10 @@ impl<T: DeviceRepr, H: DerefMut<Target = [T]>> Buffer<T, H> {
 
 impl<T: Element, H: DerefMut<Target = [T]>> Tensor for Buffer<T, H> {
     fn memory(&mut self) -> byteps::Result<Memory<'_>> {
-        match &mut self.twin {
-            Twin::None => Ok(Memory::host(&mut self.host)),
-            Twin::Slice(slice) => slice.memory(),
-            Twin::Empty(raw) => raw.memory(),
+        match &mut self.gpu_part {
+            GpuPart::None => Ok(Memory::host(&mut self.host)),
+            GpuPart::Slice(slice) => slice.memory(),
+            GpuPart::Empty(raw) => raw.memory(),
         }
     }
 }

@@ -1,86 +1,101 @@
-//! The processes of one row: what they write, and their end within a limit.
+//! Runs the processes of one selftest row: collects their output, and kills them after a time
+//! limit.
 
+use std::fmt;
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{fmt, mem};
 
-use crate::run::{Ending, Exit, Family, Role};
+use crossbeam_channel::{Receiver, Sender};
+
+use crate::run::{Ending, Exit, ProcessTree, Role};
 use crate::{Failure, Result, print_error_line};
 
-const TICK: Duration = Duration::from_millis(5);
+const POLL_PERIOD: Duration = Duration::from_millis(5);
 /// How long a killed process is waited for. One that hangs in the kernel is left behind.
-const PATIENCE: Duration = Duration::from_secs(3);
+const KILL_TIMEOUT: Duration = Duration::from_secs(3);
 /// How many of a process's last lines are shown after a failure, besides its warnings.
 const TAIL: usize = 20;
 
 /// The kinds of line by which a child reports to the command.
 #[derive(Clone, Copy, Debug)]
-pub enum Word {
-    /// What it begins to do, so that a hang can be placed.
+pub enum Report {
+    /// The step that the child begins, so that a hang can be located.
     Step,
-    /// A result that is not right. It goes on, to find others.
+    /// A result that is not right. The child goes on, to find others.
     Wrong,
-    /// Why it cannot do its task here.
+    /// The reason why the child cannot do its task here.
     Skipped,
+    /// Something that the child has found out.
     Found,
-    /// It is exchanging tensors without pause, and may now be killed.
+    /// The child is exchanging tensors without pause, and may now be killed.
     Busy,
 }
 
-impl Word {
-    pub fn say(self, text: impl fmt::Display) {
+impl Report {
+    pub fn send(self, text: impl fmt::Display) {
         print_error_line(format_args!("[selftest {self:?}] {text}"));
     }
 
-    /// NCCL shares the pipe, and may have left a line unfinished.
+    /// Returns the text of a report of this kind in `line`. It may start anywhere, because NCCL
+    /// shares the pipe and may have left a line unfinished.
     fn find_in(self, line: &str) -> Option<&str> {
         Some(line.split_once(&format!("[selftest {self:?}] "))?.1)
     }
 }
 
-struct Member {
+struct TestProcess {
     role: Role,
     child: Child,
     reader: JoinHandle<()>,
     ending: Option<Ending>,
 }
 
-pub struct Crew {
-    family: Family,
-    members: Vec<Member>,
-    arriving: Arc<Mutex<Vec<(Role, String)>>>,
+/// The child processes of one row, and their output.
+pub struct TestProcesses {
+    process_tree: ProcessTree,
+    members: Vec<TestProcess>,
+    /// The channel by which the reader threads pass on each line.
+    line_sender: Sender<(Role, String)>,
+    line_receiver: Receiver<(Role, String)>,
     /// All output, in the order of its arrival.
     lines: Vec<(Role, String)>,
-    /// The limit, if it was reached.
+    /// The time limit, if the processes exceeded it.
     exceeded: Option<Duration>,
 }
 
-impl Crew {
+impl TestProcesses {
     pub fn new() -> Result<Self> {
-        let family = Family::new().map_err(Failure::cannot("prepare to start processes"))?;
-        let (members, arriving, lines) = Default::default();
-        Ok(Self { family, members, arriving, lines, exceeded: None })
+        let process_tree =
+            ProcessTree::new().map_err(Failure::cannot("prepare to start processes"))?;
+        let (line_sender, line_receiver) = crossbeam_channel::unbounded();
+        Ok(Self {
+            process_tree,
+            members: Vec::new(),
+            line_sender,
+            line_receiver,
+            lines: Vec::new(),
+            exceeded: None,
+        })
     }
 
     pub fn start(&mut self, role: Role, command: &mut Command) -> Result {
-        let mut start = || -> io::Result<Member> {
+        let mut start = || -> io::Result<TestProcess> {
             let (pipe, writer) = io::pipe()?;
-            let arriving = self.arriving.clone();
+            let line_sender = self.line_sender.clone();
             let reader = thread::Builder::new().name("byteps-reader".into()).spawn(move || {
                 for line in BufReader::new(pipe).split(b'\n').map_while(io::Result::ok) {
-                    let line = (role, String::from_utf8_lossy(&line).into_owned());
-                    arriving.lock().unwrap_or_else(PoisonError::into_inner).push(line);
+                    // Sending fails only when the row is over and no one wants the line.
+                    let _ = line_sender.send((role, String::from_utf8_lossy(&line).into_owned()));
                 }
             })?;
             command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
-            let child = self.family.spawn(command);
+            let child = self.process_tree.spawn(command);
             // The reader meets the end of the pipe only once we have let go of it too.
             command.stdout(Stdio::null()).stderr(Stdio::null());
-            Ok(Member { role, child: child?, reader, ending: None })
+            Ok(TestProcess { role, child: child?, reader, ending: None })
         };
         let member = start().map_err(Failure::cannot(&format!("start {role}")))?;
         self.members.push(member);
@@ -95,7 +110,7 @@ impl Crew {
                 let _ = member.child.kill();
                 member.ending = Some(Ending::Stopped(libc::SIGKILL));
             }
-            self.wait(PATIENCE, |_| {});
+            self.wait(KILL_TIMEOUT, |_| {});
         }
     }
 
@@ -103,7 +118,7 @@ impl Crew {
         let start = Instant::now();
         loop {
             let mut is_over = true;
-            for Member { child, reader, ending, .. } in &mut self.members {
+            for TestProcess { child, reader, ending, .. } in &mut self.members {
                 let status = child.try_wait().ok().flatten();
                 is_over &= status.is_some() && reader.is_finished();
                 *ending = ending.or(status.map(|status| match status.signal() {
@@ -111,14 +126,13 @@ impl Crew {
                     None => Ending::Exited(status.code().map_or(1, |code| code as u8)),
                 }));
             }
-            let arrived =
-                mem::take(&mut *self.arriving.lock().unwrap_or_else(PoisonError::into_inner));
-            self.lines.extend(arrived);
+            // Only the lines that are there now, so that a flood cannot outlast the limit.
+            self.lines.extend(self.line_receiver.try_iter().take(self.line_receiver.len()));
             if is_over || start.elapsed() >= limit {
                 return is_over;
             }
             react(self);
-            thread::sleep(TICK);
+            thread::sleep(POLL_PERIOD);
         }
     }
 
@@ -133,19 +147,19 @@ impl Crew {
         self.lines.iter().map(|(role, line)| (*role, line.as_str()))
     }
 
-    pub fn said(&self, word: Word) -> impl Iterator<Item = &str> {
-        self.lines().filter_map(move |(_, line)| word.find_in(line))
+    pub fn reports(&self, report: Report) -> impl Iterator<Item = &str> {
+        self.lines().filter_map(move |(_, line)| report.find_in(line))
     }
 
-    /// The exits that are failures. A victim was killed on purpose.
+    /// Lists the exits that are failures, except that of `victim`, which was killed on purpose.
     pub fn failures(&self, victim: Option<Role>) -> impl Iterator<Item = Exit> {
         let exits =
             self.members.iter().filter_map(|m| Some(Exit { role: m.role, ending: m.ending? }));
         exits.filter(move |exit| exit.status() != 0 && Some(exit.role) != victim)
     }
 
-    /// In one line, what kept the processes from a good end.
-    pub fn trouble(&self, victim: Option<Role>) -> Option<String> {
+    /// Says in one line why the processes did not all succeed, if they did not.
+    pub fn describe_failure(&self, victim: Option<Role>) -> Option<String> {
         let (hung, mut ended): (Vec<_>, Vec<_>) =
             self.failures(victim).partition(|exit| matches!(exit.ending, Ending::Stopped(_)));
         // A crash comes first: the others' errors follow from it.
@@ -160,31 +174,35 @@ impl Crew {
                 hung.first().map(|exit| format!(": {}{}", exit.role, self.last_step(exit.role)));
             format!("no end after {} s{}", limit.as_secs(), who.unwrap_or_default())
         });
-        cause.into_iter().chain(hang).reduce(|cause, hang| format!("{cause}; {hang}"))
+        match (cause, hang) {
+            (Some(cause), Some(hang)) => Some(format!("{cause}; {hang}")),
+            (cause, hang) => cause.or(hang),
+        }
     }
 
     fn last_step(&self, role: Role) -> String {
         let own = self.lines().filter(|line| line.0 == role);
-        let step = own.filter_map(|(_, line)| Word::Step.find_in(line)).last();
+        let step = own.filter_map(|(_, line)| Report::Step.find_in(line)).last();
         step.map(|step| format!(", {step}")).unwrap_or_default()
     }
 
-    /// Each process's warnings, wrong results, last lines and end.
+    /// Returns each process's warnings, wrong results, last lines and exit.
     pub fn excerpt(&self) -> Vec<String> {
         let is_routine = |line: &str| {
             line.is_empty()
                 || line.contains("Declared tensor")
-                || Word::Step.find_in(line).is_some()
+                || Report::Step.find_in(line).is_some()
         };
-        let is_alarm = |line: &str| line.contains("WARN") || Word::Wrong.find_in(line).is_some();
+        let is_alarm = |line: &str| line.contains("WARN") || Report::Wrong.find_in(line).is_some();
         let mut excerpt = Vec::new();
-        for &Member { role, ending, .. } in &self.members {
+        for &TestProcess { role, ending, .. } in &self.members {
             let own: Vec<_> = self.lines().filter(|l| l.0 == role && !is_routine(l.1)).collect();
             let (earlier, tail) = own.split_at(own.len().saturating_sub(TAIL));
             let shown = earlier.iter().filter(|line| is_alarm(line.1)).take(TAIL).chain(tail);
             excerpt.extend(shown.map(|(_, line)| format!("    {}{line}", role.prefix())));
-            let exit = ending.map(|ending| Exit { role, ending });
-            excerpt.extend(exit.map(|exit| format!("    {exit}{}", self.last_step(role))));
+            if let Some(ending) = ending {
+                excerpt.push(format!("    {}{}", Exit { role, ending }, self.last_step(role)));
+            }
         }
         excerpt
     }
