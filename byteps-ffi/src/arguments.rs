@@ -1,4 +1,4 @@
-//! What C passes, checked as far as it can be.
+//! Checks the arguments that C passes, as far as they can be checked.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
@@ -36,7 +36,7 @@ pub struct byteps_tensor {
     stream: *mut c_void,
 }
 
-/// `count` elements in ordinary memory.
+/// Describes `count` elements in ordinary memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_host_tensor(
     data: *mut c_void,
@@ -46,9 +46,9 @@ pub extern "C" fn byteps_host_tensor(
     byteps_tensor { data, count, dtype, is_on_gpu: 0, gpu: 0, stream: null_mut() }
 }
 
-/// `count` elements on the GPU of that ordinal. An operation starts once `stream`, a `cudaStream_t` of the
-/// GPU's primary context, has done what was put on it before the call. When it has ended, the result is
-/// there for every stream.
+/// Describes `count` elements on the GPU with the ordinal `gpu`. An operation starts once `stream`,
+/// a `cudaStream_t` of the GPU's primary context, has done what was put on it before the call. When
+/// the operation has ended, every stream sees the result.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_gpu_tensor(
     data: *mut c_void,
@@ -61,16 +61,22 @@ pub extern "C" fn byteps_gpu_tensor(
 }
 
 impl byteps_tensor {
-    /// It must be what its comment says.
+    /// Checks the description, and lends the elements to an operation.
+    ///
+    /// # Safety
+    /// The elements must be as the comment on [`byteps_tensor`] requires.
     pub(crate) unsafe fn lend(self) -> Result<Foreign> {
         let dtype = u8::try_from(self.dtype).ok().and_then(DType::from_code);
         let dtype = dtype.ok_or_else(|| {
             Error::input(format_args!("the dtype is {}, but must be from 0 to 7", self.dtype))
         })?;
-        let gpu = (self.is_on_gpu != 0)
-            .then(|| Ok::<_, Error>((index("GPU's ordinal", self.gpu)?, self.stream)));
+        let gpu = if self.is_on_gpu == 0 {
+            None
+        } else {
+            Some((index("GPU's ordinal", self.gpu)?, self.stream))
+        };
         // SAFETY: the caller's promise.
-        unsafe { Foreign::new(self.data, self.count, dtype, gpu.transpose()?) }
+        unsafe { Foreign::new(self.data, self.count, dtype, gpu) }
     }
 }
 
@@ -86,6 +92,9 @@ pub(crate) fn checked<T>(what: &str, pointer: *const T) -> Result<NonNull<T>> {
     })
 }
 
+/// Borrows a C string as UTF-8. `what` names it in errors.
+///
+/// # Safety
 /// Unless it is null, `text` must be a C string that outlives `'a`.
 pub(crate) unsafe fn text<'a>(what: &str, text: *const c_char) -> Result<&'a str> {
     // SAFETY: the caller's promise.
@@ -93,7 +102,10 @@ pub(crate) unsafe fn text<'a>(what: &str, text: *const c_char) -> Result<&'a str
     text.to_str().map_err(|_| Error::input(format_args!("the {what} {text:?} is not UTF-8")))
 }
 
-/// Unless it is refused, `start` must be that of `count` items that outlive `'a`.
+/// Borrows a C array. `what` names its items in errors.
+///
+/// # Safety
+/// Unless it is null or misaligned, `start` must point to `count` items that outlive `'a`.
 pub(crate) unsafe fn list<'a, T>(what: &str, start: *const T, count: usize) -> Result<&'a [T]> {
     if count > isize::MAX as usize / size_of::<T>() {
         return Err(Error::input(format_args!("{count} {what} are more than any memory holds")));

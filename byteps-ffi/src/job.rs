@@ -1,4 +1,4 @@
-//! BytePS's entry points: the process's one job.
+//! BytePS's entry points, which start, query and end the process's one job.
 
 use std::ffi::{c_char, c_int};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -6,13 +6,31 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use byteps::{Config, Error, ErrorKind, Result, Runtime};
 
 use crate::arguments::{index, text};
-use crate::status::{number_of, status_of};
+use crate::status::{BYTEPS_OK, number_of, status_of};
 
 struct Job {
-    rank: usize,
-    size: usize,
-    /// Whoever needs it first joins.
+    /// The rank that the environment gives. It is used only until the job has been joined, because
+    /// after `byteps_lazy_init` the program may ask for it, and that must not join.
+    planned_rank: usize,
+    /// The number of ranks that the environment gives, kept for the same reason.
+    planned_size: usize,
+    /// The result of joining, which the first call that needs the runtime does.
     runtime: OnceLock<Result<Runtime>>,
+}
+
+impl Job {
+    /// Returns the runtime if the job has been joined, and never joins it.
+    fn joined(&self) -> Option<&Runtime> {
+        self.runtime.get()?.as_ref().ok()
+    }
+
+    fn rank(&self) -> usize {
+        self.joined().map_or(self.planned_rank, Runtime::rank)
+    }
+
+    fn size(&self) -> usize {
+        self.joined().map_or(self.planned_size, Runtime::size)
+    }
 }
 
 static JOB: Mutex<Option<Arc<Job>>> = Mutex::new(None);
@@ -29,7 +47,8 @@ pub(crate) fn runtime() -> Result<Runtime> {
     job()?.runtime.get_or_init(join).clone()
 }
 
-/// Waiting on a channel would leave a C thread with a handle that Rust never frees, and Valgrind reports.
+/// Joins the job from a Rust thread. Joining waits on a channel, which would leave a C thread with
+/// a handle that Rust never frees, and that Valgrind reports.
 fn join() -> Result<Runtime> {
     match std::thread::Builder::new().spawn(byteps::init) {
         Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
@@ -37,17 +56,22 @@ fn join() -> Result<Runtime> {
     }
 }
 
+/// Reads the environment for a new job, unless there is one that has not failed to join.
 fn prepare() -> Result<()> {
     let mut slot = slot();
     if slot.as_ref().is_none_or(|job| job.runtime.get().is_some_and(Result::is_err)) {
-        let (rank, size) = Config::from_env()?.place()?;
-        *slot = Some(Job { rank, size, runtime: OnceLock::new() }.into());
+        let (planned_rank, planned_size) = Config::from_env()?.place()?;
+        *slot = Some(Job { planned_rank, planned_size, runtime: OnceLock::new() }.into());
     }
     Ok(())
 }
 
 fn init() -> Result<Runtime> {
-    prepare().and_then(|()| runtime()).inspect_err(|_| *slot() = None)
+    let result = prepare().and_then(|()| runtime());
+    if result.is_err() {
+        *slot() = None;
+    }
+    result
 }
 
 /// Joins the job that the environment describes, and returns when all its processes are connected. With
@@ -57,42 +81,45 @@ pub extern "C" fn byteps_init() -> c_int {
     status_of(|| init().map(drop))
 }
 
-/// Only reads the environment, which gives byteps_rank and byteps_size. The job is joined by the first
-/// other call.
+/// Reads the environment, so that byteps_rank and byteps_size work, but does not join the job. The
+/// first other call joins it.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_lazy_init() -> c_int {
     status_of(prepare)
 }
 
-/// Ends this rank's part. What it has started still finishes, and it serves the other ranks until they have
-/// shut down too. Exiting with status 0 does the same. Without a job it does nothing.
+/// Ends this rank's part in the job. The operations that it has started still finish, and it serves
+/// the other ranks until they have shut down too. Exiting with status 0 does the same. Without a
+/// job the call does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_shutdown() -> c_int {
-    let job = slot().take();
-    // The others may be waiting for a rank that was initialised lazily and made no call.
-    status_of(|| job.map_or(Ok(()), |job| job.runtime.get_or_init(join).clone()?.shutdown()))
+    let Some(job) = slot().take() else { return BYTEPS_OK };
+    // A rank that was initialised lazily and made no call joins now, since the others may be waiting.
+    status_of(|| job.runtime.get_or_init(join).clone()?.shutdown())
 }
 
-/// The same as byteps_shutdown. Stores do not outlast it.
+/// Does the same as byteps_shutdown. Stores do not outlast the call.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_suspend() -> c_int {
     byteps_shutdown()
 }
 
-/// Joins a job again, which may have other members. As in BytePS, it is the environment that describes
-/// it. The numbers are checked against that job: `num_workers` must count its ranks or their hosts.
+/// Joins a job again, which may have other members. As in BytePS, the environment describes the
+/// job. The arguments are checked against it: `num_workers` must count its ranks or their hosts.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_resume(num_workers: c_int, num_servers: c_int) -> c_int {
     status_of(|| {
-        let (workers, servers) =
-            (index("number of workers", num_workers)?, index("number of servers", num_servers)?);
+        let workers = index("number of workers", num_workers)?;
+        let servers = index("number of servers", num_servers)?;
         let bps = init()?;
-        let (size, hosts, has) = (bps.size(), bps.hosts(), bps.servers());
-        if [size, hosts].contains(&workers) && (has == servers || hosts == 1) {
+        let size = bps.size();
+        let hosts = bps.hosts();
+        let actual_servers = bps.servers();
+        if [size, hosts].contains(&workers) && (actual_servers == servers || hosts == 1) {
             return Ok(());
         }
         Err(bps.abort(&format!(
-            "byteps_resume was given {workers} worker(s) and {servers} server(s), but the environment describes {size} rank(s) on {hosts} host(s), and {has} server(s)"
+            "byteps_resume was given {workers} worker(s) and {servers} server(s), but the environment describes {size} rank(s) on {hosts} host(s), and {actual_servers} server(s)"
         )))
     })
 }
@@ -101,7 +128,7 @@ pub extern "C" fn byteps_resume(num_workers: c_int, num_servers: c_int) -> c_int
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_abort(reason: *const c_char) -> c_int {
     status_of(|| {
-        // SAFETY: it is a string for the length of the call.
+        // SAFETY: `reason` is null or a C string that outlives the call.
         let verdict = runtime()?.abort(unsafe { text("reason", reason)? });
         if verdict.kind() == ErrorKind::Aborted { Ok(()) } else { Err(verdict) }
     })
@@ -110,22 +137,22 @@ pub unsafe extern "C" fn byteps_abort(reason: *const c_char) -> c_int {
 /// This process's rank, from 0; or -1 if byteps is not initialised.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_rank() -> c_int {
-    number_of(|| Ok(job()?.rank))
+    number_of(|| Ok(job()?.rank()))
 }
 
-/// The number of ranks, or -1.
+/// The number of ranks; or -1 if byteps is not initialised.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_size() -> c_int {
-    number_of(|| Ok(job()?.size))
+    number_of(|| Ok(job()?.size()))
 }
 
-/// This rank's index on its host, or -1.
+/// This rank's index on its host; or -1 on an error.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_local_rank() -> c_int {
     number_of(|| Ok(runtime()?.local_rank()))
 }
 
-/// The number of ranks on its host, or -1.
+/// The number of ranks on this rank's host; or -1 on an error.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_local_size() -> c_int {
     number_of(|| Ok(runtime()?.local_size()))

@@ -1,4 +1,4 @@
-//! Operations, and the handles of those that go on in the background.
+//! The collective operations, and the handles of those that run in the background.
 
 use std::ffi::{c_char, c_int};
 
@@ -8,15 +8,15 @@ use byteps::{Error, Op, Pending, Pull, Reduction, Result};
 use crate::arguments::{byteps_tensor, checked, index, text};
 use crate::job::runtime;
 use crate::status::status_of;
-use crate::table::Table;
+use crate::table::HandleTable;
 
 /// The sum over all ranks.
 pub const BYTEPS_SUM: c_int = 0;
-/// Their average, by weight.
+/// The weighted average over all ranks.
 pub const BYTEPS_AVERAGE: c_int = 1;
-/// Their least, element by element.
+/// The minimum over all ranks, element by element.
 pub const BYTEPS_MIN: c_int = 2;
-/// Their greatest.
+/// The maximum over all ranks, element by element.
 pub const BYTEPS_MAX: c_int = 3;
 
 /// How ranks' tensors are combined. Get one from byteps_reduce_by, and change what you need.
@@ -24,22 +24,27 @@ pub const BYTEPS_MAX: c_int = 3;
 #[repr(C)]
 pub struct byteps_reduction {
     op: c_int,
-    /// Higher goes first. It starts as 0.
+    /// Operations of higher priority are sent first. The default is 0.
     priority: c_int,
-    /// This rank's share of an average, such as its samples; with 0 its data is not read. It starts as 1.
+    /// This rank's weight in an average, such as its number of samples. With 0 its data is not
+    /// read. The default is 1.
     weight: f64,
-    /// A codec for the links between hosts, such as "topk:0.01". It starts as NULL, for none.
+    /// A codec for the links between hosts, such as "topk:0.01". The default is NULL, for none.
     compression: *const c_char,
 }
 
-/// `op` is BYTEPS_SUM, BYTEPS_AVERAGE, BYTEPS_MIN or BYTEPS_MAX.
+/// Returns a reduction with the default settings. `op` is BYTEPS_SUM, BYTEPS_AVERAGE, BYTEPS_MIN or
+/// BYTEPS_MAX.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_reduce_by(op: c_int) -> byteps_reduction {
     byteps_reduction { op, priority: 0, weight: 1.0, compression: std::ptr::null() }
 }
 
 impl byteps_reduction {
-    /// `compression` must be null or a string.
+    /// Checks and converts the settings.
+    ///
+    /// # Safety
+    /// `compression` must be null or a C string.
     unsafe fn read(self) -> Result<Reduction> {
         let op = [Op::Sum, Op::Average, Op::Min, Op::Max].get(self.op as usize).copied();
         let op = op.ok_or_else(|| {
@@ -54,33 +59,37 @@ impl byteps_reduction {
     }
 }
 
-/// An operation under way. It is never 0, and byteps_wait uses it up.
+/// The number of an operation under way. It is never 0, and is no longer valid after byteps_wait.
 pub type byteps_handle = u64;
 
-pub(crate) enum Underway {
+pub(crate) enum InFlight {
     Tensor(Pending<Foreign>),
     Barrier(Pending<()>),
     Pull(Pull, Vec<Foreign>),
 }
 
-static UNDERWAY: Table<Underway> = Table::new("handle");
+static IN_FLIGHT: HandleTable<InFlight> = HandleTable::new("handle");
 
-/// Starts nothing unless `handle` may be written to, which it must be if it is not refused.
+/// Calls `start`, and writes the new operation's handle, or 0 if it failed, to `handle`. Nothing is
+/// started if `handle` is null or misaligned.
+///
+/// # Safety
+/// Otherwise `handle` must be writable.
 pub(crate) unsafe fn start(
     handle: *mut byteps_handle,
-    start: impl FnOnce() -> Result<Underway>,
+    start: impl FnOnce() -> Result<InFlight>,
 ) -> c_int {
     status_of(|| {
         let handle = checked("handle", handle)?;
-        let started = start().map(|underway| UNDERWAY.insert(underway));
+        let started = start().map(|operation| IN_FLIGHT.insert(operation));
         // SAFETY: the caller's promise.
         unsafe { handle.write(*started.as_ref().unwrap_or(&0)) };
         started.map(drop)
     })
 }
 
-/// Replaces the tensor with the combination of all ranks' tensors of this name. Operations match by name,
-/// and never by the order of calls.
+/// The all-reduce: replaces the tensor with the combination of all ranks' tensors of this name.
+/// Operations match by name, and never by the order of calls.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_push_pull(
     name: *const c_char,
@@ -106,7 +115,8 @@ pub unsafe extern "C" fn byteps_broadcast(
     })
 }
 
-/// `all` has an equal piece for each rank. This rank's is read, and the others are written.
+/// Gathers in place. `all` has an equal piece for each rank: this rank's is read, and the others
+/// are written.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_all_gather(name: *const c_char, all: byteps_tensor) -> c_int {
     // SAFETY: the arguments are what the header says.
@@ -132,7 +142,7 @@ pub unsafe extern "C" fn byteps_push_pull_async(
         start(handle, || {
             runtime()?
                 .push_pull_async(text("name", name)?, tensor.lend()?, how.read()?)
-                .map(Underway::Tensor)
+                .map(InFlight::Tensor)
         })
     }
 }
@@ -150,7 +160,7 @@ pub unsafe extern "C" fn byteps_broadcast_async(
         start(handle, || {
             runtime()?
                 .broadcast_async(text("name", name)?, tensor.lend()?, index("root", root)?)
-                .map(Underway::Tensor)
+                .map(InFlight::Tensor)
         })
     }
 }
@@ -167,7 +177,7 @@ pub unsafe extern "C" fn byteps_all_gather_async(
         start(handle, || {
             runtime()?
                 .all_gather_in_place_async(text("name", name)?, all.lend()?)
-                .map(Underway::Tensor)
+                .map(InFlight::Tensor)
         })
     }
 }
@@ -176,30 +186,32 @@ pub unsafe extern "C" fn byteps_all_gather_async(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_barrier_async(handle: *mut byteps_handle) -> c_int {
     // SAFETY: the argument is what the header says.
-    unsafe { start(handle, || runtime()?.barrier_async().map(Underway::Barrier)) }
+    unsafe { start(handle, || runtime()?.barrier_async().map(InFlight::Barrier)) }
 }
 
 /// Sets `is_done` to 1 if byteps_wait would not wait for other ranks, and else to 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_poll(handle: byteps_handle, is_done: *mut c_int) -> c_int {
     status_of(|| {
-        let answer = UNDERWAY.look(handle, |underway| match underway {
-            Underway::Tensor(pending) => pending.is_done(),
-            Underway::Barrier(pending) => pending.is_done(),
-            Underway::Pull(pull, _) => pull.is_done(),
+        let answer = IN_FLIGHT.with_entry(handle, |operation| match operation {
+            InFlight::Tensor(pending) => pending.is_done(),
+            InFlight::Barrier(pending) => pending.is_done(),
+            InFlight::Pull(pull, _) => pull.is_done(),
         })?;
-        // SAFETY: unless it is refused, it points to an int.
-        checked("answer", is_done).map(|is_done| unsafe { is_done.write(answer.into()) })
+        let is_done = checked("answer", is_done)?;
+        // SAFETY: the header requires a pointer that is not null to point to an int.
+        unsafe { is_done.write(answer.into()) };
+        Ok(())
     })
 }
 
-/// Blocks until the operation has ended, and returns its status. Whatever that is, the tensors are then
-/// yours again. Call it once for every handle.
+/// Blocks until the operation has ended, and returns its status. Whatever the status, the tensors
+/// may then be used again. Call it once for every handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_wait(handle: byteps_handle) -> c_int {
-    status_of(|| match UNDERWAY.remove(handle)? {
-        Underway::Tensor(pending) => pending.wait().map(drop),
-        Underway::Barrier(pending) => pending.wait().map(drop),
-        Underway::Pull(pull, mut outputs) => pull.wait(Vec::from_iter(&mut outputs)),
+    status_of(|| match IN_FLIGHT.remove(handle)? {
+        InFlight::Tensor(pending) => pending.wait().map(drop),
+        InFlight::Barrier(pending) => pending.wait().map(drop),
+        InFlight::Pull(pull, mut outputs) => pull.wait(Vec::from_iter(&mut outputs)),
     })
 }

@@ -1,4 +1,4 @@
-//! Statuses, the last error's text, and the barrier that no panic crosses.
+//! Status codes, the last error's text, and the guard that keeps a panic from unwinding into C.
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
@@ -32,7 +32,7 @@ pub const BYTEPS_CHECKPOINT: c_int = 10;
 pub const BYTEPS_DEADLOCK: c_int = 11;
 /// An operation took longer than BYTEPS_OPERATION_TIMEOUT.
 pub const BYTEPS_TIMEOUT: c_int = 12;
-/// A peer sent nonsense, or byteps has a bug. Later versions may have further statuses.
+/// A peer broke the protocol, or byteps has a bug. Later versions may have further statuses.
 pub const BYTEPS_INTERNAL: c_int = 13;
 
 thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
@@ -43,6 +43,7 @@ pub extern "C" fn byteps_last_error() -> *const c_char {
     LAST_ERROR.try_with(|text| text.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
+/// Runs `call`, and turns its error or panic into a status and the thread's last error.
 pub(crate) fn status_of(call: impl FnOnce() -> Result<()>) -> c_int {
     let (status, text) = match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(())) => return BYTEPS_OK,
@@ -50,15 +51,18 @@ pub(crate) fn status_of(call: impl FnOnce() -> Result<()>) -> c_int {
         Err(_) => (BYTEPS_INTERNAL, "byteps has panicked; please report its output".into()),
     };
     let text = CString::new(text.replace('\0', " ")).unwrap_or_default();
-    // In a thread's destructors, the status is all that is left.
+    // While a thread is being destroyed the text cannot be kept, and only the status is returned.
     let _ = LAST_ERROR.try_with(|last| last.replace(text));
     status
 }
 
-/// For a function that returns a number, or -1.
+/// Runs `call` as [`status_of`] does, and returns its number, or -1 if it fails.
 pub(crate) fn number_of(call: impl FnOnce() -> Result<usize>) -> c_int {
     let mut number = -1;
-    status_of(|| call().map(|found| number = found as c_int));
+    status_of(|| {
+        number = call()? as c_int;
+        Ok(())
+    });
     number
 }
 

@@ -1,4 +1,4 @@
-//! The KVStore.
+//! The C interface of the KVStore.
 
 use std::ffi::{c_char, c_int};
 
@@ -7,14 +7,14 @@ use byteps::{KVStore, Optimizer, Result, RowSparse, StoreKey, StoreOptions, Stor
 
 use crate::arguments::{byteps_tensor, checked, list, text};
 use crate::job::runtime;
-use crate::operations::{Underway, byteps_handle, start};
+use crate::operations::{InFlight, byteps_handle, start};
 use crate::status::status_of;
-use crate::table::Table;
+use crate::table::HandleTable;
 
-/// Values under keys, as in MXNet's KVStore. It is never 0.
+/// The number of a store, which holds values under keys as MXNet's KVStore does. It is never 0.
 pub type byteps_store = u64;
 
-/// A string or, if that is NULL, an integer.
+/// A store's key: the string `name` or, if that is NULL, the integer `number`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct byteps_key {
@@ -29,14 +29,17 @@ pub struct byteps_setting {
     value: f64,
 }
 
-static STORES: Table<KVStore> = Table::new("store");
+static STORES: HandleTable<KVStore> = HandleTable::new("store");
 
 fn find(store: byteps_store) -> Result<KVStore> {
-    STORES.look(store, KVStore::clone)
+    STORES.with_entry(store, KVStore::clone)
 }
 
 impl byteps_key {
-    /// `name` must be null or a string.
+    /// Checks and converts the key.
+    ///
+    /// # Safety
+    /// `name` must be null or a C string.
     unsafe fn read(self) -> Result<StoreKey> {
         if self.name.is_null() {
             return Ok(self.number.into());
@@ -46,14 +49,18 @@ impl byteps_key {
     }
 }
 
-/// They must be what the header says.
+/// Lends each of an array of tensors.
+///
+/// # Safety
+/// The array and its tensors must be as the header requires.
 unsafe fn lend(tensors: *const byteps_tensor, count: usize) -> Result<Vec<Foreign>> {
     // SAFETY: the caller's promise.
     unsafe { list("tensors", tensors, count)?.iter().map(|tensor| tensor.lend()).collect() }
 }
 
-/// `kind` is "local", "dist_sync" or "dist_async". For the last, `staleness` bounds by how many pushes a
-/// worker may be ahead; -1 is no bound. Ranks match their stores by the order in which they create them.
+/// Creates a store. `kind` is "local", "dist_sync" or "dist_async". For the last, `staleness`
+/// bounds by how many pushes a worker may be ahead; -1 is no bound. Ranks match their stores by the
+/// order in which they create them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_store_create(
     kind: *const c_char,
@@ -61,18 +68,21 @@ pub unsafe extern "C" fn byteps_store_create(
     store: *mut byteps_store,
 ) -> c_int {
     status_of(|| {
-        // SAFETY: it is a string for the length of the call.
-        let options =
-            StoreOptions::from(unsafe { text("kind of store", kind)? }.parse::<StoreType>()?);
-        let options = u64::try_from(staleness).into_iter().fold(options, StoreOptions::staleness);
-        let (store, kv) = (checked("store", store)?, KVStore::new(&runtime()?, options)?);
-        // SAFETY: unless it was refused, it points to a store's number.
+        // SAFETY: `kind` is null or a C string that outlives the call.
+        let kind = unsafe { text("kind of store", kind)? };
+        let mut options = StoreOptions::from(kind.parse::<StoreType>()?);
+        if let Ok(staleness) = u64::try_from(staleness) {
+            options = options.staleness(staleness);
+        }
+        let store = checked("store", store)?;
+        let kv = KVStore::new(&runtime()?, options)?;
+        // SAFETY: the header requires a pointer that is not null to point to a `byteps_store`.
         unsafe { store.write(STORES.insert(kv)) };
         Ok(())
     })
 }
 
-/// Frees this rank's side of it. The owners keep its values until the job ends.
+/// Frees this rank's side of the store. The owners keep its values until the job ends.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_store_destroy(store: byteps_store) -> c_int {
     status_of(|| STORES.remove(store).map(drop))
@@ -89,7 +99,7 @@ pub unsafe extern "C" fn byteps_store_init(
     status_of(|| unsafe { find(store)?.init(key.read()?, &mut value.lend()?) })
 }
 
-/// Sums `count` values, one for each device, and starts to push a copy of that.
+/// Sums `count` values, one for each device, and starts to push a copy of the sum.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_store_push(
     store: byteps_store,
@@ -121,7 +131,7 @@ pub unsafe extern "C" fn byteps_store_pull(
     })
 }
 
-/// Starts a byteps_store_pull. It is byteps_wait that writes the outputs.
+/// Starts a byteps_store_pull. The outputs are not written until byteps_wait.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_store_pull_async(
     store: byteps_store,
@@ -135,12 +145,13 @@ pub unsafe extern "C" fn byteps_store_pull_async(
     unsafe {
         start(handle, || {
             let outputs = lend(outputs, count)?;
-            Ok(Underway::Pull(find(store)?.priority(priority).pull_async(key.read()?)?, outputs))
+            Ok(InFlight::Pull(find(store)?.priority(priority).pull_async(key.read()?)?, outputs))
         })
     }
 }
 
-/// A push and a pull in one trip, with `count` values and as many outputs, which may be the same.
+/// Pushes and pulls in one round trip, with `count` values and as many outputs, which may be the
+/// same.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_store_pushpull(
     store: byteps_store,
@@ -180,7 +191,7 @@ pub unsafe extern "C" fn byteps_store_push_rows(
     })
 }
 
-/// Pulls some rows to the front of `output`, sorted and each once.
+/// Pulls the given rows to the front of `output`, in sorted order and each once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_store_pull_rows(
     store: byteps_store,
@@ -198,7 +209,8 @@ pub unsafe extern "C" fn byteps_store_pull_rows(
     })
 }
 
-/// Makes later pushes gradients for MXNet's "sgd", "nag", "adam", "adagrad" or "rmsprop". All ranks call it.
+/// Sets the optimizer, for which later pushes are gradients: MXNet's "sgd", "nag", "adam",
+/// "adagrad" or "rmsprop". All ranks call it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_store_set_optimizer(
     store: byteps_store,
@@ -219,7 +231,7 @@ pub unsafe extern "C" fn byteps_store_set_optimizer(
     })
 }
 
-/// It applies from this rank's next push.
+/// Sets the optimizer's learning rate, from this rank's next push on.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_store_set_learning_rate(store: byteps_store, rate: f64) -> c_int {
     status_of(|| find(store)?.set_learning_rate(rate))
@@ -231,7 +243,7 @@ pub unsafe extern "C" fn byteps_store_set_compression(
     store: byteps_store,
     codec: *const c_char,
 ) -> c_int {
-    // SAFETY: it is a string for the length of the call.
+    // SAFETY: `codec` is null or a C string that outlives the call.
     status_of(|| find(store)?.set_gradient_compression(unsafe { text("codec", codec)? }.parse()?))
 }
 
@@ -241,16 +253,18 @@ pub extern "C" fn byteps_store_barrier(store: byteps_store) -> c_int {
     status_of(|| find(store)?.barrier())
 }
 
-/// Rank 0 writes the values and the optimizer's state to a safetensors file. All ranks call it.
+/// Saves the values and the optimizer's state to a safetensors file, which rank 0 writes. All ranks
+/// call it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_store_save(store: byteps_store, path: *const c_char) -> c_int {
-    // SAFETY: it is a string for the length of the call.
+    // SAFETY: `path` is null or a C string that outlives the call.
     status_of(|| find(store)?.save(unsafe { text("path", path)? }))
 }
 
-/// Restores them, once the keys and the optimizer are as they were. All ranks call it.
+/// Restores what byteps_store_save wrote. The keys and the optimizer must first be set up as they
+/// were. All ranks call it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn byteps_store_load(store: byteps_store, path: *const c_char) -> c_int {
-    // SAFETY: it is a string for the length of the call.
+    // SAFETY: `path` is null or a C string that outlives the call.
     status_of(|| find(store)?.load(unsafe { text("path", path)? }))
 }

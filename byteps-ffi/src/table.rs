@@ -1,4 +1,5 @@
-//! What C holds by number. A number is never given twice, so a stale one is an error.
+//! Tables of the objects that C refers to by number. A number is never given twice, so a stale one
+//! is an error.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -6,12 +7,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use byteps::{Error, Result};
 
-pub(crate) struct Table<T> {
+pub(crate) struct HandleTable<T> {
     what: &'static str,
     entries: Mutex<BTreeMap<u64, T>>,
 }
 
-impl<T> Table<T> {
+impl<T> HandleTable<T> {
     pub const fn new(what: &'static str) -> Self {
         Self { what, entries: Mutex::new(BTreeMap::new()) }
     }
@@ -28,15 +29,15 @@ impl<T> Table<T> {
     }
 
     pub fn insert(&self, entry: T) -> u64 {
-        // For all tables, so that one's numbers mean nothing in another.
+        // All tables share one counter, so that one table's numbers mean nothing in another.
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
         self.entries().insert(number, entry);
         number
     }
 
-    pub fn look<R>(&self, number: u64, look: impl FnOnce(&T) -> R) -> Result<R> {
-        self.entries().get(&number).map(look).ok_or_else(|| self.stale(number))
+    pub fn with_entry<R>(&self, number: u64, read: impl FnOnce(&T) -> R) -> Result<R> {
+        self.entries().get(&number).map(read).ok_or_else(|| self.stale(number))
     }
 
     pub fn remove(&self, number: u64) -> Result<T> {
