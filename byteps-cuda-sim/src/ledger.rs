@@ -12,7 +12,7 @@ pub(crate) const BYTES_TO_HOST: &str = "bytes-to-host";
 pub(crate) const BYTES_TO_DEVICE: &str = "bytes-to-device";
 pub(crate) const PINNED_BYTES: &str = "pinned-bytes";
 pub(crate) const PINNED_BYTES_MAX: &str = "pinned-bytes-max";
-/// One bit for each of the machine's GPUs.
+/// The counter of GPUs that have had a context, with one bit for each of the machine's GPUs.
 pub(crate) const CONTEXTS: &str = "contexts";
 pub(crate) const FAULTS: &str = "faults";
 const RANK: &str = "rank";
@@ -88,43 +88,44 @@ impl Report {
         self.0.get(RANK).map(|&rank| rank as usize)
     }
 
-    /// How often it called a function, named as the library exports it.
+    /// How often the process called a function, named as the library exports it.
     pub fn calls(&self, function: &str) -> u64 {
         self.get(function)
     }
 
-    /// The functions that it called.
+    /// The functions that the process called.
     pub fn functions(&self) -> impl Iterator<Item = &str> {
         let names = self.0.keys().map(String::as_str);
         names.filter(|name| name.starts_with("cu") || name.starts_with("nccl"))
     }
 
-    /// The GPUs on which it ever made a context, numbered as without `CUDA_VISIBLE_DEVICES`.
+    /// The GPUs on which the process ever made a context, numbered as without
+    /// `CUDA_VISIBLE_DEVICES`.
     pub fn contexts(&self) -> Vec<usize> {
         (0..64).filter(|gpu| self.get(CONTEXTS) >> gpu & 1 == 1).collect()
     }
 
-    /// The bytes that it asked to have copied from a GPU to the host.
+    /// The bytes that the process asked to have copied from a GPU to the host.
     pub fn bytes_to_host(&self) -> u64 {
         self.get(BYTES_TO_HOST)
     }
 
-    /// The bytes that it asked to have copied from the host to a GPU.
+    /// The bytes that the process asked to have copied from the host to a GPU.
     pub fn bytes_to_device(&self) -> u64 {
         self.get(BYTES_TO_DEVICE)
     }
 
-    /// The host memory that it has pinned and not released.
+    /// The bytes of host memory that the process has pinned and not released.
     pub fn pinned_bytes(&self) -> u64 {
         self.get(PINNED_BYTES)
     }
 
-    /// The most host memory that it had pinned at once.
+    /// The most bytes of host memory that the process had pinned at once.
     pub fn pinned_bytes_max(&self) -> u64 {
         self.get(PINNED_BYTES_MAX)
     }
 
-    /// Whether it reached the call at which a fault was to be injected.
+    /// Whether the process reached the call at which a fault was to be injected.
     pub fn met_fault(&self) -> bool {
         self.get(FAULTS) > 0
     }

@@ -10,7 +10,7 @@
 //! assert!(simulation.reports().iter().all(|report| report.calls("cuInit") > 0));
 //! ```
 //!
-//! It takes every freedom that the real libraries have:
+//! The simulation takes every freedom that the real libraries have:
 //! - Work on a stream waits until a query, a sync or another rank's collective needs it. Under an
 //!   odd seed, some also runs early. A query may say "not ready" a few times.
 //! - New device memory holds garbage, and its address faults if the host reads it.
@@ -18,8 +18,8 @@
 //! - A collective waits for every rank, and for a dead one until `ncclCommAbort`, which leaves
 //!   garbage in its output.
 //!
-//! What they would refuse, or punish only now and then, is a **violation**. It ends the process and
-//! fails the test:
+//! What the real libraries would refuse, or punish only now and then, is a **violation**. It ends
+//! the process and fails the test:
 //! - a wrong or missing current context, or a stream, event or communicator that is gone;
 //! - memory that is freed, on another GPU or too short; freeing or unpinning it with work pending;
 //! - a device-wide sync while a stream with a priority, as all of byteps's are, has work pending;

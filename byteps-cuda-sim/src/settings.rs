@@ -30,9 +30,9 @@ pub enum Fault {
 pub(crate) struct Injection {
     pub fault: Fault,
     pub function: String,
-    /// Counted from one.
+    /// The number of the call that fails, counted from one.
     pub call: u64,
-    /// Every process, if there is none.
+    /// The rank that the fault strikes, or `None` for every process.
     pub rank: Option<usize>,
 }
 

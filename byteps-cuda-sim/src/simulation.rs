@@ -30,7 +30,7 @@ impl Default for Simulation {
 }
 
 impl Simulation {
-    /// Four GPUs and NCCL, with seed zero and no fault.
+    /// A machine with four GPUs and NCCL, with seed zero and no fault.
     pub fn new() -> Self {
         let directory = TempDir::new().unwrap();
         for name in DRIVER_NAMES.into_iter().chain(NCCL_NAMES) {
@@ -47,7 +47,8 @@ impl Simulation {
         Self { directory, settings }
     }
 
-    /// How many GPUs the machine has, up to 64. With none, the driver is there but finds no device.
+    /// Sets how many GPUs the machine has, up to 64. With none, the driver is there but finds no
+    /// device.
     pub fn gpus(mut self, gpus: usize) -> Self {
         assert!(gpus <= 64, "{gpus} GPUs");
         self.settings.gpus = gpus as u8;
@@ -61,17 +62,18 @@ impl Simulation {
         self
     }
 
-    /// The driver cannot be loaded, even on a machine that has a real one.
+    /// Makes the driver fail to load, even on a machine that has a real one.
     pub fn without_driver(self) -> Self {
         self.hide(DRIVER_NAMES)
     }
 
-    /// NCCL cannot be loaded, even on a machine that has a real one.
+    /// Makes NCCL fail to load, even on a machine that has a real one.
     pub fn without_nccl(self) -> Self {
         self.hide(NCCL_NAMES)
     }
 
-    /// The loader gives up at an empty file, where it would search on after a missing one.
+    /// Replaces libraries by empty files. The loader gives up at an empty file, where it would
+    /// search on after a missing one.
     fn hide(self, names: [&str; 2]) -> Self {
         for path in names.map(|name| self.directory.path().join(name)) {
             fs::remove_file(&path).unwrap();
@@ -80,13 +82,13 @@ impl Simulation {
         self
     }
 
-    /// What `ncclGetVersion` reports, such as 22703 for 2.27.3.
+    /// Sets what `ncclGetVersion` reports, such as 22703 for 2.27.3.
     pub fn nccl_version(mut self, code: i32) -> Self {
         self.settings.nccl_version = code;
         self
     }
 
-    /// Every attempt to pin host memory fails.
+    /// Makes every attempt to pin host memory fail.
     pub fn refuse_pinning(mut self) -> Self {
         self.settings.pinning = false;
         self
@@ -128,7 +130,8 @@ impl Simulation {
         Report::read_all(self.directory.path())
     }
 
-    /// The violations so far, one a line, for a test that expects some. They no longer count.
+    /// Takes the violations so far, one a line, for a test that expects some. They then no longer
+    /// fail the test.
     pub fn take_violations(&self) -> String {
         let violations = fs::read_to_string(self.settings.violations()).unwrap_or_default();
         fs::write(self.settings.violations(), "").unwrap();
@@ -157,7 +160,8 @@ pub fn this_test() -> Command {
     command
 }
 
-/// Cargo puts a dependency's shared library in the directory of the test programs.
+/// The path of the simulation's shared library, which Cargo puts in the directory of the test
+/// programs.
 fn library() -> PathBuf {
     let path = env::current_exe().unwrap().with_file_name("libbyteps_cuda_sim.so");
     assert!(path.exists(), "{} has not been built", path.display());

@@ -29,14 +29,14 @@ impl Net {
         }
     }
 
-    /// The mean over these samples.
+    /// The mean squared error over the samples `x`.
     fn loss(&self, x: Tensor<2>) -> Tensor<1> {
         let guess = self.layers[1].forward(self.layers[0].forward(x.clone()).tanh());
         (guess - (x * 2.0).sin()).square().mean()
     }
 }
 
-/// Every `size`-th point from -1 to 1, starting at `rank`.
+/// Returns a rank's samples: every `size`-th point from -1 to 1, starting at `rank`.
 fn share(rank: usize, size: usize, device: &Device) -> Tensor<2> {
     let points: Vec<_> = (rank..SAMPLES)
         .step_by(size)
@@ -46,7 +46,7 @@ fn share(rank: usize, size: usize, device: &Device) -> Tensor<2> {
     Tensor::from_data(TensorData::new(points, shape), device)
 }
 
-/// Whatever each rank's `net` holds, all start from rank 0's.
+/// Trains the net. Whatever weights each rank's `net` has, all ranks start from rank 0's.
 fn train(bps: &Runtime, net: Net, device: &Device) -> Result<Net> {
     let (params, x) = (Params::new(net)?, share(bps.rank(), bps.size(), device));
     let mut trainer = DistributedTrainer::new(bps, params.clone(), Sgd::new(RATE))?;

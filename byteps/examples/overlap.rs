@@ -24,7 +24,7 @@ use byteps::{
 };
 use workload::Workload;
 
-/// Tensors of zeros, and the gradient that they have in every step.
+/// A model whose weights start at zero, and whose gradients are the same in every step.
 struct Net<'a> {
     weights: Vec<Vec<f32>>,
     bench: &'a Bench,
@@ -68,7 +68,7 @@ struct Bench {
     workload: Workload,
     /// Each layer's tensors, in forward order.
     layers: Vec<Vec<usize>>,
-    /// All gradients are windows on this.
+    /// The elements of all gradients, each of which is a slice of this.
     gradients: Vec<f32>,
     iters: u32,
 }
@@ -93,7 +93,7 @@ impl Bench {
         self.workload.tensors.iter().map(|(_, len)| vec![0.0; *len]).collect()
     }
 
-    /// The slowest rank's mean time of the calls that follow the first.
+    /// Times `call`, and returns the slowest rank's mean. The first call is a warm-up.
     fn time(&self, mut call: impl FnMut(u32) -> Result<()>) -> Result<Duration> {
         call(0)?;
         let start = Instant::now();
@@ -103,9 +103,10 @@ impl Bench {
         Ok(Duration::from_secs_f64(seconds))
     }
 
-    /// Of the runtime alone, with none of the trainer's copies.
+    /// Times the exchange in the runtime alone, with none of the trainer's copies.
     fn time_exchange(&self) -> Result<Duration> {
-        let (bps, mut buffers) = (self.bps.namespace("exchange"), self.zeros());
+        let bps = self.bps.namespace("exchange");
+        let mut buffers = self.zeros();
         self.time(|_| {
             let mut batch = bps.batch();
             for ((name, _), buffer) in self.workload.tensors.iter().zip(&mut buffers) {
@@ -115,8 +116,8 @@ impl Bench {
         })
     }
 
-    /// With overlap, the exchange that is under way when the clock stops makes up for the one that
-    /// was when it started.
+    /// Times a training step. With overlap, the exchange that is under way when the clock stops
+    /// makes up for the one that was under way when it started.
     fn time_step(&self, compute: Duration, overlaps: bool) -> Result<Duration> {
         let net = Net { weights: self.zeros(), bench: self };
         let builder = DistributedTrainer::builder(&self.bps, net).layer_by_layer(overlaps);
@@ -134,8 +135,10 @@ impl Bench {
             trainer.begin_backward(1)?;
             for layer in self.layers.iter().rev() {
                 sleep(2 * forward);
-                for &at in layer.iter().rev().filter(|_| overlaps) {
-                    trainer.push(name(at), self.gradient(at))?;
+                if overlaps {
+                    for &at in layer.iter().rev() {
+                        trainer.push(name(at), self.gradient(at))?;
+                    }
                 }
             }
             trainer.step(!overlaps, 1).map(drop)
@@ -147,7 +150,7 @@ impl Bench {
         Ok(step)
     }
 
-    /// Checks the first so many `elements` of a tensor that has had so many `steps`.
+    /// Checks the first `elements` of a tensor against their value after `steps` steps.
     fn check(&self, net: &Net<'_>, tensor: usize, steps: u32, elements: usize) -> Result<()> {
         let factor = -(steps as f32) * (self.bps.size() + 1) as f32 / 2.0;
         let mut weights = net.weights[tensor].iter().take(elements).enumerate();
@@ -163,7 +166,8 @@ impl Bench {
 
     fn run(&self) -> Result<()> {
         let exchange = self.time_exchange()?;
-        let (without, with) = (self.time_step(exchange, false)?, self.time_step(exchange, true)?);
+        let without = self.time_step(exchange, false)?;
+        let with = self.time_step(exchange, true)?;
         // No figure is printed unless every rank's parameters were right.
         self.bps.barrier()?;
         if self.bps.rank() != 0 {

@@ -22,7 +22,9 @@ fn main() -> Result<()> {
     kv.init(0, &weights)?;
     kv.set_optimizer(Optimizer::mxnet("sgd", &[("learning_rate", 0.5), ("momentum", 0.5)])?)?;
 
-    let (mut times_us, mut velocity, mut moved) = (Vec::new(), 0.0, 0.0);
+    let mut times_us = Vec::new();
+    let mut velocity = 0.0;
+    let mut moved = 0.0;
     for _ in 0..WARM_UPS + ITERATIONS {
         kv.barrier()?;
         let start = Instant::now();

@@ -37,12 +37,13 @@ fn run() -> Result {
     let samples = samples()?;
     let bps = byteps::init()?;
 
-    // Once alone, which declares the names and shows how long the large tensor takes.
+    // Sum each tensor once alone, which declares the names and shows how long the large one takes.
     time_sum(&bps, "urgent", URGENT_BYTES, Instant::now())?;
     let mut alone_us = time_sum(&bps, "large", LARGE_BYTES, Instant::now())?;
     bps.push_pull("time alone", &mut alone_us, Op::Min)?;
 
-    // The ranks keep in step by the clock. A barrier before each sample would clear its way.
+    // The ranks keep in step by the clock. A barrier before each sample would drain the queues that
+    // the sample is meant to overtake.
     let large = contribution(&bps, LARGE_BYTES);
     bps.barrier()?;
     let start = Instant::now();
@@ -95,10 +96,11 @@ fn time_sum(bps: &Runtime, name: &str, bytes: usize, due: Instant) -> Result<f64
     let start = Instant::now();
     bps.push_pull(name, &mut tensor, Op::Sum.priority(1))?;
     let time_us = start.elapsed().as_secs_f64() * 1e6;
-    check(bps, name, &tensor).map(|()| time_us)
+    check(bps, name, &tensor)?;
+    Ok(time_us)
 }
 
-/// Small integers, so that the sum is exact in any order.
+/// Makes this rank's input. It has small integers, so that the sum is exact in any order.
 fn contribution(bps: &Runtime, bytes: usize) -> Vec<f32> {
     let offset = bps.rank() % 2;
     (0..bytes / size_of::<f32>()).map(|i| (i % PERIOD + offset) as f32).collect()

@@ -34,7 +34,8 @@ impl DataSet {
         let labels: Array<1> = idx::read(&include_bytes!("digits/labels-idx1-ubyte.gz")[..])?;
         let side = images.shape[1];
         let empty = || Digits { side, pixels: Vec::new(), labels: Vec::new(), ink: 16.0 };
-        let (mut train, mut test) = (empty(), empty());
+        let mut train = empty();
+        let mut test = empty();
         for (at, (image, label)) in images.bytes.chunks(side * side).zip(labels.bytes).enumerate() {
             let part = if at % 5 == 4 { &mut test } else { &mut train };
             part.pixels.extend_from_slice(image);
@@ -43,7 +44,7 @@ impl DataSet {
         Ok(Self { train, test })
     }
 
-    /// MNIST, or a set laid out like it, such as Fashion-MNIST.
+    /// Reads MNIST, or a set laid out like it, such as Fashion-MNIST.
     pub fn mnist(directory: &Path) -> Result<Self> {
         let files = list_files(directory)?;
         let find = |name| {
@@ -86,7 +87,7 @@ impl Digits {
         self.side
     }
 
-    /// The images, as `[batch, pixels]` from 0 to 1, and their labels.
+    /// Returns the images at `indices`, as `[batch, pixels]` from 0 to 1, and their labels.
     pub fn batch(
         &self,
         indices: &[usize],
@@ -108,7 +109,7 @@ fn read_file<const N: usize>(path: &Path) -> Result<Array<N>> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// The files of `directory`, then those of the folders in it where torchvision and Kaggle's
+/// Lists the files of `directory`, then those of the folders in it where torchvision and Kaggle's
 /// archives put them. They are sorted, so that all ranks choose alike.
 fn list_files(directory: &Path) -> Result<Vec<PathBuf>> {
     let list = |directory: &Path| -> std::io::Result<Vec<PathBuf>> {
@@ -130,7 +131,7 @@ fn find<'a>(files: &'a [PathBuf], name: &str) -> Option<&'a Path> {
     files.iter().map(PathBuf::as_path).find(|path| plain_name(path) == name)
 }
 
-/// A file's name as MNIST's site spells it, with no `.gz`.
+/// Normalises a file's name to the spelling of MNIST's site, with no `.gz`.
 fn plain_name(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     name.strip_suffix(".gz").unwrap_or(&name).replace(['.', '_'], "-").replace("test-", "t10k-")

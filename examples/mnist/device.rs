@@ -6,7 +6,7 @@ use clap::ValueEnum;
 
 /// What `--device` asks for.
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Wish {
+pub enum DeviceChoice {
     /// A GPU if this build can use one and there is one, else the CPU
     Auto,
     /// The CPU
@@ -22,8 +22,8 @@ pub enum Hardware {
     Gpus { visible: usize },
 }
 
-impl Wish {
-    /// Touches no GPU.
+impl DeviceChoice {
+    /// Decides between the CPU and the GPUs, without opening any GPU.
     pub fn resolve(self) -> Result<Hardware> {
         self.resolve_with(|| {
             #[cfg(not(feature = "cuda"))]
@@ -69,20 +69,20 @@ mod tests {
 
     #[test]
     fn ranks_take_the_visible_gpus_in_turn() -> Result<()> {
-        for wish in [Wish::Auto, Wish::Cuda] {
-            let hardware = wish.resolve_with(|| Ok(3))?;
+        for choice in [DeviceChoice::Auto, DeviceChoice::Cuda] {
+            let hardware = choice.resolve_with(|| Ok(3))?;
             assert_eq!([0, 1, 2, 3, 4].map(|rank| hardware.gpu(rank)), [0, 1, 2, 0, 1].map(Ok));
             assert_eq!(hardware.describe(4), "cuda:1");
         }
-        assert_eq!(Wish::Cpu.resolve_with(|| Ok(3))?.gpu(0), Err("--device cpu"));
+        assert_eq!(DeviceChoice::Cpu.resolve_with(|| Ok(3))?.gpu(0), Err("--device cpu"));
         Ok(())
     }
 
     #[test]
     fn without_a_gpu_auto_takes_the_cpu_and_cuda_fails_and_both_say_why() -> Result<()> {
         let none = || anyhow::bail!("no driver");
-        assert_eq!(Wish::Auto.resolve_with(none)?.describe(0), "cpu (no driver)");
-        let error = Wish::Cuda.resolve_with(none).unwrap_err();
+        assert_eq!(DeviceChoice::Auto.resolve_with(none)?.describe(0), "cpu (no driver)");
+        let error = DeviceChoice::Cuda.resolve_with(none).unwrap_err();
         assert_eq!(format!("{error:#}"), "--device cuda: no driver");
         Ok(())
     }
@@ -90,7 +90,7 @@ mod tests {
     #[test]
     #[cfg(not(feature = "cuda"))]
     fn a_build_without_cuda_names_the_feature() {
-        let error = format!("{:#}", Wish::Cuda.resolve().unwrap_err());
+        let error = format!("{:#}", DeviceChoice::Cuda.resolve().unwrap_err());
         assert!(error.contains("--features cuda") && !error.contains('\n'), "{error}");
     }
 }

@@ -17,8 +17,8 @@ pub struct Array<const N: usize> {
     pub bytes: Vec<u8>,
 }
 
-/// Reads a whole file. Its content tells whether it is gzipped: browsers unpack a download and
-/// keep the `.gz`.
+/// Reads a whole file. Whether it is gzipped is told from its content, because browsers unpack a
+/// download and keep the `.gz`.
 pub fn read<const N: usize>(mut file: impl BufRead) -> Result<Array<N>> {
     if file.fill_buf()?.starts_with(&GZIP_MAGIC) {
         parse(MultiGzDecoder::new(file))

@@ -26,11 +26,12 @@ use clap::Parser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressIterator};
 
 use crate::data::{DataSet, Digits};
-use crate::device::{Hardware, Wish};
+use crate::device::{DeviceChoice, Hardware};
 use crate::mode::Mode;
 use crate::net::Net;
 
-/// Each is a thread with a model of its own, so a larger number is a slip of the finger.
+/// The most workers. Each is a thread with a model of its own, so a larger number is a typing
+/// mistake.
 const WORKERS_MAX: i64 = 1024;
 
 /// Trains a classifier of handwritten digits on several workers.
@@ -52,8 +53,8 @@ struct Options {
     #[arg(long, value_name = "N", default_value = "64")]
     batch_size: NonZeroUsize,
     /// Where to train; a rank takes the GPU of its local rank, modulo the number visible
-    #[arg(long, value_enum, default_value_t = Wish::Auto)]
-    device: Wish,
+    #[arg(long, value_enum, default_value_t = DeviceChoice::Auto)]
+    device: DeviceChoice,
     /// Exchange the gradients during the backward pass
     #[arg(long)]
     overlap: bool,
@@ -126,7 +127,8 @@ fn train(
     print(format!("rank={} device={}", bps.rank(), hardware.describe(bps.local_rank())))?;
     let varmap = VarMap::new();
     let net = Net::new(&varmap, data.train.side(), options.seed, &device)?;
-    let (mode, rate) = (options.mode, options.mode.learning_rate(bps.size()));
+    let mode = options.mode;
+    let rate = mode.learning_rate(bps.size());
     let optimizer = Sgd::new(options.learning_rate.unwrap_or(rate)).momentum(options.momentum);
     let builder = DistributedTrainer::builder(bps, &varmap).compression(options.compression);
     let mut trainer = mode.choose(bps, builder, options.period)?.build(optimizer)?;
@@ -145,7 +147,8 @@ fn train(
     let is_last = bps.rank() + 1 == bps.size();
     let delay = Duration::from_millis(if is_last { options.slow_worker } else { 0 });
 
-    let (begun, epochs_default) = (Instant::now(), if options.data.is_some() { 2 } else { 30 });
+    let begun = Instant::now();
+    let epochs_default = if options.data.is_some() { 2 } else { 30 };
     for epoch in trainer.epoch() + 1..=options.epochs.map_or(epochs_default, NonZeroUsize::get) {
         let start = Instant::now();
         let share = sharder.shuffled(epoch);
@@ -165,11 +168,13 @@ fn train(
             loss_sum += f64::from(loss.to_scalar::<f32>()?) * batch.len() as f64;
         }
         trainer.finish_epoch()?;
-        let (time, mut loss) = (start.elapsed().as_secs_f64(), loss_sum / share.len() as f64);
+        let time = start.elapsed().as_secs_f64();
+        let mut loss = loss_sum / share.len() as f64;
 
         // A metric of all ranks would make them wait for each other, so in the asynchronous modes
         // the root reports its own loss and speed, and tests the centre by itself.
-        let (mut accuracy, mut samples) = (0.0, share.len());
+        let mut accuracy = 0.0;
+        let mut samples = share.len();
         if mode == Mode::Sync {
             loss = trainer.average_metric("loss", loss, share.len())?;
             let own = evaluate(&net, &data.test, &test_share, &device)?;
@@ -180,13 +185,16 @@ fn train(
             accuracy = trainer.with_centre(|_| evaluate(&net, &data.test, &all, &device))??;
         }
         if is_root {
-            let (speed, seconds) = (samples as f64 / time, begun.elapsed().as_secs_f64());
+            let speed = samples as f64 / time;
+            let seconds = begun.elapsed().as_secs_f64();
             print(format!(
                 "epoch={epoch} loss={loss:.4} accuracy={accuracy:.4} samples/s={speed:.0} \
                  seconds={seconds:.3}"
             ))?;
         }
-        options.checkpoint.iter().try_for_each(|path| trainer.save(path))?;
+        if let Some(path) = &options.checkpoint {
+            trainer.save(path)?;
+        }
     }
     trainer.finish_training()?;
     let own = evaluate(&net, &data.test, &test_share, &device)?;
@@ -202,7 +210,7 @@ fn train(
     Ok(print(format!("rank={} parameters={:016x}", bps.rank(), trainer.parameter_hash()?))?)
 }
 
-/// The share of these samples that the net gets right.
+/// Returns the fraction of `samples` that the net classifies correctly.
 fn evaluate(net: &Net, digits: &Digits, samples: &[usize], device: &Device) -> Result<f64> {
     let mut correct = 0;
     for batch in samples.chunks(64) {
@@ -213,7 +221,7 @@ fn evaluate(net: &Net, digits: &Digits, samples: &[usize], device: &Device) -> R
     Ok(f64::from(correct) / samples.len() as f64)
 }
 
-/// Drawn only by the root, and only on a terminal.
+/// Makes a progress bar, which only the root draws, and only on a terminal.
 fn progress_bar(is_root: bool, batches: usize) -> ProgressBar {
     let bar = if is_root { ProgressBar::new(batches as u64) } else { ProgressBar::hidden() };
     bar.with_finish(ProgressFinish::AndClear)

@@ -20,11 +20,13 @@ pub enum Mode {
 }
 
 impl Mode {
-    /// A synchronous step has the samples of all workers, and any other those of one.
+    /// The default learning rate. It grows with the workers in synchronous mode, where a step has
+    /// the samples of all of them.
     pub fn learning_rate(self, workers: usize) -> f64 {
         if self == Self::Sync { 0.01 * workers as f64 } else { 0.01 }
     }
 
+    /// Sets this mode on the trainer's builder.
     pub fn choose<M: Model>(
         self,
         bps: &Runtime,
@@ -33,8 +35,10 @@ impl Mode {
     ) -> Result<TrainerBuilder<M>> {
         let has_period = matches!(self, Self::Easgd | Self::Downpour);
         ensure!(has_period || period.is_none(), "--period needs --mode easgd or downpour");
-        let every =
-            |elastic| period.map(NonZeroU64::get).into_iter().fold(elastic, Elastic::period);
+        let every = |elastic: Elastic| match period {
+            Some(period) => elastic.period(period.get()),
+            None => elastic,
+        };
         Ok(match self {
             Self::Sync => builder,
             Self::Async => builder.kvstore(&KVStore::new(bps, StoreType::DistAsync)?),

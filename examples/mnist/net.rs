@@ -9,7 +9,7 @@ use rand_distr::{Distribution, StandardNormal};
 use crate::data::{CLASSES, MNIST_SIDE};
 
 const KERNEL: usize = 5;
-/// Each one's name and number of filters.
+/// The name and the number of filters of each convolution.
 const CONVOLUTIONS: [(&str, usize); 2] = [("conv1", 20), ("conv2", 50)];
 
 pub struct Net {
@@ -19,8 +19,8 @@ pub struct Net {
 }
 
 impl Net {
-    /// The classic net for MNIST's images. Smaller ones have no room for its convolutions, and get
-    /// its dense layers alone.
+    /// Builds the classic net for MNIST's images. Smaller images have no room for its convolutions,
+    /// and get its dense layers alone.
     pub fn new(varmap: &VarMap, mut side: usize, seed: u64, device: &Device) -> Result<Self> {
         let mut layers = Layers::new(varmap, seed, device);
         let mut convolutions = Vec::new();
@@ -29,14 +29,15 @@ impl Net {
             for (name, filters) in CONVOLUTIONS {
                 let filter = layers.dense(name, KERNEL * KERNEL * channels, filters)?;
                 convolutions.push(Convolution::new(filter, side)?);
-                (side, channels) = (pooled_side(side), filters);
+                side = pooled_side(side);
+                channels = filters;
             }
         }
         let hidden = layers.dense("hidden", side * side * channels, 512)?;
         Ok(Self { convolutions, hidden, output: layers.dense("output", 512, CLASSES)? })
     }
 
-    /// The same net, with its weights from `vb`.
+    /// Builds the same net, with its weights from `vb`.
     pub fn with_weights(&self, vb: &VarBuilder<'_>) -> Result<Self> {
         let dense = |name, like: &Linear| {
             let (outputs, inputs) = like.weight().dims2()?;
@@ -54,7 +55,7 @@ impl Net {
 }
 
 impl Module for Net {
-    /// From `[batch, pixels]` to a score for each class.
+    /// Maps images of shape `[batch, pixels]` to a score for each class.
     fn forward(&self, images: &Tensor) -> Result<Tensor> {
         let mut features = images.unsqueeze(2)?;
         for convolution in &self.convolutions {
@@ -76,7 +77,7 @@ impl Layers {
         Self { varmap: varmap.clone(), random: StdRng::seed_from_u64(seed), device: device.clone() }
     }
 
-    /// With He's initialisation.
+    /// Makes a dense layer with He's initialisation.
     fn dense(&mut self, name: &str, inputs: usize, outputs: usize) -> Result<Linear> {
         let zeros = |part: &str, shape: &[usize]| {
             let path = format!("{name}.{part}");
@@ -119,7 +120,8 @@ impl Convolution {
         let patches = images.index_select(&self.patches, 1)?;
         let responses = patches.reshape(((), KERNEL * KERNEL * channels))?.apply(&self.filter)?;
         let filters = responses.dim(1)?;
-        // The larger of two halves, twice: over the window's rows, then over its columns.
+        // Pooling takes the larger of two halves, twice: over the window's rows, then over its
+        // columns.
         let mut pooled = responses.reshape((batch, ()))?;
         for _ in 0..2 {
             let halves = pooled.chunk(2, 1)?;

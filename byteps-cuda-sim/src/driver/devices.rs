@@ -1,4 +1,4 @@
-//! Devices and contexts.
+//! The driver's functions for devices and contexts.
 
 use super::{Code, INVALID_DEVICE, call, device_call};
 use crate::machine::{CURRENT, Out, machine, require, violation, wait_until};
@@ -16,26 +16,26 @@ fn context_of(handle: usize) -> usize {
     context
 }
 
-/// The device's number on the machine.
+/// Maps a visible device's ordinal to its number on the machine.
 fn gpu(device: i32) -> Result<u8, Code> {
     machine().devices.get(device as usize).map(|device| device.gpu).ok_or(INVALID_DEVICE)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetCount(count: Out<i32>) -> Code {
-    device_call("cuDeviceGetCount", || count.give(machine().devices.len() as i32))
+    device_call("cuDeviceGetCount", || count.set(machine().devices.len() as i32))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGet(device: Out<i32>, ordinal: i32) -> Code {
-    device_call("cuDeviceGet", || gpu(ordinal).and_then(|_| device.give(ordinal)))
+    device_call("cuDeviceGet", || gpu(ordinal).and_then(|_| device.set(ordinal)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetName(name: Out<[u8; 14]>, room: i32, device: i32) -> Code {
     device_call("cuDeviceGetName", || {
         require!(room >= 14, "{room} bytes are too few for a name");
-        gpu(device).and_then(|_| name.give(*b"Simulated GPU\0"))
+        gpu(device).and_then(|_| name.set(*b"Simulated GPU\0"))
     })
 }
 
@@ -49,7 +49,7 @@ extern "C" fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, device: i32) -> Code {
     device_call("cuDeviceGetUuid_v2", || {
         let mut bytes = *b"simulated gpu # ";
         bytes[15] = gpu(device)?;
-        uuid.give(bytes)
+        uuid.set(bytes)
     })
 }
 
@@ -59,13 +59,13 @@ extern "C" fn cuDeviceGetPCIBusId(id: Out<[u8; 13]>, room: i32, device: i32) -> 
         require!(room >= 13, "{room} bytes are too few for a bus id");
         let mut bytes = [0; 13];
         bytes[..12].copy_from_slice(format!("0000:{:02x}:00.0", gpu(device)?).as_bytes());
-        id.give(bytes)
+        id.set(bytes)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: i32) -> Code {
-    device_call("cuDeviceTotalMem_v2", || gpu(device).and_then(|_| bytes.give(MEMORY_BYTES)))
+    device_call("cuDeviceTotalMem_v2", || gpu(device).and_then(|_| bytes.set(MEMORY_BYTES)))
 }
 
 #[unsafe(no_mangle)]
@@ -78,7 +78,7 @@ extern "C" fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: i32)
     const MEMORY_POOLS_SUPPORTED: u32 = 115;
     device_call("cuDeviceGetAttribute", || {
         gpu(device)?;
-        value.give(match attribute {
+        value.set(match attribute {
             CAN_MAP_HOST_MEMORY | UNIFIED_ADDRESSING | MEMORY_POOLS_SUPPORTED => 1,
             COMPUTE_CAPABILITY_MAJOR => 9,
             COMPUTE_CAPABILITY_MINOR | COMPUTE_MODE => 0,
@@ -92,7 +92,7 @@ extern "C" fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) -> Code
     device_call("cuDevicePrimaryCtxRetain", || {
         gpu(device)?;
         machine().retain(device as usize);
-        context.give(handle_of(device as usize))
+        context.set(handle_of(device as usize))
     })
 }
 
@@ -105,12 +105,12 @@ extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetCurrent(context: Out<usize>) -> Code {
-    device_call("cuCtxGetCurrent", || context.give(CURRENT.get().top().map_or(0, handle_of)))
+    device_call("cuCtxGetCurrent", || context.set(CURRENT.get().top().map_or(0, handle_of)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxGetDevice(device: Out<i32>) -> Code {
-    device_call("cuCtxGetDevice", || device.give(machine().current() as i32))
+    device_call("cuCtxGetDevice", || device.set(machine().current() as i32))
 }
 
 #[unsafe(no_mangle)]
@@ -135,11 +135,12 @@ extern "C" fn cuCtxPopCurrent_v2(popped: Out<usize>) -> Code {
     device_call("cuCtxPopCurrent_v2", || {
         let Some(context) = CURRENT.get().top() else { violation!("no context is current") };
         CURRENT.set(CURRENT.get().popped());
-        if popped.is_wanted() { popped.give(handle_of(context)) } else { Ok(()) }
+        if popped.is_wanted() { popped.set(handle_of(context)) } else { Ok(()) }
     })
 }
 
-/// It cannot be refused outright, because cudarc calls it before it makes its first stream.
+/// A device-wide sync. It cannot be refused outright, because cudarc calls it before it makes its
+/// first stream.
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> Code {
     call("cuCtxSynchronize", || {

@@ -18,17 +18,14 @@ fn allocate(len: usize) -> usize {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAlloc_v2(address: Out<usize>, len: usize) -> Code {
-    call(
-        "cuMemAlloc_v2",
-        || if len == 0 { Err(INVALID_VALUE) } else { address.give(allocate(len)) },
-    )
+    call("cuMemAlloc_v2", || if len == 0 { Err(INVALID_VALUE) } else { address.set(allocate(len)) })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAllocAsync(address: Out<usize>, len: usize, stream: usize) -> Code {
     call("cuMemAllocAsync", || {
         machine().stream(stream);
-        address.give(if len == 0 { 0 } else { allocate(len) })
+        address.set(if len == 0 { 0 } else { allocate(len) })
     })
 }
 
@@ -49,7 +46,8 @@ extern "C" fn cuMemFreeAsync(address: usize, stream: usize) -> Code {
         let mut machine = machine();
         let stream = machine.any_stream(stream);
         if address != 0 {
-            // At once if it can, which is the worst moment for work on other streams.
+            // The memory is freed at once if it can be, which is the worst moment for work on other
+            // streams.
             let mark = machine.enqueue(stream, Work::Free(address));
             machine.reach(mark);
         }
@@ -63,7 +61,7 @@ extern "C" fn cuPointerGetAttribute(value: Out<i32>, attribute: u32, address: us
     call("cuPointerGetAttribute", || {
         let (_, context) = machine().memory.allocation_at(address).ok_or(INVALID_VALUE)?;
         match attribute {
-            DEVICE_ORDINAL => value.give(context as i32),
+            DEVICE_ORDINAL => value.set(context as i32),
             _ => violation!("attribute {attribute} is not simulated"),
         }
     })
@@ -73,9 +71,11 @@ extern "C" fn cuPointerGetAttribute(value: Out<i32>, attribute: u32, address: us
 extern "C" fn cuMemHostRegister_v2(host: usize, len: usize, flags: u32) -> Code {
     call("cuMemHostRegister_v2", || {
         let mut machine = machine();
-        let is_allowed = machine.settings.pinning;
-        let pin = || machine.pin(Span::new(host, len), flags & PORTABLE != 0);
-        is_allowed.then(pin).ok_or(OUT_OF_MEMORY)
+        if !machine.settings.pinning {
+            return Err(OUT_OF_MEMORY);
+        }
+        machine.pin(Span::new(host, len), flags & PORTABLE != 0);
+        Ok(())
     })
 }
 
@@ -91,11 +91,12 @@ extern "C" fn cuMemHostUnregister(host: usize) -> Code {
 extern "C" fn cuMemHostGetDevicePointer_v2(address: Out<usize>, host: usize, _flags: u32) -> Code {
     call("cuMemHostGetDevicePointer_v2", || {
         let machine = machine();
-        address.give(machine.memory.map(machine.current(), host))
+        address.set(machine.memory.map(machine.current(), host))
     })
 }
 
-/// Puts work on `device`, a span in the current context, onto a stream. No bytes are no work.
+/// Queues work that uses `device`, a span in the current context, on a stream. An empty span queues
+/// nothing.
 fn enqueue(stream: usize, device: Span, work: impl FnOnce(&mut Machine) -> Work) -> Mark {
     let mut machine = machine();
     let stream = machine.stream(stream);
@@ -107,7 +108,8 @@ fn enqueue(stream: usize, device: Span, work: impl FnOnce(&mut Machine) -> Work)
     machine.enqueue(stream, work)
 }
 
-/// Pinned memory is read when the work runs, and pageable memory during the call.
+/// Queues a copy to the device. Pinned memory is read when the work runs, and pageable memory
+/// during the call.
 fn upload(to: Span, host: usize, stream: usize) -> Mark {
     let host = Span::new(host, to.len);
     enqueue(stream, to, |machine| {
@@ -121,7 +123,8 @@ fn upload(to: Span, host: usize, stream: usize) -> Mark {
     })
 }
 
-/// A copy to pageable memory blocks its caller until the stream has reached it.
+/// Queues a copy to the host. One to pageable memory blocks its caller until the stream has reached
+/// it.
 fn download(host: usize, from: Span, stream: usize, mut blocks: bool) -> Outcome {
     let host = Span::new(host, from.len);
     let mark = enqueue(stream, from, |machine| {

@@ -33,12 +33,13 @@ const CODES: [(Code, &CStr, &CStr); 8] = [
     (UNKNOWN, c"CUDA_ERROR_UNKNOWN", c"an injected error"),
 ];
 
-/// A call that works before `cuInit`.
+/// Runs the body of a function that works before `cuInit`, unless an error is injected.
 fn early_call(function: &'static str, body: impl FnOnce() -> Outcome) -> Code {
     if !enter(function) {
         return body().err().unwrap_or(SUCCESS);
     }
-    // No caller could recover if these failed and left things as they were.
+    // These calls take effect even when they report an injected error, since no caller could
+    // recover otherwise.
     let endings = ["Destroy", "Free", "Pop", "Release", "Synchronize", "Unregister"];
     if endings.iter().any(|word| function.contains(word)) {
         let _ = body();
@@ -46,7 +47,7 @@ fn early_call(function: &'static str, body: impl FnOnce() -> Outcome) -> Code {
     UNKNOWN
 }
 
-/// A call that works even after a sticky error.
+/// Runs the body of a function that needs `cuInit`, but works even after a sticky error.
 fn device_call(function: &'static str, body: impl FnOnce() -> Outcome) -> Code {
     early_call(function, || {
         require!(machine().is_initialised, "cuInit has not succeeded");
@@ -54,17 +55,17 @@ fn device_call(function: &'static str, body: impl FnOnce() -> Outcome) -> Code {
     })
 }
 
-/// A call that uses a context.
+/// Runs the body of a function that uses a context, and so fails after a sticky error.
 fn call(function: &'static str, body: impl FnOnce() -> Outcome) -> Code {
     device_call(function, || {
-        unbroken()?;
-        machine().wander();
-        body().and_then(|()| unbroken())
+        check_no_sticky_error()?;
+        machine().run_work_early();
+        body().and_then(|()| check_no_sticky_error())
     })
 }
 
-fn unbroken() -> Outcome {
-    if machine().is_broken { Err(ILLEGAL_ADDRESS) } else { Ok(()) }
+fn check_no_sticky_error() -> Outcome {
+    if machine().has_sticky_error { Err(ILLEGAL_ADDRESS) } else { Ok(()) }
 }
 
 #[unsafe(no_mangle)]
@@ -73,26 +74,26 @@ extern "C" fn cuInit(flags: u32) -> Code {
         require!(flags == 0, "the flags are {flags}");
         let mut machine = machine();
         machine.is_initialised = !machine.devices.is_empty();
-        machine.is_initialised.then_some(()).ok_or(NO_DEVICE)
+        if machine.is_initialised { Ok(()) } else { Err(NO_DEVICE) }
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDriverGetVersion(version: Out<i32>) -> Code {
-    early_call("cuDriverGetVersion", || version.give(12090))
+    early_call("cuDriverGetVersion", || version.set(12090))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGetErrorName(code: Code, name: Out<*const c_char>) -> Code {
-    early_call("cuGetErrorName", || name.give(words_for(code)?.0.as_ptr()))
+    early_call("cuGetErrorName", || name.set(name_and_text(code)?.0.as_ptr()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGetErrorString(code: Code, text: Out<*const c_char>) -> Code {
-    early_call("cuGetErrorString", || text.give(words_for(code)?.1.as_ptr()))
+    early_call("cuGetErrorString", || text.set(name_and_text(code)?.1.as_ptr()))
 }
 
-fn words_for(code: Code) -> Result<(&'static CStr, &'static CStr), Code> {
+fn name_and_text(code: Code) -> Result<(&'static CStr, &'static CStr), Code> {
     let known = CODES.into_iter().find(|known| known.0 == code);
     known.map(|(_, name, text)| (name, text)).ok_or(INVALID_VALUE)
 }

@@ -21,19 +21,19 @@ extern "C" fn cuCtxGetStreamPriorityRange(least: Out<i32>, greatest: Out<i32>) -
     call("cuCtxGetStreamPriorityRange", || {
         machine().current();
         let answers = [(least, 0), (greatest, -5)].into_iter();
-        answers.filter(|(out, _)| out.is_wanted()).try_for_each(|(out, value)| out.give(value))
+        answers.filter(|(out, _)| out.is_wanted()).try_for_each(|(out, value)| out.set(value))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamCreate(stream: Out<usize>, flags: u32) -> Code {
-    call("cuStreamCreate", || stream.give(machine().create_stream(flags != NON_BLOCKING, false)))
+    call("cuStreamCreate", || stream.set(machine().create_stream(flags != NON_BLOCKING, false)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamCreateWithPriority(stream: Out<usize>, flags: u32, _priority: i32) -> Code {
     call("cuStreamCreateWithPriority", || {
-        stream.give(machine().create_stream(flags != NON_BLOCKING, true))
+        stream.set(machine().create_stream(flags != NON_BLOCKING, true))
     })
 }
 
@@ -52,7 +52,7 @@ extern "C" fn cuStreamDestroy_v2(stream: usize) -> Code {
 extern "C" fn cuStreamQuery(stream: usize) -> Code {
     call("cuStreamQuery", || {
         let mark = end_of(stream);
-        machine().reach(mark).then_some(()).ok_or(NOT_READY)
+        if machine().reach(mark) { Ok(()) } else { Err(NOT_READY) }
     })
 }
 
@@ -95,9 +95,10 @@ extern "C" fn cuStreamWaitValue32_v2(stream: usize, at: usize, value: u32, flags
 extern "C" fn cuEventCreate(event: Out<usize>, _flags: u32) -> Code {
     call("cuEventCreate", || {
         let mut machine = machine();
-        let (context, handle) = (machine.current(), machine.new_handle());
-        machine.events.insert(handle, Event { context, mark: None, reluctance: 0 });
-        event.give(handle)
+        let context = machine.current();
+        let handle = machine.new_handle();
+        machine.events.insert(handle, Event { context, mark: None, not_ready_polls: 0 });
+        event.set(handle)
     })
 }
 
@@ -106,9 +107,10 @@ extern "C" fn cuEventRecord(event: usize, stream: usize) -> Code {
     call("cuEventRecord", || {
         let mark = Some(end_of(stream));
         let mut machine = machine();
-        let reluctance = machine.reluctance();
+        let not_ready_polls = machine.not_ready_polls();
         let event = machine.own_event(event);
-        (event.mark, event.reluctance) = (mark, reluctance);
+        event.mark = mark;
+        event.not_ready_polls = not_ready_polls;
         Ok(())
     })
 }
@@ -118,11 +120,11 @@ extern "C" fn cuEventQuery(event: usize) -> Code {
     call("cuEventQuery", || {
         let mut machine = machine();
         let event = machine.own_event(event);
-        if event.reluctance > 0 {
-            event.reluctance -= 1;
+        if event.not_ready_polls > 0 {
+            event.not_ready_polls -= 1;
             return Err(NOT_READY);
         }
-        event.mark.is_none_or(|mark| machine.reach(mark)).then_some(()).ok_or(NOT_READY)
+        if event.mark.is_none_or(|mark| machine.reach(mark)) { Ok(()) } else { Err(NOT_READY) }
     })
 }
 
@@ -131,7 +133,7 @@ extern "C" fn cuEventSynchronize(event: usize) -> Code {
     call("cuEventSynchronize", || {
         let mut machine = machine();
         let event = machine.own_event(event);
-        event.reluctance = 0;
+        event.not_ready_polls = 0;
         let mark = event.mark;
         drop(machine);
         mark.map_or(Ok(()), wait_for)

@@ -7,7 +7,8 @@ use crate::ledger::CONTEXTS;
 
 const DEPTH_MAX: usize = 16;
 
-/// A thread's contexts. It has no destructor, so that it still works in exit handlers.
+/// A thread's stack of current contexts. It has no destructor, so that it still works in exit
+/// handlers.
 #[derive(Clone, Copy)]
 pub(crate) struct Stack {
     contexts: [usize; DEPTH_MAX],
@@ -36,7 +37,7 @@ impl Stack {
 }
 
 pub(crate) struct Device {
-    /// Its number on the machine, whatever is visible.
+    /// The device's number on the machine, whichever devices are visible.
     pub gpu: u8,
     retains: usize,
 }
@@ -54,7 +55,7 @@ impl Machine {
         self.ledger.update(CONTEXTS, |gpus| gpus | 1 << device.gpu);
     }
 
-    /// The last release destroys all that the context holds.
+    /// Releases a primary context. The last release destroys all that the context holds.
     pub fn release(&mut self, context: usize) {
         self.require_alive(context);
         self.devices[context].retains -= 1;

@@ -8,9 +8,11 @@ use crate::ledger::{PINNED_BYTES, PINNED_BYTES_MAX};
 
 /// Device addresses start above any that the host can map, so that a host access faults.
 const DEVICE_BASE: usize = 0x00de << 48;
-/// A device sees pinned memory at its host address plus this. Real ones too may see it elsewhere.
+/// The offset from pinned memory's host address to its device address. Real devices too may see it
+/// elsewhere.
 const MAPPED_OFFSET: usize = 0x00aa << 48;
-/// As a float of any width this is a NaN, which spreads to whatever is computed from it.
+/// The byte that fills undefined memory. As a float of any width it is a NaN, which spreads to
+/// whatever is computed from it.
 const GARBAGE: u8 = 0xff;
 
 /// A range of device or host addresses.
@@ -48,7 +50,8 @@ struct Pinned {
 
 #[derive(Default)]
 pub(crate) struct Memory {
-    /// By address. None is used twice, so a use after free is always noticed.
+    /// The allocations, by address. No address is used twice, so a use after free is always
+    /// noticed.
     allocations: BTreeMap<usize, Allocation>,
     used: usize,
     pinned: Vec<Pinned>,
@@ -93,7 +96,7 @@ impl Memory {
         &mut self.allocations.get_mut(&address).expect("it was just found").bytes[range]
     }
 
-    pub fn spoil(&mut self, span: Span) {
+    pub fn fill_with_garbage(&mut self, span: Span) {
         self.bytes(span).fill(GARBAGE);
     }
 

@@ -35,12 +35,12 @@ pub(crate) struct Machine {
     pub ledger: Ledger,
     pub rng: Rng,
     pub is_initialised: bool,
-    /// A sticky error has struck.
-    pub is_broken: bool,
-    /// By ordinal.
+    /// Whether a sticky error has occurred.
+    pub has_sticky_error: bool,
+    /// The visible devices, by ordinal.
     pub devices: Vec<Device>,
     pub memory: Memory,
-    /// Destroyed streams stay, since their work goes on.
+    /// All streams. Destroyed ones stay, since their work goes on.
     pub streams: Vec<Stream>,
     pub events: BTreeMap<usize, Event>,
     pub communicators: BTreeMap<usize, Communicator>,
@@ -73,7 +73,7 @@ pub(crate) fn enter(function: &'static str) -> bool {
     machine.ledger.add(FAULTS, 1);
     match injection.fault {
         Fault::Error => return true,
-        Fault::Sticky => machine.break_down(),
+        Fault::Sticky => machine.inject_sticky_error(),
         Fault::AsyncNccl => machine.communicators.values_mut().for_each(Communicator::lose_peer),
         Fault::Kill => {
             // SAFETY: `raise` touches no memory.
@@ -91,7 +91,7 @@ impl Machine {
             ledger: Ledger::create(&SETTINGS.directory),
             rng: Rng::with_seed(SETTINGS.seed ^ rank << 32),
             is_initialised: false,
-            is_broken: false,
+            has_sticky_error: false,
             devices: SETTINGS.visible_gpus().into_iter().map(Device::new).collect(),
             memory: Memory::default(),
             streams: Vec::new(),
@@ -101,25 +101,26 @@ impl Machine {
         }
     }
 
-    /// A value for an opaque pointer. None is used twice, so a stale one is always noticed.
+    /// Returns a new value for an opaque pointer. None is used twice, so a stale one is always
+    /// noticed.
     pub fn new_handle(&mut self) -> usize {
         self.handles += 1;
         self.handles << 8
     }
 
-    /// How many times to answer "not yet" to a question that could be answered "yes".
-    pub fn reluctance(&mut self) -> u8 {
+    /// Draws how many times a query answers "not ready" although it could answer "ready".
+    pub fn not_ready_polls(&mut self) -> u8 {
         self.rng.choice([0, 0, 1, 3]).expect("there are choices")
     }
 
-    fn break_down(&mut self) {
-        self.is_broken = true;
+    fn inject_sticky_error(&mut self) {
+        self.has_sticky_error = true;
         self.streams.iter_mut().for_each(Stream::lose_work);
         self.communicators.values_mut().for_each(Communicator::lose_device);
     }
 }
 
-/// Tells the test, and ends the process, so that no caller can overlook it.
+/// Records a violation for the test and ends the process, so that no caller can overlook it.
 pub(crate) fn report_violation(what: fmt::Arguments<'_>) -> ! {
     let who =
         settings::rank().map_or(format!("process {}", process::id()), |r| format!("rank {r}"));
@@ -136,12 +137,12 @@ macro_rules! violation {
 }
 
 macro_rules! require {
-    ($condition:expr, $($what:tt)*) => {
-        match $condition {
-            true => {}
-            false => $crate::machine::violation!($($what)*),
+    ($condition:expr, $($what:tt)*) => {{
+        let holds: bool = $condition;
+        if !holds {
+            $crate::machine::violation!($($what)*)
         }
-    };
+    }};
 }
 pub(crate) use {require, violation};
 
@@ -154,8 +155,9 @@ impl<T> Out<T> {
         !self.0.is_null()
     }
 
-    /// It never fails, and returns what its callers do.
-    pub fn give<E>(&self, value: T) -> Result<(), E> {
+    /// Writes the result. It never fails, and returns `Ok` so that a function's body can end with
+    /// it.
+    pub fn set<E>(&self, value: T) -> Result<(), E> {
         require!(self.is_wanted(), "the pointer for the result is null");
         // SAFETY: each function's C contract has its caller pass room for a `T` here.
         unsafe { self.0.write_unaligned(value) };

@@ -22,7 +22,8 @@ pub(crate) struct Event {
     pub context: usize,
     /// An event that was never recorded counts as passed.
     pub mark: Option<Mark>,
-    pub reluctance: u8,
+    /// How many more queries answer "not ready", whatever the stream has done.
+    pub not_ready_polls: u8,
 }
 
 pub(crate) enum Work {
@@ -96,7 +97,7 @@ impl Stream {
 }
 
 impl Machine {
-    /// Returns its handle.
+    /// Creates a stream in the current context, and returns its handle.
     pub fn create_stream(&mut self, is_blocking: bool, has_priority: bool) -> usize {
         let handle = self.new_handle();
         let stream = self.add_stream(handle, None);
@@ -135,7 +136,8 @@ impl Machine {
         }
     }
 
-    /// The same, for a call that depends on the stream's order and needs its context.
+    /// Does what [`Self::any_stream`] does, for a call that depends on the stream's order and needs
+    /// its context.
     pub fn stream(&mut self, handle: usize) -> usize {
         let stream = self.any_stream(handle);
         self.require_current(self.streams[stream].context, "stream");
@@ -149,7 +151,7 @@ impl Machine {
         event.unwrap_or_else(|| violation!("the event is destroyed or unknown"))
     }
 
-    /// The same, for a call that needs the event's context.
+    /// Looks an event up, for a call that needs the event's context to be current.
     pub fn own_event(&mut self, handle: usize) -> &mut Event {
         let context = self.event(handle).context;
         self.require_current(context, "event");
@@ -161,7 +163,7 @@ impl Machine {
         Mark { stream, position: done + pending.len() as u64 }
     }
 
-    /// The point after all that new work on `stream` would have to wait for.
+    /// Returns the point in `stream` after all work that new work on it would have to wait for.
     pub fn mark(&mut self, stream: usize) -> Mark {
         let own = &self.streams[stream];
         let is_tied = |(_, other): &(usize, &Stream)| {
@@ -187,7 +189,7 @@ impl Machine {
     }
 
     /// Under an odd seed, runs some work that no one has asked for.
-    pub fn wander(&mut self) {
+    pub fn run_work_early(&mut self) {
         while self.settings.seed % 2 == 1 && self.rng.u8(..3) == 0 {
             let busy = (0..self.streams.len()).filter(|&stream| self.streams[stream].is_busy());
             let Some(stream) = self.rng.choice(busy.collect::<Vec<_>>()) else { return };
@@ -214,9 +216,10 @@ impl Machine {
         }
         let work = self.streams[stream].pending.pop_front().expect("the stream is busy");
         let has_run = self.run(&work);
-        match has_run {
-            true => self.streams[stream].done += 1,
-            false => self.streams[stream].pending.push_front(work),
+        if has_run {
+            self.streams[stream].done += 1;
+        } else {
+            self.streams[stream].pending.push_front(work);
         }
         has_run
     }

@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use crate::machine::violation;
 
-/// Changes each element of the first slice by the one at the same place in the second, which
+/// Combines each element of the first slice with the one at the same index in the second, which
 /// repeats if it is shorter.
 type Operation = fn(&mut [u8], &[u8]);
 

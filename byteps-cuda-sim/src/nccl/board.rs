@@ -1,22 +1,23 @@
 //! How a communicator's ranks reach each other, in one process or many: through files.
 //!
-//! The board has a row of single bytes for each rank, so that no write is ever seen in part. A rank
-//! posts a group by writing it to one of two files and then counting it on the board. Two are
-//! enough: it posts group `n + 2` only after all have posted `n + 1`, and so are done with `n`.
+//! One shared file, the *board*, has a row of single bytes for each rank, so that no write is ever
+//! seen in part. A rank posts a group by writing it to one of two files of its own, and then
+//! counting it on the board. Two are enough: it posts group `n + 2` only after all ranks have
+//! posted `n + 1`, and so are done with `n`.
 
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-/// What a rank has made known.
+/// One rank's state, as the other ranks see it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Row {
     /// The communicator's size, or zero if the rank has not joined.
     pub size: u8,
     pub gpu: u8,
-    /// Whether it has ended its first group.
+    /// Whether the rank has launched its first group.
     pub has_called: bool,
-    /// The groups that it has posted, modulo 256.
+    /// The number of groups that the rank has posted, modulo 256.
     pub posted: u8,
 }
 
@@ -43,7 +44,7 @@ impl Board {
         self.hosts[rank].write_all_at(host, 0).expect("a host's name is writable");
     }
 
-    /// NCCL, too, looks only at the start of a long name.
+    /// Reads the start of a rank's `NCCL_HOSTID`. NCCL, too, looks only at the start of a long one.
     pub fn host(&self, rank: usize) -> [u8; 1023] {
         let mut host = [0; _];
         self.hosts[rank].read_at(&mut host, 0).expect("a host's name is readable");
@@ -89,7 +90,8 @@ impl Board {
             bytes
         };
         let bytes = read(usize::from_ne_bytes(read(8, 0).try_into().expect("eight bytes")), 8);
-        let (mut rest, mut parts) = (&bytes[..], Vec::new());
+        let mut rest = &bytes[..];
+        let mut parts = Vec::new();
         while let Some((len, after)) = rest.split_first_chunk() {
             let (part, after) = after.split_at(usize::from_ne_bytes(*len));
             parts.push(part.to_vec());

@@ -5,27 +5,27 @@ use std::mem::ManuallyDrop;
 use std::slice;
 
 use super::arithmetic::DataType;
-use super::collective::{Collective, Group, Kind};
-use super::{Code, Outcome, SYSTEM_ERROR, call, call_or_fail, conclude};
+use super::collective::{Collective, CollectiveKind, Group};
+use super::{Code, Communicator, Outcome, SYSTEM_ERROR, call, call_or_fail, finish_call};
 use crate::machine::{Machine, Out, Span, machine, require, violation};
 
 const SUM: u32 = 0;
 const HOST_IMMEDIATE: u32 = 1;
 
 /// A thread's calls since its outermost `ncclGroupStart`.
-struct Open {
+struct OpenGroup {
     depth: usize,
     group: Option<Group>,
     error: Option<Code>,
 }
 
 thread_local! {
-    /// It has no destructor, so that it still works in exit handlers.
-    static OPEN: ManuallyDrop<RefCell<Open>> =
-        const { ManuallyDrop::new(RefCell::new(Open { depth: 0, group: None, error: None })) };
+    /// The thread's open group. It has no destructor, so that it still works in exit handlers.
+    static OPEN: ManuallyDrop<RefCell<OpenGroup>> =
+        const { ManuallyDrop::new(RefCell::new(OpenGroup { depth: 0, group: None, error: None })) };
 }
 
-fn with_open<R>(change: impl FnOnce(&mut Open) -> R) -> R {
+fn with_open<R>(change: impl FnOnce(&mut OpenGroup) -> R) -> R {
     OPEN.with(|open| change(&mut open.borrow_mut()))
 }
 
@@ -33,7 +33,8 @@ pub(super) fn is_in_group() -> bool {
     with_open(|open| open.depth > 0)
 }
 
-/// Leaves one level of grouping, with the first error inside it. The last level launches the group.
+/// Leaves one level of grouping, and keeps the group's first error. Leaving the last level launches
+/// the group.
 fn end_group(outcome: Outcome) -> Outcome {
     let ended = with_open(|open| {
         require!(open.depth > 0, "no group is open");
@@ -51,7 +52,7 @@ fn end_group(outcome: Outcome) -> Outcome {
         Some((Some(group), None)) => {
             let comm = group.communicator;
             machine().launch(group)?;
-            conclude(comm)
+            finish_call(comm)
         }
     }
 }
@@ -85,7 +86,7 @@ extern "C" fn ncclRedOpCreatePreMulSum(
         let mut machine = machine();
         let handle = machine.new_handle() as u32;
         machine.ready(comm)?.operators.insert(handle, (data_type, scalar.to_vec()));
-        operator.give(handle)
+        operator.set(handle)
     })
 }
 
@@ -110,7 +111,7 @@ struct Arguments {
 }
 
 impl Arguments {
-    fn call(self, function: &'static str, kind: Kind) -> Code {
+    fn call(self, function: &'static str, kind: CollectiveKind) -> Code {
         call_or_fail(function, |fails| {
             with_open(|open| open.depth += 1);
             let added = if fails { Err(SYSTEM_ERROR) } else { self.add_to_group(kind) };
@@ -118,7 +119,7 @@ impl Arguments {
         })
     }
 
-    fn add_to_group(&self, kind: Kind) -> Outcome {
+    fn add_to_group(&self, kind: CollectiveKind) -> Outcome {
         let mut machine = machine();
         let context = machine.ready(self.comm)?.context;
         machine.require_current(context, "communicator");
@@ -140,9 +141,9 @@ impl Arguments {
         Ok(())
     }
 
-    fn checked(&self, machine: &mut Machine, kind: Kind) -> Collective {
+    fn checked(&self, machine: &mut Machine, kind: CollectiveKind) -> Collective {
         let comm = machine.communicator(self.comm);
-        let (context, rank, size) = (comm.context, comm.rank, comm.size);
+        let Communicator { context, rank, size, .. } = *comm;
         let factor = match comm.operators.get(&self.operator) {
             _ if self.operator == SUM => None,
             Some((data_type, scalar)) if *data_type == self.data_type => Some(scalar.clone()),
@@ -153,13 +154,15 @@ impl Arguments {
         let len = self.count * data_type.size;
         // Whether this rank sends and receives, how many pieces it gets, and which is its own.
         let (sends, receives, pieces, own) = match kind {
-            Kind::Reduce { root } | Kind::Broadcast { root } if root >= size => {
+            CollectiveKind::Reduce { root } | CollectiveKind::Broadcast { root }
+                if root >= size =>
+            {
                 violation!("the root is {root}, among {size} ranks")
             }
-            Kind::AllReduce => (true, true, 1, 0),
-            Kind::Reduce { root } => (true, rank == root, 1, 0),
-            Kind::Broadcast { root } => (rank == root, true, 1, 0),
-            Kind::AllGather => (true, true, size, rank),
+            CollectiveKind::AllReduce => (true, true, 1, 0),
+            CollectiveKind::Reduce { root } => (true, rank == root, 1, 0),
+            CollectiveKind::Broadcast { root } => (rank == root, true, 1, 0),
+            CollectiveKind::AllGather => (true, true, size, rank),
         };
         let send = sends.then(|| Span::new(self.send, len));
         let receive = receives.then(|| Span::new(self.receive, pieces * len));
@@ -186,7 +189,7 @@ extern "C" fn ncclAllReduce(
     stream: usize,
 ) -> Code {
     Arguments { send, receive, count, data_type, operator, comm, stream }
-        .call("ncclAllReduce", Kind::AllReduce)
+        .call("ncclAllReduce", CollectiveKind::AllReduce)
 }
 
 #[unsafe(no_mangle)]
@@ -201,7 +204,7 @@ extern "C" fn ncclReduce(
     stream: usize,
 ) -> Code {
     Arguments { send, receive, count, data_type, operator, comm, stream }
-        .call("ncclReduce", Kind::Reduce { root: root as usize })
+        .call("ncclReduce", CollectiveKind::Reduce { root: root as usize })
 }
 
 #[unsafe(no_mangle)]
@@ -215,7 +218,7 @@ extern "C" fn ncclBroadcast(
     stream: usize,
 ) -> Code {
     Arguments { send, receive, count, data_type, operator: SUM, comm, stream }
-        .call("ncclBroadcast", Kind::Broadcast { root: root as usize })
+        .call("ncclBroadcast", CollectiveKind::Broadcast { root: root as usize })
 }
 
 #[unsafe(no_mangle)]
@@ -228,5 +231,5 @@ extern "C" fn ncclAllGather(
     stream: usize,
 ) -> Code {
     Arguments { send, receive, count, data_type, operator: SUM, comm, stream }
-        .call("ncclAllGather", Kind::AllGather)
+        .call("ncclAllGather", CollectiveKind::AllGather)
 }

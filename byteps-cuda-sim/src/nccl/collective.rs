@@ -4,7 +4,7 @@ use super::arithmetic::DataType;
 use crate::machine::{Machine, Memory, Span, require};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum CollectiveKind {
     AllReduce,
     Reduce { root: usize },
     Broadcast { root: usize },
@@ -12,19 +12,19 @@ pub(super) enum Kind {
 }
 
 pub(super) struct Collective {
-    pub kind: Kind,
+    pub kind: CollectiveKind,
     pub count: usize,
     pub data_type: DataType,
     /// The scalar of a pre-multiplied sum.
     pub factor: Option<Vec<u8>>,
-    /// Only the root sends a broadcast.
+    /// The input buffer. In a broadcast only the root has one.
     pub send: Option<Span>,
-    /// Only the root receives a reduce.
+    /// The output buffer. In a reduce only the root has one.
     pub receive: Option<Span>,
 }
 
 impl Collective {
-    /// All that must be the same on every rank.
+    /// Describes everything about the call that must be the same on every rank.
     fn describe(&self) -> String {
         let scaled = if self.factor.is_some() { ", pre-multiplied" } else { "" };
         format!("{:?} of {} {}{scaled}", self.kind, self.count, self.data_type.name)
@@ -34,7 +34,8 @@ impl Collective {
         [self.send, self.receive].into_iter().flatten().any(|own| own.overlaps(span))
     }
 
-    /// The calls of a group run in any order, so none may write what another uses.
+    /// Whether either call writes what the other uses, which is not allowed: the calls of a group
+    /// run in any order.
     pub fn conflicts_with(&self, other: &Self) -> bool {
         self.receive.is_some_and(|span| other.touches(span))
             || other.receive.is_some_and(|span| self.touches(span))
@@ -48,15 +49,18 @@ impl Collective {
         bytes
     }
 
-    /// A sum goes round the ranks from `first`, since NCCL promises no order.
+    /// Computes the call's output. A sum goes round the ranks from `first`, since NCCL promises no
+    /// order.
     fn result(&self, mut contributions: Vec<&[u8]>, first: usize) -> Vec<u8> {
         match self.kind {
-            Kind::Broadcast { root } => contributions[root].to_vec(),
-            Kind::AllGather => contributions.concat(),
-            Kind::AllReduce | Kind::Reduce { .. } => {
+            CollectiveKind::Broadcast { root } => contributions[root].to_vec(),
+            CollectiveKind::AllGather => contributions.concat(),
+            CollectiveKind::AllReduce | CollectiveKind::Reduce { .. } => {
                 contributions.rotate_left(first);
                 let mut sum = contributions[0].to_vec();
-                contributions[1..].iter().for_each(|next| (self.data_type.add)(&mut sum, next));
+                for next in &contributions[1..] {
+                    (self.data_type.add)(&mut sum, next);
+                }
                 sum
             }
         }
@@ -67,13 +71,13 @@ impl Collective {
 pub(crate) struct Group {
     pub(super) communicator: usize,
     pub(super) stream: usize,
-    /// How many groups the communicator had before it.
+    /// How many groups the communicator had before this one.
     pub(super) number: u64,
     pub(super) calls: Vec<Collective>,
 }
 
 impl Group {
-    /// What peers receive from a kernel that is aborted: valid flags over stale data.
+    /// Returns what peers receive from a kernel that is aborted: valid flags over stale data.
     pub(super) fn stale(&self) -> Vec<Vec<u8>> {
         let data = self.calls.iter().map(|call| vec![0x42; call.count * call.data_type.size]);
         [self.describe().into_bytes()].into_iter().chain(data).collect()
@@ -89,12 +93,13 @@ impl Group {
 }
 
 impl Machine {
-    /// Returns false while the group waits for a rank.
+    /// Runs a group that its stream has reached. Returns false while the group waits for a rank.
     pub fn run_collectives(&mut self, group: &Group) -> bool {
         let Some(comm) = self.communicators.get_mut(&group.communicator) else {
             // After an abort the kernels exit, and the stream goes on as if all were well.
-            let outputs = group.calls.iter().filter_map(|call| call.receive);
-            outputs.for_each(|span| self.memory.spoil(span));
+            for span in group.calls.iter().filter_map(|call| call.receive) {
+                self.memory.fill_with_garbage(span);
+            }
             return true;
         };
         if comm.error.is_some() || comm.finished != group.number {

@@ -16,7 +16,7 @@ static LAUNCHED: Condvar = Condvar::new();
 /// A call that has returned, and whose success the caller has not yet been told.
 enum Progress {
     Joining,
-    /// The group is here until it is on its stream.
+    /// A group is being launched. It is kept here until it is on its stream.
     Launching {
         stream: usize,
         group: Option<Group>,
@@ -38,16 +38,17 @@ pub(crate) struct Communicator {
     /// The end of each group that is on a stream and may not have finished, with its number.
     marks: VecDeque<(u64, Mark)>,
     progress: Option<Progress>,
-    reluctance: u8,
+    not_ready_polls: u8,
     /// For each group on the stream, what peers would get if it were aborted.
     stale: BTreeMap<u64, Vec<Vec<u8>>>,
 }
 
 impl Communicator {
-    /// An aborted kernel stops waiting but still signals its peers, whose kernels then end normally.
+    /// Posts stale data for the group under way, on an abort. An aborted kernel stops waiting but
+    /// still signals its peers, whose kernels then end normally.
     pub(super) fn flush(&mut self) {
-        if let (Some(parts), true) =
-            (self.stale.get(&self.finished), self.row.posted == self.finished as u8)
+        if let Some(parts) = self.stale.get(&self.finished)
+            && self.row.posted == self.finished as u8
         {
             self.board.post(self.rank, self.finished, parts);
             self.row.posted = (self.finished + 1) as u8;
@@ -97,9 +98,10 @@ impl Communicator {
 }
 
 impl Machine {
-    /// Returns its handle.
+    /// Starts to join a communicator, and returns its handle.
     pub(super) fn join(&mut self, id: u128, rank: usize, size: u8, is_blocking: bool) -> usize {
-        let (context, handle) = (self.current(), self.new_handle());
+        let context = self.current();
+        let handle = self.new_handle();
         let board = Board::open(&self.settings.directory, id, size.into());
         require!(board.rows()[rank].size == 0, "NCCL rank {rank} has joined with this id before");
         board.set_host(rank, env::var_os("NCCL_HOSTID").unwrap_or_default().as_encoded_bytes());
@@ -117,7 +119,7 @@ impl Machine {
             stale: BTreeMap::new(),
             marks: VecDeque::new(),
             progress: Some(Progress::Joining),
-            reluctance: self.reluctance(),
+            not_ready_polls: self.not_ready_polls(),
         };
         comm.publish();
         self.communicators.insert(handle, comm);
@@ -131,7 +133,7 @@ impl Machine {
         comm.unwrap_or_else(|| violation!("the communicator is aborted, destroyed or unknown"))
     }
 
-    /// The same, for a call that the communicator must be ready for.
+    /// Looks a communicator up, for a call that it must be ready for.
     pub(super) fn ready(&mut self, handle: usize) -> Result<&mut Communicator, Code> {
         let comm = self.communicator(handle);
         require!(comm.progress.is_none(), "the communicator's last call is still in progress");
@@ -139,24 +141,24 @@ impl Machine {
     }
 
     pub(super) fn launch(&mut self, mut group: Group) -> Outcome {
-        let reluctance = self.reluctance();
+        let not_ready_polls = self.not_ready_polls();
         self.require_current(self.streams[group.stream].context, "group's stream");
         let comm = self.ready(group.communicator)?;
         group.number = comm.launched;
         comm.launched += 1;
         comm.row.has_called = true;
         comm.publish();
-        comm.reluctance = reluctance;
+        comm.not_ready_polls = not_ready_polls;
         comm.progress = Some(Progress::Launching { stream: group.stream, group: Some(group) });
         LAUNCHED.notify_one();
         Ok(())
     }
 
-    /// Takes the call in progress a step on. Returns whether it is over.
+    /// Moves the call in progress one step on. Returns whether it has finished.
     fn advance(&mut self, handle: usize) -> bool {
         let comm = self.communicator(handle);
-        if comm.reluctance > 0 {
-            comm.reluctance -= 1;
+        if comm.not_ready_polls > 0 {
+            comm.not_ready_polls -= 1;
             return false;
         }
         match &mut comm.progress {
@@ -177,7 +179,8 @@ impl Machine {
         }
     }
 
-    /// The communicator's state, which its caller is about to be told.
+    /// Returns the communicator's state, for reporting to the caller. A result other than "in
+    /// progress" ends the call in progress.
     pub(super) fn poll(&mut self, handle: usize) -> Outcome {
         if self.communicator(handle).error.is_none() && !self.advance(handle) {
             return Err(IN_PROGRESS);
@@ -205,14 +208,17 @@ impl Machine {
     }
 }
 
-/// A real GPU works whether or not its process is looking. Without work it costs the process nothing,
-/// so neither may this thread: its looks alone take a hundredth of a core, all that an idle rank may.
+/// Runs the groups that other ranks wait for, as a real GPU works whether or not its process is
+/// polling. The thread sleeps while there is no work, because its polls alone would take a
+/// hundredth of a core, which is all that an idle rank may use.
 fn serve_peers() {
     loop {
         thread::sleep(Duration::from_millis(2));
         let mut machine = machine();
         let handles: Vec<_> = machine.communicators.keys().copied().collect();
-        handles.into_iter().for_each(|handle| machine.serve(handle));
+        for handle in handles {
+            machine.serve(handle);
+        }
         if !machine.communicators.values().any(Communicator::has_group_to_run) {
             drop(LAUNCHED.wait(machine));
         }

@@ -1,5 +1,5 @@
-//! The functions of `libnccl`, with the signatures and codes of `nccl.h`: here those that make and
-//! end a communicator.
+//! The functions of `libnccl`, with the signatures and codes of `nccl.h`. This file has those that
+//! make and end a communicator.
 
 mod arithmetic;
 mod board;
@@ -43,13 +43,15 @@ fn call(function: &'static str, body: impl FnOnce() -> Outcome) -> Code {
     call_or_fail(function, |fails| if fails { Err(SYSTEM_ERROR) } else { body() })
 }
 
-/// For calls that have something to do even when an error is injected.
+/// Runs a function's body, which is told whether an error is injected. This is for calls that have
+/// something to do even then.
 fn call_or_fail(function: &'static str, body: impl FnOnce(bool) -> Outcome) -> Code {
     body(enter(function)).err().unwrap_or(SUCCESS)
 }
 
-/// What a call that has just set a communicator to work returns. A blocking one waits for the end.
-fn conclude(comm: usize) -> Outcome {
+/// Returns the result of a call that has just given a communicator work. A blocking communicator
+/// first waits for the call to finish.
+fn finish_call(comm: usize) -> Outcome {
     let mut outcome = Ok(());
     wait_until(|machine| {
         outcome = machine.poll(comm);
@@ -60,7 +62,7 @@ fn conclude(comm: usize) -> Outcome {
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetVersion(version: Out<i32>) -> Code {
-    call("ncclGetVersion", || version.give(machine().settings.nccl_version))
+    call("ncclGetVersion", || version.set(machine().settings.nccl_version))
 }
 
 #[unsafe(no_mangle)]
@@ -88,7 +90,7 @@ extern "C" fn ncclGetUniqueId(id: Out<UniqueId>) -> Code {
     call("ncclGetUniqueId", || {
         let mut parts = [ID_MARK; 8];
         parts[1] = (u128::from(process::id()) << 64 | machine().new_handle() as u128).to_ne_bytes();
-        id.give(UniqueId(parts))
+        id.set(UniqueId(parts))
     })
 }
 
@@ -96,12 +98,12 @@ fn init(comm: Out<usize>, size: i32, id: UniqueId, rank: i32, is_blocking: bool)
     require!((0..size).contains(&rank) && size < 256, "rank {rank} of {size}");
     require!([id.0[0], id.0[7]] == [ID_MARK; 2], "the id is not from ncclGetUniqueId");
     require!(!calls::is_in_group(), "joining inside a group is not simulated");
-    if machine().is_broken {
+    if machine().has_sticky_error {
         return Err(UNHANDLED_CUDA_ERROR);
     }
     let id = u128::from_ne_bytes(id.0[1]);
     let handle = machine().join(id, rank as usize, size as u8, is_blocking);
-    comm.give(handle).and_then(|()| conclude(handle))
+    comm.set(handle).and_then(|()| finish_call(handle))
 }
 
 #[unsafe(no_mangle)]
@@ -130,7 +132,7 @@ extern "C" fn ncclCommInitRankConfig(
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommGetAsyncError(comm: usize, state: Out<Code>) -> Code {
-    call("ncclCommGetAsyncError", || state.give(machine().poll(comm).err().unwrap_or(SUCCESS)))
+    call("ncclCommGetAsyncError", || state.set(machine().poll(comm).err().unwrap_or(SUCCESS)))
 }
 
 #[unsafe(no_mangle)]

@@ -12,7 +12,7 @@ _LEGACY_DEFAULT_STREAM = 1
 
 
 def export(array: Any) -> object:
-    """A DLPack capsule of the array itself, and never of a copy."""
+    """Returns a DLPack capsule of the array's own memory, and never of a copy."""
     if not hasattr(array, "__dlpack__"):
         raise InputError(
             f"a {type(array).__name__} is no array; pass one of NumPy, or any with __dlpack__"

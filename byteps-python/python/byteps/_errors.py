@@ -1,8 +1,11 @@
-"""What byteps raises."""
+"""The exceptions that byteps raises."""
 
 
 class Error(RuntimeError):
-    """Unless a subclass says otherwise, the job is over, and every later call raises the same."""
+    """The base class of byteps's exceptions.
+
+    Unless a subclass says otherwise, the job is over, and every later call raises the same error.
+    """
 
     __module__ = "byteps"
 
@@ -47,7 +50,7 @@ class DeadlockError(Error):
 
 
 def of_kind(kind: str, message: str, culprit: int | None) -> Error:
-    """The exception for an `ErrorKind` of Rust's."""
+    """Builds the exception for the Rust `ErrorKind` named `kind`."""
     error: Error = globals().get(f"{kind}Error", Error)(message)
     error.culprit = culprit
     return error

@@ -26,7 +26,10 @@ def init(lazy: bool = True) -> None:
 
 
 def shutdown() -> None:
-    """Ends this rank's part, and serves the others until they have too. Exiting does the same."""
+    """Ends this rank's part in the job, and serves the other ranks until they have shut down too.
+
+    Exiting the process does the same.
+    """
     global _job
     job, _job = _job, None
     if job is not None:
@@ -34,12 +37,12 @@ def shutdown() -> None:
 
 
 def suspend() -> None:
-    """The same as `shutdown`."""
+    """Does the same as `shutdown`."""
     shutdown()
 
 
 def resume(num_workers: int, num_servers: int, global_rank: int, context: object = None) -> None:
-    """Joins a job again, with BytePS's variables for these numbers."""
+    """Joins a job again, after setting BytePS's environment variables to these numbers."""
     os.environ["DMLC_NUM_WORKER"] = str(num_workers)
     os.environ["DMLC_NUM_SERVER"] = str(num_servers)
     os.environ["BYTEPS_GLOBAL_RANK"] = str(global_rank)
@@ -52,7 +55,7 @@ def abort(reason: str) -> None:
 
 
 def rank() -> int:
-    """This rank, from 0."""
+    """This process's rank, from 0."""
     return current().rank
 
 
@@ -67,5 +70,5 @@ def local_rank() -> int:
 
 
 def local_size() -> int:
-    """The number of ranks on its host."""
+    """The number of ranks on this rank's host."""
     return current().local_size

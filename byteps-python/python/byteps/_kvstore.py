@@ -54,8 +54,10 @@ def _rows(indices: Any) -> list[int]:
 
 
 class KVStore:
-    """Values that the job keeps under keys. Without an optimizer, the sum of the workers' pushes
-    replaces a value; with one, it is its gradient.
+    """Values that the job keeps under keys, as in MXNet.
+
+    Without an optimizer, the sum of the workers' pushes replaces a value. With one, that sum is the
+    value's gradient.
 
     A `key` may be a list of keys, with one item for each in `value` and `out`. An item may be a list of
     arrays, one for each device. All workers call `init`, `broadcast`, `set_optimizer`,
@@ -63,7 +65,7 @@ class KVStore:
     """
 
     def __init__(self, name: str = "local", *, staleness: int | None = None) -> None:
-        """`name` is "local", "device", "dist_sync", "dist_device_sync" or "dist_async".
+        """Creates a store of kind "local", "device", "dist_sync", "dist_device_sync" or "dist_async".
 
         A distributed store calls `byteps.init`. On "dist_async", `staleness` bounds by how many pushes a
         worker may be ahead of the slowest.
@@ -99,7 +101,7 @@ class KVStore:
         )
 
     def broadcast(self, key: Keys, value: Any, out: Any, priority: int = 0) -> None:
-        """An `init`, and then a `pull`."""
+        """Calls `init`, and then `pull`."""
         self.init(key, value)
         self.pull(key, out, priority)
 
@@ -129,7 +131,7 @@ class KVStore:
         self._store.pull(keys, [_exported(one) for one in outputs], priority)
 
     def pushpull(self, key: Keys, value: Any, out: Any = None, priority: int = 0) -> None:
-        """A `push` and then a `pull`; without `out`, into the value itself."""
+        """Does a `push` and then a `pull`, into `out` or else into the value itself."""
         out = value if out is None else out
         if isinstance(key, list | tuple) or any(
             isinstance(one, RowSparse) for one in _listed(value)
@@ -141,14 +143,17 @@ class KVStore:
     def row_sparse_pull(
         self, key: Key, out: Any = None, priority: int = 0, row_ids: Any = None
     ) -> list[int]:
-        """Pulls some rows to the front of `out`. Returns their indices, which are sorted and each once."""
+        """Pulls the given rows to the front of `out`, and returns their indices, sorted and unique."""
         if row_ids is None:
             raise InputError("row_sparse_pull needs row_ids")
         rows = _rows(row_ids), self._row_lengths.get(_key(key), 1)
         return self._store.pull_rows(_key(key), rows, _exported(out), priority)
 
     def set_optimizer(self, optimizer: str, **settings: float) -> None:
-        """Makes later pushes gradients for MXNet's "sgd", "nag", "adam", "adagrad", "rmsprop" or "test"."""
+        """Sets the optimizer, for which later pushes are gradients.
+
+        It is MXNet's "sgd", "nag", "adam", "adagrad", "rmsprop" or "test".
+        """
         if not isinstance(optimizer, str):
             raise InputError(
                 'give the optimizer by name, as in set_optimizer("sgd", learning_rate=0.1)'
@@ -158,11 +163,14 @@ class KVStore:
         )
 
     def set_learning_rate(self, lr: float) -> None:
-        """It applies from this worker's next push."""
+        """Sets the optimizer's learning rate, from this worker's next push on."""
         self._store.set_learning_rate(lr)
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any] | str) -> None:
-        """Takes MXNet's {"type": "2bit", "threshold": 0.5}, or a codec's text such as "topk:0.01"."""
+        """Sets the compression of later pushes.
+
+        It takes MXNet's {"type": "2bit", "threshold": 0.5}, or a codec's text such as "topk:0.01".
+        """
         if isinstance(compression_params, str):
             return self._store.set_compression(compression_params)
         if not {"type"} <= compression_params.keys() <= {"type", "threshold"}:
@@ -182,9 +190,9 @@ class KVStore:
     _barrier = barrier
 
     def save(self, fname: str | PathLike[str]) -> None:
-        """Worker 0 writes the values and the optimizer's state to a safetensors file."""
+        """Saves the values and the optimizer's state to a safetensors file, which worker 0 writes."""
         self._store.save(fname)
 
     def load(self, fname: str | PathLike[str]) -> None:
-        """Restores them, once the keys and the optimizer are as they were."""
+        """Restores what `save` wrote. The keys and the optimizer must first be set up as they were."""
         self._store.load(fname)

@@ -1,7 +1,7 @@
 from os import PathLike
 from typing import TypeAlias
 
-_How: TypeAlias = tuple[str, float, int, str | None, bool]
+_ReduceArguments: TypeAlias = tuple[str, float, int, str | None, bool]
 _Key: TypeAlias = int | str
 
 class Handle:
@@ -30,10 +30,10 @@ class Job:
     def local_size(self) -> int: ...
     def namespace(self, name: str) -> Job: ...
     def reduce(
-        self, capsule: object, name: str, how: _How, learning_rate: float | None = None
+        self, capsule: object, name: str, how: _ReduceArguments, learning_rate: float | None = None
     ) -> int: ...
     def start_reduce(
-        self, capsule: object, name: str, how: _How, learning_rate: float | None = None
+        self, capsule: object, name: str, how: _ReduceArguments, learning_rate: float | None = None
     ) -> Handle: ...
     def forget_residuals(self, name: str) -> None: ...
     def start_broadcast(self, capsule: object, name: str, root: int) -> Handle: ...

@@ -39,7 +39,7 @@ def push_pull(
 ) -> Array:
     """Replaces the array with the average, or the sum, of all ranks' arrays of this name.
 
-    `weight` is this rank's share of an average, such as its samples; with 0 its array is not read.
+    `weight` is this rank's weight in an average, such as its samples; with 0 its array is not read.
     `op` overrides `average`. A higher `priority` goes first. `compression` is a codec for the links
     between hosts, such as "int8" or "topk:0.01". If the array is a compressed gradient, give the
     `learning_rate` that it will be applied at, so that the codec's residuals follow that rate.
@@ -66,10 +66,10 @@ def push_pull_async(
 
 
 def forget_residuals(name: str) -> None:
-    """Drops what a compression has kept back under this name.
+    """Drops the error-feedback residuals that a compression has kept under this name.
 
-    Call it on all ranks after skipping a step whose gradients overflowed, since the rest of them may be
-    huge. `DistributedOptimizer` does this by itself.
+    Call it on all ranks after skipping a step whose gradients overflowed, since their residuals may
+    be huge. `DistributedOptimizer` does this by itself.
     """
     current().forget_residuals(name)
 
@@ -85,7 +85,10 @@ def broadcast_async(array: Array, name: str, root: int = 0) -> Handle[Array]:
 
 
 def all_gather(array: Array, name: str) -> Array:
-    """The array has an equal piece for each rank. This rank's is read, and the others are written."""
+    """Gathers in place, and returns the array.
+
+    The array has an equal piece for each rank. This rank's is read, and the others are written.
+    """
     return Handle(current().start_gather(export(array), name), array).wait()
 
 

@@ -35,9 +35,10 @@ use crate::{Error, Model, Parameter, Result, Values, ValuesMut};
 
 /// A module that is being trained. Clones share it.
 ///
-/// Ranks match its floating-point tensors by their paths, such as `layers.0.weight`. One that is tied to
-/// another is trained once. Those that need no gradient, such as BatchNorm's statistics, are
-/// [buffers](Parameter::buffer): [freeze](crate::TrainerBuilder::freeze) any that never change.
+/// Ranks match the module's floating-point tensors by their paths, such as `layers.0.weight`. A
+/// tensor that is tied to another is trained once. Tensors that need no gradient, such as
+/// BatchNorm's statistics, are [buffers](Parameter::buffer):
+/// [freeze](crate::TrainerBuilder::freeze) any that never change.
 #[derive(Clone)]
 pub struct Params<M>(Arc<Mutex<State<M>>>);
 
@@ -49,7 +50,10 @@ struct State<M> {
 }
 
 impl<M: Module> Params<M> {
-    /// The module must be on a device with autodiff.
+    /// Wraps a module for training. It must be on a device with autodiff.
+    ///
+    /// # Errors
+    /// Fails if no tensor of the module needs a gradient, or if one has a type that byteps lacks.
     pub fn new(module: M) -> Result<Self> {
         let slots = survey(&module)?;
         if slots.iter().all(|slot| slot.is_buffer) {
@@ -64,7 +68,7 @@ impl<M: Module> Params<M> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The module with the trainer's latest values. Take it anew for each batch.
+    /// Returns the module with the trainer's latest values. Call this again for each batch.
     pub fn module(&self) -> M {
         let state = &mut *self.state();
         if state.slots.iter().any(|slot| slot.is_changed) {
@@ -74,13 +78,17 @@ impl<M: Module> Params<M> {
         state.module.clone()
     }
 
-    /// What the trainer's `step` takes, from a backward pass through the last [`module`](Self::module).
+    /// Converts the result of a backward pass through the last [`module`](Self::module) to the
+    /// gradients that the trainer's `step` takes.
     pub fn gradients(&self, gradients: Gradients) -> GradientsParams {
         GradientsParams::from_grads(gradients, &self.state().module)
     }
 
-    /// Goes on with a module of the same tensors, such as what burn's own optimizer returns in
-    /// [`step_with`](crate::DistributedTrainer::step_with).
+    /// Replaces the module by one with the same tensors, such as what burn's own optimizer returns
+    /// in [`step_with`](crate::DistributedTrainer::step_with).
+    ///
+    /// # Errors
+    /// Fails if the new module's tensors differ in name, type or shape, or in which are buffers.
     pub fn replace(&self, module: M) -> Result<()> {
         let (slots, state) = (survey(&module)?, &mut *self.state());
         if !slots

@@ -1,4 +1,4 @@
-//! A module's tensors as a list, whatever their numbers of dimensions, and the way back.
+//! Lists a module's tensors, whatever their numbers of dimensions, and writes new values back.
 
 use std::any::Any;
 use std::collections::{HashMap, HashSet};
@@ -9,6 +9,7 @@ use ::burn::tensor::{DType as BurnType, Device, Tensor, TensorData};
 
 use crate::{DType, Error, Parameter, Result, Values, ValuesMut, bf16, f16};
 
+/// One floating-point tensor of a module, and the trainer's copy of it on the host.
 pub(super) struct Slot {
     pub parameter: Parameter,
     pub dtype: BurnType,
@@ -17,7 +18,8 @@ pub(super) struct Slot {
     pub is_changed: bool,
     id: ParamId,
     device: Device,
-    /// As it was when the slot was made, until it is read into `values`.
+    /// A function that reads the tensor as it was when the slot was made. It is used up when
+    /// `values` is first filled.
     tensor: Option<Box<dyn FnOnce() -> Result<TensorData> + Send>>,
     values: Option<TensorData>,
     gradient: fn(&GradientsParams, ParamId) -> Option<Result<TensorData>>,
@@ -97,13 +99,14 @@ impl ModuleVisitor for Surveyor {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        // An id is random, and so no good to other ranks.
+        // Tensors are named by their paths, because burn's ids are random and differ between ranks.
         if self.seen.insert(param.id) {
             self.slots.push(Slot::new(self.path.join("."), param));
         }
     }
 }
 
+/// Makes a slot for each of the module's floating-point tensors.
 pub(super) fn survey(module: &impl Module) -> Result<Vec<Slot>> {
     let mut surveyor = Surveyor::default();
     module.visit(&mut surveyor);
@@ -129,7 +132,7 @@ impl ModuleMapper for Renewer<'_> {
     }
 }
 
-/// The module with the values of the slots that have changed.
+/// Returns the module with the values of the slots that have changed.
 pub(super) fn renew<M: Module>(module: M, slots: &mut [Slot]) -> M {
     let changed = slots.iter_mut().filter_map(|slot| {
         std::mem::take(&mut slot.is_changed).then_some((slot.id, slot.values.as_ref()?))
@@ -164,6 +167,7 @@ impl<'a> Elements<'a> {
     }
 }
 
+/// Calls `visit` with the elements of `data`, as a slice of their own type.
 pub(super) fn lend(data: &mut TensorData, visit: impl FnOnce(Elements<'_>)) -> Result<()> {
     let elements = match data.dtype() {
         BurnType::F64 => data.as_mut_slice().map(Elements::F64),

@@ -7,8 +7,8 @@ use crate::DType;
 use crate::cuda::RawTensor;
 use crate::cuda::cudarc::driver::DevicePtr;
 
-/// `dtype` is the tensor's. Use the result on this thread: candle's default stream is per thread,
-/// so its handle means another stream on any other.
+/// Describes a GPU tensor of type `dtype` for an operation. Use the result on this thread: candle's
+/// default stream is per thread, so its handle means another stream on any other.
 ///
 /// # Safety
 /// Until the operation that takes the result has ended, the tensor must live, and its storage must
@@ -29,7 +29,8 @@ pub(super) unsafe fn describe(tensor: &Tensor, dtype: DType) -> Result<RawTensor
         };
     }
     let address = address!(F32 F64 F16 BF16 U8 I32 I64) + (start * dtype.size()) as u64;
-    // If cudarc failed to order the stream after the tensor's writer, it has only noted that.
+    // If cudarc failed to order the stream after the tensor's writer, it has only recorded the
+    // error.
     stream.context().check_err().map_err(Error::wrap)?;
     let gpu = stream.context().ordinal();
     // SAFETY: candle works in the GPU's primary context, and has put what wrote the tensor on this

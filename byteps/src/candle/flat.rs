@@ -6,7 +6,8 @@ use super::storage;
 use crate::array::{Array, Elementwise};
 use crate::{DType, Error, Memory, Result, Values};
 
-/// On a GPU candle gives each sum one block of threads, so a long one is made as rows of this many.
+/// The length of the rows that a long sum is split into, because on a GPU candle gives each sum one
+/// block of threads.
 const ROW_LEN: usize = 4096;
 
 /// A candle tensor as an [`Array`]: contiguous, of one dimension, and outside the backward pass.
@@ -16,18 +17,18 @@ pub struct Flat {
     dtype: DType,
     /// Whether another tensor may have the same storage.
     is_shared: bool,
-    /// What the last exchange was lent.
+    /// The description of the GPU memory that was lent to the last exchange.
     #[cfg(feature = "candle-cuda")]
     lent: Option<crate::cuda::RawTensor>,
 }
 
 impl Flat {
-    /// Copies only a tensor that is strided.
+    /// Makes a flat view of `tensor`, which is copied only if it is strided.
     pub(super) fn view(tensor: &Tensor) -> candle_core::Result<Self> {
         Ok(Self { is_shared: true, ..Self::own(tensor.detach().contiguous()?.flatten_all()?)? })
     }
 
-    /// For the new result of an operation on flat tensors.
+    /// Wraps the result of an operation on flat tensors, whose storage no other tensor has.
     fn own(tensor: Tensor) -> candle_core::Result<Self> {
         Ok(Self {
             dtype: storage::from_candle(tensor.dtype())?,
@@ -38,7 +39,8 @@ impl Flat {
         })
     }
 
-    /// Takes the array, because the result shares its storage.
+    /// Converts to a tensor of shape `dims`. It consumes the array, because the result shares its
+    /// storage.
     pub(super) fn into_shape(self, dims: &[usize]) -> candle_core::Result<Tensor> {
         self.tensor.reshape(dims)
     }
@@ -70,11 +72,12 @@ impl Flat {
         }
     }
 
-    /// A tensor of one element, on the same device.
+    /// Returns the sum of the squares as a tensor of one element, on the same device.
     fn sum_of_squares(&self) -> candle_core::Result<Tensor> {
         let mut terms = self.tensor.to_dtype(candle_core::DType::F64)?.sqr()?;
         while terms.elem_count() > ROW_LEN {
-            let (rows, rest) = (terms.elem_count() / ROW_LEN, terms.elem_count() % ROW_LEN);
+            let rows = terms.elem_count() / ROW_LEN;
+            let rest = terms.elem_count() % ROW_LEN;
             let sums = terms.narrow(0, 0, rows * ROW_LEN)?.reshape((rows, ROW_LEN))?.sum(1)?;
             terms = match rest {
                 0 => sums,
@@ -91,24 +94,24 @@ impl Array for Flat {
     }
 
     fn compute(&self, operation: Elementwise<'_, Self>) -> Result<Self> {
-        self.apply(operation).and_then(Self::own).map_err(broken)
+        self.apply(operation).and_then(Self::own).map_err(device_error)
     }
 
     fn sums_of_squares(arrays: &[&Self]) -> Result<Vec<f64>> {
         let sums: candle_core::Result<Vec<_>> = arrays.iter().map(|a| a.sum_of_squares()).collect();
-        sums.and_then(|sums| Tensor::cat(&sums, 0)?.to_vec1()).map_err(broken)
+        sums.and_then(|sums| Tensor::cat(&sums, 0)?.to_vec1()).map_err(device_error)
     }
 
     fn download<R>(&self, visit: impl FnOnce(Values<'_>) -> R) -> Result<R> {
         let on_host = self.tensor.to_device(&Device::Cpu);
-        on_host.and_then(|on_host| storage::read(&on_host, visit)).map_err(broken)
+        on_host.and_then(|on_host| storage::read(&on_host, visit)).map_err(device_error)
     }
 
     fn upload(&self, values: Values<'_>) -> Result<Self> {
         let like = &self.tensor;
         Tensor::from_raw_buffer(values.as_bytes(), like.dtype(), like.dims(), like.device())
             .and_then(Self::own)
-            .map_err(broken)
+            .map_err(device_error)
     }
 }
 
@@ -121,15 +124,16 @@ impl crate::Tensor for Flat {
         if self.tensor.device().is_cuda() {
             // SAFETY: no other tensor has this storage, and the memory keeps `self` borrowed.
             let raw = unsafe { super::cuda::describe(&self.tensor, self.dtype) };
-            return self.lent.insert(raw.map_err(broken)?).memory();
+            return self.lent.insert(raw.map_err(device_error)?).memory();
         }
         // SAFETY: no other tensor has this storage, and the memory keeps `self` borrowed.
-        unsafe { storage::lend(&self.tensor) }.map_err(broken)
+        unsafe { storage::lend(&self.tensor) }.map_err(device_error)
     }
 }
 
-/// Shapes and types have been checked, so what is left is the device: usually its memory is full.
-pub(super) fn broken(cause: candle_core::Error) -> Error {
+/// Reports a failed candle operation as a device error. Shapes and types have been checked, so the
+/// cause is the device: usually its memory is full.
+pub(super) fn device_error(cause: candle_core::Error) -> Error {
     // The lines after the first are a backtrace, which does not belong in a verdict.
     let cause = cause.to_string();
     let cause = cause.lines().next().unwrap_or_default();

@@ -32,8 +32,8 @@
 #[cfg(feature = "candle-cuda")]
 mod cuda;
 mod flat;
-mod origin;
 mod overlap;
+mod source_map;
 mod storage;
 
 use std::collections::HashMap;
@@ -43,9 +43,9 @@ use candle_core::backprop::GradStore;
 use candle_core::{Device, DeviceLocation, Tensor, Var};
 use candle_nn::VarMap;
 pub use flat::Flat;
-use flat::broken;
-use origin::Origin;
+use flat::device_error;
 pub use overlap::overlap;
+use source_map::SourceMap;
 
 use crate::{Error, IntoModel, Model, Parameter, Result, Values, ValuesMut};
 
@@ -59,19 +59,24 @@ const BUFFER_NAMES: [&str; 3] = ["running_mean", "running_var", "num_batches_tra
 #[derive(Clone, Debug)]
 pub struct Vars {
     vars: Vec<(Parameter, Var)>,
-    /// By each of a variable's names.
+    /// The index in `vars` of each name, including the further names of tied variables.
     indices: HashMap<String, usize>,
-    origin: Option<Origin>,
+    source_map: Option<SourceMap>,
 }
 
 impl Vars {
-    /// For variables that are not in a [`VarMap`]. A variable with several names, as with tied
+    /// Takes variables that are not in a [`VarMap`]. A variable with several names, as with tied
     /// weights, is trained once, under the name that sorts first.
+    ///
+    /// # Errors
+    /// Fails if a variable has a type that byteps lacks or is on a device that this build cannot
+    /// use, or if the variables are on more than one GPU.
     pub fn new(vars: impl IntoIterator<Item = (impl Into<String>, Var)>) -> Result<Self> {
         let mut vars: Vec<(String, Var)> =
             vars.into_iter().map(|(name, var)| (name.into(), var)).collect();
         vars.sort_by(|a, b| a.0.cmp(&b.0));
-        let (mut by_id, mut indices) = (HashMap::new(), HashMap::new());
+        let mut by_id = HashMap::new();
+        let mut indices = HashMap::new();
         vars.retain(|(name, var)| {
             let next = by_id.len();
             let index = *by_id.entry(var.id()).or_insert(next);
@@ -80,7 +85,7 @@ impl Vars {
         });
         check_one_gpu(&vars)?;
         let described = vars.into_iter().map(|(name, var)| Ok((describe(name, &var)?, var)));
-        Ok(Self { vars: described.collect::<Result<_>>()?, indices, origin: None })
+        Ok(Self { vars: described.collect::<Result<_>>()?, indices, source_map: None })
     }
 
     /// Trains the selected variables as if they were on a GPU, with candle's tensor operations. It
@@ -129,7 +134,7 @@ impl IntoModel<Vars> for &VarMap {
     fn into_model(self) -> Result<Vars> {
         let vars = self.data().lock().unwrap_or_else(PoisonError::into_inner).clone();
         let vars = Vars::new(vars)?;
-        Ok(Vars { origin: Some(Origin::new(self, &vars)), ..vars })
+        Ok(Vars { source_map: Some(SourceMap::new(self, &vars)), ..vars })
     }
 }
 
@@ -147,7 +152,7 @@ impl Model for Vars {
     }
 
     fn check_for_new_parameters(&self) -> Result<()> {
-        self.origin.as_ref().map_or(Ok(()), Origin::check_for_new_variables)
+        self.source_map.as_ref().map_or(Ok(()), SourceMap::check_for_new_variables)
     }
 
     fn visit_values(&mut self, index: usize, visit: impl FnOnce(ValuesMut<'_>)) -> Result<()> {
@@ -181,11 +186,11 @@ impl Model for Vars {
     }
 
     fn array(&self, index: usize) -> Result<Flat> {
-        Flat::view(&self.get(index)?.1).map_err(broken)
+        Flat::view(&self.get(index)?.1).map_err(device_error)
     }
 
     fn set_array(&mut self, index: usize, values: &Flat) -> Result<()> {
-        values.copy_into(&self.get(index)?.1).map_err(broken)
+        values.copy_into(&self.get(index)?.1).map_err(device_error)
     }
 
     fn gradient_array(&self, gradients: &GradStore, index: usize) -> Result<Option<Flat>> {
@@ -199,13 +204,13 @@ impl Model for Vars {
         averaged: Flat,
     ) -> Result<()> {
         let (_, var) = self.get(index)?;
-        gradients.insert(var, averaged.into_shape(var.dims()).map_err(broken)?);
+        gradients.insert(var, averaged.into_shape(var.dims()).map_err(device_error)?);
         Ok(())
     }
 }
 
-/// A tensor with no elements counts as one on the host wherever it is, because a GPU refuses to
-/// launch a kernel for it.
+/// Returns `tensor`, or an empty CPU tensor if it has no elements. An empty tensor counts as being
+/// on the host wherever it is, because a GPU refuses to launch a kernel for it.
 fn on_host(tensor: &Tensor) -> candle_core::Result<Tensor> {
     match tensor.elem_count() {
         0 => Tensor::zeros(0, tensor.dtype(), &Device::Cpu),
@@ -242,14 +247,19 @@ fn describe(name: String, var: &Var) -> Result<Parameter> {
 
 fn failed(action: &str, parameter: &Parameter) -> impl FnOnce(candle_core::Error) -> Error {
     move |cause| {
-        Error::input(format_args!("cannot {action} {:?}: {}", parameter.name(), untraced(cause)))
+        Error::input(format_args!(
+            "cannot {action} {:?}: {}",
+            parameter.name(),
+            without_backtrace(cause)
+        ))
     }
 }
 
-/// Without the backtrace that candle adds under `RUST_BACKTRACE`, which does not belong in a message.
-fn untraced(cause: candle_core::Error) -> candle_core::Error {
+/// Strips the backtrace that candle adds under `RUST_BACKTRACE`, which does not belong in a
+/// message.
+fn without_backtrace(cause: candle_core::Error) -> candle_core::Error {
     match cause {
-        candle_core::Error::WithBacktrace { inner, .. } => untraced(*inner),
+        candle_core::Error::WithBacktrace { inner, .. } => without_backtrace(*inner),
         plain => plain,
     }
 }

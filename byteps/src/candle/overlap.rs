@@ -51,8 +51,10 @@ type Trainer = DistributedTrainer<Vars>;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
-/// An error in the forward pass leaves no trace of the batch. After one in the backward pass, the
-/// gradients that have been pushed cannot be taken back, and the trainer refuses another batch.
+/// # Errors
+/// Returns the first error of `forward`, of candle or of the trainer. An error in the forward pass
+/// leaves no trace of the batch. After one in the backward pass, the gradients that have been pushed
+/// cannot be taken back, and the trainer refuses another batch.
 pub fn overlap(
     trainer: &mut Trainer,
     samples: usize,
@@ -63,25 +65,25 @@ pub fn overlap(
     let (dtype, device) = first
         .min_by_key(|var| var.device().is_cpu())
         .map_or((DType::F32, Device::Cpu), |var| (var.dtype(), var.device().clone()));
-    // SAFETY: the longer borrow lies only in the loan, where it is used under the lock and never
-    // copied. `Lender` takes it out before this function returns or unwinds.
+    // SAFETY: the `'static` borrow exists only in the `SharedPass`, where it is used under the lock and
+    // never copied. `PassGuard` takes it out before this function returns or unwinds.
     let trainer = unsafe { &mut *std::ptr::from_mut(trainer) };
     let pass = Pass { trainer, copies: HashMap::new(), is_backward: false, error: None };
-    let lender = Lender(Loan(Arc::new(Mutex::new(Some(pass)))));
-    let loan = &lender.0;
+    let guard = PassGuard(SharedPass(Arc::new(Mutex::new(Some(pass)))));
+    let shared = &guard.0;
 
     let passes = || {
-        let loss = forward(VarBuilder::from_backend(Box::new(loan.clone()), dtype, device))?;
-        loan.with(|pass| pass.begin_backward(&loss, samples))?;
+        let loss = forward(VarBuilder::from_backend(Box::new(shared.clone()), dtype, device))?;
+        shared.with(|pass| pass.begin_backward(&loss, samples))?;
         loss.backward().map(|gradients| (loss, gradients))
     };
     passes().map_err(|cause| {
-        let own = loan.lock().as_mut().and_then(|pass| pass.error.take());
-        own.unwrap_or_else(|| Error::input(super::untraced(cause)))
+        let own = shared.lock().as_mut().and_then(|pass| pass.error.take());
+        own.unwrap_or_else(|| Error::input(super::without_backtrace(cause)))
     })
 }
 
-/// One batch's two passes.
+/// The state of one batch's forward and backward passes.
 struct Pass {
     trainer: &'static mut Trainer,
     /// What the forward pass was given for each variable, with that variable's index.
@@ -91,20 +93,21 @@ struct Pass {
     error: Option<Error>,
 }
 
-/// The pass, for candle's operations, which may outlive it.
+/// The handle by which candle's operations reach the [`Pass`]. They may outlive the pass, and then
+/// find none.
 #[derive(Clone)]
-struct Loan(Arc<Mutex<Option<Pass>>>);
+struct SharedPass(Arc<Mutex<Option<Pass>>>);
 
-/// Ends the loan when it is dropped.
-struct Lender(Loan);
+/// Takes the [`Pass`] out of its shared handle when dropped.
+struct PassGuard(SharedPass);
 
-impl Drop for Lender {
+impl Drop for PassGuard {
     fn drop(&mut self) {
         self.0.lock().take();
     }
 }
 
-impl Loan {
+impl SharedPass {
     fn lock(&self) -> MutexGuard<'_, Option<Pass>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -121,11 +124,13 @@ impl Loan {
 }
 
 impl Pass {
-    fn note(&mut self, result: Result<()>) -> candle_core::Result<()> {
+    /// Keeps the trainer's error, if there is one, and turns it into an error of candle.
+    fn keep_error(&mut self, result: Result<()>) -> candle_core::Result<()> {
         result.map_err(|error| candle_core::Error::msg(self.error.insert(error)))
     }
 
-    fn weight(&mut self, name: &str, loan: &Loan) -> candle_core::Result<Tensor> {
+    /// Returns the tensor that the forward pass uses for the variable `name`.
+    fn weight(&mut self, name: &str, shared: &SharedPass) -> candle_core::Result<Tensor> {
         let model = self.trainer.model();
         let Some(&index) = model.indices.get(name) else {
             bail!("the trainer has no variable {name:?}; create all layers before the trainer")
@@ -134,18 +139,20 @@ impl Pass {
         if let Some((_, copy)) = self.copies.get(&var.id()) {
             return Ok(copy.clone());
         }
-        let (name, var) = (parameter.name().to_owned(), var.clone());
+        let name = parameter.name().to_owned();
+        let var = var.clone();
         let is_on_device = parameter.is_on_device();
         let waited = self.trainer.wait(&name);
-        self.note(waited)?;
-        // The forward pass must change a buffer itself, and a GPU cannot copy no elements.
+        self.keep_error(waited)?;
+        // These get no copy: the forward pass must change a buffer in place, and a GPU cannot copy
+        // an empty tensor.
         if !self.trainer.trains(&name) || var.elem_count() == 0 {
             return Ok(var.into_inner());
         }
         // candle differentiates only what depends on a variable. A stand-in keeps the real one out
         // of the graph, so that any other use of it shows there.
         let stand_in = Var::zeros((), DType::F32, var.device())?;
-        let hook = Hook { loan: loan.clone(), name, is_on_device };
+        let hook = PushOp { shared: shared.clone(), name, is_on_device };
         let copy = var.as_detached_tensor().apply_op2(&stand_in, hook)?;
         self.copies.insert(var.id(), (index, copy.clone()));
         Ok(copy)
@@ -162,22 +169,23 @@ impl Pass {
         }
         self.is_backward = true;
         let begun = self.trainer.begin_backward(samples);
-        self.note(begun)
+        self.keep_error(begun)
     }
 
-    fn push(&mut self, hook: &Hook, gradient: &Tensor) -> candle_core::Result<()> {
+    fn push(&mut self, hook: &PushOp, gradient: &Tensor) -> candle_core::Result<()> {
         if !self.is_backward {
             bail!("byteps::candle::overlap calls backward itself; give it only the forward pass")
         }
-        let pushed = match hook.is_on_device {
-            true => self.trainer.push_array(&hook.name, Flat::view(gradient)?),
-            false => storage::read(gradient, |values| self.trainer.push(&hook.name, values))?,
+        let pushed = if hook.is_on_device {
+            self.trainer.push_array(&hook.name, Flat::view(gradient)?)
+        } else {
+            storage::read(gradient, |values| self.trainer.push(&hook.name, values))?
         };
-        self.note(pushed)
+        self.keep_error(pushed)
     }
 }
 
-impl SimpleBackend for Loan {
+impl SimpleBackend for SharedPass {
     fn get(
         &self,
         shape: Shape,
@@ -203,14 +211,15 @@ impl SimpleBackend for Loan {
     }
 }
 
-/// Copies its first argument, a variable's values, which fill their storage in row-major order.
-struct Hook {
-    loan: Loan,
+/// A candle operation whose backward pass pushes the gradient. Its forward pass copies the first
+/// argument, a variable's values, which fill their storage in row-major order.
+struct PushOp {
+    shared: SharedPass,
     name: String,
     is_on_device: bool,
 }
 
-impl CustomOp2 for Hook {
+impl CustomOp2 for PushOp {
     fn name(&self) -> &'static str {
         "byteps-push"
     }
@@ -242,6 +251,7 @@ impl CustomOp2 for Hook {
         _: &Tensor,
         gradient: &Tensor,
     ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>)> {
-        self.loan.with(|pass| pass.push(self, gradient)).map(|()| (None, None))
+        self.shared.with(|pass| pass.push(self, gradient))?;
+        Ok((None, None))
     }
 }

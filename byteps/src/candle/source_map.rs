@@ -11,19 +11,19 @@ use crate::{Error, Result};
 
 /// The map from which a trainer took its variables.
 #[derive(Clone)]
-pub(super) struct Origin {
+pub(super) struct SourceMap {
     map: VarMap,
     taken: HashSet<TensorId>,
 }
 
-impl Origin {
+impl SourceMap {
     pub fn new(map: &VarMap, taken: &Vars) -> Self {
         Self { map: map.clone(), taken: taken.vars.iter().map(|(_, var)| var.id()).collect() }
     }
 
     /// Fails if the map has a variable that the trainer lacks, under a new name or an old one.
     pub fn check_for_new_variables(&self) -> Result<()> {
-        // The caller may be holding the lock.
+        // The caller may be holding the map's lock, and then the check is skipped.
         let Ok(map) = self.map.data().try_lock() else { return Ok(()) };
         let late = map.iter().filter(|(_, var)| !self.taken.contains(&var.id()));
         let Some(name) = late.map(|(name, _)| name).min() else { return Ok(()) };
@@ -35,7 +35,7 @@ impl Origin {
     }
 }
 
-impl fmt::Debug for Origin {
+impl fmt::Debug for SourceMap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("VarMap")
     }

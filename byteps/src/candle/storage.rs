@@ -6,7 +6,7 @@ use candle_core::{CpuStorage, Error, InplaceOp1, Layout, Result, Storage, Tensor
 
 use crate::{DType, Values, ValuesMut};
 
-/// Pairs each type that both candle and byteps have, under the name that both give it.
+/// Calls a macro with the names of the types that both candle and byteps have.
 macro_rules! with_dtypes {
     ($apply:ident!($($argument:tt)*)) => {
         $apply!($($argument)* F32 F64 F16 BF16 U8 I32 I64)
@@ -43,7 +43,8 @@ macro_rules! view {
     };
 }
 
-/// Copies only a tensor that is strided, which gradients from `backward` are not.
+/// Calls `visit` with a CPU tensor's elements. They are copied only if the tensor is strided, which
+/// gradients from `backward` are not.
 pub(super) fn read<R>(tensor: &Tensor, visit: impl FnOnce(Values<'_>) -> R) -> Result<R> {
     let tensor = tensor.contiguous()?;
     let (storage, layout) = tensor.storage_and_layout();
@@ -57,17 +58,21 @@ pub(super) fn write(tensor: &Tensor, visit: impl FnOnce(ValuesMut<'_>)) -> Resul
     })
 }
 
+/// Lends a CPU tensor's elements to an operation.
+///
 /// # Safety
 /// For `'a`, the tensor must live, and its storage must not be used through any tensor.
 pub(super) unsafe fn lend<'a>(tensor: &Tensor) -> Result<crate::Memory<'a>> {
     in_place(tensor, |storage, layout| {
-        // SAFETY: the slice only outlives candle's lock, for which the caller's promise stands in.
+        // SAFETY: the borrow outlives candle's lock on the storage, but the caller promises that
+        // nothing else uses it.
         let storage: &'a mut CpuStorage = unsafe { &mut *std::ptr::from_mut(storage) };
         with_dtypes!(view!(storage, layout, get_mut, crate::Memory::host,))
     })
 }
 
-/// The one way in which candle lends a tensor's memory for writing.
+/// Calls `visit` with a tensor's storage. A custom in-place operation is the only way in which
+/// candle lends memory for writing.
 fn in_place<R>(
     tensor: &Tensor,
     visit: impl FnOnce(&mut CpuStorage, &Layout) -> Result<R>,

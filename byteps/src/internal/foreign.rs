@@ -15,11 +15,17 @@ pub struct Foreign {
 }
 
 impl Foreign {
-    /// With `gpu`, the address is on the GPU of that ordinal, and the stream orders its use.
+    /// Describes `len` elements at `address`. With `gpu`, the address is on the GPU of that
+    /// ordinal, and the stream orders its use.
+    ///
+    /// # Errors
+    /// Fails if the address is null or misaligned, if the length overflows, or if there is no such
+    /// GPU.
     ///
     /// # Safety
-    /// Unless it is refused, the address must be that of `len` elements, which stay allocated and
-    /// in no other use until the operation has ended. On a GPU, as for [`RawTensor::new`].
+    /// Unless the call fails, the address must be that of `len` elements, which stay allocated and
+    /// in no other use until the operation has ended. On a GPU, the rules of [`RawTensor::new`]
+    /// apply.
     pub unsafe fn new(
         address: *mut c_void,
         len: usize,
@@ -40,20 +46,20 @@ impl Foreign {
         if len > 0 && !start.is_multiple_of(dtype.size()) {
             return refuse("is not aligned for its type");
         }
-        // Otherwise the lack of a driver would count as a failure of the device, and end the job.
-        let ordinal = gpu.map(|(ordinal, _)| {
-            Ok::<_, Error>((ordinal, byteps_cuda::devices().map_err(Error::input)?))
-        });
-        if let Some((ordinal, count)) =
-            ordinal.transpose()?.filter(|(ordinal, count)| ordinal >= count)
-        {
-            return refuse(&format!("is said to be on GPU {ordinal}, but there are {count}"));
+        if let Some((ordinal, _)) = gpu {
+            // A missing driver is an input error here. As a device error it would end the job.
+            let count = byteps_cuda::devices().map_err(Error::input)?;
+            if ordinal >= count {
+                return refuse(&format!("is said to be on GPU {ordinal}, but there are {count}"));
+            }
         }
         // SAFETY: the caller's promise.
         let on_gpu = gpu.map(|(ordinal, stream)| unsafe {
             RawTensor::new(ordinal, start as u64, len, dtype, stream.cast())
         });
-        Ok(Self { bytes: if len > 0 { start..end } else { 8..8 }, dtype, on_gpu })
+        // An empty tensor gets an address that is not null, and is aligned for every type.
+        let bytes = if len > 0 { start..end } else { 8..8 };
+        Ok(Self { bytes, dtype, on_gpu })
     }
 }
 
@@ -68,7 +74,10 @@ impl Tensor for Foreign {
     }
 }
 
-/// A [`KVStore::pushpull`] whose tensors may lie in each other, which Rust's types would rule out.
+/// Runs a [`KVStore::pushpull`] whose tensors may overlap, which Rust's types would rule out.
+///
+/// # Errors
+/// Fails as [`KVStore::pushpull`] does.
 pub fn pushpull(
     kv: &KVStore,
     key: StoreKey,

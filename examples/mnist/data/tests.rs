@@ -27,7 +27,7 @@ fn gzip(plain: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-/// Three training images and two test images.
+/// Writes a data set of three training images and two test images.
 fn write_set(spell: impl Fn(&str) -> String, encode: impl Fn(&[u8]) -> Vec<u8>) -> TempDir {
     let directory = TempDir::new().unwrap();
     for (name, content) in [

@@ -1,4 +1,4 @@
-"""Giving all ranks one rank's state."""
+"""Broadcasts of one rank's parameters, optimizer state or objects to all ranks."""
 
 import io
 import json
@@ -51,7 +51,7 @@ def broadcast_object(obj: Object, root_rank: int = 0, name: str | None = None) -
     """Returns the object of `root_rank`, which is pickled. Its tensors arrive on the CPU."""
     file = io.BytesIO()
     if rank() == root_rank:
-        # As in BytePS, if it is there: it can send a lambda.
+        # As in BytePS, cloudpickle is used if it is installed, because it can send a lambda.
         torch.save(
             obj, file, import_module("cloudpickle" if find_spec("cloudpickle") else "pickle")
         )

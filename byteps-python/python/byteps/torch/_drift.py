@@ -21,7 +21,7 @@ _LISTED_RANKS_MAX = 8
 
 @functools.cache
 def _multipliers(device: torch.device) -> torch.Tensor:
-    """Returns an odd, random number for each place in a block. They are the same on every rank."""
+    """Returns an odd, random multiplier for each index in a block, the same on every rank."""
     generator = torch.Generator().manual_seed(0)
     numbers = torch.randint(2**63 - 1, (_BLOCK_LENGTH,), generator=generator, device="cpu")
     return (numbers | 1).to(device)
@@ -45,7 +45,7 @@ def _reduce(values: list[int], name: str, op: str) -> list[int]:
 
 
 def check_drift(parameters: dict[str, torch.Tensor], name: str, step: int) -> None:
-    """Ends the job if a parameter differs between the ranks. `name` is that of the reductions."""
+    """Ends the job if a parameter differs between the ranks. `name` names the check's reductions."""
     if session().job.size == 1:
         return
     hashes = [hash_bits(parameter) for parameter in parameters.values()]

@@ -21,7 +21,7 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _wide(parameter: torch.Tensor) -> torch.Tensor:
+def _widened_copy(parameter: torch.Tensor) -> torch.Tensor:
     dtype = torch.promote_types(parameter.dtype, torch.float32)
     return parameter.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
 
@@ -39,7 +39,8 @@ def _saved_centre(
             f"the saved centre has the shapes {shapes}, but the parameters have {expected}"
         )
     return [
-        _wide(parameter).copy_(values) for parameter, values in zip(parameters, centre, strict=True)
+        _widened_copy(parameter).copy_(values)
+        for parameter, values in zip(parameters, centre, strict=True)
     ]
 
 
@@ -72,12 +73,13 @@ class Elastic(Wrapper):
         """Makes a store whose centre is the one that rank 0 knows. All ranks call it together."""
         self._store = KVStore("dist_sync" if self._is_synchronous else "dist_async")
         self._store.init(self._keys, self._known_centre or self._copy_parameters())
-        # It only adds, so an exchange never changes the centre plus the sum of the ranks.
+        # The "test" optimizer only adds, so an exchange never changes the sum of the centre and the
+        # ranks' parameters.
         self._store.set_optimizer("test")
         self._is_store_outdated = False
 
     def _copy_parameters(self) -> list[torch.Tensor]:
-        return [_wide(parameter) for parameter in self._trained]
+        return [_widened_copy(parameter) for parameter in self._trained]
 
     def _read_centre(self) -> list[torch.Tensor]:
         if self._is_store_outdated:
@@ -92,13 +94,15 @@ class Elastic(Wrapper):
             parameter.detach().copy_(values)
 
     def _weights(self) -> Iterator[torch.Tensor]:
-        """With Nesterov's momentum a parameter is ahead of the weights, where the next gradient is due."""
+        """Yields each parameter's weights.
+
+        With Nesterov's momentum a parameter holds the point where the next gradient is taken, which
+        is ahead of the weights.
+        """
         for group in self.param_groups:
             for parameter in group["params"]:
-                weights, momentum = (
-                    _wide(parameter),
-                    self.state.get(parameter, {}).get("momentum_buffer"),
-                )
+                weights = _widened_copy(parameter)
+                momentum = self.state.get(parameter, {}).get("momentum_buffer")
                 if group.get("nesterov") and momentum is not None:
                     weights.add_(momentum, alpha=group["momentum"] * float(group["lr"]))
                 yield weights
@@ -136,7 +140,10 @@ class Elastic(Wrapper):
         return self._state_dict_with(centre=self._known_centre, hashes=self._hash_parameters())
 
     def _state_to_broadcast(self) -> dict[str, Any]:
-        """The ranks already share the store's centre, so only one that was just loaded has to travel."""
+        """Returns the state for `broadcast_optimizer_state`.
+
+        The ranks already share the store's centre, so it is included only if it was just loaded.
+        """
         if self._is_store_outdated:
             return self.state_dict()
         return self._state_dict_with(keeps_store=True)
@@ -158,7 +165,10 @@ class Elastic(Wrapper):
 
     @contextmanager
     def centre(self) -> Iterator[None]:
-        """Puts the centre, which is the trained model, into the parameters meanwhile. One rank may do it alone."""
+        """Puts the centre, which is the trained model, into the parameters for the `with` block.
+
+        One rank may do this alone.
+        """
         own = [parameter.detach().clone() for parameter in self._trained]
         self._set(self._read_centre())
         try:
@@ -190,7 +200,9 @@ def EASGD(
     If the optimizer has loaded a state dict of EASGD, the saved centre is restored. Ranks that have not
     loaded the parameters that were saved with it then start from that centre.
     """
-    alpha, limit = 0.9 / size() if alpha is None else alpha, 2 / (size() + 1) if synchronous else 1
+    if alpha is None:
+        alpha = 0.9 / size()
+    limit = 2 / (size() + 1) if synchronous else 1
     if not 0 < alpha < limit:
         raise InputError(
             f"alpha is {alpha}, which cannot be stable with {size()} rank(s): it must be above 0 and below {limit:.4f}"

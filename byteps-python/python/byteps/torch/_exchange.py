@@ -18,22 +18,23 @@ from .._dlpack import export
 from .._errors import Error, InputError
 from ._drift import check_drift
 from ._session import session, shadows_of_steps
-from ._transfer import assign, compact, numbers
+from ._transfer import assign, compact, export_for_reduction
 from ._wrapper import never_compiled
 from .compression import Choice, split
 
 
-class _Entry(NamedTuple):
+class _ParameterEntry(NamedTuple):
     """A parameter and its place in the optimizer."""
 
     parameter: torch.Tensor
     group: dict[str, Any]
     name: str
-    # The first layers' gradients come last, and overtake the others.
+    # The first layers' gradients are computed last but needed first, so they get the highest
+    # priority.
     priority: int
 
 
-class _Reduction(NamedTuple):
+class _GradientReduction(NamedTuple):
     """A gradient that is being averaged."""
 
     handle: _native.Handle
@@ -47,16 +48,16 @@ class _Round:
     """A round that is open."""
 
     # All of the optimizer's parameters, in its order.
-    entries: list[_Entry]
+    entries: list[_ParameterEntry]
     # The parameters that this rank has flagged, and those of them that it has not sent yet.
-    flagged: dict[torch.Tensor, _Entry]
-    unsent: dict[torch.Tensor, _Entry]
+    flagged: dict[torch.Tensor, _ParameterEntry]
+    unsent: dict[torch.Tensor, _ParameterEntry]
     # A byte for each entry, and a last one that asks for a drift check. It becomes the ranks' maximum.
     flags: bytearray
     flags_handle: _native.Handle
-    in_flight: list[tuple[_Entry, _Reduction]]
+    in_flight: list[tuple[_ParameterEntry, _GradientReduction]]
 
-    def wait_for_flags(self) -> list[_Entry]:
+    def wait_for_flags(self) -> list[_ParameterEntry]:
         """Returns the parameters that any rank has flagged."""
         self.flags_handle.wait()
         return [entry for entry, flag in zip(self.entries, self.flags[:-1], strict=True) if flag]
@@ -67,7 +68,7 @@ def _version_of(gradient: torch.Tensor | None) -> tuple[int, int]:
 
 
 def _are_finite(tensors: list[torch.Tensor]) -> bool:
-    """Reads each tensor once, and waits once for each GPU."""
+    """Whether all elements are finite. It reads each tensor once, and waits once for each GPU."""
     extremes: dict[torch.device, list[torch.Tensor]] = {}
     for tensor in tensors:
         if tensor.numel() > 0:
@@ -77,7 +78,7 @@ def _are_finite(tensors: list[torch.Tensor]) -> bool:
 
 
 class GradientExchange:
-    """One optimizer's gradients, from step to step."""
+    """The state of one optimizer's gradient exchange, from step to step."""
 
     def __init__(
         self,
@@ -96,25 +97,28 @@ class GradientExchange:
         self._passes: dict[torch.Tensor, int] = {}
         self._round: _Round | None = None
         # The parameters whose gradients are already the averages, or `None` before a step's first round.
-        self._averaged: dict[torch.Tensor, _Entry] | None = None
+        self._averaged: dict[torch.Tensor, _ParameterEntry] | None = None
         self._has_scaler_seen_averages = False
         # The last round that this rank took part in from `join`, until the next round looks at its results.
-        self._shadowed: list[tuple[_Entry, _Reduction]] = []
-        self._drift_check_interval, self._is_drift_check_due = drift_check_interval, False
+        self._shadowed: list[tuple[_ParameterEntry, _GradientReduction]] = []
+        self._drift_check_interval = drift_check_interval
+        self._is_drift_check_due = False
         self._steps = self._steps_since_drift_check = 0
         self._add_hooks()
         own = weakref.ref(self)
         shadows_of_steps.append(lambda: exchange._shadow_round() if (exchange := own()) else [])
 
     def _groups(self) -> list[dict[str, Any]]:
-        # A read of the attribute itself would call back into this object.
+        # Reading `optimizer.param_groups` would call back into this object.
         optimizer = self._optimizer()
         return [] if optimizer is None else list(vars(optimizer)["param_groups"])
 
-    def _entries(self) -> list[_Entry]:
+    def _entries(self) -> list[_ParameterEntry]:
         groups = {parameter: group for group in self._groups() for parameter in group["params"]}
         return [
-            _Entry(parameter, group, self._names.get(parameter) or f"unnamed.{at}", -1 - at)
+            _ParameterEntry(
+                parameter, group, self._names.get(parameter) or f"unnamed.{at}", -1 - at
+            )
             for at, (parameter, group) in enumerate(groups.items())
         ]
 
@@ -132,7 +136,7 @@ class GradientExchange:
         }
 
     def _job(self) -> _native.Job:
-        # It is looked up anew, since the job may have been suspended and resumed.
+        # The job is looked up each time, since it may have been suspended and resumed.
         return session().job.namespace(f"torch.optimizer.{self.number}")
 
     def _add_hooks(self) -> None:
@@ -190,8 +194,8 @@ class GradientExchange:
         return [reduction.handle for _, reduction in started]
 
     def _start_push_pull(
-        self, entry: _Entry, gradient: torch.Tensor | None, weight: float
-    ) -> _Reduction:
+        self, entry: _ParameterEntry, gradient: torch.Tensor | None, weight: float
+    ) -> _GradientReduction:
         """Starts to average one gradient. Every gradient leaves through this method."""
         values, context = self._compressor.compress(
             torch.zeros_like(entry.parameter) if gradient is None else gradient
@@ -199,15 +203,17 @@ class GradientExchange:
         values = compact(values)
         rate = entry.group.get("lr") if self._codec else None
         handle = self._job().start_reduce(
-            numbers(values, "average")[0],
+            export_for_reduction(values, "average")[0],
             f"Gradient.{entry.name}",
             ("average", weight, entry.priority, self._codec, gradient is not None),
             None if rate is None else float(rate),
         )
-        return _Reduction(handle, values, context, _version_of(gradient))
+        return _GradientReduction(handle, values, context, _version_of(gradient))
 
-    def _forget_residuals_if_overflowed(self, ended: list[tuple[_Entry, _Reduction]]) -> None:
-        """Drops the codec's residuals after a step that will be skipped, whose rest may be huge.
+    def _forget_residuals_if_overflowed(
+        self, ended: list[tuple[_ParameterEntry, _GradientReduction]]
+    ) -> None:
+        """Drops the codec's residuals, which may be huge, if the step overflowed and will be skipped.
 
         All ranks see the same averages, so they all decide alike.
         """
@@ -218,7 +224,7 @@ class GradientExchange:
             for entry in self._entries():
                 self._job().forget_residuals(f"Gradient.{entry.name}")
 
-    def _send(self, current: _Round, entry: _Entry) -> None:
+    def _send(self, current: _Round, entry: _ParameterEntry) -> None:
         reduction = self._start_push_pull(entry, entry.parameter.grad, weight=1.0)
         current.in_flight.append((entry, reduction))
         current.unsent.pop(entry.parameter, None)
@@ -272,7 +278,8 @@ class GradientExchange:
             for entry in entries:
                 if entry.parameter not in current.flagged:
                     self._send(current, entry)
-            self._round, self._passes = None, {}
+            self._round = None
+            self._passes = {}
             self._receive(current)
             self._averaged = (self._averaged or {}) | {entry.parameter: entry for entry in entries}
             self._is_drift_check_due = bool(current.flags[-1])
@@ -289,7 +296,8 @@ class GradientExchange:
 
     def forget_averages(self) -> None:
         """Notes that the gradients are, or are about to be, this rank's own again."""
-        self._averaged, self._has_scaler_seen_averages = None, False
+        self._averaged = None
+        self._has_scaler_seen_averages = False
 
     def discard_gradients(self) -> None:
         """Starts the count of backward passes again, for `zero_grad`."""
@@ -313,6 +321,7 @@ class GradientExchange:
         self._steps += 1
         self._steps_since_drift_check += 1
         if self._is_drift_check_due and self._averaged:
-            self._is_drift_check_due, self._steps_since_drift_check = False, 0
+            self._is_drift_check_due = False
+            self._steps_since_drift_check = 0
             trained = {entry.name: entry.parameter for entry in self._averaged.values()}
             check_drift(trained, f"optimizer.{self.number}.drift", self._steps)

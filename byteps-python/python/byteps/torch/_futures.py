@@ -51,7 +51,7 @@ def wait_for_earlier_callbacks(called_group: "TaskThread") -> bool:
 
 @contextmanager
 def _as_callback(number: int | None) -> Iterator[None]:
-    """Marks the thread as running this callback. One without a number is part of an outer one."""
+    """Marks the thread as running callback `number`, or does nothing for a nested callback."""
     if number is None:
         yield
         return
@@ -72,7 +72,8 @@ class TaskThread:
         self._tasks: queue.SimpleQueue[tuple[Callable[[], None], torch.device | None] | None] = (
             queue.SimpleQueue()
         )
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_closed = False
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
@@ -99,12 +100,12 @@ class TaskThread:
         self.add(reached.set)
         reached.wait()
 
-    def close(self, patience: float | None = None) -> None:
+    def close(self, timeout: float | None = None) -> None:
         with self._lock:
             self._is_closed = True
             self._tasks.put(None)
         if threading.current_thread() is not self._thread:
-            self._thread.join(patience)
+            self._thread.join(timeout)
 
 
 class _Failure(Exception):
@@ -147,7 +148,8 @@ class Future(torch.futures.Future):
 
     def _attach(self, run_callback: Callable[[], object]) -> "Future":
         """Calls `run_callback` once this future is done. Returns the future of its result."""
-        following, number = Future(self._callbacks, self._gpus), None
+        following = Future(self._callbacks, self._gpus)
+        number = None
         if not is_in_callback():
             with _pending_changed:
                 number = next(_numbers)

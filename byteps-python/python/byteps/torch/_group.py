@@ -18,7 +18,7 @@ from ._futures import is_in_callback
 from ._order import Collective, Order, Started, Write
 from ._reductions import op_of, plan
 from ._rendezvous import form
-from ._transfer import assign, compact, copy_of, numbers
+from ._transfer import assign, compact, copy_of, export_for_reduction
 from ._work import Threads, Work
 
 Tensors = list[torch.Tensor]
@@ -48,7 +48,9 @@ def _is_blocking(opts: Any) -> bool:
 
 
 def _copy_back(tensor: torch.Tensor, values: torch.Tensor) -> Write:
-    """What gives the tensor the values, unless they are its own memory."""
+    """Returns a function that copies `values` into the tensor, or `None` if they are its own
+    memory.
+    """
     return None if values.data_ptr() == tensor.data_ptr() else lambda: assign(tensor, values)
 
 
@@ -88,10 +90,11 @@ class ProcessGroup(dist.ProcessGroup):
             reduction = plan(
                 compact(tensor) if is_in_place else copy_of(tensor), op, self._job.size
             )
-            capsule, arithmetic = numbers(reduction.operands, reduction.op)
-            how, handle = (arithmetic, 1.0, 0, None, True), None
+            capsule, arithmetic = export_for_reduction(reduction.operands, reduction.op)
+            how = (arithmetic, 1.0, 0, None, True)
+            handle = None
             if is_blocking:
-                # This way no other thread is woken.
+                # A blocking call drives the exchange itself, so no other thread is woken.
                 self._job.reduce(capsule, name, how)
             else:
                 handle = self._job.start_reduce(capsule, name, how)
@@ -226,24 +229,23 @@ class ProcessGroup(dist.ProcessGroup):
         nothing = torch.zeros(1, dtype=torch.uint8, device="cpu")
         return self._work([self._reduce(nothing, nothing, "max", _is_blocking(opts))], [], opts)
 
-    # Their names before PyTorch 2.13.
-    _allgather_base, allgather_into_tensor_coalesced = (
-        all_gather_single,
-        all_gather_single_coalesced,
-    )
-    _reduce_scatter_base, reduce_scatter_tensor_coalesced = (
-        reduce_scatter_single,
-        reduce_scatter_single_coalesced,
-    )
+    # These are the methods' names before PyTorch 2.13.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
-    send, recv, recv_anysource = _unsupported("send"), _unsupported("recv"), _unsupported("recv")
-    alltoall, allgather_coalesced = _unsupported("all_to_all"), _unsupported("all_gather_coalesced")
+    send = _unsupported("send")
+    recv = recv_anysource = _unsupported("recv")
+    alltoall = _unsupported("all_to_all")
+    allgather_coalesced = _unsupported("all_gather_coalesced")
     alltoall_base = all_to_all_single = _unsupported("all_to_all_single")
 
     def getBackendName(self) -> str:
         return "byteps"
 
-    # PyTorch keeps these in a group's backends, and one that is written in Python has none.
+    # PyTorch keeps a group's name and description in its backends, and a group that is written in
+    # Python has none.
     def _set_group_name(self, name: str) -> None:
         self._name = name
 
@@ -254,7 +256,10 @@ class ProcessGroup(dist.ProcessGroup):
     group_desc = property(lambda self: self._description)
 
     def shutdown(self) -> None:
-        """The rank serves on until all have left, which the process's exit waits for."""
+        """Leaves the group in the background.
+
+        The rank serves the others until all have left, and the process's exit waits for that.
+        """
         threading.Thread(target=self._close, name="byteps-shutdown").start()
 
     def abort(self) -> None:
@@ -262,7 +267,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._close()
 
     def _close(self) -> None:
-        # A verdict has been raised by every call that it concerns.
+        # If the job has failed, every call that the failure affects has raised it already.
         with suppress(Error):
             self._job.shutdown()
         self._threads.close()
@@ -275,14 +280,17 @@ _open: list[ProcessGroup] = []
 
 
 @atexit.register
-def _hand_over() -> None:
-    """Only the C library's exit handler knows the status, and so whether to shut down or to fail."""
+def _end_groups_at_exit() -> None:
+    """Leaves the open groups to the C library's exit handler.
+
+    Only that handler knows the exit status, and so whether to shut a job down or to abort it.
+    """
     failure = getattr(sys, "last_value", None)
     for group in [group for group in _open if group._pid == os.getpid()]:
         if failure is not None and not hasattr(sys, "ps1"):
             group._job.abort(f"{type(failure).__name__}: {failure}")
         group._job.end_at_exit(group._coordinator)
-        group._threads.close(patience=1)
+        group._threads.close(timeout=1)
 
 
 dist.Backend.register_backend("byteps", ProcessGroup, extended_api=True, devices=["cpu", "cuda"])

@@ -36,7 +36,7 @@ _SEEN = {"seen": "yes"}
 _HEARTBEAT = {"checksum": "[0-9]{1,5}", "beat": _HEX}
 
 # How many seconds a member looks for its own leader while one with another token is waiting.
-_OTHER_TOKEN_PATIENCE = 3
+_OTHER_TOKEN_TIMEOUT = 3
 _TOKEN_ADVICE = (
     "Give all processes of the job the same secret in BYTEPS_TOKEN or BYTEPS_TOKEN_FILE, or copy "
     "~/.byteps/token to every host"
@@ -175,12 +175,15 @@ class Handshake:
         raise self._timed_out(missing or [leader])
 
     def _has_leader_with_other_token(self) -> bool:
-        """Whether such a leader has been alive for a while. One heartbeat may be a dead leader's."""
+        """Whether a leader with another token has kept sending heartbeats for a while.
+
+        A single heartbeat may be a dead leader's.
+        """
         heartbeat = _read(self._common_store, "heartbeat", _HEARTBEAT)
         if heartbeat is None or heartbeat["checksum"] == self._checksum:
             return False
         seen_at = self._foreign_beats.setdefault(heartbeat["beat"], time.monotonic())
-        return seen_at - min(self._foreign_beats.values()) >= _OTHER_TOKEN_PATIENCE
+        return seen_at - min(self._foreign_beats.values()) >= _OTHER_TOKEN_TIMEOUT
 
     def _invite(self) -> None:
         invitation = secrets.token_hex(16)

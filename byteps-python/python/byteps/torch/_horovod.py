@@ -29,7 +29,9 @@ def allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> torch.Tensor:
-    """A new tensor with the average over all ranks, or what `op` says. It is differentiable."""
+    """Returns a new tensor with the average over all ranks, or what `op` says. It is
+    differentiable.
+    """
     scaled = tensor if prescale_factor == 1 else tensor * prescale_factor
     result = ops.reduce(scaled, name, _op(average, op), compression)
     return result if postscale_factor == 1 else result * postscale_factor
@@ -51,7 +53,7 @@ def allreduce_async_(
     name: str | None = None,
     op: str | None = None,
 ) -> Transfer:
-    """The same, with the result in the tensor itself."""
+    """Starts an `allreduce` in place. Returns a handle for `poll` and `synchronize`."""
     return ops.start(tensor, name, _op(average, op), True)
 
 
@@ -61,7 +63,7 @@ def allreduce_(
     name: str | None = None,
     op: str | None = None,
 ) -> torch.Tensor:
-    """An `allreduce` in place."""
+    """Does an `allreduce` in place, and returns the tensor."""
     return allreduce_async_(tensor, average, name, op).wait()
 
 
@@ -74,17 +76,22 @@ def _gather(piece: torch.Tensor, name: str, length: int) -> torch.Tensor:
 
 
 def allgather(tensor: torch.Tensor, name: str | None = None) -> torch.Tensor:
-    """All ranks' tensors, joined along their first axis, in which they may differ. It is differentiable."""
-    shape, rank, key = compact(tensor).shape, session().job.rank, session().under(name, str)
+    """Returns all ranks' tensors, joined along their first axis, in which they may differ.
+
+    It is differentiable.
+    """
+    shape = compact(tensor).shape
+    rank = session().job.rank
+    key = session().with_name(name, str)
     lengths = (
         _gather(torch.tensor([shape[0] if shape else 1]), f"{key}.lengths", 1).flatten().tolist()
     )
 
-    def forth(values: torch.Tensor) -> torch.Tensor:
+    def forward_exchange(values: torch.Tensor) -> torch.Tensor:
         pieces = _gather(torch.atleast_1d(values.detach()), key, max(lengths))
         return torch.cat([piece[:length] for piece, length in zip(pieces, lengths, strict=True)])
 
-    def back(gradient: torch.Tensor) -> torch.Tensor:
+    def backward_exchange(gradient: torch.Tensor) -> torch.Tensor:
         return (
             ops.start(gradient, f"{key}.gradient", Average, False)
             .wait()
@@ -92,12 +99,12 @@ def allgather(tensor: torch.Tensor, name: str | None = None) -> torch.Tensor:
             .view(shape)
         )
 
-    return ops.Differentiable.apply(tensor, forth, back)
+    return ops.Differentiable.apply(tensor, forward_exchange, backward_exchange)
 
 
 def start_broadcast(tensor: torch.Tensor, root_rank: int, name: str | None) -> Transfer:
     values = compact(tensor)
-    handle = session().under(
+    handle = session().with_name(
         name, lambda key: session().named.start_broadcast(export(values), key, root_rank)
     )
     return Transfer([handle], lambda: assign(tensor, values))
@@ -109,12 +116,12 @@ def broadcast_(tensor: torch.Tensor, root_rank: int, name: str | None = None) ->
 
 
 def broadcast(tensor: torch.Tensor, root_rank: int, name: str | None = None) -> torch.Tensor:
-    """A new tensor with the values of `root_rank`'s. It is differentiable."""
+    """Returns a new tensor with the values that `root_rank` has. It is differentiable."""
 
-    def back(gradient: torch.Tensor) -> torch.Tensor:
+    def backward_exchange(gradient: torch.Tensor) -> torch.Tensor:
         mean = ops.start(gradient, name and f"{name}.gradient", Average, False).wait()
         return mean if session().job.rank == root_rank else mean.zero_()
 
     return ops.Differentiable.apply(
-        tensor, lambda values: broadcast_(copy_of(values), root_rank, name), back
+        tensor, lambda values: broadcast_(copy_of(values), root_rank, name), backward_exchange
     )

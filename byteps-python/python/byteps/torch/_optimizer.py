@@ -62,12 +62,14 @@ class _Distributed(Wrapper):
         self._exchange.passes_per_step = passes
 
     def synchronize(self) -> None:
-        """Waits until the gradients are the averages, as for clipping them. `step` does so otherwise."""
+        """Waits until the gradients are the averages, as before clipping them. `step` also does
+        this.
+        """
         self._exchange.synchronize()
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """BytePS needs it around a `step` that follows `synchronize`. Here that never sends twice."""
+        """Does nothing, since `step` after `synchronize` never sends twice. BytePS needs it there."""
         yield
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -13,9 +13,9 @@ import torch
 
 from .. import _native
 from ._futures import TaskThread, is_in_callback, wait_for_earlier_callbacks
-from ._transfer import Ring, check_dense
+from ._transfer import NameCycle, check_dense
 
-# What writes a collective's outputs, or `None` if its result arrives in them.
+# A function that writes a collective's outputs, or `None` if its result arrives in them.
 Write = Callable[[], object] | None
 # A collective that has just been started. It has no handle if its result has already arrived.
 Started = tuple[_native.Handle | None, Write]
@@ -43,7 +43,7 @@ class Collective:
         gpu: torch.device | None,
     ) -> None:
         self._handle, self._write, self.gpu = handle, write, gpu
-        # No other tensor may get their addresses meanwhile.
+        # The outputs are kept alive, so that no other tensor gets their addresses meanwhile.
         self._outputs = outputs
         self._called = None if gpu is None else torch.cuda.current_stream(gpu).record_event()
         self._lock = threading.Lock()
@@ -64,7 +64,8 @@ class Collective:
                 if self._called is not None:
                     self._called.synchronize()
                 if self._write is not None:
-                    # Only this mode may write to all tensors, those made in it included.
+                    # Only inference mode may write to all tensors, those that were made in it
+                    # included.
                     with torch.inference_mode():
                         self._write_outputs(self._write)
                 self._handle, self._called, self._write, self._outputs = None, None, None, ()
@@ -88,10 +89,11 @@ class Order:
 
     def __init__(self, callbacks: TaskThread) -> None:
         self._callbacks = callbacks
-        self._names = Ring()
-        # A callback runs while the program goes on, so ranks would not agree on one sequence of both.
-        self._names_in_own_callbacks = Ring("callback")
-        self._names_in_other_callbacks = Ring("callback of another group")
+        self._names = NameCycle()
+        # A callback runs while the program goes on, so ranks would not agree on one order of both
+        # their calls. Each kind of caller therefore has its own names.
+        self._names_in_own_callbacks = NameCycle("callback")
+        self._names_in_other_callbacks = NameCycle("callback of another group")
         # Each collective, oldest first, with the addresses of its outputs.
         self._unfinished: deque[tuple[Collective, list[tuple[int, int]]]] = deque()
         self._lock = threading.Lock()

@@ -14,8 +14,8 @@ from .._errors import ConfigError
 from ._handshake import Address, Handshake
 
 
-def _place() -> str:
-    """The same for processes that share a loopback interface."""
+def _network_namespace_id() -> str:
+    """Returns a text that is the same for processes that share a loopback interface."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink(
             "/proc/self/ns/net"
@@ -31,7 +31,10 @@ def _store_host(store: dist.Store) -> str | None:
 
 
 def _own_host(store_host: str | None) -> str:
-    """This host for the others, or "" if it is the store's, which each knows under its own name."""
+    """Returns the address at which the other ranks reach this host.
+
+    It is "" if this is the store's host, which each rank knows under a name of its own.
+    """
     if advertised := os.environ.get("BYTEPS_ADVERTISE_ADDRESS"):
         return advertised
     for family, kind, _, _, address in (
@@ -95,7 +98,7 @@ def form(
         return _native.Job.join(rank, size, None, timeout), None
 
     checksum = _native.Job.token_checksum()
-    handshake = Handshake(store, members, members[rank], _place(), checksum, timeout)
+    handshake = Handshake(store, members, members[rank], _network_namespace_id(), checksum, timeout)
     if rank == 0:
         coordinator, address = _lead(handshake, store, size)
     else:

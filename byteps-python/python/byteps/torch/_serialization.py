@@ -22,7 +22,7 @@ _COLLECTIONS: dict[str, Any] = {
     kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)
 }
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
-_WAY_OUT = "to send the state as a pickle, use broadcast_object(optimizer.state_dict())"
+_PICKLE_ADVICE = "to send the state as a pickle, use broadcast_object(optimizer.state_dict())"
 
 
 def _name_of_code(value: object) -> str | None:
@@ -70,7 +70,7 @@ def _describe(value: Any, place: str, tensors: list[torch.Tensor]) -> Any:
     if name := _name_of_code(value):
         return ["code", name]
     raise InputError(
-        f"{place} is a {kind.__qualname__}, which is neither plain data nor a tensor; {_WAY_OUT}"
+        f"{place} is a {kind.__qualname__}, which is neither plain data nor a tensor; {_PICKLE_ADVICE}"
     )
 
 
@@ -146,7 +146,7 @@ def decode(data: bytearray, own_state_dict: dict[str, Any]) -> Any:
                     if _name_of_code(candidate) == name:
                         return candidate
                 raise InputError(
-                    f"the root's optimizer holds {name} where this rank's does not; {_WAY_OUT}"
+                    f"the root's optimizer holds {name} where this rank's does not; {_PICKLE_ADVICE}"
                 )
         return description
 

@@ -1,4 +1,4 @@
-"""What the calls of BytePS and Horovod share in one job, and `join`.
+"""The state that the calls of BytePS and Horovod share in one job, and `join`.
 
 A rank that has joined must make the others' reductions without knowing their program. So each
 reduction, and each step of an optimizer, is announced by a small gather that no one else waits for.
@@ -13,7 +13,7 @@ import torch
 
 from .. import _job, _native
 from .._dlpack import export
-from ._transfer import Result, Ring, numbers
+from ._transfer import NameCycle, Result, export_for_reduction
 
 _OPS = ("sum", "average", "min", "max")
 _DTYPES = (
@@ -35,18 +35,22 @@ _JOINED, _REDUCTION, _STEP = range(3)
 _ANNOUNCEMENT = struct.Struct("<BQBB?64p180p")
 
 
-# For each optimizer, in the order of their making, what starts its step's reductions without data.
+# For each optimizer, in the order of their creation, a function that starts its step's reductions
+# without data, for a rank that waits in `join`.
 shadows_of_steps: list[Callable[[], list[_native.Handle]]] = []
 
 
 class Session:
     def __init__(self, job: _native.Job) -> None:
         self.job = job
-        self.named, self._own = job.namespace("torch"), job.namespace("torch.session")
-        self._unnamed = Ring()
+        self.named = job.namespace("torch")
+        self._own = job.namespace("torch.session")
+        self._unnamed = NameCycle()
 
-    def under(self, name: str | None, call: Callable[[str], Result]) -> Result:
-        """Makes the call with the name, shortened to fit an announcement, or else with the ring's next."""
+    def with_name(self, name: str | None, call: Callable[[str], Result]) -> Result:
+        """Calls `call` with the name, shortened to fit an announcement, or else with a generated
+        one.
+        """
         if name is None:
             return self._unnamed.use(call)
         if len(text := name.encode()) >= 180:
@@ -67,7 +71,7 @@ class Session:
         self, tensor: torch.Tensor, name: str | None, op: str, priority: int, codec: str | None
     ) -> _native.Handle:
         """Starts a reduction of a compact tensor."""
-        capsule, arithmetic = numbers(tensor, op)
+        capsule, arithmetic = export_for_reduction(tensor, op)
 
         def start(name: str) -> _native.Handle:
             handle = self.named.start_reduce(
@@ -77,7 +81,7 @@ class Session:
             self._gather(_REDUCTION, *layout, (codec or "").encode(), name.encode())
             return handle
 
-        return self.under(name, start)
+        return self.with_name(name, start)
 
     def join(self, device: int) -> int:
         shadows: list[_native.Handle] = []
@@ -94,7 +98,9 @@ class Session:
                 shadows += shadows_of_steps[number]()
                 continue
             place = "cpu" if not is_cuda else "cuda" if device < 0 else f"cuda:{device}"
-            capsule, op = numbers(torch.empty(number, dtype=_DTYPES[dtype], device=place), _OPS[op])
+            capsule, op = export_for_reduction(
+                torch.empty(number, dtype=_DTYPES[dtype], device=place), _OPS[op]
+            )
             shadows.append(
                 self.named.start_reduce(
                     capsule, name.decode(), (op, 0.0, 0, codec.decode() or None, False)
@@ -102,7 +108,7 @@ class Session:
             )
         for shadow in shadows:
             shadow.wait()
-        self._unnamed = Ring()
+        self._unnamed = NameCycle()
         # Every rank has the same last announcements, so every rank picks the same one.
         missed_by_rank = [fields[1] for fields in all_fields]
         return max(rank for rank, missed in enumerate(missed_by_rank) if missed == 0)

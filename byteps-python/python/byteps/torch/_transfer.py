@@ -13,10 +13,10 @@ from .._errors import InputError
 Result = TypeVar("Result")
 
 
-class Ring:
-    """Names for calls that have none, and so match by their order."""
+class NameCycle:
+    """Generates names, from a repeating cycle, for calls that have none and so match by order."""
 
-    # How many may be under way before one waits for an earlier one of its name.
+    # How many calls may be under way before one waits for an earlier call of the same name.
     LENGTH = 32
 
     def __init__(self, prefix: str = "call") -> None:
@@ -27,7 +27,7 @@ class Ring:
         try:
             return call(f"{self._prefix}.{self._turns % self.LENGTH}")
         except InputError:
-            # Nothing was sent, so the next call must meet the other ranks' as before.
+            # Nothing was sent, so the name is used again, to stay in step with the other ranks.
             self._turns -= 1
             raise
 
@@ -40,7 +40,7 @@ def check_dense(tensor: torch.Tensor) -> None:
 
 
 def compact(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor's own memory if it is contiguous, and else a copy."""
+    """Returns the tensor's own memory if it is contiguous, and else a contiguous copy."""
     check_dense(tensor)
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
@@ -51,7 +51,7 @@ def copy_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def assign(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Returns the tensor, with the values, unless they are its own memory already."""
+    """Copies `values` into the tensor, unless they are its own memory, and returns the tensor."""
     if values.data_ptr() != tensor.data_ptr():
         tensor.detach().copy_(values.view_as(tensor))
         if values.is_cuda:
@@ -60,8 +60,11 @@ def assign(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def numbers(tensor: torch.Tensor, op: str) -> tuple[object, str]:
-    """A compact tensor as arithmetic takes it. As in Gloo, the sum of booleans is their "or"."""
+def export_for_reduction(tensor: torch.Tensor, op: str) -> tuple[object, str]:
+    """Exports a contiguous tensor for a reduction, and returns its capsule and the op to apply.
+
+    Complex numbers are summed as pairs of reals. As in Gloo, the sum of booleans is their "or".
+    """
     if tensor.dtype == torch.bool and op != "average":
         return export(tensor.view(torch.uint8)), "min" if op == "min" else "max"
     if tensor.is_complex() and op in ("sum", "average"):
@@ -76,7 +79,8 @@ class Transfer:
         self, handles: Sequence[_native.Handle], finish: Callable[[], torch.Tensor]
     ) -> None:
         self.handles, self._finish = handles, finish
-        self._lock, self._result = threading.Lock(), None
+        self._lock = threading.Lock()
+        self._result = None
 
     def done(self) -> bool:
         return all(handle.done() for handle in self.handles)

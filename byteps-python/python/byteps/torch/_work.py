@@ -15,11 +15,12 @@ class Threads:
     """A group's threads: one completes its futures, and one runs their callbacks."""
 
     def __init__(self) -> None:
-        self.futures, self.callbacks = TaskThread("byteps-futures"), TaskThread("byteps-callbacks")
+        self.futures = TaskThread("byteps-futures")
+        self.callbacks = TaskThread("byteps-callbacks")
 
-    def close(self, patience: float | None = None) -> None:
-        self.futures.close(patience)
-        self.callbacks.close(patience)
+    def close(self, timeout: float | None = None) -> None:
+        self.futures.close(timeout)
+        self.callbacks.close(timeout)
 
 
 class Work(dist.Work):
@@ -52,7 +53,7 @@ class Work(dist.Work):
             self._is_registered = True
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """Waits for this call and all earlier ones. The group's own timeout applies, and not this one."""
+        """Waits for this call and all earlier ones. `timeout` is ignored: the group's own applies."""
         self._finish()
         if self._is_registered:
             self._is_registered = False

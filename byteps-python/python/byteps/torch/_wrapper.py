@@ -19,7 +19,7 @@ def never_compiled(function: Function) -> Function:
 
 
 class Wrapper:
-    """What is put in front of an optimizer's own class."""
+    """The base of the mixins that `wrap` puts in front of an optimizer's own class."""
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
@@ -28,7 +28,7 @@ class Wrapper:
 
 
 def wrap(optimizer: torch.optim.Optimizer, mixin: Any) -> Any:
-    """Changes the optimizer's class, so that a scheduler which already has it goes on working."""
+    """Adds `mixin` to the optimizer's class in place, so that a scheduler that has it still works."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"expected a torch.optim.Optimizer, but got a {type(optimizer).__name__}")
     if isinstance(optimizer, Wrapper):
@@ -38,7 +38,8 @@ def wrap(optimizer: torch.optim.Optimizer, mixin: Any) -> Any:
         self._opt_called = True
         return mixin.step(self, closure)
 
-    # PyTorch would otherwise put the hooks around it a second time, and a scheduler its own `step`.
+    # Without these marks, PyTorch would wrap `step` in its hooks a second time, and a scheduler
+    # would wrap it too.
     vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
     vars(optimizer).pop("step", None)
     optimizer.__class__ = type(type(optimizer).__name__, (mixin, type(optimizer)), {"step": step})

@@ -10,7 +10,7 @@ class Compressor:
 
     @staticmethod
     def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """What to send, and what `decompress` needs to know."""
+        """Returns the tensor to send, and the context that `decompress` needs."""
         return tensor, None
 
     @staticmethod
@@ -41,5 +41,5 @@ Choice = type[Compressor] | Compressor | str
 
 
 def split(compression: Choice) -> tuple[type[Compressor] | Compressor, str | None]:
-    """What is done here, and what the runtime does."""
+    """Splits a choice into the compressor that runs in Python and the codec that the runtime runs."""
     return (Compressor, compression) if isinstance(compression, str) else (compression, None)

@@ -49,15 +49,15 @@ class Differentiable(torch.autograd.Function):
     def forward(
         ctx: Any,
         tensor: torch.Tensor,
-        forth: Callable[[torch.Tensor], torch.Tensor],
-        back: Callable[[torch.Tensor], torch.Tensor],
+        forward_exchange: Callable[[torch.Tensor], torch.Tensor],
+        backward_exchange: Callable[[torch.Tensor], torch.Tensor],
     ) -> torch.Tensor:
-        ctx.back = back
-        return forth(tensor)
+        ctx.backward_exchange = backward_exchange
+        return forward_exchange(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return ctx.back(gradient), None, None
+        return ctx.backward_exchange(gradient), None, None
 
 
 def reduce(
@@ -65,16 +65,18 @@ def reduce(
 ) -> torch.Tensor:
     compressor, codec = split(compression)
 
-    def forth(values: torch.Tensor) -> torch.Tensor:
+    def forward_exchange(values: torch.Tensor) -> torch.Tensor:
         return start(values, name, op, False, priority, codec).wait()
 
-    def back(gradient: torch.Tensor) -> torch.Tensor:
+    def backward_exchange(gradient: torch.Tensor) -> torch.Tensor:
         if op in ("min", "max"):
             raise NotImplementedError(f"the {op} over all ranks has no gradient")
         return start(gradient, name and f"{name}.gradient", op, False, priority).wait()
 
     sent, context = compressor.compress(tensor)
-    return compressor.decompress(Differentiable.apply(sent, forth, back), context)
+    return compressor.decompress(
+        Differentiable.apply(sent, forward_exchange, backward_exchange), context
+    )
 
 
 def push_pull(
@@ -85,7 +87,7 @@ def push_pull(
     priority: int = 0,
     compression: Choice = Compression.none,
 ) -> torch.Tensor:
-    """A new tensor with the average, or the sum, over all ranks. It is differentiable."""
+    """Returns a new tensor with the average, or the sum, over all ranks. It is differentiable."""
     return reduce(tensor, name, "average" if average else "sum", compression, priority)
 
 
@@ -107,7 +109,7 @@ def push_pull_async_inplace(
     version: int = 0,
     priority: int = 0,
 ) -> Transfer:
-    """The same, with the result in the tensor itself."""
+    """Starts a `push_pull` in place. Returns a handle for `poll` and `synchronize`."""
     return start(tensor, name, "average" if average else "sum", True, priority)
 
 
