@@ -228,10 +228,10 @@ impl Config {
     #[doc(hidden)]
     pub fn place(&self) -> Result<(usize, usize)> {
         let refusal = self.launch.refusal.clone().filter(|_| self.rank.is_none());
-        refusal.map_or(Ok((self.rank.unwrap_or(0), self.shape().ranks)), Err)
+        refusal.map_or(Ok((self.rank.unwrap_or(0), self.shared().ranks)), Err)
     }
 
-    pub(crate) fn shape(&self) -> SharedConfig {
+    pub(crate) fn shared(&self) -> SharedConfig {
         let (ranks, chunk_bytes) =
             (self.size.unwrap_or(1), self.partition_bytes.map(|bytes| bytes / 8 * 8));
         SharedConfig {
@@ -244,7 +244,7 @@ impl Config {
 
     pub(crate) fn check(&self) -> Result<()> {
         const YEAR: f64 = 365.0 * 24.0 * 3600.0;
-        let SharedConfig { ranks, servers, .. } = self.shape();
+        let SharedConfig { ranks, servers, .. } = self.shared();
         within("BYTEPS_SIZE", ranks, 1..=PARTS_MAX)?;
         within("BYTEPS_RANK", self.rank.unwrap_or(0), 0..=ranks - 1)?;
         within("BYTEPS_NUM_SERVERS", servers, 0..=PARTS_MAX)?;

@@ -1,6 +1,6 @@
 //! Where the coordinator listens, and is looked for.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::{fmt, io};
 
@@ -12,7 +12,7 @@ use super::{Config, invalid};
 use crate::error::Result;
 use crate::log::Text;
 use crate::sys::fork::CloseOnFork;
-use crate::sys::sockets::listen_tcp;
+use crate::sys::sockets::{listen_everywhere, listen_on_any, listen_tcp, unbracketed};
 use crate::wire::handshake::ListenerId;
 
 /// Below the ports that Linux hands out by itself, and below PyTorch's usual ones.
@@ -70,32 +70,6 @@ impl Config {
 fn hash_of(job_name: &str) -> u64 {
     let digest = Sha256::digest(job_name);
     u64::from_le_bytes(std::array::from_fn(|index| digest[index])).max(1)
-}
-
-pub(crate) fn unbracketed(host: &str) -> &str {
-    host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host)
-}
-
-/// On every address of this host.
-pub(crate) fn listen_everywhere(port: u16) -> io::Result<CloseOnFork<TcpListener>> {
-    match listen_tcp((Ipv6Addr::UNSPECIFIED, port).into()) {
-        Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
-            listen_tcp((Ipv4Addr::UNSPECIFIED, port).into())
-        }
-        listening => listening,
-    }
-}
-
-/// On the first of `ports` that is free.
-pub(crate) fn listen_on_any(
-    ports: impl IntoIterator<Item = u16>,
-    listen: impl Fn(u16) -> io::Result<CloseOnFork<TcpListener>>,
-) -> io::Result<CloseOnFork<TcpListener>> {
-    let is_taken = |tried: &io::Result<_>| {
-        tried.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
-    };
-    let found = ports.into_iter().map(listen).find(|tried| !is_taken(tried));
-    found.unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EADDRINUSE)))
 }
 
 impl Rendezvous {

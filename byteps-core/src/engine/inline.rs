@@ -4,7 +4,6 @@
 //! likes: every local `KVStore` has one. This driver answers the engine's requests itself.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use super::dispatch::DEVICE_POLL_PERIOD;
@@ -15,26 +14,26 @@ use crate::net::no_links::NoLinks;
 use crate::plan::View;
 use crate::store::ShardStore;
 use crate::wire::control::{Declaration, Notice, Request};
-use crate::wire::control_sender::ControlSender;
+use crate::wire::control_sender::{ControlReceiver, ControlSender};
 use crate::wire::fault::Fault;
 
 pub(crate) struct InlineDriver {
     engine: Engine,
     /// What the engine would send to a coordinator.
-    requests: Receiver<Option<Request>>,
+    requests: ControlReceiver,
     keys_given: u32,
 }
 
 impl InlineDriver {
     pub fn new(view: View, shards: ShardStore) -> Self {
-        let (sender, requests) = mpsc::channel();
+        let (control, requests) = ControlSender::new();
         let parts = Parts {
             view,
             shards,
             credit: None,
             may_use_nccl: false,
             timeouts: Timeouts { warning: Duration::MAX, limit: None, detects_deadlocks: false },
-            control: ControlSender(sender),
+            control,
             recorder: None,
             poll: None,
             memory: None,

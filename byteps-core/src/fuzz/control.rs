@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use super::handshakes::handshakes;
 use super::input::Input;
 use super::signals::signals;
-use crate::membership::coordinator::{Connection, Coordinator, JobSpec, TICK};
+use crate::membership::coordinator::{ConnectionId, Coordinator, JobSpec, TICK};
 use crate::membership::samples;
-use crate::wire::control::{self, Answer, Garbled, HELLO_BYTES_MAX, Notice, Request, VERSION};
+use crate::wire::control::{self, Garbled, HELLO_BYTES_MAX, Notice, Request, RoundAnswer, VERSION};
 use crate::wire::status::{Caller, HeartbeatCounters, Need, Snapshot, StallReport, Wait};
 
 const CONNECTIONS: usize = 6;
@@ -28,17 +28,18 @@ fn framed(body: &[u8]) -> Vec<u8> {
 }
 
 fn requests(input: &mut Input) {
-    let (shape, mut now) = (samples::shape(1 + input.below(3), input.below(2)), Instant::now());
+    let (shape, mut now) =
+        (samples::shared_config(1 + input.below(3), input.below(2)), Instant::now());
     let (ranks, is_reusable) = (if input.one_in(8) { 0 } else { shape.ranks }, input.one_in(4));
     let mut coordinator =
-        Coordinator::new(JobSpec { ranks, is_reusable, ..samples::charter(shape) }, now);
+        Coordinator::new(JobSpec { ranks, is_reusable, ..samples::job_spec(shape) }, now);
     // Chance would rarely form a job, so most runs begin with one.
     let joined = (shape.ranks + shape.servers).saturating_sub(input.pick(&[0, 0, 0, 1, 9]));
     for member in 0..joined {
         coordinator.handle_request(now, member, samples::hello(shape, member, false));
     }
     for member in 0..input.pick(&[joined, 0]) {
-        coordinator.handle_request(now, member, Request::Answer(Answer::Connected));
+        coordinator.handle_request(now, member, Request::Answer(RoundAnswer::Connected));
     }
     // A connection's number is never used again.
     let mut streams: [_; CONNECTIONS] = std::array::from_fn(|index| (index, Vec::new()));
@@ -84,7 +85,7 @@ fn requests(input: &mut Input) {
 fn serve(
     coordinator: &mut Coordinator,
     now: Instant,
-    connection: Connection,
+    connection: ConnectionId,
     received: &mut Vec<u8>,
 ) -> Result<(), Garbled> {
     while let Some(request) = control::decode(received, HELLO_BYTES_MAX)? {

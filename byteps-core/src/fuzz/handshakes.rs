@@ -1,7 +1,7 @@
 //! Both ends of a handshake, over a connection that may change what they send.
 
 use super::input::Input;
-use crate::wire::handshake::{GREETING_BYTES_MAX, Handshake, ListenerId, Refusal, Secret};
+use crate::wire::handshake::{HANDSHAKE_MESSAGE_BYTES_MAX, Handshake, ListenerId, Refusal, Secret};
 
 /// An end is let in exactly if the tokens and the listener's id agree and nothing before was changed.
 pub(super) fn handshakes(input: &mut Input) {
@@ -31,9 +31,11 @@ fn pass(
     is_sound: &mut bool,
 ) -> Result<Option<u64>, Refusal> {
     let sent = std::mem::take(&mut from.unsent);
-    assert!(sent.len().max(to.missing()) <= GREETING_BYTES_MAX);
+    assert!(sent.len().max(to.missing()) <= HANDSHAKE_MESSAGE_BYTES_MAX);
     let mut bytes = sent.clone();
     input.damage(&mut bytes);
     *is_sound &= bytes == sent;
-    bytes.chunks(1 + input.below(GREETING_BYTES_MAX)).try_fold(None, |_, piece| to.handle(piece))
+    bytes
+        .chunks(1 + input.below(HANDSHAKE_MESSAGE_BYTES_MAX))
+        .try_fold(None, |_, piece| to.handle(piece))
 }

@@ -13,17 +13,17 @@ use serde::{Deserialize, Serialize};
 use crate::config::Config;
 use crate::config::token::Token;
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::authenticate::PeerHandshakes;
-use crate::net::probe;
-use crate::runtime::bootstrap::data_listener::DataListener;
+use crate::net::fabric::{ControlRoute, Effort, Fabric, Measurement, PeerHandshakes};
+use crate::net::tcp::TcpFabric;
 use crate::runtime::handle::Runtime;
 use crate::runtime::op::Op;
 use crate::sys::sockets;
 use crate::sys::sockets::Socket;
+use crate::wire::control::LinkAddress;
 use crate::wire::handshake::Secret;
 
 /// The other host is listening by then, so a longer wait means that nothing gets through.
-const CALL_TIMEOUT: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const MEASURING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// One way of reaching all hosts.
@@ -76,18 +76,21 @@ pub fn gather<T: Serialize + DeserializeOwned>(
 /// All ranks call it and get the same; each host's first rank does the work. The job's own network
 /// comes first. A job of one host has none.
 pub fn measure_networks(bps: &Runtime, config: &Config) -> Result<Vec<Network>> {
-    let Some(member) = bps.member().filter(|_| bps.hosts() > 1) else { return Ok(Vec::new()) };
+    let driver = bps.communicator().threaded_driver().filter(|_| bps.hosts() > 1);
+    let Some(driver) = driver else { return Ok(Vec::new()) };
+    let own_fabric = TcpFabric { silence_max: MEASURING_TIMEOUT, ..bps.node().fabric.clone() };
     let leaders: Vec<_> = hosts(bps).iter().map(|ranks| ranks[0]).collect();
     let salt = sockets::random().map_err(Error::system("draw a random number"))?;
     let secret = Token::of(config)?.secret.salted(gather(bps, "salt", &salt)?[0]);
     let host = leaders.iter().position(|&leader| leader == bps.rank());
-    let survey = Survey { bps, leaders, host, secret };
-    let interfaces: Vec<Vec<IpNet>> = survey.by_host("interfaces", Some(own_interfaces()))?;
-    let mut networks = Vec::from_iter(survey.measure(&member.data_listener, None)?);
+    let tester = NetworkTester { bps, leaders, host, secret, route: driver.route };
+    let interfaces: Vec<Vec<IpNet>> = tester.by_host("interfaces", Some(own_interfaces()))?;
+    let mut networks = Vec::from_iter(tester.measure(&own_fabric, None)?);
     for (subnet, addresses) in shared_subnets(&interfaces) {
         if networks.iter().all(|known| known.addresses != addresses) {
-            let data_listener = member.data_listener.at(addresses[host.unwrap_or(0)]);
-            networks.extend(survey.measure(&data_listener, Some(subnet.to_string()))?);
+            let interface = Some(addresses[host.unwrap_or(0)].to_string());
+            let fabric = TcpFabric { interface, advertised: None, ..own_fabric.clone() };
+            networks.extend(tester.measure(&fabric, Some(subnet.to_string()))?);
         }
     }
     Ok(networks)
@@ -116,15 +119,16 @@ fn shared_subnets(by_host: &[Vec<IpNet>]) -> Vec<(IpNet, Vec<IpAddr>)> {
     subnets.into_iter().filter_map(addresses).collect()
 }
 
-struct Survey<'a> {
+struct NetworkTester<'a> {
     bps: &'a Runtime,
     leaders: Vec<usize>,
     /// The one that this rank leads.
     host: Option<usize>,
     secret: Secret,
+    route: ControlRoute,
 }
 
-impl Survey<'_> {
+impl NetworkTester<'_> {
     fn by_host<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
@@ -136,12 +140,8 @@ impl Survey<'_> {
     }
 
     /// `None` for another network than the job's on which some host cannot listen, as when it is down.
-    fn measure(
-        &self,
-        data_listener: &DataListener,
-        subnet: Option<String>,
-    ) -> Result<Option<Network>> {
-        let (address, listener) = match self.host.map(|_| data_listener.open()).transpose() {
+    fn measure(&self, fabric: &TcpFabric, subnet: Option<String>) -> Result<Option<Network>> {
+        let (address, listener) = match self.host.map(|_| fabric.bind(self.route)).transpose() {
             Err(fault) if subnet.is_none() => return Err(self.bps.report(fault)),
             opened => opened.unwrap_or_default().unzip(),
         };
@@ -152,7 +152,8 @@ impl Survey<'_> {
         let mut links: Vec<Link> = Vec::new();
         for turn in 1..addresses.len() {
             let own = self.host.zip(listener.as_ref());
-            let own = own.map(|(host, listener)| self.take_turn(host, turn, listener, &addresses));
+            let own = own
+                .map(|(host, listener)| self.take_turn(fabric, host, turn, listener, &addresses));
             links.extend(self.by_host::<Link>("links", own.transpose()?)?);
             if subnet.is_some() && links.iter().any(|link| link.error.is_some()) {
                 break;
@@ -168,54 +169,51 @@ impl Survey<'_> {
 
     fn take_turn(
         &self,
+        fabric: &TcpFabric,
         from: usize,
         turn: usize,
         listener: &Socket,
         addresses: &[SocketAddr],
     ) -> Result<Link> {
-        let (to, secret) = ((from + turn) % addresses.len(), self.secret);
-        // The sender tells of any failure.
+        let to = (from + turn) % addresses.len();
+        // The receiver ignores failures, since the sender reports them.
         let receive = || {
-            let (callers, keep_waiting) = (Some((listener, vec![turn])), &within(CALL_TIMEOUT));
-            let meeting = PeerHandshakes {
-                secret,
-                callers,
-                calls: &[],
-                patience: CALL_TIMEOUT,
-                keep_waiting,
+            let handshakes = PeerHandshakes {
+                secret: self.secret,
+                listener: Some(listener),
+                expected: vec![turn],
+                outgoing: &[],
+                timeout: CONNECT_TIMEOUT,
+                keep_waiting: &within(CONNECT_TIMEOUT),
             };
-            for (_, socket) in meeting.hold(drop).unwrap_or_default() {
-                let _ = probe::answer(&socket, MEASURING_TIMEOUT, &within(MEASURING_TIMEOUT));
+            for (_, link) in fabric.accept(handshakes, drop).unwrap_or_default() {
+                let _ = fabric.answer_measurement(&link, &within(MEASURING_TIMEOUT));
             }
         };
         let send = || {
-            let keep_waiting = &within(CALL_TIMEOUT);
-            let calls = &[(turn, sockets::connect_tcp(addresses[to], CALL_TIMEOUT, keep_waiting)?)];
-            let meeting = PeerHandshakes {
-                secret,
-                callers: None,
-                calls,
-                patience: CALL_TIMEOUT,
+            let keep_waiting = &within(CONNECT_TIMEOUT);
+            let address = LinkAddress(addresses[to].to_string());
+            let outgoing = &[(turn, fabric.connect(&address, CONNECT_TIMEOUT, keep_waiting)?)];
+            let handshakes = PeerHandshakes {
+                secret: self.secret,
+                listener: None,
+                expected: Vec::new(),
+                outgoing,
+                timeout: CONNECT_TIMEOUT,
                 keep_waiting,
             };
-            meeting.hold(|(_, cause)| cause)?;
-            probe::measure(
-                &calls[0].1,
-                probe::THOROUGH,
-                MEASURING_TIMEOUT,
-                &within(MEASURING_TIMEOUT),
-            )
+            fabric.accept(handshakes, |failure| failure.cause)?;
+            let [(_, link)] = outgoing;
+            fabric.measure(link, Effort::THOROUGH, &within(MEASURING_TIMEOUT))
         };
         let reading = std::thread::scope(|scope| {
             std::thread::Builder::new().spawn_scoped(scope, receive).map(|_| send())
         });
         let failed = Link { from, to, bytes_per_second: 0.0, round_trip_us: 0.0, error: None };
         Ok(match reading.map_err(Error::system("start a thread"))? {
-            Ok(probe::Reading { rate, round_trip }) => Link {
-                bytes_per_second: rate,
-                round_trip_us: 1e6 * round_trip.as_secs_f64(),
-                ..failed
-            },
+            Ok(Measurement { bytes_per_second, round_trip }) => {
+                Link { bytes_per_second, round_trip_us: 1e6 * round_trip.as_secs_f64(), ..failed }
+            }
             Err(cause) => Link { error: Some(format!("{}: {cause}", addresses[to])), ..failed },
         })
     }

@@ -9,9 +9,9 @@ use crate::config::Config;
 use crate::config::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Text;
-use crate::net::control_call::ControlCall;
+use crate::net::control::connection::ControlConnection;
 use crate::net::discovery;
-use crate::runtime::bootstrap::reach::{Caller, Reached, reach};
+use crate::runtime::bootstrap::connect::{Admitted, ClientRole, connect_to_coordinator};
 use crate::wire::control::{Notice, Request, VERSION};
 use crate::wire::handshake::{ListenerId, Secret};
 pub use crate::wire::status::{MemberStatus, Status, WaitStatus};
@@ -21,16 +21,18 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(4);
 
 fn ask(address: SocketAddr, secret: Secret, expected: ListenerId) -> Result<Status> {
     let ask = || {
-        let call = ControlCall::make(address, secret, expected, STATUS_TIMEOUT)?;
-        call.send(&Request::Observe(VERSION.into())).and_then(|()| call.send(&Request::Status))?;
-        if let Notice::Verdict(refusal) = call.receive(Some(STATUS_TIMEOUT))? {
+        let connection = ControlConnection::open(address, secret, expected, STATUS_TIMEOUT)?;
+        connection
+            .send(&Request::Observe(VERSION.into()))
+            .and_then(|()| connection.send(&Request::Status))?;
+        if let Notice::Verdict(refusal) = connection.receive(Some(STATUS_TIMEOUT))? {
             return Ok(Err(refusal));
         }
         loop {
-            match call.receive(Some(STATUS_TIMEOUT))? {
+            match connection.receive(Some(STATUS_TIMEOUT))? {
                 Notice::Status(status) => return Ok(Ok(*status)),
                 // It ended during the survey, and says so if asked again.
-                Notice::Finish | Notice::Verdict(_) => call.send(&Request::Status)?,
+                Notice::Finish | Notice::Verdict(_) => connection.send(&Request::Status)?,
                 _ => {}
             }
         }
@@ -81,7 +83,7 @@ pub fn local_statuses() -> Result<Vec<Result<(SocketAddr, Status)>>> {
 
 /// What a launcher has in place of a [`Scheduler`](crate::Scheduler) if that is on another host.
 pub struct Observer {
-    call: Arc<OnceLock<ControlCall>>,
+    connection: Arc<OnceLock<ControlConnection>>,
     verdict: Arc<OnceLock<Error>>,
 }
 
@@ -89,17 +91,19 @@ impl Observer {
     /// Looks for the coordinator in the background, until the job or the process ends.
     pub fn start(config: Config) -> Result<Self> {
         config.check().and_then(|()| config.rendezvous("a launcher"))?;
-        let observer = Self { call: Arc::default(), verdict: Arc::default() };
-        let (call, verdict) = (observer.call.clone(), observer.verdict.clone());
+        let observer = Self { connection: Arc::default(), verdict: Arc::default() };
+        let (connection, verdict) = (observer.connection.clone(), observer.verdict.clone());
         let observe = move || {
             // If the coordinator cannot be reached or is lost, the ranks say so.
-            let hello = |_: &ControlCall, _| Ok(Request::Observe(VERSION.into()));
-            let Ok(Reached { call: own, .. }) = reach(&config, Caller::Launcher, hello) else {
+            let hello = |_: &ControlConnection, _| Ok(Request::Observe(VERSION.into()));
+            let Ok(Admitted { connection: own, .. }) =
+                connect_to_coordinator(&config, ClientRole::Launcher, hello)
+            else {
                 return;
             };
             // The ranks may form one job after another.
-            let call = call.get_or_init(|| own);
-            while let Ok(notice) = call.receive(None) {
+            let connection = connection.get_or_init(|| own);
+            while let Ok(notice) = connection.receive(None) {
                 if let Notice::Verdict(error) = notice {
                     return drop(verdict.set(error));
                 }
@@ -117,11 +121,11 @@ impl Observer {
     /// As [`Scheduler::abort`](crate::Scheduler::abort), if the coordinator is reached within `patience`.
     pub fn abort(&self, culprit: Option<usize>, reason: &str, patience: Duration) {
         let begun = Instant::now();
-        while self.call.get().is_none() && begun.elapsed() < patience {
+        while self.connection.get().is_none() && begun.elapsed() < patience {
             std::thread::sleep(Duration::from_millis(5));
         }
         let verdict = Error::new(ErrorKind::Aborted, Text(reason)).blaming(culprit);
         // If it fails, the job has ended.
-        let _ = self.call.get().map(|call| call.send(&Request::Abort(verdict)));
+        let _ = self.connection.get().map(|connection| connection.send(&Request::Abort(verdict)));
     }
 }

@@ -1,29 +1,31 @@
-//! What a sound job starts from, for the simulator and the fuzz targets.
+//! Valid settings and hellos, from which the simulator and the fuzz targets form their jobs.
 
 use std::time::Duration;
 
 use super::coordinator::JobSpec;
+use super::join;
 use crate::plan::MemberId;
-use crate::wire::control::{Hello, PeerInfo, Request, SharedConfig, VERSION};
+use crate::wire::control::{PeerInfo, Request, SharedConfig};
 
 pub(crate) const SILENCE_MAX: Duration = Duration::from_secs(3);
 pub(crate) const STARTUP_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub(crate) fn shape(ranks: usize, servers: usize) -> SharedConfig {
+pub(crate) fn shared_config(ranks: usize, servers: usize) -> SharedConfig {
     SharedConfig { ranks, servers, chunk_bytes: None, min_compress_bytes: 0 }
 }
 
-pub(crate) fn charter(SharedConfig { ranks, servers, .. }: SharedConfig) -> JobSpec {
+pub(crate) fn job_spec(SharedConfig { ranks, servers, .. }: SharedConfig) -> JobSpec {
     JobSpec { ranks, servers, salt: 2, startup_timeout: STARTUP_TIMEOUT, is_reusable: false }
 }
 
-/// The ranks come first among the processes. A process's number is its pid.
-pub(crate) fn hello(shape: SharedConfig, process: MemberId, runs_coordinator: bool) -> Request {
-    let rank = (process < shape.ranks).then_some(process);
-    Request::Hello(Box::new(Hello {
-        version: VERSION.into(),
-        shape: rank.map(|_| shape),
-        heartbeat_timeout: SILENCE_MAX,
-        profile: PeerInfo { rank, pid: process as u32, runs_coordinator, ..PeerInfo::default() },
-    }))
+/// The hello of a process with one lane. Its number is its pid, and the ranks are numbered first.
+pub(crate) fn hello(config: SharedConfig, process: MemberId, runs_coordinator: bool) -> Request {
+    let info = PeerInfo {
+        rank: (process < config.ranks).then_some(process),
+        pid: process as u32,
+        lanes: Some(1),
+        runs_coordinator,
+        ..PeerInfo::default()
+    };
+    join::hello(config, SILENCE_MAX, info)
 }

@@ -1,14 +1,15 @@
-//! The handshake on real sockets, and the meeting of a member with all its peers at once.
+//! Runs the handshake on real sockets: on one, or between a member and all its peers at once.
 
 use std::io;
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::net::{RecvFlags, SendFlags};
 
+use super::fabric::{HandshakeFailure, PeerHandshakes};
 use crate::sys::fork::CloseOnFork;
-use crate::sys::sockets::{KeepWaiting, Socket, is_own_user, is_passing, pause, random};
-use crate::wire::handshake::{GREETING_BYTES_MAX, Handshake, ListenerId, Refusal, Secret};
+use crate::sys::sockets::{Socket, is_own_user, is_transient, pause, random};
+use crate::wire::handshake::{HANDSHAKE_MESSAGE_BYTES_MAX, Handshake, ListenerId, Refusal, Secret};
 
 /// Connections that have not yet proven the token, beyond the members still expected. The oldest
 /// make way for new ones.
@@ -46,95 +47,80 @@ pub(crate) fn advance(handshake: &mut Handshake, socket: impl AsFd) -> io::Resul
             }
             Err(refusal) => return Err(io::Error::new(io::ErrorKind::PermissionDenied, refusal)),
         }
-        let room = &mut [0; GREETING_BYTES_MAX][..handshake.missing()];
+        let room = &mut [0; HANDSHAKE_MESSAGE_BYTES_MAX][..handshake.missing()];
         match rustix::net::recv(&socket, &mut *room, RecvFlags::DONTWAIT).map_err(io::Error::from) {
             Ok((0, _)) => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up")),
             Ok((count, _)) => outcome = handshake.handle(&room[..count]),
-            Err(error) if is_passing(&error) => return Ok(None),
+            Err(error) if is_transient(&error) => return Ok(None),
             Err(error) => return Err(error),
         }
     }
 }
 
-/// Sockets, each with the id that its caller gave.
-pub(crate) type Identified = Vec<(usize, Socket)>;
-
-/// With the index of the call that it is about, if any.
-pub(crate) type Failure = (Option<usize>, io::Error);
-
-/// A member's side of one round of connections.
-pub(crate) struct PeerHandshakes<'a> {
-    pub secret: Secret,
-    /// Where it is called, and the ids of the callers.
-    pub callers: Option<(&'a Socket, Vec<usize>)>,
-    /// The calls that it has made, each with the id to give.
-    pub calls: &'a [(usize, Socket)],
-    /// How long a call may go unanswered.
-    pub patience: Duration,
-    pub keep_waiting: KeepWaiting<'a>,
+/// Accepts the expected peers, and proves the token with them and on the outgoing sockets, as
+/// `Fabric::accept` describes. It serves TCP and Unix sockets alike.
+pub(crate) fn all_peers<E>(
+    handshakes: PeerHandshakes<'_, Socket, Socket>,
+    report: impl FnOnce(HandshakeFailure) -> E,
+) -> Result<Vec<(usize, Socket)>, E> {
+    // These outlive `report`, so that no peer sees a socket close before the verdict.
+    let (mut unproven, mut accepted) = (Vec::new(), Vec::new());
+    run_all(handshakes, &mut unproven, &mut accepted).map_err(report)?;
+    Ok(accepted)
 }
 
-impl PeerHandshakes<'_> {
-    /// Returns the callers once all, and all who were called, are proven. Anyone else is dropped.
-    ///
-    /// A failure goes to `explain` while all sockets are still open, since closing them has echoes.
-    pub fn hold<E>(self, explain: impl FnOnce(Failure) -> E) -> Result<Identified, E> {
-        let (mut strangers, mut accepted) = (Vec::new(), Vec::new());
-        self.greet(&mut strangers, &mut accepted).map_err(explain).map(|()| accepted)
+/// Advances all handshakes until none is left. An incoming socket moves from `unproven` to `accepted`.
+fn run_all(
+    handshakes: PeerHandshakes<'_, Socket, Socket>,
+    unproven: &mut Vec<(Socket, Handshake)>,
+    accepted: &mut Vec<(usize, Socket)>,
+) -> Result<(), HandshakeFailure> {
+    let PeerHandshakes { secret, mut expected, outgoing, timeout, keep_waiting, .. } = handshakes;
+    let begun = Instant::now();
+    let mut unanswered = Vec::new();
+    for (index, &(id, _)) in outgoing.iter().enumerate() {
+        unanswered.push((index, caller(secret, ListenerId::ANY, id)?));
     }
-
-    fn greet(
-        &self,
-        strangers: &mut Vec<(Socket, Handshake)>,
-        accepted: &mut Identified,
-    ) -> Result<(), Failure> {
-        let (Self { secret, calls, patience, keep_waiting, .. }, begun) = (self, Instant::now());
-        let (listener, mut expected) = self.callers.clone().unzip();
-        let (expected, own) = (expected.get_or_insert_default(), |cause| (None, cause));
-        let greet =
-            |(at, &(id, _)): (usize, &(usize, _))| Ok((at, caller(*secret, ListenerId::ANY, id)?));
-        let mut unanswered =
-            calls.iter().enumerate().map(greet).collect::<io::Result<Vec<_>>>().map_err(own)?;
-        loop {
-            for (at, mut handshake) in std::mem::take(&mut unanswered) {
-                match advance(&mut handshake, &calls[at].1).map_err(|cause| (Some(at), cause))? {
-                    None if begun.elapsed() > *patience => {
-                        return Err((Some(at), io::ErrorKind::TimedOut.into()));
-                    }
-                    None => unanswered.push((at, handshake)),
-                    Some(_) => {}
+    loop {
+        for (index, mut handshake) in std::mem::take(&mut unanswered) {
+            let failed = |cause| HandshakeFailure { outgoing: Some(index), cause };
+            let (_, socket) = &outgoing[index];
+            match advance(&mut handshake, socket).map_err(failed)? {
+                None if begun.elapsed() > timeout => {
+                    return Err(failed(io::ErrorKind::TimedOut.into()));
                 }
+                None => unanswered.push((index, handshake)),
+                Some(_) => {}
             }
-            let accept = |listener: &Socket| {
-                listener.accept().map(|(socket, address)| (CloseOnFork::new(socket), address))
-            };
-            match listener.filter(|_| !expected.is_empty()).map(accept) {
-                Some(Ok((socket, address))) if !address.is_unix() || is_own_user(&socket) => {
-                    strangers
-                        .push((socket, self::listener(*secret, ListenerId::ANY).map_err(own)?));
+        }
+        if let Some(listening) = handshakes.listener.filter(|_| !expected.is_empty()) {
+            match listening.accept() {
+                Ok((socket, address)) if !address.is_unix() || is_own_user(&socket) => {
+                    unproven.push((CloseOnFork::new(socket), listener(secret, ListenerId::ANY)?));
                 }
-                Some(Err(cause)) if !is_passing(&cause) => return Err(own(cause)),
+                Err(cause) if !is_transient(&cause) => return Err(cause.into()),
                 _ => {}
             }
-            strangers.drain(..strangers.len().saturating_sub(expected.len() + STRANGERS_MAX));
-            for (socket, mut handshake) in std::mem::take(strangers) {
-                match advance(&mut handshake, &socket) {
-                    Ok(None) => strangers.push((socket, handshake)),
-                    Ok(Some(id)) => {
-                        let at = expected.iter().position(|&expected| expected == id);
-                        accepted.extend(at.map(|at| (expected.swap_remove(at), socket)));
-                    }
-                    Err(_) => {}
-                }
-            }
-            if expected.is_empty() && unanswered.is_empty() {
-                return Ok(());
-            }
-            keep_waiting().map_err(own)?;
-            let waited_for = unanswered.iter().map(|&(at, _)| &calls[at].1);
-            let listener = listener.filter(|_| !expected.is_empty());
-            pause(waited_for.chain(strangers.iter().map(|one| &one.0)).chain(listener))
-                .map_err(own)?;
         }
+        unproven.drain(..unproven.len().saturating_sub(expected.len() + STRANGERS_MAX));
+        for (socket, mut handshake) in std::mem::take(unproven) {
+            match advance(&mut handshake, &socket) {
+                Ok(None) => unproven.push((socket, handshake)),
+                Ok(Some(id)) => {
+                    if let Some(index) = expected.iter().position(|&expected| expected == id) {
+                        accepted.push((expected.swap_remove(index), socket));
+                    }
+                }
+                Err(_) => {}
+            }
+        }
+        if expected.is_empty() && unanswered.is_empty() {
+            return Ok(());
+        }
+        keep_waiting()?;
+        let connected = unanswered.iter().map(|&(index, _)| &outgoing[index].1);
+        let incoming = unproven.iter().map(|(socket, _)| socket);
+        let listening = handshakes.listener.filter(|_| !expected.is_empty());
+        pause(connected.chain(incoming).chain(listening))?;
     }
 }

@@ -1,19 +1,22 @@
-//! How bytes move: shared memory inside a host, a `Transport` between hosts, and the connections to
-//! the coordinator.
+//! How bytes move between hosts: the links that carry tensors, and the connections to the coordinator.
+//!
+//! Start-up and the engine reach the links through two traits. A `Fabric` makes links: it listens,
+//! connects, accepts and measures. A `Transport` then moves one lane's frames over them.
+//!
+//! **A new transport** gets a folder beside `tcp/`, and implements both traits. `runtime::node::Node`
+//! is the one place that chooses the fabric. The connections to the coordinator (`control/`) are
+//! always TCP.
 
 pub(crate) mod authenticate;
-pub(crate) mod control_call;
-pub(crate) mod control_link;
-pub(crate) mod control_server;
+pub(crate) mod control;
 pub(crate) mod discovery;
+pub(crate) mod fabric;
 pub(crate) mod no_links;
-pub(crate) mod probe;
 pub(crate) mod tcp;
 
+use std::any::Any;
 use std::io;
 use std::time::{Duration, Instant};
-
-use mio::event::Event;
 
 use crate::plan::Peer;
 use crate::tensor::Span;
@@ -21,8 +24,9 @@ use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Outgoing};
 use crate::wire::pool::Block;
 
-/// Connections of one lane, and who is at their other ends.
-pub(crate) type Links = Vec<(Peer, crate::sys::sockets::Socket)>;
+/// Links for one lane, each with the peer at its other end. A link is a `Fabric::Link`. Its type is
+/// erased on the way through the engine, and the transport of the same fabric recovers it.
+pub(crate) type Links = Vec<(Peer, Box<dyn Any + Send>)>;
 
 /// Where a frame's payload goes. `block`, if there is one, keeps `payload` alive.
 pub(crate) struct ReceiveBuffer {
@@ -30,38 +34,58 @@ pub(crate) struct ReceiveBuffer {
     pub block: Option<Block>,
 }
 
-/// Moves frames between one lane and its peers, in order per peer, without copying payloads
-/// through buffers of its own where it can. Once it is dropped it touches no payload.
-pub(crate) trait Transport: Send {
+/// What a lane's poll has reported about a descriptor that its transport registered.
+#[derive(Clone, Copy)]
+pub(crate) struct Readiness {
+    /// The number under which the descriptor was registered.
+    pub token: usize,
+    pub is_readable: bool,
+    pub is_writable: bool,
+    /// Whether the other end has closed the link, or the link has failed.
+    pub is_closed: bool,
+}
+
+/// Moves frames between one lane and its peers, in order for each peer. Where it can, it does not copy
+/// payloads through buffers of its own.
+///
+/// # Safety
+/// Payloads lie in the user's tensors, which are only lent. So an implementation must:
+/// - only read an outgoing payload, and not after it has given the frame to `Endpoint::sent`;
+/// - touch the buffer that `Endpoint::land` returns only until it gives that same buffer, with all of
+///   the payload in it, to `Endpoint::received`;
+/// - touch no payload once it has been dropped, nor let a device do so.
+pub(crate) unsafe trait Transport: Send {
     /// Queues a frame.
     ///
     /// # Safety
-    /// The payload must stay alive and unwritten until `Endpoint::sent` returns the frame.
+    /// The payload must stay alive and unwritten until `Endpoint::sent` returns the frame, or the
+    /// transport is dropped.
     unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault>;
 
-    /// Takes further connections.
-    fn attach(&mut self, sockets: Links) -> io::Result<()>;
+    /// Adds links, which this transport's own fabric has made.
+    fn attach(&mut self, links: Links) -> io::Result<()>;
 
-    /// Takes note of an event on a descriptor that it registered.
-    fn notify(&mut self, event: &Event);
+    /// Notes that one of its descriptors is ready. The work is left to `poll`.
+    fn notify(&mut self, readiness: Readiness);
 
-    /// The shortest round trip seen to the furthest peer, without anyone's time to answer.
+    /// The shortest round trip seen to the furthest peer, without the time that the peer takes to answer.
     fn round_trip(&mut self, now: Instant) -> Duration;
 
     /// Does a bounded amount of work without waiting. Returns whether it should be called again
-    /// before the next event.
+    /// before the next `notify`.
     fn poll(&mut self, endpoint: &mut dyn Endpoint) -> Result<bool, Fault>;
 }
 
-/// What a transport delivers to.
+/// The side of a lane that a transport delivers to.
 ///
 /// # Safety
 /// The payload that `land` returns must stay alive and unused until `received` is called for it or
 /// the transport is dropped.
 pub(crate) unsafe trait Endpoint {
-    /// Checks a header. The landing's length is that of the payload.
+    /// Checks an incoming header, and returns a buffer that is exactly as long as its payload.
     fn land(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault>;
 
+    /// Takes a frame whose whole payload is in the buffer that `land` gave for it.
     fn received(
         &mut self,
         from: Peer,
@@ -69,5 +93,6 @@ pub(crate) unsafe trait Endpoint {
         receive_buffer: ReceiveBuffer,
     ) -> Result<(), Fault>;
 
+    /// Takes back a frame whose payload the transport no longer needs.
     fn sent(&mut self, frame: Outgoing);
 }

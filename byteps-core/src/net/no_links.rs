@@ -3,9 +3,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use mio::event::Event;
-
-use super::{Endpoint, Links, Transport};
+use super::{Endpoint, Links, Readiness, Transport};
 use crate::plan::Peer;
 use crate::wire::fault::Fault;
 use crate::wire::frame::Outgoing;
@@ -13,16 +11,17 @@ use crate::wire::frame::Outgoing;
 /// A transport without peers. The only rank owns every chunk, so it never sends a frame.
 pub(crate) struct NoLinks;
 
-impl Transport for NoLinks {
+// SAFETY: it never touches a payload.
+unsafe impl Transport for NoLinks {
     unsafe fn send(&mut self, _to: Peer, _frame: Outgoing) -> Result<(), Fault> {
         Err(Fault::bug())
     }
 
-    fn attach(&mut self, _sockets: Links) -> io::Result<()> {
+    fn attach(&mut self, _links: Links) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    fn notify(&mut self, _event: &Event) {}
+    fn notify(&mut self, _readiness: Readiness) {}
 
     fn round_trip(&mut self, _now: Instant) -> Duration {
         Duration::ZERO

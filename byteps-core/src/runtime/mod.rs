@@ -1,27 +1,34 @@
 //! Start-up, and the handles that programs use.
+//!
+//! A `Runtime` is a handle to two things with different lifetimes. The `node` has what belongs to the
+//! process, and the `communicator` what belongs to one set of members. `bootstrap` makes a communicator
+//! on a node.
 
 pub(crate) mod batch;
 pub(crate) mod bootstrap;
 pub(crate) mod calls;
+mod communicator;
 mod compression;
 pub(crate) mod handle;
-pub(crate) mod member;
 mod names;
+mod node;
 pub(crate) mod op;
 pub(crate) mod pending;
 mod residuals;
 mod roster_log;
 mod scheduler;
+mod server;
 mod shared;
 mod sigterm;
+mod threaded_driver;
 mod threads;
 
 pub use batch::Batch;
 pub use handle::{Runtime, WeakRuntime};
-pub use member::serve;
 pub(crate) use op::Coding;
 pub use op::{Op, Outcome, Reduction};
 pub use pending::Pending;
 pub(crate) use residuals::{Holder, Kept, Residuals, ResidualsGuard};
 pub use scheduler::Scheduler;
+pub use server::serve;
 pub use shared::SharedBuffer;

@@ -2,20 +2,21 @@
 
 use crate::compute::kernels::Reducer;
 use crate::log;
-use crate::plan::{MemberId, Roster};
-use crate::wire::control::{Link, Welcome, Who};
+use crate::plan::{MemberId, View};
+use crate::wire::control::{LinkSettings, Welcome, Who};
 
 pub(super) fn alone() {
     log::info!("rank 0 of 1: a job of one, so nothing is exchanged; `byteps run -n N` starts more");
 }
 
 /// Every member describes itself, and rank 0 the whole job.
-pub(super) fn joined(welcome: &Welcome, roster: &Roster, link: Link, lanes: usize) {
+pub(super) fn joined(welcome: &Welcome, view: &View, link: LinkSettings, fabric: &str) {
     if !log::enabled!(INFO) {
         return;
     }
-    let (me, shape) = (welcome.member, welcome.shape);
-    let who = |member, profile| Who { member, ranks: shape.ranks, profile };
+    let View { me, ref roster, .. } = *view;
+    let (config, lanes) = (welcome.shape, view.lanes[me]);
+    let who = |member, info| Who { member, ranks: config.ranks, profile: info };
     let list = |members: &[MemberId], in_full: bool| {
         let named = members.iter().map(|&m| who(m, welcome.profiles.get(m).filter(|_| in_full)));
         let named: Vec<_> = named.map(|member| member.to_string()).collect();
@@ -24,9 +25,9 @@ pub(super) fn joined(welcome: &Welcome, roster: &Roster, link: Link, lanes: usiz
     if me == 0 {
         log::info!(
             "roster: {} rank(s) on {} host(s), {} server(s); chunks of {} bytes",
-            shape.ranks,
+            config.ranks,
             roster.worker_hosts.len(),
-            shape.servers,
+            config.servers,
             link.chunk_bytes,
         );
         if link.rate > 0.0 {
@@ -37,8 +38,8 @@ pub(super) fn joined(welcome: &Welcome, roster: &Roster, link: Link, lanes: usiz
                 log::info!("roster: {kind} host {index}: {}", list(host, true));
             }
         }
-        let idle = shape.servers - roster.server_hosts.iter().map(Vec::len).sum::<usize>();
-        if idle < shape.servers {
+        let idle = config.servers - roster.server_hosts.iter().map(Vec::len).sum::<usize>();
+        if idle < config.servers {
             log::info!("roster: servers own {:.0}% of the bytes", 100.0 * roster.server_share());
         }
         if idle > 0 {
@@ -50,9 +51,9 @@ pub(super) fn joined(welcome: &Welcome, roster: &Roster, link: Link, lanes: usiz
     }
     let others: Vec<_> = roster.neighbours(me).iter().copied().filter(|&rank| rank != me).collect();
     log::info!(
-        "{} joined a job of {} rank(s): device CPU ({}); shared memory with {}; TCP with {}{}",
+        "{} joined a job of {} rank(s): device CPU ({}); shared memory with {}; {fabric} with {}{}",
         who(me, welcome.profiles.get(me)),
-        shape.ranks,
+        config.ranks,
         Reducer::instructions(),
         list(&others, false),
         list(&roster.peers(me), false),

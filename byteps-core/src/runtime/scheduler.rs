@@ -15,7 +15,7 @@ use crate::config::{Config, invalid};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Text;
 use crate::membership::coordinator::{Coordinator, JobSpec};
-use crate::net::control_server::ControlServer;
+use crate::net::control::server::ControlServer;
 use crate::net::discovery::DiscoverySocket;
 use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets;
@@ -94,7 +94,7 @@ impl Scheduler {
         purpose: StartedBy,
     ) -> Result<Self> {
         let start = || -> io::Result<Self> {
-            let charter = JobSpec {
+            let spec = JobSpec {
                 ranks: config.size.unwrap_or(0),
                 servers: config.servers,
                 salt: sockets::random()?,
@@ -107,13 +107,13 @@ impl Scheduler {
             } else {
                 address
             };
-            let beacon = DiscoverySocket::new(nearby, secret)?;
-            let mut coordinator = Coordinator::new(charter, Instant::now());
+            let discovery = DiscoverySocket::new(nearby, secret)?;
+            let mut coordinator = Coordinator::new(spec, Instant::now());
             if purpose == StartedBy::Alone {
                 coordinator.begin_waiting(Instant::now());
             }
             let id = ListenerId { job, port: address.port() };
-            let (server, waker) = ControlServer::new(listener, beacon, secret, id, coordinator)?;
+            let (server, waker) = ControlServer::new(listener, discovery, secret, id, coordinator)?;
             let (endings, (sender, aborts)) = (Arc::<Endings>::default(), mpsc::channel());
             let published = endings.clone();
             let thread = thread::Builder::new().name("byteps-coordinator".into());

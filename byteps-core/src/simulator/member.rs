@@ -1,9 +1,8 @@
-//! A rank or a server: the real engine, with stand-ins for the threads around it and for start-up.
+//! A rank or a server: the real membership machines and engine, with stand-ins for their threads.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::caller::{Caller, Returned};
 use super::clock;
@@ -11,13 +10,15 @@ use super::network::{COORDINATOR, Event, Message, Network};
 use super::port::Port;
 use super::scenario::Scenario;
 use crate::engine::{Connections, Engine, Input, Parts, STALL_CHECK_PERIOD, Timeouts};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
+use crate::membership::heartbeat::{CoordinatorMonitor, HeartbeatTimer, heartbeat_period};
+use crate::membership::join::{JoinAction, Joiner, LinkPlan, is_for_joiner};
 use crate::membership::samples::SILENCE_MAX;
-use crate::plan::View;
-use crate::plan::{MemberId, Peer, Roster};
-use crate::shm::segment::{HostMemory, Segment};
-use crate::wire::control::{Answer, Link, Notice, Request, heartbeat_period};
-use crate::wire::control_sender::ControlSender;
+use crate::net::Links;
+use crate::plan::{MemberId, Peer, View};
+use crate::shm::segment::{HostMemory, PIECE_BYTES, Segment};
+use crate::wire::control::{LinkAddress, Notice};
+use crate::wire::control_sender::{ControlReceiver, ControlSender};
 
 /// What the checker learns of a member.
 #[derive(Debug, Default, PartialEq)]
@@ -38,61 +39,75 @@ pub(super) struct Member {
     caller: Caller,
     id: MemberId,
     control: ControlSender,
-    requests: Receiver<Option<Request>>,
+    requests: ControlReceiver,
+    joiner: Joiner,
+    heartbeats: HeartbeatTimer,
+    monitor: CoordinatorMonitor,
+    /// The instant at which simulated time began.
+    origin: Instant,
     port: Port,
     /// Until the engine takes it.
     memory: Option<HostMemory>,
     /// With its index on the host.
     segment: Option<(Arc<Segment>, usize)>,
-    roster: Option<Arc<Roster>>,
     is_running: bool,
     /// Whether a turn is on the agenda.
     is_due: bool,
     is_asleep: bool,
-    pub gives_up_at: Duration,
     pub diary: Diary,
 }
 
 impl Member {
-    pub fn new(id: MemberId, scenario: &Scenario, memory: Option<(HostMemory, usize)>) -> Self {
-        let (sender, requests) = mpsc::channel();
+    /// The member's first heartbeat is due `phase` after `origin`.
+    pub fn new(
+        id: MemberId,
+        scenario: &Scenario,
+        memory: Option<(HostMemory, usize)>,
+        origin: Instant,
+        phase: Duration,
+    ) -> Self {
+        let (control, requests) = ControlSender::new();
+        let started_at = origin + phase - heartbeat_period(SILENCE_MAX);
         Self {
             engine: None,
             caller: Caller::new(id, scenario),
             id,
-            control: ControlSender(sender),
+            control,
             requests,
+            joiner: Joiner::new(PIECE_BYTES),
+            heartbeats: HeartbeatTimer::new(started_at, SILENCE_MAX),
+            monitor: CoordinatorMonitor::new(origin, SILENCE_MAX, "the simulator"),
+            origin,
             port: Port::default(),
             segment: memory.as_ref().map(|(memory, index)| (memory.segment.clone(), *index)),
             memory: memory.map(|(memory, _)| memory),
-            roster: None,
             is_running: false,
             is_due: false,
             is_asleep: true,
-            gives_up_at: SILENCE_MAX,
             diary: Diary::default(),
         }
     }
 
     pub fn handle(&mut self, event: Event, scenario: &Scenario, network: &mut Network) {
+        let now = self.origin + network.now;
         match event {
             Event::Arrival(_, Message::Notice(notice)) => {
-                self.gives_up_at = network.now + SILENCE_MAX;
+                self.monitor.handle_data(now);
+                self.monitor.handle_notice(&notice);
                 self.handle_notice(notice, scenario, network);
             }
-            Event::Silence if network.now < self.gives_up_at => {
-                network.after(self.gives_up_at - network.now, self.id, Event::Silence);
+            Event::Silence => {
+                self.monitor.handle_timeout(now);
+                network.after(self.monitor.poll_timeout() - now, self.id, Event::Silence);
             }
-            Event::Silence | Event::Arrival(COORDINATOR, _) => {
-                self.diary.has_lost_coordinator = true;
-                let verdict = Error::new(ErrorKind::PeerLost, "the coordinator is lost");
-                self.handle_notice(Notice::Verdict(verdict), scenario, network);
-            }
+            Event::Arrival(COORDINATOR, _) => self.monitor.handle_closed("its connection closed"),
             Event::Arrival(from, message) => self.receive(from, message, network),
             Event::Broken(peer) => self.receive(peer, Message::Closed, network),
             Event::Tick => {
-                self.control.send(Request::Heartbeat(Default::default()));
-                network.after(heartbeat_period(SILENCE_MAX), self.id, Event::Tick);
+                if let Some(heartbeat) = self.heartbeats.poll_heartbeat(now, Default::default()) {
+                    self.control.send(heartbeat);
+                }
+                network.after(self.heartbeats.poll_timeout() - now, self.id, Event::Tick);
             }
             Event::Turn => _ = self.take_turn(network),
             Event::Watchdog => {
@@ -112,6 +127,10 @@ impl Member {
             }
             Event::Strike(_) => unreachable!("the world deals with troubles"),
         }
+        if let Some(verdict) = self.monitor.poll_verdict() {
+            self.diary.has_lost_coordinator = true;
+            self.handle_notice(Notice::Verdict(verdict), scenario, network);
+        }
         self.flush(network);
     }
 
@@ -123,11 +142,12 @@ impl Member {
     fn handle_notice(&mut self, notice: Notice, scenario: &Scenario, network: &mut Network) {
         match (notice, &mut self.engine) {
             (Notice::Heartbeat | Notice::Warning(_), _) => {}
-            (Notice::Welcome(welcome), _) => {
-                assert_eq!(welcome.member, self.id);
-                self.control.send(Request::Answer(Answer::Leader(scenario.leaders[self.id])));
+            (notice, _) if is_for_joiner(&notice) => {
+                self.joiner.handle_notice(notice).unwrap();
+                while let Some(action) = self.joiner.poll_action() {
+                    self.act(action, scenario, network);
+                }
             }
-            (Notice::Answers(answers), _) => self.handle_answers(&answers, scenario, network),
             (Notice::Verdict(verdict), None) => {
                 self.diary.ending = Some((network.now, Err(verdict)))
             }
@@ -138,47 +158,51 @@ impl Member {
         }
     }
 
-    /// The rounds of start-up, in which no host is searched for and no link measured.
-    fn handle_answers(&mut self, answers: &[Answer], scenario: &Scenario, network: &mut Network) {
-        let next = match answers[0] {
-            Answer::Leader(_) => {
-                let leader = |answer: &Answer| match *answer {
-                    Answer::Leader(leader) => leader,
-                    other => panic!("{other:?} among the leaders"),
-                };
-                let leaders = Vec::from_iter(answers.iter().map(leader));
-                self.roster = Some(Arc::new(Roster::new(scenario.ranks, &leaders)));
-                Answer::Address(None)
+    /// Does what the joiner asks for. The scenario says who shares a host, and links are made at once.
+    fn act(&mut self, action: JoinAction, scenario: &Scenario, network: &mut Network) {
+        match action {
+            JoinAction::Send(request) => self.control.send(request),
+            JoinAction::FindLeader(welcome) => {
+                assert_eq!(welcome.member, self.id);
+                self.joiner.handle_leader(scenario.leaders[self.id]);
             }
-            Answer::Address(_) => {
-                Answer::Link(Link { rate: 0.0, chunk_bytes: scenario.chunk_bytes })
+            JoinAction::ShareMemory(_) => assert!(self.memory.is_some()),
+            JoinAction::Listen { is_needed } => {
+                self.joiner.handle_listening(is_needed.then(|| LinkAddress(self.id.to_string())));
             }
-            Answer::Link(link) => {
-                self.engine = Some(self.new_engine(link, scenario));
-                Answer::Connected
+            JoinAction::MeasureLink(_) => self.joiner.handle_measured(None),
+            JoinAction::Connect(view, plan) => {
+                self.diary.peers = peers_of(&plan);
+                self.engine = Some(self.new_engine(view, scenario));
+                self.joiner.handle_connected();
             }
-            Answer::Connected => {
+            JoinAction::Start(_) => {
                 self.is_running = true;
                 network.after(STALL_CHECK_PERIOD, self.id, Event::Watchdog);
                 if self.id < scenario.ranks {
                     network.soon(self.id, Event::Resume);
                 }
-                return self.wake(network);
+                self.wake(network);
             }
-        };
-        self.control.send(Request::Answer(next));
+            JoinAction::ConnectMore(plan) => {
+                let mut links = Links::new();
+                for peer in peers_of(&plan) {
+                    self.diary.peers.push(peer);
+                    links.push((peer, Box::new(())));
+                }
+                self.engine.as_mut().unwrap().handle(Input::Links(vec![links]));
+                self.wake(network);
+            }
+        }
     }
 
-    /// Every member has one lane, since a further one is a thread.
-    fn new_engine(&mut self, Link { chunk_bytes, .. }: Link, scenario: &Scenario) -> Engine {
-        let (me, roster) = (self.id, self.roster.take().unwrap());
-        let (lanes, credit) = (vec![1; scenario.leaders.len()], scenario.credit);
-        self.diary.peers = Peer { member: me, lane: 0 }.meets(&roster.peers(me), &lanes);
+    /// Builds the engine. Every member has one lane, since a further one would be a thread.
+    fn new_engine(&mut self, view: View, scenario: &Scenario) -> Engine {
         let first = self.port.connect(self.diary.peers.clone(), scenario.pace.data / 4);
         let parts = Parts {
-            view: View { me, roster, lanes, chunk_bytes, ..View::alone() },
+            view,
             shards: Default::default(),
-            credit,
+            credit: scenario.credit,
             may_use_nccl: false,
             timeouts: Timeouts { warning: scenario.warning, limit: None, detects_deadlocks: true },
             control: self.control.clone(),
@@ -252,4 +276,10 @@ impl Member {
             network.send(self.id, to, Message::Closed);
         }
     }
+}
+
+/// The peers at the other ends of all the links of `plan`.
+fn peers_of(plan: &LinkPlan) -> Vec<Peer> {
+    let outgoing = plan.outgoing.iter().map(|(link, _)| link);
+    outgoing.chain(&plan.incoming).map(|link| link.peer).collect()
 }

@@ -13,9 +13,9 @@ use crate::plan::HEADER_BYTES;
 use crate::wire::control::{Notice, Request};
 
 /// A member's number, or one of the next two.
-pub(super) type Node = usize;
-pub(super) const COORDINATOR: Node = usize::MAX;
-pub(super) const OBSERVER: Node = usize::MAX - 1;
+pub(super) type ProcessId = usize;
+pub(super) const COORDINATOR: ProcessId = usize::MAX;
+pub(super) const OBSERVER: ProcessId = usize::MAX - 1;
 
 pub(super) enum Message {
     Request(Request),
@@ -25,9 +25,9 @@ pub(super) enum Message {
 }
 
 pub(super) enum Event {
-    Arrival(Node, Message),
+    Arrival(ProcessId, Message),
     /// The kernel gives up on the connection to this node.
-    Broken(Node),
+    Broken(ProcessId),
     /// The node's periodic work: the coordinator's tick, a heartbeat, or a request for the status.
     Tick,
     /// The coordinator may have been silent for too long.
@@ -47,13 +47,13 @@ pub(super) struct Network {
     pub random: Rng,
     pub pace: Pace,
     /// By time, and then in the order of scheduling.
-    agenda: BTreeMap<(Duration, u64), (Node, Event)>,
+    agenda: BTreeMap<(Duration, u64), (ProcessId, Event)>,
     scheduled: u64,
     /// The number of the event that was taken last.
     taken: u64,
     /// By sender and receiver: nothing arrives earlier, so that a connection keeps its order.
-    clear_at: FxHashMap<(Node, Node), Duration>,
-    cut: FxHashSet<(Node, Node)>,
+    clear_at: FxHashMap<(ProcessId, ProcessId), Duration>,
+    cut: FxHashSet<(ProcessId, ProcessId)>,
 }
 
 impl Network {
@@ -63,23 +63,23 @@ impl Network {
         Self { now, random, pace, agenda, scheduled: 0, taken: 0, clear_at, cut }
     }
 
-    pub fn after(&mut self, delay: Duration, node: Node, event: Event) {
+    pub fn after(&mut self, delay: Duration, process_id: ProcessId, event: Event) {
         self.scheduled += 1;
-        self.agenda.insert((self.now + delay, self.scheduled), (node, event));
+        self.agenda.insert((self.now + delay, self.scheduled), (process_id, event));
     }
 
     /// After a wait for the processor.
-    pub fn soon(&mut self, node: Node, event: Event) {
+    pub fn soon(&mut self, process_id: ProcessId, event: Event) {
         let delay = up_to(&mut self.random, self.pace.turn);
-        self.after(delay, node, event);
+        self.after(delay, process_id, event);
     }
 
     /// Puts back the event that was taken last. It stays ahead of all that was scheduled after it.
-    pub fn postpone(&mut self, until: Duration, node: Node, event: Event) {
-        self.agenda.insert((until, self.taken), (node, event));
+    pub fn postpone(&mut self, until: Duration, process_id: ProcessId, event: Event) {
+        self.agenda.insert((until, self.taken), (process_id, event));
     }
 
-    pub fn send(&mut self, from: Node, to: Node, message: Message) {
+    pub fn send(&mut self, from: ProcessId, to: ProcessId, message: Message) {
         let is_control = from.max(to) == COORDINATOR;
         let most = if is_control { self.pace.control } else { self.pace.data };
         let clear_at = self.clear_at.entry((from, to)).or_default();
@@ -89,23 +89,23 @@ impl Network {
     }
 
     /// Holds back what is sent from now on.
-    pub fn hold(&mut self, from: Node, to: Node, time: Duration) {
+    pub fn hold(&mut self, from: ProcessId, to: ProcessId, time: Duration) {
         let clear_at = self.clear_at.entry((from, to)).or_default();
         *clear_at = (self.now + time).max(*clear_at);
     }
 
     /// Loses all that is on its way between the two, or will be.
-    pub fn cut(&mut self, one: Node, other: Node) {
+    pub fn cut(&mut self, one: ProcessId, other: ProcessId) {
         self.cut.extend([(one, other), (other, one)]);
     }
 
     /// Moves the time on to the next event.
-    pub fn next(&mut self) -> Option<(Node, Event)> {
+    pub fn next(&mut self) -> Option<(ProcessId, Event)> {
         loop {
-            let (key, (node, event)) = self.agenda.pop_first()?;
+            let (key, (process_id, event)) = self.agenda.pop_first()?;
             (self.now, self.taken) = key;
-            if !matches!(event, Event::Arrival(from, _) if self.cut.contains(&(from, node))) {
-                return Some((node, event));
+            if !matches!(event, Event::Arrival(from, _) if self.cut.contains(&(from, process_id))) {
+                return Some((process_id, event));
             }
         }
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::network::Message;
-use crate::net::{Endpoint, Links, Transport};
+use crate::net::{Endpoint, Links, Readiness, Transport};
 use crate::plan::{MemberId, Peer};
 use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Outgoing};
@@ -39,19 +39,21 @@ struct Connected {
     unsent: Vec<(Peer, Outgoing)>,
 }
 
-impl Transport for Connected {
+// SAFETY: it copies each payload within one `poll`, between the calls to the endpoint that allow that.
+unsafe impl Transport for Connected {
     unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault> {
         assert!(self.peers.contains(&to), "a frame for {to:?}, to whom there is no connection");
         self.unsent.push((to, frame));
         Ok(())
     }
 
-    fn attach(&mut self, _: Links) -> io::Result<()> {
-        Err(io::Error::other("a simulated member has no sockets"))
+    fn attach(&mut self, links: Links) -> io::Result<()> {
+        self.peers.extend(links.into_iter().map(|(peer, _)| peer));
+        Ok(())
     }
 
     /// It registers no descriptor.
-    fn notify(&mut self, _: &mio::event::Event) {}
+    fn notify(&mut self, _: Readiness) {}
 
     fn round_trip(&mut self, _: Instant) -> Duration {
         self.round_trip

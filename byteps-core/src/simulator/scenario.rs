@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::network::{COORDINATOR, Node};
+use super::network::{COORDINATOR, ProcessId};
 use super::trouble::{Mistake, Trouble};
 use crate::plan::{MemberId, Roster, Rule};
 use crate::tensor::DType;
@@ -50,7 +50,7 @@ pub(super) struct Scenario {
     /// For each member, the lowest one on its host.
     pub leaders: Vec<MemberId>,
     /// The process that runs the coordinator: rank 0, or one of its own.
-    pub scheduler: Node,
+    pub scheduler: ProcessId,
     pub chunk_bytes: usize,
     pub credit: Option<usize>,
     pub pace: Pace,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::network::Node;
+use super::network::ProcessId;
 use super::scenario::{Call, Scenario, Task, pick};
 use crate::membership::samples::SILENCE_MAX;
 use crate::plan::{MemberId, Rule};
@@ -18,9 +18,9 @@ pub(super) const LINK_PATIENCE: Duration = SILENCE_MAX.saturating_add(Duration::
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Trouble {
-    Death(Node),
+    Death(ProcessId),
     /// For that long, or for good.
-    Freeze(Node, Option<Duration>),
+    Freeze(ProcessId, Option<Duration>),
     /// Nothing passes between two peers for that long, and nothing is lost.
     Congestion([MemberId; 2], Duration),
     /// A link between two peers is reset, or goes quiet for good.

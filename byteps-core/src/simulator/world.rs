@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::clock;
 use super::member::{Diary, Member};
-use super::network::{COORDINATOR, Event, Message, Network, Node, OBSERVER};
+use super::network::{COORDINATOR, Event, Message, Network, OBSERVER, ProcessId};
 use super::scenario::{Scenario, up_to};
 use super::trouble::{LINK_PATIENCE, Trouble};
 use crate::membership::coordinator::{Coordinator, TICK};
@@ -42,7 +42,7 @@ pub(super) struct World<'a> {
     coordinator: Coordinator,
     members: Vec<Member>,
     /// Until when a process does not run; `None` if it never will again.
-    stopped: FxHashMap<Node, Option<Duration>>,
+    stopped: FxHashMap<ProcessId, Option<Duration>>,
     /// The members that may yet run.
     live: usize,
     record: Record,
@@ -53,11 +53,11 @@ impl<'a> World<'a> {
         let mut world = Self::new(scenario);
         while world.live > 0
             && world.record.events < EVENTS_MAX * world.members.len()
-            && let Some((node, event)) = world.network.next()
+            && let Some((process_id, event)) = world.network.next()
             && world.network.now < TIME_MAX
         {
             clock::set(Some(world.origin + world.network.now));
-            world.dispatch(node, event);
+            world.dispatch(process_id, event);
         }
         let diaries = world.members.iter_mut().map(|one| std::mem::take(&mut one.diary)).collect();
         Record { diaries, ..std::mem::take(&mut world.record) }
@@ -65,19 +65,21 @@ impl<'a> World<'a> {
 
     fn new(scenario: &'a Scenario) -> Self {
         let (roster, count, origin) = (scenario.roster(), scenario.leaders.len(), Instant::now());
-        let shape = samples::shape(scenario.ranks, count - scenario.ranks);
+        let mut config = samples::shared_config(scenario.ranks, count - scenario.ranks);
+        config.chunk_bytes = Some(scenario.chunk_bytes);
         let mut network = Network::new(scenario.seed, scenario.pace);
         let mut memories: FxHashMap<_, _> =
             roster.worker_hosts.iter().flat_map(|host| share_memory(host)).collect();
-        let members = (0..count).map(|id| Member::new(id, scenario, memories.remove(&id)));
+        let mut members = Vec::new();
         for id in 0..count {
-            let hello = Message::Request(samples::hello(shape, id, id == scenario.scheduler));
+            let hello = Message::Request(samples::hello(config, id, id == scenario.scheduler));
             // Servers are numbered as they come, so they come in order.
             match id < scenario.ranks {
                 true => network.send(id, COORDINATOR, hello),
                 false => network.after(Duration::ZERO, COORDINATOR, Event::Arrival(id, hello)),
             }
             let phase = samples::SILENCE_MAX.mul_f64(network.random.f64() / 5.0);
+            members.push(Member::new(id, scenario, memories.remove(&id), origin, phase));
             network.after(phase, id, Event::Tick);
             network.after(Duration::ZERO, id, Event::Silence);
         }
@@ -91,30 +93,30 @@ impl<'a> World<'a> {
         }
         Self {
             scenario,
-            members: members.collect(),
+            members,
             roster,
             origin,
             network,
-            coordinator: Coordinator::new(samples::charter(shape), origin),
+            coordinator: Coordinator::new(samples::job_spec(config), origin),
             stopped: FxHashMap::default(),
             live: count,
             record: Record::default(),
         }
     }
 
-    fn dispatch(&mut self, node: Node, event: Event) {
-        let process = if node == COORDINATOR { self.scenario.scheduler } else { node };
+    fn dispatch(&mut self, process_id: ProcessId, event: Event) {
+        let process = if process_id == COORDINATOR { self.scenario.scheduler } else { process_id };
         match self.stopped.get(&process) {
             Some(None) => return,
             Some(&Some(until)) if self.network.now < until => {
                 // A process that wakes reads its sockets before it looks at the time.
                 let is_timer = matches!(event, Event::Tick | Event::Silence);
                 let until = until + Duration::from_nanos(is_timer.into());
-                return self.network.postpone(until, node, event);
+                return self.network.postpone(until, process_id, event);
             }
             _ => self.record.events += 1,
         }
-        match node {
+        match process_id {
             COORDINATOR => self.coordinate(event),
             OBSERVER => self.observe(event),
             id if self.members[id].diary.ending.is_none() => self.run_member(id, event),
@@ -177,8 +179,6 @@ impl<'a> World<'a> {
             Trouble::Freeze(process, None) => self.stop(process, false),
             Trouble::Freeze(process, Some(time)) => {
                 self.stopped.entry(process).or_insert(Some(network.now + time));
-                // Being suspended is not the coordinator's silence.
-                self.members.get_mut(process).into_iter().for_each(|one| one.gives_up_at += time);
             }
             Trouble::Congestion([one, other], time) => {
                 network.hold(one, other, time);
@@ -197,7 +197,7 @@ impl<'a> World<'a> {
     }
 
     /// For good. The connections of a process that `dies` are closed.
-    fn stop(&mut self, process: Node, dies: bool) {
+    fn stop(&mut self, process: ProcessId, dies: bool) {
         let was_live = self.stopped.insert(process, None) != Some(None);
         if let Some(member) = self.members.get_mut(process).filter(|one| one.diary.ending.is_none())
         {

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
@@ -56,6 +56,32 @@ pub(crate) fn listen_local(name: u128) -> io::Result<Socket> {
 
 pub(crate) fn listen_tcp(address: SocketAddr) -> io::Result<CloseOnFork<TcpListener>> {
     Ok(listen(&address.into())?.map(Into::into))
+}
+
+pub(crate) fn unbracketed(host: &str) -> &str {
+    host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host)
+}
+
+/// On every address of this host.
+pub(crate) fn listen_everywhere(port: u16) -> io::Result<CloseOnFork<TcpListener>> {
+    match listen_tcp((Ipv6Addr::UNSPECIFIED, port).into()) {
+        Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
+            listen_tcp((Ipv4Addr::UNSPECIFIED, port).into())
+        }
+        listening => listening,
+    }
+}
+
+/// On the first of `ports` that is free.
+pub(crate) fn listen_on_any(
+    ports: impl IntoIterator<Item = u16>,
+    listen: impl Fn(u16) -> io::Result<CloseOnFork<TcpListener>>,
+) -> io::Result<CloseOnFork<TcpListener>> {
+    let is_taken = |tried: &io::Result<_>| {
+        tried.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+    };
+    let found = ports.into_iter().map(listen).find(|tried| !is_taken(tried));
+    found.unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EADDRINUSE)))
 }
 
 /// Succeeds only within one network namespace and one user, which is what makes a host.
@@ -135,7 +161,7 @@ fn wait_a_moment(watched: &mut [PollFd<'_>]) -> io::Result<bool> {
 }
 
 /// Whether an error of `accept` or `read` says only to try again later.
-pub(crate) fn is_passing(error: &io::Error) -> bool {
+pub(crate) fn is_transient(error: &io::Error) -> bool {
     use io::ErrorKind::*;
     matches!(error.kind(), WouldBlock | Interrupted | ConnectionAborted)
 }

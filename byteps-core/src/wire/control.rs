@@ -1,7 +1,7 @@
 //! The messages between a member and the coordinator. No tensor data is among them.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -18,11 +18,6 @@ pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The longest message from a process that has proven the token but not joined, and from one that has.
 pub(crate) const HELLO_BYTES_MAX: usize = 16 << 10;
 pub(crate) const MESSAGE_BYTES_MAX: usize = 256 << 20;
-
-/// How often a member sends a heartbeat, which the coordinator answers.
-pub(crate) fn heartbeat_period(silence_max: Duration) -> Duration {
-    (silence_max / 5).min(Duration::from_secs(1))
-}
 
 /// What a process tells the others about itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -86,7 +81,7 @@ pub(crate) struct SharedConfig {
 
 /// What rank 0 has found out about the job's links, and made of it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Link {
+pub(crate) struct LinkSettings {
     /// In bytes a second; zero in a job of one host.
     pub rate: f64,
     pub chunk_bytes: usize,
@@ -96,20 +91,30 @@ pub(crate) struct Link {
 pub(crate) struct Hello {
     pub version: String,
     /// `None` from a server, which takes the ranks' settings.
-    pub shape: Option<SharedConfig>,
+    pub config: Option<SharedConfig>,
     pub heartbeat_timeout: Duration,
-    pub profile: PeerInfo,
+    pub info: PeerInfo,
+}
+
+/// Where a member listens for its peers, as text that only the fabric which wrote it can interpret.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LinkAddress(pub String);
+
+impl fmt::Display for LinkAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Text(&self.0).fmt(f)
+    }
 }
 
 /// What each member says in one of the start-up rounds.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Answer {
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum RoundAnswer {
     /// The lowest member that it can share memory with.
     Leader(MemberId),
     /// Where it accepts its peers, if it has any.
-    Address(Option<SocketAddr>),
+    Address(Option<LinkAddress>),
     /// Only that of rank 0 counts.
-    Link(Link),
+    Link(LinkSettings),
     Connected,
 }
 
@@ -134,7 +139,7 @@ pub(crate) enum Request {
     Heartbeat(HeartbeatCounters),
     StallReport(StallReport),
     Snapshot(Box<Snapshot>),
-    Answer(Answer),
+    Answer(RoundAnswer),
     /// Names, each with its size in bytes.
     Declare(Vec<(Name, u64)>),
     Fault(Fault),
@@ -171,7 +176,7 @@ pub(crate) enum Notice {
     Status(Box<Status>),
     Welcome(Welcome),
     /// Every member's answer in a start-up round.
-    Answers(Vec<Answer>),
+    Answers(Vec<RoundAnswer>),
     /// Answers a `Declare`, in its order.
     Declared(Vec<Declaration>),
     /// The first rank to leave. No one can complete more than it submitted.

@@ -1,15 +1,28 @@
 //! The queue of a member's requests to the coordinator.
 
-use std::sync::mpsc::Sender;
+use crossbeam_channel::{Receiver, Sender};
 
 use super::control::Request;
 
-/// Sends to the coordinator without ever waiting. What is sent after the end is dropped.
+/// Queues requests for the coordinator without ever waiting. What is sent after the end is dropped.
 #[derive(Clone)]
-pub(crate) struct ControlSender(pub Sender<Option<Request>>);
+pub(crate) struct ControlSender(Sender<Option<Request>>);
+
+/// The reading end of a `ControlSender`'s queue. `None` tells the reader to stop.
+pub(crate) type ControlReceiver = Receiver<Option<Request>>;
 
 impl ControlSender {
+    pub fn new() -> (Self, ControlReceiver) {
+        let (sender, receiver) = crossbeam_channel::unbounded();
+        (Self(sender), receiver)
+    }
+
     pub fn send(&self, request: Request) {
         let _ = self.0.send(Some(request));
+    }
+
+    /// Tells the reader to stop, although clones of this sender may live on.
+    pub fn close(&self) {
+        let _ = self.0.send(None);
     }
 }

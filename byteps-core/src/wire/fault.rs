@@ -1,9 +1,12 @@
 //! What a member reports when it sees something wrong. The coordinator turns the first cause into
 //! the verdict, because only it knows every name and who has died.
 
+use std::io;
+
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, with_limit};
 use crate::log::Text;
 use crate::plan::{MemberId, Signature};
 
@@ -35,6 +38,38 @@ impl Fault {
     /// A panic in the runtime.
     pub fn bug() -> Self {
         Self::Failed { kind: ErrorKind::Protocol, what: BUG.into() }
+    }
+
+    /// The coordinator sent a notice that start-up did not expect.
+    pub fn out_of_turn() -> Self {
+        let what = "got a message out of turn from the coordinator".into();
+        Self::Failed { kind: ErrorKind::Protocol, what }
+    }
+
+    /// For `map_err`: the system refused while the member was trying to do `what`.
+    pub fn system(what: &str) -> impl Fn(io::Error) -> Self {
+        move |cause| {
+            Self::out_of_descriptors(&cause).unwrap_or_else(|| Self::Failed {
+                kind: ErrorKind::System,
+                what: format!("cannot {what}: {}", with_limit(cause)),
+            })
+        }
+    }
+
+    /// For `map_err`: the link to `peer` failed during this `activity` of start-up.
+    pub fn unreachable(peer: MemberId, activity: &str) -> impl Fn(io::Error) -> Self {
+        move |cause| {
+            let lost = Self::LinkLost { peer, cause: format!("{activity}: {cause}") };
+            Self::out_of_descriptors(&cause).unwrap_or(lost)
+        }
+    }
+
+    /// The fault of a process that has run out of descriptors, if that is what `cause` means.
+    fn out_of_descriptors(cause: &io::Error) -> Option<Self> {
+        let what = "has too many open files: a rank needs two for each rank of its host, and one \
+                    for each connection; raise ulimit -n";
+        matches!(Errno::from_io_error(cause), Some(Errno::MFILE | Errno::TOOMANYREFS))
+            .then(|| Self::Failed { kind: ErrorKind::System, what: what.into() })
     }
 
     pub fn device(error: Error) -> Self {

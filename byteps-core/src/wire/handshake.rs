@@ -27,7 +27,7 @@ const REFUSAL: [u8; PROOF_BYTES] = [0; PROOF_BYTES];
 const REFUSAL_WHEN_FULL: [u8; PROOF_BYTES] = [1; PROOF_BYTES];
 
 /// The longest message.
-pub(crate) const GREETING_BYTES_MAX: usize = RESPONSE_BYTES + PROOF_BYTES;
+pub(crate) const HANDSHAKE_MESSAGE_BYTES_MAX: usize = RESPONSE_BYTES + PROOF_BYTES;
 
 /// It has no `Debug`, so it cannot reach a log.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -2,16 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Connection, Coordinator, Member};
+use super::{ConnectionId, Coordinator, Member};
 use crate::error::{Error, ErrorKind};
 use crate::log::{self, Text};
 use crate::plan::{MemberId, PARTS_MAX};
-use crate::wire::control::{Answer, Delay, Hello, Notice, VERSION, Welcome};
+use crate::wire::control::{Delay, Hello, Notice, RoundAnswer, VERSION, Welcome};
 
 const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
 impl Coordinator {
-    pub(super) fn admit(&mut self, now: Instant, connection: Connection, hello: Hello) {
+    pub(super) fn admit(&mut self, now: Instant, connection: ConnectionId, hello: Hello) {
         let startup = |message: &str| Error::new(ErrorKind::Startup, message);
         if let Some(delay) = self.make_way(now, &hello) {
             return self.notices.push_back((connection, Notice::Later(delay)));
@@ -42,22 +42,22 @@ impl Coordinator {
         if self.verdict_for_latecomers().is_some() {
             return None;
         }
-        let mut charter = self.charter.clone();
-        match (&self.outcome, hello.shape) {
-            (None, _) if charter.ranks > 0 => return None,
+        let mut spec = self.spec.clone();
+        match (&self.outcome, hello.config) {
+            (None, _) if spec.ranks > 0 => return None,
             (None, None) => return Some(Delay::Unsized),
-            (None, Some(shape)) => charter.ranks = shape.ranks.clamp(1, PARTS_MAX),
-            (_, Some(_)) if charter.is_reusable && self.by_connection.is_empty() => {
-                charter.salt = charter.salt.wrapping_add(1);
+            (None, Some(shape)) => spec.ranks = shape.ranks.clamp(1, PARTS_MAX),
+            (_, Some(_)) if spec.is_reusable && self.by_connection.is_empty() => {
+                spec.salt = spec.salt.wrapping_add(1);
             }
             _ => return Some(Delay::Finished),
         }
-        let Self { notices, observers, .. } = std::mem::replace(self, Self::new(charter, now));
+        let Self { notices, observers, .. } = std::mem::replace(self, Self::new(spec, now));
         (self.notices, self.observers) = (notices, observers);
         None
     }
 
-    pub(super) fn admit_observer(&mut self, connection: Connection, version: &str) {
+    pub(super) fn admit_observer(&mut self, connection: ConnectionId, version: &str) {
         let mut notice = Notice::Heartbeat;
         if version != VERSION {
             let message =
@@ -73,14 +73,14 @@ impl Coordinator {
     }
 
     fn find_place(&self, hello: &Hello) -> Result<MemberId, String> {
-        let (ranks, servers, profile) = (self.charter.ranks, self.charter.servers, &hello.profile);
+        let (ranks, servers, profile) = (self.spec.ranks, self.spec.servers, &hello.info);
         if hello.version != VERSION {
             let theirs = Text(&hello.version);
             return Err(format!(
                 "a process ({profile}) runs byteps {theirs}, the coordinator {VERSION}"
             ));
         }
-        let (Some(rank), Some(shape)) = (profile.rank, hello.shape) else {
+        let (Some(rank), Some(shape)) = (profile.rank, hello.config) else {
             return (ranks..ranks + servers).find(|&id| self.members[id].is_none()).ok_or_else(
                 || format!("a server ({profile}) is one too many: BYTEPS_NUM_SERVERS is {servers}"),
             );
@@ -120,16 +120,15 @@ impl Coordinator {
         }
     }
 
-    fn seat(&mut self, now: Instant, connection: Connection, id: MemberId, hello: Hello) {
+    fn seat(&mut self, now: Instant, connection: ConnectionId, id: MemberId, hello: Hello) {
         self.forming_since.get_or_insert(now);
-        self.shape =
-            self.shape.or(hello.shape.filter(|_| id < self.charter.ranks).map(|s| (id, s)));
+        self.shape = self.shape.or(hello.config.filter(|_| id < self.spec.ranks).map(|s| (id, s)));
         self.by_connection.insert(connection, id);
         // The wait for the others may be long. This says that it has come to the right place.
         self.notices.push_back((connection, Notice::Heartbeat));
         self.members[id] = Some(Member {
             connection,
-            profile: hello.profile,
+            profile: hello.info,
             heard_at: now,
             silence_max: hello.heartbeat_timeout,
             answer: None,
@@ -144,7 +143,7 @@ impl Coordinator {
         };
         let profiles: Vec<_> = self.members.iter().flatten().map(|m| m.profile.clone()).collect();
         for (member, Member { connection, .. }) in self.members.iter().flatten().enumerate() {
-            let (salt, profiles) = (self.charter.salt, profiles.clone());
+            let (salt, profiles) = (self.spec.salt, profiles.clone());
             let welcome = Welcome { member, shape, salt, profiles };
             self.notices.push_back((*connection, Notice::Welcome(welcome)));
         }
@@ -152,11 +151,11 @@ impl Coordinator {
 
     /// Shares the answers of a start-up round, once all are in.
     pub(super) fn close_round(&mut self) {
-        let answers = self.members.iter().map(|member| member.as_ref()?.answer);
+        let answers = self.members.iter().map(|member| member.as_ref()?.answer.clone());
         let Some(answers) = answers.collect::<Option<Vec<_>>>() else { return };
         match answers[0] {
-            Answer::Link(link) => self.chunk_bytes = link.chunk_bytes.max(1),
-            Answer::Connected => self.forming_since = None,
+            RoundAnswer::Link(link) => self.chunk_bytes = link.chunk_bytes.max(1),
+            RoundAnswer::Connected => self.forming_since = None,
             _ => {}
         }
         self.members.iter_mut().flatten().for_each(|member| member.answer = None);
@@ -170,7 +169,7 @@ impl Coordinator {
 
     pub(super) fn watch_startup(&mut self, now: Instant) {
         let Some(since) = self.forming_since else { return };
-        let (waited, limit) = (now.saturating_duration_since(since), self.charter.startup_timeout);
+        let (waited, limit) = (now.saturating_duration_since(since), self.spec.startup_timeout);
         if waited >= limit {
             // The missing may have gone with a scheduler that died before rank 0 came.
             let first = self.members.first().and_then(Option::as_ref);
@@ -188,7 +187,7 @@ impl Coordinator {
             let culprit = awaited
                 .first()
                 .copied()
-                .filter(|&rank| awaited.len() == 1 && rank < self.charter.ranks);
+                .filter(|&rank| awaited.len() == 1 && rank < self.spec.ranks);
             self.end(Err(Error::new(ErrorKind::Startup, message).blaming(culprit)));
             self.forget_latecomers();
         } else if waited >= REMINDER_PERIOD * (self.reminders + 1) {
@@ -212,7 +211,7 @@ impl Coordinator {
 
     fn describe_awaited(&self) -> String {
         const SHOWN_MAX: usize = 8;
-        if self.charter.ranks == 0 {
+        if self.spec.ranks == 0 {
             return "the first rank to join".into();
         }
         let (awaited, all_joined) = (self.awaited(), self.members.iter().all(Option::is_some));

@@ -141,7 +141,7 @@ impl Coordinator {
 
     pub(super) fn status(&self, now: Instant, findings: Option<&Findings>) -> Status {
         let member = |(id, member): (MemberId, &Option<Member>)| {
-            let (member, is_rank) = (member.as_ref(), id < self.charter.ranks);
+            let (member, is_rank) = (member.as_ref(), id < self.spec.ranks);
             let answer =
                 findings.map(|findings| findings.second[id].as_ref().map(|answer| answer.caller));
             let state = match answer {
@@ -155,7 +155,7 @@ impl Coordinator {
             };
             let age = |member: &Member| seconds(now.saturating_duration_since(member.heard_at));
             MemberStatus {
-                name: Who { member: id, ranks: self.charter.ranks, profile: None }.to_string(),
+                name: Who { member: id, ranks: self.spec.ranks, profile: None }.to_string(),
                 state: state.into(),
                 host: member.map(|member| Text(&member.profile.hostname).to_string()),
                 pid: member.map(|member| member.profile.pid),
@@ -180,7 +180,7 @@ impl Coordinator {
             None => "forming",
         };
         Status {
-            job: format!("{:08x}", self.charter.salt as u32),
+            job: format!("{:08x}", self.spec.salt as u32),
             state: state.into(),
             verdict: self.outcome.clone().and_then(Result::err).map(|verdict| verdict.to_string()),
             members: self.members.iter().enumerate().map(member).collect(),

@@ -18,11 +18,10 @@ use rustc_hash::FxHashMap;
 
 use self::keys::Keys;
 use self::survey::Watch;
+use super::heartbeat::heartbeat_period;
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::MemberId;
-use crate::wire::control::{
-    Answer, Notice, PeerInfo, Request, Rounds, SharedConfig, Who, heartbeat_period,
-};
+use crate::wire::control::{Notice, PeerInfo, Request, RoundAnswer, Rounds, SharedConfig, Who};
 use crate::wire::fault::Fault;
 use crate::wire::status::HeartbeatCounters;
 
@@ -35,7 +34,7 @@ const ECHO_GRACE: Duration = Duration::from_millis(300);
 const PAUSE_MIN: Duration = Duration::from_millis(500);
 
 /// A connection to the coordinator.
-pub(crate) type Connection = usize;
+pub(crate) type ConnectionId = usize;
 
 /// What the coordinator is told before anyone joins.
 #[derive(Clone, Debug)]
@@ -50,11 +49,11 @@ pub(crate) struct JobSpec {
 }
 
 struct Member {
-    connection: Connection,
+    connection: ConnectionId,
     profile: PeerInfo,
     heard_at: Instant,
     silence_max: Duration,
-    answer: Option<Answer>,
+    answer: Option<RoundAnswer>,
     drained: bool,
     has_left: bool,
     pulse: HeartbeatCounters,
@@ -63,13 +62,13 @@ struct Member {
 }
 
 pub(crate) struct Coordinator {
-    charter: JobSpec,
+    spec: JobSpec,
     /// The first rank to join, and its settings.
     shape: Option<(MemberId, SharedConfig)>,
     /// Settled while the job forms.
     chunk_bytes: usize,
     members: Vec<Option<Member>>,
-    by_connection: FxHashMap<Connection, MemberId>,
+    by_connection: FxHashMap<ConnectionId, MemberId>,
     /// Set when the first process arrives, and cleared when all are connected to each other.
     forming_since: Option<Instant>,
     reminders: u32,
@@ -85,16 +84,16 @@ pub(crate) struct Coordinator {
     closure: Option<Error>,
     /// How many members had yet to come when the job failed, and have not heard of it.
     untold: usize,
-    observers: Vec<Connection>,
+    observers: Vec<ConnectionId>,
     watch: Watch,
-    notices: VecDeque<(Connection, Notice)>,
+    notices: VecDeque<(ConnectionId, Notice)>,
 }
 
 impl Coordinator {
-    pub fn new(charter: JobSpec, now: Instant) -> Self {
+    pub fn new(spec: JobSpec, now: Instant) -> Self {
         Self {
-            members: (0..charter.ranks + charter.servers).map(|_| None).collect(),
-            charter,
+            members: (0..spec.ranks + spec.servers).map(|_| None).collect(),
+            spec,
             shape: None,
             chunk_bytes: 1,
             by_connection: FxHashMap::default(),
@@ -119,11 +118,11 @@ impl Coordinator {
         self.outcome.as_ref()
     }
 
-    pub fn is_member(&self, connection: Connection) -> bool {
+    pub fn is_member(&self, connection: ConnectionId) -> bool {
         self.by_connection.contains_key(&connection)
     }
 
-    pub fn is_observer(&self, connection: Connection) -> bool {
+    pub fn is_observer(&self, connection: ConnectionId) -> bool {
         self.observers.contains(&connection)
     }
 
@@ -141,11 +140,11 @@ impl Coordinator {
         self.untold = 0;
     }
 
-    pub fn poll_notice(&mut self) -> Option<(Connection, Notice)> {
+    pub fn poll_notice(&mut self) -> Option<(ConnectionId, Notice)> {
         self.notices.pop_front()
     }
 
-    pub fn handle_request(&mut self, now: Instant, connection: Connection, request: Request) {
+    pub fn handle_request(&mut self, now: Instant, connection: ConnectionId, request: Request) {
         let Some(&from) = self.by_connection.get(&connection) else {
             return match request {
                 Request::Hello(hello) => self.admit(now, connection, *hello),
@@ -187,7 +186,7 @@ impl Coordinator {
             }
             Request::Drained => {
                 member.drained = true;
-                let ranks = &self.members[..self.charter.ranks];
+                let ranks = &self.members[..self.spec.ranks];
                 if ranks.iter().all(|rank| rank.as_ref().is_some_and(|rank| rank.drained)) {
                     self.end(Ok(()));
                 }
@@ -225,7 +224,7 @@ impl Coordinator {
         }
     }
 
-    pub fn handle_closed(&mut self, now: Instant, connection: Connection) {
+    pub fn handle_closed(&mut self, now: Instant, connection: ConnectionId) {
         self.notice_pause(now);
         self.observers.retain(|&observer| observer != connection);
         // Once the job has ended, hanging up is no death, and must not keep another from forming.
@@ -310,7 +309,7 @@ impl Coordinator {
 
     fn who(&self, member: MemberId) -> Who<'_> {
         let profile = self.members.get(member).and_then(Option::as_ref).map(|m| &m.profile);
-        Who { member, ranks: self.charter.ranks, profile }
+        Who { member, ranks: self.spec.ranks, profile }
     }
 }
 

@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use super::findings::Findings;
-use super::{Connection, Coordinator, Member};
+use super::{ConnectionId, Coordinator, Member};
 use crate::error::{Error, ErrorKind};
 use crate::plan::MemberId;
 use crate::wire::control::Notice;
@@ -40,7 +40,7 @@ pub(super) struct Watch {
     number: u64,
     ended_at: Option<Instant>,
     /// Who wants to know, and why.
-    askers: Vec<Connection>,
+    askers: Vec<ConnectionId>,
     stalled: Option<(MemberId, Wait)>,
     overdue: Option<(MemberId, Wait, Duration)>,
     warned_at: Option<Instant>,
@@ -56,7 +56,7 @@ impl Coordinator {
         self.outcome.is_none() && self.shape.is_some() && self.forming_since.is_none()
     }
 
-    pub(super) fn ask_status(&mut self, now: Instant, asker: Connection) {
+    pub(super) fn ask_status(&mut self, now: Instant, asker: ConnectionId) {
         if !self.is_running() {
             let status = self.status(now, None);
             return self.notices.push_back((asker, Notice::Status(status.into())));
@@ -90,7 +90,7 @@ impl Coordinator {
     fn are_all_stuck(&self, now: Instant) -> bool {
         let is_stuck =
             |rank: &Member| rank.has_left || is_within(now, rank.blocked_at, BLOCKED_FOR);
-        self.members[..self.charter.ranks].iter().flatten().all(is_stuck)
+        self.members[..self.spec.ranks].iter().flatten().all(is_stuck)
     }
 
     fn begin_survey(&mut self, now: Instant) {
@@ -126,7 +126,7 @@ impl Coordinator {
             return self.ask(now, self.keys_of_interest(&answers), Some(answers));
         };
         self.watch.ended_at = Some(now);
-        let findings = Findings { keys, first, second: answers, ranks: self.charter.ranks };
+        let findings = Findings { keys, first, second: answers, ranks: self.spec.ranks };
         for asker in std::mem::take(&mut self.watch.askers) {
             self.notices
                 .push_back((asker, Notice::Status(self.status(now, Some(&findings)).into())));

@@ -15,24 +15,23 @@ struct Job {
 impl Job {
     fn new() -> Self {
         let (now, startup_timeout) = (Instant::now(), Duration::from_secs(5));
-        let charter =
-            JobSpec { ranks: 3, servers: 0, salt: 2, startup_timeout, is_reusable: false };
-        let mut job = Self { coordinator: Coordinator::new(charter, now), now };
+        let spec = JobSpec { ranks: 3, servers: 0, salt: 2, startup_timeout, is_reusable: false };
+        let mut job = Self { coordinator: Coordinator::new(spec, now), now };
         for rank in 0..3 {
             let hello = Hello {
                 version: VERSION.into(),
-                shape: Some(SharedConfig {
+                config: Some(SharedConfig {
                     ranks: 3,
                     servers: 0,
                     chunk_bytes: None,
                     min_compress_bytes: 0,
                 }),
                 heartbeat_timeout: SILENCE_MAX,
-                profile: PeerInfo { rank: Some(rank), ..PeerInfo::default() },
+                info: PeerInfo { rank: Some(rank), ..PeerInfo::default() },
             };
             job.hear(rank, Request::Hello(hello.into()));
         }
-        (0..3).for_each(|rank| job.hear(rank, Request::Answer(Answer::Connected)));
+        (0..3).for_each(|rank| job.hear(rank, Request::Answer(RoundAnswer::Connected)));
         job
     }
 

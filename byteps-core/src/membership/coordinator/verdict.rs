@@ -98,6 +98,6 @@ impl Coordinator {
             }
             Fault::Stated { kind, message } => (kind, None, message),
         };
-        Error::new(kind, message).blaming(culprit.filter(|&member| member < self.charter.ranks))
+        Error::new(kind, message).blaming(culprit.filter(|&member| member < self.spec.ranks))
     }
 }

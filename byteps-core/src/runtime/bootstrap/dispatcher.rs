@@ -1,47 +1,48 @@
-//! Sorting what the coordinator sends.
+//! Passes each of the coordinator's notices to the part of the member that it is for.
 
-use std::net::SocketAddr;
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, OnceLock};
 
+use crossbeam_channel::Sender;
+
 use crate::engine::Progress;
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 use crate::log;
+use crate::membership::join::is_for_joiner;
 use crate::wire::control::{ClockReading, Notice};
 
-/// Passes start-up notices to `startup`, the time to `readings` and the rest to the seat. The loss of
-/// the coordinator becomes a verdict like any other; a verdict also goes to `verdict`, and closes
-/// `startup`.
-pub(super) fn postman(
-    address: SocketAddr,
-    progress: Arc<Progress>,
-    startup: Sender<Notice>,
-    readings: Sender<ClockReading>,
-    verdict: Arc<OnceLock<Error>>,
-) -> impl FnMut(Result<Notice, String>) {
-    let mut startup = Some(startup);
-    let (mut name, mut culprit) = (format!("the coordinator at {address}"), None);
-    move |notice| {
-        let notice = notice.unwrap_or_else(|how| {
-            let message = format_args!("{name} died or is cut off: {how}");
-            Notice::Verdict(Error::new(ErrorKind::PeerLost, message).blaming(culprit))
-        });
-        if let Notice::Welcome(welcome) = &notice
-            && let Some(first) = welcome.profiles.first().filter(|first| first.runs_coordinator)
-        {
-            (name, culprit) = (format!("rank 0 ({first}), which runs the coordinator,"), Some(0));
-        }
+pub(super) struct NoticeDispatcher {
+    /// Gets the notices of start-up. It is closed when the job ends, which wakes its reader.
+    pub bootstrap: Option<Sender<Notice>>,
+    /// Takes the coordinator's time to the timeline.
+    pub clock_readings: std::sync::mpsc::Sender<ClockReading>,
+    /// Set when the job ends, for the waits of start-up.
+    pub verdict: Arc<OnceLock<Error>>,
+    /// Takes all other notices to the engine.
+    pub progress: Arc<Progress>,
+}
+
+impl NoticeDispatcher {
+    pub fn dispatch(&mut self, notice: Notice) {
         match &notice {
-            Notice::Welcome(_) | Notice::Answers(_) | Notice::Links => {
-                return drop(startup.as_ref().map(|startup| startup.send(notice)));
+            Notice::Heartbeat => {}
+            Notice::Warning(text) => log::warning!("{text}"),
+            Notice::Clock(reading) => {
+                let _ = self.clock_readings.send(*reading);
             }
-            Notice::Heartbeat => return,
-            Notice::Warning(text) => return log::warning!("{text}"),
-            Notice::Clock(reading) => return readings.send(*reading).unwrap_or(()),
-            Notice::Verdict(error) => drop((verdict.set(error.clone()), startup.take())),
-            Notice::Finish => drop((verdict.set(Error::shut_down()), startup.take())),
-            _ => {}
+            Notice::Verdict(verdict) => self.end(verdict.clone(), notice),
+            Notice::Finish => self.end(Error::shut_down(), notice),
+            _ if is_for_joiner(&notice) => {
+                if let Some(bootstrap) = &self.bootstrap {
+                    let _ = bootstrap.send(notice);
+                }
+            }
+            _ => self.progress.notify(notice),
         }
-        progress.notify(notice);
+    }
+
+    fn end(&mut self, verdict: Error, last_notice: Notice) {
+        let _ = self.verdict.set(verdict);
+        self.bootstrap = None;
+        self.progress.notify(last_notice);
     }
 }

@@ -19,7 +19,7 @@ use crate::compute::kernels::Weighting;
 use crate::engine::timer::{self, Timer};
 use crate::engine::tokens::OWNER_TIMER;
 use crate::error::{ErrorKind, with_limit};
-use crate::net::{Endpoint, Links, ReceiveBuffer, Transport};
+use crate::net::{Endpoint, Links, Readiness, ReceiveBuffer, Transport};
 use crate::plan::{Key, MemberId, Peer, View};
 use crate::store::{ShardStore, UpdateConfig};
 use crate::tensor::Span;
@@ -171,7 +171,12 @@ impl Lane {
             self.timer.handle_event();
             self.station.owner.handle_tick();
         } else {
-            self.transport.notify(event);
+            self.transport.notify(Readiness {
+                token: event.token().0,
+                is_readable: event.is_readable(),
+                is_writable: event.is_writable(),
+                is_closed: event.is_read_closed() || event.is_error(),
+            });
         }
     }
 

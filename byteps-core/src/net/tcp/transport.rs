@@ -5,15 +5,15 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
-use mio::event::Event;
 use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
 use rustc_hash::FxHashMap;
-use socket2::{Socket, TcpKeepalive};
 
-use super::{Endpoint, Links, ReceiveBuffer, Transport};
+use super::tune;
+use crate::net::{Endpoint, Links, Readiness, ReceiveBuffer, Transport};
 use crate::plan::Peer;
 use crate::sys::fork::CloseOnFork;
+use crate::sys::sockets::Socket;
 use crate::wire::fault::Fault;
 use crate::wire::frame::{HEADER_BYTES, Header, Outgoing};
 
@@ -30,9 +30,9 @@ const LOOKAHEAD_BYTES: usize = 1 << 10;
 /// How often the kernel is asked for round trips.
 const ROUND_TRIP_AGE_MAX: Duration = Duration::from_millis(100);
 
-pub(crate) struct Tcp {
+pub(super) struct TcpTransport {
     /// A link's index is its token.
-    links: Vec<Link>,
+    links: Vec<TcpLink>,
     by_peer: FxHashMap<Peer, usize>,
     /// The links that may have something to do.
     active: Vec<usize>,
@@ -41,7 +41,7 @@ pub(crate) struct Tcp {
     silence_max: Duration,
 }
 
-struct Link {
+struct TcpLink {
     peer: Peer,
     round_trip: Option<Duration>,
     stream: CloseOnFork<TcpStream>,
@@ -59,15 +59,19 @@ struct Link {
     buffered: usize,
 }
 
-impl Tcp {
-    /// A link that stays silent for `silence_max` fails, even if both ends still reach the coordinator.
-    pub fn new(sockets: Links, registry: &Registry, silence_max: Duration) -> io::Result<Self> {
-        let ((links, by_peer, active), registry) = (Default::default(), registry.try_clone()?);
-        let mut tcp = Self { links, by_peer, active, round_trip: None, registry, silence_max };
-        tcp.attach(sockets).map(|()| tcp)
+impl TcpTransport {
+    pub fn new(registry: &Registry, silence_max: Duration) -> io::Result<Self> {
+        Ok(Self {
+            links: Vec::new(),
+            by_peer: FxHashMap::default(),
+            active: Vec::new(),
+            round_trip: None,
+            registry: registry.try_clone()?,
+            silence_max,
+        })
     }
 
-    fn activate(&mut self, index: usize) -> Option<&mut Link> {
+    fn activate(&mut self, index: usize) -> Option<&mut TcpLink> {
         let link = self.links.get_mut(index)?;
         if !std::mem::replace(&mut link.is_active, true) {
             self.active.push(index);
@@ -76,18 +80,10 @@ impl Tcp {
     }
 }
 
-pub(super) fn tune(socket: &Socket, silence_max: Duration) -> io::Result<()> {
-    // BBR took up to five times as long on shaped links. Where CUBIC is not allowed, do without.
-    let _ = socket.set_tcp_congestion(b"cubic");
-    socket.set_tcp_nodelay(true)?;
-    // Later than the heartbeats, which can tell a frozen process from a broken link.
-    let limit = silence_max.min(Duration::from_secs(10_000)) + Duration::from_secs(2);
-    let probes = TcpKeepalive::new().with_time(limit / 2).with_interval(Duration::from_secs(1));
-    socket.set_tcp_keepalive(&probes)?;
-    socket.set_tcp_user_timeout(Some(limit))
-}
-
-impl Transport for Tcp {
+// SAFETY: a frame leaves `outgoing` when it goes to `sent`, and a buffer leaves `incoming` when it goes
+// to `received`, full. Payloads are touched only inside `poll`, by system calls that have returned by
+// its end.
+unsafe impl Transport for TcpTransport {
     unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault> {
         let link = self.by_peer.get(&to).copied().and_then(|index| self.activate(index));
         let link = link.ok_or_else(|| lost(to, "there is no connection"))?;
@@ -95,8 +91,9 @@ impl Transport for Tcp {
         Ok(())
     }
 
-    fn attach(&mut self, sockets: Links) -> io::Result<()> {
-        for (peer, socket) in sockets {
+    fn attach(&mut self, links: Links) -> io::Result<()> {
+        for (peer, link) in links {
+            let socket = *link.downcast::<Socket>().or(Err(io::ErrorKind::InvalidInput))?;
             let index = self.links.len();
             tune(&socket, self.silence_max)?;
             socket.set_nonblocking(true)?;
@@ -106,7 +103,7 @@ impl Transport for Tcp {
                 Token(index),
                 Interest::READABLE | Interest::WRITABLE,
             )?;
-            let link = Link {
+            let link = TcpLink {
                 peer,
                 round_trip: None,
                 stream,
@@ -126,17 +123,18 @@ impl Transport for Tcp {
         Ok(())
     }
 
-    fn notify(&mut self, event: &Event) {
-        if let Some(link) = self.activate(event.token().0) {
-            link.hung_up |= event.is_read_closed() || event.is_error();
-            link.readable |= event.is_readable() || link.hung_up;
-            link.writable |= event.is_writable();
+    fn notify(&mut self, readiness: Readiness) {
+        if let Some(link) = self.activate(readiness.token) {
+            link.hung_up |= readiness.is_closed;
+            link.readable |= readiness.is_readable || link.hung_up;
+            link.writable |= readiness.is_writable;
         }
     }
 
     fn round_trip(&mut self, now: Instant) -> Duration {
         self.round_trip.take_if(|(asked_at, _)| now - *asked_at > ROUND_TRIP_AGE_MAX);
-        let ask = || self.links.iter_mut().filter_map(Link::round_trip).max().unwrap_or_default();
+        let ask =
+            || self.links.iter_mut().filter_map(TcpLink::round_trip).max().unwrap_or_default();
         self.round_trip.get_or_insert_with(|| (now, { ask }())).1
     }
 
@@ -165,7 +163,7 @@ fn lost(peer: Peer, cause: impl ToString) -> Fault {
     Fault::LinkLost { peer: peer.member, cause: cause.to_string() }
 }
 
-impl Link {
+impl TcpLink {
     /// The kernel forgets its minimum after some minutes, and would then count our own queue.
     fn round_trip(&mut self) -> Option<Duration> {
         // `struct tcp_info` as far as `tcpi_min_rtt`, which is in microseconds.

@@ -9,7 +9,7 @@ use crate::config::{Config, invalid};
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
 use crate::net::authenticate::refusal_in;
-use crate::net::control_call::ControlCall;
+use crate::net::control::connection::ControlConnection;
 use crate::runtime::scheduler::{Scheduler, StartedBy};
 use crate::wire::control::{Delay, Notice, Request};
 use crate::wire::handshake::{Refusal, Secret};
@@ -23,16 +23,16 @@ const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 const OTHER_TOKEN_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Caller {
+pub(crate) enum ClientRole {
     Rank(usize),
     Server,
     /// It waits in silence.
     Launcher,
 }
 
-pub(crate) struct Reached {
+pub(crate) struct Admitted {
     /// The coordinator has accepted the hello.
-    pub call: ControlCall,
+    pub connection: ControlConnection,
     /// If this process has become the coordinator.
     pub scheduler: Option<Scheduler>,
     /// What both ends have proven.
@@ -60,13 +60,13 @@ impl std::fmt::Display for ConnectError {
 
 /// Tries until the start-up limit. If no one listens and the address is its own, rank 0 becomes the
 /// coordinator, and then `hello` is told so.
-pub(crate) fn reach(
+pub(crate) fn connect_to_coordinator(
     config: &Config,
-    caller: Caller,
-    hello: impl Fn(&ControlCall, bool) -> io::Result<Request>,
-) -> Result<Reached> {
+    role: ClientRole,
+    hello: impl Fn(&ControlConnection, bool) -> io::Result<Request>,
+) -> Result<Admitted> {
     let who =
-        if let Caller::Rank(rank) = caller { format!("rank {rank}") } else { "a server".into() };
+        if let ClientRole::Rank(rank) = role { format!("rank {rank}") } else { "a server".into() };
     let rendezvous = config.rendezvous(&who)?;
     if rendezvous.ports.contains(&0) {
         return Err(invalid(
@@ -82,17 +82,18 @@ pub(crate) fn reach(
     let mut other_token_since = None;
     loop {
         let begun = Instant::now();
-        let setback =
-            match attempt(config, &rendezvous, &token, |call| hello(call, scheduler.is_some()))? {
-                Ok(call) => return Ok(Reached { call, scheduler, secret: token.secret }),
-                Err(setback) => setback,
-            };
+        let failure = match attempt(config, &rendezvous, &token, |connection| {
+            hello(connection, scheduler.is_some())
+        })? {
+            Ok(connection) => return Ok(Admitted { connection, scheduler, secret: token.secret }),
+            Err(failure) => failure,
+        };
         // Its own coordinator may have had no descriptor to tell it with.
         scheduler.as_ref().and_then(Scheduler::verdict).map_or(Ok(()), Err)?;
         let kind =
-            if let ConnectError::Failed(cause) = &setback { Some(cause.kind()) } else { None };
+            if let ConnectError::Failed(cause) = &failure { Some(cause.kind()) } else { None };
         let (mut is_taken, mut is_elsewhere) = (false, false);
-        if caller == Caller::Rank(0)
+        if role == ClientRole::Rank(0)
             && rendezvous.is_for_rank_0
             && scheduler.is_none()
             && kind.is_some()
@@ -125,7 +126,7 @@ pub(crate) fn reach(
             config.heartbeat_timeout
         };
         let refusal =
-            if let ConnectError::Failed(cause) = &setback { refusal_in(cause) } else { None };
+            if let ConnectError::Failed(cause) = &failure { refusal_in(cause) } else { None };
         // A job that has filled up or gone without this process was not its own.
         let has_other_token = refusal == Some(Refusal::OtherToken);
         other_token_since = has_other_token.then(|| other_token_since.unwrap_or(begun));
@@ -149,12 +150,12 @@ pub(crate) fn reach(
             || doubted_since.is_some_and(|since| since.elapsed() >= patience)
         {
             return refuse(format_args!(
-                "cannot use {rendezvous} for the coordinator: {setback}; another program holds that port, or the \
+                "cannot use {rendezvous} for the coordinator: {failure}; another program holds that port, or the \
                  coordinator is frozen"
             ));
         }
         let (waited, is_idle) =
-            (started.elapsed(), matches!(setback, ConnectError::Later(Delay::Finished)));
+            (started.elapsed(), matches!(failure, ConnectError::Later(Delay::Finished)));
         let hint = match kind {
             Some(Io::PermissionDenied) => ", or this one with another BYTEPS_TOKEN",
             _ if is_elsewhere => {
@@ -162,20 +163,20 @@ pub(crate) fn reach(
             }
             _ => "",
         };
-        let setback = format_args!("{setback}{hint}");
+        let failure = format_args!("{failure}{hint}");
         if waited >= limit {
             let there =
                 if rendezvous.is_for_rank_0 { "rank 0 or a scheduler" } else { "the scheduler" };
             return refuse(format_args!(
-                "did not reach the coordinator at {rendezvous} within {limit:?} (BYTEPS_STARTUP_TIMEOUT): {setback}; \
+                "did not reach the coordinator at {rendezvous} within {limit:?} (BYTEPS_STARTUP_TIMEOUT): {failure}; \
                  check that {there} runs there, and any firewall"
             ));
         }
         // A launcher's servers wait for a next job that seldom comes.
-        let is_idle = is_idle && caller == Caller::Server;
-        if waited >= REMINDER_PERIOD * reminders && caller != Caller::Launcher && !is_idle {
+        let is_idle = is_idle && role == ClientRole::Server;
+        if waited >= REMINDER_PERIOD * reminders && role != ClientRole::Launcher && !is_idle {
             reminders = waited.div_duration_f64(REMINDER_PERIOD) as u32 + 1;
-            log::warning!("{who} is still waiting for the coordinator at {rendezvous}: {setback}");
+            log::warning!("{who} is still waiting for the coordinator at {rendezvous}: {failure}");
         }
         std::thread::sleep((waited / 4).clamp(Duration::from_millis(5), PAUSE_MAX));
     }
@@ -191,15 +192,15 @@ fn attempt(
     config: &Config,
     rendezvous: &Rendezvous,
     token: &Token,
-    hello: impl Fn(&ControlCall) -> io::Result<Request>,
-) -> Result<Result<ControlCall, ConnectError>> {
+    hello: impl Fn(&ControlConnection) -> io::Result<Request>,
+) -> Result<Result<ControlConnection, ConnectError>> {
     let timeout = ATTEMPT_TIMEOUT.min(config.startup_timeout).min(config.heartbeat_timeout);
-    let call = rendezvous.addresses().and_then(|addresses| {
+    let connection = rendezvous.addresses().and_then(|addresses| {
         let mut found = Err(Io::ConnectionRefused.into());
         for address in addresses {
             found = found.or_else(|earlier| {
                 let expected = rendezvous.expected_listener(address.port(), token);
-                let made = ControlCall::make(address, token.secret, expected, timeout);
+                let made = ControlConnection::open(address, token.secret, expected, timeout);
                 made.map_err(|cause| more_telling(earlier, cause))
             });
         }
@@ -207,18 +208,21 @@ fn attempt(
     });
     let is_shortage =
         |cause: &io::Error| matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
-    let call = match call {
+    let connection = match connection {
         Err(cause) if is_shortage(&cause) => {
             return Err(Error::system("reach the coordinator")(cause));
         }
         Err(cause) => return Ok(Err(ConnectError::Failed(cause))),
-        Ok(call) => call,
+        Ok(connection) => connection,
     };
-    let request = hello(&call).map_err(Error::system("prepare to join the job"))?;
-    match call.send(&request).and_then(|()| call.receive(Some(config.heartbeat_timeout))) {
+    let request = hello(&connection).map_err(Error::system("prepare to join the job"))?;
+    match connection
+        .send(&request)
+        .and_then(|()| connection.receive(Some(config.heartbeat_timeout)))
+    {
         Ok(Notice::Verdict(verdict)) => Err(verdict),
         Ok(Notice::Later(delay)) => Ok(Err(ConnectError::Later(delay))),
-        Ok(_) => Ok(Ok(call)),
+        Ok(_) => Ok(Ok(connection)),
         // It may yet seat this process, which would then meet itself if it tried again.
         Err(cause) if cause.kind() == Io::WouldBlock => {
             let message = format_args!(

@@ -10,19 +10,19 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use rustix::net::SendFlags;
 
-use super::authenticate::{self, STRANGERS_MAX};
-use super::discovery::DiscoverySocket;
 use crate::error::Error;
-use crate::membership::coordinator::{Connection, Coordinator, TICK};
+use crate::membership::coordinator::{ConnectionId, Coordinator, TICK};
+use crate::net::authenticate::{self, STRANGERS_MAX};
+use crate::net::discovery::DiscoverySocket;
 use crate::sys::fork::CloseOnFork;
-use crate::sys::sockets::is_passing;
+use crate::sys::sockets::is_transient;
 use crate::trace::timeline::Origin;
 use crate::wire::control::{self, HELLO_BYTES_MAX, MESSAGE_BYTES_MAX, Notice, Request};
 use crate::wire::handshake::{Handshake, ListenerId, Secret};
 
 const LISTENER: Token = Token(usize::MAX - 1);
 const WAKER: Token = Token(usize::MAX - 2);
-const BEACON: Token = Token(usize::MAX - 3);
+const DISCOVERY: Token = Token(usize::MAX - 3);
 
 /// How long a connection may stay without joining.
 const STRANGER_PATIENCE: Duration = Duration::from_secs(30);
@@ -44,14 +44,14 @@ pub(crate) struct ControlServer {
     poll: Poll,
     events: Events,
     listener: CloseOnFork<TcpListener>,
-    beacon: DiscoverySocket,
+    discovery: DiscoverySocket,
     /// What callers must prove.
     secret: Secret,
     id: ListenerId,
     /// Whether the listener may have more.
     is_called: bool,
-    clients: BTreeMap<Connection, Client>,
-    accepted: Connection,
+    clients: BTreeMap<ConnectionId, Client>,
+    accepted: ConnectionId,
     refused: u64,
     ticked_at: Instant,
     origin: Origin,
@@ -61,7 +61,7 @@ impl ControlServer {
     /// The waker interrupts `turn`.
     pub fn new(
         listener: CloseOnFork<std::net::TcpListener>,
-        beacon: DiscoverySocket,
+        discovery: DiscoverySocket,
         secret: Secret,
         id: ListenerId,
         coordinator: Coordinator,
@@ -69,8 +69,8 @@ impl ControlServer {
         let (poll, mut listener) = (Poll::new()?, listener.map(TcpListener::from_std));
         poll.registry().register(&mut *listener, LISTENER, Interest::READABLE)?;
         poll.registry().register(
-            &mut SourceFd(&beacon.listener.as_raw_fd()),
-            BEACON,
+            &mut SourceFd(&discovery.listener.as_raw_fd()),
+            DISCOVERY,
             Interest::READABLE,
         )?;
         let waker = Waker::new(poll.registry(), WAKER)?;
@@ -79,7 +79,7 @@ impl ControlServer {
             poll,
             events: Events::with_capacity(256),
             listener,
-            beacon,
+            discovery,
             secret,
             id,
             is_called: false,
@@ -106,8 +106,8 @@ impl ControlServer {
         let now = Instant::now();
         let ready: Vec<_> = self.events.iter().map(|event| event.token().0).collect();
         for connection in ready {
-            if connection == BEACON.0 {
-                while self.beacon.answer() {}
+            if connection == DISCOVERY.0 {
+                while self.discovery.answer() {}
             } else if self.serve(now, connection).is_none() {
                 self.clients.remove(&connection);
                 self.coordinator.handle_closed(now, connection);
@@ -117,7 +117,7 @@ impl ControlServer {
         if now - self.ticked_at >= TICK {
             self.ticked_at = now;
             self.coordinator.handle_tick(now);
-            let is_late = |connection: &Connection| {
+            let is_late = |connection: &ConnectionId| {
                 now - self.clients[connection].accepted_at >= STRANGER_PATIENCE
             };
             Vec::from_iter(self.strangers().filter(is_late))
@@ -127,8 +127,8 @@ impl ControlServer {
     }
 
     /// Oldest first.
-    fn strangers(&self) -> impl Iterator<Item = Connection> {
-        let is_known = |&one: &Connection| {
+    fn strangers(&self) -> impl Iterator<Item = ConnectionId> {
+        let is_known = |&one: &ConnectionId| {
             self.coordinator.is_member(one) || self.coordinator.is_observer(one)
         };
         self.clients.keys().copied().filter(move |one| !is_known(one))
@@ -140,7 +140,7 @@ impl ControlServer {
         for _ in 0..ACCEPTS_MAX {
             let mut stream = match self.listener.accept() {
                 Ok((stream, _)) => CloseOnFork::new(stream),
-                Err(error) if is_passing(&error) => return,
+                Err(error) if is_transient(&error) => return,
                 Err(error) => return self.handle_shortage(now, error),
             };
             self.accepted += 1;
@@ -184,7 +184,7 @@ impl ControlServer {
     }
 
     /// `None` if the connection is finished.
-    fn serve(&mut self, now: Instant, connection: Connection) -> Option<()> {
+    fn serve(&mut self, now: Instant, connection: ConnectionId) -> Option<()> {
         let client = self.clients.get_mut(&connection)?;
         if let Some(handshake) = &mut client.handshake {
             handshake.is_full = self.coordinator.is_running();
@@ -214,7 +214,7 @@ impl ControlServer {
         loop {
             match client.stream.read(&mut buffer) {
                 Ok(count @ 1..) => client.received.extend(&buffer[..count]),
-                Err(error) if is_passing(&error) => return Some(()),
+                Err(error) if is_transient(&error) => return Some(()),
                 _ => return None,
             }
             loop {

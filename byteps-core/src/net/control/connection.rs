@@ -4,18 +4,20 @@ use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use super::authenticate;
+use crate::net::authenticate;
 use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::{self, send_all};
 use crate::wire::control::{self, MESSAGE_BYTES_MAX, Notice, Request};
 use crate::wire::handshake::{ListenerId, Secret};
 
 /// A connection whose other end has proven the token.
-pub(crate) struct ControlCall(pub CloseOnFork<TcpStream>);
+pub(crate) struct ControlConnection {
+    pub stream: CloseOnFork<TcpStream>,
+}
 
-impl ControlCall {
+impl ControlConnection {
     /// A listener that says nothing within `timeout` is `WouldBlock`.
-    pub fn make(
+    pub fn open(
         address: SocketAddr,
         secret: Secret,
         expected: ListenerId,
@@ -33,19 +35,19 @@ impl ControlCall {
             sockets::pause([&socket].into_iter())?;
         }
         socket.set_tcp_nodelay(true)?;
-        Ok(Self(socket.map(Into::into)))
+        Ok(Self { stream: socket.map(Into::into) })
     }
 
     pub fn send(&self, request: &Request) -> io::Result<()> {
         let mut bytes = Vec::new();
         control::encode(request, &mut bytes);
-        send_all(&*self.0, &bytes)
+        send_all(&*self.stream, &bytes)
     }
 
     /// Reads one notice, and nothing beyond it. Silence for `timeout` is `WouldBlock`.
     pub fn receive(&self, timeout: Option<Duration>) -> io::Result<Notice> {
-        self.0.set_read_timeout(timeout)?;
-        let (mut stream, mut len) = (&*self.0, [0; 4]);
+        self.stream.set_read_timeout(timeout)?;
+        let (mut stream, mut len) = (&*self.stream, [0; 4]);
         stream.read_exact(&mut len)?;
         let mut bytes = len.to_vec();
         stream

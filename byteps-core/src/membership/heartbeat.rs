@@ -1,0 +1,119 @@
+//! A member's side of failure detection: when it sends heartbeats, and when it gives up on the
+//! coordinator. The coordinator answers every heartbeat, so a live one is never silent for long.
+//!
+//! These are two machines, so that a thread which is blocked in a write cannot delay the detection,
+//! and one which is slow to deliver a notice cannot delay a heartbeat.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, ErrorKind};
+use crate::wire::control::{Notice, Request};
+use crate::wire::status::HeartbeatCounters;
+
+/// How often a member sends a heartbeat, if a silence of `silence_max` counts as a loss.
+pub(crate) fn heartbeat_period(silence_max: Duration) -> Duration {
+    (silence_max / 5).min(Duration::from_secs(1))
+}
+
+/// Paces a member's heartbeats. Call `poll_heartbeat` at the time that `poll_timeout` gives.
+pub(crate) struct HeartbeatTimer {
+    period: Duration,
+    due: Instant,
+}
+
+impl HeartbeatTimer {
+    pub fn new(now: Instant, silence_max: Duration) -> Self {
+        let period = heartbeat_period(silence_max);
+        Self { period, due: now + period }
+    }
+
+    /// When the next heartbeat is due.
+    pub fn poll_timeout(&self) -> Instant {
+        self.due
+    }
+
+    /// Returns the heartbeat to send, if one is due. Those that a pause has missed are not made up for.
+    pub fn poll_heartbeat(&mut self, now: Instant, counters: HeartbeatCounters) -> Option<Request> {
+        if now < self.due {
+            return None;
+        }
+        self.due = now + self.period;
+        Some(Request::Heartbeat(counters))
+    }
+}
+
+/// Detects the loss of the coordinator, and words the verdict that a member then gives itself.
+///
+/// Report all that happens on the connection with `handle_data`, `handle_notice` and `handle_closed`.
+/// Call `handle_timeout` no later than `poll_timeout` says, and `poll_verdict` after each of these.
+pub(crate) struct CoordinatorMonitor {
+    silence_max: Duration,
+    /// How long the coordinator had been silent at `counted_at`.
+    silence: Duration,
+    counted_at: Instant,
+    /// What the verdict calls the coordinator.
+    name: String,
+    is_in_rank_0: bool,
+    verdict: Option<Error>,
+}
+
+impl CoordinatorMonitor {
+    pub fn new(now: Instant, silence_max: Duration, address: impl fmt::Display) -> Self {
+        Self {
+            silence_max,
+            silence: Duration::ZERO,
+            counted_at: now,
+            name: format!("the coordinator at {address}"),
+            is_in_rank_0: false,
+            verdict: None,
+        }
+    }
+
+    /// Ends the silence. Any bytes from the coordinator do, even a part of a long notice.
+    pub fn handle_data(&mut self, now: Instant) {
+        self.silence = Duration::ZERO;
+        self.counted_at = now;
+    }
+
+    /// Learns from the welcome whether losing the coordinator means losing rank 0.
+    pub fn handle_notice(&mut self, notice: &Notice) {
+        if let Notice::Welcome(welcome) = notice
+            && let Some(first) = welcome.profiles.first().filter(|first| first.runs_coordinator)
+        {
+            self.name = format!("rank 0 ({first}), which runs the coordinator,");
+            self.is_in_rank_0 = true;
+        }
+    }
+
+    /// Gives up on the coordinator, whose connection has closed or failed for this `cause`.
+    pub fn handle_closed(&mut self, cause: &str) {
+        let message = format_args!("{} died or is cut off: {cause}", self.name);
+        let verdict = Error::new(ErrorKind::PeerLost, message);
+        self.verdict = Some(verdict.blaming(self.is_in_rank_0.then_some(0)));
+    }
+
+    /// Counts the time since the last call as silence, and gives up at the limit.
+    ///
+    /// One call counts one period at most. A longer gap means that this process was itself suspended.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        let limit = self.silence_max;
+        self.silence += now.saturating_duration_since(self.counted_at).min(heartbeat_period(limit));
+        self.counted_at = now;
+        if self.silence >= limit {
+            self.handle_closed(&format!(
+                "it sent no heartbeat for {limit:?} (the limit is BYTEPS_HEARTBEAT_TIMEOUT)"
+            ));
+        }
+    }
+
+    /// When `handle_timeout` is due.
+    pub fn poll_timeout(&self) -> Instant {
+        self.counted_at + heartbeat_period(self.silence_max)
+    }
+
+    /// Returns the verdict, once the coordinator is lost.
+    pub fn poll_verdict(&mut self) -> Option<Error> {
+        self.verdict.take()
+    }
+}

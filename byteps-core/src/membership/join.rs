@@ -1,0 +1,330 @@
+//! A member's side of start-up, from its hello to its `View`.
+//!
+//! The coordinator welcomes all members once all have said hello. Four rounds follow. In each, every
+//! member gives an answer, and the coordinator sends all the answers to all members.
+//!
+//! | round | a member answers with | then every member knows |
+//! |---|---|---|
+//! | leaders | the lowest member that it can share memory with | the roster |
+//! | addresses | where it listens for its peers | where to connect |
+//! | link | what it has measured; only rank 0's answer counts | the chunk size and the lanes: the view |
+//! | connected | that it has its links and its engine | that the job runs |
+//!
+//! A job whose ranks must reach owners that are not their peers has one more round of addresses later.
+//! No deadline is kept here: the coordinator enforces the start-up limit.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::plan::{LANES_MAX, MemberId, Peer, Roster, View, chunk_bytes_for};
+use crate::wire::control::{
+    Hello, LinkAddress, LinkSettings, Notice, PeerInfo, Request, RoundAnswer, SharedConfig,
+    VERSION, Welcome,
+};
+use crate::wire::fault::Fault;
+
+/// The first request of a member. A server's `config` is left out, since it takes that of the ranks.
+pub(crate) fn hello(config: SharedConfig, heartbeat_timeout: Duration, info: PeerInfo) -> Request {
+    let config = info.rank.map(|_| config);
+    Request::Hello(Box::new(Hello { version: VERSION.into(), config, heartbeat_timeout, info }))
+}
+
+/// What a `Joiner` asks its driver to do.
+pub(crate) enum JoinAction {
+    /// Send this to the coordinator.
+    Send(Request),
+    /// Find the lowest member that this one can share memory with, and call `handle_leader`.
+    FindLeader(Arc<Welcome>),
+    /// Set up shared memory among these ranks, which are all those of this host.
+    ShareMemory(Vec<MemberId>),
+    /// Listen for peers, and call `handle_listening`. A listener that is not needed is closed at once.
+    /// It is opened all the same, so that a wrong setting fails on every rank alike.
+    Listen { is_needed: bool },
+    /// Make the one link of this plan, and call `handle_measured`. The end that accepts the link
+    /// measures it, and the other end answers.
+    MeasureLink(LinkPlan),
+    /// Make these links, close the listener, build the engine, and call `handle_connected`.
+    Connect(View, LinkPlan),
+    /// Start the engine: every member is connected.
+    Start(LinkSettings),
+    /// Make these links too, close the listener, and give the links to the running engine.
+    ConnectMore(LinkPlan),
+}
+
+/// The links that a member is to make. It connects to its lower peers, and accepts the higher ones.
+#[derive(Default)]
+pub(crate) struct LinkPlan {
+    pub outgoing: Vec<(PlannedLink, LinkAddress)>,
+    pub incoming: Vec<PlannedLink>,
+}
+
+/// One link between a lane of this member and a lane of another.
+#[derive(Clone, Copy)]
+pub(crate) struct PlannedLink {
+    pub own_lane: usize,
+    pub peer: Peer,
+    /// What the connecting end says in its handshake, so that the other end knows which link this is.
+    pub id: usize,
+}
+
+/// The notice that a `Joiner` expects next.
+#[derive(Clone, Copy)]
+enum Expected {
+    Welcome,
+    Leaders,
+    Addresses,
+    Link,
+    Connected,
+    LinksRequest,
+    MoreAddresses,
+    Nothing,
+}
+
+/// Takes one member through start-up.
+///
+/// Once the coordinator has accepted its `hello`, give `handle_notice` every notice that
+/// `is_for_joiner`, and do what `poll_action` gives, in that order.
+pub(crate) struct Joiner {
+    expected: Expected,
+    actions: VecDeque<JoinAction>,
+    /// What each member has said about itself, from the welcome.
+    infos: Vec<PeerInfo>,
+    ranks: usize,
+    /// The chunk size, if the user has set it.
+    fixed_chunk_bytes: Option<usize>,
+    /// Where each member listens, from the last round of addresses.
+    addresses: Vec<Option<LinkAddress>>,
+    link: LinkSettings,
+    /// It is filled in round by round, and is complete after the link round.
+    view: View,
+}
+
+/// Whether a notice belongs to start-up.
+pub(crate) fn is_for_joiner(notice: &Notice) -> bool {
+    matches!(notice, Notice::Welcome(_) | Notice::Answers(_) | Notice::Links)
+}
+
+impl Joiner {
+    /// `one_host_chunk_bytes` is the default chunk size of a job that has no link to measure.
+    pub fn new(one_host_chunk_bytes: usize) -> Self {
+        Self {
+            expected: Expected::Welcome,
+            actions: VecDeque::new(),
+            infos: Vec::new(),
+            ranks: 0,
+            fixed_chunk_bytes: None,
+            addresses: Vec::new(),
+            link: LinkSettings { rate: 0.0, chunk_bytes: one_host_chunk_bytes },
+            view: View::alone(),
+        }
+    }
+
+    pub fn poll_action(&mut self) -> Option<JoinAction> {
+        self.actions.pop_front()
+    }
+
+    /// Takes the coordinator's next notice. Fails if that is not the one to be expected now.
+    pub fn handle_notice(&mut self, notice: Notice) -> Result<(), Fault> {
+        self.expected = match (self.expected, notice) {
+            (Expected::Welcome, Notice::Welcome(welcome)) => {
+                self.handle_welcome(welcome)?;
+                Expected::Leaders
+            }
+            (Expected::LinksRequest, Notice::Links) => {
+                self.listen_for(&self.view.roster.indirect_peers(self.view.me));
+                Expected::MoreAddresses
+            }
+            (_, Notice::Answers(all)) if all.len() == self.infos.len() => self.handle_round(all)?,
+            _ => return Err(Fault::out_of_turn()),
+        };
+        Ok(())
+    }
+
+    pub fn handle_leader(&mut self, leader: MemberId) {
+        self.answer(RoundAnswer::Leader(leader));
+    }
+
+    /// Takes the listener's address, or `None` if no listener is needed.
+    pub fn handle_listening(&mut self, address: Option<LinkAddress>) {
+        self.answer(RoundAnswer::Address(address));
+    }
+
+    /// Takes the link's rate in bytes a second, or `None` if this member has not measured it.
+    pub fn handle_measured(&mut self, rate: Option<f64>) {
+        let mut link = self.link;
+        if let Some(rate) = rate {
+            let chunk_bytes = chunk_bytes_for(rate, self.view.roster.owner_hosts());
+            link = LinkSettings { rate, chunk_bytes };
+        }
+        link.chunk_bytes = self.fixed_chunk_bytes.unwrap_or(link.chunk_bytes);
+        self.answer(RoundAnswer::Link(link));
+    }
+
+    pub fn handle_connected(&mut self) {
+        self.answer(RoundAnswer::Connected);
+    }
+
+    fn answer(&mut self, answer: RoundAnswer) {
+        self.actions.push_back(JoinAction::Send(Request::Answer(answer)));
+    }
+
+    fn handle_welcome(&mut self, welcome: Welcome) -> Result<(), Fault> {
+        let (config, members) = (welcome.shape, welcome.profiles.len());
+        if welcome.member >= members || !(1..=members).contains(&config.ranks) {
+            return Err(Fault::out_of_turn());
+        }
+        self.view.me = welcome.member;
+        self.view.min_compress_bytes = config.min_compress_bytes;
+        self.ranks = config.ranks;
+        self.fixed_chunk_bytes = config.chunk_bytes;
+        self.infos = welcome.profiles.clone();
+        self.actions.push_back(JoinAction::FindLeader(Arc::new(welcome)));
+        Ok(())
+    }
+
+    /// Acts on all members' answers in the present round, and returns what is expected next.
+    fn handle_round(&mut self, answers: Vec<RoundAnswer>) -> Result<Expected, Fault> {
+        let me = self.view.me;
+        match self.expected {
+            Expected::Leaders => {
+                let leaders = read_all(answers, |answer| match answer {
+                    RoundAnswer::Leader(leader) => Some(leader),
+                    _ => None,
+                })?;
+                self.view.roster = Arc::new(Roster::new(self.ranks, &leaders));
+                let host = self.view.roster.neighbours(me);
+                if host.len() > 1 {
+                    self.actions.push_back(JoinAction::ShareMemory(host.to_vec()));
+                }
+                self.listen_for(&self.view.roster.peers(me));
+                Ok(Expected::Addresses)
+            }
+            Expected::Addresses => {
+                self.addresses = read_addresses(answers)?;
+                self.measure_link()?;
+                Ok(Expected::Link)
+            }
+            Expected::Link => {
+                let links = read_all(answers, |answer| match answer {
+                    RoundAnswer::Link(link) if link.chunk_bytes > 0 => Some(link),
+                    _ => None,
+                })?;
+                self.link = links[0];
+                let peers = self.view.roster.peers(me);
+                self.view.chunk_bytes = self.link.chunk_bytes;
+                self.view.lanes = self.count_lanes(!peers.is_empty());
+                let plan = self.plan_links(&peers)?;
+                self.actions.push_back(JoinAction::Connect(self.view.clone(), plan));
+                Ok(Expected::Connected)
+            }
+            Expected::Connected => {
+                self.actions.push_back(JoinAction::Start(self.link));
+                Ok(Expected::LinksRequest)
+            }
+            Expected::MoreAddresses => {
+                self.addresses = read_addresses(answers)?;
+                let plan = self.plan_links(&self.view.roster.indirect_peers(me))?;
+                self.actions.push_back(JoinAction::ConnectMore(plan));
+                Ok(Expected::Nothing)
+            }
+            Expected::Welcome | Expected::LinksRequest | Expected::Nothing => {
+                Err(Fault::out_of_turn())
+            }
+        }
+    }
+
+    fn listen_for(&mut self, peers: &[MemberId]) {
+        if peers.is_empty() {
+            self.handle_listening(None);
+        } else {
+            let is_needed = peers.iter().any(|&peer| peer > self.view.me);
+            self.actions.push_back(JoinAction::Listen { is_needed });
+        }
+    }
+
+    /// Has rank 0 measure the link to its last peer, which is a server if any server owns chunks.
+    fn measure_link(&mut self) -> Result<(), Fault> {
+        let me = self.view.me;
+        let last = self.view.roster.peers(0).into_iter().max();
+        let Some(last) = last.filter(|&last| me == 0 || me == last) else {
+            self.handle_measured(None);
+            return Ok(());
+        };
+        let link_to =
+            |member| PlannedLink { own_lane: 0, peer: Peer { member, lane: 0 }, id: last };
+        let mut plan = LinkPlan::default();
+        if me == 0 {
+            plan.incoming.push(link_to(last));
+        } else {
+            plan.outgoing.push((link_to(0), self.address_of(0)?));
+        }
+        self.actions.push_back(JoinAction::MeasureLink(plan));
+        Ok(())
+    }
+
+    /// How many lanes each member has: as many as its user has set, or else as suit it.
+    fn count_lanes(&self, has_peers: bool) -> Vec<usize> {
+        let roster = &self.view.roster;
+        let lanes_of = |member: MemberId| {
+            let suited =
+                || roster.lanes_for(member, own_cores(member, &self.infos, roster), self.link.rate);
+            let is_linked = roster.worker_hosts.len() > 1 && (member != self.view.me || has_peers);
+            let lanes_max = if is_linked { LANES_MAX } else { 1 };
+            self.infos[member].lanes.unwrap_or_else(suited).clamp(1, lanes_max)
+        };
+        (0..self.infos.len()).map(lanes_of).collect()
+    }
+
+    fn plan_links(&self, peers: &[MemberId]) -> Result<LinkPlan, Fault> {
+        let View { me, ref lanes, .. } = self.view;
+        let mut plan = LinkPlan::default();
+        for own_lane in 0..lanes[me] {
+            let own = Peer { member: me, lane: own_lane };
+            for peer in own.meets(peers, lanes) {
+                if peer.member < me {
+                    let link = PlannedLink { own_lane, peer, id: link_id(own, peer.lane) };
+                    plan.outgoing.push((link, self.address_of(peer.member)?));
+                } else {
+                    plan.incoming.push(PlannedLink { own_lane, peer, id: link_id(peer, own_lane) });
+                }
+            }
+        }
+        Ok(plan)
+    }
+
+    fn address_of(&self, member: MemberId) -> Result<LinkAddress, Fault> {
+        self.addresses[member].clone().ok_or_else(Fault::out_of_turn)
+    }
+}
+
+/// Numbers a link among all that one member accepts.
+fn link_id(connecting: Peer, accepting_lane: usize) -> usize {
+    (connecting.member * LANES_MAX + connecting.lane) * LANES_MAX + accepting_lane
+}
+
+/// Unpacks a round's answers. Fails if `read` finds one that belongs to another round.
+fn read_all<T>(
+    answers: Vec<RoundAnswer>,
+    read: fn(RoundAnswer) -> Option<T>,
+) -> Result<Vec<T>, Fault> {
+    answers.into_iter().map(|answer| read(answer).ok_or_else(Fault::out_of_turn)).collect()
+}
+
+fn read_addresses(answers: Vec<RoundAnswer>) -> Result<Vec<Option<LinkAddress>>, Fault> {
+    read_all(answers, |answer| match answer {
+        RoundAnswer::Address(address) => Some(address),
+        _ => None,
+    })
+}
+
+/// How many cores a member has to itself: its cores, divided among the busy members that may use them.
+pub(crate) fn own_cores(member: MemberId, infos: &[PeerInfo], roster: &Roster) -> usize {
+    let own = &infos[member];
+    let busy = roster.worker_hosts.iter().chain(&roster.server_hosts).flatten();
+    let sharers = busy.map(|&member| &infos[member]).filter(|other| {
+        let is_shared = |cpu| own.processors.binary_search(cpu).is_ok();
+        other.machine == own.machine && other.processors.iter().any(is_shared)
+    });
+    own.cores / sharers.count().max(1)
+}

@@ -1,0 +1,129 @@
+//! How links between members are made, whatever carries them.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use mio::Registry;
+
+use super::Transport;
+use crate::sys::sockets::KeepWaiting;
+use crate::wire::control::LinkAddress;
+use crate::wire::fault::Fault;
+use crate::wire::handshake::Secret;
+
+/// Makes the links of one kind of network, and the transports that use them.
+///
+/// In a round of connections, members `listen` and exchange their addresses through the coordinator.
+/// Each then calls `connect` for all its outgoing links, and `accept` once. These calls block. One
+/// that is given `keep_waiting` calls it now and then, and gives up when it fails.
+pub(crate) trait Fabric: Clone + Send + 'static {
+    /// Dropping it stops the listening.
+    type Listener: Send;
+    /// One connection between two lanes.
+    type Link: Send + 'static;
+
+    /// What the log calls this kind of network.
+    const NAME: &str;
+
+    /// Starts to listen. Returns the address that peers must pass to `connect`, and the listener.
+    fn listen(&self, route: ControlRoute) -> Result<(LinkAddress, Self::Listener), Fault>;
+
+    /// Connects to a listener, without waiting for that peer's `accept`. The link can be used once it
+    /// has been through this member's own `accept`.
+    fn connect(
+        &self,
+        address: &LinkAddress,
+        timeout: Duration,
+        keep_waiting: KeepWaiting<'_>,
+    ) -> io::Result<Self::Link>;
+
+    /// Accepts the expected links, and proves the token on those and on the outgoing ones, all at once.
+    /// Returns the accepted links with their ids. Whoever else connects is dropped.
+    ///
+    /// A failure goes to `report` while all links are still open, since peers would report their
+    /// closing as further failures.
+    fn accept<E>(
+        &self,
+        handshakes: PeerHandshakes<'_, Self::Listener, Self::Link>,
+        report: impl FnOnce(HandshakeFailure) -> E,
+    ) -> Result<Vec<(usize, Self::Link)>, E>;
+
+    /// Measures a link whose other end calls `answer_measurement`. The link serves nothing else after.
+    fn measure(
+        &self,
+        link: &Self::Link,
+        effort: Effort,
+        keep_waiting: KeepWaiting<'_>,
+    ) -> io::Result<Measurement>;
+
+    /// Plays the other end's part in `measure`, and returns when that is over.
+    fn answer_measurement(
+        &self,
+        link: &Self::Link,
+        keep_waiting: KeepWaiting<'_>,
+    ) -> io::Result<()>;
+
+    /// Makes a lane's transport, which has no links until some are attached. It registers its
+    /// descriptors with `registry`, under tokens that count from 0.
+    fn transport(&self, registry: &Registry) -> io::Result<Box<dyn Transport>>;
+}
+
+/// How members have reached the coordinator. By default they listen on the same network.
+#[derive(Clone, Copy)]
+pub(crate) struct ControlRoute {
+    /// This process's end of its connection to the coordinator.
+    pub own_address: SocketAddr,
+    /// The address at which other hosts reached the coordinator, if any did.
+    pub coordinator_ip: Option<IpAddr>,
+}
+
+/// A member's handshakes in one round of connections. An id tells the accepting end which link it has.
+pub(crate) struct PeerHandshakes<'a, Listener, Link> {
+    pub secret: Secret,
+    /// It may be `None` if no link is expected.
+    pub listener: Option<&'a Listener>,
+    /// The ids of the links to accept.
+    pub expected: Vec<usize>,
+    /// The links that this member has connected, each with the id to give.
+    pub outgoing: &'a [(usize, Link)],
+    /// How long the handshake on an outgoing link may take.
+    pub timeout: Duration,
+    pub keep_waiting: KeepWaiting<'a>,
+}
+
+/// Why a round of handshakes failed.
+pub(crate) struct HandshakeFailure {
+    /// The index of the outgoing link that failed, if one did.
+    pub outgoing: Option<usize>,
+    pub cause: io::Error,
+}
+
+impl From<io::Error> for HandshakeFailure {
+    fn from(cause: io::Error) -> Self {
+        Self { outgoing: None, cause }
+    }
+}
+
+/// How long the measurement of a link goes on. It sends blocks of doubling size until one is large or
+/// slow enough.
+#[derive(Clone, Copy)]
+pub(crate) struct Effort {
+    pub block_bytes_max: usize,
+    /// A block is slow if it takes this long, and several round trips.
+    pub slow: Duration,
+}
+
+impl Effort {
+    /// For start-up: some 40 ms on a slow link, and less on a fast one.
+    pub const BRIEF: Self = Self { block_bytes_max: 2 << 20, slow: Duration::from_millis(8) };
+
+    /// For `byteps doctor`: ten times as long, which outlasts a switch's burst and TCP's slow start.
+    pub const THOROUGH: Self = Self { block_bytes_max: 64 << 20, slow: Duration::from_millis(80) };
+}
+
+/// What `Fabric::measure` has found.
+pub(crate) struct Measurement {
+    pub bytes_per_second: f64,
+    pub round_trip: Duration,
+}

@@ -1,0 +1,92 @@
+//! The part of start-up inside one host: describing it, finding its other ranks, and sharing memory.
+
+use std::io;
+
+use rustix::thread::CpuSet;
+
+use super::Bootstrap;
+use crate::config::Config;
+use crate::net::authenticate;
+use crate::net::fabric::Fabric;
+use crate::plan::MemberId;
+use crate::shm::segment::HostMemory;
+use crate::sys::sockets::{self, Socket};
+use crate::wire::control::{PeerInfo, Welcome};
+use crate::wire::fault::Fault;
+
+/// Describes this process, except for what it learns only when it has reached the coordinator.
+pub(super) fn own_info(config: &Config, rank: Option<usize>) -> io::Result<PeerInfo> {
+    let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+    Ok(PeerInfo {
+        rank,
+        hostname,
+        pid: std::process::id(),
+        host_id: config.host_id.clone(),
+        // If this cannot be read, more members count as possible neighbours, and are tried.
+        machine: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+        processors: (0..CpuSet::MAX_CPU)
+            .filter(|&cpu| allowed.is_set(cpu))
+            .map(|cpu| cpu as u16)
+            .collect(),
+        cores: std::thread::available_parallelism().map_or(1, usize::from),
+        lanes: config.lanes,
+        local_socket: sockets::random()?,
+        runs_coordinator: false,
+        coordinator_ip: None,
+    })
+}
+
+/// Finds the lowest member whose Unix socket this one can reach. Equal host names would prove
+/// nothing: containers on one machine may be apart, and machines may share a name.
+pub(super) fn find_leader(welcome: &Welcome) -> MemberId {
+    let own = &welcome.profiles[welcome.member];
+    let is_neighbour = |other: &PeerInfo| {
+        other.machine == own.machine
+            && other.host_id == own.host_id
+            && sockets::connect_local(other.local_socket).is_ok()
+    };
+    welcome.profiles[..welcome.member].iter().position(is_neighbour).unwrap_or(welcome.member)
+}
+
+impl<F: Fabric> Bootstrap<F> {
+    /// Maps the memory that the ranks of `host` share. The first of them, the leader, creates it, and
+    /// passes its descriptors to the others over its Unix `listener`.
+    pub(super) fn share_memory(
+        &self,
+        host: &[MemberId],
+        listener: &Socket,
+    ) -> Result<HostMemory, Fault> {
+        let (me, leader) = (self.welcome.member, host[0]);
+        let keep_waiting = || self.client.keep_waiting();
+        let activity = "passing shared memory";
+        let descriptors = if me == leader {
+            let descriptors =
+                HostMemory::create(host.len()).map_err(Fault::system("create shared memory"))?;
+            let handshakes =
+                self.handshakes(Some(listener), host[1..].to_vec(), &[], &keep_waiting);
+            let followers = authenticate::all_peers(handshakes, |failure| failure.cause);
+            for (rank, socket) in
+                followers.map_err(Fault::system("accept the ranks of its host"))?
+            {
+                sockets::send_descriptors(&socket, &descriptors, &keep_waiting)
+                    .map_err(Fault::unreachable(rank, activity))?;
+            }
+            descriptors
+        } else {
+            let receive = || -> io::Result<_> {
+                let name = self.welcome.profiles[leader].local_socket;
+                let outgoing = [(me, sockets::connect_local(name)?)];
+                let handshakes = self.handshakes(None, Vec::new(), &outgoing, &keep_waiting);
+                authenticate::all_peers(handshakes, |failure| failure.cause)?;
+                let [(_, socket)] = &outgoing;
+                (0..HostMemory::descriptors(host.len()))
+                    .map(|_| sockets::receive_descriptor(socket, &keep_waiting))
+                    .collect()
+            };
+            receive().map_err(Fault::unreachable(leader, activity))?
+        };
+        HostMemory::open(descriptors, host.partition_point(|&rank| rank < me))
+            .map_err(Fault::system("map shared memory"))
+    }
+}

@@ -1,0 +1,93 @@
+//! The threads of a rank or a server that has joined a job, and how they end.
+
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use super::bootstrap::{self, JobThreads, Joined};
+use super::node::Node;
+use super::sigterm::RankInProcess;
+use crate::engine::{ENGINE_THREAD, Progress, is_in_callback};
+use crate::error::{Error, Result};
+use crate::lock;
+use crate::net::fabric::ControlRoute;
+use crate::plan::View;
+use crate::shm::arena::Arena;
+use crate::sys::fork::ForkGuard;
+use crate::wire::control::Request;
+use crate::wire::control_sender::ControlSender;
+use crate::wire::fault::Fault;
+
+/// A member's running engine, with its progress thread and its connection to the coordinator.
+pub(crate) struct ThreadedDriver {
+    pub progress: Arc<Progress>,
+    /// The shared memory for the user's buffers. It is `None` unless the host has other ranks.
+    pub arena: Option<Arc<Arena>>,
+    pub route: ControlRoute,
+    control: ControlSender,
+    _rank_in_process: Option<RankInProcess>,
+    fork_guard: ForkGuard,
+    progress_thread: Mutex<Option<JoinHandle<()>>>,
+    other_threads: Mutex<Option<JobThreads>>,
+}
+
+impl ThreadedDriver {
+    /// Joins the job as this `rank`, or as a server if that is `None`, and starts the progress thread.
+    pub fn join(node: &Node, rank: Option<usize>) -> Result<(View, Self)> {
+        let Joined { view, progress, arena, route, threads } = bootstrap::join(node, rank)?;
+        let watched = progress.clone();
+        let progress_thread = thread::Builder::new()
+            .name(ENGINE_THREAD.into())
+            .spawn(move || watched.watch())
+            .map_err(Error::system("start a thread"))?;
+        let driver = Self {
+            progress,
+            arena,
+            route,
+            control: threads.link.control.clone(),
+            _rank_in_process: rank.map(|_| RankInProcess::new()),
+            fork_guard: ForkGuard::here(),
+            progress_thread: Mutex::new(Some(progress_thread)),
+            other_threads: Mutex::new(Some(threads)),
+        };
+        Ok((view, driver))
+    }
+
+    /// Refuses further operations, and waits for the end of the job.
+    pub fn shut_down(&self) -> Result<()> {
+        self.progress.close();
+        self.wait_for_end()
+    }
+
+    /// Reports a fault to the coordinator, waits for the end of the job, and returns its verdict.
+    pub fn report(&self, fault: Fault) -> Error {
+        self.control.send(Request::Fault(fault));
+        self.wait_for_end().err().unwrap_or_else(Error::shut_down)
+    }
+
+    /// Waits until the job and this member's threads have ended.
+    pub fn wait_for_end(&self) -> Result<()> {
+        let outcome = self.progress.wait_for_end();
+        // The lock is kept, so that no caller goes on to exit while the coordinator still writes.
+        let mut other_threads = lock(&self.other_threads);
+        if let Some(threads) = other_threads.take() {
+            threads.join();
+        }
+        drop(other_threads);
+        // The progress thread may still run callbacks, and one of them may have called this function.
+        let progress_thread = lock(&self.progress_thread).take_if(|_| !is_in_callback());
+        if let Some(thread) = progress_thread {
+            let _ = thread.join();
+        }
+        outcome
+    }
+}
+
+impl Drop for ThreadedDriver {
+    fn drop(&mut self) {
+        if self.fork_guard.is_elsewhere() {
+            // In a forked child, closing would shut down the parent's sockets, and joining would hang.
+            std::mem::forget(self.other_threads.get_mut().map(Option::take));
+            std::mem::forget(self.progress_thread.get_mut().map(Option::take));
+        }
+    }
+}
