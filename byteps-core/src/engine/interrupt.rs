@@ -1,42 +1,50 @@
-//! Lets a thread that is blocked in byteps look up now and then, as Python must to see Ctrl-C.
+//! The interrupt hook: code that a thread runs now and then while it is blocked in byteps. Python
+//! needs it to see Ctrl-C.
 
 use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
+/// How often an idle wait runs the hook.
 pub(super) const PERIOD: Duration = Duration::from_millis(100);
 
-thread_local!(static GLANCE: Cell<Option<Rc<dyn Fn()>>> = const { Cell::new(None) });
+thread_local!(static HOOK: Cell<Option<Rc<dyn Fn()>>> = const { Cell::new(None) });
 
-/// Runs `work`, whose waits call `glance` ten times a second while nothing moves. It may call byteps,
-/// and ends a wait by aborting the job. It must not unwind.
-pub fn with_interrupt_hook<R>(glance: impl Fn() + 'static, work: impl FnOnce() -> R) -> R {
-    let _outer = Restore(GLANCE.replace(Some(Rc::new(glance))));
+/// Runs `work` with an interrupt hook. Every wait in `work` calls `hook` ten times a second while
+/// nothing moves. The hook may call byteps, and can end the wait by aborting the job. It must not
+/// unwind.
+pub fn with_interrupt_hook<R>(hook: impl Fn() + 'static, work: impl FnOnce() -> R) -> R {
+    let _outer = OuterHook(HOOK.replace(Some(Rc::new(hook))));
     work()
 }
 
-struct Restore(Option<Rc<dyn Fn()>>);
+/// Puts the thread's previous hook back when it is dropped.
+struct OuterHook(Option<Rc<dyn Fn()>>);
 
-impl Drop for Restore {
+impl Drop for OuterHook {
     fn drop(&mut self) {
-        GLANCE.set(self.0.take());
+        HOOK.set(self.0.take());
     }
 }
 
-/// The waits of an exit handler come after the thread's variables are gone.
+/// Takes the thread's hook out. It finds none in an exit handler, which runs after the thread's
+/// variables are gone.
 fn take() -> Option<Rc<dyn Fn()>> {
-    GLANCE.try_with(Cell::take).ok().flatten()
+    HOOK.try_with(Cell::take).ok().flatten()
 }
 
-pub(super) fn is_wanted() -> bool {
-    take().map(|glance| GLANCE.set(Some(glance))).is_some()
+pub(super) fn has_hook() -> bool {
+    let Some(hook) = take() else { return false };
+    HOOK.set(Some(hook));
+    true
 }
 
-/// The caller must not be driving. The glance's own waits have none.
-pub(super) fn look_up() {
-    let Some(glance) = take() else { return };
+/// Runs the interrupt hook. The caller must not hold the engine. Waits made inside the hook do not
+/// run it again.
+pub(super) fn run_hook() {
+    let Some(hook) = take() else { return };
     // A wait that unwound would leave the engine with a borrowed tensor.
-    if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| glance())).is_ok() {
-        GLANCE.set(Some(glance));
+    if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| hook())).is_ok() {
+        HOOK.set(Some(hook));
     }
 }

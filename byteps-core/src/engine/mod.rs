@@ -6,14 +6,18 @@ mod dispatch;
 mod events;
 mod inline;
 mod interrupt;
+#[cfg(test)]
+mod model_tests;
 mod operation;
 mod operations;
 mod progress;
 mod stages;
+mod sync;
 #[cfg(test)]
 mod tests;
 mod timer;
 mod tokens;
+mod wakeups;
 mod watchdog;
 
 use std::io;

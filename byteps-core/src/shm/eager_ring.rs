@@ -1,31 +1,35 @@
-//! Small tensors on their way from one rank to all its neighbours.
+//! A ring in shared memory that takes small tensors, as *eager messages*, from one rank to all its
+//! neighbours.
 //!
-//! A slot starts with its parcel's number, which is written last, so a reader learns of a parcel and
-//! gets its first bytes with one cache miss. Slots have one size: data never lies where a number will.
+//! A slot starts with its message's sequence number, which is written last, so a reader learns of a
+//! message and gets its first bytes with one cache miss. All slots have one size, so data never
+//! lies where a sequence number will.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use crossbeam_utils::CachePadded;
+
 use super::segment::LINE_BYTES;
-use crate::tensor::Span;
+use super::{AtomicU64, Span};
 
-const SLOTS: u64 = 64;
+pub(super) const SLOTS: u64 = 64;
 
-/// A reader tells the writer how far it is once in this many parcels.
-const EAGER_PER_RECEIPT: u64 = 16;
+/// A reader tells the writer how far it has come once in this many messages.
+pub(super) const MESSAGES_PER_RECEIPT: u64 = 16;
 
-/// Each reader's receipt has two cache lines to itself, since processors fetch them in pairs.
-const RECEIPT_BYTES: usize = 2 * LINE_BYTES;
+/// Each reader's receipt has cache lines to itself, so that readers do not slow each other down.
+const RECEIPT_BYTES: usize = size_of::<CachePadded<AtomicU64>>();
 
-/// Every rank reads every parcel, so a parcel may have its rank's share of this, rounded up.
+/// The most data of one operation from all ranks together. Every rank reads every message, so a
+/// message may have its rank's share of this, rounded up.
 const HOST_BYTES_MAX: usize = 16 << 10;
 
-/// What a parcel says about itself.
-pub(crate) type Tag = [u64; 5];
+/// The words that describe a message. `engine/stages/eager.rs` gives them their meaning.
+pub(crate) type EagerHeader = [u64; 5];
 
-const TAG_END: usize = size_of::<u64>() + size_of::<Tag>();
+const HEADER_END: usize = size_of::<u64>() + size_of::<EagerHeader>();
 
-/// The writer and each reader count their own parcels, and pass that count in.
+/// One rank's ring. The writer and each reader keep their own count of messages, and pass it in.
 #[derive(Clone, Copy)]
 pub(crate) struct EagerRing {
     receipts: Span,
@@ -33,11 +37,12 @@ pub(crate) struct EagerRing {
 }
 
 impl EagerRing {
-    /// The largest parcel on a host of `ranks`.
+    /// The most data in one message, on a host of `ranks`.
     pub fn capacity(ranks: usize) -> usize {
         (HOST_BYTES_MAX / ranks).next_multiple_of(2 * LINE_BYTES)
     }
 
+    /// The size of one ring, on a host of `ranks`.
     pub fn bytes(ranks: usize) -> usize {
         ranks * RECEIPT_BYTES + SLOTS as usize * (2 * LINE_BYTES + Self::capacity(ranks))
     }
@@ -67,40 +72,44 @@ impl EagerRing {
         unsafe { AtomicU64::from_ptr(place.start().cast()) }
     }
 
-    /// Where a parcel's `len` bytes lie: beside the tag if they fit in its cache line.
+    /// Where the `len` bytes of a message lie. They share the header's cache line if they fit in
+    /// it.
     pub fn data(&self, count: u64, len: usize) -> Span {
-        let start = if TAG_END + len <= LINE_BYTES { TAG_END } else { LINE_BYTES };
+        let start = if HEADER_END + len <= LINE_BYTES { HEADER_END } else { LINE_BYTES };
         self.slot(count).slice(start..start + len)
     }
 
-    /// The count at which the writer has to stop for `reader`.
-    pub fn room(&self, reader: usize) -> u64 {
+    /// How many messages may have been written in all, before the writer must wait for `reader`.
+    pub fn write_limit(&self, reader: usize) -> u64 {
         self.receipt(reader).load(Acquire) + SLOTS
     }
 
+    /// Publishes the next message.
+    ///
     /// # Safety
     /// Only one rank may write, every reader must have room, and `data` must be alive and unwritten.
-    pub unsafe fn write(&self, written: &mut u64, tag: Tag, data: Span) {
+    pub unsafe fn write(&self, written: &mut u64, header: EagerHeader, data: Span) {
         // SAFETY: the caller's promise; all readers are done with the slot.
         unsafe {
             self.data(*written, data.len()).copy_from(data);
-            self.slot(*written).start().cast::<u64>().add(1).cast::<Tag>().write(tag);
+            self.slot(*written).start().cast::<u64>().add(1).cast::<EagerHeader>().write(header);
         }
         self.number(*written).store(*written + 1, Release);
         *written += 1;
     }
 
-    /// The next parcel's tag. Its data stays in place until `finish`.
-    pub fn peek(&self, read: u64) -> Option<Tag> {
-        let tag = self.slot(read).start().cast::<u64>().wrapping_add(1).cast::<Tag>();
+    /// The header of the next message, if it has come. Its data stays in place until `finish`.
+    pub fn peek(&self, read: u64) -> Option<EagerHeader> {
+        let header = self.slot(read).start().cast::<u64>().wrapping_add(1).cast::<EagerHeader>();
         // SAFETY: the writer has published the slot, and leaves it alone until this reader's receipt.
-        (self.number(read).load(Acquire) == read + 1).then(|| unsafe { tag.read() })
+        (self.number(read).load(Acquire) == read + 1).then(|| unsafe { header.read() })
     }
 
-    /// Returns whether that made room which the writer may be waiting for.
+    /// Ends a reader's use of the next message. Returns whether that made room which the writer may
+    /// be waiting for.
     pub fn finish(&self, reader: usize, read: &mut u64) -> bool {
         *read += 1;
-        let made_room = read.is_multiple_of(EAGER_PER_RECEIPT);
+        let made_room = read.is_multiple_of(MESSAGES_PER_RECEIPT);
         if made_room {
             self.receipt(reader).store(*read, Release);
         }

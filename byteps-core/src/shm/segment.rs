@@ -1,132 +1,30 @@
 //! The memory that a host's ranks share, and the doorbells that wake them.
 //!
 //! It is one `memfd`, so nothing appears in `/dev/shm` and a crash leaves nothing behind. Each rank
-//! has a `ControlBlock` of atomics, followed by a staging ring for tensor data and a ring of parcels.
+//! has an area in it: a `ControlBlock`, a staging ring for the pieces of large tensors, and an
+//! `EagerRing` for small tensors.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU64, fence};
 
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::arena::{Arena, NeighbourArena};
+use super::control_block::{ControlBlock, wake_sleepers};
 use super::eager_ring::EagerRing;
 use super::mapping::{Mapping, memory_file};
-use crate::collective::host_log::SignalWords;
 use crate::tensor::Span;
-use crate::tensor::device::CommunicatorId;
 
-/// The most data staged at a time. With a few of these per ring, the ring stays in cache.
+/// The largest piece of a chunk that is staged at a time. With a few of these per ring, the ring
+/// stays in cache.
 pub(crate) const PIECE_BYTES: usize = 64 << 10;
 
-/// Pieces start on cache lines, and each has one line of header.
+/// The size of a cache line. Each piece starts on one, and has one of header.
 pub(crate) const LINE_BYTES: usize = 64;
 
-const SIGNALS: u64 = 256;
-
-/// A reader tells the writer how far it is once in this many signals.
-const SIGNALS_PER_RECEIPT: u64 = 64;
-
-/// Two cache lines to itself, since processors fetch them in pairs.
-#[repr(C, align(128))]
-struct Apart<T>(T);
-
-/// The first word is the signal's number plus one, and is written last.
-#[repr(C, align(64))]
-struct SignalSlot([AtomicU64; 8]);
-
-/// Signals from one rank to one other.
-#[repr(C)]
-pub(crate) struct SignalRing {
-    receipt: Apart<AtomicU64>,
-    slots: [SignalSlot; SIGNALS as usize],
-}
-
-/// How far a rank has come through the pieces of the log, as positions in the staging stream.
-#[derive(Clone, Copy)]
-pub(crate) enum Cursor {
-    Staged,
-    Carried,
-    Drained,
-}
-
-#[repr(C, align(4096))]
-pub(crate) struct ControlBlock {
-    cursors: Apart<[AtomicU64; 3]>,
-    asleep: Apart<AtomicU64>,
-    is_aborting: AtomicU8,
-    communicator_id: [AtomicU8; size_of::<CommunicatorId>()],
-    pub to_leader: SignalRing,
-    pub from_leader: SignalRing,
-}
-
-impl ControlBlock {
-    pub fn cursor(&self, cursor: Cursor) -> u64 {
-        self.cursors.0[cursor as usize].load(Acquire)
-    }
-
-    pub fn advance(&self, cursor: Cursor, position: u64) {
-        self.cursors.0[cursor as usize].store(position, Release);
-    }
-
-    /// The signal that the leader writes next is what publishes it.
-    pub fn set_communicator_id(&self, id: CommunicatorId) {
-        self.communicator_id.iter().zip(id).for_each(|(place, byte)| place.store(byte, Relaxed));
-    }
-
-    pub fn communicator_id(&self) -> CommunicatorId {
-        self.communicator_id.each_ref().map(|byte| byte.load(Relaxed))
-    }
-
-    /// Says that this rank is about to abort its communicator.
-    pub fn set_aborting(&self) {
-        self.is_aborting.store(1, SeqCst);
-    }
-
-    pub fn is_aborting(&self) -> bool {
-        self.is_aborting.load(SeqCst) != 0
-    }
-
-    /// After saying that it sleeps, a rank must look for work once more before it does.
-    pub fn set_asleep(&self, asleep: bool) {
-        self.asleep.0.store(asleep.into(), Relaxed);
-        fence(SeqCst);
-    }
-}
-
-/// The writer and the reader each count their own signals, and pass that count in.
-impl SignalRing {
-    pub fn has_room(&self, written: u64) -> bool {
-        written < self.receipt.0.load(Acquire) + SIGNALS
-    }
-
-    /// There must be room.
-    pub fn write(&self, written: &mut u64, words: SignalWords) {
-        let [number, slot @ ..] = &self.slots[(*written % SIGNALS) as usize].0;
-        slot.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
-        *written += 1;
-        number.store(*written, Release);
-    }
-
-    /// The next signal, and whether taking it made room that the writer may be waiting for.
-    pub fn read(&self, read: &mut u64) -> Option<(SignalWords, bool)> {
-        let [number, slot @ ..] = &self.slots[(*read % SIGNALS) as usize].0;
-        if number.load(Acquire) != *read + 1 {
-            return None;
-        }
-        let words = slot.each_ref().map(|word| word.load(Relaxed));
-        *read += 1;
-        let made_room = read.is_multiple_of(SIGNALS_PER_RECEIPT);
-        if made_room {
-            self.receipt.0.store(*read, Release);
-        }
-        Some((words, made_room))
-    }
-}
-
-/// Wakes whoever polls it. It is watched edge-triggered, so it never needs to be read.
+/// An eventfd that wakes the thread that polls it. It is polled edge-triggered, so it never needs
+/// to be read.
 pub(crate) struct Doorbell(OwnedFd);
 
 impl Doorbell {
@@ -146,6 +44,7 @@ impl AsFd for Doorbell {
     }
 }
 
+/// This process's mapping of the host's shared memory. Its methods take a rank's index on the host.
 pub(crate) struct Segment {
     mapping: Mapping,
     area_bytes: usize,
@@ -157,23 +56,25 @@ pub(crate) struct Segment {
 pub(crate) struct HostMemory {
     pub segment: Arc<Segment>,
     pub arena: Arc<Arena>,
-    /// By local index.
-    pub views: Vec<NeighbourArena>,
+    /// The arena of each of the host's ranks, by its index on the host.
+    pub neighbour_arenas: Vec<NeighbourArena>,
 }
 
 impl HostMemory {
+    /// How many descriptors `create` returns.
     pub fn descriptors(ranks: usize) -> usize {
         1 + 2 * ranks
     }
 
-    /// What the leader hands to each rank: the segment, every rank's doorbell, every rank's arena.
+    /// Makes the descriptors that the leader hands to each rank: the segment, every rank's
+    /// doorbell, and every rank's arena.
     pub fn create(ranks: usize) -> io::Result<Vec<OwnedFd>> {
         let doorbells = (0..ranks).map(|_| Ok(Doorbell::new()?.0));
         let arenas = (0..ranks).map(|_| memory_file(0));
         [memory_file(Segment::bytes(ranks))].into_iter().chain(doorbells).chain(arenas).collect()
     }
 
-    /// `me` is this rank's local index.
+    /// Maps what `create` has made. `me` is this rank's index on the host.
     pub fn open(mut descriptors: Vec<OwnedFd>, me: usize) -> io::Result<Self> {
         let memory = descriptors.remove(0);
         let arenas = descriptors.split_off(descriptors.len() / 2);
@@ -188,13 +89,14 @@ impl HostMemory {
             doorbells: descriptors.into_iter().map(Doorbell).collect(),
         };
         let arena = Arc::new(Arena::new(arenas[me].try_clone()?));
-        let views = arenas.into_iter().map(NeighbourArena::new).collect();
-        Ok(Self { segment: Arc::new(segment), arena, views })
+        let neighbour_arenas = arenas.into_iter().map(NeighbourArena::new).collect();
+        Ok(Self { segment: Arc::new(segment), arena, neighbour_arenas })
     }
 }
 
 impl Segment {
-    /// A rank stages the pieces that others carry, so this is room for about four per carrier.
+    /// The size of a staging ring. A rank stages the pieces that others carry, so this is room for
+    /// about four per carrier.
     fn ring_bytes(ranks: usize) -> usize {
         ((4 * ranks).min(32) * (LINE_BYTES + PIECE_BYTES))
             .next_multiple_of(align_of::<ControlBlock>())
@@ -209,19 +111,21 @@ impl Segment {
         self.mapping.span().slice(rank * self.area_bytes..(rank + 1) * self.area_bytes)
     }
 
-    pub fn board(&self, rank: usize) -> &ControlBlock {
+    pub fn control_block(&self, rank: usize) -> &ControlBlock {
         // SAFETY: each area is page-aligned, mapped as long as `self` lives, and starts with a
-        // board. A board is all atomics, for which any bits and any sharing are valid.
+        // control block. That is all atomics, for which any bits and any sharing are valid.
         unsafe { &*self.area(rank).start().cast::<ControlBlock>() }
     }
 
-    pub fn ring(&self, rank: usize) -> Span {
+    pub fn staging_ring(&self, rank: usize) -> Span {
         self.area(rank)
             .slice(size_of::<ControlBlock>()..size_of::<ControlBlock>() + self.ring_bytes)
     }
 
+    /// The ring that `rank` writes its eager messages to.
+    ///
     /// # Safety
-    /// The ring must not outlive the segment.
+    /// The returned ring must not outlive the segment.
     pub unsafe fn eager_ring(&self, rank: usize) -> EagerRing {
         let (start, ranks) = (size_of::<ControlBlock>() + self.ring_bytes, self.doorbells.len());
         // SAFETY: the caller's promise; this part of the area is aligned, and has no other use.
@@ -230,7 +134,7 @@ impl Segment {
         }
     }
 
-    /// The local indices of all ranks but one.
+    /// The indices of all the host's ranks but `me`.
     pub fn others(&self, me: usize) -> impl Iterator<Item = usize> + use<> {
         (0..self.doorbells.len()).filter(move |&rank| rank != me)
     }
@@ -239,15 +143,8 @@ impl Segment {
         &self.doorbells[rank]
     }
 
-    /// Rings for those of `ranks` that sleep. With the fence in `set_asleep`, either the sleeper
-    /// sees what was published before this call, or this call sees the sleeper.
+    /// Rings the doorbells of those of `ranks` that sleep. Call it after publishing what they may wait for.
     pub fn wake(&self, ranks: impl Iterator<Item = usize>) {
-        fence(SeqCst);
-        for rank in ranks {
-            let asleep = &self.board(rank).asleep.0;
-            if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
-                self.doorbells[rank].ring();
-            }
-        }
+        wake_sleepers(ranks, |rank| self.control_block(rank), |rank| self.doorbells[rank].ring());
     }
 }

@@ -4,6 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::time::{Duration, Instant};
 
+use crossbeam_utils::CachePadded;
+
 use super::stage::{Event, Stage};
 use crate::wire::status::HeartbeatCounters;
 
@@ -51,9 +53,8 @@ struct StageMeter {
     time: Stopwatch,
 }
 
-/// Apart from the others, since each lane has its own thread.
+/// One lane's counters.
 #[derive(Default)]
-#[repr(align(128))]
 pub(crate) struct LaneMeter {
     pub sent_bytes: Counter,
     pub received_bytes: Counter,
@@ -78,7 +79,8 @@ pub(crate) struct Meter {
     pub copied_bytes: Counter,
     /// By rank.
     pub nanos_last: Box<[Counter]>,
-    pub lanes: Box<[LaneMeter]>,
+    /// By lane. Each has its own cache lines, since each lane has its own thread.
+    pub lanes: Box<[CachePadded<LaneMeter>]>,
     pub has_sockets: AtomicBool,
 }
 
@@ -97,7 +99,7 @@ impl Meter {
             bytes: Counter::default(),
             copied_bytes: Counter::default(),
             nanos_last: (0..ranks).map(|_| Counter::default()).collect(),
-            lanes: (0..lanes).map(|_| LaneMeter::default()).collect(),
+            lanes: (0..lanes).map(|_| CachePadded::default()).collect(),
             has_sockets: AtomicBool::new(false),
         }
     }

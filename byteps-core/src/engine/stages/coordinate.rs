@@ -36,7 +36,7 @@ impl Coordinate {
     /// Brings signals to the leader. Returns whether any moved.
     pub fn poll(&mut self) -> Result<bool, Fault> {
         let Some(log) = &mut self.log else {
-            let (ring, before) = (&self.segment.board(self.me).to_leader, self.written);
+            let (ring, before) = (&self.segment.control_block(self.me).to_leader, self.written);
             while let Some(signal) = self.unsent.pop_front_if(|_| ring.has_room(self.written)) {
                 ring.write(&mut self.written, signal.encode());
             }
@@ -47,7 +47,7 @@ impl Coordinate {
         };
         let mut moved = !self.unsent.is_empty();
         for (index, &from) in self.neighbours.iter().enumerate().skip(1) {
-            let ring = &self.segment.board(index).to_leader;
+            let ring = &self.segment.control_block(index).to_leader;
             while let Some((words, made_room)) = ring.read(&mut self.read[index]) {
                 log.handle_signal(from, Signal::decode(words).ok_or_else(|| garbled(from))?)?;
                 self.segment.wake(made_room.then_some(index).into_iter());
@@ -69,7 +69,7 @@ impl Coordinate {
         has_room: bool,
         prepare: impl FnOnce(&LogEntry) -> Result<(), Fault>,
     ) -> Result<Option<LogEntry>, Fault> {
-        let ring = |index| &self.segment.board(index).from_leader;
+        let ring = |index| &self.segment.control_block(index).from_leader;
         let followers = 1..self.neighbours.len();
         let Some(log) = &mut self.log else {
             let Some((words, made_room)) = ring(self.me).read(&mut self.read[LEADER]) else {

@@ -14,7 +14,7 @@ use crate::compute::kernels::{Extent, Reducer, Weighting};
 use crate::engine::operation::{NameId, Operation};
 use crate::engine::operations::Operations;
 use crate::plan::{MemberId, Rule, Signature};
-use crate::shm::eager_ring::{EagerRing, Tag};
+use crate::shm::eager_ring::{EagerHeader, EagerRing};
 use crate::shm::segment::Segment;
 use crate::tensor::Span;
 use crate::trace::meter::Meter;
@@ -165,7 +165,7 @@ impl Eager {
             self.room = self
                 .segment
                 .others(self.me)
-                .map(|reader| ring.room(reader))
+                .map(|reader| ring.write_limit(reader))
                 .min()
                 .unwrap_or(u64::MAX);
         }
@@ -196,7 +196,8 @@ impl Eager {
 
     fn peek(&self, from: MemberId) -> Result<Option<EagerMessage>, Fault> {
         let (ring, read) = self.rings[from];
-        let Some([occasion, sent, kind, codec_tag, weight]): Option<Tag> = ring.peek(read) else {
+        let Some([occasion, sent, kind, codec_tag, weight]): Option<EagerHeader> = ring.peek(read)
+        else {
             return Ok(None);
         };
         let signature = Signature::decode([sent & !HAS_DATA, kind, codec_tag]);

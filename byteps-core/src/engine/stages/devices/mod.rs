@@ -24,7 +24,8 @@ use crate::engine::operation::{Chunk, NameId};
 use crate::engine::operations::Operations;
 use crate::error::{Error, MEMORY_ADVICE, Result};
 use crate::plan::{MemberId, Roster, Route};
-use crate::shm::segment::{ControlBlock, Segment};
+use crate::shm::control_block::ControlBlock;
+use crate::shm::segment::Segment;
 use crate::tensor::values::{Layout, OwnedValues};
 use crate::trace::stage::Event::{Ends, Enters, Moves, Starts};
 use crate::trace::stage::Stage;
@@ -124,7 +125,7 @@ impl Devices {
         while let Some(step) = self.groups.as_mut().map_or(Ok(None), Groups::poll_step)? {
             // An aborted NCCL kernel still signals its peers, whose own then end normally with
             // rubbish. A rank aborts only at the end of the job, so a verdict is on its way.
-            if self.boards().any(ControlBlock::is_aborting) {
+            if self.control_blocks().any(ControlBlock::is_aborting) {
                 return Ok(false);
             }
             self.handle_step(step, operations)?;
@@ -174,9 +175,11 @@ impl Devices {
     }
 
     /// Those of the host's ranks, in order.
-    fn boards(&self) -> impl Iterator<Item = &ControlBlock> {
+    fn control_blocks(&self) -> impl Iterator<Item = &ControlBlock> {
         let size = self.roster.neighbours(self.me).len();
-        self.segment.iter().flat_map(move |segment| (0..size).map(|rank| segment.board(rank)))
+        self.segment
+            .iter()
+            .flat_map(move |segment| (0..size).map(|rank| segment.control_block(rank)))
     }
 
     fn set_path(&mut self, id: NameId, path: Path) {
@@ -219,16 +222,16 @@ impl Devices {
     /// The leader's id for the communicator lies on its board before it logs any collective.
     pub fn prepare_to_log(&mut self) -> Result<()> {
         if let (Some(segment), None) = (&self.segment, &self.groups) {
-            segment.board(0).set_communicator_id(self.opened.collectives()?.new_id()?);
+            segment.control_block(0).set_communicator_id(self.opened.collectives()?.new_id()?);
             self.groups = Some(self.join()?);
         }
         Ok(())
     }
 
     fn join(&mut self) -> Result<Groups> {
-        let id = self.boards().next().map_or([0; 128], ControlBlock::communicator_id);
+        let id = self.control_blocks().next().map_or([0; 128], ControlBlock::communicator_id);
         self.opened
-            .join(id, self.roster.local_index(self.me), self.boards().count())
+            .join(id, self.roster.local_index(self.me), self.control_blocks().count())
             .map(Groups::new)
     }
 
@@ -328,7 +331,9 @@ impl Devices {
     pub fn stop(mut self, operations: &mut Operations) {
         // Aborting, draining and unpinning may each wait behind a stream that is held.
         operations.drop_fences();
-        self.boards().nth(self.roster.local_index(self.me)).inspect(|board| board.set_aborting());
+        self.control_blocks()
+            .nth(self.roster.local_index(self.me))
+            .inspect(|control_block| control_block.set_aborting());
         self.groups = None;
         self.opened.drain();
     }

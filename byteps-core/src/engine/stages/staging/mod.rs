@@ -31,7 +31,8 @@ use crate::engine::operations::Operations;
 use crate::error::{ErrorKind, with_limit};
 use crate::plan::{NARROW_VALUE_CHUNK_BYTES_MAX, Roster};
 use crate::shm::arena::{Arena, NeighbourArena};
-use crate::shm::segment::{Cursor, HostMemory, PIECE_BYTES, Segment};
+use crate::shm::control_block::Cursor;
+use crate::shm::segment::{HostMemory, PIECE_BYTES, Segment};
 use crate::tensor::Span;
 use crate::trace::meter::Meter;
 use crate::trace::stage::Event::{Moves, Starts};
@@ -76,7 +77,7 @@ impl Piece {
 pub(in crate::engine) struct Staging {
     segment: Arc<Segment>,
     arena: Arc<Arena>,
-    views: Vec<NeighbourArena>,
+    neighbour_arenas: Vec<NeighbourArena>,
     meter: Arc<Meter>,
     size: usize,
     me: usize,
@@ -100,12 +101,12 @@ pub(in crate::engine) struct Staging {
 
 impl Staging {
     pub fn new(memory: HostMemory, me: usize, meter: Arc<Meter>) -> Self {
-        let HostMemory { segment, arena, views } = memory;
+        let HostMemory { segment, arena, neighbour_arenas } = memory;
         Self {
-            size: views.len(),
+            size: neighbour_arenas.len(),
             segment,
             arena,
-            views,
+            neighbour_arenas,
             meter,
             me,
             reducer: Reducer::new(),
@@ -127,7 +128,7 @@ impl Staging {
     }
 
     pub fn set_asleep(&self, asleep: bool) {
-        self.segment.board(self.me).set_asleep(asleep);
+        self.segment.control_block(self.me).set_asleep(asleep);
     }
 
     /// A chunk that this rank carries, now holding its host's contribution, and its overflow array.
@@ -148,7 +149,7 @@ impl Staging {
         operations: &Operations,
         roster: &Roster,
     ) {
-        let (operation, ring_bytes) = (&operations[id], self.segment.ring(0).len());
+        let (operation, ring_bytes) = (&operations[id], self.segment.staging_ring(0).len());
         let tensor = operation.submission.destination;
         let source = if work == Work::Broadcast { tensor } else { operation.submission.source() };
         // Only the tensor is taken out of the neighbours' reach if the job fails.
@@ -199,11 +200,11 @@ impl Staging {
     fn others_have_passed(&self, cursor: Cursor, piece: &Piece) -> bool {
         self.segment
             .others(self.me)
-            .all(|rank| self.segment.board(rank).cursor(cursor) >= piece.end)
+            .all(|rank| self.segment.control_block(rank).cursor(cursor) >= piece.end)
     }
 
     fn place(&self, rank: usize, piece: &Piece) -> Place {
-        Place::of(self.segment.ring(rank), piece.offset..piece.offset + piece.data.len())
+        Place::of(self.segment.staging_ring(rank), piece.offset..piece.offset + piece.data.len())
     }
 
     /// What `rank` has in a piece's place, and whether the data lies in its tensor.
@@ -215,7 +216,7 @@ impl Staging {
         // SAFETY: the caller's promise.
         let Description { weighting, shared_at, overflow_at } = unsafe { place.read() };
         let mut in_arena = |offset, len| {
-            self.views[rank].span(offset, len).map_err(|cause| {
+            self.neighbour_arenas[rank].span(offset, len).map_err(|cause| {
                 let what = format!("cannot map a neighbour's shared buffer: {}", with_limit(cause));
                 Fault::Failed { kind: ErrorKind::System, what }
             })
@@ -263,14 +264,16 @@ impl Staging {
             }
         }
         let last = self.pieces.range(before..self.staged).next_back();
-        last.inspect(|piece| self.segment.board(self.me).advance(Cursor::Staged, piece.end))
+        last.inspect(|piece| self.segment.control_block(self.me).advance(Cursor::Staged, piece.end))
             .is_some()
     }
 
     fn is_free(&mut self, piece: &Piece) -> bool {
         if self.free_until < piece.end {
-            let drained = (0..self.size).map(|r| self.segment.board(r).cursor(Cursor::Drained));
-            self.free_until = drained.min().unwrap_or(0) + self.segment.ring(0).len() as u64;
+            let drained =
+                (0..self.size).map(|r| self.segment.control_block(r).cursor(Cursor::Drained));
+            self.free_until =
+                drained.min().unwrap_or(0) + self.segment.staging_ring(0).len() as u64;
         }
         self.free_until >= piece.end
     }
@@ -298,7 +301,7 @@ impl Staging {
         }
         self.carried += 1;
         if is_mine {
-            self.segment.board(self.me).advance(Cursor::Carried, piece.end);
+            self.segment.control_block(self.me).advance(Cursor::Carried, piece.end);
         }
         if piece.is_last {
             let to = |next| Moves(Stage::Reduce, next);
@@ -398,7 +401,7 @@ impl Staging {
         if is_done {
             self.pieces.pop_front();
             (self.staged, self.carried) = (self.staged - 1, self.carried - 1);
-            self.segment.board(self.me).advance(Cursor::Drained, piece.end);
+            self.segment.control_block(self.me).advance(Cursor::Drained, piece.end);
             if piece.is_last && piece.work != Work::Reduce {
                 operations.deliver(piece.id, piece.part, Stage::Broadcast);
             }
@@ -413,7 +416,7 @@ impl Staging {
             Work::Broadcast => (Cursor::Staged, carrier),
             _ => (Cursor::Carried, self.result_holder(carrier)),
         };
-        if self.segment.board(carrier).cursor(cursor) < piece.end {
+        if self.segment.control_block(carrier).cursor(cursor) < piece.end {
             return Ok(false);
         }
         let operation = &mut operations[piece.id];

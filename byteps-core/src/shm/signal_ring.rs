@@ -1,0 +1,54 @@
+//! A queue of fixed-size signals in shared memory, from one rank to one other.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crossbeam_utils::CachePadded;
+
+use super::AtomicU64;
+use crate::collective::host_log::SignalWords;
+
+pub(super) const SLOTS: u64 = 256;
+
+/// The reader tells the writer how far it has come once in this many signals.
+pub(super) const SIGNALS_PER_RECEIPT: u64 = 64;
+
+/// One signal. The first word is its sequence number plus one, and is written last.
+#[repr(C, align(64))]
+struct SignalSlot([AtomicU64; 8]);
+
+/// The writer and the reader each keep their own count of signals, and pass it in.
+#[repr(C)]
+pub(crate) struct SignalRing {
+    /// How many signals the reader has last said that it has read.
+    receipt: CachePadded<AtomicU64>,
+    slots: [SignalSlot; SLOTS as usize],
+}
+
+impl SignalRing {
+    pub fn has_room(&self, written: u64) -> bool {
+        written < self.receipt.load(Acquire) + SLOTS
+    }
+
+    /// Publishes the next signal. The caller must have checked `has_room`.
+    pub fn write(&self, written: &mut u64, words: SignalWords) {
+        let [number, slot @ ..] = &self.slots[(*written % SLOTS) as usize].0;
+        slot.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+        *written += 1;
+        number.store(*written, Release);
+    }
+
+    /// Takes the next signal. Also returns whether that made room which the writer may be waiting for.
+    pub fn read(&self, read: &mut u64) -> Option<(SignalWords, bool)> {
+        let [number, slot @ ..] = &self.slots[(*read % SLOTS) as usize].0;
+        if number.load(Acquire) != *read + 1 {
+            return None;
+        }
+        let words = slot.each_ref().map(|word| word.load(Relaxed));
+        *read += 1;
+        let made_room = read.is_multiple_of(SIGNALS_PER_RECEIPT);
+        if made_room {
+            self.receipt.store(*read, Release);
+        }
+        Some((words, made_room))
+    }
+}
