@@ -1,4 +1,4 @@
-//! Where a chunk goes when a stage is done with it.
+//! Polls the stages, and moves each chunk from one stage of its route to the next.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -14,16 +14,17 @@ use crate::trace::stage::Stage;
 use crate::wire::control::Request;
 use crate::wire::fault::Fault;
 
-/// How often a driver that sleeps looks at devices that are at work.
+/// How often a sleeping driver polls the devices that are at work.
 pub(super) const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(100);
 
-/// A stage that some operation's route needs. A route is chosen from the same layout as the engine's
-/// stages, and those are dropped only when the job has ended.
+/// Unwraps a stage that some operation's route needs. A route is chosen from the same layout as the
+/// engine's stages, and those are dropped only when the job has ended.
 fn stage<T>(stage: &mut Option<T>) -> &mut T {
     stage.as_mut().expect("a route has only stages that this member has")
 }
 
 impl Engine {
+    /// Gives every stage a turn. Returns whether any of them did something.
     pub(super) fn poll_stages(&mut self) -> Result<bool, Fault> {
         while let Some(names) = self.operations.poll_declare() {
             self.control.send(Request::Declare(names));
@@ -35,7 +36,7 @@ impl Engine {
         }
         if let Some(eager) = &mut self.eager {
             worked |= eager.poll(&mut self.operations)?;
-            // No other stage of one host can act without an operation of this rank.
+            // In a job of one host, no other stage can act while this rank has no operation.
             if self.operations.is_idle() && worked {
                 return Ok(true);
             }
@@ -47,11 +48,11 @@ impl Engine {
     fn enter_route(&mut self, id: NameId) -> Result<(), Fault> {
         let operation = &self.operations[id];
         let (route, parts) = (operation.route, operation.partition.parts());
-        if let (Route::OneSided, Some(unlinked)) = (route, &mut self.unlinked) {
-            if unlinked.is_empty() {
+        if let (Route::OneSided, Some(awaiting_links)) = (route, &mut self.awaiting_links) {
+            if awaiting_links.is_empty() {
                 self.control.send(Request::Links);
             }
-            unlinked.push(id);
+            awaiting_links.push(id);
             return Ok(());
         }
         if let (Route::Hierarchical, Some(eager)) = (route, &self.eager) {
@@ -87,13 +88,16 @@ impl Engine {
         Ok(())
     }
 
+    /// Takes the connections to every owner, and starts the one-sided operations that waited for
+    /// them.
     pub(super) fn handle_links(&mut self, by_lane: Vec<Links>) -> Result<(), Fault> {
         let Some(network) = &mut self.network else { return Ok(()) };
         network.attach(by_lane)?;
         self.meter.has_sockets.store(network.has_sockets, Relaxed);
-        self.unlinked.take().into_iter().flatten().try_for_each(|id| self.enter_route(id))
+        for id in self.awaiting_links.take().unwrap_or_default() { self.enter_route(id)?; } Ok(())
     }
 
+    /// Follows the host's log through REDUCE and BROADCAST, and passes the host's sums on to PUSH.
     fn poll_host(&mut self) -> Result<bool, Fault> {
         let (Some((coordinate, staging)), Some(devices), Some(network)) =
             (&mut self.host, &mut self.devices, &mut self.network)
@@ -129,7 +133,7 @@ impl Engine {
             self.operations[id].note_last(entry.parts.start, entry.last);
             self.operations[id].trace_all(entry.parts.clone(), &[Starts(from), Moves(from, to)]);
             if is_staged {
-                staging.append((entry.work, id, entry.parts), &self.operations, &self.view.roster);
+                staging.append(entry.work, id, entry.parts, &self.operations, &self.view.roster);
             } else {
                 devices.append(id, &entry, &self.operations).map_err(Fault::device)?;
             }
@@ -145,12 +149,13 @@ impl Engine {
         Ok(worked)
     }
 
+    /// Runs the lanes, and passes each chunk that has its result on to the next stage.
     fn poll_network(&mut self) -> Result<bool, Fault> {
-        let stirred = self.has_network() && self.gather_events(Duration::ZERO);
+        let had_event = self.has_network() && self.gather_events(Duration::ZERO);
         let Some(network) = self.network.as_mut().filter(|network| !network.is_idle()) else {
             return Ok(false);
         };
-        let mut worked = network.poll(&mut self.operations)? | stirred;
+        let mut worked = network.poll(&mut self.operations)? | had_event;
         while let Some(Chunk { id, part, weighting }) = network.poll_pulled() {
             self.operations[id].result = weighting;
             let operation = &self.operations[id];
@@ -169,6 +174,7 @@ impl Engine {
         Ok(worked)
     }
 
+    /// Runs the devices' copies and collectives, and passes on the chunks that they are done with.
     fn poll_devices(&mut self) -> Result<bool, Fault> {
         let Some(devices) = self.devices.as_mut().filter(|devices| devices.has_tensors()) else {
             return Ok(false);

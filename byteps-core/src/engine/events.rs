@@ -8,28 +8,30 @@ use crate::log;
 use crate::trace::stage::{Event, Stage};
 
 impl Operation {
-    /// The first of the lanes' stages.
+    /// The stage in which a chunk enters the network.
     pub(super) fn outbound(&self) -> Stage {
         if self.submission.compressor.is_some() { Stage::Compress } else { Stage::Push }
     }
 
-    /// The last of them.
+    /// The stage in which a chunk leaves the network.
     pub(super) fn inbound(&self) -> Stage {
         if self.submission.compressor.is_some() { Stage::Decompress } else { Stage::Pull }
     }
 
+    /// Reports `events` for one chunk.
     #[inline]
     pub(super) fn trace(&self, part: usize, events: &[Event]) {
         self.trace_all(part..part + 1, events);
     }
 
+    /// Reports `events` for each of these chunks.
     #[inline]
     pub(super) fn trace_all(&self, parts: Range<usize>, events: &[Event]) {
         self.meter.count(parts.len(), events);
         self.write_all(parts, events);
     }
 
-    /// Tells the log and the timeline, but not the meter.
+    /// Reports `events` to the log and the timeline, but not to the meter.
     #[inline]
     pub(super) fn write_all(&self, parts: Range<usize>, events: &[Event]) {
         if self.is_traced {
@@ -39,7 +41,7 @@ impl Operation {
 
     #[cold]
     fn write(&self, part: usize, event: Event) {
-        self.trace_handle.iter().for_each(|trace_handle| trace_handle.record(part, event));
+        if let Some(trace_handle) = &self.trace_handle { trace_handle.record(part, event); }
         let chunk = format_args!("byteps.{}_{part}", self.submission.name_entry.name);
         let (key, rank) = (self.key(part).0, self.rank);
         let queue = |stage: Stage, verb| {

@@ -1,4 +1,35 @@
-//! The engine: one for each member, which polls all its stages from the start of the job to its end.
+//! The engine runs a member's operations, such as all-reduce, from their submission to their completion.
+//!
+//! Each member of a job, rank or server, has one [`Engine`]. It is a set of *stages*, each with its own
+//! queue. [`Engine::step`] polls them all once, and never blocks. A tensor is cut into *chunks*, which
+//! pass through the stages independently, so that copying, summing and sending overlap.
+//!
+//! # The path of a chunk
+//! This is an all-reduce (`push_pull`) between several hosts with several ranks each.
+//!
+//! 1. The caller queues a `Submission` (`operation.rs`) as a command (`progress.rs`). If it then waits,
+//!    its own thread steps the engine. Otherwise the progress thread does.
+//! 2. The operation starts once the coordinator has given its name a key, and the name's previous
+//!    operation has ended (`operations.rs`). `plan::route` chooses its stages, and `dispatch.rs` moves
+//!    its chunks from each of them to the next.
+//! 3. COORDINATE_REDUCE (`stages/coordinate.rs`): every rank tells its host's leader that it is ready. The
+//!    leader writes the chunks into a log, which fixes the order of the work on that host.
+//! 4. REDUCE (`stages/staging/`): one rank, the chunk's *carrier*, sums the host's contributions through
+//!    shared memory.
+//! 5. PUSH and PULL (`stages/network/`): the carrier sends that sum to the chunk's *owner*. The owner
+//!    (`collective/owner/`) sums all hosts' contributions, and sends the result back to each carrier.
+//! 6. COORDINATE_BROADCAST and BROADCAST (the files of 3 and 4): the leader logs the result, and the
+//!    host's other ranks copy it from the carrier.
+//! 7. After the last chunk, the operation's `Completion` is done (`completion.rs`). That releases a caller
+//!    that waits, or wakes a task that awaits (`callbacks.rs`).
+//!
+//! Other routes leave stages out. A rank that is alone on its host takes only step 5. In a job of one host
+//! a plain all-reduce skips step 5, and a small tensor goes whole to every rank (`stages/eager.rs`). A
+//! tensor on a GPU adds copies to and from the host, and may take steps 4 and 6 with NCCL
+//! (`stages/devices/`). A job of one has no progress thread (`inline.rs`).
+//!
+//! `watchdog.rs` detects operations that stall or time out. [`Engine::end`] stops every stage and fails
+//! the operations that are left.
 
 mod callbacks;
 mod completion;
@@ -59,24 +90,28 @@ use stages::staging::Staging;
 use timer::Timer;
 use tokens::{DEVICE_TIMER, DOORBELL, watch};
 
-/// The name of a thread that every member has. A child process tells by it that it descends from one.
+/// The name of the progress thread, which every member has. A child process looks for it to tell
+/// that it descends from a member.
 pub(crate) const ENGINE_THREAD: &str = "byteps-engine";
 
-/// The longest that a driver or the watcher sleeps before it looks for what has stalled.
+/// The longest that a driver or the progress thread sleeps before the watchdog looks for stalled
+/// operations.
 pub(crate) const STALL_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
+/// A command for the engine, from a caller or from one of the member's other threads.
 pub(crate) enum Input {
     Submit(Submission),
-    /// Nothing more will be submitted.
+    /// This rank shuts down, and will submit nothing more.
     Leave,
+    /// A message from the coordinator.
     Notice(Notice),
-    /// A second thread has called.
+    /// A second thread has submitted an operation, so a blocked caller no longer proves a deadlock.
     Threads,
     /// For each lane, the connections that let every rank reach every owner.
     Links(Vec<Links>),
 }
 
-/// What start-up has found and connected.
+/// Everything that an engine is built from: what start-up has found and connected.
 pub(crate) struct Parts {
     pub view: View,
     pub shards: ShardStore,
@@ -97,24 +132,31 @@ pub(crate) struct Parts {
 #[derive(PartialEq)]
 enum Phase {
     Running,
-    /// Shut down, but some names have no key yet.
+    /// This rank has shut down, but cannot report its rounds until all its names have keys.
     Leaving,
+    /// This rank has reported its rounds, and is finishing its last operations.
     Draining,
-    /// Only serving others, until they have left too.
+    /// This rank has no operations left, and serves the other ranks until they have left too.
     Drained,
-    /// A fault is reported. Everything stays as it is until the verdict, so that closing sockets
-    /// does not give others a second story.
+    /// This member has reported a fault. It keeps its sockets open until the coordinator's verdict,
+    /// so that other members do not report a broken link as a second cause.
     Frozen,
     Ended(Result<()>),
 }
 
+/// One member's stages and operations. Whoever holds it feeds it with `handle` and drives it with
+/// `step`.
 pub(crate) struct Engine {
-    /// These refer to the buffers of `operations`, and go first.
+    /// The stages refer to the tensors in `operations`, so they are declared, and dropped, before
+    /// it.
     network: Option<Network>,
-    /// `Some` until this rank can reach every owner: its own actions, which wait for that.
-    unlinked: Option<Vec<NameId>>,
+    /// The one-sided operations that wait for connections to every owner. It is `None` once this
+    /// rank has those.
+    awaiting_links: Option<Vec<NameId>>,
+    /// The stages between the ranks of this host. It is `None` for a server, and for a rank that is
+    /// alone on its host.
     host: Option<(Coordinate, Staging)>,
-    /// Only in a job of one host.
+    /// The stage for small tensors, which only a job of one host has.
     eager: Option<Eager>,
     devices: Option<Devices>,
     operations: Operations,
@@ -140,7 +182,8 @@ impl Engine {
         let segment = parts.memory.as_ref().map(|memory| memory.segment.clone());
         let devices = Devices::new(me, roster.clone(), segment, parts.may_use_nccl);
         let neighbours = roster.neighbours(me);
-        let (mut host, mut eager) = (None, None);
+        let mut host = None;
+let mut eager = None;
         if let (Some(memory), Some(registry)) = (parts.memory, registry) {
             let index = roster.local_index(me);
             watch(registry, memory.segment.doorbell(index), DOORBELL)?;
@@ -163,7 +206,7 @@ impl Engine {
         meter.has_sockets.store(network.has_sockets, Relaxed);
         Ok(Self {
             network: Some(network),
-            unlinked: roster.has_indirect_peers().then(Vec::new),
+            awaiting_links: roster.has_indirect_peers().then(Vec::new),
             host,
             eager,
             devices: Some(devices),
@@ -201,37 +244,47 @@ impl Engine {
         self.network.as_ref().is_some_and(|network| network.has_sockets)
     }
 
-    /// Whether others may need this member to act.
+    /// Whether other members may need this one to act, so that their messages must wake it.
     fn is_needed(&self) -> bool {
         self.has_network() || !self.operations.is_idle()
     }
 
-    pub(crate) fn handle(&mut self, input: Input) {
-        let handled = match (input, &self.phase) {
-            (Input::Submit(submission), Phase::Ended(outcome)) => {
-                return submission
-                    .finish(Err(closing_error(outcome)), &mut self.operations.callbacks);
-            }
-            (_, Phase::Ended(_)) => return,
-            (Input::Submit(submission), _) => self.operations.submit(submission),
-            (Input::Links(by_lane), _) => self.handle_links(by_lane),
-            (Input::Leave, Phase::Running) => return self.phase = Phase::Leaving,
-            (Input::Notice(Notice::Declared(keys)), _) => self.operations.handle_declared(keys),
-            (Input::Notice(Notice::Left(rank, rounds)), _) => {
-                self.operations.handle_left(rank, rounds)
-            }
-            (Input::Threads, _) => return self.watchdog.has_threads = true,
-            (Input::Notice(Notice::Survey(number, keys)), _) => {
-                return self.answer_survey(number, &keys);
-            }
-            (Input::Notice(Notice::Verdict(verdict)), _) => return self.end(Err(verdict)),
-            (Input::Notice(Notice::Finish), _) => return self.end(Ok(())),
-            (Input::Leave | Input::Notice(_), _) => return,
-        };
-        handled.unwrap_or_else(|fault| self.report(fault));
-    }
+    /// Carries out one command. After the end of the job it fails a submission, and ignores the rest.
+pub(crate) fn handle(&mut self, command: Input) {
+if let Phase::Ended(outcome) = &self.phase {
+if let Input::Submit(submission) = command {
+submission.finish(Err(closing_error(outcome)), &mut self.operations.callbacks);
+}
+return;
+}
+let mut handled = Ok(());
+match command {
+Input::Submit(submission) => handled = self.operations.submit(submission),
+Input::Links(by_lane) => handled = self.handle_links(by_lane),
+Input::Notice(notice) => handled = self.handle_notice(notice),
+Input::Threads => self.watchdog.has_threads = true,
+Input::Leave if self.phase == Phase::Running => self.phase = Phase::Leaving,
+Input::Leave => {}
+}
+if let Err(fault) = handled {
+self.report(fault);
+}
+}
 
-    fn report(&mut self, fault: Fault) {
+fn handle_notice(&mut self, notice: Notice) -> Result<(), Fault> {
+match notice {
+Notice::Declared(keys) => self.operations.handle_declared(keys)?,
+Notice::Left(rank, rounds) => self.operations.handle_left(rank, rounds)?,
+Notice::Survey(number, keys) => self.answer_survey(number, &keys),
+Notice::Verdict(verdict) => self.end(Err(verdict)),
+Notice::Finish => self.end(Ok(())),
+_ => {}
+}
+Ok(())
+}
+
+/// Tells the coordinator of the first fault, and stops all stages until its verdict.
+fn report(&mut self, fault: Fault) {
         if std::mem::replace(&mut self.phase, Phase::Frozen) != Phase::Frozen {
             self.control.send(Request::Fault(fault));
         }
@@ -247,17 +300,24 @@ impl Engine {
         Who { member: self.view.me, ranks: self.view.roster.ranks, profile: None }
     }
 
+    /// Ends the job on this member. Every stage lets go of the callers' tensors before any
+    /// operation fails, since a failed call gives its tensor back to the program.
     fn end(&mut self, outcome: Result<()>) {
-        (self.network, self.eager) = (None, None);
-        self.devices.take().into_iter().for_each(|devices| devices.stop(&mut self.operations));
-        self.host.take().into_iter().for_each(|(_, staging)| staging.abandon(&self.operations));
+        self.network = None;
+self.eager = None;
+if let Some(devices) = self.devices.take() {
+devices.stop(&mut self.operations);
+}
+if let Some((_, staging)) = self.host.take() {
+staging.abandon(&self.operations);
+}
         self.meter.stop();
         log::info!("{} is done: {}", self.who(), Statistics::read(&self.meter));
         self.operations.fail_all(&closing_error(&outcome));
         self.phase = Phase::Ended(outcome);
     }
 
-    /// Gives every stage a turn. Returns whether there may be more to do at once.
+    /// Polls every stage once. Returns whether there may be more to do at once.
     pub(crate) fn step(&mut self) -> bool {
         if matches!(self.phase, Phase::Frozen | Phase::Ended(_)) {
             return false;
@@ -283,7 +343,8 @@ impl Engine {
         })
     }
 
-    /// Tells the host's other ranks whether to ring. After saying so, step once more.
+    /// Tells the host's other ranks whether to ring this rank's doorbell. After `true`, step once
+    /// more before sleeping.
     pub(crate) fn set_asleep(&mut self, asleep: bool) {
         // Whoever rings clears the flag, so it is set anew every time.
         if (std::mem::replace(&mut self.is_asleep, asleep) || asleep)
@@ -293,10 +354,11 @@ impl Engine {
         }
     }
 
-    /// Waits up to `timeout` for the doorbell, a socket or a timer. Returns whether one stirred.
+    /// Waits up to `timeout` for the doorbell, a socket or a timer. Returns whether there was an
+    /// event.
     ///
-    /// An event is reported only once, and what it announces may have come after the mail or a
-    /// stage was last looked at. So after `true` there must be another turn before any sleep.
+    /// An event is reported only once, and what it announces may have come after the command queue
+    /// or a stage was last looked at. So after `true` there must be another turn before any sleep.
     #[must_use]
     fn gather_events(&mut self, timeout: Duration) -> bool {
         let Some(poll) = &mut self.poll else { return false };
@@ -312,14 +374,14 @@ impl Engine {
         !self.events.is_empty()
     }
 
-    /// Sleeps up to `timeout`. A turn must follow.
+    /// Sleeps until an event comes, for at most `timeout`. A `step` must follow.
     pub(crate) fn sleep(&mut self, timeout: Duration) {
         let _ = self.gather_events(timeout);
         self.has_slept = true;
     }
 }
 
-/// What a call returns after the job has ended this way.
+/// The error that every call returns once the job has ended with `outcome`.
 fn closing_error(outcome: &Result<()>) -> Error {
     outcome.clone().err().unwrap_or_else(Error::shut_down)
 }

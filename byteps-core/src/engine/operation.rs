@@ -27,17 +27,21 @@ use crate::wire::frame::{Header, Kind};
 /// Numbers the names that this rank has used, from zero.
 pub(super) type NameId = usize;
 
+/// What this rank keeps about one name between its operations. Callers and the engine share it.
 pub(crate) struct NameEntry {
     pub id: NameId,
     pub name: Name,
-    /// The last operation that asked to hold its stream, and was waited for on the host instead.
-    /// What it needed is set up, so the next one like it may hold.
+    /// The signature of the last operation that asked to hold its GPU stream, and was waited for on
+    /// the host instead. All that it needed is now set up, so the next one with this signature may
+    /// hold the stream.
     pub warmed_up: Mutex<Option<Signature>>,
-    /// What the last asynchronous call allocated, for the next one.
+    /// The `CallState` of the last asynchronous call, whose allocation the next one reuses.
     pub spare_call_state: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
-    /// Where its first chunk lies in the stream of all tensors, once it is declared.
+    /// The position of the name's first chunk in the stream of all tensors, once the name is
+    /// declared.
     pub position: OnceLock<u64>,
-    /// What compression keeps between its operations. A name without any is spared the lock.
+    /// What compression keeps between the name's operations. A name that was never compressed needs
+    /// no lock.
     pub compression_state: OnceLock<Mutex<CompressionState>>,
 }
 
@@ -46,7 +50,8 @@ impl NameEntry {
         lock(self.compression_state.get_or_init(Mutex::default))
     }
 
-    /// The name's next compressed operation starts afresh.
+    /// Drops the name's residuals and momentum, so that its next compressed operation starts
+    /// afresh.
     #[inline]
     pub fn forget(&self) {
         if let Some(compression_state) = self.compression_state.get() {
@@ -55,7 +60,8 @@ impl NameEntry {
     }
 }
 
-/// What a caller asks for. The tensor must stay alive, and be left alone, until its ticket is done.
+/// An operation as a caller asks for it. The tensor must stay alive, and be left alone, until its
+/// completion is done.
 pub(crate) struct Submission {
     pub name_entry: Arc<NameEntry>,
     pub signature: Signature,
@@ -63,30 +69,33 @@ pub(crate) struct Submission {
     pub source: SpanStart,
     /// Where the result is written.
     pub destination: Span,
-    /// For a tensor on a device. The two spans are then its mirror, once the operation has started.
+    /// The tensor, if it is on a device. Once the operation has started, the two spans are its
+    /// mirror on the host.
     pub device: Option<Box<OnDevice>>,
     pub weighting: Weighting,
     pub priority: i32,
-    /// For an action on a stored value.
+    /// What only an action on a stored value needs.
     pub extras: Option<Box<Extras>>,
-    /// `Some` if the signature's mark is active.
+    /// `Some` if the signature's codec tag is active.
     pub compressor: Option<Box<Compressor>>,
     pub completer: Completer,
 }
 
-// A larger one is moved by a call to `memcpy`, which shows in the time of a tiny sum.
+// A larger submission is moved by a call to `memcpy`, which shows in the time of a tiny sum.
 const _: () = assert!(size_of::<Submission>() <= 128);
 
+/// The parts of a submission that only actions on stored values have.
 #[derive(Default)]
 pub(crate) struct Extras {
     pub update_config: Option<Arc<UpdateConfig>>,
     /// The overflow array of a 16-bit contribution that is a sum over devices, where neighbours can read it.
     pub overflow: Option<ArenaBlock>,
-    /// For an action on rows: what travels in place of chunks, in order of part.
+    /// For an action on rows: the packets that travel in place of chunks, in order of part.
     pub packets: Vec<Packet>,
 }
 
-/// What goes to one owner, and room for its answer. It travels as `part`, which that owner has.
+/// The rows that go to one owner, and room for its reply. It travels under the key of `part`, which
+/// is a chunk of that owner.
 pub(crate) struct Packet {
     pub part: usize,
     pub out: Span,
@@ -94,6 +103,7 @@ pub(crate) struct Packet {
 }
 
 impl Submission {
+    /// The size of the tensor, wherever it lies.
     pub fn bytes(&self) -> usize {
         self.device.as_ref().map_or(self.destination.len(), |device| device.bytes)
     }
@@ -121,13 +131,14 @@ impl Submission {
     #[inline]
     pub(super) fn overflow(&self, bytes: Range<usize>) -> Span {
         match self.extras.as_ref().and_then(|extras| extras.overflow.as_ref()) {
-            Some(lease) => lease.span().slice(2 * bytes.start..2 * bytes.end),
+            Some(block) => block.span().slice(2 * bytes.start..2 * bytes.end),
             None => Span::EMPTY,
         }
     }
 
-    /// Seeds the random choices. Only what is really submitted takes a turn, or a batch that one rank
-    /// dropped would leave the hosts drawing different elements.
+    /// Counts this operation in its name's compression state, which gives it its random seed and
+    /// its residual factor. Call it only for what is really submitted: a batch that one rank
+    /// dropped would otherwise leave the hosts drawing different elements.
     #[inline]
     pub(super) fn take_turn(&mut self) {
         let Self { compressor, name_entry, signature, .. } = self;
@@ -143,6 +154,8 @@ impl Submission {
         }
     }
 
+    /// Ends the operation with `result`, and adds to `callbacks` what must then run outside the
+    /// engine.
     pub fn finish(self, result: Result<Weighting>, callbacks: &mut Vec<Callback>) {
         drop(self.device);
         // The engine must not wait for this lock, whose holder may be waiting for a device.
@@ -156,32 +169,32 @@ impl Submission {
     }
 }
 
-/// A chunk on its way to the network or back, and what its bytes stand for.
+/// A chunk on its way to the network or back, with the weight and the contributors of its data.
 pub(super) struct Chunk {
     pub id: NameId,
     pub part: usize,
     pub weighting: Weighting,
 }
 
-/// A submission under way.
+/// A submission that has started, with its route and its progress.
 pub(super) struct Operation {
     pub submission: Submission,
     pub declaration: Declaration,
     pub partition: Partition,
     pub route: Route,
-    /// How many operations of all ranks on this name came before.
+    /// How many collective operations on this name came before. One-sided ones do not count.
     pub round: u64,
     pub rank: usize,
     /// Whether its chunks' events go anywhere: to the log, or to the timeline by `trace_handle`.
     pub is_traced: bool,
     pub trace_handle: Option<Box<TraceHandle>>,
     pub meter: Arc<Meter>,
-    /// The rank that came last to part 0, as far as is known yet.
+    /// The rank that contributed last to part 0, as far as is known yet. It is for the statistics.
     pub last: u32,
-    /// What the result stands for, which is the same in every chunk.
+    /// The weight and the contributors of the result, which are the same in every chunk.
     pub result: Weighting,
     pub parts_left: usize,
-    /// When a sleeping driver first saw it, and how long after that it is worth a warning.
+    /// When the watchdog first saw the operation, and the age at which it reports it next.
     pub stall: Option<(Instant, Duration)>,
 }
 
@@ -190,19 +203,20 @@ impl Operation {
         Key::new(self.declaration.key, part)
     }
 
+    /// The chunk's position in the stream of all tensors, which decides its owner and its carriers.
     pub fn position(&self, part: usize) -> u64 {
         self.declaration.position + part as u64
     }
 
-    /// Those that travel.
+    /// The parts that are sent: those of the packets if there are any, and otherwise all.
     pub fn parts(&self) -> impl Iterator<Item = usize> {
         let packets = self.submission.packets();
         let chunks = if packets.is_empty() { self.partition.parts() } else { 0 };
         packets.iter().map(|packet| packet.part).chain(0..chunks)
     }
 
-    /// What goes to the owner of `part`, whose bytes stand for `weighting`. A chunk that `is_reduced`
-    /// holds its host's contribution.
+    /// The header and the buffers that push `part` to its owner. A chunk that `is_reduced` already
+    /// holds its host's contribution, in the destination; any other is read from the source.
     pub fn frame(
         &self,
         part: usize,
@@ -271,21 +285,25 @@ impl Operation {
         start + self.partition.range(part).start as u64
     }
 
-    pub fn ready(&self, offer: Option<DeviceInfo>) -> Signal {
+    /// The signal that tells the leader that this rank's tensor is ready to be reduced.
+    pub fn ready(&self, device_info: Option<DeviceInfo>) -> Signal {
         let Submission { signature, priority, .. } = self.submission;
-        Signal::Ready { declared: self.declaration.key, signature, priority, offer }
+        Signal::Ready { declared: self.declaration.key, signature, priority, device_info }
     }
 
+    /// The signal that tells the leader that this carrier has the result of `part`.
     pub fn arrived(&self, part: usize, backend: Backend) -> Signal {
         let (key, priority) = (self.key(part), self.submission.priority);
         Signal::Arrived { key, priority, backend, last: self.last }
     }
 
+    /// Records which rank contributed last to `part`. Only part 0 counts.
     pub fn note_last(&mut self, part: usize, last: u32) {
-        self.last = if part == 0 { last } else { self.last };
+        if part == 0 { self.last = last; }
     }
 
-    /// This rank's contribution to a chunk.
+    /// The weighting of this rank's contribution to a chunk. In a broadcast or a gather only the
+    /// root has data.
     pub fn weighting(&self, part: usize) -> Weighting {
         match self.partition.root(part) {
             Some(root) => {

@@ -25,36 +25,41 @@ use crate::wire::fault::Fault;
 /// The most names in one request to the coordinator, which keeps it far below a message's limit.
 const DECLARATIONS_MAX: usize = 4096;
 
+/// The engine's state for one name.
 #[derive(Default)]
 struct NameState {
     declaration: Option<Declaration>,
     is_used: bool,
-    /// The operations of all ranks: how many were submitted, and how many started.
+    /// How many collective operations on this name were submitted. One-sided ones do not count.
     submitted: u64,
+    /// How many of those have started.
     round: u64,
-    /// With those of this rank alone.
+    /// How many operations on this name have started, one-sided ones included.
     started: u64,
     running: Option<Operation>,
     waiting: VecDeque<Submission>,
 }
 
+/// The table of a rank's operations. Indexing it by `NameId` gives the name's running operation.
 pub(super) struct Operations {
     rank: usize,
     topology: Topology,
     meter: Arc<Meter>,
     names: Vec<NameState>,
     by_key: FxHashMap<u32, NameId>,
-    /// Names to ask the coordinator about, and all those it has not yet answered for.
+    /// The new names to send to the coordinator, each with its size in the stream of all tensors.
     to_declare: VecDeque<(Name, u64)>,
+    /// The names that have no key yet, in the order in which the coordinator answers.
     undeclared: VecDeque<NameId>,
     started: VecDeque<NameId>,
     uploads: VecDeque<(NameId, usize)>,
+    /// The first rank that has shut down, and how often it used each name.
     leaver: Option<(MemberId, Rounds)>,
     unfinished: usize,
-    /// Whether none has finished since the rank was idle.
+    /// Whether no operation has finished since the rank was last idle.
     is_fresh: bool,
     recorder: Option<Recorder>,
-    /// What the operations that have ended leave to be run outside the engine.
+    /// The callbacks of the operations that have ended, which must run outside the engine.
     pub callbacks: Vec<Callback>,
 }
 
@@ -87,6 +92,7 @@ impl Operations {
         self.unfinished == 0
     }
 
+    /// Starts an operation, or queues it until its name has a key and no running operation.
     pub fn submit(&mut self, submission: Submission) -> Result<(), Fault> {
         let id = submission.name_entry.id;
         self.names.resize_with(self.names.len().max(id + 1), NameState::default);
@@ -109,12 +115,15 @@ impl Operations {
         self.check_against_leaver(id)
     }
 
+    /// The next batch of new names to declare to the coordinator.
     #[inline]
     pub fn poll_declare(&mut self) -> Option<Vec<(Name, u64)>> {
         let count = self.to_declare.len().min(DECLARATIONS_MAX);
         (count > 0).then(|| self.to_declare.drain(..count).collect())
     }
 
+    /// Takes the coordinator's keys for the oldest undeclared names, and starts their first
+    /// operations.
     pub fn handle_declared(&mut self, declarations: Vec<Declaration>) -> Result<(), Fault> {
         for declaration in declarations {
             let Some(id) = self.undeclared.pop_front() else { break };
@@ -140,11 +149,14 @@ impl Operations {
         );
     }
 
+    /// Notes that a rank has shut down after so many `rounds`.
     pub fn handle_left(&mut self, leaver: MemberId, rounds: Rounds) -> Result<(), Fault> {
         self.leaver = Some((leaver, rounds));
         (0..self.names.len()).try_for_each(|id| self.check_against_leaver(id))
     }
 
+    /// Fails if this rank has submitted an operation that the rank which left will never take part
+    /// in.
     fn check_against_leaver(&self, id: NameId) -> Result<(), Fault> {
         let name = &self.names[id];
         match (&self.leaver, name.declaration) {
@@ -157,8 +169,9 @@ impl Operations {
         }
     }
 
-    /// `None` while some name has no key yet.
-    pub fn rounds(&self) -> Option<Rounds> {
+    /// How many collective operations this rank has submitted under every key, or `None` while some name
+/// has no key yet.
+pub fn rounds(&self) -> Option<Rounds> {
         self.undeclared.is_empty().then(|| {
             let rounds = self.by_key.iter().map(|(&key, &id)| (key, self.names[id].submitted));
             let mut rounds: Rounds = rounds.collect();
@@ -176,11 +189,11 @@ impl Operations {
         }
     }
 
-    /// `submission` is its name's oldest that has not run.
+    /// Makes `submission` its name's running operation. It must be the oldest that has not run.
     fn start(&mut self, submission: Submission, declaration: Declaration) {
         let id = submission.name_entry.id;
         let name = &mut self.names[id];
-        let (round, uses) = (name.round, name.started);
+        let round = name.round; let uses = name.started;
         name.round += u64::from(!submission.signature.rule.is_one_sided());
         name.started += 1;
         let partition =
@@ -209,7 +222,7 @@ impl Operations {
         self.started.push_back(id);
     }
 
-    /// An operation that has yet to enter its first stage.
+    /// The next operation that has started, and has yet to enter its first stage.
     pub fn poll_started(&mut self) -> Option<NameId> {
         self.started.pop_front()
     }
@@ -223,7 +236,8 @@ impl Operations {
         self.names.iter().filter_map(|name| Some(name.running.as_ref()?.submission.destination))
     }
 
-    /// Takes a chunk that holds its result on the host, from the last stage that works there.
+    /// Finishes a chunk whose result is in host memory, or queues it for its copy to the device. It
+    /// leaves the stage `from`.
     pub fn deliver(&mut self, id: NameId, part: usize, from: Stage) {
         if self[id].submission.device.is_some() {
             self[id].trace(part, &[Moves(from, Stage::CopyToDevice)]);
@@ -234,12 +248,12 @@ impl Operations {
         }
     }
 
-    /// A delivered chunk that has yet to reach its device.
+    /// The next delivered chunk that has yet to be copied to its device.
     pub fn poll_upload(&mut self) -> Option<(NameId, usize)> {
         self.uploads.pop_front()
     }
 
-    /// Lets go of every caller's stream.
+    /// Releases every GPU stream that an operation holds.
     pub fn drop_fences(&mut self) {
         for name in &mut self.names {
             let running = name.running.iter_mut().map(|operation| &mut operation.submission);
@@ -248,7 +262,8 @@ impl Operations {
         }
     }
 
-    /// No stage may refer to these chunks any more.
+    /// Counts `parts` more chunks as finished, and completes the operation after its last. No stage
+    /// may refer to these chunks any more.
     pub fn finish_parts(&mut self, id: NameId, parts: usize) {
         let is_last = |operation: &mut Operation| {
             operation.parts_left -= parts;
@@ -266,9 +281,9 @@ impl Operations {
         }
     }
 
-    /// No stage may refer to any operation any more.
+    /// Fails every running and waiting operation. No stage may refer to any of them any more.
     pub fn fail_all(&mut self, error: &Error) {
-        self.recorder.iter().for_each(Recorder::close);
+        if let Some(recorder) = &self.recorder { recorder.close(); }
         for name in &mut self.names {
             let running = name.running.take().map(|operation| operation.submission);
             let all = running.into_iter().chain(name.waiting.drain(..));
@@ -285,7 +300,8 @@ impl Operations {
         self.names.iter_mut().filter_map(|name| name.running.as_mut())
     }
 
-    /// The operation that must end before the ticket at `address` can be done, or is its own.
+    /// The running operation that the completion at `address` waits for: its own, or an earlier one
+    /// on its name.
     pub fn ahead_of(&self, address: usize) -> Option<&Operation> {
         let has_it = |one: &Submission| one.completer.address() == address;
         self.names.iter().find_map(|name| {
@@ -294,8 +310,8 @@ impl Operations {
         })
     }
 
-    /// How many operations of all ranks this one has submitted under each key. `None` while some name
-    /// has no key yet.
+    /// How many collective operations this rank has submitted under each of `keys`, or `None` while
+    /// some name has no key yet.
     pub fn submitted(&self, keys: &[u32]) -> Option<Vec<u64>> {
         let count = |key| self.by_key.get(key).map_or(0, |&id| self.names[id].submitted);
         self.undeclared.is_empty().then(|| keys.iter().map(count).collect())

@@ -12,7 +12,8 @@ use super::tokens::watch;
 #[cfg(test)]
 use crate::simulator::clock;
 
-/// For whatever decides by the time. What only measures reads the system's clock.
+/// The time for decisions, which the simulator may replace. Code that only measures reads the
+/// system's clock.
 pub(super) fn now() -> Instant {
     #[cfg(test)]
     if let Some(simulated) = clock::now() {
@@ -54,6 +55,7 @@ impl Timer {
         let _ = rustix::time::timerfd_settime(descriptor, TimerfdTimerFlags::empty(), &once);
     }
 
+    /// Notes that the timer has fired, so that it can be set again.
     pub fn handle_event(&mut self) {
         self.is_set = false;
     }

@@ -1,4 +1,4 @@
-//! What can wake a poll, besides a transport's descriptors, whose tokens are below these.
+//! The tokens of the engine's own descriptors in a poll. A transport's tokens are below these.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -10,6 +10,7 @@ pub(super) const DOORBELL: Token = Token(usize::MAX - 1);
 pub(super) const OWNER_TIMER: Token = Token(usize::MAX - 2);
 pub(super) const DEVICE_TIMER: Token = Token(usize::MAX - 3);
 
+/// Registers a descriptor, so that the poll reports `token` each time that it becomes readable.
 pub(super) fn watch(registry: &Registry, source: &impl AsFd, token: Token) -> io::Result<()> {
     registry.register(&mut SourceFd(&source.as_fd().as_raw_fd()), token, Interest::READABLE)
 }

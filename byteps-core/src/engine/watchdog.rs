@@ -1,4 +1,7 @@
-//! The engine's look at what takes long. It tells the coordinator, which alone can find out why.
+//! The watchdog: it detects operations that stall or exceed their time limit, and callers that stay
+//! blocked.
+//!
+//! It only reports them to the coordinator, which alone can ask all members and so find the cause.
 
 use std::time::{Duration, Instant};
 
@@ -11,12 +14,13 @@ use crate::trace::meter::{Counter, LaneMeter};
 use crate::wire::control::Request;
 use crate::wire::status::{Caller, Need, Snapshot, StallReport, Wait};
 
-/// How long a caller is blocked before that may be a deadlock. It leaves a thread that has never
-/// called the time to do so.
+/// How long a caller must be blocked before that may be a deadlock. It leaves a thread that has
+/// never called the time to do so.
 const BLOCKED_MIN: Duration = Duration::from_secs(5);
 
-/// When a rank that has left says that it is still there.
-const DRAINED_WARNING_AFTER: u64 = 10;
+/// After how many checks, a second apart, a rank that has shut down warns that it still waits for
+/// the others.
+const DRAINED_WARNING_CHECKS: u64 = 10;
 
 /// How many operations a snapshot names.
 const WAITS_MAX: usize = 8;
@@ -24,7 +28,9 @@ const WAITS_MAX: usize = 8;
 /// The user's limits on waiting.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timeouts {
+    /// How long an operation may take before it is reported as stalled.
     pub warning: Duration,
+    /// How long it may take before it ends the job.
     pub limit: Option<Duration>,
     pub detects_deadlocks: bool,
 }
@@ -33,8 +39,10 @@ pub(crate) struct Watchdog {
     timeouts: Timeouts,
     checked_at: Instant,
     checks_since_drained: u64,
-    /// The address of the ticket that the driver waits for, and when a check first saw that.
+    /// The address of the completion that the driver waits for, and when a check first saw that
+    /// wait.
     pub awaited: Option<(usize, Option<Instant>)>,
+    /// Whether more than one thread has submitted operations.
     pub has_threads: bool,
 }
 
@@ -50,28 +58,29 @@ impl Watchdog {
     }
 }
 
-/// Without links to all owners, a tick has not even been sent.
+/// Says what an operation waits for, for a report. Until this rank `is_linked` to all owners, even
+/// a request to the staleness clock waits for them, and not for other ranks' pushes.
 fn describe(operation: &Operation, now: Instant, is_linked: bool) -> Wait {
     let rule = operation.submission.signature.rule;
-    let need = match rule.is_one_sided() {
-        false => Need::AllRanks,
-        true if rule.action() == Some(Action::Clock) && is_linked => Need::Pushes,
-        true => Need::Owners,
-    };
+    let need = if !rule.is_one_sided() { Need::AllRanks } else if rule.action() == Some(Action::Clock) && is_linked { Need::Pushes } else { Need::Owners };
     let age = operation.stall.map_or(Duration::ZERO, |(since, _)| now - since);
     Wait { declared: operation.declaration.key, round: operation.round, need, age }
 }
 
 impl Engine {
+    /// Reports what has waited too long. The engine calls it after every sleep, and it checks about
+    /// once a second.
     pub(super) fn run_watchdog(&mut self) {
-        let (now, Timeouts { warning, limit, detects_deadlocks }) =
-            (timer::now(), self.watchdog.timeouts);
+        let now = timer::now();
+let Timeouts { warning, limit, detects_deadlocks } = self.watchdog.timeouts;
         // A sleep of one period may end a little early.
         if now - self.watchdog.checked_at < STALL_CHECK_PERIOD * 9 / 10 {
             return;
         }
         self.watchdog.checked_at = now;
-        let (mut stalled, mut overdue, is_linked) = (None::<Wait>, None, self.unlinked.is_none());
+        let is_linked = self.awaiting_links.is_none();
+let mut stalled: Option<Wait> = None;
+let mut overdue = None;
         for operation in self.operations.all_running() {
             let (since, next) = *operation.stall.get_or_insert((now, warning));
             let wait = describe(operation, now, is_linked);
@@ -79,26 +88,19 @@ impl Engine {
                 operation.stall = Some((since, 2 * wait.age));
                 stalled = stalled.filter(|oldest| oldest.age >= wait.age).or(Some(wait));
             }
-            overdue = overdue.or(limit
-                .filter(|&limit| wait.age >= limit)
-                .map(|limit| StallReport::Overdue(wait, limit)));
+            if let Some(limit) = limit && wait.age >= limit && overdue.is_none() { overdue = Some(StallReport::Overdue(wait, limit)); }
         }
         let since = self.watchdog.awaited.as_mut().map(|(_, since)| *since.get_or_insert(now));
         let is_blocked = detects_deadlocks
             && self.phase == Phase::Running
             && since.is_some_and(|since| now - since >= BLOCKED_MIN);
-        let concerns = [
-            overdue,
-            stalled.map(StallReport::Stalled),
-            is_blocked.then_some(StallReport::Blocked),
-        ];
-        concerns
-            .into_iter()
-            .flatten()
-            .for_each(|concern| self.control.send(Request::StallReport(concern)));
+        let blocked = is_blocked.then_some(StallReport::Blocked);
+for report in [overdue, stalled.map(StallReport::Stalled), blocked].into_iter().flatten() {
+self.control.send(Request::StallReport(report));
+}
         self.watchdog.checks_since_drained += u64::from(self.phase == Phase::Drained);
         // The rank may be on its way out with an error, which it can print only afterwards.
-        if self.watchdog.checks_since_drained == DRAINED_WARNING_AFTER {
+        if self.watchdog.checks_since_drained == DRAINED_WARNING_CHECKS {
             log::warning!(
                 "{} has shut down, dropped its runtime or is exiting, and waits for the other ranks to \
                  finish; if it has failed, Runtime::abort would end the job at once",
@@ -107,8 +109,10 @@ impl Engine {
         }
     }
 
+    /// Tells the coordinator what this member waits for, and how often it has submitted each of
+    /// `keys`.
     pub(super) fn answer_survey(&mut self, survey: u64, keys: &[u32]) {
-        let (now, is_linked) = (timer::now(), self.unlinked.is_none());
+        let now = timer::now(); let is_linked = self.awaiting_links.is_none();
         let mut waits: Vec<_> =
             self.operations.all_running().map(|one| describe(one, now, is_linked)).collect();
         waits.sort_by_key(|wait| std::cmp::Reverse(wait.age));

@@ -21,23 +21,26 @@ use crate::sys::fork::children_forked;
 use crate::tensor::Span;
 use crate::{lock, log};
 
+/// The file that this rank's shared buffers are allocated from.
 pub(crate) struct Arena {
     file: OwnedFd,
-    /// A forked child has the same pages, and must not free them.
+    /// The process that made the arena. A forked child has the same pages, and must not free them.
     pid: u32,
-    /// Spares the lock to jobs that have no shared buffer.
+    /// Whether a buffer was ever allocated. It spares the lock to jobs that have no shared buffer.
     was_used: AtomicBool,
-    state: Mutex<State>,
+    state: Mutex<ArenaState>,
 }
 
 #[derive(Default)]
-struct State {
-    /// It only grows, by doubling, so that views rarely map anew. Free pages take no memory.
+struct ArenaState {
+    /// The size of the file. It only grows, by doubling, so that neighbours rarely map it anew.
+    /// Free pages take no memory.
     file_bytes: usize,
     /// The start and end of each free range of the file. No two touch.
     free: BTreeMap<usize, usize>,
     /// By the address of each buffer, its range of the file.
-    leased: BTreeMap<usize, Range<usize>>,
+    buffers: BTreeMap<usize, Range<usize>>,
+    /// Set when the job has ended. Buffers that are allocated later are private.
     is_retired: bool,
     /// Set if the job ended with a neighbour perhaps at work on the file, whose pages must then stay.
     may_be_in_use: bool,
@@ -47,12 +50,13 @@ struct State {
 pub(crate) struct ArenaBlock {
     mapping: Mapping,
     arena: Option<Arc<Arena>>,
-    /// `children_forked` from before the pages were mapped.
+    /// The value of `children_forked` before the pages were mapped.
     children_before: u64,
 }
 
 impl ArenaBlock {
-    /// Without an arena there is no one to share with, and the pages are private.
+    /// Allocates at least `bytes`. Without an arena there is no one to share with, and the pages
+    /// are private.
     pub fn new(arena: Option<&Arc<Arena>>, bytes: usize) -> io::Result<Self> {
         // The kernel would hand out shared pages until it has to kill something.
         let machine = rustix::system::sysinfo();
@@ -72,7 +76,7 @@ impl ArenaBlock {
         self.span().start()
     }
 
-    /// All its pages.
+    /// The whole block, which is a whole number of pages.
     pub fn span(&self) -> Span {
         self.mapping.span()
     }
@@ -81,7 +85,7 @@ impl ArenaBlock {
 impl Drop for ArenaBlock {
     fn drop(&mut self) {
         if let Some(arena) = self.arena.as_ref().filter(|arena| arena.pid == std::process::id()) {
-            let range = lock(&arena.state).leased.remove(&self.start().addr());
+            let range = lock(&arena.state).buffers.remove(&self.start().addr());
             let Some(range) = range else { return };
             // A child that was forked meanwhile still maps the range, and must not reach the next buffer.
             if arena.free_pages(&range) && children_forked() == self.children_before {
@@ -97,7 +101,8 @@ impl Arena {
         Self { file, pid, was_used, state: Mutex::default() }
     }
 
-    /// `None` where the pages could not be shared any more.
+    /// Maps `bytes` of the file. Returns `None` in a forked child and after the job's end, where
+    /// they could not be shared.
     fn allocate(&self, bytes: usize) -> io::Result<Option<Mapping>> {
         if self.pid != std::process::id() {
             return Ok(None);
@@ -120,17 +125,16 @@ impl Arena {
         };
         let taken = rustix::io::retry_on_intr(take_pages).map_err(io::Error::from);
         let mapping = taken.and_then(|()| Mapping::shared(&self.file, start..start + bytes));
-        let mapping = mapping.inspect_err(|_| {
-            if self.free_pages(&(start..start + bytes)) {
-                lock(&self.state).give(start..start + bytes);
-            }
-        })?;
-        lock(&self.state).leased.insert(mapping.span().start().addr(), start..start + bytes);
+        if mapping.is_err() && self.free_pages(&(start..start + bytes)) {
+lock(&self.state).give(start..start + bytes);
+}
+let mapping = mapping?;
+        lock(&self.state).buffers.insert(mapping.span().start().addr(), start..start + bytes);
         self.was_used.store(true, Relaxed);
         Ok(Some(mapping))
     }
 
-    fn grow(&self, state: &mut State, bytes: usize) -> io::Result<()> {
+    fn grow(&self, state: &mut ArenaState, bytes: usize) -> io::Result<()> {
         let grown = state.file_bytes + bytes.max(state.file_bytes);
         // Going over the limit would raise SIGXFSZ.
         if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|max| grown as u64 > max)
@@ -157,17 +161,17 @@ impl Arena {
     /// Where in the file a tensor starts, if it lies within one shared buffer.
     pub fn locate(&self, tensor: Span) -> Option<usize> {
         // Whoever passed the tensor on has also made its allocation visible.
-        self.was_used.load(Relaxed).then(|| lock(&self.state).locate(tensor))?
+        if self.was_used.load(Relaxed) { lock(&self.state).locate(tensor) } else { None }
     }
 
-    /// Ends the sharing, though a neighbour may hear of a verdict much later or never. Each of
-    /// `tensors` gets private copies of its pages, so that no neighbour can change it, nor read what
-    /// its owner writes next.
+    /// Stops sharing at the end of the job, of which a neighbour may hear much later or never. Each
+    /// of `tensors` gets private copies of its pages, so that no neighbour can change it, nor read
+    /// what its owner writes next.
     ///
     /// # Safety
     /// The tensors must be alive, and not in use in this process.
     pub unsafe fn retire(&self, tensors: impl Iterator<Item = Span>) {
-        let (mut state, page) = (lock(&self.state), page_bytes());
+        let mut state = lock(&self.state); let page = page_bytes();
         state.is_retired = true;
         let shared = tensors.filter(|tensor| tensor.len() > 0);
         let shared: Vec<_> = shared.filter(|&tensor| state.locate(tensor).is_some()).collect();
@@ -206,15 +210,16 @@ impl Arena {
     }
 }
 
-impl State {
-    /// The first free range that fits.
+impl ArenaState {
+    /// Takes `bytes` from the first free range that has them, and returns their offset.
     fn take(&mut self, bytes: usize) -> Option<usize> {
         let (&start, &end) = self.free.iter().find(|&(start, end)| end - start >= bytes)?;
         self.free.remove(&start);
-        self.free.extend((start + bytes < end).then_some((start + bytes, end)));
+        if start + bytes < end { self.free.insert(start + bytes, end); }
         Some(start)
     }
 
+    /// Marks `range` as free, and merges it with the free ranges that it touches.
     fn give(&mut self, range: Range<usize>) {
         let end = self.free.remove(&range.end).unwrap_or(range.end);
         let before =
@@ -224,7 +229,7 @@ impl State {
 
     /// The address and the range of the last buffer that starts at or before `tensor`.
     fn buffer_at(&self, tensor: Span) -> Option<(&usize, &Range<usize>)> {
-        self.leased.range(..=tensor.start().addr()).next_back()
+        self.buffers.range(..=tensor.start().addr()).next_back()
     }
 
     fn locate(&self, tensor: Span) -> Option<usize> {
@@ -234,7 +239,7 @@ impl State {
     }
 }
 
-/// A neighbour's arena.
+/// This rank's mappings of a neighbour's arena.
 pub(crate) struct NeighbourArena {
     file: OwnedFd,
     /// Each covers the whole file as it was then. Spans of the older ones stay valid.
@@ -246,7 +251,8 @@ impl NeighbourArena {
         Self { file, mappings: Vec::new() }
     }
 
-    /// Valid as long as the view is.
+    /// Maps these bytes of the neighbour's file, if they are not mapped yet. The span is valid as
+    /// long as `self` lives.
     pub fn span(&mut self, offset: usize, len: usize) -> io::Result<Span> {
         let end = offset.saturating_add(len);
         if let Some(whole) = self.mappings.last().map(Mapping::span).filter(|m| end <= m.len()) {

@@ -26,13 +26,15 @@ pub(crate) fn memory_file(bytes: usize) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
+/// Mapped pages, which are unmapped when it is dropped.
 pub(crate) struct Mapping(Span);
 
 // SAFETY: it gives out only spans, whose users argue for their own access.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// `range` starts on a page.
+    /// Maps `range` of a file, which must start on a page, so that other processes see what is
+    /// written.
     pub fn shared(file: &OwnedFd, range: Range<usize>) -> io::Result<Self> {
         let (offset, len) = (range.start as u64, range.len());
         // SAFETY: a new mapping at an address that the kernel picks overlaps nothing.
@@ -41,6 +43,7 @@ impl Mapping {
         Self::new(start, len)
     }
 
+    /// Maps `len` zeros that only this process sees.
     pub fn private(len: usize) -> io::Result<Self> {
         // SAFETY: as in `shared`.
         let start =

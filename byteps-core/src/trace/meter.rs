@@ -27,12 +27,14 @@ impl Counter {
     }
 }
 
-/// Twice the sum of all stops less all starts, in nanoseconds; plus one while it runs.
+/// Adds up stretches of time in one word, so that any thread can read it without a lock. The word
+/// is twice the sum of all stop times less all start times, in nanoseconds, plus one while the
+/// stopwatch runs.
 #[derive(Default)]
 struct Stopwatch(Counter);
 
 impl Stopwatch {
-    /// Starts and stops must alternate.
+    /// Starts or stops the stopwatch. The two must alternate.
     fn switch(&self, runs: bool, now: u64) {
         let stop = (2 * now).wrapping_sub(1);
         self.0.add(if runs { stop.wrapping_neg() } else { stop });
@@ -47,7 +49,8 @@ impl Stopwatch {
 
 #[derive(Default)]
 struct StageMeter {
-    /// Below zero for a moment when a chunk is logged for one stage before it has left another.
+    /// How many chunks are in the stage. It is below zero for a moment when a chunk is logged for
+    /// one stage before it has left another.
     chunks: AtomicI64,
     /// Runs while there are chunks. So the clock is read only when a stage fills or empties.
     time: Stopwatch,
@@ -61,13 +64,15 @@ pub(crate) struct LaneMeter {
     pub window_bytes: Counter,
 }
 
+/// A member's counters. Times are in nanoseconds since `origin`.
 pub(crate) struct Meter {
     origin: Instant,
     stages: [StageMeter; Stage::ALL.len()],
     blocked: Stopwatch,
     /// When a stage last filled or emptied, or a caller began to drive.
     changed_at: Counter,
-    /// Whether that was a caller in this very turn, whose reading serves the first stage too.
+    /// Whether a caller set `changed_at` in this very turn. Its reading of the clock then serves
+    /// the first stage too.
     is_reading_new: AtomicBool,
     /// When the first stage filled after the rank was idle; zero while it is.
     busy_since: Counter,
@@ -77,7 +82,8 @@ pub(crate) struct Meter {
     pub steps: Counter,
     pub bytes: Counter,
     pub copied_bytes: Counter,
-    /// By rank.
+    /// For each rank, the time of the operations to which it contributed last. See
+    /// `Statistics::time_last`.
     pub nanos_last: Box<[Counter]>,
     /// By lane. Each has its own cache lines, since each lane has its own thread.
     pub lanes: Box<[CachePadded<LaneMeter>]>,
@@ -104,6 +110,7 @@ impl Meter {
         }
     }
 
+    /// The counters that travel with each heartbeat.
     pub fn pulse(&self) -> HeartbeatCounters {
         HeartbeatCounters {
             step: self.steps.get().checked_sub(1),
@@ -123,7 +130,7 @@ impl Meter {
     /// Counts the same events for each of `chunks`.
     #[inline]
     pub fn count(&self, chunks: usize, events: &[Event]) {
-        let (chunks, mut now) = (chunks as i64, None);
+        let chunks = chunks as i64; let mut now = None;
         for &event in events {
             let (from, to) = match event {
                 Event::Enters(stage) => (None, Some(stage)),
@@ -131,11 +138,11 @@ impl Meter {
                 Event::Moves(from, to) => (Some(from), Some(to)),
                 Event::Ends(stage) => (Some(stage), None),
             };
-            from.inspect(|&stage| self.change(stage, -chunks, &mut now));
-            to.inspect(|&stage| self.change(stage, chunks, &mut now));
+            if let Some(stage) = from { self.change(stage, -chunks, &mut now); } if let Some(stage) = to { self.change(stage, chunks, &mut now); }
         }
     }
 
+    /// Changes a stage's number of chunks. `now` keeps the reading of the clock, if one was needed.
     #[inline]
     fn change(&self, stage: Stage, by: i64, now: &mut Option<u64>) {
         let StageMeter { chunks, time } = &self.stages[stage as usize];
@@ -185,18 +192,20 @@ impl Meter {
         self.busy_since.get() == 0
     }
 
-    /// A caller begins to drive the engine.
+    /// Starts to count time as blocked, when a caller begins to drive the engine.
     pub fn block(&self) {
         self.changed_at.set(self.now());
         self.is_reading_new.store(true, Relaxed);
         self.blocked.switch(true, self.changed_at.get());
     }
 
+    /// Says that the reading of the clock in `block` is too old to be used again.
     pub fn end_turn(&self) {
         self.is_reading_new.store(false, Relaxed);
     }
 
-    /// If the rank is idle after a success, its last stage has only just emptied.
+    /// Stops counting time as blocked. If the rank is idle after a success, its last stage has only
+    /// just emptied, so that reading of the clock serves.
     pub fn unblock(&self, has_succeeded: bool) {
         let now = if has_succeeded && self.is_idle() { self.changed_at.get() } else { self.now() };
         self.blocked.switch(false, now);

@@ -2,7 +2,8 @@
 
 use crate::collective::host_log::Work;
 
-/// In the order of the longest route.
+/// A stage of the engine. They have BytePS's names, and are listed in the order of the longest
+/// route.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Stage {
     CoordinateReduce,
@@ -17,13 +18,16 @@ pub(crate) enum Stage {
     Broadcast,
 }
 
+/// What happens to a chunk.
 #[derive(Clone, Copy)]
 pub(crate) enum Event {
+    /// The chunk joins the queue of its first stage.
     Enters(Stage),
+    /// A stage takes the chunk from its queue, and works on it.
     Starts(Stage),
-    /// It finishes one stage and enters the next.
+    /// The chunk finishes one stage and enters the next.
     Moves(Stage, Stage),
-    /// It finishes its last stage.
+    /// The chunk finishes its last stage.
     Ends(Stage),
 }
 
@@ -41,7 +45,7 @@ impl Stage {
         Self::Broadcast,
     ];
 
-    /// Where an entry of the host's log starts.
+    /// The stage in which the work of an entry of the host's log starts.
     pub fn doing(work: Work) -> Self {
         if work == Work::Broadcast { Self::Broadcast } else { Self::Reduce }
     }

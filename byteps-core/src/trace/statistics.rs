@@ -1,4 +1,4 @@
-//! Where a rank's bytes and time have gone.
+//! The public summary of a rank's counters: where its bytes and its time have gone.
 
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,14 +13,14 @@ use super::meter::{Counter, LaneMeter, Meter};
 pub struct Statistics {
     /// The operations that have finished.
     pub operations: u64,
-    /// The size of their tensors.
+    /// The total size of those operations' tensors, in bytes.
     pub bytes: u64,
     /// The bytes copied into and out of the host's staging memory. A shared buffer needs none,
     /// unless it is [small](crate::SharedBuffer) or its result comes from another host.
     pub copied_bytes: u64,
     /// The bytes sent over TCP, with headers, as a carrier and as an owner.
     pub sent_bytes: u64,
-    /// Likewise, the bytes received.
+    /// The bytes received over TCP, with headers, as a carrier and as an owner.
     pub received_bytes: u64,
     /// The time since the job formed.
     pub elapsed: Duration,
@@ -91,9 +91,4 @@ impl fmt::Display for Statistics {
         for (index, (stage, time)) in used.enumerate() {
             write!(f, "{} {stage} {time:.1?}", if index == 0 { "; time in" } else { "," })?;
         }
-        self.usually_last().map_or(Ok(()), |(rank, fraction)| {
-            let (time, percent) = (self.time_last[rank], 100.0 * fraction);
-            write!(f, "; rank {rank} was usually last ({time:.1?}, {percent:.0}%)")
-        })
-    }
-}
+        let Some((rank, fraction)) = self.usually_last() else { return Ok(()) }; let time = self.time_last[rank]; let percent = 100.0 * fraction; write!(f, "; rank {rank} was usually last ({time:.1?}, {percent:.0}%)") } }

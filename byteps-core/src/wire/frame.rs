@@ -11,6 +11,7 @@ pub(crate) use crate::plan::HEADER_BYTES;
 use crate::plan::{Key, Signature};
 use crate::tensor::Span;
 
+/// What a frame is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     /// A host's contribution, from its carrier to the owner.
@@ -19,10 +20,11 @@ pub(crate) enum Kind {
     Pull = 2,
     /// The owner has the contribution and is waiting for others. Returns the carrier's credit.
     Held = 3,
-    /// The terms of the pushes to stored values that follow on this connection.
+    /// The update config for the pushes to stored values that follow on this connection.
     UpdateConfig = 4,
 }
 
+/// A frame's header, decoded.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Header {
     pub kind: Kind,
@@ -36,8 +38,8 @@ pub(crate) struct Header {
     pub last: u32,
     /// Whether the chunk's bytes follow.
     pub has_payload: bool,
-    /// The length of a payload that is not the chunk as it is: terms, a packet of rows, a
-    /// compressed chunk, or a chunk followed by its overflow array.
+    /// The length of a payload that is not the chunk as it is: an update config, a packet of rows,
+    /// a compressed chunk, or a chunk followed by its overflow array.
     pub packet_bytes: u32,
 }
 
@@ -48,9 +50,10 @@ pub(crate) struct Outgoing {
     pub block: Option<Block>,
 }
 
+/// A header as it lies on the wire.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Wire {
+struct RawHeader {
     kind: u8,
     flags: u8,
     view_number: u16,
@@ -62,14 +65,14 @@ struct Wire {
     last: u32,
     packet_bytes: u32,
 }
-const _: () = assert!(size_of::<Wire>() == HEADER_BYTES);
+const _: () = assert!(size_of::<RawHeader>() == HEADER_BYTES);
 
 const PAYLOAD: u8 = 1;
 const WEIGHTED: u8 = 2;
 
 impl Header {
     pub fn encode(&self) -> [u8; HEADER_BYTES] {
-        bytemuck::cast(Wire {
+        bytemuck::cast(RawHeader {
             kind: self.kind as u8,
             flags: u8::from(self.has_payload) * PAYLOAD
                 + u8::from(self.weighting.weighted) * WEIGHTED,
@@ -84,10 +87,11 @@ impl Header {
         })
     }
 
+    /// Returns `None` if the kind or the signature is not valid.
     pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Option<Self> {
-        let wire: Wire = bytemuck::pod_read_unaligned(bytes);
-        let Wire { kind, flags, view_number, contributors, key, round, signature, weight, .. } =
-            wire;
+        let raw: RawHeader = bytemuck::pod_read_unaligned(bytes);
+        let RawHeader { kind, flags, view_number, contributors, key, round, signature, weight, .. } =
+            raw;
         let kinds = [Kind::Push, Kind::Pull, Kind::Held, Kind::UpdateConfig];
         Some(Self {
             kind: kinds.into_iter().find(|&k| k as u8 == kind)?,
@@ -96,9 +100,9 @@ impl Header {
             round,
             signature: Signature::decode(signature)?,
             weighting: Weighting { weight, contributors, weighted: flags & WEIGHTED != 0 },
-            last: wire.last,
+            last: raw.last,
             has_payload: flags & PAYLOAD != 0,
-            packet_bytes: wire.packet_bytes,
+            packet_bytes: raw.packet_bytes,
         })
     }
 }

@@ -12,13 +12,13 @@ const FREE_BYTES_MAX: usize = 32 << 20;
 
 /// A buffer that stays alive and in place while any clone does.
 #[derive(Clone)]
-pub(crate) struct Block(Arc<Memory>);
+pub(crate) struct Block(Arc<BlockWords>);
 
-/// Words, so that the elements are aligned whatever their type.
-struct Memory(Box<[UnsafeCell<u64>]>);
+/// A block's memory. It is made of words, so that elements of any type are aligned.
+struct BlockWords(Box<[UnsafeCell<u64>]>);
 
 // SAFETY: the bytes are reached only through spans, whose users argue for their own access.
-unsafe impl Sync for Memory {}
+unsafe impl Sync for BlockWords {}
 
 impl Block {
     /// The first `len` bytes.
@@ -31,7 +31,8 @@ impl Block {
     }
 }
 
-/// Free blocks, by the logarithm of their size.
+/// Keeps free blocks for reuse. Their sizes are powers of two, and `free` is indexed by the
+/// logarithm.
 #[derive(Default)]
 pub(crate) struct Pool {
     free: Vec<Vec<Block>>,
@@ -39,6 +40,7 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
+    /// A block of at least `len` bytes. A reused one keeps its old contents.
     pub fn take(&mut self, len: usize) -> Result<Block, Fault> {
         let size = len.next_power_of_two().max(8);
         if let Some(block) = self.free.get_mut(size.ilog2() as usize).and_then(Vec::pop) {
@@ -49,10 +51,10 @@ impl Pool {
             kind: ErrorKind::System,
             what: format!("has no memory for a chunk of {len} bytes; {MEMORY_ADVICE}"),
         })?;
-        Ok(Block(Arc::new(Memory(words))))
+        Ok(Block(Arc::new(BlockWords(words))))
     }
 
-    /// Keeps the block if this was its last user.
+    /// Gives a block back. The pool keeps it if this was its last user, and there is room.
     pub fn release(&mut self, block: Block) {
         let size = block.size();
         if Arc::strong_count(&block.0) == 1 && self.free_bytes + size <= FREE_BYTES_MAX {

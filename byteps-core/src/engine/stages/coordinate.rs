@@ -1,4 +1,8 @@
-//! The COORDINATE stages: signals to the host's leader, and the leader's log back to every rank.
+//! The COORDINATE_REDUCE and COORDINATE_BROADCAST stages: signals go to the host's leader, and the
+//! leader's log comes back to every rank.
+//!
+//! This file moves them through the signal rings. `collective/host_log.rs` decides what the log
+//! says.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,6 +12,7 @@ use crate::plan::MemberId;
 use crate::shm::segment::Segment;
 use crate::wire::fault::Fault;
 
+/// The leader's index on its host.
 const LEADER: usize = 0;
 
 pub(in crate::engine) struct Coordinate {
@@ -15,20 +20,23 @@ pub(in crate::engine) struct Coordinate {
     /// The host's ranks, and this one's index among them.
     neighbours: Vec<MemberId>,
     me: usize,
-    /// Only the leader has one.
+    /// The log's state machine, which only the leader has.
     log: Option<HostLog>,
     unsent: VecDeque<Signal>,
-    /// The leader writes the same signals to everyone, so one count serves.
+    /// How many signals this rank has written. The leader writes the same ones to everyone, so one
+    /// count serves.
     written: u64,
+    /// How many signals this rank has read from each neighbour.
     read: Vec<u64>,
 }
 
 impl Coordinate {
     pub fn new(segment: Arc<Segment>, neighbours: Vec<MemberId>, me: usize, log: HostLog) -> Self {
-        let (log, read) = ((me == LEADER).then_some(log), vec![0; neighbours.len()]);
+        let log = (me == LEADER).then_some(log); let read = vec![0; neighbours.len()];
         Self { segment, neighbours, me, log, unsent: VecDeque::new(), written: 0, read }
     }
 
+    /// Queues a signal for the leader.
     pub fn signal(&mut self, signal: Signal) {
         self.unsent.push_back(signal);
     }
@@ -36,7 +44,7 @@ impl Coordinate {
     /// Brings signals to the leader. Returns whether any moved.
     pub fn poll(&mut self) -> Result<bool, Fault> {
         let Some(log) = &mut self.log else {
-            let (ring, before) = (&self.segment.control_block(self.me).to_leader, self.written);
+            let ring = &self.segment.control_block(self.me).to_leader; let before = self.written;
             while let Some(signal) = self.unsent.pop_front_if(|_| ring.has_room(self.written)) {
                 ring.write(&mut self.written, signal.encode());
             }
@@ -54,7 +62,8 @@ impl Coordinate {
                 moved = true;
             }
         }
-        // Its own come last: the others' may have lain in the rings for long.
+        // The leader's own signals come last, since the others' may have lain in the rings for
+        // long.
         while let Some(own) = self.unsent.pop_front() {
             log.handle_signal(self.neighbours[LEADER], own)?;
         }

@@ -1,8 +1,9 @@
 //! COORDINATE_REDUCE and REDUCE for small tensors in a job of one host.
 //!
-//! Such a tensor travels with the word that it is ready, as a *parcel* to every rank, and every rank
-//! folds all of them. That takes one trip between cores, where the log and a carrier take four.
-//! Parcels need no agreed order: one that comes early is copied aside, so it holds up no other.
+//! A rank sends such a tensor whole to every other rank, as an *eager message*, and every rank
+//! reduces all the messages itself. That takes one trip between cores, where the host's log and a
+//! carrier take four. The messages need no agreed order: one that comes early is copied aside, so
+//! it holds up no other.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -22,18 +23,21 @@ use crate::trace::stage::Event::{self, Ends, Enters, Moves, Starts};
 use crate::trace::stage::Stage::{Broadcast, CoordinateReduce, Reduce};
 use crate::wire::fault::Fault;
 
-/// A declared key and a round. A rank may be one round ahead of another, so the low bits do.
+/// What the messages of one operation have in common: the declared key and the round. A rank can be
+/// only one round ahead of another, so the round's low bits are enough.
 type MatchKey = (u32, u32);
 
+/// Set in a header's word for the length if data follows.
 const HAS_DATA: u64 = 1 << 63;
 
-/// The most parcels that one `poll` sends, and takes from each rank.
+/// The most messages that one `poll` sends, and takes from each rank.
 const BURST: usize = 16;
 
-/// Spare gatherings beyond this go back to the allocator.
+/// The most buffers of finished matches that are kept for reuse.
 const SPARE_MAX: usize = 1024;
 
-/// The meter counts them as one, since reading the clock takes about as long as such a fold.
+/// The stages that an operation passes when its last message comes. The meter counts them as one,
+/// since reading the clock takes about as long as such a reduction.
 const ARRIVAL: [Event; 6] = [
     Starts(CoordinateReduce),
     Moves(CoordinateReduce, Reduce),
@@ -46,41 +50,43 @@ const ARRIVAL: [Event; 6] = [
 #[derive(Clone, Copy)]
 struct EagerMessage {
     from: MemberId,
-    occasion: MatchKey,
+    match_key: MatchKey,
     signature: Signature,
     weighting: Weighting,
-    /// In the sender's ring; for this rank's own, in the tensor.
+    /// The data lies in the sender's ring, or for this rank's own message in its tensor.
     data: Span,
 }
 
-/// By rank.
-type Inputs = Vec<(Weighting, Span)>;
+/// x
+type EagerInputs = Vec<(Weighting, Span)>;
 
-/// The parcels of one occasion that have come so far.
-struct Gathering {
+/// The messages of one operation that have come so far.
+struct EagerMatch {
+    /// The first message's sender and signature, which the others must agree with.
     first: (MemberId, Signature),
     last: MemberId,
-    /// This rank's operation, and the poll in which it was sent.
+    /// This rank's operation, and the number of the poll in which its message was sent.
     own: Option<(NameId, u64)>,
     missing: usize,
-    inputs: Inputs,
-    /// Its capacity holds the data that was copied aside.
-    kept: Vec<u8>,
+    inputs: EagerInputs,
+    /// The data of messages that came early. It lies in the vector's spare capacity.
+    early_data: Vec<u8>,
 }
 
 pub(in crate::engine) struct Eager {
-    /// It keeps `rings` alive.
+    /// Keeps the memory of `rings` mapped.
     segment: Arc<Segment>,
     meter: Arc<Meter>,
     me: MemberId,
     capacity: usize,
-    /// By rank, with how many parcels this rank has read from each, or written to its own.
+    /// Each rank's ring, with how many messages this rank has read from it, or written to its own.
     rings: Vec<(EagerRing, u64)>,
-    room: u64,
+    /// How many messages this rank may have written before it must look at the receipts again.
+    write_limit: u64,
     polls: u64,
     unsent: Queue<NameId>,
-    gatherings: FxHashMap<MatchKey, Gathering>,
-    spare: Vec<(Inputs, Vec<u8>)>,
+    matches: FxHashMap<MatchKey, EagerMatch>,
+    spare: Vec<(EagerInputs, Vec<u8>)>,
     reducer: Reducer,
 }
 
@@ -93,10 +99,10 @@ impl Eager {
             segment,
             meter,
             me,
-            room: 0,
+            write_limit: 0,
             polls: 0,
             unsent: Queue::new(),
-            gatherings: FxHashMap::default(),
+            matches: FxHashMap::default(),
             spare: Vec::new(),
             reducer: Reducer::new(),
         }
@@ -112,15 +118,17 @@ impl Eager {
         self.unsent.push(operation.submission.priority, id);
     }
 
-    /// Takes note of a collective with another route, and fails if some rank has sent it eagerly.
+    /// Fails if some rank has sent an eager message for this operation, which takes another route
+    /// on this rank.
     pub fn check_no_rank_went_eager(&self, operation: &Operation) -> Result<(), Fault> {
-        match self.gatherings.get(&occasion(operation)) {
-            Some(gathering) => check(operation, gathering.first),
+        match self.matches.get(&match_key(operation)) {
+            Some(matched) => check_against_message(operation, matched.first),
             None => Ok(()),
         }
     }
 
-    /// Returns whether any parcel moved.
+    /// Sends and receives messages, and finishes the operations that have all of theirs. Returns
+    /// whether any message moved.
     pub fn poll(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
         self.polls += 1;
         let mut sent = 0;
@@ -130,18 +138,18 @@ impl Eager {
             && let Some(id) = self.unsent.pop()
         {
             let own = self.send(&operations[id]);
-            self.gather(own, Some(id), operations)?;
+            self.accept(own, Some(id), operations)?;
             sent += 1;
         }
         let mut has_received = false;
         for from in self.segment.others(self.me) {
             for _ in 0..BURST {
-                // A rank that is catching up leaves early parcels where they are. That holds their
+                // A rank that is catching up leaves early messages where they are. That holds their
                 // sender back, so little is copied aside.
                 let is_due =
-                    |eager_message: &EagerMessage| sent == 0 || self.is_awaited(eager_message);
-                let Some(eager_message) = self.peek(from)?.filter(is_due) else { break };
-                self.gather(eager_message, None, operations)?;
+                    |message: &EagerMessage| sent == 0 || self.is_awaited(message);
+                let Some(message) = self.peek(from)?.filter(is_due) else { break };
+                self.accept(message, None, operations)?;
                 let (ring, read) = &mut self.rings[from];
                 if ring.finish(self.me, read) {
                     self.segment.wake([from].into_iter());
@@ -155,30 +163,30 @@ impl Eager {
         Ok(sent > 0 || has_received)
     }
 
-    fn is_awaited(&self, eager_message: &EagerMessage) -> bool {
-        self.gatherings.contains_key(&eager_message.occasion)
+    fn is_awaited(&self, message: &EagerMessage) -> bool {
+        self.matches.contains_key(&message.match_key)
     }
 
     fn has_room(&mut self) -> bool {
         let (ring, written) = self.rings[self.me];
-        if written == self.room {
-            self.room = self
+        if written == self.write_limit { self.write_limit = self
                 .segment
                 .others(self.me)
                 .map(|reader| ring.write_limit(reader))
                 .min()
                 .unwrap_or(u64::MAX);
         }
-        written < self.room
+        written < self.write_limit
     }
 
+    /// Writes an operation's message to this rank's ring, which must have room.
     fn send(&mut self, operation: &Operation) -> EagerMessage {
-        let (signature, occasion) = (operation.submission.signature, occasion(operation));
+        let (signature, match_key) = (operation.submission.signature, match_key(operation));
         let part = if signature.rule == Rule::Gather { self.me } else { 0 };
         let (weighting, data) = (operation.weighting(part), operation.source_chunk(part));
         let [bytes, kind, codec_tag] = signature.encode();
-        let tag = [
-            u64::from(occasion.0) | u64::from(occasion.1) << 32,
+        let header = [
+            u64::from(match_key.0) | u64::from(match_key.1) << 32,
             bytes | if weighting.has_data() { HAS_DATA } else { 0 },
             kind,
             codec_tag,
@@ -187,16 +195,17 @@ impl Eager {
         let sent = if weighting.has_data() { data } else { Span::EMPTY };
         let (ring, written) = &mut self.rings[self.me];
         // SAFETY: this is the rank's own ring, there is room, and the operation is running.
-        unsafe { ring.write(written, tag, sent) };
-        // Counted while the parcel is on its way.
+        unsafe { ring.write(written, header, sent) };
+        // Counted while the message is on its way.
         operation.trace_all(0..operation.partition.parts(), &[Enters(CoordinateReduce)]);
         self.meter.copied_bytes.add(sent.len() as u64);
-        EagerMessage { from: self.me, occasion, signature, weighting, data }
+        EagerMessage { from: self.me, match_key, signature, weighting, data }
     }
 
+    /// The next message in the ring of rank `from`, which stays there.
     fn peek(&self, from: MemberId) -> Result<Option<EagerMessage>, Fault> {
         let (ring, read) = self.rings[from];
-        let Some([occasion, sent, kind, codec_tag, weight]): Option<EagerHeader> = ring.peek(read)
+        let Some([match_key, sent, kind, codec_tag, weight]): Option<EagerHeader> = ring.peek(read)
         else {
             return Ok(None);
         };
@@ -207,105 +216,108 @@ impl Eager {
         let (weight, contributors) = (f64::from_bits(weight), (sent & HAS_DATA != 0).into());
         Ok(Some(EagerMessage {
             from,
-            occasion: (occasion as u32, (occasion >> 32) as u32),
+            match_key: (match_key as u32, (match_key >> 32) as u32),
             signature,
             weighting: Weighting { weight, contributors, weighted: false },
             data: ring.data(read, signature.bytes as usize),
         }))
     }
 
-    /// `own` is the operation, if the parcel is this rank's.
-    fn gather(
+    /// Adds a message to its match, and reduces the match if that completes it. `own` is the
+    /// operation, if the message is this rank's.
+    fn accept(
         &mut self,
-        eager_message: EagerMessage,
+        message: EagerMessage,
         own: Option<NameId>,
         operations: &mut Operations,
     ) -> Result<(), Fault> {
-        let (EagerMessage { from, signature, weighting, data, .. }, ranks) =
-            (eager_message, self.rings.len());
-        // A buffer that will be kept as a spare must suit any parcel.
-        let room = if self.gatherings.len() < SPARE_MAX { self.capacity } else { data.len() };
-        let mut entry = match self.gatherings.entry(eager_message.occasion) {
+        let EagerMessage { from, signature, weighting, data, .. } = message;
+let ranks = self.rings.len();
+        // A buffer that will be kept as a spare must suit any message.
+        let room = if self.matches.len() < SPARE_MAX { self.capacity } else { data.len() };
+        let mut entry = match self.matches.entry(message.match_key) {
             Entry::Occupied(entry) => entry,
             Entry::Vacant(entry) => {
                 if from != self.me
-                    && let Some(id) = operations.running(eager_message.occasion.0)
-                    && occasion(&operations[id]) == eager_message.occasion
+                    && let Some(id) = operations.running(message.match_key.0)
+                    && match_key(&operations[id]) == message.match_key
                 {
-                    check(&operations[id], (from, signature))?;
+                    check_against_message(&operations[id], (from, signature))?;
                 }
-                let (mut inputs, mut kept) = self.spare.pop().unwrap_or_default();
+                let (mut inputs, mut early_data) = self.spare.pop().unwrap_or_default();
                 inputs.resize(ranks, (weighting, data));
-                kept.reserve(ranks * room);
+                early_data.reserve(ranks * room);
                 let first = (from, signature);
-                entry.insert_entry(Gathering {
+                entry.insert_entry(EagerMatch {
                     first,
                     last: from,
                     own: None,
                     missing: ranks,
                     inputs,
-                    kept,
+                    early_data,
                 })
             }
         };
-        let gathering = entry.get_mut();
-        Fault::check_agreement(eager_message.occasion.0, gathering.first, (from, signature))?;
-        gathering.inputs[from] = (weighting, data);
-        // What lies in a ring when this rank sends its own came before it.
-        if gathering.own.is_none_or(|(_, sent_in)| sent_in != self.polls) {
-            gathering.last = from;
+        let matched = entry.get_mut();
+        Fault::check_agreement(message.match_key.0, matched.first, (from, signature))?;
+        matched.inputs[from] = (weighting, data);
+        // A message that is found in the poll that sent this rank's own was there before it.
+        if matched.own.is_none_or(|(_, sent_in)| sent_in != self.polls) {
+            matched.last = from;
         }
-        gathering.own = gathering.own.or(own.map(|id| (id, self.polls)));
-        gathering.missing -= 1;
-        if gathering.missing == 0 {
-            let (id, _) = gathering
+        matched.own = matched.own.or(own.map(|id| (id, self.polls)));
+        matched.missing -= 1;
+        if matched.missing == 0 {
+            let (id, _) = matched
                 .own
                 .ok_or_else(|| Fault::protocol_violation(from, "a parcel out of turn"))?;
-            let gathering = entry.remove();
-            self.fold(id, &gathering, operations);
+            let matched = entry.remove();
+            self.reduce(id, &matched, operations);
             if self.spare.len() < SPARE_MAX {
-                self.spare.push((gathering.inputs, gathering.kept));
+                self.spare.push((matched.inputs, matched.early_data));
             }
         } else if from != self.me && weighting.has_data() {
-            let kept = Span::new(gathering.kept.as_mut_ptr(), gathering.kept.capacity());
-            let place = kept.slice(from * data.len()..(from + 1) * data.len());
-            // SAFETY: the parcel is not finished, and `kept` stays where it is until the fold.
-            unsafe { place.copy_from(data) };
-            gathering.inputs[from].1 = place;
+            let early_data = Span::new(matched.early_data.as_mut_ptr(), matched.early_data.capacity());
+            let slot = early_data.slice(from * data.len()..(from + 1) * data.len());
+            // SAFETY: the message is still in its ring, and `early_data` stays where it is until
+            // the reduction.
+            unsafe { slot.copy_from(data) };
+            matched.inputs[from].1 = slot;
         }
         Ok(())
     }
 
-    fn fold(&mut self, id: NameId, gathering: &Gathering, operations: &mut Operations) {
+    fn reduce(&mut self, id: NameId, matched: &EagerMatch, operations: &mut Operations) {
         let operation = &mut operations[id];
         let (signature, parts) = (operation.submission.signature, operation.partition.parts());
         let how = (signature.dtype, signature.rule.combine(), Extent::Job);
         // A gather has one part per rank, and anything else has one part.
-        for (part, inputs) in gathering.inputs.chunks(self.rings.len() / parts).enumerate() {
-            // SAFETY: each input is in the running operation's tensor, in `kept`, or in a parcel
-            // that is not finished.
+        for (part, inputs) in matched.inputs.chunks(self.rings.len() / parts).enumerate() {
+            // SAFETY: each input is in the running operation's tensor, in `early_data`, or in a
+            // message that is still in its ring.
             operation.result = unsafe {
                 self.reducer.fold(how, inputs.iter().copied(), operation.chunk(part), &[])
             };
         }
         self.meter.count(parts, &[Ends(CoordinateReduce)]);
         operation.write_all(0..parts, &ARRIVAL);
-        operation.last = gathering.last as u32;
+        operation.last = matched.last as u32;
         operations.finish_parts(id, parts);
     }
 }
 
-fn occasion(operation: &Operation) -> MatchKey {
+fn match_key(operation: &Operation) -> MatchKey {
     (operation.declaration.key, operation.round as u32)
 }
 
-/// Ranks that disagree may take different routes. Whoever sends no parcel still gets the others'.
-fn check(own: &Operation, eager_message: (MemberId, Signature)) -> Result<(), Fault> {
+/// Checks this rank's operation against a neighbour's message for it. Ranks that disagree may take
+/// different routes, and a rank that sends no message still gets the others'.
+fn check_against_message(own: &Operation, message: (MemberId, Signature)) -> Result<(), Fault> {
     let declared = own.declaration.key;
-    Fault::check_agreement(declared, (own.rank, own.submission.signature), eager_message)?;
+    Fault::check_agreement(declared, (own.rank, own.submission.signature), message)?;
     match own.submission.device {
         Some(_) => {
-            Err(Fault::Misplaced { declared, on_device: own.rank, on_host: eager_message.0 })
+            Err(Fault::Misplaced { declared, on_device: own.rank, on_host: message.0 })
         }
         None => Ok(()),
     }

@@ -1,4 +1,4 @@
-//! From this machine's clock to the coordinator's.
+//! Converts times from this machine's clock to the coordinator's.
 //!
 //! The coordinator reads its clock after it was asked and before its answer comes, so each round
 //! trip bounds the *offset*, its clock less ours, from both sides. The estimate is the middle of
@@ -36,6 +36,8 @@ impl Origin {
         }
     }
 
+    /// The coordinator's answer to a rank that asked for the time at `asked_at`, on that rank's
+    /// clock.
     pub fn read(&self, asked_at: Nanoseconds) -> ClockReading {
         ClockReading { asked_at, read_at: now(), origin: self.at, job: self.job }
     }
@@ -44,13 +46,13 @@ impl Origin {
 /// What the offset can have been at one time. The arithmetic saturates, since a peer's numbers are
 /// in it.
 #[derive(Clone, Copy)]
-struct Bounds {
+struct OffsetBounds {
     at: Nanoseconds,
     low: Nanoseconds,
     high: Nanoseconds,
 }
 
-impl Bounds {
+impl OffsetBounds {
     fn of(reading: &ClockReading, answered_at: Nanoseconds) -> Self {
         let less = |ours| reading.read_at.saturating_sub(ours);
         Self { at: answered_at, low: less(answered_at), high: less(reading.asked_at) }
@@ -61,7 +63,8 @@ impl Bounds {
         Self { at, low: self.low.saturating_sub(drift), high: self.high.saturating_add(drift) }
     }
 
-    /// Zero if that is possible, so that ranks on the coordinator's own clock are exact.
+    /// The best guess of the offset. It is zero if the bounds allow that, so that ranks on the
+    /// coordinator's own clock are exact.
     fn offset(self) -> Nanoseconds {
         if self.low <= 0 && 0 <= self.high { 0 } else { self.low.midpoint(self.high) }
     }
@@ -71,25 +74,27 @@ impl Bounds {
     }
 }
 
-/// Give it readings, `advance` it past the times in hand, and `convert` those.
-pub(super) struct Clock {
+/// An estimate of the coordinator's clock. Give it readings, `advance` it past the times in hand,
+/// and `convert` those.
+pub(super) struct ClockEstimate {
     origin: Nanoseconds,
-    latest: Bounds,
+    latest: OffsetBounds,
     /// The ends of the stretch of time that is being converted.
-    from: Bounds,
-    to: Bounds,
+    from: OffsetBounds,
+    to: OffsetBounds,
 }
 
-impl Clock {
+impl ClockEstimate {
     pub fn new(reading: &ClockReading, answered_at: Nanoseconds) -> Self {
-        let latest = Bounds::of(reading, answered_at);
+        let latest = OffsetBounds::of(reading, answered_at);
         Self { origin: reading.origin, latest, from: latest, to: latest }
     }
 
     pub fn handle_reading(&mut self, reading: &ClockReading, answered_at: Nanoseconds) {
-        let (old, new) = (self.latest.moved_to(answered_at), Bounds::of(reading, answered_at));
-        let both = Bounds { low: old.low.max(new.low), high: old.high.min(new.high), ..new };
-        // They contradict each other if a clock has stood still, as in a suspended machine.
+        let (old, new) = (self.latest.moved_to(answered_at), OffsetBounds::of(reading, answered_at));
+        let both = OffsetBounds { low: old.low.max(new.low), high: old.high.min(new.high), ..new };
+        // The old and the new bounds contradict each other if a clock has stood still, as in a
+        // suspended machine.
         self.latest = if both.low <= both.high { both } else { new };
     }
 
@@ -131,7 +136,7 @@ mod tests {
         (ClockReading { asked_at: at, read_at, origin: 0, job: 0 }, at + (out + back) * MICROSECOND)
     }
 
-    fn compare(clock: &mut Clock, theirs: Theirs, at: i64, delays: &[(i64, i64)]) {
+    fn compare(clock: &mut ClockEstimate, theirs: Theirs, at: i64, delays: &[(i64, i64)]) {
         delays.iter().fold(at, |at, &delay| {
             let (reading, answered_at) = trip(theirs, at, delay);
             clock.handle_reading(&reading, answered_at);
@@ -140,15 +145,15 @@ mod tests {
         clock.advance(at);
     }
 
-    fn started(theirs: Theirs, delays: &[(i64, i64)]) -> Clock {
+    fn started(theirs: Theirs, delays: &[(i64, i64)]) -> ClockEstimate {
         let (reading, answered_at) = trip(theirs, HOUR, (5000, 5000));
-        let mut clock = Clock::new(&reading, answered_at);
+        let mut clock = ClockEstimate::new(&reading, answered_at);
         compare(&mut clock, theirs, answered_at, delays);
         clock
     }
 
     #[track_caller]
-    fn assert_within(clock: &Clock, theirs: Theirs, at: i64, microseconds: i64) {
+    fn assert_within(clock: &ClockEstimate, theirs: Theirs, at: i64, microseconds: i64) {
         let wrong = (clock.convert(at) - theirs(at)).abs();
         assert!(wrong <= microseconds * MICROSECOND && wrong <= clock.error(), "{wrong} ns off");
     }

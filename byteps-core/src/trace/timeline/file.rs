@@ -14,12 +14,13 @@ const ENDING: &str = "\n]}\n";
 
 pub(super) struct TraceFile {
     file: File,
-    /// Where the ending is.
+    /// The offset of `ENDING`, where the next addition goes.
     end: u64,
 }
 
 impl TraceFile {
-    /// `events` holds at least one, so that every addition can begin with a comma.
+    /// Replaces the file at `path`. `events` must hold at least one event, so that every addition
+    /// can begin with a comma.
     pub fn create(path: &Path, about: &Value, events: &str) -> io::Result<Self> {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         // A new file and not an emptied one, since an earlier job may still be writing to that.
@@ -32,7 +33,8 @@ impl TraceFile {
         Ok(file)
     }
 
-    /// On a failure, such as a full disk, the file is put back as it was.
+    /// Adds `text` to the list of events. On a failure, such as a full disk, the file is put back
+    /// as it was.
     pub fn append(&mut self, text: &str) -> io::Result<()> {
         let written = self.file.write_all_at([text, ENDING].concat().as_bytes(), self.end);
         if written.is_ok() {

@@ -21,10 +21,10 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use self::clock::{Clock, Nanoseconds};
+use self::clock::{ClockEstimate, Nanoseconds};
 pub(crate) use self::clock::{Origin, now};
 use self::file::TraceFile;
-use self::recorder::Batch;
+use self::recorder::RecordBatch;
 pub(crate) use self::recorder::{Recorder, TraceHandle};
 use self::tracks::Tracks;
 use crate::error::{Error, ErrorKind, Result};
@@ -43,10 +43,11 @@ const RECORDS_PER_WRITE: usize = 4096;
 const ROUND_TRIPS: usize = 8;
 const ROUND_TRIP_MAX: Duration = Duration::from_millis(500);
 
+/// Where the user wants timelines, and for which steps.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub directory: PathBuf,
-    /// A tensor's step is its own count of uses, from 1.
+    /// The steps to trace. A tensor's step is its own count of uses, from 1.
     pub steps: RangeInclusive<u64>,
 }
 
@@ -64,7 +65,7 @@ impl Settings {
     }
 }
 
-/// The thread that writes. Dropping it waits until the file is complete.
+/// The thread that writes a rank's timeline. Dropping it waits until the file is complete.
 pub(crate) struct Timeline {
     pub recorder: Recorder,
     thread: Option<JoinHandle<()>>,
@@ -85,12 +86,12 @@ impl Timeline {
             let what = format!("cannot write its timeline to {path:?} (BYTEPS_TRACE_DIR): {cause}");
             Fault::Failed { kind, what }
         };
-        let line = Line { control, readings };
-        let (first, answered_at) = line
+        let clock_link = ClockLink { control, readings };
+        let (first, answered_at) = clock_link
             .ask(Duration::MAX)
             .ok_or_else(|| failed(ErrorKind::PeerLost, io::Error::other("the job has ended")))?;
-        let mut clock = Clock::new(&first, answered_at);
-        line.compare(&mut clock, now());
+        let mut clock = ClockEstimate::new(&first, answered_at);
+        clock_link.compare(&mut clock, now());
 
         let about = json!({
             // As text, since readers of JSON round large numbers.
@@ -105,16 +106,16 @@ impl Timeline {
         let file = file.map_err(|cause| failed(ErrorKind::Config, cause))?;
 
         let recorder = Recorder::new(settings.steps.clone());
-        let writer = Writer {
+        let writer = TimelineWriter {
             rank,
             path: path.clone(),
-            line,
+            clock_link,
             clock,
             tracks: Tracks::new(rank),
             file,
             left_out: 0,
         };
-        let (source, first_step) = (recorder.clone(), *settings.steps.start());
+        let source = recorder.clone(); let first_step = *settings.steps.start();
         let thread = thread::Builder::new().name("byteps-timeline".into());
         let thread = thread.spawn(move || writer.run(&source, first_step));
         let thread = thread.map_err(|cause| failed(ErrorKind::System, cause))?;
@@ -125,45 +126,47 @@ impl Timeline {
 impl Drop for Timeline {
     fn drop(&mut self) {
         self.recorder.close();
-        self.thread.take().into_iter().for_each(|thread| drop(thread.join()));
+        if let Some(thread) = self.thread.take() { let _ = thread.join(); }
     }
 }
 
-/// The way to the coordinator's clock.
-struct Line {
+/// Asks the coordinator for readings of its clock.
+struct ClockLink {
     control: ControlSender,
     readings: Receiver<ClockReading>,
 }
 
-impl Line {
-    /// A reading and when it came. Late answers to earlier calls are passed over.
-    fn ask(&self, patience: Duration) -> Option<(ClockReading, Nanoseconds)> {
+impl ClockLink {
+    /// Asks for one reading, and returns it with the time at which it came. Late answers to earlier
+    /// calls are skipped.
+    fn ask(&self, timeout: Duration) -> Option<(ClockReading, Nanoseconds)> {
         let asked_at = now();
         self.control.send(Request::Clock(asked_at));
-        let mut answers = std::iter::from_fn(|| self.readings.recv_timeout(patience).ok());
+        let mut answers = std::iter::from_fn(|| self.readings.recv_timeout(timeout).ok());
         answers.find(|reading| reading.asked_at == asked_at).map(|reading| (reading, now()))
     }
 
-    /// Prepares `clock` for the times up to `until`.
-    fn compare(&self, clock: &mut Clock, until: Nanoseconds) {
+    /// Updates `clock` with a few round trips, so that it can convert the times up to `until`.
+    fn compare(&self, clock: &mut ClockEstimate, until: Nanoseconds) {
         let answers = std::iter::from_fn(|| self.ask(ROUND_TRIP_MAX)).take(ROUND_TRIPS);
         answers.for_each(|(reading, answered_at)| clock.handle_reading(&reading, answered_at));
         clock.advance(until);
     }
 }
 
-struct Writer {
+struct TimelineWriter {
     rank: usize,
     path: PathBuf,
-    line: Line,
-    clock: Clock,
+    clock_link: ClockLink,
+    clock: ClockEstimate,
     tracks: Tracks,
     file: TraceFile,
     left_out: u64,
 }
 
-impl Writer {
-    /// A timeline that cannot be written is no reason to end a job, so that is only a warning.
+impl TimelineWriter {
+    /// The thread's main loop. A timeline that cannot be written is no reason to end a job, so that
+    /// is only a warning.
     fn run(mut self, recorder: &Recorder, first_step: u64) {
         let written = self.write_all(recorder);
         recorder.close();
@@ -179,10 +182,10 @@ impl Writer {
     }
 
     fn write_all(&mut self, recorder: &Recorder) -> io::Result<()> {
-        let mut batch = Batch::default();
+        let mut batch = RecordBatch::default();
         while !batch.is_last {
             recorder.take(&mut batch);
-            self.line.compare(&mut self.clock, batch.until);
+            self.clock_link.compare(&mut self.clock, batch.until);
             if let Some(first) = batch.records.first() {
                 self.write_counters(batch.left_out, self.clock.convert(first.at));
             }
@@ -196,7 +199,8 @@ impl Writer {
         self.file.append(&self.tracks.take_text())
     }
 
-    /// Says how far the events from `at` on can be trusted.
+    /// Writes the counters that say how far the events from `at` on can be trusted: the clock's
+    /// error, and how many operations were left out.
     fn write_counters(&mut self, left_out: u64, at: Nanoseconds) {
         self.tracks.count("clock error", "us", self.clock.error() as f64 / 1e3, at);
         if left_out == 0 {

@@ -13,35 +13,39 @@ use crate::trace::stage::Event;
 /// under way go on, so that every chunk in the timeline has all its stages.
 pub(super) const BACKLOG_MAX: usize = 1 << 20;
 
-/// One use of a tensor.
-pub(super) struct Subject {
+/// Identifies one operation in the timeline.
+pub(super) struct TracedOperation {
     pub name: Name,
     pub declared: u32,
     pub step: u64,
 }
 
-pub(super) struct Record {
-    pub subject: Arc<Subject>,
+/// One event of one chunk.
+pub(super) struct ChunkRecord {
+    pub operation: Arc<TracedOperation>,
     pub part: usize,
     pub event: Event,
     pub at: Nanoseconds,
 }
 
+/// The records that the writer thread takes at one time.
 #[derive(Default)]
-pub(super) struct Batch {
-    /// In order of time, none later than `until`.
-    pub records: Vec<Record>,
+pub(super) struct RecordBatch {
+    /// The records in order of time. None is later than `until`.
+    pub records: Vec<ChunkRecord>,
     pub until: Nanoseconds,
+    /// How many operations were not traced, because the writer had fallen behind.
     pub left_out: u64,
     pub is_last: bool,
 }
 
+/// Passes events from the engine to the writer thread. Clones share one batch.
 #[derive(Clone)]
-pub(crate) struct Recorder(Arc<Shared>);
+pub(crate) struct Recorder(Arc<RecorderState>);
 
-struct Shared {
+struct RecorderState {
     steps: RangeInclusive<u64>,
-    batch: Mutex<Batch>,
+    batch: Mutex<RecordBatch>,
     /// Tells the writer of a batch's first record, and of the end.
     changed: Condvar,
 }
@@ -49,15 +53,16 @@ struct Shared {
 /// Where the events of one traced operation go.
 pub(crate) struct TraceHandle {
     recorder: Recorder,
-    subject: Arc<Subject>,
+    operation: Arc<TracedOperation>,
 }
 
 impl Recorder {
     pub(super) fn new(steps: RangeInclusive<u64>) -> Self {
-        Self(Arc::new(Shared { steps, batch: Mutex::default(), changed: Condvar::new() }))
+        Self(Arc::new(RecorderState { steps, batch: Mutex::default(), changed: Condvar::new() }))
     }
 
-    /// `None` if the operation does not belong in the timeline. `round` counts from zero.
+    /// Starts to trace an operation, or returns `None` if it does not belong in the timeline.
+    /// `round` counts from zero.
     #[cold]
     pub fn begin(&self, name: &Name, declared: u32, round: u64) -> Option<Box<TraceHandle>> {
         let step = Some(round + 1).filter(|step| self.0.steps.contains(step))?;
@@ -66,8 +71,8 @@ impl Recorder {
             batch.left_out += 1;
             return None;
         }
-        let subject = Arc::new(Subject { name: name.clone(), declared, step });
-        Some(Box::new(TraceHandle { recorder: self.clone(), subject }))
+        let operation = Arc::new(TracedOperation { name: name.clone(), declared, step });
+        Some(Box::new(TraceHandle { recorder: self.clone(), operation }))
     }
 
     /// Ends the timeline now. Later events are dropped.
@@ -76,10 +81,11 @@ impl Recorder {
         self.0.changed.notify_all();
     }
 
-    /// Waits for a record or the end, and gives all that is new in exchange for a spent batch.
-    pub(super) fn take(&self, spent: &mut Batch) {
+    /// Waits for a record or for the end, and moves all that is new into `spent`, whose allocation
+    /// is reused.
+    pub(super) fn take(&self, spent: &mut RecordBatch) {
         spent.records.clear();
-        let is_idle = |batch: &mut Batch| batch.records.is_empty() && !batch.is_last;
+        let is_idle = |batch: &mut RecordBatch| batch.records.is_empty() && !batch.is_last;
         let batch = self.0.changed.wait_while(lock(&self.0.batch), is_idle);
         let mut batch = batch.unwrap_or_else(PoisonError::into_inner);
         std::mem::swap(&mut batch.records, &mut spent.records);
@@ -87,7 +93,7 @@ impl Recorder {
         spent.left_out = std::mem::take(&mut batch.left_out);
     }
 
-    /// Returns early at the end.
+    /// Sleeps for `length`, or until the timeline is closed.
     pub(super) fn pause(&self, length: Duration) {
         drop(
             self.0.changed.wait_timeout_while(lock(&self.0.batch), length, |batch| !batch.is_last),
@@ -97,12 +103,12 @@ impl Recorder {
 
 impl TraceHandle {
     pub fn record(&self, part: usize, event: Event) {
-        let Shared { batch, changed, .. } = &*self.recorder.0;
+        let RecorderState { batch, changed, .. } = &*self.recorder.0;
         let mut batch = lock(batch);
         if batch.is_last {
             return;
         }
-        batch.records.push(Record { subject: self.subject.clone(), part, event, at: now() });
+        batch.records.push(ChunkRecord { operation: self.operation.clone(), part, event, at: now() });
         if batch.records.len() == 1 {
             drop(batch);
             changed.notify_all();

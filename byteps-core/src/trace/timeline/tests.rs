@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::recorder::{BACKLOG_MAX, Batch, Recorder};
+use super::recorder::{BACKLOG_MAX, RecordBatch, Recorder};
 use super::tracks::Tracks;
 use crate::plan::Name;
 use crate::trace::stage::Event::{Ends, Enters, Moves, Starts};
@@ -14,7 +14,7 @@ fn name() -> Name {
 
 #[test]
 fn a_writer_that_falls_behind_costs_whole_operations_and_no_more_memory() {
-    let (recorder, name, mut batch) = (Recorder::new(1..=9), name(), Batch::default());
+    let (recorder, name, mut batch) = (Recorder::new(1..=9), name(), RecordBatch::default());
     let trace_handle = recorder.begin(&name, 0, 0).unwrap();
     (0..BACKLOG_MAX).for_each(|part| trace_handle.record(part, Enters(Push)));
     assert!(recorder.begin(&name, 0, 1).is_none());
@@ -27,7 +27,7 @@ fn a_writer_that_falls_behind_costs_whole_operations_and_no_more_memory() {
 #[test]
 fn a_chunk_that_is_called_to_broadcast_early_still_has_its_stages_in_order() {
     let (recorder, mut batch, mut tracks) =
-        (Recorder::new(1..=1), Batch::default(), Tracks::new(0));
+        (Recorder::new(1..=1), RecordBatch::default(), Tracks::new(0));
     let trace_handle = recorder.begin(&name(), 0, 0).unwrap();
     for event in [
         Enters(Reduce),

@@ -1,10 +1,10 @@
-//! From a rank's events to the slices on its tracks, in Chrome's trace format.
+//! Turns a rank's events into the slices on its tracks, in Chrome's trace format.
 //!
 //! A rank is a process and a queue is a thread. Viewers refuse slices that overlap on a thread, and
-//! thousands of chunks may be in a queue at once. So a slice is the end of a chunk's stay: from when
-//! it entered or the chunk before it left, whichever is later, until it leaves. The slices of a
-//! track then cover the time in which its queue was not empty, and each says how long its whole
-//! stay was. A flow joins the slices of one chunk.
+//! thousands of chunks may be in a queue at once. So a slice is the end of a chunk's *span*, its
+//! time in that queue: from when it entered or the chunk before it left, whichever is later, until
+//! it leaves. The slices of a track then cover the time in which its queue was not empty, and each
+//! says how long its whole span was. A flow joins the slices of one chunk.
 
 use std::fmt::{self, Write};
 use std::sync::Arc;
@@ -13,17 +13,17 @@ use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
 use super::clock::Nanoseconds;
-use super::recorder::{Record, Subject};
+use super::recorder::{ChunkRecord, TracedOperation};
 use crate::plan::Key;
 use crate::trace::stage::{Event, Stage};
 
 /// Events are at least this far apart, and slices half as far, so that no viewer's rounding or
 /// sorting can change their order.
-const TICK: Nanoseconds = 10;
+const EVENT_GAP: Nanoseconds = 10;
 
 /// A chunk's time in one queue.
-struct Stay {
-    subject: Arc<Subject>,
+struct StageSpan {
+    operation: Arc<TracedOperation>,
     part: usize,
     stage: Stage,
     entered_at: Nanoseconds,
@@ -32,9 +32,9 @@ struct Stay {
     is_first: bool,
 }
 
-/// Why a stay is over.
+/// Why a span is over.
 #[derive(Clone, Copy, PartialEq)]
-enum Exit {
+enum SpanEnd {
     Moved,
     Done,
     CutOff,
@@ -42,7 +42,7 @@ enum Exit {
 
 pub(super) struct Tracks {
     rank: usize,
-    stays: FxHashMap<Key, Stay>,
+    spans: FxHashMap<Key, StageSpan>,
     /// For each queue that has a track, when the last chunk left it.
     left_at: FxHashMap<usize, Nanoseconds>,
     /// Each declared key's name, as a JSON string.
@@ -57,7 +57,7 @@ fn pid(rank: usize) -> usize {
     (rank + 1) * 100
 }
 
-/// The events that name a rank.
+/// The metadata events that name a rank in a viewer.
 pub(super) fn process(rank: usize, name: &str) -> String {
     describe("process", pid(rank), pid(rank), name)
 }
@@ -70,8 +70,7 @@ fn describe(kind: &str, pid: usize, tid: usize, name: &str) -> String {
 
 impl Tracks {
     pub fn new(rank: usize) -> Self {
-        let (stays, left_at, names, text) = Default::default();
-        Self { rank, stays, left_at, names, flows: 0, now: 0, text }
+        Self { rank, spans: FxHashMap::default(), left_at: FxHashMap::default(), names: FxHashMap::default(), flows: 0, now: 0, text: String::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -83,52 +82,54 @@ impl Tracks {
         std::mem::take(&mut self.text)
     }
 
+    /// The time to show for an event at `at`, which is at least `EVENT_GAP` after the one before.
     fn tick(&mut self, at: Nanoseconds) -> Nanoseconds {
-        self.now = at.max(self.now + TICK);
+        self.now = at.max(self.now + EVENT_GAP);
         self.now
     }
 
-    pub fn handle(&mut self, record: &Record, at: Nanoseconds) {
-        let Record { ref subject, part, event, .. } = *record;
-        let key = Key::new(subject.declared, part);
+    /// Takes one event, whose time on the coordinator's clock is `at`.
+    pub fn handle(&mut self, record: &ChunkRecord, at: Nanoseconds) {
+        let ChunkRecord { ref operation, part, event, .. } = *record;
+        let key = Key::new(operation.declared, part);
         let stage = match event {
             Event::Starts(stage) | Event::Moves(stage, _) | Event::Ends(stage) => stage,
             Event::Enters(stage) => {
                 self.flows += 1;
                 let flow = (self.rank as u64) << 44 | self.flows;
-                let (subject, entered_at) = (subject.clone(), self.tick(at));
+                let operation = operation.clone(); let entered_at = self.tick(at);
                 let started_at = None;
-                let stay =
-                    Stay { subject, part, stage, entered_at, started_at, flow, is_first: true };
-                self.stays.insert(key, stay);
+                let span =
+                    StageSpan { operation, part, stage, entered_at, started_at, flow, is_first: true };
+                self.spans.insert(key, span);
                 return;
             }
         };
-        let Some(mut stay) = self.stays.remove(&key) else { return };
-        // The host's log can call a chunk to BROADCAST before this rank has noticed that its share
-        // of REDUCE is over. Then the chunk catches up, and the late news is passed over.
-        if stage as usize > stay.stage as usize {
-            stay = self.move_on(stay, stage, at);
+        let Some(mut span) = self.spans.remove(&key) else { return };
+        // The host's log can call a chunk to BROADCAST before this rank has noticed that its part
+        // in REDUCE is over. Then the chunk catches up, and the late news is passed over.
+        if stage as usize > span.stage as usize {
+            span = self.move_on(span, stage, at);
         }
         match event {
-            _ if stage as usize != stay.stage as usize => {}
-            Event::Moves(_, next) => stay = self.move_on(stay, next, at),
-            Event::Ends(_) => return self.write_slice(&stay, Exit::Done, at),
-            _ => stay.started_at = Some(self.tick(at)),
+            _ if stage as usize != span.stage as usize => {}
+            Event::Moves(_, next) => span = self.move_on(span, next, at),
+            Event::Ends(_) => { self.write_slice(&span, SpanEnd::Done, at); return; }
+            _ => span.started_at = Some(self.tick(at)),
         }
-        self.stays.insert(key, stay);
+        self.spans.insert(key, span);
     }
 
-    fn move_on(&mut self, stay: Stay, stage: Stage, at: Nanoseconds) -> Stay {
-        self.write_slice(&stay, Exit::Moved, at);
-        Stay { stage, entered_at: self.now, started_at: None, is_first: false, ..stay }
+    fn move_on(&mut self, span: StageSpan, stage: Stage, at: Nanoseconds) -> StageSpan {
+        self.write_slice(&span, SpanEnd::Moved, at);
+        StageSpan { stage, entered_at: self.now, started_at: None, is_first: false, ..span }
     }
 
-    /// Shows where the chunks are that the end of the job has caught on their way.
+    /// Writes the slices of the chunks that were still on their way when the job ended.
     pub fn cut_off(&mut self, at: Nanoseconds) {
-        let mut stays: Vec<_> = self.stays.drain().map(|(_, stay)| stay).collect();
-        stays.sort_unstable_by_key(|stay| stay.entered_at);
-        stays.iter().for_each(|stay| self.write_slice(stay, Exit::CutOff, at));
+        let mut spans: Vec<_> = self.spans.drain().map(|(_, span)| span).collect();
+        spans.sort_unstable_by_key(|span| span.entered_at);
+        spans.iter().for_each(|span| self.write_slice(span, SpanEnd::CutOff, at));
     }
 
     /// Sets a counter's value.
@@ -138,25 +139,25 @@ impl Tracks {
         let _ = write!(self.text, ",\n{event}");
     }
 
-    fn write_slice(&mut self, stay: &Stay, exit: Exit, at: Nanoseconds) {
-        let Stay { ref subject, part, stage, entered_at, flow, .. } = *stay;
-        let (left_at, pid, queue) = (self.tick(at), pid(self.rank), stage.name());
+    fn write_slice(&mut self, span: &StageSpan, exit: SpanEnd, at: Nanoseconds) {
+        let StageSpan { ref operation, part, stage, entered_at, flow, .. } = *span;
+        let left_at = self.tick(at); let pid = pid(self.rank); let queue = stage.name();
         let tid = pid + 1 + stage as usize;
         let previous = self.left_at.insert(tid, left_at);
         if previous.is_none() {
             let _ = write!(self.text, ",\n{}", describe("thread", pid, tid, queue));
         }
-        let begins_at = entered_at.max(previous.unwrap_or(0)) + TICK / 2;
-        let started_at = stay.started_at.unwrap_or(left_at);
+        let begins_at = entered_at.max(previous.unwrap_or(0)) + EVENT_GAP / 2;
+        let started_at = span.started_at.unwrap_or(left_at);
         let [ts, dur, waited, worked] =
             [begins_at, left_at - begins_at, started_at - entered_at, left_at - started_at]
                 .map(Microseconds);
-        let name = self.names.entry(subject.declared);
-        let name = name.or_insert_with(|| json!(subject.name.to_string()).to_string());
-        let (key, step) = (Key::new(subject.declared, part).0, subject.step);
-        let flow_in = if stay.is_first { "" } else { r#""flow_in":true,"# };
-        let flow_out = if exit == Exit::Moved { r#""flow_out":true,"# } else { "" };
-        let unfinished = if exit == Exit::CutOff { r#","unfinished":true"# } else { "" };
+        let name = self.names.entry(operation.declared);
+        let name = name.or_insert_with(|| json!(operation.name.to_string()).to_string());
+        let (key, step) = (Key::new(operation.declared, part).0, operation.step);
+        let flow_in = if span.is_first { "" } else { r#""flow_in":true,"# };
+        let flow_out = if exit == SpanEnd::Moved { r#""flow_out":true,"# } else { "" };
+        let unfinished = if exit == SpanEnd::CutOff { r#","unfinished":true"# } else { "" };
         // Writing to a string cannot fail.
         let _ = write!(
             self.text,

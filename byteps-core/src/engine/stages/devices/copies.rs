@@ -25,16 +25,16 @@ const BUFFER_BYTES: usize = 1 << 20;
 struct Page([u8; 4096]);
 
 /// A chunk, and how much of it is already in buffers.
-struct Transfer {
+struct ChunkCopy {
     id: NameId,
     part: usize,
     started: usize,
 }
 
-/// What lies in a buffer, one after another.
-struct Piece {
+/// A chunk, or part of one, in a pinned buffer. A buffer's pieces lie end to end.
+struct BufferedPiece {
     mirror: Span,
-    /// The chunk that it completes.
+    /// The chunk, if this is its last piece.
     completes: Option<(NameId, usize)>,
 }
 
@@ -45,13 +45,13 @@ pub(super) struct Copies {
     stream: Option<Box<dyn Stream>>,
     _pages: Vec<Page>,
     buffers: Span,
-    /// Why the buffers are not pinned.
-    pub refusal: Option<String>,
-    queue: Queue<Transfer>,
+    /// Why the buffers could not be pinned, if they are not.
+    pub pin_error: Option<String>,
+    queue: Queue<ChunkCopy>,
     /// Buffers are used in turn. These count how many have been filled and emptied.
     filled: usize,
     emptied: usize,
-    contents: [Vec<Piece>; BUFFERS],
+    contents: [Vec<BufferedPiece>; BUFFERS],
     copied: VecDeque<(NameId, usize)>,
     pub bytes: u64,
 }
@@ -69,7 +69,7 @@ impl Copies {
             stream,
             _pages: pages,
             buffers,
-            refusal: pinned.err().map(|error| error.to_string()),
+            pin_error: pinned.err().map(|error| error.to_string()),
             queue: Queue::new(),
             filled: 0,
             emptied: 0,
@@ -79,9 +79,10 @@ impl Copies {
         })
     }
 
-    /// No other stage may use the chunk, on the device or in the mirror, until it is `copied`.
+    /// Queues a chunk's copy. No other stage may use the chunk, on the device or in the mirror,
+    /// until `poll_copied` returns it.
     pub fn push(&mut self, id: NameId, part: usize, priority: i32) {
-        self.queue.push(priority, Transfer { id, part, started: 0 });
+        self.queue.push(priority, ChunkCopy { id, part, started: 0 });
     }
 
     pub fn poll_copied(&mut self) -> Option<(NameId, usize)> {
@@ -106,7 +107,8 @@ impl Copies {
         matches!(self.stage, Stage::CopyToHost)
     }
 
-    /// Returns whether a buffer was filled or emptied.
+    /// Empties the buffers that the device is done with, and fills free ones. Returns whether it
+    /// did either.
     pub fn poll(&mut self, operations: &Operations) -> Result<bool> {
         let before = (self.filled, self.emptied);
         while self.is_busy()
@@ -121,32 +123,32 @@ impl Copies {
     }
 
     fn empty(&mut self) {
-        let (buffer, is_download, mut offset) = (self.buffer(self.emptied), self.is_download(), 0);
-        for Piece { mirror, completes } in self.contents[self.emptied % BUFFERS].drain(..) {
+        let buffer = self.buffer(self.emptied); let is_download = self.is_download(); let mut offset = 0;
+        for BufferedPiece { mirror, completes } in self.contents[self.emptied % BUFFERS].drain(..) {
             if is_download {
                 // SAFETY: the device has finished with the buffer, and the chunk is this stage's.
                 unsafe { mirror.copy_from(buffer.slice(offset..offset + mirror.len())) };
             }
             offset += mirror.len();
-            self.copied.extend(completes);
+            if let Some(chunk) = completes { self.copied.push_back(chunk); }
         }
         self.emptied += 1;
     }
 
     fn fill(&mut self, operations: &Operations) -> Result<()> {
-        let (buffer, stage) = (self.buffer(self.filled), self.stage);
+        let buffer = self.buffer(self.filled); let stage = self.stage;
         // Pieces that are neighbours on the device make one copy: from `run_start` in the buffer.
         let (mut used, mut run_start, mut run_address) = (0, 0, 0);
         while used < BUFFER_BYTES {
-            let next = self.queue.with_first(|Transfer { id, part, started }| {
-                let (operation, start) = (&operations[*id], *started);
+            let next = self.queue.with_first(|ChunkCopy { id, part, started }| {
+                let operation = &operations[*id]; let start = *started;
                 let chunk = operation.chunk(*part);
                 if start == 0 {
                     operation.trace(*part, &[Starts(stage)]);
                 }
                 *started = chunk.len().min(start + BUFFER_BYTES - used);
                 let completes = (*started == chunk.len()).then_some((*id, *part));
-                let piece = Piece { mirror: chunk.slice(start..*started), completes };
+                let piece = BufferedPiece { mirror: chunk.slice(start..*started), completes };
                 (piece, operation.address(*part) + start as u64)
             });
             let Some((piece, address)) = next else { break };
@@ -170,16 +172,13 @@ impl Copies {
     }
 
     fn copy(&mut self, host: Span, address: u64) -> Result<()> {
-        let (is_download, bytes) = (self.is_download(), host.len());
+        let is_download = self.is_download(); let bytes = host.len();
         let Some(stream) = self.stream.as_mut().filter(|_| bytes > 0) else { return Ok(()) };
         self.bytes += bytes as u64;
         // SAFETY: the buffer is not used again, nor the operation ended, before the next mark is
         // passed or the stream is drained.
         unsafe {
-            match is_download {
-                true => stream.copy_to_host(address, host.start(), bytes),
-                false => stream.copy_to_device(host.start(), address, bytes),
-            }
+            if is_download { stream.copy_to_host(address, host.start(), bytes) } else { stream.copy_to_device(host.start(), address, bytes) }
         }
     }
 }
@@ -187,7 +186,7 @@ impl Copies {
 impl Drop for Copies {
     fn drop(&mut self) {
         self.drain();
-        if self.refusal.is_none() {
+        if self.pin_error.is_none() {
             // SAFETY: the buffers were pinned, and the stream is drained.
             unsafe { self.device.unpin(self.buffers.start()) };
         }

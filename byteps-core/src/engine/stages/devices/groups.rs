@@ -14,20 +14,20 @@ use crate::tensor::device::{Collective, CollectiveKind, DeviceCommunicator};
 const GROUPS_MAX: usize = 4;
 
 /// A log entry that collectives carry out.
-pub(super) struct Step {
+pub(super) struct CollectiveStep {
     pub work: Work,
     pub id: NameId,
     pub parts: Range<usize>,
-    /// What its result stands for.
+    /// The weight and the contributors of the step's result.
     pub weighting: Weighting,
 }
 
-pub(super) struct Groups {
+pub(super) struct CollectiveGroups {
     communicator: Box<dyn DeviceCommunicator>,
     /// The calls of the group that the log has not closed yet.
     open: Vec<Collective>,
     /// Every step that is not finished: those of `launched`, then those of `open`.
-    steps: VecDeque<Step>,
+    steps: VecDeque<CollectiveStep>,
     /// For each closed group, its number of steps and whether it had any call.
     launched: VecDeque<(usize, bool)>,
     open_steps: usize,
@@ -39,10 +39,9 @@ pub(super) fn local_root(operation: &Operation, part: usize, roster: &Roster) ->
     roster.neighbours(operation.rank).binary_search(&operation.partition.root(part)?).ok()
 }
 
-impl Groups {
+impl CollectiveGroups {
     pub fn new(communicator: Box<dyn DeviceCommunicator>) -> Self {
-        let (open, steps, launched) = Default::default();
-        Self { communicator, open, steps, launched, open_steps: 0, finished_steps: 0 }
+        Self { communicator, open: Vec::new(), steps: VecDeque::new(), launched: VecDeque::new(), open_steps: 0, finished_steps: 0 }
     }
 
     pub fn has_room(&self) -> bool {
@@ -53,9 +52,10 @@ impl Groups {
         !self.launched.is_empty()
     }
 
-    /// Every rank of the host derives the same calls from the same step.
-    pub fn append(&mut self, step: Step, operation: &Operation, roster: &Roster) {
-        let (signature, own) = (operation.submission.signature, operation.submission.weighting);
+    /// Adds a step's collectives to the open group. Every rank of the host derives the same calls
+    /// from the same step.
+    pub fn append(&mut self, step: CollectiveStep, operation: &Operation, roster: &Roster) {
+        let signature = operation.submission.signature; let own = operation.submission.weighting;
         let sum = |root| {
             let is_average = signature.rule.combine() == Combine::Average;
             let scale = is_average.then(|| own.weight / step.weighting.weight);
@@ -68,11 +68,7 @@ impl Groups {
             })
         };
         let mut call = |address, bytes, kind: Option<CollectiveKind>| {
-            self.open.extend(kind.filter(|_| bytes > 0).map(|kind| Collective {
-                address,
-                bytes,
-                kind,
-            }));
+            if let Some(kind) = kind && bytes > 0 { self.open.push(Collective { address, bytes, kind }); }
         };
         if step.work == Work::Exchange {
             let kind = match signature.rule {
@@ -102,8 +98,9 @@ impl Groups {
         self.open_steps += 1;
     }
 
+    /// Launches the open group.
     pub fn close(&mut self) -> Result<()> {
-        let (group, steps) = (std::mem::take(&mut self.open), std::mem::take(&mut self.open_steps));
+        let group = std::mem::take(&mut self.open); let steps = std::mem::take(&mut self.open_steps);
         self.launched.push_back((steps, !group.is_empty()));
         if group.is_empty() {
             return Ok(());
@@ -114,7 +111,7 @@ impl Groups {
     }
 
     /// The next step that has finished.
-    pub fn poll_step(&mut self) -> Result<Option<Step>> {
+    pub fn poll_step(&mut self) -> Result<Option<CollectiveStep>> {
         while self.finished_steps == 0 {
             match self.launched.front() {
                 Some(&(steps, has_calls)) if !has_calls || self.communicator.poll_group()? => {

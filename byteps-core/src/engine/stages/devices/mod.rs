@@ -16,8 +16,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use self::groups::{Groups, Step, local_root};
-use self::open::Opened;
+use self::groups::{CollectiveGroups, CollectiveStep, local_root};
+use self::open::OpenDevices;
 use crate::collective::host_log::{Backend, DeviceInfo, LogEntry, Signal, Work};
 use crate::compute::kernels::Weighting;
 use crate::engine::operation::{Chunk, NameId};
@@ -30,8 +30,9 @@ use crate::tensor::values::{Layout, OwnedValues};
 use crate::trace::stage::Event::{Ends, Enters, Moves, Starts};
 use crate::trace::stage::Stage;
 
-/// What the engine passes on to other stages.
+/// What the device stages hand to the engine, for it to pass on to another stage.
 pub(in crate::engine) enum Handoff {
+    /// A signal for the host's leader.
     Signal(Signal),
     /// A chunk whose mirror holds this host's contribution.
     Push(Chunk),
@@ -39,31 +40,33 @@ pub(in crate::engine) enum Handoff {
 
 /// How a tensor's chunks get off the device. On the hierarchical route, the host's leader decides that.
 #[derive(Clone, Copy)]
-enum Path {
-    /// Alone on its host, or in its action: COPYD2H → PUSH → PULL → COPYH2D.
-    Lone,
-    /// All stages. The share is the host's.
+enum DevicePath {
+    /// COPYD2H → PUSH → PULL → COPYH2D, for a rank that is alone on its host, or a one-sided
+    /// request.
+    Direct,
+    /// NCCL does REDUCE and BROADCAST. The weighting is that of the whole host's contribution.
     Collectives(Weighting),
-    /// The whole tensor is copied to the mirror and takes a CPU tensor's route. It counts the
-    /// chunks that are not there yet.
+    /// The whole tensor is copied to the mirror and takes a CPU tensor's route. The number is of
+    /// the chunks that are not in the mirror yet.
     Mirrored(usize),
 }
 
-struct Tensor {
+/// What the device stages keep for one name.
+struct DeviceTensor {
     mirror: OwnedValues,
-    /// The device's index in `Opened`.
+    /// The device's index in `OpenDevices`.
     device: usize,
-    path: Path,
+    path: DevicePath,
 }
 
 pub(in crate::engine) struct Devices {
     roster: Arc<Roster>,
     segment: Option<Arc<Segment>>,
     me: MemberId,
-    opened: Opened,
-    groups: Option<Groups>,
-    tensors: FxHashMap<NameId, Tensor>,
-    /// Operations that the caller's stream has not reached.
+    opened: OpenDevices,
+    groups: Option<CollectiveGroups>,
+    tensors: FxHashMap<NameId, DeviceTensor>,
+    /// The operations whose tensors the caller's stream has not produced yet.
     fenced: VecDeque<NameId>,
     polls: usize,
     handoffs: VecDeque<Handoff>,
@@ -76,9 +79,8 @@ impl Devices {
         segment: Option<Arc<Segment>>,
         nccl: bool,
     ) -> Self {
-        let opened = Opened::new(me, segment.is_some(), nccl);
-        let (groups, tensors, fenced, handoffs) = Default::default();
-        Self { roster, segment, me, opened, groups, tensors, fenced, polls: 0, handoffs }
+        let opened = OpenDevices::new(me, segment.is_some(), nccl);
+        Self { roster, segment, me, opened, groups: None, tensors: FxHashMap::default(), fenced: VecDeque::new(), polls: 0, handoffs: VecDeque::new() }
     }
 
     pub fn has_tensors(&self) -> bool {
@@ -86,14 +88,14 @@ impl Devices {
     }
 
     pub fn has_room(&self) -> bool {
-        self.groups.as_ref().is_none_or(Groups::has_room)
+        self.groups.as_ref().is_none_or(CollectiveGroups::has_room)
     }
 
     /// Whether a device is at work. Nothing wakes the engine when it finishes, so it must poll.
     pub fn is_busy(&self) -> bool {
         !self.fenced.is_empty()
             || self.opened.is_busy()
-            || self.groups.as_ref().is_some_and(Groups::is_busy)
+            || self.groups.as_ref().is_some_and(CollectiveGroups::is_busy)
     }
 
     pub fn poll_handoff(&mut self) -> Option<Handoff> {
@@ -104,7 +106,7 @@ impl Devices {
     pub fn start(&mut self, id: NameId, operations: &mut Operations) -> Result<()> {
         let submission = &operations[id].submission;
         let Some(on_device) = &submission.device else { return Ok(()) };
-        let (device, bytes) = (self.opened.index_of(&on_device.device), on_device.bytes);
+        let device = self.opened.index_of(&on_device.device); let bytes = on_device.bytes;
         let kept = self.tensors.remove(&id).map(|tensor| tensor.mirror);
         let layout = Layout::of_bytes(submission.signature.dtype, bytes);
         let no_memory =
@@ -114,15 +116,16 @@ impl Devices {
             None => OwnedValues::zeros(layout).map_err(no_memory)?,
         };
         operations[id].submission.set_tensor(mirror.span());
-        self.tensors.insert(id, Tensor { mirror, device, path: Path::Lone });
+        self.tensors.insert(id, DeviceTensor { mirror, device, path: DevicePath::Direct });
         self.fenced.push_back(id);
         Ok(())
     }
 
-    /// Returns whether anything moved.
+    /// Moves on the chunks whose fences, collectives or copies have finished. Returns whether
+    /// anything moved.
     pub fn poll(&mut self, operations: &mut Operations) -> Result<bool> {
         let mut worked = self.poll_fences(operations)?;
-        while let Some(step) = self.groups.as_mut().map_or(Ok(None), Groups::poll_step)? {
+        while let Some(step) = self.groups.as_mut().map_or(Ok(None), CollectiveGroups::poll_step)? {
             // An aborted NCCL kernel still signals its peers, whose own then end normally with
             // rubbish. A rank aborts only at the end of the job, so a verdict is on its way.
             if self.control_blocks().any(ControlBlock::is_aborting) {
@@ -141,7 +144,8 @@ impl Devices {
         Ok(worked)
     }
 
-    /// Fences are usually passed in order, so look at the oldest, and at one other in turn.
+    /// Starts the operations whose fences the caller's stream has passed. Fences are usually passed
+    /// in order, so it looks at the oldest, and at one other in turn.
     fn poll_fences(&mut self, operations: &mut Operations) -> Result<bool> {
         let before = self.fenced.len();
         self.polls = self.polls.wrapping_add(1);
@@ -168,13 +172,13 @@ impl Devices {
             return parts.into_iter().try_for_each(|part| self.download(id, part, operations));
         }
         operation.trace_all(parts, &[Enters(Stage::CoordinateReduce)]);
-        let (device, has_collectives) = self.opened.offer(self.tensors[&id].device);
-        let offer = DeviceInfo { device, has_collectives, weighting: operation.weighting(0) };
-        self.handoffs.push_back(Handoff::Signal(operation.ready(Some(offer))));
+        let (device, has_collectives) = self.opened.describe(self.tensors[&id].device);
+        let info = DeviceInfo { device, has_collectives, weighting: operation.weighting(0) };
+        self.handoffs.push_back(Handoff::Signal(operation.ready(Some(info))));
         Ok(())
     }
 
-    /// Those of the host's ranks, in order.
+    /// The control blocks of the host's ranks, in order.
     fn control_blocks(&self) -> impl Iterator<Item = &ControlBlock> {
         let size = self.roster.neighbours(self.me).len();
         self.segment
@@ -182,33 +186,33 @@ impl Devices {
             .flat_map(move |segment| (0..size).map(|rank| segment.control_block(rank)))
     }
 
-    fn set_path(&mut self, id: NameId, path: Path) {
+    fn set_path(&mut self, id: NameId, path: DevicePath) {
         self.tensors.entry(id).and_modify(|tensor| tensor.path = path);
     }
 
-    /// Takes an entry of the host's log whose means is not shared memory.
+    /// Takes an entry of the host's log whose backend is not shared memory.
     pub fn append(&mut self, id: NameId, entry: &LogEntry, operations: &Operations) -> Result<()> {
-        let (operation, work, parts) = (&operations[id], entry.work, entry.parts.clone());
+        let operation = &operations[id]; let (work, parts) = (entry.work, entry.parts.clone());
         if work == Work::Reduce || matches!(entry.backend, Backend::Download(_)) {
             self.opened.prepare_copies(self.tensors[&id].device)?;
         }
         match entry.backend {
             Backend::SharedMemory => {}
-            Backend::Download(obstacle) => {
-                self.opened.explain(obstacle);
-                self.set_path(id, Path::Mirrored(parts.len()));
+            Backend::Download(reason) => {
+                self.opened.explain(reason);
+                self.set_path(id, DevicePath::Mirrored(parts.len()));
                 parts.into_iter().try_for_each(|part| self.download(id, part, operations))?;
             }
             Backend::Collectives(weighting) => {
                 if work == Work::Reduce {
-                    self.set_path(id, Path::Collectives(weighting));
+                    self.set_path(id, DevicePath::Collectives(weighting));
                 }
                 operation.trace_all(parts.clone(), &[Starts(Stage::doing(work))]);
                 let groups = match self.groups.take() {
                     Some(groups) => groups,
                     None => self.join()?,
                 };
-                let step = Step { work, id, parts, weighting };
+                let step = CollectiveStep { work, id, parts, weighting };
                 self.groups.insert(groups).append(step, operation, &self.roster);
             }
         }
@@ -216,10 +220,11 @@ impl Devices {
     }
 
     pub fn close_group(&mut self) -> Result<()> {
-        self.groups.as_mut().map_or(Ok(()), Groups::close)
+        self.groups.as_mut().map_or(Ok(()), CollectiveGroups::close)
     }
 
-    /// The leader's id for the communicator lies on its board before it logs any collective.
+    /// Prepares the leader to log a collective. Before the first, it puts the id of a new NCCL
+    /// communicator in its control block, where the other ranks find it.
     pub fn prepare_to_log(&mut self) -> Result<()> {
         if let (Some(segment), None) = (&self.segment, &self.groups) {
             segment.control_block(0).set_communicator_id(self.opened.collectives()?.new_id()?);
@@ -228,16 +233,18 @@ impl Devices {
         Ok(())
     }
 
-    fn join(&mut self) -> Result<Groups> {
+    /// Joins the host's NCCL communicator.
+    fn join(&mut self) -> Result<CollectiveGroups> {
         let id = self.control_blocks().next().map_or([0; 128], ControlBlock::communicator_id);
         self.opened
             .join(id, self.roster.local_index(self.me), self.control_blocks().count())
-            .map(Groups::new)
+            .map(CollectiveGroups::new)
     }
 
-    fn handle_step(&mut self, step: Step, operations: &mut Operations) -> Result<()> {
-        let Step { work, id, parts, weighting } = step;
-        let (operation, host) = (&operations[id], self.roster.neighbours(self.me));
+    /// Moves on the chunks whose collectives have finished.
+    fn handle_step(&mut self, step: CollectiveStep, operations: &mut Operations) -> Result<()> {
+        let CollectiveStep { work, id, parts, weighting } = step;
+        let operation = &operations[id]; let host = self.roster.neighbours(self.me);
         if work != Work::Reduce {
             let last = if work == Work::Exchange { Stage::Reduce } else { Stage::Broadcast };
             operation.trace_all(parts.clone(), &[Ends(last)]);
@@ -257,12 +264,12 @@ impl Devices {
         Ok(())
     }
 
-    /// What the chunk on this rank's device stands for, on its way to the host.
+    /// The weighting of a chunk that leaves this rank's device for the host.
     fn contribution(&self, id: NameId, part: usize, operations: &Operations) -> Weighting {
         let operation = &operations[id];
         match (self.tensors[&id].path, operation.partition.root(part)) {
-            (Path::Collectives(weighting), None) => weighting,
-            (Path::Collectives(_), Some(_)) => {
+            (DevicePath::Collectives(weighting), None) => weighting,
+            (DevicePath::Collectives(_), Some(_)) => {
                 let contributors = local_root(operation, part, &self.roster).is_some().into();
                 Weighting { contributors, ..Weighting::default() }
             }
@@ -270,8 +277,9 @@ impl Devices {
         }
     }
 
+    /// Queues a chunk's copy to the mirror, unless it has no data.
     fn download(&mut self, id: NameId, part: usize, operations: &Operations) -> Result<()> {
-        let (operation, device) = (&operations[id], self.tensors[&id].device);
+        let operation = &operations[id]; let device = self.tensors[&id].device;
         if self.contribution(id, part, operations).has_data() {
             let copies = self.opened.copies(device, Stage::CopyToHost)?;
             copies.push(id, part, operation.submission.priority);
@@ -284,10 +292,10 @@ impl Devices {
 
     fn handle_downloaded(&mut self, id: NameId, part: usize, operations: &Operations) {
         let operation = &operations[id];
-        if let Path::Mirrored(missing) = self.tensors[&id].path {
+        if let DevicePath::Mirrored(missing) = self.tensors[&id].path {
             operation.trace(part, &[Moves(Stage::CopyToHost, Stage::CoordinateReduce)]);
-            self.set_path(id, Path::Mirrored(missing - 1));
-            self.handoffs.extend((missing == 1).then(|| Handoff::Signal(operation.ready(None))));
+            self.set_path(id, DevicePath::Mirrored(missing - 1));
+            if missing == 1 { self.handoffs.push_back(Handoff::Signal(operation.ready(None))); }
         } else {
             operation.trace(part, &[Moves(Stage::CopyToHost, operation.outbound())]);
             let weighting = self.contribution(id, part, operations);
@@ -297,10 +305,11 @@ impl Devices {
 
     /// Whether the tensor's chunks go from PULL straight to the device.
     pub fn uploads_when_pulled(&self, id: NameId) -> bool {
-        !matches!(self.tensors[&id].path, Path::Mirrored(_))
+        !matches!(self.tensors[&id].path, DevicePath::Mirrored(_))
     }
 
-    /// Takes a chunk whose mirror holds its result.
+    /// Queues the copy of a chunk's result from the mirror to the device, unless it is there
+    /// already.
     pub fn upload(&mut self, id: NameId, part: usize, operations: &mut Operations) -> Result<()> {
         let operation = &operations[id];
         let is_copy = operation.partition.root(part).is_some();
@@ -317,7 +326,7 @@ impl Devices {
 
     fn handle_uploaded(&mut self, id: NameId, part: usize, operations: &mut Operations) {
         let operation = &operations[id];
-        if let Path::Collectives(_) = self.tensors[&id].path {
+        if let DevicePath::Collectives(_) = self.tensors[&id].path {
             operation.trace(part, &[Moves(Stage::CopyToDevice, Stage::CoordinateBroadcast)]);
             let arrived = operation.arrived(part, Backend::Collectives(operation.result));
             self.handoffs.push_back(Handoff::Signal(arrived));
@@ -327,13 +336,11 @@ impl Devices {
         }
     }
 
-    /// Returns once no device touches a tensor any more.
+    /// Stops all work at the end of the job. It returns once no device touches a tensor any more.
     pub fn stop(mut self, operations: &mut Operations) {
         // Aborting, draining and unpinning may each wait behind a stream that is held.
         operations.drop_fences();
-        self.control_blocks()
-            .nth(self.roster.local_index(self.me))
-            .inspect(|control_block| control_block.set_aborting());
+        if let Some(own) = self.control_blocks().nth(self.roster.local_index(self.me)) { own.set_aborting(); }
         self.groups = None;
         self.opened.drain();
     }

@@ -12,47 +12,55 @@ use crate::log::{self, Text};
 use crate::tensor::device::{Collectives, CommunicatorId, Device, DeviceCommunicator};
 use crate::trace::stage::Stage;
 
-struct Open {
+struct OpenDevice {
     device: Arc<dyn Device>,
     id: u64,
-    /// To the host, and to the device.
-    copies: [Option<Copies>; 2],
+    downloads: Option<Copies>,
+uploads: Option<Copies>,
+}
+
+impl OpenDevice {
+/// The copies of `stage`, which is COPYD2H or COPYH2D.
+fn copies(&mut self, stage: Stage) -> &mut Option<Copies> {
+if matches!(stage, Stage::CopyToDevice) { &mut self.uploads } else { &mut self.downloads }
+}
 }
 
 #[derive(Default)]
-pub(super) struct Opened {
+pub(super) struct OpenDevices {
     rank: usize,
     has_neighbours: bool,
     may_use_collectives: bool,
-    devices: Vec<Open>,
-    /// A rank has one communicator, on the first of its devices that can have one.
-    collecting: Option<usize>,
+    devices: Vec<OpenDevice>,
+    /// The index of the device that has this rank's one NCCL communicator: the first that can have
+    /// one.
+    with_collectives: Option<usize>,
+    /// The reasons for not using NCCL that have been logged.
     explained: Vec<FallbackReason>,
     has_warned: bool,
 }
 
-fn direction(stage: Stage) -> usize {
-    matches!(stage, Stage::CopyToDevice).into()
-}
 
-impl Opened {
+
+impl OpenDevices {
     pub fn new(rank: usize, has_neighbours: bool, may_use_collectives: bool) -> Self {
         Self { rank, has_neighbours, may_use_collectives, ..Self::default() }
     }
 
+    /// The index of `device`. A device that is new is added, and logged.
     pub fn index_of(&mut self, device: &Arc<dyn Device>) -> usize {
         if let Some(index) = self.devices.iter().position(|open| open.id == device.id()) {
             return index;
         }
         let index = self.devices.len();
-        let library = match self.collecting {
+        let library = match self.with_collectives {
             _ if !self.has_neighbours => "it is alone on its host, and needs no NCCL".into(),
             _ if !self.may_use_collectives => "NCCL is turned off (BYTEPS_NCCL)".into(),
             Some(_) => "it uses NCCL on an earlier device only".into(),
             None => device.collectives().map_or_else(
                 |error| error.to_string(),
                 |library| {
-                    self.collecting = Some(index);
+                    self.with_collectives = Some(index);
                     format!("it has {}", library.name())
                 },
             ),
@@ -63,19 +71,20 @@ impl Opened {
             Text(&device.name()),
             Text(&library)
         );
-        self.devices.push(Open { device: device.clone(), id: device.id(), copies: [None, None] });
+        self.devices.push(OpenDevice { device: device.clone(), id: device.id(), downloads: None, uploads: None });
         index
     }
 
     /// The device's id, and whether it can take part in collectives.
-    pub fn offer(&self, index: usize) -> (u64, bool) {
-        (self.devices[index].id, self.collecting == Some(index))
+    pub fn describe(&self, index: usize) -> (u64, bool) {
+        (self.devices[index].id, self.with_collectives == Some(index))
     }
 
-    pub fn explain(&mut self, obstacle: FallbackReason) {
-        if !self.explained.contains(&obstacle) {
-            self.explained.push(obstacle);
-            let why = match obstacle {
+    /// Logs why NCCL is not used, once for each reason.
+    pub fn explain(&mut self, reason: FallbackReason) {
+        if !self.explained.contains(&reason) {
+            self.explained.push(reason);
+            let why = match reason {
                 FallbackReason::Rule => {
                     "for min, max and averages of integers, which NCCL does differently"
                 }
@@ -90,7 +99,7 @@ impl Opened {
     }
 
     pub fn collectives(&self) -> Result<&dyn Collectives> {
-        let index = self.collecting.ok_or_else(|| Error::device("no device has collectives"))?;
+        let index = self.with_collectives.ok_or_else(|| Error::device("no device has collectives"))?;
         self.devices[index].device.collectives()
     }
 
@@ -109,26 +118,27 @@ impl Opened {
         library.join(id, index, size)
     }
 
-    /// For a route that may copy. A later use of the name may hold a stream, and must then find
-    /// everything in place, even if this one happens to need no copy.
+    /// Makes a device's streams and buffers for both directions, for a route that may copy. A later
+    /// use of the name may hold the caller's stream, and must then find everything in place, even
+    /// if this use happens to need no copy.
     pub fn prepare_copies(&mut self, index: usize) -> Result<()> {
         [Stage::CopyToHost, Stage::CopyToDevice]
             .into_iter()
             .try_for_each(|stage| self.copies(index, stage).map(drop))
     }
 
+    /// A device's copies for `stage`, which are set up at their first use.
     pub fn copies(&mut self, index: usize, stage: Stage) -> Result<&mut Copies> {
-        let Open { device, copies, .. } = &mut self.devices[index];
-        match &mut copies[direction(stage)] {
+        let open = &mut self.devices[index]; let device = open.device.clone(); match open.copies(stage) {
             Some(copies) => Ok(copies),
             vacant => {
-                let copies = vacant.insert(Copies::new(stage, device.clone())?);
-                if let Some(refusal) = &copies.refusal
+                let copies = vacant.insert(Copies::new(stage, device)?);
+                if let Some(pin_error) = &copies.pin_error
                     && !std::mem::replace(&mut self.has_warned, true)
                 {
-                    let (rank, refusal) = (self.rank, Text(refusal));
+                    let rank = self.rank; let pin_error = Text(pin_error);
                     log::warning!(
-                        "rank {rank} cannot pin host memory, so copies use pageable memory and are slower: {refusal}"
+                        "rank {rank} cannot pin host memory, so copies use pageable memory and are slower: {pin_error}"
                     );
                 }
                 Ok(copies)
@@ -137,11 +147,11 @@ impl Opened {
     }
 
     fn all_copies(&mut self) -> impl Iterator<Item = &mut Copies> {
-        self.devices.iter_mut().flat_map(|open| open.copies.iter_mut().flatten())
+        self.devices.iter_mut().flat_map(|open| [&mut open.downloads, &mut open.uploads]).flatten()
     }
 
     pub fn is_busy(&self) -> bool {
-        self.devices.iter().flat_map(|open| open.copies.iter().flatten()).any(Copies::is_busy)
+        self.devices.iter().flat_map(|open| [&open.downloads, &open.uploads]).flatten().any(Copies::is_busy)
     }
 
     pub fn poll(&mut self, operations: &Operations) -> Result<bool> {
@@ -151,14 +161,14 @@ impl Opened {
     pub fn poll_copied(&mut self, stage: Stage) -> Option<(NameId, usize)> {
         self.devices
             .iter_mut()
-            .find_map(|open| open.copies[direction(stage)].as_mut()?.poll_copied())
+            .find_map(|open| open.copies(stage).as_mut()?.poll_copied())
     }
 
-    /// Waits for the copies under way, and says how much was copied in all.
+    /// Waits for the copies under way, and logs how much was copied in all.
     pub fn drain(&mut self) {
         self.all_copies().for_each(Copies::drain);
-        for Open { device, copies, .. } in &self.devices {
-            let [down, up] = copies.each_ref().map(|copies| copies.as_ref().map_or(0, |c| c.bytes));
+        for OpenDevice { device, downloads, uploads, .. } in &self.devices {
+            let [down, up] = [downloads, uploads].map(|copies| copies.as_ref().map_or(0, |c| c.bytes));
             log::info!(
                 "rank {} copied {down} bytes from {} and {up} to it",
                 self.rank,

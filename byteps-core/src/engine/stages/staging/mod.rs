@@ -1,19 +1,19 @@
 //! REDUCE and BROADCAST through shared memory.
 //!
 //! The host's log gives every rank the same sequence of *pieces*: chunks, cut to fit the staging
-//! rings. Each piece has the same place in every rank's ring, so no rank tells another where to
+//! rings. Each piece has the same slot in every rank's ring, so no rank tells another where to
 //! look. A rank takes three cursors through that sequence, and publishes how far each has come:
 //!
 //! | | `Reduce` | `Broadcast` | `Exchange` |
 //! |---|---|---|---|
 //! | stage | others copy in | the carrier copies in | others copy in |
-//! | carry | the carrier folds into its tensor | | it folds into its tensor and the ring |
+//! | carry | the carrier sums into its tensor | | it sums into its tensor and the ring |
 //! | drain | | others copy out | others copy out |
 //!
-//! A place is free once every rank has drained what lay there before. No step waits for anything
-//! but an earlier step on this host, so no place is held across the network.
+//! A slot is free once every rank has drained what lay there before. No step waits for anything but
+//! an earlier step on this host, so no slot is held across the network.
 //!
-//! A piece in a shared buffer is not copied in: its place only says where it lies. The carrier reads
+//! A piece in a shared buffer is not copied in: its slot only says where it lies. The carrier reads
 //! it there, and writes the result there. Each rank decides this for itself.
 
 mod ring_slot;
@@ -22,7 +22,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::ring_slot::{Description, Place};
+use self::ring_slot::{SlotHeader, RingSlot};
 use crate::collective::host_log::Work;
 use crate::collective::owner::Owner;
 use crate::compute::kernels::{Extent, Input, Reducer, Weighting};
@@ -44,31 +44,35 @@ const UNSTAGED_MIN: usize = 16;
 
 const _: () = assert!(NARROW_VALUE_CHUNK_BYTES_MAX <= PIECE_BYTES);
 
-/// The rounds of one `poll`, after which other stages get their turn.
+/// The most rounds in one `poll`, after which other stages get their turn.
 const ROUNDS_MAX: usize = 4;
 
+/// A chunk, or as much of one as fits a slot of the staging ring.
 #[derive(Clone, Copy)]
-struct Piece {
+struct StagedPiece {
     work: Work,
     id: NameId,
     part: usize,
     carrier: usize,
-    /// In the caller's tensor.
+    /// The piece's bytes in the destination.
     data: Span,
-    /// What this rank gives, which is usually the same, and where that lies in its arena.
+    /// The piece's bytes in the source, which is usually the destination.
     source: Span,
+    /// The piece's offset in this rank's arena, if it lies in a shared buffer.
     shared_at: Option<usize>,
-    /// Its first byte in the tensor.
+    /// The piece's offset in the tensor.
     start: usize,
-    /// Its place in a ring, and its end in the stream of all that has gone through the rings.
+    /// The offset of the piece's slot in every ring.
     offset: usize,
-    end: u64,
-    is_first: bool,
+/// The position that a cursor has once it has passed the piece.
+end: u64,
+/// Whether the piece is the first of its chunk, and whether it is the last.
+is_first: bool,
     is_last: bool,
 }
 
-impl Piece {
-    /// Its bytes in the tensor.
+impl StagedPiece {
+    /// The piece's range of the tensor.
     fn bytes(&self) -> Range<usize> {
         self.start..self.start + self.data.len()
     }
@@ -79,22 +83,24 @@ pub(in crate::engine) struct Staging {
     arena: Arc<Arena>,
     neighbour_arenas: Vec<NeighbourArena>,
     meter: Arc<Meter>,
-    size: usize,
-    me: usize,
+    /// How many ranks the host has, and this one's index among them.
+size: usize, me: usize,
     reducer: Reducer,
-    /// The inputs and further outputs of the fold at hand.
+    /// The inputs and further outputs of the current reduction.
     inputs: Vec<Input>,
     copies: Vec<Span>,
-    /// The overflow array of the chunk whose pieces are being folded.
+    /// The overflow array of the chunk whose pieces are being reduced.
     overflow: Vec<f32>,
-    /// From the next to drain onwards; `staged` and `carried` index it.
-    pieces: VecDeque<Piece>,
+    /// The pieces that are not drained yet. This rank has staged the first `staged`, and carried
+    /// the first `carried`.
+    pieces: VecDeque<StagedPiece>,
     staged: usize,
     carried: usize,
-    /// Where the next piece goes, in a ring and in the stream.
+    /// Where the next piece's slot goes: its offset in a ring, and its position as the cursors
+    /// count.
     offset: usize,
     end: u64,
-    /// The stream is known to be free up to here.
+    /// The position up to which the slots are known to be free.
     free_until: u64,
     reduced: VecDeque<(Chunk, Vec<f32>)>,
 }
@@ -123,6 +129,7 @@ impl Staging {
         }
     }
 
+    /// Whether the leader should log more work.
     pub fn has_room(&self) -> bool {
         self.pieces.len() - self.staged < UNSTAGED_MIN
     }
@@ -131,7 +138,8 @@ impl Staging {
         self.segment.control_block(self.me).set_asleep(asleep);
     }
 
-    /// A chunk that this rank carries, now holding its host's contribution, and its overflow array.
+    /// The next chunk that this rank carries and that now holds its host's contribution, with its
+    /// overflow array.
     pub fn poll_reduced(&mut self) -> Option<(Chunk, Vec<f32>)> {
         self.reduced.pop_front()
     }
@@ -142,14 +150,14 @@ impl Staging {
         unsafe { self.arena.retire(operations.running_tensors()) }
     }
 
-    /// Takes the next entry of the host's log.
+    /// Cuts the chunks of the next entry of the host's log into pieces, and gives each its slot.
     pub fn append(
         &mut self,
-        (work, id, parts): (Work, NameId, Range<usize>),
+        work: Work, id: NameId, parts: Range<usize>,
         operations: &Operations,
         roster: &Roster,
     ) {
-        let (operation, ring_bytes) = (&operations[id], self.segment.staging_ring(0).len());
+        let operation = &operations[id]; let ring_bytes = self.segment.staging_ring(0).len();
         let tensor = operation.submission.destination;
         let source = if work == Work::Broadcast { tensor } else { operation.submission.source() };
         // Only the tensor is taken out of the neighbours' reach if the job fails.
@@ -159,12 +167,12 @@ impl Staging {
             let chunk = operation.partition.range(part);
             for start in (chunk.start..chunk.end.max(chunk.start + 1)).step_by(PIECE_BYTES) {
                 let stop = chunk.end.min(start + PIECE_BYTES);
-                let len = Place::bytes(stop - start);
+                let len = RingSlot::bytes(stop - start);
                 if self.offset + len > ring_bytes {
                     self.end += (ring_bytes - std::mem::take(&mut self.offset)) as u64;
                 }
                 self.end += len as u64;
-                self.pieces.push_back(Piece {
+                self.pieces.push_back(StagedPiece {
                     work,
                     id,
                     part,
@@ -183,7 +191,8 @@ impl Staging {
         }
     }
 
-    /// Returns whether any cursor moved. `owner` acts on stored values within an exchange.
+    /// Moves this rank's three cursors as far as they can go, and returns whether any moved. In a
+    /// job of one host, `owner` acts on stored values between REDUCE and BROADCAST.
     pub fn poll(&mut self, operations: &mut Operations, owner: &mut Owner) -> Result<bool, Fault> {
         for round in 0..ROUNDS_MAX {
             if !(self.stage(operations)
@@ -197,31 +206,32 @@ impl Staging {
         Ok(true)
     }
 
-    fn others_have_passed(&self, cursor: Cursor, piece: &Piece) -> bool {
+    fn others_have_passed(&self, cursor: Cursor, piece: &StagedPiece) -> bool {
         self.segment
             .others(self.me)
             .all(|rank| self.segment.control_block(rank).cursor(cursor) >= piece.end)
     }
 
-    fn place(&self, rank: usize, piece: &Piece) -> Place {
-        Place::of(self.segment.staging_ring(rank), piece.offset..piece.offset + piece.data.len())
+    fn slot(&self, rank: usize, piece: &StagedPiece) -> RingSlot {
+        RingSlot::of(self.segment.staging_ring(rank), piece.offset..piece.offset + piece.data.len())
     }
 
-    /// What `rank` has in a piece's place, and whether the data lies in its tensor.
+    /// Reads the slot that `rank` has for a piece. Also returns whether the data lies in that
+    /// rank's tensor.
     ///
     /// # Safety
-    /// No one may be writing the place.
-    unsafe fn read(&mut self, rank: usize, piece: &Piece) -> Result<(Input, bool), Fault> {
-        let (place, len) = (self.place(rank, piece), piece.data.len());
+    /// No one may be writing the slot.
+    unsafe fn read(&mut self, rank: usize, piece: &StagedPiece) -> Result<(Input, bool), Fault> {
+        let slot = self.slot(rank, piece); let len = piece.data.len();
         // SAFETY: the caller's promise.
-        let Description { weighting, shared_at, overflow_at } = unsafe { place.read() };
+        let SlotHeader { weighting, shared_at, overflow_at } = unsafe { slot.read() };
         let mut in_arena = |offset, len| {
             self.neighbour_arenas[rank].span(offset, len).map_err(|cause| {
                 let what = format!("cannot map a neighbour's shared buffer: {}", with_limit(cause));
                 Fault::Failed { kind: ErrorKind::System, what }
             })
         };
-        let data = shared_at.map_or(Ok(place.data), |offset| in_arena(offset, len))?;
+        let data = shared_at.map_or(Ok(slot.data), |offset| in_arena(offset, len))?;
         // Only a 16-bit tensor comes with an overflow array, which is then twice as long.
         let overflow = overflow_at.map_or(Ok(Span::EMPTY), |offset| in_arena(offset, 2 * len))?;
         Ok((Input { weighting, data, overflow }, shared_at.is_some()))
@@ -231,7 +241,7 @@ impl Staging {
     fn stage(&mut self, operations: &Operations) -> bool {
         let before = self.staged;
         while let Some(&piece) = self.pieces.get(self.staged) {
-            let (operation, is_broadcast) = (&operations[piece.id], piece.work == Work::Broadcast);
+            let operation = &operations[piece.id]; let is_broadcast = piece.work == Work::Broadcast;
             let mut copied = 0;
             if is_broadcast == (piece.carrier == self.me) {
                 if !self.is_free(&piece) {
@@ -239,17 +249,17 @@ impl Staging {
                 }
                 let weighting =
                     if is_broadcast { operation.result } else { operation.weighting(piece.part) };
-                let place = self.place(self.me, &piece);
+                let slot = self.slot(self.me, &piece);
                 let overflow = operation.submission.overflow(piece.bytes());
                 let overflow_at = (overflow.len() > 0 && !is_broadcast)
                     .then(|| self.arena.locate(overflow))
                     .flatten();
-                // SAFETY: everyone is done with this place, and will not look at it before the
+                // SAFETY: everyone is done with this slot, and will not look at it before the
                 // cursor passes. The tensor belongs to a running operation.
                 unsafe {
-                    place.write(Description { weighting, shared_at: piece.shared_at, overflow_at });
+                    slot.write(SlotHeader { weighting, shared_at: piece.shared_at, overflow_at });
                     if weighting.has_data() && piece.shared_at.is_none() {
-                        place.data.copy_from(piece.source);
+                        slot.data.copy_from(piece.source);
                         copied = piece.data.len();
                     }
                 }
@@ -263,12 +273,13 @@ impl Staging {
                 break;
             }
         }
-        let last = self.pieces.range(before..self.staged).next_back();
-        last.inspect(|piece| self.segment.control_block(self.me).advance(Cursor::Staged, piece.end))
-            .is_some()
+        let Some(last) = self.pieces.range(before..self.staged).next_back() else { return false };
+self.segment.control_block(self.me).advance(Cursor::Staged, last.end);
+true
     }
 
-    fn is_free(&mut self, piece: &Piece) -> bool {
+    /// Whether every rank has drained what lay in the piece's slot before.
+    fn is_free(&mut self, piece: &StagedPiece) -> bool {
         if self.free_until < piece.end {
             let drained =
                 (0..self.size).map(|r| self.segment.control_block(r).cursor(Cursor::Drained));
@@ -278,17 +289,19 @@ impl Staging {
         self.free_until >= piece.end
     }
 
+    /// Passes the next staged piece, and first reduces it if this rank is its carrier. Returns
+    /// whether it could.
     fn carry(&mut self, operations: &mut Operations, owner: &mut Owner) -> Result<bool, Fault> {
         let Some(&piece) = self.pieces.range(self.carried..self.staged).next() else {
             return Ok(false);
         };
-        let Piece { id, part, work, .. } = piece;
+        let StagedPiece { id, part, work, .. } = piece;
         let is_mine = piece.carrier == self.me;
         if is_mine && work != Work::Broadcast {
             if !self.others_have_passed(Cursor::Staged, &piece) {
                 return Ok(false);
             }
-            let weighting = self.fold(&piece, operations, owner)?;
+            let weighting = self.reduce(&piece, operations, owner)?;
             if work == Work::Exchange {
                 operations[id].result = weighting;
             } else {
@@ -316,8 +329,9 @@ impl Staging {
         Ok(true)
     }
 
-    /// Adds the overflow array of the piece that was just folded, if it has one, to that of its chunk.
-    fn keep_overflow(&mut self, piece: &Piece, operation: &Operation) {
+    /// Adds the overflow array of the piece that was just reduced, if it has one, to that of its
+    /// chunk.
+    fn keep_overflow(&mut self, piece: &StagedPiece, operation: &Operation) {
         let of_piece = self.reducer.take_overflow();
         if of_piece.is_empty() {
             return;
@@ -329,14 +343,15 @@ impl Staging {
             .copy_from_slice(&of_piece);
     }
 
-    /// Every other rank must have staged the piece.
-    fn fold(
+    /// Reduces all ranks' contributions to a piece that this rank carries. Every other rank must
+    /// have staged it.
+    fn reduce(
         &mut self,
-        piece: &Piece,
+        piece: &StagedPiece,
         operations: &Operations,
         owner: &mut Owner,
     ) -> Result<Weighting, Fault> {
-        let (operation, is_final) = (&operations[piece.id], piece.work == Work::Exchange);
+        let operation = &operations[piece.id]; let is_final = piece.work == Work::Exchange;
         self.inputs.clear();
         self.copies.clear();
         for rank in 0..self.size {
@@ -355,37 +370,39 @@ impl Staging {
                 unsafe { self.read(rank, piece)? }
             };
             self.inputs.push(input);
-            self.copies.extend((is_final && is_in_tensor).then_some(input.data));
+            if is_final && is_in_tensor { self.copies.push(input.data); }
         }
-        let result = is_final.then(|| self.place(self.result_holder(self.me), piece));
+        let result = is_final.then(|| self.slot(self.result_holder(self.me), piece));
         let some_copy_out = self.copies.len() < self.size - 1;
-        self.copies.extend(result.filter(|_| some_copy_out).map(|place| place.data));
+        if some_copy_out && let Some(slot) = result { self.copies.push(slot.data); }
 
         let signature = operation.submission.signature;
         let extent = if is_final { Extent::Job } else { Extent::Host };
         let how = (signature.dtype, signature.rule.combine(), extent);
         // SAFETY: between the others' staged cursors and this rank's carried one, the piece's
-        // places, and the pieces of tensors that they point to, are the carrier's alone. This
-        // rank's tensor belongs to a running operation.
+        // slots, and the pieces of tensors that they point to, are the carrier's alone. This rank's
+        // tensor belongs to a running operation.
         unsafe {
             let inputs = self.inputs.iter().copied();
             let weighting = if is_final && signature.rule.action().is_some() {
                 let (header, buffers) = operation.frame(piece.part, Weighting::default(), true, 0);
-                owner.apply_at_once((&header, &buffers), inputs, &self.copies)?
+                owner.apply_at_once(&header, &buffers, inputs, &self.copies)?
             } else {
                 self.reducer.fold(how, inputs, piece.data, &self.copies)
             };
-            result
-                .inspect(|place| place.write(Description { weighting, ..Description::default() }));
+            if let Some(slot) = result { slot.write(SlotHeader { weighting, ..SlotHeader::default() }); }
             Ok(weighting)
         }
     }
 
-    /// The result of an exchange overwrites one of its inputs, which the carrier has in its cache.
+    /// The rank whose slot gets the result of an exchange. It overwrites one of the inputs, which
+    /// the carrier has in its cache.
     fn result_holder(&self, carrier: usize) -> usize {
         (carrier + 1) % self.size
     }
 
+    /// Passes the next carried piece, and first copies its result out if that is needed. Returns
+    /// whether it could.
     fn drain(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
         let Some(&piece) = self.pieces.front().filter(|_| self.carried > 0) else {
             return Ok(false);
@@ -400,7 +417,7 @@ impl Staging {
         };
         if is_done {
             self.pieces.pop_front();
-            (self.staged, self.carried) = (self.staged - 1, self.carried - 1);
+            self.staged -= 1; self.carried -= 1;
             self.segment.control_block(self.me).advance(Cursor::Drained, piece.end);
             if piece.is_last && piece.work != Work::Reduce {
                 operations.deliver(piece.id, piece.part, Stage::Broadcast);
@@ -409,8 +426,9 @@ impl Staging {
         Ok(is_done)
     }
 
-    /// Returns false if the carrier has not come so far.
-    fn take_result(&mut self, piece: &Piece, operations: &mut Operations) -> Result<bool, Fault> {
+    /// Copies a piece's result into this rank's tensor. Returns false if the carrier has not come
+    /// so far.
+    fn take_result(&mut self, piece: &StagedPiece, operations: &mut Operations) -> Result<bool, Fault> {
         let carrier = piece.carrier;
         let (cursor, holder) = match piece.work {
             Work::Broadcast => (Cursor::Staged, carrier),
@@ -422,7 +440,7 @@ impl Staging {
         let operation = &mut operations[piece.id];
         let is_there_already = operation.partition.root(piece.part) == Some(operation.rank)
             || (piece.work == Work::Exchange && piece.shared_at.is_some());
-        // SAFETY: the carrier has written the place, and no one writes it, or what it points to,
+        // SAFETY: the carrier has written the slot, and no one writes it, or what it points to,
         // before this rank's cursor passes. The tensor belongs to a running operation.
         unsafe {
             let (Input { weighting, data: result, .. }, _) = self.read(holder, piece)?;
