@@ -71,7 +71,7 @@ pub(crate) struct DeviceInfo {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Signal {
     /// To the leader: this rank's buffer for the name is in place.
-    Ready { declared: u32, signature: Signature, priority: i32, offer: Option<DeviceInfo> },
+    Ready { declared: u32, signature: Signature, priority: i32, device_info: Option<DeviceInfo> },
     /// To the leader: this carrier has the chunk's result.
     Arrived { key: Key, priority: i32, backend: Backend, last: u32 },
     /// From the leader: the next entry of the log.
@@ -98,20 +98,20 @@ struct Gathering {
     first: (MemberId, Signature),
     ready: usize,
     priority: i32,
-    offers: Vec<(MemberId, DeviceInfo)>,
+    device_infos: Vec<(MemberId, DeviceInfo)>,
 }
 
 impl Gathering {
     fn backend(&mut self) -> Backend {
         let Signature { rule, dtype, .. } = self.first.1;
-        if self.offers.is_empty() {
+        if self.device_infos.is_empty() {
             return Backend::SharedMemory;
         }
-        if self.offers.iter().any(|(_, offer)| !offer.has_collectives) {
+        if self.device_infos.iter().any(|(_, device_info)| !device_info.has_collectives) {
             return Backend::Download(FallbackReason::NoLibrary);
         }
-        self.offers.sort_unstable_by_key(|(_, offer)| offer.device);
-        if self.offers.windows(2).any(|pair| pair[0].1.device == pair[1].1.device) {
+        self.device_infos.sort_unstable_by_key(|(_, device_info)| device_info.device);
+        if self.device_infos.windows(2).any(|pair| pair[0].1.device == pair[1].1.device) {
             return Backend::Download(FallbackReason::SharedDevice);
         }
         let is_average = rule.combine() == Combine::Average;
@@ -119,8 +119,8 @@ impl Gathering {
             return Backend::Download(FallbackReason::Rule);
         }
         // In order of rank, so that the total weight does not depend on who came first.
-        self.offers.sort_unstable_by_key(|&(rank, _)| rank);
-        let shares = || self.offers.iter().map(|(_, offer)| offer.weighting);
+        self.device_infos.sort_unstable_by_key(|&(rank, _)| rank);
+        let shares = || self.device_infos.iter().map(|(_, device_info)| device_info.weighting);
         Backend::Collectives(Weighting {
             weight: shares().map(|weighting| weighting.weight).sum(),
             contributors: shares().filter(|weighting| weighting.has_data()).count() as u32,
@@ -150,14 +150,14 @@ impl HostLog {
     pub fn handle_signal(&mut self, from: MemberId, signal: Signal) -> Result<(), Fault> {
         let closes_group = false;
         match signal {
-            Signal::Ready { declared, signature, priority, offer } => {
+            Signal::Ready { declared, signature, priority, device_info } => {
                 let first = (from, signature);
-                let new = Gathering { first, ready: 0, priority, offers: Vec::new() };
+                let new = Gathering { first, ready: 0, priority, device_infos: Vec::new() };
                 let name = self.gathering.entry(declared).or_insert(new);
                 Fault::check_agreement(declared, name.first, (from, signature))?;
-                if name.ready > 0 && name.offers.is_empty() != offer.is_none() {
+                if name.ready > 0 && name.device_infos.is_empty() != device_info.is_none() {
                     let mut sides = [from, name.first.0];
-                    sides.rotate_left(offer.is_none().into());
+                    sides.rotate_left(device_info.is_none().into());
                     return Err(Fault::Misplaced {
                         declared,
                         on_device: sides[0],
@@ -166,7 +166,7 @@ impl HostLog {
                 }
                 name.ready += 1;
                 name.priority = name.priority.max(priority);
-                name.offers.extend(offer.map(|offer| (from, offer)));
+                name.device_infos.extend(device_info.map(|info| (from, info)));
                 if name.ready == self.host_size {
                     let partition = Partition::new(signature, self.chunk_bytes, self.job_size);
                     let (backend, parts, last) =
@@ -241,7 +241,7 @@ mod tests {
 
     fn ready(declared: u32, parts: u64, priority: i32) -> Signal {
         let signature = Signature::new(parts * 8, DType::U8, Rule::Sum);
-        Signal::Ready { declared, signature, priority, offer: None }
+        Signal::Ready { declared, signature, priority, device_info: None }
     }
 
     #[test]
@@ -265,10 +265,11 @@ mod tests {
         let rule = Rule::Store { action: Action::Clock, check: u32::MAX };
         let signature = Signature::new(TENSOR_BYTES_MAX, DType::BF16, rule);
         let own = Weighting { contributors: 1, ..weighting };
-        let offer = Some(DeviceInfo { device: u64::MAX, has_collectives: true, weighting: own });
+        let device_info =
+            Some(DeviceInfo { device: u64::MAX, has_collectives: true, weighting: own });
         let (work, parts) = (Work::Exchange, usize::MAX - 1..usize::MAX);
         for signal in [
-            Signal::Ready { declared, signature, priority, offer },
+            Signal::Ready { declared, signature, priority, device_info },
             Signal::Arrived { key: Key(u64::MAX), priority, backend, last: u32::MAX },
             Signal::Log(LogEntry {
                 work,

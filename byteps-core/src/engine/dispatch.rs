@@ -94,7 +94,10 @@ impl Engine {
         let Some(network) = &mut self.network else { return Ok(()) };
         network.attach(by_lane)?;
         self.meter.has_sockets.store(network.has_sockets, Relaxed);
-        for id in self.awaiting_links.take().unwrap_or_default() { self.enter_route(id)?; } Ok(())
+        for id in self.awaiting_links.take().unwrap_or_default() {
+            self.enter_route(id)?;
+        }
+        Ok(())
     }
 
     /// Follows the host's log through REDUCE and BROADCAST, and passes the host's sums on to PUSH.

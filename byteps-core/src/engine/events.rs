@@ -41,7 +41,9 @@ impl Operation {
 
     #[cold]
     fn write(&self, part: usize, event: Event) {
-        if let Some(trace_handle) = &self.trace_handle { trace_handle.record(part, event); }
+        if let Some(trace_handle) = &self.trace_handle {
+            trace_handle.record(part, event);
+        }
         let chunk = format_args!("byteps.{}_{part}", self.submission.name_entry.name);
         let (key, rank) = (self.key(part).0, self.rank);
         let queue = |stage: Stage, verb| {

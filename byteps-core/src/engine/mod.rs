@@ -183,7 +183,7 @@ impl Engine {
         let devices = Devices::new(me, roster.clone(), segment, parts.may_use_nccl);
         let neighbours = roster.neighbours(me);
         let mut host = None;
-let mut eager = None;
+        let mut eager = None;
         if let (Some(memory), Some(registry)) = (parts.memory, registry) {
             let index = roster.local_index(me);
             watch(registry, memory.segment.doorbell(index), DOORBELL)?;
@@ -250,41 +250,41 @@ let mut eager = None;
     }
 
     /// Carries out one command. After the end of the job it fails a submission, and ignores the rest.
-pub(crate) fn handle(&mut self, command: Input) {
-if let Phase::Ended(outcome) = &self.phase {
-if let Input::Submit(submission) = command {
-submission.finish(Err(closing_error(outcome)), &mut self.operations.callbacks);
-}
-return;
-}
-let mut handled = Ok(());
-match command {
-Input::Submit(submission) => handled = self.operations.submit(submission),
-Input::Links(by_lane) => handled = self.handle_links(by_lane),
-Input::Notice(notice) => handled = self.handle_notice(notice),
-Input::Threads => self.watchdog.has_threads = true,
-Input::Leave if self.phase == Phase::Running => self.phase = Phase::Leaving,
-Input::Leave => {}
-}
-if let Err(fault) = handled {
-self.report(fault);
-}
-}
+    pub(crate) fn handle(&mut self, command: Input) {
+        if let Phase::Ended(outcome) = &self.phase {
+            if let Input::Submit(submission) = command {
+                submission.finish(Err(closing_error(outcome)), &mut self.operations.callbacks);
+            }
+            return;
+        }
+        let mut handled = Ok(());
+        match command {
+            Input::Submit(submission) => handled = self.operations.submit(submission),
+            Input::Links(by_lane) => handled = self.handle_links(by_lane),
+            Input::Notice(notice) => handled = self.handle_notice(notice),
+            Input::Threads => self.watchdog.has_threads = true,
+            Input::Leave if self.phase == Phase::Running => self.phase = Phase::Leaving,
+            Input::Leave => {}
+        }
+        if let Err(fault) = handled {
+            self.report(fault);
+        }
+    }
 
-fn handle_notice(&mut self, notice: Notice) -> Result<(), Fault> {
-match notice {
-Notice::Declared(keys) => self.operations.handle_declared(keys)?,
-Notice::Left(rank, rounds) => self.operations.handle_left(rank, rounds)?,
-Notice::Survey(number, keys) => self.answer_survey(number, &keys),
-Notice::Verdict(verdict) => self.end(Err(verdict)),
-Notice::Finish => self.end(Ok(())),
-_ => {}
-}
-Ok(())
-}
+    fn handle_notice(&mut self, notice: Notice) -> Result<(), Fault> {
+        match notice {
+            Notice::Declared(keys) => self.operations.handle_declared(keys)?,
+            Notice::Left(rank, rounds) => self.operations.handle_left(rank, rounds)?,
+            Notice::Survey(number, keys) => self.answer_survey(number, &keys),
+            Notice::Verdict(verdict) => self.end(Err(verdict)),
+            Notice::Finish => self.end(Ok(())),
+            _ => {}
+        }
+        Ok(())
+    }
 
-/// Tells the coordinator of the first fault, and stops all stages until its verdict.
-fn report(&mut self, fault: Fault) {
+    /// Tells the coordinator of the first fault, and stops all stages until its verdict.
+    fn report(&mut self, fault: Fault) {
         if std::mem::replace(&mut self.phase, Phase::Frozen) != Phase::Frozen {
             self.control.send(Request::Fault(fault));
         }
@@ -304,13 +304,13 @@ fn report(&mut self, fault: Fault) {
     /// operation fails, since a failed call gives its tensor back to the program.
     fn end(&mut self, outcome: Result<()>) {
         self.network = None;
-self.eager = None;
-if let Some(devices) = self.devices.take() {
-devices.stop(&mut self.operations);
-}
-if let Some((_, staging)) = self.host.take() {
-staging.abandon(&self.operations);
-}
+        self.eager = None;
+        if let Some(devices) = self.devices.take() {
+            devices.stop(&mut self.operations);
+        }
+        if let Some((_, staging)) = self.host.take() {
+            staging.abandon(&self.operations);
+        }
         self.meter.stop();
         log::info!("{} is done: {}", self.who(), Statistics::read(&self.meter));
         self.operations.fail_all(&closing_error(&outcome));

@@ -299,7 +299,9 @@ impl Operation {
 
     /// Records which rank contributed last to `part`. Only part 0 counts.
     pub fn note_last(&mut self, part: usize, last: u32) {
-        if part == 0 { self.last = last; }
+        if part == 0 {
+            self.last = last;
+        }
     }
 
     /// The weighting of this rank's contribution to a chunk. In a broadcast or a gather only the

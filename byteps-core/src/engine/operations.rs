@@ -170,8 +170,8 @@ impl Operations {
     }
 
     /// How many collective operations this rank has submitted under every key, or `None` while some name
-/// has no key yet.
-pub fn rounds(&self) -> Option<Rounds> {
+    /// has no key yet.
+    pub fn rounds(&self) -> Option<Rounds> {
         self.undeclared.is_empty().then(|| {
             let rounds = self.by_key.iter().map(|(&key, &id)| (key, self.names[id].submitted));
             let mut rounds: Rounds = rounds.collect();
@@ -193,7 +193,8 @@ pub fn rounds(&self) -> Option<Rounds> {
     fn start(&mut self, submission: Submission, declaration: Declaration) {
         let id = submission.name_entry.id;
         let name = &mut self.names[id];
-        let round = name.round; let uses = name.started;
+        let round = name.round;
+        let uses = name.started;
         name.round += u64::from(!submission.signature.rule.is_one_sided());
         name.started += 1;
         let partition =
@@ -283,7 +284,9 @@ pub fn rounds(&self) -> Option<Rounds> {
 
     /// Fails every running and waiting operation. No stage may refer to any of them any more.
     pub fn fail_all(&mut self, error: &Error) {
-        if let Some(recorder) = &self.recorder { recorder.close(); }
+        if let Some(recorder) = &self.recorder {
+            recorder.close();
+        }
         for name in &mut self.names {
             let running = name.running.take().map(|operation| operation.submission);
             let all = running.into_iter().chain(name.waiting.drain(..));

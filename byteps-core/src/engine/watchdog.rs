@@ -62,7 +62,13 @@ impl Watchdog {
 /// a request to the staleness clock waits for them, and not for other ranks' pushes.
 fn describe(operation: &Operation, now: Instant, is_linked: bool) -> Wait {
     let rule = operation.submission.signature.rule;
-    let need = if !rule.is_one_sided() { Need::AllRanks } else if rule.action() == Some(Action::Clock) && is_linked { Need::Pushes } else { Need::Owners };
+    let need = if !rule.is_one_sided() {
+        Need::AllRanks
+    } else if rule.action() == Some(Action::Clock) && is_linked {
+        Need::Pushes
+    } else {
+        Need::Owners
+    };
     let age = operation.stall.map_or(Duration::ZERO, |(since, _)| now - since);
     Wait { declared: operation.declaration.key, round: operation.round, need, age }
 }
@@ -72,15 +78,15 @@ impl Engine {
     /// once a second.
     pub(super) fn run_watchdog(&mut self) {
         let now = timer::now();
-let Timeouts { warning, limit, detects_deadlocks } = self.watchdog.timeouts;
+        let Timeouts { warning, limit, detects_deadlocks } = self.watchdog.timeouts;
         // A sleep of one period may end a little early.
         if now - self.watchdog.checked_at < STALL_CHECK_PERIOD * 9 / 10 {
             return;
         }
         self.watchdog.checked_at = now;
         let is_linked = self.awaiting_links.is_none();
-let mut stalled: Option<Wait> = None;
-let mut overdue = None;
+        let mut stalled: Option<Wait> = None;
+        let mut overdue = None;
         for operation in self.operations.all_running() {
             let (since, next) = *operation.stall.get_or_insert((now, warning));
             let wait = describe(operation, now, is_linked);
@@ -88,16 +94,21 @@ let mut overdue = None;
                 operation.stall = Some((since, 2 * wait.age));
                 stalled = stalled.filter(|oldest| oldest.age >= wait.age).or(Some(wait));
             }
-            if let Some(limit) = limit && wait.age >= limit && overdue.is_none() { overdue = Some(StallReport::Overdue(wait, limit)); }
+            if let Some(limit) = limit
+                && wait.age >= limit
+                && overdue.is_none()
+            {
+                overdue = Some(StallReport::Overdue(wait, limit));
+            }
         }
         let since = self.watchdog.awaited.as_mut().map(|(_, since)| *since.get_or_insert(now));
         let is_blocked = detects_deadlocks
             && self.phase == Phase::Running
             && since.is_some_and(|since| now - since >= BLOCKED_MIN);
         let blocked = is_blocked.then_some(StallReport::Blocked);
-for report in [overdue, stalled.map(StallReport::Stalled), blocked].into_iter().flatten() {
-self.control.send(Request::StallReport(report));
-}
+        for report in [overdue, stalled.map(StallReport::Stalled), blocked].into_iter().flatten() {
+            self.control.send(Request::StallReport(report));
+        }
         self.watchdog.checks_since_drained += u64::from(self.phase == Phase::Drained);
         // The rank may be on its way out with an error, which it can print only afterwards.
         if self.watchdog.checks_since_drained == DRAINED_WARNING_CHECKS {
@@ -112,7 +123,8 @@ self.control.send(Request::StallReport(report));
     /// Tells the coordinator what this member waits for, and how often it has submitted each of
     /// `keys`.
     pub(super) fn answer_survey(&mut self, survey: u64, keys: &[u32]) {
-        let now = timer::now(); let is_linked = self.awaiting_links.is_none();
+        let now = timer::now();
+        let is_linked = self.awaiting_links.is_none();
         let mut waits: Vec<_> =
             self.operations.all_running().map(|one| describe(one, now, is_linked)).collect();
         waits.sort_by_key(|wait| std::cmp::Reverse(wait.age));

@@ -1,4 +1,4 @@
-//! Checkpoint files.
+//! Fuzzes the reader of checkpoint files.
 
 use std::fs::File;
 use std::io::Write;
@@ -9,8 +9,8 @@ use serde::de::IgnoredAny;
 
 use crate::state::file;
 
-/// Reads the bytes as a file, and again with the length of its header put right. Without that, no
-/// change in the length of a name or a number would get past the first check.
+/// Reads the bytes as a checkpoint, and again with the header's length corrected. Without that, a
+/// mutation that changes the length of a name or a number would never get past the first check.
 pub fn checkpoints(bytes: &[u8]) {
     read(bytes);
     let Some(rest) = bytes.get(8..) else { return };

@@ -12,7 +12,8 @@ pub(super) fn signals(input: &mut Input) {
         if input.one_in(2) {
             let layout = forger::layout(input);
             let signature = forger::signature(input, layout);
-            words = Signal::Ready { declared: 0, signature, priority: 0, offer: None }.encode();
+            words =
+                Signal::Ready { declared: 0, signature, priority: 0, device_info: None }.encode();
             input.damage(bytemuck::bytes_of_mut(&mut words));
         }
         let Some(signal) = Signal::decode(words) else { continue };

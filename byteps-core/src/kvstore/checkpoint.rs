@@ -3,121 +3,142 @@
 use std::path::Path;
 
 use super::KVStore;
-use super::agreement::Call;
+use super::agreement::StoreCall;
+use super::key_state::KeyState;
 use crate::compute::optim::Rates;
-use crate::runtime::Kept;
-use crate::state::{self, Contents, Leftovers, Loaded, Manifest, Tensors, state_name};
+use crate::runtime::ResidualSnapshot;
+use crate::state::Scope::Replicated;
+use crate::state::{self, Checkpoint, Manifest, StateDict};
 use crate::tensor::values::{OwnedValues, Values};
 use crate::{DType, Result};
 
-/// Those of keys that are yet to be initialised.
+/// The name of the rates that keys get when they are initialised later.
 const RATES: &str = "byteps/rates";
 
 fn rates_name(key: &str) -> String {
     format!("{RATES}/{key}")
 }
 
-fn pack(rates: Rates) -> Result<OwnedValues> {
+fn encode_rates(rates: Rates) -> Result<OwnedValues> {
     OwnedValues::new(Values::new(&[rates.learning_rate, rates.gradient_scale]))
 }
 
-fn take_rates(contents: &mut Contents, name: &str) -> Result<Rates> {
-    let rates = contents.take(name, DType::F64, &[2])?;
+fn take_rates(checkpoint: &mut Checkpoint, name: &str) -> Result<Rates> {
+    let rates = checkpoint.take(Replicated, name, DType::F64, &[2])?;
     let [learning_rate, gradient_scale]: [f64; 2] = bytemuck::pod_read_unaligned(rates.bytes());
     Ok(Rates { learning_rate, gradient_scale })
 }
 
-/// A key's value, state, rates and residuals.
-type SavedKey = (OwnedValues, Vec<OwnedValues>, Rates, Option<Kept>);
+/// What a checkpoint has for one key.
+struct SavedKey {
+    value: OwnedValues,
+    optimizer_state: Vec<OwnedValues>,
+    rates: Rates,
+    residuals: Option<ResidualSnapshot>,
+}
 
 impl KVStore {
     /// Writes every key's value, optimizer state, rates and residuals to worker 0's `path`, after a
     /// [`barrier`](Self::barrier). A crash leaves the file that was there. Trainers on the store
     /// save their own.
+    ///
+    /// # Errors
+    ///
+    /// [`Checkpoint`](crate::ErrorKind::Checkpoint) on all workers if the file cannot be written;
+    /// the job goes on. Any error of a `barrier` that ends the job is possible too.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.come_to_rest(Call::Save)?;
-        let (label, mut tensors) = (self.label()?, Tensors::new());
-        let mut keep = |name, values: OwnedValues| {
-            tensors.extend((self.rank() == 0).then(|| (name, values.into())));
-        };
-        keep(RATES.into(), pack(self.state()?.rates)?);
-        for (key, entry) in &self.state()?.entries {
+        self.quiesce(StoreCall::Save)?;
+        let mut dict = StateDict::for_saving(self.runtime());
+        dict.insert(Replicated, RATES, encode_rates(self.state()?.rates)?);
+        for (key, KeyState { tensor, .. }) in &self.state()?.keys {
             let name = key.name();
-            keep(rates_name(&name), pack(entry.stored_tensor.rates())?);
-            for (part, values) in entry.stored_tensor.read_state()? {
-                keep(state_name(&name, part), values);
+            dict.insert(Replicated, rates_name(&name), encode_rates(tensor.rates())?);
+            for (part, values) in tensor.read_optimizer_state()? {
+                dict.insert_optimizer_part(Replicated, &name, part, values);
             }
-            keep(name, entry.stored_tensor.fetch_together()?.into_values()?);
+            dict.insert(Replicated, &name, tensor.pull_together()?.into_values()?);
+            if let Some(residuals) = tensor.residuals() {
+                dict.insert_residuals(&name, &residuals)?;
+            }
         }
-        let mut own = None;
-        for (key, entry) in &self.state()?.entries {
-            let Some(residuals) = entry.residuals() else { continue };
-            state::gather_residuals(
-                self.runtime(),
-                (&key.name(), &residuals),
-                &mut tensors,
-                &mut own,
-            )?;
-        }
-        state::save(self.runtime(), path.as_ref(), label, tensors, own)
+        state::save(self.runtime(), path.as_ref(), self.manifest()?, dict)
     }
 
     /// Restores what [`save`](Self::save) wrote to worker 0's `path`, under any number of workers
     /// and servers. First initialise the same keys, and set the same kinds of optimizer and any
     /// compression.
     ///
+    /// # Errors
+    ///
     /// A file that is missing, damaged, newer or does not fit is an error of kind
-    /// [`Checkpoint`](crate::ErrorKind::Checkpoint) on all workers, and changes nothing.
+    /// [`Checkpoint`](crate::ErrorKind::Checkpoint) on all workers, and changes nothing. Any error of
+    /// a [`barrier`](Self::barrier) that ends the job is possible too.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         self.restore(path.as_ref(), true).map(drop)
     }
 
     /// [`load`](Self::load) if there is a file at `path`. Returns whether there was.
+    ///
+    /// # Errors
+    ///
+    /// As for `load`, except that a missing file is no error.
     pub fn resume(&self, path: impl AsRef<Path>) -> Result<bool> {
         self.restore(path.as_ref(), false)
     }
 
-    fn label(&self) -> Result<Manifest> {
+    fn manifest(&self) -> Result<Manifest> {
         let state = self.state()?;
-        let keys = state
-            .entries
-            .values()
-            .map(|entry| (format!("key {}", entry.key.name()), entry.stored_tensor.optimizer()));
-        Ok(Manifest::new("store", self.runtime(), keys))
+        let optimizers = state
+            .keys
+            .iter()
+            .map(|(key, key_state)| (format!("key {}", key.name()), key_state.tensor.optimizer()));
+        Ok(Manifest::new("store", self.runtime(), optimizers))
     }
 
-    fn restore(&self, path: &Path, is_needed: bool) -> Result<bool> {
-        self.come_to_rest(Call::Load)?;
-        let Some(loaded) = state::load(self.runtime(), path, &self.label()?, is_needed)? else {
+    fn restore(&self, path: &Path, must_exist: bool) -> Result<bool> {
+        self.quiesce(StoreCall::Load)?;
+        let bps = self.runtime();
+        let Some(mut checkpoint) = Checkpoint::load(bps, path, &self.manifest()?, must_exist)?
+        else {
             return Ok(false);
         };
-        let (saved, rates, leftovers) = state::agree(self.runtime(), self.take_keys(loaded))?;
-        leftovers.warn(self.runtime(), &self.shared.label);
+        let (saved, rates) = state::agree_on_result(bps, self.take_keys(&mut checkpoint))?;
+        checkpoint.warn_of_unused_residuals(bps, &self.shared.label);
         self.state()?.rates = rates;
-        for (entry, (value, state, rates, kept)) in self.state()?.entries.values_mut().zip(saved) {
-            entry.forget_value();
-            entry.stored_tensor.set_rates(rates);
-            entry.stored_tensor.restore(value, state)?;
-            entry
-                .residuals()
-                .zip(kept)
-                .map_or(Ok(()), |(residuals, kept)| residuals.restore(kept))?;
+        for (key_state, saved) in self.state()?.keys.values_mut().zip(saved) {
+            key_state.invalidate_value();
+            key_state.tensor.set_rates(saved.rates);
+            key_state.tensor.restore(saved.value, saved.optimizer_state)?;
+            if let Some((residuals, snapshot)) = key_state.tensor.residuals().zip(saved.residuals) {
+                residuals.restore(snapshot)?;
+            }
         }
         Ok(true)
     }
 
-    fn take_keys(&self, mut loaded: Loaded) -> Result<(Vec<SavedKey>, Rates, Leftovers)> {
+    /// Takes what the checkpoint has for each key, and the rates for keys that are initialised later.
+    fn take_keys(&self, checkpoint: &mut Checkpoint) -> Result<(Vec<SavedKey>, Rates)> {
         let mut saved = Vec::new();
-        for (key, entry) in &self.state()?.entries {
-            let (name, layout, contents) =
-                (key.name(), entry.stored_tensor.layout, &mut loaded.shared);
-            let value = contents.take(&name, layout.dtype, &[layout.len])?;
-            let state = contents.take_state(&name, layout, entry.stored_tensor.optimizer())?;
-            let rates = take_rates(contents, &rates_name(&name))?;
-            let kept = entry.residuals().map(|residuals| loaded.take_residuals(&name, &residuals));
-            saved.push((value, state, rates, kept.transpose()?));
+        for (key, KeyState { tensor, .. }) in &self.state()?.keys {
+            let name = key.name();
+            let value = checkpoint.take_flat(Replicated, &name, tensor.layout)?;
+            let optimizer_state = checkpoint.take_optimizer_state(
+                Replicated,
+                &name,
+                tensor.layout,
+                tensor.optimizer(),
+            )?;
+            let rates = take_rates(checkpoint, &rates_name(&name))?;
+            let residuals = tensor.residuals().map(|own| checkpoint.take_residuals(&name, &own));
+            saved.push(SavedKey {
+                value,
+                optimizer_state,
+                rates,
+                residuals: residuals.transpose()?,
+            });
         }
-        let rates = take_rates(&mut loaded.shared, RATES)?;
-        loaded.finish().map(|leftovers| (saved, rates, leftovers))
+        let rates = take_rates(checkpoint, RATES)?;
+        checkpoint.check_all_taken()?;
+        Ok((saved, rates))
     }
 }

@@ -3,7 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::KVStore;
-use super::agreement::Call;
+use super::agreement::StoreCall;
 use crate::{Compression, Result};
 
 impl KVStore {
@@ -16,9 +16,16 @@ impl KVStore {
     ///
     /// [`Compression::two_bit`] is MXNet's: each worker applies it to the sum of its devices, whatever
     /// the size and the hosts, and pulls are not compressed.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if the compression's settings are invalid.
+    /// [`Mismatch`](crate::ErrorKind::Mismatch), which ends the job, if the workers give different
+    /// compressions.
     pub fn set_gradient_compression(&self, compression: Compression) -> Result<()> {
         compression.check()?;
-        if !self.meet(Call::SetCompression, xxh3_64(compression.to_string().as_bytes()))?.detail {
+        let hash = xxh3_64(compression.to_string().as_bytes());
+        if !self.agree_on_call(StoreCall::SetCompression, hash)?.has_same_arguments {
             let rank = self.rank();
             return Err(self.disagree(format_args!(
                 "set different compressions; that of worker {rank} is {compression}"
@@ -26,10 +33,8 @@ impl KVStore {
         }
         let mut state = self.state()?;
         state.compression = compression;
-        for entry in state.entries.values_mut() {
-            if std::mem::replace(&mut entry.stored_tensor.compression, compression) != compression {
-                entry.stored_tensor.lease.forget();
-            }
+        for key_state in state.keys.values_mut() {
+            key_state.tensor.set_compression(compression);
         }
         Ok(())
     }

@@ -1,24 +1,24 @@
-//! What a value is stored under.
+//! The keys of a store.
 
 use std::fmt;
 
 use crate::log::Text;
 
-/// An integer or a string. Both convert into it, and `3` is not `"3"`.
+/// The key of a stored value: an integer or a string. Both convert into it, and `3` is not `"3"`.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct StoreKey(Form);
+pub struct StoreKey(KeyForm);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Form {
+enum KeyForm {
     Number(i128),
     Name(String),
 }
 
 macro_rules! keys {
-    ($form:ident, $convert:expr, $($given:ty),*) => {$(
-        impl From<$given> for StoreKey {
-            fn from(key: $given) -> Self {
-                Self(Form::$form($convert(key)))
+    ($form:ident, $convert:expr, $($inputs:ty),*) => {$(
+        impl From<$inputs> for StoreKey {
+            fn from(key: $inputs) -> Self {
+                Self(KeyForm::$form($convert(key)))
             }
         }
     )*};
@@ -29,11 +29,11 @@ keys!(Name, String::from, &str, String, &String);
 keys!(Name, |key: &&str| String::from(*key), &&str);
 
 impl StoreKey {
-    /// What ranks and checkpoints know it by.
+    /// The key's name in requests and checkpoints.
     pub(super) fn name(&self) -> String {
         match &self.0 {
-            Form::Number(number) => number.to_string(),
-            Form::Name(name) => format!("'{name}'"),
+            KeyForm::Number(number) => number.to_string(),
+            KeyForm::Name(name) => format!("'{name}'"),
         }
     }
 }

@@ -1,83 +1,84 @@
-//! What a rank knows of one key: its shelf, and its operations that may still be under way.
+//! What a rank knows of one key: its stored tensor, and its requests that may still be under way.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::key::StoreKey;
-use super::local_sum::{Summand, sum_whole};
-use super::operands::Given;
-use super::pull::{Pull, Rounds, Unheard};
-use crate::plan::Action;
-use crate::runtime::Residuals;
-use crate::store_client::staleness::Clock;
-use crate::store_client::stored_tensor::StoredTensor;
-use crate::store_client::{PendingRequest, RequestBuffers, StoreRequest};
+use super::local_sum::{LocalSum, sum_whole};
+use super::operands::StoreInputs;
+use super::pull::{Pull, ReturnedPushes, UncheckedRounds};
+use crate::store_client::{PendingRequest, PushOptions, StalenessClock, StoredTensor};
 use crate::tensor::values::OwnedValues;
 use crate::{Error, ErrorKind, Op, Result, lock};
 
 /// How many asynchronous pushes of one key may be under way, each with its copy of the value.
 const PUSHES_MAX: usize = 16;
 
-pub(super) struct Entry {
+pub(super) struct KeyState {
     pub key: StoreKey,
-    pub stored_tensor: StoredTensor,
-    pub clock: Option<Clock>,
-    /// `None` on an asynchronous store; else how many push in each round.
-    workers: Option<usize>,
-    /// Whether all ranks are known to have initialised it.
-    pub is_settled: bool,
-    /// How many this rank has made.
+    pub tensor: StoredTensor,
+    /// Present if the store has a bound on staleness.
+    clock: Option<StalenessClock>,
+    /// Whether all ranks are known to have initialised the key.
+    pub is_confirmed: bool,
+    /// How many pushes this rank has made, refused ones included on a synchronous store.
     pub pushes: u64,
-    /// The newest operation in the background. When it has ended, so have the others.
+    /// The newest request in the background. When it has ended, so have the earlier ones.
     pub last: Option<Arc<PendingRequest>>,
-    /// Whether that ends with the value that a pull would get.
+    /// Whether `last` ends with the value that a pull would get, so that a pull can reuse it.
     is_last_current: bool,
-    /// Pushes whose outcome has not been looked at, oldest first.
+    /// The pushes whose outcome has not been looked at, oldest first.
     unchecked: VecDeque<Arc<PendingRequest>>,
-    /// One whose round was skipped, which the caller has yet to hear.
+    /// A push whose round was skipped, which has yet to be reported to the caller.
     skipped: Option<Arc<PendingRequest>>,
-    unheard: Unheard,
+    returned: ReturnedPushes,
 }
 
-impl Entry {
+impl KeyState {
+    /// `init` is the request that creates `tensor`.
     pub fn new(
         key: StoreKey,
-        (stored_tensor, init): (StoredTensor, PendingRequest),
-        clock: Option<Clock>,
-        workers: Option<usize>,
+        tensor: StoredTensor,
+        init: PendingRequest,
+        clock: Option<StalenessClock>,
     ) -> Self {
         Self {
             key,
-            stored_tensor,
+            is_last_current: !tensor.is_async(),
+            tensor,
             clock,
-            workers,
-            is_settled: false,
+            is_confirmed: false,
             pushes: 0,
             last: Some(init.into()),
-            is_last_current: workers.is_some(),
             unchecked: VecDeque::new(),
             skipped: None,
-            unheard: Unheard::default(),
+            returned: ReturnedPushes::default(),
         }
     }
 
-    pub fn note(
-        &mut self,
-        pending_request: impl Into<Arc<PendingRequest>>,
-        is_current: bool,
-    ) -> Arc<PendingRequest> {
-        self.is_last_current = is_current && self.workers.is_some();
-        self.last.insert(pending_request.into()).clone()
+    /// How many ranks must contribute to a push's round. It is 0 on an asynchronous store.
+    fn contributors_needed(&self) -> usize {
+        if self.tensor.is_async() { 0 } else { self.tensor.runtime().size() }
     }
 
-    /// The value changes, or has changed, by other means than the last errand.
-    pub fn forget_value(&mut self) {
+    /// Makes `request` the key's newest, and returns it.
+    pub fn record_request(
+        &mut self,
+        request: impl Into<Arc<PendingRequest>>,
+        brings_value: bool,
+    ) -> Arc<PendingRequest> {
+        self.is_last_current = brings_value && !self.tensor.is_async();
+        self.last.insert(request.into()).clone()
+    }
+
+    /// Stops pulls from reusing the last request, because the value changes by other means.
+    pub fn invalidate_value(&mut self) {
         self.is_last_current = false;
         self.last.take_if(|last| last.is_done());
     }
 
-    /// Gives an input error the beginning of its sentence.
-    pub fn refusal(&self, call: &str, cause: Error) -> Error {
+    /// Starts an input error's message with the `call` and the key. Other errors stay as they are.
+    pub fn name_the_call(&self, call: &str, cause: Error) -> Error {
         match cause.kind() {
             ErrorKind::Input => {
                 Error::input(format_args!("the {call} of key {} {cause}", self.key))
@@ -86,169 +87,167 @@ impl Entry {
         }
     }
 
-    /// Why no push can be made, if none can. It is the same on all ranks.
+    /// Fails if the key's optimizer or compression allows no push. All ranks get the same result.
     pub fn check_settings(&self) -> Result<()> {
-        let (dtype, compression) =
-            (self.stored_tensor.layout.dtype, self.stored_tensor.compression);
+        let dtype = self.tensor.layout.dtype;
+        let compression = self.tensor.compression();
         if !dtype.is_float() && !compression.is_none() {
             return Err(Error::input(format_args!(
                 "is of {dtype}, but the compression {compression} needs floating-point numbers; keep \
                  integers in another store"
             )));
         }
-        let objection = match self.stored_tensor.optimizer() {
+        let objection = match self.tensor.optimizer() {
             Some(optimizer) => optimizer.objection(dtype),
-            None => {
-                self.workers.is_none().then_some("call set_optimizer first on a dist_async store")
+            None if self.tensor.is_async() => {
+                Some("call set_optimizer first on a dist_async store")
             }
+            None => None,
         };
         objection.map_or(Ok(()), |why| Err(Error::input(format_args!("cannot be applied: {why}"))))
     }
 
-    pub fn residuals(&self) -> Option<Residuals<'_>> {
-        self.stored_tensor.residuals(if self.workers.is_some() {
-            Action::Round
-        } else {
-            Action::Push
-        })
-    }
-
-    /// Counts a push that is about to be started, and returns its action.
-    pub fn begin_push(&mut self, pulls: bool) -> Result<Action> {
-        self.clock.iter().try_for_each(|clock| clock.advance().map(drop))?;
+    /// Counts a push that is about to start, and announces it under a bound on staleness.
+    pub fn count_push(&mut self) -> Result<()> {
+        if let Some(clock) = &self.clock {
+            clock.advance()?;
+        }
         self.pushes += 1;
-        Ok(match self.workers {
-            Some(_) => Action::Round,
-            None if pulls => Action::PushPull,
-            None => Action::Push,
-        })
+        Ok(())
     }
 
-    /// Looks at the pushes that have ended, and lets go of them.
+    /// Checks the outcomes of the pushes that have ended, and drops those pushes.
     fn reap(&mut self) -> Result<()> {
-        lock(&self.unheard).drain(..).rev().for_each(|push| self.unchecked.push_front(push));
+        for push in lock(&self.returned).drain(..).rev() {
+            self.unchecked.push_front(push);
+        }
         while let Some(push) = self.unchecked.pop_front_if(|push| push.is_done()) {
-            if push.wait()?.contributors() < self.workers.unwrap_or(0) {
+            if push.wait()?.contributors() < self.contributors_needed() {
                 self.skipped = Some(push);
             }
         }
         Ok(())
     }
 
-    /// Memory for the whole value: that of the last errand, if no one needs it any more.
-    fn room(&mut self) -> Result<OwnedValues> {
+    /// A buffer for the whole value. It is the last request's, if no one needs that any more.
+    fn take_buffer(&mut self) -> Result<OwnedValues> {
         self.reap()?;
         self.is_last_current = false;
         let spare = self.last.take_if(|last| last.is_done()).and_then(Arc::into_inner);
-        let spare = spare.map(PendingRequest::into_values).transpose()?;
-        let spare = spare.filter(|spare| spare.layout() == self.stored_tensor.layout);
-        spare.map_or_else(|| OwnedValues::zeros(self.stored_tensor.layout), Ok)
+        match spare.map(PendingRequest::into_values).transpose()? {
+            Some(spare) if spare.layout() == self.tensor.layout => Ok(spare),
+            _ => OwnedValues::zeros(self.tensor.layout),
+        }
     }
 
-    /// Starts a push. Returns its errand if that ends with the value.
+    /// Starts a push, which `pulls` the value too if it can. Returns the request if it ends with the
+    /// value.
     pub fn push(
         &mut self,
-        given: Given<'_>,
+        inputs: StoreInputs<'_>,
         pulls: bool,
         priority: i32,
     ) -> Result<Option<Arc<PendingRequest>>> {
-        let has_rows = given.has_rows;
-        let pushed = self.try_push(given, pulls, priority);
+        let has_rows = inputs.has_rows;
+        let pushed = self.try_push(inputs, pulls, priority);
         pushed.map_err(|cause| self.refuse_push(cause, has_rows))
     }
 
     fn try_push(
         &mut self,
-        given: Given<'_>,
+        inputs: StoreInputs<'_>,
         pulls: bool,
         priority: i32,
     ) -> Result<Option<Arc<PendingRequest>>> {
         self.check_settings()?;
-        let (pending_request, brings_value) = match Summand::new(given, self.stored_tensor.layout)?
-        {
-            Summand::Whole(pieces) => {
-                let mut sum = self.room()?;
-                let overflow = sum_whole(&pieces, self.stored_tensor.layout.dtype, sum.bytes_mut());
-                let overflow = self.stored_tensor.runtime().share_overflow(&overflow)?;
-                let action = self.begin_push(pulls)?;
-                let order = StoreRequest {
-                    overflow,
-                    ..self.stored_tensor.order(action, Op::Sum.priority(priority))
-                };
-                (
-                    self.stored_tensor.runtime().send(order, RequestBuffers::Whole(sum))?,
-                    action != Action::Push,
-                )
+        let brings_value;
+        let request = match LocalSum::new(inputs, self.tensor.layout)? {
+            LocalSum::Whole(values) => {
+                let mut sum = self.take_buffer()?;
+                let overflow = sum_whole(&values, self.tensor.layout.dtype, sum.bytes_mut());
+                let reduction = Op::Sum.priority(priority);
+                let options =
+                    PushOptions::of_partial_sum(self.tensor.runtime(), reduction, &overflow)?;
+                self.count_push()?;
+                brings_value = pulls || !self.tensor.is_async();
+                if brings_value {
+                    self.tensor.push_pull(sum, options)?
+                } else {
+                    self.tensor.push(sum, options)?
+                }
             }
-            Summand::Rows(rows, sums) => {
-                let packets = self.stored_tensor.pack_rows(&rows, &sums)?;
+            LocalSum::Rows(rows, sums) => {
+                let rows = self.tensor.prepare_rows(&rows, &sums)?;
                 self.reap()?;
-                match self.begin_push(false)? {
-                    Action::Round => {
-                        (self.stored_tensor.join_round_of_rows(Some(packets), priority)?, false)
-                    }
-                    _ => (self.stored_tensor.push_rows(packets, priority)?, false),
-                }
+                self.count_push()?;
+                brings_value = false;
+                self.tensor.push_rows(rows, priority)?
             }
         };
-        let pending_request = self.note(pending_request, brings_value);
-        self.unchecked.push_back(pending_request.clone());
-        Ok(brings_value.then_some(pending_request))
+        let request = self.record_request(request, brings_value);
+        self.unchecked.push_back(request.clone());
+        Ok(brings_value.then_some(request))
     }
 
-    /// The other ranks count on this push, so it takes its place in the round with no data. The
-    /// owners then skip the round, and every rank hears of it.
+    /// Returns the error for a push that failed with `cause`. On a synchronous store the other ranks
+    /// wait for this push, so an empty one takes its place. The owners then skip the round, and every
+    /// rank learns of that.
     pub fn refuse_push(&mut self, cause: Error, has_rows: bool) -> Error {
-        if self.workers.is_none() || cause.kind() != ErrorKind::Input {
-            return self.refusal("push", cause);
+        if !self.tensor.is_async()
+            && cause.kind() == ErrorKind::Input
+            && let Err(failure) = self.cancel_round(has_rows)
+        {
+            return failure;
         }
+        self.name_the_call("push", cause)
+    }
+
+    fn cancel_round(&mut self, has_rows: bool) -> Result<()> {
         self.pushes += 1;
-        let stand_in = match has_rows {
-            true => self.stored_tensor.join_round_of_rows(None, 0),
-            false => self.room().and_then(|room| {
-                self.stored_tensor.send(Action::Round, Op::Sum.without_data(), room)
-            }),
+        let request = if has_rows {
+            self.tensor.cancel_round_of_rows()?
+        } else {
+            let buffer = self.take_buffer()?;
+            self.tensor.push(buffer, Op::Sum.without_data().into())?
         };
-        stand_in
-            .map(|pending_request| self.note(pending_request, false))
-            .err()
-            .unwrap_or(self.refusal("push", cause))
+        self.record_request(request, false);
+        Ok(())
     }
 
-    /// An asynchronous push that the caller should wait for, so that copies do not pile up.
-    pub fn overdue_push(&self) -> Option<Arc<PendingRequest>> {
-        let overdue =
-            self.unchecked.len().checked_sub(PUSHES_MAX + 1).filter(|_| self.workers.is_none());
-        overdue.map(|at| self.unchecked[at].clone())
+    /// The asynchronous push that the caller should wait for, so that copies do not pile up.
+    pub fn push_to_wait_for(&self) -> Option<Arc<PendingRequest>> {
+        let at = self.unchecked.len().checked_sub(PUSHES_MAX + 1)?;
+        self.tensor.is_async().then(|| self.unchecked[at].clone())
     }
 
-    /// The pushes that the caller has yet to hear about.
-    pub fn take_rounds(&mut self) -> Result<Rounds> {
+    /// Takes the synchronous pushes whose outcome has yet to be reported to the caller.
+    pub fn take_rounds(&mut self) -> Result<UncheckedRounds> {
         self.reap()?;
-        let (key, workers) = (self.key.clone(), self.workers.unwrap_or(0));
-        let count = if workers > 0 { self.unchecked.len() } else { 0 };
-        let pushes = self.skipped.take().into_iter().chain(self.unchecked.drain(..count)).collect();
-        Ok(Rounds { key, workers, pushes, is_heard: false.into(), unheard: self.unheard.clone() })
+        let mut pushes = Vec::from_iter(self.skipped.take());
+        if !self.tensor.is_async() {
+            pushes.extend(self.unchecked.drain(..));
+        }
+        Ok(UncheckedRounds {
+            key: self.key.clone(),
+            contributors_needed: self.contributors_needed(),
+            pushes,
+            is_reported: false.into(),
+            returned: self.returned.clone(),
+        })
     }
 
-    /// `pushed` is what `push` has just returned, if anything.
+    /// Starts a pull, unless a request that brings the value is under way already. `pushed` is such
+    /// a request that the caller has just started, if there is one.
     pub fn pull(&mut self, pushed: Option<Arc<PendingRequest>>, priority: i32) -> Result<Pull> {
-        let pending_request =
-            match pushed.or_else(|| self.last.clone().filter(|_| self.is_last_current)) {
-                Some(pending_request) => pending_request,
-                None => {
-                    let room = self.room()?;
-                    let pending_request =
-                        self.stored_tensor.send(Action::Pull, Op::Sum.priority(priority), room)?;
-                    self.note(pending_request, true)
-                }
-            };
+        let request = match pushed.or_else(|| self.last.clone().filter(|_| self.is_last_current)) {
+            Some(request) => request,
+            None => {
+                let buffer = self.take_buffer()?;
+                let request = self.tensor.pull_into(buffer, priority)?;
+                self.record_request(request, true)
+            }
+        };
         let rounds = self.take_rounds()?;
-        Ok(Pull::whole(
-            self.stored_tensor.runtime(),
-            pending_request,
-            self.stored_tensor.layout,
-            rounds,
-        ))
+        Ok(Pull::whole(self.tensor.runtime(), request, self.tensor.layout, rounds))
     }
 }

@@ -1,9 +1,8 @@
-//! A store of values in the manner of MXNet, built on the runtime's operations alone.
+//! MXNet's key-value store, built on the store client and the runtime's collectives.
 
 mod agreement;
 mod checkpoint;
 mod compression;
-mod exchange;
 mod key;
 mod key_state;
 mod local_sum;
@@ -11,18 +10,19 @@ mod operands;
 mod optimizers;
 mod options;
 mod pull;
+mod push_pull;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 pub use self::key::StoreKey;
-use self::key_state::Entry;
+use self::key_state::KeyState;
 pub use self::operands::{InPlace, Inputs, Outputs, RowSparse};
 pub use self::options::{StoreOptions, StoreType};
 pub use self::pull::Pull;
 use crate::compute::optim::{Optimizer, Rates};
-use crate::store_client::Clocks;
+use crate::store_client::StalenessClocks;
 use crate::{Compression, Error, Result, Runtime, lock};
 
 /// Values that the job keeps under keys, spread over its owners: MXNet's `KVStore`.
@@ -49,30 +49,35 @@ use crate::{Compression, Error, Result, Runtime, lock};
 /// All workers must call `init`, `broadcast`, `set_optimizer`, `set_gradient_compression`, `barrier`,
 /// `save` and `load` at the same points; these wait for the others. Clones are cheap, and can be used
 /// from any thread.
+///
+/// Besides the errors that each call lists, any call that sends fails once the job has ended, with the
+/// reason why it did.
 #[derive(Clone)]
 pub struct KVStore {
-    shared: Arc<Shared>,
+    shared: Arc<SharedStore>,
     priority: i32,
 }
 
-struct Shared {
-    /// In this store's own namespace; for a local store, in a job of its own.
+/// What all clones of a [`KVStore`] share.
+struct SharedStore {
+    /// A runtime in this store's own namespace. A local store has a job of its own.
     bps: Runtime,
     /// What messages call this store.
     label: String,
     options: StoreOptions,
-    /// Under a bound on staleness.
-    clocks: Option<Clocks>,
-    /// Never held while waiting for other ranks, except in `save` and `load`.
-    state: Mutex<State>,
+    /// Present if the store has a bound on staleness.
+    clocks: Option<StalenessClocks>,
+    /// This lock is never held while waiting for other ranks, except in `save` and `load`.
+    state: Mutex<StoreState>,
 }
 
-struct State {
-    entries: BTreeMap<StoreKey, Entry>,
-    /// The sum of their names' hashes.
+struct StoreState {
+    keys: BTreeMap<StoreKey, KeyState>,
+    /// The sum of the hashes of the keys' names, which does not depend on their order.
     keys_hash: u64,
-    unsettled: Vec<StoreKey>,
-    /// For keys that are yet to be initialised.
+    /// The keys that some other worker may not have initialised yet, oldest first.
+    unconfirmed: Vec<StoreKey>,
+    /// This optimizer, and the settings below it, go to keys that are initialised later.
     optimizer: Option<Optimizer>,
     rates: Rates,
     compression: Compression,
@@ -80,6 +85,11 @@ struct State {
 
 impl KVStore {
     /// Creates a store, of a [`StoreType`] or with [`StoreOptions`]. It sends nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if a store that is not `dist_async` is given a bound on
+    /// staleness.
     pub fn new(bps: &Runtime, options: impl Into<StoreOptions>) -> Result<Self> {
         let options = options.into();
         let store_type = options.store_type;
@@ -90,22 +100,22 @@ impl KVStore {
         }
         let job = if store_type.is_distributed() { bps.clone() } else { Runtime::alone() };
         let (bps, label) = job.claim("kvstore", options.name.as_deref());
-        let clocks = options.staleness.map(Clocks::new);
-        let state = State {
-            entries: BTreeMap::new(),
+        let clocks = options.staleness.map(StalenessClocks::new);
+        let state = StoreState {
+            keys: BTreeMap::new(),
             keys_hash: 0,
-            unsettled: Vec::new(),
+            unconfirmed: Vec::new(),
             optimizer: None,
             rates: Rates { learning_rate: 0.0, gradient_scale: 1.0 },
             compression: Compression::none(),
         };
         Ok(Self {
-            shared: Arc::new(Shared { bps, label, options, clocks, state: state.into() }),
+            shared: Arc::new(SharedStore { bps, label, options, clocks, state: state.into() }),
             priority: 0,
         })
     }
 
-    /// This worker, from 0. On a local store it is 0.
+    /// This worker's rank, from 0. On a local store it is 0.
     pub fn rank(&self) -> usize {
         self.runtime().rank()
     }
@@ -115,7 +125,7 @@ impl KVStore {
         self.runtime().size()
     }
 
-    /// What it was created as.
+    /// The type that the store was created with.
     pub fn store_type(&self) -> StoreType {
         self.options().store_type
     }
@@ -135,28 +145,28 @@ impl KVStore {
         &self.shared.options
     }
 
-    pub(crate) fn clocks(&self) -> Option<&Clocks> {
+    pub(crate) fn clocks(&self) -> Option<&StalenessClocks> {
         self.shared.clocks.as_ref()
     }
 
-    fn is_async(&self) -> bool {
+    pub(crate) fn is_async(&self) -> bool {
         self.store_type() == StoreType::DistAsync
     }
 
-    fn state(&self) -> Result<MutexGuard<'_, State>> {
+    fn state(&self) -> Result<MutexGuard<'_, StoreState>> {
         self.runtime().check_caller()?;
         Ok(lock(&self.shared.state))
     }
 
-    /// Works on a key that every worker has initialised.
-    fn with_entry<R>(
+    /// Calls `work` with the state of a key. Fails unless every worker has initialised the key.
+    fn with_key<R>(
         &self,
         key: &StoreKey,
-        work: impl FnOnce(&mut Entry) -> Result<R>,
+        work: impl FnOnce(&mut KeyState) -> Result<R>,
     ) -> Result<R> {
         let label = &self.shared.label;
-        let result = match self.state()?.entries.get_mut(key) {
-            Some(entry) if entry.is_settled => work(entry),
+        let result = match self.state()?.keys.get_mut(key) {
+            Some(key_state) if key_state.is_confirmed => work(key_state),
             Some(_) => Err(Error::input(format_args!(
                 "key {key} of {label} cannot be used yet: the workers have so far initialised \
                  different keys"

@@ -40,37 +40,46 @@ impl<'a, I: Inputs<'a>> RowSparse<'a, I> {
 }
 
 /// One device's value, on the host.
-pub(super) struct Piece<'a> {
+pub(super) struct DeviceValue<'a> {
     pub values: OnHost<'a>,
-    /// With the length of each.
-    pub rows: Option<(&'a [usize], usize)>,
+    /// `None` for a whole value.
+    pub rows: Option<RowIds<'a>>,
 }
 
+/// The numbers of the rows that a [`DeviceValue`] holds, as the caller gave them.
+#[derive(Clone, Copy)]
+pub(super) struct RowIds<'a> {
+    pub ids: &'a [usize],
+    pub row_len: usize,
+}
+
+/// The [`Inputs`] of one key, collected on the host.
 #[derive(Default)]
-pub struct Given<'a> {
-    pub(super) pieces: Vec<Piece<'a>>,
+pub struct StoreInputs<'a> {
+    pub(super) by_device: Vec<DeviceValue<'a>>,
     pub(super) has_rows: bool,
     pub(super) is_in_place: bool,
-    /// Why some input is not among the pieces.
+    /// Why some input could not be read, and so is missing from `by_device`.
     pub(super) failure: Option<Error>,
 }
 
-impl<'a> Given<'a> {
+impl<'a> StoreInputs<'a> {
     pub(super) fn of(inputs: impl Inputs<'a>) -> Self {
-        let mut given = Self::default();
-        inputs.add_to(&mut given);
-        given
+        let mut collected = Self::default();
+        inputs.add_to(&mut collected);
+        collected
     }
 
     pub(super) fn add(&mut self, values: Result<OnHost<'a>>) {
         match values {
-            Ok(values) => self.pieces.push(Piece { values, rows: None }),
+            Ok(values) => self.by_device.push(DeviceValue { values, rows: None }),
             Err(cause) => self.failure = Some(cause),
         }
     }
 }
 
-pub(super) fn lend<'a>(outputs: impl Outputs<'a>) -> Result<Vec<Memory<'a>>> {
+/// Borrows the memory of each output.
+pub(super) fn borrow_outputs<'a>(outputs: impl Outputs<'a>) -> Result<Vec<Memory<'a>>> {
     let mut lent = Vec::new();
     outputs.add_to(&mut lent).map(|()| lent)
 }
@@ -80,7 +89,7 @@ mod sealed {
 
     #[diagnostic::on_unimplemented(note = "a store borrows its values, as in `&values`")]
     pub trait Inputs<'a> {
-        fn add_to(self, given: &mut Given<'a>);
+        fn add_to(self, inputs: &mut StoreInputs<'a>);
     }
 
     #[diagnostic::on_unimplemented(note = "a store borrows its outputs, as in `&mut values`")]
@@ -89,16 +98,16 @@ mod sealed {
     }
 
     impl<'a> Inputs<'a> for Values<'a> {
-        fn add_to(self, given: &mut Given<'a>) {
-            given.add(Ok(OnHost::Borrowed(self)));
+        fn add_to(self, inputs: &mut StoreInputs<'a>) {
+            inputs.add(Ok(OnHost::Borrowed(self)));
         }
     }
 
     macro_rules! slices {
         ($([$($generics:tt)*] $slice:ty;)*) => {$(
             impl<'a, T: Element, $($generics)*> Inputs<'a> for &'a $slice {
-                fn add_to(self, given: &mut Given<'a>) {
-                    Values::new(self).add_to(given);
+                fn add_to(self, inputs: &mut StoreInputs<'a>) {
+                    Values::new(self).add_to(inputs);
                 }
             }
         )*};
@@ -106,8 +115,8 @@ mod sealed {
     slices! { [] [T]; [] Vec<T>; [const N: usize] [T; N]; }
 
     impl<'a, T: Tensor + ?Sized> Inputs<'a> for &'a mut T {
-        fn add_to(self, given: &mut Given<'a>) {
-            given.add(self.memory().and_then(Memory::into_read));
+        fn add_to(self, inputs: &mut StoreInputs<'a>) {
+            inputs.add(self.memory().and_then(Memory::into_read));
         }
     }
 
@@ -118,8 +127,8 @@ mod sealed {
     }
 
     impl<'a, T: Element> Inputs<'a> for &'a Vec<Vec<T>> {
-        fn add_to(self, given: &mut Given<'a>) {
-            self.iter().for_each(|one| one.add_to(given));
+        fn add_to(self, inputs: &mut StoreInputs<'a>) {
+            self.iter().for_each(|one| one.add_to(inputs));
         }
     }
 
@@ -131,27 +140,27 @@ mod sealed {
     }
 
     impl<'a> Inputs<'a> for InPlace {
-        fn add_to(self, given: &mut Given<'a>) {
-            given.is_in_place = true;
+        fn add_to(self, inputs: &mut StoreInputs<'a>) {
+            inputs.is_in_place = true;
         }
     }
 
     impl<'a, I: Inputs<'a>> Inputs<'a> for RowSparse<'a, I> {
-        fn add_to(self, given: &mut Given<'a>) {
-            let before = given.pieces.len();
-            self.values.add_to(given);
-            given.has_rows = true;
-            given.pieces[before..]
-                .iter_mut()
-                .for_each(|p| p.rows = Some((self.rows, self.row_len)));
+        fn add_to(self, inputs: &mut StoreInputs<'a>) {
+            let before = inputs.by_device.len();
+            self.values.add_to(inputs);
+            inputs.has_rows = true;
+            for value in &mut inputs.by_device[before..] {
+                value.rows = Some(RowIds { ids: self.rows, row_len: self.row_len });
+            }
         }
     }
 
     macro_rules! lists {
         ($([$($generics:tt)*] $list:ty;)*) => {$(
             impl<'a, T: Inputs<'a>, $($generics)*> Inputs<'a> for $list {
-                fn add_to(self, given: &mut Given<'a>) {
-                    self.into_iter().for_each(|one| one.add_to(given));
+                fn add_to(self, inputs: &mut StoreInputs<'a>) {
+                    self.into_iter().for_each(|one| one.add_to(inputs));
                 }
             }
 

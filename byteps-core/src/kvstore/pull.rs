@@ -7,39 +7,43 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::key::StoreKey;
-use super::operands::{Outputs, lend};
-use crate::store_client::stored_tensor::RowPull;
-use crate::store_client::{PendingRequest, RequestBuffers};
+use super::operands::{Outputs, borrow_outputs};
+use crate::store_client::{PendingRequest, RowPull};
 use crate::tensor::values::Layout;
 use crate::{Error, Memory, Outcome, Result, Runtime, lock};
 
-/// Pushes that a pull has handed back, because it was dropped before it could report on them.
-pub(super) type Unheard = Arc<Mutex<Vec<Arc<PendingRequest>>>>;
+/// The pushes that a pull has handed back to its key, because it was dropped before it could report
+/// their outcome.
+pub(super) type ReturnedPushes = Arc<Mutex<Vec<Arc<PendingRequest>>>>;
 
-/// This rank's pushes of a key whose outcome the caller has yet to hear.
-pub(super) struct Rounds {
+/// This rank's pushes of a key whose outcome has yet to be reported to the caller.
+pub(super) struct UncheckedRounds {
     pub key: StoreKey,
-    /// How many must have contributed to each.
-    pub workers: usize,
+    /// A round with fewer contributors than this was skipped.
+    pub contributors_needed: usize,
     pub pushes: Vec<Arc<PendingRequest>>,
-    pub is_heard: AtomicBool,
-    pub unheard: Unheard,
+    pub is_reported: AtomicBool,
+    pub returned: ReturnedPushes,
 }
 
-impl Drop for Rounds {
+impl Drop for UncheckedRounds {
     fn drop(&mut self) {
-        if !*self.is_heard.get_mut() {
-            lock(&self.unheard).append(&mut self.pushes);
+        if !*self.is_reported.get_mut() {
+            lock(&self.returned).append(&mut self.pushes);
         }
     }
 }
 
-impl Rounds {
-    /// Waits for them, and also looks at the `newest`.
+impl UncheckedRounds {
+    /// Waits for the pushes, and fails if the round of any was skipped. `newest` is the outcome of
+    /// one more push to check.
     pub fn check(&self, newest: Option<Outcome>) -> Result<()> {
         let outcomes = self.pushes.iter().map(|push| push.wait()).collect::<Result<Vec<_>>>()?;
-        self.is_heard.store(true, Relaxed);
-        if outcomes.into_iter().chain(newest).all(|outcome| outcome.contributors() >= self.workers)
+        self.is_reported.store(true, Relaxed);
+        if outcomes
+            .into_iter()
+            .chain(newest)
+            .all(|outcome| outcome.contributors() >= self.contributors_needed)
         {
             return Ok(());
         }
@@ -56,70 +60,74 @@ impl Rounds {
 #[must_use = "the value, and any error, comes from `wait`"]
 pub struct Pull {
     bps: Runtime,
-    pending_request: Arc<PendingRequest>,
-    /// Of what comes back.
+    request: Arc<PendingRequest>,
+    /// The layout of what comes back.
     layout: Layout,
     rows: Option<RowPull>,
-    rounds: Rounds,
+    rounds: UncheckedRounds,
 }
 
 impl Pull {
     pub(super) fn whole(
         bps: &Runtime,
-        pending_request: Arc<PendingRequest>,
+        request: Arc<PendingRequest>,
         layout: Layout,
-        rounds: Rounds,
+        rounds: UncheckedRounds,
     ) -> Self {
-        Self { bps: bps.clone(), pending_request, layout, rows: None, rounds }
+        Self { bps: bps.clone(), request, layout, rows: None, rounds }
     }
 
-    pub(super) fn of_rows(bps: &Runtime, rows: RowPull, rounds: Rounds) -> Self {
-        let whole = Self::whole(bps, rows.pending_request.clone(), rows.layout, rounds);
+    pub(super) fn of_rows(bps: &Runtime, rows: RowPull, rounds: UncheckedRounds) -> Self {
+        let whole = Self::whole(bps, rows.request.clone(), rows.layout, rounds);
         Self { rows: Some(rows), ..whole }
     }
 
-    /// Whether [`wait`](Self::wait) would have only to copy.
+    /// Whether the value has arrived, so that [`wait`](Self::wait) would only copy it.
     pub fn is_done(&self) -> bool {
-        self.pending_request.is_done()
+        self.request.is_done()
     }
 
-    /// Ends when it [is done](Self::is_done), on any executor.
+    /// Completes when the pull [is done](Self::is_done). It works on any executor.
     pub async fn ready(&self) {
-        poll_fn(|context| self.pending_request.poll(context)).await
+        poll_fn(|context| self.request.poll(context)).await
     }
 
-    /// The rows that it brings: those asked for, sorted and each once. A whole value has none.
+    /// The rows that the pull brings: those asked for, sorted and each once. It is empty for a
+    /// whole value.
     pub fn rows(&self) -> &[usize] {
         self.rows.as_ref().map_or(&[], |pull| &pull.rows.ids)
     }
 
     /// Blocks until the value is here, and copies it into each output. Rows fill the front of
     /// outputs that may be longer. It can be called again, as after outputs that did not fit.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if an output has the wrong length or type, or the round
+    /// of an earlier push was skipped. If the job has ended, the reason why it did.
     pub fn wait<'a>(&self, outputs: impl Outputs<'a>) -> Result<()> {
-        let outputs = lend(outputs).map_err(|cause| self.bps.escalate(cause))?;
+        let outputs = borrow_outputs(outputs).map_err(|cause| self.bps.escalate(cause))?;
         check_outputs(&outputs, self.layout, self.rows.is_some()).map_err(|cause| {
             Error::input(format_args!("the pull of key {} {cause}", self.rounds.key))
         })?;
         self.deliver(outputs)
     }
 
-    /// The outputs must have been checked.
+    /// Waits for the value, and copies it into outputs that have passed [`check_outputs`].
     pub(super) fn deliver(&self, mut outputs: Vec<Memory<'_>>) -> Result<()> {
         self.rounds.check(None)?;
         let mut write =
             |bytes: &[u8]| outputs.iter_mut().try_for_each(|output| output.write(bytes));
         let written = match &self.rows {
             Some(rows) => write(rows.values()?.bytes()),
-            None => match &*self.pending_request.request_buffers()? {
-                RequestBuffers::Whole(values) => write(values.bytes()),
-                RequestBuffers::Packets(..) => unreachable!("a whole value was pulled"),
-            },
+            None => self.request.with_bytes(write)?,
         };
         written.map_err(|cause| self.bps.escalate(cause))
     }
 }
 
-/// An error continues a sentence that starts with the call.
+/// Fails unless there are outputs and each has the `needed` layout. An error's message continues a
+/// sentence that starts with the name of the call.
 pub(super) fn check_outputs(
     outputs: &[Memory<'_>],
     needed: Layout,

@@ -1,4 +1,8 @@
-//! What compression has kept back under one name, as checkpoints read and restore it.
+//! Reads and restores the state that a compression keeps under one name, for checkpoints.
+//!
+//! That state consists of *planes*: arrays of f32 with one number for each element of the tensor. A
+//! sender, which is a rank or a host, has a plane for its residual and may have one for its
+//! momentum. The owners may have one for the residual of their answers.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,11 +20,12 @@ use crate::plan::{Action, Partition, Rule, Signature};
 use crate::tensor::memory::Memory;
 use crate::tensor::values::{Layout, OwnedValues};
 
-/// Frees a name's planes when it is dropped, since the name itself lasts as long as the job.
+/// Frees a name's planes when it is dropped. The name's entry itself lasts as long as the job.
 pub(crate) struct ResidualsGuard(Arc<NameEntry>);
 
 impl ResidualsGuard {
-    /// The name's next operation starts afresh, also at the owners. All ranks must do it alike.
+    /// Makes the name's next operation start without residuals, at the owners too. All ranks must
+    /// call it at the same point.
     pub fn forget(&self) {
         self.0.forget();
     }
@@ -32,44 +37,59 @@ impl Drop for ResidualsGuard {
     }
 }
 
-/// All ranks must call `read` or `restore` together, and start nothing on the name meanwhile.
+/// Access to the planes of one name. All ranks must call `read` or `restore` together, and start no
+/// operation on the name meanwhile.
 pub(crate) struct Residuals<'a> {
     bps: &'a Runtime,
     name_entry: Arc<NameEntry>,
-    /// Of an operation that has the same chunks as the name's pushes.
+    /// The signature of an operation that has the same chunks as the name's pushes.
     signature: Signature,
-    purpose: CompressionKey,
+    key: CompressionKey,
 }
 
-/// Planes of f32. Those that are missing are zeros.
+/// The planes that one rank restores. A plane that is missing starts from zeros.
 #[derive(Default)]
-pub(crate) struct Kept {
+pub(crate) struct ResidualSnapshot {
+    /// How many compressed operations the name has had, which seeds the random codecs.
     pub turns: u64,
-    /// What the residuals are scaled for.
+    /// The learning rate and gradient scale that the residuals are scaled for.
     pub step_size: Option<StepSize>,
-    /// By [`Residuals::parts`]: this rank's own, or its host's.
+    /// This rank's planes, or its host's, in the order of [`Residuals::parts`].
     pub senders: Vec<Option<OwnedValues>>,
     pub owners: Option<OwnedValues>,
 }
 
-const PARTS: [(&str, Plane); 2] = [("residual", Plane::Residual), ("momentum", Plane::Velocities)];
+const SENDER_PARTS: [(&str, Plane); 2] =
+    [("residual", Plane::Residual), ("momentum", Plane::Velocities)];
 
 impl Runtime {
     /// Drops the residuals and the momentum that a [compression](crate::Reduction::compression) keeps
     /// for `name`. Call it on all ranks after skipping a step whose gradients overflowed, since what was
     /// kept back of them may be huge. Trainers do this by themselves.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if `name` is not a valid name for an operation.
     pub fn forget_residuals(&self, name: &str) -> Result<()> {
         self.name_entry(name).map(|name_entry| name_entry.forget())
     }
 
-    pub(crate) fn lease(&self, name: &str) -> Result<ResidualsGuard> {
+    /// The index of the host that `rank` is on. Checkpoints record it, since a host's residuals are
+    /// of use only to the same ranks.
+    pub(crate) fn host_of(&self, rank: usize) -> Option<usize> {
+        self.view().roster.host_of(rank)
+    }
+
+    pub(crate) fn guard_residuals(&self, name: &str) -> Result<ResidualsGuard> {
         self.name_entry(name).map(ResidualsGuard)
     }
 
-    /// For the operations of `rule` on `name`. `None` if they keep nothing.
+    /// The planes that operations of `rule` on `name` keep, or `None` if they keep none.
     pub(crate) fn residuals(
         &self,
-        (name, layout, rule): (&str, Layout, Rule),
+        name: &str,
+        layout: Layout,
+        rule: Rule,
         coding: Coding,
         has_optimizer: bool,
     ) -> Option<Residuals<'_>> {
@@ -77,26 +97,28 @@ impl Runtime {
             return None;
         }
         let mut signature = Signature::new(layout.bytes() as u64, layout.dtype, rule);
-        let purpose = self.choose_usage(&mut signature, coding, has_optimizer)?;
-        signature.rule =
-            rule.action().map_or(Rule::Sum, |_| Rule::Store { action: Action::Save, check: 0 });
-        Some(Residuals { bps: self, name_entry: self.name_entry(name).ok()?, signature, purpose })
+        let key = self.choose_usage(&mut signature, coding, has_optimizer)?;
+        signature.rule = match rule {
+            Rule::Store { .. } => Rule::Store { action: Action::Save, check: 0 },
+            _ => Rule::Sum,
+        };
+        Some(Residuals { bps: self, name_entry: self.name_entry(name).ok()?, signature, key })
     }
 }
 
 impl Residuals<'_> {
-    /// That of every plane.
+    /// The layout of every plane.
     pub fn layout(&self) -> Layout {
-        self.purpose.layout_of(Plane::Residual)
+        self.key.layout_of(Plane::Residual)
     }
 
     /// Whether the senders are the hosts, and not the ranks.
     pub fn is_per_host(&self) -> bool {
-        !self.purpose.is_applied_first && !self.purpose.is_one_sided
+        !self.key.is_applied_first && !self.key.is_one_sided
     }
 
     fn planes(&self) -> impl Iterator<Item = (&'static str, Plane)> {
-        PARTS.into_iter().filter(|&(_, plane)| self.purpose.has(plane))
+        SENDER_PARTS.into_iter().filter(|&(_, plane)| self.key.has(plane))
     }
 
     /// The names of a sender's planes.
@@ -106,14 +128,20 @@ impl Residuals<'_> {
 
     /// The name of the owners' plane, if they have one.
     pub fn owners_part(&self) -> Option<&'static str> {
-        let answer = self.purpose.answer;
+        let answer = self.key.answer;
         let name = if answer == Answer::Steps { "steps" } else { "sums" };
         answer.leaves_residual(self.signature.codec_tag).then_some(name)
     }
 
-    /// This rank's elements of a sender's plane. A transfer must have declared the name.
+    fn is_on_host(&self, host: usize) -> bool {
+        self.bps.host_of(self.bps.rank()) == Some(host)
+    }
+
+    /// The elements of a sender's plane that this rank holds: those of the chunks that it carries
+    /// for its host, or else all. A transfer must already have declared the name.
     fn own_elements(&self) -> Vec<Range<usize>> {
-        let (view, size) = (self.bps.view(), self.signature.dtype.size());
+        let view = self.bps.view();
+        let size = self.signature.dtype.size();
         let Some(position) = self.name_entry.position.get().filter(|_| self.is_per_host()) else {
             return std::iter::once(0..self.layout().len).collect();
         };
@@ -128,8 +156,9 @@ impl Residuals<'_> {
             .collect()
     }
 
-    /// Moves the owners' plane to or from the first host's carriers, after all earlier operations on
-    /// the name. Returns what this rank's chunks of it were or now are.
+    /// Moves the owners' plane to or from the carriers of the first host, after all earlier
+    /// operations on the name. `given` is the plane to restore. Returns the buffers that hold this
+    /// rank's chunks of the plane.
     fn transfer(
         &self,
         transfer: Transfer,
@@ -139,45 +168,48 @@ impl Residuals<'_> {
         if !self.signature.codec_tag.is_active() {
             return Ok(None);
         }
-        let is_first_host = self.bps.view().roster.host_of(self.bps.rank()) == Some(0);
+        let is_first_host = self.is_on_host(0);
         let has_plane = is_first_host && (transfer == Transfer::Recall || given.is_some());
-        let planes = CompressionBuffers::new(self.purpose, generation, |plane| {
+        let planes = CompressionBuffers::new(self.key, generation, |plane| {
             has_plane && plane == Plane::Residual
         })?;
-        given.inspect(|given| fill(&planes, Plane::Residual, 0..self.layout().len, given));
-        // No one has data, so the tensor is never touched, and takes no memory.
-        let mut tensor = OwnedValues::zeros(self.purpose.layout)?;
+        if let Some(given) = given {
+            fill(&planes, Plane::Residual, 0..self.layout().len, given);
+        }
+        // No rank contributes data, so this tensor is never touched and takes no physical memory.
+        let mut tensor = OwnedValues::zeros(self.key.layout)?;
         let call = Call::named(&self.name_entry.name.name, self.signature.rule)?;
         let mut submission = self.bps.prepare(call, Ok(Memory::host(tensor.bytes_mut())))?;
-        let (codec_tag, planes) =
-            (self.signature.codec_tag.with_transfer(transfer), Arc::new(planes));
-        (submission.signature, submission.weighting) =
-            (Signature { codec_tag, ..self.signature }, Weighting::default());
+        let planes = Arc::new(planes);
+        let codec_tag = self.signature.codec_tag.with_transfer(transfer);
+        submission.signature = Signature { codec_tag, ..self.signature };
+        submission.weighting = Weighting::default();
         submission.compressor = Some(Box::new(Compressor::new(planes.clone(), None)));
         self.bps.submit_and_wait(submission).map(|_| Some(planes))
     }
 
-    /// This rank's elements of a plane, and zeros for the rest.
+    /// Copies this rank's elements of a plane, with zeros for the rest.
     fn copy(&self, planes: Option<&CompressionBuffers>, plane: Plane) -> Result<OwnedValues> {
         let mut copy = OwnedValues::zeros(self.layout())?;
         for elements in self.own_elements() {
             // SAFETY: no operation on the name is under way, and none starts.
             let own = planes.and_then(|planes| unsafe { planes.slice(plane, elements.clone()) });
-            own.inspect(|own| {
-                copy.bytes_mut()[4 * elements.start..4 * elements.end].copy_from_slice(own)
-            });
+            if let Some(own) = own {
+                copy.bytes_mut()[4 * elements.start..4 * elements.end].copy_from_slice(own);
+            }
         }
         Ok(copy)
     }
 
-    /// Puts together what the ranks of `host` have of a plane, on every rank.
+    /// Joins the elements of a plane that the ranks of `host` hold, and gives the result to every
+    /// rank.
     fn merge(
         &self,
         host: usize,
         planes: Option<&CompressionBuffers>,
         plane: Plane,
     ) -> Result<OwnedValues> {
-        let is_there = self.bps.view().roster.host_of(self.bps.rank()) == Some(host);
+        let is_there = self.is_on_host(host);
         let mut merged = self.copy(planes.filter(|_| is_there), plane)?;
         // A sum of integers keeps every bit.
         let bits: &mut [i32] = bytemuck::cast_slice_mut(merged.bytes_mut());
@@ -189,61 +221,75 @@ impl Residuals<'_> {
         Ok(merged)
     }
 
-    /// What the residuals are scaled for, if any operation has said so.
+    /// The learning rate and gradient scale that the residuals are scaled for, if any operation
+    /// gave them.
     pub fn step_size(&self) -> Option<StepSize> {
         self.name_entry.lock_compression_state().step_size
     }
 
-    /// Gives `keep` every plane that this rank can see. Returns the count of turns.
-    pub fn read(&self, mut keep: impl FnMut(Holder, &'static str, OwnedValues)) -> Result<u64> {
+    /// Calls `keep` with the owners' plane and every host's planes, or this rank's own. Returns
+    /// [`ResidualSnapshot::turns`].
+    pub fn read(
+        &self,
+        mut keep: impl FnMut(ResidualHolder, &'static str, OwnedValues),
+    ) -> Result<u64> {
         let mut compression_state = self.name_entry.lock_compression_state();
-        let (planes, turns) = (compression_state.planes(self.purpose)?, compression_state.turns);
+        let planes = compression_state.planes(self.key)?;
+        let turns = compression_state.turns;
         drop(compression_state);
         let recalled = self.transfer(Transfer::Recall, planes.generation, None)?;
         if let Some(part) = self.owners_part() {
-            keep(Holder::Owners, part, self.merge(0, recalled.as_deref(), Plane::Residual)?);
+            keep(
+                ResidualHolder::Owners,
+                part,
+                self.merge(0, recalled.as_deref(), Plane::Residual)?,
+            );
         }
         for (part, plane) in self.planes() {
             if !self.is_per_host() {
-                keep(Holder::Rank, part, self.copy(Some(&planes), plane)?);
+                keep(ResidualHolder::Rank, part, self.copy(Some(&planes), plane)?);
                 continue;
             }
             for host in 0..self.bps.hosts() {
-                keep(Holder::Host(host), part, self.merge(host, Some(&planes), plane)?);
+                keep(ResidualHolder::Host(host), part, self.merge(host, Some(&planes), plane)?);
             }
         }
         Ok(turns)
     }
 
-    pub fn restore(&self, Kept { turns, step_size, senders, owners }: Kept) -> Result<()> {
+    /// Replaces the name's planes, at the owners too.
+    pub fn restore(&self, snapshot: ResidualSnapshot) -> Result<()> {
+        let ResidualSnapshot { turns, step_size, senders, owners } = snapshot;
         let mut compression_state = self.name_entry.lock_compression_state();
         compression_state.forget();
         compression_state.turns = turns;
-        let planes = compression_state.planes(self.purpose)?;
+        let planes = compression_state.planes(self.key)?;
         compression_state.step_size = step_size;
         drop(compression_state);
         self.transfer(Transfer::Restore, planes.generation, owners.as_ref())?;
         for ((_, plane), given) in self.planes().zip(senders) {
             let Some(given) = given else { continue };
-            self.own_elements()
-                .into_iter()
-                .for_each(|elements| fill(&planes, plane, elements, &given));
+            for elements in self.own_elements() {
+                fill(&planes, plane, elements, &given);
+            }
         }
         Ok(())
     }
 }
 
-/// Whose a plane is.
+/// Who holds a plane.
 #[derive(Clone, Copy)]
-pub(crate) enum Holder {
+pub(crate) enum ResidualHolder {
     Owners,
     Host(usize),
     Rank,
 }
 
-/// For planes that no operation has been given yet.
+/// Copies some elements of `given` into a plane that no operation has been given yet.
 fn fill(planes: &CompressionBuffers, plane: Plane, elements: Range<usize>, given: &OwnedValues) {
     let bytes = &given.bytes()[4 * elements.start..4 * elements.end];
     // SAFETY: no operation has the planes.
-    unsafe { planes.slice(plane, elements) }.into_iter().for_each(|own| own.copy_from_slice(bytes));
+    if let Some(own) = unsafe { planes.slice(plane, elements) } {
+        own.copy_from_slice(bytes);
+    }
 }

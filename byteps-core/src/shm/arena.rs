@@ -126,9 +126,9 @@ impl Arena {
         let taken = rustix::io::retry_on_intr(take_pages).map_err(io::Error::from);
         let mapping = taken.and_then(|()| Mapping::shared(&self.file, start..start + bytes));
         if mapping.is_err() && self.free_pages(&(start..start + bytes)) {
-lock(&self.state).give(start..start + bytes);
-}
-let mapping = mapping?;
+            lock(&self.state).give(start..start + bytes);
+        }
+        let mapping = mapping?;
         lock(&self.state).buffers.insert(mapping.span().start().addr(), start..start + bytes);
         self.was_used.store(true, Relaxed);
         Ok(Some(mapping))
@@ -171,7 +171,8 @@ let mapping = mapping?;
     /// # Safety
     /// The tensors must be alive, and not in use in this process.
     pub unsafe fn retire(&self, tensors: impl Iterator<Item = Span>) {
-        let mut state = lock(&self.state); let page = page_bytes();
+        let mut state = lock(&self.state);
+        let page = page_bytes();
         state.is_retired = true;
         let shared = tensors.filter(|tensor| tensor.len() > 0);
         let shared: Vec<_> = shared.filter(|&tensor| state.locate(tensor).is_some()).collect();
@@ -215,7 +216,9 @@ impl ArenaState {
     fn take(&mut self, bytes: usize) -> Option<usize> {
         let (&start, &end) = self.free.iter().find(|&(start, end)| end - start >= bytes)?;
         self.free.remove(&start);
-        if start + bytes < end { self.free.insert(start + bytes, end); }
+        if start + bytes < end {
+            self.free.insert(start + bytes, end);
+        }
         Some(start)
     }
 

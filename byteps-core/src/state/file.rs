@@ -1,6 +1,6 @@
-//! The file: safetensors, with one entry of metadata that says what it is.
+//! The checkpoint file: safetensors, with one entry of metadata that says what wrote it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -12,16 +12,17 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Manifest, Saved, Tensors};
+use super::Manifest;
 use crate::tensor::DType;
 use crate::tensor::values::{Layout, OwnedValues};
 
-/// Raise it when an older release would misread a file, and go on reading every earlier one.
+/// The format's version. Raise it when an older release would misread a file, and go on reading
+/// every earlier version.
 const VERSION: u64 = 1;
-const ENTRY: &str = "byteps";
-const NO_FILE: &str = "it is a directory, a pipe or a device";
+const METADATA_KEY: &str = "byteps";
+const NOT_A_FILE: &str = "it is a directory, a pipe or a device";
 
-/// The limit of safetensors.
+/// The longest header that safetensors allows.
 const HEADER_BYTES_MAX: u64 = 100_000_000;
 
 const DTYPES: [(DType, Dtype); 8] = [
@@ -35,68 +36,91 @@ const DTYPES: [(DType, Dtype); 8] = [
     (DType::BF16, Dtype::BF16),
 ];
 
+/// A tensor as the file holds it.
+pub(crate) struct FileTensor {
+    pub shape: Vec<usize>,
+    pub values: OwnedValues,
+}
+
+/// Tensors under the names that they have in the file.
+pub(crate) type FileTensors = BTreeMap<String, FileTensor>;
+
+/// The JSON under [`METADATA_KEY`] in the header.
 #[derive(Serialize, Deserialize)]
-struct Entry {
+struct FileMetadata {
     version: u64,
     #[serde(flatten)]
-    label: Manifest,
+    manifest: Manifest,
     checksum: String,
 }
 
 /// XXH3 of each tensor's name and then its bytes, in order of name.
-fn checksum(tensors: &Tensors) -> String {
+fn checksum(tensors: &FileTensors) -> String {
     let mut hash = Xxh3::new();
-    for (name, saved) in tensors {
+    for (name, tensor) in tensors {
         hash.update(name.as_bytes());
-        hash.update(saved.values.bytes());
+        hash.update(tensor.values.bytes());
     }
     format!("{:016x}", hash.digest())
 }
 
-/// Writes `PATH.partial`, and gives it the name only once all of it is on the disk.
-pub(super) fn write(path: &Path, label: Manifest, tensors: &Tensors) -> io::Result<()> {
+/// Writes `PATH.partial`, and renames it to `path` only once all of it is on the disk.
+pub(super) fn write(path: &Path, manifest: Manifest, tensors: &FileTensors) -> io::Result<()> {
     // A link stays a link, and the file keeps its permissions.
     let path = &fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let old = fs::metadata(path).ok();
     let name = path.file_name().filter(|_| old.as_ref().is_none_or(fs::Metadata::is_file));
-    let mut name = name.ok_or_else(|| io::Error::other(NO_FILE))?.to_owned();
+    let mut name = name.ok_or_else(|| io::Error::other(NOT_A_FILE))?.to_owned();
     name.push(".partial");
     let partial = path.with_file_name(name);
     let directory = path.parent().filter(|parent| *parent != "").unwrap_or(Path::new("."));
     fs::create_dir_all(directory)?;
     let file = File::options().write(true).create(true).truncate(false).open(&partial)?;
-    // Some file systems have no locks. Whoever held this one may have renamed the file meanwhile.
+    // Only a lock that another process holds is an error, since some file systems have no locks. A
+    // process that held it until now may have renamed the file, so check the inode too.
     let locked = flock(&file, FlockOperation::NonBlockingLockExclusive);
     let is_ours =
         fs::metadata(&partial).map(|found| found.ino()).ok() == Some(file.metadata()?.ino());
     if locked == Err(rustix::io::Errno::WOULDBLOCK) || !is_ours {
         return Err(io::Error::other("another process is saving there"));
     }
-    let written = fill(&file, label, tensors, old).and_then(|()| fs::rename(&partial, path));
-    written.inspect_err(|_| drop(fs::remove_file(&partial)))?;
-    // If this cannot be done, a power cut may bring back the last file, which is whole too.
+    let written =
+        write_contents(&file, manifest, tensors, old).and_then(|()| fs::rename(&partial, path));
+    if written.is_err() {
+        let _ = fs::remove_file(&partial);
+        return written;
+    }
+    // If the directory cannot be synced, a power cut may bring back the previous file, which is
+    // whole.
     let _ = File::open(directory).and_then(|directory| directory.sync_all());
     Ok(())
 }
 
-fn fill(
+/// Writes the header and the tensors, and syncs them. `old` describes the file that is being
+/// replaced.
+fn write_contents(
     file: &File,
-    label: Manifest,
-    tensors: &Tensors,
+    manifest: Manifest,
+    tensors: &FileTensors,
     old: Option<fs::Metadata>,
 ) -> io::Result<()> {
     // The widest types first, so that every tensor is aligned for a reader that maps the file.
     let mut ordered: Vec<_> = tensors.iter().collect();
-    ordered.sort_by_key(|(_, saved)| std::cmp::Reverse(saved.values.layout().dtype.size()));
+    ordered.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.values.layout().dtype.size()));
     let mut end = 0;
-    let infos = ordered.iter().map(|&(name, Saved { shape, values })| {
-        let (dtype, start) = (DTYPES[values.layout().dtype as usize].1, end);
+    let infos = ordered.iter().map(|&(name, FileTensor { shape, values })| {
+        let (_, dtype) = DTYPES[values.layout().dtype as usize];
+        let start = end;
         end += values.bytes().len();
         (name.clone(), TensorInfo { dtype, shape: shape.clone(), data_offsets: (start, end) })
     });
-    let entry =
-        serde_json::to_string(&Entry { version: VERSION, label, checksum: checksum(tensors) })?;
-    let metadata = Metadata::new(Some(HashMap::from([(ENTRY.into(), entry)])), infos.collect());
+    let entry = serde_json::to_string(&FileMetadata {
+        version: VERSION,
+        manifest,
+        checksum: checksum(tensors),
+    })?;
+    let metadata =
+        Metadata::new(Some(HashMap::from([(METADATA_KEY.into(), entry)])), infos.collect());
     let mut header = serde_json::to_vec(&metadata.map_err(io::Error::other)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     if header.len() as u64 > HEADER_BYTES_MAX {
@@ -105,24 +129,29 @@ fn fill(
         ));
     }
     file.set_len(0)?;
-    // Some file systems have none. It stays writable, or a partial one could not be used again.
-    let mode = old.map(|old| fs::Permissions::from_mode(old.mode() | 0o200));
-    let _ = mode.map(|mode| file.set_permissions(mode));
+    // Some file systems have no permissions, so a failure is ignored. The file stays writable, or a
+    // partial file that a crash leaves could not be used again.
+    if let Some(old) = old {
+        let _ = file.set_permissions(fs::Permissions::from_mode(old.mode() | 0o200));
+    }
     let mut writer = BufWriter::new(file);
     writer.write_all(&header.len().to_le_bytes())?;
     writer.write_all(&header)?;
-    ordered.iter().try_for_each(|(_, saved)| writer.write_all(saved.values.bytes()))?;
+    ordered.iter().try_for_each(|(_, tensor)| writer.write_all(tensor.values.bytes()))?;
     writer.flush()?;
     file.sync_all()
 }
 
-pub(crate) fn read(path: &Path) -> io::Result<(Manifest, Tensors)> {
+/// Reads a whole file, and checks its version, length and checksum.
+pub(crate) fn read(path: &Path) -> io::Result<(Manifest, FileTensors)> {
     let refuse = |why: &str| io::Error::other(why.to_owned());
     if !fs::metadata(path)?.is_file() {
-        return Err(refuse(NO_FILE));
+        return Err(refuse(NOT_A_FILE));
     }
-    let (file, foreign) = (File::open(path)?, || refuse("it is not a safetensors file"));
-    let (size, mut reader) = (file.metadata()?.len(), BufReader::new(file));
+    let file = File::open(path)?;
+    let size = file.metadata()?.len();
+    let mut reader = BufReader::new(file);
+    let foreign = || refuse("it is not a safetensors file");
     let cut_short = || refuse(&format!("it is cut short, at {size} bytes"));
     let mut fill = |bytes: &mut [u8]| {
         let is_end = |cause: &io::Error| cause.kind() == io::ErrorKind::UnexpectedEof;
@@ -137,7 +166,7 @@ pub(crate) fn read(path: &Path) -> io::Result<(Manifest, Tensors)> {
     let mut header = vec![0; header_bytes as usize];
     fill(&mut header)?;
     let metadata: Metadata = serde_json::from_slice(&header).map_err(|_| foreign())?;
-    let entry = read_entry(&metadata).map_err(|why| refuse(&why))?;
+    let entry = parse_metadata(&metadata).map_err(|why| refuse(&why))?;
     match size.saturating_sub(8 + header_bytes).cmp(&(metadata.data_len() as u64)) {
         std::cmp::Ordering::Less => return Err(cut_short()),
         std::cmp::Ordering::Greater => {
@@ -147,23 +176,23 @@ pub(crate) fn read(path: &Path) -> io::Result<(Manifest, Tensors)> {
     }
     let mut infos: Vec<_> = metadata.tensors().into_iter().collect();
     infos.sort_unstable_by_key(|(_, info)| info.data_offsets);
-    let mut tensors = Tensors::new();
+    let mut tensors = FileTensors::new();
     for (name, TensorInfo { dtype, shape, data_offsets: (start, end) }) in infos {
         let known = DTYPES.iter().find(|known| known.1 == *dtype);
         let &(dtype, _) = known.ok_or_else(|| refuse("it has a tensor of an unknown type"))?;
         let values = OwnedValues::zeros(Layout::of_bytes(dtype, end - start));
         let mut values = values.map_err(io::Error::other)?;
         fill(values.bytes_mut())?;
-        tensors.insert(name, Saved { shape: shape.clone(), values });
+        tensors.insert(name, FileTensor { shape: shape.clone(), values });
     }
     if checksum(&tensors) != entry.checksum {
         return Err(refuse("it is damaged: its checksum is wrong"));
     }
-    Ok((entry.label, tensors))
+    Ok((entry.manifest, tensors))
 }
 
-fn read_entry(metadata: &Metadata) -> Result<Entry, String> {
-    let text = metadata.metadata().as_ref().and_then(|entries| entries.get(ENTRY));
+fn parse_metadata(metadata: &Metadata) -> Result<FileMetadata, String> {
+    let text = metadata.metadata().as_ref().and_then(|entries| entries.get(METADATA_KEY));
     let text = text.ok_or("it is a safetensors file, but byteps did not write it")?;
     let damaged = |_| "it is damaged: its metadata is garbled".to_owned();
     // Nothing but the version is sure to mean the same in a newer format.

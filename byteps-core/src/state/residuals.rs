@@ -1,99 +1,72 @@
-//! What compression has kept back, in a checkpoint.
+//! The residuals and momentum of a compression, as tensors of a state dictionary.
 //!
-//! It is never needed: what a job cannot use, because its compression or its hosts have changed, is
-//! left out with a warning.
+//! A checkpoint never needs them. Those that a job cannot use, because its compression or its hosts
+//! have changed, are left out with a warning.
 
-use super::{Contents, HOST, Loaded, Saved, Tensors};
+use super::{Checkpoint, Scope, StateDict};
 use crate::compute::codec::StepSize;
-use crate::log::warning;
-use crate::runtime::{Holder, Kept, Residuals};
+use crate::runtime::{ResidualHolder, ResidualSnapshot, Residuals};
 use crate::tensor::values::{Layout, OwnedValues, Values};
-use crate::{DType, Result, Runtime};
+use crate::{DType, Result};
 
-pub(super) const COMPRESSION: &str = "byteps/compression/";
+pub(super) const NAME_PREFIX: &str = "byteps/compression/";
 
 fn name_of(tensor: &str, part: &str) -> String {
-    format!("{COMPRESSION}{tensor}/{part}")
+    format!("{NAME_PREFIX}{tensor}/{part}")
 }
 
-/// Adds those of `tensor` to what [`save`](super::save) is given.
-pub(crate) fn gather_residuals(
-    bps: &Runtime,
-    (tensor, residuals): (&str, &Residuals<'_>),
-    shared: &mut Tensors,
-    own: &mut Option<Tensors>,
-) -> Result<()> {
-    let mut add_shared =
-        |name, values: OwnedValues| shared.extend((bps.rank() == 0).then(|| (name, values.into())));
-    let turns = residuals.read(|holder, part, values| match (holder, name_of(tensor, part)) {
-        (Holder::Owners, name) => add_shared(name, values),
-        (Holder::Host(host), name) => add_shared(format!("{HOST}{host}/{name}"), values),
-        (Holder::Rank, name) => drop(own.get_or_insert_default().insert(name, Saved::from(values))),
-    })?;
-    add_shared(name_of(tensor, "turns"), OwnedValues::new(Values::new(&[turns as i64]))?);
-    if let Some(StepSize { learning_rate, gradient_scale, .. }) = residuals.step_size() {
-        let rates = OwnedValues::new(Values::new(&[learning_rate, gradient_scale]))?;
-        add_shared(name_of(tensor, "rates"), rates);
+/// Whether `name` is that of a residual or a momentum, and not of the counts and rates beside them.
+pub(super) fn is_buffer(name: &str) -> bool {
+    name.starts_with(NAME_PREFIX) && !name.ends_with("/turns") && !name.ends_with("/rates")
+}
+
+impl StateDict<'_> {
+    /// Gathers and adds the residuals of `tensor`. All ranks must call it.
+    pub fn insert_residuals(&mut self, tensor: &str, residuals: &Residuals<'_>) -> Result<()> {
+        let turns = residuals.read(|holder, part, values| {
+            let scope = match holder {
+                ResidualHolder::Owners => Scope::Replicated,
+                ResidualHolder::Host(host) => Scope::PerHost(host),
+                ResidualHolder::Rank => Scope::PerRank,
+            };
+            self.insert(scope, name_of(tensor, part), values);
+        })?;
+        let turns = OwnedValues::new(Values::new(&[turns as i64]))?;
+        self.insert(Scope::Replicated, name_of(tensor, "turns"), turns);
+        if let Some(StepSize { learning_rate, gradient_scale, .. }) = residuals.step_size() {
+            let rates = OwnedValues::new(Values::new(&[learning_rate, gradient_scale]))?;
+            self.insert(Scope::Replicated, name_of(tensor, "rates"), rates);
+        }
+        Ok(())
     }
-    Ok(())
 }
 
-impl Contents {
-    fn take_if_there(
+impl Checkpoint {
+    /// Takes whatever the file has of the residuals of `tensor`, for [`Residuals::restore`].
+    pub fn take_residuals(
         &mut self,
-        name: &str,
-        Layout { dtype, len }: Layout,
-    ) -> Result<Option<OwnedValues>> {
-        self.tensors.contains_key(name).then(|| self.take(name, dtype, &[len])).transpose()
-    }
-}
-
-impl Loaded {
-    pub fn take_residuals(&mut self, tensor: &str, residuals: &Residuals<'_>) -> Result<Kept> {
-        let (layout, name) = (residuals.layout(), |part| name_of(tensor, part));
-        let turns = self.shared.take_if_there(&name("turns"), Layout::COUNT)?;
-        let rates = Layout { dtype: DType::F32, len: 2 };
-        let step_size = self.shared.take_if_there(&name("rates"), rates)?.map(|rates| {
+        tensor: &str,
+        residuals: &Residuals<'_>,
+    ) -> Result<ResidualSnapshot> {
+        let sender =
+            if residuals.is_per_host() { Scope::PerHost(self.host) } else { Scope::PerRank };
+        let mut take =
+            |scope, part, layout| self.take_optional(scope, &name_of(tensor, part), layout);
+        let turns = take(Scope::Replicated, "turns", Layout::COUNT)?;
+        let rates = take(Scope::Replicated, "rates", Layout { dtype: DType::F32, len: 2 })?;
+        let step_size = rates.map(|rates| {
             let [learning_rate, gradient_scale] = bytemuck::pod_read_unaligned(rates.bytes());
             StepSize { learning_rate, gradient_scale, is_linear: false }
         });
-        let owners =
-            residuals.owners_part().map(|part| self.shared.take_if_there(&name(part), layout));
-        let sender = if residuals.is_per_host() { &mut self.host } else { &mut self.own };
-        let senders = residuals.parts().map(|part| sender.take_if_there(&name(part), layout));
-        Ok(Kept {
+        let senders = residuals.parts().map(|part| take(sender, part, residuals.layout()));
+        Ok(ResidualSnapshot {
             turns: turns.map_or(0, |turns| bytemuck::pod_read_unaligned(turns.bytes())),
             step_size,
             senders: senders.collect::<Result<_>>()?,
-            owners: owners.transpose()?.flatten(),
+            owners: match residuals.owners_part() {
+                Some(part) => take(Scope::Replicated, part, residuals.layout())?,
+                None => None,
+            },
         })
-    }
-
-    /// Fails if anything has not been taken, other than residuals.
-    pub fn finish(mut self) -> Result<Leftovers> {
-        let is_residual = |name: &String, _: &mut Saved| name.starts_with(COMPRESSION);
-        for contents in [&mut self.shared, &mut self.own, &mut self.host] {
-            let left = contents.tensors.extract_if(.., is_residual);
-            let is_bookkeeping = |name: &str| name.ends_with("/turns") || name.ends_with("/rates");
-            self.lacks_residuals |= left.filter(|(name, _)| !is_bookkeeping(name)).count() > 0;
-            contents.finish()?;
-        }
-        Ok(Leftovers(self.lacks_residuals))
-    }
-}
-
-/// Whether a checkpoint has residuals that are not used.
-#[must_use]
-pub(crate) struct Leftovers(bool);
-
-impl Leftovers {
-    /// Once the load is sure to succeed. `who` loads.
-    pub fn warn(self, bps: &Runtime, who: &str) {
-        if self.0 && bps.rank() == 0 {
-            warning!(
-                "{who}: the compression or the hosts have changed since the checkpoint, so some of its \
-                 residuals or momentum start from zero"
-            );
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! Actions on values that the owners keep, from which stores are built.
+//! Requests to the owners of a stored tensor, and how they become the engine's submissions.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, Waker};
@@ -20,38 +20,75 @@ use crate::tensor::Span;
 use crate::tensor::memory::Memory;
 use crate::tensor::values::{Layout, OwnedValues};
 
-/// What is to be done with the stored value of a name.
-pub(crate) struct StoreRequest<'a> {
+/// One action on the stored tensor of a name.
+pub(super) struct StoreRequest<'a> {
     pub name: &'a str,
     pub action: Action,
     pub update_config: Option<Arc<UpdateConfig>>,
-    /// Gives the weight, the priority, the compression, and whether this rank has data.
-    pub how: Reduction,
-    /// From [`Runtime::share_overflow`], for a contribution that is a partial sum.
-    pub overflow: Option<ArenaBlock>,
+    pub options: PushOptions,
 }
 
-/// The memory that an errand owns.
-pub(crate) enum RequestBuffers {
+/// How one rank's contribution travels to the owners.
+pub(crate) struct PushOptions {
+    /// The weight, the priority, the compression, and whether this rank has data.
+    pub(super) reduction: Reduction,
+    overflow: Option<ArenaBlock>,
+}
+
+impl From<Reduction> for PushOptions {
+    fn from(reduction: Reduction) -> Self {
+        Self { reduction, overflow: None }
+    }
+}
+
+impl PushOptions {
+    /// The options for a contribution that is itself a sum. `overflow` is that sum's overflow array,
+    /// which is copied to where the other ranks of this host can read it.
+    pub fn of_partial_sum(bps: &Runtime, reduction: Reduction, overflow: &[f32]) -> Result<Self> {
+        if overflow.is_empty() {
+            return Ok(reduction.into());
+        }
+        let bytes: &[u8] = bytemuck::cast_slice(overflow);
+        let block = ArenaBlock::new(bps.arena(), bytes.len()).map_err(|cause| {
+            Error::input(format_args!("has no memory for the sum of its devices: {cause}"))
+        })?;
+        // SAFETY: no one else has the new block, and `bytes` is borrowed.
+        unsafe { block.span().slice(0..bytes.len()).copy_from(Span::read_only(bytes)) };
+        Ok(Self { reduction, overflow: Some(block) })
+    }
+}
+
+/// The memory that a background request owns.
+pub(super) enum RequestBuffers {
+    /// The whole tensor: first what is sent, and then the answer.
     Whole(OwnedValues),
-    /// For a value of this layout: each packet's part, the packet, and room for the answer.
-    Packets(Layout, Vec<(usize, OwnedValues, OwnedValues)>),
+    /// Some rows of a tensor of this layout, as one packet for each owner.
+    Packets(Layout, Vec<PacketBuffers>),
 }
 
 impl RequestBuffers {
     pub const NONE: Self = Self::Whole(OwnedValues::EMPTY);
 }
 
-/// An action in the background, which any number of callers may wait for.
-pub(crate) struct PendingRequest {
-    progress: Option<Arc<Progress>>,
-    home: Arc<RequestState>,
+/// A packet of rows for one owner, and room for its answer.
+pub(super) struct PacketBuffers {
+    /// The index of a chunk that this owner has, which is how the packet is addressed.
+    pub part: usize,
+    pub request: OwnedValues,
+    pub answer: OwnedValues,
 }
 
+/// A request that runs in the background. Any number of callers may wait for it.
+pub(crate) struct PendingRequest {
+    progress: Option<Arc<Progress>>,
+    state: Arc<RequestState>,
+}
+
+/// What the engine and a [`PendingRequest`] share.
 struct RequestState {
     completion: Completion,
-    /// Not to be looked into before the ticket is done.
-    request_buffers: Mutex<RequestBuffers>,
+    /// The engine reads and writes this memory until `completion` has a result.
+    buffers: Mutex<RequestBuffers>,
     wakers: Mutex<Vec<Waker>>,
 }
 
@@ -67,11 +104,11 @@ impl CompletionOwner for RequestState {
 
 impl PendingRequest {
     pub fn is_done(&self) -> bool {
-        self.home.completion.result().is_some()
+        self.state.completion.result().is_some()
     }
 
     pub fn poll(&self, context: &Context<'_>) -> Poll<()> {
-        let mut wakers = lock(&self.home.wakers);
+        let mut wakers = lock(&self.state.wakers);
         if self.is_done() {
             return Poll::Ready(());
         }
@@ -82,126 +119,112 @@ impl PendingRequest {
     }
 
     pub fn wait(&self) -> Result<Outcome> {
-        wait(self.progress.as_ref(), &self.home.completion)
+        wait(self.progress.as_ref(), &self.state.completion)
     }
 
-    /// Waits, and lends the memory, which then holds the answer.
-    pub fn request_buffers(&self) -> Result<MutexGuard<'_, RequestBuffers>> {
-        self.wait().map(|_| lock(&self.home.request_buffers))
+    /// Waits, and lends the buffers, which then hold the answer.
+    pub(super) fn buffers(&self) -> Result<MutexGuard<'_, RequestBuffers>> {
+        self.wait()?;
+        Ok(lock(&self.state.buffers))
     }
 
-    /// Waits, and takes the whole value that has come back.
+    /// Waits, and lends the bytes of the whole tensor that has come back. A request for rows has none.
+    pub fn with_bytes<R>(&self, read: impl FnOnce(&[u8]) -> R) -> Result<R> {
+        Ok(match &*self.buffers()? {
+            RequestBuffers::Whole(values) => read(values.bytes()),
+            RequestBuffers::Packets(..) => read(&[]),
+        })
+    }
+
+    /// Waits, and takes the whole tensor that has come back. A request for rows gives an empty one.
     pub fn into_values(self) -> Result<OwnedValues> {
-        Ok(match std::mem::replace(&mut *self.request_buffers()?, RequestBuffers::NONE) {
+        Ok(match std::mem::replace(&mut *self.buffers()?, RequestBuffers::NONE) {
             RequestBuffers::Whole(values) => values,
             RequestBuffers::Packets(..) => OwnedValues::EMPTY,
         })
     }
 }
 
-impl Runtime {
-    /// Whoever submits the result must keep the tensor borrowed until its ticket is done.
-    fn prepare_order(
-        &self,
-        order: StoreRequest<'_>,
-        memory: Result<Memory<'_>>,
-    ) -> Result<Submission> {
-        let StoreRequest { name, action, update_config, how, overflow } = order;
-        let check = update_config
-            .as_ref()
-            .filter(|_| !action.is_one_sided())
-            .map_or(0, |update_config| update_config.check());
-        let mut call = Call::named(name, Rule::Store { action, check })?;
-        (call.weighting, call.priority) = (how.weighting(name)?, how.priority);
-        let extras = Some(Box::new(Extras { update_config, overflow, ..Extras::default() }));
-        Ok(Submission { extras, ..self.prepare(call, memory)? })
+impl StoreRequest<'_> {
+    /// Starts the request. Requests on one name run in the order in which they were started.
+    pub fn start(self, bps: &Runtime, buffers: RequestBuffers) -> Result<PendingRequest> {
+        let (submission, state) = self.prepare_owned(bps, buffers)?;
+        Ok(PendingRequest { progress: bps.submit([submission], false)?.cloned(), state })
     }
 
-    fn prepare_pending_request(
-        &self,
-        order: StoreRequest<'_>,
-        request_buffers: RequestBuffers,
+    /// Arranges for the request, which has no data, to start when this rank shuts down.
+    pub fn start_at_shutdown(self, bps: &Runtime) -> Result<()> {
+        let (submission, _) = self.prepare_owned(bps, RequestBuffers::NONE)?;
+        bps.submit_at_shutdown(submission);
+        Ok(())
+    }
+
+    /// Adds the request to a batch, with its answer going to `destination`. It sends what is in
+    /// `destination`, unless that is on the host and there is a `source` of the same length.
+    pub fn add_to<'a>(
+        self,
+        batch: &mut Batch<'a>,
+        source: Option<&'a [u8]>,
+        destination: Result<Memory<'a>>,
+    ) -> Result<()> {
+        let coding = self.options.reduction.coding;
+        let mut submission = self.prepare(&batch.runtime, destination)?;
+        if let Some(source) = source {
+            assert!(source.len() == submission.destination.len());
+            submission.source = Span::read_only(source).into();
+        }
+        batch.runtime.compress(&mut submission, coding)?;
+        batch.submissions.push(submission);
+        Ok(())
+    }
+
+    /// Builds the submission. Whoever submits it must keep `memory` borrowed until it completes.
+    fn prepare(self, bps: &Runtime, memory: Result<Memory<'_>>) -> Result<Submission> {
+        let Self { name, action, update_config, options } = self;
+        let PushOptions { reduction, overflow } = options;
+        let check = match &update_config {
+            Some(config) if !action.is_one_sided() => config.check(),
+            _ => 0,
+        };
+        let mut call = Call::named(name, Rule::Store { action, check })?;
+        call.weighting = reduction.weighting(name)?;
+        call.priority = reduction.priority;
+        let extras = Some(Box::new(Extras { update_config, overflow, ..Extras::default() }));
+        Ok(Submission { extras, ..bps.prepare(call, memory)? })
+    }
+
+    /// Builds a submission that keeps its `buffers` alive until it completes.
+    fn prepare_owned(
+        self,
+        bps: &Runtime,
+        buffers: RequestBuffers,
     ) -> Result<(Submission, Arc<RequestState>)> {
-        let coding = order.how.coding;
-        let mut submission = self.prepare_order(order, Ok(Memory::host::<u8>(&mut [])))?;
-        let (completion, wakers) = Default::default();
-        let home =
-            Arc::new(RequestState { completion, request_buffers: request_buffers.into(), wakers });
-        let layout = match &mut *lock(&home.request_buffers) {
+        let coding = self.options.reduction.coding;
+        let mut submission = self.prepare(bps, Ok(Memory::host::<u8>(&mut [])))?;
+        let state = Arc::new(RequestState {
+            completion: Completion::default(),
+            buffers: buffers.into(),
+            wakers: Mutex::default(),
+        });
+        let layout = match &mut *lock(&state.buffers) {
             RequestBuffers::Whole(values) => {
                 submission.set_tensor(values.span());
                 values.layout()
             }
             RequestBuffers::Packets(layout, packets) => {
-                let spans = packets.iter_mut().map(|(part, out, back)| Packet {
-                    part: *part,
-                    out: out.span(),
-                    back: back.span(),
+                let spans = packets.iter_mut().map(|packet| Packet {
+                    part: packet.part,
+                    out: packet.request.span(),
+                    back: packet.answer.span(),
                 });
                 submission.extras.get_or_insert_default().packets.extend(spans);
                 *layout
             }
         };
-        (submission.signature.dtype, submission.signature.bytes) =
-            (layout.dtype, layout.bytes() as u64);
-        submission.completer = Completer::Kept(home.clone());
-        self.compress(&mut submission, coding)?;
-        Ok((submission, home))
-    }
-
-    /// Puts an overflow array where the neighbours can read it, unless it is empty.
-    pub(crate) fn share_overflow(&self, overflow: &[f32]) -> Result<Option<ArenaBlock>> {
-        if overflow.is_empty() {
-            return Ok(None);
-        }
-        let bytes: &[u8] = bytemuck::cast_slice(overflow);
-        let lease = ArenaBlock::new(self.arena(), bytes.len()).map_err(|cause| {
-            Error::input(format_args!("has no memory for the sum of its devices: {cause}"))
-        })?;
-        // SAFETY: no one else has the new lease, and `bytes` is borrowed.
-        unsafe { lease.span().slice(0..bytes.len()).copy_from(Span::read_only(bytes)) };
-        Ok(Some(lease))
-    }
-
-    /// Starts an action. Those on one name run in the order in which they were started.
-    pub(crate) fn send(
-        &self,
-        order: StoreRequest<'_>,
-        request_buffers: RequestBuffers,
-    ) -> Result<PendingRequest> {
-        let (submission, home) = self.prepare_pending_request(order, request_buffers)?;
-        Ok(PendingRequest { progress: self.submit([submission], false)?.cloned(), home })
-    }
-
-    /// Starts an action without data when this rank shuts down.
-    pub(crate) fn send_when_parting(&self, order: StoreRequest<'_>) -> Result<()> {
-        self.submit_at_shutdown(self.prepare_pending_request(order, RequestBuffers::NONE)?.0);
-        Ok(())
-    }
-
-    /// Where a name's first chunk lies in the stream of all tensors, once it has been used.
-    pub(crate) fn position(&self, name: &str) -> Option<u64> {
-        self.name_entry(name).ok()?.position.get().copied()
-    }
-}
-
-impl<'a> Batch<'a> {
-    /// Adds an action whose result goes to `memory`. It pushes what is there, unless `memory` is on
-    /// the host and there is a `source` of the same length.
-    pub(crate) fn order(
-        &mut self,
-        order: StoreRequest<'_>,
-        source: Option<&'a [u8]>,
-        memory: Result<Memory<'a>>,
-    ) -> Result<()> {
-        let coding = order.how.coding;
-        let mut submission = self.runtime.prepare_order(order, memory)?;
-        if let Some(source) = source {
-            assert!(source.len() == submission.destination.len());
-            submission.source = Span::read_only(source).into();
-        }
-        self.runtime.compress(&mut submission, coding)?;
-        self.submissions.push(submission);
-        Ok(())
+        submission.signature.dtype = layout.dtype;
+        submission.signature.bytes = layout.bytes() as u64;
+        submission.completer = Completer::Kept(state.clone());
+        bps.compress(&mut submission, coding)?;
+        Ok((submission, state))
     }
 }

@@ -1,128 +1,140 @@
-//! A rank's side of the bound on staleness.
+//! A rank's side of the bound on staleness, which keeps asynchronous ranks within so many pushes of
+//! each other.
 //!
-//! A rank that cannot push, because it waits for the others or has ended, says so, and then no one
-//! waits for it.
+//! Before each push a rank announces its count of pushes, and the owners hold the push back while
+//! another rank's count is too far behind. Counts start anew in each *period*, and no one waits for a
+//! rank that is in a later period. So a rank that cannot push, because it waits for the others or has
+//! ended, announces a later period.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use super::{PendingRequest, RequestBuffers, StoreRequest};
+use super::request::{PendingRequest, RequestBuffers, StoreRequest};
 use crate::plan::Action;
 use crate::store::{Tick, UpdateConfig, UpdateKind};
 use crate::{Op, Result, Runtime, lock};
 
-/// Periods count the meetings of all ranks in their high half, and pauses since in the low one. So
-/// ranks that paused unequally often are level again after a meeting.
-const MEETING: u64 = 1 << 32;
+/// A period's number counts the restarts in its high half, and the pauses since the last restart in
+/// its low half. So ranks that paused unequally often are in the same period after a restart.
+const PERIODS_PER_RESTART: u64 = 1 << 32;
 
-/// The clocks of one store's keys and trainers. A rank that waits in a meeting for any of them
-/// cannot push to the others either.
+/// The period of a rank that will push no more.
+const LAST_PERIOD: u64 = u64::MAX;
+
+/// The clocks of one store's keys and trainers. They restart together, because a rank that waits in
+/// a collective call for one of them cannot push to the others either.
 #[derive(Clone)]
-pub(crate) struct Clocks(Arc<Mutex<Table>>);
+pub(crate) struct StalenessClocks(Arc<Mutex<ClockTable>>);
 
 #[derive(Default)]
-struct Table {
+struct ClockTable {
     staleness: u64,
-    meetings: u64,
-    /// Whether any has advanced since the last meeting.
-    has_run: bool,
-    hands: BTreeMap<u64, Hand>,
-    added: u64,
+    restarts: u64,
+    /// Whether any clock has advanced since the last restart.
+    has_advanced: bool,
+    clocks: BTreeMap<u64, ClockState>,
+    last_id: u64,
 }
 
-struct Hand {
+/// This rank's count of pushes under one name.
+struct ClockState {
     bps: Runtime,
     name: String,
     now: Tick,
 }
 
-impl Hand {
-    fn order(&self, tick: Tick) -> StoreRequest<'_> {
+impl ClockState {
+    fn request(&self, tick: Tick) -> StoreRequest<'_> {
         let update_config = Some(UpdateConfig::new(None, UpdateKind::Clock(tick)));
-        // It holds up a push, and costs nothing.
-        let how = Op::Sum.without_data().priority(i32::MAX);
-        StoreRequest { name: &self.name, action: Action::Clock, update_config, how, overflow: None }
+        // The announcement goes first, since a push waits for it and it has no data.
+        let options = Op::Sum.without_data().priority(i32::MAX).into();
+        StoreRequest { name: &self.name, action: Action::Clock, update_config, options }
     }
 
     fn announce(&self) -> Result<PendingRequest> {
-        self.bps.send(self.order(self.now), RequestBuffers::NONE)
+        self.request(self.now).start(&self.bps, RequestBuffers::NONE)
     }
 }
 
-impl Clocks {
+impl StalenessClocks {
     pub fn new(staleness: u64) -> Self {
-        Self(Arc::new(Table { staleness, ..Table::default() }.into()))
+        Self(Arc::new(ClockTable { staleness, ..ClockTable::default() }.into()))
     }
 
-    /// A clock for this rank's pushes under `name`.
-    pub fn add(&self, bps: &Runtime, name: String) -> Result<Clock> {
+    /// Adds a clock for this rank's pushes under `name`.
+    pub fn add(&self, bps: &Runtime, name: String) -> Result<StalenessClock> {
         let table = &mut *lock(&self.0);
-        let now = Tick { period: table.meetings * MEETING, count: 0, staleness: table.staleness };
-        let hand = Hand { bps: bps.clone(), name, now };
-        bps.send_when_parting(hand.order(Tick { period: u64::MAX, ..now }))?;
-        table.added += 1;
-        table.hands.insert(table.added, hand);
-        Ok(Clock { clocks: self.clone(), id: table.added })
+        let period = table.restarts * PERIODS_PER_RESTART;
+        let now = Tick { period, count: 0, staleness: table.staleness };
+        let clock = ClockState { bps: bps.clone(), name, now };
+        clock.request(Tick { period: LAST_PERIOD, ..now }).start_at_shutdown(bps)?;
+        table.last_id += 1;
+        table.clocks.insert(table.last_id, clock);
+        Ok(StalenessClock { clocks: self.clone(), id: table.last_id })
     }
 
-    /// Starts all counts anew, before a call that waits for all ranks.
-    pub fn meet(&self) -> Result<()> {
-        self.meet_quietly();
+    /// Starts all counts anew, and tells the owners. Call it before waiting for all ranks.
+    pub fn restart(&self) -> Result<()> {
+        self.restart_unannounced();
         self.announce()
     }
 
-    /// The same, but until `announce` others may wait for this rank. Returns whether it has pushed
-    /// since the last meeting.
-    pub fn meet_quietly(&self) -> bool {
+    /// Starts all counts anew without telling the owners, so other ranks may wait for this one until
+    /// it calls [`announce`](Self::announce). Returns whether it has pushed since the last restart.
+    pub fn restart_unannounced(&self) -> bool {
         let table = &mut *lock(&self.0);
-        table.meetings += 1;
-        for Hand { now, .. } in table.hands.values_mut() {
-            (now.period, now.count) = (table.meetings * MEETING, 0);
+        table.restarts += 1;
+        for clock in table.clocks.values_mut() {
+            clock.now.period = table.restarts * PERIODS_PER_RESTART;
+            clock.now.count = 0;
         }
-        std::mem::take(&mut table.has_run)
+        std::mem::take(&mut table.has_advanced)
     }
 
+    /// Tells the owners the period and count of every clock.
     pub fn announce(&self) -> Result<()> {
-        lock(&self.0).hands.values().try_for_each(|hand| hand.announce().map(drop))
+        lock(&self.0).clocks.values().try_for_each(|clock| clock.announce().map(drop))
     }
 }
 
-pub(crate) struct Clock {
-    clocks: Clocks,
+/// A handle to one of a store's clocks. Once it is dropped, no other rank waits for its pushes.
+pub(crate) struct StalenessClock {
+    clocks: StalenessClocks,
     id: u64,
 }
 
-impl Clock {
-    fn set(&self, change: impl FnOnce(&mut Tick)) -> Result<PendingRequest> {
+impl StalenessClock {
+    fn set(&self, next: impl FnOnce(Tick) -> Tick) -> Result<PendingRequest> {
         let table = &mut *lock(&self.clocks.0);
-        let hand = table.hands.get_mut(&self.id).expect("a clock has its hand until it is dropped");
-        change(&mut hand.now);
-        table.has_run |= hand.now.count > 0;
-        hand.announce()
+        let clock = table.clocks.get_mut(&self.id).expect("a clock is listed until it is dropped");
+        clock.now = next(clock.now);
+        table.has_advanced |= clock.now.count > 0;
+        clock.announce()
     }
 
-    /// Announces a push. The errand, and all that follows it under this name, waits for the others.
+    /// Announces a push. The request, and every later one under this name, waits until no other rank
+    /// is too far behind.
     pub fn advance(&self) -> Result<PendingRequest> {
-        self.set(|now| now.count += 1)
+        self.set(|now| Tick { count: now.count + 1, ..now })
     }
 
-    /// Starts the count anew, as every other rank will when it comes to this point.
+    /// Begins the next period, as every other rank will when it reaches this point of the program.
     pub fn pause(&self) -> Result<()> {
-        self.set(|now| (now.period, now.count) = (now.period + 1, 0)).map(drop)
+        self.set(|now| Tick { period: now.period + 1, count: 0, ..now }).map(drop)
     }
 
-    /// [`Clocks::meet`] for the store that it belongs to.
-    pub fn meet(&self) -> Result<()> {
-        self.clocks.meet()
+    /// [Restarts](StalenessClocks::restart) all clocks of the store that this one belongs to.
+    pub fn restart_all(&self) -> Result<()> {
+        self.clocks.restart()
     }
 }
 
-impl Drop for Clock {
+impl Drop for StalenessClock {
     fn drop(&mut self) {
-        // It fails only once the job has ended, and then no one waits.
-        let _ = self.set(|now| (now.period, now.count) = (u64::MAX, 0));
-        // The hand may hold the last handle to the job, whose end must not wait under the lock.
-        let hand = lock(&self.clocks.0).hands.remove(&self.id);
-        drop(hand);
+        // This fails only once the job has ended, and then no one waits.
+        let _ = self.set(|now| Tick { period: LAST_PERIOD, count: 0, ..now });
+        // The state may hold the last handle to the job, whose shutdown must not wait under the lock.
+        let state = lock(&self.clocks.0).clocks.remove(&self.id);
+        drop(state);
     }
 }

@@ -1,78 +1,95 @@
-//! A rank's handle to one value that the owners keep. Stores and trainers are both made of these.
+//! A rank's handle to one tensor that the owners store.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use super::rows::{self, Owners, Places, Rows};
-use super::{PendingRequest, RequestBuffers, StoreRequest};
+use super::request::{PendingRequest, PushOptions, RequestBuffers, StoreRequest};
+use super::row_packets::{ChunkOwners, RowPull, RowPush};
+use super::rows::Rows;
 use crate::compute::optim::{Optimizer, Rates};
 use crate::plan::{Action, Rule};
 use crate::runtime::{Coding, Residuals, ResidualsGuard};
 use crate::store::{Plane, UpdateConfig, UpdateKind};
-use crate::tensor::values::{Layout, OwnedValues, Values};
-use crate::{Compression, Op, Reduction, Result, Runtime};
+use crate::tensor::values::{Layout, OwnedValues};
+use crate::{Batch, Compression, Memory, Op, Reduction, Result, Runtime};
 
+/// How the owners combine the ranks' pushes before they update a tensor. In all but the last, one
+/// push from each rank makes a *round*, and every push brings back the updated tensor.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Aggregation {
+    /// The sum. The round is skipped unless every rank has data.
+    SumOfAll,
+    /// The sum over the ranks that have data.
+    Sum,
+    /// The weighted average over the ranks that have data.
+    Average,
+    /// Each push is applied by itself, when it arrives.
+    Asynchronous,
+}
+
+/// A tensor whose chunks the owners store and update. One rank's requests on it take effect in the
+/// order in which they were started.
 pub(crate) struct StoredTensor {
     bps: Runtime,
     name: String,
     pub layout: Layout,
+    aggregation: Aggregation,
+    /// The owners clear the optimizer's state whenever this number changes.
     generation: u64,
     rates: Rates,
-    /// Those of an update.
+    /// The optimizer, `generation` and `rates`, encoded to travel with each push.
     update_config: Arc<UpdateConfig>,
-    /// Found when rows first need them.
-    owners: Option<Owners>,
-    /// Of whole pushes.
-    pub compression: Compression,
-    pub lease: ResidualsGuard,
-}
-
-/// A pull of rows that is under way.
-pub(crate) struct RowPull {
-    pub pending_request: Arc<PendingRequest>,
-    pub rows: Rows,
-    pub layout: Layout,
-    places: Places,
-}
-
-impl RowPull {
-    /// Waits, and returns the rows end to end.
-    pub fn values(&self) -> Result<OwnedValues> {
-        rows::unpack(&*self.pending_request.request_buffers()?, &self.places, self.layout)
-    }
+    /// Built at the first push or pull of rows, since that takes a pass over all chunks.
+    owners: OnceLock<ChunkOwners>,
+    compression: Compression,
+    residuals: ResidualsGuard,
 }
 
 impl StoredTensor {
-    /// Starts to give the owners rank 0's `value`, which the errand also brings to every rank. All
-    /// ranks must call it.
-    pub fn new(
+    /// Starts to store rank 0's `value`. The request also brings that value to every rank. All
+    /// ranks must call it. Without an optimizer, an update replaces the tensor.
+    pub fn create(
         bps: &Runtime,
         name: String,
         value: OwnedValues,
         optimizer: Option<&Optimizer>,
+        aggregation: Aggregation,
     ) -> Result<(Self, PendingRequest)> {
         let rates = Rates { learning_rate: 0.0, gradient_scale: 1.0 };
-        let update_config = UpdateConfig::new(None, UpdateKind::Update { generation: 0, rates });
-        let (bps, layout) = (bps.clone(), value.layout());
-        let (compression, lease) = (Compression::none(), bps.lease(&name)?);
-        let mut stored_tensor = Self {
-            bps,
+        let mut tensor = Self {
+            bps: bps.clone(),
+            residuals: bps.guard_residuals(&name)?,
             name,
-            layout,
+            layout: value.layout(),
+            aggregation,
             generation: 0,
             rates,
-            update_config,
-            owners: None,
-            compression,
-            lease,
+            update_config: UpdateConfig::new(None, UpdateKind::Update { generation: 0, rates }),
+            owners: OnceLock::new(),
+            compression: Compression::none(),
         };
-        // Ranks that disagree about the optimizer are told so by their first push.
-        let pending_request = stored_tensor.transfer(Action::Load, Plane::Value, 0, value)?;
-        stored_tensor.set_optimizer(optimizer.cloned());
-        Ok((stored_tensor, pending_request))
+        // The optimizer is no part of the load. Ranks that disagree on it learn so at their first push.
+        let load = tensor.load_plane(Plane::Value, 0, value)?;
+        tensor.set_optimizer(optimizer.cloned());
+        Ok((tensor, load))
+    }
+
+    /// [`create`](Self::create) for a tensor to which the owners add what is pushed.
+    pub fn create_accumulator(
+        bps: &Runtime,
+        name: String,
+        value: OwnedValues,
+        aggregation: Aggregation,
+    ) -> Result<(Self, PendingRequest)> {
+        // MXNet calls the optimizer that only adds "test".
+        Self::create(bps, name, value, Some(&Optimizer::mxnet("test", &[])?), aggregation)
     }
 
     pub fn runtime(&self) -> &Runtime {
         &self.bps
+    }
+
+    pub fn is_async(&self) -> bool {
+        self.aggregation == Aggregation::Asynchronous
     }
 
     pub fn optimizer(&self) -> Option<&Optimizer> {
@@ -83,202 +100,211 @@ impl StoredTensor {
         self.rates
     }
 
-    /// From the next push on, with its own learning rate and a fresh state.
+    pub fn compression(&self) -> Compression {
+        self.compression
+    }
+
+    /// Replaces the optimizer from the next push on. It has its own learning rate and a fresh state.
     pub fn set_optimizer(&mut self, optimizer: Option<Optimizer>) {
         self.generation += 1;
         self.rates.learning_rate = optimizer.as_ref().map_or(0.0, Optimizer::learning_rate);
-        self.set_terms(optimizer);
+        self.encode_update_config(optimizer);
+    }
+
+    /// Makes the owners clear the optimizer's state at the next request that carries the generation.
+    pub(super) fn reset_optimizer_state(&mut self) {
+        self.generation += 1;
+        self.encode_update_config(self.optimizer().cloned());
     }
 
     pub fn set_rates(&mut self, rates: Rates) {
         if std::mem::replace(&mut self.rates, rates) != rates {
-            self.set_terms(self.optimizer().cloned());
+            self.encode_update_config(self.optimizer().cloned());
         }
     }
 
-    fn set_terms(&mut self, optimizer: Option<Optimizer>) {
-        let (generation, rates) = (self.generation, self.rates);
-        self.update_config = UpdateConfig::new(optimizer, UpdateKind::Update { generation, rates });
-    }
-
-    fn coding(&self, action: Action) -> Coding {
-        use Action::*;
-        // A push of integers is refused, and what stands in for it needs no codec.
-        match matches!(action, Round | Sum | Average | Push | PushPull)
-            && self.layout.dtype.is_float()
-        {
-            true => Coding {
-                compression: self.compression,
-                is_of_store: true,
-                step_size: self.optimizer().map(|optimizer| optimizer.step_size(self.rates)),
-            },
-            false => Coding::NONE,
+    /// Sets the compression of pushes of the whole tensor. A change drops the residuals.
+    pub fn set_compression(&mut self, compression: Compression) {
+        if std::mem::replace(&mut self.compression, compression) != compression {
+            self.residuals.forget();
         }
     }
 
-    /// What compression keeps of the pushes, which are of this `action`.
-    pub fn residuals(&self, action: Action) -> Option<Residuals<'_>> {
-        let pushes = (&self.name[..], self.layout, Rule::Store { action, check: 0 });
-        self.bps.residuals(pushes, self.coding(action), self.optimizer().is_some())
+    /// [`set_compression`](Self::set_compression) for a tensor that has not been pushed yet.
+    pub fn with_compression(self, compression: Compression) -> Self {
+        Self { compression, ..self }
     }
 
-    /// For any action but a load or a save.
-    pub fn order(&self, action: Action, how: Reduction) -> StoreRequest<'_> {
-        let is_read = matches!(action, Action::Pull | Action::PullRows);
-        let how = if action == Action::Pull { how.without_data() } else { how };
-        let how = how.coding(self.coding(action));
-        let update_config = (!is_read).then(|| self.update_config.clone());
-        StoreRequest { name: &self.name, action, update_config, how, overflow: None }
+    fn encode_update_config(&mut self, optimizer: Option<Optimizer>) {
+        let kind = UpdateKind::Update { generation: self.generation, rates: self.rates };
+        self.update_config = UpdateConfig::new(optimizer, kind);
     }
 
-    /// `values` has the shelf's layout, and gets the answer.
-    pub fn send(
+    /// The state that compression keeps between pushes, if it keeps any.
+    pub fn residuals(&self) -> Option<Residuals<'_>> {
+        let rule = Rule::Store { action: self.push_pull_action(), check: 0 };
+        let has_optimizer = self.optimizer().is_some();
+        self.bps.residuals(&self.name, self.layout, rule, self.push_coding(), has_optimizer)
+    }
+
+    /// Starts a push of the whole tensor. Unless the tensor is asynchronous, the request ends with
+    /// the updated tensor in `values`.
+    pub fn push(&self, values: OwnedValues, options: PushOptions) -> Result<PendingRequest> {
+        let action = if self.is_async() { Action::Push } else { self.push_pull_action() };
+        self.push_request(action, options).start(&self.bps, RequestBuffers::Whole(values))
+    }
+
+    /// Starts a push that always ends with the updated tensor in `values`.
+    pub fn push_pull(&self, values: OwnedValues, options: PushOptions) -> Result<PendingRequest> {
+        let request = self.push_request(self.push_pull_action(), options);
+        request.start(&self.bps, RequestBuffers::Whole(values))
+    }
+
+    /// Adds a [`push_pull`](Self::push_pull) to a batch. It pushes what is in `destination`, unless
+    /// that is on the host and there is a `source` of the same length.
+    pub fn push_pull_in<'a>(
         &self,
-        action: Action,
-        how: Reduction,
-        values: OwnedValues,
-    ) -> Result<PendingRequest> {
-        self.bps.send(self.order(action, how), RequestBuffers::Whole(values))
+        batch: &mut Batch<'a>,
+        options: PushOptions,
+        source: Option<&'a [u8]>,
+        destination: Result<Memory<'a>>,
+    ) -> Result<()> {
+        self.push_request(self.push_pull_action(), options).add_to(batch, source, destination)
     }
 
-    /// Starts to fetch the value, with no part for the other ranks.
+    /// Starts to fetch the tensor. The other ranks take no part.
     pub fn pull(&self) -> Result<PendingRequest> {
-        self.send(Action::Pull, Op::Sum.into(), OwnedValues::zeros(self.layout)?)
+        self.pull_into(OwnedValues::zeros(self.layout)?, 0)
     }
 
-    /// Starts to fetch the value. All ranks must call it.
-    pub fn fetch_together(&self) -> Result<PendingRequest> {
-        self.transfer(Action::Save, Plane::Value, 0, OwnedValues::zeros(self.layout)?)
+    /// [`pull`](Self::pull) into a buffer that has the tensor's layout.
+    pub fn pull_into(&self, buffer: OwnedValues, priority: i32) -> Result<PendingRequest> {
+        let request = self.pull_request(Action::Pull, Op::Sum.priority(priority).without_data());
+        request.start(&self.bps, RequestBuffers::Whole(buffer))
     }
 
-    fn pack(
-        &mut self,
-        rows: &Rows,
-        values: Option<Values<'_>>,
-    ) -> Result<(RequestBuffers, Places)> {
-        let find = || {
-            let position = self.bps.position(&self.name).expect("the value has been loaded");
-            Owners::new(self.layout, position, self.bps.view())
-        };
-        self.owners.get_or_insert_with(find).pack(rows, values)
-    }
-
-    /// For `push_rows`. The value must have been loaded.
-    pub fn pack_rows(&mut self, rows: &Rows, values: &OwnedValues) -> Result<RequestBuffers> {
-        Ok(self.pack(rows, Some(values.as_values()))?.0)
-    }
-
-    /// A push of rows by this rank alone.
-    pub fn push_rows(&self, rows: RequestBuffers, priority: i32) -> Result<PendingRequest> {
-        self.bps.send(self.order(Action::PushRows, Op::Sum.priority(priority)), rows)
-    }
-
-    /// This rank's part in a round of rows. With `None` no rank's rows are applied, and the outcome
-    /// has fewer contributors than there are ranks.
-    pub fn join_round_of_rows(
+    /// Adds a [`pull`](Self::pull) to a batch.
+    pub fn pull_in<'a>(
         &self,
-        rows: Option<RequestBuffers>,
+        batch: &mut Batch<'a>,
         priority: i32,
-    ) -> Result<PendingRequest> {
-        let mut how = Op::Sum.priority(priority);
-        match rows {
-            Some(rows) => drop(self.bps.send(self.order(Action::Deposit, how), rows)?),
-            None => how = how.without_data(),
-        }
-        self.bps.send(self.order(Action::Meet, how), RequestBuffers::NONE)
+        destination: Result<Memory<'a>>,
+    ) -> Result<()> {
+        let request = self.pull_request(Action::Pull, Op::Sum.priority(priority).without_data());
+        request.add_to(batch, None, destination)
     }
 
-    /// The value must have been loaded.
-    pub fn pull_rows(&mut self, rows: Rows, priority: i32) -> Result<RowPull> {
-        let (request_buffers, places) = self.pack(&rows, None)?;
-        let pending_request = self
-            .bps
-            .send(self.order(Action::PullRows, Op::Sum.priority(priority)), request_buffers)?;
-        Ok(RowPull {
-            pending_request: pending_request.into(),
-            layout: rows.layout(self.layout),
-            rows,
-            places,
+    /// Starts to fetch the tensor as a collective. All ranks must call it.
+    pub fn pull_together(&self) -> Result<PendingRequest> {
+        self.read_plane(Plane::Value, self.layout)
+    }
+
+    /// Readies `rows`, whose `values` lie end to end, for [`push_rows`](Self::push_rows). It sends
+    /// nothing. The request that created the tensor must have ended.
+    pub fn prepare_rows(&self, rows: &Rows, values: &OwnedValues) -> Result<RowPush> {
+        let (buffers, _) = self.owners().pack(rows, Some(values.as_values()))?;
+        Ok(RowPush(buffers))
+    }
+
+    /// Starts a push of rows. Unless the tensor is asynchronous, it is this rank's part in a round.
+    pub fn push_rows(&self, rows: RowPush, priority: i32) -> Result<PendingRequest> {
+        let reduction = Op::Sum.priority(priority);
+        if self.is_async() {
+            return self
+                .update_request(Action::PushRows, reduction.into())
+                .start(&self.bps, rows.0);
+        }
+        self.update_request(Action::Deposit, reduction.into()).start(&self.bps, rows.0)?;
+        self.update_request(Action::Meet, reduction.into()).start(&self.bps, RequestBuffers::NONE)
+    }
+
+    /// Takes this rank's place in a round of rows, and cancels that round: no rank's rows are
+    /// applied, and the outcome has fewer contributors than there are ranks.
+    pub fn cancel_round_of_rows(&self) -> Result<PendingRequest> {
+        let request = self.update_request(Action::Meet, Op::Sum.without_data().into());
+        request.start(&self.bps, RequestBuffers::NONE)
+    }
+
+    /// Starts to fetch some rows. The request that created the tensor must have ended.
+    pub fn pull_rows(&self, rows: Rows, priority: i32) -> Result<RowPull> {
+        let (buffers, ranges) = self.owners().pack(&rows, None)?;
+        let request = self.pull_request(Action::PullRows, Op::Sum.priority(priority));
+        let request = Arc::new(request.start(&self.bps, buffers)?);
+        Ok(RowPull { request, layout: rows.layout(self.layout), rows, ranges })
+    }
+
+    fn owners(&self) -> &ChunkOwners {
+        self.owners.get_or_init(|| {
+            let entry = self.bps.name_entry(&self.name).ok();
+            let position = entry.and_then(|entry| entry.position.get().copied());
+            ChunkOwners::new(self.layout, position.expect("the tensor is stored"), self.bps.view())
         })
     }
 
-    fn transfer(
+    fn push_pull_action(&self) -> Action {
+        match self.aggregation {
+            Aggregation::SumOfAll => Action::Round,
+            Aggregation::Sum => Action::Sum,
+            Aggregation::Average => Action::Average,
+            Aggregation::Asynchronous => Action::PushPull,
+        }
+    }
+
+    fn push_coding(&self) -> Coding {
+        // A compressed push of integers is refused, and the empty push in its place needs no codec.
+        if !self.layout.dtype.is_float() {
+            return Coding::NONE;
+        }
+        Coding {
+            compression: self.compression,
+            is_of_store: true,
+            step_size: self.optimizer().map(|optimizer| optimizer.step_size(self.rates)),
+        }
+    }
+
+    /// A request that pushes the whole tensor, with the tensor's compression.
+    fn push_request(&self, action: Action, mut options: PushOptions) -> StoreRequest<'_> {
+        options.reduction = options.reduction.coding(self.push_coding());
+        self.update_request(action, options)
+    }
+
+    /// A request that tells the owners the optimizer and its rates.
+    fn update_request(&self, action: Action, options: PushOptions) -> StoreRequest<'_> {
+        let update_config = Some(self.update_config.clone());
+        StoreRequest { name: &self.name, action, update_config, options }
+    }
+
+    fn pull_request(&self, action: Action, reduction: Reduction) -> StoreRequest<'_> {
+        StoreRequest { name: &self.name, action, update_config: None, options: reduction.into() }
+    }
+
+    /// Starts to replace one of the owners' planes by rank 0's `values`. `updates` is the number of
+    /// updates that the optimizer has made. All ranks must call it.
+    pub(super) fn load_plane(
         &self,
-        action: Action,
         plane: Plane,
         updates: i64,
         values: OwnedValues,
     ) -> Result<PendingRequest> {
-        let clause = UpdateKind::Transfer { generation: self.generation, plane, updates };
-        let how = if action == Action::Load { Op::Sum.into() } else { Op::Sum.without_data() };
-        let update_config = Some(UpdateConfig::new(None, clause));
-        let order = StoreRequest { name: &self.name, action, update_config, how, overflow: None };
-        self.bps.send(order, RequestBuffers::Whole(values))
+        let request = self.transfer_request(Action::Load, plane, updates, Op::Sum.into());
+        request.start(&self.bps, RequestBuffers::Whole(values))
     }
 
-    /// Each part of the optimizer's state, with its layout and the planes that it consists of.
-    fn parts(&self) -> Vec<(&'static str, Layout, Vec<Plane>)> {
-        let parts = self.optimizer().into_iter().flat_map(|optimizer| optimizer.parts(self.layout));
-        let halves = || 0..=u8::from(self.layout.dtype.is_narrow());
-        let with_planes = |(index, (name, layout))| match name {
-            "updates" => (name, layout, vec![Plane::Updates]),
-            "master" => (name, layout, halves().map(|half| Plane::Master { half }).collect()),
-            _ => (name, layout, halves().map(|half| Plane::Moment { index, half }).collect()),
-        };
-        (0..).zip(parts).map(with_planes).collect()
+    /// Starts to fetch one of the owners' planes. All ranks must call it.
+    pub(super) fn read_plane(&self, plane: Plane, layout: Layout) -> Result<PendingRequest> {
+        let request = self.transfer_request(Action::Save, plane, 0, Op::Sum.without_data());
+        request.start(&self.bps, RequestBuffers::Whole(OwnedValues::zeros(layout)?))
     }
 
-    /// The optimizer's state, in the order of [`Optimizer::parts`]. All ranks must call it.
-    pub fn read_state(&self) -> Result<Vec<(&'static str, OwnedValues)>> {
-        let fetch = |plane, layout| {
-            self.transfer(Action::Save, plane, 0, OwnedValues::zeros(layout)?)?.into_values()
-        };
-        let read = |(name, layout, planes): (_, Layout, Vec<Plane>)| {
-            if let [whole] = planes[..] {
-                return Ok((name, fetch(whole, layout)?));
-            }
-            let mut wide = OwnedValues::zeros(layout)?;
-            for (half, plane) in planes.into_iter().enumerate() {
-                let places = wide.bytes_mut().chunks_mut(2).skip(half).step_by(2);
-                let fetched = fetch(plane, self.layout)?;
-                places
-                    .zip(fetched.bytes().chunks(2))
-                    .for_each(|(to, from)| to.copy_from_slice(from));
-            }
-            Ok((name, wide))
-        };
-        self.parts().into_iter().map(read).collect()
-    }
-
-    /// Replaces the value, and the state as `read_state` gives it or else by a fresh one, with rank
-    /// 0's. All ranks must call it.
-    pub fn restore(&mut self, value: OwnedValues, state: Vec<OwnedValues>) -> Result<()> {
-        self.generation += 1;
-        self.set_terms(self.optimizer().cloned());
-        let mut parts: Vec<_> = self.parts().into_iter().zip(state).collect();
-        let count = parts.extract_if(.., |((name, ..), _)| *name == "updates").next();
-        let updates = count.map_or(0, |(_, count)| bytemuck::pod_read_unaligned(count.bytes()));
-        if let Some((_, master)) = parts.iter_mut().find(|((name, ..), _)| *name == "master") {
-            *master = value.copy()?.widened(Some(master.as_values()))?;
-        }
-        let load = |plane, values| self.transfer(Action::Load, plane, updates, values)?.wait();
-        load(Plane::Value, value)?;
-        for ((_, _, planes), values) in parts {
-            if let [whole] = planes[..] {
-                load(whole, values)?;
-                continue;
-            }
-            for (half, plane) in planes.into_iter().enumerate() {
-                let mut narrow = OwnedValues::zeros(self.layout)?;
-                let halves = values.bytes().chunks(2).skip(half).step_by(2);
-                narrow
-                    .bytes_mut()
-                    .chunks_mut(2)
-                    .zip(halves)
-                    .for_each(|(to, from)| to.copy_from_slice(from));
-                load(plane, narrow)?;
-            }
-        }
-        Ok(())
+    fn transfer_request(
+        &self,
+        action: Action,
+        plane: Plane,
+        updates: i64,
+        reduction: Reduction,
+    ) -> StoreRequest<'_> {
+        let kind = UpdateKind::Transfer { generation: self.generation, plane, updates };
+        let update_config = Some(UpdateConfig::new(None, kind));
+        StoreRequest { name: &self.name, action, update_config, options: reduction.into() }
     }
 }

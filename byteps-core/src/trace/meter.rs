@@ -130,7 +130,8 @@ impl Meter {
     /// Counts the same events for each of `chunks`.
     #[inline]
     pub fn count(&self, chunks: usize, events: &[Event]) {
-        let chunks = chunks as i64; let mut now = None;
+        let chunks = chunks as i64;
+        let mut now = None;
         for &event in events {
             let (from, to) = match event {
                 Event::Enters(stage) => (None, Some(stage)),
@@ -138,7 +139,12 @@ impl Meter {
                 Event::Moves(from, to) => (Some(from), Some(to)),
                 Event::Ends(stage) => (Some(stage), None),
             };
-            if let Some(stage) = from { self.change(stage, -chunks, &mut now); } if let Some(stage) = to { self.change(stage, chunks, &mut now); }
+            if let Some(stage) = from {
+                self.change(stage, -chunks, &mut now);
+            }
+            if let Some(stage) = to {
+                self.change(stage, chunks, &mut now);
+            }
         }
     }
 

@@ -91,4 +91,9 @@ impl fmt::Display for Statistics {
         for (index, (stage, time)) in used.enumerate() {
             write!(f, "{} {stage} {time:.1?}", if index == 0 { "; time in" } else { "," })?;
         }
-        let Some((rank, fraction)) = self.usually_last() else { return Ok(()) }; let time = self.time_last[rank]; let percent = 100.0 * fraction; write!(f, "; rank {rank} was usually last ({time:.1?}, {percent:.0}%)") } }
+        let Some((rank, fraction)) = self.usually_last() else { return Ok(()) };
+        let time = self.time_last[rank];
+        let percent = 100.0 * fraction;
+        write!(f, "; rank {rank} was usually last ({time:.1?}, {percent:.0}%)")
+    }
+}

@@ -10,23 +10,28 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::ROOT;
 use super::model::Model;
-use super::replica::Entry;
+use super::model_tensor::ModelTensor;
 use crate::{ErrorKind, Result, Runtime};
 
 /// How many differences or ranks a message lists.
 const LISTED_MAX: usize = 8;
 
-/// What must be equal on all ranks, by subject.
-pub(super) type Description = BTreeMap<String, String>;
+/// All that must be equal on all ranks, as text for each parameter, group and setting.
+pub(super) type TrainerDescription = BTreeMap<String, String>;
 
-pub(super) fn check_description(bps: &Runtime, trainer: &str, own: &Description) -> Result<()> {
+/// Ends the job unless all ranks have the same description. The error lists the differences.
+pub(super) fn check_description(
+    bps: &Runtime,
+    trainer: &str,
+    own: &TrainerDescription,
+) -> Result<()> {
     let encoded = postcard::to_stdvec(own).expect("strings can be encoded");
     let hashes = bps.all_gather("description.hash", &[xxh3_64(&encoded) as i64])?;
-    let dissenters = dissenters(&hashes);
-    let Some(&other) = dissenters.first() else { return Ok(()) };
+    let differing_ranks = differing_ranks(&hashes);
+    let Some(&other) = differing_ranks.first() else { return Ok(()) };
 
     let lengths = bps.all_gather("description.length", &[encoded.len() as i64])?;
-    let fetch = |rank: usize| -> Result<Description> {
+    let fetch = |rank: usize| -> Result<TrainerDescription> {
         let mut bytes = encoded.clone();
         bytes.resize(lengths[rank] as usize, 0);
         bps.broadcast(&format!("description.{rank}"), &mut bytes, rank)?;
@@ -40,7 +45,7 @@ pub(super) fn check_description(bps: &Runtime, trainer: &str, own: &Description)
         subjects.into_iter().filter(|&s| roots.get(s) != others.get(s)).collect();
 
     let mut message =
-        format!("{trainer} is not the same on {} as on rank {ROOT}:", list(&dissenters));
+        format!("{trainer} is not the same on {} as on rank {ROOT}:", list(&differing_ranks));
     for &subject in differing.iter().take(LISTED_MAX) {
         let [ours, theirs] =
             [&roots, &others].map(|side| side.get(subject).map_or("missing", String::as_str));
@@ -54,31 +59,31 @@ pub(super) fn check_description(bps: &Runtime, trainer: &str, own: &Description)
     Err(bps.fail(ErrorKind::Mismatch, &message))
 }
 
-/// Compares the trained parameters of all ranks, after `step` steps.
+/// Ends the job unless the trained parameters of all ranks are equal after `step` steps.
 pub(super) fn check_drift(
     bps: &Runtime,
     trainer: &str,
     step: u64,
     model: &mut impl Model,
-    entries: &[Entry],
+    tensors: &[ModelTensor],
 ) -> Result<()> {
-    let trained = || entries.iter().filter(|entry| entry.role.is_trained());
-    let own = trained().map(|entry| entry.hash(model)).collect::<Result<Vec<u64>>>()?;
+    let trained = || tensors.iter().filter(|tensor| tensor.role.is_trained());
+    let own = trained().map(|tensor| tensor.hash(model)).collect::<Result<Vec<u64>>>()?;
     let totals = bps.all_gather("drift.total", &[combine(&own) as i64])?;
-    if dissenters(&totals).is_empty() {
+    if differing_ranks(&totals).is_empty() {
         return Ok(());
     }
     let all: Vec<i64> = bps.all_gather("drift.each", bytemuck::cast_slice(&own))?;
-    for (at, entry) in trained().enumerate() {
+    for (at, tensor) in trained().enumerate() {
         let by_rank: Vec<i64> = all.iter().skip(at).step_by(own.len()).copied().collect();
-        let dissenters = dissenters(&by_rank);
-        if !dissenters.is_empty() {
+        let differing_ranks = differing_ranks(&by_rank);
+        if !differing_ranks.is_empty() {
             let message = format!(
                 "the replicas of {trainer} have drifted apart: after step {step}, parameter '{}' \
                  is not the same on {} as on rank {ROOT}; change parameters alike on all ranks, \
                  and declare those that the forward pass changes as buffers",
-                entry.name(),
-                list(&dissenters),
+                tensor.name(),
+                list(&differing_ranks),
             );
             return Err(bps.fail(ErrorKind::Mismatch, &message));
         }
@@ -90,8 +95,8 @@ pub(super) fn combine(hashes: &[u64]) -> u64 {
     xxh3_64(bytemuck::cast_slice(hashes))
 }
 
-/// The ranks whose hash is not the root's.
-fn dissenters(hashes: &[i64]) -> Vec<usize> {
+/// The ranks whose hash is not rank 0's.
+fn differing_ranks(hashes: &[i64]) -> Vec<usize> {
     (0..hashes.len()).filter(|&rank| hashes[rank] != hashes[ROOT]).collect()
 }
 

@@ -1,19 +1,21 @@
-//! The numbers that the trainer keeps for one trained tensor on a device. They never leave it.
+//! The gradient and the optimizer's state of one trained tensor on a device. They stay on that
+//! device.
 
-use super::in_flight::Traveller;
-use super::state::{Part, PartMut};
+use super::in_flight::InFlightBuffer;
+use super::optimizer_state::{StatePart, StatePartMut};
 use crate::compute::optim::{Optimizer, Rates, State};
 use crate::tensor::array::{Arithmetic, Array, Elementwise};
 use crate::tensor::values::{Values, ValuesMut};
 use crate::{DType, Result};
 
-/// What a [`HostSlot`](super::host_slot::HostSlot) is for slices. Arrays that are passed in have the
-/// tensor's type and length.
+/// A [`GradientSlot`](super::slot::GradientSlot) on a device. Arrays that are passed in must have
+/// the tensor's type and length.
 pub(super) struct ArraySlot<A> {
-    /// In the type of the arithmetic: f32 for a tensor of 16 bits, and otherwise the tensor's own.
-    gradient: Traveller<A>,
+    /// The gradient in the type of the arithmetic: f32 for a tensor of 16 bits, and otherwise the
+    /// tensor's own.
+    gradient: InFlightBuffer<A>,
     /// For a tensor of 16 bits, the gradient as it travels.
-    narrow: Option<Traveller<A>>,
+    narrow: Option<InFlightBuffer<A>>,
     /// For a tensor of 16 bits, the weights with the low bits that small updates would lose.
     master: Option<A>,
     state: State<A>,
@@ -30,8 +32,8 @@ impl<A: Array> ArraySlot<A> {
         let moments = moments.iter().map(|&name| Ok((name, zeros()?))).collect::<Result<_>>()?;
         let narrow = is_narrow.then(|| weights.compute(Elementwise::Zero(dtype))).transpose()?;
         Ok(Self {
-            gradient: Traveller::new(zeros()?),
-            narrow: narrow.map(Traveller::new),
+            gradient: InFlightBuffer::new(zeros()?),
+            narrow: narrow.map(InFlightBuffer::new),
             master: (is_narrow && optimizer.is_some()).then(zeros).transpose()?,
             state: State { updates: 0, moments },
         })
@@ -64,12 +66,12 @@ impl<A: Array> ArraySlot<A> {
         Ok(())
     }
 
-    /// What travels.
-    pub fn traveller(&mut self) -> &mut Traveller<A> {
+    /// The buffer that is exchanged.
+    pub fn packed(&mut self) -> &mut InFlightBuffer<A> {
         self.narrow.as_mut().unwrap_or(&mut self.gradient)
     }
 
-    /// Makes what is packed the gradient, and returns it.
+    /// Converts the packed buffer back into the gradient, and returns that.
     pub fn unpack(&mut self) -> Result<&A> {
         if let Some(narrow) = &self.narrow {
             *self.gradient = narrow.converted(DType::F32)?;
@@ -86,7 +88,7 @@ impl<A: Array> ArraySlot<A> {
         }
     }
 
-    /// Returns the new weights.
+    /// Runs the optimizer, and returns the new weights.
     pub fn update(&mut self, weights: &A, optimizer: &Optimizer, rates: Rates) -> Result<A> {
         let Some(master) = &mut self.master else {
             return optimizer.update_array(weights, &self.gradient, &mut self.state, rates);
@@ -101,17 +103,19 @@ impl<A: Array> ArraySlot<A> {
     }
 
     /// The parts of the optimizer's state, named and ordered as on the host.
-    pub fn state(&self) -> Vec<(&'static str, Part<'_, A>)> {
-        let moments = self.state.moments.iter().map(|(name, moment)| (*name, Part::Device(moment)));
-        let updates = Part::Host(Values::new(std::slice::from_ref(&self.state.updates)));
-        let master = self.master.iter().map(|master| ("master", Part::Device(master)));
+    pub fn state(&self) -> Vec<(&'static str, StatePart<'_, A>)> {
+        let moments =
+            self.state.moments.iter().map(|(name, moment)| (*name, StatePart::Device(moment)));
+        let updates = StatePart::Host(Values::new(std::slice::from_ref(&self.state.updates)));
+        let master = self.master.iter().map(|master| ("master", StatePart::Device(master)));
         moments.chain([("updates", updates)]).chain(master).collect()
     }
 
-    /// The same parts in the same order.
-    pub fn state_mut(&mut self) -> Vec<PartMut<'_, A>> {
-        let moments = self.state.moments.iter_mut().map(|(_, moment)| PartMut::Device(moment));
-        let updates = PartMut::Host(ValuesMut::new(std::slice::from_mut(&mut self.state.updates)));
-        moments.chain([updates]).chain(self.master.iter_mut().map(PartMut::Device)).collect()
+    /// The parts of [`Self::state`], in the same order, to be overwritten.
+    pub fn state_mut(&mut self) -> Vec<StatePartMut<'_, A>> {
+        let moments = self.state.moments.iter_mut().map(|(_, moment)| StatePartMut::Device(moment));
+        let updates =
+            StatePartMut::Host(ValuesMut::new(std::slice::from_mut(&mut self.state.updates)));
+        moments.chain([updates]).chain(self.master.iter_mut().map(StatePartMut::Device)).collect()
     }
 }

@@ -1,10 +1,11 @@
 //! A trainer's settings.
 
+use super::DistributedTrainer;
 use super::elastic::Elastic;
-use super::mode::Wishes;
+use super::groups::ParameterGroup;
 use super::model::{Model, Parameter};
-use super::replica::{Entry, Role, Sparsity};
-use super::{DistributedTrainer, Group};
+use super::model_tensor::{ModelTensor, Sparsity, TensorRole};
+use super::strategy::StrategyOptions;
 use crate::compute::optim::Optimizer;
 use crate::log::Text;
 use crate::{Compression, Error, KVStore, Result, Runtime};
@@ -17,46 +18,44 @@ use crate::{Compression, Error, KVStore, Result, Runtime};
 #[must_use]
 pub struct TrainerBuilder<M> {
     pub(super) bps: Runtime,
-    /// An adapter's refusal waits here until `build`.
+    /// The model, or the adapter's reason to refuse it, which `build` returns.
     pub(super) model: Result<M>,
-    /// In the order of their names.
-    pub(super) entries: Vec<Entry>,
-    /// Those after the default group.
-    pub(super) groups: Vec<Group>,
+    /// All of the model's tensors, sorted by name.
+    pub(super) tensors: Vec<ModelTensor>,
+    /// The groups other than the default one, which `start` puts first.
+    pub(super) groups: Vec<ParameterGroup>,
+    /// The first call that selected no parameter, for the error that `build` returns.
     pub(super) empty_selection: Option<String>,
     pub(super) name: Option<String>,
-    pub(super) accumulation: usize,
+    pub(super) batches_per_step: usize,
     pub(super) norm_max: Option<f64>,
-    pub(super) drift_check_interval: u64,
-    pub(super) is_layer_by_layer: bool,
     pub(super) compression: Option<Compression>,
-    pub(super) wishes: Wishes,
+    pub(super) strategy: StrategyOptions,
 }
 
-pub(super) const UNSELECTED: Role = Role::Trained { group: 0 };
+/// The role of a tensor that no call has selected: it is trained in the default group.
+pub(super) const UNSELECTED: TensorRole = TensorRole::Trained { group: 0 };
 
 impl<M: Model> TrainerBuilder<M> {
     pub(super) fn new(bps: &Runtime, model: Result<M>) -> Self {
         let parameters = model.as_ref().map(M::parameters).unwrap_or_default();
-        let entry = |(index, parameter): (usize, Parameter)| {
-            let role = if parameter.is_buffer() { Role::Buffer } else { UNSELECTED };
-            Entry { index, parameter, role, sparsity: Sparsity::Dense, compression: None }
+        let tensor = |(index, parameter): (usize, Parameter)| {
+            let role = if parameter.is_buffer() { TensorRole::Buffer } else { UNSELECTED };
+            ModelTensor { index, parameter, role, sparsity: Sparsity::Dense, compression: None }
         };
-        let mut entries: Vec<_> = parameters.into_iter().enumerate().map(entry).collect();
-        entries.sort_by(|a, b| a.parameter.name().cmp(b.parameter.name()));
+        let mut tensors: Vec<_> = parameters.into_iter().enumerate().map(tensor).collect();
+        tensors.sort_by(|a, b| a.parameter.name().cmp(b.parameter.name()));
         Self {
             bps: bps.clone(),
             model,
-            entries,
+            tensors,
             groups: Vec::new(),
             empty_selection: None,
             name: None,
-            accumulation: 1,
+            batches_per_step: 1,
             norm_max: None,
-            drift_check_interval: 100,
-            is_layer_by_layer: false,
             compression: None,
-            wishes: Wishes::default(),
+            strategy: StrategyOptions { drift_check_interval: 100, ..StrategyOptions::default() },
         }
     }
 
@@ -75,25 +74,26 @@ impl<M: Model> TrainerBuilder<M> {
         optimizer: impl Into<Optimizer>,
     ) -> Self {
         let optimizer = optimizer.into();
-        self.groups.push(Group::new(name, optimizer.learning_rate(), Some(optimizer)));
-        let role = Role::Trained { group: self.groups.len() };
+        self.groups.push(ParameterGroup::new(name, optimizer.learning_rate(), Some(optimizer)));
+        let role = TensorRole::Trained { group: self.groups.len() };
         self.assign(role, &format!("group '{}'", Text(name)), select)
     }
 
-    /// The selected parameters take the root's values at the start, and are then left alone.
+    /// Leaves the selected parameters untrained. They take rank 0's values at the start, and then
+    /// stay as they are.
     pub fn freeze(self, select: impl Fn(&Parameter) -> bool) -> Self {
-        self.assign(Role::Frozen, "freeze", select)
+        self.assign(TensorRole::Frozen, "freeze", select)
     }
 
-    /// The selected parameters are [buffers](Parameter::buffer), like those that the adapter
+    /// Makes the selected parameters [buffers](Parameter::buffer), like those that the adapter
     /// recognises by itself.
     pub fn buffers(self, select: impl Fn(&Parameter) -> bool) -> Self {
-        self.assign(Role::Buffer, "buffers", select)
+        self.assign(TensorRole::Buffer, "buffers", select)
     }
 
     /// Adds up this many batches on this rank before each exchange. The default is 1.
     pub fn accumulate(self, batches: usize) -> Self {
-        Self { accumulation: batches, ..self }
+        Self { batches_per_step: batches, ..self }
     }
 
     /// Scales the averaged gradient down when its norm, over all trained parameters, exceeds this.
@@ -104,8 +104,9 @@ impl<M: Model> TrainerBuilder<M> {
     /// Compares the ranks' parameters after every so many steps, and at the end of each epoch. A
     /// check reads the model once, copying it to the host if it is on a device. The default is 100;
     /// 0 turns all checks off.
-    pub fn drift_check_interval(self, steps: u64) -> Self {
-        Self { drift_check_interval: steps, ..self }
+    pub fn drift_check_interval(mut self, steps: u64) -> Self {
+        self.strategy.drift_check_interval = steps;
+        self
     }
 
     /// Lets a step return while its gradients are still under way. Each parameter is then updated
@@ -115,14 +116,15 @@ impl<M: Model> TrainerBuilder<M> {
     /// This gives up whole steps: after a failure, some parameters may have had the last update and
     /// others not. It cannot be combined with [`clip_norm`](Self::clip_norm) or
     /// [`build_external`](Self::build_external), which need all gradients at once.
-    pub fn layer_by_layer(self, is_on: bool) -> Self {
-        Self { is_layer_by_layer: is_on, ..self }
+    pub fn layer_by_layer(mut self, is_on: bool) -> Self {
+        self.strategy.is_layer_by_layer = is_on;
+        self
     }
 
     /// Sums the ranks' gradients, as Gluon's trainer does, in place of averaging them by samples. Off
     /// by default.
     pub fn sum_over_workers(mut self, is_on: bool) -> Self {
-        self.wishes.sums = is_on;
+        self.strategy.sums = is_on;
         self
     }
 
@@ -142,14 +144,14 @@ impl<M: Model> TrainerBuilder<M> {
         select: impl Fn(&Parameter) -> bool,
         compression: Compression,
     ) -> Self {
-        self.codec_tag("compression_for", select, |entry| entry.compression = Some(compression))
+        self.configure("compression_for", select, |tensor| tensor.compression = Some(compression))
     }
 
     /// Puts the trainer on a store. Any number of trainers can share one, each with its own keys and
     /// optimizers. On a `dist_async` store no rank waits for another: each step pushes this rank's
     /// gradients, and takes the weights as they then are.
     pub fn kvstore(mut self, store: &KVStore) -> Self {
-        self.wishes.store = Some(store.clone());
+        self.strategy.store = Some(store.clone());
         self
     }
 
@@ -160,7 +162,7 @@ impl<M: Model> TrainerBuilder<M> {
     /// When true, the store's weights replace the model's at each step, so a change made to the model
     /// is lost.
     pub fn update_on_kvstore(mut self, is_on: bool) -> Self {
-        self.wishes.update_on_kvstore = Some(is_on);
+        self.strategy.update_on_kvstore = Some(is_on);
         self
     }
 
@@ -168,23 +170,30 @@ impl<M: Model> TrainerBuilder<M> {
     /// embedding. The other rows get no decay and no momentum step. The whole weights still come back
     /// at each step. It needs a [`kvstore`](Self::kvstore), and can be combined with a group.
     pub fn sparse_gradients(self, select: impl Fn(&Parameter) -> bool) -> Self {
-        self.codec_tag("sparse_gradients", select, |entry| entry.sparsity = Sparsity::Gradient)
+        self.configure("sparse_gradients", select, |tensor| tensor.sparsity = Sparsity::Gradient)
     }
 
     /// Like [`sparse_gradients`](Self::sparse_gradients), and no weights come back but the rows asked
     /// for with [`pull_rows`](DistributedTrainer::pull_rows).
     pub fn sparse_weights(self, select: impl Fn(&Parameter) -> bool) -> Self {
-        self.codec_tag("sparse_weights", select, |entry| entry.sparsity = Sparsity::Weights)
+        self.configure("sparse_weights", select, |tensor| tensor.sparsity = Sparsity::Weights)
     }
 
     /// Trains with EASGD, EAMSGD or Downpour: each rank applies the optimizer to its own gradients,
     /// and now and then exchanges with a centre.
     pub fn elastic(mut self, settings: Elastic) -> Self {
-        self.wishes.elastic = Some(settings);
+        self.strategy.elastic = Some(settings);
         self
     }
 
     /// Starts a trainer that updates the model itself. All ranks must call it.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if a setting is invalid, two settings do not go together,
+    /// a selection is empty, or the model cannot be trained.
+    /// [`Mismatch`](crate::ErrorKind::Mismatch), which ends the job, if the ranks' models,
+    /// optimizers or settings differ; its message shows how.
     pub fn build(self, optimizer: impl Into<Optimizer>) -> Result<DistributedTrainer<M>> {
         let optimizer = optimizer.into();
         self.start(optimizer.learning_rate(), Some(optimizer))
@@ -195,11 +204,16 @@ impl<M: Model> TrainerBuilder<M> {
     ///
     /// The trainer only carries the learning rate, so that a schedule also reaches the ranks that
     /// have run out of batches.
+    ///
+    /// # Errors
+    ///
+    /// As for [`build`](Self::build). Groups, `layer_by_layer`, EAMSGD and updates on a store all
+    /// need a built-in optimizer, and are refused.
     pub fn build_external(self, learning_rate: f64) -> Result<DistributedTrainer<M>> {
         if !self.groups.is_empty() {
             return Err(Error::input("groups have built-in optimizers; use build with them"));
         }
-        if self.is_layer_by_layer {
+        if self.strategy.is_layer_by_layer {
             return Err(Error::input(
                 "layer_by_layer updates one parameter at a time, which needs a built-in optimizer; \
                  use build with it",
@@ -208,11 +222,13 @@ impl<M: Model> TrainerBuilder<M> {
         self.start(learning_rate, None)
     }
 
-    fn assign(mut self, role: Role, what: &str, select: impl Fn(&Parameter) -> bool) -> Self {
+    /// Gives `role` to the selected tensors that have no other yet. `what` names the call for an
+    /// error.
+    fn assign(mut self, role: TensorRole, what: &str, select: impl Fn(&Parameter) -> bool) -> Self {
         let mut selected = false;
-        for entry in &mut self.entries {
-            if [UNSELECTED, role].contains(&entry.role) && select(&entry.parameter) {
-                entry.role = role;
+        for tensor in &mut self.tensors {
+            if [UNSELECTED, role].contains(&tensor.role) && select(&tensor.parameter) {
+                tensor.role = role;
                 selected = true;
             }
         }
@@ -222,14 +238,17 @@ impl<M: Model> TrainerBuilder<M> {
         self
     }
 
-    fn codec_tag(
+    /// Applies `change` to the selected tensors that are trained. `what` names the call for an
+    /// error.
+    fn configure(
         mut self,
         what: &str,
         select: impl Fn(&Parameter) -> bool,
-        change: impl Fn(&mut Entry),
+        change: impl Fn(&mut ModelTensor),
     ) -> Self {
-        let is_selected = |entry: &&mut Entry| entry.role.is_trained() && select(&entry.parameter);
-        let mut selected = self.entries.iter_mut().filter(is_selected).peekable();
+        let is_selected =
+            |tensor: &&mut ModelTensor| tensor.role.is_trained() && select(&tensor.parameter);
+        let mut selected = self.tensors.iter_mut().filter(is_selected).peekable();
         if selected.peek().is_none() {
             self.empty_selection.get_or_insert_with(|| what.to_owned());
         }

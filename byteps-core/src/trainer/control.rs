@@ -1,23 +1,27 @@
-//! The small tensor that travels with the gradients. It tells all ranks whether any of them still
-//! has batches, which learning rates apply, and whether they split the data alike.
+//! The control tensor, which is all-reduced with each step's gradients. It tells all ranks whether
+//! any of them still has batches, which learning rates apply, and whether they split the data
+//! alike.
 //!
 //! It is reduced with `Max`. Each half of each rate sits in the low 32 bits of a word, and the next
-//! bit says whether the rate is the group's own. Above them are the sender's standing and its rank
-//! reversed, so all rates come from one rank: the lowest of those with the highest standing.
+//! bit says whether the rate is the group's own. Above them are the sender's activity and its rank
+//! reversed, so all rates come from one rank: the lowest of those with the highest activity.
+
+use std::ops::RangeInclusive;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::groups::{Group, GroupRate};
+use super::groups::{GroupRate, ParameterGroup};
 use super::share_check::SplitSummary;
 use crate::{Batch, ErrorKind, Op, Result, Runtime};
 
-/// Users see it in a verdict or a warning, when some rank has not made one of these calls.
+/// The name of the all-reduce. Users see it in an error or a warning, when some rank has not made
+/// one of these calls.
 pub(super) const NAME: &str = "step_or_finish_or_save";
 
-/// How far a rank is through its epoch. The later a rank last ran the user's loop, and so the
-/// user's learning-rate schedule, the higher it stands.
+/// Which call of the trainer a rank is in. The more recently a rank ran the user's loop, and so the
+/// user's learning-rate schedule, the higher its activity.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Standing {
+pub(super) enum Activity {
     /// In `finish_epoch` since an earlier exchange.
     Waiting = 0,
     /// In the first exchange of `finish_epoch`.
@@ -30,47 +34,50 @@ pub(super) enum Standing {
 
 const OWN_RATE: i64 = 1 << 32;
 const RANK_SHIFT: u32 = 33;
-const STANDING_SHIFT: u32 = 61;
-const RANK_MAX: i64 = (1 << (STANDING_SHIFT - RANK_SHIFT)) - 1;
-/// Loses against every word that a rank can send.
+const ACTIVITY_SHIFT: u32 = 61;
+const RANK_MAX: i64 = (1 << (ACTIVITY_SHIFT - RANK_SHIFT)) - 1;
+/// A word that loses against every other under `Max`.
 const SILENT: i64 = i64::MIN;
 
-/// Where each pair of words lies. The first three hold a number and its complement, so that the
-/// result has the largest and the smallest number that any rank sent.
-const MEETING: usize = 0;
+/// The indices of the pairs of words. The first three pairs each hold a number and its complement,
+/// so that the result has the largest and the smallest number that any rank sent.
+const CALL: usize = 0;
 const STEPS: usize = 1;
 const SPLITS: usize = 2;
-/// Ones if any rank has a split that has not been compared.
+/// This pair holds ones if any rank has a split that has not been compared.
 const NEW_SPLITS: usize = 3;
-/// The first group's rate. The other groups' follow.
+/// The pair with the first group's rate. The other groups' pairs follow.
 const RATES: usize = 4;
 
 /// What one rank says in the control tensor, beside its rates.
-pub(super) struct Status {
+pub(super) struct ControlStatus {
     pub rank: usize,
-    pub standing: Standing,
+    pub activity: Activity,
     pub steps: u64,
     pub splits: SplitSummary,
 }
 
-pub(super) struct Control {
+/// The control tensor. After an all-reduce, its methods report on all ranks.
+pub(super) struct ControlTensor {
     pairs: Vec<[i64; 2]>,
+    /// Whether this rank has warned that another rank's learning rates replace its own.
+    pub has_warned_of_rates: bool,
 }
 
 fn with_complement(number: u64) -> [i64; 2] {
     [number as i64, !(number as i64)]
 }
 
-impl Control {
+impl ControlTensor {
     pub fn new(groups: usize) -> Self {
-        Self { pairs: vec![[SILENT; 2]; RATES + groups] }
+        Self { pairs: vec![[SILENT; 2]; RATES + groups], has_warned_of_rates: false }
     }
 
-    /// The tensor to exchange.
-    pub fn stage(&mut self, status: Status, groups: &[Group]) -> &mut [i64] {
-        let Status { rank, standing, steps, splits } = status;
-        let claim = (standing as i64) << STANDING_SHIFT | (RANK_MAX - rank as i64) << RANK_SHIFT;
-        self.pairs[MEETING] = [SILENT; 2];
+    /// Fills in this rank's words, and returns them for the all-reduce.
+    pub fn stage(&mut self, status: ControlStatus, groups: &[ParameterGroup]) -> &mut [i64] {
+        let ControlStatus { rank, activity, steps, splits } = status;
+        let claim = (activity as i64) << ACTIVITY_SHIFT | (RANK_MAX - rank as i64) << RANK_SHIFT;
+        self.pairs[CALL] = [SILENT; 2];
         self.pairs[STEPS] = with_complement(steps);
         self.pairs[SPLITS] = with_complement(splits.hash);
         self.pairs[NEW_SPLITS] = [splits.is_new.into(); 2];
@@ -82,15 +89,14 @@ impl Control {
         self.pairs.as_flattened_mut()
     }
 
-    /// Adds the tensor to a stepping rank's gradients. A rank that is not stepping has no `status`
-    /// here: it has sent the tensor by itself, since it must know that there is a step first.
-    pub fn join<'a>(
+    /// Adds the all-reduce to the batch of a rank that steps. A rank that does not step has sent
+    /// the tensor by itself already, since it must first learn whether there is a step.
+    pub fn add_to<'a>(
         &'a mut self,
         batch: &mut Batch<'a>,
-        status: Option<Status>,
-        groups: &[Group],
+        status: ControlStatus,
+        groups: &[ParameterGroup],
     ) -> Result<()> {
-        let Some(status) = status else { return Ok(()) };
         batch.push_pull(NAME, self.stage(status, groups), Op::Max)
     }
 
@@ -100,17 +106,17 @@ impl Control {
         self.pairs[NEW_SPLITS][0] == 1 && largest != !not_smallest
     }
 
-    /// The highest of all ranks.
-    pub fn standing(&self) -> Standing {
-        use Standing::*;
+    /// The highest activity of all ranks.
+    pub fn activity(&self) -> Activity {
+        use Activity::*;
         [Waiting, Finishing, Saving, Stepping]
-            [(self.pairs[RATES][0] >> STANDING_SHIFT) as usize % 4]
+            [(self.pairs[RATES][0] >> ACTIVITY_SHIFT) as usize % 4]
     }
 
     /// The fewest and the most steps that a rank has taken.
-    pub fn steps(&self) -> (i64, i64) {
+    pub fn steps(&self) -> RangeInclusive<i64> {
         let [most, not_fewest] = self.pairs[STEPS];
-        (!not_fewest, most)
+        !not_fewest..=most
     }
 
     /// The rank whose rates won.
@@ -118,40 +124,46 @@ impl Control {
         (RANK_MAX - (self.pairs[RATES][0] >> RANK_SHIFT & RANK_MAX)) as usize
     }
 
-    pub fn rates(&self) -> impl Iterator<Item = GroupRate> {
-        self.pairs[RATES..].iter().map(|pair| GroupRate {
+    /// The learning rate that won for the group with this index.
+    pub fn rate(&self, group: usize) -> GroupRate {
+        let pair = self.pairs[RATES + group];
+        GroupRate {
             rate: bytemuck::cast(pair.map(|word| word as u32)),
             is_own: pair[0] & OWN_RATE != 0,
-        })
+        }
     }
 
-    /// Makes sure that all ranks are about to do what `doing` says, which continues a sentence that
-    /// starts with a rank. One that is in a step instead would wait for this rank for ever, and it
-    /// has sent this same tensor. Returns false if some are saving instead, and this rank `may_join`.
-    pub fn meet(
+    /// Ends the job unless all ranks are about to make the same `call`, which continues a sentence
+    /// that starts with a rank. The check uses this tensor because a rank that is in a step instead
+    /// has sent it too, and would otherwise wait for ever.
+    ///
+    /// Returns false if other ranks are saving and this one `may_join_save`. It must then do so,
+    /// and try again.
+    pub fn agree_on_call(
         &mut self,
         bps: &Runtime,
-        [doing, advice]: [&str; 2],
-        may_join: bool,
+        call: &str,
+        advice: &str,
+        may_join_save: bool,
     ) -> Result<bool> {
         self.pairs.fill([SILENT; 2]);
-        self.pairs[MEETING] = with_complement(xxh3_64(doing.as_bytes()));
+        self.pairs[CALL] = with_complement(xxh3_64(call.as_bytes()));
         bps.push_pull(NAME, self.pairs.as_flattened_mut(), Op::Max)?;
-        let [largest, not_smallest] = self.pairs[MEETING];
+        let [largest, not_smallest] = self.pairs[CALL];
         let others = if self.pairs[RATES][0] != SILENT {
-            let call = match self.standing() {
-                Standing::Stepping => "step",
-                Standing::Saving if may_join => return Ok(false),
-                Standing::Saving => "save",
+            let theirs = match self.activity() {
+                Activity::Stepping => "step",
+                Activity::Saving if may_join_save => return Ok(false),
+                Activity::Saving => "save",
                 _ => "finish_epoch or finish_training",
             };
-            format!("rank {} is in {call}", self.leader())
+            format!("rank {} is in {theirs}", self.leader())
         } else if largest != !not_smallest {
             "another rank averages another metric, or one of them loads".to_owned()
         } else {
             return Ok(true);
         };
-        let message = format!("rank {} {doing} while {others}; {advice}", bps.rank());
+        let message = format!("rank {} {call} while {others}; {advice}", bps.rank());
         Err(bps.fail(ErrorKind::Mismatch, &message))
     }
 }

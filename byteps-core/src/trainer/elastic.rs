@@ -26,7 +26,7 @@ pub(super) enum Algorithm {
     Downpour,
 }
 
-/// The paper's `beta`, `delta` and `tau`.
+/// The defaults are the paper's: `beta` here, and then `delta` and `tau`.
 const ALPHA_OF_ALL: f64 = 0.9;
 const MOMENTUM: f64 = 0.99;
 const PERIOD: u64 = 10;
@@ -82,13 +82,16 @@ impl Elastic {
         format!("{timing} {} with period {}{alpha}", self.name(), self.period)
     }
 
+    /// The alpha that a job of so many `ranks` uses.
     pub(super) fn alpha_among(&self, ranks: usize) -> f64 {
         self.alpha.unwrap_or(ALPHA_OF_ALL / ranks as f64)
     }
 
+    /// Refuses settings that cannot be stable, and returns a warning for those that may not be.
+    ///
     /// Where the loss is flat, an exchange of all ranks at once multiplies their distance from the
-    /// centre by `1 - (ranks + 1) * alpha`, and that of one rank by `1 - 2 * alpha`. Returns a warning
-    /// if only the latter shrinks it.
+    /// centre by `1 - (ranks + 1) * alpha`, and that of one rank by `1 - 2 * alpha`. The warning is
+    /// for an alpha with which only the latter shrinks the distance.
     pub(super) fn check(&self, ranks: usize) -> Result<Option<String>> {
         if self.period == 0 {
             return Err(Error::input("the period must be at least 1 step"));
@@ -97,7 +100,8 @@ impl Elastic {
         if self.algorithm == Algorithm::Downpour {
             return Err(Error::input("Downpour has no alpha"));
         }
-        let (together, usual) = (2.0 / (ranks + 1) as f64, ALPHA_OF_ALL / ranks as f64);
+        let together = 2.0 / (ranks + 1) as f64;
+        let usual = ALPHA_OF_ALL / ranks as f64;
         let limit = if self.is_synchronous { together } else { 1.0 };
         if !(alpha > 0.0 && alpha < limit) {
             return Err(Error::input(format_args!(
@@ -113,19 +117,20 @@ impl Elastic {
         }))
     }
 
-    /// The optimizer that a rank runs in place of the `given` one, and the momentum by which the
-    /// model is ahead of the weights.
-    pub(super) fn adapt(&self, given: Option<Optimizer>) -> Result<(Option<Optimizer>, f64)> {
+    /// For EAMSGD, replaces SGD by Nesterov's method. Returns the *lookahead*: the model is ahead
+    /// of the weights by that number times the optimizer's velocity. It is 0 for the other
+    /// algorithms.
+    pub(super) fn adapt(&self, optimizer: &mut Option<Optimizer>) -> Result<f64> {
         if self.algorithm != Algorithm::Eamsgd {
-            return Ok((given, 0.0));
+            return Ok(0.0);
         }
-        let Some([momentum, decay]) = given.as_ref().and_then(Optimizer::as_sgd) else {
+        let Some([momentum, decay]) = optimizer.as_ref().and_then(Optimizer::as_sgd) else {
             return Err(Error::input(
                 "EAMSGD needs Sgd; with any other optimizer use Elastic::easgd",
             ));
         };
         let momentum = if momentum > 0.0 { momentum } else { MOMENTUM };
-        let nag = Optimizer::mxnet("nag", &[("momentum", momentum), ("wd", decay)])?;
-        Ok((Some(nag), momentum))
+        *optimizer = Some(Optimizer::mxnet("nag", &[("momentum", momentum), ("wd", decay)])?);
+        Ok(momentum)
     }
 }

@@ -5,10 +5,11 @@ use serde::{Deserialize, Serialize};
 /// The batches that a rank has taken in the present epoch. A checkpoint has one for each rank.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct EpochPosition {
-    /// A checkpoint keeps this with the other counts.
+    /// A checkpoint keeps this count with the counts of steps, and not in its metadata.
     #[serde(skip)]
     pub batches: usize,
-    /// The samples in those batches. It is too low if the epoch was resumed from a file without it.
+    /// The samples in those batches. It is too low if the epoch was resumed from a file that lacks
+    /// it.
     pub samples: u64,
     /// The samples in the epoch's first batch, or 0 if that is not known.
     pub batch_size: u64,
@@ -23,7 +24,7 @@ pub(super) struct EpochPosition {
 }
 
 impl EpochPosition {
-    /// For a checkpoint that has the count of batches and nothing else.
+    /// The position from a checkpoint that has the count of batches and nothing else.
     pub fn of_unknown_sizes(batches: usize) -> Self {
         Self { batches, ..Self::default() }
     }
@@ -40,9 +41,10 @@ impl EpochPosition {
         self.batches += 1;
     }
 
-    /// All but the count of batches, as it travels to the rank that writes a checkpoint.
+    /// Encodes all but the count of batches, for the rank that writes a checkpoint.
     pub fn encode(&self) -> [u64; 6] {
-        let (sizes_vary, has_run_out) = (self.sizes_vary.into(), self.has_run_out.into());
+        let sizes_vary = self.sizes_vary.into();
+        let has_run_out = self.has_run_out.into();
         let last_epoch = self.last_epoch_samples.unwrap_or(u64::MAX);
         [self.samples, self.batch_size, self.full_batches, sizes_vary, has_run_out, last_epoch]
     }

@@ -3,13 +3,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{DistributedTrainer, Model};
+use super::{DistributedTrainer, Model, Replica};
 use crate::compute::optim::{Optimizer, check_non_negative};
 use crate::log::Text;
 use crate::{Error, Result};
 
 /// Parameters that share an optimizer and a learning rate.
-pub(super) struct Group {
+pub(super) struct ParameterGroup {
     pub name: String,
     /// `None` when the user's own optimizer makes the updates.
     pub optimizer: Option<Optimizer>,
@@ -18,14 +18,12 @@ pub(super) struct Group {
     /// Whether the program has given this group a rate of its own. It matters only if the default
     /// group was built with rate 0.
     pub has_own_rate: bool,
-    /// For EAMSGD: the model is ahead of the weights by this times the optimizer's momentum.
-    pub lead: f64,
 }
 
-impl Group {
+impl ParameterGroup {
     pub fn new(name: &str, rate: f64, optimizer: Option<Optimizer>) -> Self {
         let name = name.to_owned();
-        Self { name, optimizer, rate, rate_initial: rate, has_own_rate: false, lead: 0.0 }
+        Self { name, optimizer, rate, rate_initial: rate, has_own_rate: false }
     }
 
     pub fn take_rate(&mut self, new: GroupRate) {
@@ -33,8 +31,8 @@ impl Group {
         self.has_own_rate = new.is_own;
     }
 
-    /// Completes a `rate` that was saved as a bare number, beside the default group's. A group that
-    /// follows the default group from rate 0 has either the same rate as it, or still 0.
+    /// Guesses whether a `rate` that was saved as a bare number is this group's own. A group that
+    /// follows the default group from rate 0 has either the `default_rate`, or still 0.
     fn guess_if_own(&self, rate: f64, default_rate: f64) -> GroupRate {
         GroupRate { rate, is_own: self.has_own_rate || (rate != 0.0 && rate != default_rate) }
     }
@@ -64,14 +62,14 @@ pub(super) struct SavedGroup {
 #[derive(Clone, Copy)]
 pub(super) struct GroupRate {
     pub rate: f64,
-    /// See [`Group::has_own_rate`].
+    /// See [`ParameterGroup::has_own_rate`].
     pub is_own: bool,
 }
 
 impl<M: Model> DistributedTrainer<M> {
     /// The learning rate of the default group.
     pub fn learning_rate(&self) -> f64 {
-        self.groups[0].rate
+        self.replica.groups[0].rate
     }
 
     /// Sets the default group's learning rate from the next step on. The other groups follow, in
@@ -84,9 +82,14 @@ impl<M: Model> DistributedTrainer<M> {
     ///
     /// Rates travel with the gradients. All ranks use, and keep, those of the lowest rank that still
     /// has batches; but an elastic or asynchronous rank uses its own.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if the rate is negative or not finite.
     pub fn set_learning_rate(&mut self, rate: f64) -> Result<()> {
         check_non_negative("the learning rate", rate)?;
-        let (default, others) = self.groups.split_first_mut().expect("there is a default group");
+        let (default, others) =
+            self.replica.groups.split_first_mut().expect("there is a default group");
         default.rate = rate;
         for group in others {
             group.rate = group.rate_following(default.rate_initial, rate);
@@ -97,10 +100,16 @@ impl<M: Model> DistributedTrainer<M> {
     /// Sets the rate of one [group](super::TrainerBuilder::group) alone. The next
     /// [`set_learning_rate`](Self::set_learning_rate) replaces it, unless the default group was
     /// built with rate 0.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if there is no such group, or the rate is negative or not
+    /// finite.
     pub fn set_group_learning_rate(&mut self, group: &str, rate: f64) -> Result<()> {
         check_non_negative("the learning rate", rate)?;
-        let Some(found) = self.groups.iter_mut().find(|candidate| candidate.name == group) else {
-            let known: Vec<_> = self.groups.iter().map(|group| &group.name).collect();
+        let Some(found) = self.replica.groups.iter_mut().find(|candidate| candidate.name == group)
+        else {
+            let known: Vec<_> = self.replica.groups.iter().map(|group| &group.name).collect();
             let group = Text(group);
             return Err(Error::input(format_args!("no group '{group}'; the groups are {known:?}")));
         };
@@ -108,21 +117,23 @@ impl<M: Model> DistributedTrainer<M> {
         found.has_own_rate = true;
         Ok(())
     }
+}
 
+impl<M: Model> Replica<M> {
     /// Works out which groups have rates of their own, after the rates were restored as bare numbers.
-    pub(super) fn guess_own_rates(&mut self) {
-        let default_rate = self.learning_rate();
+    pub fn guess_own_rates(&mut self) {
+        let default_rate = self.groups[0].rate;
         for group in &mut self.groups {
             group.take_rate(group.guess_if_own(group.rate, default_rate));
         }
     }
 
-    pub(super) fn groups_to_save(&self) -> Vec<SavedGroup> {
-        let describe = |(at, group): (usize, &Group)| {
+    pub fn groups_to_save(&self) -> Vec<SavedGroup> {
+        let describe = |(at, group): (usize, &ParameterGroup)| {
             let members = self.trained.iter().filter(|trained| trained.group == at);
             SavedGroup {
                 name: group.name.clone(),
-                parameters: members.map(|trained| trained.entry.parameter.name().into()).collect(),
+                parameters: members.map(|trained| trained.name().into()).collect(),
                 has_own_rate: group.has_own_rate,
             }
         };
@@ -131,7 +142,7 @@ impl<M: Model> DistributedTrainer<M> {
 
     /// Gives each group the rate of the saved group with the same parameters, or else of the one with
     /// the same name. `rates` has one for each `saved` group. The error is a reason to refuse the file.
-    pub(super) fn match_groups(
+    pub fn match_groups(
         &self,
         saved: &[SavedGroup],
         rates: &[f64],
@@ -156,11 +167,9 @@ impl<M: Model> DistributedTrainer<M> {
     ///
     /// A schedule keeps the ratios that the groups were built with, so the ratios identify them. If
     /// the file has other ratios, only the order is left to go by.
-    pub(super) fn match_groups_by_ratio(
-        &self,
-        rates: &[f64],
-    ) -> (Vec<GroupRate>, Option<&'static str>) {
-        let (default_rate, default_initial) = (rates[0], self.groups[0].rate_initial);
+    pub fn match_groups_by_ratio(&self, rates: &[f64]) -> (Vec<GroupRate>, Option<&'static str>) {
+        let default_rate = rates[0];
+        let default_initial = self.groups[0].rate_initial;
         let mut unclaimed = rates[1..].to_vec();
         let mut by_ratio = vec![default_rate];
         for group in &self.groups[1..] {

@@ -1,17 +1,16 @@
-//! The numbers that the trainer keeps for one trained tensor on the host, in that tensor's type.
+//! The gradient and the optimizer's state of one trained tensor on the host.
 
 use bytemuck::{cast_slice, cast_slice_mut, zeroed_vec};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::in_flight::Traveller;
+use super::in_flight::InFlightBuffer;
 use crate::compute::optim::{Optimizer, Rates, Real, State};
 use crate::tensor::values::{Layout, Values, ValuesMut};
 use crate::{DType, Element, Memory, Outcome, Reduction, Result, Runtime};
 
-/// A gradient on its way from the backward pass to the update, and the optimizer's state.
-///
-/// Bytes that are passed in have the tensor's type and length.
+/// A [`GradientSlot`](super::slot::GradientSlot) on the host, for any element type. Bytes that are
+/// passed in must have the tensor's type and length.
 pub(super) trait HostSlot: Send {
     /// Makes the gradient `keep * gradient + take * incoming`. With `keep` 0 it is not read.
     fn blend(&mut self, keep: f64, take: f64, incoming: &[u8]);
@@ -25,16 +24,16 @@ pub(super) trait HostSlot: Send {
     fn packed(&mut self) -> Memory<'_>;
 
     /// Starts the packed gradient's exchange.
-    fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()>;
+    fn send(&mut self, bps: &Runtime, name: &str, reduction: Reduction) -> Result<()>;
 
     /// Waits for the exchange that [`Self::send`] started, if there is one.
     fn collect(&mut self) -> Result<Option<Outcome>>;
 
-    /// Makes what is packed the gradient.
+    /// Converts the packed buffer back into the gradient.
     fn unpack(&mut self) {}
 
     /// Unpacks the gradient, and returns the sum of its squares.
-    fn receive(&mut self) -> f64;
+    fn unpack_squares(&mut self) -> f64;
 
     /// The gradient times `scale`, in the tensor's own type.
     fn export(&mut self, scale: f64) -> Values<'_>;
@@ -44,31 +43,33 @@ pub(super) trait HostSlot: Send {
     /// The parts of the optimizer's state, by name.
     fn state(&self) -> Vec<(&'static str, Values<'_>)>;
 
-    /// The same parts in the same order.
+    /// The parts of [`Self::state`], in the same order, to be overwritten.
     fn state_mut(&mut self) -> Vec<ValuesMut<'_>>;
 }
 
-/// `None` if the type cannot be trained. With no optimizer the slot holds only the gradient.
+/// Makes a slot, or returns `None` if the type cannot be trained. With no optimizer the slot holds
+/// only the gradient.
 pub(super) fn new(layout: Layout, optimizer: Option<&Optimizer>) -> Option<Box<dyn HostSlot>> {
     Some(match layout.dtype {
-        DType::F32 => Box::new(Full::<f32>::new(layout.len, optimizer)),
-        DType::F64 => Box::new(Full::<f64>::new(layout.len, optimizer)),
-        DType::F16 => Box::new(Mixed::<f16>::new(layout.len, optimizer)),
-        DType::BF16 => Box::new(Mixed::<bf16>::new(layout.len, optimizer)),
+        DType::F32 => Box::new(FullPrecision::<f32>::new(layout.len, optimizer)),
+        DType::F64 => Box::new(FullPrecision::<f64>::new(layout.len, optimizer)),
+        DType::F16 => Box::new(MixedPrecision::<f16>::new(layout.len, optimizer)),
+        DType::BF16 => Box::new(MixedPrecision::<bf16>::new(layout.len, optimizer)),
         _ => return None,
     })
 }
 
-/// For f32 and f64: one buffer accumulates and is exchanged, and the weights change in place.
-struct Full<R> {
-    gradient: Traveller<Vec<R>>,
+/// The slot for f32 and f64. One buffer accumulates and is exchanged, and the weights change in
+/// place.
+struct FullPrecision<R> {
+    gradient: InFlightBuffer<Vec<R>>,
     state: State<Vec<R>>,
 }
 
-impl<R: Real> Full<R> {
+impl<R: Real> FullPrecision<R> {
     fn new(len: usize, optimizer: Option<&Optimizer>) -> Self {
         let state = optimizer.map(|optimizer| optimizer.state(len)).unwrap_or_default();
-        Self { gradient: Traveller::new(zeroed_vec(len)), state }
+        Self { gradient: InFlightBuffer::new(zeroed_vec(len)), state }
     }
 }
 
@@ -83,7 +84,7 @@ fn blend<R: Real>(gradient: &mut [R], keep: f64, take: f64, incoming: &[R]) {
     }
 }
 
-impl<R: Real> HostSlot for Full<R> {
+impl<R: Real> HostSlot for FullPrecision<R> {
     fn blend(&mut self, keep: f64, take: f64, incoming: &[u8]) {
         blend(&mut self.gradient, keep, take, cast_slice(incoming));
     }
@@ -99,15 +100,15 @@ impl<R: Real> HostSlot for Full<R> {
         Memory::host(&mut self.gradient)
     }
 
-    fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()> {
-        self.gradient.send(bps, name, how)
+    fn send(&mut self, bps: &Runtime, name: &str, reduction: Reduction) -> Result<()> {
+        self.gradient.send(bps, name, reduction)
     }
 
     fn collect(&mut self) -> Result<Option<Outcome>> {
         self.gradient.collect()
     }
 
-    fn receive(&mut self) -> f64 {
+    fn unpack_squares(&mut self) -> f64 {
         // Independent sums let the loop use SIMD, and their fixed number fixes the bits.
         let mut sums = [0.0_f64; 16];
         let square = |&g: &R| g.into() * g.into();
@@ -140,10 +141,10 @@ impl<R: Real> HostSlot for Full<R> {
     }
 }
 
-/// For f16 and bf16: the gradient travels in 16 bits, and all arithmetic is in f32.
-struct Mixed<H> {
-    wide: Full<f32>,
-    narrow: Traveller<Vec<H>>,
+/// The slot for f16 and bf16. The gradient travels in 16 bits, and all arithmetic is in f32.
+struct MixedPrecision<H> {
+    wide: FullPrecision<f32>,
+    narrow: InFlightBuffer<Vec<H>>,
     /// The weights with the low bits that small updates would otherwise lose. `None` without an
     /// optimizer.
     master: Option<Vec<f32>>,
@@ -152,14 +153,18 @@ struct Mixed<H> {
 /// Elements converted at a time, few enough to stay in the first-level cache.
 const BLOCK: usize = 1024;
 
-impl<H: Element> Mixed<H> {
+impl<H: Element> MixedPrecision<H> {
     fn new(len: usize, optimizer: Option<&Optimizer>) -> Self {
         let master = optimizer.map(|_| zeroed_vec(len));
-        Self { wide: Full::new(len, optimizer), narrow: Traveller::new(zeroed_vec(len)), master }
+        Self {
+            wide: FullPrecision::new(len, optimizer),
+            narrow: InFlightBuffer::new(zeroed_vec(len)),
+            master,
+        }
     }
 }
 
-impl<H: Element + Into<f32>> HostSlot for Mixed<H>
+impl<H: Element + Into<f32>> HostSlot for MixedPrecision<H>
 where
     [H]: HalfFloatSliceExt,
 {
@@ -185,8 +190,8 @@ where
         Memory::host(&mut self.narrow)
     }
 
-    fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()> {
-        self.narrow.send(bps, name, how)
+    fn send(&mut self, bps: &Runtime, name: &str, reduction: Reduction) -> Result<()> {
+        self.narrow.send(bps, name, reduction)
     }
 
     fn collect(&mut self) -> Result<Option<Outcome>> {
@@ -197,9 +202,9 @@ where
         self.narrow.convert_to_f32_slice(&mut self.wide.gradient);
     }
 
-    fn receive(&mut self) -> f64 {
+    fn unpack_squares(&mut self) -> f64 {
         self.unpack();
-        self.wide.receive()
+        self.wide.unpack_squares()
     }
 
     fn export(&mut self, scale: f64) -> Values<'_> {

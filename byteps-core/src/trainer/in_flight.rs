@@ -1,46 +1,47 @@
-//! The part of a slot that travels. An exchange that outlasts a call must own it.
+//! A buffer that a background all-reduce can take over, since one that outlasts a call must own its
+//! tensor.
 
 use std::ops::{Deref, DerefMut};
 
 use crate::{Outcome, Pending, Reduction, Result, Runtime, Tensor};
 
-/// A tensor that is at home, away in an exchange, or lost with one that failed. Only one at home
-/// may be dereferenced.
-pub(super) struct Traveller<B> {
-    home: Option<B>,
-    away: Option<Pending<B>>,
+/// A tensor that is idle, in flight in an all-reduce, or lost with one that failed. Only an idle
+/// one may be dereferenced.
+pub(super) struct InFlightBuffer<B> {
+    idle: Option<B>,
+    in_flight: Option<Pending<B>>,
 }
 
-impl<B: Tensor + Send + 'static> Traveller<B> {
+impl<B: Tensor + Send + 'static> InFlightBuffer<B> {
     pub fn new(tensor: B) -> Self {
-        Self { home: Some(tensor), away: None }
+        Self { idle: Some(tensor), in_flight: None }
     }
 
-    pub fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()> {
-        let tensor = self.home.take().expect("the traveller is at home");
-        self.away = Some(bps.push_pull_async(name, tensor, how)?);
+    pub fn send(&mut self, bps: &Runtime, name: &str, reduction: Reduction) -> Result<()> {
+        let tensor = self.idle.take().expect("the buffer is not in flight");
+        self.in_flight = Some(bps.push_pull_async(name, tensor, reduction)?);
         Ok(())
     }
 
-    /// Waits until it is back. `None` if it was not away.
+    /// Waits for the all-reduce, and takes the tensor back. Returns `None` if none was in flight.
     pub fn collect(&mut self) -> Result<Option<Outcome>> {
-        let Some(away) = self.away.take() else { return Ok(None) };
-        let (tensor, outcome) = away.wait()?;
-        self.home = Some(tensor);
+        let Some(in_flight) = self.in_flight.take() else { return Ok(None) };
+        let (tensor, outcome) = in_flight.wait()?;
+        self.idle = Some(tensor);
         Ok(Some(outcome))
     }
 }
 
-impl<B> Deref for Traveller<B> {
+impl<B> Deref for InFlightBuffer<B> {
     type Target = B;
 
     fn deref(&self) -> &B {
-        self.home.as_ref().expect("the traveller is at home")
+        self.idle.as_ref().expect("the buffer is not in flight")
     }
 }
 
-impl<B> DerefMut for Traveller<B> {
+impl<B> DerefMut for InFlightBuffer<B> {
     fn deref_mut(&mut self) -> &mut B {
-        self.home.as_mut().expect("the traveller is at home")
+        self.idle.as_mut().expect("the buffer is not in flight")
     }
 }

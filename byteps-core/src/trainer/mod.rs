@@ -1,23 +1,28 @@
-//! Data-parallel training, built on the runtime's operations alone.
+//! Data-parallel training, built on the runtime's collectives and the store client.
+//!
+//! A [`DistributedTrainer`] checks the user's calls and accumulates batches. Its [`Replica`] holds
+//! this rank's model, gradients and counters. Its [`Strategy`] decides how gradients become updates:
+//! on every rank, on a store, or by local SGD. `step.rs` is the place to start reading.
 
 mod agreement;
 mod array_slot;
 mod builder;
-mod centre;
 mod checkpoint;
 mod control;
+mod coordination;
+mod deferred;
 mod elastic;
 mod epoch_position;
-mod exchange;
 mod groups;
 mod host_slot;
 mod in_flight;
-mod mode;
 mod model;
+mod model_state;
+mod model_tensor;
+mod optimizer_state;
 mod overlap;
 mod replica;
 mod resume_check;
-mod round;
 mod sharder;
 mod share_check;
 mod share_log;
@@ -25,35 +30,29 @@ mod skips;
 mod slot;
 mod snapshot;
 mod start;
-mod state;
 mod step;
-mod stored;
+mod strategy;
+mod trained_model;
+mod trained_tensor;
 mod unused;
+mod update;
 
 use std::fmt;
 
 pub use builder::TrainerBuilder;
-use control::Control;
 pub use elastic::Elastic;
-use epoch_position::EpochPosition;
-use exchange::{Outlook, Trained};
-use groups::Group;
-use mode::Mode;
 pub use model::{IntoModel, Model, Parameter};
-use overlap::{Due, Pass};
-use replica::Entry;
+pub use optimizer_state::OptimizerState;
+use overlap::BatchCalls;
+use replica::Replica;
 use resume_check::ResumeCheck;
 pub use sharder::Sharder;
-use share_check::ShareCheck;
-use snapshot::Buffers;
-pub use state::OptimizerState;
-use step::Pending;
 pub use step::{Step, Update};
-use unused::UnusedCheck;
+use strategy::Strategy;
 
 use crate::compute::optim::Optimizer;
 use crate::log::{Text, warning};
-use crate::{Error, Op, Result, Runtime};
+use crate::{Op, Result, Runtime};
 
 /// The rank whose parameters and buffers the others take.
 const ROOT: usize = 0;
@@ -67,53 +66,103 @@ const ROOT: usize = 0;
 /// The trainer knows no framework. It reaches the parameters through a [`Model`]; the `candle`
 /// feature of the `byteps` crate provides one for `VarMap`.
 ///
+/// # Example
+///
+/// Two ranks fit the slope of `y = 3 x`, each on its own half of the samples. The model is written
+/// out here, which a framework's adapter would otherwise do.
+///
+/// ```
+/// use byteps_core::{DistributedTrainer, Runtime, Sgd, Sharder};
+/// use byteps_core::{DType, Model, Parameter, Result, Values, ValuesMut};
+///
+/// let xs = [0.5_f32, 1.0, 1.5, 2.0, -0.5, -1.0, -1.5];
+/// let slopes = Runtime::threads(2, |bps| -> Result<f32> {
+///     let mut trainer = DistributedTrainer::new(&bps, Line { slope: [0.0] }, Sgd::new(0.1))?;
+///     let sharder = Sharder::new(&bps, xs.len());
+///     for epoch in 0..30 {
+///         for batch in sharder.shuffled(epoch).chunks(2) {
+///             // The gradient of the batch's mean squared error.
+///             let error = trainer.model().slope[0] - 3.0;
+///             let sum: f32 = batch.iter().map(|&i| 2.0 * error * xs[i] * xs[i]).sum();
+///             trainer.step([sum / batch.len() as f32], batch.len())?;
+///         }
+///         trainer.finish_epoch()?;
+///     }
+///     Ok(trainer.into_model().slope[0])
+/// })?;
+/// assert_eq!(slopes[0], slopes[1]);
+/// assert!((slopes[0].clone()? - 3.0).abs() < 1e-3);
+///
+/// struct Line {
+///     slope: [f32; 1],
+/// }
+///
+/// impl Model for Line {
+///     type Gradients = [f32; 1];
+///     type Array = std::convert::Infallible;
+///
+///     fn parameters(&self) -> Vec<Parameter> {
+///         vec![Parameter::new("slope", DType::F32, &[1])]
+///     }
+///
+///     fn visit_values(&mut self, _: usize, visit: impl FnOnce(ValuesMut<'_>)) -> Result<()> {
+///         visit(ValuesMut::new(&mut self.slope));
+///         Ok(())
+///     }
+///
+///     fn visit_gradient(
+///         &self,
+///         gradients: &[f32; 1],
+///         _: usize,
+///         visit: impl FnOnce(Values<'_>),
+///     ) -> Result<()> {
+///         visit(Values::new(gradients));
+///         Ok(())
+///     }
+///
+///     fn collect_gradients<'a>(
+///         &self,
+///         mut averaged: impl Iterator<Item = (usize, Values<'a>)>,
+///     ) -> Result<[f32; 1]> {
+///         let slope = averaged.next().and_then(|(_, values)| values.as_slice::<f32>());
+///         Ok([slope.map_or(0.0, |slope| slope[0])])
+///     }
+/// }
+/// # Ok::<(), byteps_core::Error>(())
+/// ```
+///
+/// # Failures
+///
+/// Besides the errors that each call lists, a call that trains or waits for other ranks fails once
+/// the job has ended, with the reason why it did.
+///
 /// A step that fails leaves the parameters and the [optimizer's state](Self::optimizer_state)
 /// whole, either all from before it or all from after it, and both can still be read. The
 /// exception is a device that fails, or runs out of memory, during the update itself, and a
 /// trainer that goes [layer by layer](TrainerBuilder::layer_by_layer).
 ///
+/// # Other ways to train
+///
 /// To exchange gradients during the backward pass, see [`push`](Self::push). The
 /// [builder](TrainerBuilder) also puts the optimizer [on a store](TrainerBuilder::kvstore), or lets
-/// the ranks' copies part, as in [EASGD](TrainerBuilder::elastic).
+/// the ranks' copies differ, as in [EASGD](TrainerBuilder::elastic).
 pub struct DistributedTrainer<M: Model> {
-    /// In this trainer's own namespace.
-    bps: Runtime,
-    /// What messages call this trainer.
-    label: String,
-    model: M,
-    /// All tensors, in the order of their names, which is the same on all ranks.
-    entries: Vec<Entry>,
-    trained: Vec<Trained<M>>,
-    mode: Mode,
-    buffers: Buffers<M>,
-    control: Control,
-    /// The default group comes first.
-    groups: Vec<Group>,
-    accumulation: usize,
-    norm_max: Option<f64>,
-    drift_check_interval: u64,
-    pending: Pending,
-    pass: Pass,
-    /// `None` unless the trainer goes layer by layer.
-    outlook: Option<Outlook>,
-    due: Due,
-    /// What ended the job. The slots may have lost their gradients with it.
-    verdict: Option<Error>,
-    steps: u64,
-    skipped_steps: u64,
-    skipped_in_a_row: u64,
-    epoch: usize,
-    progress: EpochPosition,
+    replica: Replica<M>,
+    strategy: Box<dyn Strategy<M>>,
+    /// How many batches make a step.
+    batches_per_step: usize,
+    calls: BatchCalls,
     /// `None` unless the run has just been resumed in mid-epoch.
     resume_check: Option<ResumeCheck>,
-    shares: ShareCheck,
-    unused: UnusedCheck,
-    warned_of_rates: bool,
 }
 
 impl<M: Model> DistributedTrainer<M> {
     /// Starts a trainer with the default settings, and gives the model rank 0's values. All ranks
-    /// must call it. Ranks whose models or optimizers differ get a verdict that shows how.
+    /// must call it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`TrainerBuilder::build`].
     pub fn new(
         bps: &Runtime,
         model: impl IntoModel<M>,
@@ -122,48 +171,49 @@ impl<M: Model> DistributedTrainer<M> {
         Self::builder(bps, model).build(optimizer)
     }
 
-    /// For groups, frozen parameters, accumulation, clipping, or your own optimizer.
+    /// Starts to set up a trainer with groups, frozen parameters, accumulation, clipping, a store,
+    /// or your own optimizer.
     pub fn builder(bps: &Runtime, model: impl IntoModel<M>) -> TrainerBuilder<M> {
         TrainerBuilder::new(bps, model.into_model())
     }
 
     /// The model, without any updates that have yet to be [waited](Self::wait_all) for.
     pub fn model(&self) -> &M {
-        &self.model
+        &self.replica.model
     }
 
     /// The model. A change to a trained parameter must be made alike on all ranks, and with
     /// [no update due](Self::wait_all).
     pub fn model_mut(&mut self) -> &mut M {
-        &mut self.model
+        &mut self.replica.model
     }
 
     /// Ends the trainer, after making any updates that are [due](Self::wait_all). Batches that are
     /// still accumulating are dropped, so finish the epoch first.
     pub fn into_model(mut self) -> M {
-        if let Err(cause) = self.update_all_due() {
-            let verdict = self.end_job(cause);
-            warning!("some parameters of {} lack their last update: {verdict}", self.label);
+        if let Err(cause) = self.replica.apply_all_deferred() {
+            let reason = self.replica.end_job(cause);
+            warning!("some parameters of {} lack their last update: {reason}", self.replica.label);
         }
-        self.model
+        self.replica.model
     }
 
     /// The steps so far, with those that were skipped and those taken in
     /// [`finish_epoch`](Self::finish_epoch). It is the same on all ranks, so base schedules on it.
     /// An elastic or asynchronous rank counts its own.
     pub fn steps(&self) -> u64 {
-        self.steps
+        self.replica.steps
     }
 
     /// How many of the steps were skipped because the gradient was not finite. The hundredth in a row
     /// ends the job.
     pub fn skipped_steps(&self) -> u64 {
-        self.skipped_steps
+        self.replica.skips.total
     }
 
-    /// How many epochs have been [finished](Self::finish_epoch), which is the number of this one.
+    /// The number of the present epoch, which is how many have been [finished](Self::finish_epoch).
     pub fn epoch(&self) -> usize {
-        self.epoch
+        self.replica.epoch
     }
 
     /// How many batches this rank has taken in this epoch. Skip that many after a
@@ -172,29 +222,40 @@ impl<M: Model> DistributedTrainer<M> {
         if let Some(check) = &self.resume_check {
             check.skips_batches.set(true);
         }
-        self.progress.batches
+        self.replica.position.batches
     }
 
-    /// The mean of a metric over all ranks' samples, given its `mean` over this rank's `samples`.
-    /// A rank with no samples may pass any mean. If no rank has any, the result is NaN.
+    /// The mean of a metric over all ranks' samples, given its `mean` over this rank's `samples`. A
+    /// rank with no samples may pass any mean. If no rank has any, the result is NaN.
     ///
     /// All ranks must average the same metrics in the same order, so do it after
-    /// [`finish_epoch`](Self::finish_epoch) unless they have equal numbers of batches. Otherwise
-    /// they get a verdict. It makes even asynchronous ranks wait for each other.
+    /// [`finish_epoch`](Self::finish_epoch) unless they have equal numbers of batches. It makes
+    /// even asynchronous ranks wait for each other.
+    ///
+    /// # Errors
+    ///
+    /// [`Mismatch`](crate::ErrorKind::Mismatch), which ends the job, if another rank averages
+    /// another metric or is in another call of the trainer.
     pub fn average_metric(&mut self, name: &str, mut mean: f64, samples: usize) -> Result<f64> {
         let advice = "all ranks must average the same metrics in the same order, after finish_epoch if \
                       their numbers of batches differ";
-        self.meet(&format!("averages the metric '{}'", Text(name)), advice)?;
-        let total = self.bps.push_pull("metric", &mut mean, Op::Average.weight(samples as f64))?;
+        let call = format!("averages the metric '{}'", Text(name));
+        self.replica.agree_on_call(&mut *self.strategy, &call, advice)?;
+        let total =
+            self.replica.bps.push_pull("metric", &mut mean, Op::Average.weight(samples as f64))?;
         Ok(if total.weight() > 0.0 { mean } else { f64::NAN })
     }
 
     /// A hash of this rank's parameters and buffers, for comparing ranks or runs. It sends nothing,
     /// but copies tensors that are on a device to the host. It first makes any updates that are
     /// [due](Self::wait_all).
+    ///
+    /// # Errors
+    ///
+    /// If the model's tensors cannot be read, or an update that is due fails.
     pub fn parameter_hash(&mut self) -> Result<u64> {
-        self.update_all_due().map_err(|cause| self.end_job(cause))?;
-        let hashes = self.entries.iter().map(|entry| entry.hash(&mut self.model));
+        self.replica.apply_all_deferred().map_err(|cause| self.replica.end_job(cause))?;
+        let hashes = self.replica.tensors.iter().map(|tensor| tensor.hash(&mut self.replica.model));
         Ok(agreement::combine(&hashes.collect::<Result<Vec<_>>>()?))
     }
 }
@@ -202,9 +263,9 @@ impl<M: Model> DistributedTrainer<M> {
 impl<M: Model> fmt::Debug for DistributedTrainer<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DistributedTrainer")
-            .field("label", &self.label)
-            .field("tensors", &self.entries.len())
-            .field("steps", &self.steps)
+            .field("label", &self.replica.label)
+            .field("tensors", &self.replica.tensors.len())
+            .field("steps", &self.replica.steps)
             .finish_non_exhaustive()
     }
 }

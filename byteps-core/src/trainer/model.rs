@@ -17,8 +17,8 @@ pub trait Model {
     /// The framework's tensor on a device, or [`Infallible`](std::convert::Infallible).
     type Array: Array;
 
-    /// Ends the warning about parameters that get no gradient: whole sentences on the likely cause in
-    /// this framework, and its cure.
+    /// The end of the warning about parameters that get no gradient: whole sentences on the likely
+    /// cause in this framework, and its cure.
     const NO_GRADIENT_ADVICE: &'static str = "Either the loss does not use them, or something \
         between them and the loss is detached or has no backward pass.";
 
@@ -160,7 +160,8 @@ impl Parameter {
         self.is_buffer
     }
 
-    /// Saturates, so that an absurd shape fails the comparison with the real values.
+    /// The type and the number of elements. The number saturates, so that an absurd shape fails the
+    /// comparison with the real values.
     pub(super) fn layout(&self) -> Layout {
         let len = self.shape.iter().fold(1_usize, |len, &dimension| len.saturating_mul(dimension));
         Layout { dtype: self.dtype, len }

@@ -1,156 +1,102 @@
-//! This rank's copy of the model, behind checks of what the adapter hands over.
+//! The state that one rank has under every strategy.
 
-use xxhash_rust::xxh3::xxh3_64;
+use super::control::ControlTensor;
+use super::deferred::DeferredUpdates;
+use super::epoch_position::EpochPosition;
+use super::groups::ParameterGroup;
+use super::model::Model;
+use super::model_tensor::ModelTensor;
+use super::share_check::ShareCheck;
+use super::skips::SkipCounts;
+use super::snapshot::ModelBuffers;
+use super::trained_tensor::TrainedTensor;
+use super::unused::UnusedCheck;
+use crate::{Error, ErrorKind, Result, Runtime};
 
-use super::model::{Model, Parameter};
-use crate::log::Text;
-use crate::tensor::array::Array;
-use crate::tensor::values::{Layout, OwnedValues, Values};
-use crate::{Compression, Error, Result};
+/// One rank's copy of the model, with its gradients, its optimizers and its place in the training.
+pub(super) struct Replica<M: Model> {
+    /// A runtime in this trainer's own namespace.
+    pub bps: Runtime,
+    /// What messages call this trainer.
+    pub label: String,
+    pub coupling: Coupling,
+    pub model: M,
+    /// All of the model's tensors, sorted by name, which is the same order on all ranks.
+    pub tensors: Vec<ModelTensor>,
+    /// The tensors that are neither frozen nor buffers, in the same order.
+    pub trained: Vec<TrainedTensor<M>>,
+    pub buffers: ModelBuffers<M>,
+    /// The default group comes first.
+    pub groups: Vec<ParameterGroup>,
+    /// The norm that gradients are clipped to.
+    pub norm_max: Option<f64>,
+    pub control: ControlTensor,
+    pub accumulated: AccumulatedBatches,
+    pub deferred: DeferredUpdates,
+    pub steps: u64,
+    pub epoch: usize,
+    pub position: EpochPosition,
+    pub skips: SkipCounts,
+    pub shares: ShareCheck,
+    pub unused: UnusedCheck,
+    /// The error that ended the job. The slots may have lost their gradients with it.
+    pub failure: Option<Error>,
+}
 
-/// What the trainer does with a tensor.
+/// How far the ranks' steps depend on each other.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
-    Trained { group: usize },
-    Frozen,
-    Buffer,
+pub(super) enum Coupling {
+    /// Every step combines the gradients of all ranks, so all ranks have the same count of steps.
+    Lockstep,
+    /// A rank steps on its own gradients, and all ranks wait for each other every so many steps.
+    Periodic,
+    /// A rank steps on its own gradients, and waits for no other rank's steps.
+    Asynchronous,
 }
 
-impl Role {
-    pub fn is_trained(self) -> bool {
-        matches!(self, Self::Trained { .. })
-    }
+/// The batches that this rank has taken since its last step.
+#[derive(Default)]
+pub(super) struct AccumulatedBatches {
+    pub batches: usize,
+    pub samples: f64,
+    /// Where in the epoch the rank was before the first of these batches.
+    pub position_before: Option<EpochPosition>,
 }
 
-/// One of the model's tensors.
-#[derive(Clone)]
-pub(super) struct Entry {
-    /// The model's own number for it, which may differ between ranks.
-    pub index: usize,
-    pub parameter: Parameter,
-    pub role: Role,
-    pub sparsity: Sparsity,
-    /// `None` until the trainer starts, unless it has been set for this tensor.
-    pub compression: Option<Compression>,
-}
-
-/// What travels by rows.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Sparsity {
-    Dense,
-    Gradient,
-    /// The gradient, and the weights when they are asked for.
-    Weights,
-}
-
-impl Entry {
-    pub fn name(&self) -> Text<'_> {
-        Text(self.parameter.name())
+impl<M: Model> Replica<M> {
+    /// Whether a step takes the gradients of this rank alone.
+    pub fn steps_alone(&self) -> bool {
+        self.coupling != Coupling::Lockstep
     }
 
-    pub fn is_on_device(&self) -> bool {
-        self.parameter.is_on_device()
+    /// Whether the user's own optimizer makes the updates.
+    pub fn is_external(&self) -> bool {
+        self.groups[0].optimizer.is_none()
     }
 
-    /// Lends the bytes of a tensor on the host to `visit`, provided that they are what the model
-    /// declared.
-    pub fn visit_values<R>(
-        &self,
-        model: &mut impl Model,
-        visit: impl FnOnce(&mut [u8]) -> R,
-    ) -> Result<R> {
-        let mut result = None;
-        model.visit_values(self.index, |values| {
-            let checked = self.check("parameter", values.layout());
-            result = Some(checked.map(|()| visit(values.into_bytes())));
-        })?;
-        result.unwrap_or_else(|| {
-            Err(Error::input(format_args!("the model has no values for '{}'", self.name())))
-        })
+    /// The index in `trained` of the tensor with this name.
+    pub fn trained_index(&self, name: &str) -> Option<usize> {
+        self.trained.binary_search_by(|trained| trained.name().cmp(name)).ok()
     }
 
-    /// The same for the tensor's gradient, if it has one.
-    pub fn visit_gradient<M: Model, R>(
-        &self,
-        model: &M,
-        gradients: &M::Gradients,
-        visit: impl FnOnce(&[u8]) -> R,
-    ) -> Result<Option<R>> {
-        let mut result = None;
-        model.visit_gradient(gradients, self.index, |values| {
-            let checked = self.check("the gradient of", values.layout());
-            result = Some(checked.map(|()| visit(values.as_bytes())));
-        })?;
-        result.transpose()
+    /// Fails if an earlier call has ended the job.
+    pub fn check_running(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// The values of a tensor on a device, provided that they are what the model declared.
-    pub fn array<M: Model>(&self, model: &M) -> Result<M::Array> {
-        let array = model.array(self.index)?;
-        self.check("parameter", Layout::of(&array)).map(|()| array)
+    /// Records that `cause` ends the job, and returns the error for the caller. An error that only
+    /// this rank has aborts the job, since the other ranks would otherwise wait for this one.
+    pub fn end_job(&mut self, cause: Error) -> Error {
+        let failure = match cause.kind() {
+            ErrorKind::Input => self.bps.abort(&format!("{}: {cause}", self.label)),
+            _ => self.bps.escalate(cause),
+        };
+        self.drop_deferred();
+        self.failure.insert(failure).clone()
     }
 
-    /// The same for the tensor's gradient, if it has one.
-    pub fn gradient_array<M: Model>(
-        &self,
-        model: &M,
-        gradients: &M::Gradients,
-    ) -> Result<Option<M::Array>> {
-        let Some(array) = model.gradient_array(gradients, self.index)? else { return Ok(None) };
-        self.check("the gradient of", Layout::of(&array)).map(|()| Some(array))
-    }
-
-    pub fn check_values(&self, model: &mut impl Model) -> Result<()> {
-        if self.is_on_device() {
-            return self.array(model).map(drop);
-        }
-        self.visit_values(model, |_| ())
-    }
-
-    /// Returns whether there is one.
-    pub fn check_gradient<M: Model>(&self, model: &M, gradients: &M::Gradients) -> Result<bool> {
-        if self.is_on_device() {
-            return Ok(self.gradient_array(model, gradients)?.is_some());
-        }
-        Ok(self.visit_gradient(model, gradients, |_| ())?.is_some())
-    }
-
-    /// A copy on the host.
-    pub fn read(&self, model: &mut impl Model) -> Result<OwnedValues> {
-        if self.is_on_device() {
-            return self.array(model)?.download(OwnedValues::new)?;
-        }
-        let dtype = self.parameter.dtype();
-        self.visit_values(model, |bytes| OwnedValues::new(Values::of_bytes(dtype, bytes)))?
-    }
-
-    /// `values` has the tensor's type and length.
-    pub fn write(&self, model: &mut impl Model, values: Values<'_>) -> Result<()> {
-        if self.is_on_device() {
-            return model.set_array(self.index, &self.array(model)?.upload(values)?);
-        }
-        self.visit_values(model, |bytes| bytes.copy_from_slice(values.as_bytes()))
-    }
-
-    /// The elements of one row, which is all but the first dimension.
-    pub fn row_len(&self) -> usize {
-        (self.parameter.layout().len
-            / self.parameter.shape().first().map_or(1, |&rows| rows.max(1)))
-        .max(1)
-    }
-
-    pub fn hash(&self, model: &mut impl Model) -> Result<u64> {
-        if self.is_on_device() {
-            return self.array(model)?.download(|values| xxh3_64(values.as_bytes()));
-        }
-        self.visit_values(model, |bytes| xxh3_64(bytes))
-    }
-
-    pub fn check(&self, what: &str, found: Layout) -> Result<()> {
-        let declared = self.parameter.layout();
-        if found == declared {
-            return Ok(());
-        }
-        Err(Error::input(format_args!("{what} '{}' has {found}, not {declared}", self.name())))
+    /// Runs `work`, and ends the job if it fails.
+    pub fn or_end_job<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
+        work(self).map_err(|cause| self.end_job(cause))
     }
 }

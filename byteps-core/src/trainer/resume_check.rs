@@ -18,7 +18,7 @@ use crate::{Error, Result};
 /// equal by chance.
 const FIXED_AFTER: u64 = 3;
 
-/// Watches one rank from a load until its batch size is clear.
+/// Checks one rank's batches, from a load until its batch size is clear.
 pub(super) struct ResumeCheck {
     saved: EpochPosition,
     log: ShareLog,
@@ -32,10 +32,11 @@ pub(super) struct ResumeCheck {
     /// How many batches in a row have had that size, from the first on.
     repeats: u64,
     /// Set if the resumed epoch has ended early, and only the next batch can tell why.
-    doubt: Option<Doubt>,
+    early_end: Option<EarlyEnd>,
 }
 
-struct Doubt {
+/// What is known of a resumed epoch that has ended sooner than the saved batch size explains.
+struct EarlyEnd {
     /// The smallest batch size that would explain the early end.
     size_min: u64,
     /// Whether the epoch is known to have had more samples.
@@ -43,7 +44,7 @@ struct Doubt {
 }
 
 impl ResumeCheck {
-    /// `None` if the run was saved between epochs, or has no batch size to compare with.
+    /// Returns `None` if the run was saved between epochs, or has no batch size to compare with.
     pub fn new(saved: EpochPosition, log: &ShareLog) -> Option<Self> {
         let is_needed = saved.batches > 0 && saved.batch_size > 0 && !saved.sizes_vary;
         is_needed.then(|| Self {
@@ -53,19 +54,19 @@ impl ResumeCheck {
             skips_batches: Cell::new(false),
             first_batch: None,
             repeats: 0,
-            doubt: None,
+            early_end: None,
         })
     }
 
-    /// Checks a batch before it is taken. `now` is the progress without it. Returns whether there is
+    /// Checks a batch before it is taken. `now` is the position before it. Returns whether there is
     /// more to check later.
     pub fn check_batch(&mut self, samples: u64, now: &EpochPosition) -> Result<bool> {
         if !self.skips_batches.get() {
             return Ok(false);
         }
-        if let Some(doubt) = &self.doubt {
-            if samples >= doubt.size_min {
-                if doubt.has_left_samples {
+        if let Some(early_end) = &self.early_end {
+            if samples >= early_end.size_min {
+                if early_end.has_left_samples {
                     return Err(self.changed_to(samples));
                 }
                 warning!(
@@ -100,30 +101,32 @@ impl ResumeCheck {
 
     /// Checks the resumed epoch as it ends. Returns whether there is more to check later.
     pub fn check_end_of_epoch(&mut self, now: &EpochPosition) -> Result<bool> {
-        if self.doubt.is_some() {
+        if self.early_end.is_some() {
             return Ok(true);
         }
         if !self.skips_batches.get() || self.is_whole_epoch(now.samples) {
             return Ok(false);
         }
-        self.doubt = match self.first_batch {
+        self.early_end = match self.first_batch {
             None => self.check_end_without_batches()?,
             Some(first) => self.check_end_after_batches(first, now)?,
         };
-        Ok(self.doubt.is_some())
+        Ok(self.early_end.is_some())
     }
 
-    /// The loop has skipped all its batches, as it does if they have grown enough.
-    fn check_end_without_batches(&self) -> Result<Option<Doubt>> {
+    /// Checks an epoch in which the loop has skipped all its batches, as it does if they have grown
+    /// enough.
+    fn check_end_without_batches(&self) -> Result<Option<EarlyEnd>> {
         let EpochPosition { batches, samples, batch_size, last_epoch_samples, .. } = self.saved;
         if self.saved.has_run_out {
             return Ok(None);
         }
         // A program that has asked for no share since the load may be giving up the epoch on purpose.
         let has_taken_share = self.log.requests() > self.requests_at_load;
-        let doubt = match self.share_len().filter(|_| has_taken_share) {
+        let early_end = match self.share_len().filter(|_| has_taken_share) {
             Some(len) => {
-                let (left, size_min) = (len - samples, len.div_ceil(batches as u64));
+                let left = len - samples;
+                let size_min = len.div_ceil(batches as u64);
                 // A loop may drop a last batch that is short.
                 if left >= batch_size || last_epoch_samples == Some(len) {
                     let error = self.changed_to(format_args!(
@@ -135,15 +138,15 @@ impl ResumeCheck {
                          after the load"
                     )));
                 }
-                Doubt { size_min, has_left_samples: true }
+                EarlyEnd { size_min, has_left_samples: true }
             }
-            None => Doubt { size_min: batch_size.saturating_add(1), has_left_samples: false },
+            None => EarlyEnd { size_min: batch_size.saturating_add(1), has_left_samples: false },
         };
-        Ok((self.saved.full_batches >= FIXED_AFTER).then_some(doubt))
+        Ok((self.saved.full_batches >= FIXED_AFTER).then_some(early_end))
     }
 
     /// Fails if the batches since the load are exactly those that another batch size would give.
-    fn check_end_after_batches(&self, first: u64, now: &EpochPosition) -> Result<Option<Doubt>> {
+    fn check_end_after_batches(&self, first: u64, now: &EpochPosition) -> Result<Option<EarlyEnd>> {
         let samples = now.samples - self.saved.samples;
         let batches = (now.batches - self.saved.batches) as u64;
         let Some(size) = self.size_that_leaves(samples) else { return Ok(None) };
@@ -152,7 +155,7 @@ impl ResumeCheck {
         }
         // One batch of the old size is also what a loop takes that stops short of its share.
         if first == self.saved.batch_size && self.saved.last_epoch_samples != self.share_len() {
-            return Ok(Some(Doubt { size_min: size, has_left_samples: true }));
+            return Ok(Some(EarlyEnd { size_min: size, has_left_samples: true }));
         }
         Err(self.changed_to(size))
     }

@@ -1,9 +1,12 @@
 //! Splits a data set over the ranks.
 
+use std::fmt;
+
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::share_log::{DataShare, ShareLog, Split};
 use crate::Runtime;
+use crate::plan::View;
 
 /// Gives each rank its share of a data set's indices, with no communication.
 ///
@@ -22,11 +25,11 @@ use crate::Runtime;
 /// assert_eq!(shares, [vec![0, 2, 4], vec![1, 3]]);
 /// # Ok::<(), byteps_core::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct Sharder {
-    rank: usize,
-    size: usize,
+    /// The job's members. A `Runtime` here would keep the job from ending while the sharder lives.
+    view: View,
     samples: usize,
     seed: u64,
     is_equal: bool,
@@ -34,10 +37,10 @@ pub struct Sharder {
 }
 
 impl Sharder {
-    /// Shares out the indices `0..samples`.
+    /// Makes a sharder that shares out the indices `0..samples`.
     pub fn new(bps: &Runtime, samples: usize) -> Self {
         let log = bps.attachment::<ShareLog>();
-        Self { rank: bps.rank(), size: bps.size(), samples, seed: 0, is_equal: false, log }
+        Self { view: bps.view().clone(), samples, seed: 0, is_equal: false, log }
     }
 
     /// Chooses the shuffles. It must be the same on all ranks. The default is 0.
@@ -71,11 +74,19 @@ impl Sharder {
     }
 
     fn share(&self, order: impl Iterator<Item = usize>, seed: Option<u64>) -> Vec<usize> {
-        let left_out = if self.is_equal { self.samples % self.size } else { 0 };
+        let ranks = self.view.roster.ranks;
+        let left_out = if self.is_equal { self.samples % ranks } else { 0 };
         let dealt = order.take(self.samples - left_out);
-        let share: Vec<_> = dealt.skip(self.rank).step_by(self.size).collect();
+        let share: Vec<_> = dealt.skip(self.view.me).step_by(ranks).collect();
         let split = Split { seed, samples: self.samples, equal_shares: self.is_equal };
         self.log.record(DataShare { split, len: share.len() });
         share
+    }
+}
+
+impl fmt::Debug for Sharder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut sharder = f.debug_struct("Sharder");
+        sharder.field("samples", &self.samples).field("seed", &self.seed).finish_non_exhaustive()
     }
 }

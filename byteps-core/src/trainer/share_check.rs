@@ -8,11 +8,9 @@ use bytemuck::{cast, cast_slice};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::share_log::{SPLITS_MAX, ShareLog, Split, SplitWords};
-use crate::compute::optim::Optimizer;
-use crate::plan::Action;
-use crate::store_client::StoredTensor;
+use crate::store_client::{Aggregation, StoredTensor};
 use crate::tensor::values::{OwnedValues, Values};
-use crate::{Error, ErrorKind, Op, Result, Runtime};
+use crate::{Error, ErrorKind, Op, Reduction, Result, Runtime};
 
 /// What a rank says of its splits in the control tensor.
 #[derive(Clone, Copy, Default)]
@@ -22,27 +20,28 @@ pub(super) struct SplitSummary {
     pub is_new: bool,
 }
 
+/// Compares this rank's splits with the other ranks'.
 pub(super) struct ShareCheck {
     log: ShareLog,
     /// The splits that `summary` stands for.
     splits: Vec<Split>,
     summary: SplitSummary,
-    /// For asynchronous ranks, a stored table with a [`Row`] for each. `None` once this rank has
-    /// filled in its own.
+    /// For asynchronous ranks, a stored table with a [`SplitRow`] for each rank. It is `None` for
+    /// other ranks, and once this rank has filled in its row.
     table: Option<StoredTensor>,
 }
 
-/// A rank's epoch and split. The owners add only floats, so each number is half a word plus one.
-/// A row with a zero has not been written, or not all of it.
-type Row = [f64; 10];
+/// A rank's epoch and split. The owners add only floats, so each number is 32 bits of those, plus
+/// one. A row with a zero has not been written, or not all of it.
+type SplitRow = [f64; 10];
 
-fn encode_row(epoch: usize, split: Split) -> Row {
+fn encode_row(epoch: usize, split: Split) -> SplitRow {
     let mut words = [epoch as u64; 5];
     words[1..].copy_from_slice(&split.encode());
     cast::<_, [u32; 10]>(words).map(|half| f64::from(half) + 1.0)
 }
 
-fn decode_row(row: &Row) -> Option<(usize, Split)> {
+fn decode_row(row: &SplitRow) -> Option<(usize, Split)> {
     if row.contains(&0.0) {
         return None;
     }
@@ -50,20 +49,22 @@ fn decode_row(row: &Row) -> Option<(usize, Split)> {
     Some((epoch as usize, Split::decode(split)?))
 }
 
-fn table_of(rows: &[Row]) -> Result<OwnedValues> {
+fn table_of(rows: &[SplitRow]) -> Result<OwnedValues> {
     OwnedValues::new(Values::new(rows.as_flattened()))
 }
 
 impl ShareCheck {
-    /// All ranks must call it.
+    /// Starts the check. All ranks must call it, since asynchronous ones create the table together.
     pub fn new(bps: &Runtime, is_async: bool) -> Result<Self> {
         let mut table = None;
         if is_async && bps.size() > 1 {
-            let empty = table_of(&vec![Row::default(); bps.size()])?;
-            // MXNet's "test" optimizer adds what is pushed.
-            let adder = Optimizer::mxnet("test", &[])?;
-            let (stored_tensor, load) =
-                StoredTensor::new(bps, "sharders".into(), empty, Some(&adder))?;
+            let empty = table_of(&vec![SplitRow::default(); bps.size()])?;
+            let (stored_tensor, load) = StoredTensor::create_accumulator(
+                bps,
+                "sharders".into(),
+                empty,
+                Aggregation::Asynchronous,
+            )?;
             load.wait()?;
             table = Some(stored_tensor);
         }
@@ -71,7 +72,7 @@ impl ShareCheck {
         Ok(Self { log, splits: Vec::new(), summary: SplitSummary::default(), table })
     }
 
-    /// Sums up this rank's splits for the control tensor.
+    /// Hashes this rank's splits for the control tensor.
     pub fn summarize(&mut self) -> SplitSummary {
         if self.log.count() != self.splits.len() {
             self.splits = self.log.splits();
@@ -127,13 +128,13 @@ impl ShareCheck {
         let Some(own) = self.log.for_training().last().map(|share| share.split) else {
             return Ok(());
         };
-        let mut rows = vec![Row::default(); bps.size()];
+        let mut rows = vec![SplitRow::default(); bps.size()];
         rows[bps.rank()] = encode_row(epoch, own);
         // Each rank reads only after all of its row is there, so of any two, one sees the other's.
-        table.send(Action::PushPull, Op::Sum.into(), table_of(&rows)?)?.wait()?;
+        table.push_pull(table_of(&rows)?, Reduction::from(Op::Sum).into())?.wait()?;
         let rows = table.pull()?.into_values()?;
         self.table = None;
-        for (rank, row) in cast_slice::<_, Row>(rows.bytes()).iter().enumerate() {
+        for (rank, row) in cast_slice::<_, SplitRow>(rows.bytes()).iter().enumerate() {
             // Ranks that resume may be in different epochs, and a program may seed each epoch anew.
             if let Some((their_epoch, theirs)) = decode_row(row)
                 && their_epoch == epoch

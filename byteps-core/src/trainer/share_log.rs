@@ -54,7 +54,7 @@ impl fmt::Display for Split {
     }
 }
 
-/// One rank's part of a data set.
+/// One rank's part of a data set: how the set was split, and how many samples the rank got.
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub(super) struct DataShare {
     pub split: Split,
@@ -63,10 +63,10 @@ pub(super) struct DataShare {
 
 /// The shares that one rank has taken. Clones share the record.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct ShareLog(Arc<Mutex<Record>>);
+pub(crate) struct ShareLog(Arc<Mutex<ShareRecord>>);
 
 #[derive(Debug, Default)]
-struct Record {
+struct ShareRecord {
     /// The different shares, the oldest first.
     shares: Vec<DataShare>,
     requests: u64,

@@ -1,29 +1,35 @@
-//! Steps that are skipped because a gradient is not finite, and the end of a job that does nothing
-//! else.
+//! Skips steps whose gradient is not finite, and ends a job that skips too many in a row.
 
 use super::agreement::list;
-use super::{DistributedTrainer, Model, ROOT, Step};
+use super::{Model, ROOT, Replica, Step};
 use crate::log::warning;
 use crate::{Error, Result};
 
 /// After this many skipped steps in a row, training is not going to recover.
 const IN_A_ROW_MAX: u64 = 100;
 
-/// What one rank's own gradients for a tensor were like, since steps began to be skipped.
+/// How many steps have been skipped.
+#[derive(Default)]
+pub(super) struct SkipCounts {
+    pub total: u64,
+    in_a_row: u64,
+}
+
+/// What one rank's own gradients for a tensor have been like since steps began to be skipped.
 ///
-/// The exchange replaces a gradient by the average, so a rank must look before it sends. That costs
-/// a pass over the gradient, and it looks only while steps are being skipped.
+/// The all-reduce replaces a gradient by the average, so a rank must look before it sends. That
+/// costs a pass over the gradient, so it looks only while steps are being skipped.
 ///
-/// The greater of two explains the skips better.
+/// Of two histories, the greater is the likelier cause of the skips.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
-pub(super) struct OwnGradients {
-    /// In how many steps they were not finite.
+pub(super) struct GradientHistory {
+    /// In how many steps the gradient was not finite.
     non_finite: u64,
     /// The largest sum of squares in the other steps.
     squares_max: f64,
 }
 
-impl OwnGradients {
+impl GradientHistory {
     pub fn add(&mut self, squares: f64) {
         if squares.is_finite() {
             self.squares_max = self.squares_max.max(squares);
@@ -33,61 +39,66 @@ impl OwnGradients {
     }
 }
 
-/// The position of the first of the greatest.
-fn worst(all: &[OwnGradients]) -> usize {
+/// The index of the greatest history, or of the first such.
+fn worst(all: &[GradientHistory]) -> usize {
     (0..all.len()).fold(0, |worst, at| if all[at] > all[worst] { at } else { worst })
 }
 
-impl<M: Model> DistributedTrainer<M> {
-    /// Ends a step, which has been counted, because `what` is not finite.
-    pub(super) fn skip(&mut self, what: &str) -> Result<Step> {
-        self.skipped_steps += 1;
-        self.skipped_in_a_row += 1;
-        if self.skipped_steps.is_power_of_two() && self.speaks_for_step() {
-            let (label, steps, skipped) = (&self.label, self.steps, self.skipped_steps);
+impl<M: Model> Replica<M> {
+    /// Skips a step that has already been counted, because `what` is not finite.
+    pub fn skip(&mut self, what: &str) -> Result<Step> {
+        self.skips.total += 1;
+        self.skips.in_a_row += 1;
+        if self.skips.total.is_power_of_two() && self.logs_steps() {
             warning!(
-                "{label} skips step {steps}, because {what} is not finite ({skipped} skipped so far)"
+                "{} skips step {}, because {what} is not finite ({} skipped so far)",
+                self.label,
+                self.steps,
+                self.skips.total
             );
         }
         self.buffers.roll_back(&mut self.model)?;
-        if self.skipped_in_a_row >= IN_A_ROW_MAX {
-            self.give_up()?;
+        if self.skips.in_a_row >= IN_A_ROW_MAX {
+            self.abort_after_skips()?;
         }
         for trained in &mut self.trained {
-            trained.own_gradients.get_or_insert_default();
+            trained.history.get_or_insert_default();
         }
         Ok(Step::Skipped)
     }
 
     /// Whether this rank logs what happened in a step. Of ranks that step together, one is enough.
-    pub(super) fn speaks_for_step(&self) -> bool {
-        self.bps.rank() == ROOT || self.mode.steps_alone()
+    pub fn logs_steps(&self) -> bool {
+        self.bps.rank() == ROOT || self.steps_alone()
     }
 
     /// Notes a step that was not skipped.
-    pub(super) fn end_run_of_skips(&mut self) {
-        if std::mem::take(&mut self.skipped_in_a_row) > 0 {
-            self.trained.iter_mut().for_each(|trained| trained.own_gradients = None);
+    pub fn end_run_of_skips(&mut self) {
+        if std::mem::take(&mut self.skips.in_a_row) > 0 {
+            self.trained.iter_mut().for_each(|trained| trained.history = None);
         }
     }
 
-    /// Always fails. The rank that is most to blame gets the reason with which to end the job, so
-    /// that it is the verdict's culprit. The others get that verdict.
-    fn give_up(&self) -> Result<()> {
+    /// Ends a job that only skips, and so always fails. The rank with the worst gradients returns
+    /// the reason, and its caller aborts the job, so the error names that rank. The others get that
+    /// error.
+    fn abort_after_skips(&self) -> Result<()> {
         let by_tensor: Vec<_> =
-            self.trained.iter().map(|trained| trained.own_gradients.unwrap_or_default()).collect();
+            self.trained.iter().map(|trained| trained.history.unwrap_or_default()).collect();
         let at = worst(&by_tensor);
-        let (parameter, own) = (self.trained[at].entry.name(), by_tensor[at]);
+        let parameter = self.trained[at].tensor.name();
+        let own = by_tensor[at];
         let mut non_finite_ranks = vec![self.bps.rank()];
-        if !self.mode.steps_alone() {
+        if !self.steps_alone() {
             let all = self.bps.all_gather("skips", &[own.non_finite as f64, own.squares_max])?;
-            let decode = |&[non_finite, squares_max]: &[f64; 2]| OwnGradients {
+            let decode = |&[non_finite, squares_max]: &[f64; 2]| GradientHistory {
                 non_finite: non_finite as u64,
                 squares_max,
             };
             let by_rank: Vec<_> = all.as_chunks().0.iter().map(decode).collect();
             if worst(&by_rank) != self.bps.rank() {
-                // The culprit never comes to this barrier, so it ends with the verdict.
+                // The rank that aborts never comes to this barrier, so the barrier fails with its
+                // reason.
                 return self.bps.barrier();
             }
             non_finite_ranks = (0..by_rank.len()).filter(|&r| by_rank[r].non_finite > 0).collect();

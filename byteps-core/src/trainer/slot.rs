@@ -1,40 +1,44 @@
-//! The seam between a step's decisions and its arithmetic, which is on slices for a tensor on the
-//! host and on the framework's arrays for one on a device.
+//! One interface to a gradient's arithmetic, which is on slices for a tensor on the host and on the
+//! framework's arrays for one on a device.
 
 use super::array_slot::ArraySlot;
 use super::host_slot::{self, HostSlot};
 use super::model::Model;
-use super::replica::Entry;
-use super::state::{Part, PartMut};
+use super::model_tensor::ModelTensor;
+use super::optimizer_state::{StatePart, StatePartMut};
 use crate::compute::optim::{Optimizer, Rates};
 use crate::tensor::array::Array;
 use crate::tensor::values::{OnHost, OwnedValues, Values};
 use crate::{Error, Memory, Outcome, Reduction, Result, Runtime, Tensor};
 
 /// One trained tensor's gradient, on its way from the backward pass to the update, and its
-/// optimizer state. Methods take the entry that the slot was made for.
-pub(super) enum Slot<M: Model> {
+/// optimizer's state. Methods take the tensor that the slot was made for.
+///
+/// The gradient of a 16-bit tensor accumulates in f32. *Packing* converts it to the tensor's own
+/// type, in which it travels, and *unpacking* converts it back. For other types both do nothing.
+pub(super) enum GradientSlot<M: Model> {
     Host(Box<dyn HostSlot>),
     Device(ArraySlot<M::Array>),
 }
 
-/// A gradient of the tensor's type and length, which lies where the tensor does.
-pub(super) enum Incoming<'a, A> {
+/// A gradient that the user has pushed. It has the tensor's type and length, and lies where the
+/// tensor does.
+pub(super) enum IncomingGradient<'a, A> {
     Host(&'a [u8]),
     Device(A),
 }
 
-impl<M: Model> Slot<M> {
+impl<M: Model> GradientSlot<M> {
     /// With no optimizer the slot holds only the gradient.
-    pub fn new(entry: &Entry, model: &M, optimizer: Option<&Optimizer>) -> Result<Self> {
-        let layout = entry.parameter.layout();
-        if entry.is_on_device() && layout.dtype.is_float() {
-            return ArraySlot::new(&entry.array(model)?, optimizer).map(Self::Device);
+    pub fn new(tensor: &ModelTensor, model: &M, optimizer: Option<&Optimizer>) -> Result<Self> {
+        let layout = tensor.parameter.layout();
+        if tensor.is_on_device() && layout.dtype.is_float() {
+            return ArraySlot::new(&tensor.array(model)?, optimizer).map(Self::Device);
         }
         host_slot::new(layout, optimizer).map(Self::Host).ok_or_else(|| {
             Error::input(format_args!(
                 "parameter '{}' is of type {}, which cannot be trained; freeze it or make it a buffer",
-                entry.name(),
+                tensor.name(),
                 layout.dtype,
             ))
         })
@@ -44,32 +48,36 @@ impl<M: Model> Slot<M> {
     /// `incoming`. With `keep` 0 the old gradient is not read.
     pub fn blend(
         &mut self,
-        entry: &Entry,
+        tensor: &ModelTensor,
         model: &M,
         incoming: &M::Gradients,
-        [keep, take]: [f64; 2],
+        keep: f64,
+        take: f64,
     ) -> Result<bool> {
         let blended = match self {
             Self::Host(slot) => {
-                entry.visit_gradient(model, incoming, |bytes| slot.blend(keep, take, bytes))?
+                tensor.visit_gradient(model, incoming, |bytes| slot.blend(keep, take, bytes))?
             }
             Self::Device(slot) => {
-                let incoming = entry.gradient_array(model, incoming)?;
+                let incoming = tensor.gradient_array(model, incoming)?;
                 incoming.map(|array| slot.blend(keep, take, array)).transpose()?
             }
         };
         Ok(blended.is_some())
     }
 
-    /// [`Self::blend`] for a gradient that comes by itself.
+    /// [`Self::blend`] for a single gradient that the user has pushed.
     pub fn blend_in(
         &mut self,
-        incoming: Incoming<'_, M::Array>,
-        [keep, take]: [f64; 2],
+        incoming: IncomingGradient<'_, M::Array>,
+        keep: f64,
+        take: f64,
     ) -> Result<()> {
         match (self, incoming) {
-            (Self::Host(slot), Incoming::Host(bytes)) => slot.blend(keep, take, bytes),
-            (Self::Device(slot), Incoming::Device(array)) => slot.blend(keep, take, array)?,
+            (Self::Host(slot), IncomingGradient::Host(bytes)) => slot.blend(keep, take, bytes),
+            (Self::Device(slot), IncomingGradient::Device(array)) => {
+                slot.blend(keep, take, array)?
+            }
             _ => unreachable!("the gradient lies where its tensor does"),
         }
         Ok(())
@@ -92,11 +100,12 @@ impl<M: Model> Slot<M> {
         Ok(())
     }
 
-    /// Makes what is packed, which a store has replaced by the new weights, the tensor's values.
-    pub fn install(&mut self, entry: &Entry, model: &mut M) -> Result<()> {
+    /// Copies the packed buffer into the model, after a store has replaced the gradient there by
+    /// the new weights.
+    pub fn install(&mut self, tensor: &ModelTensor, model: &mut M) -> Result<()> {
         match self {
-            Self::Host(slot) => entry.write(model, slot.export(1.0)),
-            Self::Device(slot) => model.set_array(entry.index, slot.traveller()),
+            Self::Host(slot) => tensor.write(model, slot.export(1.0)),
+            Self::Device(slot) => model.set_array(tensor.index, slot.packed()),
         }
     }
 
@@ -110,11 +119,12 @@ impl<M: Model> Slot<M> {
         }
     }
 
-    /// Starts the packed gradient's exchange. Until [`Self::collect`], only the state may be used.
-    pub fn send(&mut self, bps: &Runtime, name: &str, how: Reduction) -> Result<()> {
+    /// Starts the packed gradient's all-reduce. Until [`Self::collect`], only the optimizer's state
+    /// may be used.
+    pub fn send(&mut self, bps: &Runtime, name: &str, reduction: Reduction) -> Result<()> {
         match self {
-            Self::Host(slot) => slot.send(bps, name, how),
-            Self::Device(slot) => slot.traveller().send(bps, name, how),
+            Self::Host(slot) => slot.send(bps, name, reduction),
+            Self::Device(slot) => slot.packed().send(bps, name, reduction),
         }
     }
 
@@ -122,11 +132,11 @@ impl<M: Model> Slot<M> {
     pub fn collect(&mut self) -> Result<Option<Outcome>> {
         match self {
             Self::Host(slot) => slot.collect(),
-            Self::Device(slot) => slot.traveller().collect(),
+            Self::Device(slot) => slot.packed().collect(),
         }
     }
 
-    /// Makes what is packed the gradient.
+    /// Converts the packed buffer back into the gradient.
     pub fn unpack(&mut self) -> Result<()> {
         match self {
             Self::Host(slot) => slot.unpack(),
@@ -136,24 +146,25 @@ impl<M: Model> Slot<M> {
     }
 
     /// Unpacks the gradient, and returns the sum of its squares.
-    pub fn receive(&mut self) -> Result<f64> {
+    pub fn unpack_squares(&mut self) -> Result<f64> {
         match self {
-            Self::Host(slot) => Ok(slot.receive()),
-            Self::Device(_) => Ok(Self::receive_all([self].into_iter())?[0]),
+            Self::Host(slot) => Ok(slot.unpack_squares()),
+            Self::Device(_) => Ok(Self::unpack_squares_of_all([self].into_iter())?[0]),
         }
     }
 
-    /// [`Self::receive`] for many slots. Those on a device are read together.
-    pub fn receive_all<'a>(slots: impl Iterator<Item = &'a mut Self>) -> Result<Vec<f64>>
+    /// [`Self::unpack_squares`] for many slots. Those on a device are read together.
+    pub fn unpack_squares_of_all<'a>(slots: impl Iterator<Item = &'a mut Self>) -> Result<Vec<f64>>
     where
         M: 'a,
     {
         let (mut sums, mut arrays) = (Vec::new(), Vec::new());
         for slot in slots {
             sums.push(match slot {
-                Self::Host(slot) => Some(slot.receive()),
+                Self::Host(slot) => Some(slot.unpack_squares()),
                 Self::Device(slot) => {
-                    slot.unpack().map(|array| arrays.push(array)).map(|()| None)?
+                    arrays.push(slot.unpack()?);
+                    None
                 }
             });
         }
@@ -164,27 +175,28 @@ impl<M: Model> Slot<M> {
             .ok_or_else(|| Error::input("the model left out a sum of squares"))
     }
 
+    /// Runs the optimizer on the tensor, with the unpacked gradient.
     pub fn update(
         &mut self,
-        entry: &Entry,
+        tensor: &ModelTensor,
         model: &mut M,
         optimizer: &Optimizer,
         rates: Rates,
     ) -> Result<()> {
         match self {
             Self::Host(slot) => {
-                entry.visit_values(model, |weights| slot.update(weights, optimizer, rates))
+                tensor.visit_values(model, |weights| slot.update(weights, optimizer, rates))
             }
             Self::Device(slot) => {
-                let weights = slot.update(&entry.array(model)?, optimizer, rates)?;
-                model.set_array(entry.index, &weights)
+                let weights = slot.update(&tensor.array(model)?, optimizer, rates)?;
+                model.set_array(tensor.index, &weights)
             }
         }
     }
 
     /// The gradients times `scale`, in the form that the framework's optimizers take.
     pub fn export_all<'a>(
-        slots: impl Iterator<Item = (&'a Entry, &'a mut Self)>,
+        slots: impl Iterator<Item = (&'a ModelTensor, &'a mut Self)>,
         model: &M,
         scale: f64,
     ) -> Result<M::Gradients>
@@ -192,10 +204,10 @@ impl<M: Model> Slot<M> {
         M: 'a,
     {
         let (mut on_host, mut on_device) = (Vec::new(), Vec::new());
-        for (entry, slot) in slots {
+        for (tensor, slot) in slots {
             match slot {
-                Self::Host(slot) => on_host.push((entry.index, slot.export(scale))),
-                Self::Device(slot) => on_device.push((entry.index, slot.export(scale)?)),
+                Self::Host(slot) => on_host.push((tensor.index, slot.export(scale))),
+                Self::Device(slot) => on_device.push((tensor.index, slot.export(scale)?)),
             }
         }
         let mut gradients = model.collect_gradients(on_host.into_iter())?;
@@ -206,42 +218,45 @@ impl<M: Model> Slot<M> {
     }
 
     /// The parts of the optimizer's state, by name.
-    pub fn state(&self) -> Vec<(&'static str, Part<'_, M::Array>)> {
+    pub fn state(&self) -> Vec<(&'static str, StatePart<'_, M::Array>)> {
         match self {
-            Self::Host(slot) => {
-                slot.state().into_iter().map(|(name, values)| (name, Part::Host(values))).collect()
-            }
+            Self::Host(slot) => slot
+                .state()
+                .into_iter()
+                .map(|(name, values)| (name, StatePart::Host(values)))
+                .collect(),
             Self::Device(slot) => slot.state(),
         }
     }
 
-    /// One of those parts on the host, if the optimizer has it.
+    /// One part of the optimizer's state, on the host, if the optimizer has such a part.
     pub fn part(&self, name: &str) -> Result<Option<OnHost<'_>>> {
         let found = self.state().into_iter().find(|(known, _)| *known == name);
         found.map(|(_, part)| part.on_host()).transpose()
     }
 
-    /// `values` has the layout of the part, if the optimizer has it.
+    /// Overwrites one part of the optimizer's state with `values` of its layout. It does nothing if
+    /// the optimizer has no such part.
     pub fn set_part(&mut self, name: &str, values: Values<'_>) -> Result<()> {
         let at = self.state().iter().position(|(known, _)| *known == name);
         at.map_or(Ok(()), |at| self.state_mut().swap_remove(at).set(values))
     }
 
-    /// The same parts in the same order.
-    pub fn state_mut(&mut self) -> Vec<PartMut<'_, M::Array>> {
+    /// The parts of [`Self::state`], in the same order, to be overwritten.
+    pub fn state_mut(&mut self) -> Vec<StatePartMut<'_, M::Array>> {
         match self {
-            Self::Host(slot) => slot.state_mut().into_iter().map(PartMut::Host).collect(),
+            Self::Host(slot) => slot.state_mut().into_iter().map(StatePartMut::Host).collect(),
             Self::Device(slot) => slot.state_mut(),
         }
     }
 }
 
-/// The packed gradient.
-impl<M: Model> Tensor for Slot<M> {
+/// A slot is exchanged as its packed gradient.
+impl<M: Model> Tensor for GradientSlot<M> {
     fn memory(&mut self) -> Result<Memory<'_>> {
         match self {
             Self::Host(slot) => Ok(slot.packed()),
-            Self::Device(slot) => slot.traveller().memory(),
+            Self::Device(slot) => slot.packed().memory(),
         }
     }
 }

@@ -1,127 +1,131 @@
-//! Copies of some of the model's tensors, through which all ranks take the root's values. The
-//! exchange works on the copy, so that one that fails cannot damage the model.
+//! Copies of some of the model's tensors, through which all ranks take rank 0's values. The
+//! broadcast works on the copies, so that one that fails cannot damage the model.
 
 use super::ROOT;
 use super::model::Model;
-use super::replica::{Entry, Role};
+use super::model_tensor::{ModelTensor, TensorRole};
 use crate::tensor::array::Arithmetic;
 use crate::{Batch, Result, Runtime};
 
-/// The values of some entries. Every method must be given the same entries.
-struct Snapshot<M: Model> {
-    /// Those on the host, end to end.
+/// Copies of some tensors. Every method must be given the same tensors.
+struct TensorCopies<M: Model> {
+    /// The bytes of the tensors on the host, end to end.
     packed: Vec<u8>,
-    /// Those on a device, where the copies stay.
+    /// The copies of the tensors on a device, which stay on that device.
     arrays: Vec<M::Array>,
 }
 
-fn on_device(entries: &[Entry]) -> impl Iterator<Item = &Entry> {
-    entries.iter().filter(|entry| entry.is_on_device())
+fn on_device(tensors: &[ModelTensor]) -> impl Iterator<Item = &ModelTensor> {
+    tensors.iter().filter(|tensor| tensor.is_on_device())
 }
 
-fn on_host(entries: &[Entry]) -> impl Iterator<Item = &Entry> {
-    entries.iter().filter(|entry| !entry.is_on_device())
+fn on_host(tensors: &[ModelTensor]) -> impl Iterator<Item = &ModelTensor> {
+    tensors.iter().filter(|tensor| !tensor.is_on_device())
 }
 
-impl<M: Model> Snapshot<M> {
+impl<M: Model> TensorCopies<M> {
     const EMPTY: Self = Self { packed: Vec::new(), arrays: Vec::new() };
 
-    fn take(&mut self, model: &mut M, entries: &[Entry]) -> Result<()> {
+    fn take(&mut self, model: &mut M, tensors: &[ModelTensor]) -> Result<()> {
         self.packed.clear();
         self.arrays.clear();
-        for entry in on_host(entries) {
-            entry.visit_values(model, |bytes| self.packed.extend_from_slice(bytes))?;
+        for tensor in on_host(tensors) {
+            tensor.visit_values(model, |bytes| self.packed.extend_from_slice(bytes))?;
         }
-        for entry in on_device(entries) {
-            self.arrays.push(entry.array(model)?.converted(entry.parameter.dtype())?);
+        for tensor in on_device(tensors) {
+            self.arrays.push(tensor.array(model)?.converted(tensor.parameter.dtype())?);
         }
         Ok(())
     }
 
-    fn submit<'a>(
+    fn add_to<'a>(
         &'a mut self,
         batch: &mut Batch<'a>,
         name: &str,
-        entries: &[Entry],
+        tensors: &[ModelTensor],
     ) -> Result<()> {
         if !self.packed.is_empty() {
             batch.broadcast(name, &mut self.packed, ROOT)?;
         }
-        on_device(entries).zip(&mut self.arrays).try_for_each(|(entry, array)| {
-            batch.broadcast(&format!("{name}.{}", entry.parameter.name()), array, ROOT)
+        on_device(tensors).zip(&mut self.arrays).try_for_each(|(tensor, array)| {
+            batch.broadcast(&format!("{name}.{}", tensor.parameter.name()), array, ROOT)
         })
     }
 
-    fn restore(&self, model: &mut M, entries: &[Entry]) -> Result<()> {
+    fn restore(&self, model: &mut M, tensors: &[ModelTensor]) -> Result<()> {
         let mut packed = &self.packed[..];
-        for entry in on_host(entries) {
-            entry.visit_values(model, |bytes| {
+        for tensor in on_host(tensors) {
+            tensor.visit_values(model, |bytes| {
                 let (own, rest) = packed.split_at(bytes.len());
                 bytes.copy_from_slice(own);
                 packed = rest;
             })?;
         }
-        let mut arrays = on_device(entries).zip(&self.arrays);
-        arrays.try_for_each(|(entry, array)| model.set_array(entry.index, array))
+        let mut arrays = on_device(tensors).zip(&self.arrays);
+        arrays.try_for_each(|(tensor, array)| model.set_array(tensor.index, array))
     }
 }
 
-/// The copy is gone before the gradients, which are as large, are allocated.
-pub(super) fn take_roots_values<M: Model>(
+/// Gives the model rank 0's values. The copies are freed before the gradients, which are as large,
+/// are allocated.
+pub(super) fn broadcast_initial_values<M: Model>(
     bps: &Runtime,
     model: &mut M,
-    entries: &[Entry],
+    tensors: &[ModelTensor],
 ) -> Result<()> {
-    let mut snapshot = Snapshot::EMPTY;
-    snapshot.take(model, entries)?;
+    let mut snapshot = TensorCopies::EMPTY;
+    snapshot.take(model, tensors)?;
     let mut batch = bps.batch();
-    snapshot.submit(&mut batch, "parameters", entries)?;
+    snapshot.add_to(&mut batch, "parameters", tensors)?;
     batch.run()?;
-    snapshot.restore(model, entries)
+    snapshot.restore(model, tensors)
 }
 
-/// The model's buffers, which travel with the gradients.
-pub(super) struct Buffers<M: Model> {
-    entries: Vec<Entry>,
-    travelling: Snapshot<M>,
+/// The model's buffers, such as BatchNorm's statistics, which are broadcast with each step's
+/// gradients.
+pub(super) struct ModelBuffers<M: Model> {
+    tensors: Vec<ModelTensor>,
+    /// The values of the present step.
+    exchanged: TensorCopies<M>,
     /// The values that all ranks last agreed on.
-    agreed: Snapshot<M>,
+    agreed: TensorCopies<M>,
 }
 
-impl<M: Model> Buffers<M> {
-    pub fn new(model: &mut M, entries: &[Entry]) -> Result<Self> {
-        let entries: Vec<_> = entries.iter().filter(|e| e.role == Role::Buffer).cloned().collect();
-        let mut agreed = Snapshot::EMPTY;
-        agreed.take(model, &entries)?;
-        Ok(Self { entries, travelling: Snapshot::EMPTY, agreed })
+impl<M: Model> ModelBuffers<M> {
+    pub fn new(model: &mut M, tensors: &[ModelTensor]) -> Result<Self> {
+        let tensors: Vec<_> =
+            tensors.iter().filter(|e| e.role == TensorRole::Buffer).cloned().collect();
+        let mut agreed = TensorCopies::EMPTY;
+        agreed.take(model, &tensors)?;
+        Ok(Self { tensors, exchanged: TensorCopies::EMPTY, agreed })
     }
 
     /// Adds the broadcast of the buffers, if the model has any, to an exchange.
-    pub fn submit<'a>(&'a mut self, batch: &mut Batch<'a>, model: &mut M) -> Result<()> {
-        self.travelling.take(model, &self.entries)?;
-        self.travelling.submit(batch, "buffers", &self.entries)
+    pub fn add_to<'a>(&'a mut self, batch: &mut Batch<'a>, model: &mut M) -> Result<()> {
+        self.exchanged.take(model, &self.tensors)?;
+        self.exchanged.add_to(batch, "buffers", &self.tensors)
     }
 
-    /// Takes this rank's own values, in place of a broadcast.
-    pub fn keep(&mut self, model: &mut M) -> Result<()> {
-        self.travelling.take(model, &self.entries)
+    /// Makes this rank's own values those of the step, in place of a broadcast.
+    pub fn keep_own(&mut self, model: &mut M) -> Result<()> {
+        self.exchanged.take(model, &self.tensors)
     }
 
-    /// Gives the model the values that were broadcast.
+    /// Gives the model the values of the present step, which become the agreed ones.
     pub fn adopt(&mut self, model: &mut M) -> Result<()> {
-        std::mem::swap(&mut self.agreed, &mut self.travelling);
+        std::mem::swap(&mut self.agreed, &mut self.exchanged);
         self.roll_back(model)
     }
 
-    /// Trades the model's values for those of the last step.
+    /// Swaps the model's values with those of the last step. A second call undoes it.
     pub fn swap(&mut self, model: &mut M) -> Result<()> {
-        self.keep(model).and_then(|()| self.roll_back(model))?;
-        std::mem::swap(&mut self.agreed, &mut self.travelling);
+        self.keep_own(model).and_then(|()| self.roll_back(model))?;
+        std::mem::swap(&mut self.agreed, &mut self.exchanged);
         Ok(())
     }
 
     /// Gives the model the values of the last step that was not skipped.
     pub fn roll_back(&self, model: &mut M) -> Result<()> {
-        self.agreed.restore(model, &self.entries)
+        self.agreed.restore(model, &self.tensors)
     }
 }

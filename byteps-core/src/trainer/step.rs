@@ -1,19 +1,16 @@
-//! The calls of a training loop, and the batches that wait for a round.
+//! The calls of a training loop: `step` and `finish_epoch`.
 
 use std::fmt::Display;
 
-use super::control::Standing;
-use super::epoch_position::EpochPosition;
-use super::round::Apply;
-use super::{DistributedTrainer, Model};
-use crate::store_client::Clock;
+use super::update::Apply;
+use super::{DistributedTrainer, Model, Replica};
 use crate::{Error, Result};
 
 /// What a call of [`DistributedTrainer::step`] did.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Step {
-    /// The batch was added to those that await the next exchange.
+    /// The batch was added to those that make up the next step.
     Accumulated,
     /// The parameters were updated. For a trainer that is [elastic](super::Elastic) or on an
     /// asynchronous store, this and the other outcomes are about this rank's batch alone.
@@ -59,15 +56,6 @@ pub struct Update<'a, M: Model> {
     pub learning_rate: f64,
 }
 
-/// The batches that this rank has taken since the last exchange.
-#[derive(Default)]
-pub(super) struct Pending {
-    pub batches: usize,
-    pub samples: f64,
-    /// Where the rank was before the first of these batches.
-    pub progress_before: Option<EpochPosition>,
-}
-
 impl<M: Model> DistributedTrainer<M> {
     /// Takes the gradients of a loss that is the *mean* over a batch of `samples`, averages them
     /// with the other ranks' in proportion to their samples, and updates the model.
@@ -75,28 +63,47 @@ impl<M: Model> DistributedTrainer<M> {
     /// A parameter with no gradient counts as zero here. If it has none on any rank, it and its
     /// optimizer state stay as they are. With 0 samples the gradients are not read. Those that
     /// were [pushed](Self::push) must not be given again.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if a gradient has the wrong length or type or was pushed
+    /// already, or if the trainer has no built-in optimizer; the batch is then not taken. The job
+    /// ends if the ranks split their data differently or drift apart, or if a hundred steps in a
+    /// row are skipped.
     pub fn step(&mut self, gradients: M::Gradients, samples: usize) -> Result<Step> {
         self.expect_built_in("step")?;
-        self.take_batch(gradients, samples, &mut Self::apply_built_in)
+        self.take_batch(gradients, samples, &mut Replica::apply_built_in)
     }
 
-    /// Call this when this rank has run out of batches. It sends those that are still
-    /// [accumulating](super::TrainerBuilder::accumulate), and then takes part in the other ranks'
-    /// steps, with no weight, until they have all run out.
+    /// Ends this rank's epoch. Call it when the rank has run out of batches. It sends those that
+    /// are still [accumulating](super::TrainerBuilder::accumulate), and then takes part in the
+    /// other ranks' steps, with no weight, until they have all run out.
     ///
-    /// It stands in for this trainer's steps only. If the loop also makes other calls that all
-    /// ranks must join, such as another trainer's `step`, give the ranks equal numbers of batches
-    /// with [`Sharder::equal_shares`](super::Sharder::equal_shares).
+    /// While a rank waits here, it takes part in this trainer's remaining steps and saves, and in
+    /// no other call. If the loop also makes other calls that all ranks must join, such as another
+    /// trainer's `step`, give the ranks equal numbers of batches with
+    /// [`Sharder::equal_shares`](super::Sharder::equal_shares).
     ///
     /// An asynchronous trainer does not wait here; see [`finish_training`](Self::finish_training).
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if gradients have been pushed for a batch that has had no
+    /// step, or the trainer has no built-in optimizer. The job ends as it does in
+    /// [`step`](Self::step).
     pub fn finish_epoch(&mut self) -> Result<()> {
         self.expect_built_in("finish_epoch")?;
-        self.end_epoch(&mut Self::apply_built_in)
+        self.end_epoch(&mut Replica::apply_built_in)
     }
 
     /// [`step`](Self::step) for a trainer from
     /// [`build_external`](super::TrainerBuilder::build_external): `optimize` makes the update, if
     /// there is one to make. Its failure ends the job, because the replicas would differ.
+    ///
+    /// # Errors
+    ///
+    /// As for `step`, and [`Input`](crate::ErrorKind::Input) if the trainer has a built-in
+    /// optimizer.
     pub fn step_with<E: Display>(
         &mut self,
         gradients: M::Gradients,
@@ -104,130 +111,116 @@ impl<M: Model> DistributedTrainer<M> {
         mut optimize: impl FnMut(Update<'_, M>) -> Result<(), E>,
     ) -> Result<Step> {
         self.expect_external("step")?;
-        self.take_batch(gradients, samples, &mut |this, scale| this.hand_over(scale, &mut optimize))
+        self.take_batch(gradients, samples, &mut |replica, scale| {
+            replica.apply_external(scale, &mut optimize)
+        })
     }
 
     /// [`finish_epoch`](Self::finish_epoch) for your own optimizer: `optimize` is called for each
     /// step that is still to come, and must do what it does in [`step_with`](Self::step_with).
+    ///
+    /// # Errors
+    ///
+    /// As for `finish_epoch`, and [`Input`](crate::ErrorKind::Input) if the trainer has a built-in
+    /// optimizer. A failure of `optimize` ends the job.
     pub fn finish_epoch_with<E: Display>(
         &mut self,
         mut optimize: impl FnMut(Update<'_, M>) -> Result<(), E>,
     ) -> Result<()> {
         self.expect_external("finish_epoch")?;
-        self.end_epoch(&mut |this, scale| this.hand_over(scale, &mut optimize))
-    }
-
-    pub(super) fn is_external(&self) -> bool {
-        self.groups[0].optimizer.is_none()
+        self.end_epoch(&mut |replica, scale| replica.apply_external(scale, &mut optimize))
     }
 
     fn expect_built_in(&self, call: &str) -> Result<()> {
-        if !self.is_external() {
+        if !self.replica.is_external() {
             return Ok(());
         }
-        Err(Error::input(format_args!("{} has no optimizer; call {call}_with", self.label)))
+        Err(Error::input(format_args!("{} has no optimizer; call {call}_with", self.replica.label)))
     }
 
     fn expect_external(&self, call: &str) -> Result<()> {
-        if self.is_external() {
+        if self.replica.is_external() {
             return Ok(());
         }
         Err(Error::input(format_args!(
             "{} has a built-in optimizer; call {call}, or build it with build_external",
-            self.label
+            self.replica.label
         )))
     }
 
+    /// Accumulates a batch, and makes a step if that was the last batch of one.
     fn take_batch(
         &mut self,
         gradients: M::Gradients,
         samples: usize,
         apply: Apply<'_, M>,
     ) -> Result<Step> {
-        self.check_running()?;
+        self.replica.check_running()?;
         self.expect_samples(samples)?;
-        self.model.check_for_new_parameters()?;
-        self.check_batch(samples).map_err(|cause| self.end_job(cause))?;
+        self.replica.model.check_for_new_parameters()?;
+        self.check_batch(samples).map_err(|cause| self.replica.end_job(cause))?;
         if samples > 0 {
-            self.accumulate(&gradients, samples).map_err(|e| self.bps.escalate(e))?;
+            self.accumulate(&gradients, samples)
+                .map_err(|cause| self.replica.bps.escalate(cause))?;
         }
         drop(gradients);
-        self.end_pass();
-        self.pending.batches += 1;
-        self.pending.progress_before.get_or_insert(self.progress);
-        self.progress.add_batch(samples as u64);
-        if self.pending.batches < self.accumulation {
+        self.reset_calls();
+        let replica = &mut self.replica;
+        replica.accumulated.batches += 1;
+        replica.accumulated.position_before.get_or_insert(replica.position);
+        replica.position.add_batch(samples as u64);
+        if replica.accumulated.batches < self.batches_per_step {
             return Ok(Step::Accumulated);
         }
-        self.round(Standing::Stepping, apply)
+        replica.round(|replica| self.strategy.step(replica, apply))
     }
 
     /// Fails if the batch shows that the loop does not go through the samples as it should.
     fn check_batch(&mut self, samples: usize) -> Result<()> {
-        self.shares.compare_with_owners(&self.bps, self.epoch)?;
+        let replica = &mut self.replica;
+        replica.shares.compare_with_owners(&replica.bps, replica.epoch)?;
         if let Some(check) = &mut self.resume_check
-            && !check.check_batch(samples as u64, &self.progress)?
+            && !check.check_batch(samples as u64, &replica.position)?
         {
             self.resume_check = None;
         }
         Ok(())
     }
 
-    fn end_epoch(&mut self, apply: Apply<'_, M>) -> Result<()> {
-        self.prepare_for("finish_epoch")?;
-        if let Some(mut check) = self.resume_check.take() {
-            let goes_on = check.check_end_of_epoch(&self.progress);
-            self.resume_check = goes_on.map_err(|cause| self.end_job(cause))?.then_some(check);
-        }
-        self.progress.has_run_out = true;
-        if self.mode.is_async() {
-            let paused = self.flush(apply).and_then(|()| self.with_clock(Clock::pause));
-            paused.map_err(|cause| self.end_job(cause))?;
-        } else {
-            self.keep_step(apply)?;
-            self.check_drift().map_err(|cause| self.end_job(cause))?;
-        }
-        self.warn_of_unused();
-        self.epoch += 1;
-        self.progress.start_next_epoch();
-        Ok(())
-    }
-
-    /// For a call that comes between batches.
-    pub(super) fn prepare_for(&mut self, call: &str) -> Result<()> {
-        self.check_running()?;
-        self.expect_no_pushes(call).map(|()| self.end_pass())
-    }
-
-    /// Takes part in the other ranks' steps and saves, until they are all here.
-    pub(super) fn keep_step(&mut self, apply: Apply<'_, M>) -> Result<()> {
-        let mut own = Standing::Finishing;
-        loop {
-            self.round(own, apply)?;
-            match self.control.standing() {
-                Standing::Stepping => own = Standing::Waiting,
-                Standing::Saving => self.join_save()?,
-                _ => return self.level_out(apply).map_err(|cause| self.end_job(cause)),
-            }
-        }
-    }
-
+    /// Adds a batch's gradients to the running means in the slots.
     fn accumulate(&mut self, gradients: &M::Gradients, samples: usize) -> Result<()> {
+        let replica = &mut self.replica;
         // A batch with one bad gradient must leave no trace of its others.
-        for trained in &self.trained {
-            if trained.entry.check_gradient(&self.model, gradients)? {
+        for trained in &replica.trained {
+            if trained.tensor.check_gradient(&replica.model, gradients)? {
                 trained.expect_gradient(samples)?;
             }
         }
-        let samples = samples as f64;
-        self.pending.samples += samples;
-        let total = self.pending.samples;
-        for trained in &mut self.trained {
-            let shares = [trained.samples / total, samples / total];
-            if trained.slot.blend(&trained.entry, &self.model, gradients, shares)? {
+        replica.accumulated.samples += samples as f64;
+        let total = replica.accumulated.samples;
+        for trained in &mut replica.trained {
+            let keep = trained.samples / total;
+            let take = samples as f64 / total;
+            if trained.slot.blend(&trained.tensor, &replica.model, gradients, keep, take)? {
                 trained.samples = total;
             }
         }
+        Ok(())
+    }
+
+    fn end_epoch(&mut self, apply: Apply<'_, M>) -> Result<()> {
+        self.expect_between_batches("finish_epoch")?;
+        let replica = &mut self.replica;
+        if let Some(mut check) = self.resume_check.take()
+            && replica.or_end_job(|replica| check.check_end_of_epoch(&replica.position))?
+        {
+            self.resume_check = Some(check);
+        }
+        replica.position.has_run_out = true;
+        replica.or_end_job(|replica| self.strategy.finish_epoch(replica, apply))?;
+        replica.warn_of_unused();
+        replica.epoch += 1;
+        replica.position.start_next_epoch();
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 //! It is a warning and not an error, because a model may have parameters that it uses seldom or
 //! never, and the trainer cannot tell those from a backward pass that stops short.
 
-use super::{DistributedTrainer, Model};
+use super::{DistributedTrainer, Model, Replica};
 use crate::log::{Text, warning};
 
 /// The warning comes after this many steps, or at the end of an epoch if that is sooner.
@@ -28,26 +28,33 @@ impl<M: Model> DistributedTrainer<M> {
     /// The trainer warns of these after its first 10 steps. A program that uses all its parameters
     /// can check that there are none.
     pub fn parameters_without_gradient(&self) -> Vec<&str> {
+        self.replica.parameters_without_gradient()
+    }
+}
+
+impl<M: Model> Replica<M> {
+    fn parameters_without_gradient(&self) -> Vec<&str> {
         let unused = self.trained.iter().filter(|trained| !trained.has_had_gradient);
-        let parameters = unused.map(|trained| &trained.entry.parameter);
+        let parameters = unused.map(|trained| &trained.tensor.parameter);
         parameters.filter(|one| one.layout().len > 0).map(|one| one.name()).collect()
     }
 
-    /// Warns of such parameters, if enough steps have been made to tell.
-    pub(super) fn check_for_unused(&mut self) {
+    /// Warns of parameters without a gradient, if enough steps have been made to tell.
+    pub fn check_for_unused(&mut self) {
         if self.unused.steps >= STEPS_BEFORE_WARNING {
             self.warn_of_unused();
         }
     }
 
-    /// Warns of such parameters now, unless that has been done or no step is complete.
-    pub(super) fn warn_of_unused(&mut self) {
-        if self.unused.is_done || self.unused.steps == 0 || self.due.any() {
+    /// Warns of parameters without a gradient now, unless that has been done or no step is
+    /// complete.
+    pub fn warn_of_unused(&mut self) {
+        if self.unused.is_done || self.unused.steps == 0 || self.deferred.any() {
             return;
         }
         self.unused.is_done = true;
         let names = self.parameters_without_gradient();
-        if names.is_empty() || !self.speaks_for_step() {
+        if names.is_empty() || !self.logs_steps() {
             return;
         }
         let listed = names.iter().take(LISTED_MAX).map(|name| format!("'{}'", Text(name)));
@@ -56,9 +63,10 @@ impl<M: Model> DistributedTrainer<M> {
             let more = names.len() - LISTED_MAX;
             listed += &format!(" and {more} more, which parameters_without_gradient() lists");
         }
-        let ranks = match self.mode.steps_alone() {
-            true => format!("rank {}", self.bps.rank()),
-            false => "any rank".to_owned(),
+        let ranks = if self.steps_alone() {
+            format!("rank {}", self.bps.rank())
+        } else {
+            "any rank".into()
         };
         warning!(
             "{}: {} of the {} trained parameters have had no gradient on {ranks} in {} step(s), so \
@@ -71,7 +79,8 @@ impl<M: Model> DistributedTrainer<M> {
         );
     }
 
-    pub(super) fn warn_of_no_gradients(&mut self) {
+    /// Warns, once, of a step in which no parameter has a gradient.
+    pub fn warn_of_no_gradients(&mut self) {
         if !std::mem::replace(&mut self.unused.has_warned_of_all, true) {
             warning!(
                 "{}: no rank has a gradient for any trained parameter, so this step changes \

@@ -90,8 +90,9 @@ impl Header {
     /// Returns `None` if the kind or the signature is not valid.
     pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Option<Self> {
         let raw: RawHeader = bytemuck::pod_read_unaligned(bytes);
-        let RawHeader { kind, flags, view_number, contributors, key, round, signature, weight, .. } =
-            raw;
+        let RawHeader {
+            kind, flags, view_number, contributors, key, round, signature, weight, ..
+        } = raw;
         let kinds = [Kind::Push, Kind::Pull, Kind::Held, Kind::UpdateConfig];
         Some(Self {
             kind: kinds.into_iter().find(|&k| k as u8 == kind)?,

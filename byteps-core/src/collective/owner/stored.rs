@@ -30,7 +30,8 @@ impl Owner {
     /// As for `apply`.
     pub unsafe fn apply_at_once(
         &mut self,
-        (header, buffers): (&Header, &ChunkBuffers),
+        header: &Header,
+        buffers: &ChunkBuffers,
         inputs: impl Iterator<Item = Input> + Clone,
         copies: &[Span],
     ) -> Result<Weighting, Fault> {

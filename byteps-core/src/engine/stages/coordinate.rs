@@ -32,7 +32,8 @@ pub(in crate::engine) struct Coordinate {
 
 impl Coordinate {
     pub fn new(segment: Arc<Segment>, neighbours: Vec<MemberId>, me: usize, log: HostLog) -> Self {
-        let log = (me == LEADER).then_some(log); let read = vec![0; neighbours.len()];
+        let log = (me == LEADER).then_some(log);
+        let read = vec![0; neighbours.len()];
         Self { segment, neighbours, me, log, unsent: VecDeque::new(), written: 0, read }
     }
 
@@ -44,7 +45,8 @@ impl Coordinate {
     /// Brings signals to the leader. Returns whether any moved.
     pub fn poll(&mut self) -> Result<bool, Fault> {
         let Some(log) = &mut self.log else {
-            let ring = &self.segment.control_block(self.me).to_leader; let before = self.written;
+            let ring = &self.segment.control_block(self.me).to_leader;
+            let before = self.written;
             while let Some(signal) = self.unsent.pop_front_if(|_| ring.has_room(self.written)) {
                 ring.write(&mut self.written, signal.encode());
             }

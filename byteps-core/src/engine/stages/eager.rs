@@ -146,8 +146,7 @@ impl Eager {
             for _ in 0..BURST {
                 // A rank that is catching up leaves early messages where they are. That holds their
                 // sender back, so little is copied aside.
-                let is_due =
-                    |message: &EagerMessage| sent == 0 || self.is_awaited(message);
+                let is_due = |message: &EagerMessage| sent == 0 || self.is_awaited(message);
                 let Some(message) = self.peek(from)?.filter(is_due) else { break };
                 self.accept(message, None, operations)?;
                 let (ring, read) = &mut self.rings[from];
@@ -169,7 +168,8 @@ impl Eager {
 
     fn has_room(&mut self) -> bool {
         let (ring, written) = self.rings[self.me];
-        if written == self.write_limit { self.write_limit = self
+        if written == self.write_limit {
+            self.write_limit = self
                 .segment
                 .others(self.me)
                 .map(|reader| ring.write_limit(reader))
@@ -232,7 +232,7 @@ impl Eager {
         operations: &mut Operations,
     ) -> Result<(), Fault> {
         let EagerMessage { from, signature, weighting, data, .. } = message;
-let ranks = self.rings.len();
+        let ranks = self.rings.len();
         // A buffer that will be kept as a spare must suit any message.
         let room = if self.matches.len() < SPARE_MAX { self.capacity } else { data.len() };
         let mut entry = match self.matches.entry(message.match_key) {
@@ -277,7 +277,8 @@ let ranks = self.rings.len();
                 self.spare.push((matched.inputs, matched.early_data));
             }
         } else if from != self.me && weighting.has_data() {
-            let early_data = Span::new(matched.early_data.as_mut_ptr(), matched.early_data.capacity());
+            let early_data =
+                Span::new(matched.early_data.as_mut_ptr(), matched.early_data.capacity());
             let slot = early_data.slice(from * data.len()..(from + 1) * data.len());
             // SAFETY: the message is still in its ring, and `early_data` stays where it is until
             // the reduction.
@@ -316,9 +317,7 @@ fn check_against_message(own: &Operation, message: (MemberId, Signature)) -> Res
     let declared = own.declaration.key;
     Fault::check_agreement(declared, (own.rank, own.submission.signature), message)?;
     match own.submission.device {
-        Some(_) => {
-            Err(Fault::Misplaced { declared, on_device: own.rank, on_host: message.0 })
-        }
+        Some(_) => Err(Fault::Misplaced { declared, on_device: own.rank, on_host: message.0 }),
         None => Ok(()),
     }
 }

@@ -91,7 +91,8 @@ impl ClockEstimate {
     }
 
     pub fn handle_reading(&mut self, reading: &ClockReading, answered_at: Nanoseconds) {
-        let (old, new) = (self.latest.moved_to(answered_at), OffsetBounds::of(reading, answered_at));
+        let (old, new) =
+            (self.latest.moved_to(answered_at), OffsetBounds::of(reading, answered_at));
         let both = OffsetBounds { low: old.low.max(new.low), high: old.high.min(new.high), ..new };
         // The old and the new bounds contradict each other if a clock has stood still, as in a
         // suspended machine.

@@ -115,7 +115,8 @@ impl Timeline {
             file,
             left_out: 0,
         };
-        let source = recorder.clone(); let first_step = *settings.steps.start();
+        let source = recorder.clone();
+        let first_step = *settings.steps.start();
         let thread = thread::Builder::new().name("byteps-timeline".into());
         let thread = thread.spawn(move || writer.run(&source, first_step));
         let thread = thread.map_err(|cause| failed(ErrorKind::System, cause))?;
@@ -126,7 +127,9 @@ impl Timeline {
 impl Drop for Timeline {
     fn drop(&mut self) {
         self.recorder.close();
-        if let Some(thread) = self.thread.take() { let _ = thread.join(); }
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 

@@ -108,7 +108,12 @@ impl TraceHandle {
         if batch.is_last {
             return;
         }
-        batch.records.push(ChunkRecord { operation: self.operation.clone(), part, event, at: now() });
+        batch.records.push(ChunkRecord {
+            operation: self.operation.clone(),
+            part,
+            event,
+            at: now(),
+        });
         if batch.records.len() == 1 {
             drop(batch);
             changed.notify_all();

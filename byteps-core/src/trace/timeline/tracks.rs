@@ -70,7 +70,15 @@ fn describe(kind: &str, pid: usize, tid: usize, name: &str) -> String {
 
 impl Tracks {
     pub fn new(rank: usize) -> Self {
-        Self { rank, spans: FxHashMap::default(), left_at: FxHashMap::default(), names: FxHashMap::default(), flows: 0, now: 0, text: String::new() }
+        Self {
+            rank,
+            spans: FxHashMap::default(),
+            left_at: FxHashMap::default(),
+            names: FxHashMap::default(),
+            flows: 0,
+            now: 0,
+            text: String::new(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -97,10 +105,18 @@ impl Tracks {
             Event::Enters(stage) => {
                 self.flows += 1;
                 let flow = (self.rank as u64) << 44 | self.flows;
-                let operation = operation.clone(); let entered_at = self.tick(at);
+                let operation = operation.clone();
+                let entered_at = self.tick(at);
                 let started_at = None;
-                let span =
-                    StageSpan { operation, part, stage, entered_at, started_at, flow, is_first: true };
+                let span = StageSpan {
+                    operation,
+                    part,
+                    stage,
+                    entered_at,
+                    started_at,
+                    flow,
+                    is_first: true,
+                };
                 self.spans.insert(key, span);
                 return;
             }
@@ -114,7 +130,10 @@ impl Tracks {
         match event {
             _ if stage as usize != span.stage as usize => {}
             Event::Moves(_, next) => span = self.move_on(span, next, at),
-            Event::Ends(_) => { self.write_slice(&span, SpanEnd::Done, at); return; }
+            Event::Ends(_) => {
+                self.write_slice(&span, SpanEnd::Done, at);
+                return;
+            }
             _ => span.started_at = Some(self.tick(at)),
         }
         self.spans.insert(key, span);
@@ -141,7 +160,9 @@ impl Tracks {
 
     fn write_slice(&mut self, span: &StageSpan, exit: SpanEnd, at: Nanoseconds) {
         let StageSpan { ref operation, part, stage, entered_at, flow, .. } = *span;
-        let left_at = self.tick(at); let pid = pid(self.rank); let queue = stage.name();
+        let left_at = self.tick(at);
+        let pid = pid(self.rank);
+        let queue = stage.name();
         let tid = pid + 1 + stage as usize;
         let previous = self.left_at.insert(tid, left_at);
         if previous.is_none() {

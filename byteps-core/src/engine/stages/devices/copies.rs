@@ -123,25 +123,31 @@ impl Copies {
     }
 
     fn empty(&mut self) {
-        let buffer = self.buffer(self.emptied); let is_download = self.is_download(); let mut offset = 0;
+        let buffer = self.buffer(self.emptied);
+        let is_download = self.is_download();
+        let mut offset = 0;
         for BufferedPiece { mirror, completes } in self.contents[self.emptied % BUFFERS].drain(..) {
             if is_download {
                 // SAFETY: the device has finished with the buffer, and the chunk is this stage's.
                 unsafe { mirror.copy_from(buffer.slice(offset..offset + mirror.len())) };
             }
             offset += mirror.len();
-            if let Some(chunk) = completes { self.copied.push_back(chunk); }
+            if let Some(chunk) = completes {
+                self.copied.push_back(chunk);
+            }
         }
         self.emptied += 1;
     }
 
     fn fill(&mut self, operations: &Operations) -> Result<()> {
-        let buffer = self.buffer(self.filled); let stage = self.stage;
+        let buffer = self.buffer(self.filled);
+        let stage = self.stage;
         // Pieces that are neighbours on the device make one copy: from `run_start` in the buffer.
         let (mut used, mut run_start, mut run_address) = (0, 0, 0);
         while used < BUFFER_BYTES {
             let next = self.queue.with_first(|ChunkCopy { id, part, started }| {
-                let operation = &operations[*id]; let start = *started;
+                let operation = &operations[*id];
+                let start = *started;
                 let chunk = operation.chunk(*part);
                 if start == 0 {
                     operation.trace(*part, &[Starts(stage)]);
@@ -172,13 +178,18 @@ impl Copies {
     }
 
     fn copy(&mut self, host: Span, address: u64) -> Result<()> {
-        let is_download = self.is_download(); let bytes = host.len();
+        let is_download = self.is_download();
+        let bytes = host.len();
         let Some(stream) = self.stream.as_mut().filter(|_| bytes > 0) else { return Ok(()) };
         self.bytes += bytes as u64;
         // SAFETY: the buffer is not used again, nor the operation ended, before the next mark is
         // passed or the stream is drained.
         unsafe {
-            if is_download { stream.copy_to_host(address, host.start(), bytes) } else { stream.copy_to_device(host.start(), address, bytes) }
+            if is_download {
+                stream.copy_to_host(address, host.start(), bytes)
+            } else {
+                stream.copy_to_device(host.start(), address, bytes)
+            }
         }
     }
 }

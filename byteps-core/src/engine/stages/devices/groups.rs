@@ -41,7 +41,14 @@ pub(super) fn local_root(operation: &Operation, part: usize, roster: &Roster) ->
 
 impl CollectiveGroups {
     pub fn new(communicator: Box<dyn DeviceCommunicator>) -> Self {
-        Self { communicator, open: Vec::new(), steps: VecDeque::new(), launched: VecDeque::new(), open_steps: 0, finished_steps: 0 }
+        Self {
+            communicator,
+            open: Vec::new(),
+            steps: VecDeque::new(),
+            launched: VecDeque::new(),
+            open_steps: 0,
+            finished_steps: 0,
+        }
     }
 
     pub fn has_room(&self) -> bool {
@@ -55,7 +62,8 @@ impl CollectiveGroups {
     /// Adds a step's collectives to the open group. Every rank of the host derives the same calls
     /// from the same step.
     pub fn append(&mut self, step: CollectiveStep, operation: &Operation, roster: &Roster) {
-        let signature = operation.submission.signature; let own = operation.submission.weighting;
+        let signature = operation.submission.signature;
+        let own = operation.submission.weighting;
         let sum = |root| {
             let is_average = signature.rule.combine() == Combine::Average;
             let scale = is_average.then(|| own.weight / step.weighting.weight);
@@ -68,7 +76,11 @@ impl CollectiveGroups {
             })
         };
         let mut call = |address, bytes, kind: Option<CollectiveKind>| {
-            if let Some(kind) = kind && bytes > 0 { self.open.push(Collective { address, bytes, kind }); }
+            if let Some(kind) = kind
+                && bytes > 0
+            {
+                self.open.push(Collective { address, bytes, kind });
+            }
         };
         if step.work == Work::Exchange {
             let kind = match signature.rule {
@@ -100,7 +112,8 @@ impl CollectiveGroups {
 
     /// Launches the open group.
     pub fn close(&mut self) -> Result<()> {
-        let group = std::mem::take(&mut self.open); let steps = std::mem::take(&mut self.open_steps);
+        let group = std::mem::take(&mut self.open);
+        let steps = std::mem::take(&mut self.open_steps);
         self.launched.push_back((steps, !group.is_empty()));
         if group.is_empty() {
             return Ok(());

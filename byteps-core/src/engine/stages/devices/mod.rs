@@ -80,7 +80,17 @@ impl Devices {
         nccl: bool,
     ) -> Self {
         let opened = OpenDevices::new(me, segment.is_some(), nccl);
-        Self { roster, segment, me, opened, groups: None, tensors: FxHashMap::default(), fenced: VecDeque::new(), polls: 0, handoffs: VecDeque::new() }
+        Self {
+            roster,
+            segment,
+            me,
+            opened,
+            groups: None,
+            tensors: FxHashMap::default(),
+            fenced: VecDeque::new(),
+            polls: 0,
+            handoffs: VecDeque::new(),
+        }
     }
 
     pub fn has_tensors(&self) -> bool {
@@ -106,7 +116,8 @@ impl Devices {
     pub fn start(&mut self, id: NameId, operations: &mut Operations) -> Result<()> {
         let submission = &operations[id].submission;
         let Some(on_device) = &submission.device else { return Ok(()) };
-        let device = self.opened.index_of(&on_device.device); let bytes = on_device.bytes;
+        let device = self.opened.index_of(&on_device.device);
+        let bytes = on_device.bytes;
         let kept = self.tensors.remove(&id).map(|tensor| tensor.mirror);
         let layout = Layout::of_bytes(submission.signature.dtype, bytes);
         let no_memory =
@@ -192,7 +203,8 @@ impl Devices {
 
     /// Takes an entry of the host's log whose backend is not shared memory.
     pub fn append(&mut self, id: NameId, entry: &LogEntry, operations: &Operations) -> Result<()> {
-        let operation = &operations[id]; let (work, parts) = (entry.work, entry.parts.clone());
+        let operation = &operations[id];
+        let (work, parts) = (entry.work, entry.parts.clone());
         if work == Work::Reduce || matches!(entry.backend, Backend::Download(_)) {
             self.opened.prepare_copies(self.tensors[&id].device)?;
         }
@@ -244,7 +256,8 @@ impl Devices {
     /// Moves on the chunks whose collectives have finished.
     fn handle_step(&mut self, step: CollectiveStep, operations: &mut Operations) -> Result<()> {
         let CollectiveStep { work, id, parts, weighting } = step;
-        let operation = &operations[id]; let host = self.roster.neighbours(self.me);
+        let operation = &operations[id];
+        let host = self.roster.neighbours(self.me);
         if work != Work::Reduce {
             let last = if work == Work::Exchange { Stage::Reduce } else { Stage::Broadcast };
             operation.trace_all(parts.clone(), &[Ends(last)]);
@@ -279,7 +292,8 @@ impl Devices {
 
     /// Queues a chunk's copy to the mirror, unless it has no data.
     fn download(&mut self, id: NameId, part: usize, operations: &Operations) -> Result<()> {
-        let operation = &operations[id]; let device = self.tensors[&id].device;
+        let operation = &operations[id];
+        let device = self.tensors[&id].device;
         if self.contribution(id, part, operations).has_data() {
             let copies = self.opened.copies(device, Stage::CopyToHost)?;
             copies.push(id, part, operation.submission.priority);
@@ -295,7 +309,9 @@ impl Devices {
         if let DevicePath::Mirrored(missing) = self.tensors[&id].path {
             operation.trace(part, &[Moves(Stage::CopyToHost, Stage::CoordinateReduce)]);
             self.set_path(id, DevicePath::Mirrored(missing - 1));
-            if missing == 1 { self.handoffs.push_back(Handoff::Signal(operation.ready(None))); }
+            if missing == 1 {
+                self.handoffs.push_back(Handoff::Signal(operation.ready(None)));
+            }
         } else {
             operation.trace(part, &[Moves(Stage::CopyToHost, operation.outbound())]);
             let weighting = self.contribution(id, part, operations);
@@ -340,7 +356,9 @@ impl Devices {
     pub fn stop(mut self, operations: &mut Operations) {
         // Aborting, draining and unpinning may each wait behind a stream that is held.
         operations.drop_fences();
-        if let Some(own) = self.control_blocks().nth(self.roster.local_index(self.me)) { own.set_aborting(); }
+        if let Some(own) = self.control_blocks().nth(self.roster.local_index(self.me)) {
+            own.set_aborting();
+        }
         self.groups = None;
         self.opened.drain();
     }

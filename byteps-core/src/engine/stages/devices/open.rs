@@ -16,14 +16,14 @@ struct OpenDevice {
     device: Arc<dyn Device>,
     id: u64,
     downloads: Option<Copies>,
-uploads: Option<Copies>,
+    uploads: Option<Copies>,
 }
 
 impl OpenDevice {
-/// The copies of `stage`, which is COPYD2H or COPYH2D.
-fn copies(&mut self, stage: Stage) -> &mut Option<Copies> {
-if matches!(stage, Stage::CopyToDevice) { &mut self.uploads } else { &mut self.downloads }
-}
+    /// The copies of `stage`, which is COPYD2H or COPYH2D.
+    fn copies(&mut self, stage: Stage) -> &mut Option<Copies> {
+        if matches!(stage, Stage::CopyToDevice) { &mut self.uploads } else { &mut self.downloads }
+    }
 }
 
 #[derive(Default)]
@@ -39,8 +39,6 @@ pub(super) struct OpenDevices {
     explained: Vec<FallbackReason>,
     has_warned: bool,
 }
-
-
 
 impl OpenDevices {
     pub fn new(rank: usize, has_neighbours: bool, may_use_collectives: bool) -> Self {
@@ -71,7 +69,12 @@ impl OpenDevices {
             Text(&device.name()),
             Text(&library)
         );
-        self.devices.push(OpenDevice { device: device.clone(), id: device.id(), downloads: None, uploads: None });
+        self.devices.push(OpenDevice {
+            device: device.clone(),
+            id: device.id(),
+            downloads: None,
+            uploads: None,
+        });
         index
     }
 
@@ -99,7 +102,8 @@ impl OpenDevices {
     }
 
     pub fn collectives(&self) -> Result<&dyn Collectives> {
-        let index = self.with_collectives.ok_or_else(|| Error::device("no device has collectives"))?;
+        let index =
+            self.with_collectives.ok_or_else(|| Error::device("no device has collectives"))?;
         self.devices[index].device.collectives()
     }
 
@@ -129,14 +133,17 @@ impl OpenDevices {
 
     /// A device's copies for `stage`, which are set up at their first use.
     pub fn copies(&mut self, index: usize, stage: Stage) -> Result<&mut Copies> {
-        let open = &mut self.devices[index]; let device = open.device.clone(); match open.copies(stage) {
+        let open = &mut self.devices[index];
+        let device = open.device.clone();
+        match open.copies(stage) {
             Some(copies) => Ok(copies),
             vacant => {
                 let copies = vacant.insert(Copies::new(stage, device)?);
                 if let Some(pin_error) = &copies.pin_error
                     && !std::mem::replace(&mut self.has_warned, true)
                 {
-                    let rank = self.rank; let pin_error = Text(pin_error);
+                    let rank = self.rank;
+                    let pin_error = Text(pin_error);
                     log::warning!(
                         "rank {rank} cannot pin host memory, so copies use pageable memory and are slower: {pin_error}"
                     );
@@ -151,7 +158,11 @@ impl OpenDevices {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.devices.iter().flat_map(|open| [&open.downloads, &open.uploads]).flatten().any(Copies::is_busy)
+        self.devices
+            .iter()
+            .flat_map(|open| [&open.downloads, &open.uploads])
+            .flatten()
+            .any(Copies::is_busy)
     }
 
     pub fn poll(&mut self, operations: &Operations) -> Result<bool> {
@@ -159,16 +170,15 @@ impl OpenDevices {
     }
 
     pub fn poll_copied(&mut self, stage: Stage) -> Option<(NameId, usize)> {
-        self.devices
-            .iter_mut()
-            .find_map(|open| open.copies(stage).as_mut()?.poll_copied())
+        self.devices.iter_mut().find_map(|open| open.copies(stage).as_mut()?.poll_copied())
     }
 
     /// Waits for the copies under way, and logs how much was copied in all.
     pub fn drain(&mut self) {
         self.all_copies().for_each(Copies::drain);
         for OpenDevice { device, downloads, uploads, .. } in &self.devices {
-            let [down, up] = [downloads, uploads].map(|copies| copies.as_ref().map_or(0, |c| c.bytes));
+            let [down, up] =
+                [downloads, uploads].map(|copies| copies.as_ref().map_or(0, |c| c.bytes));
             log::info!(
                 "rank {} copied {down} bytes from {} and {up} to it",
                 self.rank,

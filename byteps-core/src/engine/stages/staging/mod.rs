@@ -22,7 +22,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::ring_slot::{SlotHeader, RingSlot};
+use self::ring_slot::{RingSlot, SlotHeader};
 use crate::collective::host_log::Work;
 use crate::collective::owner::Owner;
 use crate::compute::kernels::{Extent, Input, Reducer, Weighting};
@@ -64,10 +64,10 @@ struct StagedPiece {
     start: usize,
     /// The offset of the piece's slot in every ring.
     offset: usize,
-/// The position that a cursor has once it has passed the piece.
-end: u64,
-/// Whether the piece is the first of its chunk, and whether it is the last.
-is_first: bool,
+    /// The position that a cursor has once it has passed the piece.
+    end: u64,
+    /// Whether the piece is the first of its chunk, and whether it is the last.
+    is_first: bool,
     is_last: bool,
 }
 
@@ -84,7 +84,8 @@ pub(in crate::engine) struct Staging {
     neighbour_arenas: Vec<NeighbourArena>,
     meter: Arc<Meter>,
     /// How many ranks the host has, and this one's index among them.
-size: usize, me: usize,
+    size: usize,
+    me: usize,
     reducer: Reducer,
     /// The inputs and further outputs of the current reduction.
     inputs: Vec<Input>,
@@ -153,11 +154,14 @@ impl Staging {
     /// Cuts the chunks of the next entry of the host's log into pieces, and gives each its slot.
     pub fn append(
         &mut self,
-        work: Work, id: NameId, parts: Range<usize>,
+        work: Work,
+        id: NameId,
+        parts: Range<usize>,
         operations: &Operations,
         roster: &Roster,
     ) {
-        let operation = &operations[id]; let ring_bytes = self.segment.staging_ring(0).len();
+        let operation = &operations[id];
+        let ring_bytes = self.segment.staging_ring(0).len();
         let tensor = operation.submission.destination;
         let source = if work == Work::Broadcast { tensor } else { operation.submission.source() };
         // Only the tensor is taken out of the neighbours' reach if the job fails.
@@ -222,7 +226,8 @@ impl Staging {
     /// # Safety
     /// No one may be writing the slot.
     unsafe fn read(&mut self, rank: usize, piece: &StagedPiece) -> Result<(Input, bool), Fault> {
-        let slot = self.slot(rank, piece); let len = piece.data.len();
+        let slot = self.slot(rank, piece);
+        let len = piece.data.len();
         // SAFETY: the caller's promise.
         let SlotHeader { weighting, shared_at, overflow_at } = unsafe { slot.read() };
         let mut in_arena = |offset, len| {
@@ -241,7 +246,8 @@ impl Staging {
     fn stage(&mut self, operations: &Operations) -> bool {
         let before = self.staged;
         while let Some(&piece) = self.pieces.get(self.staged) {
-            let operation = &operations[piece.id]; let is_broadcast = piece.work == Work::Broadcast;
+            let operation = &operations[piece.id];
+            let is_broadcast = piece.work == Work::Broadcast;
             let mut copied = 0;
             if is_broadcast == (piece.carrier == self.me) {
                 if !self.is_free(&piece) {
@@ -274,8 +280,8 @@ impl Staging {
             }
         }
         let Some(last) = self.pieces.range(before..self.staged).next_back() else { return false };
-self.segment.control_block(self.me).advance(Cursor::Staged, last.end);
-true
+        self.segment.control_block(self.me).advance(Cursor::Staged, last.end);
+        true
     }
 
     /// Whether every rank has drained what lay in the piece's slot before.
@@ -351,7 +357,8 @@ true
         operations: &Operations,
         owner: &mut Owner,
     ) -> Result<Weighting, Fault> {
-        let operation = &operations[piece.id]; let is_final = piece.work == Work::Exchange;
+        let operation = &operations[piece.id];
+        let is_final = piece.work == Work::Exchange;
         self.inputs.clear();
         self.copies.clear();
         for rank in 0..self.size {
@@ -370,11 +377,15 @@ true
                 unsafe { self.read(rank, piece)? }
             };
             self.inputs.push(input);
-            if is_final && is_in_tensor { self.copies.push(input.data); }
+            if is_final && is_in_tensor {
+                self.copies.push(input.data);
+            }
         }
         let result = is_final.then(|| self.slot(self.result_holder(self.me), piece));
         let some_copy_out = self.copies.len() < self.size - 1;
-        if some_copy_out && let Some(slot) = result { self.copies.push(slot.data); }
+        if some_copy_out && let Some(slot) = result {
+            self.copies.push(slot.data);
+        }
 
         let signature = operation.submission.signature;
         let extent = if is_final { Extent::Job } else { Extent::Host };
@@ -390,7 +401,9 @@ true
             } else {
                 self.reducer.fold(how, inputs, piece.data, &self.copies)
             };
-            if let Some(slot) = result { slot.write(SlotHeader { weighting, ..SlotHeader::default() }); }
+            if let Some(slot) = result {
+                slot.write(SlotHeader { weighting, ..SlotHeader::default() });
+            }
             Ok(weighting)
         }
     }
@@ -417,7 +430,8 @@ true
         };
         if is_done {
             self.pieces.pop_front();
-            self.staged -= 1; self.carried -= 1;
+            self.staged -= 1;
+            self.carried -= 1;
             self.segment.control_block(self.me).advance(Cursor::Drained, piece.end);
             if piece.is_last && piece.work != Work::Reduce {
                 operations.deliver(piece.id, piece.part, Stage::Broadcast);
@@ -428,7 +442,11 @@ true
 
     /// Copies a piece's result into this rank's tensor. Returns false if the carrier has not come
     /// so far.
-    fn take_result(&mut self, piece: &StagedPiece, operations: &mut Operations) -> Result<bool, Fault> {
+    fn take_result(
+        &mut self,
+        piece: &StagedPiece,
+        operations: &mut Operations,
+    ) -> Result<bool, Fault> {
         let carrier = piece.carrier;
         let (cursor, holder) = match piece.work {
             Work::Broadcast => (Cursor::Staged, carrier),

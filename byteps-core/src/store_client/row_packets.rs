@@ -1,0 +1,133 @@
+//! Pushes and pulls of rows, which travel as one packet for each owner.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::request::{PacketBuffers, PendingRequest, RequestBuffers};
+use super::rows::Rows;
+use crate::plan::{Action, Partition, Rule, Signature, View};
+use crate::store::packet::{self, Run};
+use crate::tensor::values::{Layout, OwnedValues, Values};
+use crate::{Error, Result};
+
+/// Rows that are ready for [`StoredTensor::push_rows`](super::StoredTensor::push_rows).
+pub(crate) struct RowPush(pub(super) RequestBuffers);
+
+/// A pull of rows that is under way.
+pub(crate) struct RowPull {
+    pub request: Arc<PendingRequest>,
+    pub rows: Rows,
+    /// The layout of the pulled rows, end to end.
+    pub layout: Layout,
+    pub(super) ranges: RunRanges,
+}
+
+impl RowPull {
+    /// Waits, and returns the rows end to end.
+    pub fn values(&self) -> Result<OwnedValues> {
+        let buffers = self.request.buffers()?;
+        let mut values = OwnedValues::zeros(self.layout)?;
+        let RequestBuffers::Packets(_, packets) = &*buffers else { return Ok(values) };
+        for (packet, ranges) in packets.iter().zip(&self.ranges) {
+            let mut rest = packet.answer.bytes();
+            for range in ranges {
+                let (run, after) = rest.split_at(range.len());
+                values.bytes_mut()[range.clone()].copy_from_slice(run);
+                rest = after;
+            }
+        }
+        Ok(values)
+    }
+}
+
+/// For each packet, where each of its runs lies in the bytes of the rows laid end to end.
+pub(super) type RunRanges = Vec<Vec<Range<usize>>>;
+
+/// An index from the chunks of one stored tensor to their owners.
+pub(super) struct ChunkOwners {
+    layout: Layout,
+    partition: Partition,
+    /// The first chunk of each owner, in ascending order.
+    first_parts: Vec<usize>,
+    /// For each chunk, the index of its owner in `first_parts`.
+    by_part: Vec<usize>,
+}
+
+impl ChunkOwners {
+    /// `position` is that of the tensor's first chunk in the stream of all tensors.
+    pub fn new(layout: Layout, position: u64, view: &View) -> Self {
+        let rule = Rule::Store { action: Action::Load, check: 0 };
+        let signature = Signature::new(layout.bytes() as u64, layout.dtype, rule);
+        let partition = Partition::new(signature, view.chunk_bytes, 1);
+        let mut first_parts = Vec::new();
+        let mut indices = FxHashMap::default();
+        let index_of = |part: usize| {
+            *indices.entry(view.owner(position + part as u64)).or_insert_with(|| {
+                first_parts.push(part);
+                first_parts.len() - 1
+            })
+        };
+        let by_part = (0..partition.parts()).map(index_of).collect();
+        Self { layout, partition, first_parts, by_part }
+    }
+
+    /// Builds the packets for a push of `rows` with their `values`, which goes to every owner.
+    /// Without values it builds a pull, which goes to the owners of those rows, or to the first
+    /// owner if there are no rows.
+    pub fn pack(
+        &self,
+        rows: &Rows,
+        values: Option<Values<'_>>,
+    ) -> Result<(RequestBuffers, RunRanges)> {
+        let size = self.layout.dtype.size();
+        let mut packed = 0;
+        let mut by_owner = vec![(Vec::new(), Vec::new()); self.first_parts.len()];
+        for Range { mut start, end } in rows.bytes(size) {
+            while start < end {
+                let part = self.partition.part_of(start);
+                let chunk = self.partition.range(part);
+                let bytes = chunk.end.min(end) - start;
+                let (runs, ranges) = &mut by_owner[self.by_part[part]];
+                let first = (start - chunk.start) / size;
+                runs.push(Run {
+                    part: part as u32,
+                    start: first as u32,
+                    len: (bytes / size) as u32,
+                });
+                ranges.push(packed..packed + bytes);
+                start += bytes;
+                packed += bytes;
+            }
+        }
+        let mut packets = Vec::new();
+        let mut all_ranges = RunRanges::new();
+        for (&part, (runs, ranges)) in self.first_parts.iter().zip(by_owner) {
+            if runs.is_empty() && values.is_none() && (packed > 0 || part > 0) {
+                continue;
+            }
+            let mut pieces = Vec::new();
+            let mut answer_bytes = 0;
+            if let Some(values) = values {
+                // The rows of a 16-bit tensor may have been widened to f32.
+                let growth = values.dtype().size() / size;
+                let bytes = values.as_bytes();
+                pieces
+                    .extend(ranges.iter().map(|run| &bytes[growth * run.start..growth * run.end]));
+            } else {
+                answer_bytes = ranges.iter().map(Range::len).sum();
+            }
+            let request = packet::write(&runs, &pieces)?;
+            if u32::try_from(request.bytes().len()).is_err() {
+                return Err(Error::input(
+                    "has over 4 GiB of rows for one owner; push the whole value",
+                ));
+            }
+            let answer = OwnedValues::zeros(Layout::of_bytes(self.layout.dtype, answer_bytes))?;
+            packets.push(PacketBuffers { part, request, answer });
+            all_ranges.push(ranges);
+        }
+        Ok((RequestBuffers::Packets(self.layout, packets), all_ranges))
+    }
+}

@@ -1,0 +1,135 @@
+//! How ranks that are in different calls of a trainer find out what the others do, and join them.
+//!
+//! A *round* is one rank's part in one exchange of the control tensor. A rank that steps sends that
+//! tensor with its gradients. A rank in `finish_epoch` or `save` sends it first, by itself, to learn
+//! whether the others step, save or have finished too.
+
+use super::control::{self, Activity, ControlStatus};
+use super::replica::Coupling;
+use super::update::Apply;
+use super::{Model, Replica, Strategy};
+use crate::log::warning;
+use crate::{ErrorKind, Op, Result};
+
+impl<M: Model> Replica<M> {
+    /// Runs one round, after the updates that the last one deferred. A failure ends the job.
+    pub fn round<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
+        let result = self.or_end_job(|replica| {
+            replica.apply_all_deferred()?;
+            replica.check_for_unused();
+            work(replica)
+        });
+        self.bps.note_steps(self.steps);
+        self.check_for_unused();
+        result
+    }
+
+    /// Starts the round of a rank that does not step: tells the other ranks its `own` activity, and
+    /// returns the highest of all ranks.
+    pub fn announce(&mut self, strategy: &mut dyn Strategy<M>, own: Activity) -> Result<Activity> {
+        strategy.quiesce()?;
+        self.exchange_control(own)?;
+        let highest = self.control.activity();
+        if own == Activity::Saving || highest == Activity::Saving {
+            self.check_steps()?;
+        }
+        Ok(highest)
+    }
+
+    /// Takes part in the other ranks' steps and saves, until they have all called this too.
+    pub fn join_until_all_finish(
+        &mut self,
+        strategy: &mut dyn Strategy<M>,
+        apply: Apply<'_, M>,
+    ) -> Result<()> {
+        let mut own = Activity::Finishing;
+        loop {
+            let highest = self.round(|replica| {
+                let highest = replica.announce(strategy, own)?;
+                if highest != Activity::Saving {
+                    strategy.join_step(replica, apply)?;
+                }
+                Ok(highest)
+            })?;
+            match highest {
+                Activity::Stepping => own = Activity::Waiting,
+                Activity::Saving => self.join_save(strategy)?,
+                Activity::Finishing | Activity::Waiting => return Ok(()),
+            }
+        }
+    }
+
+    /// Waits until all ranks are about to make the same `call`; see
+    /// [`ControlTensor::agree_on_call`](control::ControlTensor::agree_on_call).
+    pub fn agree_on_call(
+        &mut self,
+        strategy: &mut dyn Strategy<M>,
+        call: &str,
+        advice: &str,
+    ) -> Result<()> {
+        // Asynchronous ranks count their own steps, so some save more often than others.
+        let may_join_save = self.coupling == Coupling::Asynchronous;
+        loop {
+            strategy.quiesce()?;
+            if self.control.agree_on_call(&self.bps, call, advice, may_join_save)? {
+                return Ok(());
+            }
+            self.join_save(strategy)?;
+        }
+    }
+
+    /// What this rank is about to say in the control tensor.
+    pub fn status(&mut self, activity: Activity) -> ControlStatus {
+        let splits = self.shares.summarize();
+        ControlStatus { rank: self.bps.rank(), activity, steps: self.steps, splits }
+    }
+
+    /// Exchanges the control tensor by itself.
+    pub fn exchange_control(&mut self, activity: Activity) -> Result<()> {
+        let status = self.status(activity);
+        let words = self.control.stage(status, &self.groups);
+        self.bps.push_pull(control::NAME, words, Op::Max).map(drop)
+    }
+
+    /// Ends the job if the ranks split the data differently. All ranks must call it, after the same
+    /// exchange of the control tensor.
+    pub fn check_shares(&mut self) -> Result<()> {
+        self.shares.compare(&self.bps, self.control.splits_may_differ())
+    }
+
+    /// Ends the job if ranks in lockstep have different counts of steps. They would come to the drift
+    /// check at different steps, and wait for each other.
+    pub fn check_steps(&self) -> Result<()> {
+        let (fewest, most) = self.control.steps().into_inner();
+        if fewest == most || self.steps_alone() {
+            return Ok(());
+        }
+        let message = format!(
+            "the ranks of {} have taken from {fewest} to {most} steps; call \
+             restore_optimizer_state on every rank, with the same state",
+            self.label
+        );
+        Err(self.bps.fail(ErrorKind::Mismatch, &message))
+    }
+
+    /// Takes the learning rates from the control tensor. The first time that they replace other rates
+    /// on a rank that `is_stepping`, it warns.
+    pub fn adopt_rates(&mut self, is_stepping: bool) {
+        for (at, group) in self.groups.iter_mut().enumerate() {
+            let adopted = self.control.rate(at);
+            if is_stepping && group.rate != adopted.rate && !self.control.has_warned_of_rates {
+                self.control.has_warned_of_rates = true;
+                warning!(
+                    "{}: rank {} set the learning rate {}, but all ranks use rank {}'s, which is \
+                     {}; base schedules on the trainer's count of steps",
+                    self.label,
+                    self.bps.rank(),
+                    group.rate,
+                    self.control.leader(),
+                    adopted.rate
+                );
+            }
+            group.take_rate(adopted);
+        }
+    }
+}

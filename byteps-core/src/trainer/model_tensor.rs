@@ -1,0 +1,182 @@
+//! One tensor of the user's model. Every access checks that the adapter hands over what it
+//! declared.
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::model::{Model, Parameter};
+use crate::log::Text;
+use crate::store_client::Rows;
+use crate::tensor::array::Array;
+use crate::tensor::values::{Layout, OwnedValues, Values};
+use crate::{Compression, Error, Result};
+
+/// What the trainer does with a tensor.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum TensorRole {
+    Trained { group: usize },
+    Frozen,
+    Buffer,
+}
+
+impl TensorRole {
+    pub fn is_trained(self) -> bool {
+        matches!(self, Self::Trained { .. })
+    }
+}
+
+/// One of the model's tensors.
+#[derive(Clone)]
+pub(super) struct ModelTensor {
+    /// The tensor's index in `Model::parameters`, which may differ between ranks.
+    pub index: usize,
+    pub parameter: Parameter,
+    pub role: TensorRole,
+    pub sparsity: Sparsity,
+    /// The compression of its gradient. Until the trainer starts, it is set only by
+    /// `compression_for`.
+    pub compression: Option<Compression>,
+}
+
+/// Which of a tensor's transfers carry only some rows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Sparsity {
+    Dense,
+    Gradient,
+    /// The gradient, and also the weights, of which only the rows that the user asks for are
+    /// fetched.
+    Weights,
+}
+
+impl ModelTensor {
+    pub fn name(&self) -> Text<'_> {
+        Text(self.parameter.name())
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        self.parameter.is_on_device()
+    }
+
+    /// Lends the bytes of a tensor on the host to `visit`, provided that they are what the model
+    /// declared.
+    pub fn visit_values<R>(
+        &self,
+        model: &mut impl Model,
+        visit: impl FnOnce(&mut [u8]) -> R,
+    ) -> Result<R> {
+        let mut result = None;
+        model.visit_values(self.index, |values| {
+            let checked = self.check("parameter", values.layout());
+            result = Some(checked.map(|()| visit(values.into_bytes())));
+        })?;
+        result.unwrap_or_else(|| {
+            Err(Error::input(format_args!("the model has no values for '{}'", self.name())))
+        })
+    }
+
+    /// Lends the bytes of the tensor's gradient to `visit`, if it has one on the host.
+    pub fn visit_gradient<M: Model, R>(
+        &self,
+        model: &M,
+        gradients: &M::Gradients,
+        visit: impl FnOnce(&[u8]) -> R,
+    ) -> Result<Option<R>> {
+        let mut result = None;
+        model.visit_gradient(gradients, self.index, |values| {
+            let checked = self.check("the gradient of", values.layout());
+            result = Some(checked.map(|()| visit(values.as_bytes())));
+        })?;
+        result.transpose()
+    }
+
+    /// The values of a tensor on a device, provided that they are what the model declared.
+    pub fn array<M: Model>(&self, model: &M) -> Result<M::Array> {
+        let array = model.array(self.index)?;
+        self.check("parameter", Layout::of(&array)).map(|()| array)
+    }
+
+    /// The gradient of a tensor on a device, if it has one.
+    pub fn gradient_array<M: Model>(
+        &self,
+        model: &M,
+        gradients: &M::Gradients,
+    ) -> Result<Option<M::Array>> {
+        let Some(array) = model.gradient_array(gradients, self.index)? else { return Ok(None) };
+        self.check("the gradient of", Layout::of(&array)).map(|()| Some(array))
+    }
+
+    /// Fails unless the tensor's values can be reached and are as declared.
+    pub fn check_values(&self, model: &mut impl Model) -> Result<()> {
+        if self.is_on_device() {
+            return self.array(model).map(drop);
+        }
+        self.visit_values(model, |_| ())
+    }
+
+    /// Returns whether the tensor has a gradient, and fails if that has the wrong layout.
+    pub fn check_gradient<M: Model>(&self, model: &M, gradients: &M::Gradients) -> Result<bool> {
+        if self.is_on_device() {
+            return Ok(self.gradient_array(model, gradients)?.is_some());
+        }
+        Ok(self.visit_gradient(model, gradients, |_| ())?.is_some())
+    }
+
+    /// Copies the tensor's values to the host.
+    pub fn read(&self, model: &mut impl Model) -> Result<OwnedValues> {
+        if self.is_on_device() {
+            return self.array(model)?.download(OwnedValues::new)?;
+        }
+        let dtype = self.parameter.dtype();
+        self.visit_values(model, |bytes| OwnedValues::new(Values::of_bytes(dtype, bytes)))?
+    }
+
+    /// Overwrites the tensor with `values`, which must have its type and length.
+    pub fn write(&self, model: &mut impl Model, values: Values<'_>) -> Result<()> {
+        if self.is_on_device() {
+            return model.set_array(self.index, &self.array(model)?.upload(values)?);
+        }
+        self.visit_values(model, |bytes| bytes.copy_from_slice(values.as_bytes()))
+    }
+
+    /// Overwrites some `rows` with `values`, which has those rows end to end.
+    pub fn write_rows(
+        &self,
+        model: &mut impl Model,
+        rows: &Rows,
+        values: &OwnedValues,
+    ) -> Result<()> {
+        let size = self.parameter.dtype().size();
+        let fill = |all: &mut [u8]| {
+            for (range, row) in rows.bytes(size).zip(values.bytes().chunks(self.row_len() * size)) {
+                all[range].copy_from_slice(row);
+            }
+        };
+        if !self.is_on_device() {
+            return self.visit_values(model, fill);
+        }
+        let mut all = self.read(model)?;
+        fill(all.bytes_mut());
+        self.write(model, all.as_values())
+    }
+
+    /// The number of elements in one row, which spans all but the first dimension.
+    pub fn row_len(&self) -> usize {
+        let rows = self.parameter.shape().first().map_or(1, |&rows| rows.max(1));
+        (self.parameter.layout().len / rows).max(1)
+    }
+
+    pub fn hash(&self, model: &mut impl Model) -> Result<u64> {
+        if self.is_on_device() {
+            return self.array(model)?.download(|values| xxh3_64(values.as_bytes()));
+        }
+        self.visit_values(model, |bytes| xxh3_64(bytes))
+    }
+
+    /// Fails unless `found` is the tensor's layout. `what` goes before its name in the message.
+    pub fn check(&self, what: &str, found: Layout) -> Result<()> {
+        let declared = self.parameter.layout();
+        if found == declared {
+            return Ok(());
+        }
+        Err(Error::input(format_args!("{what} '{}' has {found}, not {declared}", self.name())))
+    }
+}

@@ -1,0 +1,363 @@
+//! EASGD, EAMSGD and Downpour: each rank trains its own copy of the model, and every so many steps
+//! exchanges with the *centre*, a copy that the owners store.
+//!
+//! The owners only add. A rank reads the centre, works out its *move* once, pushes that, and subtracts
+//! that same move from itself. So an exchange never changes the centre plus the sum of the ranks,
+//! however exchanges overlap. All of it is in f32 for a model of 16 bits.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::{FetchedWeights, Strategy, StrategyRestore};
+use crate::compute::optim::Real;
+use crate::state::{Checkpoint, PREFIX, Scope, StateDict};
+use crate::store_client::{Aggregation, PendingRequest, StoredTensor};
+use crate::tensor::values::OwnedValues;
+use crate::trainer::control::Activity;
+use crate::trainer::elastic::Algorithm;
+use crate::trainer::trained_tensor::TrainedTensor;
+use crate::trainer::update::Apply;
+use crate::trainer::{Elastic, Model, Replica, Step};
+use crate::{DType, Op, Reduction, Result, Runtime};
+
+/// Each list but `lookaheads` is empty, or has one item for each trained tensor.
+pub(super) struct LocalSgd {
+    settings: Elastic,
+    /// For each group, the model is ahead of the weights by this times the optimizer's momentum. It is
+    /// 0 except for EAMSGD.
+    lookaheads: Vec<f64>,
+    centre: Vec<StoredTensor>,
+    /// The centre as this rank last saw it.
+    last_seen: Vec<OwnedValues>,
+    /// The pushes of this rank's last exchange, until they have been waited for.
+    pushes: Vec<PendingRequest>,
+    /// For Downpour, the weights after the last exchange.
+    anchors: Vec<OwnedValues>,
+}
+
+impl LocalSgd {
+    /// Makes the model's trained weights the centre. All ranks must call it.
+    pub fn start<M: Model>(
+        settings: Elastic,
+        lookaheads: Vec<f64>,
+        bps: &Runtime,
+        model: &mut M,
+        trained: &[TrainedTensor<M>],
+    ) -> Result<Self> {
+        let aggregation =
+            if settings.is_synchronous { Aggregation::Sum } else { Aggregation::Asynchronous };
+        let mut centre = Vec::new();
+        let mut loads = Vec::new();
+        for trained in trained {
+            let name = format!("centre.{}", trained.name());
+            let values = trained.tensor.read(model)?.widened(None)?;
+            let (stored, load) = StoredTensor::create_accumulator(bps, name, values, aggregation)?;
+            centre.push(stored);
+            loads.push(load);
+        }
+        let mut strategy = Self {
+            settings,
+            lookaheads,
+            centre,
+            last_seen: Vec::new(),
+            pushes: Vec::new(),
+            anchors: Vec::new(),
+        };
+        strategy
+            .start_from(loads.into_iter().map(|load| load.into_values()).collect::<Result<_>>()?)?;
+        Ok(strategy)
+    }
+
+    /// Notes that the centre and this rank's weights are both these `values`.
+    fn start_from(&mut self, values: Vec<OwnedValues>) -> Result<()> {
+        if self.is_downpour() {
+            self.anchors = OwnedValues::copy_all(&values)?;
+        }
+        self.last_seen = values;
+        Ok(())
+    }
+
+    fn is_downpour(&self) -> bool {
+        self.settings.algorithm == Algorithm::Downpour
+    }
+
+    /// Whether a push brings back the centre. Asynchronous EASGD pulls it before it pushes instead.
+    fn pushes_bring_centre(&self) -> bool {
+        self.settings.is_synchronous || self.is_downpour()
+    }
+
+    /// Starts to add `moves` to the centre. With `None`, this rank joins a synchronous round with no
+    /// move of its own.
+    fn push(&mut self, moves: Option<Vec<OwnedValues>>) -> Result<()> {
+        self.wait_for_pushes()?;
+        let (reduction, buffers) = match moves {
+            Some(moves) => (Reduction::from(Op::Sum), moves),
+            None => (Op::Sum.without_data(), OwnedValues::copy_all(&self.last_seen)?),
+        };
+        for (stored, buffer) in self.centre.iter().zip(buffers) {
+            let push = if self.pushes_bring_centre() {
+                stored.push_pull(buffer, reduction.into())
+            } else {
+                stored.push(buffer, reduction.into())
+            };
+            self.pushes.push(push?);
+        }
+        Ok(())
+    }
+
+    /// Waits until the centre has this rank's moves, and notes any values that have come back.
+    fn wait_for_pushes(&mut self) -> Result<()> {
+        let bring_centre = self.pushes_bring_centre();
+        for (last_seen, push) in self.last_seen.iter_mut().zip(self.pushes.drain(..)) {
+            let values = push.into_values()?;
+            if bring_centre {
+                *last_seen = values;
+            }
+        }
+        Ok(())
+    }
+
+    /// Brings `last_seen` up to date. Synchronous ranks have the centre from their last round.
+    fn refresh_centre(&mut self) -> Result<()> {
+        let mut pulls = Vec::new();
+        if !self.settings.is_synchronous {
+            pulls = self.centre.iter().map(StoredTensor::pull).collect::<Result<_>>()?;
+        }
+        self.wait_for_pushes()?;
+        for (last_seen, pull) in self.last_seen.iter_mut().zip(pulls) {
+            *last_seen = pull.into_values()?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether an exchange is due at this count of steps. If so, a synchronous rank first tells
+    /// the ranks that have run out of batches, which must join it.
+    fn begin_exchange<M: Model>(&self, replica: &mut Replica<M>) -> Result<bool> {
+        let is_due = replica.steps.is_multiple_of(self.settings.period);
+        if is_due && self.settings.is_synchronous {
+            replica.exchange_control(Activity::Stepping)?;
+            replica.check_shares()?;
+        }
+        Ok(is_due)
+    }
+
+    /// Makes a step of EASGD or EAMSGD. The move and the gradient are both taken at the weights from
+    /// before the step.
+    fn elastic_step<M: Model>(
+        &mut self,
+        replica: &mut Replica<M>,
+        apply: Apply<'_, M>,
+    ) -> Result<Step> {
+        if !self.begin_exchange(replica)? {
+            return replica.step_alone(apply);
+        }
+        self.refresh_centre()?;
+        let alpha = self.settings.alpha_among(replica.bps.size());
+        let mut moves = Vec::new();
+        for (trained, centre) in replica.trained.iter().zip(&self.last_seen) {
+            let mut moved = trained.wide_weights(&mut replica.model)?;
+            let lookahead = self.lookaheads[trained.group];
+            if lookahead > 0.0
+                && let Some(velocity) = trained.slot.part("momentum")?
+            {
+                let velocity = velocity.as_values().as_bytes();
+                combine(&mut moved, velocity, |ahead, velocity| ahead - lookahead * velocity);
+            }
+            combine(&mut moved, centre.bytes(), |weight, centre| alpha * (weight - centre));
+            moves.push(moved);
+        }
+        self.push(Some(OwnedValues::copy_all(&moves)?))?;
+
+        let step = replica.step_alone(apply)?;
+        for (trained, moved) in replica.trained.iter_mut().zip(moves) {
+            let mut weights = trained.wide_weights(&mut replica.model)?;
+            combine(&mut weights, moved.bytes(), |weight, moved| weight - moved);
+            trained.set_wide_weights(&mut replica.model, weights)?;
+        }
+        Ok(step)
+    }
+
+    /// Adds to the centre all that this rank has moved since its last exchange, and makes the result
+    /// this rank's weights.
+    fn downpour_exchange<M: Model>(&mut self, replica: &mut Replica<M>) -> Result<()> {
+        let mut moves = Vec::new();
+        for (trained, anchor) in replica.trained.iter().zip(&self.anchors) {
+            let mut moved = trained.wide_weights(&mut replica.model)?;
+            combine(&mut moved, anchor.bytes(), |weight, anchor| weight - anchor);
+            moves.push(moved);
+        }
+        self.push(Some(moves))?;
+        self.wait_for_pushes()?;
+        self.anchors = OwnedValues::copy_all(&self.last_seen)?;
+        for (trained, centre) in replica.trained.iter_mut().zip(&self.last_seen) {
+            trained.set_wide_weights(&mut replica.model, centre.copy()?)?;
+        }
+        Ok(())
+    }
+
+    /// Gives synchronous ranks that have all run out of batches the same count of steps. Batches that
+    /// are still accumulating may bring an exchange, so if any rank has some, all take one more step.
+    fn align_steps<M: Model>(
+        &mut self,
+        replica: &mut Replica<M>,
+        apply: Apply<'_, M>,
+    ) -> Result<()> {
+        replica.steps = *replica.control.steps().end() as u64;
+        let mut batches = replica.accumulated.batches as i64;
+        replica.bps.push_pull("batches left", &mut batches, Op::Max)?;
+        if batches > 0 {
+            self.step(replica, apply)?;
+        }
+        Ok(())
+    }
+}
+
+impl<M: Model> Strategy<M> for LocalSgd {
+    fn step(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<Step> {
+        if !self.is_downpour() {
+            return self.elastic_step(replica, apply);
+        }
+        let step = replica.step_alone(apply)?;
+        // The next gradient is to be taken at the centre, so the exchange cannot wait for the next step.
+        if self.begin_exchange(replica)? {
+            self.downpour_exchange(replica)?;
+        }
+        Ok(step)
+    }
+
+    fn join_step(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
+        if !self.settings.is_synchronous {
+            return Ok(());
+        }
+        replica.check_shares()?;
+        match replica.control.activity() {
+            Activity::Stepping => self.push(None),
+            _ => self.align_steps(replica, apply),
+        }
+    }
+
+    fn finish_epoch(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
+        if self.settings.is_synchronous {
+            return replica.join_until_all_finish(self, apply);
+        }
+        if replica.accumulated.batches > 0 {
+            self.step(replica, apply)?;
+        }
+        Ok(())
+    }
+
+    fn finish_training(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
+        // Downpour's centre lacks each rank's steps since its last exchange. An asynchronous rank adds
+        // them before it waits for the others, and synchronous ranks add them together afterwards.
+        self.finish_epoch(replica, apply)?;
+        if self.is_downpour() {
+            self.downpour_exchange(replica)?;
+        }
+        if !self.settings.is_synchronous {
+            replica.join_until_all_finish(self, apply)?;
+        }
+        let weights = self.fetch_weights(replica)?;
+        if self.is_downpour() {
+            self.anchors = OwnedValues::copy_all(&self.last_seen)?;
+        }
+        replica.adopt_trained_model(weights)
+    }
+
+    fn quiesce(&mut self) -> Result<()> {
+        self.wait_for_pushes()
+    }
+
+    fn fetch_weights(&mut self, _: &Replica<M>) -> Result<FetchedWeights> {
+        self.refresh_centre()?;
+        Ok(OwnedValues::copy_all(&self.last_seen)?.into_iter().enumerate().collect())
+    }
+
+    fn save(&self, replica: &mut Replica<M>, dict: &mut StateDict<'_>) -> Result<()> {
+        replica.save_tensors(dict, Scope::PerRank)?;
+        replica.save_optimizer_states(dict, Scope::PerRank)?;
+        for (trained, anchor) in replica.trained.iter().zip(&self.anchors) {
+            dict.insert(Scope::PerRank, anchor_name(trained.name()), anchor.copy()?);
+        }
+        // The file's model is rank 0's, with the centre in place of its trained weights.
+        replica.save_tensors(dict, Scope::Replicated)?;
+        for (trained, stored) in replica.trained.iter().zip(&self.centre) {
+            let parameter = &trained.tensor.parameter;
+            let wide = stored.pull_together()?.into_values()?;
+            if parameter.dtype().is_narrow() {
+                dict.insert(Scope::Replicated, centre_name(parameter.name()), wide.copy()?);
+            }
+            let values = wide.converted(parameter.dtype())?;
+            dict.insert_shaped(Scope::Replicated, parameter.name(), parameter.shape(), values);
+        }
+        Ok(())
+    }
+
+    fn load(
+        &mut self,
+        replica: &Replica<M>,
+        checkpoint: &mut Checkpoint,
+        mut values: Vec<OwnedValues>,
+    ) -> Result<StrategyRestore<'_, M>> {
+        let mut centre = Vec::new();
+        for (trained, saved) in replica.trained.iter().zip(replica.only_trained(&values)) {
+            centre.push(if saved.layout().dtype.is_narrow() {
+                let name = centre_name(trained.name());
+                checkpoint.take_flat(Scope::Replicated, &name, saved.layout().widened())?
+            } else {
+                saved.copy()?
+            });
+        }
+        let has_own_state = checkpoint.info.workers == replica.bps.size();
+        let mut anchors = Vec::new();
+        let states = if has_own_state {
+            values = replica.take_tensors(checkpoint, Scope::PerRank)?;
+            let states = replica.take_optimizer_states(checkpoint, Scope::PerRank)?;
+            for (trained, old) in replica.trained.iter().zip(&self.anchors) {
+                let name = anchor_name(trained.name());
+                anchors.push(checkpoint.take_flat(Scope::PerRank, &name, old.layout())?);
+            }
+            states
+        } else {
+            replica.fresh_optimizer_states()?
+        };
+        let apply = move |replica: &mut Replica<M>| {
+            replica.restore_tensors(&values)?;
+            replica.restore_optimizer_states(states)?;
+            for (stored, values) in self.centre.iter_mut().zip(&centre) {
+                stored.restore(values.copy()?, Vec::new())?;
+            }
+            self.start_from(centre)?;
+            if has_own_state {
+                self.anchors = anchors;
+            }
+            Ok(())
+        };
+        let restart_note =
+            (!has_own_state).then_some(" from the centre, with a fresh optimizer, and");
+        Ok(StrategyRestore { apply: Box::new(apply), restart_note })
+    }
+
+    fn checkpoint_kind(&self) -> String {
+        format!("trainer with {}", self.settings.name())
+    }
+}
+
+/// The name in a checkpoint of the f32 centre of a 16-bit parameter.
+fn centre_name(parameter: &str) -> String {
+    format!("{PREFIX}centre/{parameter}")
+}
+
+fn anchor_name(parameter: &str) -> String {
+    format!("{PREFIX}anchor/{parameter}")
+}
+
+/// Replaces each element of `own` by `formula` of it and that of `other`. Both are f32 or f64.
+fn combine(own: &mut OwnedValues, other: &[u8], formula: impl Fn(f64, f64) -> f64) {
+    fn combine<R: Real>(own: &mut [u8], other: &[u8], formula: impl Fn(f64, f64) -> f64) {
+        let pairs = cast_slice_mut::<_, R>(own).iter_mut().zip(cast_slice::<_, R>(other));
+        pairs.for_each(|(own, &other)| *own = R::of(formula((*own).into(), other.into())));
+    }
+    match own.layout().dtype {
+        DType::F64 => combine::<f64>(own.bytes_mut(), other, formula),
+        _ => combine::<f32>(own.bytes_mut(), other, formula),
+    }
+}

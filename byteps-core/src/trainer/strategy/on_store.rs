@@ -1,0 +1,276 @@
+//! Training with a parameter server: gradients go to the owners, which run the optimizer, and the new
+//! weights come back.
+
+use super::{FetchedWeights, Strategy, StrategyRestore};
+use crate::compute::optim::Rates;
+use crate::state::{Checkpoint, Scope, StateDict};
+use crate::store_client::{Aggregation, Rows, StalenessClock, StoredTensor};
+use crate::tensor::values::OwnedValues;
+use crate::trainer::control::Activity;
+use crate::trainer::groups::ParameterGroup;
+use crate::trainer::model_tensor::Sparsity;
+use crate::trainer::trained_tensor::{StepCounts, TrainedTensor};
+use crate::trainer::update::Apply;
+use crate::trainer::{Model, Replica, Step};
+use crate::{KVStore, Op, Result, Runtime, Tensor, Values};
+
+pub(super) struct OnStore {
+    /// The stored weights of each trained tensor.
+    weights: Vec<StoredTensor>,
+    aggregation: Aggregation,
+    /// Counts this rank's steps, if the store has a bound on staleness.
+    clock: Option<StalenessClock>,
+}
+
+/// What this rank's gradients stand for in an update of the store.
+struct PushShare<'a> {
+    /// The weight of this rank's gradients, and the sum of the weights in the update.
+    weight: f64,
+    total_weight: f64,
+    /// For each trained tensor, 1 if the update has a gradient for it from any rank.
+    present: &'a [u8],
+}
+
+impl OnStore {
+    /// Gives the owners the model's trained weights. All ranks must call it.
+    pub fn start<M: Model>(
+        store: &KVStore,
+        sums: bool,
+        bps: &Runtime,
+        model: &mut M,
+        trained: &[TrainedTensor<M>],
+        groups: &[ParameterGroup],
+    ) -> Result<Self> {
+        let synchronous = if sums { Aggregation::Sum } else { Aggregation::Average };
+        let aggregation = if store.is_async() { Aggregation::Asynchronous } else { synchronous };
+        let mut weights = Vec::new();
+        let mut loads = Vec::new();
+        for TrainedTensor { tensor, group, .. } in trained {
+            let name = format!("weight.{}", tensor.parameter.name());
+            let optimizer = groups[*group].optimizer.as_ref();
+            let (stored, load) =
+                StoredTensor::create(bps, name, tensor.read(model)?, optimizer, aggregation)?;
+            weights.push(stored.with_compression(tensor.compression.unwrap_or_default()));
+            loads.push(load);
+        }
+        loads.iter().try_for_each(|load| load.wait().map(drop))?;
+        let clock = store.clocks().map(|clocks| clocks.add(bps, "steps".into())).transpose()?;
+        Ok(Self { weights, aggregation, clock })
+    }
+
+    fn is_async(&self) -> bool {
+        self.aggregation == Aggregation::Asynchronous
+    }
+
+    /// Makes a step on an asynchronous store, with this rank's gradients alone.
+    fn step_async<M: Model>(&mut self, replica: &mut Replica<M>) -> Result<Step> {
+        replica.step_alone(&mut |replica, gradient_scale| {
+            if let Some(clock) = &self.clock {
+                clock.advance()?.wait()?;
+            }
+            let share =
+                PushShare { weight: 1.0, total_weight: 1.0, present: &own_present(replica) };
+            self.push_and_pull(replica, share, gradient_scale)
+        })
+    }
+
+    /// Makes a step on a synchronous store. An update that the owners have made cannot be taken back,
+    /// so the ranks first agree on the rates, and on whether to step at all. A rank that has run out of
+    /// batches calls it too, with `is_stepping` false.
+    fn step_sync<M: Model>(&mut self, replica: &mut Replica<M>, is_stepping: bool) -> Result<Step> {
+        let samples = replica.pack_own_gradients()?;
+        let mut counts = StepCounts { samples, ..StepCounts::default() };
+        let sums = replica.unpack_squares()?;
+        for (trained, sum) in replica.trained.iter().filter(|one| one.has_gradient).zip(sums) {
+            counts.add_gradient(sum, trained.squares_safe(replica.bps.size()));
+        }
+        let mut present = own_present(replica);
+        let status = is_stepping.then(|| replica.status(Activity::Stepping));
+        let mut batch = replica.bps.batch();
+        if let Some(status) = status {
+            replica.control.add_to(&mut batch, status, &replica.groups)?;
+        }
+        batch.push_pull("present", &mut present, Op::Max)?;
+        counts.add_to(&mut batch)?;
+        replica.buffers.add_to(&mut batch, &mut replica.model)?;
+        batch.run()?;
+        replica.check_steps()?;
+        replica.check_shares()?;
+        replica.adopt_rates(is_stepping);
+
+        if counts.samples == 0.0 {
+            replica.buffers.adopt(&mut replica.model)?;
+            return Ok(Step::Empty);
+        }
+        if counts.unsafe_gradients > 0.0 {
+            replica.steps += 1;
+            return replica.skip("some rank's gradient, or the sum that it would make,");
+        }
+        if counts.gradients == 0.0 {
+            replica.warn_of_no_gradients();
+        }
+        let share = PushShare { weight: samples, total_weight: counts.samples, present: &present };
+        self.push_and_pull(replica, share, 1.0)?;
+        replica.steps += 1;
+        for (trained, present) in replica.trained.iter_mut().zip(present) {
+            trained.has_had_gradient |= present != 0;
+        }
+        replica.note_applied_step();
+        replica.buffers.adopt(&mut replica.model)?;
+        Ok(Step::Stored { samples: counts.samples as usize })
+    }
+
+    /// Pushes the packed gradients, and gives the model the new weights once all have arrived.
+    fn push_and_pull<M: Model>(
+        &mut self,
+        replica: &mut Replica<M>,
+        share: PushShare<'_>,
+        gradient_scale: f64,
+    ) -> Result<()> {
+        let sums = self.aggregation == Aggregation::Sum;
+        let row_scale = if sums { 1.0 } else { share.weight / share.total_weight };
+        let mut row_pushes = Vec::new();
+        let mut pulls = Vec::new();
+        let mut batch = replica.bps.batch();
+        for (at, trained) in replica.trained.iter_mut().enumerate() {
+            let stored = &mut self.weights[at];
+            let learning_rate = replica.groups[trained.group].rate;
+            stored.set_rates(Rates { learning_rate, gradient_scale });
+            if trained.tensor.sparsity == Sparsity::Dense {
+                // The new weights replace the gradient in the slot.
+                if stored.is_async() && !trained.has_gradient {
+                    stored.pull_in(&mut batch, trained.priority, trained.slot.memory())?;
+                } else {
+                    let options = trained.reduction(share.weight, trained.has_gradient).into();
+                    stored.push_pull_in(&mut batch, options, None, trained.slot.memory())?;
+                }
+                continue;
+            }
+            if share.present[at] != 0 {
+                let gradient =
+                    trained.has_gradient.then(|| trained.slot.read(row_scale)).transpose()?;
+                let empty = Values::of_bytes(stored.layout.dtype, &[]);
+                let gradient = gradient.as_ref().map_or(empty, |gradient| gradient.as_values());
+                let (rows, values) = Rows::non_zero(gradient, trained.tensor.row_len())?;
+                let rows = stored.prepare_rows(&rows, &values)?;
+                row_pushes.push(stored.push_rows(rows, trained.priority)?);
+            }
+            if trained.tensor.sparsity == Sparsity::Gradient {
+                let pull = if stored.is_async() { stored.pull() } else { stored.pull_together() };
+                pulls.push((at, pull?));
+            }
+        }
+        let outcomes = batch.run()?;
+        row_pushes.iter().try_for_each(|push| push.wait().map(drop))?;
+        let pulled = pulls.into_iter().map(|(at, pull)| Ok((at, pull.into_values()?)));
+        let pulled = pulled.collect::<Result<Vec<_>>>()?;
+
+        let Replica { trained, model, .. } = replica;
+        // If the model cannot be reached, find out before any of it has changed.
+        trained.iter().try_for_each(|trained| trained.tensor.check_values(model))?;
+        for (at, values) in pulled {
+            trained[at].tensor.write(model, values.as_values())?;
+        }
+        let dense = trained.iter_mut().filter(|trained| trained.tensor.sparsity == Sparsity::Dense);
+        for (trained, outcome) in dense.zip(outcomes) {
+            if outcome.contributors() > 0 {
+                trained.slot.install(&trained.tensor, model)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// For each trained tensor, 1 if this rank has a gradient for it.
+fn own_present<M: Model>(replica: &Replica<M>) -> Vec<u8> {
+    replica.trained.iter().map(|trained| trained.has_gradient.into()).collect()
+}
+
+/// A trainer on a store always has built-in optimizers, which the owners run, so `apply` goes unused.
+impl<M: Model> Strategy<M> for OnStore {
+    fn step(&mut self, replica: &mut Replica<M>, _: Apply<'_, M>) -> Result<Step> {
+        if self.is_async() { self.step_async(replica) } else { self.step_sync(replica, true) }
+    }
+
+    fn join_step(&mut self, replica: &mut Replica<M>, _: Apply<'_, M>) -> Result<()> {
+        if !self.is_async() {
+            self.step_sync(replica, false)?;
+        }
+        Ok(())
+    }
+
+    fn finish_epoch(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
+        if !self.is_async() {
+            return replica.join_until_all_finish(self, apply);
+        }
+        if replica.accumulated.batches > 0 {
+            self.step_async(replica)?;
+        }
+        self.clock.as_ref().map_or(Ok(()), StalenessClock::pause)
+    }
+
+    fn finish_training(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
+        if self.is_async() && replica.accumulated.batches > 0 {
+            self.step_async(replica)?;
+        }
+        replica.join_until_all_finish(self, apply)?;
+        let weights = self.fetch_weights(replica)?;
+        replica.adopt_trained_model(weights)
+    }
+
+    fn quiesce(&mut self) -> Result<()> {
+        self.clock.as_ref().map_or(Ok(()), StalenessClock::restart_all)
+    }
+
+    fn fetch_weights(&mut self, replica: &Replica<M>) -> Result<FetchedWeights> {
+        let mut pulls = Vec::new();
+        for (at, trained) in replica.trained.iter().enumerate() {
+            if self.is_async() || trained.tensor.sparsity == Sparsity::Weights {
+                pulls.push((at, self.weights[at].pull()?));
+            }
+        }
+        pulls.into_iter().map(|(at, pull)| Ok((at, pull.into_values()?))).collect()
+    }
+
+    fn save(&self, replica: &mut Replica<M>, dict: &mut StateDict<'_>) -> Result<()> {
+        // The store's weights then replace the model's, which may lag behind them.
+        replica.save_tensors(dict, Scope::Replicated)?;
+        for (trained, stored) in replica.trained.iter().zip(&self.weights) {
+            let name = trained.name();
+            let values = stored.pull_together()?.into_values()?;
+            dict.insert_shaped(Scope::Replicated, name, trained.tensor.parameter.shape(), values);
+            for (part, values) in stored.read_optimizer_state()? {
+                dict.insert_optimizer_part(Scope::Replicated, name, part, values);
+            }
+            if let Some(residuals) = stored.residuals() {
+                dict.insert_residuals(name, &residuals)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn load(
+        &mut self,
+        replica: &Replica<M>,
+        checkpoint: &mut Checkpoint,
+        values: Vec<OwnedValues>,
+    ) -> Result<StrategyRestore<'_, M>> {
+        let states = replica.take_optimizer_states(checkpoint, Scope::Replicated)?;
+        let residuals = self.weights.iter().map(StoredTensor::residuals);
+        let snapshots = replica.take_residuals(checkpoint, residuals)?;
+        let apply = move |replica: &mut Replica<M>| {
+            replica.restore_tensors(&values)?;
+            let weights = replica.only_trained(values);
+            for ((stored, weights), state) in self.weights.iter_mut().zip(weights).zip(states) {
+                stored.restore(weights, state)?;
+            }
+            let residuals = self.weights.iter().filter_map(StoredTensor::residuals);
+            residuals.zip(snapshots).try_for_each(|(own, snapshot)| own.restore(snapshot))
+        };
+        Ok(StrategyRestore { apply: Box::new(apply), restart_note: None })
+    }
+
+    fn stored_weights(&self) -> Option<&[StoredTensor]> {
+        Some(&self.weights)
+    }
+}

@@ -1,0 +1,179 @@
+//! Chooses a strategy from a trainer's settings, and refuses settings that do not go together.
+
+use super::Strategy;
+use super::local_sgd::LocalSgd;
+use super::on_store::OnStore;
+use super::replicated::Replicated;
+use crate::kvstore::{KVStore, StoreType};
+use crate::log::warning;
+use crate::trainer::groups::ParameterGroup;
+use crate::trainer::replica::Coupling;
+use crate::trainer::trained_tensor::TrainedTensor;
+use crate::trainer::{Elastic, Model, ROOT};
+use crate::{Error, Result, Runtime};
+
+/// The builder's settings that choose a strategy, or that only a strategy uses.
+#[derive(Default)]
+pub(in crate::trainer) struct StrategyOptions {
+    pub store: Option<KVStore>,
+    pub update_on_kvstore: Option<bool>,
+    pub elastic: Option<Elastic>,
+    /// Whether the ranks' gradients are summed, and not averaged.
+    pub sums: bool,
+    pub is_layer_by_layer: bool,
+    pub drift_check_interval: u64,
+}
+
+/// The other features that the trainer uses, which not every strategy offers.
+pub(in crate::trainer) struct Requirements {
+    pub ranks: usize,
+    pub has_sparse: bool,
+    pub is_external: bool,
+    pub clips: bool,
+    pub compresses: bool,
+}
+
+/// A strategy that has been chosen, and not yet started.
+pub(in crate::trainer) enum StrategyKind {
+    Replicated,
+    OnStore(KVStore),
+    /// `lookaheads` has one number for each group; see [`Elastic::adapt`].
+    LocalSgd {
+        settings: Elastic,
+        lookaheads: Vec<f64>,
+    },
+}
+
+impl StrategyKind {
+    /// Whether the owners run the optimizer, so that the ranks need no state for it.
+    pub fn updates_on_store(&self) -> bool {
+        matches!(self, Self::OnStore(_))
+    }
+
+    pub fn coupling(&self) -> Coupling {
+        match self {
+            Self::OnStore(store) if store.is_async() => Coupling::Asynchronous,
+            Self::Replicated | Self::OnStore(_) => Coupling::Lockstep,
+            Self::LocalSgd { settings, .. } if settings.is_synchronous => Coupling::Periodic,
+            Self::LocalSgd { .. } => Coupling::Asynchronous,
+        }
+    }
+
+    /// Starts the strategy, which gives the owners whatever they are to store. All ranks must call
+    /// it, once the model has rank 0's values.
+    pub fn start<M: Model>(
+        self,
+        options: &StrategyOptions,
+        bps: &Runtime,
+        model: &mut M,
+        trained: &[TrainedTensor<M>],
+        groups: &[ParameterGroup],
+    ) -> Result<Box<dyn Strategy<M>>> {
+        Ok(match self {
+            Self::Replicated => Box::new(Replicated::new(options)),
+            Self::OnStore(store) => {
+                Box::new(OnStore::start(&store, options.sums, bps, model, trained, groups)?)
+            }
+            Self::LocalSgd { settings, lookaheads } => {
+                Box::new(LocalSgd::start(settings, lookaheads, bps, model, trained)?)
+            }
+        })
+    }
+}
+
+impl StrategyOptions {
+    /// Chooses the strategy. For EAMSGD it also replaces the optimizers of the `groups`.
+    pub fn choose(
+        &self,
+        bps: &Runtime,
+        needs: &Requirements,
+        groups: &mut [ParameterGroup],
+    ) -> Result<StrategyKind> {
+        if let Some(elastic) = &self.elastic {
+            self.check_local_sgd(elastic, needs)?;
+            if let Some(warning) = elastic.check(bps.size())?.filter(|_| bps.rank() == ROOT) {
+                warning!("{warning}");
+            }
+            let lookaheads = groups.iter_mut().map(|group| elastic.adapt(&mut group.optimizer));
+            let lookaheads = lookaheads.collect::<Result<_>>()?;
+            return Ok(StrategyKind::LocalSgd { settings: elastic.clone(), lookaheads });
+        }
+        match &self.store {
+            Some(store) if self.updates_on_store(store.store_type(), needs)? => {
+                Ok(StrategyKind::OnStore(store.clone()))
+            }
+            None if self.update_on_kvstore == Some(true) => {
+                Err(Error::input("update_on_kvstore is true, but the trainer was given no kvstore"))
+            }
+            None if needs.has_sparse => Err(Error::input("sparse parameters need a kvstore")),
+            _ => Ok(StrategyKind::Replicated),
+        }
+    }
+
+    fn check_local_sgd(&self, elastic: &Elastic, needs: &Requirements) -> Result<()> {
+        let conflicts = [
+            (self.store.is_some() || self.update_on_kvstore == Some(true), "a kvstore"),
+            (self.sums, "sum_over_workers"),
+            (needs.has_sparse, "sparse parameters"),
+            (self.is_layer_by_layer, "layer_by_layer"),
+            (needs.compresses, "compression"),
+        ];
+        let Some((_, what)) = conflicts.iter().find(|(is_used, _)| *is_used) else { return Ok(()) };
+        let name = elastic.name();
+        Err(Error::input(format_args!("{name} sends no gradients, so it cannot go with {what}")))
+    }
+
+    /// Decides whether a store of this type makes the updates, or every rank does.
+    fn updates_on_store(&self, store_type: StoreType, needs: &Requirements) -> Result<bool> {
+        let refuse = |why: &str| Err(Error::input(why));
+        if !store_type.is_distributed() && needs.ranks > 1 {
+            return refuse(&format!(
+                "a {store_type} store would keep this job's {} ranks from ever exchanging; use dist_sync",
+                needs.ranks
+            ));
+        }
+        let is_async = store_type == StoreType::DistAsync;
+        if !self.update_on_kvstore.unwrap_or(store_type.is_distributed() || needs.has_sparse) {
+            return match (is_async, needs.has_sparse) {
+                (true, _) => refuse(
+                    "update_on_kvstore is false, but a dist_async store never sums the ranks' \
+                     gradients, so only the store can update",
+                ),
+                (_, true) => refuse(
+                    "update_on_kvstore is false, but only the store can update sparse parameters, \
+                     since no rank gets the others' rows",
+                ),
+                _ => Ok(false),
+            };
+        }
+        let conflicts = [
+            (needs.is_external, "build_external"),
+            (self.is_layer_by_layer, "layer_by_layer"),
+            (needs.clips && !is_async, "clip_norm"),
+        ];
+        let Some((_, what)) = conflicts.iter().find(|(is_used, _)| *is_used) else {
+            return Ok(true);
+        };
+        let way_out = if is_async || needs.has_sparse {
+            "leave it out"
+        } else {
+            "set update_on_kvstore(false)"
+        };
+        refuse(&format!(
+            "{what} needs the ranks to make the updates, but the store makes them; {way_out}"
+        ))
+    }
+
+    /// The settings that must be equal on all ranks, by name.
+    pub fn describe(&self, kind: &StrategyKind) -> [(&'static str, String); 6] {
+        let store = self.store.as_ref().map(|store| store.options().to_string());
+        [
+            ("kvstore", store.unwrap_or("none".into())),
+            ("update_on_kvstore", kind.updates_on_store().to_string()),
+            ("sum_over_workers", self.sums.to_string()),
+            ("elastic", self.elastic.as_ref().map_or("off".into(), Elastic::describe)),
+            ("drift_check_interval", self.drift_check_interval.to_string()),
+            ("layer_by_layer", self.is_layer_by_layer.to_string()),
+        ]
+    }
+}

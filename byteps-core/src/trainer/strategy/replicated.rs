@@ -1,0 +1,196 @@
+//! Synchronous data parallelism: the gradients are all-reduced, and every rank makes the same update.
+//!
+//! A gradient travels either in the step's batch, which borrows it, or in a background all-reduce of
+//! its own, which can start before the step and end after it. The ranks need not choose alike.
+
+use super::{FetchedWeights, Strategy, StrategyOptions, StrategyRestore};
+use crate::compute::codec::StepSize;
+use crate::compute::optim::Rates;
+use crate::state::{Checkpoint, Scope, StateDict};
+use crate::tensor::values::OwnedValues;
+use crate::trainer::control::Activity;
+use crate::trainer::trained_tensor::StepCounts;
+use crate::trainer::update::Apply;
+use crate::trainer::{Model, Replica, Step, agreement};
+use crate::{Outcome, Result};
+
+pub(super) struct Replicated {
+    /// The ranks compare their parameters after every so many steps, or never if it is 0.
+    drift_check_interval: u64,
+    /// The counts of the coming step. `None` unless the trainer goes layer by layer.
+    counts: Option<StepCounts>,
+}
+
+impl Replicated {
+    pub fn new(options: &StrategyOptions) -> Self {
+        Self {
+            drift_check_interval: options.drift_check_interval,
+            counts: options.is_layer_by_layer.then(StepCounts::default),
+        }
+    }
+
+    /// Exchanges the gradients, and then makes, defers or skips the update. A rank that has run out of
+    /// batches calls it too, with `is_stepping` false.
+    fn exchange_and_update<M: Model>(
+        &mut self,
+        replica: &mut Replica<M>,
+        is_stepping: bool,
+        apply: Apply<'_, M>,
+    ) -> Result<Step> {
+        let batched = self.exchange(replica, is_stepping)?;
+        let checks_drift = (replica.steps + 1).is_multiple_of(self.drift_check_interval);
+        if let Some(counts) = self.counts.as_mut().map(std::mem::take)
+            && counts.is_sure_to_apply()
+            && is_stepping
+            && !checks_drift
+        {
+            replica.adopt_rates(is_stepping);
+            return replica.defer_updates(counts.samples);
+        }
+        let samples = collect_all(replica, batched)?;
+        replica.adopt_rates(is_stepping);
+        let step = replica.apply_or_skip(samples, apply)?;
+        if checks_drift && step != Step::Empty {
+            self.check_drift(replica)?;
+        }
+        Ok(step)
+    }
+
+    /// Sends the buffers and every gradient that has not been sent early, and waits for all but the
+    /// background all-reduces. Returns the outcomes of the batch, with the gradients' first.
+    fn exchange<M: Model>(
+        &mut self,
+        replica: &mut Replica<M>,
+        is_stepping: bool,
+    ) -> Result<Vec<Outcome>> {
+        let samples = std::mem::take(&mut replica.accumulated).samples;
+        if !is_stepping {
+            // The control tensor has been exchanged already, and has the rates of the ranks that step.
+            replica.adopt_rates(is_stepping);
+        }
+        (0..replica.trained.len()).for_each(|at| set_step_size(replica, at));
+        let status = is_stepping.then(|| replica.status(Activity::Stepping));
+        let mut batch = replica.bps.batch();
+        if let Some(status) = status {
+            replica.control.add_to(&mut batch, status, &replica.groups)?;
+        }
+        let unsent = replica.trained.iter_mut().filter(|trained| !trained.is_in_flight);
+        if let Some(counts) = &mut self.counts {
+            for trained in unsent {
+                trained.send(&replica.bps, samples, Some(counts))?;
+            }
+            counts.samples = samples;
+            counts.add_to(&mut batch)?;
+        } else {
+            for trained in unsent {
+                trained.add_to(&mut batch, samples)?;
+            }
+        }
+        replica.buffers.add_to(&mut batch, &mut replica.model)?;
+        let mut outcomes = batch.run()?;
+        if is_stepping {
+            outcomes.remove(0);
+        }
+        replica.check_steps()?;
+        replica.check_shares()?;
+        Ok(outcomes)
+    }
+
+    /// Ends the job if the ranks' trained parameters differ. All ranks must call it.
+    fn check_drift<M: Model>(&self, replica: &mut Replica<M>) -> Result<()> {
+        let Replica { bps, label, steps, model, tensors, .. } = replica;
+        if self.drift_check_interval == 0 || bps.size() == 1 {
+            return Ok(());
+        }
+        agreement::check_drift(bps, label, *steps, model, tensors)
+    }
+}
+
+/// Tells a tensor's compression the size of the coming step. With clipping or the user's own
+/// optimizer, only the learning rate is known.
+fn set_step_size<M: Model>(replica: &mut Replica<M>, at: usize) {
+    let trained = &mut replica.trained[at];
+    let group = &replica.groups[trained.group];
+    let rates = Rates { learning_rate: group.rate, gradient_scale: 1.0 };
+    trained.set_step_size(match &group.optimizer {
+        Some(optimizer) if replica.norm_max.is_none() => optimizer.step_size(rates),
+        _ => StepSize::of_rate(group.rate),
+    });
+}
+
+/// Waits for the background all-reduces, and notes which tensors have a gradient. `batched` has the
+/// outcomes of the other gradients. Returns the samples of all ranks.
+fn collect_all<M: Model>(replica: &mut Replica<M>, batched: Vec<Outcome>) -> Result<f64> {
+    let mut batched = batched.into_iter();
+    let mut samples = 0.0;
+    for trained in &mut replica.trained {
+        let outcome = trained.collect()?.or_else(|| batched.next());
+        let outcome = outcome.expect("a gradient travels in the background or in the batch");
+        trained.has_gradient = outcome.contributors() > 0;
+        samples = outcome.weight();
+    }
+    Ok(samples)
+}
+
+impl<M: Model> Strategy<M> for Replicated {
+    fn step(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<Step> {
+        self.exchange_and_update(replica, true, apply)
+    }
+
+    fn join_step(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
+        self.exchange_and_update(replica, false, apply).map(drop)
+    }
+
+    fn finish_epoch(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
+        replica.join_until_all_finish(self, apply)?;
+        self.check_drift(replica)
+    }
+
+    fn finish_training(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
+        replica.join_until_all_finish(self, apply)?;
+        replica.adopt_trained_model(Vec::new())
+    }
+
+    fn quiesce(&mut self) -> Result<()> {
+        // This rank has started every all-reduce of its last step, so no other waits for it.
+        Ok(())
+    }
+
+    fn fetch_weights(&mut self, _: &Replica<M>) -> Result<FetchedWeights> {
+        Ok(Vec::new())
+    }
+
+    fn save(&self, replica: &mut Replica<M>, dict: &mut StateDict<'_>) -> Result<()> {
+        replica.save_tensors(dict, Scope::Replicated)?;
+        replica.save_optimizer_states(dict, Scope::Replicated)?;
+        for trained in &replica.trained {
+            if let Some(residuals) = trained.residuals(&replica.bps) {
+                dict.insert_residuals(trained.name(), &residuals)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn load(
+        &mut self,
+        replica: &Replica<M>,
+        checkpoint: &mut Checkpoint,
+        values: Vec<OwnedValues>,
+    ) -> Result<StrategyRestore<'_, M>> {
+        let states = replica.take_optimizer_states(checkpoint, Scope::Replicated)?;
+        let residuals = replica.trained.iter().map(|trained| trained.residuals(&replica.bps));
+        let snapshots = replica.take_residuals(checkpoint, residuals)?;
+        let apply = move |replica: &mut Replica<M>| {
+            replica.restore_tensors(&values)?;
+            replica.restore_optimizer_states(states)?;
+            let residuals = replica.trained.iter().filter_map(|one| one.residuals(&replica.bps));
+            residuals.zip(snapshots).try_for_each(|(own, snapshot)| own.restore(snapshot))
+        };
+        Ok(StrategyRestore { apply: Box::new(apply), restart_note: None })
+    }
+
+    fn send_early(&mut self, replica: &mut Replica<M>, at: usize, samples: f64) -> Result<()> {
+        set_step_size(replica, at);
+        replica.trained[at].send(&replica.bps, samples, self.counts.as_mut())
+    }
+}

@@ -1,0 +1,106 @@
+//! Reads the trained model when this rank's copy is not it, because it lies in a centre or on a store.
+
+use super::model_tensor::Sparsity;
+use super::strategy::FetchedWeights;
+use super::{DistributedTrainer, Model, Replica};
+use crate::log::Text;
+use crate::store_client::Rows;
+use crate::{Error, Result};
+
+impl<M: Model> DistributedTrainer<M> {
+    /// Lets `look` see the trained model, as for evaluation. The model is as before afterwards.
+    ///
+    /// If the ranks are [elastic](super::Elastic) that is the centre, and on a store the values there, as
+    /// they are now; otherwise it is the model itself. Buffers are this rank's own. It waits for no
+    /// other rank, so one may call it alone.
+    ///
+    /// # Errors
+    ///
+    /// A failure to fetch the weights, or to read or write the model, ends the job.
+    pub fn with_centre<R>(&mut self, look: impl FnOnce(&M) -> R) -> Result<R> {
+        self.wait_all()?;
+        self.replica.or_end_job(|replica| {
+            let mut own = Vec::new();
+            for (at, weights) in self.strategy.fetch_weights(replica)? {
+                let tensor = &replica.trained[at].tensor;
+                own.push((tensor, tensor.read(&mut replica.model)?));
+                let weights = weights.converted(tensor.parameter.dtype())?;
+                tensor.write(&mut replica.model, weights.as_values())?;
+            }
+            let seen = look(&replica.model);
+            for (tensor, weights) in own {
+                tensor.write(&mut replica.model, weights.as_values())?;
+            }
+            Ok(seen)
+        })
+    }
+
+    /// Waits until all ranks have called it, joining their steps meanwhile, and gives every rank the trained
+    /// model: the [centre](Self::with_centre), with rank 0's buffers. Training may go on from there.
+    ///
+    /// Call it after the last epoch. A synchronous trainer without a centre or sparse weights does
+    /// not need it.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if gradients have been pushed for a batch that has had no
+    /// step. The job ends if batches are still accumulating for your own optimizer, or as it does
+    /// in [`step`](Self::step).
+    pub fn finish_training(&mut self) -> Result<()> {
+        self.expect_between_batches("finish_training")?;
+        self.replica.or_end_job(|replica| {
+            self.strategy.finish_training(replica, &mut Replica::apply_built_in)
+        })
+    }
+
+    /// Whether the store applies the optimizer; see
+    /// [`TrainerBuilder::update_on_kvstore`](super::TrainerBuilder::update_on_kvstore).
+    pub fn update_on_kvstore(&self) -> bool {
+        self.strategy.stored_weights().is_some()
+    }
+
+    /// Fetches some rows of a parameter with [sparse weights](super::TrainerBuilder::sparse_weights)
+    /// from the store. Call it before the forward pass reads them. Other ranks need not call it.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if the parameter has no sparse weights, or a row is out
+    /// of range. A failure to fetch the rows ends the job.
+    pub fn pull_rows(&mut self, name: &str, rows: &[usize]) -> Result<()> {
+        let replica = &mut self.replica;
+        replica.check_running()?;
+        let is_sparse = |&at: &usize| replica.trained[at].tensor.sparsity == Sparsity::Weights;
+        let at = replica.trained_index(name).filter(is_sparse);
+        let Some((at, weights)) = at.zip(self.strategy.stored_weights()) else {
+            let name = Text(name);
+            return Err(Error::input(format_args!(
+                "{} has no sparse weights '{name}'",
+                replica.label
+            )));
+        };
+        let tensor = &replica.trained[at].tensor;
+        let rows =
+            Rows::new(rows.into(), tensor.row_len(), weights[at].layout).map_err(|cause| {
+                Error::input(format_args!("pull_rows of '{}' {cause}", tensor.name()))
+            })?;
+        replica.or_end_job(|replica| {
+            let pull = weights[at].pull_rows(rows, 0)?;
+            replica.trained[at].tensor.write_rows(&mut replica.model, &pull.rows, &pull.values()?)
+        })
+    }
+}
+
+impl<M: Model> Replica<M> {
+    /// Gives the model these `weights`, and rank 0's buffers. All ranks must call it.
+    pub fn adopt_trained_model(&mut self, weights: FetchedWeights) -> Result<()> {
+        let mut batch = self.bps.batch();
+        self.buffers.add_to(&mut batch, &mut self.model)?;
+        batch.run()?;
+        // No rank may train on while another has yet to fetch the weights.
+        self.bps.barrier()?;
+        for (at, weights) in weights {
+            self.trained[at].set_wide_weights(&mut self.model, weights)?;
+        }
+        self.buffers.adopt(&mut self.model)
+    }
+}

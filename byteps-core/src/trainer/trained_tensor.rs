@@ -1,0 +1,210 @@
+//! A tensor that is trained: its gradient, and the all-reduce of that gradient.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::model::Model;
+use super::model_tensor::ModelTensor;
+use super::skips::GradientHistory;
+use super::slot::GradientSlot;
+use crate::compute::codec::StepSize;
+use crate::runtime::{Coding, Residuals, ResidualsGuard};
+use crate::tensor::values::OwnedValues;
+use crate::{Batch, DType, Op, Outcome, Reduction, Result, Runtime, f16};
+
+/// The priority of the most urgent gradient. The control tensor and the buffers have 0, and so
+/// overtake all gradients.
+pub(super) const PRIORITY_FIRST: i32 = -1;
+
+/// If no gradient's squares add up to this, every element is below 1e18. A weight is at most 1e12,
+/// so the weighted sum over any number of ranks fits an f32, and the average is finite.
+const SQUARES_SAFE: f64 = 1e36;
+
+/// One of the model's trained tensors, with its gradient and its optimizer's state.
+pub(super) struct TrainedTensor<M: Model> {
+    pub tensor: ModelTensor,
+    pub slot: GradientSlot<M>,
+    /// The index of its parameter group.
+    pub group: usize,
+    /// The name of the gradient's all-reduce.
+    exchange_name: String,
+    /// `Average` or `Sum`.
+    op: Op,
+    coding: Coding,
+    residuals: ResidualsGuard,
+    /// The slot holds the mean gradient of this many of the accumulated samples, counted from the
+    /// first. The later samples had no gradient. It is zero if the slot holds nothing.
+    pub samples: f64,
+    /// Whether the present step has a gradient for it, on any of the ranks that make the step.
+    pub has_gradient: bool,
+    /// Whether any step that was applied has had a gradient for it.
+    pub has_had_gradient: bool,
+    /// `None` unless the last step was skipped.
+    pub history: Option<GradientHistory>,
+    /// Whether [`Self::send`] has started an all-reduce that has not been collected.
+    pub is_in_flight: bool,
+    /// It is kept from step to step, so that a rank with no batch sends in the same order as the others.
+    pub priority: i32,
+    /// Whether the present batch's forward pass has waited for it.
+    pub is_awaited: bool,
+    /// Whether the present batch's backward pass has pushed its gradient.
+    pub is_pushed: bool,
+    /// The learning rate of an update that the last step deferred.
+    pub deferred_rate: Option<f64>,
+}
+
+impl<M: Model> TrainedTensor<M> {
+    /// `is_of_store` says whether the trainer has a kvstore, whose two-bit compression differs.
+    pub fn new(
+        bps: &Runtime,
+        tensor: ModelTensor,
+        group: usize,
+        slot: GradientSlot<M>,
+        op: Op,
+        is_of_store: bool,
+    ) -> Result<Self> {
+        let exchange_name = format!("gradient.{}", tensor.parameter.name());
+        let compression = tensor.compression.unwrap_or_default();
+        Ok(Self {
+            op,
+            coding: Coding { compression, is_of_store, step_size: None },
+            residuals: bps.guard_residuals(&exchange_name)?,
+            exchange_name,
+            tensor,
+            slot,
+            group,
+            samples: 0.0,
+            has_gradient: false,
+            has_had_gradient: false,
+            history: None,
+            is_in_flight: false,
+            priority: PRIORITY_FIRST,
+            is_awaited: false,
+            is_pushed: false,
+            deferred_rate: None,
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        self.tensor.parameter.name()
+    }
+
+    fn is_sum_of_f16(&self) -> bool {
+        self.op == Op::Sum && self.tensor.parameter.dtype() == DType::F16
+    }
+
+    /// If each of the `ranks` has a gradient whose squares add up to less than this, the reduced
+    /// gradient is finite.
+    pub fn squares_safe(&self, ranks: usize) -> f64 {
+        let element_max = f64::from(f16::MAX) / ranks as f64;
+        if self.is_sum_of_f16() { element_max * element_max } else { SQUARES_SAFE }
+    }
+
+    /// Makes the gradient this rank's mean over all its `samples`, in the type that it travels in.
+    /// Returns whether there is a gradient.
+    pub fn pack(&mut self, samples: f64) -> Result<bool> {
+        let covered = std::mem::take(&mut self.samples);
+        if covered > 0.0 {
+            self.slot.scale(covered / samples)?;
+        }
+        self.slot.pack()?;
+        if let Some(history) = self.history.as_mut().filter(|_| covered > 0.0) {
+            history.add(self.slot.unpack_squares()?);
+        }
+        Ok(covered > 0.0)
+    }
+
+    /// How the gradient of so many `samples` is combined with the other ranks'.
+    pub fn reduction(&self, samples: f64, has_data: bool) -> Reduction {
+        let reduction = self.op.weight(samples).priority(self.priority).coding(self.coding);
+        if has_data { reduction } else { reduction.without_data() }
+    }
+
+    /// Packs the gradient, and adds its all-reduce to a batch.
+    pub fn add_to<'a>(&'a mut self, batch: &mut Batch<'a>, samples: f64) -> Result<()> {
+        let has_data = self.pack(samples)?;
+        let reduction = self.reduction(samples, has_data);
+        batch.push_pull(&self.exchange_name, &mut self.slot, reduction)
+    }
+
+    /// Packs the gradient, adds it to any `counts`, and starts its all-reduce in the background.
+    pub fn send(
+        &mut self,
+        bps: &Runtime,
+        samples: f64,
+        counts: Option<&mut StepCounts>,
+    ) -> Result<()> {
+        let has_data = self.pack(samples)?;
+        let reduction = self.reduction(samples, has_data);
+        if let Some(counts) = counts.filter(|_| has_data) {
+            // Residuals and momentum can make a sum of f16 overflow, however small this gradient is.
+            let is_unbounded = self.is_sum_of_f16() && self.tensor.compression.is_some();
+            let safe = if is_unbounded { 0.0 } else { self.squares_safe(bps.size()) };
+            counts.add_gradient(self.slot.unpack_squares()?, safe);
+        }
+        self.is_in_flight = true;
+        self.slot.send(bps, &self.exchange_name, reduction)
+    }
+
+    /// Waits for the all-reduce that [`Self::send`] started, if there is one.
+    pub fn collect(&mut self) -> Result<Option<Outcome>> {
+        self.is_in_flight = false;
+        self.slot.collect()
+    }
+
+    /// Tells the compression the size of the coming step, to which it must scale its residuals.
+    pub fn set_step_size(&mut self, step_size: StepSize) {
+        self.coding.step_size = Some(step_size);
+    }
+
+    /// The state that the compression of the gradient's all-reduce keeps, if it keeps any.
+    pub fn residuals<'a>(&self, bps: &'a Runtime) -> Option<Residuals<'a>> {
+        let rule = Reduction::from(self.op).rule();
+        bps.residuals(&self.exchange_name, self.tensor.parameter.layout(), rule, self.coding, false)
+    }
+
+    pub fn forget_residuals(&self) {
+        self.residuals.forget();
+    }
+
+    /// The weights in the type of their arithmetic: f32 for a tensor of 16 bits, with the low bits
+    /// from the optimizer's master copy.
+    pub fn wide_weights(&self, model: &mut M) -> Result<OwnedValues> {
+        let master = self.slot.part("master")?;
+        self.tensor.read(model)?.widened(master.as_ref().map(|master| master.as_values()))
+    }
+
+    /// Sets the model's weights, and the optimizer's master copy if there is one.
+    pub fn set_wide_weights(&mut self, model: &mut M, weights: OwnedValues) -> Result<()> {
+        self.slot.set_part("master", weights.as_values())?;
+        self.tensor.write(model, weights.converted(self.tensor.parameter.dtype())?.as_values())
+    }
+}
+
+/// The counts from which ranks decide a step without seeing its reduced gradients, because those are
+/// still under way or go to a store. Each rank counts its own, and an all-reduce sums them.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct StepCounts {
+    pub samples: f64,
+    pub gradients: f64,
+    /// How many of the gradients could make a reduced gradient infinite or NaN.
+    pub unsafe_gradients: f64,
+}
+
+impl StepCounts {
+    /// Counts a gradient whose squares add up to `squares`. It is safe if that is below `safe`.
+    pub fn add_gradient(&mut self, squares: f64, safe: f64) {
+        self.gradients += 1.0;
+        self.unsafe_gradients += if squares < safe { 0.0 } else { 1.0 };
+    }
+
+    /// Adds the all-reduce of the counts to a batch.
+    pub fn add_to<'a>(&'a mut self, batch: &mut Batch<'a>) -> Result<()> {
+        batch.push_pull("outlook", bytemuck::cast_mut::<_, [f64; 3]>(self), Op::Sum)
+    }
+
+    /// Whether the summed counts show that the step will be neither empty nor skipped.
+    pub fn is_sure_to_apply(&self) -> bool {
+        self.gradients > 0.0 && self.unsafe_gradients == 0.0
+    }
+}

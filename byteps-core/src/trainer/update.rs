@@ -1,0 +1,119 @@
+//! Turns a step's gradients into an update, or skips the step.
+//!
+//! Gradients are exchanged in the trainer's own buffers, and the model is touched only once that has
+//! succeeded. Every decision is taken from the result, which has the same bits on all ranks that make
+//! the step, so they decide alike with no further message.
+
+use std::fmt::Display;
+
+use super::slot::GradientSlot;
+use super::{Model, Replica, Step, Update};
+use crate::compute::optim::Rates;
+use crate::{Error, Result};
+
+/// A function that updates the model with the gradients in the slots, times a scale.
+pub(super) type Apply<'a, M> = &'a mut dyn FnMut(&mut Replica<M>, f64) -> Result<()>;
+
+impl<M: Model> Replica<M> {
+    /// Packs this rank's accumulated gradients, and notes which tensors have one. Returns their samples.
+    pub fn pack_own_gradients(&mut self) -> Result<f64> {
+        let samples = std::mem::take(&mut self.accumulated).samples;
+        for trained in &mut self.trained {
+            trained.has_gradient = trained.pack(samples)?;
+        }
+        Ok(samples)
+    }
+
+    /// Unpacks the gradients that the step has, and returns the sum of the squares of each.
+    pub fn unpack_squares(&mut self) -> Result<Vec<f64>> {
+        let present = self.trained.iter_mut().filter(|trained| trained.has_gradient);
+        GradientSlot::unpack_squares_of_all(present.map(|trained| &mut trained.slot))
+    }
+
+    /// Makes a step on this rank's own gradients and buffers, with no communication.
+    pub fn step_alone(&mut self, apply: Apply<'_, M>) -> Result<Step> {
+        let samples = self.pack_own_gradients()?;
+        self.buffers.keep_own(&mut self.model)?;
+        let step = self.apply_or_skip(samples, apply)?;
+        // Local SGD schedules its exchanges by the count of steps, so an empty batch counts too.
+        self.steps += u64::from(step == Step::Empty);
+        Ok(step)
+    }
+
+    /// Counts a step whose packed gradients stand for so many `samples`. It clips and applies them if
+    /// they are finite, and otherwise skips the step.
+    pub fn apply_or_skip(&mut self, samples: f64, apply: Apply<'_, M>) -> Result<Step> {
+        if samples == 0.0 {
+            self.buffers.adopt(&mut self.model)?;
+            return Ok(Step::Empty);
+        }
+        if !self.trained.iter().any(|trained| trained.has_gradient) {
+            self.warn_of_no_gradients();
+        }
+        let sums = self.unpack_squares()?;
+        let mut squares = 0.0;
+        let mut first_non_finite = None;
+        for (trained, sum) in self.trained.iter().filter(|trained| trained.has_gradient).zip(sums) {
+            // If the model cannot be reached, find out before any of it has changed.
+            trained.tensor.check_values(&mut self.model)?;
+            squares += sum;
+            if !squares.is_finite() {
+                first_non_finite.get_or_insert(&trained.tensor);
+            }
+        }
+        self.steps += 1;
+        if let Some(tensor) = first_non_finite {
+            // Other elements of such a gradient may be huge, and their residuals would be sent for
+            // many steps.
+            self.trained.iter().for_each(|trained| trained.forget_residuals());
+            return self.skip(&format!("the gradient of '{}'", tensor.name()));
+        }
+        let gradient_norm = squares.sqrt();
+        let clip = self.norm_max.filter(|&norm_max| gradient_norm > norm_max);
+        self.buffers.adopt(&mut self.model)?;
+        apply(self, clip.map_or(1.0, |norm_max| norm_max / gradient_norm))?;
+        for trained in &mut self.trained {
+            trained.has_had_gradient |= trained.has_gradient;
+        }
+        self.note_applied_step();
+        Ok(Step::Applied { samples: samples as usize, gradient_norm })
+    }
+
+    /// Notes a step that had samples and was not skipped.
+    pub fn note_applied_step(&mut self) {
+        self.unused.steps += 1;
+        self.end_run_of_skips();
+    }
+
+    /// The [`Apply`] that runs the groups' built-in optimizers on this rank. A trainer without them
+    /// gets here only from `finish_training`, which takes no optimizer and seldom has to step.
+    pub fn apply_built_in(&mut self, gradient_scale: f64) -> Result<()> {
+        if self.is_external() {
+            return Err(Error::input(
+                "batches were still accumulating, and only your own optimizer could apply them; \
+                 call finish_epoch_with before finish_training",
+            ));
+        }
+        for trained in self.trained.iter_mut().filter(|trained| trained.has_gradient) {
+            let group = &self.groups[trained.group];
+            let optimizer = group.optimizer.as_ref().expect("the trainer is not external");
+            let rates = Rates { learning_rate: group.rate, gradient_scale };
+            trained.slot.update(&trained.tensor, &mut self.model, optimizer, rates)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the gradients, times `scale`, to the user's own optimizer.
+    pub fn apply_external<E: Display>(
+        &mut self,
+        scale: f64,
+        optimize: impl FnOnce(Update<'_, M>) -> Result<(), E>,
+    ) -> Result<()> {
+        let present = self.trained.iter_mut().filter(|trained| trained.has_gradient);
+        let slots = present.map(|trained| (&trained.tensor, &mut trained.slot));
+        let gradients = GradientSlot::export_all(slots, &self.model, scale)?;
+        let learning_rate = self.groups[0].rate;
+        optimize(Update { model: &mut self.model, gradients, learning_rate })
+            .map_err(|cause| Error::input(format_args!("the optimizer failed: {cause}")))
+    }
+}
