@@ -12,6 +12,7 @@ fn the_hosts_subscriber_gets_the_lines_and_a_name_cannot_forge_one() {
     let shared = writer.clone();
     tracing_subscriber::fmt()
         .with_max_level(tracing::Level::INFO)
+        .with_ansi(false)
         .with_writer(move || shared.lock().unwrap().as_ref().unwrap().try_clone().unwrap())
         .init();
     Runtime::threads(2, |bps| bps.push_pull("x\nforged", &mut 1_u8, Op::Sum).unwrap()).unwrap();
