@@ -1,4 +1,5 @@
 //! The core's top-level modules are layers: each uses only those that `lib.rs` declares before it.
+//! The trainer and the key-value store keep further from the wire than that order demands.
 
 use std::collections::HashMap;
 use std::fs;
@@ -55,6 +56,15 @@ fn first_segments(path: &str) -> Vec<&str> {
     names
 }
 
+/// The names at the crate's root that a file uses: top-level modules, and what the crate exports.
+fn root_names_used(file: &Path) -> Vec<String> {
+    let code = product_code(file);
+    let depth = file.strip_prefix(source_folder()).unwrap().components().count();
+    let way_to_root = "super::".repeat(depth - usize::from(file.ends_with("mod.rs")));
+    let paths = code.split("crate::").skip(1).chain(code.split(&way_to_root).skip(1));
+    paths.flat_map(first_segments).map(str::to_owned).collect()
+}
+
 #[test]
 fn no_layer_uses_a_later_one() {
     let root = product_code(&source_folder().join("lib.rs"));
@@ -78,16 +88,56 @@ fn no_layer_uses_a_later_one() {
         let folder = source_folder().join(layer);
         let path = if folder.exists() { folder } else { folder.with_extension("rs") };
         for file in product_files(&path) {
-            let code = product_code(&file);
-            let depth = file.strip_prefix(source_folder()).unwrap().components().count();
-            let way_to_root = "super::".repeat(depth - usize::from(file.ends_with("mod.rs")));
-            let paths = code.split("crate::").skip(1).chain(code.split(&way_to_root).skip(1));
-            for name in paths.flat_map(first_segments) {
-                if layer_of.get(name).is_some_and(|&used| used > position) {
+            for name in root_names_used(&file) {
+                if layer_of.get(name.as_str()).is_some_and(|&used| used > position) {
                     violations.push(format!("{} uses {name}", file.display()));
                 }
             }
         }
     }
     assert!(violations.is_empty(), "{violations:#?}");
+}
+
+/// They reach the owners only through `store_client` and the runtime's calls, so they can neither
+/// build a packet nor choose an action.
+#[test]
+fn the_trainer_and_the_kvstore_know_nothing_of_the_wire() {
+    let allowed =
+        ["compute", "kvstore", "log", "runtime", "state", "store_client", "tensor", "trainer"];
+    // These methods of the runtime deal in the types of lower layers, and need no import.
+    let lower_methods = [".rule()", ".prepare(", ".submit(", ".name_entry(", ".view()"];
+    let root = product_code(&source_folder().join("lib.rs"));
+    let layers: Vec<&str> = root.split("mod ").skip(1).map(first_word).collect();
+
+    let mut violations = Vec::new();
+    for folder in ["trainer", "kvstore"] {
+        for file in product_files(&source_folder().join(folder)) {
+            let mut code = product_code(&file);
+            let mut used = root_names_used(&file);
+            if file.ends_with("sharder.rs") {
+                // A sharder may outlive its job, so it holds the job's members and not a runtime.
+                assert_eq!(code.matches("plan::").count(), code.matches("plan::View;").count());
+                used.retain(|name| name != "plan");
+                code = code.replace(".view()", "");
+            }
+            used.retain(|name| layers.contains(&&name[..]) && !allowed.contains(&&name[..]));
+            used.extend(lower_methods.into_iter().filter(|m| code.contains(m)).map(String::from));
+            violations.extend(used.iter().map(|name| format!("{} uses {name}", file.display())));
+        }
+    }
+    assert!(violations.is_empty(), "{violations:#?}");
+}
+
+/// The strategies themselves are private to their folder. Only these two enums could tell them apart.
+#[test]
+fn only_the_strategies_ask_which_strategy_is_in_use() {
+    let trainer = source_folder().join("trainer");
+    for file in product_files(&trainer) {
+        if !file.starts_with(trainer.join("strategy")) {
+            let code = product_code(&file);
+            for variant in ["StrategyKind::", "Coupling::"] {
+                assert!(!code.contains(variant), "{} names {variant}", file.display());
+            }
+        }
+    }
 }

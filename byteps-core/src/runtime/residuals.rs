@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::calls::Call;
 use super::handle::Runtime;
-use super::op::{Coding, Op};
+use super::op::{Coding, Op, Reduction};
 use crate::collective::compression_state::{Answer, CompressionBuffers, CompressionKey, Plane};
 use crate::collective::compressor::Compressor;
 use crate::compute::codec::{StepSize, Transfer};
@@ -82,6 +82,16 @@ impl Runtime {
 
     pub(crate) fn guard_residuals(&self, name: &str) -> Result<ResidualsGuard> {
         self.name_entry(name).map(ResidualsGuard)
+    }
+
+    /// The buffers that all-reduces on `name` with this `reduction` keep, if they keep any.
+    pub(crate) fn all_reduce_residuals(
+        &self,
+        name: &str,
+        layout: Layout,
+        reduction: Reduction,
+    ) -> Option<Residuals<'_>> {
+        self.residuals(name, layout, reduction.rule(), reduction.coding, false)
     }
 
     /// The planes that operations of `rule` on `name` keep, or `None` if they keep none.

@@ -1,11 +1,10 @@
 //! A trainer's settings.
 
 use super::DistributedTrainer;
-use super::elastic::Elastic;
 use super::groups::ParameterGroup;
 use super::model::{Model, Parameter};
 use super::model_tensor::{ModelTensor, Sparsity, TensorRole};
-use super::strategy::StrategyOptions;
+use super::strategy::{Elastic, StrategyOptions};
 use crate::compute::optim::Optimizer;
 use crate::log::Text;
 use crate::{Compression, Error, KVStore, Result, Runtime};

@@ -5,7 +5,6 @@
 //! whether the others step, save or have finished too.
 
 use super::control::{self, Activity, ControlStatus};
-use super::replica::Coupling;
 use super::update::Apply;
 use super::{Model, Replica, Strategy};
 use crate::log::warning;
@@ -68,7 +67,7 @@ impl<M: Model> Replica<M> {
         advice: &str,
     ) -> Result<()> {
         // Asynchronous ranks count their own steps, so some save more often than others.
-        let may_join_save = self.coupling == Coupling::Asynchronous;
+        let may_join_save = self.coupling.is_async();
         loop {
             strategy.quiesce()?;
             if self.control.agree_on_call(&self.bps, call, advice, may_join_save)? {

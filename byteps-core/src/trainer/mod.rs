@@ -11,7 +11,6 @@ mod checkpoint;
 mod control;
 mod coordination;
 mod deferred;
-mod elastic;
 mod epoch_position;
 mod groups;
 mod host_slot;
@@ -40,7 +39,6 @@ mod update;
 use std::fmt;
 
 pub use builder::TrainerBuilder;
-pub use elastic::Elastic;
 pub use model::{IntoModel, Model, Parameter};
 pub use optimizer_state::OptimizerState;
 use overlap::BatchCalls;
@@ -48,6 +46,7 @@ use replica::Replica;
 use resume_check::ResumeCheck;
 pub use sharder::Sharder;
 pub use step::{Step, Update};
+pub use strategy::Elastic;
 use strategy::Strategy;
 
 use crate::compute::optim::Optimizer;

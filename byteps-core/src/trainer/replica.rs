@@ -9,6 +9,7 @@ use super::model_tensor::ModelTensor;
 use super::share_check::ShareCheck;
 use super::skips::SkipCounts;
 use super::snapshot::ModelBuffers;
+use super::strategy::Coupling;
 use super::trained_tensor::TrainedTensor;
 use super::unused::UnusedCheck;
 use crate::{Error, ErrorKind, Result, Runtime};
@@ -43,17 +44,6 @@ pub(super) struct Replica<M: Model> {
     pub failure: Option<Error>,
 }
 
-/// How far the ranks' steps depend on each other.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Coupling {
-    /// Every step combines the gradients of all ranks, so all ranks have the same count of steps.
-    Lockstep,
-    /// A rank steps on its own gradients, and all ranks wait for each other every so many steps.
-    Periodic,
-    /// A rank steps on its own gradients, and waits for no other rank's steps.
-    Asynchronous,
-}
-
 /// The batches that this rank has taken since its last step.
 #[derive(Default)]
 pub(super) struct AccumulatedBatches {
@@ -66,7 +56,7 @@ pub(super) struct AccumulatedBatches {
 impl<M: Model> Replica<M> {
     /// Whether a step takes the gradients of this rank alone.
     pub fn steps_alone(&self) -> bool {
-        self.coupling != Coupling::Lockstep
+        self.coupling.steps_alone()
     }
 
     /// Whether the user's own optimizer makes the updates.

@@ -28,7 +28,8 @@ use crate::plan::View;
 #[derive(Clone)]
 #[must_use]
 pub struct Sharder {
-    /// The job's members. A `Runtime` here would keep the job from ending while the sharder lives.
+    /// The job's members. A sharder may outlive its job, and a `Runtime` here would keep the job
+    /// from ending.
     view: View,
     samples: usize,
     seed: u64,

@@ -7,7 +7,7 @@ use super::control::ControlTensor;
 use super::groups::ParameterGroup;
 use super::model::Model;
 use super::model_tensor::{ModelTensor, Sparsity, TensorRole};
-use super::replica::{Coupling, Replica};
+use super::replica::Replica;
 use super::share_check::ShareCheck;
 use super::slot::GradientSlot;
 use super::snapshot::{ModelBuffers, broadcast_initial_values};
@@ -32,11 +32,6 @@ impl<M: Model> TrainerBuilder<M> {
         let kind = self.choose_strategy()?;
         let options = &self.strategy;
         let job = options.store.as_ref().map_or(&self.bps, KVStore::runtime);
-        if kind.updates_on_store() {
-            for optimizer in self.groups.iter().filter_map(|group| group.optimizer.as_ref()) {
-                job.formulas().learn(optimizer)?;
-            }
-        }
         let (bps, label) = job.claim("trainer", self.name.as_deref());
         if let Some(clocks) = options.store.as_ref().and_then(KVStore::clocks) {
             clocks.restart()?;
@@ -55,7 +50,7 @@ impl<M: Model> TrainerBuilder<M> {
         let mut trained = Vec::new();
         for tensor in &tensors {
             let TensorRole::Trained { group } = tensor.role else { continue };
-            let optimizer = groups[group].optimizer.as_ref().filter(|_| !kind.updates_on_store());
+            let optimizer = kind.optimizer_on_rank(&groups[group]);
             let slot = GradientSlot::new(tensor, &model, optimizer).map_err(escalate)?;
             trained.push(TrainedTensor::new(&bps, tensor.clone(), group, slot, op, is_of_store)?);
         }
@@ -72,7 +67,7 @@ impl<M: Model> TrainerBuilder<M> {
         let replica = Replica {
             buffers: ModelBuffers::new(&mut model, &tensors).map_err(escalate)?,
             control: ControlTensor::new(groups.len()),
-            shares: ShareCheck::new(&bps, coupling == Coupling::Asynchronous)?,
+            shares: ShareCheck::new(&bps, coupling.is_async())?,
             bps,
             label,
             coupling,
@@ -149,7 +144,6 @@ impl<M: Model> TrainerBuilder<M> {
         let is_sparse =
             |tensor: &ModelTensor| tensor.role.is_trained() && tensor.sparsity != Sparsity::Dense;
         let needs = Requirements {
-            ranks: self.bps.size(),
             has_sparse: self.tensors.iter().any(is_sparse),
             is_external: self.groups[0].optimizer.is_none(),
             clips: self.norm_max.is_some(),

@@ -158,8 +158,8 @@ impl<M: Model> TrainedTensor<M> {
 
     /// The state that the compression of the gradient's all-reduce keeps, if it keeps any.
     pub fn residuals<'a>(&self, bps: &'a Runtime) -> Option<Residuals<'a>> {
-        let rule = Reduction::from(self.op).rule();
-        bps.residuals(&self.exchange_name, self.tensor.parameter.layout(), rule, self.coding, false)
+        let reduction = Reduction::from(self.op).coding(self.coding);
+        bps.all_reduce_residuals(&self.exchange_name, self.tensor.parameter.layout(), reduction)
     }
 
     pub fn forget_residuals(&self) {

@@ -7,16 +7,16 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use super::elastic::{Algorithm, Elastic};
 use super::{FetchedWeights, Strategy, StrategyRestore};
 use crate::compute::optim::Real;
 use crate::state::{Checkpoint, PREFIX, Scope, StateDict};
 use crate::store_client::{Aggregation, PendingRequest, StoredTensor};
 use crate::tensor::values::OwnedValues;
 use crate::trainer::control::Activity;
-use crate::trainer::elastic::Algorithm;
 use crate::trainer::trained_tensor::TrainedTensor;
 use crate::trainer::update::Apply;
-use crate::trainer::{Elastic, Model, Replica, Step};
+use crate::trainer::{Model, Replica, Step};
 use crate::{DType, Op, Reduction, Result, Runtime};
 
 /// Each list but `lookaheads` is empty, or has one item for each trained tensor.

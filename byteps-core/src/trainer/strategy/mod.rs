@@ -6,13 +6,17 @@
 //! | `on_store` | the owners | gradients to the owners, and weights back |
 //! | `local_sgd` | every rank, on its own gradients | now and then, moves to and from a centre |
 //!
-//! `options` chooses one from the builder's settings, and nothing outside this folder asks which.
+//! `options` chooses one from the builder's settings, and `elastic` has the settings of `local_sgd`.
+//! Code outside this folder never asks which strategy is in use. It calls [`Strategy`], and asks
+//! [`Coupling`] whether ranks wait for each other.
 
+mod elastic;
 mod local_sgd;
 mod on_store;
 mod options;
 mod replicated;
 
+pub use self::elastic::Elastic;
 pub(super) use self::options::{Requirements, StrategyKind, StrategyOptions};
 use super::update::Apply;
 use super::{Model, Replica, Step};
@@ -70,6 +74,29 @@ pub(super) trait Strategy<M: Model>: Send {
     /// The weights of each trained tensor, if the owners run the optimizer on them.
     fn stored_weights(&self) -> Option<&[StoredTensor]> {
         None
+    }
+}
+
+/// How far the ranks' steps depend on each other under a strategy.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Coupling {
+    /// Every step combines the gradients of all ranks, so all ranks have the same count of steps.
+    Lockstep,
+    /// A rank steps on its own gradients, and all ranks wait for each other every so many steps.
+    Periodic,
+    /// A rank steps on its own gradients, and waits for no other rank's steps.
+    Asynchronous,
+}
+
+impl Coupling {
+    /// Whether a step takes the gradients of one rank alone.
+    pub fn steps_alone(self) -> bool {
+        self != Self::Lockstep
+    }
+
+    /// Whether no rank ever waits for another's steps.
+    pub fn is_async(self) -> bool {
+        self == Self::Asynchronous
     }
 }
 

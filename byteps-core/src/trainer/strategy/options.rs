@@ -1,15 +1,15 @@
 //! Chooses a strategy from a trainer's settings, and refuses settings that do not go together.
 
-use super::Strategy;
 use super::local_sgd::LocalSgd;
 use super::on_store::OnStore;
 use super::replicated::Replicated;
+use super::{Coupling, Elastic, Strategy};
+use crate::compute::optim::Optimizer;
 use crate::kvstore::{KVStore, StoreType};
 use crate::log::warning;
 use crate::trainer::groups::ParameterGroup;
-use crate::trainer::replica::Coupling;
 use crate::trainer::trained_tensor::TrainedTensor;
-use crate::trainer::{Elastic, Model, ROOT};
+use crate::trainer::{Model, ROOT};
 use crate::{Error, Result, Runtime};
 
 /// The builder's settings that choose a strategy, or that only a strategy uses.
@@ -26,7 +26,6 @@ pub(in crate::trainer) struct StrategyOptions {
 
 /// The other features that the trainer uses, which not every strategy offers.
 pub(in crate::trainer) struct Requirements {
-    pub ranks: usize,
     pub has_sparse: bool,
     pub is_external: bool,
     pub clips: bool,
@@ -45,9 +44,13 @@ pub(in crate::trainer) enum StrategyKind {
 }
 
 impl StrategyKind {
-    /// Whether the owners run the optimizer, so that the ranks need no state for it.
-    pub fn updates_on_store(&self) -> bool {
+    fn updates_on_store(&self) -> bool {
         matches!(self, Self::OnStore(_))
+    }
+
+    /// The built-in optimizer that each rank runs for a `group`, and so keeps the state of.
+    pub fn optimizer_on_rank<'a>(&self, group: &'a ParameterGroup) -> Option<&'a Optimizer> {
+        if self.updates_on_store() { None } else { group.optimizer.as_ref() }
     }
 
     pub fn coupling(&self) -> Coupling {
@@ -82,7 +85,8 @@ impl StrategyKind {
 }
 
 impl StrategyOptions {
-    /// Chooses the strategy. For EAMSGD it also replaces the optimizers of the `groups`.
+    /// Chooses the strategy. For EAMSGD it also replaces the optimizers of the `groups`. For a store
+    /// it registers them with this process, which may own some of the weights.
     pub fn choose(
         &self,
         bps: &Runtime,
@@ -91,7 +95,9 @@ impl StrategyOptions {
     ) -> Result<StrategyKind> {
         if let Some(elastic) = &self.elastic {
             self.check_local_sgd(elastic, needs)?;
-            if let Some(warning) = elastic.check(bps.size())?.filter(|_| bps.rank() == ROOT) {
+            if let Some(warning) = elastic.check(bps.size())?
+                && bps.rank() == ROOT
+            {
                 warning!("{warning}");
             }
             let lookaheads = groups.iter_mut().map(|group| elastic.adapt(&mut group.optimizer));
@@ -99,7 +105,10 @@ impl StrategyOptions {
             return Ok(StrategyKind::LocalSgd { settings: elastic.clone(), lookaheads });
         }
         match &self.store {
-            Some(store) if self.updates_on_store(store.store_type(), needs)? => {
+            Some(store) if self.updates_on_store(store.store_type(), bps.size(), needs)? => {
+                for optimizer in groups.iter().filter_map(|group| group.optimizer.as_ref()) {
+                    store.runtime().formulas().learn(optimizer)?;
+                }
                 Ok(StrategyKind::OnStore(store.clone()))
             }
             None if self.update_on_kvstore == Some(true) => {
@@ -124,12 +133,12 @@ impl StrategyOptions {
     }
 
     /// Decides whether a store of this type makes the updates, or every rank does.
-    fn updates_on_store(&self, store_type: StoreType, needs: &Requirements) -> Result<bool> {
+    fn updates_on_store(&self, store_type: StoreType, ranks: usize, needs: &Requirements) -> Result<bool> {
         let refuse = |why: &str| Err(Error::input(why));
-        if !store_type.is_distributed() && needs.ranks > 1 {
+        if !store_type.is_distributed() && ranks > 1 {
             return refuse(&format!(
-                "a {store_type} store would keep this job's {} ranks from ever exchanging; use dist_sync",
-                needs.ranks
+                "a {store_type} store would keep this job's {ranks} ranks from ever exchanging; \
+                 use dist_sync"
             ));
         }
         let is_async = store_type == StoreType::DistAsync;

@@ -5,11 +5,11 @@ use crate::{Error, Result};
 
 /// Ranks that train copies of their own, and only now and then exchange with a *centre* on the
 /// owners, after Zhang, Choromanska and LeCun, "Deep learning with Elastic Averaging SGD" (2015).
-/// Give it to [`TrainerBuilder::elastic`](super::TrainerBuilder::elastic).
+/// Give it to [`TrainerBuilder::elastic`](crate::TrainerBuilder::elastic).
 ///
 /// The centre is the trained model: evaluate it with
-/// [`with_centre`](super::DistributedTrainer::with_centre), and end with
-/// [`finish_training`](super::DistributedTrainer::finish_training).
+/// [`with_centre`](crate::DistributedTrainer::with_centre), and end with
+/// [`finish_training`](crate::DistributedTrainer::finish_training).
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Elastic {
