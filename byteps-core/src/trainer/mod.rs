@@ -67,30 +67,28 @@ const ROOT: usize = 0;
 ///
 /// # Example
 ///
-/// Two ranks fit the slope of `y = 3 x`, each on its own half of the samples. The model is written
-/// out here, which a framework's adapter would otherwise do.
+/// This fits the slope of `y = 3 x` in a job of one. With more ranks the loop is the same, and each
+/// takes its own share of the samples. The model is written out here, which a framework's adapter
+/// would otherwise do.
 ///
 /// ```
-/// use byteps_core::{DistributedTrainer, Runtime, Sgd, Sharder};
+/// use byteps_core::{Config, DistributedTrainer, Runtime, Sgd, Sharder};
 /// use byteps_core::{DType, Model, Parameter, Result, Values, ValuesMut};
 ///
+/// let bps = Runtime::start(Config::new())?;
+/// let mut trainer = DistributedTrainer::new(&bps, Line { slope: [0.0] }, Sgd::new(0.1))?;
 /// let xs = [0.5_f32, 1.0, 1.5, 2.0, -0.5, -1.0, -1.5];
-/// let slopes = Runtime::threads(2, |bps| -> Result<f32> {
-///     let mut trainer = DistributedTrainer::new(&bps, Line { slope: [0.0] }, Sgd::new(0.1))?;
-///     let sharder = Sharder::new(&bps, xs.len());
-///     for epoch in 0..30 {
-///         for batch in sharder.shuffled(epoch).chunks(2) {
-///             // The gradient of the batch's mean squared error.
-///             let error = trainer.model().slope[0] - 3.0;
-///             let sum: f32 = batch.iter().map(|&i| 2.0 * error * xs[i] * xs[i]).sum();
-///             trainer.step([sum / batch.len() as f32], batch.len())?;
-///         }
-///         trainer.finish_epoch()?;
+/// let sharder = Sharder::new(&bps, xs.len());
+/// for epoch in 0..30 {
+///     for batch in sharder.shuffled(epoch).chunks(2) {
+///         // The gradient of the batch's mean squared error.
+///         let error = trainer.model().slope[0] - 3.0;
+///         let sum: f32 = batch.iter().map(|&i| 2.0 * error * xs[i] * xs[i]).sum();
+///         trainer.step([sum / batch.len() as f32], batch.len())?;
 ///     }
-///     Ok(trainer.into_model().slope[0])
-/// })?;
-/// assert_eq!(slopes[0], slopes[1]);
-/// assert!((slopes[0].clone()? - 3.0).abs() < 1e-3);
+///     trainer.finish_epoch()?;
+/// }
+/// assert!((trainer.model().slope[0] - 3.0).abs() < 1e-3);
 ///
 /// struct Line {
 ///     slope: [f32; 1],

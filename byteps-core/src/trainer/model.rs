@@ -26,20 +26,30 @@ pub trait Model {
     /// may differ between them.
     fn parameters(&self) -> Vec<Parameter>;
 
-    /// Fails if the framework's model has gained tensors that [`parameters`](Self::parameters) did not
-    /// list, and that would go untrained. The trainer asks before it takes each batch.
+    /// Checks that no tensor would go untrained. The trainer asks before it takes each batch.
+    ///
+    /// # Errors
+    ///
+    /// If the framework's model has gained tensors that [`parameters`](Self::parameters) did not
+    /// list.
     fn check_for_new_parameters(&self) -> Result<()> {
         Ok(())
     }
 
     /// Calls `visit` with the values of a tensor, which it may change.
     ///
-    /// Before an update the trainer visits every tensor once, so an error then still leaves the
-    /// model whole. An error during the update itself does not.
+    /// # Errors
+    ///
+    /// If the values cannot be reached. Before an update the trainer visits every tensor once, so
+    /// an error then still leaves the model whole. An error during the update itself does not.
     fn visit_values(&mut self, index: usize, visit: impl FnOnce(ValuesMut<'_>)) -> Result<()>;
 
     /// Calls `visit` with the gradient of a tensor, which has that tensor's type and length, or
     /// does not call it if there is none.
+    ///
+    /// # Errors
+    ///
+    /// If there is a gradient and it cannot be read.
     fn visit_gradient(
         &self,
         gradients: &Self::Gradients,
@@ -49,22 +59,38 @@ pub trait Model {
 
     /// Puts averaged gradients, given with their indices, into the form that the framework's own
     /// optimizers take.
+    ///
+    /// # Errors
+    ///
+    /// If the framework cannot make its tensors.
     fn collect_gradients<'a>(
         &self,
         averaged: impl Iterator<Item = (usize, Values<'a>)>,
     ) -> Result<Self::Gradients>;
 
     /// The values of a tensor on a device. They need not be a copy: the trainer only reads them.
+    ///
+    /// # Errors
+    ///
+    /// If the values cannot be reached. The default always fails.
     fn array(&self, index: usize) -> Result<Self::Array> {
         Err(no_arrays(index))
     }
 
     /// Overwrites the values of a tensor on a device with a copy of `values`.
+    ///
+    /// # Errors
+    ///
+    /// If the copy fails. The default always fails.
     fn set_array(&mut self, index: usize, _values: &Self::Array) -> Result<()> {
         Err(no_arrays(index))
     }
 
     /// The gradient of a tensor on a device, if it has one. The trainer only reads it.
+    ///
+    /// # Errors
+    ///
+    /// If there is a gradient and it cannot be reached. The default always fails.
     fn gradient_array(
         &self,
         _gradients: &Self::Gradients,
@@ -75,6 +101,10 @@ pub trait Model {
 
     /// Adds the averaged gradient of a tensor on a device to what
     /// [`collect_gradients`](Self::collect_gradients) made.
+    ///
+    /// # Errors
+    ///
+    /// If the framework cannot take the array. The default always fails.
     fn insert_gradient_array(
         &self,
         _gradients: &mut Self::Gradients,
@@ -91,7 +121,11 @@ fn no_arrays(index: usize) -> Error {
 
 /// A [`Model`], or a framework's own type that an adapter turns into one.
 pub trait IntoModel<M: Model> {
-    /// Fails if the adapter cannot train what it was given.
+    /// Wraps this value in its adapter, if it needs one.
+    ///
+    /// # Errors
+    ///
+    /// If the adapter cannot train what it was given.
     fn into_model(self) -> Result<M>;
 }
 
