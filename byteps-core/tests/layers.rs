@@ -128,7 +128,8 @@ fn the_trainer_and_the_kvstore_know_nothing_of_the_wire() {
     assert!(violations.is_empty(), "{violations:#?}");
 }
 
-/// The strategies themselves are private to their folder. Only these two enums could tell them apart.
+/// The strategies themselves are private to their folder. Only these two enums could tell them
+/// apart.
 #[test]
 fn only_the_strategies_ask_which_strategy_is_in_use() {
     let trainer = source_folder().join("trainer");

@@ -1,22 +1,20 @@
-//! The calls that all workers make together: `init`, `barrier`, and the check that the others
-//! share.
+//! The barrier, and the check that all workers are in the same call.
 //!
-//! Each begins with one small all-reduce under the same name, which says what call it is. So
-//! workers that are in different calls get an error, and do not wait for each other for ever.
+//! Every call that all workers make together begins with one small all-reduce under the same name,
+//! which says what call it is. So workers that are in different calls get an error, and do not wait
+//! for each other for ever.
 
 use std::time::{Duration, Instant};
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::KVStore;
 use super::key_state::KeyState;
-use super::operands::{Inputs, Outputs, StoreInputs, borrow_outputs};
-use super::pull::{Pull, check_outputs};
-use super::{KVStore, StoreKey};
-use crate::store_client::{Aggregation, StalenessClocks, StoredTensor};
+use crate::store_client::StalenessClocks;
 use crate::{Error, ErrorKind, Op, Result};
 
-/// The name of that all-reduce. Users see it in an error or a warning, when some rank has not made
-/// one of these calls.
+/// The name of the all-reduce that compares the workers' calls. Users see it in an error or a
+/// warning, when some rank has not made one of these calls.
 const NAME: &str = "init_or_barrier_or_set_optimizer_or_checkpoint";
 
 /// How long a worker waits in `init` before it tells the others not to wait for its pushes.
@@ -38,131 +36,11 @@ const CALL_NAMES: [&str; 6] =
 
 /// What the workers that are in one call have in common.
 pub(super) struct CallAgreement {
-    has_same_keys: bool,
+    pub has_same_keys: bool,
     pub has_same_arguments: bool,
 }
 
 impl KVStore {
-    /// Creates a key with worker 0's value. The others' values give only its length and type, which
-    /// must be the same. Of a list per device, the first counts.
-    ///
-    /// Workers may initialise keys in different orders. A key can be used once all of them have
-    /// initialised the same set.
-    ///
-    /// # Errors
-    ///
-    /// [`Input`](crate::ErrorKind::Input) if the key exists already, or the value is missing or
-    /// only some rows. [`Mismatch`](crate::ErrorKind::Mismatch), which ends the job, if the
-    /// workers' lengths or types differ or another worker is in a different call.
-    pub fn init<'a>(&self, key: impl Into<StoreKey>, value: impl Inputs<'a>) -> Result<()> {
-        self.init_all([(key, value)])
-    }
-
-    /// [`init`](Self::init) for a list of keys, whose transfers overlap.
-    ///
-    /// # Errors
-    ///
-    /// As for `init`. It stops at the first key that is refused.
-    pub fn init_all<'a>(
-        &self,
-        values: impl IntoIterator<Item = (impl Into<StoreKey>, impl Inputs<'a>)>,
-    ) -> Result<()> {
-        let mut added = 0;
-        let result = values.into_iter().try_for_each(|(key, value)| {
-            self.add_key(key.into(), StoreInputs::of(value))?;
-            added += 1;
-            Ok(())
-        });
-        self.confirm_inits(added).and(result)
-    }
-
-    /// An [`init`](Self::init) that also gives worker 0's value to the `outputs`. Workers must
-    /// broadcast their keys in the same order.
-    ///
-    /// # Errors
-    ///
-    /// As for `init`, and [`Input`](crate::ErrorKind::Input) if an output does not have the value's
-    /// length and type.
-    pub fn broadcast<'a, 'b>(
-        &self,
-        key: impl Into<StoreKey>,
-        value: impl Inputs<'a>,
-        outputs: impl Outputs<'b>,
-    ) -> Result<()> {
-        let key = key.into();
-        let inputs = StoreInputs::of(value);
-        let outputs = borrow_outputs(outputs).map_err(|cause| self.runtime().escalate(cause))?;
-        if let Some(first) = inputs.by_device.first() {
-            check_outputs(&outputs, first.values.as_values().layout(), false).map_err(|cause| {
-                Error::input(format_args!("the broadcast of key {key} {cause}"))
-            })?;
-        }
-        self.add_key(key.clone(), inputs)?;
-        self.confirm_inits(1)?;
-        let pull: Pull =
-            self.with_key(&key, |key_state| key_state.pull(key_state.last.clone(), 0))?;
-        pull.deliver(outputs)
-    }
-
-    fn add_key(&self, key: StoreKey, inputs: StoreInputs<'_>) -> Result<()> {
-        let bps = self.runtime();
-        let mut state = self.state()?;
-        let refuse = |why| Err(Error::input(format_args!("the init of key {key} {why}")));
-        if let Some(cause) = inputs.failure {
-            drop(state);
-            return Err(bps.escalate(cause));
-        }
-        if state.keys.contains_key(&key) {
-            return refuse("is refused: the key exists already");
-        }
-        let Some(first) = inputs.by_device.into_iter().next().filter(|_| !inputs.has_rows) else {
-            return refuse("needs the whole value");
-        };
-        let aggregation =
-            if self.is_async() { Aggregation::Asynchronous } else { Aggregation::SumOfAll };
-        let value = first.values.into_owned()?;
-        let (tensor, init) =
-            StoredTensor::create(bps, key.name(), value, state.optimizer.as_ref(), aggregation)?;
-        let mut tensor = tensor.with_compression(state.compression);
-        tensor.set_rates(state.rates);
-        let clock = self.clocks().map(|clocks| clocks.add(bps, key.name()));
-        state.keys_hash = state.keys_hash.wrapping_add(xxh3_64(key.name().as_bytes()));
-        state.unconfirmed.push(key.clone());
-        state.keys.insert(key.clone(), KeyState::new(key, tensor, init, clock.transpose()?));
-        Ok(())
-    }
-
-    /// Compares the workers' sets of keys once for each of the last `added` keys, since other
-    /// workers may add them one by one. Waiting for a key that another worker has not reached could
-    /// last for ever, so this waits for the keys' values only when all workers have the same set.
-    fn confirm_inits(&self, added: usize) -> Result<()> {
-        let state = self.state()?;
-        let newest = &state.unconfirmed[state.unconfirmed.len().saturating_sub(added)..];
-        let hashes: Vec<_> = newest.iter().map(|key| xxh3_64(key.name().as_bytes())).collect();
-        let mut hash = hashes.iter().fold(state.keys_hash, |sum, hash| sum.wrapping_sub(*hash));
-        drop(state);
-        let mut is_same = false;
-        for more in hashes {
-            hash = hash.wrapping_add(more);
-            is_same = self.compare(StoreCall::Init, hash, 0)?.has_same_keys;
-        }
-        if is_same { self.wait_for_inits() } else { Ok(()) }
-    }
-
-    fn wait_for_inits(&self) -> Result<()> {
-        let unconfirmed = std::mem::take(&mut self.state()?.unconfirmed);
-        for key in unconfirmed {
-            let init = self.state()?.keys.get(&key).and_then(|key_state| key_state.last.clone());
-            if let Some(init) = init {
-                init.wait()?;
-            }
-            if let Some(key_state) = self.state()?.keys.get_mut(&key) {
-                key_state.is_confirmed = true;
-            }
-        }
-        Ok(())
-    }
-
     /// Returns when this worker's pushes and pulls have ended, and then every other worker's.
     ///
     /// # Errors
@@ -231,7 +109,7 @@ impl KVStore {
     ///
     /// Each word travels with its complement, so that a maximum gives both the greatest and the
     /// least.
-    fn compare(
+    pub(super) fn compare(
         &self,
         call: StoreCall,
         keys_hash: u64,

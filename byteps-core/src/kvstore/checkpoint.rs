@@ -71,8 +71,8 @@ impl KVStore {
     /// # Errors
     ///
     /// A file that is missing, damaged, newer or does not fit is an error of kind
-    /// [`Checkpoint`](crate::ErrorKind::Checkpoint) on all workers, and changes nothing. Any error of
-    /// a [`barrier`](Self::barrier) that ends the job is possible too.
+    /// [`Checkpoint`](crate::ErrorKind::Checkpoint) on all workers, and changes nothing. Any error
+    /// of a [`barrier`](Self::barrier) that ends the job is possible too.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         self.restore(path.as_ref(), true).map(drop)
     }
@@ -116,7 +116,8 @@ impl KVStore {
         Ok(true)
     }
 
-    /// Takes what the checkpoint has for each key, and the rates for keys that are initialised later.
+    /// Takes what the checkpoint has for each key, and the rates for keys that are initialised
+    /// later.
     fn take_keys(&self, checkpoint: &mut Checkpoint) -> Result<(Vec<SavedKey>, Rates)> {
         let mut saved = Vec::new();
         for (key, KeyState { tensor, .. }) in &self.state()?.keys {

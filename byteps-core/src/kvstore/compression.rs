@@ -7,15 +7,15 @@ use super::agreement::StoreCall;
 use crate::{Compression, Result};
 
 impl KVStore {
-    /// Compresses later pushes of whole values, for all keys, and for the trainers that are built on
-    /// the store afterwards. All workers must give the same. A change drops the residuals.
+    /// Compresses later pushes of whole values, for all keys, and for the trainers that are built
+    /// on the store afterwards. All workers must give the same. A change drops the residuals.
     ///
-    /// On a synchronous store, what a round gives back is compressed too: the sum, or with an optimizer
-    /// its step. The stored value is always exactly what the workers get. Rows go as they are, and a
-    /// push of integers is an error.
+    /// On a synchronous store, what a round gives back is compressed too: the sum, or with an
+    /// optimizer its step. The stored value is always exactly what the workers get. Rows go as they
+    /// are, and a push of integers is an error.
     ///
-    /// [`Compression::two_bit`] is MXNet's: each worker applies it to the sum of its devices, whatever
-    /// the size and the hosts, and pulls are not compressed.
+    /// [`Compression::two_bit`] is MXNet's: each worker applies it to the sum of its devices,
+    /// whatever the size and the hosts, and pulls are not compressed.
     ///
     /// # Errors
     ///

@@ -15,9 +15,9 @@ enum KeyForm {
 }
 
 macro_rules! keys {
-    ($form:ident, $convert:expr, $($inputs:ty),*) => {$(
-        impl From<$inputs> for StoreKey {
-            fn from(key: $inputs) -> Self {
+    ($form:ident, $convert:expr, $($source:ty),*) => {$(
+        impl From<$source> for StoreKey {
+            fn from(key: $source) -> Self {
                 Self(KeyForm::$form($convert(key)))
             }
         }

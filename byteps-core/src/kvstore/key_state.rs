@@ -17,7 +17,7 @@ const PUSHES_MAX: usize = 16;
 pub(super) struct KeyState {
     pub key: StoreKey,
     pub tensor: StoredTensor,
-    /// Present if the store has a bound on staleness.
+    /// Counts this rank's pushes, if the store has a bound on staleness.
     clock: Option<StalenessClock>,
     /// Whether all ranks are known to have initialised the key.
     pub is_confirmed: bool,
@@ -35,7 +35,7 @@ pub(super) struct KeyState {
 }
 
 impl KeyState {
-    /// `init` is the request that creates `tensor`.
+    /// The state of a new key. `init` is the request that creates `tensor`.
     pub fn new(
         key: StoreKey,
         tensor: StoredTensor,
@@ -78,7 +78,7 @@ impl KeyState {
     }
 
     /// Starts an input error's message with the `call` and the key. Other errors stay as they are.
-    pub fn name_the_call(&self, call: &str, cause: Error) -> Error {
+    pub fn prefix_error(&self, call: &str, cause: Error) -> Error {
         match cause.kind() {
             ErrorKind::Input => {
                 Error::input(format_args!("the {call} of key {} {cause}", self.key))
@@ -117,7 +117,7 @@ impl KeyState {
     }
 
     /// Checks the outcomes of the pushes that have ended, and drops those pushes.
-    fn reap(&mut self) -> Result<()> {
+    fn drop_ended_pushes(&mut self) -> Result<()> {
         for push in lock(&self.returned).drain(..).rev() {
             self.unchecked.push_front(push);
         }
@@ -131,7 +131,7 @@ impl KeyState {
 
     /// A buffer for the whole value. It is the last request's, if no one needs that any more.
     fn take_buffer(&mut self) -> Result<OwnedValues> {
-        self.reap()?;
+        self.drop_ended_pushes()?;
         self.is_last_current = false;
         let spare = self.last.take_if(|last| last.is_done()).and_then(Arc::into_inner);
         match spare.map(PendingRequest::into_values).transpose()? {
@@ -140,8 +140,8 @@ impl KeyState {
         }
     }
 
-    /// Starts a push, which `pulls` the value too if it can. Returns the request if it ends with the
-    /// value.
+    /// Starts a push, which `pulls` the value too if it can. Returns the request if it ends with
+    /// the value.
     pub fn push(
         &mut self,
         inputs: StoreInputs<'_>,
@@ -178,7 +178,7 @@ impl KeyState {
             }
             LocalSum::Rows(rows, sums) => {
                 let rows = self.tensor.prepare_rows(&rows, &sums)?;
-                self.reap()?;
+                self.drop_ended_pushes()?;
                 self.count_push()?;
                 brings_value = false;
                 self.tensor.push_rows(rows, priority)?
@@ -189,9 +189,9 @@ impl KeyState {
         Ok(brings_value.then_some(request))
     }
 
-    /// Returns the error for a push that failed with `cause`. On a synchronous store the other ranks
-    /// wait for this push, so an empty one takes its place. The owners then skip the round, and every
-    /// rank learns of that.
+    /// Returns the error for a push that failed with `cause`. On a synchronous store the other
+    /// ranks wait for this push, so an empty one takes its place. The owners then skip the round,
+    /// and every rank learns of that.
     pub fn refuse_push(&mut self, cause: Error, has_rows: bool) -> Error {
         if !self.tensor.is_async()
             && cause.kind() == ErrorKind::Input
@@ -199,7 +199,7 @@ impl KeyState {
         {
             return failure;
         }
-        self.name_the_call("push", cause)
+        self.prefix_error("push", cause)
     }
 
     fn cancel_round(&mut self, has_rows: bool) -> Result<()> {
@@ -222,7 +222,7 @@ impl KeyState {
 
     /// Takes the synchronous pushes whose outcome has yet to be reported to the caller.
     pub fn take_rounds(&mut self) -> Result<UncheckedRounds> {
-        self.reap()?;
+        self.drop_ended_pushes()?;
         let mut pushes = Vec::from_iter(self.skipped.take());
         if !self.tensor.is_async() {
             pushes.extend(self.unchecked.drain(..));

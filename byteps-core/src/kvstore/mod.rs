@@ -3,6 +3,7 @@
 mod agreement;
 mod checkpoint;
 mod compression;
+mod init;
 mod key;
 mod key_state;
 mod local_sum;
@@ -46,12 +47,12 @@ use crate::{Compression, Error, Result, Runtime, lock};
 /// # Ok::<(), byteps_core::Error>(())
 /// ```
 ///
-/// All workers must call `init`, `broadcast`, `set_optimizer`, `set_gradient_compression`, `barrier`,
-/// `save` and `load` at the same points; these wait for the others. Clones are cheap, and can be used
-/// from any thread.
+/// All workers must call `init`, `broadcast`, `set_optimizer`, `set_gradient_compression`,
+/// `barrier`, `save` and `load` at the same points; these wait for the others. Clones are cheap,
+/// and can be used from any thread.
 ///
-/// Besides the errors that each call lists, any call that sends fails once the job has ended, with the
-/// reason why it did.
+/// Besides the errors that each call lists, any call that sends fails once the job has ended, with
+/// the reason why it did.
 #[derive(Clone)]
 pub struct KVStore {
     shared: Arc<SharedStore>,
@@ -65,9 +66,10 @@ struct SharedStore {
     /// What messages call this store.
     label: String,
     options: StoreOptions,
-    /// Present if the store has a bound on staleness.
+    /// The counts of pushes, if the store has a bound on staleness.
     clocks: Option<StalenessClocks>,
-    /// This lock is never held while waiting for other ranks, except in `save` and `load`.
+    /// The keys and their settings. The lock is never held while waiting for other ranks, except in
+    /// `save` and `load`.
     state: Mutex<StoreState>,
 }
 

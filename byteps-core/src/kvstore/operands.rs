@@ -19,7 +19,7 @@ pub trait Outputs<'a>: sealed::Outputs<'a> {}
 
 impl<'a, O: sealed::Outputs<'a>> Outputs<'a> for O {}
 
-/// As the inputs of a [`pushpull`](super::KVStore::pushpull): the outputs are pushed.
+/// Makes a [`pushpull`](super::KVStore::pushpull) push its outputs, when given as its inputs.
 #[derive(Clone, Copy, Debug)]
 pub struct InPlace;
 
@@ -32,8 +32,8 @@ pub struct RowSparse<'a, I> {
 }
 
 impl<'a, I: Inputs<'a>> RowSparse<'a, I> {
-    /// `values` has `row_len` elements for each of `rows`, which may be in any order. A row that
-    /// comes twice is summed.
+    /// Pairs row numbers with their values. `values` has `row_len` elements for each of `rows`,
+    /// which may be in any order. A row that comes twice is summed.
     pub fn new(rows: &'a [usize], row_len: usize, values: I) -> Self {
         Self { rows, row_len, values }
     }
@@ -80,8 +80,9 @@ impl<'a> StoreInputs<'a> {
 
 /// Borrows the memory of each output.
 pub(super) fn borrow_outputs<'a>(outputs: impl Outputs<'a>) -> Result<Vec<Memory<'a>>> {
-    let mut lent = Vec::new();
-    outputs.add_to(&mut lent).map(|()| lent)
+    let mut memories = Vec::new();
+    outputs.add_to(&mut memories)?;
+    Ok(memories)
 }
 
 mod sealed {
@@ -94,7 +95,7 @@ mod sealed {
 
     #[diagnostic::on_unimplemented(note = "a store borrows its outputs, as in `&mut values`")]
     pub trait Outputs<'a> {
-        fn add_to(self, lent: &mut Vec<Memory<'a>>) -> Result<()>;
+        fn add_to(self, memories: &mut Vec<Memory<'a>>) -> Result<()>;
     }
 
     impl<'a> Inputs<'a> for Values<'a> {
@@ -121,8 +122,9 @@ mod sealed {
     }
 
     impl<'a, T: Tensor + ?Sized> Outputs<'a> for &'a mut T {
-        fn add_to(self, lent: &mut Vec<Memory<'a>>) -> Result<()> {
-            self.memory().map(|memory| lent.push(memory))
+        fn add_to(self, memories: &mut Vec<Memory<'a>>) -> Result<()> {
+            memories.push(self.memory()?);
+            Ok(())
         }
     }
 
@@ -133,8 +135,8 @@ mod sealed {
     }
 
     impl<'a, T: Element> Outputs<'a> for &'a mut Vec<Vec<T>> {
-        fn add_to(self, lent: &mut Vec<Memory<'a>>) -> Result<()> {
-            lent.extend(self.iter_mut().map(|one| Memory::host(one)));
+        fn add_to(self, memories: &mut Vec<Memory<'a>>) -> Result<()> {
+            memories.extend(self.iter_mut().map(|one| Memory::host(one)));
             Ok(())
         }
     }
@@ -165,8 +167,8 @@ mod sealed {
             }
 
             impl<'a, T: Outputs<'a>, $($generics)*> Outputs<'a> for $list {
-                fn add_to(self, lent: &mut Vec<Memory<'a>>) -> Result<()> {
-                    self.into_iter().try_for_each(|one| one.add_to(lent))
+                fn add_to(self, memories: &mut Vec<Memory<'a>>) -> Result<()> {
+                    self.into_iter().try_for_each(|one| one.add_to(memories))
                 }
             }
         )*};

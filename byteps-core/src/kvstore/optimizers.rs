@@ -8,9 +8,9 @@ use crate::compute::optim::{Optimizer, Rates, check_non_negative};
 use crate::{Error, Result};
 
 impl KVStore {
-    /// Makes the owners treat later pushes as gradients, for all keys, also those initialised later.
-    /// The values stay, and the optimizer's state starts anew. All workers must give the same.
-    /// Trainers on the store keep their own optimizers and rates.
+    /// Makes the owners treat later pushes as gradients, for all keys, also those initialised
+    /// later. The values stay, and the optimizer's state starts anew. All workers must give the
+    /// same. Trainers on the store keep their own optimizers and rates.
     ///
     /// # Errors
     ///
@@ -44,9 +44,11 @@ impl KVStore {
         let optimizer = optimizer.into();
         self.agree_on_optimizer(&optimizer, Some(&keys))?;
         let mut state = self.state()?;
-        let chosen =
-            state.keys.values_mut().filter(|key_state| keys.binary_search(&key_state.key).is_ok());
-        chosen.for_each(|key_state| key_state.tensor.set_optimizer(Some(optimizer.clone())));
+        for (key, key_state) in &mut state.keys {
+            if keys.binary_search(key).is_ok() {
+                key_state.tensor.set_optimizer(Some(optimizer.clone()));
+            }
+        }
         Ok(())
     }
 
@@ -77,9 +79,9 @@ impl KVStore {
         self.change_rates(Some(self.existing_keys(keys)?), |rates| rates.learning_rate = rate)
     }
 
-    /// Has the optimizers multiply each gradient by `scale`, such as one over the batch size, on top
-    /// of any `rescale_grad`. It travels as the learning rate does, and outlasts a new optimizer.
-    /// The default is 1.
+    /// Has the optimizers multiply each gradient by `scale`, such as one over the batch size, on
+    /// top of any `rescale_grad`. It travels as the learning rate does, and outlasts a new
+    /// optimizer. The default is 1.
     ///
     /// # Errors
     ///
@@ -97,9 +99,11 @@ impl KVStore {
         let is_chosen =
             |key: &StoreKey| keys.as_ref().is_none_or(|keys| keys.binary_search(key).is_ok());
         let chosen = state.keys.values_mut().filter(|key_state| is_chosen(&key_state.key));
-        let has_effect = keys.is_none() && state.optimizer.is_some();
         let chosen: Vec<_> = chosen.collect();
-        if !has_effect && chosen.iter().all(|key_state| key_state.tensor.optimizer().is_none()) {
+        let affects_later_keys = keys.is_none() && state.optimizer.is_some();
+        if !affects_later_keys
+            && chosen.iter().all(|key_state| key_state.tensor.optimizer().is_none())
+        {
             return Err(Error::input("there is no optimizer to use it; call set_optimizer first"));
         }
         for key_state in chosen {

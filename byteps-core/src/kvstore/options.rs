@@ -64,8 +64,8 @@ impl fmt::Display for StoreType {
     }
 }
 
-/// A [`StoreType`] with settings, such as `StoreType::DistAsync.staleness(4)`. All workers must give
-/// the same.
+/// A [`StoreType`] with settings, such as `StoreType::DistAsync.staleness(4)`. All workers must
+/// give the same.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct StoreOptions {
@@ -81,20 +81,20 @@ impl From<StoreType> for StoreOptions {
 }
 
 impl StoreOptions {
-    /// Matches this store with the other workers' by name. Stores with no name, or the same one, are
-    /// matched by the order in which they were created.
+    /// Matches this store with the other workers' by name. Stores with no name, or the same one,
+    /// are matched by the order in which they were created.
     pub fn named(self, name: &str) -> Self {
         Self { name: Some(name.to_owned()), ..self }
     }
 
     /// For `dist_async`: a worker's `n`-th push of a key is held back, with all that follows it on
-    /// that key, until every other worker has begun its push number `n - pushes`. By default nothing
-    /// is held back.
+    /// that key, until every other worker has begun its push number `n - pushes`. By default
+    /// nothing is held back.
     ///
     /// The counts start anew at each call of the store or its trainers that all workers make, such
-    /// as `barrier`. No one waits for a worker that is in such a call, has dropped the store, or has
-    /// shut down. One that waits elsewhere, as in [`Runtime::barrier`](crate::Runtime::barrier), holds
-    /// the others back.
+    /// as `barrier`. No one waits for a worker that is in such a call, has dropped the store, or
+    /// has shut down. One that waits elsewhere, as in
+    /// [`Runtime::barrier`](crate::Runtime::barrier), holds the others back.
     pub fn staleness(self, pushes: u64) -> Self {
         Self { staleness: Some(pushes), ..self }
     }

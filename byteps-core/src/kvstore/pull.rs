@@ -12,7 +12,7 @@ use crate::store_client::{PendingRequest, RowPull};
 use crate::tensor::values::Layout;
 use crate::{Error, Memory, Outcome, Result, Runtime, lock};
 
-/// The pushes that a pull has handed back to its key, because it was dropped before it could report
+/// The pushes that a pull has returned to its key, because it was dropped before it could report
 /// their outcome.
 pub(super) type ReturnedPushes = Arc<Mutex<Vec<Arc<PendingRequest>>>>;
 

@@ -22,9 +22,13 @@ impl KVStore {
     pub fn push<'a>(&self, key: impl Into<StoreKey>, values: impl Inputs<'a>) -> Result<()> {
         let inputs = StoreInputs::of(values);
         let overdue = self.with_key(&key.into(), |key_state| {
-            key_state.push(inputs, false, self.priority).map(|_| key_state.push_to_wait_for())
+            key_state.push(inputs, false, self.priority)?;
+            Ok(key_state.push_to_wait_for())
         })?;
-        overdue.map_or(Ok(()), |push| push.wait().map(drop))
+        if let Some(push) = overdue {
+            push.wait()?;
+        }
+        Ok(())
     }
 
     /// [`push`](Self::push) for a list of keys. If one is refused, the others are still pushed.
@@ -116,28 +120,28 @@ impl KVStore {
             started.push(self.start_item(item, may_use_outputs.then_some(&mut batch)));
         }
         let mut outcomes = batch.run()?.into_iter();
-        first_error(items.into_iter().zip(started).map(
-            |(PushPullItem { key, mut outputs, .. }, started)| {
-                match started? {
-                    StartedItem::InBackground(pull) => pull.deliver(outputs),
-                    StartedItem::InFirstOutput(rounds) => {
-                        let outcome = outcomes.next();
-                        // Another thread may have pulled meanwhile.
-                        self.with_key(&key, |key_state| {
-                            key_state.invalidate_value();
-                            Ok(())
-                        })?;
-                        let (first, others) = outputs.split_at_mut(1);
-                        let value = first[0].read()?;
-                        let copied = others
-                            .iter_mut()
-                            .try_for_each(|o| o.write(value.as_values().as_bytes()));
-                        copied.map_err(|cause| self.runtime().escalate(cause))?;
-                        rounds.check(outcome)
-                    }
-                }
-            },
-        ))
+        first_error(items.into_iter().zip(started).map(|(item, started)| match started? {
+            StartedItem::InBackground(pull) => pull.deliver(item.outputs),
+            StartedItem::InFirstOutput(rounds) => {
+                let outcome = outcomes.next();
+                self.copy_from_first_output(item)?;
+                rounds.check(outcome)
+            }
+        }))
+    }
+
+    /// Ends a `pushpull` that has worked in its first output, by copying that to the others.
+    fn copy_from_first_output(&self, mut item: PushPullItem<'_, '_>) -> Result<()> {
+        // Another thread may have pulled meanwhile.
+        self.with_key(&item.key, |key_state| {
+            key_state.invalidate_value();
+            Ok(())
+        })?;
+        let (first, others) = item.outputs.split_at_mut(1);
+        let value = first[0].read()?;
+        let bytes = value.as_values().as_bytes();
+        let copied = others.iter_mut().try_for_each(|output| output.write(bytes));
+        copied.map_err(|cause| self.runtime().escalate(cause))
     }
 
     /// Starts one key's `pushpull`. If it can, it adds the request to `batch`, to work directly in
@@ -201,8 +205,8 @@ impl KVStore {
         Ok(pull)
     }
 
-    /// Pulls some rows of a value, taken as rows of `row_len` elements. Returns the `rows` sorted and
-    /// each once, and puts their elements in that order at the front of each output.
+    /// Pulls some rows of a value, taken as rows of `row_len` elements. Returns the `rows` sorted
+    /// and each once, and puts their elements in that order at the front of each output.
     ///
     /// # Errors
     ///
@@ -234,7 +238,7 @@ impl KVStore {
         self.with_key(&key.into(), |key_state| {
             let pull = Rows::new(rows.into(), row_len, key_state.tensor.layout)
                 .and_then(|rows| key_state.tensor.pull_rows(rows, self.priority))
-                .map_err(|cause| key_state.name_the_call("row_sparse_pull", cause))?;
+                .map_err(|cause| key_state.prefix_error("row_sparse_pull", cause))?;
             key_state.record_request(pull.request.clone(), false);
             Ok(Pull::of_rows(self.runtime(), pull, key_state.take_rounds()?))
         })

@@ -1,7 +1,7 @@
 //! Reads and restores the state that a compression keeps under one name, for checkpoints.
 //!
-//! That state consists of *planes*: arrays of f32 with one number for each element of the tensor. A
-//! sender, which is a rank or a host, has a plane for its residual and may have one for its
+//! That state consists of *buffers*: arrays of f32 with one number for each element of the tensor.
+//! A sender, which is a rank or a host, has a buffer for its residual and may have one for its
 //! momentum. The owners may have one for the residual of their answers.
 
 use std::ops::Range;
@@ -20,7 +20,7 @@ use crate::plan::{Action, Partition, Rule, Signature};
 use crate::tensor::memory::Memory;
 use crate::tensor::values::{Layout, OwnedValues};
 
-/// Frees a name's planes when it is dropped. The name's entry itself lasts as long as the job.
+/// Frees a name's buffers when it is dropped. The name's entry itself lasts as long as the job.
 pub(crate) struct ResidualsGuard(Arc<NameEntry>);
 
 impl ResidualsGuard {
@@ -37,8 +37,8 @@ impl Drop for ResidualsGuard {
     }
 }
 
-/// Access to the planes of one name. All ranks must call `read` or `restore` together, and start no
-/// operation on the name meanwhile.
+/// Access to the buffers of one name. All ranks must call `read` or `restore` together, and start
+/// no operation on the name meanwhile.
 pub(crate) struct Residuals<'a> {
     bps: &'a Runtime,
     name_entry: Arc<NameEntry>,
@@ -47,25 +47,26 @@ pub(crate) struct Residuals<'a> {
     key: CompressionKey,
 }
 
-/// The planes that one rank restores. A plane that is missing starts from zeros.
+/// The buffers that one rank restores. A buffer that is missing starts from zeros.
 #[derive(Default)]
 pub(crate) struct ResidualSnapshot {
     /// How many compressed operations the name has had, which seeds the random codecs.
-    pub turns: u64,
+    pub operations: u64,
     /// The learning rate and gradient scale that the residuals are scaled for.
     pub step_size: Option<StepSize>,
-    /// This rank's planes, or its host's, in the order of [`Residuals::parts`].
+    /// This rank's buffers, or its host's, in the order of [`Residuals::parts`].
     pub senders: Vec<Option<OwnedValues>>,
     pub owners: Option<OwnedValues>,
 }
 
+/// The buffers that a sender may have, with their names in a checkpoint.
 const SENDER_PARTS: [(&str, Plane); 2] =
     [("residual", Plane::Residual), ("momentum", Plane::Velocities)];
 
 impl Runtime {
-    /// Drops the residuals and the momentum that a [compression](crate::Reduction::compression) keeps
-    /// for `name`. Call it on all ranks after skipping a step whose gradients overflowed, since what was
-    /// kept back of them may be huge. Trainers do this by themselves.
+    /// Drops the residuals and the momentum that a [compression](crate::Reduction::compression)
+    /// keeps for `name`. Call it on all ranks after skipping a step whose gradients overflowed,
+    /// since what was kept back of them may be huge. Trainers do this by themselves.
     ///
     /// # Errors
     ///
@@ -94,7 +95,7 @@ impl Runtime {
         self.residuals(name, layout, reduction.rule(), reduction.coding, false)
     }
 
-    /// The planes that operations of `rule` on `name` keep, or `None` if they keep none.
+    /// The buffers that operations of `rule` on `name` keep, or `None` if they keep none.
     pub(crate) fn residuals(
         &self,
         name: &str,
@@ -117,7 +118,7 @@ impl Runtime {
 }
 
 impl Residuals<'_> {
-    /// The layout of every plane.
+    /// The layout of every buffer.
     pub fn layout(&self) -> Layout {
         self.key.layout_of(Plane::Residual)
     }
@@ -127,16 +128,16 @@ impl Residuals<'_> {
         !self.key.is_applied_first && !self.key.is_one_sided
     }
 
-    fn planes(&self) -> impl Iterator<Item = (&'static str, Plane)> {
-        SENDER_PARTS.into_iter().filter(|&(_, plane)| self.key.has(plane))
+    fn sender_buffers(&self) -> impl Iterator<Item = (&'static str, Plane)> {
+        SENDER_PARTS.into_iter().filter(|&(_, kind)| self.key.has(kind))
     }
 
-    /// The names of a sender's planes.
+    /// The names of a sender's buffers.
     pub fn parts(&self) -> impl Iterator<Item = &'static str> {
-        self.planes().map(|(name, _)| name)
+        self.sender_buffers().map(|(name, _)| name)
     }
 
-    /// The name of the owners' plane, if they have one.
+    /// The name of the owners' buffer, if they have one.
     pub fn owners_part(&self) -> Option<&'static str> {
         let answer = self.key.answer;
         let name = if answer == Answer::Steps { "steps" } else { "sums" };
@@ -147,7 +148,7 @@ impl Residuals<'_> {
         self.bps.host_of(self.bps.rank()) == Some(host)
     }
 
-    /// The elements of a sender's plane that this rank holds: those of the chunks that it carries
+    /// The elements of a sender's buffer that this rank holds: those of the chunks that it carries
     /// for its host, or else all. A transfer must already have declared the name.
     fn own_elements(&self) -> Vec<Range<usize>> {
         let view = self.bps.view();
@@ -166,9 +167,9 @@ impl Residuals<'_> {
             .collect()
     }
 
-    /// Moves the owners' plane to or from the carriers of the first host, after all earlier
-    /// operations on the name. `given` is the plane to restore. Returns the buffers that hold this
-    /// rank's chunks of the plane.
+    /// Moves the owners' buffer to or from the carriers of the first host, after all earlier
+    /// operations on the name. `given` is the buffer to restore. The result holds this rank's
+    /// chunks of that buffer.
     fn transfer(
         &self,
         transfer: Transfer,
@@ -179,31 +180,31 @@ impl Residuals<'_> {
             return Ok(None);
         }
         let is_first_host = self.is_on_host(0);
-        let has_plane = is_first_host && (transfer == Transfer::Recall || given.is_some());
-        let planes = CompressionBuffers::new(self.key, generation, |plane| {
-            has_plane && plane == Plane::Residual
+        let has_buffer = is_first_host && (transfer == Transfer::Recall || given.is_some());
+        let buffers = CompressionBuffers::new(self.key, generation, |kind| {
+            has_buffer && kind == Plane::Residual
         })?;
         if let Some(given) = given {
-            fill(&planes, Plane::Residual, 0..self.layout().len, given);
+            fill(&buffers, Plane::Residual, 0..self.layout().len, given);
         }
         // No rank contributes data, so this tensor is never touched and takes no physical memory.
         let mut tensor = OwnedValues::zeros(self.key.layout)?;
         let call = Call::named(&self.name_entry.name.name, self.signature.rule)?;
         let mut submission = self.bps.prepare(call, Ok(Memory::host(tensor.bytes_mut())))?;
-        let planes = Arc::new(planes);
+        let buffers = Arc::new(buffers);
         let codec_tag = self.signature.codec_tag.with_transfer(transfer);
         submission.signature = Signature { codec_tag, ..self.signature };
         submission.weighting = Weighting::default();
-        submission.compressor = Some(Box::new(Compressor::new(planes.clone(), None)));
-        self.bps.submit_and_wait(submission).map(|_| Some(planes))
+        submission.compressor = Some(Box::new(Compressor::new(buffers.clone(), None)));
+        self.bps.submit_and_wait(submission).map(|_| Some(buffers))
     }
 
-    /// Copies this rank's elements of a plane, with zeros for the rest.
-    fn copy(&self, planes: Option<&CompressionBuffers>, plane: Plane) -> Result<OwnedValues> {
+    /// Copies this rank's elements of a buffer, with zeros for the rest.
+    fn copy(&self, buffers: Option<&CompressionBuffers>, kind: Plane) -> Result<OwnedValues> {
         let mut copy = OwnedValues::zeros(self.layout())?;
         for elements in self.own_elements() {
             // SAFETY: no operation on the name is under way, and none starts.
-            let own = planes.and_then(|planes| unsafe { planes.slice(plane, elements.clone()) });
+            let own = buffers.and_then(|buffers| unsafe { buffers.slice(kind, elements.clone()) });
             if let Some(own) = own {
                 copy.bytes_mut()[4 * elements.start..4 * elements.end].copy_from_slice(own);
             }
@@ -211,22 +212,22 @@ impl Residuals<'_> {
         Ok(copy)
     }
 
-    /// Joins the elements of a plane that the ranks of `host` hold, and gives the result to every
+    /// Joins the elements of a buffer that the ranks of `host` hold, and gives the result to every
     /// rank.
     fn merge(
         &self,
         host: usize,
-        planes: Option<&CompressionBuffers>,
-        plane: Plane,
+        buffers: Option<&CompressionBuffers>,
+        kind: Plane,
     ) -> Result<OwnedValues> {
-        let is_there = self.is_on_host(host);
-        let mut merged = self.copy(planes.filter(|_| is_there), plane)?;
+        let is_holder = self.is_on_host(host);
+        let mut merged = self.copy(buffers.filter(|_| is_holder), kind)?;
         // A sum of integers keeps every bit.
         let bits: &mut [i32] = bytemuck::cast_slice_mut(merged.bytes_mut());
         self.bps.push_pull(
             "checkpoint.residual",
             bits,
-            Op::Sum.weight(u8::from(is_there).into()),
+            Op::Sum.weight(u8::from(is_holder).into()),
         )?;
         Ok(merged)
     }
@@ -237,17 +238,17 @@ impl Residuals<'_> {
         self.name_entry.lock_compression_state().step_size
     }
 
-    /// Calls `keep` with the owners' plane and every host's planes, or this rank's own. Returns
-    /// [`ResidualSnapshot::turns`].
+    /// Calls `keep` with the owners' buffer and every host's buffers, or this rank's own. Returns
+    /// [`ResidualSnapshot::operations`].
     pub fn read(
         &self,
         mut keep: impl FnMut(ResidualHolder, &'static str, OwnedValues),
     ) -> Result<u64> {
         let mut compression_state = self.name_entry.lock_compression_state();
-        let planes = compression_state.planes(self.key)?;
-        let turns = compression_state.turns;
+        let buffers = compression_state.planes(self.key)?;
+        let operations = compression_state.turns;
         drop(compression_state);
-        let recalled = self.transfer(Transfer::Recall, planes.generation, None)?;
+        let recalled = self.transfer(Transfer::Recall, buffers.generation, None)?;
         if let Some(part) = self.owners_part() {
             keep(
                 ResidualHolder::Owners,
@@ -255,39 +256,39 @@ impl Residuals<'_> {
                 self.merge(0, recalled.as_deref(), Plane::Residual)?,
             );
         }
-        for (part, plane) in self.planes() {
+        for (part, kind) in self.sender_buffers() {
             if !self.is_per_host() {
-                keep(ResidualHolder::Rank, part, self.copy(Some(&planes), plane)?);
+                keep(ResidualHolder::Rank, part, self.copy(Some(&buffers), kind)?);
                 continue;
             }
             for host in 0..self.bps.hosts() {
-                keep(ResidualHolder::Host(host), part, self.merge(host, Some(&planes), plane)?);
+                keep(ResidualHolder::Host(host), part, self.merge(host, Some(&buffers), kind)?);
             }
         }
-        Ok(turns)
+        Ok(operations)
     }
 
-    /// Replaces the name's planes, at the owners too.
+    /// Replaces the name's buffers, at the owners too.
     pub fn restore(&self, snapshot: ResidualSnapshot) -> Result<()> {
-        let ResidualSnapshot { turns, step_size, senders, owners } = snapshot;
+        let ResidualSnapshot { operations, step_size, senders, owners } = snapshot;
         let mut compression_state = self.name_entry.lock_compression_state();
         compression_state.forget();
-        compression_state.turns = turns;
-        let planes = compression_state.planes(self.key)?;
+        compression_state.turns = operations;
+        let buffers = compression_state.planes(self.key)?;
         compression_state.step_size = step_size;
         drop(compression_state);
-        self.transfer(Transfer::Restore, planes.generation, owners.as_ref())?;
-        for ((_, plane), given) in self.planes().zip(senders) {
+        self.transfer(Transfer::Restore, buffers.generation, owners.as_ref())?;
+        for ((_, kind), given) in self.sender_buffers().zip(senders) {
             let Some(given) = given else { continue };
             for elements in self.own_elements() {
-                fill(&planes, plane, elements, &given);
+                fill(&buffers, kind, elements, &given);
             }
         }
         Ok(())
     }
 }
 
-/// Who holds a plane.
+/// Who holds a buffer.
 #[derive(Clone, Copy)]
 pub(crate) enum ResidualHolder {
     Owners,
@@ -295,11 +296,11 @@ pub(crate) enum ResidualHolder {
     Rank,
 }
 
-/// Copies some elements of `given` into a plane that no operation has been given yet.
-fn fill(planes: &CompressionBuffers, plane: Plane, elements: Range<usize>, given: &OwnedValues) {
+/// Copies some elements of `given` into a buffer that no operation has been given yet.
+fn fill(buffers: &CompressionBuffers, kind: Plane, elements: Range<usize>, given: &OwnedValues) {
     let bytes = &given.bytes()[4 * elements.start..4 * elements.end];
-    // SAFETY: no operation has the planes.
-    if let Some(own) = unsafe { planes.slice(plane, elements) } {
+    // SAFETY: no operation has the buffers.
+    if let Some(own) = unsafe { buffers.slice(kind, elements) } {
         own.copy_from_slice(bytes);
     }
 }

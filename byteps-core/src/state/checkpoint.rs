@@ -25,8 +25,8 @@ fn failure(verb: &str, path: &Path, why: impl Display) -> Error {
     Error::new(ErrorKind::Checkpoint, format_args!("cannot {verb} the checkpoint {path:?}: {why}"))
 }
 
-/// Writes rank 0's `dict`, and the other ranks' [`Scope::PerRank`] tensors, to rank 0's `path`. Either
-/// every rank has such tensors, or none has.
+/// Writes rank 0's `dict`, and the other ranks' [`Scope::PerRank`] tensors, to rank 0's `path`.
+/// Either every rank has such tensors, or none has.
 pub(crate) fn save(
     bps: &Runtime,
     path: &Path,
@@ -85,8 +85,8 @@ pub(crate) struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Reads rank 0's `path`, whose manifest must suit `own`. Returns `None` if there is no such file
-    /// and `must_exist` is false.
+    /// Reads rank 0's `path`, whose manifest must suit `own`. Returns `None` if there is no such
+    /// file and `must_exist` is false.
     pub fn load(
         bps: &Runtime,
         path: &Path,
@@ -217,8 +217,8 @@ fn extract_prefixed(tensors: &mut FileTensors, prefix: &str) -> FileTensors {
     extracted.map(|(name, tensor)| (name[prefix.len()..].to_owned(), tensor)).collect()
 }
 
-/// Sends out rank 0's tensors named `INDEX/NAME` for each index below `count`, and returns those with
-/// `own_index`. Tensors with any other index stay in `tensors`.
+/// Sends out rank 0's tensors named `INDEX/NAME` for each index below `count`, and returns those
+/// with `own_index`. Tensors with any other index stay in `tensors`.
 fn scatter(
     bps: &Runtime,
     tensors: &mut FileTensors,

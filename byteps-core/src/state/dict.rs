@@ -6,7 +6,7 @@ use super::PREFIX;
 use crate::Runtime;
 use crate::tensor::values::{OnHost, OwnedValues, Values};
 
-/// Whose a tensor of a [`StateDict`] is.
+/// Who a tensor of a [`StateDict`] belongs to: the job, a rank or a host.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Scope {
     /// The job has one such tensor. A checkpoint holds rank 0's copy, and gives it to every rank.
@@ -39,7 +39,7 @@ impl From<OwnedValues> for StateTensor<'_> {
 /// Tensors by scope and name. They may be borrowed, as from an optimizer.
 #[derive(Default)]
 pub(crate) struct StateDict<'a> {
-    /// Each tensor, after its number in the order of insertion.
+    /// Each tensor, with its position in the order of insertion.
     tensors: BTreeMap<(Scope, String), (usize, StateTensor<'a>)>,
     insertions: usize,
     keeps_only_per_rank: bool,

@@ -178,7 +178,7 @@ pub(crate) fn read(path: &Path) -> io::Result<(Manifest, FileTensors)> {
     infos.sort_unstable_by_key(|(_, info)| info.data_offsets);
     let mut tensors = FileTensors::new();
     for (name, TensorInfo { dtype, shape, data_offsets: (start, end) }) in infos {
-        let known = DTYPES.iter().find(|known| known.1 == *dtype);
+        let known = DTYPES.iter().find(|(_, in_file)| in_file == dtype);
         let &(dtype, _) = known.ok_or_else(|| refuse("it has a tensor of an unknown type"))?;
         let values = OwnedValues::zeros(Layout::of_bytes(dtype, end - start));
         let mut values = values.map_err(io::Error::other)?;

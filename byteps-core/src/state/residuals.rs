@@ -23,7 +23,7 @@ pub(super) fn is_buffer(name: &str) -> bool {
 impl StateDict<'_> {
     /// Gathers and adds the residuals of `tensor`. All ranks must call it.
     pub fn insert_residuals(&mut self, tensor: &str, residuals: &Residuals<'_>) -> Result<()> {
-        let turns = residuals.read(|holder, part, values| {
+        let operations = residuals.read(|holder, part, values| {
             let scope = match holder {
                 ResidualHolder::Owners => Scope::Replicated,
                 ResidualHolder::Host(host) => Scope::PerHost(host),
@@ -31,8 +31,9 @@ impl StateDict<'_> {
             };
             self.insert(scope, name_of(tensor, part), values);
         })?;
-        let turns = OwnedValues::new(Values::new(&[turns as i64]))?;
-        self.insert(Scope::Replicated, name_of(tensor, "turns"), turns);
+        // The file format calls the count of compressed operations "turns".
+        let count = OwnedValues::new(Values::new(&[operations as i64]))?;
+        self.insert(Scope::Replicated, name_of(tensor, "turns"), count);
         if let Some(StepSize { learning_rate, gradient_scale, .. }) = residuals.step_size() {
             let rates = OwnedValues::new(Values::new(&[learning_rate, gradient_scale]))?;
             self.insert(Scope::Replicated, name_of(tensor, "rates"), rates);
@@ -52,7 +53,7 @@ impl Checkpoint {
             if residuals.is_per_host() { Scope::PerHost(self.host) } else { Scope::PerRank };
         let mut take =
             |scope, part, layout| self.take_optional(scope, &name_of(tensor, part), layout);
-        let turns = take(Scope::Replicated, "turns", Layout::COUNT)?;
+        let operations = take(Scope::Replicated, "turns", Layout::COUNT)?;
         let rates = take(Scope::Replicated, "rates", Layout { dtype: DType::F32, len: 2 })?;
         let step_size = rates.map(|rates| {
             let [learning_rate, gradient_scale] = bytemuck::pod_read_unaligned(rates.bytes());
@@ -60,7 +61,7 @@ impl Checkpoint {
         });
         let senders = residuals.parts().map(|part| take(sender, part, residuals.layout()));
         Ok(ResidualSnapshot {
-            turns: turns.map_or(0, |turns| bytemuck::pod_read_unaligned(turns.bytes())),
+            operations: operations.map_or(0, |count| bytemuck::pod_read_unaligned(count.bytes())),
             step_size,
             senders: senders.collect::<Result<_>>()?,
             owners: match residuals.owners_part() {

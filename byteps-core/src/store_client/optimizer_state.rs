@@ -1,18 +1,19 @@
 //! Reads and restores the optimizer's state that the owners keep for a stored tensor.
 //!
-//! A transfer has the element size of the tensor itself. The state of a 16-bit tensor is f32, so each
-//! part of it travels as two planes: the low halves of its elements, and the high halves.
+//! Each transfer moves one *piece*, an array with the element size of the tensor itself. The state
+//! of a 16-bit tensor is f32, so each part of it travels as two pieces: the low halves of its
+//! elements, and the high halves.
 
 use super::StoredTensor;
 use crate::Result;
 use crate::store::Plane;
 use crate::tensor::values::{Layout, OwnedValues};
 
-/// One part of the optimizer's state, such as its momentum, and the planes that it travels as.
+/// One part of the optimizer's state, such as its momentum, and the pieces that it travels as.
 struct StoredPart {
     name: &'static str,
     layout: Layout,
-    planes: Vec<Plane>,
+    pieces: Vec<Plane>,
 }
 
 impl StoredTensor {
@@ -20,25 +21,25 @@ impl StoredTensor {
         let Some(optimizer) = self.optimizer() else { return Vec::new() };
         let halves = || 0..=u8::from(self.layout.dtype.is_narrow());
         let describe = |(index, (name, layout))| {
-            let planes = match name {
+            let pieces = match name {
                 "updates" => vec![Plane::Updates],
                 "master" => halves().map(|half| Plane::Master { half }).collect(),
                 _ => halves().map(|half| Plane::Moment { index, half }).collect(),
             };
-            StoredPart { name, layout, planes }
+            StoredPart { name, layout, pieces }
         };
         (0..).zip(optimizer.parts(self.layout)).map(describe).collect()
     }
 
     /// Fetches the optimizer's state, in the order of `Optimizer::parts`. All ranks must call it.
     pub fn read_optimizer_state(&self) -> Result<Vec<(&'static str, OwnedValues)>> {
-        let read = |StoredPart { name, layout, planes }| {
-            if let [whole] = planes[..] {
-                return Ok((name, self.read_plane(whole, layout)?.into_values()?));
+        let read = |StoredPart { name, layout, pieces }| {
+            if let [whole] = pieces[..] {
+                return Ok((name, self.read_piece(whole, layout)?.into_values()?));
             }
             let mut wide = OwnedValues::zeros(layout)?;
-            for (half, plane) in planes.into_iter().enumerate() {
-                let narrow = self.read_plane(plane, self.layout)?.into_values()?;
+            for (half, piece) in pieces.into_iter().enumerate() {
+                let narrow = self.read_piece(piece, self.layout)?.into_values()?;
                 let halves = wide.bytes_mut().chunks_mut(2).skip(half).step_by(2);
                 for (to, from) in halves.zip(narrow.bytes().chunks(2)) {
                     to.copy_from_slice(from);
@@ -62,20 +63,20 @@ impl StoredTensor {
                 _ => parts.push((part, values)),
             }
         }
-        let load = |plane, values| self.load_plane(plane, updates, values)?.wait();
+        let load = |piece, values| self.load_piece(piece, updates, values)?.wait();
         load(Plane::Value, value)?;
         for (part, values) in parts {
-            if let [whole] = part.planes[..] {
+            if let [whole] = part.pieces[..] {
                 load(whole, values)?;
                 continue;
             }
-            for (half, plane) in part.planes.into_iter().enumerate() {
+            for (half, piece) in part.pieces.into_iter().enumerate() {
                 let mut narrow = OwnedValues::zeros(self.layout)?;
                 let halves = values.bytes().chunks(2).skip(half).step_by(2);
                 for (to, from) in narrow.bytes_mut().chunks_mut(2).zip(halves) {
                     to.copy_from_slice(from);
                 }
-                load(plane, narrow)?;
+                load(piece, narrow)?;
             }
         }
         Ok(())

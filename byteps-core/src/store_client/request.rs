@@ -42,8 +42,8 @@ impl From<Reduction> for PushOptions {
 }
 
 impl PushOptions {
-    /// The options for a contribution that is itself a sum. `overflow` is that sum's overflow array,
-    /// which is copied to where the other ranks of this host can read it.
+    /// The options for a contribution that is itself a sum. `overflow` is that sum's overflow
+    /// array, which is copied to where the other ranks of this host can read it.
     pub fn of_partial_sum(bps: &Runtime, reduction: Reduction, overflow: &[f32]) -> Result<Self> {
         if overflow.is_empty() {
             return Ok(reduction.into());
@@ -128,7 +128,8 @@ impl PendingRequest {
         Ok(lock(&self.state.buffers))
     }
 
-    /// Waits, and lends the bytes of the whole tensor that has come back. A request for rows has none.
+    /// Waits, and lends the bytes of the whole tensor that has come back. A request for rows has
+    /// none.
     pub fn with_bytes<R>(&self, read: impl FnOnce(&[u8]) -> R) -> Result<R> {
         Ok(match &*self.buffers()? {
             RequestBuffers::Whole(values) => read(values.bytes()),

@@ -56,7 +56,8 @@ pub(super) struct ChunkOwners {
 }
 
 impl ChunkOwners {
-    /// `position` is that of the tensor's first chunk in the stream of all tensors.
+    /// Builds the index. `position` is that of the tensor's first chunk in the stream of all
+    /// tensors.
     pub fn new(layout: Layout, position: u64, view: &View) -> Self {
         let rule = Rule::Store { action: Action::Load, check: 0 };
         let signature = Signature::new(layout.bytes() as u64, layout.dtype, rule);

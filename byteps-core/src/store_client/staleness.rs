@@ -2,9 +2,9 @@
 //! each other.
 //!
 //! Before each push a rank announces its count of pushes, and the owners hold the push back while
-//! another rank's count is too far behind. Counts start anew in each *period*, and no one waits for a
-//! rank that is in a later period. So a rank that cannot push, because it waits for the others or has
-//! ended, announces a later period.
+//! another rank's count is too far behind. Counts start anew in each *period*, and no one waits for
+//! a rank that is in a later period. So a rank that cannot push, because it waits for the others or
+//! has ended, announces a later period.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -14,8 +14,9 @@ use crate::plan::Action;
 use crate::store::{Tick, UpdateConfig, UpdateKind};
 use crate::{Op, Result, Runtime, lock};
 
-/// A period's number counts the restarts in its high half, and the pauses since the last restart in
-/// its low half. So ranks that paused unequally often are in the same period after a restart.
+/// How far a restart advances the period. A period's number counts the restarts in its high half,
+/// and the pauses since the last restart in its low half. So ranks that paused unequally often are
+/// in the same period after a restart.
 const PERIODS_PER_RESTART: u64 = 1 << 32;
 
 /// The period of a rank that will push no more.
@@ -79,8 +80,9 @@ impl StalenessClocks {
         self.announce()
     }
 
-    /// Starts all counts anew without telling the owners, so other ranks may wait for this one until
-    /// it calls [`announce`](Self::announce). Returns whether it has pushed since the last restart.
+    /// Starts all counts anew without telling the owners, so other ranks may wait for this one
+    /// until it calls [`announce`](Self::announce). Returns whether it has pushed since the last
+    /// restart.
     pub fn restart_unannounced(&self) -> bool {
         let table = &mut *lock(&self.0);
         table.restarts += 1;
@@ -112,8 +114,8 @@ impl StalenessClock {
         clock.announce()
     }
 
-    /// Announces a push. The request, and every later one under this name, waits until no other rank
-    /// is too far behind.
+    /// Announces a push. The request, and every later one under this name, waits until no other
+    /// rank is too far behind.
     pub fn advance(&self) -> Result<PendingRequest> {
         self.set(|now| Tick { count: now.count + 1, ..now })
     }
@@ -133,7 +135,8 @@ impl Drop for StalenessClock {
     fn drop(&mut self) {
         // This fails only once the job has ended, and then no one waits.
         let _ = self.set(|now| Tick { period: LAST_PERIOD, count: 0, ..now });
-        // The state may hold the last handle to the job, whose shutdown must not wait under the lock.
+        // The state may hold the last handle to the job, whose shutdown must not wait under the
+        // lock.
         let state = lock(&self.clocks.0).clocks.remove(&self.id);
         drop(state);
     }

@@ -33,12 +33,13 @@ pub(crate) struct StoredTensor {
     name: String,
     pub layout: Layout,
     aggregation: Aggregation,
-    /// The owners clear the optimizer's state whenever this number changes.
+    /// Counts the resets of the optimizer's state. The owners clear that state whenever it changes.
     generation: u64,
     rates: Rates,
     /// The optimizer, `generation` and `rates`, encoded to travel with each push.
     update_config: Arc<UpdateConfig>,
-    /// Built at the first push or pull of rows, since that takes a pass over all chunks.
+    /// Which owner has each chunk. It is built at the first push or pull of rows, since that takes
+    /// a pass over all chunks.
     owners: OnceLock<ChunkOwners>,
     compression: Compression,
     residuals: ResidualsGuard,
@@ -67,8 +68,9 @@ impl StoredTensor {
             owners: OnceLock::new(),
             compression: Compression::none(),
         };
-        // The optimizer is no part of the load. Ranks that disagree on it learn so at their first push.
-        let load = tensor.load_plane(Plane::Value, 0, value)?;
+        // The load does not carry the optimizer. Ranks that disagree on it find out at their first
+        // push.
+        let load = tensor.load_piece(Plane::Value, 0, value)?;
         tensor.set_optimizer(optimizer.cloned());
         Ok((tensor, load))
     }
@@ -104,14 +106,16 @@ impl StoredTensor {
         self.compression
     }
 
-    /// Replaces the optimizer from the next push on. It has its own learning rate and a fresh state.
+    /// Replaces the optimizer from the next push on. It has its own learning rate and a fresh
+    /// state.
     pub fn set_optimizer(&mut self, optimizer: Option<Optimizer>) {
         self.generation += 1;
         self.rates.learning_rate = optimizer.as_ref().map_or(0.0, Optimizer::learning_rate);
         self.encode_update_config(optimizer);
     }
 
-    /// Makes the owners clear the optimizer's state at the next request that carries the generation.
+    /// Makes the owners clear the optimizer's state at the next request that carries the
+    /// generation.
     pub(super) fn reset_optimizer_state(&mut self) {
         self.generation += 1;
         self.encode_update_config(self.optimizer().cloned());
@@ -196,7 +200,7 @@ impl StoredTensor {
 
     /// Starts to fetch the tensor as a collective. All ranks must call it.
     pub fn pull_together(&self) -> Result<PendingRequest> {
-        self.read_plane(Plane::Value, self.layout)
+        self.read_piece(Plane::Value, self.layout)
     }
 
     /// Readies `rows`, whose `values` lie end to end, for [`push_rows`](Self::push_rows). It sends
@@ -278,32 +282,33 @@ impl StoredTensor {
         StoreRequest { name: &self.name, action, update_config: None, options: reduction.into() }
     }
 
-    /// Starts to replace one of the owners' planes by rank 0's `values`. `updates` is the number of
-    /// updates that the optimizer has made. All ranks must call it.
-    pub(super) fn load_plane(
+    /// Starts to replace one piece of what the owners store, such as the tensor or a moment, by
+    /// rank 0's `values`. `updates` is the number of updates that the optimizer has made. All ranks
+    /// must call it.
+    pub(super) fn load_piece(
         &self,
-        plane: Plane,
+        piece: Plane,
         updates: i64,
         values: OwnedValues,
     ) -> Result<PendingRequest> {
-        let request = self.transfer_request(Action::Load, plane, updates, Op::Sum.into());
+        let request = self.transfer_request(Action::Load, piece, updates, Op::Sum.into());
         request.start(&self.bps, RequestBuffers::Whole(values))
     }
 
-    /// Starts to fetch one of the owners' planes. All ranks must call it.
-    pub(super) fn read_plane(&self, plane: Plane, layout: Layout) -> Result<PendingRequest> {
-        let request = self.transfer_request(Action::Save, plane, 0, Op::Sum.without_data());
+    /// Starts to fetch one piece of what the owners store. All ranks must call it.
+    pub(super) fn read_piece(&self, piece: Plane, layout: Layout) -> Result<PendingRequest> {
+        let request = self.transfer_request(Action::Save, piece, 0, Op::Sum.without_data());
         request.start(&self.bps, RequestBuffers::Whole(OwnedValues::zeros(layout)?))
     }
 
     fn transfer_request(
         &self,
         action: Action,
-        plane: Plane,
+        piece: Plane,
         updates: i64,
         reduction: Reduction,
     ) -> StoreRequest<'_> {
-        let kind = UpdateKind::Transfer { generation: self.generation, plane, updates };
+        let kind = UpdateKind::Transfer { generation: self.generation, plane: piece, updates };
         let update_config = Some(UpdateConfig::new(None, kind));
         StoreRequest { name: &self.name, action, update_config, options: reduction.into() }
     }

@@ -39,7 +39,8 @@ pub(super) fn check_description(
             bps.fail(ErrorKind::Protocol, &format!("rank {rank}'s model is unreadable: {cause}"))
         })
     };
-    let (roots, others) = (fetch(ROOT)?, fetch(other)?);
+    let roots = fetch(ROOT)?;
+    let others = fetch(other)?;
     let subjects: BTreeSet<_> = roots.keys().chain(others.keys()).collect();
     let differing: Vec<_> =
         subjects.into_iter().filter(|&s| roots.get(s) != others.get(s)).collect();
@@ -91,6 +92,7 @@ pub(super) fn check_drift(
     Ok(())
 }
 
+/// Makes one hash of the hashes of several tensors.
 pub(super) fn combine(hashes: &[u64]) -> u64 {
     xxh3_64(bytemuck::cast_slice(hashes))
 }

@@ -22,7 +22,7 @@ pub(super) struct ArraySlot<A> {
 }
 
 impl<A: Array> ArraySlot<A> {
-    /// With no optimizer the slot holds only the gradient.
+    /// Makes a slot on the device of the `weights`. With no optimizer it holds only the gradient.
     pub fn new(weights: &A, optimizer: Option<&Optimizer>) -> Result<Self> {
         let dtype = weights.dtype();
         let is_narrow = dtype.is_narrow();

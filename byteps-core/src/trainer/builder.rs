@@ -109,8 +109,8 @@ impl<M: Model> TrainerBuilder<M> {
     }
 
     /// Lets a step return while its gradients are still under way. Each parameter is then updated
-    /// when the next forward pass [waits](DistributedTrainer::wait) for it, to the same bits. Off by
-    /// default.
+    /// when the next forward pass [waits](DistributedTrainer::wait) for it, to the same bits. Off
+    /// by default.
     ///
     /// This gives up whole steps: after a failure, some parameters may have had the last update and
     /// others not. It cannot be combined with [`clip_norm`](Self::clip_norm) or
@@ -120,24 +120,24 @@ impl<M: Model> TrainerBuilder<M> {
         self
     }
 
-    /// Sums the ranks' gradients, as Gluon's trainer does, in place of averaging them by samples. Off
-    /// by default.
+    /// Sums the ranks' gradients, as Gluon's trainer does, in place of averaging them by samples.
+    /// Off by default.
     pub fn sum_over_workers(mut self, is_on: bool) -> Self {
         self.strategy.sums = is_on;
         self
     }
 
-    /// Compresses the gradients between hosts. The default is that of the [store](Self::kvstore), or
-    /// none. Sparse gradients go as they are, and an [elastic](Self::elastic) trainer has none to
-    /// compress.
+    /// Compresses the gradients between hosts. The default is that of the [store](Self::kvstore),
+    /// or none. Sparse gradients go as they are, and an [elastic](Self::elastic) trainer has none
+    /// to compress.
     ///
     /// Residuals are part of a checkpoint, and start afresh after a step that is skipped.
     pub fn compression(self, compression: Compression) -> Self {
         Self { compression: Some(compression), ..self }
     }
 
-    /// [`compression`](Self::compression) for the selected parameters, in place of the trainer's. Of
-    /// several calls that select one, the last counts.
+    /// [`compression`](Self::compression) for the selected parameters, in place of the trainer's.
+    /// Of several calls that select one, the last counts.
     pub fn compression_for(
         self,
         select: impl Fn(&Parameter) -> bool,
@@ -146,34 +146,34 @@ impl<M: Model> TrainerBuilder<M> {
         self.configure("compression_for", select, |tensor| tensor.compression = Some(compression))
     }
 
-    /// Puts the trainer on a store. Any number of trainers can share one, each with its own keys and
-    /// optimizers. On a `dist_async` store no rank waits for another: each step pushes this rank's
-    /// gradients, and takes the weights as they then are.
+    /// Puts the trainer on a store. Any number of trainers can share one, each with its own keys
+    /// and optimizers. On a `dist_async` store no rank waits for another: each step pushes this
+    /// rank's gradients, and takes the weights as they then are.
     pub fn kvstore(mut self, store: &KVStore) -> Self {
         self.strategy.store = Some(store.clone());
         self
     }
 
-    /// Whether the store's owners apply the optimizer and keep its state, or every rank does. Unset,
-    /// it is true on a distributed store or with sparse parameters. False is an error with an
-    /// asynchronous store or sparse parameters.
+    /// Whether the store's owners apply the optimizer and keep its state, or every rank does.
+    /// Unset, it is true on a distributed store or with sparse parameters. False is an error with
+    /// an asynchronous store or sparse parameters.
     ///
-    /// When true, the store's weights replace the model's at each step, so a change made to the model
-    /// is lost.
+    /// When true, the store's weights replace the model's at each step, so a change made to the
+    /// model is lost.
     pub fn update_on_kvstore(mut self, is_on: bool) -> Self {
         self.strategy.update_on_kvstore = Some(is_on);
         self
     }
 
-    /// Pushes only those rows of the selected parameters' gradients that are not all zero, as for an
-    /// embedding. The other rows get no decay and no momentum step. The whole weights still come back
-    /// at each step. It needs a [`kvstore`](Self::kvstore), and can be combined with a group.
+    /// Pushes only those rows of the selected parameters' gradients that are not all zero, as for
+    /// an embedding. The other rows get no decay and no momentum step. The whole weights still come
+    /// back at each step. It needs a [`kvstore`](Self::kvstore), and can be combined with a group.
     pub fn sparse_gradients(self, select: impl Fn(&Parameter) -> bool) -> Self {
         self.configure("sparse_gradients", select, |tensor| tensor.sparsity = Sparsity::Gradient)
     }
 
-    /// Like [`sparse_gradients`](Self::sparse_gradients), and no weights come back but the rows asked
-    /// for with [`pull_rows`](DistributedTrainer::pull_rows).
+    /// Like [`sparse_gradients`](Self::sparse_gradients), and no weights come back but the rows
+    /// asked for with [`pull_rows`](DistributedTrainer::pull_rows).
     pub fn sparse_weights(self, select: impl Fn(&Parameter) -> bool) -> Self {
         self.configure("sparse_weights", select, |tensor| tensor.sparsity = Sparsity::Weights)
     }

@@ -1,7 +1,7 @@
-//! A trainer's checkpoints. `docs/checkpoints.md` lists what is in one.
+//! A trainer's checkpoints. `docs/reference/checkpoint-format.md` lists what is in one.
 //!
-//! This file saves and restores what every trainer has: its counts, its learning rates and each rank's
-//! place in the epoch. The strategy adds the model and the optimizer's state.
+//! This file saves and restores what every trainer has: its counts, its learning rates and each
+//! rank's place in the epoch. The strategy adds the model and the optimizer's state.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -47,7 +47,7 @@ struct TrainerMetadata {
 }
 
 impl TrainerMetadata {
-    /// Returns `None` for a file that was written without it.
+    /// Parses the metadata. Returns `None` for a file that was written without it.
     fn read(checkpoint: &Checkpoint, groups: usize) -> Result<Option<Self>> {
         let Some(text) = &checkpoint.info.trainer else { return Ok(None) };
         let ranks = checkpoint.info.workers;
@@ -80,14 +80,14 @@ impl<M: Model> DistributedTrainer<M> {
     ///
     /// All ranks must call it after the same step, or after `finish_epoch`. A rank that has run out
     /// of batches joins by itself, in `finish_epoch`; if it is asynchronous, in its next
-    /// `average_metric` or `finish_training`. It changes nothing: batches that are still accumulating
-    /// go on doing so, and a resumed run takes them again.
+    /// `average_metric` or `finish_training`. It changes nothing: batches that are still
+    /// accumulating go on doing so, and a resumed run takes them again.
     ///
     /// # Errors
     ///
-    /// If the file cannot be written, the error is of kind [`Checkpoint`](ErrorKind::Checkpoint) and
-    /// the job goes on. [`Mismatch`](ErrorKind::Mismatch), which ends the job, if another rank is in
-    /// `step`. [`Input`](ErrorKind::Input) if a parameter's name starts with `byteps/`.
+    /// If the file cannot be written, the error is of kind [`Checkpoint`](ErrorKind::Checkpoint)
+    /// and the job goes on. [`Mismatch`](ErrorKind::Mismatch), which ends the job, if another rank
+    /// is in `step`. [`Input`](ErrorKind::Input) if a parameter's name starts with `byteps/`.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.expect_between_batches("save")?;
         let replica = &mut self.replica;
@@ -106,7 +106,7 @@ impl<M: Model> DistributedTrainer<M> {
                  step, although only rank 0 writes",
                 replica.bps.rank(),
                 replica.label,
-                replica.control.leader()
+                replica.control.deciding_rank()
             );
             let mismatch = replica.bps.fail(ErrorKind::Mismatch, &message);
             return Err(replica.end_job(mismatch));
@@ -120,11 +120,13 @@ impl<M: Model> DistributedTrainer<M> {
     /// [`epoch`](Self::epoch) and [`batches`](Self::batches). Each group takes the learning rate of
     /// the saved group with the same parameters, or else with the same name.
     ///
-    /// After a save in mid-epoch, the batch size must stay the same until that epoch ends. Otherwise
-    /// [`step`](Self::step) or [`finish_epoch`](Self::finish_epoch) ends the job, and names both sizes.
+    /// After a save in mid-epoch, the batch size must stay the same until that epoch ends.
+    /// Otherwise [`step`](Self::step) or [`finish_epoch`](Self::finish_epoch) ends the job, and
+    /// names both sizes.
     ///
-    /// The number of ranks and servers may differ, and so may `update_on_kvstore`. With another number
-    /// of ranks the epoch starts again, and elastic ranks start from the centre, with a warning.
+    /// The number of ranks and servers may differ, and so may `update_on_kvstore`. With another
+    /// number of ranks the epoch starts again, and elastic ranks start from the centre, with a
+    /// warning.
     ///
     /// # Errors
     ///
@@ -164,7 +166,7 @@ impl<M: Model> Replica<M> {
         Manifest::new(&strategy.checkpoint_kind(), &self.bps, optimizers)
     }
 
-    /// A failure to write or read the file leaves the job as it was. Any other failure ends it.
+    /// Ends the job, unless `cause` is a failure to write or read the file.
     fn end_job_unless_file_error(&mut self, cause: Error) -> Error {
         if cause.kind() == ErrorKind::Checkpoint { cause } else { self.end_job(cause) }
     }
@@ -178,13 +180,13 @@ impl<M: Model> Replica<M> {
         }
     }
 
-    /// Writes a checkpoint, after a round in which some rank was saving. All ranks must call it, and
-    /// the `path` of the lowest rank that was saving counts.
+    /// Writes a checkpoint, after a round in which some rank was saving. All ranks must call it,
+    /// and the `path` of the lowest rank that was saving counts.
     fn write_checkpoint(&mut self, strategy: &dyn Strategy<M>, path: &Path) -> Result<()> {
         let path: OsString =
-            state::broadcast_object(&self.bps, self.control.leader(), path.into())?;
-        // A resumed run takes the batches that are still accumulating again. So the checkpoint has the
-        // place in the epoch, and the buffers, from before them.
+            state::broadcast_object(&self.bps, self.control.deciding_rank(), path.into())?;
+        // A resumed run takes the batches that are still accumulating again. So the checkpoint has
+        // the place in the epoch, and the buffers, from before them.
         let position = self.accumulated.position_before.unwrap_or(self.position);
         let is_within_step = self.accumulated.batches > 0;
 
@@ -227,8 +229,8 @@ impl<M: Model> Replica<M> {
         Ok(())
     }
 
-    /// Loads a checkpoint, and returns whether there was one. It changes nothing until every rank has
-    /// accepted the whole file.
+    /// Loads a checkpoint, and returns whether there was one. It changes nothing until every rank
+    /// has accepted the whole file.
     fn load_checkpoint(
         &mut self,
         strategy: &mut dyn Strategy<M>,

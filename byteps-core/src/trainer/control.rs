@@ -14,8 +14,8 @@ use super::groups::{GroupRate, ParameterGroup};
 use super::share_check::SplitSummary;
 use crate::{Batch, ErrorKind, Op, Result, Runtime};
 
-/// The name of the all-reduce. Users see it in an error or a warning, when some rank has not made
-/// one of these calls.
+/// The name of the control tensor's all-reduce. Users see it in an error or a warning, when some
+/// rank has not made one of these calls.
 pub(super) const NAME: &str = "step_or_finish_or_save";
 
 /// Which call of the trainer a rank is in. The more recently a rank ran the user's loop, and so the
@@ -32,12 +32,13 @@ pub(super) enum Activity {
     Stepping = 3,
 }
 
+/// The bit that says that a rate is the group's own.
 const OWN_RATE: i64 = 1 << 32;
 const RANK_SHIFT: u32 = 33;
 const ACTIVITY_SHIFT: u32 = 61;
 const RANK_MAX: i64 = (1 << (ACTIVITY_SHIFT - RANK_SHIFT)) - 1;
 /// A word that loses against every other under `Max`.
-const SILENT: i64 = i64::MIN;
+const UNSET: i64 = i64::MIN;
 
 /// The indices of the pairs of words. The first three pairs each hold a number and its complement,
 /// so that the result has the largest and the smallest number that any rank sent.
@@ -70,21 +71,22 @@ fn with_complement(number: u64) -> [i64; 2] {
 
 impl ControlTensor {
     pub fn new(groups: usize) -> Self {
-        Self { pairs: vec![[SILENT; 2]; RATES + groups], has_warned_of_rates: false }
+        Self { pairs: vec![[UNSET; 2]; RATES + groups], has_warned_of_rates: false }
     }
 
     /// Fills in this rank's words, and returns them for the all-reduce.
-    pub fn stage(&mut self, status: ControlStatus, groups: &[ParameterGroup]) -> &mut [i64] {
+    pub fn fill(&mut self, status: ControlStatus, groups: &[ParameterGroup]) -> &mut [i64] {
         let ControlStatus { rank, activity, steps, splits } = status;
-        let claim = (activity as i64) << ACTIVITY_SHIFT | (RANK_MAX - rank as i64) << RANK_SHIFT;
-        self.pairs[CALL] = [SILENT; 2];
+        let precedence =
+            (activity as i64) << ACTIVITY_SHIFT | (RANK_MAX - rank as i64) << RANK_SHIFT;
+        self.pairs[CALL] = [UNSET; 2];
         self.pairs[STEPS] = with_complement(steps);
         self.pairs[SPLITS] = with_complement(splits.hash);
         self.pairs[NEW_SPLITS] = [splits.is_new.into(); 2];
         for (pair, group) in self.pairs[RATES..].iter_mut().zip(groups) {
             let halves: [u32; 2] = bytemuck::cast(group.rate);
             let own_rate = if group.has_own_rate { OWN_RATE } else { 0 };
-            *pair = halves.map(|half| claim | own_rate | i64::from(half));
+            *pair = halves.map(|half| precedence | own_rate | i64::from(half));
         }
         self.pairs.as_flattened_mut()
     }
@@ -97,7 +99,7 @@ impl ControlTensor {
         status: ControlStatus,
         groups: &[ParameterGroup],
     ) -> Result<()> {
-        batch.push_pull(NAME, self.stage(status, groups), Op::Max)
+        batch.push_pull(NAME, self.fill(status, groups), Op::Max)
     }
 
     /// Whether some rank has a new split of its data, and the ranks' hashes of theirs differ.
@@ -119,12 +121,12 @@ impl ControlTensor {
         !not_fewest..=most
     }
 
-    /// The rank whose rates won.
-    pub fn leader(&self) -> usize {
+    /// The lowest rank with the highest activity, whose learning rates all ranks take.
+    pub fn deciding_rank(&self) -> usize {
         (RANK_MAX - (self.pairs[RATES][0] >> RANK_SHIFT & RANK_MAX)) as usize
     }
 
-    /// The learning rate that won for the group with this index.
+    /// The deciding rank's learning rate for the group with this index.
     pub fn rate(&self, group: usize) -> GroupRate {
         let pair = self.pairs[RATES + group];
         GroupRate {
@@ -146,18 +148,18 @@ impl ControlTensor {
         advice: &str,
         may_join_save: bool,
     ) -> Result<bool> {
-        self.pairs.fill([SILENT; 2]);
+        self.pairs.fill([UNSET; 2]);
         self.pairs[CALL] = with_complement(xxh3_64(call.as_bytes()));
         bps.push_pull(NAME, self.pairs.as_flattened_mut(), Op::Max)?;
         let [largest, not_smallest] = self.pairs[CALL];
-        let others = if self.pairs[RATES][0] != SILENT {
+        let others = if self.pairs[RATES][0] != UNSET {
             let theirs = match self.activity() {
                 Activity::Stepping => "step",
                 Activity::Saving if may_join_save => return Ok(false),
                 Activity::Saving => "save",
                 _ => "finish_epoch or finish_training",
             };
-            format!("rank {} is in {theirs}", self.leader())
+            format!("rank {} is in {theirs}", self.deciding_rank())
         } else if largest != !not_smallest {
             "another rank averages another metric, or one of them loads".to_owned()
         } else {

@@ -1,8 +1,8 @@
 //! How ranks that are in different calls of a trainer find out what the others do, and join them.
 //!
 //! A *round* is one rank's part in one exchange of the control tensor. A rank that steps sends that
-//! tensor with its gradients. A rank in `finish_epoch` or `save` sends it first, by itself, to learn
-//! whether the others step, save or have finished too.
+//! tensor with its gradients. A rank in `finish_epoch` or `save` sends it first, by itself, to
+//! learn whether the others step, save or have finished too.
 
 use super::control::{self, Activity, ControlStatus};
 use super::update::Apply;
@@ -86,7 +86,7 @@ impl<M: Model> Replica<M> {
     /// Exchanges the control tensor by itself.
     pub fn exchange_control(&mut self, activity: Activity) -> Result<()> {
         let status = self.status(activity);
-        let words = self.control.stage(status, &self.groups);
+        let words = self.control.fill(status, &self.groups);
         self.bps.push_pull(control::NAME, words, Op::Max).map(drop)
     }
 
@@ -96,8 +96,8 @@ impl<M: Model> Replica<M> {
         self.shares.compare(&self.bps, self.control.splits_may_differ())
     }
 
-    /// Ends the job if ranks in lockstep have different counts of steps. They would come to the drift
-    /// check at different steps, and wait for each other.
+    /// Ends the job if ranks in lockstep have different counts of steps. They would come to the
+    /// drift check at different steps, and wait for each other.
     pub fn check_steps(&self) -> Result<()> {
         let (fewest, most) = self.control.steps().into_inner();
         if fewest == most || self.steps_alone() {
@@ -111,8 +111,8 @@ impl<M: Model> Replica<M> {
         Err(self.bps.fail(ErrorKind::Mismatch, &message))
     }
 
-    /// Takes the learning rates from the control tensor. The first time that they replace other rates
-    /// on a rank that `is_stepping`, it warns.
+    /// Takes the learning rates from the control tensor. The first time that they replace other
+    /// rates on a rank that `is_stepping`, it warns.
     pub fn adopt_rates(&mut self, is_stepping: bool) {
         for (at, group) in self.groups.iter_mut().enumerate() {
             let adopted = self.control.rate(at);
@@ -124,7 +124,7 @@ impl<M: Model> Replica<M> {
                     self.label,
                     self.bps.rank(),
                     group.rate,
-                    self.control.leader(),
+                    self.control.deciding_rank(),
                     adopted.rate
                 );
             }

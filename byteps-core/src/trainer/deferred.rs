@@ -47,7 +47,8 @@ impl<M: Model> Replica<M> {
         (0..self.trained.len()).try_for_each(|at| self.apply_deferred(at))
     }
 
-    /// If the trained tensor with this index has a deferred update, waits for its gradient and makes it.
+    /// If the trained tensor with this index has a deferred update, waits for its gradient and
+    /// makes it.
     pub fn apply_deferred(&mut self, at: usize) -> Result<()> {
         let trained = &mut self.trained[at];
         let Some(learning_rate) = trained.deferred_rate.take() else { return Ok(()) };
@@ -63,8 +64,8 @@ impl<M: Model> Replica<M> {
         trained.slot.update(&trained.tensor, &mut self.model, optimizer, rates)
     }
 
-    /// Forgets the deferred updates. After a failure they can no longer be made, and must not keep the
-    /// user from reading the optimizer's state.
+    /// Forgets the deferred updates. After a failure they can no longer be made, and must not keep
+    /// the user from reading the optimizer's state.
     pub fn drop_deferred(&mut self) {
         for trained in &mut self.trained {
             trained.deferred_rate = None;

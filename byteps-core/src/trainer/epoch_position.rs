@@ -15,7 +15,8 @@ pub(super) struct EpochPosition {
     pub batch_size: u64,
     /// How many batches have had that size since it last changed, in earlier epochs too.
     pub full_batches: u64,
-    /// Whether the batches of any epoch have differed in size, other than by a short one at its end.
+    /// Whether the batches of any epoch have differed in size, other than by a short one at its
+    /// end.
     pub sizes_vary: bool,
     /// Whether the rank has taken a short batch, or has called `finish_epoch`.
     pub has_run_out: bool,

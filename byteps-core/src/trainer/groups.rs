@@ -75,13 +75,13 @@ impl<M: Model> DistributedTrainer<M> {
     /// Sets the default group's learning rate from the next step on. The other groups follow, in
     /// the ratios that they were built with.
     ///
-    /// If the default group was built with rate 0, as for a warm-up, the groups that were also built
-    /// with 0 take the same rate as it. Those that were built with another rate, or have been
+    /// If the default group was built with rate 0, as for a warm-up, the groups that were also
+    /// built with 0 take the same rate as it. Those that were built with another rate, or have been
     /// [given one](Self::set_group_learning_rate), keep theirs. For other ratios, build with the
     /// peak rates and call `set_learning_rate(0.0)`.
     ///
-    /// Rates travel with the gradients. All ranks use, and keep, those of the lowest rank that still
-    /// has batches; but an elastic or asynchronous rank uses its own.
+    /// Rates travel with the gradients. All ranks use, and keep, those of the lowest rank that
+    /// still has batches; but an elastic or asynchronous rank uses its own.
     ///
     /// # Errors
     ///
@@ -120,7 +120,8 @@ impl<M: Model> DistributedTrainer<M> {
 }
 
 impl<M: Model> Replica<M> {
-    /// Works out which groups have rates of their own, after the rates were restored as bare numbers.
+    /// Works out which groups have rates of their own, after the rates were restored as bare
+    /// numbers.
     pub fn guess_own_rates(&mut self) {
         let default_rate = self.groups[0].rate;
         for group in &mut self.groups {
@@ -140,8 +141,9 @@ impl<M: Model> Replica<M> {
         self.groups.iter().enumerate().map(describe).collect()
     }
 
-    /// Gives each group the rate of the saved group with the same parameters, or else of the one with
-    /// the same name. `rates` has one for each `saved` group. The error is a reason to refuse the file.
+    /// Gives each group the rate of the saved group with the same parameters, or else of the one
+    /// with the same name. `rates` has one for each `saved` group. The error is a reason to refuse
+    /// the file.
     pub fn match_groups(
         &self,
         saved: &[SavedGroup],
@@ -162,8 +164,8 @@ impl<M: Model> Replica<M> {
         self.groups_to_save().into_iter().map(find).collect()
     }
 
-    /// Assigns the `rates` of a file that does not describe its groups, one to each group. If that may
-    /// be wrong, it also returns what it went by, for a warning.
+    /// Assigns the `rates` of a file that does not describe its groups, one to each group. If that
+    /// may be wrong, it also returns what it went by, for a warning.
     ///
     /// A schedule keeps the ratios that the groups were built with, so the ratios identify them. If
     /// the file has other ratios, only the order is left to go by.
@@ -180,7 +182,7 @@ impl<M: Model> Replica<M> {
             }
         }
         // The default group is always the first, so two groups have only one order.
-        let (chosen, doubt) = if by_ratio == rates || rates.len() <= 2 {
+        let (chosen, uncertain_match) = if by_ratio == rates || rates.len() <= 2 {
             (rates, None)
         } else if unclaimed.is_empty() {
             (&by_ratio[..], Some("the ratios of their rates, since their order seems to differ"))
@@ -188,6 +190,9 @@ impl<M: Model> Replica<M> {
             (rates, Some("their order, which must be the same as when it was saved"))
         };
         let pairs = self.groups.iter().zip(chosen);
-        (pairs.map(|(group, &rate)| group.guess_if_own(rate, default_rate)).collect(), doubt)
+        (
+            pairs.map(|(group, &rate)| group.guess_if_own(rate, default_rate)).collect(),
+            uncertain_match,
+        )
     }
 }

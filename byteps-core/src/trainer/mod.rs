@@ -1,8 +1,8 @@
 //! Data-parallel training, built on the runtime's collectives and the store client.
 //!
 //! A [`DistributedTrainer`] checks the user's calls and accumulates batches. Its [`Replica`] holds
-//! this rank's model, gradients and counters. Its [`Strategy`] decides how gradients become updates:
-//! on every rank, on a store, or by local SGD. `step.rs` is the place to start reading.
+//! this rank's model, gradients and counters. Its [`Strategy`] decides how gradients become
+//! updates: on every rank, on a store, or by local SGD. `step.rs` is the place to start reading.
 
 mod agreement;
 mod array_slot;
@@ -149,7 +149,7 @@ pub struct DistributedTrainer<M: Model> {
     /// How many batches make a step.
     batches_per_step: usize,
     calls: BatchCalls,
-    /// `None` unless the run has just been resumed in mid-epoch.
+    /// Watches the batch size. It is `None` unless the run has just been resumed in mid-epoch.
     resume_check: Option<ResumeCheck>,
 }
 
@@ -202,8 +202,8 @@ impl<M: Model> DistributedTrainer<M> {
         self.replica.steps
     }
 
-    /// How many of the steps were skipped because the gradient was not finite. The hundredth in a row
-    /// ends the job.
+    /// How many of the steps were skipped because the gradient was not finite. The hundredth in a
+    /// row ends the job.
     pub fn skipped_steps(&self) -> u64 {
         self.replica.skips.total
     }

@@ -97,8 +97,8 @@ impl<M: Model> Replica<M> {
         Ok(())
     }
 
-    /// Takes a snapshot for each trained tensor that has residuals. `residuals` has an item for every
-    /// trained tensor.
+    /// Takes a snapshot for each trained tensor that has residuals. `residuals` has an item for
+    /// every trained tensor.
     pub fn take_residuals<'a>(
         &self,
         checkpoint: &mut Checkpoint,

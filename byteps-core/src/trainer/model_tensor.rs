@@ -1,4 +1,4 @@
-//! One tensor of the user's model. Every access checks that the adapter hands over what it
+//! One tensor of the user's model. Every access checks that the adapter provides what it
 //! declared.
 
 use xxhash_rust::xxh3::xxh3_64;

@@ -113,7 +113,10 @@ impl<M: Model> DistributedTrainer<M> {
             let rate = Values::new(std::slice::from_ref(&group.rate));
             state.push((format!("learning_rate/{}", group.name), StatePart::Host(rate)));
         }
-        for trained in self.replica.trained.iter().filter(|_| !self.replica.is_external()) {
+        if self.replica.is_external() {
+            return state;
+        }
+        for trained in &self.replica.trained {
             let name = trained.name();
             let parts = trained.slot.state().into_iter();
             state.extend(parts.map(|(part, values)| (format!("parameter/{name}/{part}"), values)));
@@ -170,19 +173,20 @@ impl<M: Model> DistributedTrainer<M> {
 
     /// The tensors of [`Self::state`], in the same order, to be overwritten.
     fn state_mut(&mut self) -> Vec<StatePartMut<'_, M::Array>> {
-        let is_external = self.replica.is_external();
-        let counts =
-            [&mut self.replica.steps, &mut self.replica.skips.total].into_iter().map(|count| {
-                ValuesMut::new::<i64>(bytemuck::cast_slice_mut(std::slice::from_mut(count)))
-            });
-        let rates = self
-            .replica
-            .groups
-            .iter_mut()
-            .map(|g| ValuesMut::new(std::slice::from_mut(&mut g.rate)));
-        let slots = self.replica.trained.iter_mut().filter(|_| !is_external);
-        let scalars = counts.chain(rates).map(StatePartMut::Host);
-        scalars.chain(slots.flat_map(|trained| trained.slot.state_mut())).collect()
+        let replica = &mut self.replica;
+        let is_external = replica.is_external();
+        let mut state = Vec::new();
+        for count in [&mut replica.steps, &mut replica.skips.total] {
+            let count: &mut [i64] = bytemuck::cast_slice_mut(std::slice::from_mut(count));
+            state.push(StatePartMut::Host(ValuesMut::new(count)));
+        }
+        for group in &mut replica.groups {
+            state.push(StatePartMut::Host(ValuesMut::new(std::slice::from_mut(&mut group.rate))));
+        }
+        if !is_external {
+            state.extend(replica.trained.iter_mut().flat_map(|trained| trained.slot.state_mut()));
+        }
+        state
     }
 }
 

@@ -44,11 +44,11 @@ impl<M: Model> DistributedTrainer<M> {
     /// Takes a copy of one parameter's whole gradient for this batch, and starts its exchange while
     /// the backward pass goes on. Leave it out of what you then give to [`step`](Self::step).
     ///
-    /// Ranks may push any of their gradients, in any order; the result has the same bits. Those that
-    /// the forward pass [waited](Self::wait) for first overtake the rest, and otherwise those that
-    /// are pushed last. A batch that only [accumulates](super::TrainerBuilder::accumulate) sends
-    /// nothing, and the gradient of a frozen parameter or a buffer is ignored. A trainer that is
-    /// elastic, or updates on a store, sends nothing before the step.
+    /// Ranks may push any of their gradients, in any order; the result has the same bits. Those
+    /// that the forward pass [waited](Self::wait) for first overtake the rest, and otherwise those
+    /// that are pushed last. A batch that only [accumulates](super::TrainerBuilder::accumulate)
+    /// sends nothing, and the gradient of a frozen parameter or a buffer is ignored. A trainer that
+    /// is elastic, or updates on a store, sends nothing before the step.
     ///
     /// # Errors
     ///
@@ -88,8 +88,9 @@ impl<M: Model> DistributedTrainer<M> {
     }
 
     /// Makes all updates that are still due. When going
-    /// [layer by layer](super::TrainerBuilder::layer_by_layer), call it before you evaluate, save or
-    /// change the model. One rank may call it alone. [`finish_epoch`](Self::finish_epoch) includes it.
+    /// [layer by layer](super::TrainerBuilder::layer_by_layer), call it before you evaluate, save
+    /// or change the model. One rank may call it alone. [`finish_epoch`](Self::finish_epoch)
+    /// includes it.
     ///
     /// # Errors
     ///

@@ -4,7 +4,8 @@
 //! of samples, so some would be repeated or left out. The trainer is never told the batch size. It
 //! sees the samples of each step, and the lengths of the shares that a `Sharder` has given out. So
 //! it must tell a new size from what is no fault: a short last batch, a loop that drops that batch,
-//! a save after the epoch's last step, and batches that always vary, as when `samples` counts tokens.
+//! a save after the epoch's last step, and batches that always vary, as when `samples` counts
+//! tokens.
 
 use std::cell::Cell;
 use std::fmt::Display;
@@ -24,8 +25,8 @@ pub(super) struct ResumeCheck {
     log: ShareLog,
     /// How many shares the program had asked for before the load.
     requests_at_load: u64,
-    /// Whether the program has asked how many batches to skip. One that has not, as for fine-tuning,
-    /// starts its loop anew, and may take any batch size.
+    /// Whether the program has asked how many batches to skip. One that has not, as for
+    /// fine-tuning, starts its loop anew, and may take any batch size.
     pub skips_batches: Cell<bool>,
     /// The samples of the first batch since the load.
     first_batch: Option<u64>,
@@ -44,7 +45,8 @@ struct EarlyEnd {
 }
 
 impl ResumeCheck {
-    /// Returns `None` if the run was saved between epochs, or has no batch size to compare with.
+    /// Starts the check. Returns `None` if the run was saved between epochs, or has no batch size
+    /// to compare with.
     pub fn new(saved: EpochPosition, log: &ShareLog) -> Option<Self> {
         let is_needed = saved.batches > 0 && saved.batch_size > 0 && !saved.sizes_vary;
         is_needed.then(|| Self {
@@ -87,7 +89,8 @@ impl ResumeCheck {
         if samples == first && self.repeats == taken {
             self.repeats += 1;
         }
-        // If few batches came before the save, equal ones after it show as well that sizes are fixed.
+        // If few batches came before the save, equal ones after it show as well that sizes are
+        // fixed.
         let is_fixed = self.saved.full_batches.saturating_add(self.repeats) > FIXED_AFTER;
         if first == self.saved.batch_size || first == 0 || !is_fixed {
             return Ok(true);
@@ -121,7 +124,8 @@ impl ResumeCheck {
         if self.saved.has_run_out {
             return Ok(None);
         }
-        // A program that has asked for no share since the load may be giving up the epoch on purpose.
+        // A program that has asked for no share since the load may be giving up the epoch on
+        // purpose.
         let has_taken_share = self.log.requests() > self.requests_at_load;
         let early_end = match self.share_len().filter(|_| has_taken_share) {
             Some(len) => {
@@ -173,14 +177,15 @@ impl ResumeCheck {
             || self.log.for_training().iter().any(|share| share.len as u64 == samples)
     }
 
-    /// The length of the share that the loop goes through, if it comes from a `Sharder`. A share that
-    /// is shorter than the saved count is of other data, or the steps count something else.
+    /// The length of the share that the loop goes through, if it comes from a `Sharder`. A share
+    /// that is shorter than the saved count is of other data, or the steps count something else.
     fn share_len(&self) -> Option<u64> {
         let lens = self.log.for_training().into_iter().map(|share| share.len as u64);
         lens.filter(|&len| len >= self.saved.samples).min()
     }
 
-    /// The new batch size at which skipping the saved batches leaves so many `samples` of the share.
+    /// The new batch size at which skipping the saved batches leaves so many `samples` of the
+    /// share.
     fn size_that_leaves(&self, samples: u64) -> Option<u64> {
         let skipped = self.share_len()?.checked_sub(samples)?;
         let batches = self.saved.batches as u64;

@@ -10,10 +10,10 @@ use crate::plan::View;
 
 /// Gives each rank its share of a data set's indices, with no communication.
 ///
-/// By default every sample goes to exactly one rank: nothing is dropped or repeated to even out
-/// the shares, which differ by at most one. The ranks are dealt to in turn, so their `k`-th batches
-/// together are the `k`-th batch of one process with the same seed and a batch as large as all of
-/// theirs.
+/// By default every sample goes to exactly one rank: nothing is dropped or repeated to even out the
+/// shares, which differ by at most one. Samples go to the ranks round-robin, so their `k`-th
+/// batches together are the `k`-th batch of one process with the same seed and a batch as large as
+/// all of theirs.
 ///
 /// The number of samples, the seed and the settings must be the same on all ranks. A
 /// [trainer](super::DistributedTrainer) of the same job compares them, and ends the job if they
@@ -77,8 +77,8 @@ impl Sharder {
     fn share(&self, order: impl Iterator<Item = usize>, seed: Option<u64>) -> Vec<usize> {
         let ranks = self.view.roster.ranks;
         let left_out = if self.is_equal { self.samples % ranks } else { 0 };
-        let dealt = order.take(self.samples - left_out);
-        let share: Vec<_> = dealt.skip(self.view.me).step_by(ranks).collect();
+        let used = order.take(self.samples - left_out);
+        let share: Vec<_> = used.skip(self.view.me).step_by(ranks).collect();
         let split = Split { seed, samples: self.samples, equal_shares: self.is_equal };
         self.log.record(DataShare { split, len: share.len() });
         share

@@ -1,8 +1,9 @@
 //! Checks that the ranks' [`Sharder`](super::Sharder)s split the data in the same way.
 //!
 //! Ranks that step together send a hash of their splits in the control tensor. The details travel
-//! only when some rank has a new split and the hashes differ. Asynchronous ranks never wait for each
-//! other, so each leaves its split with the owners once, and compares it with those already there.
+//! only when some rank has a new split and the hashes differ. Asynchronous ranks never wait for
+//! each other, so each leaves its split with the owners once, and compares it with those already
+//! there.
 
 use bytemuck::{cast, cast_slice};
 use xxhash_rust::xxh3::xxh3_64;
@@ -23,7 +24,7 @@ pub(super) struct SplitSummary {
 /// Compares this rank's splits with the other ranks'.
 pub(super) struct ShareCheck {
     log: ShareLog,
-    /// The splits that `summary` stands for.
+    /// The splits that `summary` was made from.
     splits: Vec<Split>,
     summary: SplitSummary,
     /// For asynchronous ranks, a stored table with a [`SplitRow`] for each rank. It is `None` for
@@ -31,8 +32,8 @@ pub(super) struct ShareCheck {
     table: Option<StoredTensor>,
 }
 
-/// A rank's epoch and split. The owners add only floats, so each number is 32 bits of those, plus
-/// one. A row with a zero has not been written, or not all of it.
+/// A rank's epoch and split. The owners add only floats, so each number holds 32 bits of the two,
+/// plus one. A row with a zero has not been written, or not all of it.
 type SplitRow = [f64; 10];
 
 fn encode_row(epoch: usize, split: Split) -> SplitRow {
@@ -89,8 +90,9 @@ impl ShareCheck {
     /// Ends the job if two ranks disagree. All ranks must call it, after they have exchanged their
     /// [summaries](Self::summarize).
     ///
-    /// A rank may have splits that another lacks, as when it evaluates alone. Two ranks disagree only
-    /// if each has a split that the other lacks, and those two are both shuffled or both in order.
+    /// A rank may have splits that another lacks, as when it evaluates alone. Two ranks disagree
+    /// only if each has a split that the other lacks, and those two are both shuffled or both in
+    /// order.
     pub fn compare(&mut self, bps: &Runtime, may_differ: bool) -> Result<()> {
         self.summary.is_new = false;
         if !may_differ {
@@ -121,8 +123,8 @@ impl ShareCheck {
         Ok(())
     }
 
-    /// Makes an asynchronous rank's check, once, at its first batch from a sharder. It waits only for
-    /// the owners. For any other rank it does nothing.
+    /// Makes an asynchronous rank's check, once, at its first batch from a sharder. It waits only
+    /// for the owners. For any other rank it does nothing.
     pub fn compare_with_owners(&mut self, bps: &Runtime, epoch: usize) -> Result<()> {
         let Some(table) = &self.table else { return Ok(()) };
         let Some(own) = self.log.for_training().last().map(|share| share.split) else {

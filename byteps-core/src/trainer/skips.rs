@@ -75,7 +75,9 @@ impl<M: Model> Replica<M> {
     /// Notes a step that was not skipped.
     pub fn end_run_of_skips(&mut self) {
         if std::mem::take(&mut self.skips.in_a_row) > 0 {
-            self.trained.iter_mut().for_each(|trained| trained.history = None);
+            for trained in &mut self.trained {
+                trained.history = None;
+            }
         }
     }
 

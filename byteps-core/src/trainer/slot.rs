@@ -29,7 +29,7 @@ pub(super) enum IncomingGradient<'a, A> {
 }
 
 impl<M: Model> GradientSlot<M> {
-    /// With no optimizer the slot holds only the gradient.
+    /// Makes the slot for `tensor`. With no optimizer it holds only the gradient.
     pub fn new(tensor: &ModelTensor, model: &M, optimizer: Option<&Optimizer>) -> Result<Self> {
         let layout = tensor.parameter.layout();
         if tensor.is_on_device() && layout.dtype.is_float() {
@@ -158,7 +158,8 @@ impl<M: Model> GradientSlot<M> {
     where
         M: 'a,
     {
-        let (mut sums, mut arrays) = (Vec::new(), Vec::new());
+        let mut sums = Vec::new();
+        let mut arrays = Vec::new();
         for slot in slots {
             sums.push(match slot {
                 Self::Host(slot) => Some(slot.unpack_squares()),
@@ -203,7 +204,8 @@ impl<M: Model> GradientSlot<M> {
     where
         M: 'a,
     {
-        let (mut on_host, mut on_device) = (Vec::new(), Vec::new());
+        let mut on_host = Vec::new();
+        let mut on_device = Vec::new();
         for (tensor, slot) in slots {
             match slot {
                 Self::Host(slot) => on_host.push((tensor.index, slot.export(scale))),

@@ -73,12 +73,12 @@ pub(super) fn broadcast_initial_values<M: Model>(
     model: &mut M,
     tensors: &[ModelTensor],
 ) -> Result<()> {
-    let mut snapshot = TensorCopies::EMPTY;
-    snapshot.take(model, tensors)?;
+    let mut copies = TensorCopies::EMPTY;
+    copies.take(model, tensors)?;
     let mut batch = bps.batch();
-    snapshot.add_to(&mut batch, "parameters", tensors)?;
+    copies.add_to(&mut batch, "parameters", tensors)?;
     batch.run()?;
-    snapshot.restore(model, tensors)
+    copies.restore(model, tensors)
 }
 
 /// The model's buffers, such as BatchNorm's statistics, which are broadcast with each step's
@@ -94,7 +94,7 @@ pub(super) struct ModelBuffers<M: Model> {
 impl<M: Model> ModelBuffers<M> {
     pub fn new(model: &mut M, tensors: &[ModelTensor]) -> Result<Self> {
         let tensors: Vec<_> =
-            tensors.iter().filter(|e| e.role == TensorRole::Buffer).cloned().collect();
+            tensors.iter().filter(|tensor| tensor.role == TensorRole::Buffer).cloned().collect();
         let mut agreed = TensorCopies::EMPTY;
         agreed.take(model, &tensors)?;
         Ok(Self { tensors, exchanged: TensorCopies::EMPTY, agreed })
@@ -119,7 +119,8 @@ impl<M: Model> ModelBuffers<M> {
 
     /// Swaps the model's values with those of the last step. A second call undoes it.
     pub fn swap(&mut self, model: &mut M) -> Result<()> {
-        self.keep_own(model).and_then(|()| self.roll_back(model))?;
+        self.keep_own(model)?;
+        self.roll_back(model)?;
         std::mem::swap(&mut self.agreed, &mut self.exchanged);
         Ok(())
     }

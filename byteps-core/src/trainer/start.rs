@@ -37,8 +37,8 @@ impl<M: Model> TrainerBuilder<M> {
             clocks.restart()?;
         }
         agreement::check_description(&bps, &label, &self.describe(&kind))?;
-        // The roles are checked only after the models have been compared, so that a rank whose model
-        // lacks a layer is told of that, and all ranks refuse alike.
+        // The roles are checked only after the models have been compared, so that a rank whose
+        // model lacks a layer is told of that, and all ranks refuse alike.
         self.check_roles()?;
 
         let Self { model, tensors, groups, .. } = self;
@@ -97,11 +97,11 @@ impl<M: Model> TrainerBuilder<M> {
     /// Sets `compression` on each tensor whose gradient is compressed, and clears it on all others.
     fn choose_compression(&mut self) -> Result<()> {
         let of_store = self.strategy.store.as_ref().map(KVStore::compression).transpose()?;
-        let usual = self.compression.or(of_store);
-        let mut doubled = None;
+        let default = self.compression.or(of_store);
+        let mut with_double_momentum = None;
         for tensor in &mut self.tensors {
             let own = tensor.compression.take();
-            let compression = own.or(usual).filter(|compression| !compression.is_none());
+            let compression = own.or(default).filter(|compression| !compression.is_none());
             let (Some(compression), TensorRole::Trained { group }) = (compression, tensor.role)
             else {
                 continue;
@@ -116,7 +116,7 @@ impl<M: Model> TrainerBuilder<M> {
                         .iter()
                         .any(|(part, _)| *part == "momentum")
                 {
-                    doubled.get_or_insert(compression);
+                    with_double_momentum.get_or_insert(compression);
                 }
             } else if own.is_some() {
                 let name = tensor.name();
@@ -131,7 +131,9 @@ impl<M: Model> TrainerBuilder<M> {
                 );
             }
         }
-        if let Some(compression) = doubled.filter(|_| self.bps.rank() == ROOT) {
+        if let Some(compression) = with_double_momentum
+            && self.bps.rank() == ROOT
+        {
             warning!(
                 "both the optimizer and the compression {compression} have momentum, which multiplies \
                  the two; leave it out of the optimizer"

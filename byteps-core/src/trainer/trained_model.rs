@@ -1,4 +1,5 @@
-//! Reads the trained model when this rank's copy is not it, because it lies in a centre or on a store.
+//! Reads the trained model when this rank's copy is not it, because it lies in a centre or on a
+//! store.
 
 use super::model_tensor::Sparsity;
 use super::strategy::FetchedWeights;
@@ -10,9 +11,9 @@ use crate::{Error, Result};
 impl<M: Model> DistributedTrainer<M> {
     /// Lets `look` see the trained model, as for evaluation. The model is as before afterwards.
     ///
-    /// If the ranks are [elastic](super::Elastic) that is the centre, and on a store the values there, as
-    /// they are now; otherwise it is the model itself. Buffers are this rank's own. It waits for no
-    /// other rank, so one may call it alone.
+    /// If the ranks are [elastic](super::Elastic) that is the centre, and on a store the values
+    /// there, as they are now; otherwise it is the model itself. Buffers are this rank's own. It
+    /// waits for no other rank, so one may call it alone.
     ///
     /// # Errors
     ///
@@ -35,8 +36,9 @@ impl<M: Model> DistributedTrainer<M> {
         })
     }
 
-    /// Waits until all ranks have called it, joining their steps meanwhile, and gives every rank the trained
-    /// model: the [centre](Self::with_centre), with rank 0's buffers. Training may go on from there.
+    /// Waits until all ranks have called it, joining their steps meanwhile, and gives every rank
+    /// the trained model: the [centre](Self::with_centre), with rank 0's buffers. Training may go
+    /// on from there.
     ///
     /// Call it after the last epoch. A synchronous trainer without a centre or sparse weights does
     /// not need it.
@@ -59,8 +61,9 @@ impl<M: Model> DistributedTrainer<M> {
         self.strategy.stored_weights().is_some()
     }
 
-    /// Fetches some rows of a parameter with [sparse weights](super::TrainerBuilder::sparse_weights)
-    /// from the store. Call it before the forward pass reads them. Other ranks need not call it.
+    /// Fetches some rows of a parameter with
+    /// [sparse weights](super::TrainerBuilder::sparse_weights) from the store. Call it before the
+    /// forward pass reads them. Other ranks need not call it.
     ///
     /// # Errors
     ///

@@ -15,8 +15,9 @@ use crate::{Batch, DType, Op, Outcome, Reduction, Result, Runtime, f16};
 /// overtake all gradients.
 pub(super) const PRIORITY_FIRST: i32 = -1;
 
-/// If no gradient's squares add up to this, every element is below 1e18. A weight is at most 1e12,
-/// so the weighted sum over any number of ranks fits an f32, and the average is finite.
+/// A bound on the sum of a gradient's squares. Below it, every element is below 1e18. A weight is
+/// at most 1e12, so the weighted sum over any number of ranks fits an f32, and the average is
+/// finite.
 const SQUARES_SAFE: f64 = 1e36;
 
 /// One of the model's trained tensors, with its gradient and its optimizer's state.
@@ -31,18 +32,19 @@ pub(super) struct TrainedTensor<M: Model> {
     op: Op,
     coding: Coding,
     residuals: ResidualsGuard,
-    /// The slot holds the mean gradient of this many of the accumulated samples, counted from the
-    /// first. The later samples had no gradient. It is zero if the slot holds nothing.
+    /// How many of the accumulated samples, counted from the first, the slot holds the mean
+    /// gradient of. The later samples had no gradient. It is zero if the slot holds nothing.
     pub samples: f64,
     /// Whether the present step has a gradient for it, on any of the ranks that make the step.
     pub has_gradient: bool,
     /// Whether any step that was applied has had a gradient for it.
     pub has_had_gradient: bool,
-    /// `None` unless the last step was skipped.
+    /// What this rank's gradients have been like. It is `None` unless the last step was skipped.
     pub history: Option<GradientHistory>,
     /// Whether [`Self::send`] has started an all-reduce that has not been collected.
     pub is_in_flight: bool,
-    /// It is kept from step to step, so that a rank with no batch sends in the same order as the others.
+    /// The priority of the gradient's all-reduce. It lasts from step to step, so that a rank with
+    /// no batch sends in the same order as the others.
     pub priority: i32,
     /// Whether the present batch's forward pass has waited for it.
     pub is_awaited: bool,
@@ -53,7 +55,8 @@ pub(super) struct TrainedTensor<M: Model> {
 }
 
 impl<M: Model> TrainedTensor<M> {
-    /// `is_of_store` says whether the trainer has a kvstore, whose two-bit compression differs.
+    /// Starts with no gradient. `is_of_store` says whether the trainer has a kvstore, whose two-bit
+    /// compression follows MXNet's rule.
     pub fn new(
         bps: &Runtime,
         tensor: ModelTensor,
@@ -92,8 +95,8 @@ impl<M: Model> TrainedTensor<M> {
         self.op == Op::Sum && self.tensor.parameter.dtype() == DType::F16
     }
 
-    /// If each of the `ranks` has a gradient whose squares add up to less than this, the reduced
-    /// gradient is finite.
+    /// A bound on the sum of the gradient's squares. If each of the `ranks` stays below it, the
+    /// reduced gradient is finite.
     pub fn squares_safe(&self, ranks: usize) -> f64 {
         let element_max = f64::from(f16::MAX) / ranks as f64;
         if self.is_sum_of_f16() { element_max * element_max } else { SQUARES_SAFE }
@@ -107,7 +110,9 @@ impl<M: Model> TrainedTensor<M> {
             self.slot.scale(covered / samples)?;
         }
         self.slot.pack()?;
-        if let Some(history) = self.history.as_mut().filter(|_| covered > 0.0) {
+        if let Some(history) = &mut self.history
+            && covered > 0.0
+        {
             history.add(self.slot.unpack_squares()?);
         }
         Ok(covered > 0.0)
@@ -135,8 +140,11 @@ impl<M: Model> TrainedTensor<M> {
     ) -> Result<()> {
         let has_data = self.pack(samples)?;
         let reduction = self.reduction(samples, has_data);
-        if let Some(counts) = counts.filter(|_| has_data) {
-            // Residuals and momentum can make a sum of f16 overflow, however small this gradient is.
+        if let Some(counts) = counts
+            && has_data
+        {
+            // Residuals and momentum can make a sum of f16 overflow, however small this gradient
+            // is.
             let is_unbounded = self.is_sum_of_f16() && self.tensor.compression.is_some();
             let safe = if is_unbounded { 0.0 } else { self.squares_safe(bps.size()) };
             counts.add_gradient(self.slot.unpack_squares()?, safe);
@@ -180,8 +188,8 @@ impl<M: Model> TrainedTensor<M> {
     }
 }
 
-/// The counts from which ranks decide a step without seeing its reduced gradients, because those are
-/// still under way or go to a store. Each rank counts its own, and an all-reduce sums them.
+/// The counts from which ranks decide a step without seeing its reduced gradients, because those
+/// are still under way or go to a store. Each rank counts its own, and an all-reduce sums them.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct StepCounts {
@@ -198,7 +206,7 @@ impl StepCounts {
         self.unsafe_gradients += if squares < safe { 0.0 } else { 1.0 };
     }
 
-    /// Adds the all-reduce of the counts to a batch.
+    /// Adds the all-reduce of the counts to a batch. Timelines and messages show its name.
     pub fn add_to<'a>(&'a mut self, batch: &mut Batch<'a>) -> Result<()> {
         batch.push_pull("outlook", bytemuck::cast_mut::<_, [f64; 3]>(self), Op::Sum)
     }

@@ -21,9 +21,9 @@ pub(super) struct UnusedCheck {
 }
 
 impl<M: Model> DistributedTrainer<M> {
-    /// The trained parameters that have had no gradient on any rank since this trainer was built, in
-    /// the order of their names. An elastic or asynchronous rank knows only of its own gradients.
-    /// Updates that are [due](Self::wait_all) do not count yet.
+    /// The trained parameters that have had no gradient on any rank since this trainer was built,
+    /// in the order of their names. An elastic or asynchronous rank knows only of its own
+    /// gradients. Updates that are [due](Self::wait_all) do not count yet.
     ///
     /// The trainer warns of these after its first 10 steps. A program that uses all its parameters
     /// can check that there are none.

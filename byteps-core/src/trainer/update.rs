@@ -1,12 +1,13 @@
 //! Turns a step's gradients into an update, or skips the step.
 //!
-//! Gradients are exchanged in the trainer's own buffers, and the model is touched only once that has
-//! succeeded. Every decision is taken from the result, which has the same bits on all ranks that make
-//! the step, so they decide alike with no further message.
+//! Gradients are exchanged in the trainer's own buffers, and the model is touched only once that
+//! has succeeded. Every decision is taken from the result, which has the same bits on all ranks
+//! that make the step, so they decide alike with no further message.
 
 use std::fmt::Display;
 
 use super::slot::GradientSlot;
+use super::trained_tensor::TrainedTensor;
 use super::{Model, Replica, Step, Update};
 use crate::compute::optim::Rates;
 use crate::{Error, Result};
@@ -15,7 +16,8 @@ use crate::{Error, Result};
 pub(super) type Apply<'a, M> = &'a mut dyn FnMut(&mut Replica<M>, f64) -> Result<()>;
 
 impl<M: Model> Replica<M> {
-    /// Packs this rank's accumulated gradients, and notes which tensors have one. Returns their samples.
+    /// Packs this rank's accumulated gradients, and notes which tensors have one. Returns their
+    /// samples.
     pub fn pack_own_gradients(&mut self) -> Result<f64> {
         let samples = std::mem::take(&mut self.accumulated).samples;
         for trained in &mut self.trained {
@@ -36,12 +38,14 @@ impl<M: Model> Replica<M> {
         self.buffers.keep_own(&mut self.model)?;
         let step = self.apply_or_skip(samples, apply)?;
         // Local SGD schedules its exchanges by the count of steps, so an empty batch counts too.
-        self.steps += u64::from(step == Step::Empty);
+        if step == Step::Empty {
+            self.steps += 1;
+        }
         Ok(step)
     }
 
-    /// Counts a step whose packed gradients stand for so many `samples`. It clips and applies them if
-    /// they are finite, and otherwise skips the step.
+    /// Counts a step whose packed gradients stand for so many `samples`. It clips and applies them
+    /// if they are finite, and otherwise skips the step.
     pub fn apply_or_skip(&mut self, samples: f64, apply: Apply<'_, M>) -> Result<Step> {
         if samples == 0.0 {
             self.buffers.adopt(&mut self.model)?;
@@ -65,7 +69,7 @@ impl<M: Model> Replica<M> {
         if let Some(tensor) = first_non_finite {
             // Other elements of such a gradient may be huge, and their residuals would be sent for
             // many steps.
-            self.trained.iter().for_each(|trained| trained.forget_residuals());
+            self.trained.iter().for_each(TrainedTensor::forget_residuals);
             return self.skip(&format!("the gradient of '{}'", tensor.name()));
         }
         let gradient_norm = squares.sqrt();

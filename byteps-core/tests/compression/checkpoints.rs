@@ -11,7 +11,7 @@ use crate::toy::Trainer;
 use crate::trainer::{gradients, model};
 use crate::*;
 
-/// A place for the optimizer, and a compression.
+/// The trainers to test: where the optimizer runs, and the compression.
 const TRAINERS: [(&str, &str); 6] = [
     ("ranks", "topk:0.05,momentum=0.5"),
     ("ranks", "dithering:3"),
@@ -21,7 +21,8 @@ const TRAINERS: [(&str, &str); 6] = [
     ("store", "2bit:0.2,momentum=0.5"),
 ];
 
-/// The hash after 6 steps, from `from` if there is such a file. It saves to `to` after 3.
+/// Returns the model's hash after 6 steps, resuming from `from` if there is such a file. It saves
+/// to `to` after 3.
 fn train(
     bps: &Runtime,
     (place, text): (&str, &str),
@@ -33,7 +34,7 @@ fn train(
     let mut trainer =
         if place == "store" { builder.kvstore(&store) } else { builder }.build(Adam::new(0.1))?;
     if let Some(from) = from {
-        // What these steps leave behind must go.
+        // The load must discard the residuals of these steps.
         trainer.step(gradients(bps, trainer.model()), 1)?;
         trainer.load(from)?;
     }

@@ -20,10 +20,11 @@ mod trainer;
 
 use byteps_core::Compression;
 
-/// Over the smallest size that is compressed, in any type, and no whole number of blocks.
+/// A length that is over the smallest that is compressed, in any type, and is no whole number of
+/// blocks.
 const LEN: usize = 33_001;
 
-/// Each with how many times smaller it makes a push of f32.
+/// The codecs, each with how many times smaller it makes a push of f32.
 const CODECS: [(&str, f64); 9] = [
     ("f16", 1.99),
     ("bf16", 1.99),

@@ -7,7 +7,8 @@ use crate::support::{noise, pulled};
 use crate::toy::{Toy, Trainer};
 use crate::*;
 
-/// Each with a learning rate for the gradients, and another for the time in which the residuals drain.
+/// Pairs of a learning rate for the gradients, and another for the time in which the residuals
+/// drain.
 const RISE_AND_FALL: [(f64, f64); 2] = [(1e-4, 0.1), (0.1, 1e-4)];
 
 const STEPS: usize = 5;
@@ -93,7 +94,8 @@ fn a_checkpoint_knows_the_rate_of_its_residuals() {
 
 #[test]
 fn a_falling_rate_does_not_feed_adam_a_grown_residual() {
-    // Adam's steps are proportional to its rate, as long as the gradients that it sees are the same.
+    // Adam's steps are proportional to its rate, as long as the gradients that it sees are the
+    // same.
     let moved_at = |rate: f64| {
         same(TWO_BY_TWO.with_store(StoreType::DistAsync, |kv| {
             new_store(kv, Adam::new(1e-3), "topk:0.1")?;

@@ -1,4 +1,5 @@
-//! A store with `set_gradient_compression`. The oracle's two-bit scenarios are among the store's tests.
+//! A store with `set_gradient_compression`. The oracle's two-bit scenarios are among the store's
+//! tests.
 
 use byteps_core::{
     Compression, ErrorKind, InPlace, KVStore, Result, RowSparse, Sgd, StoreType, f16,
@@ -8,7 +9,7 @@ use crate::job::*;
 use crate::support::{TWO_HOSTS, adder, assert_fails, noise, pulled};
 use crate::*;
 
-/// MXNet's rule, for one worker.
+/// Applies MXNet's two-bit compression for one worker.
 fn two_bits(residual: &mut [f32], gradient: &[f32], threshold: f32) -> Vec<f32> {
     let cut = |(residual, gradient): (&mut f32, &f32)| {
         *residual += gradient;
@@ -19,7 +20,7 @@ fn two_bits(residual: &mut [f32], gradient: &[f32], threshold: f32) -> Vec<f32> 
     residual.iter_mut().zip(gradient).map(cut).collect()
 }
 
-/// One round, by each of the ways to make one in turn.
+/// Makes one round. `way` chooses which of the store's calls push and pull.
 fn round(kv: &KVStore, way: usize, mut values: Vec<f32>) -> Result<Vec<f32>> {
     let (given, mut out) = (values.clone(), vec![77.0; values.len()]);
     match way % 4 {
@@ -65,7 +66,7 @@ fn two_bits_stay_small_on_the_wire_when_a_host_has_summed_them() {
         assert_eq!(same(pulled::<f16>(&kv, 0, 8 * LEN).unwrap()), f16::from_f32(0.4));
         (bps.statistics().sent_bytes - before) as f64 / LEN as f64
     });
-    // In bits an element.
+    // The bounds are in bits for each element.
     assert!(
         (4.0..4.2).contains(&sent[..3].iter().sum()) && (2.0..2.1).contains(&sent[3]),
         "{sent:?}"
@@ -113,7 +114,8 @@ fn an_optimizers_steps_come_back_compressed_and_lose_nothing_in_the_end() {
                     got = round(&kv, at, given(bps.rank())).unwrap();
                     received = bps.statistics().received_bytes - before;
                     if at == 5 {
-                        // Rows change the value behind the carriers' backs.
+                        // A push of rows changes the value without changing the carriers' copies of
+                        // it.
                         kv.push(0, RowSparse::new(&[7], 1, &[1_f32])).unwrap();
                         want[7] -= 2.0;
                     }

@@ -15,7 +15,7 @@ pub fn model(len: usize) -> Toy {
     Toy(vec![("a", vec![0.0; len]), ("b", vec![0.0; len]), ("small", vec![0.0; 3])])
 }
 
-/// Of the squared distance to this rank's own noise.
+/// The gradients of the squared distance to this rank's own noise.
 pub fn gradients(bps: &Runtime, model: &Toy) -> Vec<(&'static str, Vec<f32>)> {
     let gradient = |name| {
         let mut gradient = model.get(name).to_vec();

@@ -1,4 +1,4 @@
-//! A store's checkpoints, and files that are none.
+//! A store's checkpoints, and files that are not checkpoints.
 
 use std::fs;
 use std::ops::Range;
@@ -24,7 +24,8 @@ fn prepare(kv: &KVStore) -> Result<()> {
     kv.init("plain", &[0; 3])
 }
 
-/// Only worker 0 has gradients, so the result does not depend on how many there are.
+/// Makes some steps in which only worker 0 has gradients, so the result does not depend on how many
+/// there are.
 fn train(kv: &KVStore, steps: Range<usize>) -> Result<Values> {
     let own = f32::from(kv.rank() == 0);
     for step in steps {

@@ -139,7 +139,8 @@ fn a_wrong_size_or_type_is_an_error_on_every_rank_and_changes_nothing() {
             kv.set_optimizer(adder())?;
             for (bad, phrase) in cases {
                 assert_fails(bad(kv), Input, &["key 3", phrase]);
-                // And where only one rank is wrong, whichever way the others push and hear of it.
+                // If only one rank is wrong, the others get an error too, whichever call they push
+                // with.
                 let skipped = match kv.rank() {
                     _ if store_type != SYNC => continue,
                     0 => kv.pushpull(3, &[1_f32; 30], &mut [0_f32; 30]),
@@ -161,7 +162,7 @@ fn a_skipped_round_is_reported_by_a_barrier_too() {
     PAIR.with_store(SYNC, |kv| {
         kv.init(3, &[0; 2])?;
         let pushed = kv.push(3, &[1, 1][kv.rank()..]);
-        // Neither a pull that is dropped, nor one that is refused, swallows the news.
+        // Neither a pull that is dropped, nor one that is refused, hides the skipped round.
         drop(kv.pull_async(3)?);
         assert_fails(pulled::<i32>(kv, 3, 5), Input, &["an output of 5"]);
         kv.push(3, &[2, 2])?;

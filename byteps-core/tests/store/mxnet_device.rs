@@ -5,7 +5,8 @@ use byteps_core::{KVStore, Optimizer, Result, Runtime, StoreType, Tensor};
 
 const SHAPES: [usize; 2] = [2 * 3, 1200 * 1200];
 
-/// `put` moves values to one of a worker's two devices, and `take` moves them back.
+/// Runs the test on one worker. `put` moves values to one of a worker's two devices, and `take`
+/// moves them back.
 pub fn run<B: Tensor>(
     bps: &Runtime,
     put: impl Fn(usize, Vec<f32>) -> B,

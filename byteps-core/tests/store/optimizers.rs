@@ -36,8 +36,8 @@ fn a_new_rate_or_scale_applies_at_the_very_next_push() {
     }
 }
 
-/// Moves by the rate times the setting times the number of the update, against the sign of the sum
-/// of all gradients so far.
+/// An optimizer that moves by the rate times the setting times the number of the update, against
+/// the sign of the sum of all gradients so far.
 struct Sign;
 
 impl Formula for Sign {
@@ -60,7 +60,7 @@ fn descend(bps: &Runtime, gradients: &[f32]) -> Result<Vec<f32>> {
     pulled(&kv, 0, 20)
 }
 
-/// Two ranks, and a server that owns some of the value.
+/// Runs a job of two ranks, and a server that owns some of the value.
 fn with_server(configure: fn(Config) -> Config, gradients: &[f32]) -> Vec<Result<Vec<f32>>> {
     let (_scheduler, config) = scheduler(Config::new().size(2).servers(1).partition_bytes(8));
     thread::scope(|scope| {

@@ -65,7 +65,7 @@ fn assert_matches<T: Number>(
     );
 }
 
-/// With the `lr_mult` and `wd_mult` that lie beside the `params`.
+/// Builds a case's optimizer, with the `lr_mult` and `wd_mult` that lie beside the `params`.
 fn optimizer(name: &Value, case: &Value) -> Optimizer {
     let factors =
         ["lr_mult", "wd_mult"].into_iter().filter_map(|name| Some((name, case.get(name)?)));
@@ -151,14 +151,15 @@ fn every_scenario_of_the_store_as_processes() {
     for (index, scenario) in scenarios.iter().enumerate() {
         let [ranks, servers] =
             ["num_workers", "num_servers"].map(|n| scenario[n].as_u64().unwrap() as usize);
-        // Whole on one host; and cut across hosts and servers, with the first two ranks apart or not.
+        // Whole on one host; and cut across hosts and servers, with the first two ranks apart or
+        // not.
         for (hosts, chunk_bytes) in [([0, 0, 0], 1 << 16), ([0, 1, 2], 8), ([0, 0, 1], 16)] {
             Processes::start(&hosts[..ranks], servers, chunk_bytes, &index.to_string()).succeed();
         }
     }
 }
 
-/// Only rank 0 has a gradient. Returns how many steps it compared.
+/// Replays a case in which only rank 0 has a gradient. Returns how many steps it compared.
 fn descend<T: Number>(kv: &KVStore, case: &Value, inputs: &Value) -> Result<usize> {
     let (key, weights) = (case["name"].as_str().unwrap(), numbers::<T>(&inputs["weight"]));
     kv.init(key, &weights)?;

@@ -7,11 +7,11 @@ use byteps_core::{
 use crate::job::*;
 use crate::support::{layouts, pulled};
 
-/// Odd, and more than a tile of the kernels.
+/// A length that is odd, and more than a tile of the kernels.
 const LEN: usize = 333;
 
-/// Each layout with tiny chunks, and hosts whose chunks take several pieces of shared memory, with a
-/// length that suits it.
+/// The jobs to test, each with a length that suits it: every layout with tiny chunks, and one whose
+/// chunks take several pieces of shared memory.
 fn jobs() -> impl Iterator<Item = (Job, usize)> {
     let large = (Job { chunk_bytes: 1 << 20, ..TWO_BY_TWO }, 700_001);
     layouts().map(|job| (job, LEN)).chain([large])

@@ -23,13 +23,13 @@ pub fn as_member(work: impl FnOnce(&Runtime, &str)) {
 }
 
 pub struct Processes {
-    /// The ranks, and then the servers.
+    /// The processes of the ranks, and then those of the servers.
     pub members: Vec<Child>,
     _scheduler: Scheduler,
 }
 
 impl Processes {
-    /// `hosts` has that of each rank. Each server has a host of its own.
+    /// Starts a job. `hosts` has the host of each rank. Each server has a host of its own.
     pub fn start(hosts: &[usize], servers: usize, chunk_bytes: usize, argument: &str) -> Self {
         let config = Config::new()
             .size(hosts.len())
@@ -66,7 +66,7 @@ impl Processes {
         self.members.iter_mut().map(wait).collect()
     }
 
-    /// All must succeed. Returns what they wrote to standard error.
+    /// Waits for the members, which must all succeed. Returns what they wrote to standard error.
     #[track_caller]
     pub fn succeed(mut self) -> String {
         let ended = self.wait();

@@ -14,7 +14,7 @@ pub const PAIR: Job = Job { hosts: &[0, 0], ..ONE_HOST };
 pub const TWO_HOSTS: Job = Job { hosts: &[0, 1], ..ONE_HOST };
 
 impl Job {
-    /// Every rank must succeed.
+    /// Runs the job with a store on every rank, each of which must succeed.
     pub fn with_store<R: Send>(
         self,
         options: impl Into<StoreOptions>,

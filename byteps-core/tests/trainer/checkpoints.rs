@@ -12,7 +12,7 @@ use crate::job::{Job, ROUTES};
 use crate::members::{Processes, as_member};
 use crate::toy::*;
 
-/// Those that give the same bits on every run.
+/// The modes that give the same bits on every run.
 const MODES: [&str; 6] = ["ranks", "layers", "store", "easgd", "eamsgd", "downpour"];
 
 struct Run<T> {
@@ -92,7 +92,8 @@ impl<T: Element + Into<f64>> Run<T> {
         trainer.finish_training()
     }
 
-    /// The hash at the end, after starting from `from` if there is such a file.
+    /// Trains to the end and returns the model's hash, after starting from `from` if there is such
+    /// a file.
     fn finish(
         &self,
         bps: &Runtime,

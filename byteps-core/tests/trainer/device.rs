@@ -5,7 +5,7 @@ use byteps_core::{Adam, DistributedTrainer, ErrorKind, Result, Runtime};
 use crate::remote::{OnDevice, READS, ROOM, Remote};
 use crate::toy::{agreed, assert_close, assert_error, job};
 
-/// So many steps of two batches each.
+/// Trains for so many steps of two batches each.
 fn train(bps: &Runtime, steps: usize) -> Result<DistributedTrainer<OnDevice<Vec<f32>>>> {
     let model = OnDevice([1.0, 2.0, 3.0].map(|value| Remote(vec![value + bps.rank() as f32; 2])));
     let builder = DistributedTrainer::builder(bps, model).accumulate(2).clip_norm(1.0);

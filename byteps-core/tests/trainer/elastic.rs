@@ -28,7 +28,7 @@ fn centre(trainer: &mut Trainer) -> Result<Vec<f32>> {
     trainer.with_centre(|model| model.get("w").to_vec())
 }
 
-/// The velocity, if there is one, and the weights without its lead.
+/// Returns the velocity, or zeros if there is none, and the weights without EAMSGD's lookahead.
 fn own_state(trainer: &Trainer, delta: f32) -> Result<(Vec<f32>, Vec<f32>)> {
     let state = trainer.optimizer_state()?;
     let velocity = state.iter().find(|(name, _)| name.ends_with("momentum"));
@@ -43,7 +43,7 @@ fn own_state(trainer: &Trainer, delta: f32) -> Result<(Vec<f32>, Vec<f32>)> {
     Ok((velocity, weights))
 }
 
-/// Returns how many steps this rank compared.
+/// Replays a recorded case, and returns how many steps this rank compared.
 fn replay(bps: &Runtime, case: &Value, turns: &Barrier) -> Result<usize> {
     let (rank, number) = (bps.rank(), |name: &str| case["params"][name].as_f64());
     let is_downpour = case["algorithm"] == "downpour";
@@ -120,8 +120,9 @@ fn every_trajectory_of_the_published_equations() {
     assert_eq!(compared, 2 * (18 + 24 + 14 + 12 + 18 + 18 + 12 + 18));
 }
 
-/// The ranks run freely, with pauses drawn from the seed, and the chunks of one exchange reach their
-/// owners at different times. What the gradients have added is known, and nothing else may change.
+/// The ranks run freely, with pauses drawn from the seed, and the chunks of one exchange reach
+/// their owners at different times. What the gradients have added is known, and nothing else may
+/// change.
 #[test]
 fn exchanges_never_change_the_centre_plus_the_sum_of_the_ranks() {
     for (seed, job) in (0..24).zip(ROUTES.into_iter().cycle()) {

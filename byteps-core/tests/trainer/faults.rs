@@ -6,7 +6,7 @@ use byteps_core::{
 
 use crate::toy::{Toy, Trainer, agreed, assert_error, is, job, named, scalar, verdict};
 
-/// Large enough to travel in several chunks.
+/// A model that is large enough to travel in several chunks.
 fn large(value: f32) -> Toy {
     Toy(vec![("a", vec![value; 100_000]), ("b", vec![-value; 3])])
 }

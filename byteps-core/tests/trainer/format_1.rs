@@ -1,6 +1,7 @@
 //! A checkpoint that commit 43936ec wrote, in mid-epoch and with three groups.
 //!
-//! At that commit, two ranks ran `train` on `start(bps, ["encoder", "head"])` until step 8, and saved.
+//! At that commit, two ranks ran `train` on `start(bps, ["encoder", "head"])` until step 8, and
+//! saved.
 
 use byteps_core::{Adam, Result, Runtime, Sharder};
 

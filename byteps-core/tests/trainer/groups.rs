@@ -4,7 +4,8 @@ use byteps_core::{ErrorKind, Result, Runtime, Sgd};
 
 use crate::toy::{Toy, Trainer, agreed, assert_error, job};
 
-/// Each parameter is a number, and a group takes those whose letters it lists.
+/// Starts a trainer in which each parameter is one number, and a group takes those whose letters it
+/// lists.
 fn start(bps: &Runtime, default_rate: f64, groups: &[(&str, &str, f64)]) -> Result<Trainer> {
     let mut builder = Trainer::builder(bps, filled(0.0));
     for &(name, letters, rate) in groups {

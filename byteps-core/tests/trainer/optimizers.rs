@@ -30,7 +30,7 @@ fn optimizers_match_pytorch() {
     replay_pytorch(|number| number);
 }
 
-/// Each update is too small to change a 16-bit weight of 1 by itself.
+/// Trains with updates that are each too small to change a 16-bit weight of 1 by itself.
 fn train_in_16_bits<T: Element + Into<f32>>(convert: fn(f32) -> T) {
     let filled = |value| Toy(vec![("w", vec![convert(value); 2500])]);
     job(2, |bps| {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 pub struct Case {
     pub optimizer: Optimizer,
-    /// Before the first step.
+    /// The weights before the first step.
     pub weights: Vec<f64>,
     pub steps: Vec<Step>,
 }
@@ -54,7 +54,8 @@ fn numbers(array: &Value) -> Vec<f64> {
     array.as_array().unwrap().iter().map(|number| number.as_f64().unwrap()).collect()
 }
 
-/// Sets only what the case sets, so that the defaults are tested too.
+/// Builds the optimizer with only the settings that the case has, so that the defaults are tested
+/// too.
 fn optimizer(case: &Value) -> Optimizer {
     let params = &case["params"];
     let rate = params["lr"].as_f64().unwrap_or(0.001);

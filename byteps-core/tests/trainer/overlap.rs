@@ -9,7 +9,8 @@ use fastrand::Rng;
 use crate::remote::{OnDevice, ROOM, Remote};
 use crate::toy::{Toy, Trainer, agreed, assert_error, is, job, named, scalar, verdict};
 
-/// In forward order, which is not that of the names. One travels in several chunks.
+/// The layers' names and lengths in forward order, which is not that of the names. One travels in
+/// several chunks.
 const LAYERS: [(&str, usize); 5] = [("z", 3), ("a", 40_000), ("m", 17), ("empty", 0), ("b", 1)];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,11 +20,12 @@ enum Mode {
     LayerByLayer,
 }
 
-/// From and to `f32`.
+/// The conversions from and to `f32`.
 type Casts<T> = (fn(f32) -> T, fn(T) -> f32);
 
-/// Two epochs of random batches, whose gradients depend on the weights. Ranks run out at any point,
-/// and a batch may be empty, lack gradients or have an infinite one. Returns all that a run leaves.
+/// Trains for two epochs of random batches, whose gradients depend on the weights. Ranks run out at
+/// any point, and a batch may be empty, lack gradients or have an infinite one. Returns all that a
+/// run leaves.
 fn train<T: Element>(
     seed: u64,
     mode: Mode,

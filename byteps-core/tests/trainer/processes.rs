@@ -8,7 +8,7 @@ use byteps_core::{Adam, Config, ErrorKind, Result, Runtime, Scheduler, Values};
 use crate::toy::{Toy, Trainer, job};
 
 const THIS_TEST: &str = "processes::a_killed_process_leaves_the_survivor_at_a_whole_step";
-/// Set in the child, which runs this same test as rank 1.
+/// A variable that is set in the child process, which runs this same test as rank 1.
 const COORDINATOR: &str = "TRAINER_TEST_COORDINATOR";
 const LEN: usize = 200_000;
 
@@ -17,8 +17,8 @@ fn start(bps: &Runtime) -> Result<Trainer> {
     Trainer::builder(bps, model).accumulate(2).clip_norm(10.0).build(Adam::new(0.1))
 }
 
-/// Three steps. The ranks differ in their batches, and rank 1 has no gradient for `b`. With
-/// `pushes`, that of `a` leaves before the step.
+/// Trains for three steps. The ranks differ in their batches, and rank 1 has no gradient for `b`.
+/// With `pushes`, the gradient of `a` is pushed before the step.
 fn epoch(rank: usize, trainer: &mut Trainer, until_step: u64, pushes: bool) -> Result<()> {
     for batch in 0..[6, 3][rank] {
         if trainer.steps() == until_step {
@@ -80,7 +80,7 @@ fn a_killed_process_leaves_the_survivor_at_a_whole_step() {
         _ = bps.and_then(|bps| train(1, &mut start(&bps)?, u64::MAX, false));
         return;
     }
-    // Through shared memory, and over TCP.
+    // The ranks exchange through shared memory in one run, and over TCP in the other.
     for pushes in [false, true] {
         kill_on("one", pushes);
         kill_on("another", pushes);

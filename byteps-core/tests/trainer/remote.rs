@@ -17,7 +17,7 @@ thread_local! {
 pub trait Store: Tensor + Send + 'static {
     fn read(&self) -> Vec<f32>;
 
-    /// New elements in the same place.
+    /// Puts `values` into a new store on the same device.
     fn beside(&self, values: Vec<f32>) -> Self;
 }
 
@@ -88,7 +88,7 @@ impl<S: Store> Array for Remote<S> {
     }
 }
 
-/// Two parameters and a buffer. All have the same gradient, or none.
+/// A model of two parameters and a buffer. All have the same gradient, or none.
 pub struct OnDevice<S>(pub [Remote<S>; 3]);
 
 impl<S: Store> Model for OnDevice<S> {

@@ -13,7 +13,7 @@ struct Loop {
     batch_size: usize,
     drops_short_batch: bool,
     has_sharder: bool,
-    /// What a batch of so many samples, with this number, reports to `step`.
+    /// Gives the count that `step` is told, from a batch's samples and its number.
     weight: fn(usize, usize) -> usize,
 }
 
@@ -65,8 +65,8 @@ impl Loop {
         Ok(taken[0])
     }
 
-    /// Calls `check` with the directory of this loop's checkpoints, each one's step, and the samples
-    /// that its epoch had taken.
+    /// Calls `check` with the directory of this loop's checkpoints, each one's step, and the
+    /// samples that its epoch had taken.
     fn for_each_checkpoint(&self, check: impl Fn(&Path, usize, usize)) {
         let directory = tempfile::tempdir().unwrap();
         job(1, |bps| self.save_every_step(&bps, directory.path()));

@@ -1,4 +1,4 @@
-//! The sharder.
+//! How a `Sharder` splits a data set, and the check that all ranks split it alike.
 
 use byteps_core::{ErrorKind, Result, Runtime, Sharder};
 
@@ -114,7 +114,7 @@ fn the_comparison_adds_no_operation_to_a_usual_step() {
             trainer.step(scalar(1.0).0, Sharder::new(&bps, 8).shuffled(epoch).len())?;
             operations.push(bps.statistics().operations);
         }
-        // The gradient and the control tensor, which travel together.
+        // Each step has two operations: the gradient's and the control tensor's.
         assert!(operations.windows(2).all(|pair| pair[1] - pair[0] == 2), "{operations:?}");
         Ok(())
     });

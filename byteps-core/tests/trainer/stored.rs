@@ -16,12 +16,13 @@ fn on_store<T: Element>(
     bps: &Runtime,
     kv: &KVStore,
     model: Toy<T>,
-    wish: Option<bool>,
+    setting: Option<bool>,
 ) -> TrainerBuilder<Toy<T>> {
-    wish.into_iter().fold(
-        DistributedTrainer::builder(bps, model).kvstore(kv),
-        TrainerBuilder::update_on_kvstore,
-    )
+    let builder = DistributedTrainer::builder(bps, model).kvstore(kv);
+    match setting {
+        Some(is_on) => builder.update_on_kvstore(is_on),
+        None => builder,
+    }
 }
 
 /// One step on the loss `|4 - 2w|`. Returns the new `w`.
@@ -50,25 +51,26 @@ fn two_trainers_share_a_store_one_after_the_other() {
 
 #[test]
 fn two_trainers_with_different_optimizers_and_the_store_itself_do_not_disturb_each_other() {
-    let wishes = [None, Some(true), Some(false)];
+    let settings = [None, Some(true), Some(false)];
     for (job, store_type) in
         ROUTES.into_iter().zip([StoreType::DistSync, StoreType::DistDeviceSync].repeat(2))
     {
         job.run(|bps| {
             let kv = KVStore::new(&bps, store_type)?;
             kv.init("w", &[0_f32]).and_then(|()| kv.set_optimizer(Sgd::new(1.0)))?;
-            for (one, other) in wishes.into_iter().flat_map(|one| wishes.map(|other| (one, other)))
+            for (one, other) in
+                settings.into_iter().flat_map(|one| settings.map(|other| (one, other)))
             {
                 // Only rank 0's first value counts, and the first step follows at once.
-                let start = |value: f32, wish| {
-                    on_store(&bps, &kv, scalar(value + 9.0 * bps.rank() as f32), wish)
+                let start = |value: f32, setting| {
+                    on_store(&bps, &kv, scalar(value + 9.0 * bps.rank() as f32), setting)
                         .sum_over_workers(true)
                 };
                 let mut first = start(1.0, one).build(Sgd::new(0.1).momentum(0.5))?;
                 let mut second = start(3.0, other).build(Adam::new(0.25))?;
                 assert_eq!(
                     [first.update_on_kvstore(), second.update_on_kvstore()],
-                    [one, other].map(|wish| wish != Some(false))
+                    [one, other].map(|setting| setting != Some(false))
                 );
                 let ends = [
                     descend(&mut first)?,
@@ -113,11 +115,11 @@ fn trainers_are_matched_by_name_or_else_checked_against_their_parameters() {
     assert_close(&ends, &[1.2, 2.8]);
 }
 
-/// Two epochs in which the ranks have different batches, and the rate changes. One step has an
-/// infinite gradient, and in one no rank has a gradient for `b`.
+/// Trains for two epochs in which the ranks have different batches, and the rate changes. One step
+/// has an infinite gradient, and in one no rank has a gradient for `b`.
 fn train<T: Element>(
     bps: &Runtime,
-    wish: Option<bool>,
+    setting: Option<bool>,
     sums: bool,
     of: fn(f32) -> T,
 ) -> Result<Toy<T>> {
@@ -127,7 +129,8 @@ fn train<T: Element>(
     };
     let model = Toy(vec![("a", values(rank, 70)), ("b", values(9, 3)), ("mean", values(rank, 2))]);
     let slow = Optimizer::mxnet("nag", &[("momentum", 0.9), ("lr_mult", 0.5), ("wd", 0.1)])?;
-    let builder = on_store(bps, &kv, model, wish).group("slow", is("b"), slow).buffers(is("mean"));
+    let builder =
+        on_store(bps, &kv, model, setting).group("slow", is("b"), slow).buffers(is("mean"));
     let mut trainer = builder.accumulate(2).sum_over_workers(sums).build(Adam::new(0.01))?;
     for _ in 0..2 {
         for batch in 0..9 - 2 * rank {
@@ -199,12 +202,12 @@ fn update_on_kvstore_follows_the_table_and_refusals_give_the_reason() {
     job(1, |bps| {
         for (store_type, rows) in table {
             for (sparse, at) in sparsities.into_iter().zip([0, 1, 1]) {
-                let outcome = |wish: Option<bool>| {
+                let outcome = |setting: Option<bool>| {
                     let kv = store_type.map(|store_type| KVStore::new(&bps, store_type).unwrap());
                     let builder = kv
                         .iter()
                         .fold(sparse(Trainer::builder(&bps, scalar(1.0))), Builder::kvstore);
-                    match wish
+                    match setting
                         .into_iter()
                         .fold(builder, Builder::update_on_kvstore)
                         .build(Sgd::new(0.1))

@@ -5,11 +5,11 @@ use byteps_core::{
     ValuesMut,
 };
 
-/// A tensor named `table` has rows of two.
+/// A model of named vectors. The one named `table` is a matrix with rows of two.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Toy<T = f32>(pub Vec<(&'static str, Vec<T>)>);
 
-/// By name; a parameter that is not listed has no gradient.
+/// Gradients by name. A parameter that is not listed has no gradient.
 pub type Gradients<T = f32> = Vec<(&'static str, Vec<T>)>;
 
 pub type Trainer<T = f32> = DistributedTrainer<Toy<T>>;

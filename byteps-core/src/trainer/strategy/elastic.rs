@@ -26,9 +26,11 @@ pub(super) enum Algorithm {
     Downpour,
 }
 
-/// The defaults are the paper's: `beta` here, and then `delta` and `tau`.
+/// The default for alpha times the number of ranks, which is the paper's `beta`.
 const ALPHA_OF_ALL: f64 = 0.9;
+/// EAMSGD's default momentum, which is the paper's `delta`.
 const MOMENTUM: f64 = 0.99;
+/// The default number of steps between exchanges, which is the paper's `tau`.
 const PERIOD: u64 = 10;
 
 impl Elastic {
@@ -36,8 +38,8 @@ impl Elastic {
         Self { algorithm, alpha: None, period: PERIOD, is_synchronous: false }
     }
 
-    /// At an exchange, a rank with weights `x` moves the centre `c` by `alpha * (x - c)`, and itself
-    /// by as much the other way. It works with any optimizer.
+    /// Elastic averaging SGD. At an exchange, a rank with weights `x` moves the centre `c` by
+    /// `alpha * (x - c)`, and itself by as much the other way. It works with any optimizer.
     pub fn easgd() -> Self {
         Self::new(Algorithm::Easgd)
     }
@@ -49,8 +51,8 @@ impl Elastic {
         Self::new(Algorithm::Eamsgd)
     }
 
-    /// At an exchange, a rank adds all that it has moved since the last one to the centre, and goes
-    /// on from there. The paper found periods of 16 and more unstable.
+    /// Downpour SGD. At an exchange, a rank adds all that it has moved since the last one to the
+    /// centre, and goes on from there. The paper found periods of 16 and more unstable.
     pub fn downpour() -> Self {
         Self::new(Algorithm::Downpour)
     }
@@ -61,7 +63,7 @@ impl Elastic {
         Self { alpha: Some(alpha), ..self }
     }
 
-    /// A rank exchanges once in this many of its steps. The default is 10.
+    /// Makes a rank exchange once in this many of its steps. The default is 10.
     pub fn period(self, steps: u64) -> Self {
         Self { period: steps, ..self }
     }
@@ -73,7 +75,11 @@ impl Elastic {
     }
 
     pub(super) fn name(&self) -> &'static str {
-        ["EASGD", "EAMSGD", "Downpour"][self.algorithm as usize]
+        match self.algorithm {
+            Algorithm::Easgd => "EASGD",
+            Algorithm::Eamsgd => "EAMSGD",
+            Algorithm::Downpour => "Downpour",
+        }
     }
 
     pub(super) fn describe(&self) -> String {

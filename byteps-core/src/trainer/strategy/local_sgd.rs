@@ -1,9 +1,10 @@
 //! EASGD, EAMSGD and Downpour: each rank trains its own copy of the model, and every so many steps
-//! exchanges with the *centre*, a copy that the owners store.
+//! exchanges with the *centre*, a copy that the owners store. EASGD's paper calls that the center
+//! variable.
 //!
-//! The owners only add. A rank reads the centre, works out its *move* once, pushes that, and subtracts
-//! that same move from itself. So an exchange never changes the centre plus the sum of the ranks,
-//! however exchanges overlap. All of it is in f32 for a model of 16 bits.
+//! The owners only add. A rank reads the centre, works out its *move* once, pushes that, and
+//! subtracts that same move from itself. So an exchange never changes the centre plus the sum of
+//! the ranks, however exchanges overlap. All of it is in f32 for a model of 16 bits.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -19,11 +20,13 @@ use crate::trainer::update::Apply;
 use crate::trainer::{Model, Replica, Step};
 use crate::{DType, Op, Reduction, Result, Runtime};
 
+/// The strategy in which each rank trains its own weights, and exchanges them with the centre.
+///
 /// Each list but `lookaheads` is empty, or has one item for each trained tensor.
 pub(super) struct LocalSgd {
     settings: Elastic,
-    /// For each group, the model is ahead of the weights by this times the optimizer's momentum. It is
-    /// 0 except for EAMSGD.
+    /// For each group, the model is ahead of the weights by this times the optimizer's momentum. It
+    /// is 0 except for EAMSGD.
     lookaheads: Vec<f64>,
     centre: Vec<StoredTensor>,
     /// The centre as this rank last saw it.
@@ -62,8 +65,8 @@ impl LocalSgd {
             pushes: Vec::new(),
             anchors: Vec::new(),
         };
-        strategy
-            .start_from(loads.into_iter().map(|load| load.into_values()).collect::<Result<_>>()?)?;
+        let values = loads.into_iter().map(PendingRequest::into_values).collect::<Result<_>>()?;
+        strategy.start_from(values)?;
         Ok(strategy)
     }
 
@@ -85,8 +88,8 @@ impl LocalSgd {
         self.settings.is_synchronous || self.is_downpour()
     }
 
-    /// Starts to add `moves` to the centre. With `None`, this rank joins a synchronous round with no
-    /// move of its own.
+    /// Starts to add `moves` to the centre. With `None`, this rank joins a synchronous round with
+    /// no move of its own.
     fn push(&mut self, moves: Option<Vec<OwnedValues>>) -> Result<()> {
         self.wait_for_pushes()?;
         let (reduction, buffers) = match moves {
@@ -129,8 +132,8 @@ impl LocalSgd {
         Ok(())
     }
 
-    /// Returns whether an exchange is due at this count of steps. If so, a synchronous rank first tells
-    /// the ranks that have run out of batches, which must join it.
+    /// Returns whether an exchange is due at this count of steps. If so, a synchronous rank first
+    /// tells the ranks that have run out of batches, which must join it.
     fn begin_exchange<M: Model>(&self, replica: &mut Replica<M>) -> Result<bool> {
         let is_due = replica.steps.is_multiple_of(self.settings.period);
         if is_due && self.settings.is_synchronous {
@@ -140,8 +143,8 @@ impl LocalSgd {
         Ok(is_due)
     }
 
-    /// Makes a step of EASGD or EAMSGD. The move and the gradient are both taken at the weights from
-    /// before the step.
+    /// Makes a step of EASGD or EAMSGD. The move and the gradient are both taken at the weights
+    /// from before the step.
     fn elastic_step<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
@@ -176,8 +179,8 @@ impl LocalSgd {
         Ok(step)
     }
 
-    /// Adds to the centre all that this rank has moved since its last exchange, and makes the result
-    /// this rank's weights.
+    /// Adds to the centre all that this rank has moved since its last exchange, and makes the
+    /// result this rank's weights.
     fn downpour_exchange<M: Model>(&mut self, replica: &mut Replica<M>) -> Result<()> {
         let mut moves = Vec::new();
         for (trained, anchor) in replica.trained.iter().zip(&self.anchors) {
@@ -194,8 +197,9 @@ impl LocalSgd {
         Ok(())
     }
 
-    /// Gives synchronous ranks that have all run out of batches the same count of steps. Batches that
-    /// are still accumulating may bring an exchange, so if any rank has some, all take one more step.
+    /// Gives synchronous ranks that have all run out of batches the same count of steps. Batches
+    /// that are still accumulating may bring an exchange, so if any rank has some, all take one
+    /// more step.
     fn align_steps<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
@@ -217,7 +221,8 @@ impl<M: Model> Strategy<M> for LocalSgd {
             return self.elastic_step(replica, apply);
         }
         let step = replica.step_alone(apply)?;
-        // The next gradient is to be taken at the centre, so the exchange cannot wait for the next step.
+        // The next gradient is to be taken at the centre, so the exchange cannot wait for the next
+        // step.
         if self.begin_exchange(replica)? {
             self.downpour_exchange(replica)?;
         }
@@ -246,8 +251,9 @@ impl<M: Model> Strategy<M> for LocalSgd {
     }
 
     fn finish_training(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
-        // Downpour's centre lacks each rank's steps since its last exchange. An asynchronous rank adds
-        // them before it waits for the others, and synchronous ranks add them together afterwards.
+        // Downpour's centre lacks each rank's steps since its last exchange. An asynchronous rank
+        // adds them before it waits for the others, and synchronous ranks add them together
+        // afterwards.
         self.finish_epoch(replica, apply)?;
         if self.is_downpour() {
             self.downpour_exchange(replica)?;

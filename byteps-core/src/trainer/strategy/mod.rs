@@ -6,9 +6,9 @@
 //! | `on_store` | the owners | gradients to the owners, and weights back |
 //! | `local_sgd` | every rank, on its own gradients | now and then, moves to and from a centre |
 //!
-//! `options` chooses one from the builder's settings, and `elastic` has the settings of `local_sgd`.
-//! Code outside this folder never asks which strategy is in use. It calls [`Strategy`], and asks
-//! [`Coupling`] whether ranks wait for each other.
+//! `options` chooses one from the builder's settings, and `elastic` has the settings of
+//! `local_sgd`. Code outside this folder never asks which strategy is in use. It calls
+//! [`Strategy`], and asks [`Coupling`] whether ranks wait for each other.
 
 mod elastic;
 mod local_sgd;
@@ -29,11 +29,12 @@ use crate::tensor::values::OwnedValues;
 ///
 /// The caller ends the job if a method fails, unless the failure is that of a checkpoint's file.
 pub(super) trait Strategy<M: Model>: Send {
-    /// Makes a step with this rank's accumulated gradients. `apply` runs the optimizer on this rank.
+    /// Makes a step with this rank's accumulated gradients. `apply` runs the optimizer on this
+    /// rank.
     fn step(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<Step>;
 
-    /// Plays the part in a round of a rank that has run out of batches. The control tensor has been
-    /// exchanged, and says whether any other rank steps.
+    /// Takes part in the other ranks' step, on a rank that has run out of batches. The control
+    /// tensor has been exchanged, and says whether any other rank steps.
     fn join_step(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()>;
 
     /// Ends this rank's epoch, with a last step for any batches that are still accumulating.
@@ -48,7 +49,8 @@ pub(super) trait Strategy<M: Model>: Send {
     /// Fetches the trained weights that this rank's model may not hold. No other rank takes part.
     fn fetch_weights(&mut self, replica: &Replica<M>) -> Result<FetchedWeights>;
 
-    /// Adds the model, the optimizer's state and the strategy's own to a checkpoint. All ranks call it.
+    /// Adds the model, the optimizer's state and the strategy's own to a checkpoint. All ranks call
+    /// it.
     fn save(&self, replica: &mut Replica<M>, dict: &mut StateDict<'_>) -> Result<()>;
 
     /// Takes from a checkpoint what [`Self::save`] added, and changes nothing yet. `values` are the
@@ -65,8 +67,8 @@ pub(super) trait Strategy<M: Model>: Send {
         "trainer".to_owned()
     }
 
-    /// Offers the whole gradient of the trained tensor with index `at`, a mean over so many samples,
-    /// ahead of its step. By default it stays in its slot until the step.
+    /// Offers the whole gradient of the trained tensor with index `at`, a mean over so many
+    /// samples, ahead of its step. By default it stays in its slot until the step.
     fn send_early(&mut self, _replica: &mut Replica<M>, _at: usize, _samples: f64) -> Result<()> {
         Ok(())
     }
@@ -100,15 +102,16 @@ impl Coupling {
     }
 }
 
-/// Weights, each after its index in [`Replica::trained`]. Those of 16 bits may have been widened.
+/// Pairs of an index in [`Replica::trained`] and that tensor's weights. Weights of 16 bits may have
+/// been widened to f32.
 pub(super) type FetchedWeights = Vec<(usize, OwnedValues)>;
 
 /// A strategy's part of a checkpoint, checked and not yet applied.
 pub(super) struct StrategyRestore<'a, M: Model> {
-    /// Restores it. All ranks call it, once all have accepted the checkpoint.
+    /// Restores this part. All ranks call it, once all have accepted the checkpoint.
     pub apply: ApplyRestore<'a, M>,
-    /// If state of single ranks is lost because their number has changed: how they restart instead,
-    /// as words for the warning.
+    /// Words for the warning that say how the ranks restart. It is set if their own state is lost,
+    /// because their number has changed.
     pub restart_note: Option<&'static str>,
 }
 

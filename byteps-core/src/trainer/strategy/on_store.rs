@@ -1,5 +1,5 @@
-//! Training with a parameter server: gradients go to the owners, which run the optimizer, and the new
-//! weights come back.
+//! Training with a parameter server: gradients go to the owners, which run the optimizer, and the
+//! new weights come back.
 
 use super::{FetchedWeights, Strategy, StrategyRestore};
 use crate::compute::optim::Rates;
@@ -14,6 +14,7 @@ use crate::trainer::update::Apply;
 use crate::trainer::{Model, Replica, Step};
 use crate::{KVStore, Op, Result, Runtime, Tensor, Values};
 
+/// The strategy in which the owners keep the weights and run the optimizer.
 pub(super) struct OnStore {
     /// The stored weights of each trained tensor.
     weights: Vec<StoredTensor>,
@@ -22,8 +23,8 @@ pub(super) struct OnStore {
     clock: Option<StalenessClock>,
 }
 
-/// What this rank's gradients stand for in an update of the store.
-struct PushShare<'a> {
+/// The part that this rank's gradients have in one update of the store.
+struct Contribution<'a> {
     /// The weight of this rank's gradients, and the sum of the weights in the update.
     weight: f64,
     total_weight: f64,
@@ -68,15 +69,15 @@ impl OnStore {
             if let Some(clock) = &self.clock {
                 clock.advance()?.wait()?;
             }
-            let share =
-                PushShare { weight: 1.0, total_weight: 1.0, present: &own_present(replica) };
-            self.push_and_pull(replica, share, gradient_scale)
+            let contribution =
+                Contribution { weight: 1.0, total_weight: 1.0, present: &own_present(replica) };
+            self.push_and_pull(replica, contribution, gradient_scale)
         })
     }
 
-    /// Makes a step on a synchronous store. An update that the owners have made cannot be taken back,
-    /// so the ranks first agree on the rates, and on whether to step at all. A rank that has run out of
-    /// batches calls it too, with `is_stepping` false.
+    /// Makes a step on a synchronous store. An update that the owners have made cannot be taken
+    /// back, so the ranks first agree on the rates, and on whether to step at all. A rank that has
+    /// run out of batches calls it too, with `is_stepping` false.
     fn step_sync<M: Model>(&mut self, replica: &mut Replica<M>, is_stepping: bool) -> Result<Step> {
         let samples = replica.pack_own_gradients()?;
         let mut counts = StepCounts { samples, ..StepCounts::default() };
@@ -109,8 +110,9 @@ impl OnStore {
         if counts.gradients == 0.0 {
             replica.warn_of_no_gradients();
         }
-        let share = PushShare { weight: samples, total_weight: counts.samples, present: &present };
-        self.push_and_pull(replica, share, 1.0)?;
+        let contribution =
+            Contribution { weight: samples, total_weight: counts.samples, present: &present };
+        self.push_and_pull(replica, contribution, 1.0)?;
         replica.steps += 1;
         for (trained, present) in replica.trained.iter_mut().zip(present) {
             trained.has_had_gradient |= present != 0;
@@ -124,11 +126,11 @@ impl OnStore {
     fn push_and_pull<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
-        share: PushShare<'_>,
+        contribution: Contribution<'_>,
         gradient_scale: f64,
     ) -> Result<()> {
         let sums = self.aggregation == Aggregation::Sum;
-        let row_scale = if sums { 1.0 } else { share.weight / share.total_weight };
+        let row_scale = if sums { 1.0 } else { contribution.weight / contribution.total_weight };
         let mut row_pushes = Vec::new();
         let mut pulls = Vec::new();
         let mut batch = replica.bps.batch();
@@ -141,12 +143,13 @@ impl OnStore {
                 if stored.is_async() && !trained.has_gradient {
                     stored.pull_in(&mut batch, trained.priority, trained.slot.memory())?;
                 } else {
-                    let options = trained.reduction(share.weight, trained.has_gradient).into();
+                    let options =
+                        trained.reduction(contribution.weight, trained.has_gradient).into();
                     stored.push_pull_in(&mut batch, options, None, trained.slot.memory())?;
                 }
                 continue;
             }
-            if share.present[at] != 0 {
+            if contribution.present[at] != 0 {
                 let gradient =
                     trained.has_gradient.then(|| trained.slot.read(row_scale)).transpose()?;
                 let empty = Values::of_bytes(stored.layout.dtype, &[]);
@@ -186,7 +189,8 @@ fn own_present<M: Model>(replica: &Replica<M>) -> Vec<u8> {
     replica.trained.iter().map(|trained| trained.has_gradient.into()).collect()
 }
 
-/// A trainer on a store always has built-in optimizers, which the owners run, so `apply` goes unused.
+/// A trainer on a store always has built-in optimizers, which the owners run, so `apply` goes
+/// unused.
 impl<M: Model> Strategy<M> for OnStore {
     fn step(&mut self, replica: &mut Replica<M>, _: Apply<'_, M>) -> Result<Step> {
         if self.is_async() { self.step_async(replica) } else { self.step_sync(replica, true) }

@@ -85,8 +85,8 @@ impl StrategyKind {
 }
 
 impl StrategyOptions {
-    /// Chooses the strategy. For EAMSGD it also replaces the optimizers of the `groups`. For a store
-    /// it registers them with this process, which may own some of the weights.
+    /// Chooses the strategy. For EAMSGD it also replaces the optimizers of the `groups`. For a
+    /// store it registers them with this process, which may own some of the weights.
     pub fn choose(
         &self,
         bps: &Runtime,
@@ -133,7 +133,12 @@ impl StrategyOptions {
     }
 
     /// Decides whether a store of this type makes the updates, or every rank does.
-    fn updates_on_store(&self, store_type: StoreType, ranks: usize, needs: &Requirements) -> Result<bool> {
+    fn updates_on_store(
+        &self,
+        store_type: StoreType,
+        ranks: usize,
+        needs: &Requirements,
+    ) -> Result<bool> {
         let refuse = |why: &str| Err(Error::input(why));
         if !store_type.is_distributed() && ranks > 1 {
             return refuse(&format!(

@@ -1,7 +1,8 @@
-//! Synchronous data parallelism: the gradients are all-reduced, and every rank makes the same update.
+//! Synchronous data parallelism: the gradients are all-reduced, and every rank makes the same
+//! update.
 //!
-//! A gradient travels either in the step's batch, which borrows it, or in a background all-reduce of
-//! its own, which can start before the step and end after it. The ranks need not choose alike.
+//! A gradient travels either in the step's batch, which borrows it, or in a background all-reduce
+//! of its own, which can start before the step and end after it. The ranks need not choose alike.
 
 use super::{FetchedWeights, Strategy, StrategyOptions, StrategyRestore};
 use crate::compute::codec::StepSize;
@@ -14,6 +15,7 @@ use crate::trainer::update::Apply;
 use crate::trainer::{Model, Replica, Step, agreement};
 use crate::{Outcome, Result};
 
+/// The strategy in which every rank keeps the same weights and runs the optimizer.
 pub(super) struct Replicated {
     /// The ranks compare their parameters after every so many steps, or never if it is 0.
     drift_check_interval: u64,
@@ -29,8 +31,8 @@ impl Replicated {
         }
     }
 
-    /// Exchanges the gradients, and then makes, defers or skips the update. A rank that has run out of
-    /// batches calls it too, with `is_stepping` false.
+    /// Exchanges the gradients, and then makes, defers or skips the update. A rank that has run out
+    /// of batches calls it too, with `is_stepping` false.
     fn exchange_and_update<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
@@ -65,10 +67,13 @@ impl Replicated {
     ) -> Result<Vec<Outcome>> {
         let samples = std::mem::take(&mut replica.accumulated).samples;
         if !is_stepping {
-            // The control tensor has been exchanged already, and has the rates of the ranks that step.
+            // The control tensor has been exchanged already, and has the rates of the ranks that
+            // step.
             replica.adopt_rates(is_stepping);
         }
-        (0..replica.trained.len()).for_each(|at| set_step_size(replica, at));
+        for at in 0..replica.trained.len() {
+            set_step_size(replica, at);
+        }
         let status = is_stepping.then(|| replica.status(Activity::Stepping));
         let mut batch = replica.bps.batch();
         if let Some(status) = status {
@@ -89,6 +94,7 @@ impl Replicated {
         replica.buffers.add_to(&mut batch, &mut replica.model)?;
         let mut outcomes = batch.run()?;
         if is_stepping {
+            // The first outcome is the control tensor's.
             outcomes.remove(0);
         }
         replica.check_steps()?;
