@@ -232,6 +232,10 @@ impl Progress {
                 let lost = || Err(closing_error(&outcome.clone().map(drop)));
                 return self.return_to_caller(completion.result().cloned().unwrap_or_else(lost));
             }
+            #[cfg(test)]
+            if crate::simulator::program::block_on(std::ptr::from_ref(completion).addr()) {
+                continue;
+            }
             let _guard = AbortOnPanic::new();
             let mut state = lock(&self.state);
             let Some(mut driver) = state.driver.take() else {
@@ -430,6 +434,29 @@ impl Progress {
             self.callbacks.run_all();
         }
         self.callbacks.run_all();
+    }
+}
+
+/// The simulator installs no engine. It steps the engine itself, and does the rest of a driver's work here.
+#[cfg(test)]
+impl Progress {
+    /// Gives the queued commands to `engine`, runs its callbacks, and passes on the end of the job.
+    pub fn sync_with_simulated(&self, engine: &mut Engine) {
+        let commands = std::mem::take(&mut lock(&self.state).commands);
+        for command in commands {
+            engine.handle(command);
+        }
+        self.callbacks.append(engine.callbacks());
+        self.callbacks.run_all();
+        if let Some(outcome) = engine.outcome() {
+            self.end_simulated(outcome.clone());
+        }
+    }
+
+    /// Makes every wait and every later call return, as at the end of a job.
+    pub fn end_simulated(&self, outcome: Result<()>) {
+        lock(&self.state).closed = Some(closing_error(&outcome));
+        self.end.finish(outcome.map(|()| Weighting::default()));
     }
 }
 

@@ -40,8 +40,11 @@ impl Communicator {
     /// Joins the job that `node` is configured for as `rank`, and returns when that has formed.
     pub fn join(node: &Node, rank: usize) -> Result<Self> {
         let (view, driver) = ThreadedDriver::join(node, Some(rank))?;
-        let driver = EngineDriver::Threaded(driver.into());
-        Ok(Self { view, driver, at_shutdown: Mutex::default() })
+        Ok(Self::new(view, driver))
+    }
+
+    pub fn new(view: View, driver: ThreadedDriver) -> Self {
+        Self { view, driver: EngineDriver::Threaded(driver.into()), at_shutdown: Mutex::default() }
     }
 
     /// The engine's driver, unless this is a job of one.

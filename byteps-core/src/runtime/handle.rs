@@ -261,6 +261,14 @@ impl Runtime {
     }
 }
 
+#[cfg(test)]
+impl Runtime {
+    /// Makes the runtime of a rank that has joined a simulated job.
+    pub(crate) fn simulated(config: Config, view: View, driver: super::ThreadedDriver) -> Self {
+        Self::new(Communicator::new(view, driver), Node::new(config))
+    }
+}
+
 impl fmt::Debug for Runtime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut runtime = f.debug_struct("Runtime");

@@ -32,3 +32,5 @@ pub(crate) use residuals::{ResidualHolder, ResidualSnapshot, Residuals, Residual
 pub use scheduler::Scheduler;
 pub use server::serve;
 pub use shared::SharedBuffer;
+#[cfg(test)]
+pub(crate) use threaded_driver::ThreadedDriver;

@@ -82,6 +82,23 @@ impl ThreadedDriver {
     }
 }
 
+#[cfg(test)]
+impl ThreadedDriver {
+    /// Makes a driver that has no threads, for an engine that the simulator steps.
+    pub fn simulated(progress: Arc<Progress>, control: ControlSender) -> Self {
+        Self {
+            progress,
+            arena: None,
+            route: ControlRoute { own_address: ([127, 0, 0, 1], 0).into(), coordinator_ip: None },
+            control,
+            _rank_in_process: None,
+            fork_guard: ForkGuard::here(),
+            progress_thread: Mutex::default(),
+            other_threads: Mutex::default(),
+        }
+    }
+}
+
 impl Drop for ThreadedDriver {
     fn drop(&mut self) {
         if self.fork_guard.is_elsewhere() {

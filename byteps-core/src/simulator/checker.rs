@@ -6,6 +6,7 @@ use super::member::Diary;
 use super::network::COORDINATOR;
 use super::scenario::{Scenario, Task, has_data, input, name};
 use super::trouble::{HICCUP_MAX, Mistake, Trouble};
+use super::workload::{LEARNING_RATE, LEN, STEPS, Workload};
 use super::world::Record;
 use crate::error::{Error, ErrorKind};
 use crate::plan::{MemberId, Rule};
@@ -37,6 +38,9 @@ macro_rules! demand {
 
 pub(super) fn check(scenario: &Scenario, record: &Record) -> Result<Ending, String> {
     check_results(scenario, record)?;
+    if let Some(workload) = scenario.workload {
+        check_steps(scenario, workload, record)?;
+    }
     let has_struck = |trouble| record.struck.iter().any(|&(_, other)| other == trouble);
     let is_gone = |one| has_struck(Trouble::Death(one)) || has_struck(Trouble::Freeze(one, None));
     let is_coordinator_lost = is_gone(scenario.scheduler) || was_frozen(record, scenario.scheduler);
@@ -115,6 +119,57 @@ fn result(ranks: usize, operation: usize, Task { rule, len, .. }: Task) -> Optio
     };
     let len = if rule == Rule::Gather { ranks * len } else { len };
     (!givers.is_empty()).then(|| (0..len).map(element).collect())
+}
+
+/// Whatever became of the job, a workload's step that succeeded has the right result, with the same
+/// bits on all ranks. A rank that finished has made every step.
+fn check_steps(scenario: &Scenario, workload: Workload, record: &Record) -> Result<(), String> {
+    for step in 0..STEPS {
+        let wanted = step_result(scenario.ranks, workload, step);
+        let tolerance = tolerance(scenario.ranks, workload);
+        let mut first = None;
+        for (rank, diary) in record.diaries[..scenario.ranks].iter().enumerate() {
+            let Some((_, Ok(got))) = diary.returned.get(step) else {
+                let has_finished = matches!(diary.ending, Some((_, Ok(()))));
+                demand!(!has_finished, "rank {rank} finished without step {step}");
+                continue;
+            };
+            let is_close = |(got, wanted): (&f64, &f64)| (got - wanted).abs() <= tolerance;
+            let is_right = got.len() == LEN && got.iter().zip(&wanted).all(is_close);
+            demand!(is_right, "rank {rank} got a wrong result in step {step}");
+            demand!(*first.get_or_insert(got) == got, "rank {rank} has other bits in step {step}");
+        }
+    }
+    Ok(())
+}
+
+/// The exact values that every rank should report after `step`.
+pub(super) fn step_result(ranks: usize, workload: Workload, step: usize) -> Vec<f64> {
+    let is_trainer = matches!(workload, Workload::Trainer | Workload::TrainerOnStore);
+    let all_samples = (ranks * (ranks + 1) / 2) as f64;
+    let weight = |rank: usize| if is_trainer { (rank + 1) as f64 / all_samples } else { 1.0 };
+    let gradient =
+        |step, at| (0..ranks).map(|rank| weight(rank) * input(rank, step, at)).sum::<f64>();
+    let element = |at| {
+        if workload == Workload::CompressedSum {
+            return gradient(step, at);
+        }
+        let gradients: f64 = (0..=step).map(|step| gradient(step, at)).sum();
+        input(0, STEPS, at) - LEARNING_RATE * gradients
+    };
+    (0..LEN).map(element).collect()
+}
+
+/// How far an element of a step's result may lie from the exact one.
+fn tolerance(ranks: usize, workload: Workload) -> f64 {
+    match workload {
+        Workload::SyncStore | Workload::AsyncStore => 0.0,
+        // An average is rounded to an f32, and all values are below 2048.
+        Workload::Trainer | Workload::TrainerOnStore => 1e-3,
+        // Inputs reach 1024, and an 8-bit level is 1/127 of the largest value. The hosts' sums are rounded,
+        // and so is their total. Error feedback adds the errors of the step before.
+        Workload::CompressedSum => 4.0 * 1024.0 * ranks as f64 / 127.0,
+    }
 }
 
 /// A call fails only with its member's verdict, and a rank that finished has all its results.

@@ -8,15 +8,19 @@ use super::caller::{Caller, Returned};
 use super::clock;
 use super::network::{COORDINATOR, Event, Message, Network};
 use super::port::Port;
-use super::scenario::Scenario;
-use crate::engine::{Connections, Engine, Input, Parts, STALL_CHECK_PERIOD, Timeouts};
+use super::program::Program;
+use super::scenario::{Scenario, up_to};
+use crate::config::Config;
+use crate::engine::{Connections, Engine, Input, Parts, Progress, STALL_CHECK_PERIOD, Timeouts};
 use crate::error::Result;
 use crate::membership::heartbeat::{CoordinatorMonitor, HeartbeatTimer, heartbeat_period};
 use crate::membership::join::{JoinAction, Joiner, LinkPlan, is_for_joiner};
 use crate::membership::samples::SILENCE_MAX;
 use crate::net::Links;
 use crate::plan::{MemberId, Peer, View};
+use crate::runtime::{Runtime, ThreadedDriver};
 use crate::shm::segment::{HostMemory, PIECE_BYTES, Segment};
+use crate::store::ShardStore;
 use crate::wire::control::{LinkAddress, Notice};
 use crate::wire::control_sender::{ControlReceiver, ControlSender};
 
@@ -34,9 +38,11 @@ pub(super) struct Diary {
 }
 
 pub(super) struct Member {
-    /// Dropped before the caller's tensors.
+    /// Dropped before the tensors of the caller and the program.
     engine: Option<Engine>,
     caller: Caller,
+    /// Takes the caller's place in a scenario with a workload.
+    program: Option<Program>,
     id: MemberId,
     control: ControlSender,
     requests: ControlReceiver,
@@ -71,6 +77,7 @@ impl Member {
         Self {
             engine: None,
             caller: Caller::new(id, scenario),
+            program: None,
             id,
             control,
             requests,
@@ -120,7 +127,12 @@ impl Member {
                 self.wake(network);
             }
             Event::Resume => {
-                if let Some(time) = self.caller.resume(self.engine.as_mut().unwrap()) {
+                let engine = self.engine.as_mut().unwrap();
+                let compute_time = match &mut self.program {
+                    Some(program) => program.resume(engine),
+                    None => self.caller.resume(engine),
+                };
+                if let Some(time) = compute_time {
                     network.after(time, self.id, Event::Resume);
                 }
                 self.wake(network);
@@ -173,7 +185,8 @@ impl Member {
             JoinAction::MeasureLink(_) => self.joiner.handle_measured(None),
             JoinAction::Connect(view, plan) => {
                 self.diary.peers = peers_of(&plan);
-                self.engine = Some(self.new_engine(view, scenario));
+                let shards = self.start_program(&view, scenario, network);
+                self.engine = Some(self.new_engine(view, shards, scenario));
                 self.joiner.handle_connected();
             }
             JoinAction::Start(_) => {
@@ -196,12 +209,32 @@ impl Member {
         }
     }
 
+    /// Makes the rank's runtime and program, if the scenario has a workload. Returns where the member
+    /// keeps stored values.
+    fn start_program(
+        &mut self,
+        view: &View,
+        scenario: &Scenario,
+        network: &mut Network,
+    ) -> ShardStore {
+        let Some(workload) = scenario.workload.filter(|_| self.id < scenario.ranks) else {
+            return ShardStore::default();
+        };
+        let progress = Arc::new(Progress::new().unwrap().0);
+        let driver = ThreadedDriver::simulated(progress.clone(), self.control.clone());
+        let runtime = Runtime::simulated(Config::new().min_compress_bytes(0), view.clone(), driver);
+        let shards = runtime.node().shards.clone();
+        let compute_time = up_to(&mut network.random, 4 * scenario.pace.data);
+        self.program = Some(Program::new(workload, compute_time, runtime, progress));
+        shards
+    }
+
     /// Builds the engine. Every member has one lane, since a further one would be a thread.
-    fn new_engine(&mut self, view: View, scenario: &Scenario) -> Engine {
+    fn new_engine(&mut self, view: View, shards: ShardStore, scenario: &Scenario) -> Engine {
         let first = self.port.connect(self.diary.peers.clone(), scenario.pace.data / 4);
         let parts = Parts {
             view,
-            shards: Default::default(),
+            shards,
             credit: scenario.credit,
             may_use_nccl: false,
             timeouts: Timeouts { warning: scenario.warning, limit: None, detects_deadlocks: true },
@@ -262,10 +295,14 @@ impl Member {
             network.after(delay, self.id, Event::Alarm(alarm));
         }
         let Some(engine) = &mut self.engine else { return };
-        if self.caller.collect(engine) {
+        let (is_released, returned) = match &mut self.program {
+            Some(program) => (program.collect(engine), &mut program.returned),
+            None => (self.caller.collect(engine), &mut self.caller.returned),
+        };
+        if is_released {
             network.soon(self.id, Event::Resume);
         }
-        self.diary.returned.append(&mut self.caller.returned);
+        self.diary.returned.append(returned);
         self.diary.ending = engine.outcome().map(|outcome| (network.now, outcome.clone()));
     }
 

@@ -61,14 +61,19 @@ unsafe impl Transport for Connected {
 
     fn poll(&mut self, endpoint: &mut dyn Endpoint) -> Result<bool, Fault> {
         let mut buffers = self.port.buffers();
-        let worked = !self.unsent.is_empty() || !buffers.arrived.is_empty();
+        // What comes on a link that is not attached yet waits, as it would in a socket.
+        let is_attached = |(from, _): &_| self.peers.iter().any(|peer| peer.member == *from);
+        let (readable, waiting): (VecDeque<_>, _) =
+            buffers.arrived.drain(..).partition(is_attached);
+        buffers.arrived = waiting;
+        let worked = !self.unsent.is_empty() || !readable.is_empty();
         for (to, frame) in self.unsent.drain(..) {
             // SAFETY: the promise made to `send`.
             let payload = unsafe { frame.payload.bytes() }.to_vec();
             buffers.leaving.push((to.member, Message::Frame(frame.header.encode(), payload)));
             endpoint.sent(frame);
         }
-        while let Some((member, message)) = buffers.arrived.pop_front() {
+        for (member, message) in readable {
             let Message::Frame(header, payload) = message else {
                 return Err(Fault::LinkLost { peer: member, cause: "it was closed".into() });
             };

@@ -6,6 +6,7 @@ use fastrand::Rng;
 
 use super::network::{COORDINATOR, ProcessId};
 use super::trouble::{Mistake, Trouble};
+use super::workload::Workload;
 use crate::plan::{MemberId, Roster, Rule};
 use crate::tensor::DType;
 
@@ -63,6 +64,8 @@ pub(super) struct Scenario {
     pub tasks: Vec<Task>,
     /// By rank. A rank shuts down at the end of its program.
     pub programs: Vec<Vec<Call>>,
+    /// What the ranks run if they have no `programs`.
+    pub workload: Option<Workload>,
     pub mistake: Option<Mistake>,
     pub troubles: Vec<(Duration, Trouble)>,
 }
@@ -105,6 +108,7 @@ impl Scenario {
             names,
             tasks,
             programs: Vec::new(),
+            workload: None,
             mistake: None,
             troubles: Vec::new(),
         };
@@ -116,6 +120,18 @@ impl Scenario {
             program.insert(random.usize(..=program.len()), Call::Compute(time));
         }
         scenario
+    }
+
+    /// A job that must finish, in which every rank runs `workload`.
+    pub fn of_workload(random: &mut Rng, workload: Workload) -> Self {
+        Self {
+            chunk_bytes: 16 << 10,
+            names: 0,
+            tasks: Vec::new(),
+            programs: Vec::new(),
+            workload: Some(workload),
+            ..Self::healthy(random)
+        }
     }
 
     /// Equal hosts, a sum in which every rank owns a chunk, and two small operations.
@@ -136,6 +152,7 @@ impl Scenario {
             names: 3,
             tasks: vec![sum, task(Rule::Broadcast { root: 1 }, 20), task(Rule::Barrier, 0)],
             programs: Vec::new(),
+            workload: None,
             mistake: None,
             troubles: Vec::new(),
         };

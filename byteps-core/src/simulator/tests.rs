@@ -7,8 +7,9 @@ use std::panic::catch_unwind;
 use fastrand::Rng;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::checker::{Ending, check};
+use super::checker::{Ending, check, step_result};
 use super::scenario::Scenario;
+use super::workload::Workload;
 use super::world::{Record, World};
 
 const SEEDS_VARIABLE: &str = "SIMULATOR_SEEDS";
@@ -74,6 +75,56 @@ fn every_job_ends_in_the_right_results_or_in_one_true_verdict() {
 fn a_seed_replays_exactly() {
     for seed in 0..20 {
         assert!(run(seed, false) == run(seed, false), "seed {seed}");
+    }
+}
+
+/// Runs a workload three times: healthy, with other delays, and with something wrong. Returns how the
+/// last run ended, and whether the results differ from the exact ones.
+fn run_workload(seed: u64, tells_story: bool) -> (Workload, Ending, bool) {
+    let random = &mut Rng::with_seed(seed);
+    let workload = Workload::ALL[seed as usize % Workload::ALL.len()];
+    let mut scenario = Scenario::of_workload(random, workload);
+    let (ending, healthy) = judge(&scenario, tells_story);
+    assert_eq!(ending, Ending::Finished);
+    let results = &healthy.diaries[0].returned;
+
+    let (_, reordered) = judge(&Scenario { seed: random.u64(..), ..scenario.clone() }, false);
+    assert!(reordered.diaries[0].returned == *results, "the bits depend on the delays");
+
+    scenario.spoil(random, &healthy.moments);
+    let is_inexact = results[0].1 != Ok(step_result(scenario.ranks, workload, 0));
+    (workload, judge(&scenario, tells_story).0, is_inexact)
+}
+
+#[test]
+fn trainers_stores_and_codecs_give_the_right_results_or_one_true_verdict() {
+    let seeds = chosen_seeds().unwrap_or(0..100);
+    let count = seeds.clone().count();
+    let mut runs = Vec::new();
+    for seed in seeds {
+        let run = catch_unwind(|| run_workload(seed, count == 1));
+        runs.push(run.unwrap_or_else(|_| panic!("replay it with {SEEDS_VARIABLE}={seed}")));
+    }
+    let mut endings = BTreeMap::new();
+    for &(workload, ending, _) in &runs {
+        *endings.entry((workload, ending)).or_insert(0) += 1;
+    }
+    println!("spoiled runs: {endings:?}");
+    if count >= 100 {
+        for workload in Workload::ALL {
+            assert!(endings.contains_key(&(workload, Ending::Died)), "no death in {workload:?}");
+        }
+        let was_compressed =
+            |&(workload, _, is_inexact): &_| workload == Workload::CompressedSum && is_inexact;
+        assert!(runs.iter().any(was_compressed), "the codec never ran");
+    }
+}
+
+#[test]
+fn a_workload_replays_exactly() {
+    for (seed, workload) in (0..).zip(Workload::ALL) {
+        let scenario = Scenario::of_workload(&mut Rng::with_seed(seed), workload);
+        assert!(judge(&scenario, false) == judge(&scenario, false), "{workload:?}");
     }
 }
 

@@ -47,7 +47,7 @@ impl Scenario {
     /// the job did something while it was healthy.
     pub fn spoil(&mut self, random: &mut Rng, moments: &[Duration]) {
         let first = pick(random, moments);
-        if self.ranks > 1 && random.u8(..3) == 0 {
+        if self.workload.is_none() && self.ranks > 1 && random.u8(..3) == 0 {
             self.mistake = Some(self.make_mistake(random));
         } else {
             self.troubles.push((first, self.trouble(random)));
