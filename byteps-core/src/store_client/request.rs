@@ -169,7 +169,7 @@ impl StoreRequest<'_> {
         destination: Result<Memory<'a>>,
     ) -> Result<()> {
         let coding = self.options.reduction.coding;
-        let mut submission = self.prepare(&batch.runtime, destination)?;
+        let mut submission = self.prepare(batch.runtime, destination)?;
         if let Some(source) = source {
             assert!(source.len() == submission.destination.len());
             submission.source = Span::read_only(source).into();
