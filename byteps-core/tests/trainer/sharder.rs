@@ -66,7 +66,8 @@ fn seeds_that_differ_between_ranks_end_the_job_in_every_mode() {
 
 #[test]
 fn so_do_other_lengths_other_settings_and_seeds_that_differ_only_later() {
-    let cases: [(fn(&Runtime, usize) -> Sharder, &str); 3] = [
+    type SharderOfEpoch = fn(&Runtime, usize) -> Sharder;
+    let cases: [(SharderOfEpoch, &str); 3] = [
         (|bps, _| Sharder::new(bps, 41), "rank 2 41 samples"),
         (|bps, _| Sharder::new(bps, 40).equal_shares(), "with equal_shares"),
         (|bps, epoch| Sharder::new(bps, 40).seed(9 * epoch as u64), "seed 9"),
