@@ -1,4 +1,4 @@
-//! Many operations at once, on borrowed tensors.
+//! `Batch`: many operations on borrowed tensors, submitted together.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -11,8 +11,9 @@ use crate::engine::{Completer, Completion, Submission};
 use crate::error::Result;
 use crate::tensor::memory::Tensor;
 
-/// Operations that start together and overlap, which is much faster than one after another. Nothing
-/// is sent before [`run`](Self::run). Other ranks need not group their calls in the same way.
+/// A group of operations that start together and overlap, which is much faster than running them one
+/// after another. Nothing is sent before [`run`](Self::run). Other ranks need not group their calls in
+/// the same way.
 ///
 /// ```
 /// # use byteps_core::{Config, Op, Runtime};
@@ -32,14 +33,19 @@ pub struct Batch<'a> {
 }
 
 impl Runtime {
-    /// An empty [`Batch`].
+    /// Makes an empty [`Batch`].
     pub fn batch(&self) -> Batch<'_> {
         Batch { runtime: self, submissions: self.swap_spare_list(Vec::new()), tensors: PhantomData }
     }
 }
 
 impl<'a> Batch<'a> {
-    /// Adds a [`Runtime::push_pull`].
+    /// Adds an all-reduce, as [`Runtime::push_pull`] describes it.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if an argument is refused, as by `Runtime::push_pull`. The
+    /// batch keeps its other operations.
     pub fn push_pull(
         &mut self,
         name: &str,
@@ -49,7 +55,12 @@ impl<'a> Batch<'a> {
         self.add(Call::push_pull(name, op.into())?, tensor)
     }
 
-    /// Adds a [`Runtime::broadcast`].
+    /// Adds a broadcast, as [`Runtime::broadcast`] describes it.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if an argument is refused, as by `Runtime::broadcast`. The
+    /// batch keeps its other operations.
     pub fn broadcast(
         &mut self,
         name: &str,
@@ -65,16 +76,21 @@ impl<'a> Batch<'a> {
     }
 
     /// Runs the operations, and returns their outcomes in the order in which they were added.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the job has ended, or ends before all the operations have. What their tensors hold is
+    /// then unspecified.
     pub fn run(mut self) -> Result<Vec<Outcome>> {
         let completions: Vec<_> = self.submissions.iter().map(|_| Completion::default()).collect();
         for (submission, completion) in self.submissions.iter_mut().zip(&completions) {
-            // SAFETY: `submit` drops the stubs if it fails, and otherwise all are waited for.
+            // SAFETY: `submit` drops the completers if it fails, and otherwise all are waited for.
             submission.completer = unsafe { Completer::lend(completion) };
         }
         let progress = self.runtime.submit(self.submissions.drain(..), !completions.is_empty())?;
         self.runtime.swap_spare_list(self.submissions);
-        // Every one is waited for, even after an error, because the tensors are only borrowed. The
-        // last tends to end last, so starting with it drives the engine in one go.
+        // Every operation is waited for, even after an error, because the tensors are only borrowed. The
+        // last one added tends to end last, so waiting for it first drives the engine in one go.
         let results: Vec<_> =
             completions.iter().rev().map(|completion| wait(progress, completion)).collect();
         results.into_iter().rev().collect()

@@ -1,4 +1,7 @@
-//! The operations.
+//! The collective calls of a `Runtime`: all-reduce, broadcast, all-gather and barrier.
+//!
+//! Each call checks its arguments into a `Call`, joins that with the tensor into a `Submission`, and
+//! hands the submission to the engine.
 
 use std::sync::Arc;
 
@@ -32,7 +35,7 @@ impl<'a> Call<'a> {
         coding: Coding::NONE,
     };
 
-    /// A copy, which always has one contributor.
+    /// Checks `name`, and makes a call with one contributor, as a broadcast or a gather has.
     pub fn named(name: &'a str, rule: Rule) -> Result<Self> {
         if !(1..=NAME_BYTES_MAX).contains(&name.len()) {
             let len = name.len();
@@ -49,7 +52,8 @@ impl<'a> Call<'a> {
     }
 
     pub fn push_pull(name: &'a str, op: Reduction) -> Result<Self> {
-        let (weighting, priority, coding) = (op.weighting(name)?, op.priority, op.coding);
+        let weighting = op.weighting(name)?;
+        let Reduction { priority, coding, .. } = op;
         Ok(Self { weighting, priority, coding, ..Self::named(name, op.rule())? })
     }
 
@@ -65,8 +69,8 @@ impl<'a> Call<'a> {
 }
 
 impl Runtime {
-    /// Replaces `tensor` with the combination of all ranks' tensors of this name. Every rank gets
-    /// the same bits, and so does every run.
+    /// All-reduces `tensor` in place: replaces it with the sum, average, minimum or maximum of all
+    /// ranks' tensors of this name. Every rank gets the same bits, and so does every run.
     ///
     /// ```
     /// use byteps_core::{Op, Runtime};
@@ -78,6 +82,16 @@ impl Runtime {
     /// assert_eq!(means, [Ok(2.0), Ok(2.0)]);
     /// # Ok::<(), byteps_core::Error>(())
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if an argument is refused. Nothing was sent then, and the job
+    /// goes on. A name must have 1 to 4,096 bytes, a tensor at most 1 TiB, and the options must be as
+    /// [`Reduction`] describes them.
+    ///
+    /// Any other error means that the job has ended, for example because a rank was
+    /// [lost](crate::ErrorKind::PeerLost) or the ranks [disagree](crate::ErrorKind::Mismatch) about the
+    /// tensor. What `tensor` holds is then unspecified.
     #[doc(alias = "all_reduce", alias = "allreduce")]
     pub fn push_pull(
         &self,
@@ -88,7 +102,12 @@ impl Runtime {
         self.run(Call::push_pull(name, op.into())?, tensor.memory())
     }
 
-    /// Replaces `tensor` with the bits of the one on rank `root`.
+    /// Replaces `tensor` with an exact copy of the tensor of this name on rank `root`.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if `root` is not a rank of the job. Otherwise it fails as
+    /// [`push_pull`](Self::push_pull) does.
     pub fn broadcast(
         &self,
         name: &str,
@@ -98,25 +117,45 @@ impl Runtime {
         self.run(Call::broadcast(name, root, self.size())?, tensor.memory()).map(drop)
     }
 
-    /// Returns all ranks' pieces end to end, in order of rank. They must have the same length.
+    /// Returns all ranks' pieces end to end, in order of rank. The pieces must have the same length.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if there is no memory for the result. Otherwise it fails as
+    /// [`push_pull`](Self::push_pull) does.
     pub fn all_gather<T: Element>(&self, name: &str, piece: &[T]) -> Result<Vec<T>> {
-        let mut all = self.room_for_all(name, piece)?;
-        self.all_gather_in_place(name, &mut all).map(|()| all)
+        let mut all = self.gather_buffer(name, piece)?;
+        self.all_gather_in_place(name, &mut all)?;
+        Ok(all)
     }
 
-    /// An [`all_gather`](Self::all_gather) for any tensor, such as one on a GPU. `all` has one equal
-    /// piece per rank; this rank's is read, and the others are written.
+    /// Does an [`all_gather`](Self::all_gather) within any tensor, such as one on a GPU. `all` has one
+    /// equal piece per rank. This rank's piece is read, and the others are written.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if the length of `all` is not a multiple of the number of
+    /// ranks. Otherwise it fails as [`push_pull`](Self::push_pull) does.
     pub fn all_gather_in_place(&self, name: &str, all: &mut (impl Tensor + ?Sized)) -> Result<()> {
         self.run(Call::named(name, Rule::Gather)?, all.memory()).map(drop)
     }
 
-    /// Returns when every rank has called it. It does not wait for other operations.
+    /// Blocks until every rank has reached this barrier. It does not wait for other operations.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the job has ended, or ends before every rank has arrived.
     pub fn barrier(&self) -> Result<()> {
         self.run(Call::BARRIER, Ok(Memory::host::<u8>(&mut []))).map(drop)
     }
 
-    /// Starts a [`push_pull`](Self::push_pull), which goes on in the background and gives the
-    /// tensor back at its end.
+    /// Starts a [`push_pull`](Self::push_pull), the all-reduce, in the background. The returned
+    /// [`Pending`] owns the tensor, and gives it back with the result in it.
+    ///
+    /// # Errors
+    ///
+    /// Fails if an argument is refused, as by `push_pull`, or if the job has ended.
+    /// [`Error::take_tensor`] then gives the tensor back. A later failure comes from the `Pending`.
     #[doc(alias = "all_reduce_async", alias = "allreduce_async")]
     pub fn push_pull_async<B: Tensor + Send + 'static>(
         &self,
@@ -127,7 +166,12 @@ impl Runtime {
         self.spawn(Call::push_pull(name, op.into()), tensor, B::memory)
     }
 
-    /// Starts a [`broadcast`](Self::broadcast).
+    /// Starts a [`broadcast`](Self::broadcast) in the background.
+    ///
+    /// # Errors
+    ///
+    /// Fails if an argument is refused, as by `broadcast`, or if the job has ended.
+    /// [`Error::take_tensor`] then gives the tensor back.
     pub fn broadcast_async<B: Tensor + Send + 'static>(
         &self,
         name: &str,
@@ -137,12 +181,21 @@ impl Runtime {
         self.spawn(Call::broadcast(name, root, self.size()), tensor, B::memory)
     }
 
-    /// Starts an [`all_gather`](Self::all_gather).
+    /// Starts an [`all_gather`](Self::all_gather) in the background. `piece` is copied at once.
+    ///
+    /// # Errors
+    ///
+    /// Fails if an argument is refused, as by `all_gather`, or if the job has ended.
     pub fn all_gather_async<T: Element>(&self, name: &str, piece: &[T]) -> Result<Pending<Vec<T>>> {
-        self.all_gather_in_place_async(name, self.room_for_all(name, piece)?)
+        self.all_gather_in_place_async(name, self.gather_buffer(name, piece)?)
     }
 
-    /// Starts an [`all_gather_in_place`](Self::all_gather_in_place).
+    /// Starts an [`all_gather_in_place`](Self::all_gather_in_place) in the background.
+    ///
+    /// # Errors
+    ///
+    /// Fails if an argument is refused, as by `all_gather_in_place`, or if the job has ended.
+    /// [`Error::take_tensor`] then gives the tensor back.
     pub fn all_gather_in_place_async<B: Tensor + Send + 'static>(
         &self,
         name: &str,
@@ -151,13 +204,17 @@ impl Runtime {
         self.spawn(Call::named(name, Rule::Gather), all, B::memory)
     }
 
-    /// Starts a [`barrier`](Self::barrier).
+    /// Starts a [`barrier`](Self::barrier) in the background.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the job has ended.
     pub fn barrier_async(&self) -> Result<Pending<()>> {
         self.spawn(Ok(Call::BARRIER), (), |()| Ok(Memory::host::<u8>(&mut [])))
     }
 
-    /// The result of a gather, with this rank's piece in place.
-    fn room_for_all<T: Element>(&self, name: &str, piece: &[T]) -> Result<Vec<T>> {
+    /// Allocates the result of an all-gather, and copies this rank's piece to its place there.
+    fn gather_buffer<T: Element>(&self, name: &str, piece: &[T]) -> Result<Vec<T>> {
         let len = piece.len().saturating_mul(self.size());
         let too_large = |()| {
             Error::input(format_args!(
@@ -169,19 +226,21 @@ impl Runtime {
         Ok(all)
     }
 
-    /// Whoever submits the result must keep the tensor borrowed until its ticket is done.
+    /// Checks the tensor, and builds the submission of `call` on it. Whoever submits that must keep the
+    /// tensor borrowed until the operation's completion is done.
     pub(crate) fn prepare(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Submission> {
-        self.prepare_as(self.name_entry(call.name)?, call, memory)
+        self.prepare_with_entry(self.name_entry(call.name)?, call, memory)
     }
 
-    fn prepare_as(
+    /// Does the work of `prepare`, for a caller that has already looked up the name.
+    fn prepare_with_entry(
         &self,
         name_entry: Arc<NameEntry>,
         call: Call<'_>,
         memory: Result<Memory<'_>>,
     ) -> Result<Submission> {
-        let (Call { name, rule, weighting, priority, coding }, memory) =
-            (call, memory.map_err(|e| self.escalate(e))?);
+        let Call { name, rule, weighting, priority, coding } = call;
+        let memory = memory.map_err(|error| self.escalate(error))?;
         let (bytes, dtype) = (memory.bytes(), memory.dtype);
         if bytes as u64 > TENSOR_BYTES_MAX {
             return Err(Error::input(format_args!("{name:?} is larger than the limit of 1 TiB")));
@@ -214,10 +273,10 @@ impl Runtime {
         self.submit_and_wait(self.prepare(call, memory)?)
     }
 
-    /// Submits, and returns when the operation has ended.
+    /// Submits one operation, and blocks until it has ended.
     pub(super) fn submit_and_wait(&self, mut submission: Submission) -> Result<Outcome> {
         let completion = Completion::default();
-        // SAFETY: `submit` drops the stub if it fails, and otherwise `wait` outlasts the operation.
+        // SAFETY: `submit` drops the completer if it fails, and otherwise `wait` outlasts the operation.
         submission.completer = unsafe { Completer::lend(&completion) };
         wait(self.submit([submission], true)?, &completion)
     }
@@ -229,22 +288,24 @@ impl Runtime {
         tensor: B,
         memory_of: fn(&mut B) -> Result<Memory<'_>>,
     ) -> Result<Pending<B>> {
-        let (name_entry, call) = match call.and_then(|call| Ok((self.name_entry(call.name)?, call)))
-        {
+        let checked = call.and_then(|call| Ok((self.name_entry(call.name)?, call)));
+        let (name_entry, call) = match checked {
             Ok(checked) => checked,
             Err(error) => return Err(error.returning(tensor)),
         };
-        let home = CallState::find(&name_entry);
-        let mut at_home = lock(&home.tensor);
-        let memory = memory_of(at_home.insert(tensor));
-        // In a job of one the tensor already is the result, so there is nothing to order.
+        let state = CallState::reuse_or_new(&name_entry);
+        let mut tensor_slot = lock(&state.tensor);
+        let memory = memory_of(tensor_slot.insert(tensor));
+        // A tensor on the caller's GPU stream must be ready for that stream's next work: either the
+        // stream waits for the operation, or this call does. In a job of one the tensor already is
+        // the result.
         let is_in_stream =
             self.size() > 1 && memory.as_ref().is_ok_and(|memory| memory.is_in_stream);
-        let prepared = self.prepare_as(name_entry.clone(), call, memory);
-        drop(at_home);
-        let give_back = |error| home.return_tensor(error);
+        let prepared = self.prepare_with_entry(name_entry.clone(), call, memory);
+        drop(tensor_slot);
+        let give_back = |error| state.return_tensor(error);
         let mut submission = prepared.map_err(give_back)?;
-        submission.completer = Completer::Kept(home.clone());
+        submission.completer = Completer::Kept(state.clone());
 
         let signature = submission.signature;
         let must_wait = is_in_stream && !self.hold_stream(&mut submission).map_err(give_back)?;
@@ -252,8 +313,8 @@ impl Runtime {
         let pending = Pending {
             progress,
             name_entry,
-            home,
-            leave: CallState::leave,
+            state,
+            recycle: CallState::recycle,
             return_tensor: CallState::return_tensor,
         };
         if must_wait {
@@ -265,7 +326,8 @@ impl Runtime {
         Ok(pending)
     }
 
-    /// Returns whether the caller's stream now waits for the operation.
+    /// Tries to make the caller's GPU stream wait for the operation, and returns whether it does. Only a
+    /// name that is warmed up for this signature may hold a stream: see `NameEntry::warmed_up`.
     fn hold_stream(&self, submission: &mut Submission) -> Result<bool> {
         match submission.device.as_mut().and_then(|on_device| on_device.fence.as_mut()) {
             Some(fence)

@@ -1,4 +1,4 @@
-//! The names that one namespace has used.
+//! The table of the names that one namespace has used.
 
 use std::sync::Arc;
 
@@ -7,29 +7,32 @@ use rustc_hash::FxHashMap;
 use crate::engine::NameEntry;
 use crate::error::Result;
 
+/// Finds the entry of a name, which every call must do.
 #[derive(Default)]
 pub(super) struct NameTable {
-    /// In order of first use.
-    all: Vec<Arc<NameEntry>>,
-    places: FxHashMap<Box<str>, usize>,
-    /// Training repeats its order, and a right guess spares a large table's cache misses.
+    /// The entries, in order of first use.
+    entries: Vec<Arc<NameEntry>>,
+    indices: FxHashMap<Box<str>, usize>,
+    /// The index after that of the last name found. Training repeats its order of names, so trying this
+    /// entry first usually spares a large hash table's cache misses.
     likely_next: usize,
 }
 
 impl NameTable {
+    /// Returns the entry of `name`, which `new` makes at the name's first use.
     pub fn find(
         &mut self,
         name: &str,
         new: impl FnOnce() -> Result<NameEntry>,
     ) -> Result<Arc<NameEntry>> {
-        let is_next = self.all.get(self.likely_next).is_some_and(|next| next.name.name == name);
-        let known = if is_next { Some(self.likely_next) } else { self.places.get(name).copied() };
+        let is_next = self.entries.get(self.likely_next).is_some_and(|next| next.name.name == name);
+        let known = if is_next { Some(self.likely_next) } else { self.indices.get(name).copied() };
+        let index = known.unwrap_or(self.entries.len());
         if known.is_none() {
-            self.all.push(Arc::new(new()?));
-            self.places.insert(name.into(), self.all.len() - 1);
+            self.entries.push(Arc::new(new()?));
+            self.indices.insert(name.into(), index);
         }
-        let place = known.unwrap_or(self.all.len() - 1);
-        self.likely_next = place + 1;
-        Ok(self.all[place].clone())
+        self.likely_next = index + 1;
+        Ok(self.entries[index].clone())
     }
 }

@@ -1,25 +1,26 @@
-//! What a `push_pull` does, and what it found.
+//! The operator and the options of an all-reduce, and what it reports about its result.
 
 use crate::compute::codec::{Compression, StepSize};
 use crate::compute::kernels::Weighting;
 use crate::error::{Error, Result};
 use crate::plan::Rule;
 
-/// Within these, a weight is a normal f32, and the sum of all ranks' weights is too.
+/// The weights that are accepted besides 0. Each is a normal f32, and so is the sum of all ranks'
+/// weights.
 const WEIGHTS: std::ops::RangeInclusive<f64> = 1e-12..=1e12;
 
-/// How the ranks' tensors are combined, element by element.
+/// The operator of an all-reduce: how the ranks' tensors are combined, element by element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Op {
     /// The sum. Integers wrap around.
     Sum,
-    /// `Σ weight·x / Σ weight`. Integers go through `f64`, and are rounded once in each host and
-    /// once between hosts.
+    /// The weighted mean, `Σ weight·x / Σ weight`. Integers go through `f64`, and are rounded once in
+    /// each host and once between hosts.
     Average,
-    /// The least, or NaN if any is NaN.
+    /// The minimum, or NaN if any rank's element is NaN.
     Min,
-    /// The greatest, or NaN if any is NaN.
+    /// The maximum, or NaN if any rank's element is NaN.
     Max,
 }
 
@@ -34,11 +35,13 @@ pub struct Reduction {
     pub(crate) coding: Coding,
 }
 
-/// A compression, whose it is, and the step size that its residuals follow.
+/// What a caller says about the compression of one operation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Coding {
     pub compression: Compression,
+    /// Whether the operation is a store's. Each rank then applies a two-bit codec before its host's sum.
     pub is_of_store: bool,
+    /// The step size that the residuals are scaled for, if it is known.
     pub step_size: Option<StepSize>,
 }
 
@@ -54,29 +57,29 @@ impl From<Op> for Reduction {
 }
 
 impl Op {
-    /// See [`Reduction::weight`].
+    /// Gives this rank a weight. See [`Reduction::weight`].
     pub fn weight(self, weight: f64) -> Reduction {
         Reduction::from(self).weight(weight)
     }
 
-    /// See [`Reduction::priority`].
+    /// Gives the operation a priority. See [`Reduction::priority`].
     pub fn priority(self, priority: i32) -> Reduction {
         Reduction::from(self).priority(priority)
     }
 
-    /// See [`Reduction::compression`].
+    /// Compresses the tensor between hosts. See [`Reduction::compression`].
     pub fn compression(self, compression: Compression) -> Reduction {
         Reduction::from(self).compression(compression)
     }
 
-    /// See [`Reduction::without_data`].
+    /// Says that this rank has no data. See [`Reduction::without_data`].
     pub fn without_data(self) -> Reduction {
         Reduction::from(self).without_data()
     }
 }
 
 impl Reduction {
-    /// This rank's weight in an average: 1 by default, and otherwise from 1e-12 to 1e12, or 0.
+    /// Sets this rank's weight in an average. It is 1 by default, and must be 0 or from 1e-12 to 1e12.
     ///
     /// With weight 0 the rank is absent, under any `Op`: its tensor is not read, and still
     /// receives the result.
@@ -84,13 +87,15 @@ impl Reduction {
         Self { weight, ..self }
     }
 
-    /// Among the chunks that are ready, those of higher priority go first. The default is 0.
+    /// Sets the operation's priority, which is 0 by default. Tensors travel in chunks, and among the
+    /// chunks that are ready, those of higher priority go first.
     pub fn priority(self, priority: i32) -> Self {
         Self { priority, ..self }
     }
 
-    /// This rank's weight counts, but its tensor is not read: it is zero in a sum or an average,
-    /// and left out of a minimum or a maximum. If no rank has data, no tensor is written.
+    /// Says that this rank has no data. Its weight counts, but its tensor is not read: it counts as
+    /// zeros in a sum or an average, and is left out of a minimum or a maximum. If no rank has
+    /// data, no tensor is written.
     pub fn without_data(self) -> Self {
         Self { has_data: false, ..self }
     }
@@ -101,10 +106,12 @@ impl Reduction {
         self.coding(Coding { compression, ..self.coding })
     }
 
-    /// The learning rate at which the result, a gradient, will be applied. It matters only to a
-    /// [`compression`](Self::compression) with error feedback: when the rate rises, the residuals shrink in
-    /// proportion, so that what was kept back during a warm-up does not arrive at the full rate. Give the
-    /// same rate on all ranks. Trainers and stores do this by themselves.
+    /// Gives the learning rate at which the result, a gradient, will be applied. It must be 0 or
+    /// more, and the same on all ranks. Trainers and stores give it by themselves.
+    ///
+    /// It matters only to a [`compression`](Self::compression) with error feedback. When the rate
+    /// rises, the residuals shrink in proportion, so that what was kept back during a warm-up does
+    /// not arrive at the full rate.
     pub fn learning_rate(self, rate: f64) -> Self {
         self.coding(Coding { step_size: Some(StepSize::of_rate(rate)), ..self.coding })
     }
@@ -122,6 +129,7 @@ impl Reduction {
         }
     }
 
+    /// Checks the weight and the learning rate, and returns the weighting of this rank's contribution.
     pub(crate) fn weighting(self, name: &str) -> Result<Weighting> {
         let weight = self.weight;
         if weight != 0.0 && !WEIGHTS.contains(&weight) {
@@ -142,7 +150,7 @@ impl Reduction {
     }
 }
 
-/// What went into a result. It is the same on every rank.
+/// The total weight and the number of ranks that went into a result. It is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Outcome(pub(crate) Weighting);
 
@@ -152,7 +160,7 @@ impl Outcome {
         self.0.weight
     }
 
-    /// How many ranks sent data. If none did, the tensor is as it was.
+    /// How many ranks sent data. If none did, the tensor is unchanged.
     pub fn contributors(&self) -> usize {
         self.0.contributors as usize
     }

@@ -1,4 +1,4 @@
-//! Operations that go on in the background.
+//! `Pending`: the handle to an operation that runs in the background.
 
 use std::fmt;
 use std::pin::Pin;
@@ -13,38 +13,42 @@ use crate::lock;
 /// An operation under way, which owns its tensor. Call [`wait`](Self::wait), or `.await` it on any
 /// executor. Dropping it does not cancel the operation, since other ranks count on it.
 ///
-/// A thread of byteps wakes the task that awaits it, and drops the tensor of one that was dropped. A
-/// waker or a `Drop` may call byteps, but the rank makes no progress in the background until it returns.
+/// When the operation ends, a thread of byteps wakes the task that awaits it. If the `Pending` was
+/// dropped, that thread drops the tensor. The waker and the tensor's `Drop` may call byteps, but
+/// the rank makes no progress in the background until they return.
 #[must_use = "the result, and any error, comes from `wait` or `.await`"]
 pub struct Pending<B> {
+    /// The engine to drive while waiting. It is `None` if the operation ended during its submission.
     pub(super) progress: Option<Arc<Progress>>,
     pub(super) name_entry: Arc<NameEntry>,
-    pub(super) home: Arc<CallState<B>>,
-    /// `CallState::leave`, whose bounds `Pending` does not have.
-    pub(super) leave: fn(&Arc<CallState<B>>, &NameEntry),
-    /// `CallState::return_tensor`, for the same reason.
+    pub(super) state: Arc<CallState<B>>,
+    /// Points to `CallState::recycle`, which needs bounds on `B` that `Pending` does not have.
+    pub(super) recycle: fn(&Arc<CallState<B>>, &NameEntry),
+    /// Points to `CallState::return_tensor`, which needs the same bounds.
     pub(super) return_tensor: fn(&CallState<B>, Error) -> Error,
 }
 
-/// Where an asynchronous call's tensor stays in place, since its elements may lie in the value.
+/// What an asynchronous call's `Pending` shares with the engine. It keeps the tensor at one address,
+/// since the elements may lie inside the value itself, as an array's do.
 pub(super) struct CallState<B> {
     pub completion: Completion,
-    /// Not to be looked into between submission and the end of the operation.
+    /// No one but the engine may touch the tensor between its submission and the end of the operation.
     pub tensor: Mutex<Option<B>>,
     waker: Mutex<Option<Waker>>,
 }
 
 impl<B: Send + 'static> CallState<B> {
-    /// An empty one: the one that this name's last call left, if it can be had.
-    pub fn find(name_entry: &NameEntry) -> Arc<Self> {
+    /// Returns an empty state. It reuses the allocation of this name's last call, if that had the same
+    /// type of tensor and no one else still holds it.
+    pub fn reuse_or_new(name_entry: &NameEntry) -> Arc<Self> {
         let empty =
             Self { completion: Completion::default(), tensor: None.into(), waker: None.into() };
         let spare = lock(&name_entry.spare_call_state).take();
-        if let Some(mut home) = spare.and_then(|spare| spare.downcast().ok())
-            && let Some(unused) = Arc::get_mut(&mut home)
+        if let Some(mut state) = spare.and_then(|spare| spare.downcast().ok())
+            && let Some(unused) = Arc::get_mut(&mut state)
         {
             *unused = empty;
-            return home;
+            return state;
         }
         Arc::new(empty)
     }
@@ -57,8 +61,9 @@ impl<B: Send + 'static> CallState<B> {
         }
     }
 
-    pub fn leave(home: &Arc<Self>, name_entry: &NameEntry) {
-        *lock(&name_entry.spare_call_state) = Some(home.clone());
+    /// Leaves the allocation of a finished call for the name's next one.
+    pub fn recycle(state: &Arc<Self>, name_entry: &NameEntry) {
+        *lock(&name_entry.spare_call_state) = Some(state.clone());
     }
 }
 
@@ -76,47 +81,53 @@ impl<B: Send + 'static> CompletionOwner for CallState<B> {
 }
 
 impl<B> Pending<B> {
-    /// Whether `wait` would return at once.
+    /// Whether the operation has ended, so that [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
-        self.home.completion.result().is_some()
+        self.state.completion.result().is_some()
     }
 
-    /// Blocks until the operation ends, and returns its tensor.
+    /// Blocks until the operation ends, and returns its tensor and its [`Outcome`].
     ///
     /// # Errors
+    ///
     /// Fails if the job has ended first. [`Error::take_tensor`] then gives the tensor back.
     pub fn wait(self) -> Result<(B, Outcome)> {
         self.finish()
     }
 
-    /// A [`wait`](Self::wait) that several threads may share, and that leaves the tensor where it is.
+    /// Blocks until the operation ends, but leaves the tensor where it is. Several threads may call it.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the job has ended first.
     #[doc(hidden)]
     pub fn join(&self) -> Result<Outcome> {
-        wait(self.progress.as_ref(), &self.home.completion)
+        wait(self.progress.as_ref(), &self.state.completion)
     }
 
     fn finish(&self) -> Result<(B, Outcome)> {
         let outcome = match self.join() {
             Ok(outcome) => outcome,
-            Err(error) if self.is_done() => return Err((self.return_tensor)(&self.home, error)),
-            // This thread may not wait, so the engine still has the tensor.
+            Err(error) if self.is_done() => return Err((self.return_tensor)(&self.state, error)),
+            // The wait was refused, as it is in a forked child, so the engine still has the tensor.
             Err(error) => return Err(error),
         };
-        let tensor = lock(&self.home.tensor).take();
+        let tensor = lock(&self.state.tensor).take();
         let tensor =
             tensor.ok_or_else(|| Error::input("this operation has already been awaited"))?;
-        (self.leave)(&self.home, &self.name_entry);
+        (self.recycle)(&self.state, &self.name_entry);
         Ok((tensor, outcome))
     }
 }
 
-/// Without a seat, the ticket is already done.
+/// Blocks until `completion` is done. `progress` is what `Runtime::submit` returned: without one, the
+/// operation has already ended.
 pub(crate) fn wait(progress: Option<&Arc<Progress>>, completion: &Completion) -> Result<Outcome> {
-    match progress {
+    let result = match progress {
         Some(progress) => progress.wait(completion),
         None => completion.result().cloned().unwrap_or_else(|| Err(Error::shut_down())),
-    }
-    .map(Outcome)
+    };
+    result.map(Outcome)
 }
 
 impl<B> Future for Pending<B> {
@@ -126,9 +137,9 @@ impl<B> Future for Pending<B> {
         if !self.is_done() {
             // The engine takes this lock too, so the old waker is dropped after it is released.
             let waker = context.waker().clone();
-            let _replaced = lock(&self.home.waker).replace(waker);
+            let _replaced = lock(&self.state.waker).replace(waker);
         }
-        // The end may have come just before the waker was there.
+        // Look again, since the operation may have ended just before the waker was stored.
         if self.is_done() { Poll::Ready(self.finish()) } else { Poll::Pending }
     }
 }

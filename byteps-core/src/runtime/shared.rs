@@ -1,4 +1,4 @@
-//! Tensors that a host's ranks sum where they lie.
+//! `SharedBuffer`: a tensor in shared memory, which a host's ranks reduce without copying it.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -10,25 +10,27 @@ use crate::shm::arena::ArenaBlock;
 use crate::tensor::Element;
 use crate::tensor::memory::{Memory, Tensor};
 
-/// Elements in memory that the ranks of this host can reach, made by [`Runtime::shared`].
+/// A tensor in memory that the other ranks of this host can reach. [`Runtime::shared`] makes one.
 ///
-/// It is a slice like any other, and this rank's own: others touch it only during an operation on
-/// it, which borrows it. An operation on it, or on any part of it, needs no staging copy inside the
-/// host, except that a few kilobytes are still copied, because that is quicker. Other ranks may pass
-/// ordinary memory under the same name, and the result has the same bits.
+/// An operation on the buffer, or on any part of it, needs no staging copy inside the host. Tensors
+/// of a few kilobytes are still copied, because that is quicker. Other ranks may pass ordinary
+/// memory under the same name, and the result has the same bits.
+///
+/// The buffer is a slice like any other, and belongs to this rank. Other ranks touch it only during an
+/// operation, which borrows it.
 ///
 /// It may outlive the runtime. A forked child sees the same memory, not a copy, and sees zeros once the
 /// rank has dropped the buffer. So a program that forks must not use the buffer in the child while the
 /// rank writes or drops it.
 pub struct SharedBuffer<T> {
-    lease: ArenaBlock,
+    block: ArenaBlock,
     len: usize,
     elements: PhantomData<T>,
 }
 
 impl Runtime {
-    /// A [`SharedBuffer`] of `len` zeros. It involves no other rank, but takes whole pages and a few
-    /// system calls, so keep it from step to step.
+    /// Allocates a [`SharedBuffer`] of `len` zeros. This involves no other rank, but takes whole
+    /// pages and a few system calls, so keep the buffer from step to step.
     ///
     /// ```
     /// use byteps_core::{Op, Runtime};
@@ -41,15 +43,17 @@ impl Runtime {
     /// assert_eq!(sums, [Ok(3.0), Ok(3.0)]);
     /// # Ok::<(), byteps_core::Error>(())
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if the memory cannot be allocated. The job goes on.
     pub fn shared<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        let lease =
-            ArenaBlock::new(self.arena(), len.saturating_mul(size_of::<T>())).map_err(|cause| {
-                let dtype = T::DTYPE;
-                Error::input(format_args!(
-                    "no memory for a shared buffer of {len} x {dtype}: {cause}"
-                ))
-            })?;
-        Ok(SharedBuffer { lease, len, elements: PhantomData })
+        let bytes = len.saturating_mul(size_of::<T>());
+        let block = ArenaBlock::new(self.arena(), bytes).map_err(|cause| {
+            let dtype = T::DTYPE;
+            Error::input(format_args!("no memory for a shared buffer of {len} x {dtype}: {cause}"))
+        })?;
+        Ok(SharedBuffer { block, len, elements: PhantomData })
     }
 }
 
@@ -57,17 +61,17 @@ impl<T: Element> Deref for SharedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the lease is aligned to a page and long enough, and any bits are an element.
+        // SAFETY: the block is aligned to a page and long enough, and any bits are an element.
         // Other ranks write only to what an operation has borrowed mutably. Forking is unsafe, and
         // whoever forks must keep to the rule in this type's documentation.
-        unsafe { std::slice::from_raw_parts(self.lease.start().cast(), self.len) }
+        unsafe { std::slice::from_raw_parts(self.block.start().cast(), self.len) }
     }
 }
 
 impl<T: Element> DerefMut for SharedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`; they also read only that.
-        unsafe { std::slice::from_raw_parts_mut(self.lease.start().cast(), self.len) }
+        // SAFETY: as in `deref`. Other ranks also read only what an operation has borrowed.
+        unsafe { std::slice::from_raw_parts_mut(self.block.start().cast(), self.len) }
     }
 }
 
