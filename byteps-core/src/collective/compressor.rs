@@ -1,7 +1,7 @@
-//! COMPRESS and DECOMPRESS: what a carrier makes of a chunk, and of the answer.
+//! The COMPRESS and DECOMPRESS stages: how a carrier encodes a chunk, and decodes its owner's answer.
 //!
 //! A compressed frame's payload is a [`Prefix`], and then the codec's bytes if there is data. An
-//! answer that is not compressed has neither, and lands in the tensor as any other does.
+//! answer that is not compressed has neither, and is received straight into the tensor.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,29 +13,34 @@ use crate::compute::codec::{
     Codec, CodecScratch, Format, Garbled, Sender, Sink, StepSize, Transfer, Usage, rescale,
 };
 use crate::compute::kernels::{Combine, Input, widen_with_overflow};
+use crate::plan::Signature;
 use crate::tensor::values::Values;
 use crate::tensor::{DType, Span};
 use crate::wire::frame::Header;
 
+/// The start of every compressed payload.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Prefix {
+    /// The seed of the operation's random choices.
     pub nonce: u64,
+    /// The generation of the sender's buffers. The owner drops its residual when this changes.
     pub generation: u32,
-    /// What the owner multiplies its residual of sums by.
+    /// The factor by which the owner multiplies its residual of sums.
     pub residual_factor: f32,
 }
 
 pub(crate) const PREFIX_BYTES: usize = size_of::<Prefix>();
 
 impl Prefix {
+    /// Splits a payload into its prefix and the codec's bytes.
     pub fn read(payload: &[u8]) -> Result<(Self, &[u8]), Garbled> {
         let (prefix, body) = payload.split_at_checked(PREFIX_BYTES).ok_or(Garbled)?;
         let prefix: Self = bytemuck::pod_read_unaligned(prefix);
         prefix.residual_factor.is_finite().then_some((prefix, body)).ok_or(Garbled)
     }
 
-    /// Returns the room after it.
+    /// Writes the prefix at the start of `payload`, and returns the rest.
     pub fn write(self, payload: &mut [u8]) -> &mut [u8] {
         let (prefix, body) = payload.split_at_mut(PREFIX_BYTES);
         prefix.copy_from_slice(bytemuck::bytes_of(&self));
@@ -44,14 +49,15 @@ impl Prefix {
 }
 
 impl Header {
-    /// Of the payload for these bytes of the tensor. The mark must be active.
+    /// The format of the compressed payload for the bytes `chunk` of the tensor. The header's codec tag
+    /// must be active.
     pub(crate) fn format(&self, chunk: Range<usize>, nonce: u64) -> Format {
-        let (codec_tag, dtype) = (self.signature.codec_tag, self.signature.dtype);
+        let Signature { codec_tag, dtype, rule, .. } = self.signature;
         let codec = match (codec_tag.usage(), codec_tag.codec(), self.weighting.contributors) {
             _ if codec_tag.transfer().is_some() => Codec::Exact,
             (Usage::Wire, codec, _) => codec,
             (Usage::Tally, Codec::TwoBit { threshold }, ranks @ 1..128) => {
-                let is_mean = self.signature.rule.combine() == Combine::Average;
+                let is_mean = rule.combine() == Combine::Average;
                 let epsilon = match dtype {
                     DType::F16 => half::f16::EPSILON.into(),
                     DType::BF16 => half::bf16::EPSILON.into(),
@@ -68,40 +74,43 @@ impl Header {
     }
 }
 
-/// One operation's use of its name's planes.
+/// Compresses the chunks of one operation, with the buffers of its name.
 #[derive(Clone)]
 pub(crate) struct Compressor {
-    pub planes: Arc<CompressionBuffers>,
-    /// Seeds its random choices.
+    pub buffers: Arc<CompressionBuffers>,
+    /// The seed of the operation's random choices.
     pub nonce: u64,
-    /// That of the optimizer which will get the result, if it is known.
+    /// The step size of the optimizer which will get the result, if it is known.
     pub step_size: Option<StepSize>,
-    /// What the residuals are multiplied by before they are used. Like the nonce, it is set on submission.
+    /// The factor by which the residuals are multiplied before use. Like the nonce, it is set on
+    /// submission.
     pub residual_factor: f32,
 }
 
 impl Compressor {
-    pub fn new(planes: Arc<CompressionBuffers>, step_size: Option<StepSize>) -> Self {
-        Self { planes, nonce: 0, step_size, residual_factor: 1.0 }
+    pub fn new(buffers: Arc<CompressionBuffers>, step_size: Option<StepSize>) -> Self {
+        Self { buffers, nonce: 0, step_size, residual_factor: 1.0 }
     }
 
     /// About how many bytes a chunk of `len` bytes takes on its way out or back, whichever is more.
     pub fn wire_bytes(&self, header: &Header, len: usize) -> usize {
-        match self.planes.purpose.answer {
+        match self.buffers.key.answer {
             Answer::Whole => len,
             _ => PREFIX_BYTES + header.format(0..len, 0).bytes_usual(),
         }
     }
 
-    /// Rescales the residual of these elements, so call it once for each element of an operation.
+    /// Borrows the residual and the momentum of `elements` for the codec. It also rescales that
+    /// residual, so an operation must call it only once for each element.
     ///
     /// # Safety
-    /// No one else may be using the planes' `elements`.
+    /// No one else may be using these `elements` of the buffers.
     unsafe fn sender(&self, elements: Range<usize>) -> Sender<'_> {
-        let compression = self.planes.purpose.compression;
+        let compression = self.buffers.key.compression;
         // SAFETY: the caller's promise.
-        let [mut residual, velocities] = [Plane::Residual, Plane::Velocities]
-            .map(|plane| unsafe { self.planes.slice(plane, elements.clone()) });
+        let mut residual = unsafe { self.buffers.slice(Plane::Residual, elements.clone()) };
+        // SAFETY: the caller's promise.
+        let velocities = unsafe { self.buffers.slice(Plane::Velocities, elements) };
         if let Some(residual) = &mut residual {
             rescale(residual, self.residual_factor);
         }
@@ -113,41 +122,42 @@ impl Compressor {
         }
     }
 
-    /// Fills the front of `payload`, and returns how much. `id` tells this sender from the others.
+    /// Encodes a contribution into the front of `payload`, and returns the length used. `id` tells this
+    /// sender from the others.
     ///
     /// # Safety
-    /// The `contribution` must be the `chunk`, and the operation running, so that its planes are not in other use.
+    /// `contribution` must be the bytes `chunk` of the tensor. The operation must be running, so that
+    /// nothing else uses that part of its buffers.
     pub(crate) unsafe fn compress(
         &self,
         scratch: &mut CodecScratch,
-        (header, chunk): (&Header, Range<usize>),
-        (id, contribution): (u32, Input),
+        header: &Header,
+        chunk: Range<usize>,
+        id: u32,
+        contribution: Input,
         payload: &mut [u8],
     ) -> usize {
-        let (format, weighting) = (header.format(chunk, self.nonce), header.weighting);
-        let (elements, generation) =
-            (format.start..format.start + format.len, self.planes.generation);
-        let body = Prefix { nonce: self.nonce, generation, residual_factor: self.residual_factor }
-            .write(payload);
+        let Self { nonce, residual_factor, ref buffers, .. } = *self;
+        let format = header.format(chunk, nonce);
+        let elements = format.start..format.start + format.len;
+        let body = Prefix { nonce, generation: buffers.generation, residual_factor }.write(payload);
+        let weighting = header.weighting;
+        let mut sender = Sender::default();
         // SAFETY: the caller's promise.
-        let (input, sender) = unsafe {
-            match header.signature.codec_tag.transfer() {
-                Some(Transfer::Restore) => {
-                    let residual = self.planes.slice::<f32>(Plane::Residual, elements);
-                    (residual.map(|residual| Values::new(residual)), Sender::default())
+        let input = unsafe {
+            if header.signature.codec_tag.transfer() == Some(Transfer::Restore) {
+                // A restore sends the residual itself, for the owner to keep.
+                let residual = buffers.slice::<f32>(Plane::Residual, elements);
+                residual.map(|residual| Values::new(residual))
+            } else {
+                if !buffers.key.is_applied_first {
+                    sender = self.sender(elements);
                 }
-                _ => (
-                    weighting
-                        .has_data()
-                        .then(|| Values::of_bytes(format.dtype, contribution.data.bytes())),
-                    match self.planes.purpose.is_applied_first {
-                        true => Sender::default(),
-                        false => self.sender(elements),
-                    },
-                ),
+                let data = || Values::of_bytes(format.dtype, contribution.data.bytes());
+                weighting.has_data().then(data)
             }
         };
-        // The host's mean, so that neither thresholds nor residuals depend on the size of a batch.
+        // Send the host's mean, so that neither thresholds nor residuals depend on the size of a batch.
         let factor = weighting.weighted.then(|| weighting.weight.recip() as f32);
         let Some(input) = input else { return PREFIX_BYTES };
         if contribution.overflow.len() == 0 {
@@ -160,56 +170,66 @@ impl Compressor {
         PREFIX_BYTES + scratch.encode(format, Values::new(&wide), Sender { id, ..sender }, body)
     }
 
-    /// Leaves the result in `back`. Without a `payload` it is there already.
+    /// Decodes an owner's answer into `back`. Without a `payload`, the answer was not compressed and
+    /// is there already. Either way, this rank's copy of a stored value is brought up to date.
     ///
     /// # Safety
     /// As for `compress`, with `back` as the chunk.
     pub(crate) unsafe fn decompress(
         &self,
         scratch: &mut CodecScratch,
-        (header, chunk): (&Header, Range<usize>),
+        header: &Header,
+        chunk: Range<usize>,
         payload: Option<&[u8]>,
         back: Span,
     ) -> Result<(), Garbled> {
         let format = header.format(chunk, 0);
         let elements = format.start..format.start + format.len;
         // SAFETY: the caller's promise.
-        let (back, copy) =
-            unsafe { (back.bytes_mut(), self.planes.slice(Plane::Copy, elements.clone())) };
+        let back = unsafe { back.bytes_mut() };
+        // SAFETY: the caller's promise.
+        let copy = unsafe { self.buffers.slice(Plane::Copy, elements.clone()) };
         let Some(payload) = payload else {
-            copy.into_iter().for_each(|copy| copy.copy_from_slice(back));
+            if let Some(copy) = copy {
+                copy.copy_from_slice(back);
+            }
             return Ok(());
         };
         let (Prefix { nonce, .. }, body) = Prefix::read(payload)?;
         let format = Format { nonce, ..format };
         if header.signature.codec_tag.transfer().is_some() {
             // SAFETY: the caller's promise.
-            let residual = unsafe { self.planes.slice(Plane::Residual, elements) };
+            let residual = unsafe { self.buffers.slice(Plane::Residual, elements) };
             return scratch.decode(format, body, Sink::Floats(residual.ok_or(Garbled)?));
         }
         let Some(copy) = copy else {
             let saturates = header.signature.rule.combine() == Combine::Average;
             return scratch.decode(format, body, Sink::Set { elements: back, saturates });
         };
-        scratch.decode(format, body, Sink::Step(copy)).map(|()| back.copy_from_slice(copy))
+        scratch.decode(format, body, Sink::Step(copy))?;
+        back.copy_from_slice(copy);
+        Ok(())
     }
 
-    /// Replaces a whole tensor by what the codec makes of it: a store's two bits, on each rank.
+    /// Replaces a whole tensor by the result of encoding and decoding it. This is how each rank
+    /// quantises its push to a store to two bits, before its host's sum.
     ///
     /// # Safety
-    /// No one else may be using the planes.
+    /// No one else may be using the buffers.
     pub unsafe fn apply_first(&self, tensor: &mut [u8]) {
-        const STRETCH_BYTES: usize = 4 * crate::compute::codec::BLOCK_BYTES;
-        let (dtype, codec) =
-            (self.planes.purpose.layout.dtype, self.planes.purpose.compression.codec);
-        let (mut scratch, mut words, mut start) = (CodecScratch::default(), Vec::<u32>::new(), 0);
-        for elements in tensor.chunks_mut(STRETCH_BYTES) {
+        const PIECE_BYTES: usize = 4 * crate::compute::codec::BLOCK_BYTES;
+        let dtype = self.buffers.key.layout.dtype;
+        let codec = self.buffers.key.compression.codec;
+        let mut scratch = CodecScratch::default();
+        let mut words = Vec::<u32>::new();
+        let mut start = 0;
+        for elements in tensor.chunks_mut(PIECE_BYTES) {
             let len = elements.len() / dtype.size();
             let format = Format { codec, dtype, start, len, nonce: self.nonce };
             words.resize(format.bytes_max() / 4, 0);
             // SAFETY: the caller's promise.
-            let (sender, payload) =
-                (unsafe { self.sender(start..start + len) }, cast_slice_mut(&mut words));
+            let sender = unsafe { self.sender(start..start + len) };
+            let payload = cast_slice_mut(&mut words);
             let used = scratch.encode(format, Values::of_bytes(dtype, elements), sender, payload);
             let decoded =
                 scratch.decode(format, &payload[..used], Sink::Set { elements, saturates: true });

@@ -1,5 +1,7 @@
-//! The leader's side of both COORDINATE stages: it turns the signals of a host's ranks into the one
-//! order in which they all use shared memory, or call their devices' collectives.
+//! The leader's side of both COORDINATE stages.
+//!
+//! A host's ranks must use their shared memory, and call NCCL, in one order. So they send signals to
+//! the leader, the host's lowest rank, which turns them into a *log* of work that every rank follows.
 
 use std::ops::Range;
 
@@ -11,51 +13,57 @@ use crate::compute::kernels::{Combine, Weighting};
 use crate::plan::{Key, MemberId, Partition, Rule, Signature};
 use crate::wire::fault::Fault;
 
-/// The most chunks in one entry: what an urgent tensor may have to wait behind.
+/// The most chunks in one entry of the log. It bounds what an urgent tensor has to wait behind.
 const ENTRY_PARTS_MAX: usize = 16;
 
-/// A group of collectives is closed once it has this many calls.
+/// A group of NCCL calls is closed once it has this many calls.
 const GROUP_CALLS: usize = 32;
 
 /// What a host's ranks do together with a run of chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Work {
-    /// Fold into the carrier's buffer.
+    /// Reduce the ranks' chunks into the carrier's buffer.
     Reduce,
     /// Copy from the carrier's buffer to everyone's.
     Broadcast,
-    /// Both in one go, when the host is the whole job.
+    /// Reduce and broadcast in one pass. This is the whole all-reduce in a job of one host.
     Exchange,
 }
 
-/// Why tensors on devices cannot use collectives.
+/// Why tensors on devices cannot be reduced by NCCL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum FallbackReason {
     /// NCCL's min and max drop NaNs and cannot leave a rank out, and it cannot weight integers.
     Rule,
+    /// Some rank has no NCCL.
     NoLibrary,
+    /// Two ranks use the same device.
     SharedDevice,
 }
 
-/// By what means the work is done.
+/// What moves the data between a host's ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Backend {
     SharedMemory,
-    /// Collectives carry only data, so the log says what their result stands for.
+    /// The devices' collectives, which are NCCL's. They carry only data, so the log gives the weighting
+    /// of their result.
     Collectives(Weighting),
-    /// None yet: each rank copies the tensor to the host, and is then ready anew.
+    /// NCCL cannot be used. Each rank copies its tensor to the host, and then signals again that it
+    /// is ready.
     Download(FallbackReason),
 }
 
+/// One entry of the log: work on a run of one tensor's chunks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LogEntry {
     pub work: Work,
     pub backend: Backend,
+    /// The key that the coordinator gave the tensor's name.
     pub declared: u32,
     pub parts: Range<usize>,
     /// The rank that was ready last: on this host, or for a broadcast in the job.
     pub last: u32,
-    /// Whether the collectives logged so far are launched now. All ranks must group them alike.
+    /// Whether the NCCL calls logged so far are launched now. All ranks must group them alike.
     pub closes_group: bool,
 }
 
@@ -78,7 +86,7 @@ pub(crate) enum Signal {
     Log(LogEntry),
 }
 
-/// A signal as it lies in a ring: with its number, one cache line.
+/// An encoded signal. Together with its sequence number in the ring, it fills one cache line.
 pub(crate) type SignalWords = [u64; 7];
 
 impl Signal {
@@ -93,17 +101,23 @@ impl Signal {
     }
 }
 
-/// A name that some of the host's ranks are ready for.
-struct Gathering {
-    first: (MemberId, Signature),
+/// An operation that some of the host's ranks, but not yet all, are ready for.
+struct MatchEntry {
+    first_rank: MemberId,
+    /// The signature that `first_rank` gave, which the others must agree with.
+    signature: Signature,
+    /// How many ranks are ready.
     ready: usize,
+    /// The highest priority that any of them gave.
     priority: i32,
+    /// Empty if the tensors are on the host.
     device_infos: Vec<(MemberId, DeviceInfo)>,
 }
 
-impl Gathering {
+impl MatchEntry {
+    /// Chooses the backend, once every rank is ready.
     fn backend(&mut self) -> Backend {
-        let Signature { rule, dtype, .. } = self.first.1;
+        let Signature { rule, dtype, .. } = self.signature;
         if self.device_infos.is_empty() {
             return Backend::SharedMemory;
         }
@@ -118,77 +132,80 @@ impl Gathering {
         if matches!(rule, Rule::Min | Rule::Max) || (is_average && !dtype.is_float()) {
             return Backend::Download(FallbackReason::Rule);
         }
-        // In order of rank, so that the total weight does not depend on who came first.
+        // Add the weights in order of rank, so that the total weight does not depend on who came first.
         self.device_infos.sort_unstable_by_key(|&(rank, _)| rank);
-        let shares = || self.device_infos.iter().map(|(_, device_info)| device_info.weighting);
+        let weightings = || self.device_infos.iter().map(|(_, device_info)| device_info.weighting);
         Backend::Collectives(Weighting {
-            weight: shares().map(|weighting| weighting.weight).sum(),
-            contributors: shares().filter(|weighting| weighting.has_data()).count() as u32,
+            weight: weightings().map(|weighting| weighting.weight).sum(),
+            contributors: weightings().filter(|weighting| weighting.has_data()).count() as u32,
             weighted: false,
         })
     }
 }
 
+/// The leader's state machine. Feed it with `handle_signal`, and drain `poll_entry`.
 pub(crate) struct HostLog {
     host_size: usize,
     job_size: usize,
     chunk_bytes: usize,
-    /// The most that goes through shared memory in one step.
+    /// The most bytes that go through shared memory in one step.
     piece_bytes: usize,
-    gathering: FxHashMap<u32, Gathering>,
+    /// The operations that wait for more ranks, by declared key.
+    matching: FxHashMap<u32, MatchEntry>,
+    /// The work that is ready, and not yet logged.
     queue: Queue<LogEntry>,
-    /// The collectives logged since a group was closed.
+    /// How many NCCL calls have been logged since a group was closed.
     group_calls: usize,
 }
 
 impl HostLog {
     pub fn new(host_size: usize, job_size: usize, chunk_bytes: usize, piece_bytes: usize) -> Self {
-        let (gathering, queue) = (FxHashMap::default(), Queue::new());
-        Self { host_size, job_size, chunk_bytes, piece_bytes, gathering, queue, group_calls: 0 }
+        let matching = FxHashMap::default();
+        let queue = Queue::new();
+        Self { host_size, job_size, chunk_bytes, piece_bytes, matching, queue, group_calls: 0 }
     }
 
     pub fn handle_signal(&mut self, from: MemberId, signal: Signal) -> Result<(), Fault> {
         let closes_group = false;
         match signal {
             Signal::Ready { declared, signature, priority, device_info } => {
-                let first = (from, signature);
-                let new = Gathering { first, ready: 0, priority, device_infos: Vec::new() };
-                let name = self.gathering.entry(declared).or_insert(new);
-                Fault::check_agreement(declared, name.first, (from, signature))?;
-                if name.ready > 0 && name.device_infos.is_empty() != device_info.is_none() {
-                    let mut sides = [from, name.first.0];
-                    sides.rotate_left(device_info.is_none().into());
-                    return Err(Fault::Misplaced {
-                        declared,
-                        on_device: sides[0],
-                        on_host: sides[1],
-                    });
+                let device_infos = Vec::new();
+                let new =
+                    MatchEntry { first_rank: from, signature, ready: 0, priority, device_infos };
+                let entry = self.matching.entry(declared).or_insert(new);
+                let first = entry.first_rank;
+                Fault::check_agreement(declared, (first, entry.signature), (from, signature))?;
+                if entry.ready > 0 && entry.device_infos.is_empty() != device_info.is_none() {
+                    let (on_device, on_host) =
+                        if device_info.is_some() { (from, first) } else { (first, from) };
+                    return Err(Fault::Misplaced { declared, on_device, on_host });
                 }
-                name.ready += 1;
-                name.priority = name.priority.max(priority);
-                name.device_infos.extend(device_info.map(|info| (from, info)));
-                if name.ready == self.host_size {
-                    let partition = Partition::new(signature, self.chunk_bytes, self.job_size);
-                    let (backend, parts, last) =
-                        (name.backend(), 0..partition.parts(), from as u32);
-                    // An owner can act within an exchange only on a whole chunk in the host's memory.
-                    let is_piece = partition.range(0).len() <= self.piece_bytes;
-                    let may_exchange = !signature.needs_owner()
-                        || (backend == Backend::SharedMemory
-                            && is_piece
-                            && !signature.codec_tag.is_active());
-                    let alone = self.host_size == self.job_size;
-                    let work = if alone && may_exchange { Work::Exchange } else { Work::Reduce };
-                    self.queue.push(
-                        name.priority,
-                        LogEntry { work, backend, declared, parts, last, closes_group },
-                    );
-                    self.gathering.remove(&declared);
+                entry.ready += 1;
+                entry.priority = entry.priority.max(priority);
+                entry.device_infos.extend(device_info.map(|info| (from, info)));
+                if entry.ready < self.host_size {
+                    return Ok(());
                 }
+                let partition = Partition::new(signature, self.chunk_bytes, self.job_size);
+                let backend = entry.backend();
+                // An owner can act within an exchange only on a whole chunk in the host's memory.
+                let is_one_piece = partition.range(0).len() <= self.piece_bytes;
+                let may_exchange = !signature.needs_owner()
+                    || (backend == Backend::SharedMemory
+                        && is_one_piece
+                        && !signature.codec_tag.is_active());
+                let is_only_host = self.host_size == self.job_size;
+                let work = if is_only_host && may_exchange { Work::Exchange } else { Work::Reduce };
+                let parts = 0..partition.parts();
+                let last = from as u32;
+                let run = LogEntry { work, backend, declared, parts, last, closes_group };
+                self.queue.push(entry.priority, run);
+                self.matching.remove(&declared);
             }
             Signal::Arrived { key, priority, backend, last } => {
-                let (work, declared, parts) =
-                    (Work::Broadcast, key.declared(), key.part()..key.part() + 1);
+                let work = Work::Broadcast;
+                let declared = key.declared();
+                let parts = key.part()..key.part() + 1;
                 // Results go first: a tensor that is finished lets its caller go on.
                 let entry = LogEntry { work, backend, declared, parts, last, closes_group };
                 self.queue.push_ahead(priority, entry);
@@ -200,9 +217,10 @@ impl HostLog {
         Ok(())
     }
 
-    /// The next entry of the log. Priority applies only to what has not been taken yet, so take an
-    /// entry when there is room to work on it.
+    /// Takes the next entry of the log. Priority applies only to what has not been taken yet, so take an
+    /// entry only when there is room to work on it.
     pub fn poll_entry(&mut self) -> Option<LogEntry> {
+        // A long run stays in the queue, and gives up only its first chunks.
         let head = self.queue.with_first(|run| {
             let start = run.parts.start;
             (!run.is_one_step() && run.parts.len() > ENTRY_PARTS_MAX).then(|| {
@@ -216,15 +234,16 @@ impl HostLog {
             self.group_calls += if entry.is_one_step() { 1 } else { entry.parts.len() };
         }
         let has_more = self.queue.first().is_some_and(is_collective);
-        if self.group_calls >= if has_more { GROUP_CALLS } else { 1 } {
-            (entry.closes_group, self.group_calls) = (true, 0);
+        if self.group_calls >= GROUP_CALLS || (self.group_calls > 0 && !has_more) {
+            entry.closes_group = true;
+            self.group_calls = 0;
         }
         Some(entry)
     }
 }
 
 impl LogEntry {
-    /// Whether it treats the tensor as a whole, and not chunk by chunk.
+    /// Whether the entry treats the tensor as a whole, and not chunk by chunk.
     fn is_one_step(&self) -> bool {
         matches!(
             (self.backend, self.work),

@@ -1,84 +1,90 @@
-//! The order of every stage: higher priority first, then older first.
+//! The priority queue of every stage.
 
 use std::cmp::{Ordering, Reverse};
 use std::collections::{BinaryHeap, VecDeque};
 
+/// A queue that gives out tasks of higher priority first, and among equals the oldest first.
 pub(crate) struct Queue<T> {
-    /// Tasks that came in their order, as most do, and so cost nothing to sort.
-    line: VecDeque<Entry<T>>,
-    heap: BinaryHeap<Entry<T>>,
+    /// The tasks that were pushed in the order in which they leave. Most are, and cost nothing to sort.
+    in_order: VecDeque<QueueEntry<T>>,
+    /// The tasks that overtook others.
+    heap: BinaryHeap<QueueEntry<T>>,
+    /// How many tasks have been pushed, which gives each its age.
     pushed: u64,
 }
 
-struct Entry<T> {
+struct QueueEntry<T> {
+    /// The sort key, greatest first: the priority, whether the task was pushed ahead, and its age.
     order: (i32, bool, Reverse<u64>),
     task: T,
 }
 
 impl<T> Queue<T> {
     pub fn new() -> Self {
-        Self { line: VecDeque::new(), heap: BinaryHeap::new(), pushed: 0 }
+        Self { in_order: VecDeque::new(), heap: BinaryHeap::new(), pushed: 0 }
     }
 
     pub fn push(&mut self, priority: i32, task: T) {
         self.insert(priority, false, task);
     }
 
-    /// Goes before all that `push` has added, or will add, with the same priority.
+    /// Adds a task that goes before all that `push` has added, or will add, with the same priority.
     pub fn push_ahead(&mut self, priority: i32, task: T) {
         self.insert(priority, true, task);
     }
 
     fn insert(&mut self, priority: i32, is_ahead: bool, task: T) {
         self.pushed += 1;
-        let entry = Entry { order: (priority, is_ahead, Reverse(self.pushed)), task };
-        match self.line.back() {
+        let entry = QueueEntry { order: (priority, is_ahead, Reverse(self.pushed)), task };
+        match self.in_order.back() {
             Some(last) if entry > *last => self.heap.push(entry),
-            _ => self.line.push_back(entry),
+            _ => self.in_order.push_back(entry),
         }
     }
 
-    fn is_line_first(&self) -> bool {
-        self.line.front() > self.heap.peek()
+    /// Whether the first task is in `in_order`, and not in `heap`.
+    fn is_first_in_order(&self) -> bool {
+        self.in_order.front() > self.heap.peek()
     }
 
     pub fn pop(&mut self) -> Option<T> {
-        let entry = if self.is_line_first() { self.line.pop_front() } else { self.heap.pop() };
+        let entry =
+            if self.is_first_in_order() { self.in_order.pop_front() } else { self.heap.pop() };
         entry.map(|entry| entry.task)
     }
 
     pub fn first(&self) -> Option<&T> {
-        self.line.front().max(self.heap.peek()).map(|entry| &entry.task)
+        self.in_order.front().max(self.heap.peek()).map(|entry| &entry.task)
     }
 
-    /// Works on the first task, which keeps its place.
+    /// Calls `work` on the first task, which stays in the queue. Returns `None` if the queue is empty.
     pub fn with_first<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        match self.is_line_first() {
-            true => self.line.front_mut().map(|entry| work(&mut entry.task)),
-            false => self.heap.peek_mut().map(|mut entry| work(&mut entry.task)),
+        if self.is_first_in_order() {
+            return self.in_order.front_mut().map(|entry| work(&mut entry.task));
         }
+        self.heap.peek_mut().map(|mut entry| work(&mut entry.task))
     }
 }
 
-impl<T> Ord for Entry<T> {
+impl<T> Ord for QueueEntry<T> {
     fn cmp(&self, other: &Self) -> Ordering {
         self.order.cmp(&other.order)
     }
 }
 
-impl<T> PartialOrd for Entry<T> {
+impl<T> PartialOrd for QueueEntry<T> {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl<T> PartialEq for Entry<T> {
+impl<T> PartialEq for QueueEntry<T> {
     fn eq(&self, other: &Self) -> bool {
         self.order == other.order
     }
 }
 
-impl<T> Eq for Entry<T> {}
+impl<T> Eq for QueueEntry<T> {}
 
 #[cfg(test)]
 mod tests {
@@ -86,15 +92,17 @@ mod tests {
 
     #[test]
     fn the_order_is_that_of_a_stable_sort() {
-        let (mut rng, mut queue, mut plain) = (fastrand::Rng::with_seed(1), Queue::new(), vec![]);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut queue = Queue::new();
+        let mut sorted = Vec::new();
         for task in 0..5000 {
             if rng.bool() {
                 let (priority, is_ahead) = (rng.i32(-2..2), rng.bool());
                 queue.insert(priority, is_ahead, task);
-                plain.push((Reverse((priority, is_ahead)), task));
-                plain.sort();
+                sorted.push((Reverse((priority, is_ahead)), task));
+                sorted.sort();
             } else {
-                let next = (!plain.is_empty()).then(|| plain.remove(0).1);
+                let next = (!sorted.is_empty()).then(|| sorted.remove(0).1);
                 assert_eq!((queue.first().copied(), queue.with_first(|task| *task)), (next, next));
                 assert_eq!(queue.pop(), next);
             }

@@ -1,18 +1,20 @@
-//! How many bytes a lane may have pushed but not yet pulled.
+//! Flow control: how many bytes a lane may have pushed but not yet pulled.
 //!
 //! A few chunks per owner keep a short link busy. A long one must also hold what is on the wire, so
 //! the window adds twice the bytes that come back in one round trip. While the window is what limits
-//! the rate, that doubles it; once the link does, it stays.
+//! the rate, this rule doubles the window. Once the link limits the rate, the window stays as it is.
 //!
-//! The round trip is the network's shortest. The time from push to pull would not do: it includes
-//! the queues that the window itself fills, so the window would grow without end.
+//! The round trip is the shortest that the network has shown. The time from push to pull includes
+//! the queues that the window itself fills, so with that time it would grow without end.
 
 use std::time::{Duration, Instant};
 
 const BYTES_MAX: usize = 256 << 20;
 
+/// A lane's limit on bytes in flight. A chunk takes *credit* from it when it is pushed, and gives that
+/// back when its owner answers.
 pub(crate) struct Window {
-    /// `None` if the user has fixed the limit.
+    /// The least that the limit shrinks to. It is `None` if the user has fixed the limit.
     floor: Option<usize>,
     limit: usize,
     used: usize,
@@ -40,36 +42,40 @@ impl Window {
         fits
     }
 
-    /// Returns the credit of a chunk that its owner holds, which says nothing about the link.
+    /// Takes back the credit of a chunk that its owner holds while it waits for other hosts. That wait
+    /// says nothing about the link, so the measurement is dropped.
     pub fn handle_held(&mut self, bytes: usize) {
         self.used -= bytes;
         self.sample = None;
     }
 
+    /// Takes back the credit of a chunk whose result has come.
     pub fn handle_pulled(&mut self, bytes: usize) {
         self.used -= bytes;
-        self.sample.iter_mut().for_each(|(_, pulled)| *pulled += bytes);
+        if let Some((_, pulled)) = &mut self.sample {
+            *pulled += bytes;
+        }
     }
 
-    /// No chunk waits for credit, so the rate is the caller's and not the link's.
+    /// Drops the measurement when no chunk waits for credit. The rate is then the program's, and not
+    /// the link's.
     pub fn handle_idle(&mut self) {
         self.sample = None;
     }
 
-    /// Whether to call `handle_full`, if a chunk waits for credit.
+    /// Whether a measurement should begin or end. If so, and a chunk waits for credit, call
+    /// `handle_full`.
     pub fn is_due(&self) -> bool {
         self.floor.is_some() && self.sample.is_none_or(|(_, pulled)| pulled >= self.limit)
     }
 
-    /// Ends one measurement of the rate, and begins the next.
+    /// Ends one measurement of the rate, adjusts the limit to it, and begins the next.
     pub fn handle_full(&mut self, now: Instant, round_trip: Duration) {
-        let (Some(floor), Some((since, pulled))) = (self.floor, self.sample.replace((now, 0)))
-        else {
-            return;
-        };
+        let Some((since, pulled)) = self.sample.replace((now, 0)) else { return };
+        let Some(floor) = self.floor else { return };
         let on_the_wire = pulled as f64 * round_trip.div_duration_f64(now - since).min(1.0);
         let wanted = floor + (2.0 * on_the_wire) as usize;
-        // It shrinks slowly, since one late rank makes a link look slow.
+        // The limit shrinks slowly, since one late rank makes a link look slow.
         self.limit = wanted.max(self.limit - self.limit / 8).min(BYTES_MAX.max(floor));
     }
 }
@@ -82,20 +88,21 @@ mod tests {
 
     const CHUNK: usize = 64 << 10;
 
-    /// Simulates 5,000 chunks on a link. Returns the use of the link over the second half.
+    /// Simulates 5,000 chunks on a link. Returns the fraction of the second half in which it was busy.
     fn simulate(window: &mut Window, rate: f64, round_trip: Duration) -> f64 {
-        let (start, chunk_time) = (Instant::now(), Duration::from_secs_f64(CHUNK as f64 / rate));
-        let (mut now, mut free_at, mut halfway, mut flights) =
-            (start, start, start, VecDeque::new());
+        let chunk_time = Duration::from_secs_f64(CHUNK as f64 / rate);
+        let start = Instant::now();
+        let (mut now, mut free_at, mut halfway) = (start, start, start);
+        let mut reply_times = VecDeque::new();
         for pulled in 0..5000 {
             while window.take(CHUNK) {
                 free_at = free_at.max(now) + chunk_time;
-                flights.push_back(free_at + round_trip);
+                reply_times.push_back(free_at + round_trip);
             }
             if window.is_due() {
                 window.handle_full(now, round_trip);
             }
-            now = flights.pop_front().unwrap();
+            now = reply_times.pop_front().unwrap();
             window.handle_pulled(CHUNK);
             halfway = if pulled < 2500 { now } else { halfway };
         }
@@ -103,7 +110,7 @@ mod tests {
     }
 
     #[test]
-    fn it_fills_any_link_and_queues_at_most_one_more_round_trip() {
+    fn a_window_fills_any_link_and_queues_at_most_one_more_round_trip() {
         for (rate, micros) in [(5e7, 50), (5e7, 50_000), (1.25e9, 20_000), (1.25e10, 500)] {
             let (round_trip, floor) = (Duration::from_micros(micros), 4 * CHUNK);
             let mut window = Window::growing_from(floor);
@@ -114,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn a_fixed_one_stays() {
+    fn a_fixed_window_keeps_its_limit() {
         let mut window = Window::fixed(4 * CHUNK);
         assert!(simulate(&mut window, 1.25e9, Duration::from_millis(20)) < 0.02);
         assert_eq!(window.limit(), 4 * CHUNK);

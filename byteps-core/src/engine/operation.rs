@@ -65,7 +65,8 @@ impl NameEntry {
 pub(crate) struct Submission {
     pub name_entry: Arc<NameEntry>,
     pub signature: Signature,
-    /// Where this rank's contribution is read from. It is as long as `destination`, and usually the same.
+    /// Where this rank's contribution is read from. It is as long as `destination`, and usually the
+    /// same.
     pub source: SpanStart,
     /// Where the result is written.
     pub destination: Span,
@@ -88,7 +89,8 @@ const _: () = assert!(size_of::<Submission>() <= 128);
 #[derive(Default)]
 pub(crate) struct Extras {
     pub update_config: Option<Arc<UpdateConfig>>,
-    /// The overflow array of a 16-bit contribution that is a sum over devices, where neighbours can read it.
+    /// The overflow array of a 16-bit contribution that is a sum over devices, where neighbours can
+    /// read it.
     pub overflow: Option<ArenaBlock>,
     /// For an action on rows: the packets that travel in place of chunks, in order of part.
     pub packets: Vec<Packet>,
@@ -145,10 +147,10 @@ impl Submission {
         if let Some(compressor) =
             compressor.as_mut().filter(|_| signature.codec_tag.transfer().is_none())
         {
-            let seed = compressor.planes.purpose.compression.seed;
+            let seed = compressor.buffers.key.compression.seed;
             let mut compression_state = name_entry.lock_compression_state();
             compressor.nonce = compression_state.next_nonce(&name_entry.name.name, seed);
-            if !compressor.planes.purpose.is_applied_first {
+            if !compressor.buffers.key.is_applied_first {
                 compressor.residual_factor = compression_state.next_factor(compressor.step_size);
             }
         }
@@ -258,7 +260,8 @@ impl Operation {
         )
     }
 
-    /// The overflow array of this rank's own contribution to a chunk. It is empty if the chunk needs none.
+    /// The overflow array of this rank's own contribution to a chunk. It is empty if the chunk
+    /// needs none.
     fn own_overflow(&self, part: usize) -> Vec<f32> {
         let span = self.submission.overflow(self.partition.range(part));
         // SAFETY: the submission owns the array, and no one writes it.
@@ -293,8 +296,8 @@ impl Operation {
 
     /// The signal that tells the leader that this carrier has the result of `part`.
     pub fn arrived(&self, part: usize, backend: Backend) -> Signal {
-        let (key, priority) = (self.key(part), self.submission.priority);
-        Signal::Arrived { key, priority, backend, last: self.last }
+        let priority = self.submission.priority;
+        Signal::Arrived { key: self.key(part), priority, backend, last: self.last }
     }
 
     /// Records which rank contributed last to `part`. Only part 0 counts.

@@ -1,4 +1,4 @@
-//! What a compression comes to for one operation.
+//! Chooses whether and how one operation is compressed, and gives its submission a compressor.
 
 use super::handle::Runtime;
 use super::op::Coding;
@@ -13,17 +13,23 @@ use crate::tensor::values::{Layout, OwnedValues};
 use crate::{bf16, f16};
 
 impl Runtime {
-    /// Marks `signature`. Returns what its name must remember, if anything is done to the tensor.
+    /// Decides how much of the compression applies to this tensor in this job, and records that in the
+    /// signature's codec tag. Returns the key of the state that the name must keep, or `None` if the
+    /// tensor is sent as it is.
     pub(super) fn choose_usage(
         &self,
         signature: &mut Signature,
-        Coding { mut compression, is_of_store, .. }: Coding,
+        coding: Coding,
         has_optimizer: bool,
     ) -> Option<CompressionKey> {
         let Signature { bytes, dtype, rule, .. } = *signature;
+        let mut compression = coding.compression;
         let mut is_applied_first = false;
-        if let (Codec::TwoBit { threshold }, true) = (&mut compression.codec, is_of_store) {
-            // The rank's tensor must be able to hold what the residual takes for sent.
+        if coding.is_of_store
+            && let Codec::TwoBit { threshold } = &mut compression.codec
+        {
+            // The quantised values are written to the tensor, and the residual counts them as sent. So
+            // the tensor's type must be able to hold the threshold.
             *threshold = match dtype {
                 DType::F16 => {
                     f16::from_f32(*threshold).clamp(f16::MIN_POSITIVE_SUBNORMAL, f16::MAX).into()
@@ -33,11 +39,11 @@ impl Runtime {
             };
             is_applied_first = true;
         }
-        let is_worth_it =
+        let saves_bytes =
             bytes >= self.view().min_compress_bytes as u64 && compression.codec.ratio(dtype) > 1.0;
         let usage = match (self.hosts() > 1, is_applied_first) {
             (true, true) => Usage::Tally,
-            (true, false) if is_worth_it => Usage::Wire,
+            (true, false) if saves_bytes => Usage::Wire,
             (_, false) if compression.momentum > 0.0 => Usage::Momentum,
             _ => Usage::Idle,
         };
@@ -53,11 +59,12 @@ impl Runtime {
         })
     }
 
-    /// The last thing to do to a submission.
+    /// Sets a submission up for the compression that `coding` asks for, if any. Call it last, once the
+    /// submission has its tensor and its update config.
     #[inline]
     pub(crate) fn compress(&self, submission: &mut Submission, coding: Coding) -> Result<()> {
         if coding.compression.is_none() {
-            go_uncompressed(submission);
+            drop_stale_residuals(submission);
             return Ok(());
         }
         self.attach_compressor(submission, coding)
@@ -75,11 +82,9 @@ impl Runtime {
         }
         let update_config =
             submission.extras.as_ref().and_then(|extras| extras.update_config.as_ref());
-        let has_optimizer =
-            update_config.is_some_and(|update_config| update_config.optimizer.is_some());
-        let Some(purpose) = self.choose_usage(&mut submission.signature, coding, has_optimizer)
-        else {
-            go_uncompressed(submission);
+        let has_optimizer = update_config.is_some_and(|config| config.optimizer.is_some());
+        let Some(key) = self.choose_usage(&mut submission.signature, coding, has_optimizer) else {
+            drop_stale_residuals(submission);
             return Ok(());
         };
         let mut compression_state = name_entry.lock_compression_state();
@@ -88,11 +93,12 @@ impl Runtime {
         let step_size = coding
             .step_size
             .map(|size| StepSize { is_linear: size.is_linear && !is_narrow, ..size });
-        let planes = compression_state.planes(purpose)?;
-        let mut compressor = compression_state.boxed(Compressor::new(planes, step_size));
-        if purpose.is_applied_first && submission.weighting.has_data() {
+        let buffers = compression_state.planes(key)?;
+        let mut compressor = compression_state.boxed(Compressor::new(buffers, step_size));
+        if key.is_applied_first && submission.weighting.has_data() {
             compressor.residual_factor = compression_state.next_factor(step_size);
-            // SAFETY: such planes are used only under the lock, and the tensor is lent.
+            // SAFETY: the buffers of a codec that is applied first are used only under this lock,
+            // and the caller has lent the tensor.
             let applied = unsafe { apply_first(&compressor, submission) };
             drop(compression_state);
             applied.map_err(|cause| self.escalate(cause))?;
@@ -102,16 +108,20 @@ impl Runtime {
     }
 }
 
-/// A sum that goes as it is ends what its name has kept back, which would be stale by its next use.
+/// Drops the residuals and the momentum of a name whose all-reduce is sent uncompressed. They would be
+/// stale by its next compressed one.
 #[inline]
-fn go_uncompressed(submission: &Submission) {
+fn drop_stale_residuals(submission: &Submission) {
     if submission.signature.is_sum_of_floats() && submission.signature.rule.action().is_none() {
         submission.name_entry.forget();
     }
 }
 
+/// Quantises this rank's tensor before its host's sum, and leaves the result in the destination. A
+/// tensor on a device is copied to the host and back for that.
+///
 /// # Safety
-/// The submission's tensor and the coder's planes must be in no other use.
+/// The submission's tensor and the compressor's buffers must be in no other use.
 unsafe fn apply_first(compressor: &Compressor, submission: &mut Submission) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
@@ -122,7 +132,7 @@ unsafe fn apply_first(compressor: &Compressor, submission: &mut Submission) -> R
             compressor.apply_first(destination.bytes_mut());
             return Ok(());
         };
-        let mut mirror = OwnedValues::zeros(compressor.planes.purpose.layout)?;
+        let mut mirror = OwnedValues::zeros(compressor.buffers.key.layout)?;
         device.download(mirror.bytes_mut())?;
         compressor.apply_first(mirror.bytes_mut());
         device.upload(mirror.bytes())

@@ -1,4 +1,4 @@
-//! One chunk of a stored value, with what its optimizer remembers.
+//! One chunk of a stored value, with its optimizer's state.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,25 +11,27 @@ use crate::error::{Error, Result};
 use crate::tensor::DType;
 use crate::tensor::values::{OwnedValues, Values, narrow};
 
-pub(super) struct Chunk {
+/// One chunk's elements, and its optimizer's state for them.
+pub(super) struct StoredChunk {
     value: OwnedValues,
-    /// For 16 bits, the value with its low bits. Like the moments, it is made when first needed.
+    /// The f32 master copy of a 16-bit value. Like the moments, it is made when first needed.
     master: Option<OwnedValues>,
     moments: Vec<OwnedValues>,
+    /// How many updates the chunk has had, not counting those by rows.
     pub updates: i64,
 }
 
-/// One update.
+/// The optimizer and the rates of one update.
 #[derive(Clone, Copy)]
-pub(super) struct Descent<'a> {
-    /// Without one, the gradient becomes the value.
+pub(super) struct OptimizerStep<'a> {
+    /// Without an optimizer, the gradient replaces the value.
     pub optimizer: Option<&'a Optimizer>,
     pub rates: Rates,
-    /// What the whole value has had, beyond what its chunks count.
+    /// How many updates by rows the whole value has had. They add to each chunk's own count.
     pub updates: i64,
 }
 
-impl Chunk {
+impl StoredChunk {
     pub fn new(value: Values<'_>, updates: i64) -> Result<Self> {
         let mut own = OwnedValues::zeros(value.layout())?;
         own.bytes_mut().copy_from_slice(value.as_bytes());
@@ -40,8 +42,10 @@ impl Chunk {
         self.value.as_values()
     }
 
+    /// Drops the optimizer's moments and its count of updates.
     pub fn clear_state(&mut self) {
-        (self.moments, self.updates) = (Vec::new(), 0);
+        self.moments = Vec::new();
+        self.updates = 0;
     }
 
     pub fn clear_value(&mut self) {
@@ -49,7 +53,8 @@ impl Chunk {
         self.master = None;
     }
 
-    fn make_state(&mut self, moments: usize) -> Result<()> {
+    /// Makes the master copy of a 16-bit value and this many moments, where they are missing.
+    fn allocate_state(&mut self, moments: usize) -> Result<()> {
         let layout = self.value.layout();
         if layout.dtype.is_narrow() && self.master.is_none() {
             self.master = Some(self.value.copy()?.converted(DType::F32)?);
@@ -60,15 +65,22 @@ impl Chunk {
         Ok(())
     }
 
-    /// Updates the elements `run`. `gradient` is as long, and in their type or, for 16 bits, in f32.
-    pub fn update(&mut self, run: Range<usize>, gradient: &[u8], how: Descent<'_>) -> Result<()> {
+    /// Updates the elements `run`. `gradient` has as many, in the value's type, or in f32 for a
+    /// 16-bit value.
+    pub fn update(
+        &mut self,
+        run: Range<usize>,
+        gradient: &[u8],
+        step: OptimizerStep<'_>,
+    ) -> Result<()> {
         let dtype = self.value.layout().dtype;
         let bytes = run.start * dtype.size()..run.end * dtype.size();
-        let Some(optimizer) = how.optimizer else {
+        let Some(optimizer) = step.optimizer else {
             let value = &mut self.value.bytes_mut()[bytes];
-            match dtype.is_narrow() {
-                true => narrow(cast_slice(gradient), dtype, value),
-                false => value.copy_from_slice(gradient),
+            if dtype.is_narrow() {
+                narrow(cast_slice(gradient), dtype, value);
+            } else {
+                value.copy_from_slice(gradient);
             }
             self.master = None;
             return Ok(());
@@ -76,9 +88,9 @@ impl Chunk {
         if let Some(objection) = optimizer.objection(dtype) {
             return Err(Error::input(objection));
         }
-        self.make_state(optimizer.moments().len())?;
+        self.allocate_state(optimizer.moments().len())?;
         let descend = if dtype == DType::F64 { Self::descend::<f64> } else { Self::descend::<f32> };
-        catch_unwind(AssertUnwindSafe(|| descend(self, run.clone(), gradient, optimizer, how)))
+        catch_unwind(AssertUnwindSafe(|| descend(self, run.clone(), gradient, optimizer, step)))
             .map_err(|_| {
                 Error::input(format_args!("the optimizer {:?} panicked", optimizer.family()))
             })?;
@@ -88,32 +100,34 @@ impl Chunk {
         Ok(())
     }
 
+    /// Runs the optimizer on the elements `run` of the master copy, or of the value if there is none.
     fn descend<R: Real>(
         &mut self,
         run: Range<usize>,
         gradient: &[u8],
         optimizer: &Optimizer,
-        how: Descent<'_>,
+        step: OptimizerStep<'_>,
     ) {
         fn part<'a, R: Real>(all: &'a mut OwnedValues, run: &Range<usize>) -> &'a mut [R] {
             &mut cast_slice_mut(all.bytes_mut())[run.clone()]
         }
         let weights = part::<R>(self.master.as_mut().unwrap_or(&mut self.value), &run);
         let slices = self.moments.iter_mut().map(|moment| part(moment, &run));
-        let moments = Moments::new(self.updates.saturating_add(how.updates), slices);
-        optimizer.descend(weights, cast_slice(gradient), moments, how.rates);
+        let moments = Moments::new(self.updates.saturating_add(step.updates), slices);
+        optimizer.descend(weights, cast_slice(gradient), moments, step.rates);
     }
 
-    /// Calls `visit` with stretches of the plane, and where each lies in a chunk of the value.
+    /// Calls `visit` with each contiguous piece of one of the chunk's arrays, and with the offset at
+    /// which that piece travels in a load or a save.
     pub fn visit(&mut self, plane: Plane, mut visit: impl FnMut(&mut [u8], usize)) -> Result<()> {
         let is_narrow = self.value.layout().dtype.is_narrow();
         let (all, half) = match plane {
             Plane::Master { half } if is_narrow => {
-                self.make_state(0)?;
+                self.allocate_state(0)?;
                 (self.master.as_mut().unwrap_or(&mut self.value), Some(half))
             }
             Plane::Moment { index, half } => {
-                self.make_state(usize::from(index) + 1)?;
+                self.allocate_state(usize::from(index) + 1)?;
                 (&mut self.moments[usize::from(index)], is_narrow.then_some(half))
             }
             _ => (&mut self.value, None),

@@ -1,20 +1,22 @@
-//! The bound on staleness: the owner of a name's first chunk hears of every push that is about to be
-//! made, and keeps a rank waiting while another is too far behind.
+//! The owner's side of the bound on staleness. The owner of a name's first chunk hears of every push
+//! that is about to be made, and keeps a rank waiting while another is too far behind.
 
 use rustc_hash::FxHashMap;
 
 use super::update_config::Tick;
 use crate::plan::MemberId;
 
-/// `T` is what the owner needs to answer.
+/// The staleness clocks of all names. `T` is what the owner needs in order to answer a waiting rank.
 pub(crate) struct Clocks<T> {
     ranks: usize,
     by_key: FxHashMap<u32, Clock<T>>,
 }
 
+/// The staleness clock of one name.
 struct Clock<T> {
-    /// Each rank's period and count.
-    standings: Vec<(u64, u64)>,
+    /// Each rank's latest period and count of pushes. The pairs compare by period first.
+    progress: Vec<(u64, u64)>,
+    /// The announcements that have not been answered yet.
     waiting: Vec<(Tick, T)>,
 }
 
@@ -23,16 +25,17 @@ impl<T> Clocks<T> {
         Self { ranks, by_key: FxHashMap::default() }
     }
 
-    /// Returns all that may now go on, which need not include `asker`.
-    pub fn handle_tick(&mut self, rank: MemberId, declared: u32, tick: Tick, asker: T) -> Vec<T> {
-        let new = || Clock { standings: vec![(0, 0); self.ranks], waiting: Vec::new() };
-        let Clock { standings, waiting } = self.by_key.entry(declared).or_insert_with(new);
-        standings[rank] = standings[rank].max((tick.period, tick.count));
-        waiting.push((tick, asker));
-        let slowest = standings.iter().copied().min().unwrap_or_default();
-        let is_free = |(own, _): &mut (Tick, T)| {
+    /// Records a rank's announcement, and returns all the requests that may now go on. They need not
+    /// include this one.
+    pub fn handle_tick(&mut self, rank: MemberId, declared: u32, tick: Tick, request: T) -> Vec<T> {
+        let new = || Clock { progress: vec![(0, 0); self.ranks], waiting: Vec::new() };
+        let Clock { progress, waiting } = self.by_key.entry(declared).or_insert_with(new);
+        progress[rank] = progress[rank].max((tick.period, tick.count));
+        waiting.push((tick, request));
+        let slowest = progress.iter().copied().min().unwrap_or_default();
+        let may_go_on = |(own, _): &mut (Tick, T)| {
             own.count <= own.staleness || slowest >= (own.period, own.count - own.staleness)
         };
-        waiting.extract_if(.., is_free).map(|(_, asker)| asker).collect()
+        waiting.extract_if(.., may_go_on).map(|(_, request)| request).collect()
     }
 }

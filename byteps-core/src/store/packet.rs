@@ -1,6 +1,8 @@
-//! Some of a value's rows on their way to one owner: the number of runs in eight bytes, the runs,
-//! padding to a multiple of eight, and for a push the runs' elements end to end. The elements of a 16-bit
-//! value come as f32 if one of them is a sum that does not fit 16 bits.
+//! The format of a *packet*, which carries some of a stored value's rows to one owner.
+//!
+//! A packet has the number of runs in eight bytes, the runs, and padding to a multiple of eight. In
+//! a push, the runs' elements follow, end to end. The elements of a 16-bit value come as f32 if one
+//! of them is a sum that does not fit 16 bits.
 
 use std::ops::Range;
 
@@ -10,7 +12,7 @@ use crate::error::Result;
 use crate::tensor::DType;
 use crate::tensor::values::{Layout, OwnedValues};
 
-/// Neighbouring elements of one chunk.
+/// A range of consecutive elements in the chunk `part`.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Run {
@@ -25,20 +27,22 @@ impl Run {
     }
 }
 
+/// The length of all that comes before the elements.
 fn head_bytes(runs: usize) -> usize {
     (8 + runs * size_of::<Run>()).next_multiple_of(8)
 }
 
-/// The longest packet for a value: every element is a run.
+/// The length of the longest packet for a value, in which every element is a run of its own.
 pub(crate) fn bytes_max(value: Layout) -> usize {
     head_bytes(value.len) + value.widened().bytes()
 }
 
-/// `pieces` are the runs' elements, or nothing for a pull.
+/// Builds a packet. `pieces` are the runs' elements, and are empty for a pull.
 pub(crate) fn write(runs: &[Run], pieces: &[&[u8]]) -> Result<OwnedValues> {
-    let (head, body) = (head_bytes(runs.len()), pieces.iter().map(|piece| piece.len()));
-    let mut packet = OwnedValues::zeros(Layout::of_bytes(DType::U8, head + body.sum::<usize>()))?;
-    let (head, mut body) = packet.bytes_mut().split_at_mut(head);
+    let head_len = head_bytes(runs.len());
+    let body_len: usize = pieces.iter().map(|piece| piece.len()).sum();
+    let mut packet = OwnedValues::zeros(Layout::of_bytes(DType::U8, head_len + body_len))?;
+    let (head, mut body) = packet.bytes_mut().split_at_mut(head_len);
     head[..8].copy_from_slice(&runs.len().to_le_bytes());
     head[8..][..size_of_val(runs)].copy_from_slice(bytemuck::cast_slice(runs));
     for piece in pieces {
@@ -49,7 +53,8 @@ pub(crate) fn write(runs: &[Run], pieces: &[&[u8]]) -> Result<OwnedValues> {
     Ok(packet)
 }
 
-/// The runs and the elements of a packet that lies on a multiple of eight.
+/// Splits a packet, which must be aligned to eight bytes, into its runs and its elements. Returns `None`
+/// if it is too short.
 pub(super) fn read(packet: &[u8]) -> Option<(&[Run], &[u8])> {
     let (count, rest) = packet.split_first_chunk()?;
     let count = usize::from_le_bytes(*count);

@@ -1,4 +1,4 @@
-//! The chunks of stored values that one lane owns, and what the actions do with them.
+//! The chunks of stored values that one lane owns, and how actions read and update them.
 //!
 //! An action is a `write`, a `read`, or both in that order. Nothing that came over a link is trusted
 //! to fit what is stored.
@@ -9,9 +9,9 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rustc_hash::FxHashMap;
 
-use super::chunk::Chunk;
+use super::chunk::StoredChunk;
 use super::update_config::{Plane, UpdateConfig, UpdateKind};
-use super::value::Value;
+use super::value::StoredValue;
 use crate::compute::kernels::rescue_sums;
 use crate::compute::optim::Real;
 use crate::error::{Error, ErrorKind};
@@ -22,14 +22,15 @@ use crate::wire::fault::Fault;
 use crate::wire::frame::Header;
 
 /// Why an owner cannot do what it is asked.
-pub(super) enum Refusal {
+pub(super) enum ShardError {
     ProtocolViolation(&'static str),
     Failed(Error),
 }
 
-impl Refusal {
-    pub const TERMS: Self = Self::ProtocolViolation("an action with the wrong terms");
-    pub const PACKET: Self = Self::ProtocolViolation("a garbled packet of rows");
+impl ShardError {
+    /// The action came without an update config, or with one of the wrong kind.
+    pub const WRONG_CONFIG: Self = Self::ProtocolViolation("an action with the wrong terms");
+    pub const GARBLED_PACKET: Self = Self::ProtocolViolation("a garbled packet of rows");
 
     fn into_fault(self, from: MemberId) -> Fault {
         match self {
@@ -42,13 +43,13 @@ impl Refusal {
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ShardError {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
 }
 
-/// An action on one chunk, or with one packet.
+/// One request to a shard: an action on one chunk, or on the rows of one packet.
 #[derive(Clone, Copy)]
 pub(crate) struct Access<'a> {
     pub from: MemberId,
@@ -64,57 +65,63 @@ impl<'a> Access<'a> {
         Layout::of_bytes(self.header.signature.dtype, self.header.signature.bytes as usize)
     }
 
-    fn update_config(self) -> Result<&'a Arc<UpdateConfig>, Refusal> {
-        self.update_config.ok_or(Refusal::TERMS)
+    fn update_config(self) -> Result<&'a Arc<UpdateConfig>, ShardError> {
+        self.update_config.ok_or(ShardError::WRONG_CONFIG)
     }
 
-    /// For a load or a save: the generation, the plane, and the count of updates.
-    fn transfer(self) -> Result<(u64, Plane, i64), Refusal> {
-        match self.update_config()?.clause {
+    /// The generation, the array and the count of updates that a load or a save names.
+    fn transfer(self) -> Result<(u64, Plane, i64), ShardError> {
+        match self.update_config()?.kind {
             UpdateKind::Transfer { generation, plane, updates } => Ok((generation, plane, updates)),
-            _ => Err(Refusal::TERMS),
+            _ => Err(ShardError::WRONG_CONFIG),
         }
     }
 }
 
+/// One lane's chunks of all stored values.
 #[derive(Default)]
 pub(crate) struct Shard {
-    /// By declared key.
-    values: FxHashMap<u32, Value>,
-    /// A gradient of 16 bits, in f32.
+    /// The values, by declared key.
+    values: FxHashMap<u32, StoredValue>,
+    /// Scratch space for a 16-bit gradient that is converted to f32.
     widened: Vec<f32>,
 }
 
 impl Shard {
-    /// `inputs` are a chunk or a packet, on a multiple of its elements' size. Only a chunk of 16 bits
-    /// may come as several, which are summed in f32, or with an overflow array that is not empty.
+    /// Loads or updates a stored value.
+    ///
+    /// Each of `inputs` is a chunk or a packet, aligned for its elements, and an overflow array.
+    /// Only a 16-bit chunk may have several inputs, which are summed in f32, or an overflow array
+    /// that is not empty.
     pub fn write<'a>(
         &mut self,
         access: Access<'_>,
         inputs: impl Iterator<Item = (&'a [u8], &'a [f32])> + Clone,
     ) -> Result<(), Fault> {
-        self.try_write(access, inputs).map_err(|refusal| refusal.into_fault(access.from))
+        self.try_write(access, inputs).map_err(|error| error.into_fault(access.from))
     }
 
     fn try_write<'a>(
         &mut self,
         access: Access<'_>,
         inputs: impl Iterator<Item = (&'a [u8], &'a [f32])> + Clone,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ShardError> {
         let Access { from, action, header, .. } = access;
-        let (layout, part, input) = (access.layout(), header.key.part(), inputs.clone().next());
-        let (input, _) = input.ok_or(Refusal::ProtocolViolation("a push without data"))?;
+        let layout = access.layout();
+        let part = header.key.part();
+        let first = inputs.clone().next();
+        let (input, _) = first.ok_or(ShardError::ProtocolViolation("a push without data"))?;
         if action == Action::Load {
-            self.values.entry(header.key.declared()).or_insert_with(|| Value::new(layout));
+            self.values.entry(header.key.declared()).or_insert_with(|| StoredValue::new(layout));
         }
         let value = find(&mut self.values, access)?;
         let of_layout = |bytes| Values::of_bytes(layout.dtype, bytes);
         match action {
             Action::Load => {
                 let (generation, plane, updates) = access.transfer()?;
-                value.enter(generation);
+                value.set_generation(generation);
                 if plane == Plane::Value {
-                    value.chunks.insert(part, Chunk::new(of_layout(input), updates)?);
+                    value.chunks.insert(part, StoredChunk::new(of_layout(input), updates)?);
                     return Ok(());
                 }
                 let fill = |own: &mut [u8], at| own.copy_from_slice(&input[at..at + own.len()]);
@@ -125,14 +132,15 @@ impl Shard {
                 Ok(value.deposit(from, header.round, access.update_config()?, input)?)
             }
             _ => {
-                let how = value.begin_update(access.update_config()?)?;
-                let (chunk, len) = (value.chunk(part)?, of_layout(input).layout().len);
+                let step = value.begin_update(access.update_config()?)?;
+                let chunk = value.chunk(part)?;
+                let len = of_layout(input).layout().len;
                 chunk.updates = chunk.updates.saturating_add(1);
                 if len == 0 {
                     return Ok(());
                 }
                 if !layout.dtype.is_narrow() {
-                    return Ok(chunk.update(0..len, input, how)?);
+                    return Ok(chunk.update(0..len, input, step)?);
                 }
                 self.widened.resize(len, 0.0);
                 widen(of_layout(input), &mut self.widened);
@@ -141,20 +149,21 @@ impl Shard {
                     add(cast_slice_mut(&mut self.widened), more);
                 }
                 rescue_sums(&mut self.widened, addends);
-                Ok(chunk.update(0..len, cast_slice(&self.widened), how)?)
+                Ok(chunk.update(0..len, cast_slice(&self.widened), step)?)
             }
         }
     }
 
-    /// Fills `output`, which is as long as the chunk.
+    /// Copies a chunk of the value to `output`, which is as long. A save may ask for a part of the
+    /// optimizer's state instead.
     pub fn read(&mut self, access: Access<'_>, output: &mut [u8]) -> Result<(), Fault> {
         let mut read = || {
             let value = find(&mut self.values, access)?;
             let mut plane = Plane::Value;
             if access.action == Action::Save {
-                let transfer = access.transfer()?;
-                value.enter(transfer.0);
-                plane = transfer.1;
+                let (generation, wanted, _) = access.transfer()?;
+                value.set_generation(generation);
+                plane = wanted;
             }
             let row_updates = value.row_updates;
             let chunk = value.chunk(access.header.key.part())?;
@@ -164,50 +173,54 @@ impl Shard {
             }
             Ok(chunk.visit(plane, |own, at| output[at..at + own.len()].copy_from_slice(own))?)
         };
-        read().map_err(|refusal: Refusal| refusal.into_fault(access.from))
+        read().map_err(|error: ShardError| error.into_fault(access.from))
     }
 
-    /// Replaces a chunk of f32 or f64 that has just been read, and leaves its optimizer's state.
+    /// Replaces a chunk of f32 or f64 that has just been read, and keeps its optimizer's state.
     pub fn overwrite(&mut self, access: Access<'_>, value: &[u8]) -> Result<(), Fault> {
         let mut write = || {
             let chunk = find(&mut self.values, access)?.chunk(access.header.key.part())?;
             Ok(chunk.visit(Plane::Value, |own, _| own.copy_from_slice(value))?)
         };
-        write().map_err(|refusal: Refusal| refusal.into_fault(access.from))
+        write().map_err(|error: ShardError| error.into_fault(access.from))
     }
 
-    /// The stretches of the value that a packet asks for.
+    /// Returns the bytes of each run of elements that a packet asks for.
     pub fn read_rows<'a>(
         &'a mut self,
         access: Access<'_>,
         packet: &'a [u8],
     ) -> Result<impl Iterator<Item = &'a [u8]> + Clone + use<'a>, Fault> {
-        let opened =
-            find(&mut self.values, access).and_then(|value| Ok((value.open(packet)?.0, &*value)));
-        let (runs, value) = opened.map_err(|refusal| refusal.into_fault(access.from))?;
+        let to_fault = |error: ShardError| error.into_fault(access.from);
+        let value = &*find(&mut self.values, access).map_err(to_fault)?;
+        let (runs, ..) = value.parse_packet(packet).map_err(to_fault)?;
+        let size = value.layout.dtype.size();
         Ok(runs.iter().map(move |run| {
-            let (Range { start, end }, size) = (run.elements(), value.layout.dtype.size());
+            let Range { start, end } = run.elements();
             &value.chunks[&(run.part as usize)].value().as_bytes()[start * size..end * size]
         }))
     }
 }
 
-/// The value, with all that came before this access applied.
+/// Finds the value that `access` is about, checks its layout, and applies the rows of earlier
+/// rounds to it.
 fn find<'a>(
-    values: &'a mut FxHashMap<u32, Value>,
+    values: &'a mut FxHashMap<u32, StoredValue>,
     access: Access<'_>,
-) -> Result<&'a mut Value, Refusal> {
+) -> Result<&'a mut StoredValue, ShardError> {
     let is_count = access.action == Action::Save && access.transfer()?.1 == Plane::Updates;
-    let fits =
-        |value: &&mut Value| access.layout() == if is_count { Layout::COUNT } else { value.layout };
+    let fits = |value: &&mut StoredValue| {
+        access.layout() == if is_count { Layout::COUNT } else { value.layout }
+    };
     let value = values.get_mut(&access.header.key.declared()).filter(fits);
     let value =
-        value.ok_or(Refusal::ProtocolViolation("an action on a value that is not stored"))?;
-    value.settle(access.header.round, access.ranks)?;
+        value.ok_or(ShardError::ProtocolViolation("an action on a value that is not stored"))?;
+    value.apply_deposits(access.header.round, access.ranks)?;
     Ok(value)
 }
 
-/// Adds floating-point values to as many in the type that arithmetic on them is done in.
+/// Adds the floating-point values `more` to `sum`, which has as many: in f64 if they are f64, and
+/// otherwise in f32.
 pub(super) fn add(sum: &mut [u8], more: Values<'_>) {
     fn add<R: Real>(sum: &mut [u8], more: &[R]) {
         cast_slice_mut(sum).iter_mut().zip(more).for_each(|(sum, &more): (&mut R, _)| {

@@ -14,8 +14,11 @@ use crate::wire::fault::Fault;
 
 pub(crate) const UPDATE_CONFIG_BYTES_MAX: usize = 4096;
 
-/// One of the things that an owner keeps for each element, in the size of the value's own elements.
-/// For a value of 16 bits the others are f32, and so each is two planes.
+/// Which of a stored value's arrays a load or a save moves: the value, its master copy or a moment.
+///
+/// What is moved must have the value's element size. A 16-bit value's master copy and moments are
+/// f32, so each moves in two steps: `half` is 0 for the low 16 bits of every element, and 1 for the
+/// high ones.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Plane {
     Value,
@@ -26,57 +29,58 @@ pub(crate) enum Plane {
         index: u8,
         half: u8,
     },
-    /// No plane, but one i64: the number of updates.
+    /// The number of updates, which is one i64 and not an array.
     Updates,
 }
 
-/// Where a rank stands, for a bound on staleness.
+/// A rank's announcement of how many pushes it has made, for the bound on staleness.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Tick {
     /// Counts start anew in each period, and no one waits for a rank that is in a later one.
     pub period: u64,
-    /// Which of this period's pushes of the key the rank is about to make, from 1; or zero.
+    /// Which of this period's pushes of the key the rank is about to make, from 1. It is zero if
+    /// the rank only announces a period.
     pub count: u64,
+    /// By how many pushes this rank may be ahead of the slowest.
     pub staleness: u64,
 }
 
-/// An owner clears a value's optimizer state when the `generation` changes.
+/// The settings of one kind of action. An owner clears a value's optimizer state when the `generation`
+/// changes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum UpdateKind {
-    Update {
-        generation: u64,
-        rates: Rates,
-    },
-    /// `updates` is for a load of the value.
-    Transfer {
-        generation: u64,
-        plane: Plane,
-        updates: i64,
-    },
+    /// For a push, which updates the value.
+    Update { generation: u64, rates: Rates },
+    /// For a load or a save. A load of the value itself sets its count of updates to `updates`.
+    Transfer { generation: u64, plane: Plane, updates: i64 },
+    /// For an announcement to the staleness clock.
     Clock(Tick),
 }
 
+/// The optimizer and the settings of an action on a stored value.
 pub(crate) struct UpdateConfig {
-    /// Without one, an update assigns.
+    /// Without an optimizer, an update replaces the value by what was pushed.
     pub optimizer: Option<Optimizer>,
-    pub clause: UpdateKind,
+    pub kind: UpdateKind,
+    /// The other fields as they travel.
     pub encoded: Vec<u8>,
 }
 
 impl UpdateConfig {
-    pub fn new(optimizer: Option<Optimizer>, clause: UpdateKind) -> Arc<Self> {
-        let plain = (optimizer.as_ref().map(Optimizer::recipe), clause);
-        let encoded = postcard::to_stdvec(&plain).expect("terms hold only plain data");
-        Arc::new(Self { optimizer, clause, encoded })
+    pub fn new(optimizer: Option<Optimizer>, kind: UpdateKind) -> Arc<Self> {
+        let plain = (optimizer.as_ref().map(Optimizer::recipe), kind);
+        let encoded = postcard::to_stdvec(&plain).expect("an update config is plain data");
+        Arc::new(Self { optimizer, kind, encoded })
     }
 
-    /// For a signature.
+    /// The hash that goes into a signature, so that ranks which disagree about the config are found out.
     pub fn check(&self) -> u32 {
         xxh3_64(&self.encoded) as u32
     }
 
+    /// Decodes a config that `from` has sent. A custom optimizer is looked up in `formulas`.
     pub fn decode(from: MemberId, bytes: &[u8], formulas: &Formulas) -> Result<Arc<Self>, Fault> {
-        let (recipe, clause): (Option<Recipe>, _) = postcard::from_bytes(bytes)
+        let (recipe, kind): (Option<Recipe>, _) = postcard::from_bytes(bytes)
             .map_err(|_| Fault::protocol_violation(from, "garbled terms"))?;
         let unknown = |recipe: &Recipe| Fault::Failed {
             kind: ErrorKind::Config,
@@ -87,10 +91,6 @@ impl UpdateConfig {
             ),
         };
         let find = |recipe: Recipe| recipe.optimizer(formulas).ok_or_else(|| unknown(&recipe));
-        Ok(Arc::new(Self {
-            optimizer: recipe.map(find).transpose()?,
-            clause,
-            encoded: bytes.into(),
-        }))
+        Ok(Arc::new(Self { optimizer: recipe.map(find).transpose()?, kind, encoded: bytes.into() }))
     }
 }

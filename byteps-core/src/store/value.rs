@@ -7,71 +7,85 @@ use std::sync::Arc;
 use bytemuck::cast_slice_mut;
 use rustc_hash::FxHashMap;
 
-use super::chunk::{Chunk, Descent};
+use super::chunk::{OptimizerStep, StoredChunk};
 use super::packet::{self, Run};
-use super::shard::{Refusal, add};
+use super::shard::{ShardError, add};
 use super::update_config::{UpdateConfig, UpdateKind};
 use crate::plan::MemberId;
 use crate::tensor::DType;
 use crate::tensor::values::{Layout, OwnedValues, Values};
 
-pub(super) struct Value {
+/// One lane's part of a stored value.
+pub(super) struct StoredValue {
     pub layout: Layout,
-    pub chunks: FxHashMap<usize, Chunk>,
+    /// The chunks that this lane owns, by their index in the value.
+    pub chunks: FxHashMap<usize, StoredChunk>,
+    /// The generation that the optimizer's state belongs to.
     generation: u64,
-    /// Every owner hears of every push of rows, so this count is the same for all.
+    /// How many updates by rows the value has had. Every owner hears of each, so all have the same
+    /// count.
     pub row_updates: i64,
-    /// The round of the deposits, their terms, and each rank's packet.
-    deposits: Option<(u64, Arc<UpdateConfig>, BTreeMap<MemberId, OwnedValues>)>,
+    deposits: Option<Deposits>,
 }
 
-impl Value {
+/// The packets of rows that ranks have left for one synchronous round, to be summed once all have come.
+struct Deposits {
+    round: u64,
+    update_config: Arc<UpdateConfig>,
+    packets: BTreeMap<MemberId, OwnedValues>,
+}
+
+impl StoredValue {
     pub fn new(layout: Layout) -> Self {
         Self { layout, chunks: FxHashMap::default(), generation: 0, row_updates: 0, deposits: None }
     }
 
-    pub fn chunk(&mut self, part: usize) -> Result<&mut Chunk, Refusal> {
+    pub fn chunk(&mut self, part: usize) -> Result<&mut StoredChunk, ShardError> {
         self.chunks
             .get_mut(&part)
-            .ok_or(Refusal::ProtocolViolation("a chunk that is not stored here"))
+            .ok_or(ShardError::ProtocolViolation("a chunk that is not stored here"))
     }
 
-    pub fn enter(&mut self, generation: u64) {
+    /// Clears the optimizer's state, if it belongs to another generation.
+    pub fn set_generation(&mut self, generation: u64) {
         if std::mem::replace(&mut self.generation, generation) != generation {
-            self.chunks.values_mut().for_each(Chunk::clear_state);
+            self.chunks.values_mut().for_each(StoredChunk::clear_state);
             self.row_updates = 0;
         }
     }
 
+    /// Moves to the generation of `update_config`, and returns the step that it describes.
     pub fn begin_update<'a>(
         &mut self,
         update_config: &'a UpdateConfig,
-    ) -> Result<Descent<'a>, Refusal> {
-        let UpdateKind::Update { generation, rates } = update_config.clause else {
-            return Err(Refusal::TERMS);
+    ) -> Result<OptimizerStep<'a>, ShardError> {
+        let UpdateKind::Update { generation, rates } = update_config.kind else {
+            return Err(ShardError::WRONG_CONFIG);
         };
-        self.enter(generation);
-        Ok(Descent {
-            optimizer: update_config.optimizer.as_ref(),
-            rates,
-            updates: self.row_updates,
-        })
+        self.set_generation(generation);
+        let optimizer = update_config.optimizer.as_ref();
+        Ok(OptimizerStep { optimizer, rates, updates: self.row_updates })
     }
 
-    /// The runs of a packet, which all lie here, their length in bytes, and its elements.
-    pub fn open<'a>(&self, packet: &'a [u8]) -> Result<(&'a [Run], usize, &'a [u8]), Refusal> {
-        let (runs, elements) = packet::read(packet).ok_or(Refusal::PACKET)?;
+    /// Checks that all of a packet's runs lie in this lane's chunks. Returns the runs, how many bytes of
+    /// the value they cover, and the packet's elements.
+    pub fn parse_packet<'a>(
+        &self,
+        packet: &'a [u8],
+    ) -> Result<(&'a [Run], usize, &'a [u8]), ShardError> {
+        let (runs, elements) = packet::read(packet).ok_or(ShardError::GARBLED_PACKET)?;
         let is_here = |run: &Run| {
             let chunk = self.chunks.get(&(run.part as usize));
             chunk.is_some_and(|chunk| run.elements().end <= chunk.value().layout().len)
         };
         let len = runs.iter().map(|run| run.len as usize).sum();
         if len > self.layout.len || !runs.iter().all(|run| run.len > 0 && is_here(run)) {
-            return Err(Refusal::PACKET);
+            return Err(ShardError::GARBLED_PACKET);
         }
         Ok((runs, Layout { len, ..self.layout }.bytes(), elements))
     }
 
+    /// Keeps a copy of one rank's packet until its round is complete.
     pub fn deposit(
         &mut self,
         rank: MemberId,
@@ -79,36 +93,38 @@ impl Value {
         update_config: &Arc<UpdateConfig>,
         packet: &[u8],
     ) -> crate::Result<()> {
-        let (.., packets) =
-            self.deposits.get_or_insert_with(|| (round, update_config.clone(), [].into()));
-        packets.insert(rank, OwnedValues::new(Values::new(packet))?);
+        let new = || Deposits { round, update_config: update_config.clone(), packets: [].into() };
+        let deposits = self.deposits.get_or_insert_with(new);
+        deposits.packets.insert(rank, OwnedValues::new(Values::new(packet))?);
         Ok(())
     }
 
-    /// Acts on deposits from before `round`. A rank reaches that round only once the ranks have met,
-    /// so all are here, except that of a rank whose push was refused.
-    pub fn settle(&mut self, round: u64, ranks: usize) -> Result<(), Refusal> {
-        match self.deposits.take_if(|(deposited_in, ..)| *deposited_in < round) {
-            Some((_, update_config, packets)) if packets.len() == ranks => {
+    /// Applies the packets that were deposited before `round`. A rank reaches that round only after
+    /// the `Meet` of all ranks, so every packet has come. If one is missing, because a rank's push
+    /// was refused, the others are dropped.
+    pub fn apply_deposits(&mut self, round: u64, ranks: usize) -> Result<(), ShardError> {
+        match self.deposits.take_if(|deposits| deposits.round < round) {
+            Some(Deposits { update_config, packets, .. }) if packets.len() == ranks => {
                 self.update_rows(&update_config, packets.values().map(OwnedValues::bytes))
             }
             _ => Ok(()),
         }
     }
 
-    /// Sums the packets in their order. Rows that are in none keep their value and their state, or
-    /// without an optimizer become zero.
+    /// Sums the packets in their order, and updates their rows with the sums. Rows that are in no packet
+    /// keep their value and their state. Without an optimizer, they become zero.
     pub fn update_rows<'a>(
         &mut self,
         update_config: &UpdateConfig,
         packets: impl Iterator<Item = &'a [u8]>,
-    ) -> Result<(), Refusal> {
-        let (dtype, mut by_part) = (self.layout.dtype, BTreeMap::<_, Vec<_>>::new());
+    ) -> Result<(), ShardError> {
+        let dtype = self.layout.dtype;
+        let mut by_part = BTreeMap::<_, Vec<_>>::new();
         for packet in packets {
-            let (runs, bytes, mut elements) = self.open(packet)?;
+            let (runs, bytes, mut elements) = self.parse_packet(packet)?;
             let is_widened = dtype.is_narrow() && elements.len() == 2 * bytes;
             if !(bytes == elements.len() || is_widened) || !dtype.is_float() {
-                return Err(Refusal::PACKET);
+                return Err(ShardError::GARBLED_PACKET);
             }
             let sent_as = if is_widened { DType::F32 } else { dtype };
             for run in runs {
@@ -118,19 +134,25 @@ impl Value {
                 elements = rest;
             }
         }
-        let mut how = self.begin_update(update_config)?;
+        let mut step = self.begin_update(update_config)?;
         self.row_updates = self.row_updates.saturating_add(1);
-        how.updates = self.row_updates;
-        if how.optimizer.is_none() {
-            self.chunks.values_mut().for_each(Chunk::clear_value);
+        step.updates = self.row_updates;
+        if step.optimizer.is_none() {
+            self.chunks.values_mut().for_each(StoredChunk::clear_value);
         }
-        let (size, mut sum) = (self.layout.widened().dtype.size(), Vec::<u64>::new());
+        let size = self.layout.widened().dtype.size();
+        // The sum lies in words, so that it is aligned for any type.
+        let mut sum = Vec::<u64>::new();
         for (part, mut runs) in by_part {
-            // Runs that overlap go together. Within such a group, the packets' order is kept.
+            // Runs that overlap are merged into one group. Within a group, the packets' order is kept.
             let mut groups: Vec<Range<usize>> = runs.iter().map(|run| run.0.clone()).collect();
             groups.sort_unstable_by_key(|group| group.start);
             groups.dedup_by(|next, group| {
-                (next.start < group.end).then(|| group.end = group.end.max(next.end)).is_some()
+                let overlaps = next.start < group.end;
+                if overlaps {
+                    group.end = group.end.max(next.end);
+                }
+                overlaps
             });
             runs.sort_by_key(|(run, _)| groups.partition_point(|group| group.end <= run.start));
             let mut runs = runs.into_iter().peekable();
@@ -142,7 +164,7 @@ impl Value {
                     let place = &mut sum[(run.start - group.start) * size..][..run.len() * size];
                     add(place, elements);
                 }
-                self.chunk(part)?.update(group, sum, how)?;
+                self.chunk(part)?.update(group, sum, step)?;
             }
         }
         Ok(())

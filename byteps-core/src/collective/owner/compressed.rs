@@ -1,5 +1,5 @@
-//! An owner's work on compressed chunks: it decodes, sums in order of host, and encodes again with
-//! error feedback of its own. Its own host's chunk takes the same way as any other.
+//! How an owner reduces compressed chunks: it decodes them, sums them in order of host, and encodes the
+//! result with error feedback of its own. Its own host's chunk is encoded and decoded like any other.
 
 use std::iter::once;
 use std::ops::Range;
@@ -11,122 +11,84 @@ use rustc_hash::FxHashMap;
 use super::{Contribution, Owner};
 use crate::collective::chunk_buffers::ChunkBuffers;
 use crate::collective::compression_state::Answer;
-use crate::collective::compressor::{Compressor, PREFIX_BYTES, Prefix};
+use crate::collective::compressor::{PREFIX_BYTES, Prefix};
 use crate::compute::codec::{CodecScratch, Format, Garbled, Sender, Sink, Transfer, rescale};
 use crate::compute::kernels::{Combine, Input, Weighting, overflow_of};
 use crate::plan::{Action, Key, Peer};
-use crate::store::{Access, UpdateConfig};
+use crate::store::UpdateConfig;
 use crate::tensor::values::Values;
 use crate::tensor::{DType, Span};
 use crate::wire::fault::Fault;
-use crate::wire::frame::{Header, Outgoing};
+use crate::wire::frame::Header;
 use crate::wire::pool::Block;
 
-/// What only compression needs. It is made at its first use.
+/// The state that an owner needs only for compression. It is made at its first use.
 #[derive(Default)]
-pub(super) struct Recoder {
-    scratch: CodecScratch,
-    /// Of the chunk at hand.
+pub(super) struct CodecState {
+    pub scratch: CodecScratch,
+    /// The sums over all hosts of the chunk that is being reduced.
     sums: Vec<f32>,
-    kept: FxHashMap<Key, Kept>,
+    residuals: FxHashMap<Key, ChunkResidual>,
 }
 
+/// What an owner keeps for one compressed chunk between rounds.
 #[derive(Default)]
-struct Kept {
+struct ChunkResidual {
+    /// The generation of the carriers' buffers that this state belongs to.
     generation: u32,
-    /// Empty until it is needed.
+    /// What the owner's answers could not carry. It is empty until it is needed.
     residual: Vec<f32>,
-    /// The round in which the carriers' copies are known to be the stored value.
-    in_step_at: Option<u64>,
+    /// The round in which the carriers' copies are known to equal the stored value.
+    in_sync_at: Option<u64>,
 }
 
-/// A filled block, and whether it is compressed.
-type Reply = ((Block, Span), bool);
+/// The payload of an owner's answer, and the block that it lies in.
+struct AnswerPayload {
+    block: Block,
+    payload: Span,
+    is_compressed: bool,
+}
 
-fn garbled(from: Peer) -> impl Fn(Garbled) -> Fault {
+/// For `map_err`: blames `from` for a payload that cannot be decoded.
+pub(super) fn garbled(from: Peer) -> impl Fn(Garbled) -> Fault {
     move |Garbled| Fault::protocol_violation(from.member, "a garbled compressed chunk")
 }
 
 impl Owner {
-    fn with_recoder<R>(&mut self, work: impl FnOnce(&mut Self, &mut Recoder) -> R) -> R {
-        let mut recoder = self.recoder.take().unwrap_or_default();
-        let result = work(self, &mut recoder);
-        self.recoder = Some(recoder);
+    /// Lends `work` the owner and its codec state at the same time.
+    fn with_codec_state<R>(&mut self, work: impl FnOnce(&mut Self, &mut CodecState) -> R) -> R {
+        let mut codec_state = self.codec_state.take().unwrap_or_default();
+        let result = work(self, &mut codec_state);
+        self.codec_state = Some(codec_state);
         result
     }
 
-    /// The length of a compressed payload, if the header makes sense.
-    pub(super) fn coded_len(&self, header: &Header) -> Option<usize> {
+    /// The length of a compressed payload, or `None` if the header is not valid.
+    pub(super) fn compressed_len(&self, header: &Header) -> Option<usize> {
         let most = PREFIX_BYTES + header.format(self.chunk(header)?, 0).bytes_max();
         let len = header.packet_bytes as usize;
         (header.has_payload && (PREFIX_BYTES..=most).contains(&len)).then_some(len)
     }
 
-    /// COMPRESS, for a chunk that this rank carries. Give the block back with `release`.
-    ///
-    /// # Safety
-    /// `data` must be the chunk, of a running operation whose coder this is.
-    pub unsafe fn compress(
-        &mut self,
-        header: Header,
-        compressor: &Compressor,
-        data: Span,
-        overflow: &[f32],
-    ) -> Result<Outgoing, Fault> {
-        let (chunk, me) = (self.chunk(&header).unwrap_or_default(), self.me.member);
-        let (block, room) =
-            self.take(PREFIX_BYTES + header.format(chunk.clone(), 0).bytes_max())?;
-        // Which of its ranks carries the chunk must not matter to a host's dithering.
-        let host = self.roster.host_of(me).filter(|_| !header.signature.rule.is_one_sided());
-        let scratch = &mut self.recoder.get_or_insert_default().scratch;
-        let overflow = Span::read_only(cast_slice(overflow));
-        let input =
-            (host.unwrap_or(me) as u32, Input { weighting: header.weighting, data, overflow });
-        // SAFETY: the caller's promise; no one else has the block.
-        let len =
-            unsafe { compressor.compress(scratch, (&header, chunk), input, room.bytes_mut()) };
-        let (weighting, packet_bytes) =
-            (Weighting { weighted: false, ..header.weighting }, len as u32);
-        let header = Header { weighting, has_payload: true, packet_bytes, ..header };
-        Ok(Outgoing { header, payload: room.slice(0..len), block: Some(block) })
-    }
-
-    /// DECOMPRESS, for the answer of `owner`. One that is not compressed lies in the cargo already.
-    ///
-    /// # Safety
-    /// The cargo must be that of a running operation, and `payload` filled.
-    pub unsafe fn decompress(
-        &mut self,
-        (owner, answer): (Peer, &Header),
-        payload: Span,
-        buffers: &ChunkBuffers,
-    ) -> Result<(), Fault> {
-        let Some(compressor) = buffers.compressor.as_ref().filter(|_| answer.has_payload) else {
-            return Ok(());
-        };
-        let chunk = self.chunk(answer).unwrap_or_default();
-        let scratch = &mut self.recoder.get_or_insert_default().scratch;
-        // SAFETY: the caller's promise.
-        unsafe {
-            let payload = (answer.packet_bytes > 0).then(|| payload.bytes());
-            compressor.decompress(scratch, (answer, chunk), payload, buffers.back)
-        }
-        .map_err(garbled(owner))
-    }
-
-    /// Makes the owner's own contribution a payload like the others.
+    /// Compresses the owner's own contribution, so that it is a payload like the others. It leaves
+    /// another member's as it is.
     fn compress_own(&mut self, header: Header, own: &mut Contribution) -> Result<(), Fault> {
         let Some(compressor) = &own.compressor else { return Ok(()) };
-        let (header, overflow) =
-            (Header { weighting: own.weighting, ..header }, std::mem::take(&mut own.overflow));
+        let header = Header { weighting: own.weighting, ..header };
+        let overflow = std::mem::take(&mut own.overflow);
         // SAFETY: the promise made to `handle_own`.
         let frame = unsafe { self.compress(header, compressor, own.data, &overflow)? };
-        (own.data, own.block) = (frame.payload, frame.block);
+        own.data = frame.payload;
+        own.block = frame.block;
         Ok(())
     }
 
-    /// Makes one rank's compressed push a plain one.
-    pub(super) fn expand(&mut self, header: Header, push: &mut Contribution) -> Result<(), Fault> {
+    /// Replaces the data of a compressed one-sided push by its decoded elements.
+    pub(super) fn decompress_push(
+        &mut self,
+        header: Header,
+        push: &mut Contribution,
+    ) -> Result<(), Fault> {
         self.compress_own(header, push)?;
         let chunk = self.chunk(&header).unwrap_or_default();
         let (block, room) = self.take(chunk.len())?;
@@ -134,7 +96,7 @@ impl Owner {
         let (payload, elements) = unsafe { (push.data.bytes(), room.bytes_mut()) };
         let (prefix, body) = Prefix::read(payload).map_err(garbled(push.from))?;
         let format = header.format(chunk, prefix.nonce);
-        let Recoder { scratch, sums, .. } = &mut **self.recoder.get_or_insert_default();
+        let CodecState { scratch, sums, .. } = &mut **self.codec_state.get_or_insert_default();
         if format.dtype.is_narrow() {
             sums.resize(format.len, 0.0);
             scratch.decode(format, body, Sink::Floats(sums)).map_err(garbled(push.from))?;
@@ -145,51 +107,51 @@ impl Owner {
             scratch.decode(format, body, sink).map_err(garbled(push.from))?;
         }
         push.data = room;
-        push.block.replace(block).into_iter().for_each(|block| self.pool.release(block));
+        self.release_if_some(push.block.replace(block));
         Ok(())
     }
 
-    /// As `answer`, for a signature whose mark is active.
-    pub(super) fn answer_coded(
+    /// Does what `reduce` does, for a chunk whose codec tag is active.
+    pub(super) fn reduce_compressed(
         &mut self,
-        (from, header, update_config): (Peer, Header, Option<&Arc<UpdateConfig>>),
+        from: Peer,
+        header: Header,
+        update_config: Option<&Arc<UpdateConfig>>,
         mut by_host: Vec<Option<Contribution>>,
     ) -> Result<(), Fault> {
         by_host.iter_mut().flatten().try_for_each(|one| self.compress_own(header, one))?;
         let chunk = self.chunk(&header).unwrap_or_default();
-        let (weighting, reply) = self.with_recoder(|owner, recoder| {
-            let (prefix, weighting) = recoder.sum(header, chunk.clone(), &by_host)?;
-            let (header, format) =
-                (Header { weighting, ..header }, header.format(chunk, prefix.nonce));
-            // A residual of steps is in the units of the weights, whatever the rate.
-            let has_optimizer =
-                update_config.is_some_and(|update_config| update_config.optimizer.is_some());
+        let transfer = header.signature.codec_tag.transfer();
+        let (weighting, reply) = self.with_codec_state(|owner, state| {
+            let (prefix, weighting) = state.sum(header, chunk.clone(), &by_host)?;
+            let format = header.format(chunk, prefix.nonce);
+            let header = Header { weighting, ..header };
+            // A residual of steps is in the units of the weights, so it does not follow the
+            // learning rate.
+            let has_optimizer = update_config.is_some_and(|config| config.optimizer.is_some());
             if prefix.residual_factor != 1.0 && !has_optimizer {
-                let kept = Kept::find(&mut recoder.kept, header.key, prefix, format);
+                let kept = ChunkResidual::find(&mut state.residuals, header.key, prefix, format);
                 rescale(&mut kept.residual, prefix.residual_factor);
             }
-            let reply = match header.signature.codec_tag.transfer() {
-                Some(transfer) => {
-                    owner.transfer(recoder, (header.key, format, prefix), transfer)?
-                }
+            let reply = match transfer {
+                Some(transfer) => owner.transfer(state, header.key, format, prefix, transfer)?,
                 None if !weighting.has_data() => None,
-                None => {
-                    Some(owner.recode(recoder, (from, &header, update_config), (format, prefix))?)
-                }
+                None => Some(owner.answer(state, from, &header, update_config, format, prefix)?),
             };
             Ok::<_, Fault>((weighting, reply))
         })?;
-        let is_transfer = header.signature.codec_tag.transfer().is_some();
         let has_payload = reply.is_some();
-        let ((block, payload), is_coded) = match reply {
+        let AnswerPayload { block, payload, is_compressed } = match reply {
             Some(reply) => reply,
-            None => (self.take(0)?, false),
+            None => self.uncompressed(0)?,
         };
-        let packet_bytes = if is_coded { payload.len() as u32 } else { 0 };
+        let packet_bytes = if is_compressed { payload.len() as u32 } else { 0 };
         let answer = Header { weighting, has_payload, packet_bytes, ..header };
+        // A recalled residual goes only to the first host.
         let first = by_host.first().and_then(Option::as_ref).map(|first| first.from);
-        let gets_it = |one: &Contribution| has_payload && (!is_transfer || Some(one.from) == first);
-        for own in by_host.iter_mut().flatten().filter(|one| gets_it(one)) {
+        let needs_payload =
+            |one: &Contribution| has_payload && (transfer.is_none() || Some(one.from) == first);
+        for own in by_host.iter_mut().flatten().filter(|one| needs_payload(one)) {
             let Some(back) = own.back else { continue };
             let buffers = ChunkBuffers {
                 out: back,
@@ -200,151 +162,173 @@ impl Owner {
             };
             // SAFETY: the promise made to `handle_own`; the block is filled.
             unsafe {
-                if !is_coded {
+                if !is_compressed {
                     back.copy_from(payload);
                 }
                 self.decompress((self.me, &answer), payload, &buffers)?;
             }
         }
-        self.deal(answer, by_host, (block, payload), gets_it);
+        self.queue_results(answer, by_host, block, payload, needs_payload);
         Ok(())
     }
 
+    /// Moves a chunk's residual for a checkpoint. A restore takes it from the sums, and a recall returns
+    /// it as the answer, if there is one.
     fn transfer(
         &mut self,
-        Recoder { scratch, sums, kept }: &mut Recoder,
-        (key, format, prefix): (Key, Format, Prefix),
+        CodecState { scratch, sums, residuals }: &mut CodecState,
+        key: Key,
+        format: Format,
+        prefix: Prefix,
         transfer: Transfer,
-    ) -> Result<Option<Reply>, Fault> {
-        let residual = &mut Kept::find(kept, key, prefix, format).residual;
+    ) -> Result<Option<AnswerPayload>, Fault> {
+        let residual = &mut ChunkResidual::find(residuals, key, prefix, format).residual;
         if transfer == Transfer::Restore {
             residual.clone_from(sums);
             return Ok(None);
         }
-        let encode = || Ok((self.encode(scratch, (format, prefix), residual, None)?, true));
-        (!residual.is_empty()).then(encode).transpose()
+        (!residual.is_empty())
+            .then(|| self.encode(scratch, format, prefix, residual, None))
+            .transpose()
     }
 
+    /// Takes room for an uncompressed answer of `len` bytes.
+    fn uncompressed(&mut self, len: usize) -> Result<AnswerPayload, Fault> {
+        let (block, payload) = self.take(len)?;
+        Ok(AnswerPayload { block, payload, is_compressed: false })
+    }
+
+    /// Encodes `values` as a compressed answer, with error feedback if there is a `residual`.
     fn encode(
         &mut self,
         scratch: &mut CodecScratch,
-        (format, prefix): (Format, Prefix),
+        format: Format,
+        prefix: Prefix,
         values: &[f32],
         residual: Option<&mut [f32]>,
-    ) -> Result<(Block, Span), Fault> {
+    ) -> Result<AnswerPayload, Fault> {
         let (block, room) = self.take(PREFIX_BYTES + format.bytes_max())?;
         // SAFETY: no one else has the block.
         let body = prefix.write(unsafe { room.bytes_mut() });
         let sender = Sender { id: u32::MAX, residual, ..Sender::default() };
         let len = PREFIX_BYTES + scratch.encode(format, Values::new(values), sender, body);
-        Ok((block, room.slice(0..len)))
+        Ok(AnswerPayload { block, payload: room.slice(0..len), is_compressed: true })
     }
 
-    /// Makes the answer from the sums, and updates a stored value with them.
-    fn recode(
+    /// Makes the answer from the sums. If the chunk is part of a stored value, it first updates that.
+    fn answer(
         &mut self,
-        Recoder { scratch, sums, kept }: &mut Recoder,
-        (from, header, update_config): (Peer, &Header, Option<&Arc<UpdateConfig>>),
-        (format, prefix): (Format, Prefix),
-    ) -> Result<Reply, Fault> {
-        let (Header { signature, weighting, .. }, dtype) = (*header, format.dtype);
-        let access = signature.rule.action().map(|action| Access {
-            ranks: self.roster.ranks,
-            from: from.member,
-            action,
-            header,
-            update_config,
-        });
-        let has_optimizer =
-            update_config.is_some_and(|update_config| update_config.optimizer.is_some());
+        CodecState { scratch, sums, residuals }: &mut CodecState,
+        from: Peer,
+        header: &Header,
+        update_config: Option<&Arc<UpdateConfig>>,
+        format: Format,
+        prefix: Prefix,
+    ) -> Result<AnswerPayload, Fault> {
+        let Header { signature, weighting, .. } = *header;
+        let dtype = format.dtype;
+        let access = self.access(from, header, update_config);
+        let has_optimizer = update_config.is_some_and(|config| config.optimizer.is_some());
         let is_skipped = signature.rule.action() == Some(Action::Round)
             && (weighting.contributors as usize) < self.roster.ranks;
         let answer = if is_skipped { Answer::Whole } else { Answer::to(signature, has_optimizer) };
-        let Kept { residual, in_step_at, .. } = Kept::find(kept, header.key, prefix, format);
-        let is_in_step = in_step_at.replace(header.round.wrapping_add(1)) == Some(header.round);
+        let ChunkResidual { residual, in_sync_at, .. } =
+            ChunkResidual::find(residuals, header.key, prefix, format);
+        let is_in_sync = in_sync_at.replace(header.round.wrapping_add(1)) == Some(header.round);
         let mut residual = answer.leaves_residual(signature.codec_tag).then(|| {
             residual.resize(format.len, 0.0);
             &mut residual[..]
         });
         if answer == Answer::Sums && access.is_none() {
-            return Ok((self.encode(scratch, (format, prefix), sums, residual)?, true));
+            return self.encode(scratch, format, prefix, sums, residual);
         }
 
         let saturates = has_optimizer || signature.rule.combine() == Combine::Average;
-        let whole = self.take(format.len * dtype.size())?;
-        let (value, mut coded) = (whole.1, None);
-        // The sums are the job's, so they need no weight.
+        let whole = self.uncompressed(format.len * dtype.size())?;
+        let value = whole.payload;
+        // The sums are already those of the whole job, so they need no weight.
         let input = Input::from((Weighting { weight: 1.0, ..weighting }, value));
         // SAFETY: no one else has these blocks, and no slice of one outlives its use.
-        unsafe {
+        let encoded = unsafe {
             match (answer, access) {
                 (Answer::Sums, Some(access)) => {
-                    let payload = self.encode(scratch, (format, prefix), sums, residual)?;
+                    let encoded = self.encode(scratch, format, prefix, sums, residual)?;
+                    let body = &encoded.payload.bytes()[PREFIX_BYTES..];
                     let sink = Sink::Set { elements: value.bytes_mut(), saturates };
-                    let body = &coded.insert(payload).1.bytes()[PREFIX_BYTES..];
                     scratch.decode(format, body, sink).map_err(garbled(self.me))?;
                     self.apply(access, once(input), value, &[])?;
+                    encoded
                 }
                 (Answer::Steps, Some(access)) => {
                     let (block, after) = self.take(value.len())?;
                     self.shard.read(access, value.bytes_mut())?;
-                    // The optimizer goes on from where it had got to, sent or not. One that clips or
-                    // decays would otherwise make the same correction again in every round.
+                    // The optimizer starts from its own last result, which includes what was not
+                    // sent. One that clips or decays would otherwise make the same correction again
+                    // in every round.
                     after.copy_from(value);
-                    residual.iter_mut().for_each(|unsent| pay(dtype, unsent, after.bytes_mut()));
+                    if let Some(unsent) = &mut residual {
+                        flush_residual(dtype, unsent, after.bytes_mut());
+                    }
                     self.shard.overwrite(access, after.bytes())?;
                     scratch.convert(sums, dtype, saturates, after.bytes_mut());
                     self.apply(access, once(Input { data: after, ..input }), after, &[])?;
                     subtract(dtype, after.bytes(), value.bytes(), sums);
                     self.pool.release(block);
-                    let payload = self.encode(scratch, (format, prefix), sums, residual)?;
-                    let body = &coded.insert(payload).1.bytes()[PREFIX_BYTES..];
+                    let encoded = self.encode(scratch, format, prefix, sums, residual)?;
+                    let body = &encoded.payload.bytes()[PREFIX_BYTES..];
                     let sink = Sink::Step(value.bytes_mut());
                     scratch.decode(format, body, sink).map_err(garbled(self.me))?;
                     self.shard.overwrite(access, value.bytes())?;
+                    encoded
                 }
                 (_, Some(access)) if access.action == Action::Round && dtype.is_narrow() => {
-                    // The store takes a round's sum in f32, so it need not fit the type.
+                    // The store takes a round's sum in f32, so the sum need not fit the value's type.
                     let overflow = overflow_of(sums, dtype);
                     scratch.convert(sums, dtype, false, value.bytes_mut());
                     let overflow = Span::read_only(cast_slice(&overflow));
                     self.apply(access, once(Input { overflow, ..input }), value, &[])?;
+                    return Ok(whole);
                 }
                 _ => {
                     scratch.convert(sums, dtype, saturates, value.bytes_mut());
-                    access.map(|access| self.apply(access, once(input), value, &[])).transpose()?;
+                    if let Some(access) = access {
+                        self.apply(access, once(input), value, &[])?;
+                    }
+                    return Ok(whole);
                 }
             }
-        }
-        let Some(coded) = coded else { return Ok((whole, false)) };
-        // Carriers without a copy get the value that the step leads to, which is the same result.
-        let is_coded = answer == Answer::Sums || is_in_step;
-        let (reply, (unused, _)) = if is_coded { (coded, whole) } else { (whole, coded) };
-        self.pool.release(unused);
-        Ok((reply, is_coded))
+        };
+        // Carriers whose copy is out of date get the value that the step leads to, which is the
+        // same result.
+        let sends_encoded = answer == Answer::Sums || is_in_sync;
+        let (reply, unused) = if sends_encoded { (encoded, whole) } else { (whole, encoded) };
+        self.pool.release(unused.block);
+        Ok(reply)
     }
 }
 
-impl Kept {
-    /// Afresh, if it was of another generation.
+impl ChunkResidual {
+    /// Returns a chunk's state, which starts anew if it was for another generation or length.
     fn find(all: &mut FxHashMap<Key, Self>, key: Key, prefix: Prefix, format: Format) -> &mut Self {
-        let (kept, generation) = (all.entry(key).or_default(), prefix.generation);
-        if kept.generation != generation || ![0, format.len].contains(&kept.residual.len()) {
-            *kept = Self { generation, ..Self::default() };
+        let state = all.entry(key).or_default();
+        let generation = prefix.generation;
+        if state.generation != generation || ![0, format.len].contains(&state.residual.len()) {
+            *state = Self { generation, ..Self::default() };
         }
-        kept
+        state
     }
 }
 
-impl Recoder {
-    /// Fills `sums`. Returns the first host's prefix, and what the sums stand for.
+impl CodecState {
+    /// Decodes the hosts' payloads and adds them up in `sums`. Returns the first host's prefix, and the
+    /// weighting of the sums.
     fn sum(
         &mut self,
         header: Header,
         chunk: Range<usize>,
         by_host: &[Option<Contribution>],
     ) -> Result<(Prefix, Weighting), Fault> {
-        let (mut first, mut total) = (None, Weighting::default());
+        let mut total = Weighting::default();
         for Contribution { weighting, .. } in by_host.iter().flatten() {
             total.weight += weighting.weight;
             total.contributors = total.contributors.saturating_add(weighting.contributors);
@@ -353,8 +337,9 @@ impl Recoder {
         self.sums.resize(header.format(chunk.clone(), 0).len, 0.0);
         let is_mean = header.signature.rule.combine() == Combine::Average;
         let is_restored = header.signature.codec_tag.transfer() == Some(Transfer::Restore);
+        let mut first = None;
         for &Contribution { from, weighting, data, .. } in by_host.iter().flatten() {
-            // SAFETY: it is a filled block that only this slot holds.
+            // SAFETY: it is a filled block that only `by_host` holds.
             let (prefix, body) = Prefix::read(unsafe { data.bytes() }).map_err(garbled(from))?;
             first.get_or_insert(prefix);
             if weighting.has_data() || (is_restored && !body.is_empty()) {
@@ -368,25 +353,26 @@ impl Recoder {
     }
 }
 
-/// Moves all of `unsent` into `values`, which are f32 or f64.
-fn pay(dtype: DType, unsent: &mut [f32], values: &mut [u8]) {
+/// Adds the residual `unsent` to `values`, which are f32 or f64, and sets it to zero.
+fn flush_residual(dtype: DType, unsent: &mut [f32], values: &mut [u8]) {
     let unsent = unsent.iter_mut().map(std::mem::take);
     if dtype == DType::F64 {
         let values = cast_slice_mut::<_, f64>(values).iter_mut();
-        return values.zip(unsent).for_each(|(value, step)| *value += f64::from(step));
+        values.zip(unsent).for_each(|(value, step)| *value += f64::from(step));
+    } else {
+        let values = cast_slice_mut::<_, f32>(values).iter_mut();
+        values.zip(unsent).for_each(|(value, step)| *value += step);
     }
-    cast_slice_mut::<_, f32>(values)
-        .iter_mut()
-        .zip(unsent)
-        .for_each(|(value, step)| *value += step);
 }
 
-/// `after` and `before` are f32 or f64. An infinity that stays what it is has made no step.
+/// Writes `after − before`, which are f32 or f64, to `steps`. An infinity that has not changed gives a
+/// step of zero, and not NaN.
 fn subtract(dtype: DType, after: &[u8], before: &[u8], steps: &mut [f32]) {
     if dtype == DType::F64 {
         let pairs = cast_slice::<_, f64>(after).iter().zip(cast_slice::<_, f64>(before));
         let step = |(a, b): (&f64, &f64)| if a == b { 0.0 } else { (a - b) as f32 };
-        return steps.iter_mut().zip(pairs).for_each(|(to, pair)| *to = step(pair));
+        steps.iter_mut().zip(pairs).for_each(|(to, pair)| *to = step(pair));
+        return;
     }
     let pairs = cast_slice::<_, f32>(after).iter().zip(cast_slice::<_, f32>(before));
     steps.iter_mut().zip(pairs).for_each(|(to, (a, b))| *to = if a == b { 0.0 } else { a - b });

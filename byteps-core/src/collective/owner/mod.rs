@@ -1,12 +1,15 @@
-//! The owner of chunks: it gathers one contribution per worker host, applies the rule, and answers.
+//! The owner's side of an all-reduce: for each of its chunks, it collects one contribution per worker
+//! host, reduces them, and sends every host the result. It also acts on stored values.
 //!
 //! Feed it with `handle_push` and `handle_own`, drain `poll_reply` and `poll_own_result`, and call
 //! `handle_tick` every `TICK` while `wants_tick` holds.
 //!
 //! A carrier's credit normally returns with the result, which paces all hosts alike. But when ranks
 //! submit in different orders, each could spend its credit on chunks that the others have not
-//! reached. So an owner that gets nowhere says that it holds them, which also returns the credit.
+//! reached. So an owner that makes no progress sends a `Held` frame for each contribution that waits,
+//! which also returns the credit.
 
+mod carrier;
 mod compressed;
 mod overflow;
 mod stored;
@@ -20,47 +23,52 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use self::compressed::Recoder;
+use self::compressed::CodecState;
 use super::chunk_buffers::ChunkBuffers;
 use super::compressor::Compressor;
 use crate::compute::kernels::{Combine, Extent, Input, Reducer, Weighting};
 use crate::plan::{Action, Key, Partition, Peer, Roster};
-use crate::store::{Access, Clocks, ShardLoan, UPDATE_CONFIG_BYTES_MAX, UpdateConfig, packet};
+use crate::store::{Clocks, ShardLoan, UPDATE_CONFIG_BYTES_MAX, UpdateConfig, packet};
 use crate::tensor::Span;
 use crate::tensor::values::Layout;
 use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Kind, Outgoing};
 use crate::wire::pool::{Block, Pool};
 
+/// How often an owner checks whether it is making progress.
 pub(crate) const TICK: Duration = Duration::from_millis(20);
 
 /// After this many ticks a contribution counts as held even though other chunks are moving.
-const PATIENCE_TICKS: u64 = 10;
+const HELD_AFTER_TICKS: u64 = 10;
 
+/// One host's data for a chunk, or one rank's in a one-sided action.
 struct Contribution {
     from: Peer,
     weighting: Weighting,
     data: Span,
     /// The overflow array of `data`, which is usually empty.
     overflow: Vec<f32>,
-    /// Where the answer goes, if it is the owner's own.
+    /// Where the result goes, if this is the owner's own contribution.
     back: Option<Span>,
-    /// For the owner's own, which is compressed when its turn comes.
+    /// The compressor of the owner's own contribution, which is encoded only once all others have come.
     compressor: Option<Compressor>,
+    /// The block that `data` lies in, unless it lies in the rank's tensor.
     block: Option<Block>,
 }
 
 impl Contribution {
-    /// It is valid as long as the contribution is.
+    /// The contribution as an input of a reduction. The input is valid as long as the contribution is.
     fn input(&self) -> Input {
         let overflow = Span::read_only(bytemuck::cast_slice(&self.overflow));
         Input { weighting: self.weighting, data: self.data, overflow }
     }
 }
 
-struct Slot {
-    /// The first contribution's sender and header, which the others must agree with.
-    first: (Peer, Header),
+/// A chunk that has contributions from some hosts, and waits for the others.
+struct PendingChunk {
+    first_sender: Peer,
+    /// The first contribution's header, which the others must agree with.
+    first_header: Header,
     by_host: Vec<Option<Contribution>>,
     missing: usize,
 }
@@ -69,31 +77,36 @@ struct Slot {
 struct Unanswered {
     from: Peer,
     header: Header,
+    /// The owner's count of ticks when the contribution came.
     tick: u64,
 }
 
+/// One lane's state as an owner. The lane also uses its pool and its codec for the chunks that it
+/// carries.
 pub(crate) struct Owner {
     me: Peer,
     roster: Arc<Roster>,
     chunk_bytes: usize,
-    slots: FxHashMap<Key, Slot>,
-    spare_slots: Vec<Vec<Option<Contribution>>>,
+    pending: FxHashMap<Key, PendingChunk>,
+    /// Emptied `by_host` lists, kept so that a chunk costs no allocation.
+    spare_lists: Vec<Vec<Option<Contribution>>>,
     pool: Pool,
     reducer: Reducer,
-    recoder: Option<Box<Recoder>>,
+    codec_state: Option<Box<CodecState>>,
     /// The stored values that this owner acts on. They belong to the process.
     shard: ShardLoan,
     clocks: Clocks<(Peer, Header)>,
-    /// The last that each peer has sent.
-    update_config: FxHashMap<Peer, Arc<UpdateConfig>>,
+    /// The last update config that each peer has sent.
+    update_configs: FxHashMap<Peer, Arc<UpdateConfig>>,
     replies: VecDeque<(Peer, Outgoing)>,
     own_results: VecDeque<Header>,
     unanswered: VecDeque<Unanswered>,
-    /// Contributions of other hosts that lie in slots.
+    /// How many contributions of other hosts are in `pending`.
     waiting: usize,
     tick: u64,
     received_since_tick: bool,
-    /// Set by a stall and kept until nothing waits: contributions count as held on arrival.
+    /// Set when a tick passes without a contribution, and cleared when none waits. While it is set,
+    /// contributions count as held on arrival.
     stalled: bool,
 }
 
@@ -102,15 +115,15 @@ impl Owner {
         Self {
             shard,
             clocks: Clocks::new(roster.ranks),
-            update_config: FxHashMap::default(),
+            update_configs: FxHashMap::default(),
             me,
             roster,
             chunk_bytes,
-            slots: FxHashMap::default(),
-            spare_slots: Vec::new(),
+            pending: FxHashMap::default(),
+            spare_lists: Vec::new(),
             pool: Pool::default(),
             reducer: Reducer::new(),
-            recoder: None,
+            codec_state: None,
             replies: VecDeque::new(),
             own_results: VecDeque::new(),
             unanswered: VecDeque::new(),
@@ -121,7 +134,7 @@ impl Owner {
         }
     }
 
-    /// The bytes of the tensor that the header is about.
+    /// The byte range of the header's chunk in its tensor, or `None` if the tensor has no such chunk.
     fn chunk(&self, header: &Header) -> Option<Range<usize>> {
         let partition = Partition::new(header.signature, self.chunk_bytes, self.roster.ranks);
         let part = header.key.part();
@@ -132,9 +145,10 @@ impl Owner {
         self.chunk(header).map(|chunk| chunk.len())
     }
 
-    /// `None` if the header makes no sense.
+    /// The length of the payload that follows `header`, or `None` if the header is not valid.
     fn payload_len(&self, header: &Header) -> Option<usize> {
-        let (signature, packet_bytes) = (header.signature, header.packet_bytes as usize);
+        let signature = header.signature;
+        let packet_bytes = header.packet_bytes as usize;
         if header.kind == Kind::UpdateConfig {
             return (header.has_payload && packet_bytes <= UPDATE_CONFIG_BYTES_MAX)
                 .then_some(packet_bytes);
@@ -145,7 +159,7 @@ impl Owner {
             return (header.has_payload && packet_bytes <= most).then_some(packet_bytes);
         }
         if signature.codec_tag.is_active() {
-            return self.coded_len(header);
+            return self.compressed_len(header);
         }
         if header.has_overflow() {
             return self.len_with_overflow(header);
@@ -153,8 +167,8 @@ impl Owner {
         self.chunk_len(header).filter(|_| header.has_payload == header.weighting.has_data())
     }
 
-    /// Checks the header of a contribution, of terms or of a compressed answer, and returns room for
-    /// its payload if it has one.
+    /// Checks the header of a contribution, an update config or a compressed answer, and returns room
+    /// for its payload if it has one.
     pub fn reserve(&mut self, from: Peer, header: &Header) -> Result<Option<(Block, Span)>, Fault> {
         let len = self.payload_len(header);
         let len = len
@@ -162,14 +176,15 @@ impl Owner {
         header.has_payload.then(|| self.take(len)).transpose()
     }
 
-    /// A block, and its first `len` bytes. Give it back with `release`.
+    /// Takes a block from the pool, and returns it with its first `len` bytes. Give it back with
+    /// `release`.
     pub fn take(&mut self, len: usize) -> Result<(Block, Span), Fault> {
         let block = self.pool.take(len)?;
         let span = block.span(len);
         Ok((block, span))
     }
 
-    /// Takes another member's frame, with the block from `reserve`, now filled.
+    /// Takes a frame from another member. `block` is the one that `reserve` gave, now filled.
     pub fn handle_push(
         &mut self,
         from: Peer,
@@ -178,11 +193,12 @@ impl Owner {
     ) -> Result<(), Fault> {
         let len = self.payload_len(&header).unwrap_or(0);
         let data = block.as_ref().map_or(Span::EMPTY, |block| block.span(len));
-        let (weighting, overflow) = (header.weighting, Vec::new());
+        let weighting = header.weighting;
+        let overflow = Vec::new();
         let mut contribution =
             Contribution { from, weighting, data, overflow, back: None, compressor: None, block };
         if header.kind == Kind::UpdateConfig {
-            return self.handle_terms(contribution);
+            return self.handle_update_config(contribution);
         }
         if header.has_overflow() {
             // SAFETY: the block is filled, and only this contribution has it.
@@ -191,128 +207,127 @@ impl Owner {
             header.packet_bytes = 0;
         }
         let update_config =
-            header.signature.rule.action().and_then(|_| self.update_config.get(&from).cloned());
+            header.signature.rule.action().and_then(|_| self.update_configs.get(&from).cloned());
         if header.signature.rule.is_one_sided() {
-            return self.serve(header, contribution, update_config.as_ref());
+            return self.serve_one_sided(header, contribution, update_config.as_ref());
         }
         self.waiting += 1;
         self.received_since_tick = true;
-        if self.accept(header, contribution, update_config.as_ref())? {
+        if self.add_contribution(header, contribution, update_config.as_ref())? {
             self.unanswered.push_back(Unanswered { from, header, tick: self.tick });
         }
-        self.hold(|owner, _| owner.stalled);
+        self.send_held(|owner, _| owner.stalled);
         Ok(())
     }
 
-    /// Takes the contribution of the owner's own host or rank, where it lies.
+    /// Takes the contribution of the owner's own host or rank, without copying it.
     ///
     /// # Safety
-    /// The cargo must stay alive and unused until `poll_own_result` gives its header or the owner is
-    /// dropped. The result is written there.
+    /// The memory of `buffers` must stay alive and unused until `poll_own_result` gives this header or
+    /// the owner is dropped. The result is written there.
     pub unsafe fn handle_own(
         &mut self,
         header: Header,
         buffers: ChunkBuffers,
     ) -> Result<(), Fault> {
         let ChunkBuffers { out: data, overflow, back, update_config, compressor } = buffers;
-        let (from, weighting, back) = (self.me, header.weighting, Some(back));
+        let from = self.me;
+        let weighting = header.weighting;
+        let back = Some(back);
         let own = Contribution { from, weighting, data, overflow, back, compressor, block: None };
-        match header.signature.rule.is_one_sided() {
-            true => self.serve(header, own, update_config.as_ref()),
-            false => self.accept(header, own, update_config.as_ref()).map(drop),
+        if header.signature.rule.is_one_sided() {
+            return self.serve_one_sided(header, own, update_config.as_ref());
         }
+        self.add_contribution(header, own, update_config.as_ref()).map(drop)
     }
 
-    /// Returns whether the chunk still waits for others.
-    fn accept(
+    /// Adds a contribution to its chunk, and reduces the chunk if it was the last. Returns whether the
+    /// chunk still waits for others.
+    fn add_contribution(
         &mut self,
         header: Header,
         contribution: Contribution,
         update_config: Option<&Arc<UpdateConfig>>,
     ) -> Result<bool, Fault> {
-        let (from, hosts) = (contribution.from, self.roster.worker_hosts.len());
-        let slot = self.slots.entry(header.key).or_insert_with(|| {
-            let mut by_host = self.spare_slots.pop().unwrap_or_default();
+        let from = contribution.from;
+        let hosts = self.roster.worker_hosts.len();
+        let chunk = self.pending.entry(header.key).or_insert_with(|| {
+            let mut by_host = self.spare_lists.pop().unwrap_or_default();
             by_host.resize_with(hosts, || None);
-            Slot { first: (from, header), by_host, missing: hosts }
+            PendingChunk { first_sender: from, first_header: header, by_host, missing: hosts }
         });
-        let (first, agreed) = slot.first;
-        let sides = ((first.member, agreed.signature), (from.member, header.signature));
-        Fault::check_agreement(header.key.declared(), sides.0, sides.1)?;
-        match self.roster.host_of(from.member).map(|host| &mut slot.by_host[host]) {
-            Some(place @ None) if header.round == agreed.round => *place = Some(contribution),
+        let first = (chunk.first_sender.member, chunk.first_header.signature);
+        Fault::check_agreement(header.key.declared(), first, (from.member, header.signature))?;
+        let is_same_round = header.round == chunk.first_header.round;
+        match self.roster.host_of(from.member).map(|host| &mut chunk.by_host[host]) {
+            Some(place @ None) if is_same_round => *place = Some(contribution),
             _ => return Err(Fault::protocol_violation(from.member, "a contribution out of turn")),
         }
-        slot.missing -= 1;
-        let waits = slot.missing > 0;
-        if !waits && let Some(slot) = self.slots.remove(&header.key) {
-            let answer = if header.signature.codec_tag.is_active() {
-                Self::answer_coded
+        chunk.missing -= 1;
+        let waits = chunk.missing > 0;
+        if !waits && let Some(chunk) = self.pending.remove(&header.key) {
+            if header.signature.codec_tag.is_active() {
+                self.reduce_compressed(from, header, update_config, chunk.by_host)?;
             } else {
-                Self::answer
-            };
-            answer(self, (from, header, update_config), slot.by_host)?;
+                self.reduce(from, header, update_config, chunk.by_host)?;
+            }
         }
         Ok(waits)
     }
 
-    /// The first argument is of the last contribution. The signatures agree, and so do the terms.
-    fn answer(
+    /// Reduces a chunk that has every host's contribution, and queues the results. `from`, `header` and
+    /// `update_config` are those of the last contribution. The signatures agree, and so the update
+    /// configs do too.
+    fn reduce(
         &mut self,
-        (from, header, update_config): (Peer, Header, Option<&Arc<UpdateConfig>>),
+        from: Peer,
+        header: Header,
+        update_config: Option<&Arc<UpdateConfig>>,
         by_host: Vec<Option<Contribution>>,
     ) -> Result<(), Fault> {
         let len = self.chunk_len(&header).unwrap_or(0);
         let contributions = || by_host.iter().flatten();
-        let own = contributions().find_map(|c| c.back);
-        let block = contributions().find_map(|c| c.block.clone());
+        let own = contributions().find_map(|one| one.back);
+        let block = contributions().find_map(|one| one.block.clone());
         let block = block.map_or_else(|| self.pool.take(len), Ok)?;
-        let (result, combine) = (block.span(len), header.signature.rule.combine());
+        let result = block.span(len);
+        let combine = header.signature.rule.combine();
         let how = (header.signature.dtype, combine, Extent::Job);
         let inputs = contributions().map(Contribution::input);
-        // SAFETY: each input with data is a filled block that only this slot holds, or the span
+        // SAFETY: each input with data is a filled block that only `by_host` holds, or the span
         // promised to `handle_own`. `result` is one of those blocks or a fresh one.
         let weighting = unsafe {
-            match header.signature.rule.action() {
+            match self.access(from, &header, update_config) {
                 None => self.reducer.fold(how, inputs, result, own.as_slice()),
-                Some(action) => {
-                    let access = Access {
-                        ranks: self.roster.ranks,
-                        from: from.member,
-                        action,
-                        header: &header,
-                        update_config,
-                    };
-                    self.apply(
-                        access,
-                        inputs,
-                        own.filter(|_| by_host.len() == 1).unwrap_or(result),
-                        own.as_slice(),
-                    )?
+                Some(access) => {
+                    let output = own.filter(|_| by_host.len() == 1).unwrap_or(result);
+                    self.apply(access, inputs, output, own.as_slice())?
                 }
             }
         };
-        let has_it_already =
-            |one: &Contribution| combine == Combine::Copy && one.weighting.has_data();
-        let gets_it = |one: &Contribution| weighting.has_data() && !has_it_already(one);
-        self.deal(Header { weighting, ..header }, by_host, (block, result), gets_it);
+        let is_root = |one: &Contribution| combine == Combine::Copy && one.weighting.has_data();
+        let needs_payload = |one: &Contribution| weighting.has_data() && !is_root(one);
+        self.queue_results(Header { weighting, ..header }, by_host, block, result, needs_payload);
         Ok(())
     }
 
-    /// Sends each host the header, and the `result` if it `gets_it`. The owner's own has it by now.
-    fn deal(
+    /// Queues a PULL frame for each other host, with `result` if that host `needs_payload`, and
+    /// frees the contributions. `result` lies in `block`. The owner's own host must have its result
+    /// already.
+    fn queue_results(
         &mut self,
         header: Header,
         mut by_host: Vec<Option<Contribution>>,
-        (block, result): (Block, Span),
-        gets_it: impl Fn(&Contribution) -> bool,
+        block: Block,
+        result: Span,
+        needs_payload: impl Fn(&Contribution) -> bool,
     ) {
         for contribution in by_host.drain(..).flatten() {
             if contribution.from == self.me {
                 self.own_results.push_back(header);
             } else {
                 self.waiting -= 1;
-                let has_payload = gets_it(&contribution);
+                let has_payload = needs_payload(&contribution);
                 let reply = Outgoing {
                     header: Header { kind: Kind::Pull, has_payload, ..header },
                     payload: if has_payload { result } else { Span::EMPTY },
@@ -320,22 +335,22 @@ impl Owner {
                 };
                 self.replies.push_back((contribution.from, reply));
             }
-            contribution.block.into_iter().for_each(|block| self.pool.release(block));
+            self.release_if_some(contribution.block);
         }
         self.pool.release(block);
-        self.spare_slots.push(by_host);
+        self.spare_lists.push(by_host);
         if self.waiting == 0 {
             self.stalled = false;
             self.unanswered.clear();
         }
     }
 
-    /// Forgets the oldest contributions that were answered, and returns the credit of those that
-    /// are `overdue`.
-    fn hold(&mut self, overdue: impl Fn(&Self, &Unanswered) -> bool) {
+    /// Sends a `Held` frame for each of the oldest contributions that is `overdue`, which returns its
+    /// credit. It drops those from `unanswered`, and also the ones whose result has been sent.
+    fn send_held(&mut self, overdue: impl Fn(&Self, &Unanswered) -> bool) {
         while let Some(oldest @ &Unanswered { from, header, .. }) = self.unanswered.front() {
-            let slot = self.slots.get(&header.key);
-            if slot.is_some_and(|slot| slot.first.1.round == header.round) {
+            let chunk = self.pending.get(&header.key);
+            if chunk.is_some_and(|chunk| chunk.first_header.round == header.round) {
                 if !overdue(self, oldest) {
                     break;
                 }
@@ -357,20 +372,28 @@ impl Owner {
     pub fn handle_tick(&mut self) {
         self.tick += 1;
         self.stalled |= !std::mem::take(&mut self.received_since_tick) && self.waiting > 0;
-        self.hold(|owner, oldest| owner.stalled || oldest.tick + PATIENCE_TICKS <= owner.tick);
+        self.send_held(|owner, oldest| {
+            owner.stalled || oldest.tick + HELD_AFTER_TICKS <= owner.tick
+        });
     }
 
-    /// A frame to send, and to whom. Give its block back with `release`.
+    /// Takes the next frame to send, and its receiver. Give its block back with `release`.
     pub fn poll_reply(&mut self) -> Option<(Peer, Outgoing)> {
         self.replies.pop_front()
     }
 
-    /// A chunk given to `handle_own` that now holds its result.
+    /// Takes the header of a chunk that was given to `handle_own`, and now holds its result.
     pub fn poll_own_result(&mut self) -> Option<Header> {
         self.own_results.pop_front()
     }
 
     pub fn release(&mut self, block: Block) {
         self.pool.release(block);
+    }
+
+    fn release_if_some(&mut self, block: Option<Block>) {
+        if let Some(block) = block {
+            self.pool.release(block);
+        }
     }
 }

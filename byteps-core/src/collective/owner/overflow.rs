@@ -24,15 +24,16 @@ impl Header {
 }
 
 impl Owner {
-    /// The length of a payload with an overflow array, if the header makes sense.
+    /// The length of a payload with an overflow array, or `None` if the header is not valid.
     pub(super) fn len_with_overflow(&self, header: &Header) -> Option<usize> {
-        let (chunk_bytes, dtype) = (self.chunk_len(header)?, header.signature.dtype);
+        let chunk_bytes = self.chunk_len(header)?;
+        let dtype = header.signature.dtype;
         let len = array_start(chunk_bytes) + chunk_bytes / dtype.size() * size_of::<f32>();
         let has_data = header.has_payload && header.weighting.has_data();
         (has_data && dtype != DType::F64 && len == header.packet_bytes as usize).then_some(len)
     }
 
-    /// The frame for a chunk and its overflow array. Give the block back with `release`.
+    /// Builds the frame for a chunk and its overflow array. Give the block back with `release`.
     ///
     /// # Safety
     /// `chunk` must be alive, and no one may be writing it.
@@ -53,7 +54,8 @@ impl Owner {
         Ok(Outgoing { header, payload, block: Some(block) })
     }
 
-    /// The chunk and the overflow array in a payload whose length `len_with_overflow` gave.
+    /// Splits a payload into the chunk and its overflow array. `len_with_overflow` must have given
+    /// its length.
     ///
     /// # Safety
     /// `payload` must be a filled block that no one is writing.

@@ -1,4 +1,4 @@
-//! An owner's answers to actions on stored values.
+//! How an owner carries out actions on stored values, such as a store's pushes and pulls.
 
 use std::sync::Arc;
 
@@ -12,19 +12,31 @@ use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Kind, Outgoing};
 
 impl Owner {
-    pub(super) fn handle_terms(&mut self, frame: Contribution) -> Result<(), Fault> {
+    /// Decodes an update config, which applies to its sender's pushes from now on.
+    pub(super) fn handle_update_config(&mut self, frame: Contribution) -> Result<(), Fault> {
         // SAFETY: the block is filled, and no one else has it.
         let bytes = unsafe { frame.data.bytes() };
-        self.update_config.insert(
-            frame.from,
-            UpdateConfig::decode(frame.from.member, bytes, self.shard.formulas())?,
-        );
-        frame.block.into_iter().for_each(|block| self.pool.release(block));
+        let update_config = UpdateConfig::decode(frame.from.member, bytes, self.shard.formulas())?;
+        self.update_configs.insert(frame.from, update_config);
+        self.release_if_some(frame.block);
         Ok(())
     }
 
+    /// Describes a frame's action for the shard. Returns `None` if the frame is not about a stored
+    /// value.
+    #[inline]
+    pub(super) fn access<'a>(
+        &self,
+        from: Peer,
+        header: &'a Header,
+        update_config: Option<&'a Arc<UpdateConfig>>,
+    ) -> Option<Access<'a>> {
+        let action = header.signature.rule.action()?;
+        Some(Access { from: from.member, ranks: self.roster.ranks, action, header, update_config })
+    }
+
     /// Carries out an action of all ranks in a job of one host, with one input per rank. The answer
-    /// goes back to the cargo, and to `copies`.
+    /// goes to `buffers.back` and to `copies`.
     ///
     /// # Safety
     /// As for `apply`.
@@ -35,23 +47,17 @@ impl Owner {
         inputs: impl Iterator<Item = Input> + Clone,
         copies: &[Span],
     ) -> Result<Weighting, Fault> {
-        let Some(action) = header.signature.rule.action() else { return Ok(header.weighting) };
-        let access = Access {
-            ranks: self.roster.ranks,
-            from: self.me.member,
-            action,
-            header,
-            update_config: buffers.update_config.as_ref(),
-        };
+        let access = self.access(self.me, header, buffers.update_config.as_ref());
+        let Some(access) = access else { return Ok(header.weighting) };
         // SAFETY: the caller's promise.
         unsafe { self.apply(access, inputs, buffers.back, copies) }
     }
 
     /// Carries out an action of all ranks, with one input per host. The answer goes to `result` and
-    /// to `copies`, if the share that is returned has data.
+    /// to `copies`, if the weighting that is returned has data.
     ///
     /// # Safety
-    /// As for [`Reducer::fold`](crate::compute::kernels::Folder::fold).
+    /// As for [`Reducer::fold`](crate::compute::kernels::Reducer::fold).
     pub(super) unsafe fn apply(
         &mut self,
         access: Access<'_>,
@@ -60,15 +66,17 @@ impl Owner {
         copies: &[Span],
     ) -> Result<Weighting, Fault> {
         let Access { action, header, ranks, .. } = access;
-        let (dtype, combine) = (header.signature.dtype, header.signature.rule.combine());
+        let dtype = header.signature.dtype;
+        let combine = header.signature.rule.combine();
         let with_data = inputs.clone().filter(|input| input.weighting.has_data());
         // SAFETY: the caller's promise. The slices that are read are gone before one is written.
         unsafe {
-            // The store sums 16 bits in f32, and one input needs no fold.
-            let is_summed =
+            // A round's inputs go to the shard as they are if they have 16 bits, which the shard sums in
+            // f32, or if there is only one.
+            let skips_reducer =
                 action == Action::Round && (dtype.is_narrow() || inputs.clone().count() == 1);
             let mut weighting = Weighting::default();
-            if is_summed {
+            if skips_reducer {
                 weighting.contributors = inputs
                     .fold(0, |count, input| input.weighting.contributors.saturating_add(count));
             } else {
@@ -79,7 +87,7 @@ impl Owner {
                 Action::Save => weighting.contributors = 1,
                 _ if !weighting.has_data() => return Ok(weighting),
                 Action::Round if (weighting.contributors as usize) < ranks => {}
-                _ if is_summed => {
+                _ if skips_reducer => {
                     self.shard.write(access, with_data.map(|input| input.slices()))?
                 }
                 _ => self.shard.write(access, [(result.bytes(), &[][..])].into_iter())?,
@@ -92,30 +100,26 @@ impl Owner {
         }
     }
 
-    /// Answers one rank.
-    pub(super) fn serve(
+    /// Carries out a one-sided action, and answers the rank that asked for it.
+    pub(super) fn serve_one_sided(
         &mut self,
         mut header: Header,
         mut request: Contribution,
         update_config: Option<&Arc<UpdateConfig>>,
     ) -> Result<(), Fault> {
         if header.signature.codec_tag.is_active() {
-            self.expand(header, &mut request)?;
+            self.decompress_push(header, &mut request)?;
             header.packet_bytes = 0;
         }
         let Contribution { from, data, overflow, back, block, .. } = request;
-        let action = header.signature.rule.action().filter(|_| from.member < self.roster.ranks);
-        let action = action
-            .ok_or_else(|| Fault::protocol_violation(from.member, "a push, but is no rank"))?;
-        let access = Access {
-            ranks: self.roster.ranks,
-            from: from.member,
-            action,
-            header: &header,
-            update_config,
+        let access = self.access(from, &header, update_config);
+        let Some(access) = access.filter(|_| from.member < self.roster.ranks) else {
+            return Err(Fault::protocol_violation(from.member, "a push, but is no rank"));
         };
+        let action = access.action;
         let chunk_len = self.chunk_len(&header).unwrap_or(0);
         let pool = &mut self.pool;
+        // The answer goes straight to the owner's own rank, and into a block for any other.
         let mut room = |len| {
             let block = back.is_none().then(|| pool.take(len)).transpose()?;
             let span = block.as_ref().map(|block| block.span(len)).or(back).unwrap_or(Span::EMPTY);
@@ -133,21 +137,21 @@ impl Owner {
             }
             match action {
                 Action::PushPull | Action::Pull => {
-                    let answer = room(chunk_len)?;
-                    self.shard.read(access, answer.0.bytes_mut())?;
-                    Some(answer)
+                    let (payload, block) = room(chunk_len)?;
+                    self.shard.read(access, payload.bytes_mut())?;
+                    Some((payload, block))
                 }
                 Action::PullRows => {
                     let pieces = self.shard.read_rows(access, data.bytes())?;
-                    let answer = room(pieces.clone().map(<[u8]>::len).sum())?;
-                    let mut rest = answer.0.bytes_mut();
+                    let (payload, block) = room(pieces.clone().map(<[u8]>::len).sum())?;
+                    let mut rest = payload.bytes_mut();
                     pieces.for_each(|piece| drop(std::io::Write::write(&mut rest, piece)));
-                    Some(answer)
+                    Some((payload, block))
                 }
                 _ => None,
             }
         };
-        block.into_iter().for_each(|block| self.pool.release(block));
+        self.release_if_some(block);
         let weighting = Weighting { contributors: answer.is_some().into(), ..Weighting::default() };
         let header = Header { weighting, ..header };
         match answer {
@@ -156,35 +160,36 @@ impl Owner {
                 let header = Header { kind: Kind::Pull, has_payload: true, ..header };
                 self.replies.push_back((from, Outgoing { header, payload, block }));
             }
-            _ => self.let_go(from, header),
+            _ => self.finish_without_data(from, header),
         }
         Ok(())
     }
 
-    /// Ends a rank's action with nothing to send.
-    fn let_go(&mut self, rank: Peer, header: Header) {
-        match rank == self.me {
-            true => self.own_results.push_back(header),
-            false => self.reply_without_payload(rank, Kind::Pull, header),
+    /// Tells a rank that its action is done, when there is no data to send it.
+    fn finish_without_data(&mut self, rank: Peer, header: Header) {
+        if rank == self.me {
+            self.own_results.push_back(header);
+        } else {
+            self.reply_without_payload(rank, Kind::Pull, header);
         }
     }
 
+    /// Records a rank's staleness clock, and answers every rank that need no longer wait.
     fn handle_clock(
         &mut self,
         from: Peer,
         header: Header,
         update_config: Option<&Arc<UpdateConfig>>,
     ) -> Result<(), Fault> {
-        let Some(UpdateKind::Clock(tick)) = update_config.map(|update_config| update_config.clause)
-        else {
+        let Some(UpdateKind::Clock(tick)) = update_config.map(|config| config.kind) else {
             return Err(Fault::protocol_violation(from.member, "a tick without its time"));
         };
-        let free =
+        let released =
             self.clocks.handle_tick(from.member, header.key.declared(), tick, (from, header));
-        if from != self.me && !free.contains(&(from, header)) {
+        if from != self.me && !released.contains(&(from, header)) {
             self.reply_without_payload(from, Kind::Held, header);
         }
-        free.into_iter().for_each(|(rank, header)| self.let_go(rank, header));
+        released.into_iter().for_each(|(rank, header)| self.finish_without_data(rank, header));
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! An owner and a carrier trust nothing in a compressed frame.
+//! Checks that neither an owner nor a carrier trusts anything in a compressed frame.
 
 use fastrand::Rng;
 
@@ -17,7 +17,7 @@ fn peer(member: usize) -> Peer {
     Peer { member, lane: 0 }
 }
 
-/// What the network could make of a frame: a few bits changed, or another length.
+/// Damages a frame as the network could: it changes a few bits, or the length.
 fn damage(random: &mut Rng, header: Header, payload: &mut [u8]) -> Option<Header> {
     let mut bytes = header.encode();
     for _ in 0..random.usize(1..4) {
@@ -31,8 +31,8 @@ fn damage(random: &mut Rng, header: Header, payload: &mut [u8]) -> Option<Header
     Header::decode(&bytes).filter(|header| header.signature.bytes < 1 << 24)
 }
 
-/// As the transport would, which reads as many bytes as it is given room for.
-fn land(
+/// Receives a payload as the transport would, which reads as many bytes as it is given room for.
+fn receive(
     owner: &mut Owner,
     header: &Header,
     payload: &[u8],
@@ -46,7 +46,8 @@ fn land(
 
 #[test]
 fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
-    let (mut random, roster) = (Rng::with_seed(1), Arc::new(Roster::new(2, &[0, 1])));
+    let mut random = Rng::with_seed(1);
+    let roster = Arc::new(Roster::new(2, &[0, 1]));
     let codecs = ["f16", "int8", "onebit", "2bit", "topk:0.01", "randomk:0.1", "natural:7"];
     let (mut faults, mut results) = (0, 0);
     for text in codecs.into_iter().cycle().take(5000) {
@@ -54,7 +55,7 @@ fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
         let codec_tag = CodecTag::new(compression, Usage::Wire);
         let signature =
             Signature { codec_tag, ..Signature::new(4 * LEN as u64, DType::F32, Rule::Average) };
-        let purpose = CompressionKey {
+        let key = CompressionKey {
             compression,
             usage: Usage::Wire,
             layout: Layout { dtype: DType::F32, len: LEN },
@@ -63,8 +64,8 @@ fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
             is_applied_first: false,
             is_one_sided: false,
         };
-        let planes = CompressionState::default().planes(purpose).unwrap();
-        let compressor = Compressor { nonce: 7, ..Compressor::new(planes, None) };
+        let buffers = CompressionState::default().planes(key).unwrap();
+        let compressor = Compressor { nonce: 7, ..Compressor::new(buffers, None) };
         let header = Header {
             kind: Kind::Push,
             view_number: 0,
@@ -86,14 +87,14 @@ fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
             compressor: Some(compressor.clone()),
         };
         let mut owner = Owner::new(peer(0), roster.clone(), 1 << 16, ShardStore::default().lend(0));
-        // SAFETY: `values` outlives the owner, and nothing else uses it or the planes.
+        // SAFETY: `values` outlives the owner, and nothing else uses it or the compressor's buffers.
         let mut feed = || unsafe {
             let frame = owner.compress(header, &compressor, data, &[])?;
             let mut payload = frame.payload.bytes().to_vec();
             let Some(damaged) = damage(&mut random, frame.header, &mut payload) else {
                 return Ok(());
             };
-            let (block, room) = land(&mut owner, &damaged, &payload)?.unzip();
+            let (block, room) = receive(&mut owner, &damaged, &payload)?.unzip();
             if random.bool() && (damaged.signature, damaged.key) == (signature, header.key) {
                 return owner.decompress(
                     (peer(1), &damaged),
@@ -103,10 +104,13 @@ fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
             }
             // Both hosts send the same, so that a changed signature gets beyond their comparison.
             owner.handle_push(peer(1), damaged, block)?;
-            let block = land(&mut owner, &damaged, &payload)?.map(|(block, _)| block);
+            let block = receive(&mut owner, &damaged, &payload)?.map(|(block, _)| block);
             owner.handle_push(Peer { lane: 1, ..peer(0) }, damaged, block)
         };
-        *(if feed().is_ok() { &mut results } else { &mut faults }) += 1;
+        match feed() {
+            Ok(()) => results += 1,
+            Err(_) => faults += 1,
+        }
     }
     assert!(faults > 1000 && results > 1000, "{faults} and {results}");
 }

@@ -1,0 +1,70 @@
+//! A lane's work as the carrier of compressed chunks. It is done by the lane's `Owner`, which has the
+//! pool and the codec's scratch space, and which encodes its own host's chunks in the same way.
+
+use super::Owner;
+use super::compressed::garbled;
+use crate::collective::chunk_buffers::ChunkBuffers;
+use crate::collective::compressor::{Compressor, PREFIX_BYTES};
+use crate::compute::kernels::{Input, Weighting};
+use crate::plan::Peer;
+use crate::tensor::Span;
+use crate::wire::fault::Fault;
+use crate::wire::frame::{Header, Outgoing};
+
+impl Owner {
+    /// The COMPRESS stage: builds the frame for a chunk that this rank carries. Give the block back
+    /// with `release`.
+    ///
+    /// # Safety
+    /// `data` must be the header's chunk of a running operation, and `compressor` that operation's.
+    pub unsafe fn compress(
+        &mut self,
+        header: Header,
+        compressor: &Compressor,
+        data: Span,
+        overflow: &[f32],
+    ) -> Result<Outgoing, Fault> {
+        let chunk = self.chunk(&header).unwrap_or_default();
+        let (block, room) =
+            self.take(PREFIX_BYTES + header.format(chunk.clone(), 0).bytes_max())?;
+        // The sender is the host, since its dithering must not depend on which rank carries the chunk.
+        let me = self.me.member;
+        let host = self.roster.host_of(me).filter(|_| !header.signature.rule.is_one_sided());
+        let sender = host.unwrap_or(me) as u32;
+        let scratch = &mut self.codec_state.get_or_insert_default().scratch;
+        let overflow = Span::read_only(bytemuck::cast_slice(overflow));
+        let input = Input { weighting: header.weighting, data, overflow };
+        // SAFETY: the caller's promise; no one else has the block.
+        let len = unsafe {
+            compressor.compress(scratch, &header, chunk, sender, input, room.bytes_mut())
+        };
+        let weighting = Weighting { weighted: false, ..header.weighting };
+        let header = Header { weighting, has_payload: true, packet_bytes: len as u32, ..header };
+        Ok(Outgoing { header, payload: room.slice(0..len), block: Some(block) })
+    }
+
+    /// The DECOMPRESS stage: decodes the answer of `owner` into `buffers.back`. An answer that is not
+    /// compressed is there already.
+    ///
+    /// # Safety
+    /// `buffers` must be those of a running operation, and `payload` must be filled.
+    pub unsafe fn decompress(
+        &mut self,
+        (owner, answer): (Peer, &Header),
+        payload: Span,
+        buffers: &ChunkBuffers,
+    ) -> Result<(), Fault> {
+        let Some(compressor) = buffers.compressor.as_ref().filter(|_| answer.has_payload) else {
+            return Ok(());
+        };
+        let chunk = self.chunk(answer).unwrap_or_default();
+        let scratch = &mut self.codec_state.get_or_insert_default().scratch;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let payload = (answer.packet_bytes > 0).then(|| payload.bytes());
+            compressor
+                .decompress(scratch, answer, chunk, payload, buffers.back)
+                .map_err(garbled(owner))
+        }
+    }
+}
