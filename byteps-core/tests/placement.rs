@@ -1,10 +1,10 @@
-//! How evenly real models are dealt out.
+//! Checks that the chunks of real models are spread evenly over their owners.
 
 use std::fs;
 
 use byteps_core::internal::cost::Cluster;
 
-/// The bytes of each f32 gradient.
+/// Reads the size in bytes of each of a model's f32 gradients.
 fn model(name: &str) -> Vec<u64> {
     let path = format!("{}/../benches/peers/models/{name}.txt", env!("CARGO_MANIFEST_DIR"));
     let bytes = |line: &str| 4 * line.split_once(' ').unwrap().1.parse::<u64>().unwrap();

@@ -1,4 +1,4 @@
-//! What an exchange costs on a cluster that is only described: the model behind `byteps plan`.
+//! The cost model behind `byteps plan`: how long an all-reduce would take on a given cluster.
 //!
 //! It lays the tensors out with the code that a job uses, and counts what each link then carries.
 //! Links are full duplex, every host has one, and nothing but the links takes time.
@@ -10,63 +10,64 @@ use super::{
 use crate::error::{Error, Result};
 use crate::tensor::DType;
 
-/// Every chunk is placed, so this bounds the wait to seconds. It is 4 TiB in chunks of 64 KiB.
+/// The most chunks in a forecast. Each is placed, so this bounds the wait to seconds. It is 4 TiB in
+/// chunks of 64 KiB.
 const CHUNKS_MAX: usize = 1 << 26;
 
-/// Keeps the bytes on a link within 64 bits, however many hosts there are.
+/// The largest model. It keeps the bytes on a link within 64 bits, however many hosts there are.
 const MODEL_BYTES_MAX: u64 = 1 << 46;
 
-/// Hosts with equal links to one switch.
+/// A cluster whose hosts have equal links to one switch.
 #[derive(Clone, Copy, Debug)]
 pub struct Cluster {
-    /// The hosts that have ranks.
+    /// The number of hosts that have ranks.
     pub worker_hosts: usize,
-    /// The ranks on each of them.
+    /// The number of ranks on each worker host.
     pub ranks_per_host: usize,
-    /// The hosts that have only a server.
+    /// The number of hosts that have only a server.
     pub server_hosts: usize,
     /// The bytes of TCP payload that a link carries in a second, each way.
     pub rate: f64,
 }
 
-/// One sum of all the tensors. Times are in seconds.
+/// The predicted cost of one all-reduce of all the tensors. Times are in seconds.
 #[derive(Clone, Debug)]
 pub struct Forecast {
     /// The chunk size that suits these links.
     pub chunk_bytes: usize,
-    /// One entry for each worker host.
+    /// The load of each worker host.
     pub workers: Vec<Load>,
-    /// One entry for each server host that a job would use.
+    /// The load of each server host that a job would use.
     pub servers: Vec<Load>,
-    /// The time of a perfect split, with no headers and no link ever idle.
+    /// The lower bound: the time of a perfect split, with no headers and no link ever idle.
     pub bound: f64,
     /// The time that the busiest link needs for what the placement gives it.
     pub busiest: f64,
-    /// The time that it is idle, while the pipeline fills or drains.
+    /// The time that the busiest link is idle, while the pipeline fills or drains.
     pub filling: f64,
-    /// The bound of a ring through all ranks, which enters and leaves each host once.
+    /// The lower bound for a ring all-reduce through all ranks, which enters and leaves each host once.
     pub ring: f64,
 }
 
-/// What falls to one host.
+/// One host's part of the work.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
-    /// The bytes of the tensors that it owns.
+    /// The bytes of the tensors that the host owns.
     pub owned_bytes: u64,
-    /// The bytes that it sends, headers included. It receives as many.
+    /// The bytes that the host sends, headers included. It receives as many.
     pub link_bytes: u64,
 }
 
-/// Some chunks.
+/// The sizes of the chunks that one host owns.
 #[derive(Clone, Copy, Default)]
-struct Tally {
+struct ChunkTotals {
     bytes: u64,
-    /// With their headers.
+    /// The bytes of the chunks together with their headers.
     frame_bytes: u64,
     frame_bytes_max: u64,
 }
 
-impl Tally {
+impl ChunkTotals {
     fn add(&mut self, chunk_bytes: usize) {
         let frame_bytes = (HEADER_BYTES + chunk_bytes) as u64;
         self.bytes += chunk_bytes as u64;
@@ -76,26 +77,31 @@ impl Tally {
 }
 
 impl Forecast {
-    /// The time to expect.
+    /// The time that the all-reduce is expected to take.
     pub fn predicted(&self) -> f64 {
         self.busiest + self.filling
     }
 }
 
 impl Cluster {
-    /// For tensors of these sizes in bytes, declared in this order.
+    /// Predicts the cost of all-reducing tensors of these sizes in bytes, declared in this order.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if no job can have this cluster's shape or rate, or if a
+    /// tensor or the whole model is too large.
     pub fn forecast(&self, tensors: &[u64]) -> Result<Forecast> {
         let roster = self.roster()?;
         let chunk_bytes = chunk_bytes_for(self.rate, roster.owner_hosts());
-        let owned = self.deal(&roster, tensors, chunk_bytes)?;
-        let bytes: u64 = owned.iter().map(|tally| tally.bytes).sum();
-        let frame_bytes: u64 = owned.iter().map(|tally| tally.frame_bytes).sum();
+        let owned = self.owned_by_host(&roster, tensors, chunk_bytes)?;
+        let bytes: u64 = owned.iter().map(|totals| totals.bytes).sum();
+        let frame_bytes: u64 = owned.iter().map(|totals| totals.frame_bytes).sum();
 
         // An owner answers every worker host but its own. A worker host also pushes the rest.
         let n = self.worker_hosts as u64;
         let is_worker = |host| host < self.worker_hosts;
         let answered = |host| n - u64::from(is_worker(host));
-        let load = |(host, own): (usize, &Tally)| {
+        let load = |(host, own): (usize, &ChunkTotals)| {
             let pushed = if is_worker(host) { frame_bytes - own.frame_bytes } else { 0 };
             Load { owned_bytes: own.bytes, link_bytes: pushed + answered(host) * own.frame_bytes }
         };
@@ -103,7 +109,7 @@ impl Cluster {
         let busiest = workers.iter().map(|load| load.link_bytes).max().unwrap_or(0);
         let servers = workers.split_off(self.worker_hosts);
         // When an owner's last contribution is in, it has yet to send that result to everyone.
-        let last_result = |(host, own): (usize, &Tally)| answered(host) * own.frame_bytes_max;
+        let last_result = |(host, own): (usize, &ChunkTotals)| answered(host) * own.frame_bytes_max;
         let filling = owned.iter().enumerate().map(last_result).max().unwrap_or(0);
 
         let once = if n == 1 { 0.0 } else { bytes as f64 / self.rate };
@@ -135,8 +141,14 @@ impl Cluster {
         Ok(Roster::new(ranks, &Vec::from_iter(leaders.chain(ranks..ranks + server_hosts))))
     }
 
-    /// What each host owns: the worker hosts, then the server hosts.
-    fn deal(&self, roster: &Roster, tensors: &[u64], chunk_bytes: usize) -> Result<Vec<Tally>> {
+    /// Places every chunk, and returns what each host owns: first the worker hosts, then the server
+    /// hosts.
+    fn owned_by_host(
+        &self,
+        roster: &Roster,
+        tensors: &[u64],
+        chunk_bytes: usize,
+    ) -> Result<Vec<ChunkTotals>> {
         if let Some(bytes) = tensors.iter().find(|&&bytes| bytes > TENSOR_BYTES_MAX) {
             return Err(Error::input(format_args!(
                 "a tensor of {bytes} bytes is over the limit of {} GiB",
@@ -159,10 +171,11 @@ impl Cluster {
         let host_of = |member: MemberId| {
             roster.host_of(member).unwrap_or_else(|| self.worker_hosts + (member - roster.ranks))
         };
-        let mut owned = vec![Tally::default(); self.worker_hosts + roster.server_hosts.len()];
+        let mut owned = vec![ChunkTotals::default(); self.worker_hosts + roster.server_hosts.len()];
         let mut stream = Stream::default();
         for &bytes in tensors {
-            let (position, partition) = (stream.append(bytes, chunk_bytes), partition(bytes));
+            let position = stream.append(bytes, chunk_bytes);
+            let partition = partition(bytes);
             for part in 0..partition.parts() {
                 let owner = roster.place(position + part as u64).owner;
                 owned[host_of(owner)].add(partition.range(part).len());

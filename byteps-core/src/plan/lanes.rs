@@ -5,10 +5,10 @@ use super::{MemberId, Roster};
 
 pub(crate) const LANES_MAX: usize = 64;
 
-/// What one lane is trusted to carry, in bytes a second. Slower links get no second one.
+/// The rate that a single lane can surely carry, in bytes a second. A slower link gets only one lane.
 const LANE_RATE_MIN: f64 = 5e8;
 
-/// The other end of a connection.
+/// One lane of one member, which is what a connection leads to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Peer {
     pub member: MemberId,
@@ -17,7 +17,8 @@ pub(crate) struct Peer {
 
 impl Roster {
     /// How many lanes suit a member that has `cores` to itself, on links of `rate` bytes a second.
-    /// A rank leaves most cores to training, and one with neighbours has them for its lanes.
+    /// A rank leaves most cores to training. A rank with neighbours gets one lane, since they already
+    /// split the host's chunks between them.
     pub fn lanes_for(&self, member: MemberId, cores: usize, rate: f64) -> usize {
         match self.neighbours(member).len() {
             _ if rate < LANE_RATE_MIN => 1,

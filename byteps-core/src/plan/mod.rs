@@ -1,5 +1,6 @@
-//! What every process works out alike, without asking: who is where, how a tensor is cut, and who
-//! carries and owns each chunk. From that follows what an exchange costs.
+//! What every process computes for itself, with the same result: which members share a host, how a
+//! tensor is cut into chunks, who carries and owns each chunk, and which route an operation takes.
+//! `cost` predicts from that how long an all-reduce takes.
 
 pub mod cost;
 mod lanes;
@@ -20,8 +21,8 @@ pub(crate) use signature::{
 };
 pub(crate) use view::View;
 
-/// A process of the job: the ranks in order, then the servers.
+/// The index of a *member*, which is a rank or a server. The ranks come first, in order.
 pub(crate) type MemberId = usize;
 
-/// What goes before each chunk on a link.
+/// The size of the header that goes before each chunk on a link.
 pub(crate) const HEADER_BYTES: usize = 64;

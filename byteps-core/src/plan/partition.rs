@@ -1,4 +1,5 @@
-//! How a tensor is cut into chunks, and their keys.
+//! How a tensor is cut into chunks, and the keys that identify them. A chunk's index within its tensor
+//! is its *part*.
 
 use std::ops::Range;
 
@@ -7,43 +8,48 @@ use serde::{Deserialize, Serialize};
 use super::{Action, Rule, Signature};
 use crate::compute::codec::BLOCK_BYTES;
 
-/// The parts that a key has room for.
+/// The most chunks in one tensor, which is as many as a key has room for.
 pub(crate) const PARTS_MAX: usize = 1 << 16;
 
-/// A chunk that passes shared memory in one piece reaches a one-host job's owner before it is summed,
-/// and so rounded. The bits of a stored value of 16 bits would otherwise depend on the chunk size.
+/// The largest chunk of a 16-bit stored value. It passes through shared memory in one piece, so in a job
+/// of one host the owner gets the ranks' data before that is summed and rounded to 16 bits. With larger
+/// chunks, the value's bits would depend on the chunk size.
 pub(crate) const NARROW_VALUE_CHUNK_BYTES_MAX: usize = 64 << 10;
 
 /// The chunk size for links of `rate` bytes a second, and this many hosts that own chunks.
 ///
-/// Small chunks keep links busy and switch queues short, and large ones cost less processor time;
-/// one that takes about a millisecond does both. Many owners need small ones for even shares.
+/// Small chunks keep links busy and switch queues short, and large ones cost less processor time. A
+/// chunk that takes about a millisecond does both. With many owners, chunks must be small to spread
+/// evenly.
 pub(crate) fn chunk_bytes_for(rate: f64, owner_hosts: usize) -> usize {
     let largest = ((1 << 20) / owner_hosts.max(1)).clamp(64 << 10, 256 << 10);
     1 << ((rate / 1000.0) as usize).clamp(16 << 10, largest).ilog2()
 }
 
 /// Compression makes chunks no larger than this, so that they stay in a core's cache.
-const STRETCHED_BYTES_MAX: usize = 512 << 10;
+const COMPRESSED_CHUNK_BYTES_MAX: usize = 512 << 10;
 
-/// A compressed chunk is whole blocks, and holds more, so that its frame has about the usual size.
-/// A stored value keeps the chunks that it was loaded in.
-fn stretched(signature: Signature, chunk_bytes: usize) -> usize {
+/// The chunk size of a tensor, given the job's. A compressed chunk is a whole number of the codec's
+/// blocks, and holds more elements, so that its frame has about the usual size. A stored value
+/// keeps the chunks that it was loaded in.
+fn chunk_bytes_of(signature: Signature, chunk_bytes: usize) -> usize {
     let Signature { codec_tag, dtype, rule, .. } = signature;
     if !codec_tag.is_active() || rule.action().is_some() {
         return chunk_bytes;
     }
     let ratio = if codec_tag.shrinks_pulls() { codec_tag.codec().ratio(dtype) } else { 1.0 };
-    let stretched = chunk_bytes << ((ratio * 1.1) as usize).max(1).ilog2();
-    stretched.min(STRETCHED_BYTES_MAX).max(chunk_bytes).next_multiple_of(BLOCK_BYTES)
+    let enlarged = chunk_bytes << ((ratio * 1.1) as usize).max(1).ilog2();
+    enlarged.min(COMPRESSED_CHUNK_BYTES_MAX).max(chunk_bytes).next_multiple_of(BLOCK_BYTES)
 }
 
-/// What a tensor takes up of the stream of all tensors, where each chunk has one place.
+/// How many bytes a tensor takes up in the stream of all tensors. An enlarged chunk counts as one of the
+/// usual size, since each chunk has one position there.
 pub(crate) fn stream_bytes(signature: Signature, chunk_bytes: usize) -> u64 {
-    signature.bytes / (stretched(signature, chunk_bytes) / chunk_bytes) as u64
+    signature.bytes / (chunk_bytes_of(signature, chunk_bytes) / chunk_bytes) as u64
 }
 
-/// Names a chunk: `declared key << 16 | part`, as in BytePS.
+/// Identifies a chunk: `declared key << 16 | part`, as in BytePS. The *declared key* is the number that
+/// the coordinator gave the tensor's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Key(pub u64);
 
@@ -61,8 +67,11 @@ impl Key {
     }
 }
 
-/// The chunks of one tensor. No chunk spans two pieces of a gather, so each has one root. An empty
-/// piece has one empty chunk, so that the ranks still meet.
+/// How one tensor is cut into chunks.
+///
+/// An all-gather's tensor has one *piece* per rank, and any other tensor is a single piece. No
+/// chunk spans two pieces, so each has one root. An empty piece has one empty chunk, so that the
+/// ranks still meet.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Partition {
     rule: Rule,
@@ -73,7 +82,8 @@ pub(crate) struct Partition {
 }
 
 impl Partition {
-    /// `chunk_bytes` is a multiple of every element size, and `ranks` at most `PARTS_MAX`.
+    /// Cuts a tensor into chunks of `chunk_bytes`, or larger ones if there would be too many.
+    /// `chunk_bytes` must be a multiple of every element size, and `ranks` at most `PARTS_MAX`.
     pub fn new(signature: Signature, chunk_bytes: usize, ranks: usize) -> Self {
         let pieces = if signature.rule == Rule::Gather { ranks } else { 1 };
         let piece_bytes = signature.bytes as usize;
@@ -81,7 +91,7 @@ impl Partition {
             small @ ..BLOCK_BYTES => small.next_multiple_of(8),
             large => large.next_multiple_of(BLOCK_BYTES),
         };
-        let chunk_bytes = stretched(signature, chunk_bytes);
+        let chunk_bytes = chunk_bytes_of(signature, chunk_bytes);
         let is_narrow_value = signature.rule.action().is_some() && signature.dtype.is_narrow();
         let most = if is_narrow_value { NARROW_VALUE_CHUNK_BYTES_MAX } else { chunk_bytes };
         let part_bytes = chunk_bytes.min(most).max(part_bytes_min);
@@ -106,7 +116,8 @@ impl Partition {
         byte / self.part_bytes
     }
 
-    /// The one rank that has this part's data, under a rule that copies.
+    /// The one rank that has this part's data in a broadcast, an all-gather or a load. A reduction
+    /// has none.
     pub fn root(&self, part: usize) -> Option<usize> {
         match self.rule {
             Rule::Broadcast { root } => Some(root as usize),

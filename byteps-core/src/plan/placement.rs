@@ -2,22 +2,23 @@
 //!
 //! With `n` worker hosts and `k` server hosts, the links are equally busy when each server host
 //! owns `2(n−1)` chunks for every `n−k` that a worker host owns (BytePS, OSDI 2020). Tensors are
-//! laid end to end in order of declaration, and the chunks of that stream are dealt out in those
-//! proportions. So shares are even in bytes, and neighbouring small tensors have one owner.
+//! laid end to end in order of declaration, and the chunks of that stream are assigned in those
+//! proportions. So the owners' loads are even in bytes, and neighbouring small tensors have one owner.
 
 use super::{MemberId, TENSOR_BYTES_MAX};
 
-/// Even an empty tensor costs a frame, so it takes up some of the stream.
+/// The least that a tensor takes up in the stream. Even an empty one costs a frame.
 const TENSOR_BYTES_MIN: u64 = 64;
 
-/// All declared tensors, laid end to end.
+/// The *stream of all tensors*: every declared tensor, laid end to end. A chunk's position in it decides
+/// its placement.
 #[derive(Default)]
 pub(crate) struct Stream {
     bytes: u64,
 }
 
 impl Stream {
-    /// Returns the position of the tensor's first chunk.
+    /// Appends a tensor of `bytes`, and returns the position of its first chunk.
     pub fn append(&mut self, bytes: u64, chunk_bytes: usize) -> u64 {
         let position = self.bytes / chunk_bytes as u64;
         self.bytes = self.bytes.wrapping_add(bytes.clamp(TENSOR_BYTES_MIN, TENSOR_BYTES_MAX));
@@ -38,12 +39,13 @@ pub(crate) struct Roster {
     host_of: Vec<usize>,
 }
 
-/// Where a chunk goes.
+/// A chunk's owner, and the numbers that choose its carriers and its lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Placement {
     pub owner: MemberId,
+    /// Chooses the carrier on every host, and the owner on its host, modulo that host's size.
     rotation: u64,
-    /// Counts the chunks of this owner.
+    /// How many earlier chunks of the stream have the same owner. It chooses the lane.
     turn: u64,
 }
 
@@ -60,7 +62,8 @@ impl Placement {
 }
 
 impl Roster {
-    /// `leaders` gives, for each member, the lowest member that it can share memory with.
+    /// Groups the members into hosts. `leaders` gives, for each member, the lowest member that it
+    /// can share memory with.
     pub fn new(ranks: usize, leaders: &[MemberId]) -> Self {
         let mut hosts: Vec<Vec<MemberId>> = Vec::new();
         let mut host_of = Vec::new();
@@ -80,12 +83,12 @@ impl Roster {
         Self { ranks, worker_hosts: hosts, server_hosts, host_of }
     }
 
-    /// The index of a rank's host; `None` for a server.
+    /// The index of a rank's host, or `None` for a server.
     pub fn host_of(&self, member: MemberId) -> Option<usize> {
         self.host_of.get(member).copied()
     }
 
-    /// The ranks on a rank's host, itself included; none for a server.
+    /// The ranks on a rank's host, itself included. The list is empty for a server.
     pub fn neighbours(&self, member: MemberId) -> &[MemberId] {
         self.host_of(member).map_or(&[], |host| &self.worker_hosts[host])
     }
@@ -95,10 +98,15 @@ impl Roster {
         self.neighbours(rank).partition_point(|&neighbour| neighbour < rank)
     }
 
-    /// How many chunks go to server hosts for how many to worker hosts.
+    /// The ratio of the chunks that all server hosts own to those that all worker hosts own.
     fn proportion(&self) -> (u64, u64) {
         let (n, k) = (self.worker_hosts.len() as u64, self.server_hosts.len() as u64);
         (k * 2 * (n - 1), n * n.saturating_sub(k))
+    }
+
+    /// Whether the ranks own chunks. They own none once there are as many server hosts as worker hosts.
+    fn do_ranks_own(&self) -> bool {
+        self.proportion().1 > 0
     }
 
     /// The fraction of all bytes that dedicated servers own.
@@ -107,10 +115,9 @@ impl Roster {
         servers as f64 / (servers + workers) as f64
     }
 
-    /// The hosts that own chunks.
+    /// How many hosts own chunks.
     pub fn owner_hosts(&self) -> usize {
-        let workers_own = self.proportion().1 > 0;
-        self.server_hosts.len() + if workers_own { self.worker_hosts.len() } else { 0 }
+        self.server_hosts.len() + if self.do_ranks_own() { self.worker_hosts.len() } else { 0 }
     }
 
     /// Places the chunk at `position` in the stream of all tensors.
@@ -123,11 +130,13 @@ impl Roster {
             }
         };
         let before = to_servers_before(position);
-        let (hosts, dealt) = match to_servers_before(position + 1) > before {
-            true => (&self.server_hosts, before),
-            false => (&self.worker_hosts, position - before),
+        // `index` counts the earlier chunks that went to the same kind of host.
+        let (hosts, index) = if to_servers_before(position + 1) > before {
+            (&self.server_hosts, before)
+        } else {
+            (&self.worker_hosts, position - before)
         };
-        let (turn, host) = (dealt / hosts.len() as u64, dealt % hosts.len() as u64);
+        let (turn, host) = (index / hosts.len() as u64, index % hosts.len() as u64);
         // Adding the host makes neighbouring chunks use different carriers.
         let rotation = turn + host;
         let members = &hosts[host as usize];
@@ -135,8 +144,10 @@ impl Roster {
         Placement { owner: members[(rotation % size) as usize], rotation, turn: turn / size }
     }
 
-    /// The members that `member` exchanges chunks with. Indices `i` of `a` and `j` of `b` are the
-    /// remainders of one rotation exactly when they are equal modulo `gcd(a, b)`.
+    /// The members that `member` exchanges chunks with, as a carrier or as an owner.
+    ///
+    /// A chunk's rotation `r` picks member `r % a` of a host of `a`, and `r % b` of a host of `b`. So
+    /// members `i` and `j` of those hosts meet exactly when `i` and `j` are equal modulo `gcd(a, b)`.
     pub fn peers(&self, member: MemberId) -> Vec<MemberId> {
         let mut hosts = self.worker_hosts.iter().chain(&self.server_hosts);
         let Some((own, index)) = hosts.find_map(|h| Some((h, h.binary_search(&member).ok()?)))
@@ -144,7 +155,7 @@ impl Roster {
             return Vec::new();
         };
         let is_rank = member < self.ranks;
-        let workers = self.worker_hosts.iter().filter(|_| !is_rank || self.proportion().1 > 0);
+        let workers = self.worker_hosts.iter().filter(|_| !is_rank || self.do_ranks_own());
         let servers = self.server_hosts.iter().filter(|_| is_rank);
         let others = workers.chain(servers).filter(|host| host[0] != own[0]);
         others
@@ -156,21 +167,24 @@ impl Roster {
     }
 
     fn is_owner(&self, member: MemberId) -> bool {
-        match member < self.ranks {
-            true => self.proportion().1 > 0,
-            false => self.server_hosts.iter().any(|host| host.contains(&member)),
+        if member < self.ranks {
+            return self.do_ranks_own();
         }
+        self.server_hosts.iter().any(|host| host.contains(&member))
     }
 
-    /// Whether some rank leaves chunks to a carrier, and so is no peer of their owner.
+    /// Whether some host has several ranks. Such a rank leaves chunks to other carriers, so it may
+    /// not be a peer of their owners.
     pub fn has_indirect_peers(&self) -> bool {
         self.worker_hosts.len() < self.ranks
     }
 
-    /// The members besides its `peers` that `member` meets when ranks go to owners by themselves.
+    /// The members besides its `peers` that `member` needs links to for one-sided actions, in which
+    /// every rank goes to the owners by itself.
     pub fn indirect_peers(&self, member: MemberId) -> Vec<MemberId> {
-        let (peers, is_rank, is_owner) =
-            (self.peers(member), member < self.ranks, self.is_owner(member));
+        let peers = self.peers(member);
+        let is_rank = member < self.ranks;
+        let is_owner = self.is_owner(member);
         let all = (0..self.ranks).chain(self.server_hosts.iter().flatten().copied());
         let meets = |&other: &MemberId| {
             (is_rank && self.is_owner(other)) || (is_owner && other < self.ranks)

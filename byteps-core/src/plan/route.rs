@@ -31,7 +31,7 @@ pub(crate) enum Residence {
     Device,
 }
 
-/// What a route depends on, of the job's layout.
+/// The facts about the job's layout that a route depends on.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Topology {
     pub ranks: usize,

@@ -9,13 +9,14 @@ use crate::compute::kernels::Combine;
 use crate::log::Text;
 use crate::tensor::DType;
 
-/// The largest tensor. It bounds what a length read from a socket can make an owner allocate.
+/// The size of the largest tensor. It bounds what a length read from a socket can make an owner
+/// allocate.
 pub(crate) const TENSOR_BYTES_MAX: u64 = 1 << 40;
 
 /// The most names that a job may use. Each costs about a kilobyte on every rank, until the job ends.
 pub(crate) const NAMES_MAX: usize = 1 << 20;
 
-/// The longest name, and the most bytes in all its namespaces.
+/// The most bytes in a name, and also in all its namespaces together.
 pub(crate) const NAME_BYTES_MAX: usize = 4096;
 
 /// A tensor's name within its namespaces. The empty name is the namespace's barrier.
@@ -32,7 +33,8 @@ impl fmt::Display for Name {
     }
 }
 
-/// What an owner does with the contributions.
+/// The kind of an operation, which says what an owner does with the contributions. The first four are
+/// all-reduces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Rule {
     Sum,
@@ -42,10 +44,10 @@ pub(crate) enum Rule {
     Broadcast {
         root: u32,
     },
-    /// The tensor is one equal piece per rank, and each rank is the root of its own.
+    /// An all-gather. The tensor is one equal piece per rank, and each rank is the root of its own.
     Gather,
     Barrier,
-    /// Works on a value that the owner keeps. `check` is a hash of the terms, so that ranks which
+    /// An action on a stored value. `check` is a hash of the update config, so that ranks which
     /// would do different things to the value have different signatures.
     Store {
         action: Action,
@@ -53,30 +55,37 @@ pub(crate) enum Rule {
     },
 }
 
-/// What is done with a stored value.
+/// What an operation does with a stored value. All ranks take part in the actions up to `Meet`, and the
+/// rest are one-sided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Action {
-    /// A broadcast from rank 0, which the owners keep.
+    /// Stores rank 0's tensor at the owners, and broadcasts it.
     Load,
-    /// Gives every rank what the owners keep.
+    /// Gives every rank the stored value, or a part of its optimizer's state.
     Save,
-    /// Updates with the sum, unless some rank has no data, and gives back the value.
+    /// Updates the value with the sum of all ranks' data, unless some rank has none. Gives back the
+    /// value.
     Round,
-    /// The same, unless no rank has data.
+    /// Updates the value with the sum over the ranks that have data, if any do, and gives it back.
     Sum,
+    /// Does what `Sum` does, with the weighted average.
     Average,
-    /// Has no bytes, and ends a round of deposits.
+    /// A barrier that ends a round of deposits. It has no data.
     Meet,
-    /// Updates with one rank's data.
+    /// Updates the value with one rank's data.
     Push,
+    /// Updates the value with one rank's data, and gives it back.
     PushPull,
+    /// Gives one rank the value.
     Pull,
     /// Updates some rows with one rank's data.
     PushRows,
-    /// Leaves rows, which are summed with the other ranks' after the next `Meet`.
+    /// Leaves one rank's rows with the owners. They are summed with the other ranks' after the next
+    /// `Meet`.
     Deposit,
+    /// Gives one rank some rows.
     PullRows,
-    /// Has no bytes, and ends when the other ranks are not too far behind.
+    /// Announces a push to the staleness clock, and ends when no rank is too far behind. It has no data.
     Clock,
 }
 
@@ -89,7 +98,7 @@ impl Action {
         ]
     };
 
-    /// Whether it is between one rank and the owners, with no part for the other ranks.
+    /// Whether the action is between one rank and the owners, with no part for the other ranks.
     pub fn is_one_sided(self) -> bool {
         matches!(
             self,
@@ -103,7 +112,7 @@ impl Action {
         )
     }
 
-    /// Whether it travels as one packet of rows per owner, and not chunk by chunk.
+    /// Whether the action travels as one packet of rows per owner, and not chunk by chunk.
     pub fn has_packets(self) -> bool {
         matches!(self, Self::PushRows | Self::Deposit | Self::PullRows)
     }
@@ -132,7 +141,8 @@ impl Rule {
     }
 }
 
-/// Travels with every contribution; whoever meets two that differ reports it.
+/// What all ranks must agree on about an operation. It travels with every contribution, and a
+/// member that sees two different ones reports a mismatch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Signature {
     /// The bytes that one rank passes in.
@@ -143,33 +153,34 @@ pub(crate) struct Signature {
 }
 
 impl Signature {
-    /// Without compression.
+    /// Makes the signature of an operation without compression.
     pub fn new(bytes: u64, dtype: DType, rule: Rule) -> Self {
         Self { bytes, dtype, rule, codec_tag: CodecTag::NONE }
     }
 
-    /// Whether its chunks go to their owners even in a job of one host.
+    /// Whether the operation's chunks go to their owners even in a job of one host.
     #[inline]
     pub fn needs_owner(self) -> bool {
         self.rule.action().is_some() || self.codec_tag.is_active()
     }
 
-    /// Whether it is of a kind that can be compressed.
+    /// Whether the operation sums or averages whole floating-point chunks. Only those can be compressed.
     pub fn is_sum_of_floats(self) -> bool {
         let is_sum = matches!(self.rule.combine(), Combine::Sum | Combine::Average);
         is_sum && self.dtype.is_float() && !self.rule.action().is_some_and(Action::has_packets)
     }
 
-    /// Whether the compression differs, and not merely because the tensors do.
+    /// Whether two signatures differ in their compression, though their tensors and operators agree.
     pub fn differs_in_compression(self, other: Self) -> bool {
-        let gist = |one: Self| (one.bytes, one.dtype, one.rule.combine(), one.rule.action());
-        gist(self) == gist(other) && self.codec_tag != other.codec_tag
+        let essentials = |one: Self| (one.bytes, one.dtype, one.rule.combine(), one.rule.action());
+        essentials(self) == essentials(other) && self.codec_tag != other.codec_tag
     }
 
-    /// For two that differ.
+    /// Whether two signatures that differ are the same action on the same stored value's layout. Their
+    /// update configs are then what differs.
     pub fn differs_only_in_update_config(self, other: Self) -> bool {
-        let gist = |one: Self| one.rule.action().map(|action| (one.bytes, one.dtype, action));
-        gist(self).is_some() && gist(self) == gist(other)
+        let essentials = |one: Self| one.rule.action().map(|action| (one.bytes, one.dtype, action));
+        essentials(self).is_some() && essentials(self) == essentials(other)
     }
 
     pub fn encode(self) -> [u64; 3] {
@@ -186,6 +197,7 @@ impl Signature {
         [self.bytes, self.dtype as u64 | rule << 8 | u64::from(root) << 32, self.codec_tag.encode()]
     }
 
+    /// Reads a signature from the network. Returns `None` if it is not valid.
     pub fn decode([bytes, rest, codec_tag]: [u64; 3]) -> Option<Self> {
         use Rule::*;
         let dtype = DType::from_code(rest as u8)?;
@@ -198,8 +210,8 @@ impl Signature {
         };
         let is_whole = bytes.is_multiple_of(dtype.size() as u64);
         let signature = Self { bytes, dtype, rule, codec_tag: CodecTag::decode(codec_tag)? };
-        let may_be_marked = codec_tag == 0 || signature.is_sum_of_floats();
-        (is_whole && bytes <= TENSOR_BYTES_MAX && may_be_marked).then_some(signature)
+        let is_tag_allowed = codec_tag == 0 || signature.is_sum_of_floats();
+        (is_whole && bytes <= TENSOR_BYTES_MAX && is_tag_allowed).then_some(signature)
     }
 }
 

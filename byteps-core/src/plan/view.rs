@@ -13,6 +13,7 @@ const ALONE_CHUNK_BYTES: usize = 64 << 10;
 pub(crate) struct View {
     /// Tells this set of members from the job's others. It travels in every frame.
     pub number: u16,
+    /// The member whose view this is.
     pub me: MemberId,
     pub roster: Arc<Roster>,
     /// How many lanes each member has.
@@ -35,7 +36,7 @@ impl View {
         }
     }
 
-    /// Who owns the chunk at `position` in the stream of all tensors.
+    /// The member and the lane that own the chunk at `position` in the stream of all tensors.
     pub fn owner(&self, position: u64) -> Peer {
         let place = self.roster.place(position);
         Peer { member: place.owner, lane: place.lane(self.lanes[place.owner]) }
