@@ -26,7 +26,7 @@ pub(crate) struct Arena {
     file: OwnedFd,
     /// The process that made the arena. A forked child has the same pages, and must not free them.
     pid: u32,
-    /// Whether a buffer was ever allocated. It spares the lock to jobs that have no shared buffer.
+    /// Whether a buffer was ever allocated. A job without shared buffers then never takes the lock.
     was_used: AtomicBool,
     state: Mutex<ArenaState>,
 }
@@ -38,11 +38,12 @@ struct ArenaState {
     file_bytes: usize,
     /// The start and end of each free range of the file. No two touch.
     free: BTreeMap<usize, usize>,
-    /// By the address of each buffer, its range of the file.
+    /// Each buffer's range of the file, by the buffer's address.
     buffers: BTreeMap<usize, Range<usize>>,
     /// Set when the job has ended. Buffers that are allocated later are private.
     is_retired: bool,
-    /// Set if the job ended with a neighbour perhaps at work on the file, whose pages must then stay.
+    /// Set if a neighbour may still have been working on the file when the job ended. The file's pages
+    /// are then never freed.
     may_be_in_use: bool,
 }
 
@@ -58,7 +59,8 @@ impl ArenaBlock {
     /// Allocates at least `bytes`. Without an arena there is no one to share with, and the pages
     /// are private.
     pub fn new(arena: Option<&Arc<Arena>>, bytes: usize) -> io::Result<Self> {
-        // The kernel would hand out shared pages until it has to kill something.
+        // Check the size first, since the kernel would hand out shared pages until it must kill a
+        // process.
         let machine = rustix::system::sysinfo();
         if bytes as u64 / u64::from(machine.mem_unit.max(1)) > machine.totalram + machine.totalswap
         {
@@ -87,9 +89,10 @@ impl Drop for ArenaBlock {
         if let Some(arena) = self.arena.as_ref().filter(|arena| arena.pid == std::process::id()) {
             let range = lock(&arena.state).buffers.remove(&self.start().addr());
             let Some(range) = range else { return };
-            // A child that was forked meanwhile still maps the range, and must not reach the next buffer.
+            // A child that was forked meanwhile still maps the range, and must not reach the next
+            // buffer.
             if arena.free_pages(&range) && children_forked() == self.children_before {
-                lock(&arena.state).give(range);
+                lock(&arena.state).add_free(range);
             }
         }
     }
@@ -97,8 +100,8 @@ impl Drop for ArenaBlock {
 
 impl Arena {
     pub fn new(file: OwnedFd) -> Self {
-        let (pid, was_used) = (std::process::id(), AtomicBool::new(false));
-        Self { file, pid, was_used, state: Mutex::default() }
+        let pid = std::process::id();
+        Self { file, pid, was_used: AtomicBool::new(false), state: Mutex::default() }
     }
 
     /// Maps `bytes` of the file. Returns `None` in a forked child and after the job's end, where
@@ -112,7 +115,7 @@ impl Arena {
             return Ok(None);
         }
         let start = loop {
-            match state.take(bytes) {
+            match state.take_free(bytes) {
                 Some(start) => break start,
                 None => self.grow(&mut state, bytes)?,
             }
@@ -126,7 +129,7 @@ impl Arena {
         let taken = rustix::io::retry_on_intr(take_pages).map_err(io::Error::from);
         let mapping = taken.and_then(|()| Mapping::shared(&self.file, start..start + bytes));
         if mapping.is_err() && self.free_pages(&(start..start + bytes)) {
-            lock(&self.state).give(start..start + bytes);
+            lock(&self.state).add_free(start..start + bytes);
         }
         let mapping = mapping?;
         lock(&self.state).buffers.insert(mapping.span().start().addr(), start..start + bytes);
@@ -134,6 +137,7 @@ impl Arena {
         Ok(Some(mapping))
     }
 
+    /// Extends the file by at least `bytes`, and marks the new range as free.
     fn grow(&self, state: &mut ArenaState, bytes: usize) -> io::Result<()> {
         let grown = state.file_bytes + bytes.max(state.file_bytes);
         // Going over the limit would raise SIGXFSZ.
@@ -143,7 +147,7 @@ impl Arena {
         }
         rustix::fs::ftruncate(&self.file, grown as u64)?;
         let old_end = std::mem::replace(&mut state.file_bytes, grown);
-        state.give(old_end..grown);
+        state.add_free(old_end..grown);
         Ok(())
     }
 
@@ -153,20 +157,22 @@ impl Arena {
         if lock(&self.state).may_be_in_use {
             return false;
         }
-        // Not under the lock, as in `allocate`. No operation has this range, so no neighbour will.
+        // This takes long, so it is not done under the lock. No operation uses this range, so no
+        // neighbour will touch it.
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         rustix::fs::fallocate(&self.file, punch, range.start as u64, range.len() as u64).is_ok()
     }
 
     /// Where in the file a tensor starts, if it lies within one shared buffer.
     pub fn locate(&self, tensor: Span) -> Option<usize> {
-        // Whoever passed the tensor on has also made its allocation visible.
+        // A relaxed load is enough: whoever passed the tensor to this thread also made its
+        // allocation visible.
         if self.was_used.load(Relaxed) { lock(&self.state).locate(tensor) } else { None }
     }
 
     /// Stops sharing at the end of the job, of which a neighbour may hear much later or never. Each
     /// of `tensors` gets private copies of its pages, so that no neighbour can change it, nor read
-    /// what its owner writes next.
+    /// what this rank writes there next.
     ///
     /// # Safety
     /// The tensors must be alive, and not in use in this process.
@@ -213,7 +219,7 @@ impl Arena {
 
 impl ArenaState {
     /// Takes `bytes` from the first free range that has them, and returns their offset.
-    fn take(&mut self, bytes: usize) -> Option<usize> {
+    fn take_free(&mut self, bytes: usize) -> Option<usize> {
         let (&start, &end) = self.free.iter().find(|&(start, end)| end - start >= bytes)?;
         self.free.remove(&start);
         if start + bytes < end {
@@ -223,7 +229,7 @@ impl ArenaState {
     }
 
     /// Marks `range` as free, and merges it with the free ranges that it touches.
-    fn give(&mut self, range: Range<usize>) {
+    fn add_free(&mut self, range: Range<usize>) {
         let end = self.free.remove(&range.end).unwrap_or(range.end);
         let before =
             self.free.range(..range.start).next_back().filter(|(_, end)| **end == range.start);

@@ -57,8 +57,8 @@ impl ControlBlock {
         self.is_aborting.load(SeqCst) != 0
     }
 
-    /// Says whether neighbours must ring this rank's doorbell. After saying so, the rank must look for work
-    /// once more before it sleeps.
+    /// Says whether neighbours must ring this rank's doorbell. After saying so, the rank must look
+    /// for work once more before it sleeps.
     pub fn set_asleep(&self, asleep: bool) {
         self.asleep.store(asleep.into(), Relaxed);
         fence(SeqCst);
@@ -66,7 +66,8 @@ impl ControlBlock {
 }
 
 /// Calls `ring` with those of `ranks` that sleep, and clears their flags. The fences here and in
-/// `set_asleep` ensure that the sleeper sees what was published before this call, or this call sees the sleeper.
+/// `set_asleep` ensure that the sleeper sees what was published before this call, or this call sees
+/// the sleeper.
 #[inline]
 pub(super) fn wake_sleepers<'a>(
     ranks: impl Iterator<Item = usize>,

@@ -47,6 +47,8 @@ impl EagerRing {
         ranks * RECEIPT_BYTES + SLOTS as usize * (2 * LINE_BYTES + Self::capacity(ranks))
     }
 
+    /// Lays a ring over `memory`.
+    ///
     /// # Safety
     /// `memory` must start on a cache line, have `bytes(ranks)`, outlive the ring and its copies,
     /// and be used for nothing else.
@@ -61,11 +63,13 @@ impl EagerRing {
         self.slots.slice(start..start + len)
     }
 
+    /// The sequence number at the start of a message's slot.
     fn number(&self, count: u64) -> &AtomicU64 {
         // SAFETY: the promise made to `new`. A slot's first word is aligned and only used atomically.
         unsafe { AtomicU64::from_ptr(self.slot(count).start().cast()) }
     }
 
+    /// How many messages `reader` has last said that it has read.
     fn receipt(&self, reader: usize) -> &AtomicU64 {
         let place = self.receipts.slice(reader * RECEIPT_BYTES..(reader + 1) * RECEIPT_BYTES);
         // SAFETY: as in `number`.

@@ -18,7 +18,7 @@ pub(crate) fn page_bytes() -> usize {
     rustix::param::page_size()
 }
 
-/// A file in memory. It cannot shrink, so no one's mapping of it can fault.
+/// Creates a `memfd` of `bytes`. It is sealed against shrinking, so no one's mapping of it can fault.
 pub(crate) fn memory_file(bytes: usize) -> io::Result<OwnedFd> {
     let file = rustix::fs::memfd_create("byteps", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::ftruncate(&file, bytes as u64)?;

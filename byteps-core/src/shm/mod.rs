@@ -1,7 +1,8 @@
 //! The memory that the ranks of one host share.
 //!
-//! `segment` lays out what each rank has there: a `control_block` with its cursors and two `signal_ring`s,
-//! a staging ring, and an `eager_ring`. `arena` is the separate memory of the user's shared buffers.
+//! `segment` lays out what each rank has there: a `control_block` with its cursors and two
+//! `signal_ring`s, a staging ring, and an `eager_ring`. `arena` is the separate memory of the
+//! user's shared buffers.
 
 pub(crate) mod arena;
 pub(crate) mod control_block;

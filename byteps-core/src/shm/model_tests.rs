@@ -1,9 +1,10 @@
-//! Checks the memory orderings of the rings, the cursors and the asleep flag, with the loom model checker.
+//! Checks the memory orderings of the rings, the cursors and the asleep flag, with the loom model
+//! checker.
 //!
-//! The three files that hold them are compiled here a second time, unchanged, and run on zeroed memory of
-//! the real layout. Only their `AtomicU64`, `fence` and `Span` are this module's, which report every access
-//! to loom by its address. Loom tries the interleavings in a fixed order, lets a load see any value that
-//! its ordering allows, and fails on a data race or a deadlock.
+//! The three files that hold them are compiled here a second time, unchanged, and run on zeroed
+//! memory of the real layout. Only their `AtomicU64`, `fence` and `Span` are this module's, which
+//! report every access to loom by its address. Loom tries the interleavings in a fixed order, lets
+//! a load see any value that its ordering allows, and fails on a data race or a deadlock.
 
 #[path = "control_block.rs"]
 #[allow(dead_code, clippy::duplicate_mod)]
@@ -31,8 +32,8 @@ use crate::tensor;
 
 const RANKS: usize = 2;
 
-/// Loom's objects, each of which stands for the address that first asks for one. They are made before the
-/// ranks start, because loom counts the making of an object as a write to it.
+/// Loom's objects, each of which stands for the address that first asks for one. They are made
+/// before the ranks start, because loom counts the making of an object as a write to it.
 struct Shadows<T> {
     objects: Vec<Rc<T>>,
     addresses: Vec<usize>,
@@ -135,7 +136,8 @@ struct ModelHost {
 
 impl ModelHost {
     fn block(&self, rank: usize) -> &ControlBlock {
-        // SAFETY: the mapping is page-aligned and holds a block for each rank, for which zeros are valid.
+        // SAFETY: the mapping is page-aligned and holds a block for each rank, for which zeros are
+        // valid.
         unsafe { &*self.blocks.span().start().cast::<ControlBlock>().add(rank) }
     }
 
@@ -177,7 +179,8 @@ impl ModelHost {
         wake_sleepers([rank].into_iter(), |rank| self.block(rank), ring);
     }
 
-    /// Waits as a driver does: it says that it sleeps, looks once more, and sleeps until its doorbell rings.
+    /// Waits as a driver does: it says that it sleeps, looks once more, and sleeps until its
+    /// doorbell rings.
     fn wait_for<R>(&self, rank: usize, mut look: impl FnMut() -> Option<R>) -> R {
         loop {
             self.block(rank).set_asleep(true);
@@ -216,8 +219,8 @@ fn check(rank_0: fn(&ModelHost), rank_1: fn(&ModelHost)) {
     });
 }
 
-// The counts are the callers', so the two tests of rings skip to where it matters: the last message before
-// a receipt, and the message that reuses its slot one lap later.
+// The counts are the callers', so the two tests of rings skip to where it matters: the last message
+// before a receipt, and the message that reuses its slot one lap later.
 
 #[test]
 fn a_signal_arrives_whole_and_is_overwritten_only_after_its_receipt() {

@@ -20,7 +20,7 @@ use crate::tensor::Span;
 /// stays in cache.
 pub(crate) const PIECE_BYTES: usize = 64 << 10;
 
-/// The size of a cache line. Each piece starts on one, and has one of header.
+/// The size of a cache line. Each piece starts on a line, and has one line of header before it.
 pub(crate) const LINE_BYTES: usize = 64;
 
 /// An eventfd that wakes the thread that polls it. It is polled edge-triggered, so it never needs
@@ -78,7 +78,8 @@ impl HostMemory {
     pub fn open(mut descriptors: Vec<OwnedFd>, me: usize) -> io::Result<Self> {
         let memory = descriptors.remove(0);
         let arenas = descriptors.split_off(descriptors.len() / 2);
-        let (ranks, len) = (arenas.len(), Segment::bytes(arenas.len()));
+        let ranks = arenas.len();
+        let len = Segment::bytes(ranks);
         if rustix::fs::fstat(&memory)?.st_size as usize != len {
             return Err(io::Error::other("the leader's shared memory has the wrong size"));
         }
@@ -102,6 +103,7 @@ impl Segment {
             .next_multiple_of(align_of::<ControlBlock>())
     }
 
+    /// The size of the whole segment, on a host of `ranks`.
     fn bytes(ranks: usize) -> usize {
         let area = size_of::<ControlBlock>() + Self::ring_bytes(ranks) + EagerRing::bytes(ranks);
         ranks * area.next_multiple_of(align_of::<ControlBlock>())
@@ -127,7 +129,8 @@ impl Segment {
     /// # Safety
     /// The returned ring must not outlive the segment.
     pub unsafe fn eager_ring(&self, rank: usize) -> EagerRing {
-        let (start, ranks) = (size_of::<ControlBlock>() + self.ring_bytes, self.doorbells.len());
+        let start = size_of::<ControlBlock>() + self.ring_bytes;
+        let ranks = self.doorbells.len();
         // SAFETY: the caller's promise; this part of the area is aligned, and has no other use.
         unsafe {
             EagerRing::new(self.area(rank).slice(start..start + EagerRing::bytes(ranks)), ranks)
@@ -143,7 +146,8 @@ impl Segment {
         &self.doorbells[rank]
     }
 
-    /// Rings the doorbells of those of `ranks` that sleep. Call it after publishing what they may wait for.
+    /// Rings the doorbells of those of `ranks` that sleep. Call it after publishing what they may
+    /// wait for.
     pub fn wake(&self, ranks: impl Iterator<Item = usize>) {
         wake_sleepers(ranks, |rank| self.control_block(rank), |rank| self.doorbells[rank].ring());
     }

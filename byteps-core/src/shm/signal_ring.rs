@@ -16,7 +16,7 @@ pub(super) const SIGNALS_PER_RECEIPT: u64 = 64;
 #[repr(C, align(64))]
 struct SignalSlot([AtomicU64; 8]);
 
-/// The writer and the reader each keep their own count of signals, and pass it in.
+/// A ring with one writer and one reader. Each of them keeps its own count of signals, and passes it in.
 #[repr(C)]
 pub(crate) struct SignalRing {
     /// How many signals the reader has last said that it has read.

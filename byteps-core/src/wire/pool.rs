@@ -7,7 +7,8 @@ use super::fault::Fault;
 use crate::error::{ErrorKind, MEMORY_ADVICE};
 use crate::tensor::Span;
 
-/// Free blocks beyond this go back to the allocator, so that a burst does not stay resident.
+/// The most bytes that a pool keeps free. Blocks beyond this go back to the allocator, so that a
+/// burst does not stay resident.
 const FREE_BYTES_MAX: usize = 32 << 20;
 
 /// A buffer that stays alive and in place while any clone does.
@@ -21,7 +22,7 @@ struct BlockWords(Box<[UnsafeCell<u64>]>);
 unsafe impl Sync for BlockWords {}
 
 impl Block {
-    /// The first `len` bytes.
+    /// The block's first `len` bytes.
     pub fn span(&self, len: usize) -> Span {
         Span::new(UnsafeCell::raw_get(self.0.0.as_ptr()).cast(), self.size()).slice(0..len)
     }
@@ -40,7 +41,7 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    /// A block of at least `len` bytes. A reused one keeps its old contents.
+    /// Takes a block of at least `len` bytes. A reused one keeps its old contents.
     pub fn take(&mut self, len: usize) -> Result<Block, Fault> {
         let size = len.next_power_of_two().max(8);
         if let Some(block) = self.free.get_mut(size.ilog2() as usize).and_then(Vec::pop) {
