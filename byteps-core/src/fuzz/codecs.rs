@@ -16,13 +16,16 @@ pub fn codecs(bytes: &[u8]) {
         assert_eq!(CodecTag::decode(codec_tag.encode()), Some(codec_tag));
     }
     let input = &mut Input(bytes);
-    let (codec, dtype) = (codec(input), input.pick(&FLOATS));
+    let codec = codec(input);
+    let dtype = input.pick(&FLOATS);
     let len = if input.one_in(8) { input.below(9000) } else { input.below(600) };
     let format = Format { codec, dtype, start: input.below(1 << 16), len, nonce: input.word() };
     let zeros = |dtype, len| OwnedValues::zeros(Layout { dtype, len }).unwrap();
-    let (mut elements, mut floats) = (zeros(dtype, len), vec![0.0; len]);
+    let mut elements = zeros(dtype, len);
+    let mut floats = vec![0.0; len];
     let mut payload = zeros(DType::U8, format.bytes_max());
-    let (mut scratch, payload) = (CodecScratch::default(), payload.bytes_mut());
+    let payload = payload.bytes_mut();
+    let mut scratch = CodecScratch::default();
 
     input.fill(elements.bytes_mut());
     let residual = input.one_in(2).then_some(&mut floats[..]);

@@ -1,4 +1,5 @@
-//! Makes what a sound rank could send, so that damage to it gets beyond the first checks.
+//! Builds valid messages, as a rank could send them. Damage to those gets past the first checks, which
+//! random bytes rarely do.
 
 use std::sync::Arc;
 
@@ -17,10 +18,8 @@ use crate::tensor::values::Layout;
 use crate::wire::frame::{Header, Kind};
 
 pub(super) fn layout(input: &mut Input) -> Layout {
-    let dtype = match input.one_in(4) {
-        true => input.pick(&[DType::U8, DType::I8, DType::I32, DType::I64]),
-        false => input.pick(&FLOATS),
-    };
+    let integers = [DType::U8, DType::I8, DType::I32, DType::I64];
+    let dtype = if input.one_in(4) { input.pick(&integers) } else { input.pick(&FLOATS) };
     Layout { dtype, len: if input.one_in(16) { input.below(5000) } else { input.below(40) } }
 }
 
@@ -32,9 +31,10 @@ pub(super) fn signature(input: &mut Input, layout: Layout) -> Signature {
         Load, Save, Round, Sum, Average, Meet, Push, PushPull, Pull, PushRows, Deposit, PullRows,
         Clock,
     ];
-    let rule = match input.one_in(4) {
-        true => input.pick(&plain),
-        false => Store { action: input.pick(&actions), check: 0 },
+    let rule = if input.one_in(4) {
+        input.pick(&plain)
+    } else {
+        Store { action: input.pick(&actions), check: 0 }
     };
     let layout = if input.one_in(16) { Layout::COUNT } else { layout };
     let signature = Signature::new(layout.bytes() as u64, layout.dtype, rule);
@@ -76,10 +76,12 @@ pub(super) fn update_config(input: &mut Input, action: Action) -> Arc<UpdateConf
         3 => Some(AdamW::new(0.1).into()),
         _ => Optimizer::mxnet(input.pick(&["sgd", "nag", "adam", "adagrad", "rmsprop"]), &[]).ok(),
     };
-    let (generation, index, half) = (input.one_in(8).into(), input.byte() % 4, input.byte() % 2);
+    let generation = input.one_in(8).into();
+    let index = input.byte() % 4;
+    let half = input.byte() % 2;
     let others = [Plane::Master { half }, Plane::Moment { index, half }, Plane::Updates];
     let plane = if input.one_in(2) { input.pick(&others) } else { Plane::Value };
-    let clause = match action {
+    let kind = match action {
         Action::Load | Action::Save => UpdateKind::Transfer { generation, plane, updates: 0 },
         Action::Clock => UpdateKind::Clock(Tick {
             period: generation,
@@ -91,7 +93,7 @@ pub(super) fn update_config(input: &mut Input, action: Action) -> Arc<UpdateConf
             rates: Rates { learning_rate: 0.1, gradient_scale: 1.0 },
         },
     };
-    UpdateConfig::new(optimizer, clause)
+    UpdateConfig::new(optimizer, kind)
 }
 
 pub(super) fn packet(input: &mut Input, signature: Signature) -> Vec<u8> {
@@ -108,25 +110,23 @@ pub(super) fn packet(input: &mut Input, signature: Signature) -> Vec<u8> {
     packet::write(&runs, &[&elements]).unwrap().bytes().to_vec()
 }
 
-/// `None` unless the signature's mark is active.
+/// Makes the compressor of an operation. Returns `None` unless the signature's codec tag is active.
 pub(super) fn compressor(
     signature: Signature,
     update_config: Option<&Arc<UpdateConfig>>,
 ) -> Option<Compressor> {
     let Signature { bytes, dtype, rule, codec_tag } = signature;
-    let purpose = CompressionKey {
+    let has_optimizer = update_config.is_some_and(|config| config.optimizer.is_some());
+    let key = CompressionKey {
         compression: codec_tag.setting(),
         usage: codec_tag.usage(),
         layout: Layout::of_bytes(dtype, bytes as usize),
         combine: rule.combine(),
-        answer: Answer::to(
-            signature,
-            update_config.is_some_and(|update_config| update_config.optimizer.is_some()),
-        ),
+        answer: Answer::to(signature, has_optimizer),
         is_applied_first: false,
         is_one_sided: rule.is_one_sided(),
     };
-    let planes =
-        codec_tag.is_active().then(|| CompressionState::default().planes(purpose).unwrap())?;
-    Some(Compressor { nonce: 1, ..Compressor::new(planes, None) })
+    let buffers =
+        codec_tag.is_active().then(|| CompressionState::default().planes(key).unwrap())?;
+    Some(Compressor { nonce: 1, ..Compressor::new(buffers, None) })
 }

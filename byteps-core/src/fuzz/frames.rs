@@ -1,4 +1,4 @@
-//! Frames, as an owner and a carrier get them.
+//! Fuzzes the frames that an owner and a carrier receive.
 
 use std::sync::Arc;
 
@@ -15,28 +15,29 @@ use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Kind};
 use crate::wire::pool::Block;
 
-/// A sound header may ask for far more room than this.
+/// The longest payload that is fed in. A valid header may ask for far more.
 const PAYLOAD_BYTES_MAX: usize = 128 << 10;
 
 const STEPS_MAX: usize = 24;
 
-/// Member 0 of a job whose ranks each have a host.
-struct Target {
+/// The owner that is fuzzed: member 0 of a job whose ranks each have a host.
+struct OwnerUnderTest {
     owner: Owner,
     ranks: usize,
     chunk_bytes: usize,
-    /// The chunks of its own rank, which are dropped after the owner.
+    /// The memory of every chunk that was made. It is declared after the owner, so it outlives it.
     chunks: Vec<OwnedValues>,
 }
 
-/// Feeds an owner until its first fault, after which a member reads no more.
+/// Feeds frames to an owner until its first fault, after which a member reads no more.
 pub fn frames(bytes: &[u8]) {
     let input = &mut Input(bytes);
-    let (ranks, chunk_bytes) = (1 + input.below(3), input.pick(&[16 << 10, 64]));
+    let ranks = 1 + input.below(3);
+    let chunk_bytes = input.pick(&[16 << 10, 64]);
     let roster = Arc::new(Roster::new(ranks, &Vec::from_iter(0..=ranks)));
     let owner = Owner::new(peer(0), roster, chunk_bytes, ShardStore::default().lend(0));
-    let (mut target, layout) =
-        (Target { owner, ranks, chunk_bytes, chunks: Vec::new() }, forger::layout(input));
+    let mut target = OwnerUnderTest { owner, ranks, chunk_bytes, chunks: Vec::new() };
+    let layout = forger::layout(input);
     if !input.one_in(8) {
         target.load(input, layout);
     }
@@ -52,18 +53,19 @@ fn peer(member: MemberId) -> Peer {
     Peer { member, lane: 0 }
 }
 
-impl Target {
+impl OwnerUnderTest {
     /// Stores a value, for the actions to work on.
     fn load(&mut self, input: &mut Input, layout: Layout) {
         let rule = Rule::Store { action: Action::Load, check: 0 };
         let header = forger::push(input, Signature::new(layout.bytes() as u64, layout.dtype, rule));
-        let clause = UpdateKind::Transfer { generation: 0, plane: Plane::Value, updates: 0 };
-        let update_config = Some(UpdateConfig::new(None, clause));
+        let kind = UpdateKind::Transfer { generation: 0, plane: Plane::Value, updates: 0 };
+        let update_config = Some(UpdateConfig::new(None, kind));
         for rank in 0..self.ranks {
             let _ = self.contribute(&mut Input(&[]), rank, header, update_config.clone());
         }
     }
 
+    /// Gives the owner one event: a tick, raw bytes, an answer, or the pushes of one or all ranks.
     fn step(&mut self, input: &mut Input, layout: Layout) -> Result<(), Fault> {
         let signature = forger::signature(input, layout);
         let header = forger::push(input, signature);
@@ -72,8 +74,8 @@ impl Target {
         match input.below(8) {
             0 => self.owner.handle_tick(),
             1 => {
-                let (from, bytes) = (1 + input.below(self.ranks), input.array());
-                let Some(header) = Header::decode(&bytes) else { return Ok(()) };
+                let from = 1 + input.below(self.ranks);
+                let Some(header) = Header::decode(&input.array()) else { return Ok(()) };
                 return self.receive(from, header, input.run());
             }
             2 => return self.pull(input, header, update_config),
@@ -82,8 +84,11 @@ impl Target {
                 return self.contribute(input, from, header, update_config);
             }
             _ => {
-                // With the same damage from all, a changed signature gets beyond their comparison.
-                let (is_alike, start, first) = (input.one_in(2), input.0, input.below(self.ranks));
+                // If all ranks' frames have the same damage, a changed signature passes the owner's
+                // comparison.
+                let is_alike = input.one_in(2);
+                let start = input.0;
+                let first = input.below(self.ranks);
                 for rank in (first..self.ranks).chain(0..first) {
                     input.0 = if is_alike { start } else { input.0 };
                     self.contribute(input, rank, header, update_config.clone())?;
@@ -93,7 +98,7 @@ impl Target {
         Ok(())
     }
 
-    /// `None` if the header is about no chunk of its tensor.
+    /// Makes a chunk of arbitrary data for `header`. Returns `None` if its tensor has no such chunk.
     fn buffers(
         &mut self,
         input: &mut Input,
@@ -105,8 +110,8 @@ impl Target {
         let layout = Layout::of_bytes(DType::U8, partition.range(part).len());
         let mut chunk = OwnedValues::zeros(layout).unwrap();
         input.fill(chunk.bytes_mut());
-        let (span, compressor) =
-            (chunk.span(), forger::compressor(header.signature, update_config.as_ref()));
+        let span = chunk.span();
+        let compressor = forger::compressor(header.signature, update_config.as_ref());
         self.chunks.push(chunk);
         Some(ChunkBuffers {
             out: span,
@@ -117,9 +122,9 @@ impl Target {
         })
     }
 
-    /// The frame that a sound carrier makes of the cargo.
+    /// Builds the frame that a correct carrier would send for `buffers`.
     fn frame(&mut self, header: Header, buffers: &ChunkBuffers) -> (Header, Vec<u8>) {
-        // SAFETY: the cargo lies in `chunks`, and nothing else uses it or its coder yet.
+        // SAFETY: the buffers lie in `chunks`, and nothing else uses them or their compressor yet.
         unsafe {
             let Some(compressor) = &buffers.compressor else {
                 return (header, buffers.out.bytes().to_vec());
@@ -129,6 +134,7 @@ impl Target {
         }
     }
 
+    /// Gives the owner one member's push, perhaps damaged, after its update config if it has one.
     fn contribute(
         &mut self,
         input: &mut Input,
@@ -139,24 +145,25 @@ impl Target {
         let Some(buffers) = self.buffers(input, header, update_config) else { return Ok(()) };
         let has_packets = header.signature.rule.action().is_some_and(Action::has_packets);
         if from == 0 && !has_packets && input.one_in(2) {
-            // SAFETY: the cargo lies in `chunks`, where nothing else uses it.
+            // SAFETY: the buffers lie in `chunks`, where nothing else uses them.
             return unsafe { self.owner.handle_own(header, buffers) };
         }
         let sized = |header, payload: Vec<u8>| {
             (Header { has_payload: true, packet_bytes: payload.len() as u32, ..header }, payload)
         };
-        let update_config =
-            buffers.update_config.as_ref().map(|update_config| update_config.encoded.clone());
-        let update_config = update_config.map(|update_config| {
-            sized(Header { kind: Kind::UpdateConfig, ..header }, update_config)
+        let config_frame = buffers.update_config.as_ref().map(|config| {
+            sized(Header { kind: Kind::UpdateConfig, ..header }, config.encoded.clone())
         });
-        let push = match has_packets {
-            true => sized(header, forger::packet(input, header.signature)),
-            false => self.frame(header, &buffers),
+        let push = if has_packets {
+            sized(header, forger::packet(input, header.signature))
+        } else {
+            self.frame(header, &buffers)
         };
-        for (header, mut payload) in update_config.into_iter().chain([push]) {
+        for (header, mut payload) in config_frame.into_iter().chain([push]) {
             input.damage(&mut payload);
-            damaged(input, header).map_or(Ok(()), |header| self.receive(from, header, &payload))?;
+            if let Some(header) = damaged(input, header) {
+                self.receive(from, header, &payload)?;
+            }
         }
         Ok(())
     }
@@ -170,19 +177,26 @@ impl Target {
         // Another lane of member 0 stands in for a host that is not the owner's.
         let from = Peer { member: from, lane: (from == 0).into() };
         // A refused header changes nothing, so the run can go on.
-        let Ok(receive_buffer) = self.land(&header, payload) else { return Ok(()) };
+        let Ok(receive_buffer) = self.fill_receive_buffer(&header, payload) else { return Ok(()) };
         self.owner.handle_push(from, header, receive_buffer.map(|(block, _)| block))
     }
 
-    /// As the transport, which reads as many bytes as it is given room for.
-    fn land(&mut self, header: &Header, payload: &[u8]) -> Result<Option<(Block, Span)>, Fault> {
+    /// Receives a payload as the transport would, which reads as many bytes as it is given room for.
+    fn fill_receive_buffer(
+        &mut self,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<Option<(Block, Span)>, Fault> {
         let receive_buffer = self.owner.reserve(peer(1), header)?;
-        // SAFETY: no one else has the block.
-        receive_buffer.iter().for_each(|(_, room)| repeat(payload, unsafe { room.bytes_mut() }));
+        if let Some((_, room)) = &receive_buffer {
+            // SAFETY: no one else has the block.
+            repeat(payload, unsafe { room.bytes_mut() });
+        }
         Ok(receive_buffer)
     }
 
-    /// An answer to a compressed push. A lane has checked its key and signature.
+    /// Decodes a damaged answer to a compressed push. Its key and signature are intact, since a lane
+    /// checks those first.
     fn pull(
         &mut self,
         input: &mut Input,
@@ -197,18 +211,20 @@ impl Target {
         let Some(answer) = damaged(input, answer) else { return Ok(()) };
         let answer =
             Header { kind: Kind::Pull, key: push.key, signature: push.signature, ..answer };
-        let is_coded = answer.has_payload && answer.packet_bytes > 0;
-        let receive_buffer = if is_coded { self.land(&answer, &payload)? } else { None };
-        let payload =
-            receive_buffer.as_ref().map_or(Span::EMPTY, |receive_buffer| receive_buffer.1);
-        // SAFETY: the cargo lies in `chunks`, where nothing else uses it; the payload is filled.
+        let is_compressed = answer.has_payload && answer.packet_bytes > 0;
+        let receive_buffer =
+            if is_compressed { self.fill_receive_buffer(&answer, &payload)? } else { None };
+        let payload = receive_buffer.as_ref().map_or(Span::EMPTY, |&(_, room)| room);
+        // SAFETY: the buffers lie in `chunks`, where nothing else uses them; the payload is filled.
         unsafe { self.owner.decompress((peer(1), &answer), payload, &buffers) }
     }
 
     fn drain(&mut self) {
         while let Some((_, reply)) = self.owner.poll_reply() {
             assert!(Header::decode(&reply.header.encode()).is_some());
-            reply.block.into_iter().for_each(|block| self.owner.release(block));
+            if let Some(block) = reply.block {
+                self.owner.release(block);
+            }
         }
         while self.owner.poll_own_result().is_some() {}
     }

@@ -1,4 +1,4 @@
-//! The signals inside a host, as its leader gets them.
+//! Fuzzes the signals that a host's leader receives from its ranks.
 
 use super::forger;
 use super::input::Input;
