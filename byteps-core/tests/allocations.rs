@@ -10,6 +10,7 @@ const TENSORS: usize = 1000;
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
+/// The system's allocator, with a count of allocations.
 struct Counting;
 
 // SAFETY: it passes every call on to the system's allocator.
@@ -29,6 +30,7 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// One way to all-reduce every tensor once.
 type Step = fn(&Runtime, &[String], &mut Vec<Vec<f32>>);
 
 fn blocking(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
@@ -39,7 +41,8 @@ fn blocking(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
 }
 
 fn batched(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
-    let (mut batch, mut taken) = (bps.batch(), std::mem::take(tensors));
+    let mut batch = bps.batch();
+    let mut taken = std::mem::take(tensors);
     names.iter().zip(&mut taken).for_each(|(name, t)| batch.push_pull(name, t, Op::Max).unwrap());
     batch.run().unwrap();
     *tensors = taken;
@@ -52,16 +55,19 @@ fn asynchronous(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
 }
 
 fn compressed(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
-    let (mut batch, mut taken) = (bps.batch(), std::mem::take(tensors));
-    // With momentum, even the small ones pass through the codecs' stages.
+    let mut batch = bps.batch();
+    let mut taken = std::mem::take(tensors);
+    // With momentum, even the small tensors pass through the codecs' stages.
     let how = Op::Average.compression(Compression::top_k(0.01).momentum(0.5));
     names.iter().zip(&mut taken).for_each(|(name, t)| batch.push_pull(name, t, how).unwrap());
     batch.run().unwrap();
     *tensors = taken;
 }
 
-/// One test, since the count is the process's. A step may allocate its lists, and queues and pools
-/// grow whenever they meet a new extreme, up to their limits. So steps go on until one is quiet.
+/// This is the file's only test, since the count of allocations is the whole process's.
+///
+/// A step may allocate its own lists. Queues and pools also grow, up to their limits, whenever they are
+/// fuller than ever before. So the test repeats the step until one allocates almost nothing.
 #[test]
 fn a_step_of_a_thousand_tensors_allocates_a_few_lists() {
     let names: Vec<_> = (0..TENSORS).map(|index| format!("tensor {index}")).collect();

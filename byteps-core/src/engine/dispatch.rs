@@ -47,7 +47,8 @@ impl Engine {
     /// Puts an operation's chunks into the first stage of its route.
     fn enter_route(&mut self, id: NameId) -> Result<(), Fault> {
         let operation = &self.operations[id];
-        let (route, parts) = (operation.route, operation.partition.parts());
+        let route = operation.route;
+        let parts = operation.partition.parts();
         if let (Route::OneSided, Some(awaiting_links)) = (route, &mut self.awaiting_links) {
             if awaiting_links.is_empty() {
                 self.control.send(Request::Links);

@@ -1,10 +1,10 @@
 //! Searches the hand-off of the engine for lost wake-ups, with the shuttle model checker.
 //!
-//! `progress.rs` and `completion.rs` are compiled here a second time, unchanged. What they import from
-//! `super` is then this module's: shuttle's locks and atomics, a model of the two epolls, and an engine
-//! whose operations end when a neighbour has answered them. No sleep ever times out, so a lost wake-up is
-//! a deadlock, which shuttle reports with the schedule that led to it. Shuttle treats every atomic as
-//! sequentially consistent.
+//! `progress.rs` and `completion.rs` are compiled here a second time, unchanged. What they import
+//! from `super` is then this module's: shuttle's locks and atomics, a model of the two epolls, and
+//! an engine whose operations end when a neighbour has answered them. No sleep ever times out, so a
+//! lost wake-up is a deadlock, which shuttle reports with the schedule that led to it. Shuttle
+//! treats every atomic as sequentially consistent.
 
 #[path = "completion.rs"]
 #[allow(dead_code, clippy::duplicate_mod)]
@@ -160,7 +160,8 @@ mod wakeups {
         }
 
         pub fn sleep(&self, _timeout: Duration) {
-            // The progress thread wakes itself until a parked caller takes over, so that one must get to run.
+            // The progress thread wakes itself until a parked caller takes over, so that one must
+            // get to run.
             shuttle::thread::yield_now();
             let sleeps = |epolls: &mut Epolls| {
                 !(epolls.is_progress_thread_woken || (epolls.is_armed && epolls.engine_has_event))

@@ -1,11 +1,11 @@
 //! Decides which thread drives the engine, and hands the engine from one thread to the next.
 //!
-//! One thread at a time is the *driver*: it has taken the engine out of [`Progress`], and steps it. A
-//! caller that waits becomes the driver itself, so a blocking call involves no other thread. Further
-//! callers park until their operation ends or the engine is free. While no caller waits, the *progress
-//! thread* sleeps on the engine's descriptors and drives it when one has an event. That is how an exchange
-//! overlaps with computation, and how an owner serves other ranks meanwhile. The progress thread also runs
-//! the callbacks of operations that have ended.
+//! One thread at a time is the *driver*: it has taken the engine out of [`Progress`], and steps it.
+//! A caller that waits becomes the driver itself, so a blocking call involves no other thread.
+//! Further callers park until their operation ends or the engine is free. While no caller waits,
+//! the *progress thread* sleeps on the engine's descriptors and drives it when one has an event.
+//! That is how an exchange overlaps with computation, and how an owner serves other ranks
+//! meanwhile. The progress thread also runs the callbacks of operations that have ended.
 //!
 //! All other threads reach the engine through a queue of commands, which the driver reads at each turn.
 //!
@@ -69,8 +69,8 @@ pub(crate) struct Progress {
 struct ProgressState {
     /// `None` while a thread drives, and before the engine is installed.
     driver: Option<Box<Driver>>,
-    /// The command queue. It is under this lock so that a batch is queued whole or refused whole, and the
-    /// driver swaps it for an empty list, so that queueing allocates nothing.
+    /// The command queue. It is under this lock so that a batch is queued whole or refused whole,
+    /// and the driver swaps it for an empty list, so that queueing allocates nothing.
     commands: Vec<Input>,
     /// The error that every submission gets from now on.
     closed: Option<Error>,
@@ -83,8 +83,8 @@ struct ProgressState {
 const SEVERAL: u64 = u64::MAX;
 
 impl ProgressState {
-    /// Tells the engine when a second thread submits. A blocked caller proves a deadlock only if no other
-    /// thread has ever called.
+    /// Tells the engine when a second thread submits. A blocked caller proves a deadlock only if no
+    /// other thread has ever called.
     fn note_caller(&mut self) {
         let thread = sync::thread_number();
         if self.caller == 0 {
@@ -106,7 +106,8 @@ struct Driver {
 }
 
 impl Progress {
-    /// Returns a value that has no engine yet but can queue commands, and the poll to build the engine on.
+    /// Returns a value that has no engine yet but can queue commands, and the poll to build the
+    /// engine on.
     pub fn new() -> io::Result<(Self, Poll)> {
         let (wakeups, poll) = Wakeups::new()?;
         let progress = Self {
@@ -136,8 +137,9 @@ impl Progress {
         self.meter.get().map(Arc::as_ref)
     }
 
-    /// Queues all of `submissions`, or none if the job has ended or this rank has shut down. A caller that
-    /// says it `will_wait` must call `wait` next, and spares the progress thread a wake-up.
+    /// Queues all of `submissions`, or none if the job has ended or this rank has shut down. A
+    /// caller that says it `will_wait` must call `wait` next, and spares the progress thread a
+    /// wake-up.
     pub fn submit(
         &self,
         submissions: impl Iterator<Item = Submission>,
@@ -228,7 +230,8 @@ impl Progress {
             }
             self.fork_guard.check_caller()?;
             if let Some(outcome) = self.end.result() {
-                // The job's end finishes every completion, except one that a panic in the engine has lost.
+                // The job's end finishes every completion, except one that a panic in the engine
+                // has lost.
                 let lost = || Err(closing_error(&outcome.clone().map(drop)));
                 return self.return_to_caller(completion.result().cloned().unwrap_or_else(lost));
             }
@@ -246,7 +249,8 @@ impl Progress {
                 // Otherwise the first packet would wake the progress thread for nothing.
                 self.arm(&mut state, false);
             }
-            // Take the commands only if a turn is sure to follow: the last driver may have ended the wait.
+            // Take the commands only if a turn is sure to follow: the last driver may have ended
+            // the wait.
             if completion.result().is_none() {
                 self.take_commands(&mut state, &mut driver.commands);
             }
@@ -462,8 +466,9 @@ impl Progress {
 
 /// Aborts the process if a panic unwinds past it.
 ///
-/// A panic in the engine ends the job with an error. If ending the job panics too, the stages may still
-/// refer to tensors that callers have only lent, so no caller can safely return, and none would be woken.
+/// A panic in the engine ends the job with an error. If ending the job panics too, the stages may
+/// still refer to tensors that callers have only lent, so no caller can safely return, and none
+/// would be woken.
 pub(super) struct AbortOnPanic {
     was_panicking: bool,
 }

@@ -1,8 +1,8 @@
 //! The descriptors that wake a sleeping driver or the progress thread.
 //!
-//! There are two epolls. The engine's holds its sockets, timers and doorbells, and a driver sleeps on it.
-//! The progress thread sleeps on a second one that holds the engine's. So one call turns the progress
-//! thread's interest in all of the engine's descriptors on or off.
+//! There are two epolls. The engine's holds its sockets, timers and doorbells, and a driver sleeps
+//! on it. The progress thread sleeps on a second one that holds the engine's. So one call turns the
+//! progress thread's interest in all of the engine's descriptors on or off.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -24,7 +24,8 @@ pub(super) struct Wakeups {
 impl Wakeups {
     /// Also returns the poll to build the engine on. The progress thread starts disarmed.
     pub fn new() -> io::Result<(Self, Poll)> {
-        let (poll, doorbell) = (Poll::new()?, Doorbell::new()?);
+        let poll = Poll::new()?;
+        let doorbell = Doorbell::new()?;
         let engine_epoll = poll.registry().try_clone()?;
         watch(&engine_epoll, &doorbell, DOORBELL)?;
         let progress_epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;

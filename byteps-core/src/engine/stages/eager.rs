@@ -181,9 +181,11 @@ impl Eager {
 
     /// Writes an operation's message to this rank's ring, which must have room.
     fn send(&mut self, operation: &Operation) -> EagerMessage {
-        let (signature, match_key) = (operation.submission.signature, match_key(operation));
+        let signature = operation.submission.signature;
+        let match_key = match_key(operation);
         let part = if signature.rule == Rule::Gather { self.me } else { 0 };
-        let (weighting, data) = (operation.weighting(part), operation.source_chunk(part));
+        let weighting = operation.weighting(part);
+        let data = operation.source_chunk(part);
         let [bytes, kind, codec_tag] = signature.encode();
         let header = [
             u64::from(match_key.0) | u64::from(match_key.1) << 32,
@@ -290,8 +292,9 @@ impl Eager {
 
     fn reduce(&mut self, id: NameId, matched: &EagerMatch, operations: &mut Operations) {
         let operation = &mut operations[id];
-        let (signature, parts) = (operation.submission.signature, operation.partition.parts());
-        let how = (signature.dtype, signature.rule.combine(), Extent::Job);
+        let Signature { dtype, rule, .. } = operation.submission.signature;
+        let parts = operation.partition.parts();
+        let how = (dtype, rule.combine(), Extent::Job);
         // A gather has one part per rank, and anything else has one part.
         for (part, inputs) in matched.inputs.chunks(self.rings.len() / parts).enumerate() {
             // SAFETY: each input is in the running operation's tensor, in `early_data`, or in a

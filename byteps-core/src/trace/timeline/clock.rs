@@ -109,7 +109,7 @@ impl ClockEstimate {
         let (first, last) = (self.from.offset(), self.to.offset());
         let passed = (ours - self.from.at) as f64 / (self.to.at - self.from.at).max(1) as f64;
         let drift = (last.saturating_sub(first) as f64 * passed) as Nanoseconds;
-        // Nonsense from a peer stays far from the ends of the type.
+        // Clamp, so that an absurd time from a peer stays far from the ends of the type.
         let theirs = ours.saturating_add(first).saturating_add(drift);
         theirs.saturating_sub(self.origin).clamp(0, Nanoseconds::MAX / 2)
     }

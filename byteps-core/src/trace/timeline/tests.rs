@@ -14,7 +14,9 @@ fn name() -> Name {
 
 #[test]
 fn a_writer_that_falls_behind_costs_whole_operations_and_no_more_memory() {
-    let (recorder, name, mut batch) = (Recorder::new(1..=9), name(), RecordBatch::default());
+    let recorder = Recorder::new(1..=9);
+    let name = name();
+    let mut batch = RecordBatch::default();
     let trace_handle = recorder.begin(&name, 0, 0).unwrap();
     (0..BACKLOG_MAX).for_each(|part| trace_handle.record(part, Enters(Push)));
     assert!(recorder.begin(&name, 0, 1).is_none());
@@ -26,8 +28,9 @@ fn a_writer_that_falls_behind_costs_whole_operations_and_no_more_memory() {
 
 #[test]
 fn a_chunk_that_is_called_to_broadcast_early_still_has_its_stages_in_order() {
-    let (recorder, mut batch, mut tracks) =
-        (Recorder::new(1..=1), RecordBatch::default(), Tracks::new(0));
+    let recorder = Recorder::new(1..=1);
+    let mut batch = RecordBatch::default();
+    let mut tracks = Tracks::new(0);
     let trace_handle = recorder.begin(&name(), 0, 0).unwrap();
     for event in [
         Enters(Reduce),

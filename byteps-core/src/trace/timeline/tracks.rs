@@ -64,8 +64,8 @@ pub(super) fn process(rank: usize, name: &str) -> String {
 
 fn describe(kind: &str, pid: usize, tid: usize, name: &str) -> String {
     let event = |what: &str, args: Value| json!({"ph": "M", "name": format!("{kind}_{what}"), "pid": pid, "tid": tid, "args": args});
-    let (name, order) = (json!({"name": name}), json!({"sort_index": tid}));
-    format!("{},\n{}", event("name", name), event("sort_index", order))
+    let sort_index = event("sort_index", json!({"sort_index": tid}));
+    format!("{},\n{sort_index}", event("name", json!({"name": name})))
 }
 
 impl Tracks {

@@ -67,13 +67,9 @@ impl CollectiveGroups {
         let sum = |root| {
             let is_average = signature.rule.combine() == Combine::Average;
             let scale = is_average.then(|| own.weight / step.weighting.weight);
-            let (dtype, has_data) = (signature.dtype, own.has_data());
-            step.weighting.has_data().then_some(CollectiveKind::Sum {
-                dtype,
-                root,
-                scale,
-                has_data,
-            })
+            let has_data = own.has_data();
+            let sum = CollectiveKind::Sum { dtype: signature.dtype, root, scale, has_data };
+            step.weighting.has_data().then_some(sum)
         };
         let mut call = |address, bytes, kind: Option<CollectiveKind>| {
             if let Some(kind) = kind
