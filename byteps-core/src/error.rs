@@ -61,15 +61,31 @@ pub fn with_limit(cause: impl Into<io::Error>) -> String {
     }
 }
 
+/// One process of a job, as [`Error::lost`] names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Process {
+    /// The worker that has this rank.
+    Rank(usize),
+    /// The dedicated server that has this index. Servers are numbered from 0 in the order in which they
+    /// joined, and messages and `byteps status` use the same numbers.
+    Server(usize),
+    /// The coordinator, which runs in a [`Scheduler`](crate::Scheduler) or in rank 0.
+    Coordinator,
+}
+
 /// An error with a message that names its cause.
 ///
 /// Most errors are *verdicts*: the job has ended, every live rank gets the same error, and every
-/// later call returns it at once.
+/// later call returns it at once. [`job_has_ended`](Self::job_has_ended) tells these from the errors
+/// after which the job goes on, and [`lost`](Self::lost) says which process is gone.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
     culprit: Option<usize>,
+    lost: Arc<[Process]>,
+    job_has_ended: bool,
     #[serde(skip)]
     tensor: ReturnedTensor,
 }
@@ -90,10 +106,16 @@ impl Eq for ReturnedTensor {}
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        use ErrorKind::{Aborted, Deadlock, Mismatch, PeerLost, Protocol, ShutDown, Timeout};
+        // These kinds always mean the end of a job. Any other does only after `into_verdict`.
+        let job_has_ended =
+            matches!(kind, PeerLost | Mismatch | Aborted | Protocol | ShutDown | Deadlock | Timeout);
         Self {
             kind,
             message: message.to_string().into(),
             culprit: None,
+            lost: Arc::default(),
+            job_has_ended,
             tensor: ReturnedTensor::default(),
         }
     }
@@ -119,8 +141,23 @@ impl Error {
         Self::new(ErrorKind::ShutDown, "the byteps runtime has been shut down")
     }
 
+    /// The verdict of a job that has lost these `processes`. The first rank among them is the culprit.
+    pub(crate) fn loss(processes: &[Process], message: impl fmt::Display) -> Self {
+        let culprit = processes.iter().find_map(|process| match process {
+            Process::Rank(rank) => Some(*rank),
+            _ => None,
+        });
+        Self { culprit, lost: processes.into(), ..Self::new(ErrorKind::PeerLost, message) }
+    }
+
+    /// Sets the rank that `culprit` returns.
     pub(crate) fn blaming(self, culprit: Option<usize>) -> Self {
         Self { culprit, ..self }
+    }
+
+    /// Marks this error as the one that ends a job.
+    pub(crate) fn into_verdict(self) -> Self {
+        Self { job_has_ended: true, ..self }
     }
 
     /// Attaches the tensor of the asynchronous call that has failed with this error.
@@ -156,6 +193,38 @@ impl Error {
     /// The rank whose failure or exit ended the job, if one rank did.
     pub fn culprit(&self) -> Option<usize> {
         self.culprit
+    }
+
+    /// The processes whose loss ended the job: they died, froze, were cut off, or left while another
+    /// rank still needed them.
+    ///
+    /// The list is empty unless the kind is [`PeerLost`](ErrorKind::PeerLost), and also when a link
+    /// broke between two processes that both live. It has the first loss only, which is one process,
+    /// or rank 0 and the coordinator that ran in it.
+    pub fn lost(&self) -> &[Process] {
+        &self.lost
+    }
+
+    /// Whether this error reports the end of the job, so that every later operation of the runtime
+    /// fails too. That is so for a verdict, and for a call after a shutdown.
+    ///
+    /// It is false if only this call has failed: for a refused argument, an invalid setting, or a
+    /// checkpoint that could not be written or read.
+    ///
+    /// ```
+    /// use byteps_core::{Config, Op, Runtime};
+    ///
+    /// let bps = Runtime::start(Config::new())?;
+    /// let refusal = bps.push_pull("", &mut [1.0_f32], Op::Sum).unwrap_err();
+    /// assert!(!refusal.job_has_ended());
+    /// bps.barrier()?;
+    ///
+    /// bps.abort("the data is missing");
+    /// assert!(bps.barrier().unwrap_err().job_has_ended());
+    /// # Ok::<(), byteps_core::Error>(())
+    /// ```
+    pub fn job_has_ended(&self) -> bool {
+        self.job_has_ended
     }
 }
 

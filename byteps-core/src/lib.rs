@@ -59,7 +59,7 @@ pub mod fuzz;
 pub use compute::codec::Compression;
 pub use compute::optim::{Adam, AdamW, Formula, Hyperparameters, Optimizer, Sgd};
 pub use config::Config;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Process, Result};
 pub use half::{bf16, f16};
 pub use kvstore::{
     InPlace, Inputs, KVStore, Outputs, Pull, RowSparse, StoreKey, StoreOptions, StoreType,

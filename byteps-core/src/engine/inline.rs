@@ -85,7 +85,8 @@ impl InlineDriver {
                 self.engine.handle(Input::Notice(Notice::Declared(keys.collect())));
             }
             Request::Fault(Fault::Failed { kind, what }) => {
-                self.engine.end(Err(Error::new(kind, format_args!("rank 0 {what}"))));
+                let verdict = Error::new(kind, format_args!("rank 0 {what}")).into_verdict();
+                self.engine.end(Err(verdict));
             }
             Request::Fault(fault) => {
                 self.engine.end(Err(Error::new(ErrorKind::Protocol, format_args!("{fault:?}"))));
@@ -99,6 +100,7 @@ impl InlineDriver {
         if let Some(earlier) = self.engine.outcome() {
             return earlier.clone();
         }
+        let outcome = outcome.map_err(Error::into_verdict);
         self.engine.end(outcome.clone());
         outcome
     }

@@ -7,7 +7,7 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, Process};
 use crate::wire::control::{Notice, Request};
 use crate::wire::status::HeartbeatCounters;
 
@@ -54,7 +54,8 @@ pub(crate) struct CoordinatorMonitor {
     counted_at: Instant,
     /// What the verdict calls the coordinator.
     name: String,
-    is_in_rank_0: bool,
+    /// The processes that the verdict names: the coordinator, and rank 0 if it runs there.
+    lost_with_it: &'static [Process],
     verdict: Option<Error>,
 }
 
@@ -65,7 +66,7 @@ impl CoordinatorMonitor {
             silence: Duration::ZERO,
             counted_at: now,
             name: format!("the coordinator at {address}"),
-            is_in_rank_0: false,
+            lost_with_it: &[Process::Coordinator],
             verdict: None,
         }
     }
@@ -82,15 +83,14 @@ impl CoordinatorMonitor {
             && let Some(first) = welcome.profiles.first().filter(|first| first.runs_coordinator)
         {
             self.name = format!("rank 0 ({first}), which runs the coordinator,");
-            self.is_in_rank_0 = true;
+            self.lost_with_it = &[Process::Rank(0), Process::Coordinator];
         }
     }
 
     /// Gives up on the coordinator, whose connection has closed or failed for this `cause`.
     pub fn handle_closed(&mut self, cause: &str) {
         let message = format_args!("{} died or is cut off: {cause}", self.name);
-        let verdict = Error::new(ErrorKind::PeerLost, message);
-        self.verdict = Some(verdict.blaming(self.is_in_rank_0.then_some(0)));
+        self.verdict = Some(Error::loss(self.lost_with_it, message));
     }
 
     /// Counts the time since the last call as silence, and gives up at the limit.

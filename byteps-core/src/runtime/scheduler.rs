@@ -12,7 +12,7 @@ use super::sigterm::SigtermGuard;
 use crate::config::launcher::Root;
 use crate::config::token::Token;
 use crate::config::{Config, invalid};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Process, Result};
 use crate::log::Text;
 use crate::membership::coordinator::{Coordinator, JobSpec};
 use crate::net::control::server::ControlServer;
@@ -176,7 +176,7 @@ fn coordinate(
             Err(TryRecvError::Disconnected) => {
                 // After a job that has finished, an early caller for the next must just try again.
                 if server.coordinator.outcome().is_none() {
-                    let stopped = Error::new(ErrorKind::PeerLost, "the coordinator was stopped");
+                    let stopped = Error::loss(&[Process::Coordinator], "the coordinator was stopped");
                     server.coordinator.end(Err(stopped));
                     server.coordinator.forget_latecomers();
                 }

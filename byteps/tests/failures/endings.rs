@@ -60,6 +60,32 @@ fn c2_a_lost_server_or_coordinator_is_named() {
 }
 
 #[test]
+fn c2_every_survivor_is_told_in_types_who_was_lost() {
+    as_rank(|rank| {
+        let refusal = rank.reduce("", vec![1_f32], Op::Sum).unwrap_err();
+        assert!(!refusal.job_has_ended() && refusal.lost().is_empty(), "{refusal}");
+        let verdict = rank.work(usize::MAX).unwrap_err();
+        eprintln!("lost {:?}, blaming {:?}", verdict.lost(), verdict.culprit());
+        Err(verdict)
+    });
+    for (has_scheduler, victim, expected) in [
+        (false, Who::Rank(1), "lost [Rank(1)], blaming Some(1)"),
+        (false, Who::Server(0), "lost [Server(0)], blaming None"),
+        (true, Who::Scheduler, "lost [Coordinator], blaming None"),
+        (true, Who::Rank(0), "lost [Rank(0)], blaming Some(0)"),
+        (false, Who::Rank(0), "lost [Rank(0), Coordinator], blaming Some(0)"),
+    ] {
+        let mut running = Job { servers: 1, has_scheduler, ..Job::new("aab") }.start().under_way();
+        let killed = running.take(victim);
+        killed.signal(Signal::KILL);
+        running.errors();
+        for rank in (0..3).filter(|&rank| Who::Rank(rank) != victim) {
+            assert!(running.rank(rank).stderr().contains(expected), "{}", running.logs());
+        }
+    }
+}
+
+#[test]
 fn c3_a_death_while_the_job_forms_is_named_to_those_who_wait() {
     as_rank(|rank| rank.work(1));
     for signal in [Signal::KILL, Signal::INT] {

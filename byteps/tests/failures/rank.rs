@@ -25,6 +25,7 @@ pub fn as_rank(part: impl FnOnce(&Rank) -> Result<()>) {
     as_process(|| {
         let rank = Rank::new(byteps::init()?);
         part(&rank).and_then(|()| rank.shutdown()).inspect_err(|error| {
+            assert!(error.job_has_ended(), "not marked as a verdict: {error}");
             assert_eq!(rank.barrier().as_ref(), Err(error), "a later call gets the verdict too");
         })
     });
@@ -206,4 +207,5 @@ impl<T: Element> Tensor for Held<T> {
 pub fn assert_refused<T>(result: Result<T>, phrase: &str) {
     let Err(error) = result else { panic!("not refused: {phrase}") };
     assert!(error.kind() == ErrorKind::Input && error.to_string().contains(phrase), "{error}");
+    assert!(!error.job_has_ended(), "{error}");
 }

@@ -25,7 +25,7 @@ impl Coordinator {
                 Err(conflict) if formed => startup(&conflict),
                 Err(conflict) => {
                     self.end(Err(startup(&conflict)));
-                    startup(&conflict)
+                    startup(&conflict).into_verdict()
                 }
             },
         };

@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 use self::keys::Keys;
 use self::survey::Watch;
 use super::heartbeat::heartbeat_period;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Process, Result};
 use crate::plan::MemberId;
 use crate::wire::control::{Notice, PeerInfo, Request, RoundAnswer, Rounds, SharedConfig, Who};
 use crate::wire::fault::Fault;
@@ -242,12 +242,18 @@ impl Coordinator {
             return self.blame(id, what);
         };
         let what = format!("was frozen for {pause:.1?}, and the others gave up on it");
-        match self.members[0].as_ref().is_some_and(|first| first.profile.runs_coordinator) {
-            true => self.blame(0, &format!("runs the coordinator, which {what}")),
-            false => {
-                self.end(Err(Error::new(ErrorKind::PeerLost, format!("the coordinator {what}"))))
-            }
-        }
+        let verdict = if self.runs_in_rank_0() {
+            let message = format!("{} runs the coordinator, which {what}", self.who(0));
+            Error::loss(&[Process::Rank(0), Process::Coordinator], message)
+        } else {
+            Error::loss(&[Process::Coordinator], format!("the coordinator {what}"))
+        };
+        self.end(Err(verdict));
+    }
+
+    /// Whether this coordinator runs in the process of rank 0, and not in a scheduler.
+    fn runs_in_rank_0(&self) -> bool {
+        matches!(self.members.first(), Some(Some(first)) if first.profile.runs_coordinator)
     }
 
     /// The coordinator's own pause is no one's silence, and explains those who hung up during it.
@@ -287,6 +293,7 @@ impl Coordinator {
 
     /// Ends the job, unless it has ended. A verdict after it has finished keeps another from forming.
     pub fn end(&mut self, outcome: Result<()>) {
+        let outcome = outcome.map_err(Error::into_verdict);
         if self.outcome.is_some() {
             self.closure = self.closure.take().or(outcome.err());
             return;

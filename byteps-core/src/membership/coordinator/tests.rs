@@ -118,6 +118,7 @@ fn a_broken_link_between_live_ranks_names_both_ends() {
     job.lose_link(0, 2);
     job.pass(ECHO_GRACE, &[0, 1, 2]);
     let verdict = job.verdict().unwrap().to_string();
+    assert_eq!(job.verdict().unwrap().lost(), []);
     assert!(verdict.contains("between rank 0 (") && verdict.contains("and rank 2 ("), "{verdict}");
 }
 
@@ -130,6 +131,7 @@ fn those_who_gave_up_on_a_frozen_coordinator_are_not_blamed() {
         job.coordinator.handle_closed(job.now, 1);
         let verdict = job.verdict().unwrap();
         assert_eq!(verdict.culprit(), culprit);
+        assert_eq!(verdict.lost(), [culprit.map_or(Process::Coordinator, Process::Rank)]);
         assert_eq!(verdict.to_string().contains("coordinator was frozen"), culprit.is_none());
     }
 }

@@ -1,7 +1,7 @@
 //! The wording of verdicts: what happened, to which tensor, where, and what to try.
 
 use super::Coordinator;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Process};
 use crate::plan::MemberId;
 use crate::wire::fault::Fault;
 
@@ -98,6 +98,14 @@ impl Coordinator {
             }
             Fault::Stated { kind, message } => (kind, None, message),
         };
-        Error::new(kind, message).blaming(culprit.filter(|&member| member < self.spec.ranks))
+        match culprit {
+            Some(member) if kind == ErrorKind::PeerLost => Error::loss(&[self.process(member)], message),
+            _ => Error::new(kind, message).blaming(culprit.filter(|&member| member < self.spec.ranks)),
+        }
+    }
+
+    /// A member as the public API names it.
+    fn process(&self, member: MemberId) -> Process {
+        member.checked_sub(self.spec.ranks).map_or(Process::Rank(member), Process::Server)
     }
 }

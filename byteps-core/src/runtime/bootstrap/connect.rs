@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::config::rendezvous::Rendezvous;
 use crate::config::token::Token;
 use crate::config::{Config, invalid};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Process, Result};
 use crate::log;
 use crate::net::authenticate::refusal_in;
 use crate::net::control::connection::ControlConnection;
@@ -228,7 +228,7 @@ fn attempt(
             let message = format_args!(
                 "the coordinator at {rendezvous} stopped answering: it is frozen or cut off"
             );
-            Err(Error::new(ErrorKind::PeerLost, message))
+            Err(Error::loss(&[Process::Coordinator], message))
         }
         Err(cause) => Ok(Err(ConnectError::Failed(cause))),
     }
