@@ -3,10 +3,11 @@
 use std::fmt;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, TryRecvError};
 
 use super::sigterm::SigtermGuard;
 use crate::config::launcher::Root;
@@ -114,7 +115,7 @@ impl Scheduler {
             }
             let id = ListenerId { job, port: address.port() };
             let (server, waker) = ControlServer::new(listener, discovery, secret, id, coordinator)?;
-            let (endings, (sender, aborts)) = (Arc::<Endings>::default(), mpsc::channel());
+            let (endings, (sender, aborts)) = (Arc::<Endings>::default(), crossbeam_channel::unbounded());
             let published = endings.clone();
             let thread = thread::Builder::new().name("byteps-coordinator".into());
             let thread = thread.spawn(move || coordinate(server, &aborts, &published, purpose))?;
@@ -142,7 +143,7 @@ impl Scheduler {
     /// get it too. `culprit` is the rank to blame, if any.
     pub fn abort(&self, culprit: Option<usize>, reason: &str) {
         let verdict = Error::new(ErrorKind::Aborted, Text(reason)).blaming(culprit);
-        let (sender, done) = mpsc::channel();
+        let (sender, done) = crossbeam_channel::bounded(0);
         if self.running.as_ref().is_some_and(|(aborts, _)| aborts.send((verdict, sender)).is_ok()) {
             let _ = self.waker.wake();
             let _ = done.recv();

@@ -7,9 +7,10 @@ use std::ffi::c_int;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 use std::{mem, ptr, thread};
+
+use crossbeam_channel::{RecvTimeoutError, Sender};
 
 use crate::{lock, log};
 
@@ -32,7 +33,7 @@ impl SigtermGuard {
         let mut guards = lock(&GUARDS);
         *guards += 1;
         replace_handler(libc::SIG_DFL, own_handler());
-        let (stop, stopped) = mpsc::channel();
+        let (stop, stopped) = crossbeam_channel::bounded(0);
         let log_signals = move || {
             while stopped.recv_timeout(POLL_PERIOD) == Err(RecvTimeoutError::Timeout) {
                 if HAS_UNLOGGED_SIGNAL.swap(false, Relaxed) {

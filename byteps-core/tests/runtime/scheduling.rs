@@ -1,11 +1,11 @@
 //! Priorities, and flow control when ranks do not keep step.
 
 use std::pin::Pin;
-use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Barrier};
 use std::task::{Context, Wake, Waker};
 
 use byteps_core::Op;
+use crossbeam_channel::{Sender, unbounded};
 
 use crate::job::*;
 
@@ -36,7 +36,7 @@ fn an_urgent_tensor_overtakes_a_large_one() {
                 watching.wait();
                 return exchange();
             }
-            let (sender, ended) = mpsc::channel();
+            let (sender, ended) = unbounded();
             let _pending =
                 [("bulk", bulk, 0), ("urgent", urgent, 1)].map(|(name, values, priority)| {
                     let mut pending =

@@ -2,7 +2,6 @@
 //! formulas. None of it may hang a job, or leave an operation with a tensor that is gone.
 
 use std::pin::pin;
-use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Barrier, Mutex, OnceLock};
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
@@ -11,6 +10,7 @@ use byteps_core::{
     Compression, Config, ErrorKind, Formula, Hyperparameters, KVStore, Memory, Op, Optimizer,
     Result, Runtime, StoreType, Tensor,
 };
+use crossbeam_channel::{Sender, unbounded};
 
 use crate::job::{ROUTES, TWO_BY_TWO};
 
@@ -78,7 +78,7 @@ fn a_waker_may_make_a_blocking_call() {
                     [Ok(4.0), Ok(4.0)]
                 );
             }
-            let (sender, results) = channel();
+            let (sender, results) = unbounded();
             let waker = Waker::from(Arc::new(calling_hook(&bps, sender)));
             let mut pending = pin!(bps.push_pull_async("outer", [1_f32], Op::Sum).unwrap());
             assert!(pending.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
@@ -93,7 +93,7 @@ fn the_drop_of_an_abandoned_tensor_may_make_a_call_while_another_call_blocks() {
     for job in ROUTES {
         let is_abandoned = Barrier::new(4);
         job.run(|bps| {
-            let (sender, results) = channel();
+            let (sender, results) = unbounded();
             if bps.rank() == 0 {
                 let tensor = HookedTensor { values: [1.0], _on_drop: calling_hook(&bps, sender) };
                 drop(bps.push_pull_async("outer", tensor, Op::Sum).unwrap());
@@ -118,7 +118,7 @@ fn an_abandoned_tensor_may_hold_the_last_runtime() {
             assert_eq!(sum_of_ones(&bps, "outer"), Ok(4.0));
             return bps.shutdown().unwrap();
         }
-        let (last, (sender, has_left)) = (bps.clone(), channel());
+        let (last, (sender, has_left)) = (bps.clone(), unbounded());
         let leave = Hook::new(move || {
             drop(last);
             sender.send(()).unwrap();
@@ -192,7 +192,7 @@ fn a_subscriber_that_panics_does_no_harm_to_a_job() {
 
 #[test]
 fn a_subscriber_that_calls_byteps_is_refused() {
-    let (sender, results) = channel();
+    let (sender, results) = unbounded();
     TWO_BY_TWO.run(|bps| {
         let (inner, sender) = (bps.clone(), sender.clone());
         let call = move || {

@@ -4,6 +4,7 @@
 //! The engine drives the first lane itself, and every further one has a thread. A chunk's lane
 //! follows from its place, so all contributions to it meet in one lane of its owner.
 
+mod batch_queue;
 mod lane;
 mod thread;
 

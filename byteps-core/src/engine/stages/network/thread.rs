@@ -1,142 +1,122 @@
-//! A lane on a thread of its own, which trades chunks with the engine in batches.
+//! A lane on a thread of its own. It gets commands from the engine, and sends back what has happened.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
 use mio::{Events, Poll, Registry};
 
+use super::batch_queue::BatchQueue;
 use super::lane::{InFlightChunk, Lane, LaneUpdate};
-use crate::engine::tokens::{DOORBELL, watch};
-use crate::lock;
+use crate::engine::tokens::DOORBELL;
 use crate::net::Links;
-use crate::shm::segment::Doorbell;
 use crate::wire::fault::Fault;
 
+/// The engine's handle on a lane's thread.
 pub(super) struct LaneThread {
-    shared: Arc<LaneChannel>,
-    unsent: Vec<Letter>,
+    channel: Arc<LaneChannel>,
+    /// The commands that the next `exchange` sends.
+    unsent: Vec<LaneCommand>,
     thread: Option<JoinHandle<()>>,
 }
 
-enum Letter {
+enum LaneCommand {
     Push(InFlightChunk),
     Attach(Links),
 }
 
+/// What the engine and a lane's thread share.
 struct LaneChannel {
-    to_lane: Mailbox<Letter>,
-    to_engine: Mailbox<LaneUpdate>,
-    fault: Mutex<Option<Fault>>,
+    commands: BatchQueue<LaneCommand>,
+    updates: BatchQueue<LaneUpdate>,
+    /// Why the lane has stopped working. An empty batch of updates announces it.
+    fault: OnceLock<Fault>,
     must_stop: AtomicBool,
 }
 
-struct Mailbox<T> {
-    letters: Mutex<Vec<T>>,
-    is_flagged: AtomicBool,
-    doorbell: Doorbell,
-}
-
-impl<T> Mailbox<T> {
-    fn new(reader: &Registry) -> io::Result<Self> {
-        let doorbell = Doorbell::new()?;
-        watch(reader, &doorbell, DOORBELL)?;
-        Ok(Self { letters: Mutex::default(), is_flagged: AtomicBool::new(false), doorbell })
-    }
-
-    /// Rings only if the reader has seen everything before.
-    fn post(&self, more: &mut Vec<T>) {
-        let mut letters = lock(&self.letters);
-        letters.append(more);
-        let was_flagged = self.is_flagged.swap(true, Release);
-        drop(letters);
-        if !was_flagged {
-            self.doorbell.ring();
-        }
-    }
-
-    /// Returns whether anything was posted, if only an empty batch.
-    fn collect(&self, into: &mut Vec<T>) -> bool {
-        let is_flagged = self.is_flagged.load(Acquire);
-        if is_flagged {
-            let mut letters = lock(&self.letters);
-            self.is_flagged.store(false, Release);
-            into.append(&mut letters);
-        }
-        is_flagged
-    }
-}
-
 impl LaneThread {
+    /// Starts a thread that drives `lane` and sleeps in `poll`. Its updates wake the `engine`'s poll.
     pub fn spawn(mut lane: Lane, mut poll: Poll, engine: &Registry) -> io::Result<Self> {
-        let shared = Arc::new(LaneChannel {
-            to_lane: Mailbox::new(poll.registry())?,
-            to_engine: Mailbox::new(engine)?,
-            fault: Mutex::default(),
+        let channel = Arc::new(LaneChannel {
+            commands: BatchQueue::new(poll.registry())?,
+            updates: BatchQueue::new(engine)?,
+            fault: OnceLock::new(),
             must_stop: AtomicBool::new(false),
         });
-        let theirs = shared.clone();
-        let live = move || {
-            let outcome = catch_unwind(AssertUnwindSafe(|| theirs.drive(&mut lane, &mut poll)));
-            *lock(&theirs.fault) = outcome.unwrap_or_else(|_| Err(Fault::bug())).err();
-            theirs.to_engine.post(&mut Vec::new());
-            // The sockets stay open until the verdict, so that peers get no second story.
-            while !theirs.must_stop.load(Acquire) {
+        let shared = channel.clone();
+        let run = move || {
+            let outcome = catch_unwind(AssertUnwindSafe(|| shared.drive(&mut lane, &mut poll)));
+            if let Err(fault) = outcome.unwrap_or_else(|_| Err(Fault::bug())) {
+                let _ = shared.fault.set(fault);
+            }
+            shared.updates.send(&mut Vec::new());
+            // The sockets stay open until the verdict, or peers would report their closing as a fault.
+            while !shared.must_stop.load(Acquire) {
                 std::thread::park();
             }
         };
-        let thread = Builder::new().name("byteps-lane".into()).spawn(live)?;
-        Ok(Self { shared, unsent: Vec::new(), thread: Some(thread) })
+        let thread = Builder::new().name("byteps-lane".into()).spawn(run)?;
+        Ok(Self { channel, unsent: Vec::new(), thread: Some(thread) })
     }
 
-    pub fn push(&mut self, flight: InFlightChunk) {
-        self.unsent.push(Letter::Push(flight));
+    pub fn push(&mut self, chunk: InFlightChunk) {
+        self.unsent.push(LaneCommand::Push(chunk));
     }
 
-    pub fn attach(&mut self, sockets: Links) {
-        self.unsent.push(Letter::Attach(sockets));
+    pub fn attach(&mut self, links: Links) {
+        self.unsent.push(LaneCommand::Attach(links));
     }
 
-    /// Hands over what was pushed, and collects what has happened.
-    pub fn exchange(&mut self, progress: &mut Vec<LaneUpdate>) -> Result<(), Fault> {
+    /// Sends the waiting commands to the lane, and appends what it has reported to `updates`.
+    pub fn exchange(&mut self, updates: &mut Vec<LaneUpdate>) -> Result<(), Fault> {
         if !self.unsent.is_empty() {
-            self.shared.to_lane.post(&mut self.unsent);
+            self.channel.commands.send(&mut self.unsent);
         }
-        let has_news = self.shared.to_engine.collect(progress);
-        has_news.then(|| lock(&self.shared.fault).take()).flatten().map_or(Ok(()), Err)
-    }
-}
-
-impl LaneChannel {
-    fn drive(&self, lane: &mut Lane, poll: &mut Poll) -> Result<(), Fault> {
-        let (mut events, mut letters) = (Events::with_capacity(256), Vec::new());
-        while !self.must_stop.load(Acquire) {
-            self.to_lane.collect(&mut letters);
-            letters.drain(..).try_for_each(|letter| match letter {
-                Letter::Push(flight) => lane.push(flight),
-                Letter::Attach(sockets) => lane.attach(sockets),
-            })?;
-            let worked = lane.take_turn(|_| {})?;
-            if !lane.progress().is_empty() {
-                self.to_engine.post(lane.progress());
-            }
-            // It can only be interrupted, and then there are no events.
-            let _ = poll.poll(&mut events, worked.then_some(Duration::ZERO));
-            events.iter().filter(|event| event.token() != DOORBELL).for_each(|e| lane.notify(e));
+        if self.channel.updates.receive(updates)
+            && let Some(fault) = self.channel.fault.get()
+        {
+            return Err(fault.clone());
         }
         Ok(())
     }
 }
 
-/// Returns once the lane touches no tensor any more.
+impl LaneChannel {
+    /// Runs the lane on this thread until it must stop or has a fault.
+    fn drive(&self, lane: &mut Lane, poll: &mut Poll) -> Result<(), Fault> {
+        let mut events = Events::with_capacity(256);
+        let mut commands = Vec::new();
+        while !self.must_stop.load(Acquire) {
+            self.commands.receive(&mut commands);
+            for command in commands.drain(..) {
+                match command {
+                    LaneCommand::Push(chunk) => lane.push(chunk)?,
+                    LaneCommand::Attach(links) => lane.attach(links)?,
+                }
+            }
+            let worked = lane.take_turn(|_| {})?;
+            if !lane.progress().is_empty() {
+                self.updates.send(lane.progress());
+            }
+            // The poll can only fail by being interrupted, and then there are no events.
+            let _ = poll.poll(&mut events, worked.then_some(Duration::ZERO));
+            for event in events.iter().filter(|event| event.token() != DOORBELL) {
+                lane.notify(event);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Stops the thread, and returns once the lane touches no tensor any more.
 impl Drop for LaneThread {
     fn drop(&mut self) {
-        self.shared.must_stop.store(true, Release);
-        self.shared.to_lane.doorbell.ring();
+        self.channel.must_stop.store(true, Release);
+        self.channel.commands.wake_reader();
         if let Some(thread) = self.thread.take() {
             thread.thread().unpark();
             let _ = thread.join();
