@@ -28,7 +28,7 @@ pub enum ErrorKind {
     Mismatch,
     /// A process ended the job on purpose.
     Aborted,
-    /// A peer sent something that makes no sense, or byteps has a bug.
+    /// A peer sent something that the protocol does not allow, or byteps has a bug.
     Protocol,
     /// The runtime was used after its shutdown.
     ShutDown,
@@ -43,17 +43,17 @@ pub enum ErrorKind {
     Timeout,
 }
 
-/// Ends a message about memory that was refused.
+/// The advice that ends a message about memory which the system refused.
 pub const MEMORY_ADVICE: &str = "raise ulimit -v or the container's memory limit";
 
-/// What the system refused, and which limit to raise if that is why.
+/// Describes an error of the operating system, and adds which limit to raise if one was reached.
 pub fn with_limit(cause: impl Into<io::Error>) -> String {
     let cause = cause.into();
     match Errno::from_io_error(&cause) {
         Some(Errno::MFILE | Errno::TOOMANYREFS) => format!("{cause}; raise ulimit -n"),
         Some(Errno::NFILE) => format!("{cause}; raise the system's fs.file-max"),
         Some(Errno::NOMEM) => format!("{cause}; {MEMORY_ADVICE}, or vm.max_map_count"),
-        // What starting a thread fails with.
+        // Starting a thread fails with this code.
         Some(Errno::AGAIN) => {
             format!("{cause}; raise ulimit -u or -v, or the container's limit on processes")
         }
@@ -108,8 +108,10 @@ impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         use ErrorKind::{Aborted, Deadlock, Mismatch, PeerLost, Protocol, ShutDown, Timeout};
         // These kinds always mean the end of a job. Any other does only after `into_verdict`.
-        let job_has_ended =
-            matches!(kind, PeerLost | Mismatch | Aborted | Protocol | ShutDown | Deadlock | Timeout);
+        let job_has_ended = matches!(
+            kind,
+            PeerLost | Mismatch | Aborted | Protocol | ShutDown | Deadlock | Timeout
+        );
         Self {
             kind,
             message: message.to_string().into(),
@@ -120,23 +122,25 @@ impl Error {
         }
     }
 
-    /// An error of kind [`ErrorKind::Input`], for adapters that refuse what they were given.
+    /// Makes an error of kind [`ErrorKind::Input`], for adapters that refuse what they were given.
     pub fn input(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Input, message)
     }
 
-    /// An error of kind [`ErrorKind::Device`], for adapters whose device has failed.
+    /// Makes an error of kind [`ErrorKind::Device`], for adapters whose device has failed.
     pub fn device(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Device, message)
     }
 
-    /// For `map_err`: the system refused while we were trying to do `what`.
+    /// Returns a function for `map_err`, which says that the system refused an attempt to do
+    /// `what`.
     pub(crate) fn system<E: Into<io::Error>>(what: &str) -> impl FnOnce(E) -> Self {
         move |cause| {
             Self::new(ErrorKind::System, format_args!("cannot {what}: {}", with_limit(cause)))
         }
     }
 
+    /// The error of every call after a shutdown.
     pub(crate) fn shut_down() -> Self {
         Self::new(ErrorKind::ShutDown, "the byteps runtime has been shut down")
     }
@@ -185,12 +189,13 @@ impl Error {
         tensor.downcast().ok().map(|tensor| *tensor)
     }
 
-    /// What went wrong.
+    /// The category of this error.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
-    /// The rank whose failure or exit ended the job, if one rank did.
+    /// The rank whose failure or exit ended the job, if one rank did. For a server or the
+    /// coordinator, see [`lost`](Self::lost).
     pub fn culprit(&self) -> Option<usize> {
         self.culprit
     }
@@ -234,7 +239,7 @@ impl fmt::Display for Error {
     }
 }
 
-/// The same as `Display`, because this is what `main` and `unwrap` print.
+/// Prints the message alone, as `Display` does, because `main` and `unwrap` print this form.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)

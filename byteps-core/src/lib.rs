@@ -3,7 +3,8 @@
 #[cfg(not(all(target_os = "linux", target_endian = "little", target_pointer_width = "64")))]
 compile_error!("byteps runs on 64-bit little-endian Linux");
 
-// The layers, from the lowest. Each uses only those above it, which `tests/layers.rs` checks.
+// The layers, from the lowest. Each uses only those listed before it, which `tests/layers.rs`
+// checks.
 mod error;
 
 mod reentry;
@@ -76,7 +77,8 @@ pub use trainer::{
     TrainerBuilder, Update,
 };
 
-/// Locks even after a panic elsewhere: ranks must still be able to report it and end.
+/// Locks a mutex even if a panic has poisoned it, since a rank must still be able to report that
+/// panic and end.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

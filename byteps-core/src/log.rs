@@ -26,6 +26,7 @@ pub(crate) fn parse_switch(text: &str) -> Option<bool> {
     }
 }
 
+/// Parses the value of `BYTEPS_LOG_LEVEL`.
 pub(crate) fn parse_level(text: &str) -> Option<LevelFilter> {
     Some(match text.trim().to_ascii_uppercase().as_str() {
         "TRACE" => LevelFilter::TRACE,
@@ -57,7 +58,7 @@ pub(crate) fn to_stderr(level: Level, text: fmt::Arguments<'_>) {
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
-/// The time in UTC followed by a space, or nothing if `BYTEPS_LOG_HIDE_TIME` is 1.
+/// Returns the time in UTC followed by a space, or nothing if `BYTEPS_LOG_HIDE_TIME` is 1.
 fn timestamp() -> String {
     static IS_HIDDEN: LazyLock<bool> = LazyLock::new(|| {
         std::env::var(HIDE_TIME_VARIABLE).is_ok_and(|text| parse_switch(text.trim()) == Some(true))
@@ -79,6 +80,7 @@ pub(crate) fn call_subscriber<R: Default>(call: impl FnOnce() -> R) -> R {
     reentry::forbid(|| catch_unwind(AssertUnwindSafe(call)).unwrap_or_default())
 }
 
+/// Whether a line of this level would be written anywhere.
 macro_rules! enabled {
     ($level:ident) => {
         $crate::log::call_subscriber(|| tracing::enabled!(target: "byteps", tracing::Level::$level))
@@ -86,6 +88,7 @@ macro_rules! enabled {
     };
 }
 
+/// Logs a line at this level, to the subscriber or else to standard error.
 macro_rules! line_at {
     ($level:ident, $($text:tt)*) => {
         if $crate::log::wants_stderr(tracing::Level::$level) {

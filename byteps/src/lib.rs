@@ -23,8 +23,8 @@ pub mod internal;
 pub use byteps_core::{
     Adam, AdamW, Batch, Compression, Config, DType, DistributedTrainer, Elastic, Element, Error,
     ErrorKind, Formula, Hyperparameters, InPlace, Inputs, IntoModel, KVStore, Memory, Model, Op,
-    Optimizer, OptimizerState, Outcome, Outputs, Parameter, Pending, Process, Pull, Reduction, Result,
-    RowSparse, Runtime, Scheduler, Sgd, Sharder, SharedBuffer, Statistics, Step, StoreKey,
+    Optimizer, OptimizerState, Outcome, Outputs, Parameter, Pending, Process, Pull, Reduction,
+    Result, RowSparse, Runtime, Scheduler, Sgd, Sharder, SharedBuffer, Statistics, Step, StoreKey,
     StoreOptions, StoreType, Tensor, TrainerBuilder, Update, Values, ValuesMut, array, bf16, f16,
     serve,
 };

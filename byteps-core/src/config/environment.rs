@@ -10,8 +10,13 @@ use crate::log;
 use crate::trace::timeline;
 
 impl Config {
-    /// The settings in the `BYTEPS_*` environment variables, and this process's place in the job from
-    /// those or from its launcher's. With none set, it is a job of one.
+    /// Reads the settings from the `BYTEPS_*` environment variables. The rank, the size and the
+    /// coordinator come from those too, or else from the variables of a launcher such as torchrun,
+    /// mpirun or srun. With none of them set, the result describes a job of one.
+    ///
+    /// # Errors
+    /// [`Config`](crate::ErrorKind::Config) if a variable cannot be parsed or is out of range, or
+    /// if the file that `BYTEPS_TOKEN_FILE` names cannot be read. The message names the variable.
     pub fn from_env() -> Result<Self> {
         let or_else = |name, other| text(name)?.map_or_else(|| text(other), |own| Ok(Some(own)));
         let config = Self {
@@ -28,16 +33,17 @@ impl Config {
         )
         .with(or_else("BYTEPS_ADVERTISE_ADDRESS", "DMLC_NODE_HOST")?, Self::advertise_address);
         let config = config.under_launcher()?;
-        config.check().map(|()| config)
+        config.check()?;
+        Ok(config)
     }
 
-    /// Only the variables that say nothing about who is in the job.
+    /// Reads only the variables for timeouts and tuning, and none that says who is in the job.
     pub(crate) fn tuning_from_env() -> Result<Self> {
         parsed(log::LEVEL_VARIABLE, log::LEVELS, log::parse_level)?;
         switch(log::HIDE_TIME_VARIABLE)?;
         variables::refuse_enable_async()?;
-        variables::mention_unread();
-        // To BytePS, 0 is the default.
+        variables::log_ignored();
+        // In BytePS, a credit of 0 means the default.
         let credit = count("BYTEPS_SCHEDULING_CREDIT")?.filter(|&chunks| chunks > 0);
         Ok(Self { timeline: timeline()?, ..Self::new() }
             .with(credit, Self::scheduling_credit)
@@ -52,18 +58,20 @@ impl Config {
             .with(switch("BYTEPS_NCCL")?, Self::nccl))
     }
 
-    /// A variable goes through its setter, so that the two cannot differ.
+    /// Applies a variable's value, if it has one, through the public setter, so that the two cannot
+    /// differ.
     fn with<T>(self, value: Option<T>, set: fn(Self, T) -> Self) -> Self {
-        value.into_iter().fold(self, set)
+        if let Some(value) = value { set(self, value) } else { self }
     }
 }
 
+/// Parses a range of ports: `LOW-HIGH`, `LOW:HIGH` or a single port.
 fn ports(text: &str) -> Option<RangeInclusive<u16>> {
     let (low, high) = text.split_once(['-', ':']).unwrap_or((text, text));
     Some(low.trim().parse().ok()?..=high.trim().parse().ok()?)
 }
 
-/// The defaults are BytePS's.
+/// Reads the timeline's settings, or returns `None` if it is off. The defaults are those of BytePS.
 fn timeline() -> Result<Option<timeline::Settings>> {
     let step = |name, usual| count(name).map(|step| step.unwrap_or(usual) as u64);
     let steps = step("BYTEPS_TRACE_START_STEP", 10)?..=step("BYTEPS_TRACE_END_STEP", 20)?;

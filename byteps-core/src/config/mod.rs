@@ -17,11 +17,13 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{LANES_MAX, PARTS_MAX};
 use crate::trace::timeline;
 use crate::wire::control::SharedConfig;
-use launcher::Launch;
+use launcher::LaunchInfo;
 
-/// How a process takes part in a job. Each setting has an environment variable, named below.
+/// The settings with which a process takes part in a job.
 ///
-/// Values are checked when the configuration is used.
+/// [`from_env`](Self::from_env) reads them from the environment, and each setter names its
+/// variable. The values are checked when the configuration is used, for example by
+/// [`Runtime::start`](crate::Runtime::start).
 #[derive(Clone)]
 pub struct Config {
     pub(crate) rank: Option<usize>,
@@ -29,7 +31,7 @@ pub struct Config {
     pub(crate) coordinator: Option<String>,
     pub(crate) servers: usize,
     pub(crate) host_id: String,
-    /// Empty for the token in the user's token file.
+    /// The job's token. If it is empty, the token in the user's token file is used.
     pub(crate) token: String,
     pub(crate) job_id: Option<String>,
     pub(crate) partition_bytes: Option<usize>,
@@ -44,8 +46,9 @@ pub struct Config {
     pub(crate) timeouts: Timeouts,
     pub(crate) interface: Option<String>,
     pub(crate) ports: Option<RangeInclusive<u16>>,
+    /// The name or address that peers are told to connect to, if the user has set one.
     pub(crate) advertised: Option<String>,
-    pub(crate) launch: Launch,
+    pub(crate) launch: LaunchInfo,
 }
 
 impl Default for Config {
@@ -75,173 +78,193 @@ impl Default for Config {
             interface: None,
             ports: None,
             advertised: None,
-            launch: Launch::default(),
+            launch: LaunchInfo::default(),
         }
     }
 }
 
 impl Config {
-    /// A job of one, with the default settings. It reads no environment variable.
+    /// Returns the settings of a job of one, with all defaults. It reads no environment variable.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// This process's rank, and the number of ranks (`BYTEPS_RANK`, `BYTEPS_SIZE`).
+    /// Sets this process's rank, and the number of ranks (`BYTEPS_RANK`, `BYTEPS_SIZE`).
     pub fn rank(self, rank: usize, size: usize) -> Self {
-        let launch = Launch { local_rank: None, ..self.launch };
+        let launch = LaunchInfo { local_rank: None, ..self.launch };
         Self { rank: Some(rank), size: Some(size), launch, ..self }
     }
 
-    /// The number of ranks, for a [`Scheduler`](crate::Scheduler) (`BYTEPS_SIZE`).
+    /// Sets the number of ranks alone, for a [`Scheduler`](crate::Scheduler) (`BYTEPS_SIZE`).
     pub fn size(self, size: usize) -> Self {
         Self { size: Some(size), ..self }
     }
 
-    /// The coordinator's `host:port` (`BYTEPS_COORDINATOR`). If no scheduler listens there, rank 0
-    /// does.
+    /// Sets the coordinator's `host:port` (`BYTEPS_COORDINATOR`). If no scheduler listens there,
+    /// rank 0 runs the coordinator at that address.
     pub fn coordinator(self, address: impl Into<String>) -> Self {
         Self { coordinator: Some(address.into()), ..self }
     }
 
-    /// How many dedicated servers the job waits for (`BYTEPS_NUM_SERVERS`). The default is none.
+    /// Sets how many dedicated servers the job waits for (`BYTEPS_NUM_SERVERS`). The default is
+    /// none.
     pub fn servers(self, servers: usize) -> Self {
         Self { servers, ..self }
     }
 
-    /// Processes with different host ids never share memory, even on one machine
-    /// (`BYTEPS_HOST_ID`).
+    /// Sets a label for this process's host (`BYTEPS_HOST_ID`). Processes with different labels
+    /// never share memory, even on one machine.
     pub fn host_id(self, id: impl Into<String>) -> Self {
         Self { host_id: id.into(), ..self }
     }
 
-    /// A secret that all processes of the job share (`BYTEPS_TOKEN`, or the text of the file
-    /// `BYTEPS_TOKEN_FILE`). Every connection proves it, without sending it. Traffic is not encrypted.
+    /// Sets the secret that all processes of the job share (`BYTEPS_TOKEN`, or the text of the file
+    /// `BYTEPS_TOKEN_FILE`). Both ends of every connection prove that they know it, without sending
+    /// it. Traffic is not encrypted.
     ///
-    /// By default the token is that in `~/.byteps/token`, which is made at first use. That serves one
-    /// host, and hosts that share the home folder.
+    /// The default is the token in `~/.byteps/token`, which is made at first use. That is enough
+    /// for one host, and for hosts that share the home folder.
     pub fn token(self, token: impl Into<String>) -> Self {
         Self { token: token.into(), ..self }
     }
 
-    /// Tells this job from others with the same token, for the groups of the PyTorch backend. The id is
-    /// no secret. A process joins only a coordinator that has the same.
+    /// Sets an id that tells this job from others with the same token, for the groups of the
+    /// PyTorch backend. The id is no secret. A process joins only a coordinator that has the same
+    /// id.
     #[doc(hidden)]
     pub fn job_id(self, id: impl Into<String>) -> Self {
         Self { job_id: Some(id.into()), ..self }
     }
 
-    /// The size of a chunk, rounded down to a multiple of 8 (`BYTEPS_PARTITION_BYTES`). By default
-    /// it suits the link, which is measured at start-up. Larger chunks cost less processor time,
-    /// and leave links idle for longer.
+    /// Sets the size of the chunks into which tensors are cut, rounded down to a multiple of 8
+    /// (`BYTEPS_PARTITION_BYTES`). The default suits the speed of the link, which is measured at
+    /// start-up. Larger chunks cost less processor time, and leave links idle for longer.
     pub fn partition_bytes(self, bytes: usize) -> Self {
         Self { partition_bytes: Some(bytes), ..self }
     }
 
-    /// Smaller tensors are not [compressed](crate::Compression) (`BYTEPS_MIN_COMPRESS_BYTES`). The
-    /// default is 65,536: biases and norms cost the links little, and suffer most from a codec.
+    /// Sets the size below which tensors are not [compressed](crate::Compression)
+    /// (`BYTEPS_MIN_COMPRESS_BYTES`). The default is 65,536: biases and norms cost the links
+    /// little, and suffer most from a codec.
     pub fn min_compress_bytes(self, bytes: usize) -> Self {
         Self { min_compress_bytes: bytes, ..self }
     }
 
-    /// How many threads share this process's traffic with other hosts (`BYTEPS_LANES`), up to 64.
-    /// Processes need not agree. By default a server, or a rank alone on its host, has several if the
-    /// links are fast and it has cores to spare.
+    /// Sets how many threads share this process's traffic with other hosts (`BYTEPS_LANES`), up to
+    /// 64. Processes need not agree. By default a server, or a rank alone on its host, has several
+    /// if the links are fast and it has cores to spare.
     pub fn lanes(self, lanes: usize) -> Self {
         Self { lanes: Some(lanes), ..self }
     }
 
-    /// How many chunks a rank may have pushed but not yet pulled (`BYTEPS_SCHEDULING_CREDIT`). By
-    /// default a host has four per owning host, and more as a long link needs them. Too few leave the
-    /// link idle; too many overflow switch queues and delay urgent tensors.
+    /// Sets how many chunks a rank may have sent without having their results yet
+    /// (`BYTEPS_SCHEDULING_CREDIT`). By default a host may have four for each host that sums
+    /// chunks, and more if a link with a long delay needs them. Too few leave the link idle; too
+    /// many overflow switch queues and delay urgent tensors.
     pub fn scheduling_credit(self, chunks: usize) -> Self {
         Self { scheduling_credit: Some(chunks), ..self }
     }
 
-    /// How long the job may take to form (`BYTEPS_STARTUP_TIMEOUT`). The default is 5 minutes.
+    /// Sets how long the job may take to form (`BYTEPS_STARTUP_TIMEOUT`). The default is 5 minutes.
     pub fn startup_timeout(self, timeout: Duration) -> Self {
         Self { startup_timeout: timeout, ..self }
     }
 
-    /// How long a process may be silent before it counts as lost (`BYTEPS_HEARTBEAT_TIMEOUT`). The
-    /// default is 30 seconds. Heartbeats have their own thread, so computing is not silence.
+    /// Sets how long a process may be silent before it counts as lost (`BYTEPS_HEARTBEAT_TIMEOUT`).
+    /// The default is 30 seconds. Heartbeats have their own thread, so a rank that computes for
+    /// longer is not lost.
     pub fn heartbeat_timeout(self, timeout: Duration) -> Self {
         Self { heartbeat_timeout: timeout, ..self }
     }
 
-    /// How long an operation may take before a warning names it and the ranks that it waits for
-    /// (`BYTEPS_STALL_WARNING`). The default is a minute, and the intervals then double.
+    /// Sets how long an operation may take before a warning names it and the ranks that it waits
+    /// for (`BYTEPS_STALL_WARNING`). The default is a minute. The intervals between further
+    /// warnings double.
     pub fn stall_warning(self, warning: Duration) -> Self {
         Self { timeouts: Timeouts { warning, ..self.timeouts }, ..self }
     }
 
-    /// How long an operation may take before that ends the job (`BYTEPS_OPERATION_TIMEOUT`). By default
-    /// there is no limit, since a rank may be evaluating or saving. It is checked once a second.
+    /// Sets how long an operation may take before that ends the job (`BYTEPS_OPERATION_TIMEOUT`).
+    /// By default there is no limit, since a rank may be evaluating or saving. The limit is checked
+    /// once a second.
     pub fn operation_timeout(self, limit: Duration) -> Self {
         Self { timeouts: Timeouts { limit: Some(limit), ..self.timeouts }, ..self }
     }
 
-    /// Whether ranks that are all blocked, in calls that can never meet, get a verdict
-    /// (`BYTEPS_DEADLOCK_DETECTION`), as they do by default. Turn it off if a thread that has never
-    /// called byteps may be the one to release them.
+    /// Sets whether the job ends with an error when all ranks are blocked in calls that can never
+    /// complete (`BYTEPS_DEADLOCK_DETECTION`). It does by default. Turn this off if a thread that
+    /// has never called byteps may be the one to make the missing call.
     pub fn deadlock_detection(self, is_on: bool) -> Self {
         Self { timeouts: Timeouts { detects_deadlocks: is_on, ..self.timeouts }, ..self }
     }
 
-    /// The network that carries tensors to this process, as an interface such as `ib0` or a subnet
-    /// such as `10.1.0.0/16` (`BYTEPS_INTERFACE`). By default it is the one that reached the coordinator.
+    /// Sets the network that carries tensors to this process, as an interface such as `ib0` or a
+    /// subnet such as `10.1.0.0/16` (`BYTEPS_INTERFACE`). The default is the network over which the
+    /// process reached the coordinator.
     pub fn interface(self, name_or_subnet: impl Into<String>) -> Self {
         Self { interface: Some(name_or_subnet.into()), ..self }
     }
 
-    /// The ports on which this process may listen (`BYTEPS_PORT_RANGE`, as `LOW-HIGH`). A host needs one
-    /// for each of its processes, and one for a coordinator whose port is not given. By default any will do.
+    /// Sets the ports on which this process may listen (`BYTEPS_PORT_RANGE`, as `LOW-HIGH`). A host
+    /// needs one for each of its processes, and one for a coordinator whose port is not given. By
+    /// default any port may be used.
     pub fn port_range(self, ports: RangeInclusive<u16>) -> Self {
         Self { ports: Some(ports), ..self }
     }
 
-    /// The name or address under which other hosts reach this process, if that is none of its own
-    /// (`BYTEPS_ADVERTISE_ADDRESS`). Its ports must be passed through under the same numbers.
+    /// Sets the name or address under which other hosts reach this process, if that is none of its
+    /// host's own addresses (`BYTEPS_ADVERTISE_ADDRESS`). The process's ports must be forwarded
+    /// under the same numbers.
     pub fn advertise_address(self, host: impl Into<String>) -> Self {
         Self { advertised: Some(host.into()), ..self }
     }
 
-    /// Whether GPUs of one host may be summed with NCCL (`BYTEPS_NCCL`), as they are by default.
-    /// Without it they go through shared memory: slower, and with the same bits as CPU tensors.
+    /// Sets whether the GPUs of one host may be summed with NCCL (`BYTEPS_NCCL`), as they are by
+    /// default. Without NCCL their tensors go through shared memory, which is slower, and gives the
+    /// same bits as CPU tensors.
     pub fn nccl(self, allowed: bool) -> Self {
         Self { nccl: allowed, ..self }
     }
 
-    /// Writes the way of each chunk through the queues to `directory/<rank>/comm.json`, for
-    /// Perfetto (`BYTEPS_TRACE_ON`, `BYTEPS_TRACE_DIR`). A tensor's step is its own count of uses,
-    /// from 1 (`BYTEPS_TRACE_START_STEP`, `BYTEPS_TRACE_END_STEP`). By default there is no timeline.
+    /// Records when each chunk passes each stage, in `directory/<rank>/comm.json`, for Perfetto
+    /// (`BYTEPS_TRACE_ON`, `BYTEPS_TRACE_DIR`). Only these `steps` are recorded
+    /// (`BYTEPS_TRACE_START_STEP`, `BYTEPS_TRACE_END_STEP`), where a tensor's step is its own count
+    /// of uses, from 1. By default there is no timeline.
     pub fn timeline(self, directory: impl Into<PathBuf>, steps: RangeInclusive<u64>) -> Self {
         Self { timeline: Some(timeline::Settings { directory: directory.into(), steps }), ..self }
     }
 
-    /// Lets a [server](crate::serve) run this formula. Ranks need not be told: they learn a formula
-    /// when a store or a trainer is given it. It has no environment variable.
+    /// Lets a [server](crate::serve) run this custom optimizer formula. Ranks do not need this
+    /// call: they learn a formula when a store or a trainer is given it. This setting has no
+    /// environment variable.
     pub fn formula<F: Formula>(self) -> Self {
         Self { formulas: self.formulas.and::<F>(), ..self }
     }
 
-    /// The rank and the size that a runtime would have, for the C ABI's lazy start.
+    /// Returns the rank and the size that a runtime with these settings would have, for the C ABI's
+    /// lazy start.
+    ///
+    /// # Errors
+    /// [`Config`](ErrorKind::Config) if the launcher's variables do not let this process be a rank.
     #[doc(hidden)]
     pub fn place(&self) -> Result<(usize, usize)> {
-        let refusal = self.launch.refusal.clone().filter(|_| self.rank.is_none());
-        refusal.map_or(Ok((self.rank.unwrap_or(0), self.shared().ranks)), Err)
+        match &self.launch.rank_error {
+            Some(error) if self.rank.is_none() => Err(error.clone()),
+            _ => Ok((self.rank.unwrap_or(0), self.shared().ranks)),
+        }
     }
 
+    /// The settings on which all ranks must agree.
     pub(crate) fn shared(&self) -> SharedConfig {
-        let (ranks, chunk_bytes) =
-            (self.size.unwrap_or(1), self.partition_bytes.map(|bytes| bytes / 8 * 8));
         SharedConfig {
-            ranks,
+            ranks: self.size.unwrap_or(1),
             servers: self.servers,
-            chunk_bytes,
+            chunk_bytes: self.partition_bytes.map(|bytes| bytes / 8 * 8),
             min_compress_bytes: self.min_compress_bytes,
         }
     }
 
+    /// Fails if a value is out of its range. The message names the value's environment variable.
     pub(crate) fn check(&self) -> Result<()> {
         const YEAR: f64 = 365.0 * 24.0 * 3600.0;
         let SharedConfig { ranks, servers, .. } = self.shared();
@@ -264,7 +287,9 @@ impl Config {
             within("the end of BYTEPS_PORT_RANGE", *ports.end(), 1..=u16::MAX)?;
         }
         within("the length of BYTEPS_HOST_ID", self.host_id.len(), 0..=255)?;
-        self.timeline.iter().try_for_each(timeline::Settings::check)?;
+        if let Some(timeline) = &self.timeline {
+            timeline.check()?;
+        }
         let is_address = |address: &str| {
             let parts = address.rsplit_once(':');
             parts.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
@@ -278,21 +303,25 @@ impl Config {
     }
 }
 
+/// Makes the error for a setting that is not valid.
 pub(crate) fn invalid(message: impl fmt::Display) -> Error {
     Error::new(ErrorKind::Config, message)
 }
 
+/// Fails unless the `value` of the setting `name` lies in `range`.
 fn within<T: PartialOrd + fmt::Display>(
     name: &str,
     value: T,
     range: RangeInclusive<T>,
 ) -> Result<()> {
     let (low, high) = (range.start(), range.end());
-    let outside = || invalid(format_args!("{name} is {value}, but must be from {low} to {high}"));
-    range.contains(&value).then_some(()).ok_or_else(outside)
+    if range.contains(&value) {
+        return Ok(());
+    }
+    Err(invalid(format_args!("{name} is {value}, but must be from {low} to {high}")))
 }
 
-/// Leaves out the token.
+/// Shows the settings without the token, which is a secret.
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Config")
@@ -307,7 +336,7 @@ impl fmt::Debug for Config {
             .field("scheduling_credit", &self.scheduling_credit)
             .field("startup_timeout", &self.startup_timeout)
             .field("heartbeat_timeout", &self.heartbeat_timeout)
-            .field("patience", &self.timeouts)
+            .field("timeouts", &self.timeouts)
             .field("interface", &self.interface)
             .field("ports", &self.ports)
             .field("advertised", &self.advertised)

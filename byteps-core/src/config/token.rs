@@ -17,41 +17,46 @@ use crate::wire::handshake::Secret;
 
 const TOKEN_BYTES_MAX: u64 = 4096;
 
-/// Where a host keeps the token file of a user without a home folder. `TMPDIR` would not do, since it
-/// may differ between the processes of a job.
+/// The folders in which a host keeps the token file of a user without a home folder. `TMPDIR` would
+/// not do, since it may differ between the processes of a job.
 const TEMPORARY_FOLDERS: [&str; 2] = ["/tmp", "/dev/shm"];
 
 /// The token of this process, and where it was found.
 pub(crate) struct Token {
     pub secret: Secret,
-    origin: Origin,
+    source: TokenSource,
 }
 
-enum Origin {
+enum TokenSource {
     /// `BYTEPS_TOKEN`, `BYTEPS_TOKEN_FILE` or `Config::token`.
-    View,
+    Configured,
+    /// The token file in the home folder.
     Home(PathBuf),
-    ThisHost {
-        path: PathBuf,
-        why_not_home: String,
-    },
+    /// A token file in a temporary folder, which serves this host alone.
+    ThisHost { path: PathBuf, why_not_home: String },
 }
 
 impl Token {
-    /// The configured token, or else the one in this user's token file.
+    /// Returns the configured token, or else the one in this user's token file.
     pub fn of(config: &Config) -> Result<Self> {
         if !config.token.is_empty() {
-            return Ok(Self { secret: Secret::of_token(&config.token), origin: Origin::View });
+            return Ok(Self {
+                secret: Secret::of_token(&config.token),
+                source: TokenSource::Configured,
+            });
         }
         let why_not_home = match in_home_folder() {
-            Ok((path, secret)) => return Ok(Self { secret, origin: Origin::Home(path) }),
+            Ok((path, secret)) => return Ok(Self { secret, source: TokenSource::Home(path) }),
             Err(problem) => problem,
         };
         let mut problems = vec![why_not_home.clone()];
         for parent in TEMPORARY_FOLDERS {
             match in_folder(&Path::new(parent).join(format!("byteps-{}", own_user()))) {
                 Ok((path, secret)) => {
-                    return Ok(Self { secret, origin: Origin::ThisHost { path, why_not_home } });
+                    return Ok(Self {
+                        secret,
+                        source: TokenSource::ThisHost { path, why_not_home },
+                    });
                 }
                 Err(problem) => problems.push(problem),
             }
@@ -63,21 +68,22 @@ impl Token {
         )))
     }
 
-    /// Whether the user has chosen it, so that the user's other jobs need not have the same.
+    /// Whether the user has chosen the token for this job. A token from the token file is shared by
+    /// all of the user's jobs.
     pub fn is_configured(&self) -> bool {
-        matches!(self.origin, Origin::View)
+        matches!(self.source, TokenSource::Configured)
     }
 
-    /// What to do if the coordinator has another token.
+    /// Tells the user what to do if the coordinator has another token.
     pub fn advice(&self) -> String {
         let set =
             "give all processes of the job the same secret in BYTEPS_TOKEN or BYTEPS_TOKEN_FILE";
-        match &self.origin {
-            Origin::View => set.into(),
-            Origin::Home(path) => format!(
+        match &self.source {
+            TokenSource::Configured => set.into(),
+            TokenSource::Home(path) => format!(
                 "this process has its token from {path:?}, so copy that file to every host, or {set}"
             ),
-            Origin::ThisHost { path, why_not_home } => format!(
+            TokenSource::ThisHost { path, why_not_home } => format!(
                 "this process has its token from {path:?}, which serves this host alone \
                  ({why_not_home}), so {set}"
             ),
@@ -86,15 +92,19 @@ impl Token {
 }
 
 impl Config {
-    /// A 16-bit hash of the token, by which the PyTorch backend keeps processes with different tokens
-    /// apart in PyTorch's store. It is no secret, and lets no one into a job.
+    /// Returns a 16-bit hash of the token, by which the PyTorch backend keeps processes with
+    /// different tokens apart in PyTorch's store. The hash is no secret, and lets no one into a
+    /// job.
+    ///
+    /// # Errors
+    /// [`Config`](crate::ErrorKind::Config) if no token is set and no token file can be used.
     #[doc(hidden)]
     pub fn token_checksum(&self) -> Result<u16> {
         Ok(Token::of(self)?.secret.checksum())
     }
 }
 
-/// The token that `BYTEPS_TOKEN` or `BYTEPS_TOKEN_FILE` gives. No error shows any of it.
+/// Reads the token that `BYTEPS_TOKEN` or `BYTEPS_TOKEN_FILE` gives. No error shows any part of it.
 pub(crate) fn from_env() -> Result<Option<String>> {
     let token = text("BYTEPS_TOKEN").map_err(|_| {
         invalid("BYTEPS_TOKEN is empty or not text, but must be some text, or unset")
@@ -112,7 +122,7 @@ fn own_user() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
-/// The path and the secret of `~/.byteps/token`, or why it cannot be used.
+/// Returns the path and the secret of `~/.byteps/token`, or why that file cannot be used.
 fn in_home_folder() -> Result<(PathBuf, Secret), String> {
     let home = std::env::home_dir().filter(|home| home.is_absolute());
     let home = home.ok_or("it has no home folder")?;
@@ -122,17 +132,17 @@ fn in_home_folder() -> Result<(PathBuf, Secret), String> {
     if !is_own(&home) && !is_own(&folder) {
         return Err(format!("its home folder {home:?} is missing or another user's"));
     }
-    in_folder(&folder).inspect_err(|problem| {
-        if folder.join("token").exists() {
-            log::warning!(
-                "{problem}; until that is mended, a job without BYTEPS_TOKEN has one host"
-            );
-        }
-    })
+    let found = in_folder(&folder);
+    if let Err(problem) = &found
+        && folder.join("token").exists()
+    {
+        log::warning!("{problem}; until that is mended, a job without BYTEPS_TOKEN has one host");
+    }
+    found
 }
 
-/// The path and the secret of the token file in `folder`, or why it cannot be used. It makes the folder
-/// and the file if they are missing.
+/// Returns the path and the secret of the token file in `folder`, or why that file cannot be used.
+/// It makes the folder and the file if they are missing.
 fn in_folder(folder: &Path) -> Result<(PathBuf, Secret), String> {
     let path = folder.join("token");
     let load = || {
@@ -163,7 +173,8 @@ fn make_private_folder(folder: &Path) -> io::Result<()> {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
         _ => {}
     }
-    // The owner is that of the name itself, so another user's link to a folder of ours does not pass.
+    // This checks the owner of the name itself, so another user's link to a folder of ours does not
+    // pass.
     if fs::symlink_metadata(folder)?.uid() != own_user() {
         return Err(io::Error::other("its folder is another user's"));
     }
@@ -173,8 +184,8 @@ fn make_private_folder(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// All processes of a job may try this at once, also over NFS. The file appears whole, and the first
-/// one stays.
+/// Writes a random token to `path`. All processes of a job may try this at once, also over NFS: the
+/// file appears whole, and the first one stays.
 fn create_token_file(folder: &Path, path: &Path) -> io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(folder)?;
     writeln!(draft, "{:032x}{:032x}", random()?, random()?)?;

@@ -1,4 +1,4 @@
-//! Reading environment variables, and what is said of those that are not read.
+//! Reads and parses environment variables, and logs those that look like settings but are ignored.
 
 use std::time::Duration;
 
@@ -8,33 +8,39 @@ use crate::log;
 
 const PREFIX: &str = "BYTEPS_";
 
-/// Without the prefix.
+/// The names of the variables that byteps reads, without `PREFIX`.
 const KNOWN: &str = "ADVERTISE_ADDRESS COORDINATOR DEADLOCK_DETECTION FORCE_DISTRIBUTED GLOBAL_RANK \
     HEARTBEAT_TIMEOUT HOST_ID INTERFACE LANES LOCAL_RANK LOCAL_SIZE LOG_HIDE_TIME LOG_LEVEL \
     MIN_COMPRESS_BYTES NCCL NUM_SERVERS OPERATION_TIMEOUT PARTITION_BYTES PORT_RANGE RANK \
     SCHEDULING_CREDIT SIZE STALL_WARNING STARTUP_TIMEOUT TOKEN TOKEN_FILE TRACE_DIR \
     TRACE_END_STEP TRACE_ON TRACE_START_STEP";
 
-/// How the names begin that BytePS reads, at run time or when it is built, and that mean nothing here.
-const OF_BYTEPS: &str = "BUILT_IN_HASH_COEF CPU_BLACKLIST CUDA_ DEBUG_SAMPLE_TENSOR ENABLE_ASYNC ENABLE_GDB \
+/// The beginnings of the names, without `PREFIX`, that the original BytePS reads at run time or
+/// when it is built, and that mean nothing here.
+const LEGACY_PREFIXES: &str = "BUILT_IN_HASH_COEF CPU_BLACKLIST CUDA_ DEBUG_SAMPLE_TENSOR ENABLE_ASYNC ENABLE_GDB \
     ENABLE_IPC ENABLE_MIXED_MODE IPC_ KEY_HASH_FN MIXED_MODE_BOUND MPICXX_SHOW MULTITHREADED_CPU \
     NCCL_GROUP_SIZE NCCL_HOME NCCL_LINK NCCL_NUM_RINGS NUMA_ OMP_THREAD_PER_GPU PCIE_SWITCH_SIZE RDMA_ \
     REDUCE_ROOTS SERVER_ SOCKET_PATH TELEMETRY_ON THREADPOOL_SIZE UCX_ USE_MPI VISIBLE_CPU_CORES WITHOUT_ WITH_";
-const OF_PS_LITE: [&str; 5] =
+/// The variables of ps-lite, BytePS's transport, that mean nothing here.
+const PS_LITE_VARIABLES: [&str; 5] =
     ["DMLC_ENABLE_RDMA", "DMLC_USE_RDMA", "DMLC_ENABLE_UCX", "DMLC_LOCAL", "PS_VERBOSE"];
 
-pub(crate) fn mention_unread() {
+/// Logs each variable that is set but ignored. One that may be a misspelling gets a warning with
+/// the nearest known name.
+pub(crate) fn log_ignored() {
     for (name, _) in std::env::vars_os() {
         let name = name.to_string_lossy();
-        let (own, shown) = (name.strip_prefix(PREFIX), log::Text(&name));
-        let is_inherited = |own: &str| OF_BYTEPS.split(' ').any(|start| own.starts_with(start));
-        if OF_PS_LITE.contains(&&*name) || own.is_some_and(is_inherited) {
+        let own = name.strip_prefix(PREFIX);
+        let shown = log::Text(&name);
+        let is_inherited =
+            |own: &str| LEGACY_PREFIXES.split(' ').any(|start| own.starts_with(start));
+        if PS_LITE_VARIABLES.contains(&&*name) || own.is_some_and(is_inherited) {
             log::info!("{shown} is a setting of BytePS that has no meaning here, and is ignored");
         } else if let Some(own) = own.filter(|&own| !KNOWN.split(' ').any(|known| known == own)) {
-            let (own, known) = (own.to_ascii_uppercase(), KNOWN.split(' '));
+            let own = own.to_ascii_uppercase();
             let likeness =
                 |known: &&str| (1e6 * strsim::normalized_damerau_levenshtein(&own, known)) as u32;
-            let nearest = known.max_by_key(likeness).unwrap_or_default();
+            let nearest = KNOWN.split(' ').max_by_key(likeness).unwrap_or_default();
             log::warning!(
                 "{shown} is no setting of byteps, and is ignored; the nearest is {PREFIX}{nearest}"
             );
@@ -42,7 +48,8 @@ pub(crate) fn mention_unread() {
     }
 }
 
-/// In BytePS this variable changes the algorithm, so ignoring it would train in another way than asked.
+/// Fails if `BYTEPS_ENABLE_ASYNC` is on. In BytePS that variable changes the algorithm, so ignoring
+/// it would train in another way than the user asked for.
 pub(crate) fn refuse_enable_async() -> Result<()> {
     const NAME: &str = "BYTEPS_ENABLE_ASYNC";
     if switch(NAME).is_ok_and(|is_on| is_on != Some(true)) {
@@ -59,6 +66,8 @@ pub(crate) fn is_set(name: &str) -> bool {
     std::env::var_os(name).is_some()
 }
 
+/// Parses the variable `name`, or returns `None` if it is not set. If `parse` refuses the value,
+/// the error says that it must be `accepted`.
 pub(crate) fn parsed<T>(
     name: &str,
     accepted: &str,

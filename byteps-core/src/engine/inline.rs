@@ -17,10 +17,12 @@ use crate::wire::control::{Declaration, Notice, Request};
 use crate::wire::control_sender::{ControlReceiver, ControlSender};
 use crate::wire::fault::Fault;
 
+/// The engine of a job of one, and the stand-in for its coordinator.
 pub(crate) struct InlineDriver {
     engine: Engine,
     /// What the engine would send to a coordinator.
     requests: ControlReceiver,
+    /// How many names have been given a key.
     keys_given: u32,
 }
 
@@ -76,6 +78,7 @@ impl InlineDriver {
         }
     }
 
+    /// Answers one of the engine's requests as a coordinator would.
     fn answer(&mut self, request: Request) {
         match request {
             Request::Declare(names) => {

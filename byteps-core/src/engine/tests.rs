@@ -6,7 +6,8 @@ use crate::net::tcp::TcpFabric;
 use crate::plan::Roster;
 use crate::shm::segment::Doorbell;
 
-/// Whoever rang the doorbell will not ring again, so a driver that slept now would miss the news.
+/// The doorbell rings only once for a message, so a driver that slept after taking its event would
+/// miss that message.
 #[test]
 fn a_step_that_takes_the_doorbells_event_asks_for_another() {
     let (poll, doorbell, limit) =

@@ -7,12 +7,15 @@ use super::input::Input;
 use super::signals::signals;
 use crate::membership::coordinator::{ConnectionId, Coordinator, JobSpec, TICK};
 use crate::membership::samples;
-use crate::wire::control::{self, Garbled, HELLO_BYTES_MAX, Notice, Request, RoundAnswer, VERSION};
+use crate::wire::control::{
+    self, HELLO_BYTES_MAX, MalformedMessage, Notice, Request, RoundAnswer, VERSION,
+};
 use crate::wire::status::{Caller, HeartbeatCounters, Need, Snapshot, StallReport, Wait};
 
 const CONNECTIONS: usize = 6;
 
-/// The first byte chooses between notices, a host's signals, a handshake and requests.
+/// Fuzzes the control plane. The first byte chooses between notices, a host's signals, a handshake
+/// and requests.
 pub fn control(bytes: &[u8]) {
     let input = &mut Input(bytes);
     match input.below(8) {
@@ -23,27 +26,30 @@ pub fn control(bytes: &[u8]) {
     }
 }
 
+/// Puts the length in front of a message's body.
 fn framed(body: &[u8]) -> Vec<u8> {
     [&(body.len() as u32).to_le_bytes(), body].concat()
 }
 
+/// Feeds a coordinator with valid, damaged and random requests, closed connections and ticks.
 fn requests(input: &mut Input) {
-    let (shape, mut now) =
-        (samples::shared_config(1 + input.below(3), input.below(2)), Instant::now());
-    let (ranks, is_reusable) = (if input.one_in(8) { 0 } else { shape.ranks }, input.one_in(4));
+    let config = samples::shared_config(1 + input.below(3), input.below(2));
+    let mut now = Instant::now();
+    let ranks = if input.one_in(8) { 0 } else { config.ranks };
+    let is_reusable = input.one_in(4);
     let mut coordinator =
-        Coordinator::new(JobSpec { ranks, is_reusable, ..samples::job_spec(shape) }, now);
+        Coordinator::new(JobSpec { ranks, is_reusable, ..samples::job_spec(config) }, now);
     // Chance would rarely form a job, so most runs begin with one.
-    let joined = (shape.ranks + shape.servers).saturating_sub(input.pick(&[0, 0, 0, 1, 9]));
+    let joined = (config.ranks + config.servers).saturating_sub(input.pick(&[0, 0, 0, 1, 9]));
     for member in 0..joined {
-        coordinator.handle_request(now, member, samples::hello(shape, member, false));
+        coordinator.handle_request(now, member, samples::hello(config, member, false));
     }
     for member in 0..input.pick(&[joined, 0]) {
         coordinator.handle_request(now, member, Request::Answer(RoundAnswer::Connected));
     }
     // A connection's number is never used again.
     let mut streams: [_; CONNECTIONS] = std::array::from_fn(|index| (index, Vec::new()));
-    let mut survey = 0;
+    let mut probe = 0;
     while !input.is_empty() {
         let (connection, received) = &mut streams[input.below(CONNECTIONS)];
         let mut is_closed = false;
@@ -56,11 +62,11 @@ fn requests(input: &mut Input) {
             3 => received.extend(input.run()),
             4..10 => {
                 let request = match input.below(8) {
-                    0 => samples::hello(shape, input.below(5), input.one_in(2)),
+                    0 => samples::hello(config, input.below(5), input.one_in(2)),
                     1 => Request::Observe(VERSION.into()),
                     2 => Request::Status,
-                    3 => Request::StallReport(concern(input)),
-                    _ => Request::Snapshot(snapshot(input, survey).into()),
+                    3 => Request::StallReport(stall_report(input)),
+                    _ => Request::Snapshot(snapshot(input, probe).into()),
                 };
                 control::encode(&request, received);
                 input.damage(received);
@@ -69,14 +75,15 @@ fn requests(input: &mut Input) {
         }
         if serve(&mut coordinator, now, *connection, received).is_err() || is_closed {
             coordinator.handle_closed(now, *connection);
-            (*connection, *received) = (*connection + CONNECTIONS, Vec::new());
+            *connection += CONNECTIONS;
+            received.clear();
         }
         while let Some((_, notice)) = coordinator.poll_notice() {
             let mut bytes = Vec::new();
             control::encode(&notice, &mut bytes);
             assert!(matches!(control::decode::<Notice>(&mut bytes, usize::MAX), Ok(Some(_))));
             if let Notice::Survey(number, _) = notice {
-                survey = number;
+                probe = number;
             }
         }
     }
@@ -87,7 +94,7 @@ fn serve(
     now: Instant,
     connection: ConnectionId,
     received: &mut Vec<u8>,
-) -> Result<(), Garbled> {
+) -> Result<(), MalformedMessage> {
     while let Some(request) = control::decode(received, HELLO_BYTES_MAX)? {
         coordinator.handle_request(now, connection, request);
     }
@@ -103,7 +110,7 @@ fn wait(input: &mut Input) -> Wait {
     }
 }
 
-fn concern(input: &mut Input) -> StallReport {
+fn stall_report(input: &mut Input) -> StallReport {
     let wait = wait(input);
     input.pick(&[
         StallReport::Blocked,
@@ -112,12 +119,12 @@ fn concern(input: &mut Input) -> StallReport {
     ])
 }
 
-/// An answer to the survey under way, whose number chance would rarely follow.
-fn snapshot(input: &mut Input, survey: u64) -> Snapshot {
+/// Makes an answer to the probe that is under way, whose number random bytes would rarely match.
+fn snapshot(input: &mut Input, probe: u64) -> Snapshot {
     let blocked = Caller::Blocked(wait(input));
     let count = |input: &mut Input| input.pick(&[0, 0, 1, u64::MAX]);
     Snapshot {
-        survey,
+        survey: probe,
         caller: input.pick(&[blocked, Caller::Busy, Caller::Gone]),
         has_threads: input.one_in(4),
         detects_deadlocks: !input.one_in(8),

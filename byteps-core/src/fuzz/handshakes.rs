@@ -1,40 +1,45 @@
 //! Both ends of a handshake, over a connection that may change what they send.
 
 use super::input::Input;
-use crate::wire::handshake::{HANDSHAKE_MESSAGE_BYTES_MAX, Handshake, ListenerId, Refusal, Secret};
+use crate::wire::handshake::{
+    HANDSHAKE_MESSAGE_BYTES_MAX, Handshake, HandshakeError, ListenerId, Secret,
+};
 
-/// An end is let in exactly if the tokens and the listener's id agree and nothing before was changed.
+/// Checks that a handshake succeeds exactly if the tokens and the listener's id agree, and no
+/// earlier message was changed.
 pub(super) fn handshakes(input: &mut Input) {
-    let (is_stranger, id) = (input.one_in(4), input.word());
+    let has_other_token = input.one_in(4);
+    let id = input.word();
     let own = ListenerId { job: 1, port: 1 };
     let expected = ListenerId { job: input.below(3) as u64, port: input.below(3) as u16 };
-    let token = if is_stranger { "other" } else { "token" };
+    let token = if has_other_token { "other" } else { "token" };
     let mut listener = Handshake::listener(Secret::of_token("token"), own, input.word().into());
     let mut caller = Handshake::caller(Secret::of_token(token), expected, id, input.word().into());
-    let mut is_sound = !is_stranger && expected.job <= 1 && expected.port <= 1;
-    let challenged = pass(input, &mut listener, &mut caller, &mut is_sound);
+    let mut is_valid = !has_other_token && expected.job <= 1 && expected.port <= 1;
+    let challenged = pass(input, &mut listener, &mut caller, &mut is_valid);
     assert!(!matches!(challenged, Ok(Some(_))), "a challenge proves nothing");
     if challenged.is_err() {
-        return assert!(!is_sound && caller.unsent.is_empty());
+        assert!(!is_valid && caller.unsent.is_empty());
+        return;
     }
-    let heard = pass(input, &mut caller, &mut listener, &mut is_sound);
-    assert_eq!(heard.ok().flatten(), is_sound.then_some(id));
-    let answered = pass(input, &mut listener, &mut caller, &mut is_sound);
-    assert_eq!(answered.ok().flatten(), is_sound.then_some(id));
+    let heard = pass(input, &mut caller, &mut listener, &mut is_valid);
+    assert_eq!(heard.ok().flatten(), is_valid.then_some(id));
+    let answered = pass(input, &mut listener, &mut caller, &mut is_valid);
+    assert_eq!(answered.ok().flatten(), is_valid.then_some(id));
 }
 
-/// Delivers one message in pieces, and clears `is_sound` if it has changed on the way.
+/// Delivers one message in pieces, and clears `is_valid` if it has changed on the way.
 fn pass(
     input: &mut Input,
     from: &mut Handshake,
     to: &mut Handshake,
-    is_sound: &mut bool,
-) -> Result<Option<u64>, Refusal> {
+    is_valid: &mut bool,
+) -> Result<Option<u64>, HandshakeError> {
     let sent = std::mem::take(&mut from.unsent);
     assert!(sent.len().max(to.missing()) <= HANDSHAKE_MESSAGE_BYTES_MAX);
     let mut bytes = sent.clone();
     input.damage(&mut bytes);
-    *is_sound &= bytes == sent;
+    *is_valid &= bytes == sent;
     bytes
         .chunks(1 + input.below(HANDSHAKE_MESSAGE_BYTES_MAX))
         .try_fold(None, |_, piece| to.handle(piece))

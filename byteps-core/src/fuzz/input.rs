@@ -7,12 +7,12 @@ impl<'a> Input<'a> {
         self.0.is_empty()
     }
 
-    /// Up to `len`.
+    /// Takes the next `len` bytes, or fewer at the end of the input.
     pub fn bytes(&mut self, len: usize) -> &'a [u8] {
         self.0.split_off(..len.min(self.0.len())).unwrap_or_default()
     }
 
-    /// Up to 255 bytes, after their count.
+    /// Takes one byte as a length, and then that many bytes.
     pub fn run(&mut self) -> &'a [u8] {
         let len = self.byte().into();
         self.bytes(len)
@@ -31,13 +31,13 @@ impl<'a> Input<'a> {
         u64::from_le_bytes(self.array())
     }
 
-    /// `end` is from 1 to 65,536.
+    /// Chooses a number below `end`, which must be from 1 to 65,536.
     pub fn below(&mut self, end: usize) -> usize {
         let number = if end <= 256 { self.byte().into() } else { u16::from_le_bytes(self.array()) };
         usize::from(number) % end
     }
 
-    /// False at the end of the input.
+    /// Returns true for one in `count` inputs, and false at the end of the input.
     pub fn one_in(&mut self, count: usize) -> bool {
         self.below(count) == count - 1
     }
@@ -46,7 +46,7 @@ impl<'a> Input<'a> {
         choices[self.below(choices.len())]
     }
 
-    /// Repeats a short pattern, so that a short input can fill a large payload.
+    /// Fills `room` with a short pattern, so that a short input can fill a large payload.
     pub fn fill(&mut self, room: &mut [u8]) {
         let len = self.below(33);
         repeat(self.bytes(len), room);
@@ -60,6 +60,7 @@ impl<'a> Input<'a> {
     }
 }
 
+/// Fills `room` with copies of `pattern`, or with zeros if that is empty.
 pub(super) fn repeat(pattern: &[u8], room: &mut [u8]) {
     let pattern = if pattern.is_empty() { &[0] } else { pattern };
     let mut filled = pattern.len().min(room.len());

@@ -1,9 +1,10 @@
-//! Slurm's lists of nodes.
+//! Fuzzes the reader of Slurm's lists of nodes.
 
 use super::input::Input;
 use crate::config::launcher::slurm::first_host;
 
-/// Reads the bytes as a list, and then as the choices that make a sound list with a known answer.
+/// Reads the bytes as a list, and then as the choices that make a valid list with a known first
+/// host.
 pub fn node_lists(bytes: &[u8]) {
     let list = String::from_utf8_lossy(bytes);
     if let Some(host) = first_host(&list) {
@@ -11,9 +12,12 @@ pub fn node_lists(bytes: &[u8]) {
         assert!(host.chars().all(|wanted| rest.any(|c| c == wanted)), "{host} is not in {list}");
         assert_eq!(first_host(&host).as_ref(), Some(&host));
     }
-    let (input, mut list, mut host) = (&mut Input(bytes), String::new(), String::new());
+    let input = &mut Input(bytes);
+    let mut list = String::new();
+    let mut host = String::new();
     for _ in 0..=input.below(3) {
-        let (plain, width) = (input.pick(&["n", "gpu-", "a.b_", "7"]), input.below(5));
+        let plain = input.pick(&["n", "gpu-", "a.b_", "7"]);
+        let width = input.below(5);
         let first = format!("{:0width$}", input.byte());
         let others = input.pick(&["", "-300", ",999", "-300,400-500"]);
         list += &format!("{plain}[{first}{others}]");

@@ -1,25 +1,25 @@
-//! Every body runs on seeded noise, and on damaged copies of inputs that are sound.
+//! Runs every fuzz target on seeded noise, and on damaged copies of valid inputs.
 
 use std::fs;
 use std::panic::catch_unwind;
 
 use fastrand::Rng;
 
-fn run(body: fn(&[u8]), runs: u64, sound: &[impl AsRef<[u8]>]) {
+fn run(body: fn(&[u8]), runs: u64, valid: &[impl AsRef<[u8]>]) {
     let errors_only = tracing_subscriber::fmt().with_max_level(tracing::Level::ERROR).finish();
     let _quiet = tracing::subscriber::set_default(errors_only);
     for seed in 0..runs {
         let mut random = Rng::with_seed(seed);
         let mut bytes = Vec::new();
-        if let Some(sound) = random.choice(sound).filter(|_| seed % 2 == 0) {
-            bytes.extend(sound.as_ref());
+        if let Some(valid) = random.choice(valid).filter(|_| seed % 2 == 0) {
+            bytes.extend(valid.as_ref());
             for _ in 0..random.usize(..3) {
                 let at = random.usize(..bytes.len());
                 let new = [random.digit(10) as u8, random.u8(..)][random.usize(..2)];
                 bytes.splice(at..at + random.usize(..2), [new]);
             }
         } else {
-            // Small bytes are the tags and lengths that make sense.
+            // Small bytes are more often valid tags and lengths.
             let most = [3, 15, 255][random.usize(..3)];
             bytes.resize_with(random.usize(..1000), || random.u8(..=most));
         }
@@ -55,9 +55,9 @@ fn no_list_of_nodes_makes_its_reader_panic_or_invent_a_host() {
 
 #[test]
 fn no_file_makes_the_reader_of_checkpoints_panic() {
-    let reducer = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/checkpoints"));
+    let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/checkpoints"));
     let mut files =
-        Vec::from_iter(reducer.unwrap().map(|one| fs::read(one.unwrap().path()).unwrap()));
+        Vec::from_iter(folder.unwrap().map(|one| fs::read(one.unwrap().path()).unwrap()));
     files.sort();
     run(super::checkpoints, 1000, &files);
 }

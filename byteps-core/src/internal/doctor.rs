@@ -22,42 +22,47 @@ use crate::sys::sockets::Socket;
 use crate::wire::control::LinkAddress;
 use crate::wire::handshake::Secret;
 
-/// The other host is listening by then, so a longer wait means that nothing gets through.
+/// How long a connection may take. The other host is listening by then, so a longer wait means that
+/// nothing gets through.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const MEASURING_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// One way of reaching all hosts.
+/// The measurements of one network that reaches all hosts.
 #[derive(Debug, Serialize)]
 pub struct Network {
-    /// What `BYTEPS_INTERFACE` would be to use it. `None` for the one that the job uses.
+    /// The value of `BYTEPS_INTERFACE` that selects this network. It is `None` for the network that
+    /// the job uses.
     pub subnet: Option<String>,
-    /// Each host's address on it.
+    /// Each host's address on this network.
     pub addresses: Vec<IpAddr>,
-    /// Those that were tried. Another network than the job's is given up at its first failure.
+    /// The links that were tried. A network other than the job's is given up at its first failure.
     pub links: Vec<Link>,
 }
 
-/// One direction between two hosts.
+/// The measurement of one direction between two hosts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Link {
     /// The host that sent.
     pub from: usize,
     /// The host that received.
     pub to: usize,
-    /// Of one TCP connection; 0 if it failed.
+    /// The rate of one TCP connection, or 0 if the measurement failed.
     pub bytes_per_second: f64,
-    /// That of an idle link.
+    /// The round trip of the idle link, in microseconds.
     pub round_trip_us: f64,
-    /// Why it failed.
+    /// Why the measurement failed, if it did.
     pub error: Option<String>,
 }
 
-/// The ranks of each host.
+/// Returns the ranks of each host.
 pub fn hosts(bps: &Runtime) -> Vec<Vec<usize>> {
     bps.view().roster.worker_hosts.clone()
 }
 
-/// Every rank's value.
+/// Gives every rank's `own` value to all ranks, in order of rank.
+///
+/// # Errors
+/// Fails with the job's verdict, or if a value cannot be encoded or decoded.
 pub fn gather<T: Serialize + DeserializeOwned>(
     bps: &Runtime,
     name: &str,
@@ -73,8 +78,13 @@ pub fn gather<T: Serialize + DeserializeOwned>(
     all.chunks(bytes.len()).map(|one| postcard::from_bytes(one).map_err(garbled)).collect()
 }
 
-/// All ranks call it and get the same; each host's first rank does the work. The job's own network
-/// comes first. A job of one host has none.
+/// Measures every network that all hosts share, starting with the job's own. All ranks call this
+/// and get the same result, and each host's first rank does the work. A job of one host has no
+/// networks.
+///
+/// # Errors
+/// Fails with the job's verdict, or if this process has no token or cannot start a thread. A link
+/// that fails is no error: the result says why it failed.
 pub fn measure_networks(bps: &Runtime, config: &Config) -> Result<Vec<Network>> {
     let driver = bps.communicator().threaded_driver().filter(|_| bps.hosts() > 1);
     let Some(driver) = driver else { return Ok(Vec::new()) };
@@ -96,6 +106,7 @@ pub fn measure_networks(bps: &Runtime, config: &Config) -> Result<Vec<Network>> 
     Ok(networks)
 }
 
+/// Lists this host's addresses with their subnets, except loopback and link-local ones.
 fn own_interfaces() -> Vec<IpNet> {
     let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
     let network = |one: if_addrs::Interface| match one.addr {
@@ -105,7 +116,8 @@ fn own_interfaces() -> Vec<IpNet> {
     all.filter(|one| !one.is_loopback() && !one.is_link_local()).filter_map(network).collect()
 }
 
-/// Those on which every host has an address of its own, which rules out the likes of docker0.
+/// Finds the subnets on which every host has an address that no other host has, which rules out the
+/// likes of docker0. Each comes with the hosts' addresses.
 fn shared_subnets(by_host: &[Vec<IpNet>]) -> Vec<(IpNet, Vec<IpAddr>)> {
     let mut subnets: Vec<_> = by_host[0].iter().map(IpNet::trunc).collect();
     subnets.sort_unstable();
@@ -119,16 +131,19 @@ fn shared_subnets(by_host: &[Vec<IpNet>]) -> Vec<(IpNet, Vec<IpAddr>)> {
     subnets.into_iter().filter_map(addresses).collect()
 }
 
+/// One rank's part in the measurements.
 struct NetworkTester<'a> {
     bps: &'a Runtime,
+    /// The first rank of each host.
     leaders: Vec<usize>,
-    /// The one that this rank leads.
+    /// The index of the host whose first rank this is, if it is one.
     host: Option<usize>,
     secret: Secret,
     route: ControlRoute,
 }
 
 impl NetworkTester<'_> {
+    /// Gathers one value from the first rank of each host.
     fn by_host<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
@@ -139,7 +154,8 @@ impl NetworkTester<'_> {
         all.ok_or_else(|| Error::new(ErrorKind::Protocol, format_args!("a host has no {name}")))
     }
 
-    /// `None` for another network than the job's on which some host cannot listen, as when it is down.
+    /// Measures all links of one network. Returns `None` for a network other than the job's on
+    /// which some host cannot listen, as when its interface is down.
     fn measure(&self, fabric: &TcpFabric, subnet: Option<String>) -> Result<Option<Network>> {
         let (address, listener) = match self.host.map(|_| fabric.bind(self.route)).transpose() {
             Err(fault) if subnet.is_none() => return Err(self.bps.report(fault)),
@@ -167,6 +183,8 @@ impl NetworkTester<'_> {
         }))
     }
 
+    /// Measures the link from host `from` to the host `turn` places after it, and meanwhile answers
+    /// the measurement of the host `turn` places before.
     fn take_turn(
         &self,
         fabric: &TcpFabric,
@@ -184,14 +202,14 @@ impl NetworkTester<'_> {
                 expected: vec![turn],
                 outgoing: &[],
                 timeout: CONNECT_TIMEOUT,
-                keep_waiting: &within(CONNECT_TIMEOUT),
+                keep_waiting: &deadline_in(CONNECT_TIMEOUT),
             };
             for (_, link) in fabric.accept(handshakes, drop).unwrap_or_default() {
-                let _ = fabric.answer_measurement(&link, &within(MEASURING_TIMEOUT));
+                let _ = fabric.answer_measurement(&link, &deadline_in(MEASURING_TIMEOUT));
             }
         };
         let send = || {
-            let keep_waiting = &within(CONNECT_TIMEOUT);
+            let keep_waiting = &deadline_in(CONNECT_TIMEOUT);
             let address = LinkAddress(addresses[to].to_string());
             let outgoing = &[(turn, fabric.connect(&address, CONNECT_TIMEOUT, keep_waiting)?)];
             let handshakes = PeerHandshakes {
@@ -204,7 +222,7 @@ impl NetworkTester<'_> {
             };
             fabric.accept(handshakes, |failure| failure.cause)?;
             let [(_, link)] = outgoing;
-            fabric.measure(link, Effort::THOROUGH, &within(MEASURING_TIMEOUT))
+            fabric.measure(link, Effort::THOROUGH, &deadline_in(MEASURING_TIMEOUT))
         };
         let reading = std::thread::scope(|scope| {
             std::thread::Builder::new().spawn_scoped(scope, receive).map(|_| send())
@@ -219,7 +237,8 @@ impl NetworkTester<'_> {
     }
 }
 
-fn within(limit: Duration) -> impl Fn() -> io::Result<()> {
+/// Returns a `keep_waiting` function that fails once `limit` has passed.
+fn deadline_in(limit: Duration) -> impl Fn() -> io::Result<()> {
     let due = Instant::now() + limit;
     move || if Instant::now() < due { Ok(()) } else { Err(io::ErrorKind::TimedOut.into()) }
 }

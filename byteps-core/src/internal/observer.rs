@@ -1,4 +1,5 @@
-//! A job from outside, for the `byteps` command: its status, and its verdict for a launcher.
+//! Watches a job from outside, for the `byteps` command: `byteps status` asks for its status, and a
+//! launcher waits for its verdict.
 
 use std::io;
 use std::net::SocketAddr;
@@ -16,22 +17,23 @@ use crate::wire::control::{Notice, Request, VERSION};
 use crate::wire::handshake::{ListenerId, Secret};
 pub use crate::wire::status::{MemberStatus, Status, WaitStatus};
 
-/// A survey takes up to two seconds when some member does not answer.
+/// How long the coordinator has to answer. It needs up to two seconds when some member is silent.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(4);
 
-fn ask(address: SocketAddr, secret: Secret, expected: ListenerId) -> Result<Status> {
+/// Asks the coordinator at `address` for its job's status.
+fn request_status(address: SocketAddr, secret: Secret, expected: ListenerId) -> Result<Status> {
     let ask = || {
         let connection = ControlConnection::open(address, secret, expected, STATUS_TIMEOUT)?;
-        connection
-            .send(&Request::Observe(VERSION.into()))
-            .and_then(|()| connection.send(&Request::Status))?;
+        connection.send(&Request::Observe(VERSION.into()))?;
+        connection.send(&Request::Status)?;
         if let Notice::Verdict(refusal) = connection.receive(Some(STATUS_TIMEOUT))? {
             return Ok(Err(refusal));
         }
         loop {
             match connection.receive(Some(STATUS_TIMEOUT))? {
                 Notice::Status(status) => return Ok(Ok(*status)),
-                // It ended during the survey, and says so if asked again.
+                // The job ended while the members were being asked. A second request gets its final
+                // status.
                 Notice::Finish | Notice::Verdict(_) => connection.send(&Request::Status)?,
                 _ => {}
             }
@@ -54,24 +56,35 @@ fn ask(address: SocketAddr, secret: Secret, expected: ListenerId) -> Result<Stat
     })
 }
 
-/// That of the job whose coordinator and token `config` has.
+/// Returns the coordinator's address and the status of the job that `config` describes.
+///
+/// # Errors
+/// Fails if `config` is not valid or names no coordinator, or if the coordinator cannot be reached,
+/// has another token or runs another version.
 pub fn status_of(config: &Config) -> Result<(SocketAddr, Status)> {
-    let rendezvous = config.check().and_then(|()| config.rendezvous("status"))?;
+    config.check()?;
+    let rendezvous = config.rendezvous("status")?;
     let addresses = rendezvous.addresses().map_err(Error::system(&format!("find {rendezvous}")))?;
     let token = Token::of(config)?;
     let mut tries = addresses.into_iter().map(|address| {
         let expected = rendezvous.expected_listener(address.port(), &token);
-        Ok((address, ask(address, token.secret, expected)?))
+        Ok((address, request_status(address, token.secret, expected)?))
     });
-    let first = tries.next().expect("a venue has an address");
+    let first = tries.next().expect("a rendezvous has an address");
     first.or_else(|error| tries.find(Result::is_ok).unwrap_or(Err(error)))
 }
 
-/// Those of this user's jobs that have a process on this host, each with its coordinator's address.
+/// Returns the coordinator's address and the status of each of this user's jobs that has a process
+/// on this host.
+///
+/// # Errors
+/// Fails if the host's sockets cannot be listed. A job whose coordinator does not answer is an
+/// error in the list.
 pub fn local_statuses() -> Result<Vec<Result<(SocketAddr, Status)>>> {
     let mut all: Vec<Result<(SocketAddr, Status)>> = Vec::new();
     for (address, secret) in discovery::find().map_err(Error::system("list this host's sockets"))? {
-        let found = ask(address, secret, ListenerId::ANY).map(|status| (address, status));
+        let found =
+            request_status(address, secret, ListenerId::ANY).map(|status| (address, status));
         let job =
             |one: &Result<(_, Status)>| one.as_ref().ok().map(|(_, status)| status.job.clone());
         if found.is_err() || !all.iter().any(|known| job(known) == job(&found)) {
@@ -81,18 +94,25 @@ pub fn local_statuses() -> Result<Vec<Result<(SocketAddr, Status)>>> {
     Ok(all)
 }
 
-/// What a launcher has in place of a [`Scheduler`](crate::Scheduler) if that is on another host.
+/// A launcher's connection to a coordinator on another host. It takes the place of a local
+/// [`Scheduler`](crate::Scheduler).
 pub struct Observer {
     connection: Arc<OnceLock<ControlConnection>>,
     verdict: Arc<OnceLock<Error>>,
 }
 
 impl Observer {
-    /// Looks for the coordinator in the background, until the job or the process ends.
+    /// Starts a thread that connects to the coordinator and waits for a verdict, until the job or
+    /// the process ends.
+    ///
+    /// # Errors
+    /// Fails if `config` is not valid or names no coordinator, or if the thread cannot be started.
     pub fn start(config: Config) -> Result<Self> {
-        config.check().and_then(|()| config.rendezvous("a launcher"))?;
+        config.check()?;
+        config.rendezvous("a launcher")?;
         let observer = Self { connection: Arc::default(), verdict: Arc::default() };
-        let (connection, verdict) = (observer.connection.clone(), observer.verdict.clone());
+        let connection = observer.connection.clone();
+        let verdict = observer.verdict.clone();
         let observe = move || {
             // If the coordinator cannot be reached or is lost, the ranks say so.
             let hello = |_: &ControlConnection, _| Ok(Request::Observe(VERSION.into()));
@@ -105,7 +125,8 @@ impl Observer {
             let connection = connection.get_or_init(|| own);
             while let Ok(notice) = connection.receive(None) {
                 if let Notice::Verdict(error) = notice {
-                    return drop(verdict.set(error));
+                    let _ = verdict.set(error);
+                    return;
                 }
             }
         };
@@ -118,14 +139,17 @@ impl Observer {
         self.verdict.get().cloned()
     }
 
-    /// As [`Scheduler::abort`](crate::Scheduler::abort), if the coordinator is reached within `patience`.
-    pub fn abort(&self, culprit: Option<usize>, reason: &str, patience: Duration) {
+    /// Does what [`Scheduler::abort`](crate::Scheduler::abort) does, if the coordinator is reached
+    /// within `timeout`.
+    pub fn abort(&self, culprit: Option<usize>, reason: &str, timeout: Duration) {
         let begun = Instant::now();
-        while self.connection.get().is_none() && begun.elapsed() < patience {
+        while self.connection.get().is_none() && begun.elapsed() < timeout {
             std::thread::sleep(Duration::from_millis(5));
         }
         let verdict = Error::new(ErrorKind::Aborted, Text(reason)).blaming(culprit);
-        // If it fails, the job has ended.
-        let _ = self.connection.get().map(|connection| connection.send(&Request::Abort(verdict)));
+        if let Some(connection) = self.connection.get() {
+            // If the write fails, the job has already ended.
+            let _ = connection.send(&Request::Abort(verdict));
+        }
     }
 }

@@ -71,7 +71,7 @@ impl CoordinatorMonitor {
         }
     }
 
-    /// Ends the silence. Any bytes from the coordinator do, even a part of a long notice.
+    /// Resets the silence. Any bytes from the coordinator do that, even a part of a long notice.
     pub fn handle_data(&mut self, now: Instant) {
         self.silence = Duration::ZERO;
         self.counted_at = now;

@@ -96,7 +96,7 @@ pub(crate) struct Joiner {
     /// Where each member listens, from the last round of addresses.
     addresses: Vec<Option<LinkAddress>>,
     link: LinkSettings,
-    /// It is filled in round by round, and is complete after the link round.
+    /// The job's view. It is filled in round by round, and is complete after the link round.
     view: View,
 }
 
@@ -106,7 +106,8 @@ pub(crate) fn is_for_joiner(notice: &Notice) -> bool {
 }
 
 impl Joiner {
-    /// `one_host_chunk_bytes` is the default chunk size of a job that has no link to measure.
+    /// Makes a joiner that waits for its welcome. `one_host_chunk_bytes` is the default chunk size
+    /// of a job that has no link to measure.
     pub fn new(one_host_chunk_bytes: usize) -> Self {
         Self {
             expected: Expected::Welcome,
@@ -141,6 +142,7 @@ impl Joiner {
         Ok(())
     }
 
+    /// Takes the lowest member that this one can share memory with.
     pub fn handle_leader(&mut self, leader: MemberId) {
         self.answer(RoundAnswer::Leader(leader));
     }
@@ -161,6 +163,7 @@ impl Joiner {
         self.answer(RoundAnswer::Link(link));
     }
 
+    /// Tells the coordinator that this member has its links and its engine.
     pub fn handle_connected(&mut self) {
         self.answer(RoundAnswer::Connected);
     }
@@ -170,7 +173,8 @@ impl Joiner {
     }
 
     fn handle_welcome(&mut self, welcome: Welcome) -> Result<(), Fault> {
-        let (config, members) = (welcome.shape, welcome.profiles.len());
+        let config = welcome.shape;
+        let members = welcome.profiles.len();
         if welcome.member >= members || !(1..=members).contains(&config.ranks) {
             return Err(Fault::out_of_turn());
         }
@@ -234,6 +238,7 @@ impl Joiner {
         }
     }
 
+    /// Asks for a listener if this member has any `peers`, and otherwise answers the round at once.
     fn listen_for(&mut self, peers: &[MemberId]) {
         if peers.is_empty() {
             self.handle_listening(None);
@@ -263,7 +268,8 @@ impl Joiner {
         Ok(())
     }
 
-    /// How many lanes each member has: as many as its user has set, or else as suit it.
+    /// Returns each member's number of lanes: as many as its user has set, or else as many as suit
+    /// its cores and the link.
     fn count_lanes(&self, has_peers: bool) -> Vec<usize> {
         let roster = &self.view.roster;
         let lanes_of = |member: MemberId| {
@@ -276,6 +282,7 @@ impl Joiner {
         (0..self.infos.len()).map(lanes_of).collect()
     }
 
+    /// Lists the links between this member's lanes and those of its `peers`.
     fn plan_links(&self, peers: &[MemberId]) -> Result<LinkPlan, Fault> {
         let View { me, ref lanes, .. } = self.view;
         let mut plan = LinkPlan::default();

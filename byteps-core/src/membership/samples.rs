@@ -18,7 +18,8 @@ pub(crate) fn job_spec(SharedConfig { ranks, servers, .. }: SharedConfig) -> Job
     JobSpec { ranks, servers, salt: 2, startup_timeout: STARTUP_TIMEOUT, is_reusable: false }
 }
 
-/// The hello of a process with one lane. Its number is its pid, and the ranks are numbered first.
+/// Makes the hello of a process with one lane. `process` is also its pid, and the ranks come before
+/// the servers.
 pub(crate) fn hello(config: SharedConfig, process: MemberId, runs_coordinator: bool) -> Request {
     let info = PeerInfo {
         rank: (process < config.ranks).then_some(process),

@@ -1,4 +1,4 @@
-//! A member's machines, with notices and times that the test chooses.
+//! Tests of a member's state machines, with notices and times that the test chooses.
 
 use std::time::Instant;
 

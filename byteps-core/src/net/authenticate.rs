@@ -8,29 +8,35 @@ use rustix::net::{RecvFlags, SendFlags};
 
 use super::fabric::{HandshakeFailure, PeerHandshakes};
 use crate::sys::fork::CloseOnFork;
-use crate::sys::sockets::{Socket, is_own_user, is_transient, pause, random};
-use crate::wire::handshake::{HANDSHAKE_MESSAGE_BYTES_MAX, Handshake, ListenerId, Refusal, Secret};
+use crate::sys::sockets::{Socket, is_own_user, is_transient, poll_readable, random};
+use crate::wire::handshake::{
+    HANDSHAKE_MESSAGE_BYTES_MAX, Handshake, HandshakeError, ListenerId, Secret,
+};
 
-/// Connections that have not yet proven the token, beyond the members still expected. The oldest
-/// make way for new ones.
-pub(crate) const STRANGERS_MAX: usize = 64;
+/// How many connections may be open without having been admitted, beyond those of the members still
+/// expected. The oldest are closed to make room for new ones.
+pub(crate) const UNADMITTED_MAX: usize = 64;
 
+/// Starts the listener's end of a handshake, with a random nonce.
 pub(crate) fn listener(secret: Secret, own: ListenerId) -> io::Result<Handshake> {
     Ok(Handshake::listener(secret, own, random()?))
 }
 
+/// Starts the caller's end of a handshake, with a random nonce.
 pub(crate) fn caller(secret: Secret, listener: ListenerId, id: usize) -> io::Result<Handshake> {
     Ok(Handshake::caller(secret, listener, id as u64, random()?))
 }
 
 /// Why the handshake was refused, if that is what `error` reports.
-pub(crate) fn refusal_in(error: &io::Error) -> Option<Refusal> {
+pub(crate) fn refusal_in(error: &io::Error) -> Option<HandshakeError> {
     error.get_ref()?.downcast_ref().copied()
 }
 
-/// Does what can be done without waiting. Returns the caller's id once the other end is proven.
+/// Takes a handshake as far as it can go without waiting. Returns the caller's id once the other
+/// end has proven the token.
 ///
-/// Another program is `InvalidData`, and any other refusal `PermissionDenied`.
+/// The error's kind is `InvalidData` if the other end is another program, and `PermissionDenied`
+/// for any other refusal.
 pub(crate) fn advance(handshake: &mut Handshake, socket: impl AsFd) -> io::Result<Option<usize>> {
     let mut outcome = Ok(None);
     loop {
@@ -42,8 +48,8 @@ pub(crate) fn advance(handshake: &mut Handshake, socket: impl AsFd) -> io::Resul
         match outcome {
             Ok(None) => {}
             Ok(Some(id)) => return Ok(Some(id as usize)),
-            Err(Refusal::Foreign) => {
-                return Err(io::Error::new(io::ErrorKind::InvalidData, Refusal::Foreign));
+            Err(HandshakeError::Foreign) => {
+                return Err(io::Error::new(io::ErrorKind::InvalidData, HandshakeError::Foreign));
             }
             Err(refusal) => return Err(io::Error::new(io::ErrorKind::PermissionDenied, refusal)),
         }
@@ -63,7 +69,7 @@ pub(crate) fn all_peers<E>(
     handshakes: PeerHandshakes<'_, Socket, Socket>,
     report: impl FnOnce(HandshakeFailure) -> E,
 ) -> Result<Vec<(usize, Socket)>, E> {
-    // These outlive `report`, so that no peer sees a socket close before the verdict.
+    // These sockets outlive `report`, so that no peer sees one close before the verdict.
     let (mut unproven, mut accepted) = (Vec::new(), Vec::new());
     run_all(handshakes, &mut unproven, &mut accepted).map_err(report)?;
     Ok(accepted)
@@ -102,7 +108,7 @@ fn run_all(
                 _ => {}
             }
         }
-        unproven.drain(..unproven.len().saturating_sub(expected.len() + STRANGERS_MAX));
+        unproven.drain(..unproven.len().saturating_sub(expected.len() + UNADMITTED_MAX));
         for (socket, mut handshake) in std::mem::take(unproven) {
             match advance(&mut handshake, &socket) {
                 Ok(None) => unproven.push((socket, handshake)),
@@ -121,6 +127,6 @@ fn run_all(
         let connected = unanswered.iter().map(|&(index, _)| &outgoing[index].1);
         let incoming = unproven.iter().map(|(socket, _)| socket);
         let listening = handshakes.listener.filter(|_| !expected.is_empty());
-        pause(connected.chain(incoming).chain(listening))?;
+        poll_readable(connected.chain(incoming).chain(listening))?;
     }
 }

@@ -16,15 +16,19 @@ use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::{is_own_user, listen, peer_of, random};
 use crate::wire::handshake::Secret;
 
-/// For all beacons together. That of a frozen process never answers.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long `find` waits for all discovery sockets together. That of a frozen process never
+/// answers.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// How the names of this user's discovery sockets begin.
 fn prefix() -> String {
     format!("byteps-job-{}-", rustix::process::geteuid().as_raw())
 }
 
+/// The socket on which a process tells `byteps status` where its coordinator is.
 pub(crate) struct DiscoverySocket {
     pub listener: CloseOnFork<Socket>,
+    /// The encoded address and secret of the coordinator.
     message: Vec<u8>,
 }
 
@@ -38,7 +42,8 @@ impl DiscoverySocket {
     /// Answers one caller without waiting. Returns whether there was one.
     pub fn answer(&self) -> bool {
         let Ok((caller, _)) = self.listener.accept() else { return false };
-        // Another container may have the same user and network, and no business with this job.
+        // A process of another container may have the same user and network, and must not learn the
+        // secret.
         let is_visible = peer_of(caller.as_raw_fd()).is_some_and(|peer| peer.pid != 0);
         if is_own_user(&caller) && is_visible {
             // A caller that has gone needs no answer.
@@ -52,30 +57,38 @@ impl DiscoverySocket {
     }
 }
 
-/// The coordinators of this user's jobs that have a process in this network namespace.
+/// Returns the address and the secret of the coordinator of each of this user's jobs that has a
+/// process in this network namespace.
 pub(crate) fn find() -> io::Result<Vec<(SocketAddr, Secret)>> {
-    let (table, prefix) = (std::fs::read("/proc/net/unix")?, format!("@{}", prefix()));
+    let table = std::fs::read("/proc/net/unix")?;
+    let prefix = format!("@{}", prefix());
     let table = String::from_utf8_lossy(&table);
     let mut names: Vec<_> =
         table.split_whitespace().filter(|word| word.starts_with(&prefix)).collect();
     names.sort_unstable();
     names.dedup();
-    let call = |name: &str| {
+    let connect = |name: &str| {
         let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None).ok()?;
         socket.connect(&SockAddr::unix(format!("\0{}", &name[1..])).ok()?).ok()?;
         (is_own_user(&socket) && socket.set_nonblocking(false).is_ok()).then_some(socket)
     };
-    let (due, mut found) = (Instant::now() + PATIENCE, Vec::new());
-    // Some at a time, since there may be more than this process may have descriptors.
+    let due = Instant::now() + ANSWER_TIMEOUT;
+    let mut found = Vec::new();
+    // Connect to a few at a time, since there may be more sockets than this process may have
+    // descriptors.
     for names in names.chunks(256) {
-        for socket in Vec::from_iter(names.iter().filter_map(|name| call(name))) {
+        for socket in Vec::from_iter(names.iter().filter_map(|name| connect(name))) {
             let left = due.saturating_duration_since(Instant::now()).max(Duration::from_millis(5));
             let mut message = Vec::new();
             let read = socket
                 .set_read_timeout(Some(left))
                 .and_then(|()| socket.take(128).read_to_end(&mut message));
-            let job = read.ok().and_then(|_| postcard::from_bytes(&message).ok());
-            found.extend(job.filter(|job| !found.contains(job)));
+            if read.is_ok()
+                && let Ok(job) = postcard::from_bytes(&message)
+                && !found.contains(&job)
+            {
+                found.push(job);
+            }
         }
     }
     Ok(found)

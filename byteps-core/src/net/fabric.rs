@@ -18,7 +18,7 @@ use crate::wire::handshake::Secret;
 /// Each then calls `connect` for all its outgoing links, and `accept` once. These calls block. One
 /// that is given `keep_waiting` calls it now and then, and gives up when it fails.
 pub(crate) trait Fabric: Clone + Send + 'static {
-    /// Dropping it stops the listening.
+    /// What accepts links. Dropping it stops the listening.
     type Listener: Send;
     /// One connection between two lanes.
     type Link: Send + 'static;
@@ -81,7 +81,7 @@ pub(crate) struct ControlRoute {
 /// A member's handshakes in one round of connections. An id tells the accepting end which link it has.
 pub(crate) struct PeerHandshakes<'a, Listener, Link> {
     pub secret: Secret,
-    /// It may be `None` if no link is expected.
+    /// The listener to accept links on. It may be `None` if no link is expected.
     pub listener: Option<&'a Listener>,
     /// The ids of the links to accept.
     pub expected: Vec<usize>,
@@ -115,10 +115,11 @@ pub(crate) struct Effort {
 }
 
 impl Effort {
-    /// For start-up: some 40 ms on a slow link, and less on a fast one.
+    /// The effort at start-up: some 40 ms on a slow link, and less on a fast one.
     pub const BRIEF: Self = Self { block_bytes_max: 2 << 20, slow: Duration::from_millis(8) };
 
-    /// For `byteps doctor`: ten times as long, which outlasts a switch's burst and TCP's slow start.
+    /// The effort of `byteps doctor`: ten times as long, which outlasts a switch's burst and TCP's
+    /// slow start.
     pub const THOROUGH: Self = Self { block_bytes_max: 64 << 20, slow: Duration::from_millis(80) };
 }
 

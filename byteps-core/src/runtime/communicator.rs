@@ -24,8 +24,10 @@ pub(crate) struct Communicator {
 
 /// What drives a communicator's engine.
 enum EngineDriver {
-    /// The caller does, in a job of one, which has no threads and no sockets.
+    /// The calling thread drives the engine. This is for a job of one, which has no threads and no
+    /// sockets.
     Inline(Box<Mutex<InlineDriver>>),
+    /// A waiting caller or the progress thread drives the engine.
     Threaded(Box<ThreadedDriver>),
 }
 
@@ -100,7 +102,7 @@ impl Communicator {
         };
         let at_shutdown = std::mem::take(&mut *lock(&self.at_shutdown));
         if !at_shutdown.is_empty() {
-            // This fails only if the job has ended, and then the shutdown says how.
+            // This fails only if the job has ended, and then the shutdown returns the verdict.
             let _ = driver.progress.submit(at_shutdown.into_iter(), false);
         }
         driver.shut_down()

@@ -23,8 +23,9 @@ use crate::wire::fault::Fault;
 /// order of calls. Clones are cheap and can be used from any thread. Dropping the last one is a
 /// [`shutdown`](Self::shutdown).
 ///
-/// When an operation returns an error other than [`ErrorKind::Input`] or
-/// [`ErrorKind::Checkpoint`], the job is over, and what its tensor holds is unspecified.
+/// When an operation returns an error other than [`ErrorKind::Input`] or [`ErrorKind::Checkpoint`],
+/// the job is over, and what its tensor holds is unspecified. [`Error::job_has_ended`] tells the
+/// two cases apart.
 #[derive(Clone)]
 pub struct Runtime {
     inner: Arc<RuntimeInner>,
@@ -35,31 +36,40 @@ pub struct Runtime {
 struct RuntimeInner {
     communicator: Communicator,
     node: Node,
-    /// The last batch's list, emptied. An allocator gives a long one back to the system, and the next
-    /// batch would fault in every page again.
+    /// The last batch's list of submissions, emptied and kept for the next batch. If a long list
+    /// were freed, the allocator would give it back to the system, and the next batch would fault
+    /// in every page again.
     spare_list: Mutex<Vec<Submission>>,
 }
 
 impl Runtime {
     /// Joins the job that `config` describes, and returns when all its processes are connected.
+    ///
+    /// # Errors
+    /// [`Config`](ErrorKind::Config) if a setting is not valid, or the process has no rank in a job
+    /// that needs one. [`Startup`](ErrorKind::Startup) if the coordinator cannot be reached or
+    /// turns this process away, or the job does not form in time. [`System`](ErrorKind::System) if
+    /// the operating system refuses a socket, a mapping or a thread.
+    /// [`PeerLost`](ErrorKind::PeerLost), or any other verdict, if the job fails while it forms.
     pub fn start(config: Config) -> Result<Self> {
         config.check()?;
         let is_alone =
             config.shared().ranks == 1 && config.servers == 0 && config.coordinator.is_none();
-        let rank = match (config.rank, &config.launch.refusal) {
+        let rank = match (config.rank, &config.launch.rank_error) {
             (Some(rank), _) => rank,
             (None, Some(error)) => return Err(error.clone()),
             (None, None) if is_alone => 0,
             (None, None) => {
-                let why = config.launch.doubt.clone().unwrap_or("BYTEPS_RANK is not set".into());
+                let why =
+                    config.launch.alone_warning.clone().unwrap_or("BYTEPS_RANK is not set".into());
                 return Err(invalid(format_args!("a job is configured, but {why}")));
             }
         };
         if is_alone {
             roster_log::alone();
-            if let Some(doubt) = &config.launch.doubt {
+            if let Some(why) = &config.launch.alone_warning {
                 log::warning!(
-                    "{doubt}, so this process trains alone; if that is meant, set BYTEPS_RANK=0 and \
+                    "{why}, so this process trains alone; if that is meant, set BYTEPS_RANK=0 and \
                      BYTEPS_SIZE=1"
                 );
             }
@@ -87,7 +97,7 @@ impl Runtime {
         Self { namespace: inner.node.root_namespace.clone(), inner }
     }
 
-    /// This rank, from 0 to `size() - 1`.
+    /// This process's rank, from 0 to `size() - 1`.
     pub fn rank(&self) -> usize {
         self.view().me
     }
@@ -97,14 +107,14 @@ impl Runtime {
         self.view().roster.ranks
     }
 
-    /// This rank's index on its machine, as another launcher gives it; or else among the ranks that it
-    /// shares memory with.
+    /// This rank's index on its machine, if a launcher such as torchrun gives one. Otherwise it is
+    /// the index among the ranks that share memory with this one.
     pub fn local_rank(&self) -> usize {
         let given = self.node().config.launch.local_rank;
         given.unwrap_or_else(|| self.view().roster.local_index(self.rank()))
     }
 
-    /// The number of ranks that it shares memory with, itself included.
+    /// The number of ranks that share memory with this one, itself included.
     pub fn local_size(&self) -> usize {
         self.view().roster.neighbours(self.rank()).len()
     }
@@ -119,8 +129,8 @@ impl Runtime {
         self.view().lanes.len() - self.size()
     }
 
-    /// Where this rank's bytes and time have gone so far. A job of one exchanges nothing, and counts
-    /// nothing.
+    /// Returns how many bytes this rank has moved so far, and how long it has waited. A job of one
+    /// exchanges nothing, and counts nothing.
     pub fn statistics(&self) -> Statistics {
         self.communicator().meter().map(Statistics::read).unwrap_or_default()
     }
@@ -137,7 +147,7 @@ impl Runtime {
         &self.communicator().view
     }
 
-    /// The custom optimizers that this process can run as an owner.
+    /// The custom optimizer formulas that this process can apply to the stored values that it owns.
     pub(crate) fn formulas(&self) -> &Formulas {
         &self.node().shards.formulas
     }
@@ -152,19 +162,25 @@ impl Runtime {
         self.communicator().threaded_driver()?.arena.as_ref()
     }
 
-    /// A handle to the same job whose names, and barrier, are apart from those of any other
-    /// namespace. Namespaces nest.
+    /// Returns a handle to the same job whose tensor names, and whose barrier, are apart from those
+    /// of any other namespace. Namespaces nest.
     pub fn namespace(&self, name: &str) -> Self {
         if self.node().fork_guard.is_elsewhere() {
-            // The lock may be held for ever, and every call on the result is refused anyway.
+            // In a forked child the lock may be held for ever, and every call on the result is
+            // refused anyway.
             return self.clone();
         }
         Self { inner: self.inner.clone(), namespace: self.namespace.child(name) }
     }
 
-    /// Ends this rank's part, for all clones. What it has submitted still finishes, and it serves
-    /// the other ranks until they have shut down too; then this returns. If one of them needs
-    /// more from this rank, that is a verdict.
+    /// Ends this rank's part in the job, for all clones of this handle. The operations that it has
+    /// submitted still finish, and it goes on summing chunks for the other ranks. The call returns
+    /// when they have all shut down too.
+    ///
+    /// # Errors
+    /// The job's verdict, if it has one. That is [`PeerLost`](ErrorKind::PeerLost) if one rank has
+    /// submitted an operation that another left without. [`Input`](ErrorKind::Input) in a forked
+    /// child, a `tracing` subscriber or an optimizer's formula.
     pub fn shutdown(&self) -> Result<()> {
         self.check_caller()?;
         self.communicator().shut_down()
@@ -183,7 +199,8 @@ impl Runtime {
         self.end_with(Fault::Stated { kind, message: message.into() }, Error::new(kind, message))
     }
 
-    /// A device's failure ends the job, since the other ranks will wait for this one in vain.
+    /// Ends the job if `error` is a device's failure, since the other ranks would wait for this one
+    /// in vain. Returns the verdict, or any other error unchanged.
     pub(crate) fn escalate(&self, error: Error) -> Error {
         match error.kind() {
             ErrorKind::Device => self.end_with(Fault::device(error.clone()), error),
@@ -191,11 +208,12 @@ impl Runtime {
         }
     }
 
-    /// Ends a job of several ranks. Returns the verdict.
+    /// Ends a job of several ranks with `fault`, and returns the verdict.
     pub(crate) fn report(&self, fault: Fault) -> Error {
         self.end_with(fault, Error::shut_down())
     }
 
+    /// Ends the job with `fault`, or a job of one with `if_alone`, and returns the verdict.
     fn end_with(&self, fault: Fault, if_alone: Error) -> Error {
         match self.check_caller() {
             Ok(()) => self.communicator().fail(fault, if_alone),
@@ -203,16 +221,17 @@ impl Runtime {
         }
     }
 
-    /// A namespace that no other trainer or store has, and what messages call its holder. Ranks match
-    /// by `kind` and `name`, and then by the order of their claims.
+    /// Returns a namespace that no other trainer or store has, and the label that messages give its
+    /// holder. The claims of different ranks match by `kind` and `name`, and then by their order.
     pub(crate) fn claim(&self, kind: &str, name: Option<&str>) -> (Self, String) {
-        let family = self.namespace(&name.map_or(kind.into(), |name| format!("{kind}:{name}")));
-        let id = family.namespace.claims.fetch_add(1, Relaxed);
+        let parent = self.namespace(&name.map_or(kind.into(), |name| format!("{kind}:{name}")));
+        let id = parent.namespace.claims.fetch_add(1, Relaxed);
         let label = name.map_or(format!("{kind} {id}"), |name| format!("{kind} '{}'", Text(name)));
-        (family.namespace(&id.to_string()), label)
+        (parent.namespace(&id.to_string()), label)
     }
 
-    /// Leaves an operation that owns all it needs, to be submitted when this rank shuts down.
+    /// Queues an operation that is submitted when this rank shuts down. It must own all the memory
+    /// that it uses.
     pub(crate) fn submit_at_shutdown(&self, submission: Submission) {
         self.communicator().submit_at_shutdown(submission);
     }
@@ -233,6 +252,7 @@ impl Runtime {
         self.node().fork_guard.check_caller()
     }
 
+    /// Returns the entry of a tensor's name in this namespace, which is made at its first use.
     pub(crate) fn name_entry(&self, name: &str) -> Result<Arc<NameEntry>> {
         self.check_caller()?;
         self.node().name_entry(&self.namespace, name)
@@ -255,6 +275,7 @@ impl Runtime {
         self.communicator().submit(submissions.into_iter(), will_wait)
     }
 
+    /// Returns a handle that does not keep the runtime alive.
     #[doc(hidden)]
     pub fn downgrade(&self) -> WeakRuntime {
         WeakRuntime(Arc::downgrade(&self.inner))
@@ -277,6 +298,8 @@ impl fmt::Debug for Runtime {
 }
 
 impl RuntimeInner {
+    /// Ends this rank's part without a call of `shutdown`. It does nothing where `check_caller`
+    /// fails.
     fn end_implicitly(&self, failure: Option<String>) {
         if self.node.fork_guard.check_caller().is_ok() {
             self.communicator.end_implicitly(failure);

@@ -65,7 +65,8 @@ impl Node {
     /// Returns a clone of the node's one value of type `T`, which is made at the first call.
     pub fn attachment<T: Clone + Default + Send + 'static>(&self) -> T {
         if self.fork_guard.is_elsewhere() {
-            // The lock may be held for ever, and a forked child takes no part in the job.
+            // In a forked child the lock may be held for ever, and the child takes no part in the
+            // job.
             return T::default();
         }
         let mut attachments = lock(&self.attachments);

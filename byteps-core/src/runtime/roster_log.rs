@@ -1,21 +1,23 @@
-//! The INFO lines that answer "is this really distributed?".
+//! The lines at level INFO that show a user who is in the job, and how its members are connected.
 
 use crate::compute::kernels::Reducer;
 use crate::log;
 use crate::plan::{MemberId, View};
 use crate::wire::control::{LinkSettings, Welcome, Who};
 
+/// Logs that this process is a job of one.
 pub(super) fn alone() {
     log::info!("rank 0 of 1: a job of one, so nothing is exchanged; `byteps run -n N` starts more");
 }
 
-/// Every member describes itself, and rank 0 the whole job.
+/// Logs how this member is connected to the others. Rank 0 also describes the whole job.
 pub(super) fn joined(welcome: &Welcome, view: &View, link: LinkSettings, fabric: &str) {
     if !log::enabled!(INFO) {
         return;
     }
     let View { me, ref roster, .. } = *view;
-    let (config, lanes) = (welcome.shape, view.lanes[me]);
+    let config = welcome.shape;
+    let lanes = view.lanes[me];
     let who = |member, info| Who { member, ranks: config.ranks, profile: info };
     let list = |members: &[MemberId], in_full: bool| {
         let named = members.iter().map(|&m| who(m, welcome.profiles.get(m).filter(|_| in_full)));

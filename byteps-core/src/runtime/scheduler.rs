@@ -1,4 +1,4 @@
-//! A coordinator with a socket and a thread.
+//! Runs the coordinator's state machine with a socket and a thread.
 
 use std::fmt;
 use std::io;
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
 
 use super::sigterm::SigtermGuard;
-use crate::config::launcher::Root;
+use crate::config::launcher::Location;
 use crate::config::token::Token;
 use crate::config::{Config, invalid};
 use crate::error::{Error, ErrorKind, Process, Result};
@@ -22,77 +22,101 @@ use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets;
 use crate::wire::handshake::{ListenerId, Secret};
 
-/// How long a stopping coordinator lets members read their last notice.
+/// How long a coordinator that is being stopped waits for members to read their last notice.
 const LINGER: Duration = Duration::from_millis(500);
 
-/// How long it stays for those who had yet to join a job that has failed. Without its verdict they
-/// would wait out the start-up limit, and could not say why.
+/// How long a coordinator that is being stopped waits for the processes that had yet to join a job
+/// which has failed. Without its verdict they would wait out the start-up limit, and could not say
+/// why.
 const LINGER_FOR_LATECOMERS: Duration = Duration::from_secs(2);
 
-/// The coordinator of one job, for a launcher or a process of its own. It holds the roster, gives
-/// out keys, hears heartbeats and issues the verdict; no tensor passes through it.
+/// The coordinator of a job, run by a launcher or by a process of its own. It admits the members,
+/// numbers the tensors' names, watches heartbeats, and decides on the error that ends a failed job
+/// (the *verdict*). No tensor passes through it.
 ///
-/// A job needs none: rank 0 takes the part if no one listens at the coordinator's address. Once a job
-/// has finished, its ranks may start another with the same scheduler. Dropping a scheduler ends its job.
+/// A job does not need a scheduler: rank 0 runs the coordinator if no one listens at the
+/// coordinator's address. Once a job has finished, its ranks may start another with the same
+/// scheduler. Dropping a scheduler ends its job.
 pub struct Scheduler {
     address: SocketAddr,
-    endings: Arc<Endings>,
+    outcomes: Arc<JobOutcomes>,
     waker: mio::Waker,
-    /// Where verdicts are sent, until closing it stops the thread.
-    running: Option<(Sender<Abort>, JoinHandle<()>)>,
+    /// The coordinator's thread, and the channel of requests to abort. Closing the channel stops
+    /// the thread.
+    running: Option<(Sender<AbortRequest>, JoinHandle<()>)>,
 }
 
-/// Whose coordinator it is.
+/// The kind of process that runs a coordinator.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum StartedBy {
+    /// A launcher, whose ranks may form one job after another.
     Launcher,
-    Alone,
+    /// A process that does nothing else, such as `byteps scheduler`.
+    Standalone,
+    /// Rank 0, which has found no scheduler.
     Rank,
 }
 
-/// A verdict, and what is dropped once it has been given.
-type Abort = (Error, Sender<()>);
+/// Asks the coordinator's thread to end the job with a verdict.
+struct AbortRequest {
+    verdict: Error,
+    /// Dropped once the verdict has been sent to the members, which releases the caller of `abort`.
+    _done: Sender<()>,
+}
 
+/// How a scheduler's jobs have ended, as its thread publishes it.
 #[derive(Default)]
-struct Endings {
+struct JobOutcomes {
+    /// How the first job ended.
     first: OnceLock<Result<()>>,
-    /// No job follows one that has a verdict.
+    /// The verdict of the job that failed. There is at most one, since no job follows a failed one.
     verdict: OnceLock<Error>,
 }
 
 impl Scheduler {
     /// Listens at the coordinator's address in `config`, for a job of its size and number of
     /// servers. Port 0 takes any free port.
+    ///
+    /// # Errors
+    /// [`Config`](ErrorKind::Config) if a setting is not valid, or `config` lacks the coordinator's
+    /// address or the number of ranks. [`System`](ErrorKind::System) if the address cannot be
+    /// listened on, or the thread cannot be started.
     pub fn start(config: &Config) -> Result<Self> {
         Self::open(config, StartedBy::Launcher)
     }
 
-    /// For a process that has nothing else to do, and must not wait for ever if no rank comes. Once
-    /// all members have joined, SIGTERM does not end the process, so that pre-empted ranks can still save.
+    /// Like [`start`](Self::start), for a process that has nothing else to do. The start-up limit
+    /// counts from now, so that it does not wait for ever if no rank comes. Once all members have
+    /// joined, SIGTERM does not end the process, so that pre-empted ranks can still save.
+    ///
+    /// # Errors
+    /// As for `start`.
     #[doc(hidden)]
     pub fn start_alone(config: &Config) -> Result<Self> {
-        Self::open(config, StartedBy::Alone)
+        Self::open(config, StartedBy::Standalone)
     }
 
-    fn open(config: &Config, purpose: StartedBy) -> Result<Self> {
+    fn open(config: &Config, started_by: StartedBy) -> Result<Self> {
         config.check()?;
         let rendezvous = config.rendezvous("a scheduler")?;
         // BytePS's variables count machines, and only the ranks know how many each has.
-        if config.size.is_none() && !matches!(config.launch.root, Root::Scheduler(_)) {
+        if config.size.is_none() && !matches!(config.launch.location, Location::Scheduler(_)) {
             return Err(invalid("a scheduler needs the number of ranks: set BYTEPS_SIZE"));
         }
         let secret = Token::of(config)?.secret;
         let listener =
             rendezvous.listen().map_err(Error::system(&format!("listen on {rendezvous}")))?;
-        Self::on(listener, config, secret, rendezvous.job, purpose)
+        Self::with_listener(listener, config, secret, rendezvous.job, started_by)
     }
 
-    pub(super) fn on(
+    /// Starts the coordinator's thread on a listener that is already open. `job` is the hash of the
+    /// job's name.
+    pub(super) fn with_listener(
         listener: CloseOnFork<TcpListener>,
         config: &Config,
         secret: Secret,
         job: u64,
-        purpose: StartedBy,
+        started_by: StartedBy,
     ) -> Result<Self> {
         let start = || -> io::Result<Self> {
             let spec = JobSpec {
@@ -100,71 +124,81 @@ impl Scheduler {
                 servers: config.servers,
                 salt: sockets::random()?,
                 startup_timeout: config.startup_timeout,
-                is_reusable: purpose == StartedBy::Launcher,
+                is_reusable: started_by == StartedBy::Launcher,
             };
             let address = listener.local_addr()?;
-            let nearby = if address.ip().is_unspecified() {
+            let local_address = if address.ip().is_unspecified() {
                 (Ipv4Addr::LOCALHOST, address.port()).into()
             } else {
                 address
             };
-            let discovery = DiscoverySocket::new(nearby, secret)?;
+            let discovery = DiscoverySocket::new(local_address, secret)?;
             let mut coordinator = Coordinator::new(spec, Instant::now());
-            if purpose == StartedBy::Alone {
+            if started_by == StartedBy::Standalone {
                 coordinator.begin_waiting(Instant::now());
             }
             let id = ListenerId { job, port: address.port() };
             let (server, waker) = ControlServer::new(listener, discovery, secret, id, coordinator)?;
-            let (endings, (sender, aborts)) = (Arc::<Endings>::default(), crossbeam_channel::unbounded());
-            let published = endings.clone();
+            let outcomes = Arc::<JobOutcomes>::default();
+            let (sender, aborts) = crossbeam_channel::unbounded();
+            let published = outcomes.clone();
             let thread = thread::Builder::new().name("byteps-coordinator".into());
-            let thread = thread.spawn(move || coordinate(server, &aborts, &published, purpose))?;
-            Ok(Self { address, endings, waker, running: Some((sender, thread)) })
+            let thread =
+                thread.spawn(move || run_coordinator(server, &aborts, &published, started_by))?;
+            Ok(Self { address, outcomes, waker, running: Some((sender, thread)) })
         };
         start().map_err(Error::system("start the coordinator"))
     }
 
-    /// Where it listens.
+    /// The address at which the scheduler listens.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// Blocks until every rank of its first job has shut down, or there is a verdict.
+    /// Blocks until the scheduler's first job has ended.
+    ///
+    /// # Errors
+    /// The job's verdict, unless every rank has shut down without one.
     pub fn wait(&self) -> Result<()> {
-        self.endings.first.wait().clone()
+        self.outcomes.first.wait().clone()
     }
 
     /// The job's verdict, if it has one.
     pub fn verdict(&self) -> Option<Error> {
-        self.endings.verdict.get().cloned()
+        self.outcomes.verdict.get().cloned()
     }
 
-    /// Ends the job, unless it has ended, with `reason` as its verdict. Processes that join later
-    /// get it too. `culprit` is the rank to blame, if any.
+    /// Ends the job, unless it has ended, with `reason` as the text of its verdict. Processes that
+    /// join later get that verdict too. `culprit` is the rank to blame, if any.
     pub fn abort(&self, culprit: Option<usize>, reason: &str) {
         let verdict = Error::new(ErrorKind::Aborted, Text(reason)).blaming(culprit);
         let (sender, done) = crossbeam_channel::bounded(0);
-        if self.running.as_ref().is_some_and(|(aborts, _)| aborts.send((verdict, sender)).is_ok()) {
+        if let Some((aborts, _)) = &self.running
+            && aborts.send(AbortRequest { verdict, _done: sender }).is_ok()
+        {
             let _ = self.waker.wake();
             let _ = done.recv();
         }
     }
 }
 
-fn coordinate(
+/// Serves the members until `aborts` is closed, and then for as long as some still need their last
+/// notice.
+fn run_coordinator(
     mut server: ControlServer,
-    aborts: &Receiver<Abort>,
-    endings: &Endings,
-    purpose: StartedBy,
+    aborts: &Receiver<AbortRequest>,
+    outcomes: &JobOutcomes,
+    started_by: StartedBy,
 ) {
-    let (mut stopped_at, mut sigterm_guard) = (None, None);
+    let mut stopped_at = None;
+    let mut sigterm_guard = None;
     let is_needed = |server: &ControlServer, stopped_for| {
         (server.has_members() && stopped_for < LINGER)
             || (server.coordinator.expects_latecomers() && stopped_for < LINGER_FOR_LATECOMERS)
     };
     while stopped_at.is_none_or(|at: Instant| is_needed(&server, at.elapsed())) {
         server.turn();
-        if purpose == StartedBy::Alone
+        if started_by == StartedBy::Standalone
             && server.coordinator.vacancies() == 0
             && server.has_members()
         {
@@ -172,12 +206,14 @@ fn coordinate(
         }
         let abort = aborts.try_recv();
         match &abort {
-            Ok((verdict, _)) => server.coordinator.end(Err(verdict.clone())),
+            Ok(request) => server.coordinator.end(Err(request.verdict.clone())),
             Err(TryRecvError::Empty) => {}
             Err(TryRecvError::Disconnected) => {
-                // After a job that has finished, an early caller for the next must just try again.
+                // A finished job gets no verdict, so that a process which is early for the next job
+                // just tries again.
                 if server.coordinator.outcome().is_none() {
-                    let stopped = Error::loss(&[Process::Coordinator], "the coordinator was stopped");
+                    let stopped =
+                        Error::loss(&[Process::Coordinator], "the coordinator was stopped");
                     server.coordinator.end(Err(stopped));
                     server.coordinator.forget_latecomers();
                 }
@@ -185,8 +221,10 @@ fn coordinate(
             }
         }
         if let Some(ended) = server.coordinator.outcome() {
-            ended.as_ref().err().map(|verdict| endings.verdict.get_or_init(|| verdict.clone()));
-            endings.first.get_or_init(|| ended.clone());
+            if let Err(verdict) = ended {
+                outcomes.verdict.get_or_init(|| verdict.clone());
+            }
+            outcomes.first.get_or_init(|| ended.clone());
         }
         server.send_notices();
     }
@@ -194,8 +232,8 @@ fn coordinate(
 
 impl Drop for Scheduler {
     fn drop(&mut self) {
-        if let Some((verdicts, thread)) = self.running.take() {
-            drop(verdicts);
+        if let Some((aborts, thread)) = self.running.take() {
+            drop(aborts);
             let _ = self.waker.wake();
             let _ = thread.join();
         }

@@ -11,11 +11,13 @@ use crate::error::Result;
 /// A server sums chunks and contributes none. It helps when it has a link of its own: on a host
 /// without ranks, in a job of several hosts.
 ///
-/// Once the job has formed, SIGTERM does not end the process, so that pre-empted ranks can still save.
-/// Exit when this returns. The signal is left alone if the program handles it, or is a rank too.
+/// Once the job has formed, SIGTERM does not end the process, so that pre-empted ranks can still
+/// save. The program should exit when this call returns. The signal is left alone if the program
+/// handles it, or is a rank too.
 ///
 /// # Errors
-/// Fails if `config` is not valid, if the job does not form, or with the job's verdict if it has one.
+/// Fails if `config` is not valid, if the job does not form, or with the job's verdict if it has
+/// one.
 pub fn serve(config: Config) -> Result<()> {
     config.check()?;
     let node = Node::new(config);

@@ -21,14 +21,16 @@ static GUARDS: Mutex<usize> = Mutex::new(0);
 static RANKS_IN_PROCESS: AtomicUsize = AtomicUsize::new(0);
 static HAS_UNLOGGED_SIGNAL: AtomicBool = AtomicBool::new(false);
 
-/// While one exists, SIGTERM does not end the process. A program's own choice for the signal stays.
+/// Keeps SIGTERM from ending the process, for as long as any guard exists. If the program has set
+/// its own handler, or ignores the signal, that stays.
 pub(super) struct SigtermGuard {
     /// Dropping this ends the thread that logs.
     _stop: Sender<()>,
 }
 
 impl SigtermGuard {
-    /// `role` is what the log calls this process.
+    /// Installs the handler, and starts a thread that logs the signal. `role` is what the log calls
+    /// this process.
     pub fn new(role: &'static str) -> Self {
         let mut guards = lock(&GUARDS);
         *guards += 1;
@@ -60,8 +62,8 @@ impl Drop for SigtermGuard {
     }
 }
 
-/// While one exists, SIGTERM ends the process in spite of any guard. Otherwise a server would wait for a
-/// rank of its own process, which never learns of the signal.
+/// Marks a process that has a rank. SIGTERM then ends it in spite of any guard. Otherwise a server
+/// would wait for a rank of its own process, which never learns of the signal.
 pub(super) struct RankInProcess(());
 
 impl RankInProcess {
@@ -77,6 +79,7 @@ impl Drop for RankInProcess {
     }
 }
 
+/// Returns the address of this module's handler of SIGTERM.
 fn own_handler() -> libc::sighandler_t {
     extern "C" fn handle(signal: c_int) {
         if RANKS_IN_PROCESS.load(Relaxed) == 0 {
@@ -92,7 +95,7 @@ fn own_handler() -> libc::sighandler_t {
     handle as extern "C" fn(c_int) as libc::sighandler_t
 }
 
-/// Makes `new` the handler of SIGTERM, if `old` is that now.
+/// Makes `new` the handler of SIGTERM, if the present handler is `old`.
 fn replace_handler(old: libc::sighandler_t, new: libc::sighandler_t) {
     // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only fills it in. `new`
     // is the default action or `own_handler`, which does only what a signal handler may.

@@ -9,18 +9,28 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::sys::sockets;
 
-/// What a main thread usually has, since a rank's code may have been written for one.
+/// The size of a rank's stack. A main thread usually has as much, and a rank's code may have been
+/// written for one.
 const STACK_BYTES: usize = 8 << 20;
 
 impl Runtime {
     /// Runs a job of `size` ranks, each as a thread that calls `work`, and returns their results in
     /// order of rank. It needs no launcher, and takes only timeouts and tuning from the
     /// environment. If a rank panics, the others get a verdict, and then this call panics too.
+    ///
+    /// # Errors
+    /// [`Config`](crate::ErrorKind::Config) if `size` or an environment variable is not valid, and
+    /// otherwise as for [`start`](Self::start). An error inside `work` is part of that rank's
+    /// result.
     pub fn threads<R: Send>(size: usize, work: impl Fn(Runtime) -> R + Sync) -> Result<Vec<R>> {
         Self::threads_with(size, |_, config| config, work)
     }
 
     /// Like [`threads`](Self::threads), where `configure` can change each rank's settings.
+    ///
+    /// # Errors
+    /// As for `threads`, and [`Config`](crate::ErrorKind::Config) if `configure` returns a setting
+    /// that is not valid.
     pub fn threads_with<R: Send>(
         size: usize,
         configure: impl Fn(usize, Config) -> Config,
@@ -34,9 +44,13 @@ impl Runtime {
         let configs = configs.map(|config| config.check().map(|()| config));
         let configs = configs.collect::<Result<Vec<_>>>()?;
 
-        let give_up = |error: &Error| scheduler.abort(None, &error.to_string());
+        // A rank that cannot start ends the job, so that the others do not wait for it.
+        let abort_with = |error: Error| {
+            scheduler.abort(None, &error.to_string());
+            error
+        };
         let run = |config| {
-            let runtime = Self::start(config).inspect_err(give_up)?;
+            let runtime = Self::start(config).map_err(abort_with)?;
             let result = work(runtime.clone());
             // The result may hold a clone, which must not keep the other ranks waiting.
             runtime.downgrade().end(None);
@@ -46,12 +60,13 @@ impl Runtime {
             let spawn = |(rank, config)| {
                 let thread = thread::Builder::new().name(format!("rank {rank}"));
                 let thread = thread.stack_size(STACK_BYTES).spawn_scoped(scope, || run(config));
-                thread.map_err(Error::system("start a rank's thread")).inspect_err(give_up)
+                thread.map_err(Error::system("start a rank's thread")).map_err(abort_with)
             };
             let threads = configs.into_iter().enumerate().map(spawn).collect::<Result<Vec<_>>>()?;
             Ok(threads.into_iter().map(|thread| thread.join()).collect::<Vec<_>>())
         })?;
-        // Other ranks may have panicked at the verdict; the one that it blames is the cause.
+        // Other ranks may have panicked because of the verdict. The panic to pass on is that of the
+        // rank which it blames.
         let culprit = scheduler.verdict().and_then(|verdict| verdict.culprit());
         if let Some(culprit) = culprit.filter(|&rank| joined[rank].is_err()) {
             joined.swap(0, culprit);

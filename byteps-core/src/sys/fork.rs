@@ -1,8 +1,8 @@
 //! What a forked child, such as a data loader, must not inherit.
 //!
-//! Others learn of a death from the closing of its sockets, and a child's copies would keep those
-//! open. So in the child they are replaced by a socket that leads nowhere. The state is global,
-//! since a fork's handler takes no argument.
+//! Other processes learn of a rank's death from the closing of its sockets, and a child's copies
+//! would keep those open. So in the child they are replaced by a socket that leads nowhere. The
+//! state is global, since a fork's handler takes no argument.
 
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -13,15 +13,17 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use crate::error::{Error, Result};
 use crate::reentry;
 
-/// A bit for each descriptor, up to Linux's usual limit. A death behind a higher one is left to the
-/// heartbeats.
-static PRIVATE: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+/// One bit for each descriptor up to Linux's usual limit, which is set if a child must not keep
+/// that descriptor. A child does keep a higher one, and then only the heartbeats show its parent's
+/// death.
+static CLOSE_ON_FORK: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+/// How many words of `CLOSE_ON_FORK` have ever had a bit set.
 static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
 /// How many forks lie between this process and the first of its ancestors that used byteps.
 static FORKS: AtomicU64 = AtomicU64::new(0);
 static CHILDREN: AtomicU64 = AtomicU64::new(0);
 
-/// A count that rises whenever this process forks.
+/// Returns a count that rises whenever this process forks.
 pub(crate) fn children_forked() -> u64 {
     CHILDREN.load(SeqCst)
 }
@@ -30,13 +32,14 @@ extern "C" fn before_fork() {
     CHILDREN.fetch_add(1, SeqCst);
 }
 
-/// Only makes system calls, since the child of a process with threads may do nothing else.
+/// Replaces the flagged descriptors in a new child. It only makes system calls, since the child of
+/// a process with threads may do nothing else.
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
     // SAFETY: each bit is that of an open descriptor, whose owner only ever reads, writes or closes it.
     unsafe {
         let dead_end = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
-        for (at, word) in PRIVATE.iter().enumerate().take(WORDS_USED.load(Relaxed)) {
+        for (at, word) in CLOSE_ON_FORK.iter().enumerate().take(WORDS_USED.load(Relaxed)) {
             let bits = word.swap(0, Relaxed);
             for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
                 libc::dup3(dead_end, 64 * at as i32 + bit, libc::O_CLOEXEC);
@@ -46,27 +49,31 @@ extern "C" fn in_child() {
     }
 }
 
-/// The process in which something was made. Asking costs no system call.
+/// Remembers the process in which it was made, so that a forked child can be detected without a
+/// system call.
 #[derive(Clone, Copy)]
 pub(crate) struct ForkGuard(u64);
 
 impl ForkGuard {
+    /// Makes a guard for this process. The first call installs the fork handlers.
     pub fn here() -> Self {
         static HANDLER: Once = Once::new();
         // SAFETY: the handlers are fit for a fork, and the C library forgets them if this code is unloaded.
         HANDLER.call_once(|| unsafe {
-            _ = libc::pthread_atfork(Some(before_fork), None, Some(in_child))
+            libc::pthread_atfork(Some(before_fork), None, Some(in_child));
         });
         Self(FORKS.load(Relaxed))
     }
 
+    /// Whether this process is a forked child of the one that made the guard.
     #[inline]
     pub fn is_elsewhere(self) -> bool {
         self.0 != FORKS.load(Relaxed)
     }
 
-    /// Refuses a caller that must not take the locks of a job made here. A forked child has none of the
-    /// threads that may have held them, and for the program's code that byteps calls, see `reentry`.
+    /// Fails for a caller that must not take the locks of this guard's job. That is a forked child,
+    /// which has none of the threads that may have held them, or the program's own code while
+    /// byteps is calling it (see `reentry`).
     #[inline]
     pub fn check_caller(self) -> Result<()> {
         if self.is_elsewhere() {
@@ -80,49 +87,52 @@ impl ForkGuard {
 
 /// A socket that forked children do not keep open.
 pub(crate) struct CloseOnFork<T> {
-    /// It is dropped first, since another file may get the descriptor's number once the socket is closed.
-    mark: DescriptorFlag,
+    /// This field is dropped first, since another file may get the descriptor's number once the
+    /// socket is closed.
+    flag: DescriptorFlag,
     socket: T,
 }
 
-/// A descriptor's bit in `PRIVATE`, which is set for as long as this lives.
+/// A descriptor's bit in `CLOSE_ON_FORK`, which is set for as long as this lives.
 struct DescriptorFlag {
     descriptor: usize,
     fork_guard: ForkGuard,
 }
 
 impl DescriptorFlag {
-    /// The index of the word, and the bit in it.
-    fn place(&self) -> Option<(usize, u64)> {
-        let is_tracked = self.descriptor / 64 < PRIVATE.len() && !self.fork_guard.is_elsewhere();
+    /// Returns the index of the descriptor's word and its bit in that word, unless the descriptor
+    /// is not tracked.
+    fn position(&self) -> Option<(usize, u64)> {
+        let is_tracked =
+            self.descriptor / 64 < CLOSE_ON_FORK.len() && !self.fork_guard.is_elsewhere();
         is_tracked.then(|| (self.descriptor / 64, 1 << (self.descriptor % 64)))
     }
 }
 
 impl Drop for DescriptorFlag {
     fn drop(&mut self) {
-        if let Some((word, bit)) = self.place() {
-            PRIVATE[word].fetch_and(!bit, Relaxed);
+        if let Some((word, bit)) = self.position() {
+            CLOSE_ON_FORK[word].fetch_and(!bit, Relaxed);
         }
     }
 }
 
 impl<T: AsRawFd> CloseOnFork<T> {
     pub fn new(socket: T) -> Self {
-        let mark = DescriptorFlag {
+        let flag = DescriptorFlag {
             descriptor: socket.as_raw_fd() as usize,
             fork_guard: ForkGuard::here(),
         };
-        if let Some((word, bit)) = mark.place() {
+        if let Some((word, bit)) = flag.position() {
             WORDS_USED.fetch_max(word + 1, Relaxed);
-            PRIVATE[word].fetch_or(bit, Relaxed);
+            CLOSE_ON_FORK[word].fetch_or(bit, Relaxed);
         }
-        Self { mark, socket }
+        Self { flag, socket }
     }
 
-    /// The same socket as another type. `convert` must keep the descriptor.
+    /// Converts the socket to another type. `convert` must keep the descriptor.
     pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> CloseOnFork<U> {
-        CloseOnFork { mark: self.mark, socket: convert(self.socket) }
+        CloseOnFork { flag: self.flag, socket: convert(self.socket) }
     }
 }
 

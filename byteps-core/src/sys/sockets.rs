@@ -1,4 +1,5 @@
-//! How members connect to each other at start-up, over abstract Unix sockets and TCP.
+//! The TCP and abstract Unix sockets with which processes connect at start-up, and pass
+//! descriptors.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -19,9 +20,10 @@ pub(crate) type Socket = CloseOnFork<socket2::Socket>;
 
 const BACKLOG: i32 = 4096;
 
-/// A wait calls this now and then, and gives up if it fails.
+/// A function that a blocking call runs now and then. The call gives up if the function fails.
 pub(crate) type KeepWaiting<'a> = &'a dyn Fn() -> io::Result<()>;
 
+/// Draws a random number from the kernel, which is fit for secrets.
 pub(crate) fn random() -> io::Result<u128> {
     let mut bytes = [0; 16];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
@@ -36,6 +38,7 @@ fn new_socket(domain: Domain, kind: Type) -> io::Result<Socket> {
     socket2::Socket::new(domain, kind, None).map(CloseOnFork::new)
 }
 
+/// Opens a listener that does not block. One on IPv6 accepts IPv4 too.
 pub(crate) fn listen(address: &SockAddr) -> io::Result<Socket> {
     let socket = new_socket(address.domain(), Type::STREAM)?;
     if address.is_ipv6() {
@@ -50,6 +53,7 @@ pub(crate) fn listen(address: &SockAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
+/// Listens on the abstract Unix socket that has this random `name`.
 pub(crate) fn listen_local(name: u128) -> io::Result<Socket> {
     listen(&local_address(name)?)
 }
@@ -58,11 +62,13 @@ pub(crate) fn listen_tcp(address: SocketAddr) -> io::Result<CloseOnFork<TcpListe
     Ok(listen(&address.into())?.map(Into::into))
 }
 
+/// Removes the brackets around an IPv6 address, if it has any.
 pub(crate) fn unbracketed(host: &str) -> &str {
     host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host)
 }
 
-/// On every address of this host.
+/// Listens on every address of this host: those of both families if it has IPv6, and otherwise
+/// those of IPv4.
 pub(crate) fn listen_everywhere(port: u16) -> io::Result<CloseOnFork<TcpListener>> {
     match listen_tcp((Ipv6Addr::UNSPECIFIED, port).into()) {
         Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
@@ -72,7 +78,7 @@ pub(crate) fn listen_everywhere(port: u16) -> io::Result<CloseOnFork<TcpListener
     }
 }
 
-/// On the first of `ports` that is free.
+/// Calls `listen` with each of `ports`, until one is not in use.
 pub(crate) fn listen_on_any(
     ports: impl IntoIterator<Item = u16>,
     listen: impl Fn(u16) -> io::Result<CloseOnFork<TcpListener>>,
@@ -84,18 +90,19 @@ pub(crate) fn listen_on_any(
     found.unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EADDRINUSE)))
 }
 
-/// Succeeds only within one network namespace and one user, which is what makes a host.
+/// Connects to the abstract Unix socket `name`. This succeeds only within one network namespace and
+/// one user, which is how byteps defines a host.
 pub(crate) fn connect_local(name: u128) -> io::Result<Socket> {
     let socket = new_socket(Domain::UNIX, Type::STREAM)?;
     socket.connect(&local_address(name)?)?;
-    is_own_user(&socket).then_some(socket).ok_or(io::ErrorKind::PermissionDenied.into())
+    if is_own_user(&socket) { Ok(socket) } else { Err(io::ErrorKind::PermissionDenied.into()) }
 }
 
-/// The other end of a Unix socket. Its pid is 0 if this process cannot see it, which rustix's type
-/// cannot hold.
+/// Returns the credentials of the other end of a Unix socket. Their pid is 0 if this process cannot
+/// see that one. This calls libc, because rustix's type cannot hold such a pid.
 pub(crate) fn peer_of(socket: RawFd) -> Option<libc::ucred> {
-    let (mut peer, mut len) =
-        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of::<libc::ucred>() as libc::socklen_t;
     // SAFETY: the pointers are to a live structure and its length. Any number will do for a descriptor.
     let code = unsafe {
         libc::getsockopt(
@@ -114,26 +121,30 @@ pub(crate) fn is_own_user(socket: &socket2::Socket) -> bool {
     peer_of(socket.as_raw_fd()).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
 }
 
+/// Connects to `address` within `timeout`, and returns a blocking socket.
 pub(crate) fn connect_tcp(
     address: SocketAddr,
     timeout: Duration,
     keep_waiting: KeepWaiting<'_>,
 ) -> io::Result<Socket> {
-    let (socket, begun) =
-        (new_socket(Domain::for_address(address), Type::STREAM.nonblocking())?, Instant::now());
+    let socket = new_socket(Domain::for_address(address), Type::STREAM.nonblocking())?;
+    let begun = Instant::now();
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
         _ => {}
     }
-    while !wait_a_moment(&mut [PollFd::new(&socket, PollFlags::OUT)])? {
+    while !poll_briefly(&mut [PollFd::new(&socket, PollFlags::OUT)])? {
         keep_waiting()?;
         if begun.elapsed() >= timeout {
             return Err(io::Error::new(io::ErrorKind::TimedOut, "the connection timed out"));
         }
     }
-    socket.take_error()?.map_or(Ok(()), Err)?;
+    if let Some(error) = socket.take_error()? {
+        return Err(error);
+    }
     socket.set_nonblocking(false)?;
-    // TCP lets a socket that was given the very port it is calling connect to itself.
+    // If the kernel gives a socket the very port that it is connecting to, TCP connects it to
+    // itself.
     if socket.local_addr()?.as_socket() == Some(address) {
         socket.set_linger(Some(Duration::ZERO))?;
         return Err(io::ErrorKind::ConnectionRefused.into());
@@ -150,12 +161,12 @@ pub(crate) fn send_all(socket: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// Waits a moment for one of `sockets` to be readable.
-pub(crate) fn pause<'a>(sockets: impl Iterator<Item = &'a Socket>) -> io::Result<bool> {
-    wait_a_moment(&mut Vec::from_iter(sockets.map(|socket| PollFd::new(socket, PollFlags::IN))))
+/// Waits up to 50 ms for one of `sockets` to be readable. Returns whether one is.
+pub(crate) fn poll_readable<'a>(sockets: impl Iterator<Item = &'a Socket>) -> io::Result<bool> {
+    poll_briefly(&mut Vec::from_iter(sockets.map(|socket| PollFd::new(socket, PollFlags::IN))))
 }
 
-fn wait_a_moment(watched: &mut [PollFd<'_>]) -> io::Result<bool> {
+fn poll_briefly(watched: &mut [PollFd<'_>]) -> io::Result<bool> {
     let moment = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
     Ok(rustix::io::retry_on_intr(|| rustix::event::poll(watched, Some(&moment)))? > 0)
 }
@@ -166,8 +177,9 @@ pub(crate) fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), WouldBlock | Interrupted | ConnectionAborted)
 }
 
-/// Returns once the receiver has closed its end. The kernel limits how many descriptors one user may
-/// have on their way, so a host's ranks get theirs one after another.
+/// Passes descriptors over a Unix socket, and returns once the receiver has closed its end. The
+/// kernel limits how many descriptors one user may have in transit, so a host's ranks must get
+/// theirs one after another.
 pub(crate) fn send_descriptors(
     socket: &Socket,
     descriptors: &[OwnedFd],
@@ -178,7 +190,7 @@ pub(crate) fn send_descriptors(
 }
 
 fn wait_until_readable(socket: &Socket, keep_waiting: KeepWaiting<'_>) -> io::Result<()> {
-    while !pause([socket].into_iter())? {
+    while !poll_readable([socket].into_iter())? {
         keep_waiting()?;
     }
     Ok(())
@@ -194,6 +206,7 @@ fn send_descriptor(socket: &Socket, descriptor: &OwnedFd) -> io::Result<()> {
     Ok(rustix::io::retry_on_intr(send).map(drop)?)
 }
 
+/// Waits for one descriptor that `send_descriptors` has passed.
 pub(crate) fn receive_descriptor(
     socket: &Socket,
     keep_waiting: KeepWaiting<'_>,

@@ -15,34 +15,35 @@ use crate::plan::{MemberId, Name};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// The longest message from a process that has proven the token but not joined, and from one that has.
+/// The longest message from a process that has proven the token but has not joined.
 pub(crate) const HELLO_BYTES_MAX: usize = 16 << 10;
+/// The longest message from a member or from the coordinator.
 pub(crate) const MESSAGE_BYTES_MAX: usize = 256 << 20;
 
 /// What a process tells the others about itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct PeerInfo {
-    /// `None` for a server.
+    /// The process's rank, or `None` for a server.
     pub rank: Option<usize>,
     pub hostname: String,
     pub pid: u32,
     pub host_id: String,
-    /// Identifies the running kernel.
+    /// The boot id of the running kernel, which all processes on one machine share.
     pub machine: String,
-    /// The processors that it may run on.
+    /// The processors that the process may run on, sorted.
     pub processors: Vec<u16>,
-    /// How many of them it can keep busy, under its CPU quota.
+    /// How many of those processors it can keep busy, under its CPU quota.
     pub cores: usize,
-    /// `None` unless the user has chosen.
+    /// Its number of lanes, if the user has chosen one.
     pub lanes: Option<usize>,
-    /// Names its abstract Unix socket.
+    /// The random name of its abstract Unix socket, at which the other ranks of its host reach it.
     pub local_socket: u128,
     pub runs_coordinator: bool,
-    /// Where it reached the coordinator, unless that was on loopback.
+    /// The address at which it reached the coordinator, unless that was on loopback.
     pub coordinator_ip: Option<IpAddr>,
 }
 
-/// A member, as messages name it: `rank 3 (host node7, pid 4242)`.
+/// Displays a member as messages name it: `rank 3 (host node7, pid 4242)`.
 pub(crate) struct Who<'a> {
     pub member: MemberId,
     pub ranks: usize,
@@ -74,23 +75,24 @@ impl fmt::Display for PeerInfo {
 pub(crate) struct SharedConfig {
     pub ranks: usize,
     pub servers: usize,
-    /// `None` leaves it to the link.
+    /// The chunk size, or `None` to choose it by the measured rate of a link.
     pub chunk_bytes: Option<usize>,
     pub min_compress_bytes: usize,
 }
 
-/// What rank 0 has found out about the job's links, and made of it.
+/// The rate that rank 0 has measured on one link, and the job's chunk size.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LinkSettings {
-    /// In bytes a second; zero in a job of one host.
+    /// The rate in bytes a second. It is zero in a job of one host.
     pub rate: f64,
     pub chunk_bytes: usize,
 }
 
+/// A process's request to join the job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub version: String,
-    /// `None` from a server, which takes the ranks' settings.
+    /// The settings of a rank. A server sends `None`, and takes the ranks' settings.
     pub config: Option<SharedConfig>,
     pub heartbeat_timeout: Duration,
     pub info: PeerInfo,
@@ -109,12 +111,13 @@ impl fmt::Display for LinkAddress {
 /// What each member says in one of the start-up rounds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum RoundAnswer {
-    /// The lowest member that it can share memory with.
+    /// The lowest member that the sender can share memory with.
     Leader(MemberId),
-    /// Where it accepts its peers, if it has any.
+    /// Where the sender accepts its peers, if it must accept any.
     Address(Option<LinkAddress>),
-    /// Only that of rank 0 counts.
+    /// What the sender has measured. Only the answer of rank 0 counts.
     Link(LinkSettings),
+    /// The sender has its links and its engine.
     Connected,
 }
 
@@ -128,82 +131,95 @@ pub(crate) struct Declaration {
 /// How many operations a rank submitted under each declared key, in order of key.
 pub(crate) type Rounds = Vec<(u32, u64)>;
 
+/// A message to the coordinator.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Request {
     Hello(Box<Hello>),
-    /// In place of a hello, from a launcher or `byteps status`, with its version. It then hears how
-    /// the job ends, and may send the next two.
+    /// Sent in place of a hello by a launcher or `byteps status`, with its version. This observer
+    /// is then told how the job ends, and may send `Status` and `Abort`.
     Observe(String),
+    /// Asks for the job's status.
     Status,
+    /// Ends the job with this verdict.
     Abort(Error),
     Heartbeat(HeartbeatCounters),
     StallReport(StallReport),
+    /// Answers a probe.
     Snapshot(Box<Snapshot>),
     Answer(RoundAnswer),
-    /// Names, each with its size in bytes.
+    /// Asks for the keys of these names. Each comes with its tensor's size in bytes.
     Declare(Vec<(Name, u64)>),
     Fault(Fault),
-    /// The rank will submit nothing more.
+    /// The rank is shutting down, and will submit no more than these operations.
     Leaving(Rounds),
-    /// All that it submitted has finished.
+    /// All operations that the rank submitted have finished.
     Drained,
-    /// Asks for the coordinator's time, and gives the member's.
+    /// Asks for the coordinator's time, and gives the member's own in nanoseconds.
     Clock(i64),
-    /// The rank must reach owners that are not among its peers.
+    /// The rank must reach owners that are not among its peers, and asks for links to them.
     Links,
 }
 
+/// What the coordinator tells each member once all have joined.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Welcome {
+    /// The receiver's own id.
     pub member: MemberId,
     pub shape: SharedConfig,
-    /// Tells this job from others with the same token.
+    /// A random number that tells this job from others with the same token.
     pub salt: u128,
+    /// What each member has said about itself.
     pub profiles: Vec<PeerInfo>,
 }
 
+/// A message from the coordinator.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Notice {
     /// The job's verdict, or the refusal of a process that does not belong to it.
     Verdict(Error),
-    /// Answers a hello that may be sent again later, and says why.
-    Later(Delay),
+    /// Answers a hello that should be sent again later, and says why.
+    Later(RetryReason),
     Heartbeat,
-    /// Asks for a snapshot, with its number and the keys to count.
+    /// Probes the member for a snapshot. It has the request's number, and the keys whose
+    /// submissions to count.
     Survey(u64, Vec<u32>),
-    /// For the member's log.
+    /// A warning for the member to log.
     Warning(String),
     Status(Box<Status>),
     Welcome(Welcome),
     /// Every member's answer in a start-up round.
     Answers(Vec<RoundAnswer>),
-    /// Answers a `Declare`, in its order.
+    /// Answers a `Declare`, with the keys in the order of its names.
     Declared(Vec<Declaration>),
-    /// The first rank to leave. No one can complete more than it submitted.
+    /// The first rank to shut down, and how many operations it had submitted. No rank can complete
+    /// more.
     Left(MemberId, Rounds),
-    /// Every rank has left.
+    /// Every rank has shut down, and the job has ended without a verdict.
     Finish,
     Clock(ClockReading),
-    /// Every rank is to be connected to every owner, in one more round of addresses.
+    /// Starts one more round of addresses, in which every rank is connected to every owner.
     Links,
 }
 
+/// Why a process cannot join yet.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Delay {
+pub(crate) enum RetryReason {
     /// The job has finished, and no next one has begun.
     Finished,
     /// The size of the job comes from its first rank, which has yet to join.
-    Unsized,
+    SizeUnknown,
 }
 
-/// Times are in nanoseconds: `asked_at` on the member's clock, the others on the coordinator's.
+/// The coordinator's answer to `Request::Clock`. Times are in nanoseconds: `asked_at` on the
+/// member's clock, and the others on the coordinator's.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ClockReading {
     pub asked_at: i64,
     pub read_at: i64,
     /// When the coordinator started.
     pub origin: i64,
-    /// The same moment since 1970, which tells a job's timelines from those of an earlier one.
+    /// The moment of `origin`, counted from 1970. It tells a job's timelines from those of an
+    /// earlier job.
     pub job: u64,
 }
 
@@ -214,22 +230,23 @@ pub(crate) fn encode(message: &impl Serialize, into: &mut Vec<u8>) {
     into.extend(body);
 }
 
-/// Bytes that are not a message.
+/// The error for bytes that are too long for a message, or cannot be decoded as one.
 #[derive(Debug)]
-pub(crate) struct Garbled;
+pub(crate) struct MalformedMessage;
 
-/// Removes the first message from `bytes`, if all of it is there.
+/// Removes the first message from `bytes` and returns it, or returns `None` if some of it has yet
+/// to arrive.
 pub(crate) fn decode<T: DeserializeOwned>(
     bytes: &mut Vec<u8>,
     len_max: usize,
-) -> Result<Option<T>, Garbled> {
+) -> Result<Option<T>, MalformedMessage> {
     let Some((len, rest)) = bytes.split_first_chunk() else { return Ok(None) };
     let len = u32::from_le_bytes(*len) as usize;
     if len > len_max {
-        return Err(Garbled);
+        return Err(MalformedMessage);
     }
     let Some(body) = rest.get(..len) else { return Ok(None) };
-    let message = postcard::from_bytes(body).map_err(|_| Garbled)?;
+    let message = postcard::from_bytes(body).map_err(|_| MalformedMessage)?;
     bytes.drain(..4 + len);
     Ok(Some(message))
 }

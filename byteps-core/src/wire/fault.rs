@@ -10,23 +10,25 @@ use crate::error::{Error, ErrorKind, with_limit};
 use crate::log::Text;
 use crate::plan::{MemberId, Signature};
 
+/// What a verdict says after the name of a member whose runtime has panicked.
 pub(crate) const BUG: &str = "hit a bug in byteps; please report its output";
 
+/// A failure that a member, the *reporter*, has found. `declared` is the key of a tensor's name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Fault {
-    /// Two ranks passed different things under one name.
+    /// Two ranks made different calls under one name: their lengths, types or operations differ.
     Mismatch { declared: u32, sides: [(MemberId, Signature); 2] },
     /// Of two ranks of a host, one has the tensor on a device and the other does not.
     Misplaced { declared: u32, on_device: MemberId, on_host: MemberId },
-    /// The reporter submitted an operation that `leaver` left without.
+    /// The reporter submitted an operation that the rank `leaver` shut down without submitting.
     Abandoned { declared: u32, leaver: MemberId },
-    /// The reporter's connection to `peer` broke. Often the echo of a death.
+    /// The reporter's connection to `peer` broke. The cause is often the death of that peer.
     LinkLost { peer: MemberId, cause: String },
     /// `from` sent something that the protocol does not allow.
     ProtocolViolation { from: MemberId, what: String },
     /// The reporter cannot go on. `what` continues a sentence that starts with its name.
     Failed { kind: ErrorKind, what: String },
-    /// A finished message that blames no single rank.
+    /// The job must end with exactly this message, which blames no single rank.
     Stated { kind: ErrorKind, message: String },
 }
 
@@ -35,18 +37,19 @@ impl Fault {
         Self::ProtocolViolation { from, what: what.to_owned() }
     }
 
-    /// A panic in the runtime.
+    /// The fault for a panic in the runtime.
     pub fn bug() -> Self {
         Self::Failed { kind: ErrorKind::Protocol, what: BUG.into() }
     }
 
-    /// The coordinator sent a notice that start-up did not expect.
+    /// The fault for a notice of the coordinator that start-up did not expect.
     pub fn out_of_turn() -> Self {
         let what = "got a message out of turn from the coordinator".into();
         Self::Failed { kind: ErrorKind::Protocol, what }
     }
 
-    /// For `map_err`: the system refused while the member was trying to do `what`.
+    /// Returns a function for `map_err`, which says that the system refused the member's attempt to
+    /// do `what`.
     pub fn system(what: &str) -> impl Fn(io::Error) -> Self {
         move |cause| {
             Self::out_of_descriptors(&cause).unwrap_or_else(|| Self::Failed {
@@ -56,7 +59,8 @@ impl Fault {
         }
     }
 
-    /// For `map_err`: the link to `peer` failed during this `activity` of start-up.
+    /// Returns a function for `map_err`, which says that the link to `peer` failed during this
+    /// `activity` of start-up.
     pub fn unreachable(peer: MemberId, activity: &str) -> impl Fn(io::Error) -> Self {
         move |cause| {
             let lost = Self::LinkLost { peer, cause: format!("{activity}: {cause}") };
@@ -72,11 +76,13 @@ impl Fault {
             .then(|| Self::Failed { kind: ErrorKind::System, what: what.into() })
     }
 
+    /// The fault for an error of the member's device.
     pub fn device(error: Error) -> Self {
         let what = format!("had an error on its device: {}", Text(&error.to_string()));
         Self::Failed { kind: ErrorKind::Device, what }
     }
 
+    /// Fails with a `Mismatch` unless two ranks gave the same signature for the tensor `declared`.
     #[inline]
     pub fn check_agreement(
         declared: u32,

@@ -19,17 +19,20 @@ use sha2::Sha256;
 const MAGIC: &[u8; 8] = b"byteps\x00\x01";
 const PROOF_BYTES: usize = 32;
 const CHALLENGE_BYTES: usize = 32;
-/// Without its proof.
+/// The length of the caller's message without its proof.
 const RESPONSE_BYTES: usize = 24;
 
-/// What a listener sends in place of its proof: while its job still lacks members, and afterwards.
+/// What a listener sends in place of its proof to a caller with another token, while its job still
+/// lacks members.
 const REFUSAL: [u8; PROOF_BYTES] = [0; PROOF_BYTES];
+/// The same refusal from a listener whose job has all its members.
 const REFUSAL_WHEN_FULL: [u8; PROOF_BYTES] = [1; PROOF_BYTES];
 
-/// The longest message.
+/// The length of the longest message of a handshake.
 pub(crate) const HANDSHAKE_MESSAGE_BYTES_MAX: usize = RESPONSE_BYTES + PROOF_BYTES;
 
-/// It has no `Debug`, so it cannot reach a log.
+/// The key that is derived from a job's token. It does not implement `Debug`, so that it cannot
+/// reach a log.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Secret([u8; 32]);
 
@@ -38,12 +41,13 @@ impl Secret {
         Self([0; 32]).derive(b"token", token.as_bytes())
     }
 
-    /// For the connections between one job's members, so that no later job's count.
+    /// Derives the secret for the connections between one job's members, so that a member of
+    /// another job with the same token cannot connect.
     pub fn salted(self, salt: u128) -> Self {
         self.derive(b"members", &salt.to_le_bytes())
     }
 
-    /// A hash that tells most secrets apart, and is too short to confirm a guess of one.
+    /// Returns a hash that tells most secrets apart, and is too short to confirm a guess of one.
     pub fn checksum(self) -> u16 {
         let [low, high, ..] = self.derive(b"checksum", &[]).0;
         u16::from_le_bytes([low, high])
@@ -63,7 +67,7 @@ impl Secret {
 /// any port.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct ListenerId {
-    /// A hash of what the job is called, of which 48 bits count.
+    /// A hash of the job's name, of which 48 bits count.
     pub job: u64,
     pub port: u16,
 }
@@ -76,30 +80,32 @@ impl ListenerId {
     }
 
     /// Fails unless `found`, an encoded id, is the listener that a caller with this id expects.
-    fn check(self, found: u64) -> Result<(), Refusal> {
+    fn check(self, found: u64) -> Result<(), HandshakeError> {
         if self.job != 0 && self.encode() >> 16 != found >> 16 {
-            return Err(Refusal::OtherJob);
+            return Err(HandshakeError::OtherJob);
         }
         match found as u16 {
-            port if self.port != 0 && port != self.port => Err(Refusal::Forwarded { port }),
+            port if self.port != 0 && port != self.port => Err(HandshakeError::Forwarded { port }),
             _ => Ok(()),
         }
     }
 }
 
+/// Why a handshake has failed.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Refusal {
-    /// The other end is no byteps.
+pub(crate) enum HandshakeError {
+    /// The other end is not byteps.
     Foreign,
-    /// The listener is another job's: it has another id, or another token and all its members.
+    /// The listener belongs to another job: it has another id, or it has another token and all its
+    /// members.
     OtherJob,
     /// The other end has another token.
     OtherToken,
-    /// The listener has this port, which is not the one that was called.
+    /// The listener has this port, which is not the one that the caller connected to.
     Forwarded { port: u16 },
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for HandshakeError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Foreign => f.write_str("another program answers there"),
@@ -112,59 +118,63 @@ impl fmt::Display for Refusal {
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for HandshakeError {}
 
+/// The message that one end of a handshake waits for.
 #[derive(Clone, Copy)]
-enum Awaited {
+enum ExpectedMessage {
     Challenge { listener: ListenerId, id: u64, nonce: u128 },
     Response,
     Proof { id: u64 },
 }
 
+/// One end of a handshake. Give the bytes that arrive to `handle`, and send what appears in
+/// `unsent`.
 pub(crate) struct Handshake {
     secret: Secret,
-    awaited: Awaited,
-    /// The messages so far, with what has come of the next.
+    awaited: ExpectedMessage,
+    /// The messages so far, and the part of the next one that has arrived.
     transcript: Vec<u8>,
-    /// What to send next.
+    /// The bytes to send next.
     pub unsent: Vec<u8>,
-    /// Whether a listener's job has all its members, which a refusal says.
+    /// Whether the listener's job has all its members. A refusal tells the caller that.
     pub is_full: bool,
 }
 
 impl Handshake {
-    /// `nonce` must be random.
+    /// Starts the listener's end. `nonce` must be random.
     pub fn listener(secret: Secret, own: ListenerId, nonce: u128) -> Self {
         let challenge = [MAGIC, &own.encode().to_le_bytes()[..], &nonce.to_le_bytes()].concat();
         Self {
             secret,
-            awaited: Awaited::Response,
+            awaited: ExpectedMessage::Response,
             unsent: challenge.clone(),
             transcript: challenge,
             is_full: false,
         }
     }
 
-    /// `id` tells the listener who calls. `nonce` must be random.
+    /// Starts the caller's end. `id` tells the listener who calls, and `nonce` must be random.
     pub fn caller(secret: Secret, listener: ListenerId, id: u64, nonce: u128) -> Self {
-        let awaited = Awaited::Challenge { listener, id, nonce };
+        let awaited = ExpectedMessage::Challenge { listener, id, nonce };
         Self { secret, awaited, transcript: Vec::new(), unsent: Vec::new(), is_full: false }
     }
 
-    /// The most to read next. What follows is no part of the handshake.
+    /// How many bytes to read next, at most. Any further bytes are no part of the handshake.
     pub fn missing(&self) -> usize {
         let end = match self.awaited {
-            Awaited::Challenge { .. } => CHALLENGE_BYTES,
+            ExpectedMessage::Challenge { .. } => CHALLENGE_BYTES,
             _ => CHALLENGE_BYTES + RESPONSE_BYTES + PROOF_BYTES,
         };
         end - self.transcript.len()
     }
 
-    /// Returns the caller's id once the other end is proven. Send `unsent` whatever it returns.
-    pub fn handle(&mut self, bytes: &[u8]) -> Result<Option<u64>, Refusal> {
+    /// Takes bytes from the other end, and returns the caller's id once that end has proven the
+    /// token. Send `unsent` afterwards, even after an error.
+    pub fn handle(&mut self, bytes: &[u8]) -> Result<Option<u64>, HandshakeError> {
         self.transcript.extend(&bytes[..bytes.len().min(self.missing())]);
         if !self.transcript.iter().zip(MAGIC).all(|(got, want)| got == want) {
-            return Err(Refusal::Foreign);
+            return Err(HandshakeError::Foreign);
         }
         if self.missing() > 0 {
             return Ok(None);
@@ -175,29 +185,29 @@ impl Handshake {
             self.secret.mac(purpose, said).verify_slice(proof).is_ok()
         };
         match self.awaited {
-            Awaited::Challenge { listener, id, nonce } => {
+            ExpectedMessage::Challenge { listener, id, nonce } => {
                 listener.check(word(MAGIC.len()))?;
                 let response = [&nonce.to_le_bytes()[..], &id.to_le_bytes()].concat();
                 self.transcript.extend(&response);
                 self.unsent =
                     [&response[..], &self.secret.derive(b"caller", &self.transcript).0].concat();
-                self.awaited = Awaited::Proof { id };
+                self.awaited = ExpectedMessage::Proof { id };
                 Ok(None)
             }
-            Awaited::Response if is_proven(b"caller") => {
+            ExpectedMessage::Response if is_proven(b"caller") => {
                 let said = &self.transcript[..CHALLENGE_BYTES + RESPONSE_BYTES];
                 self.unsent.extend(self.secret.derive(b"listener", said).0);
                 Ok(Some(word(CHALLENGE_BYTES + size_of::<u128>())))
             }
-            Awaited::Response => {
+            ExpectedMessage::Response => {
                 self.unsent.extend(if self.is_full { REFUSAL_WHEN_FULL } else { REFUSAL });
-                Err(Refusal::OtherToken)
+                Err(HandshakeError::OtherToken)
             }
-            Awaited::Proof { id } if is_proven(b"listener") => Ok(Some(id)),
-            Awaited::Proof { .. } if self.transcript.ends_with(&REFUSAL_WHEN_FULL) => {
-                Err(Refusal::OtherJob)
+            ExpectedMessage::Proof { id } if is_proven(b"listener") => Ok(Some(id)),
+            ExpectedMessage::Proof { .. } if self.transcript.ends_with(&REFUSAL_WHEN_FULL) => {
+                Err(HandshakeError::OtherJob)
             }
-            Awaited::Proof { .. } => Err(Refusal::OtherToken),
+            ExpectedMessage::Proof { .. } => Err(HandshakeError::OtherToken),
         }
     }
 }
@@ -208,19 +218,20 @@ mod tests {
 
     const ANY: ListenerId = ListenerId::ANY;
 
-    type Outcome = Result<Option<u64>, Refusal>;
+    type HandshakeResult = Result<Option<u64>, HandshakeError>;
 
-    /// A byte at a time, as the network may deliver it.
-    fn feed(end: &mut Handshake, bytes: &[u8]) -> Outcome {
+    /// Delivers `bytes` one at a time, as the network may.
+    fn feed(end: &mut Handshake, bytes: &[u8]) -> HandshakeResult {
         bytes.chunks(1).try_fold(None, |_, byte| end.handle(byte))
     }
 
-    /// What the listener and the caller make of it, and all that was sent.
+    /// Runs a handshake. Returns the results of the listener and the caller, and the three
+    /// messages.
     fn shake(
         [ours, theirs]: [&str; 2],
         listeners: [ListenerId; 2],
         nonce: u128,
-    ) -> ([Outcome; 2], [Vec<u8>; 3]) {
+    ) -> ([HandshakeResult; 2], [Vec<u8>; 3]) {
         let mut listener = Handshake::listener(Secret::of_token(ours), listeners[0], nonce);
         let mut caller = Handshake::caller(Secret::of_token(theirs), listeners[1], 7, 2);
         let challenge = std::mem::take(&mut listener.unsent);
@@ -235,22 +246,22 @@ mod tests {
         let own = ListenerId { job: 5, port: 80 };
         assert_eq!(shake(["a", "a"], [own, own], 1).0, [Ok(Some(7)); 2]);
         assert_eq!(shake(["a", "a"], [own, ANY], 1).0, [Ok(Some(7)); 2]);
-        assert_eq!(shake(["a", "b"], [own, own], 1).0, [Err(Refusal::OtherToken); 2]);
+        assert_eq!(shake(["a", "b"], [own, own], 1).0, [Err(HandshakeError::OtherToken); 2]);
         for (expected, refusal) in [
-            (ListenerId { job: 6, ..own }, Refusal::OtherJob),
-            (ListenerId { port: 81, ..own }, Refusal::Forwarded { port: 80 }),
+            (ListenerId { job: 6, ..own }, HandshakeError::OtherJob),
+            (ListenerId { port: 81, ..own }, HandshakeError::Forwarded { port: 80 }),
         ] {
             assert_eq!(shake(["a", "a"], [own, expected], 1).0, [Ok(None), Err(refusal)]);
         }
         let mut caller = Handshake::caller(Secret::of_token("a"), ANY, 7, 2);
-        assert_eq!((caller.handle(b"SSH"), caller.unsent.len()), (Err(Refusal::Foreign), 0));
+        assert_eq!((caller.handle(b"SSH"), caller.unsent.len()), (Err(HandshakeError::Foreign), 0));
     }
 
     #[test]
     fn nothing_that_was_overheard_can_be_used_again() {
-        let (secret, (_, [challenge, response, proof])) =
-            (Secret::of_token("a"), shake(["a"; 2], [ANY; 2], 1));
-        let refused = Err(Refusal::OtherToken);
+        let secret = Secret::of_token("a");
+        let (_, [challenge, response, proof]) = shake(["a"; 2], [ANY; 2], 1);
+        let refused = Err(HandshakeError::OtherToken);
         assert_eq!(feed(&mut Handshake::listener(secret, ANY, 9), &response), refused);
         for is_echo in [false, true] {
             let mut caller = Handshake::caller(secret, ANY, 7, 3);

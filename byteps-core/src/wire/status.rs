@@ -1,70 +1,81 @@
-//! What members say about their progress, and what the coordinator makes of it.
+//! What members report about their progress, and the status of a job that the coordinator builds
+//! from that.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Travels with each heartbeat, so it is known even of a member that has since frozen.
+/// A member's progress. It travels with each heartbeat, so the coordinator knows it even of a
+/// member that has since frozen.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct HeartbeatCounters {
-    /// That of the trainer which stepped last.
+    /// The count of steps of the trainer that stepped last.
     pub step: Option<u64>,
+    /// How many operations the member has finished.
     pub operations: u64,
 }
 
 /// Why a rank asks the coordinator to find out who waits for whom.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum StallReport {
-    /// Its caller has long been blocked. It says so again every second.
+    /// The rank's caller has long been blocked. The rank repeats this report every second.
     Blocked,
-    /// An operation is worth a warning.
+    /// An operation has taken long enough for a warning.
     Stalled(Wait),
-    /// An operation is beyond this limit.
+    /// An operation has exceeded this operation timeout.
     Overdue(Wait, Duration),
 }
 
 /// What an operation needs in order to end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Need {
+    /// Every rank must submit it.
     AllRanks,
-    /// That the slowest rank catches up, under a bound on staleness.
+    /// The slowest rank must catch up with its pushes, under a bound on staleness.
     Pushes,
+    /// Only the owners of its chunks must answer.
     Owners,
 }
 
 /// An operation that is under way.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Wait {
+    /// The key of the operation's name.
     pub declared: u32,
+    /// How many operations under that name came before it.
     pub round: u64,
     pub need: Need,
     pub age: Duration,
 }
 
-/// What a rank's callers do.
+/// What the threads that call byteps in a rank are doing.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Caller {
+    /// No thread is blocked in a call.
     Busy,
-    /// It can do nothing until this has ended.
+    /// A thread is blocked until this operation has ended.
     Blocked(Wait),
-    /// It will submit nothing more.
+    /// The rank will submit nothing more.
     Gone,
 }
 
-/// A member's answer to a survey.
+/// A member's answer to a probe of the coordinator.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Snapshot {
+    /// The number of the request that this answers.
     pub survey: u64,
     pub caller: Caller,
-    /// Whether more than one thread has ever called, so that another might yet.
+    /// Whether more than one thread has ever called, so that another thread might yet make a
+    /// missing call.
     pub has_threads: bool,
     pub detects_deadlocks: bool,
-    /// The oldest few.
+    /// The few oldest operations that are under way.
     pub waits: Vec<Wait>,
-    /// For each key of the survey, how many operations of all ranks it has submitted. `None` while
-    /// some name has no key yet.
+    /// For each key of the request, how many collective operations the member has submitted under
+    /// it. It is `None` while some name has no key yet.
     pub submitted: Option<Vec<u64>>,
-    /// The operations that it has been given, and that have finished; the bytes sent and received.
+    /// How many operations the member has been given, how many have finished, and how many bytes it
+    /// has sent and received.
     pub counts: [u64; 4],
     pub pulse: HeartbeatCounters,
 }
@@ -72,11 +83,11 @@ pub(crate) struct Snapshot {
 /// A job as `byteps status` shows it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
-    /// Tells this job from others.
+    /// An id that tells this job from others.
     pub job: String,
-    /// `forming`, `running`, `finished` or `failed`.
+    /// One of `forming`, `running`, `finished` and `failed`.
     pub state: String,
-    /// Why it failed.
+    /// Why the job failed, if it did.
     pub verdict: Option<String>,
     /// The ranks, and then the servers.
     pub members: Vec<MemberStatus>,
@@ -87,13 +98,13 @@ pub struct Status {
 /// One process of a job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MemberStatus {
-    /// Such as `rank 3` or `server 0`.
+    /// The process's role and number, such as `rank 3` or `server 0`.
     pub name: String,
-    /// `missing`, `joined`, `computing`, `blocked`, `serving`, `left` or `silent`.
+    /// One of `missing`, `joined`, `computing`, `blocked`, `serving`, `left` and `silent`.
     pub state: String,
-    /// Its host's name.
+    /// The name of its host.
     pub host: Option<String>,
-    /// Its process id there.
+    /// Its process id on that host.
     pub pid: Option<u32>,
     /// The seconds since it was last heard from.
     pub heartbeat_age: Option<f64>,
@@ -108,12 +119,12 @@ pub struct MemberStatus {
 pub struct WaitStatus {
     /// The tensor's name, with its namespaces.
     pub tensor: String,
-    /// For how long.
+    /// How long the operation has been under way.
     pub seconds: f64,
-    /// The ranks that have submitted it.
+    /// The ranks that have submitted the operation.
     pub waiting: Vec<usize>,
-    /// Those that have not.
+    /// The ranks that have not submitted it.
     pub missing: Vec<usize>,
-    /// The same as a sentence.
+    /// All of this as one sentence.
     pub summary: String,
 }

@@ -1,5 +1,5 @@
-//! When one rank aborts NCCL, its peers' kernels end normally, with rubbish. Here that always
-//! happens before the peer has read the verdict.
+//! When one rank aborts NCCL, its peers' kernels end normally, with wrong results. In this test
+//! that always happens before the peer has read the verdict.
 
 use std::sync::{Arc, OnceLock};
 

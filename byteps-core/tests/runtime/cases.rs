@@ -30,7 +30,7 @@ pub struct Case {
 pub trait Number: Element {
     /// The relative error of one rounding; zero for integers.
     const EPSILON: f64;
-    /// What fills a tensor that must not be read: a NaN, if the type has one.
+    /// The value that fills a tensor which must not be read: a NaN, if the type has one.
     fn poison() -> Self;
     fn random(rng: &mut Rng) -> Self;
     fn exact(self) -> f64;
@@ -60,7 +60,8 @@ macro_rules! integers {
         impl Number for $integer {
             const EPSILON: f64 = 0.0;
             fn poison() -> Self { Self::MAX }
-            // The whole range, except that an i64 stays exact in the reference's f64.
+            // The values cover the type's whole range, except that an i64 must stay exact in the
+            // reference's f64.
             fn random(rng: &mut Rng) -> Self { (rng.i64(..) >> 20) as Self }
             fn exact(self) -> f64 { self as f64 }
             fn sum(values: &[Self]) -> f64 {
@@ -71,7 +72,8 @@ macro_rules! integers {
 }
 integers!(u8, i8, i32, i64);
 
-/// Every operation on every dtype, `each` times, with lengths around the edges of `chunk_bytes`.
+/// Makes a case of every operation on every dtype, `each` times, with lengths around the edges of
+/// `chunk_bytes`.
 pub fn cases(seed: u64, ranks: usize, chunk_bytes: usize, each: usize) -> Vec<Case> {
     let rng = &mut Rng::with_seed(seed);
     let kinds = [Op::Sum, Op::Average, Op::Min, Op::Max].map(Kind::Reduce);

@@ -67,7 +67,8 @@ fn bits_do_not_depend_on_how_four_ranks_fill_equal_hosts() {
     assert_same(&cases, &one, &four, is_promised);
 }
 
-/// These fill the staging rings and the sockets, and cut chunks into several pieces.
+/// Large tensors fill the staging rings and the sockets, and their chunks are cut into several
+/// pieces.
 #[test]
 fn full_size_chunks_match_the_reference() {
     for (seed, route) in (20..).zip(ROUTES) {

@@ -8,11 +8,11 @@ use byteps_core::{Config, Runtime, Scheduler, serve};
 pub struct Job {
     /// The host of each rank.
     pub hosts: &'static [usize],
-    /// Each has a host of its own.
+    /// The number of servers. Each has a host of its own.
     pub servers: usize,
     pub chunk_bytes: usize,
     pub credit: Option<usize>,
-    /// Taken in turn by the ranks, and then by the servers.
+    /// The numbers of lanes, which the ranks and then the servers take in turn.
     pub lanes: &'static [usize],
 }
 
@@ -26,7 +26,7 @@ pub const FOUR_HOSTS: Job = layout(&[0, 1, 2, 3]);
 pub const THREE_AND_ONE: Job = layout(&[0, 0, 0, 1]);
 pub const INTERLEAVED: Job = layout(&[0, 1, 0, 2, 1, 0, 0]);
 
-/// A job of four ranks for each route that a chunk can take.
+/// Returns a job of four ranks for each route that a chunk can take.
 pub const ROUTES: [Job; 4] = [
     ONE_HOST,
     TWO_BY_TWO,
@@ -34,7 +34,7 @@ pub const ROUTES: [Job; 4] = [
     Job { servers: 4, ..FOUR_HOSTS },
 ];
 
-/// A scheduler on a free port, and the settings that lead to it.
+/// Starts a scheduler on a free port, and returns it with the settings that lead to it.
 pub fn scheduler(config: Config) -> (Scheduler, Config) {
     let scheduler = Scheduler::start(&config.clone().coordinator("127.0.0.1:0")).unwrap();
     let address = scheduler.address().to_string();
@@ -45,7 +45,8 @@ impl Job {
     pub fn run<R: Send>(self, work: impl Fn(Runtime) -> R + Sync) -> Vec<R> {
         let size = self.hosts.len();
         let config = Config::new().size(size).servers(self.servers);
-        let config = self.credit.into_iter().fold(config, Config::scheduling_credit);
+        let config =
+            if let Some(chunks) = self.credit { config.scheduling_credit(chunks) } else { config };
         let (scheduler, config) = scheduler(config.partition_bytes(self.chunk_bytes));
         let lanes = |member: usize| self.lanes[member % self.lanes.len()];
         thread::scope(|scope| {

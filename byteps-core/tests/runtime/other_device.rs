@@ -9,7 +9,8 @@ use byteps_core::{DType, Error, ErrorKind, Memory, Op, Result, Tensor};
 use crate::job::*;
 use crate::verdicts::assert_says;
 
-/// Its memory is the host's, at addresses that would fault if the runtime used them itself.
+/// A device whose memory is really the host's, at addresses that would fault if the runtime used
+/// them itself.
 const TAG: u64 = 1 << 62;
 
 struct Accelerator {
@@ -34,7 +35,8 @@ impl Device for Accelerator {
     }
 }
 
-/// Does one copy each time that it is asked about a mark, which is `None`.
+/// A stream that does one queued copy each time that it is asked about a mark. `None` in its queue
+/// is a mark.
 #[derive(Default)]
 struct Lazy(VecDeque<Option<(u64, u64, usize)>>);
 
@@ -85,7 +87,8 @@ impl Tensor for Remote {
     }
 }
 
-/// Larger than all pinned buffers together, with chunks that are smaller and larger than one.
+/// The tensor is larger than all pinned buffers together, and its chunks are smaller or larger than
+/// one buffer.
 #[test]
 fn its_tensors_get_the_bits_of_cpu_tensors() {
     for (route, chunk_bytes) in ROUTES.into_iter().zip([64 << 10, 1_500_000, 100_000, 1_500_000]) {

@@ -9,7 +9,7 @@ use crossbeam_channel::{Sender, unbounded};
 
 use crate::job::*;
 
-/// Says in which order operations end.
+/// Reports when an operation ends, so that the test sees their order.
 struct Report(&'static str, Sender<&'static str>);
 
 impl Wake for Report {

@@ -1,4 +1,5 @@
-//! Shared buffers: what they spare, and that they stay their owner's own.
+//! Shared buffers: which copies they save, and that no other rank changes them outside an
+//! operation.
 
 use std::sync::Barrier;
 
@@ -29,7 +30,7 @@ fn parts_of_one_are_summed_with_no_copy_and_the_rest_is_left_alone() {
     ONE_HOST.run(|bps| {
         let mut buffer = bps.shared::<i32>(300_000).unwrap();
         buffer.iter_mut().zip(0..).for_each(|(x, i)| *x = i);
-        // Each rank has the tensors at another place.
+        // Each rank has the tensors at another offset in its buffer.
         let start = 1 + 777 * bps.rank();
         let (first, second) = buffer[start..][..200_001].split_at_mut(70_003);
         first.fill(1);
@@ -93,7 +94,7 @@ fn too_large_a_one_is_an_error_that_the_job_survives() {
     });
 }
 
-/// Ranks hear of a verdict at different times, and the later ones go on folding meanwhile.
+/// Ranks learn of a verdict at different times, and the later ones go on reducing meanwhile.
 #[test]
 fn no_neighbour_writes_to_one_once_its_call_has_failed() {
     for _ in 0..10 {

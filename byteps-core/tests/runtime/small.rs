@@ -26,7 +26,8 @@ fn bits_are_the_same_on_both_sides_of_the_size_limit() {
     }
 }
 
-/// The others fill their rings while it sleeps, and then find it a round ahead on some names.
+/// While one rank sleeps, the others fill their rings. They then find that rank a round ahead on
+/// some names.
 #[test]
 fn a_rank_that_is_away_loses_nothing() {
     ONE_HOST.run(|bps| {

@@ -1,4 +1,4 @@
-//! What a rank can say about its own work.
+//! The statistics that a rank keeps of its own work.
 
 use std::time::Duration;
 
@@ -30,7 +30,8 @@ fn bytes_and_stages_are_those_of_the_route() {
         assert!(!statistics.blocked.is_zero() && statistics.blocked <= statistics.elapsed);
     }
     let ranks = after_one_sum(Job { lanes: &[3], ..FOUR_HOSTS });
-    // Only the totals agree: an owner that is kept waiting says so, with one header for each chunk.
+    // Only the totals agree, since an owner that is kept waiting sends one more header for each
+    // chunk to say so.
     let total = |bytes: fn(&Statistics) -> u64| ranks.iter().map(bytes).sum::<u64>();
     assert_eq!(total(|rank| rank.sent_bytes), total(|rank| rank.received_bytes));
     for statistics in ranks {
@@ -69,7 +70,8 @@ fn every_rank_can_name_the_one_that_is_late() {
     }
 }
 
-/// Whoever is last to the quick calls that follow has kept no one waiting.
+/// A slow rank is named as the straggler. The rank that comes last to the quick calls after it has
+/// kept no one waiting.
 #[test]
 fn a_long_wait_outweighs_many_short_ones() {
     for route in ROUTES {

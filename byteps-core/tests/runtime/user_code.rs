@@ -14,7 +14,7 @@ use crossbeam_channel::{Sender, unbounded};
 
 use crate::job::{ROUTES, TWO_BY_TWO};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs an action once: when it is woken, or else when it is dropped.
 struct Hook(Mutex<Option<Box<dyn FnOnce() + Send>>>);
@@ -83,7 +83,7 @@ fn a_waker_may_make_a_blocking_call() {
             let mut pending = pin!(bps.push_pull_async("outer", [1_f32], Op::Sum).unwrap());
             assert!(pending.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
             is_registered.wait();
-            assert_eq!(results.recv_timeout(PATIENCE), Ok(Ok(4.0)));
+            assert_eq!(results.recv_timeout(TIMEOUT), Ok(Ok(4.0)));
         });
     }
 }
@@ -104,7 +104,7 @@ fn the_drop_of_an_abandoned_tensor_may_make_a_call_while_another_call_blocks() {
                 sender.send(sum_of_ones(&bps, "inner")).unwrap();
             }
             bps.barrier().unwrap();
-            assert_eq!(results.recv_timeout(PATIENCE), Ok(Ok(4.0)));
+            assert_eq!(results.recv_timeout(TIMEOUT), Ok(Ok(4.0)));
         });
     }
 }
@@ -130,7 +130,7 @@ fn an_abandoned_tensor_may_hold_the_last_runtime() {
         ));
         drop(bps);
         is_abandoned.wait();
-        has_left.recv_timeout(PATIENCE).unwrap();
+        has_left.recv_timeout(TIMEOUT).unwrap();
     });
 }
 

@@ -14,10 +14,12 @@ pub fn assert_says(error: &Error, kind: ErrorKind, facts: &[&str]) {
     }
 }
 
-/// The one error that all ranks got, and that later calls return too.
+/// Runs `work` on every rank, and returns the one error that all of them got. Later calls must
+/// return it too.
 fn verdict(job: Job, work: impl Fn(&Runtime) -> Result<()> + Sync) -> Error {
     let errors = job.run(|bps| {
         let error = work(&bps).unwrap_err();
+        assert!(error.job_has_ended(), "{error}");
         assert_eq!(bps.barrier_async().unwrap_err(), error);
         assert_eq!(bps.shutdown().unwrap_err(), error);
         error
@@ -81,13 +83,13 @@ fn a_mismatch_shows_each_side() {
             (|bps| bps.all_gather("fc\nweight", &[0; 4]).map(drop), "all_gather of 4 x i32"),
         ),
     ];
-    // With whole chunks, the smaller side of a pair bypasses the host's log.
+    // With whole chunks, the rank with the smaller tensor of a pair bypasses the host's log.
     let jobs = ROUTES.map(|route| Job { chunk_bytes: 256, credit: Some(2), ..route });
     for job in jobs.into_iter().chain([ONE_HOST]) {
         for ((usual, usual_text), (odd, odd_text)) in pairs {
             for (odd_rank, good_rounds) in [(3, 0), (0, 2)] {
                 let error = verdict(job, |bps| {
-                    // The verdict may overtake the end of a good round.
+                    // The verdict may arrive before a correct round has ended.
                     (0..good_rounds).try_for_each(|_| usual(bps))?;
                     if bps.rank() == odd_rank { odd(bps) } else { usual(bps) }
                 });

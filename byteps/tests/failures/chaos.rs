@@ -17,7 +17,7 @@ use crate::lab::{Lab, address, host_of, in_lab};
 use crate::process::{Process, byteps, eventually, is_alive, send};
 use crate::rank::{LEN, as_rank};
 
-/// Jobs mostly wait for a limit, so several can run at once.
+/// How many jobs run at once. They mostly wait for a timeout, so several can.
 const LABS: u64 = 4;
 const LIMITS: [(&str, &str); 2] =
     [("BYTEPS_HEARTBEAT_TIMEOUT", "4"), ("BYTEPS_STARTUP_TIMEOUT", "8")];
@@ -30,7 +30,7 @@ enum Fault {
     Cut(usize, usize),
 }
 
-/// When the fault strikes: some time after a rank has said this.
+/// When the fault strikes: this long after a rank has printed this text.
 #[derive(Clone, Copy, Debug)]
 struct Moment(&'static str, Duration);
 
@@ -60,15 +60,15 @@ impl Moment {
     }
 }
 
-/// Those that an error names, in order.
+/// Lists the processes that an error names, in order.
 fn parties(job: &Job, error: &str) -> Vec<Who> {
     let coordinator = if job.has_scheduler { Who::Scheduler } else { Who::Rank(0) };
-    // It blames someone only if there should have been one.
+    // The note that no scheduler was running blames one only if the job should have had it.
     let error = error
         .split_once("; no scheduler was running")
         .filter(|_| !job.has_scheduler)
         .map_or(error, |(start, _)| start);
-    // This names the speaker.
+    // These messages start with the process that reports the error, which is not blamed.
     let error = error.split_once(" did not reach ").map_or(error, |(_, rest)| rest);
     let error = error.split_once(" cannot use ").map_or(error, |(_, rest)| rest);
     let words = Vec::from_iter(error.split([' ', ',', ':']));
@@ -153,7 +153,7 @@ fn on_hosts(lab: &Lab, rng: &mut Rng) -> (String, Option<Duration>) {
     }
     let took = struck.elapsed();
     set_broken(&running, false);
-    // One that was frozen must not hang either.
+    // A process that was frozen must not hang either.
     running.members.iter_mut().for_each(|(_, process)| _ = process.wait());
     let are_true = errors.iter().all(|(who, error)| {
         error.as_ref().is_some_and(|error| is_true_cause(&job, fault, *who, error))
@@ -208,7 +208,7 @@ fn under_the_launcher(rng: &mut Rng) -> String {
         let signal = [Signal::KILL, Signal::STOP, Signal::KILL, Signal::INT][choice];
         _ = kill_process(Pid::from_raw(victim as i32).unwrap(), signal);
     }
-    // One that is frozen after its shutdown is beyond the job, which has succeeded.
+    // A rank that is frozen after its shutdown no longer belongs to the job, which has succeeded.
     let has_left = || launcher.stderr().matches("] left").count() >= 2 && choice == 1;
     eventually(|| (!is_alive(launcher.child.id()) || has_left()).then_some(()));
     marked(&[&mark])
@@ -283,7 +283,7 @@ fn c_any_fault_at_any_moment_ends_the_job_with_its_true_cause() {
                     }
                 }
             };
-            // `this_test` goes by the thread's name.
+            // `this_test` finds the test by the thread's name.
             (0..LABS).for_each(|_| {
                 drop(thread::Builder::new().name(name.clone()).spawn_scoped(scope, work).unwrap())
             });

@@ -125,7 +125,7 @@ fn b3_b4_a_busy_rank_is_named_in_warnings_with_back_off_and_the_job_goes_on() {
         |job: Job| job.with("BYTEPS_STALL_WARNING", 1).with("BYTEPS_HEARTBEAT_TIMEOUT", 5);
     let jobs = start_all(Job::every("aab").map(impatient));
     for running in jobs {
-        // That is beyond both the heartbeats' limit and the time in which a deadlock is found.
+        // This is longer than both the heartbeat timeout and the time in which a deadlock is found.
         let ages = || {
             let logs = running.logs();
             let age = |rest: &str| rest.split(' ').next()?.parse::<u32>().ok();

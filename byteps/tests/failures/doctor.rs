@@ -71,7 +71,8 @@ fn it_measures_each_link_and_finds_a_slow_host_and_a_faster_interface() {
                 &format!("tc qdisc add dev eth0 root tbf rate {rate}mbit burst 8kb latency 100ms"),
             );
         }
-        // It never leaves the state in which it cannot be bound, since the interface has no carrier.
+        // The address never leaves the state in which it cannot be bound, since the interface has
+        // no carrier.
         for host in (0..3).filter(|_| std::fs::exists("/proc/net/if_inet6").unwrap()) {
             lab.run_on(host, &format!("ip link add ib0 up type veth peer name ib1; ip address add fd00::{}/64 dev ib0", host + 1));
         }

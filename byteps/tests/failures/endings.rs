@@ -101,7 +101,7 @@ fn c3_a_death_while_the_job_forms_is_named_to_those_who_wait() {
         };
         running.rank(0).wait_for("three ranks", have_joined);
         running.take(Who::Rank(2)).signal(signal);
-        // One that comes a moment too late hears it too.
+        // A rank that comes a moment too late gets the verdict too.
         running.rank(1).wait_for("verdict", |rank| rank.stderr().find("byteps: "));
         running.add(Who::Rank(3));
         running.verdict(&["rank 2 (", ") died"]);
@@ -139,7 +139,7 @@ fn c3_no_shutdown_drop_or_exit_waits_for_a_dead_peer() {
     }
 }
 
-/// Threads, descriptors, and mappings of shared memory.
+/// Counts this process's threads, descriptors, and mappings of shared memory.
 pub fn holdings() -> [usize; 3] {
     let count = |folder| fs::read_dir(folder).unwrap().count();
     let maps = fs::read_to_string("/proc/self/maps").unwrap();

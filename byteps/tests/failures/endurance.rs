@@ -1,4 +1,4 @@
-//! A long job keeps its size.
+//! A long job's use of memory does not grow.
 
 use byteps::Op;
 
@@ -15,7 +15,7 @@ fn resident_kib() -> usize {
 fn a_million_operations_leave_memory_and_descriptors_flat() {
     as_rank(|rank| {
         let names = Vec::from_iter((0..100).map(|at| format!("t{at}")));
-        // One is large enough for the log and the rings.
+        // One tensor is large enough for the log and the rings.
         let mut tensors =
             Vec::from_iter((0..100).map(|at| vec![1_f32; if at == 0 { 5000 } else { at }]));
         let mut hundreds = |count: usize| {

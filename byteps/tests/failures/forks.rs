@@ -12,7 +12,8 @@ use rustix::process::Signal;
 use crate::job::{Job, Who};
 use crate::rank::{LEN, as_rank, assert_refused};
 
-/// Returns the child's id. It ends with `exit`, as Python's children may, and so runs the handlers.
+/// Forks, and returns the child's id. The child ends with `exit`, as Python's children may, and so
+/// runs the exit handlers.
 fn fork(child: impl FnOnce()) -> i32 {
     // SAFETY: the child only allocates, which glibc allows, and calls what is under test.
     match unsafe { libc::fork() } {
@@ -54,7 +55,7 @@ fn d2_forked_children_do_no_harm_and_their_calls_are_errors() {
 fn d2_a_child_that_outlives_its_parent_does_not_hide_the_death() {
     as_rank(|rank| {
         if rank.case() == rank.rank().to_string() {
-            // It lives until the test has removed its folder.
+            // The child lives until the test has removed its folder.
             fork(|| {
                 while fs::exists("stderr").unwrap_or(false) {
                     thread::sleep(Duration::from_millis(20))

@@ -112,7 +112,8 @@ fn d3_thirty_two_processes_finish_a_job() {
     job.succeed();
 }
 
-/// What the job's own port gets from those who have no business there. Returns the silent ones.
+/// Connects to the job's own port in the ways that other programs might. Returns the connections
+/// that stay silent.
 fn pester(address: &str) -> Vec<TcpStream> {
     let mut rng = fastrand::Rng::with_seed(4);
     let noise = Vec::from_iter((0..1 << 20).map(|_| rng.u8(..)));
@@ -157,24 +158,27 @@ fn d4_strangers_at_the_coordinator_are_dropped_and_the_job_goes_on() {
 #[test]
 fn d4_so_are_those_at_a_ranks_own_port() {
     as_rank(|rank| rank.work(2));
-    // Under an advertised address rank 0 listens on all, where other tests' ports would be in its way.
+    // With an advertised address, rank 0 listens on all addresses, where other tests' ports would
+    // be in its way.
     in_lab(|| {
         let job = Job::new("ab");
         let (ip, _) = job.address.rsplit_once(':').unwrap();
-        // A rank listens only for a moment, and only here, so the strangers keep trying.
-        let doorway = (ip.to_owned(), 4000);
-        let job = job.clone().with_for(Who::Rank(0), "BYTEPS_PORT_RANGE", doorway.1);
+        // A rank listens only for a moment, and only on these ports, so the other programs keep
+        // trying.
+        let data_listener = (ip.to_owned(), 4000);
+        let job = job.clone().with_for(Who::Rank(0), "BYTEPS_PORT_RANGE", data_listener.1);
         let job = job.with_for(Who::Rank(0), "BYTEPS_ADVERTISE_ADDRESS", ip);
         let got_in = (0..50).any(|_| {
             let running = job.clone().start();
             let mut strangers = Vec::new();
             while crate::process::is_alive(running.rank(1).child.id()) && strangers.len() < 200 {
-                let stranger = TcpStream::connect(doorway.clone()).ok();
-                let is_loud = strangers.len() % 2 == 0;
-                strangers.extend(
-                    stranger
-                        .inspect(|mut stranger| _ = is_loud.then(|| stranger.write(&[0xff; 200]))),
-                );
+                if let Ok(mut stranger) = TcpStream::connect(data_listener.clone()) {
+                    // Every other one sends garbage, and the rest stay silent.
+                    if strangers.len() % 2 == 0 {
+                        let _ = stranger.write(&[0xff; 200]);
+                    }
+                    strangers.push(stranger);
+                }
             }
             running.succeed();
             !strangers.is_empty()

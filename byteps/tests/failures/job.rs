@@ -31,13 +31,13 @@ pub struct Job {
     /// A letter for each rank, which names its host.
     pub hosts: &'static str,
     pub servers: usize,
-    /// Or else rank 0 is the coordinator.
+    /// Whether a scheduler runs the coordinator. Otherwise rank 0 does.
     pub has_scheduler: bool,
     pub work: Work,
-    /// On the simulated driver.
+    /// Whether the tensors are on GPUs of the simulated driver.
     pub is_on_gpu: bool,
     pub address: String,
-    /// For one process, or for all.
+    /// Further environment variables, each for one process or for all.
     pub variables: Vec<(Option<Who>, &'static str, String)>,
 }
 
@@ -47,12 +47,12 @@ impl Job {
         Self { hosts, servers: 0, has_scheduler: false, work, is_on_gpu: false, address, variables }
     }
 
-    /// On the CPU, and on the simulated driver.
+    /// Returns the job on the CPU, and on the simulated driver.
     pub fn on_both(hosts: &'static str) -> impl Iterator<Item = Self> {
         [false, true].into_iter().map(move |is_on_gpu| Self { is_on_gpu, ..Self::new(hosts) })
     }
 
-    /// Each work in both places.
+    /// Returns a job for each kind of work, on the CPU and on the simulated driver.
     pub fn every(hosts: &'static str) -> impl Iterator<Item = Self> {
         WORKS
             .into_iter()
@@ -69,19 +69,19 @@ impl Job {
         self
     }
 
-    /// What the ranks read with `Rank::case`.
+    /// Sets the text that the ranks read with `Rank::case`.
     pub fn case(self, case: impl ToString) -> Self {
         self.with("TEST_CASE", case)
     }
 
-    /// The scheduler first.
+    /// Lists the job's processes, the scheduler first.
     pub fn everyone(&self) -> Vec<Who> {
         let (ranks, servers) = (0..self.hosts.len(), 0..self.servers);
         let scheduler = self.has_scheduler.then_some(Who::Scheduler).into_iter();
         scheduler.chain(ranks.map(Who::Rank)).chain(servers.map(Who::Server)).collect()
     }
 
-    /// Starts no process yet.
+    /// Sets the job up, and starts no process yet.
     pub fn prepare(self) -> Running {
         let simulation = self.is_on_gpu.then(|| Simulation::new().gpus(self.hosts.len()));
         Running { job: self, members: Vec::new(), simulation }
@@ -91,7 +91,7 @@ impl Job {
         self.start_with(|_, _| {})
     }
 
-    /// `adjust` has the last word on each command.
+    /// Starts all processes. `adjust` may change each command just before it runs.
     pub fn start_with(self, adjust: impl Fn(Who, &mut Command)) -> Running {
         let mut running = self.prepare();
         for who in running.job.everyone() {
@@ -111,7 +111,7 @@ impl Job {
     }
 }
 
-/// So that their waits overlap.
+/// Starts all `jobs` at once, so that their waits overlap.
 pub fn start_all(jobs: impl IntoIterator<Item = Job>) -> Vec<Running> {
     jobs.into_iter().map(Job::start).collect()
 }
@@ -165,19 +165,19 @@ impl Running {
         self.get(Who::Rank(rank))
     }
 
-    /// It is then no longer judged.
+    /// Removes a process from the job's members, so that its end is no longer judged.
     pub fn take(&mut self, who: Who) -> Process {
         self.members.remove(self.members.iter().position(|member| member.0 == who).unwrap()).1
     }
 
-    /// Until some process has written `text` to standard error.
+    /// Waits until some process has written `text` to standard error.
     #[track_caller]
     pub fn wait_until_said(&self, text: &str) -> &Self {
         self.members[0].1.wait_for(text, |_| self.logs().find(text));
         self
     }
 
-    /// Until each rank has made a round.
+    /// Waits until each rank has finished a round.
     #[track_caller]
     pub fn under_way(self) -> Self {
         for rank in 0..self.job.hosts.len() {
@@ -218,7 +218,8 @@ impl Running {
         self
     }
 
-    /// Every process must fail with an error, and not with a panic.
+    /// Waits for all processes, and returns their errors. Each must fail with an error, and not
+    /// with a panic.
     #[track_caller]
     pub fn errors(&mut self) -> Vec<String> {
         self.wait();
@@ -230,7 +231,7 @@ impl Running {
         errors
     }
 
-    /// Each error must have all the `phrases`.
+    /// Like `errors`, where each error must contain all the `phrases`.
     #[track_caller]
     pub fn fail(mut self, phrases: &[&str]) -> Vec<String> {
         let errors = self.errors();
@@ -239,7 +240,7 @@ impl Running {
         errors
     }
 
-    /// The errors must also be one and the same.
+    /// Like `fail`, where the errors must also be one and the same.
     #[track_caller]
     pub fn verdict(self, phrases: &[&str]) {
         let errors = self.fail(phrases);
@@ -247,7 +248,7 @@ impl Running {
     }
 }
 
-/// Waits for the process. `None` unless it has ended with an error of byteps.
+/// Waits for the process, and returns the error of byteps with which it has ended, if any.
 #[track_caller]
 pub fn error_of(process: &mut Process) -> Option<String> {
     let has_failed = process.wait().code() == Some(1);

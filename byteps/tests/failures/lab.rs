@@ -22,8 +22,8 @@ use crate::job::{Job, Running, Who};
 
 const INSIDE: &str = "TEST_LAB";
 
-/// Runs the calling test again, inside. Where the system forbids that, the test is skipped, unless
-/// `CI` is set.
+/// Runs the calling test again, inside the namespaces. Where the system forbids that, the test is
+/// skipped, unless `CI` is set.
 pub fn in_lab(test: impl FnOnce()) {
     if env::var_os(INSIDE).is_some() {
         shell("mount -t tmpfs lab /run && ip link set lo up");
@@ -111,7 +111,7 @@ impl Lab {
         shell(&format!("nsenter --net=/run/netns/{} sh -ec '{script}'", self.name(host)));
     }
 
-    /// Makes `command` start on the host, where names are looked up in no server.
+    /// Makes `command` start on the host, where names are looked up without DNS.
     pub fn place(&self, host: usize, command: &mut Command) {
         let network = File::open(format!("/run/netns/{}", self.name(host))).unwrap();
         let own = [format!("/run/{}.hosts", self.name(host)), format!("/run/nsswitch{}", self.0)];
@@ -147,7 +147,7 @@ impl Lab {
         job.clone().start_with(|who, command| self.place(host_of(&job, who), command))
     }
 
-    /// Makes what one host sends to the other over `eth0` vanish without a word, or arrive again.
+    /// Silently drops what one host sends to the other over `eth0`, or lets it through again.
     pub fn set_cut(&self, one: usize, other: usize, is_cut: bool) {
         for (host, to) in [(one, other), (other, one)] {
             let (name, to) = (self.name(host), address(to));

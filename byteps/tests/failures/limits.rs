@@ -1,4 +1,5 @@
-//! E5: past a stated limit there is a quick refusal, and one of the system's is named.
+//! E5: a call beyond one of byteps's stated limits is refused at once, and a limit of the system is
+//! named.
 
 use byteps::Op;
 use rustix::process::{Resource, Rlimit, setrlimit};

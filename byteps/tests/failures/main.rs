@@ -1,5 +1,5 @@
 //! What goes wrong for users, in jobs of real processes. A test's name begins with its row in the
-//! table of `docs/testing.md`.
+//! table of `docs/internals/testing.md`.
 
 mod chaos;
 #[allow(dead_code)]

@@ -8,7 +8,7 @@ use crate::remote::{Remote, Store};
 
 pub type Trainer = DistributedTrainer<Net>;
 
-/// By name. A parameter that is not among the gradients has none.
+/// The gradients, by name. A parameter that is not among them has no gradient.
 pub type Tensors = Vec<(&'static str, Vec<f32>)>;
 
 pub struct Net {

@@ -22,14 +22,14 @@ fn connections(running: &Running, rank: usize) -> Vec<[(String, u16); 2]> {
 }
 
 /// Where rank 1 has called rank 0 for the tensors. Ends the job.
-fn doorway(running: Running) -> (String, u16) {
+fn data_listener(running: Running) -> (String, u16) {
     let running = running.under_way();
     let is_coordinator = |port: u16| running.job.address.ends_with(&format!(":{port}"));
     let mut called =
         connections(&running, 1).into_iter().map(|[_, to]| to).filter(|to| !is_coordinator(to.1));
-    let doorway = called.next().unwrap();
+    let data_listener = called.next().unwrap();
     running.release().succeed();
-    doorway
+    data_listener
 }
 
 fn as_holding_rank() {
@@ -41,13 +41,13 @@ fn a2_the_interface_that_reached_the_coordinator_is_taken_unless_another_is_name
     as_holding_rank();
     in_lab(|| {
         let (lab, job) = (Lab::new(2), || Job::new("ab"));
-        assert_eq!(doorway(lab.start(job(), "10.7.0.1")).0, "10.7.0.1");
+        assert_eq!(data_listener(lab.start(job(), "10.7.0.1")).0, "10.7.0.1");
         for (name, value) in [
             ("BYTEPS_INTERFACE", "fast0"),
             ("BYTEPS_INTERFACE", "10.8.0.0/16"),
             ("DMLC_INTERFACE", "fast0"),
         ] {
-            assert_eq!(doorway(lab.start(job().with(name, value), "10.7.0.1")).0, "10.8.0.1");
+            assert_eq!(data_listener(lab.start(job().with(name, value), "10.7.0.1")).0, "10.8.0.1");
         }
         let misnamed = job().with_for(Who::Rank(1), "BYTEPS_INTERFACE", "ib0");
         lab.start(misnamed, "10.7.0.1").verdict(&[
@@ -118,7 +118,7 @@ fn a6_a_port_range_and_an_advertised_address_are_kept_to() {
         lab.set_names(0, "10.8.0.1 outside\n");
         let job = Job::new("ab").with("BYTEPS_PORT_RANGE", "4000-4000");
         let mapped = job.with_for(Who::Rank(0), "BYTEPS_ADVERTISE_ADDRESS", "outside");
-        assert_eq!(doorway(lab.start(mapped, "10.7.0.1")), ("10.8.0.1".into(), 4000));
+        assert_eq!(data_listener(lab.start(mapped, "10.7.0.1")), ("10.8.0.1".into(), 4000));
         let crowded = Job::new("aabb").with("BYTEPS_PORT_RANGE", "4100-4100");
         lab.start(crowded, "10.7.0.1")
             .verdict(&["every port of BYTEPS_PORT_RANGE=4100-4100 in use"]);

@@ -12,7 +12,7 @@ use byteps_cuda_sim::Simulation;
 use crate::job::{WORKS, Work};
 use crate::model::{Net, Trainer};
 
-/// Several chunks.
+/// The length of a tensor that has several chunks.
 pub const LEN: usize = 50_000;
 
 pub fn is_rank() -> bool {
@@ -31,7 +31,7 @@ pub fn as_rank(part: impl FnOnce(&Rank) -> Result<()>) {
     });
 }
 
-/// The same, for one that joins by itself.
+/// Like `as_rank`, for a process that joins the job by itself.
 pub fn as_process(part: impl FnOnce() -> Result<()>) {
     if is_rank() {
         let ended = part().inspect_err(|error| eprintln!("byteps: {error}"));
@@ -77,7 +77,7 @@ impl Rank {
         }
     }
 
-    /// The result of an operation on these values.
+    /// Reduces these values over all ranks, and returns the result.
     pub fn reduce<T: Element + DeviceRepr>(
         &self,
         name: &str,
@@ -106,7 +106,7 @@ impl Rank {
         Ok(Rounds { rank: self.clone(), name, len, made: 0, state })
     }
 
-    /// So many rounds, or fewer if the job ends.
+    /// Runs `count` rounds of the job's kind of work, or fewer if the job ends.
     pub fn work(&self, count: usize) -> Result<()> {
         self.rounds("weights", LEN)?.run(count)
     }
@@ -148,7 +148,8 @@ impl Rounds {
         Ok(())
     }
 
-    /// A trainer needs values whose sums are exact.
+    /// Sums `values` over all ranks by the job's kind of work. A trainer needs values whose sums
+    /// are exact.
     pub fn sum(&mut self, values: Vec<f32>) -> Result<Vec<f32>> {
         let Self { rank, name, .. } = self;
         match &mut self.state {
@@ -202,7 +203,7 @@ impl<T: Element> Tensor for Held<T> {
     }
 }
 
-/// The call must be refused with these words, and not end the job.
+/// Asserts that a call was refused with these words, and has not ended the job.
 #[track_caller]
 pub fn assert_refused<T>(result: Result<T>, phrase: &str) {
     let Err(error) = result else { panic!("not refused: {phrase}") };

@@ -42,7 +42,7 @@ fn a1_conflicts_are_named_at_once_with_their_values() {
         ("BYTEPS_PARTITION_BYTES", "4096", "BYTEPS_PARTITION_BYTES=4096"),
         ("BYTEPS_MIN_COMPRESS_BYTES", "7", "BYTEPS_MIN_COMPRESS_BYTES="),
     ] {
-        // It is rank 0 that coordinates, so that the verdict lasts until the last has come.
+        // Rank 0 runs the coordinator, so that the verdict lasts until the last process has come.
         let mut running = Job::new("ab").with_for(Who::Rank(1), name, value).prepare();
         running.add(Who::Rank(0));
         running.add(Who::Rank(1));

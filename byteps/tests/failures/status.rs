@@ -1,4 +1,5 @@
-//! `byteps status`. In a lab, it finds no job of another test.
+//! `byteps status`. The tests run in network namespaces of their own, so that it finds no job of
+//! another test.
 
 use rustix::process::Signal;
 use serde_json::{Value, json};

@@ -85,7 +85,7 @@ fn a_process_of_another_host_with_another_home_is_told_what_to_set_and_the_job_w
         let mut first = start(0, &home);
         expect_turned_away(start(1, &other_home), "copy that file to every host");
         first.expect_stderr("turned away");
-        // It follows the advice.
+        // This process does what the error advised.
         let token_in = |home: &TempDir| home.path().join(".byteps/token");
         fs::copy(token_in(&home), token_in(&other_home)).unwrap();
         start(1, &other_home).expect_status(0);
@@ -128,7 +128,7 @@ fn with_no_place_for_a_token_file_a_job_asks_for_a_token() {
 /// A user that no one else is, with no home folder.
 struct User {
     id: u32,
-    /// The user could not reach the command by its path.
+    /// The command's executable as an open file, since the user could not reach it by its path.
     command: File,
 }
 

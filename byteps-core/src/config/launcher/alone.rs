@@ -58,7 +58,8 @@ pub(crate) fn check() -> Result<Option<String>> {
              and BYTEPS_SIZE=1"
         ))),
         None if launchers.iter().any(|&names| size_of(names).is_some()) => Ok(None),
-        // An indexed Job may have only this pod.
+        // An indexed Job of Kubernetes may have only this pod, so this is worth no more than a
+        // warning.
         None if is_set("JOB_COMPLETION_INDEX") && !is_set("BYTEPS_SIZE") => {
             Ok(Some("JOB_COMPLETION_INDEX is set, but BYTEPS_SIZE is not".into()))
         }
@@ -73,13 +74,13 @@ fn at_least(name: &str, least: usize) -> Option<usize> {
     count(name).ok().flatten().filter(|&value| value >= least)
 }
 
-/// Returns the size of a launcher's job, if both of its variables are set.
+/// Returns the size of a launcher's job, if its variables for the rank and the size are both set.
 fn size_of(names: [&str; 2]) -> Option<usize> {
     let (_, size) = pair(names).ok()??;
     Some(size)
 }
 
-/// Finds a rank without its size, or a size without its rank.
+/// Finds a launcher whose variable for the rank is set without that for the size, or the reverse.
 fn half_set_launcher(launchers: &[[&str; 2]]) -> Option<Evidence> {
     let halves = launchers.iter().flat_map(|&[rank, size]| [(size, rank, 2), (rank, size, 1)]);
     halves.chain([("BYTEPS_LOCAL_SIZE", "DMLC_WORKER_ID", 2)]).find_map(|(name, other, least)| {
@@ -91,7 +92,8 @@ fn half_set_launcher(launchers: &[[&str; 2]]) -> Option<Evidence> {
     })
 }
 
-/// Finds a larger job behind a job of one, which an image or a pod often describes.
+/// Finds a launcher with several processes whose variables are overridden by those of a job of one.
+/// A container image or a pod often sets the latter.
 fn hidden_launcher(launchers: &[[&str; 2]]) -> Option<Evidence> {
     let mut jobs = launchers.iter().filter_map(|&names| Some((names, size_of(names)?)));
     let ([own_rank, own_size], _) = jobs.next()?;
@@ -102,8 +104,10 @@ fn hidden_launcher(launchers: &[[&str; 2]]) -> Option<Evidence> {
     })
 }
 
+/// Finds a variable which shows several processes, but is not enough to form a job.
 fn unsupported_launcher() -> Option<Evidence> {
-    let (ranks, sizes) = (OTHER_RANKS.map(|name| (name, 1)), OTHER_SIZES.map(|name| (name, 2)));
+    let ranks = OTHER_RANKS.map(|name| (name, 1));
+    let sizes = OTHER_SIZES.map(|name| (name, 2));
     ranks.into_iter().chain(sizes).find_map(|(name, least)| {
         let value = at_least(name, least)?;
         Some(Evidence {

@@ -1,5 +1,5 @@
-//! A process's place in its job, from the variables of whatever started it. `docs/clusters.md` has
-//! the table.
+//! Finds a process's rank, the job's size and the coordinator in the variables of the launcher that
+//! started it. `docs/guides/clusters.md` lists the launchers.
 
 mod alone;
 pub(crate) mod slurm;
@@ -13,7 +13,7 @@ use crate::log;
 
 const LOOPBACK: &str = "127.0.0.1";
 
-/// Slurm's own steps, such as the shell of `salloc`, have numbers from here.
+/// The lowest number of Slurm's own steps, such as the shell of `salloc`.
 const SLURM_SPECIAL_STEPS: usize = 0xffff_fff0;
 
 // Each launcher's variables for the rank and the size.
@@ -26,138 +26,157 @@ const SLURM: [&str; 2] = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"];
 
 /// Where the coordinator is, if `BYTEPS_COORDINATOR` does not say.
 #[derive(Clone, Debug, Default)]
-pub(crate) enum Root {
+pub(crate) enum Location {
     #[default]
     Unknown,
-    /// The launcher gives none. This is how to pass one on.
+    /// The launcher gives no address. The text tells the user how to set one.
     Needed(&'static str),
-    /// On a port of this host that follows from what the job is called.
+    /// On `host`, at a port that is derived from the name `job`.
     Derived { host: String, job: String },
-    /// At this address, in a process of its own.
+    /// At this address, in a scheduler process of its own.
     Scheduler(String),
 }
 
 /// What a launcher says, beyond the rank and the size.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Launch {
+pub(crate) struct LaunchInfo {
+    /// The rank's index on its machine, if the launcher gives one.
     pub local_rank: Option<usize>,
-    pub root: Root,
-    /// Why this process has no rank. Only one that would be a rank minds.
-    pub refusal: Option<Error>,
-    /// What to say if it then trains alone. A launcher or a server never does.
-    pub doubt: Option<String>,
+    pub location: Location,
+    /// Why this process cannot be a rank. A server or a scheduler ignores this.
+    pub rank_error: Option<Error>,
+    /// The reason for a warning, if this process goes on to train alone. A launcher or a server
+    /// never does.
+    pub alone_warning: Option<String>,
 }
 
-struct Place {
+/// What one launcher's variables say about this process.
+struct Assignment {
+    /// What messages call the launcher.
     launcher: &'static str,
     rank: usize,
     size: usize,
     local_rank: Option<usize>,
-    root: Root,
+    location: Location,
 }
 
 impl Config {
-    /// Puts the coordinator where the ranks of a job with this `MASTER_ADDR` and `MASTER_PORT` look.
+    /// Sets the coordinator's address to the one that ranks derive from this `MASTER_ADDR` and
+    /// `MASTER_PORT`.
     #[doc(hidden)]
     pub fn master(mut self, host: &str, port: u16) -> Self {
-        self.launch.root = beside_torch(host.into(), port);
+        self.launch.location = location_from_master(host.into(), port);
         self
     }
 
-    /// Whether BytePS's variables describe a job with a scheduler.
+    /// Whether BytePS's `DMLC_*` variables describe a job with a scheduler.
+    ///
+    /// # Errors
+    /// [`Config`](crate::ErrorKind::Config) if `DMLC_NUM_WORKER` or `BYTEPS_FORCE_DISTRIBUTED`
+    /// cannot be parsed.
     #[doc(hidden)]
     pub fn is_dmlc_distributed() -> Result<bool> {
         Ok(count("DMLC_NUM_WORKER")?.is_some_and(|machines| machines > 1)
             || switch("BYTEPS_FORCE_DISTRIBUTED")?.unwrap_or(false))
     }
 
+    /// Fills in the rank, the size, the number of servers and the coordinator's location. The
+    /// `BYTEPS_*` variables take precedence over a launcher's.
     pub(crate) fn under_launcher(mut self) -> Result<Self> {
-        // torchrun comes first, for the coordinator and the servers too. bpslaunch sets its
-        // variables as well, but also BYTEPS_RANK.
+        // torchrun's variables take precedence over BytePS's, also for the coordinator and the
+        // servers. bpslaunch sets torchrun's variables as well, but it also sets BYTEPS_RANK.
         let is_torchrun =
             ["RANK", "WORLD_SIZE", "MASTER_ADDR"].into_iter().all(is_set) && !is_set("BYTEPS_RANK");
         let is_distributed = !is_torchrun && Self::is_dmlc_distributed()?;
         let dmlc_servers = if is_distributed { count("DMLC_NUM_SERVER")? } else { None };
         self.servers = count("BYTEPS_NUM_SERVERS")?.or(dmlc_servers).unwrap_or(0);
         if self.coordinator.is_none() {
-            self.launch.root = if is_distributed { dmlc_root()? } else { torch_root()? };
+            self.launch.location =
+                if is_distributed { dmlc_location()? } else { torch_location()? };
         }
         self.rank = count("BYTEPS_RANK")?;
         if self.rank.is_some() {
             self.launch.local_rank = count("BYTEPS_LOCAL_RANK")?;
-            return self
-                .size
-                .map(|_| self)
-                .ok_or_else(|| invalid("BYTEPS_RANK is set, so BYTEPS_SIZE must be too"));
+            if self.size.is_none() {
+                return Err(invalid("BYTEPS_RANK is set, so BYTEPS_SIZE must be too"));
+            }
+            return Ok(self);
         }
-        if let Err(refusal) = self.take_place(is_distributed) {
-            self.launch.refusal = Some(refusal);
+        if let Err(rank_error) = self.take_rank(is_distributed) {
+            self.launch.rank_error = Some(rank_error);
         }
         Ok(self)
     }
 
     /// Takes the rank and the size from the launcher, if there is one. An error changes nothing.
-    fn take_place(&mut self, is_distributed: bool) -> Result<()> {
-        let place = self.find_place(is_distributed)?;
-        if place.as_ref().is_none_or(|place| place.size == 1) {
-            self.launch.doubt = alone::check()?;
+    fn take_rank(&mut self, is_distributed: bool) -> Result<()> {
+        let assignment = self.find_assignment(is_distributed)?;
+        if assignment.as_ref().is_none_or(|assignment| assignment.size == 1) {
+            self.launch.alone_warning = alone::check()?;
         }
-        if let Some(Place { launcher, rank, size, local_rank, root }) = place {
+        if let Some(Assignment { launcher, rank, size, local_rank, location }) = assignment {
             log::info!("{launcher} makes this process rank {rank} of {size}");
-            (self.rank, self.size) = (Some(rank), Some(size));
-            (self.launch.local_rank, self.launch.root) = (local_rank, root);
+            self.rank = Some(rank);
+            self.size = Some(size);
+            self.launch.local_rank = local_rank;
+            self.launch.location = location;
         }
         Ok(())
     }
 
-    fn find_place(&self, is_distributed: bool) -> Result<Option<Place>> {
+    /// Tries the launchers in order of precedence, and returns what the first that is present says.
+    fn find_assignment(&self, is_distributed: bool) -> Result<Option<Assignment>> {
         if let Some(role) = text("DMLC_ROLE")?.filter(|role| !role.eq_ignore_ascii_case("worker")) {
             return Err(invalid(format_args!(
                 "DMLC_ROLE is {role:?}, but only a worker can be a rank; start a server or the scheduler with bpslaunch"
             )));
         }
-        let mut place = self.torchrun()?;
-        place = place.map_or_else(|| self.dmlc(is_distributed), |place| Ok(Some(place)))?;
-        for find in [Self::horovod, Self::open_mpi, Self::mpich, Self::slurm, Self::kubernetes] {
-            place = place.map_or_else(|| find(self), |place| Ok(Some(place)))?;
+        let mut assignment = self.torchrun()?;
+        if assignment.is_none() {
+            assignment = self.dmlc(is_distributed)?;
         }
-        match (&place, self.size) {
-            (Some(Place { launcher, size, .. }), Some(own)) if own != *size => Err(invalid(
+        for find in [Self::horovod, Self::open_mpi, Self::mpich, Self::slurm, Self::kubernetes] {
+            if assignment.is_none() {
+                assignment = find(self)?;
+            }
+        }
+        match (&assignment, self.size) {
+            (Some(Assignment { launcher, size, .. }), Some(own)) if own != *size => Err(invalid(
                 format_args!("BYTEPS_SIZE is {own}, but {launcher} has started {size} rank(s)"),
             )),
-            _ => Ok(place),
+            _ => Ok(assignment),
         }
     }
 
-    /// A job that never leaves this host listens on loopback alone.
-    fn kept_local(&self, root: Root, is_one_host: bool) -> Root {
-        match root {
-            Root::Derived { job, .. } if is_one_host && self.servers == 0 => {
-                Root::Derived { host: LOOPBACK.into(), job }
+    /// Moves a derived address to loopback if the job never leaves this host.
+    fn kept_local(&self, location: Location, is_one_host: bool) -> Location {
+        match location {
+            Location::Derived { job, .. } if is_one_host && self.servers == 0 => {
+                Location::Derived { host: LOOPBACK.into(), job }
             }
             other => other,
         }
     }
 
-    fn torchrun(&self) -> Result<Option<Place>> {
+    fn torchrun(&self) -> Result<Option<Assignment>> {
         let Some((rank, size)) = pair(TORCHRUN)? else { return Ok(None) };
-        let root = match self.launch.root.clone() {
-            Root::Unknown => {
-                Root::Needed("set MASTER_ADDR and MASTER_PORT, or BYTEPS_COORDINATOR=HOST:PORT")
+        let location = match self.launch.location.clone() {
+            Location::Unknown => {
+                Location::Needed("set MASTER_ADDR and MASTER_PORT, or BYTEPS_COORDINATOR=HOST:PORT")
             }
-            root => self.kept_local(root, count("LOCAL_WORLD_SIZE")? == Some(size)),
+            location => self.kept_local(location, count("LOCAL_WORLD_SIZE")? == Some(size)),
         };
-        Ok(Some(Place {
+        Ok(Some(Assignment {
             launcher: "WORLD_SIZE",
             rank,
             size,
             local_rank: count("LOCAL_RANK")?,
-            root,
+            location,
         }))
     }
 
-    /// Its variables count machines.
-    fn dmlc(&self, is_distributed: bool) -> Result<Option<Place>> {
+    /// Reads BytePS's variables. Those that begin with `DMLC_` count machines, and not ranks.
+    fn dmlc(&self, is_distributed: bool) -> Result<Option<Assignment>> {
         let Some((machine, machines)) = pair(DMLC)? else { return Ok(None) };
         let local = ["BYTEPS_LOCAL_RANK", "BYTEPS_LOCAL_SIZE"];
         let (local_rank, local_size) = match pair(local)? {
@@ -168,31 +187,28 @@ impl Config {
             }
             given => given.unwrap_or((0, 1)),
         };
-        let root = match is_distributed {
-            true => self.launch.root.clone(),
-            false => {
-                let job = format!(
-                    "dmlc {:?} {:?}",
-                    rustix::process::geteuid(),
-                    port("DMLC_PS_ROOT_PORT")?
-                );
-                Root::Derived { host: LOOPBACK.into(), job }
-            }
+        let location = if is_distributed {
+            self.launch.location.clone()
+        } else {
+            let user = rustix::process::geteuid();
+            let job = format!("dmlc {user:?} {:?}", port("DMLC_PS_ROOT_PORT")?);
+            Location::Derived { host: LOOPBACK.into(), job }
         };
         let rank = machine.saturating_mul(local_size).saturating_add(local_rank);
-        let (rank, size) =
-            (count("BYTEPS_GLOBAL_RANK")?.unwrap_or(rank), machines.saturating_mul(local_size));
-        Ok(Some(Place {
+        let rank = count("BYTEPS_GLOBAL_RANK")?.unwrap_or(rank);
+        let size = machines.saturating_mul(local_size);
+        Ok(Some(Assignment {
             launcher: "DMLC_NUM_WORKER",
             rank,
             size,
             local_rank: count(local[0])?,
-            root,
+            location,
         }))
     }
 
-    /// `horovodrun` sets these variables if it uses Gloo. Otherwise it calls MPI's launcher.
-    fn horovod(&self) -> Result<Option<Place>> {
+    /// Reads the variables that `horovodrun` sets if it uses Gloo. Otherwise it calls MPI's
+    /// launcher.
+    fn horovod(&self) -> Result<Option<Assignment>> {
         let Some((rank, size)) = pair(HOROVOD)? else { return Ok(None) };
         if switch("HOROVOD_ELASTIC")? == Some(true) {
             return Err(invalid(
@@ -200,90 +216,107 @@ impl Config {
                  place of --host-discovery-script",
             ));
         }
-        // This is where horovodrun itself runs. Its port tells jobs apart.
+        // This is the host on which horovodrun itself runs. Its port tells jobs apart.
         let host = text("HOROVOD_GLOO_RENDEZVOUS_ADDR")?;
         let job = format!("horovod {host:?} {:?}", port("HOROVOD_GLOO_RENDEZVOUS_PORT")?);
         let is_one_host = count("HOROVOD_LOCAL_SIZE")? == Some(size);
         let advice = "start horovodrun on the first host of its -H, or export \
                       BYTEPS_COORDINATOR=HOST:29400, where HOST is that of rank 0";
-        let root = match (self.mpi_root(job.clone(), is_one_host, advice), host) {
+        let location = match (self.mpi_location(job.clone(), is_one_host, advice), host) {
             // Only rank 0 can tell that it is on another host. When it fails, horovodrun ends the rest.
-            (Root::Needed(_), Some(host)) if rank > 0 || !is_address_of_another_host(&host) => {
-                Root::Derived { host, job }
+            (Location::Needed(_), Some(host)) if rank > 0 || !is_address_of_another_host(&host) => {
+                Location::Derived { host, job }
             }
-            (root, _) => root,
+            (location, _) => location,
         };
         let local_rank = count("HOROVOD_LOCAL_RANK")?;
-        Ok(Some(Place { launcher: "horovodrun", rank, size, local_rank, root }))
+        Ok(Some(Assignment { launcher: "horovodrun", rank, size, local_rank, location }))
     }
 
-    /// MPI's launchers give no address. On one host none is needed.
-    fn mpi_root(&self, job: String, is_one_host: bool, advice: &'static str) -> Root {
-        match &self.launch.root {
-            _ if is_one_host && self.servers == 0 => Root::Derived { host: LOOPBACK.into(), job },
-            Root::Unknown => Root::Needed(advice),
+    /// Finds the coordinator of a job that MPI has started. MPI's launchers give no address, so a
+    /// job of several hosts needs one from the user, who is otherwise given `advice`.
+    fn mpi_location(&self, job: String, is_one_host: bool, advice: &'static str) -> Location {
+        match &self.launch.location {
+            _ if is_one_host && self.servers == 0 => {
+                Location::Derived { host: LOOPBACK.into(), job }
+            }
+            Location::Unknown => Location::Needed(advice),
             given => given.clone(),
         }
     }
 
-    fn open_mpi(&self) -> Result<Option<Place>> {
+    fn open_mpi(&self) -> Result<Option<Assignment>> {
         let Some((rank, size)) = pair(OPEN_MPI)? else { return Ok(None) };
         let names = ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_hnp_uri"];
         let job = format!("open mpi {:?}", names.map(std::env::var_os));
         let advice =
             "give mpirun the flag -x BYTEPS_COORDINATOR=HOST:29400, where HOST is that of rank 0";
-        let root = self.mpi_root(job, count("OMPI_COMM_WORLD_LOCAL_SIZE")? == Some(size), advice);
+        let location =
+            self.mpi_location(job, count("OMPI_COMM_WORLD_LOCAL_SIZE")? == Some(size), advice);
         let local_rank = count("OMPI_COMM_WORLD_LOCAL_RANK")?;
-        Ok(Some(Place { launcher: "Open MPI", rank, size, local_rank, root }))
+        Ok(Some(Assignment { launcher: "Open MPI", rank, size, local_rank, location }))
     }
 
-    fn mpich(&self) -> Result<Option<Place>> {
+    fn mpich(&self) -> Result<Option<Assignment>> {
         let Some((rank, size)) = pair(MPICH)? else { return Ok(None) };
-        // srun sets these too, and knows more. An mpiexec within a step has its own count.
+        // srun sets these variables too, and its own say more. But an mpiexec within a Slurm step
+        // has its own count of processes.
         if !is_set("MPI_LOCALNRANKS")
-            && let Some(place) = self.slurm()?.filter(|own| (own.rank, own.size) == (rank, size))
+            && let Some(assignment) =
+                self.slurm()?.filter(|own| (own.rank, own.size) == (rank, size))
         {
-            return Ok(Some(place));
+            return Ok(Some(assignment));
         }
         let job = format!("mpich {:?}", pmi_proxy()?.or(rustix::process::getppid()));
         let advice = "give mpiexec the flag -genv BYTEPS_COORDINATOR HOST:29400, where HOST is that of rank 0";
-        let root = self.mpi_root(job, count("MPI_LOCALNRANKS")? == Some(size), advice);
-        Ok(Some(Place {
+        let location = self.mpi_location(job, count("MPI_LOCALNRANKS")? == Some(size), advice);
+        Ok(Some(Assignment {
             launcher: "MPICH",
             rank,
             size,
             local_rank: count("MPI_LOCALRANKID")?,
-            root,
+            location,
         }))
     }
 
-    fn slurm(&self) -> Result<Option<Place>> {
+    fn slurm(&self) -> Result<Option<Assignment>> {
         let Some(step) = slurm_step()? else { return Ok(None) };
         let size = if is_set(SLURM[1]) { SLURM[1] } else { "SLURM_NTASKS" };
         let Some((rank, size)) = pair([SLURM[0], size])? else { return Ok(None) };
         let job = format!("slurm {:?} {step}", text("SLURM_JOB_ID")?);
-        let root = match parsed(
+        let location = match parsed(
             "SLURM_STEP_NODELIST",
             "a list of nodes, such as gpu[01-04]",
             slurm::first_host,
         )? {
-            Some(host) => self
-                .kept_local(Root::Derived { host, job }, count("SLURM_STEP_NUM_NODES")? == Some(1)),
-            None => {
-                Root::Needed("SLURM_STEP_NODELIST is not set, so set BYTEPS_COORDINATOR=HOST:PORT")
-            }
+            Some(host) => self.kept_local(
+                Location::Derived { host, job },
+                count("SLURM_STEP_NUM_NODES")? == Some(1),
+            ),
+            None => Location::Needed(
+                "SLURM_STEP_NODELIST is not set, so set BYTEPS_COORDINATOR=HOST:PORT",
+            ),
         };
-        Ok(Some(Place { launcher: "Slurm", rank, size, local_rank: count("SLURM_LOCALID")?, root }))
+        Ok(Some(Assignment {
+            launcher: "Slurm",
+            rank,
+            size,
+            local_rank: count("SLURM_LOCALID")?,
+            location,
+        }))
     }
 
-    fn kubernetes(&self) -> Result<Option<Place>> {
-        let (launcher, root) = ("JOB_COMPLETION_INDEX", self.launch.root.clone());
-        let place = |(rank, size)| Place { launcher, rank, size, local_rank: None, root };
-        Ok(pair([launcher, "BYTEPS_SIZE"])?.map(place))
+    /// Reads a pod's index in an indexed Job. The size must come from `BYTEPS_SIZE`.
+    fn kubernetes(&self) -> Result<Option<Assignment>> {
+        let launcher = "JOB_COMPLETION_INDEX";
+        let location = self.launch.location.clone();
+        let assignment =
+            |(rank, size)| Assignment { launcher, rank, size, local_rank: None, location };
+        Ok(pair([launcher, "BYTEPS_SIZE"])?.map(assignment))
     }
 }
 
-/// A rank and a size, if both are set.
+/// Reads a rank and a size from these two variables, if both are set.
 fn pair([rank_name, size_name]: [&str; 2]) -> Result<Option<(usize, usize)>> {
     if !is_set(rank_name) || !is_set(size_name) {
         return Ok(None);
@@ -300,34 +333,36 @@ fn is_address_of_another_host(host: &str) -> bool {
     host.parse::<IpAddr>().is_ok_and(|address| UdpSocket::bind((address, 0)).is_err())
 }
 
+/// Returns the number of the Slurm step that this process is in, unless that is one of Slurm's own.
 fn slurm_step() -> Result<Option<usize>> {
     let step = parsed("SLURM_STEP_ID", "a whole number", |text| text.parse::<i64>().ok())?;
     Ok(step.and_then(|step| usize::try_from(step).ok()).filter(|&step| step < SLURM_SPECIAL_STEPS))
 }
 
-/// `MASTER_PORT` itself is usually held by PyTorch's store.
-fn beside_torch(host: String, port: u16) -> Root {
-    Root::Derived {
+/// Derives the coordinator's address from PyTorch's. The port is another, since PyTorch's store
+/// usually holds `MASTER_PORT`.
+fn location_from_master(host: String, port: u16) -> Location {
+    Location::Derived {
         host,
         job: format!("torch {port} {:?}", std::env::var_os("TORCHELASTIC_RUN_ID")),
     }
 }
 
-fn torch_root() -> Result<Root> {
-    let Some(host) = text("MASTER_ADDR")? else { return Ok(Root::Unknown) };
-    Ok(beside_torch(host, port("MASTER_PORT")?.unwrap_or(29_500)))
+fn torch_location() -> Result<Location> {
+    let Some(host) = text("MASTER_ADDR")? else { return Ok(Location::Unknown) };
+    Ok(location_from_master(host, port("MASTER_PORT")?.unwrap_or(29_500)))
 }
 
-fn dmlc_root() -> Result<Root> {
+fn dmlc_location() -> Result<Location> {
     Ok(match text("DMLC_PS_ROOT_URI")?.zip(port("DMLC_PS_ROOT_PORT")?) {
-        Some((host, port)) => Root::Scheduler(format!("{host}:{port}")),
-        None => {
-            Root::Needed("set DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT to where the scheduler runs")
-        }
+        Some((host, port)) => Location::Scheduler(format!("{host}:{port}")),
+        None => Location::Needed(
+            "set DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT to where the scheduler runs",
+        ),
     })
 }
 
-/// The process that started this host's ranks, also if a script lies between.
+/// Returns the process of MPICH that started this host's ranks, even if a script lies between.
 fn pmi_proxy() -> Result<Option<rustix::process::Pid>> {
     let descriptor = parsed("PMI_FD", "a descriptor", |text| text.parse::<u16>().ok())?;
     let peer = descriptor.and_then(|number| crate::sys::sockets::peer_of(number.into()));

@@ -1,9 +1,10 @@
 //! Slurm's lists of nodes, such as `gpu[007-010,12],login`.
 
-/// The first node of a list, or `None` if that is malformed.
+/// Returns the first node of a list, or `None` if the list is malformed.
 pub(crate) fn first_host(list: &str) -> Option<String> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.');
-    let (mut host, mut rest) = (String::new(), list.trim());
+    let mut host = String::new();
+    let mut rest = list.trim();
     loop {
         let (plain, after) = rest.split_at(rest.find(|c| !is_plain(c)).unwrap_or(rest.len()));
         host += plain;

@@ -1,62 +1,74 @@
-//! How a job forms: who may join, the rounds in which members find each other, and the wait.
+//! The coordinator's side of start-up: who may join, the rounds in which members find each other,
+//! and the start-up limit.
 
 use std::time::{Duration, Instant};
 
-use super::{ConnectionId, Coordinator, Member};
+use super::{ConnectionId, Coordinator, JobSpec, MemberRecord};
 use crate::error::{Error, ErrorKind};
 use crate::log::{self, Text};
 use crate::plan::{MemberId, PARTS_MAX};
-use crate::wire::control::{Delay, Hello, Notice, RoundAnswer, VERSION, Welcome};
+use crate::wire::control::{Hello, Notice, RetryReason, RoundAnswer, VERSION, Welcome};
 
+/// How often the coordinator logs whom it is still waiting for.
 const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
 impl Coordinator {
+    /// Answers a process's hello: it becomes a member, is told to try again later, or is refused.
     pub(super) fn admit(&mut self, now: Instant, connection: ConnectionId, hello: Hello) {
         let startup = |message: &str| Error::new(ErrorKind::Startup, message);
-        if let Some(delay) = self.make_way(now, &hello) {
-            return self.notices.push_back((connection, Notice::Later(delay)));
+        if let Some(reason) = self.begin_job_for(now, &hello) {
+            self.notices.push_back((connection, Notice::Later(reason)));
+            return;
         }
-        let formed = self.members.iter().all(Option::is_some);
         let refusal = match self.verdict_for_latecomers() {
             Some(verdict) => verdict.clone(),
-            None => match self.find_place(&hello) {
-                Ok(id) => return self.seat(now, connection, id, hello),
-                // A latecomer does not bring down a job that has everyone it needs.
-                Err(conflict) if formed => startup(&conflict),
+            None => match self.assign_member_id(&hello) {
+                Ok(id) => return self.add_member(now, connection, id, hello),
+                // A surplus process does not end a job that has everyone it needs.
+                Err(conflict) if self.have_all_joined() => startup(&conflict),
                 Err(conflict) => {
                     self.end(Err(startup(&conflict)));
                     startup(&conflict).into_verdict()
                 }
             },
         };
-        self.untold = self.untold.saturating_sub(1);
+        self.latecomers = self.latecomers.saturating_sub(1);
         self.notices.push_front((connection, Notice::Verdict(refusal)));
     }
 
-    fn verdict_for_latecomers(&self) -> Option<&Error> {
-        self.outcome.as_ref()?.as_ref().err().or(self.closure.as_ref())
+    fn have_all_joined(&self) -> bool {
+        self.members.iter().all(Option::is_some)
     }
 
-    /// Begins the job that the hello is for, if it has yet to begin, or says why that must wait.
-    fn make_way(&mut self, now: Instant, hello: &Hello) -> Option<Delay> {
+    /// The error for any process that comes now, if no job can be joined any more.
+    fn verdict_for_latecomers(&self) -> Option<&Error> {
+        self.outcome.as_ref()?.as_ref().err().or(self.closing_verdict.as_ref())
+    }
+
+    /// Begins the job that `hello` is for, if that has yet to begin. Returns why the process must
+    /// try again later, if it must.
+    fn begin_job_for(&mut self, now: Instant, hello: &Hello) -> Option<RetryReason> {
         if self.verdict_for_latecomers().is_some() {
             return None;
         }
         let mut spec = self.spec.clone();
         match (&self.outcome, hello.config) {
             (None, _) if spec.ranks > 0 => return None,
-            (None, None) => return Some(Delay::Unsized),
-            (None, Some(shape)) => spec.ranks = shape.ranks.clamp(1, PARTS_MAX),
+            (None, None) => return Some(RetryReason::SizeUnknown),
+            (None, Some(config)) => spec.ranks = config.ranks.clamp(1, PARTS_MAX),
             (_, Some(_)) if spec.is_reusable && self.by_connection.is_empty() => {
                 spec.salt = spec.salt.wrapping_add(1);
             }
-            _ => return Some(Delay::Finished),
+            _ => return Some(RetryReason::Finished),
         }
         let Self { notices, observers, .. } = std::mem::replace(self, Self::new(spec, now));
-        (self.notices, self.observers) = (notices, observers);
+        self.notices = notices;
+        self.observers = observers;
         None
     }
 
+    /// Accepts a launcher or `byteps status` as an observer, if it runs the same version. It is
+    /// told at once of a verdict that the job already has.
     pub(super) fn admit_observer(&mut self, connection: ConnectionId, version: &str) {
         let mut notice = Notice::Heartbeat;
         if version != VERSION {
@@ -67,90 +79,94 @@ impl Coordinator {
             self.observers.push(connection);
         }
         self.notices.push_back((connection, notice));
-        let verdict =
-            self.verdict_for_latecomers().filter(|_| self.is_observer(connection)).cloned();
-        self.notices.extend(verdict.map(|verdict| (connection, Notice::Verdict(verdict))));
+        if self.is_observer(connection)
+            && let Some(verdict) = self.verdict_for_latecomers()
+        {
+            self.notices.push_back((connection, Notice::Verdict(verdict.clone())));
+        }
     }
 
-    fn find_place(&self, hello: &Hello) -> Result<MemberId, String> {
-        let (ranks, servers, profile) = (self.spec.ranks, self.spec.servers, &hello.info);
+    /// Returns the id of the member that `hello` comes from, or a sentence on how the process
+    /// conflicts with the job.
+    fn assign_member_id(&self, hello: &Hello) -> Result<MemberId, String> {
+        let JobSpec { ranks, servers, .. } = self.spec;
+        let info = &hello.info;
         if hello.version != VERSION {
             let theirs = Text(&hello.version);
             return Err(format!(
-                "a process ({profile}) runs byteps {theirs}, the coordinator {VERSION}"
+                "a process ({info}) runs byteps {theirs}, the coordinator {VERSION}"
             ));
         }
-        let (Some(rank), Some(shape)) = (profile.rank, hello.config) else {
+        let (Some(rank), Some(config)) = (info.rank, hello.config) else {
             return (ranks..ranks + servers).find(|&id| self.members[id].is_none()).ok_or_else(
-                || format!("a server ({profile}) is one too many: BYTEPS_NUM_SERVERS is {servers}"),
+                || format!("a server ({info}) is one too many: BYTEPS_NUM_SERVERS is {servers}"),
             );
         };
-        let differs =
-            |variable: &str, theirs: usize, holder: &str, ours: usize| match theirs == ours {
-                true => Ok(()),
-                false => Err(format!(
-                    "rank {rank} ({profile}) has {variable}={theirs}, but {holder} has {ours}"
-                )),
-            };
-        differs("BYTEPS_SIZE", shape.ranks, "the coordinator", ranks)?;
-        differs("BYTEPS_NUM_SERVERS", shape.servers, "the coordinator", servers)?;
-        if let Some((first, agreed)) =
-            self.shape.filter(|(_, s)| s.chunk_bytes != shape.chunk_bytes)
-        {
-            let [theirs, ours] = [shape, agreed].map(|shape| match shape.chunk_bytes {
-                Some(bytes) => format!("BYTEPS_PARTITION_BYTES={bytes}"),
-                None => "no BYTEPS_PARTITION_BYTES".to_owned(),
-            });
-            return Err(format!(
-                "rank {rank} ({profile}) has {theirs}, but {} has {ours}",
-                self.who(first)
-            ));
-        }
-        if let Some((first, agreed)) = self.shape {
-            let (theirs, ours) = (shape.min_compress_bytes, agreed.min_compress_bytes);
-            differs("BYTEPS_MIN_COMPRESS_BYTES", theirs, &self.who(first).to_string(), ours)?;
+        let differs = |variable: &str, theirs: usize, holder: &str, ours: usize| {
+            if theirs == ours {
+                return Ok(());
+            }
+            Err(format!("rank {rank} ({info}) has {variable}={theirs}, but {holder} has {ours}"))
+        };
+        differs("BYTEPS_SIZE", config.ranks, "the coordinator", ranks)?;
+        differs("BYTEPS_NUM_SERVERS", config.servers, "the coordinator", servers)?;
+        if let Some((first, agreed)) = self.agreed_config {
+            let first = self.who(first).to_string();
+            if config.chunk_bytes != agreed.chunk_bytes {
+                let [theirs, ours] = [config, agreed].map(|config| match config.chunk_bytes {
+                    Some(bytes) => format!("BYTEPS_PARTITION_BYTES={bytes}"),
+                    None => "no BYTEPS_PARTITION_BYTES".to_owned(),
+                });
+                return Err(format!("rank {rank} ({info}) has {theirs}, but {first} has {ours}"));
+            }
+            let (theirs, ours) = (config.min_compress_bytes, agreed.min_compress_bytes);
+            differs("BYTEPS_MIN_COMPRESS_BYTES", theirs, &first, ours)?;
         }
         match self.members[..ranks].get(rank) {
             Some(None) => Ok(rank),
-            Some(Some(holder)) => Err(format!(
-                "two processes claim rank {rank}: ({}) and ({profile})",
-                holder.profile
-            )),
-            _ => Err(format!("a process ({profile}) claims rank {rank} of {ranks}")),
+            Some(Some(holder)) => {
+                Err(format!("two processes claim rank {rank}: ({}) and ({info})", holder.info))
+            }
+            _ => Err(format!("a process ({info}) claims rank {rank} of {ranks}")),
         }
     }
 
-    fn seat(&mut self, now: Instant, connection: ConnectionId, id: MemberId, hello: Hello) {
+    /// Records a new member. If it is the last one, all members are sent their welcome.
+    fn add_member(&mut self, now: Instant, connection: ConnectionId, id: MemberId, hello: Hello) {
         self.forming_since.get_or_insert(now);
-        self.shape = self.shape.or(hello.config.filter(|_| id < self.spec.ranks).map(|s| (id, s)));
+        if id < self.spec.ranks
+            && let Some(config) = hello.config
+        {
+            self.agreed_config.get_or_insert((id, config));
+        }
         self.by_connection.insert(connection, id);
-        // The wait for the others may be long. This says that it has come to the right place.
+        // The wait for the other members may be long, so this tells the process at once that it is
+        // admitted.
         self.notices.push_back((connection, Notice::Heartbeat));
-        self.members[id] = Some(Member {
+        self.members[id] = Some(MemberRecord {
             connection,
-            profile: hello.info,
+            info: hello.info,
             heard_at: now,
             silence_max: hello.heartbeat_timeout,
             answer: None,
             drained: false,
             has_left: false,
-            pulse: Default::default(),
+            counters: Default::default(),
             blocked_at: None,
         });
-        let (Some((_, shape)), true) = (self.shape, self.members.iter().all(Option::is_some))
-        else {
+        let Some((_, config)) = self.agreed_config.filter(|_| self.have_all_joined()) else {
             return;
         };
-        let profiles: Vec<_> = self.members.iter().flatten().map(|m| m.profile.clone()).collect();
-        for (member, Member { connection, .. }) in self.members.iter().flatten().enumerate() {
-            let (salt, profiles) = (self.spec.salt, profiles.clone());
-            let welcome = Welcome { member, shape, salt, profiles };
+        let infos: Vec<_> = self.members.iter().flatten().map(|m| m.info.clone()).collect();
+        for (member, MemberRecord { connection, .. }) in self.members.iter().flatten().enumerate() {
+            let welcome =
+                Welcome { member, shape: config, salt: self.spec.salt, profiles: infos.clone() };
             self.notices.push_back((*connection, Notice::Welcome(welcome)));
         }
     }
 
-    /// Shares the answers of a start-up round, once all are in.
-    pub(super) fn close_round(&mut self) {
+    /// Sends the answers of a start-up round to all members, once every member has answered.
+    pub(super) fn try_finish_round(&mut self) {
         let answers = self.members.iter().map(|member| member.as_ref()?.answer.clone());
         let Some(answers) = answers.collect::<Option<Vec<_>>>() else { return };
         match answers[0] {
@@ -158,8 +174,10 @@ impl Coordinator {
             RoundAnswer::Connected => self.forming_since = None,
             _ => {}
         }
-        self.members.iter_mut().flatten().for_each(|member| member.answer = None);
-        self.tell_all(&Notice::Answers(answers));
+        for member in self.members.iter_mut().flatten() {
+            member.answer = None;
+        }
+        self.notify_all(&Notice::Answers(answers));
     }
 
     /// Makes the start-up limit count from now, and not from the first member's arrival.
@@ -167,27 +185,26 @@ impl Coordinator {
         self.forming_since = Some(now);
     }
 
-    pub(super) fn watch_startup(&mut self, now: Instant) {
+    /// Ends a job that has not formed within the start-up limit, and until then logs reminders.
+    pub(super) fn check_startup_timeout(&mut self, now: Instant) {
         let Some(since) = self.forming_since else { return };
-        let (waited, limit) = (now.saturating_duration_since(since), self.spec.startup_timeout);
+        let waited = now.saturating_duration_since(since);
+        let limit = self.spec.startup_timeout;
         if waited >= limit {
-            // The missing may have gone with a scheduler that died before rank 0 came.
-            let first = self.members.first().and_then(Option::as_ref);
-            let venue = match first.is_some_and(|first| first.profile.runs_coordinator)
-                && self.vacancies() > 0
-            {
-                true => "; no scheduler was running, so the coordinator is in the first rank",
-                false => "",
+            // The missing members may have joined a scheduler that died before rank 0 came.
+            let hint = if self.runs_in_rank_0() && self.vacancies() > 0 {
+                "; no scheduler was running, so the coordinator is in the first rank"
+            } else {
+                ""
             };
             let message = format!(
-                "the job did not form within {limit:?} (BYTEPS_STARTUP_TIMEOUT): still waiting for {}{venue}",
+                "the job did not form within {limit:?} (BYTEPS_STARTUP_TIMEOUT): still waiting for {}{hint}",
                 self.describe_awaited()
             );
-            let awaited = self.awaited();
-            let culprit = awaited
-                .first()
-                .copied()
-                .filter(|&rank| awaited.len() == 1 && rank < self.spec.ranks);
+            let culprit = match self.awaited()[..] {
+                [rank] if rank < self.spec.ranks => Some(rank),
+                _ => None,
+            };
             self.end(Err(Error::new(ErrorKind::Startup, message).blaming(culprit)));
             self.forget_latecomers();
         } else if waited >= REMINDER_PERIOD * (self.reminders + 1) {
@@ -200,8 +217,10 @@ impl Coordinator {
         }
     }
 
+    /// Lists the members that have yet to join, or once all have, those that have yet to answer in
+    /// this round.
     fn awaited(&self) -> Vec<MemberId> {
-        let all_joined = self.members.iter().all(Option::is_some);
+        let all_joined = self.have_all_joined();
         let is_awaited = |&id: &MemberId| match &self.members[id] {
             Some(member) => all_joined && member.answer.is_none(),
             None => true,
@@ -209,18 +228,20 @@ impl Coordinator {
         (0..self.members.len()).filter(is_awaited).collect()
     }
 
+    /// Says whom start-up is waiting for, to follow "still waiting for".
     fn describe_awaited(&self) -> String {
         const SHOWN_MAX: usize = 8;
         if self.spec.ranks == 0 {
             return "the first rank to join".into();
         }
-        let (awaited, all_joined) = (self.awaited(), self.members.iter().all(Option::is_some));
+        let awaited = self.awaited();
         let shown: Vec<_> =
             awaited.iter().take(SHOWN_MAX).map(|&m| self.who(m).to_string()).collect();
         let more = match awaited.len() - shown.len() {
             0 => String::new(),
             hidden => format!(" and {hidden} more"),
         };
-        format!("{}{more} to {}", shown.join(", "), if all_joined { "connect" } else { "join" })
+        let step = if self.have_all_joined() { "connect" } else { "join" };
+        format!("{}{more} to {step}", shown.join(", "))
     }
 }

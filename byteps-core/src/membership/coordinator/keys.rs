@@ -1,4 +1,5 @@
-//! The names that the job has declared.
+//! The coordinator's registry of tensor names. It gives each name a key, and a position that
+//! decides which members own the tensor's chunks.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,21 +9,20 @@ use crate::plan::{NAMES_MAX, Name, Stream};
 use crate::wire::control::Declaration;
 
 #[derive(Default)]
-pub(super) struct Keys {
+pub(super) struct KeyRegistry {
     declared: HashMap<Arc<Name>, Declaration>,
-    /// By key.
+    /// The declared names, indexed by key.
     names: Vec<Arc<Name>>,
     stream: Stream,
 }
 
-impl Keys {
-    /// A name keeps its first placement even if its size changes, so that ranks which disagree
-    /// about the size still meet at the owner of part 0.
-    pub fn declare(
-        &mut self,
-        (name, bytes): (Name, u64),
-        chunk_bytes: usize,
-    ) -> Result<Declaration> {
+impl KeyRegistry {
+    /// Returns the key and the position of `name`, which are assigned when the first rank declares
+    /// it.
+    ///
+    /// A name keeps its first position even if its size changes, so that ranks which disagree about
+    /// the size still send part 0 to the same owner, which then finds the mismatch.
+    pub fn declare(&mut self, name: Name, bytes: u64, chunk_bytes: usize) -> Result<Declaration> {
         if let Some(&known) = self.declared.get(&name) {
             return Ok(known);
         }
@@ -32,7 +32,8 @@ impl Keys {
             );
             return Err(Error::new(ErrorKind::Mismatch, message));
         }
-        let (key, name) = (self.names.len() as u32, Arc::new(name));
+        let key = self.names.len() as u32;
+        let name = Arc::new(name);
         let declaration = Declaration { key, position: self.stream.append(bytes, chunk_bytes) };
         self.declared.insert(name.clone(), declaration);
         self.names.push(name);
@@ -43,7 +44,7 @@ impl Keys {
         self.names.get(key as usize).map(Arc::as_ref)
     }
 
-    /// For a message.
+    /// Names the tensor that has this key, for a message.
     pub fn describe(&self, key: u32) -> String {
         match self.name(key) {
             Some(name) if name.name.is_empty() => format!("\"{name}\""),

@@ -1,23 +1,25 @@
-//! The coordinator: it forms the job, gives out keys, hears heartbeats and issues the verdict.
+//! The coordinator's state machine: it forms the job, gives each tensor name a key, watches the
+//! heartbeats, and decides on the verdict, which is the one error that ends a failed job.
 //!
 //! Feed it with `handle_request` and `handle_closed`, call `handle_tick` at least every `TICK`, and
 //! send what `poll_notice` gives, in that order.
 
 mod admission;
-mod findings;
 mod keys;
-mod survey;
+mod probe;
+mod status;
 #[cfg(test)]
 mod tests;
 mod verdict;
+mod wait_graph;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use self::keys::Keys;
-use self::survey::Watch;
+use self::keys::KeyRegistry;
+use self::probe::ProbeState;
 use super::heartbeat::heartbeat_period;
 use crate::error::{Error, ErrorKind, Process, Result};
 use crate::plan::MemberId;
@@ -25,67 +27,85 @@ use crate::wire::control::{Notice, PeerInfo, Request, RoundAnswer, Rounds, Share
 use crate::wire::fault::Fault;
 use crate::wire::status::HeartbeatCounters;
 
+/// How often the coordinator checks its timeouts.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 
-/// How long a broken link waits to be explained by a death before it is the verdict itself.
-const ECHO_GRACE: Duration = Duration::from_millis(300);
+/// How long the coordinator holds back the verdict for a broken link. A process's death breaks its
+/// links too, and is the better verdict if it is noticed in this time.
+const LINK_FAILURE_GRACE: Duration = Duration::from_millis(300);
 
-/// A longer gap between ticks means that the coordinator itself was not running, as after Ctrl-Z.
+/// The shortest gap between ticks which means that the coordinator itself was not running, as after
+/// Ctrl-Z.
 const PAUSE_MIN: Duration = Duration::from_millis(500);
 
-/// A connection to the coordinator.
+/// The number of a connection to the coordinator. It is never used again.
 pub(crate) type ConnectionId = usize;
 
-/// What the coordinator is told before anyone joins.
+/// What the coordinator knows about the job before anyone joins.
 #[derive(Clone, Debug)]
 pub(crate) struct JobSpec {
-    /// With 0, the first rank to join says.
+    /// The number of ranks. If it is 0, the first rank to join sets it.
     pub ranks: usize,
     pub servers: usize,
+    /// A random number that tells this job from others with the same token.
     pub salt: u128,
     pub startup_timeout: Duration,
     /// Whether the same ranks may form another job when one has finished.
     pub is_reusable: bool,
 }
 
-struct Member {
+/// What the coordinator knows about a rank or a server that has joined.
+struct MemberRecord {
     connection: ConnectionId,
-    profile: PeerInfo,
+    info: PeerInfo,
+    /// When the member last sent anything.
     heard_at: Instant,
+    /// The member's heartbeat timeout.
     silence_max: Duration,
+    /// The member's answer in the present round of start-up.
     answer: Option<RoundAnswer>,
+    /// Whether all operations that the rank submitted before its shutdown have finished.
     drained: bool,
+    /// Whether the rank has begun to shut down.
     has_left: bool,
-    pulse: HeartbeatCounters,
-    /// When it last said that its caller is blocked.
+    counters: HeartbeatCounters,
+    /// When the rank last reported that its caller is blocked.
     blocked_at: Option<Instant>,
 }
 
 pub(crate) struct Coordinator {
     spec: JobSpec,
-    /// The first rank to join, and its settings.
-    shape: Option<(MemberId, SharedConfig)>,
-    /// Settled while the job forms.
+    /// The first rank to join, and its settings, which all later ranks must share.
+    agreed_config: Option<(MemberId, SharedConfig)>,
+    /// The job's chunk size, which is settled during start-up.
     chunk_bytes: usize,
-    members: Vec<Option<Member>>,
+    /// The ranks and then the servers, by `MemberId`. An entry is `None` until that member joins.
+    members: Vec<Option<MemberRecord>>,
     by_connection: FxHashMap<ConnectionId, MemberId>,
-    /// Set when the first process arrives, and cleared when all are connected to each other.
+    /// When the start-up limit began to count. It is set when the first process arrives, and
+    /// cleared when all members are connected to each other.
     forming_since: Option<Instant>,
+    /// How many periods of the wait for missing members have been logged.
     reminders: u32,
     ticked_at: Instant,
-    /// The end and the length of a pause that has just ended.
+    /// The end and the length of the coordinator's own pause, if one has just ended.
     pause: Option<(Instant, Duration)>,
-    keys: Keys,
+    keys: KeyRegistry,
+    /// Whether the members have been told to connect every rank to every owner.
     has_all_links: bool,
+    /// The first rank to shut down, and how many operations it had submitted.
     first_leaver: Option<(MemberId, Rounds)>,
-    suspicion: Option<(Instant, Error)>,
+    /// The verdict for a broken link, and the time at which it takes effect.
+    link_failure: Option<(Instant, Error)>,
+    /// How the job ended, once it has.
     outcome: Option<Result<()>>,
-    /// Why no job can follow the one that has finished.
-    closure: Option<Error>,
-    /// How many members had yet to come when the job failed, and have not heard of it.
-    untold: usize,
+    /// A verdict that came after the job had finished. It keeps another job from forming.
+    closing_verdict: Option<Error>,
+    /// How many members had yet to join when the job failed, and have not been told of the failure.
+    latecomers: usize,
+    /// The connections of launchers and of `byteps status`.
     observers: Vec<ConnectionId>,
-    watch: Watch,
+    probes: ProbeState,
     notices: VecDeque<(ConnectionId, Notice)>,
 }
 
@@ -94,22 +114,22 @@ impl Coordinator {
         Self {
             members: (0..spec.ranks + spec.servers).map(|_| None).collect(),
             spec,
-            shape: None,
+            agreed_config: None,
             chunk_bytes: 1,
             by_connection: FxHashMap::default(),
             forming_since: None,
             reminders: 0,
             ticked_at: now,
             pause: None,
-            keys: Keys::default(),
+            keys: KeyRegistry::default(),
             has_all_links: false,
             first_leaver: None,
-            suspicion: None,
+            link_failure: None,
             outcome: None,
-            closure: None,
-            untold: 0,
+            closing_verdict: None,
+            latecomers: 0,
             observers: Vec::new(),
-            watch: Watch::default(),
+            probes: ProbeState::default(),
             notices: VecDeque::new(),
         }
     }
@@ -131,15 +151,17 @@ impl Coordinator {
         self.members.len().saturating_sub(self.by_connection.len())
     }
 
-    /// Whether the job failed while some members may have been on their way.
+    /// Whether the job failed before all members had joined, so that some may still come and need
+    /// its verdict.
     pub fn expects_latecomers(&self) -> bool {
-        self.untold > 0
+        self.latecomers > 0
     }
 
     pub fn forget_latecomers(&mut self) {
-        self.untold = 0;
+        self.latecomers = 0;
     }
 
+    /// Returns the next notice to send, and the connection to send it on.
     pub fn poll_notice(&mut self) -> Option<(ConnectionId, Notice)> {
         self.notices.pop_front()
     }
@@ -149,37 +171,44 @@ impl Coordinator {
             return match request {
                 Request::Hello(hello) => self.admit(now, connection, *hello),
                 Request::Observe(version) => self.admit_observer(connection, &version),
-                Request::Status if self.is_observer(connection) => self.ask_status(now, connection),
+                Request::Status if self.is_observer(connection) => {
+                    self.handle_status_request(now, connection)
+                }
                 Request::Abort(verdict) if self.is_observer(connection) => self.end(Err(verdict)),
                 _ => {}
             };
         };
-        let (Some(member), None) = (&mut self.members[from], &self.outcome) else { return };
+        if self.outcome.is_some() {
+            return;
+        }
+        let Some(member) = &mut self.members[from] else { return };
         member.heard_at = now;
         match request {
-            Request::Heartbeat(pulse) => {
-                member.pulse = pulse;
+            Request::Heartbeat(counters) => {
+                member.counters = counters;
                 self.notices.push_back((connection, Notice::Heartbeat));
             }
-            Request::StallReport(concern) => self.handle_concern(now, from, concern),
+            Request::StallReport(report) => self.handle_stall_report(now, from, report),
             Request::Snapshot(snapshot) => self.handle_snapshot(now, from, *snapshot),
             Request::Answer(answer) => {
                 member.answer = Some(answer);
-                self.close_round();
+                self.try_finish_round();
             }
             Request::Declare(names) => {
                 let chunk_bytes = self.chunk_bytes;
-                let keys = names.into_iter().map(|name| self.keys.declare(name, chunk_bytes));
+                let keys = names
+                    .into_iter()
+                    .map(|(name, bytes)| self.keys.declare(name, bytes, chunk_bytes));
                 match keys.collect() {
                     Ok(keys) => self.notices.push_back((connection, Notice::Declared(keys))),
                     Err(refusal) => self.end(Err(refusal)),
                 }
             }
             Request::Fault(fault @ Fault::LinkLost { .. }) => {
-                let verdict = self.judge(from, fault);
-                self.suspicion.get_or_insert((now + ECHO_GRACE, verdict));
+                let verdict = self.verdict_for(from, fault);
+                self.link_failure.get_or_insert((now + LINK_FAILURE_GRACE, verdict));
             }
-            Request::Fault(fault) => self.end(Err(self.judge(from, fault))),
+            Request::Fault(fault) => self.end(Err(self.verdict_for(from, fault))),
             Request::Leaving(rounds) => {
                 member.has_left = true;
                 self.handle_leaving(from, rounds);
@@ -193,53 +222,57 @@ impl Coordinator {
             }
             Request::Links => {
                 if !std::mem::replace(&mut self.has_all_links, true) {
-                    self.tell_all(&Notice::Links);
+                    self.notify_all(&Notice::Links);
                 }
             }
-            // Whoever has the socket answers, since `now` may be from before the request was sent.
+            // `ControlServer` answers this itself, since `now` may be from before the request was
+            // sent.
             Request::Clock(_) => {}
             Request::Hello(_) | Request::Observe(_) | Request::Status | Request::Abort(_) => {
-                self.end(Err(
-                    self.judge(from, Fault::protocol_violation(from, "a stranger's request"))
-                ));
+                let fault = Fault::protocol_violation(from, "a stranger's request");
+                self.end(Err(self.verdict_for(from, fault)));
             }
         }
     }
 
-    /// In a sound job all ranks submit the same operations, so the first leaver's counts are the
-    /// job's. Ranks check that they do not exceed them; a later leaver is checked here.
+    /// Checks the counts of operations with which a rank shuts down. In a correct job all ranks
+    /// submit the same operations, so the counts of the first rank to leave are the job's. They are
+    /// sent to all ranks, which check that they do not exceed them. The counts of later ranks are
+    /// compared with them here.
     fn handle_leaving(&mut self, from: MemberId, rounds: Rounds) {
         let Some((first, expected)) = &self.first_leaver else {
-            self.tell_all(&Notice::Left(from, rounds.clone()));
+            self.notify_all(&Notice::Left(from, rounds.clone()));
             self.first_leaver = Some((from, rounds));
             return;
         };
-        let exceeds = |(ahead, more): (MemberId, &Rounds), (leaver, fewer): (MemberId, &Rounds)| {
+        let exceeds = |ahead: MemberId, more: &Rounds, leaver: MemberId, fewer: &Rounds| {
             let &(declared, _) = more.iter().find(|&&(key, n)| n > rounds_of(fewer, key))?;
-            Some(self.judge(ahead, Fault::Abandoned { declared, leaver }))
+            Some(self.verdict_for(ahead, Fault::Abandoned { declared, leaver }))
         };
-        let (one, other) = ((*first, expected), (from, &rounds));
-        if let Some(verdict) = exceeds(one, other).or_else(|| exceeds(other, one)) {
+        let verdict = exceeds(*first, expected, from, &rounds);
+        if let Some(verdict) = verdict.or_else(|| exceeds(from, &rounds, *first, expected)) {
             self.end(Err(verdict));
         }
     }
 
+    /// Handles the closing of a connection. If it is a member's and the job has not ended, that
+    /// member has died, or has given up on a coordinator that was frozen.
     pub fn handle_closed(&mut self, now: Instant, connection: ConnectionId) {
-        self.notice_pause(now);
+        self.detect_own_pause(now);
         self.observers.retain(|&observer| observer != connection);
-        // Once the job has ended, hanging up is no death, and must not keep another from forming.
-        let (Some(id), None) = (self.by_connection.remove(&connection), &self.outcome) else {
-            return;
-        };
-        // A member's silence begins with the last answer to a heartbeat, up to a period before the
-        // pause. A second period allows for delays.
+        // Once the job has ended, a closed connection is no death, and must not keep another job
+        // from forming.
+        let member = self.by_connection.remove(&connection);
+        let Some(id) = member.filter(|_| self.outcome.is_none()) else { return };
+        // A member counts the coordinator's silence from the last answer to a heartbeat, which is
+        // up to one period before the pause. A second period allows for delays.
         let gave_up = |pause: &Duration| {
             let silence_max = self.members[id].as_ref().map(|member| member.silence_max);
             silence_max.is_some_and(|most| *pause + 2 * heartbeat_period(most) >= most)
         };
         let Some(pause) = self.pause.map(|(_, length)| length).filter(gave_up) else {
             let what = "died: its connection closed without a shutdown; see its own output for why";
-            return self.blame(id, what);
+            return self.declare_lost(id, what);
         };
         let what = format!("was frozen for {pause:.1?}, and the others gave up on it");
         let verdict = if self.runs_in_rank_0() {
@@ -253,74 +286,82 @@ impl Coordinator {
 
     /// Whether this coordinator runs in the process of rank 0, and not in a scheduler.
     fn runs_in_rank_0(&self) -> bool {
-        matches!(self.members.first(), Some(Some(first)) if first.profile.runs_coordinator)
+        matches!(self.members.first(), Some(Some(first)) if first.info.runs_coordinator)
     }
 
-    /// The coordinator's own pause is no one's silence, and explains those who hung up during it.
-    fn notice_pause(&mut self, now: Instant) {
+    /// Notices that the coordinator's own process has been suspended. That time does not count as
+    /// any member's silence, and it explains why members closed their connections meanwhile.
+    fn detect_own_pause(&mut self, now: Instant) {
         let gap = now.saturating_duration_since(std::mem::replace(&mut self.ticked_at, now));
         self.pause.take_if(|(ended_at, _)| now >= *ended_at + PAUSE_MIN);
         if gap >= PAUSE_MIN {
             self.pause = Some((now, gap));
-            self.members.iter_mut().flatten().for_each(|member| member.heard_at = now);
+            for member in self.members.iter_mut().flatten() {
+                member.heard_at = now;
+            }
         }
     }
 
+    /// Checks the timeouts: of heartbeats, of a broken link's grace, of start-up and of a probe.
     pub fn handle_tick(&mut self, now: Instant) {
-        self.notice_pause(now);
+        self.detect_own_pause(now);
         if self.outcome.is_some() {
             return;
         }
         let silent = self.members.iter().enumerate().find_map(|(id, member)| {
-            let Member { heard_at, silence_max, .. } = *member.as_ref()?;
+            let MemberRecord { heard_at, silence_max, .. } = *member.as_ref()?;
             (now.saturating_duration_since(heard_at) >= silence_max).then_some((id, silence_max))
         });
         if let Some((member, silence)) = silent {
             let hint = "it is frozen or cut off (the limit is BYTEPS_HEARTBEAT_TIMEOUT)";
-            self.blame(member, &format!("sent no heartbeat for {silence:?}: {hint}"));
+            self.declare_lost(member, &format!("sent no heartbeat for {silence:?}: {hint}"));
         }
-        if let Some((_, verdict)) = self.suspicion.take_if(|(due, _)| now >= *due) {
+        if let Some((_, verdict)) = self.link_failure.take_if(|(due, _)| now >= *due) {
             self.end(Err(verdict));
         }
-        self.watch_startup(now);
-        self.watch_survey(now);
+        self.check_startup_timeout(now);
+        self.advance_probe(now);
     }
 
-    fn blame(&mut self, member: MemberId, what: &str) {
+    /// Ends the job because `member` is lost. `what` continues a sentence that starts with its
+    /// name.
+    fn declare_lost(&mut self, member: MemberId, what: &str) {
         let fault = Fault::Failed { kind: ErrorKind::PeerLost, what: what.to_owned() };
-        self.end(Err(self.judge(member, fault)));
+        self.end(Err(self.verdict_for(member, fault)));
     }
 
-    /// Ends the job, unless it has ended. A verdict after it has finished keeps another from forming.
+    /// Ends the job with `outcome`, and tells all members and observers. If the job has already
+    /// finished, a verdict only keeps another job from forming.
     pub fn end(&mut self, outcome: Result<()>) {
         let outcome = outcome.map_err(Error::into_verdict);
         if self.outcome.is_some() {
-            self.closure = self.closure.take().or(outcome.err());
+            self.closing_verdict = self.closing_verdict.take().or(outcome.err());
             return;
         }
         let notice = outcome.clone().map_or_else(Notice::Verdict, |()| Notice::Finish);
         self.notices.extend(self.observers.iter().map(|&observer| (observer, notice.clone())));
-        self.tell_all(&notice);
-        // A launcher that aborts ends its processes itself.
+        self.notify_all(&notice);
+        // A launcher that aborts the job ends its processes itself, so none of them will come late.
         if outcome.as_ref().is_err_and(|verdict| verdict.kind() != ErrorKind::Aborted) {
-            self.untold = self.members.iter().filter(|member| member.is_none()).count();
+            self.latecomers = self.members.iter().filter(|member| member.is_none()).count();
         }
         self.outcome = Some(outcome);
     }
 
-    /// Rank 0 comes last: it may exit on the news, and take the coordinator with it.
-    fn tell_all(&mut self, notice: &Notice) {
+    /// Queues a notice for every member. Rank 0 gets it last, since it may then exit, and take the
+    /// coordinator with it.
+    fn notify_all(&mut self, notice: &Notice) {
         let members = self.members.iter().rev().flatten();
         self.notices.extend(members.map(|member| (member.connection, notice.clone())));
     }
 
     fn who(&self, member: MemberId) -> Who<'_> {
-        let profile = self.members.get(member).and_then(Option::as_ref).map(|m| &m.profile);
-        Who { member, ranks: self.spec.ranks, profile }
+        let info = self.members.get(member).and_then(Option::as_ref).map(|m| &m.info);
+        Who { member, ranks: self.spec.ranks, profile: info }
     }
 }
 
-/// How many operations `rounds` has under `key`.
+/// Returns how many operations `rounds` counts under `key`.
 pub(crate) fn rounds_of(rounds: &Rounds, key: u32) -> u64 {
     rounds.binary_search_by_key(&key, |&(key, _)| key).map_or(0, |index| rounds[index].1)
 }

@@ -14,7 +14,8 @@ struct Job {
 
 impl Job {
     fn new() -> Self {
-        let (now, startup_timeout) = (Instant::now(), Duration::from_secs(5));
+        let now = Instant::now();
+        let startup_timeout = Duration::from_secs(5);
         let spec = JobSpec { ranks: 3, servers: 0, salt: 2, startup_timeout, is_reusable: false };
         let mut job = Self { coordinator: Coordinator::new(spec, now), now };
         for rank in 0..3 {
@@ -39,6 +40,7 @@ impl Job {
         self.coordinator.handle_request(self.now, rank, request);
     }
 
+    /// Lets `time` pass tick by tick, while the ranks in `beating` send heartbeats.
     fn pass(&mut self, time: Duration, beating: &[usize]) {
         for _ in 0..time.div_duration_f64(TICK).round() as u32 {
             self.now += TICK;
@@ -57,16 +59,16 @@ impl Job {
         self.hear(reporter, Request::Fault(Fault::LinkLost { peer, cause: "reset".into() }));
     }
 
-    /// A whole survey, in which rank 2 has submitted key 1 and does as `last` says, while the others
-    /// are blocked on key 0 for this `need`.
-    fn survey(&mut self, need: Need, last: Caller) {
+    /// Runs a whole probe. Rank 2 has submitted key 1 and its caller is in the state `last`, while
+    /// the other ranks are blocked on key 0 with this `need`.
+    fn probe(&mut self, need: Need, last: Caller) {
         let wait = Wait { declared: 0, round: 0, need, age: Duration::from_secs(60) };
         (0..3).for_each(|rank| self.hear(rank, Request::StallReport(StallReport::Blocked)));
         while let Some((rank, notice)) = self.coordinator.poll_notice() {
-            let Notice::Survey(survey, keys) = notice else { continue };
+            let Notice::Survey(probe, keys) = notice else { continue };
             let submitted = |&key: &u32| u64::from(key == u32::from(rank == 2));
             let snapshot = Snapshot {
-                survey,
+                survey: probe,
                 caller: if rank == 2 { last } else { Caller::Blocked(wait) },
                 has_threads: false,
                 detects_deadlocks: true,
@@ -99,13 +101,13 @@ fn the_coordinators_own_pause_is_no_ones_silence() {
 }
 
 #[test]
-fn a_death_is_the_verdict_even_if_its_echo_comes_first() {
+fn a_death_is_the_verdict_even_if_a_broken_link_is_reported_first() {
     let mut job = Job::new();
     job.lose_link(0, 2);
     job.pass(TICK, &[]);
     job.coordinator.handle_closed(job.now, 2);
     job.coordinator.handle_closed(job.now, 0);
-    job.pass(2 * ECHO_GRACE, &[]);
+    job.pass(2 * LINK_FAILURE_GRACE, &[]);
     assert_eq!(job.verdict().unwrap().culprit(), Some(2));
     let notices = std::iter::from_fn(|| job.coordinator.poll_notice());
     let told = notices.filter(|(_, notice)| matches!(notice, Notice::Verdict(_)));
@@ -116,7 +118,7 @@ fn a_death_is_the_verdict_even_if_its_echo_comes_first() {
 fn a_broken_link_between_live_ranks_names_both_ends() {
     let mut job = Job::new();
     job.lose_link(0, 2);
-    job.pass(ECHO_GRACE, &[0, 1, 2]);
+    job.pass(LINK_FAILURE_GRACE, &[0, 1, 2]);
     let verdict = job.verdict().unwrap().to_string();
     assert_eq!(job.verdict().unwrap().lost(), []);
     assert!(verdict.contains("between rank 0 (") && verdict.contains("and rank 2 ("), "{verdict}");
@@ -155,7 +157,7 @@ fn a_rank_that_has_left_without_its_part_makes_no_deadlock() {
     for (last, kind) in [(Caller::Blocked(other), Some(ErrorKind::Deadlock)), (Caller::Gone, None)]
     {
         let mut job = Job::new();
-        job.survey(Need::AllRanks, last);
+        job.probe(Need::AllRanks, last);
         assert_eq!(job.verdict().map(|verdict| verdict.kind()), kind);
     }
 }
@@ -167,8 +169,8 @@ fn a_rank_that_has_stopped_at_a_broken_link_makes_no_deadlock() {
         if is_broken {
             job.lose_link(2, 0);
         }
-        job.survey(Need::Pushes, Caller::Gone);
-        job.pass(ECHO_GRACE, &[0, 1, 2]);
+        job.probe(Need::Pushes, Caller::Gone);
+        job.pass(LINK_FAILURE_GRACE, &[0, 1, 2]);
         assert_eq!(job.verdict().unwrap().kind(), kind);
     }
 }

@@ -6,15 +6,17 @@ use crate::plan::MemberId;
 use crate::wire::fault::Fault;
 
 impl Coordinator {
-    pub(super) fn judge(&self, reporter: MemberId, fault: Fault) -> Error {
+    /// Turns the fault that `reporter` has found into the job's verdict.
+    pub(super) fn verdict_for(&self, reporter: MemberId, fault: Fault) -> Error {
         let who = |member| self.who(member);
         let (kind, culprit, message) = match fault {
             Fault::Mismatch { declared, sides: [(one, this), (other, that)] }
                 if this.differs_in_compression(that) =>
             {
-                let theirs = match this.codec_tag.setting() == that.codec_tag.setting() {
-                    true => "another momentum or seed".to_owned(),
-                    false => that.codec_tag.to_string(),
+                let theirs = if this.codec_tag.setting() == that.codec_tag.setting() {
+                    "another momentum or seed".to_owned()
+                } else {
+                    that.codec_tag.to_string()
                 };
                 let message = format!(
                     "ranks disagree about {}: {} asked for {}, but {} for {theirs}; every rank must \
@@ -67,9 +69,10 @@ impl Coordinator {
             Fault::Abandoned { declared, leaver } => {
                 let mut namespaces =
                     self.keys.name(declared).into_iter().flat_map(|name| &name.namespaces);
-                let hint = match namespaces.any(|namespace| namespace.starts_with("trainer")) {
-                    true => ", and that each calls finish_epoch when it has run out of batches",
-                    false => "",
+                let hint = if namespaces.any(|namespace| namespace.starts_with("trainer")) {
+                    ", and that each calls finish_epoch when it has run out of batches"
+                } else {
+                    ""
                 };
                 let message = format!(
                     "{} shut down without its part in {}, which {} needs; if it did not fail, \
@@ -99,8 +102,11 @@ impl Coordinator {
             Fault::Stated { kind, message } => (kind, None, message),
         };
         match culprit {
-            Some(member) if kind == ErrorKind::PeerLost => Error::loss(&[self.process(member)], message),
-            _ => Error::new(kind, message).blaming(culprit.filter(|&member| member < self.spec.ranks)),
+            Some(member) if kind == ErrorKind::PeerLost => {
+                Error::loss(&[self.process(member)], message)
+            }
+            _ => Error::new(kind, message)
+                .blaming(culprit.filter(|&member| member < self.spec.ranks)),
         }
     }
 

@@ -1,4 +1,4 @@
-//! One attempt to get a hearing from the coordinator, before any thread serves the connection.
+//! A blocking connection to the coordinator, as a process uses it before any thread serves it.
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
@@ -16,7 +16,8 @@ pub(crate) struct ControlConnection {
 }
 
 impl ControlConnection {
-    /// A listener that says nothing within `timeout` is `WouldBlock`.
+    /// Connects to `address` and runs the handshake. The error's kind is `WouldBlock` if the
+    /// listener says nothing within `timeout`.
     pub fn open(
         address: SocketAddr,
         secret: Secret,
@@ -24,7 +25,8 @@ impl ControlConnection {
         timeout: Duration,
     ) -> io::Result<Self> {
         let socket = sockets::connect_tcp(address, timeout, &|| Ok(()))?;
-        let (mut handshake, begun) = (authenticate::caller(secret, expected, 0)?, Instant::now());
+        let mut handshake = authenticate::caller(secret, expected, 0)?;
+        let begun = Instant::now();
         while authenticate::advance(&mut handshake, &socket)?.is_none() {
             if begun.elapsed() >= timeout {
                 return Err(io::Error::new(
@@ -32,7 +34,7 @@ impl ControlConnection {
                     "something listens there, but says nothing",
                 ));
             }
-            sockets::pause([&socket].into_iter())?;
+            sockets::poll_readable([&socket].into_iter())?;
         }
         socket.set_tcp_nodelay(true)?;
         Ok(Self { stream: socket.map(Into::into) })
@@ -44,10 +46,12 @@ impl ControlConnection {
         send_all(&*self.stream, &bytes)
     }
 
-    /// Reads one notice, and nothing beyond it. Silence for `timeout` is `WouldBlock`.
+    /// Reads one notice, and no byte beyond it. The error's kind is `WouldBlock` if nothing comes
+    /// within `timeout`.
     pub fn receive(&self, timeout: Option<Duration>) -> io::Result<Notice> {
         self.stream.set_read_timeout(timeout)?;
-        let (mut stream, mut len) = (&*self.stream, [0; 4]);
+        let mut stream = &*self.stream;
+        let mut len = [0; 4];
         stream.read_exact(&mut len)?;
         let mut bytes = len.to_vec();
         stream

@@ -48,7 +48,8 @@ impl ControlLink {
         let write = move || write_requests(&connection, &requests, timer, counters);
         link.threads.push(thread::Builder::new().name("byteps-beat".into()).spawn(write)?);
 
-        let (connection, control) = (link.connection.clone(), link.control.clone());
+        let connection = link.connection.clone();
+        let control = link.control.clone();
         let monitor = CoordinatorMonitor::new(Instant::now(), silence_max, coordinator);
         let read = move || {
             let last = read_notices(&connection, discovery, monitor, &mut deliver);
@@ -102,7 +103,8 @@ fn read_notices(
     deliver: &mut impl FnMut(Notice),
 ) -> Notice {
     let mut stream = &*connection.stream;
-    let (mut received, mut buffer) = (Vec::new(), [0; 16 << 10]);
+    let mut received = Vec::new();
+    let mut buffer = [0; 16 << 10];
     loop {
         if let Some(verdict) = monitor.poll_verdict() {
             return Notice::Verdict(verdict);

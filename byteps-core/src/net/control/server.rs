@@ -1,4 +1,4 @@
-//! The coordinator's sockets.
+//! The coordinator's sockets. They feed its state machine with requests, and carry its notices.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -12,7 +12,7 @@ use rustix::net::SendFlags;
 
 use crate::error::Error;
 use crate::membership::coordinator::{ConnectionId, Coordinator, TICK};
-use crate::net::authenticate::{self, STRANGERS_MAX};
+use crate::net::authenticate::{self, UNADMITTED_MAX};
 use crate::net::discovery::DiscoverySocket;
 use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::is_transient;
@@ -24,41 +24,47 @@ const LISTENER: Token = Token(usize::MAX - 1);
 const WAKER: Token = Token(usize::MAX - 2);
 const DISCOVERY: Token = Token(usize::MAX - 3);
 
-/// How long a connection may stay without joining.
-const STRANGER_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a connection may stay open without becoming a member's or an observer's.
+const ADMISSION_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The most that one turn accepts, so that a flood cannot keep heartbeats from being heard.
+/// The most connections that one turn accepts, so that a flood of them cannot keep heartbeats from
+/// being read.
 const ACCEPTS_MAX: usize = 32;
 
+/// The coordinator's end of one connection.
 struct Client {
     stream: CloseOnFork<TcpStream>,
-    /// Until it has proven the token.
+    /// The handshake, until the other end has proven the token.
     handshake: Option<Handshake>,
     accepted_at: Instant,
     received: Vec<u8>,
     unsent: Vec<u8>,
 }
 
+/// A `Coordinator` with its listener and connections. Call `turn` and `send_notices` in a loop.
 pub(crate) struct ControlServer {
     pub coordinator: Coordinator,
     poll: Poll,
     events: Events,
     listener: CloseOnFork<TcpListener>,
     discovery: DiscoverySocket,
-    /// What callers must prove.
+    /// The secret that callers must prove.
     secret: Secret,
     id: ListenerId,
-    /// Whether the listener may have more.
-    is_called: bool,
+    /// Whether the last turn may have left connections waiting at the listener.
+    has_backlog: bool,
     clients: BTreeMap<ConnectionId, Client>,
+    /// How many connections have been accepted, which is also the id of the last.
     accepted: ConnectionId,
+    /// How many callers have been refused for their token.
     refused: u64,
     ticked_at: Instant,
+    /// The start of the clock that members' timelines are aligned to.
     origin: Origin,
 }
 
 impl ControlServer {
-    /// The waker interrupts `turn`.
+    /// Returns the server, and a waker that interrupts its `turn`.
     pub fn new(
         listener: CloseOnFork<std::net::TcpListener>,
         discovery: DiscoverySocket,
@@ -66,7 +72,8 @@ impl ControlServer {
         id: ListenerId,
         coordinator: Coordinator,
     ) -> io::Result<(Self, Waker)> {
-        let (poll, mut listener) = (Poll::new()?, listener.map(TcpListener::from_std));
+        let poll = Poll::new()?;
+        let mut listener = listener.map(TcpListener::from_std);
         poll.registry().register(&mut *listener, LISTENER, Interest::READABLE)?;
         poll.registry().register(
             &mut SourceFd(&discovery.listener.as_raw_fd()),
@@ -82,7 +89,7 @@ impl ControlServer {
             discovery,
             secret,
             id,
-            is_called: false,
+            has_backlog: false,
             clients: BTreeMap::new(),
             accepted: 0,
             refused: 0,
@@ -99,10 +106,9 @@ impl ControlServer {
 
     /// Waits up to a tick for something to happen, and deals with it. Call `send_notices` next.
     pub fn turn(&mut self) {
-        // It can only be interrupted, and then there are no events.
-        let _ = self
-            .poll
-            .poll(&mut self.events, Some(if self.is_called { Duration::ZERO } else { TICK }));
+        let timeout = if self.has_backlog { Duration::ZERO } else { TICK };
+        // The poll can only fail by being interrupted, and then there are no events.
+        let _ = self.poll.poll(&mut self.events, Some(timeout));
         let now = Instant::now();
         let ready: Vec<_> = self.events.iter().map(|event| event.token().0).collect();
         for connection in ready {
@@ -118,61 +124,70 @@ impl ControlServer {
             self.ticked_at = now;
             self.coordinator.handle_tick(now);
             let is_late = |connection: &ConnectionId| {
-                now - self.clients[connection].accepted_at >= STRANGER_PATIENCE
+                now - self.clients[connection].accepted_at >= ADMISSION_TIMEOUT
             };
-            Vec::from_iter(self.strangers().filter(is_late))
-                .iter()
-                .for_each(|late| _ = self.clients.remove(late));
+            for late in Vec::from_iter(self.unadmitted().filter(is_late)) {
+                self.clients.remove(&late);
+            }
         }
     }
 
-    /// Oldest first.
-    fn strangers(&self) -> impl Iterator<Item = ConnectionId> {
+    /// The connections that are neither a member's nor an observer's, oldest first.
+    fn unadmitted(&self) -> impl Iterator<Item = ConnectionId> {
         let is_known = |&one: &ConnectionId| {
             self.coordinator.is_member(one) || self.coordinator.is_observer(one)
         };
         self.clients.keys().copied().filter(move |one| !is_known(one))
     }
 
-    /// Runs every turn, so that a connection refused for want of descriptors is tried again.
+    /// Accepts waiting connections. It runs every turn, so that a connection which could not be
+    /// accepted for lack of descriptors is tried again.
     fn accept(&mut self, now: Instant) {
-        self.is_called = false;
+        self.has_backlog = false;
         for _ in 0..ACCEPTS_MAX {
             let mut stream = match self.listener.accept() {
                 Ok((stream, _)) => CloseOnFork::new(stream),
                 Err(error) if is_transient(&error) => return,
-                Err(error) => return self.handle_shortage(now, error),
+                Err(error) => return self.handle_accept_error(now, error),
             };
             self.accepted += 1;
-            let (connection, interest) = (self.accepted, Interest::READABLE | Interest::WRITABLE);
+            let connection = self.accepted;
+            let interest = Interest::READABLE | Interest::WRITABLE;
             let registered =
                 self.poll.registry().register(&mut *stream, Token(connection), interest);
             let ready = registered.and_then(|()| stream.set_nodelay(true));
             if let Ok(handshake) = ready.and_then(|()| authenticate::listener(self.secret, self.id))
             {
-                let (handshake, received, unsent) = (Some(handshake), Vec::new(), Vec::new());
-                self.clients.insert(
-                    connection,
-                    Client { stream, handshake, accepted_at: now, received, unsent },
-                );
+                let client = Client {
+                    stream,
+                    handshake: Some(handshake),
+                    accepted_at: now,
+                    received: Vec::new(),
+                    unsent: Vec::new(),
+                };
+                self.clients.insert(connection, client);
             }
-            // A member that is turned out with the strangers tries again.
-            let surplus = self.strangers().count() > STRANGERS_MAX + self.coordinator.vacancies();
-            let oldest = self.strangers().next().filter(|_| surplus);
-            oldest.map(|oldest| self.clients.remove(&oldest));
+            // If this closes the connection of a process that belongs to the job, that process
+            // tries again.
+            let surplus = self.unadmitted().count() > UNADMITTED_MAX + self.coordinator.vacancies();
+            let oldest = self.unadmitted().next();
+            if surplus && let Some(oldest) = oldest {
+                self.clients.remove(&oldest);
+            }
         }
-        self.is_called = true;
+        self.has_backlog = true;
     }
 
-    /// Strangers make way. If there are none, a job that is still forming cannot be had.
-    fn handle_shortage(&mut self, now: Instant, cause: io::Error) {
+    /// Handles a lack of descriptors by closing the oldest connection that has not been admitted.
+    /// If there is none and members are still missing, the job cannot form, and ends.
+    fn handle_accept_error(&mut self, now: Instant, cause: io::Error) {
         if !matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
             return;
         }
-        let oldest = self.strangers().next();
+        let oldest = self.unadmitted().next();
         match oldest {
             Some(oldest) if now - self.clients[&oldest].accepted_at >= 5 * TICK => {
-                _ = self.clients.remove(&oldest)
+                self.clients.remove(&oldest);
             }
             None if self.coordinator.vacancies() > 0 && self.coordinator.outcome().is_none() => {
                 let what =
@@ -183,16 +198,18 @@ impl ControlServer {
         }
     }
 
-    /// `None` if the connection is finished.
+    /// Reads from a connection, and gives its requests to the coordinator. Returns `None` if the
+    /// connection is to be closed.
     fn serve(&mut self, now: Instant, connection: ConnectionId) -> Option<()> {
         let client = self.clients.get_mut(&connection)?;
         if let Some(handshake) = &mut client.handshake {
             handshake.is_full = self.coordinator.is_running();
-            let greeted = authenticate::advance(handshake, &*client.stream);
-            if greeted.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied)
+            let advanced = authenticate::advance(handshake, &*client.stream);
+            if advanced.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied)
             {
                 self.refused += 1;
-                // While the job forms, it may be one of its own. Later it is a stranger.
+                // While the job forms, the caller may be one of its own processes, which is worth a
+                // warning at each power of ten. Later it cannot be.
                 if !self.coordinator.is_running()
                     && 10_u64.pow(self.refused.ilog10()) == self.refused
                 {
@@ -204,7 +221,7 @@ impl ControlServer {
                     );
                 }
             }
-            if greeted.ok()?.is_none() {
+            if advanced.ok()?.is_none() {
                 return Some(());
             }
             client.handshake = None;
@@ -223,7 +240,7 @@ impl ControlServer {
                 let Some(request) = control::decode(&mut client.received, len_max).ok()? else {
                     break;
                 };
-                if let (true, &Request::Clock(asked_at)) = (is_member, &request) {
+                if is_member && let Request::Clock(asked_at) = request {
                     control::encode(&Notice::Clock(self.origin.read(asked_at)), &mut client.unsent);
                     client.flush();
                 }
@@ -231,7 +248,7 @@ impl ControlServer {
                 if !self.coordinator.is_member(connection)
                     && !self.coordinator.is_observer(connection)
                 {
-                    // It was refused. Let the refusal go out, and hear no more from it.
+                    // The process was refused. Send it the refusal, and close its connection.
                     self.send_notices();
                     return None;
                 }
@@ -239,6 +256,7 @@ impl ControlServer {
         }
     }
 
+    /// Writes the coordinator's queued notices to their connections.
     pub fn send_notices(&mut self) {
         while let Some((connection, notice)) = self.coordinator.poll_notice() {
             if let Some(client) = self.clients.get_mut(&connection) {
@@ -250,7 +268,7 @@ impl ControlServer {
 }
 
 impl Client {
-    /// A failed write is left for the next read to find.
+    /// Writes as much as the socket takes. If a write fails, the next read finds the failure.
     fn flush(&mut self) {
         while !self.unsent.is_empty()
             && let Ok(count) = rustix::net::send(&*self.stream, &self.unsent, SendFlags::NOSIGNAL)

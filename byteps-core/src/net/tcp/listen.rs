@@ -15,7 +15,8 @@ fn misconfigured(what: String) -> Fault {
     Fault::Failed { kind: ErrorKind::Config, what }
 }
 
-/// This host's address on an interface or in a subnet. One of the same family as `like` is preferred.
+/// Finds this host's address on an interface or in a subnet. One of the same family as `like` is
+/// preferred.
 fn address_on(network: &str, like: IpAddr) -> Result<IpAddr, Fault> {
     let mut all = if_addrs::get_if_addrs().map_err(Fault::system("list its interfaces"))?;
     // A link-local address means nothing without its interface, which has another name elsewhere.

@@ -12,15 +12,16 @@ use crate::sys::sockets::{KeepWaiting, Socket, is_transient};
 
 const BLOCK_BYTES_MIN: usize = 16 << 10;
 
-/// How often a wait looks whether the job has ended.
+/// How often a blocked read or write checks whether the job has ended.
 const CHECK_PERIOD: Duration = Duration::from_millis(50);
 
+/// A blocking socket whose reads and writes give up when `keep_waiting` fails.
 struct TimedSocket<'a> {
     socket: &'a Socket,
     keep_waiting: KeepWaiting<'a>,
 }
 
-/// The other end must call `answer`.
+/// Measures the rate and the round trip of a link. The other end must call `answer`.
 pub(super) fn measure(
     socket: &Socket,
     Effort { block_bytes_max, slow }: Effort,
@@ -40,7 +41,8 @@ pub(super) fn measure(
         let is_last = |took| bytes == block_bytes_max || took >= slow.max(4 * round_trip);
         let mut took = time(bytes)?;
         if is_last(took) {
-            // One delay may be chance, and would cost for as long as the job runs.
+            // One slow block may be chance, and a wrong rate would cost for as long as the job
+            // runs. So time it again.
             took = took.min(time(bytes)?);
         }
         if is_last(took) {
@@ -52,9 +54,11 @@ pub(super) fn measure(
     }
 }
 
+/// Acknowledges each block that `measure` sends, until the other end closes the link.
 pub(super) fn answer(socket: &Socket, keep_waiting: KeepWaiting<'_>) -> io::Result<()> {
     let timed = TimedSocket::new(socket, keep_waiting)?;
-    let (mut block, mut len) = (vec![0; 256 << 10], [0; 8]);
+    let mut block = vec![0; 256 << 10];
+    let mut len = [0; 8];
     loop {
         match timed.receive(&mut len) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
@@ -86,6 +90,7 @@ impl<'a> TimedSocket<'a> {
         self.repeat(bytes.len(), |done| Read::read(&mut &**self.socket, &mut bytes[done..]))
     }
 
+    /// Calls `step` with the number of bytes done so far, until it has moved `len` bytes.
     fn repeat(
         &self,
         len: usize,

@@ -17,45 +17,52 @@ use crate::sys::sockets::Socket;
 use crate::wire::fault::Fault;
 use crate::wire::frame::{HEADER_BYTES, Header, Outgoing};
 
-/// The frames that share one write.
+/// The most frames that one system call writes.
 const FRAMES_PER_WRITE: usize = 64;
 
-/// Headers and small payloads are read through a buffer of this size, many at a time.
+/// The size of the buffer through which headers and small payloads are read, many at a time.
 const BUFFER_BYTES: usize = 16 << 10;
 
-/// How far to read beyond a large payload. Another large one probably follows, and what is read of
-/// it this way has to be copied.
+/// How far to read beyond a large payload. Another large payload probably follows, and the part of
+/// it that is read into the buffer has to be copied.
 const LOOKAHEAD_BYTES: usize = 1 << 10;
 
 /// How often the kernel is asked for round trips.
 const ROUND_TRIP_AGE_MAX: Duration = Duration::from_millis(100);
 
+/// One lane's TCP connections.
 pub(super) struct TcpTransport {
-    /// A link's index is its token.
+    /// The connections. A link's index is its token in the poll.
     links: Vec<TcpLink>,
     by_peer: FxHashMap<Peer, usize>,
     /// The links that may have something to do.
     active: Vec<usize>,
+    /// When the kernel was last asked for round trips, and the longest of them.
     round_trip: Option<(Instant, Duration)>,
     registry: Registry,
     silence_max: Duration,
 }
 
+/// A connection to one lane of a peer, with the frames that are on their way in both directions.
 struct TcpLink {
     peer: Peer,
+    /// The shortest round trip that the kernel has ever reported.
     round_trip: Option<Duration>,
     stream: CloseOnFork<TcpStream>,
+    /// Whether the link is in the transport's `active` list.
     is_active: bool,
     readable: bool,
     writable: bool,
     hung_up: bool,
+    /// The frames to write, each with its encoded header.
     outgoing: VecDeque<([u8; HEADER_BYTES], Outgoing)>,
-    /// How much of the first outgoing frame is written.
+    /// How many bytes of the first outgoing frame have been written.
     written: usize,
-    /// The frame being read, and how much of its payload is there.
+    /// The frame that is being read, and how many bytes of its payload have arrived.
     incoming: Option<(Header, ReceiveBuffer, usize)>,
     buffer: Box<[u8]>,
-    /// The start of a header that lies at the front of `buffer`.
+    /// How many bytes at the front of `buffer` have yet to be delivered. Between reads they are the
+    /// start of a header.
     buffered: usize,
 }
 
@@ -71,6 +78,7 @@ impl TcpTransport {
         })
     }
 
+    /// Puts a link into the `active` list, and returns it.
     fn activate(&mut self, index: usize) -> Option<&mut TcpLink> {
         let link = self.links.get_mut(index)?;
         if !std::mem::replace(&mut link.is_active, true) {
@@ -132,10 +140,15 @@ unsafe impl Transport for TcpTransport {
     }
 
     fn round_trip(&mut self, now: Instant) -> Duration {
-        self.round_trip.take_if(|(asked_at, _)| now - *asked_at > ROUND_TRIP_AGE_MAX);
-        let ask =
-            || self.links.iter_mut().filter_map(TcpLink::round_trip).max().unwrap_or_default();
-        self.round_trip.get_or_insert_with(|| (now, { ask }())).1
+        if let Some((asked_at, longest)) = self.round_trip
+            && now - asked_at <= ROUND_TRIP_AGE_MAX
+        {
+            return longest;
+        }
+        let longest =
+            self.links.iter_mut().filter_map(TcpLink::round_trip).max().unwrap_or_default();
+        self.round_trip = Some((now, longest));
+        longest
     }
 
     fn poll(&mut self, endpoint: &mut dyn Endpoint) -> Result<bool, Fault> {
@@ -164,12 +177,14 @@ fn lost(peer: Peer, cause: impl ToString) -> Fault {
 }
 
 impl TcpLink {
-    /// The kernel forgets its minimum after some minutes, and would then count our own queue.
+    /// Returns the link's shortest round trip. The minimum is kept here, because the kernel forgets
+    /// its own after some minutes, and would then count the time spent in our own queue.
     fn round_trip(&mut self) -> Option<Duration> {
-        // `struct tcp_info` as far as `tcpi_min_rtt`, which is in microseconds.
+        // This is `struct tcp_info` as far as `tcpi_min_rtt`, which is in microseconds.
         let mut info = [u32::MAX; 38];
         let mut len = size_of_val(&info) as libc::socklen_t;
-        let (socket, place) = (self.stream.as_raw_fd(), info.as_mut_ptr().cast());
+        let socket = self.stream.as_raw_fd();
+        let place = info.as_mut_ptr().cast();
         // SAFETY: the kernel writes at most `len` bytes. What it leaves alone means "unknown".
         unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, place, &mut len) };
         let seen = (info[37] != u32::MAX).then(|| Duration::from_micros(info[37].into()));
@@ -181,10 +196,13 @@ impl TcpLink {
         self.writable && !self.outgoing.is_empty()
     }
 
+    /// Writes as many queued frames as one system call takes, and returns the finished ones to
+    /// `endpoint`.
     fn write(&mut self, endpoint: &mut dyn Endpoint) -> io::Result<()> {
         let mut slices = [IoSlice::new(&[]); 2 * FRAMES_PER_WRITE];
         for (pair, (header, frame)) in slices.chunks_mut(2).zip(&self.outgoing) {
-            // SAFETY: the promise made to `send`.
+            // SAFETY: the caller of `send` keeps the payload alive and unwritten until the frame
+            // goes to `sent`.
             let payload = unsafe { frame.payload.bytes() };
             pair.copy_from_slice(&[IoSlice::new(header), IoSlice::new(payload)]);
         }
@@ -206,17 +224,20 @@ impl TcpLink {
         Ok(())
     }
 
+    /// Reads once: into the payload of the incoming frame, and what follows that into `buffer`.
     fn read(&mut self, peer: Peer, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
         let (payload, room): (&mut [u8], _) = match &self.incoming {
             Some((_, receive_buffer, filled)) => {
                 let is_large = receive_buffer.payload.len() > BUFFER_BYTES;
-                // SAFETY: the promise of `Endpoint::land`.
+                // SAFETY: the endpoint keeps the buffer alive and unused until it is given to
+                // `received`.
                 let payload = unsafe { receive_buffer.payload.bytes_mut() };
                 (&mut payload[*filled..], if is_large { LOOKAHEAD_BYTES } else { BUFFER_BYTES })
             }
             None => (&mut [], BUFFER_BYTES),
         };
-        let (wanted, spare) = (payload.len(), room - self.buffered);
+        let wanted = payload.len();
+        let spare = room - self.buffered;
         let spill = IoSliceMut::new(&mut self.buffer[self.buffered..room]);
         let count = match self.stream.read_vectored(&mut [IoSliceMut::new(payload), spill]) {
             Ok(0) => return Err(lost(peer, "the connection was closed")),
@@ -234,7 +255,8 @@ impl TcpLink {
         self.deliver(peer, endpoint)
     }
 
-    /// Hands over every complete frame, and moves what is buffered of a payload to its place.
+    /// Gives every complete frame to `endpoint`, and copies the buffered part of a payload to its
+    /// destination.
     fn deliver(&mut self, peer: Peer, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
         let mut unread = &self.buffer[..self.buffered];
         loop {
@@ -251,7 +273,8 @@ impl TcpLink {
                     }
                     (None, None) => break,
                 };
-            // SAFETY: the promise of `Endpoint::land`.
+            // SAFETY: the endpoint keeps the buffer alive and unused until it is given to
+            // `received`.
             let mut missing = unsafe { &mut receive_buffer.payload.bytes_mut()[filled..] };
             let copied = missing.write(unread).unwrap_or(0);
             unread = &unread[copied..];

@@ -11,45 +11,48 @@ use crate::log;
 use crate::net::authenticate::refusal_in;
 use crate::net::control::connection::ControlConnection;
 use crate::runtime::scheduler::{Scheduler, StartedBy};
-use crate::wire::control::{Delay, Notice, Request};
-use crate::wire::handshake::{Refusal, Secret};
+use crate::wire::control::{Notice, Request, RetryReason};
+use crate::wire::handshake::{HandshakeError, Secret};
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
-const PAUSE_MAX: Duration = Duration::from_millis(250);
+const RETRY_DELAY_MAX: Duration = Duration::from_millis(250);
 const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
-/// How long a process on derived ports looks for its own coordinator, once it has met one that is called
-/// the same and still lacks members, but has another token. That one may be another user's.
-const OTHER_TOKEN_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a process on derived ports goes on looking for its own coordinator, once it has met one
+/// with another token whose job has the same name and still lacks members. That coordinator may be
+/// another user's.
+const OTHER_TOKEN_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The kind of process that connects to the coordinator.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ClientRole {
     Rank(usize),
     Server,
-    /// It waits in silence.
+    /// A launcher that only observes the job. It logs no reminders while it waits.
     Launcher,
 }
 
+/// What a process has once the coordinator has accepted its hello.
 pub(crate) struct Admitted {
-    /// The coordinator has accepted the hello.
+    /// The connection on which the hello was accepted.
     pub connection: ControlConnection,
-    /// If this process has become the coordinator.
+    /// The coordinator, if this process has started it.
     pub scheduler: Option<Scheduler>,
-    /// What both ends have proven.
+    /// The secret that both ends have proven.
     pub secret: Secret,
 }
 
-/// Why an attempt is to be made again.
+/// Why one attempt to join has failed. Another attempt may succeed.
 enum ConnectError {
-    Later(Delay),
+    Later(RetryReason),
     Failed(io::Error),
 }
 
 impl std::fmt::Display for ConnectError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Later(Delay::Unsized) => f.write_str("no rank has joined it yet"),
-            Self::Later(Delay::Finished) => f.write_str(
+            Self::Later(RetryReason::SizeUnknown) => f.write_str("no rank has joined it yet"),
+            Self::Later(RetryReason::Finished) => f.write_str(
                 "its job has finished, and no other has begun; a rank leaves its job when it shuts down \
                  or drops its last Runtime, so keep the handle that init returns",
             ),
@@ -58,8 +61,9 @@ impl std::fmt::Display for ConnectError {
     }
 }
 
-/// Tries until the start-up limit. If no one listens and the address is its own, rank 0 becomes the
-/// coordinator, and then `hello` is told so.
+/// Connects to the coordinator and sends the request that `hello` makes, trying again until the
+/// start-up limit. If no one listens and the address is on its host, rank 0 starts the coordinator
+/// itself. The second argument of `hello` says whether it has.
 pub(crate) fn connect_to_coordinator(
     config: &Config,
     role: ClientRole,
@@ -76,8 +80,11 @@ pub(crate) fn connect_to_coordinator(
     let refuse = |why: std::fmt::Arguments<'_>| {
         Err(Error::new(ErrorKind::Startup, format_args!("{who} {why}")))
     };
-    let (started, limit) = (Instant::now(), config.startup_timeout);
-    let (mut scheduler, mut reminders, mut doubted_since) = (None, 1, None);
+    let started = Instant::now();
+    let limit = config.startup_timeout;
+    let mut scheduler = None;
+    let mut reminders = 1;
+    let mut occupied_since = None;
     let token = Token::of(config)?;
     let mut other_token_since = None;
     loop {
@@ -88,56 +95,56 @@ pub(crate) fn connect_to_coordinator(
             Ok(connection) => return Ok(Admitted { connection, scheduler, secret: token.secret }),
             Err(failure) => failure,
         };
-        // Its own coordinator may have had no descriptor to tell it with.
-        scheduler.as_ref().and_then(Scheduler::verdict).map_or(Ok(()), Err)?;
-        let kind =
-            if let ConnectError::Failed(cause) = &failure { Some(cause.kind()) } else { None };
-        let (mut is_taken, mut is_elsewhere) = (false, false);
-        if role == ClientRole::Rank(0)
-            && rendezvous.is_for_rank_0
-            && scheduler.is_none()
-            && kind.is_some()
-        {
+        // This process's own coordinator may have had no descriptor left to send its verdict with.
+        if let Some(verdict) = scheduler.as_ref().and_then(Scheduler::verdict) {
+            return Err(verdict);
+        }
+        let cause = if let ConnectError::Failed(cause) = &failure { Some(cause) } else { None };
+        let kind = cause.map(io::Error::kind);
+        let may_coordinate = role == ClientRole::Rank(0) && rendezvous.is_for_rank_0;
+        let mut listen_error = None;
+        if may_coordinate && scheduler.is_none() && cause.is_some() {
             match rendezvous.listen() {
                 Ok(listener) => {
-                    let own = Scheduler::on(
+                    let job = rendezvous.job;
+                    let own = Scheduler::with_listener(
                         listener,
                         config,
                         token.secret,
-                        rendezvous.job,
+                        job,
                         StartedBy::Rank,
                     );
                     scheduler = Some(own?);
                     continue;
                 }
-                Err(cause) => {
-                    is_taken = cause.kind() == Io::AddrInUse;
-                    is_elsewhere = cause.kind() == Io::AddrNotAvailable;
-                }
+                Err(cause) => listen_error = Some(cause.kind()),
             }
         }
-        // On derived ports, others are to be expected. A proxy hangs up until the coordinator is there.
+        let is_taken = listen_error == Some(Io::AddrInUse);
+        // A port that stays taken or silent belongs to another program. But other listeners are
+        // normal on derived ports, and a proxy hangs up until the coordinator is there, so neither
+        // of those counts.
         let is_given = rendezvous.is_given;
-        let is_doubtful = is_taken || (is_given && kind == Some(Io::WouldBlock));
-        doubted_since = is_doubtful.then(|| doubted_since.unwrap_or(begun));
-        let patience = if is_taken {
+        let seems_occupied = is_taken || (is_given && kind == Some(Io::WouldBlock));
+        occupied_since = seems_occupied.then(|| occupied_since.unwrap_or(begun));
+        let occupied_timeout = if is_taken {
             ATTEMPT_TIMEOUT.min(config.heartbeat_timeout)
         } else {
             config.heartbeat_timeout
         };
-        let refusal =
-            if let ConnectError::Failed(cause) = &failure { refusal_in(cause) } else { None };
-        // A job that has filled up or gone without this process was not its own.
-        let has_other_token = refusal == Some(Refusal::OtherToken);
+        let refusal = cause.and_then(refusal_in);
+        // A job with another token that has filled up or gone without this process was not this
+        // process's job, so the count starts again.
+        let has_other_token = refusal == Some(HandshakeError::OtherToken);
         other_token_since = has_other_token.then(|| other_token_since.unwrap_or(begun));
-        if is_given && let Some(Refusal::Forwarded { port }) = refusal {
+        if is_given && let Some(HandshakeError::Forwarded { port }) = refusal {
             return refuse(format_args!(
                 "cannot use {rendezvous} for the coordinator: something there passes the call on to port \
                  {port}; if that is a tunnel or a proxy of yours, set BYTEPS_COORDINATOR and BYTEPS_TOKEN"
             ));
         }
         if (is_given && kind == Some(Io::PermissionDenied))
-            || other_token_since.is_some_and(|since| since.elapsed() >= OTHER_TOKEN_PATIENCE)
+            || other_token_since.is_some_and(|since| since.elapsed() >= OTHER_TOKEN_TIMEOUT)
         {
             let address = if is_given { "BYTEPS_COORDINATOR" } else { "MASTER_PORT" };
             return refuse(format_args!(
@@ -147,18 +154,18 @@ pub(crate) fn connect_to_coordinator(
             ));
         }
         if (is_given && kind == Some(Io::InvalidData))
-            || doubted_since.is_some_and(|since| since.elapsed() >= patience)
+            || occupied_since.is_some_and(|since| since.elapsed() >= occupied_timeout)
         {
             return refuse(format_args!(
                 "cannot use {rendezvous} for the coordinator: {failure}; another program holds that port, or the \
                  coordinator is frozen"
             ));
         }
-        let (waited, is_idle) =
-            (started.elapsed(), matches!(failure, ConnectError::Later(Delay::Finished)));
+        let waited = started.elapsed();
+        let has_finished = matches!(failure, ConnectError::Later(RetryReason::Finished));
         let hint = match kind {
             Some(Io::PermissionDenied) => ", or this one with another BYTEPS_TOKEN",
-            _ if is_elsewhere => {
+            _ if listen_error == Some(Io::AddrNotAvailable) => {
                 "; that is no address of this host, so rank 0 cannot be the coordinator"
             }
             _ => "",
@@ -172,22 +179,30 @@ pub(crate) fn connect_to_coordinator(
                  check that {there} runs there, and any firewall"
             ));
         }
-        // A launcher's servers wait for a next job that seldom comes.
-        let is_idle = is_idle && role == ClientRole::Server;
+        // A launcher's servers wait for a next job that seldom comes, which is not worth a
+        // reminder.
+        let is_idle = has_finished && role == ClientRole::Server;
         if waited >= REMINDER_PERIOD * reminders && role != ClientRole::Launcher && !is_idle {
             reminders = waited.div_duration_f64(REMINDER_PERIOD) as u32 + 1;
             log::warning!("{who} is still waiting for the coordinator at {rendezvous}: {failure}");
         }
-        std::thread::sleep((waited / 4).clamp(Duration::from_millis(5), PAUSE_MAX));
+        std::thread::sleep((waited / 4).clamp(Duration::from_millis(5), RETRY_DELAY_MAX));
     }
 }
 
-/// Of the failures at two of the coordinator's possible addresses, the one that says more.
-fn more_telling(earlier: io::Error, later: io::Error) -> io::Error {
+/// Picks, from the failures at two of the coordinator's possible addresses, the one that tells the
+/// user more.
+fn more_informative(earlier: io::Error, later: io::Error) -> io::Error {
     let says_nothing = earlier.kind() == Io::ConnectionRefused;
-    if says_nothing || refusal_in(&later) == Some(Refusal::OtherToken) { later } else { earlier }
+    if says_nothing || refusal_in(&later) == Some(HandshakeError::OtherToken) {
+        later
+    } else {
+        earlier
+    }
 }
 
+/// Tries each of the coordinator's possible addresses once, and sends the hello to the first that
+/// answers. The outer error is final, and the inner one allows another attempt.
 fn attempt(
     config: &Config,
     rendezvous: &Rendezvous,
@@ -201,7 +216,7 @@ fn attempt(
             found = found.or_else(|earlier| {
                 let expected = rendezvous.expected_listener(address.port(), token);
                 let made = ControlConnection::open(address, token.secret, expected, timeout);
-                made.map_err(|cause| more_telling(earlier, cause))
+                made.map_err(|cause| more_informative(earlier, cause))
             });
         }
         found
@@ -216,14 +231,13 @@ fn attempt(
         Ok(connection) => connection,
     };
     let request = hello(&connection).map_err(Error::system("prepare to join the job"))?;
-    match connection
-        .send(&request)
-        .and_then(|()| connection.receive(Some(config.heartbeat_timeout)))
-    {
+    let sent = connection.send(&request);
+    match sent.and_then(|()| connection.receive(Some(config.heartbeat_timeout))) {
         Ok(Notice::Verdict(verdict)) => Err(verdict),
-        Ok(Notice::Later(delay)) => Ok(Err(ConnectError::Later(delay))),
+        Ok(Notice::Later(reason)) => Ok(Err(ConnectError::Later(reason))),
         Ok(_) => Ok(Ok(connection)),
-        // It may yet seat this process, which would then meet itself if it tried again.
+        // The coordinator may yet admit this process. A second attempt would then claim the same
+        // rank twice.
         Err(cause) if cause.kind() == Io::WouldBlock => {
             let message = format_args!(
                 "the coordinator at {rendezvous} stopped answering: it is frozen or cut off"

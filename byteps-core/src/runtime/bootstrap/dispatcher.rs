@@ -10,12 +10,13 @@ use crate::log;
 use crate::membership::join::is_for_joiner;
 use crate::wire::control::{ClockReading, Notice};
 
+/// The destinations of a member's notices. It runs on the thread that reads them.
 pub(super) struct NoticeDispatcher {
     /// Gets the notices of start-up. It is closed when the job ends, which wakes its reader.
     pub bootstrap: Option<Sender<Notice>>,
     /// Takes the coordinator's time to the timeline.
     pub clock_readings: std::sync::mpsc::Sender<ClockReading>,
-    /// Set when the job ends, for the waits of start-up.
+    /// Holds the verdict once the job has ended, which ends every wait of start-up.
     pub verdict: Arc<OnceLock<Error>>,
     /// Takes all other notices to the engine.
     pub progress: Arc<Progress>,

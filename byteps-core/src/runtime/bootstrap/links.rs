@@ -14,7 +14,8 @@ use crate::net::fabric::{Effort, Fabric, HandshakeFailure, PeerHandshakes};
 use crate::sys::sockets::KeepWaiting;
 use crate::wire::fault::Fault;
 
-/// A peer is already listening when another connects to it, so a longer wait means a firewall.
+/// The longest that connecting to a peer may take. The peer is already listening by then, so a
+/// longer wait means a firewall.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl<F: Fabric> Bootstrap<F> {

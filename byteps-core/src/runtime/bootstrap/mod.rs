@@ -41,7 +41,7 @@ use crate::wire::handshake::Secret;
 /// What start-up leaves to a member of a job that has formed.
 pub(super) struct Joined {
     pub view: View,
-    /// It holds the engine, which no thread drives yet.
+    /// The holder of the engine, which no thread drives yet.
     pub progress: Arc<Progress>,
     /// The shared memory for the user's buffers. It is `None` unless the host has other ranks.
     pub arena: Option<Arc<Arena>>,
@@ -52,8 +52,8 @@ pub(super) struct Joined {
 /// The threads that start-up has started, and that end with the job.
 pub(super) struct JobThreads {
     pub link: ControlLink,
-    /// Makes the further links that a few jobs need. It ends when `link` does.
-    pub linker: Option<JoinHandle<()>>,
+    /// The thread that makes the further links which a few jobs need. It ends when `link` does.
+    pub link_thread: Option<JoinHandle<()>>,
     /// The coordinator, if it runs in this process.
     pub scheduler: Option<Scheduler>,
     pub timeline: Option<Timeline>,
@@ -63,8 +63,8 @@ impl JobThreads {
     /// Ends the threads one after another, and waits for each.
     pub fn join(self) {
         drop(self.link);
-        if let Some(linker) = self.linker {
-            let _ = linker.join();
+        if let Some(link_thread) = self.link_thread {
+            let _ = link_thread.join();
         }
         drop(self.scheduler);
         drop(self.timeline);
@@ -129,9 +129,9 @@ pub(super) fn join(node: &Node, rank: Option<usize>) -> Result<Joined> {
     let recorder = timeline.as_ref().map(|timeline| timeline.recorder.clone());
     let built = bootstrap.build_engine(node.shards.clone(), recorder, &local_listener, poll);
     let BuiltEngine { view, engine, arena } = built.map_err(fail)?;
-    let linker = bootstrap.into_linker(&view, progress.clone()).map_err(fail)?;
+    let link_thread = bootstrap.into_link_thread(&view, progress.clone()).map_err(fail)?;
     progress.install(engine);
-    let threads = JobThreads { link, linker, scheduler, timeline };
+    let threads = JobThreads { link, link_thread, scheduler, timeline };
     Ok(Joined { view, progress, arena, route, threads })
 }
 
@@ -146,7 +146,8 @@ struct BootstrapClient {
 impl BootstrapClient {
     /// Waits for the joiner's next action, and meanwhile passes its requests and notices along.
     ///
-    /// It also fails once the job has a verdict. That fault is of no account, since a verdict is final.
+    /// This also fails once the job has a verdict. Reporting that fault changes nothing, since a
+    /// verdict is final.
     fn next_action(&self, joiner: &mut Joiner) -> Result<JoinAction, Fault> {
         loop {
             match joiner.poll_action() {
@@ -189,11 +190,12 @@ struct Bootstrap<F: Fabric> {
     client: BootstrapClient,
     config: Config,
     welcome: Arc<Welcome>,
-    /// What members prove to each other. It is salted for this job.
+    /// The secret that members prove to each other. It is salted for this job.
     secret: Secret,
     fabric: F,
     route: ControlRoute,
-    /// Open from a round of addresses until the links of that round are made.
+    /// The listener for peers. It is open from a round of addresses until the links of that round
+    /// are made.
     listener: Option<F::Listener>,
 }
 
@@ -266,7 +268,7 @@ impl<F: Fabric> Bootstrap<F> {
     /// Starts a thread that waits until some rank must reach owners that are not its peers, and then
     /// makes this member's links of that kind. Most jobs never need them, and their number grows with
     /// the square of the job's size. There is no thread if every rank is a peer of every owner.
-    fn into_linker(
+    fn into_link_thread(
         mut self,
         view: &View,
         progress: Arc<Progress>,

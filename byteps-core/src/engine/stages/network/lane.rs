@@ -27,11 +27,12 @@ use crate::trace::meter::{LaneMeter, Meter};
 use crate::wire::fault::Fault;
 use crate::wire::frame::{HEADER_BYTES, Header, Kind, Outgoing};
 
-/// Where the window starts, unless `BYTEPS_SCHEDULING_CREDIT` fixes it.
+/// The first size of a host's window, in chunks for each owning host, unless
+/// `BYTEPS_SCHEDULING_CREDIT` fixes it.
 const CHUNKS_PER_OWNER: usize = 4;
 
-/// However small a compressed chunk is, it holds this share of its size of the window. That bounds
-/// how long a lane compresses before it looks at its sockets again.
+/// Limits how little of the window a compressed chunk takes: at least its uncompressed size divided
+/// by this. That bounds how long a lane compresses before it looks at its sockets again.
 const CREDIT_DIVISOR_MAX: usize = 32;
 
 /// What a member's lanes are made from.
@@ -44,7 +45,8 @@ pub(in crate::engine) struct LaneConfig<'a> {
 }
 
 impl LaneConfig<'_> {
-    /// A lane's first window. A host's ranks and their lanes share its link, and so its window.
+    /// Returns a lane's first window. A host's ranks and their lanes share its link, so each gets a
+    /// part of the host's window.
     fn window(&self) -> Window {
         let View { me, roster, lanes, chunk_bytes, .. } = self.view;
         let frame_bytes = chunk_bytes + HEADER_BYTES;
@@ -63,15 +65,19 @@ pub(super) struct InFlightChunk {
     header: Header,
     buffers: ChunkBuffers,
     priority: i32,
-    /// What it holds of the window.
+    /// How many bytes of the window the chunk takes.
     credit: usize,
-    /// Until then the transport is reading the cargo, so no result may land there.
+    /// Whether the transport has finished reading the chunk's buffers. Until then no result may be
+    /// written there.
     is_sent: bool,
 }
 
 impl InFlightChunk {
+    /// Prepares a chunk for its `owner`, and works out how much of the window it needs.
+    ///
     /// # Safety
-    /// The cargo must stay alive and unused until the lane reports it as pulled, or is dropped.
+    /// The memory of `buffers` must stay alive and unused until the lane reports the chunk as
+    /// pulled, or is dropped.
     pub unsafe fn new(owner: Peer, header: Header, buffers: ChunkBuffers, priority: i32) -> Self {
         let len = buffers.out.len().max(buffers.back.len());
         let on_the_wire = buffers
@@ -83,31 +89,37 @@ impl InFlightChunk {
     }
 }
 
-/// What happens to a flight, in this order.
+/// The steps that a chunk goes through in a lane, in this order.
 #[derive(Clone, Copy)]
 pub(super) enum LaneStep {
+    /// The window has admitted the chunk.
     Started,
-    /// Only to a compressed one.
+    /// The chunk has been compressed. An uncompressed chunk skips this step.
     Compressed,
+    /// The chunk has been sent to its owner.
     Sent,
-    /// Likewise.
+    /// The compressed result has arrived. An uncompressed chunk skips this step.
     Arrived,
-    /// With what the result stands for, and the rank that came last.
+    /// The result is in the chunk. It comes with its weighting, and the rank whose contribution
+    /// came last.
     Pulled(Weighting, u32),
 }
 
+/// A step that the chunk with this key has taken.
 pub(super) type LaneUpdate = (Key, LaneStep);
 
 pub(super) struct Lane {
-    /// Dropped first, since it refers to the buffers of the rest.
+    /// This field is dropped first, since the transport refers to the buffers of the others.
     transport: Box<dyn Transport>,
-    station: LaneEndpoint,
+    endpoint: LaneEndpoint,
     me: MemberId,
+    /// The PUSH queue: the chunks that wait for room in the window.
     queue: Queue<InFlightChunk>,
-    /// Those that hold credit, and are about to be sent.
+    /// The chunks that the window has admitted, and that are about to be sent.
     admitted: Vec<InFlightChunk>,
-    /// The last that each owner was sent.
-    update_config: FxHashMap<Peer, Arc<UpdateConfig>>,
+    /// The last update configuration that each owner was sent, so that it is sent only when it
+    /// changes.
+    sent_configs: FxHashMap<Peer, Arc<UpdateConfig>>,
     timer: Timer,
 }
 
@@ -116,16 +128,19 @@ struct LaneEndpoint {
     index: usize,
     view_number: u16,
     owner: Owner,
-    flights: FxHashMap<Key, InFlightChunk>,
-    /// Compressed ones, each with its answer.
+    /// The chunks that have been given to the transport, and have no result yet.
+    in_flight: FxHashMap<Key, InFlightChunk>,
+    /// The chunks whose compressed results wait to be decompressed, each with its result's header
+    /// and payload.
     arrived: Vec<(InFlightChunk, Header, ReceiveBuffer)>,
     window: Window,
-    progress: Vec<LaneUpdate>,
+    updates: Vec<LaneUpdate>,
     meter: Arc<Meter>,
 }
 
 impl Lane {
-    /// Give `notify` the events of `registry`, with which the transport is registered too.
+    /// Makes the lane with this `index`. The transport must be registered with `registry` too, and
+    /// that registry's events must go to `notify`.
     pub fn new(
         index: usize,
         transport: Box<dyn Transport>,
@@ -135,32 +150,31 @@ impl Lane {
         let view = config.view;
         let own_lane = Peer { member: view.me, lane: index };
         let shard = config.shards.lend(index);
-        let station = LaneEndpoint {
+        let endpoint = LaneEndpoint {
             index,
             view_number: view.number,
             owner: Owner::new(own_lane, view.roster.clone(), view.chunk_bytes, shard),
-            flights: FxHashMap::default(),
+            in_flight: FxHashMap::default(),
             arrived: Vec::new(),
             window: config.window(),
-            progress: Vec::new(),
+            updates: Vec::new(),
             meter: config.meter.clone(),
         };
-        station.meter().window_bytes.set(station.window.limit() as u64);
+        endpoint.meter().window_bytes.set(endpoint.window.limit() as u64);
         let timer = Timer::new(registry, OWNER_TIMER)?;
-        let (me, update_config) = (view.me, FxHashMap::default());
         Ok(Self {
             transport,
-            station,
-            me,
+            endpoint,
+            me: view.me,
             queue: Queue::new(),
             admitted: Vec::new(),
-            update_config,
+            sent_configs: FxHashMap::default(),
             timer,
         })
     }
 
-    pub fn attach(&mut self, sockets: Links) -> Result<(), Fault> {
-        self.transport.attach(sockets).map_err(|cause| Fault::Failed {
+    pub fn attach(&mut self, links: Links) -> Result<(), Fault> {
+        self.transport.attach(links).map_err(|cause| Fault::Failed {
             kind: ErrorKind::System,
             what: format!("cannot set up its sockets: {}", with_limit(cause)),
         })
@@ -169,7 +183,7 @@ impl Lane {
     pub fn notify(&mut self, event: &Event) {
         if event.token() == OWNER_TIMER {
             self.timer.handle_event();
-            self.station.owner.handle_tick();
+            self.endpoint.owner.handle_tick();
         } else {
             self.transport.notify(Readiness {
                 token: event.token().0,
@@ -180,109 +194,116 @@ impl Lane {
         }
     }
 
-    /// Oldest first, for the caller to empty.
-    pub fn progress(&mut self) -> &mut Vec<LaneUpdate> {
-        &mut self.station.progress
+    /// The steps that chunks have taken, oldest first. The caller empties the list.
+    pub fn updates(&mut self) -> &mut Vec<LaneUpdate> {
+        &mut self.endpoint.updates
     }
 
     pub fn owner(&mut self) -> &mut Owner {
-        &mut self.station.owner
+        &mut self.endpoint.owner
     }
 
-    pub fn has_progress(&self) -> bool {
-        !self.station.progress.is_empty()
+    pub fn has_updates(&self) -> bool {
+        !self.endpoint.updates.is_empty()
     }
 
-    pub fn push(&mut self, flight: InFlightChunk) -> Result<(), Fault> {
-        let InFlightChunk { owner, header, priority, .. } = flight;
+    /// Queues a chunk for its owner. A chunk that this member owns bypasses the queue and the
+    /// window.
+    pub fn push(&mut self, chunk: InFlightChunk) -> Result<(), Fault> {
+        let InFlightChunk { owner, header, priority, .. } = chunk;
         if owner.member != self.me {
-            self.queue.push(priority, flight);
+            self.queue.push(priority, chunk);
             return Ok(());
         }
-        let compressed = flight.buffers.compressor.is_some().then_some(LaneStep::Compressed);
-        let steps =
-            [Some(LaneStep::Started), compressed, Some(LaneStep::Sent)].into_iter().flatten();
-        self.station.progress.extend(steps.map(|step| (header.key, step)));
-        // SAFETY: the promise made to `InFlightChunk::new`.
-        unsafe { self.station.owner.handle_own(header, flight.buffers) }
+        let updates = &mut self.endpoint.updates;
+        updates.push((header.key, LaneStep::Started));
+        if chunk.buffers.compressor.is_some() {
+            updates.push((header.key, LaneStep::Compressed));
+        }
+        updates.push((header.key, LaneStep::Sent));
+        // SAFETY: the caller of `InFlightChunk::new` lends the buffers until the pull.
+        unsafe { self.endpoint.owner.handle_own(header, chunk.buffers) }
     }
 
-    /// Gives each stage a turn, and lends the progress so far to `note` after each. Returns whether
-    /// there may be more to do at once.
-    pub fn take_turn(&mut self, mut note: impl FnMut(&mut Vec<LaneUpdate>)) -> Result<bool, Fault> {
+    /// Gives each stage a turn, and lends the list of updates to `report` after each. Returns
+    /// whether there may be more to do at once.
+    pub fn take_turn(
+        &mut self,
+        mut report: impl FnMut(&mut Vec<LaneUpdate>),
+    ) -> Result<bool, Fault> {
         self.admit();
-        note(self.progress());
+        report(self.updates());
         self.dispatch()?;
-        note(self.progress());
-        let worked = self.transport.poll(&mut self.station)?;
-        note(self.progress());
-        self.station.finish_flights()?;
-        note(self.progress());
-        if self.station.owner.wants_tick() {
+        report(self.updates());
+        let worked = self.transport.poll(&mut self.endpoint)?;
+        report(self.updates());
+        self.endpoint.collect_results()?;
+        report(self.updates());
+        if self.endpoint.owner.wants_tick() {
             self.timer.set(TICK);
         }
         Ok(worked)
     }
 
-    /// Takes as many chunks as the window allows.
+    /// Moves as many chunks from the queue to `admitted` as the window allows.
     fn admit(&mut self) {
-        let station = &mut self.station;
-        if self.queue.first().is_some() && station.window.is_due() {
+        let endpoint = &mut self.endpoint;
+        if self.queue.first().is_some() && endpoint.window.is_due() {
             let now = timer::now();
-            station.window.handle_full(now, self.transport.round_trip(now));
-            station.meter().window_bytes.set(station.window.limit() as u64);
+            endpoint.window.handle_full(now, self.transport.round_trip(now));
+            endpoint.meter().window_bytes.set(endpoint.window.limit() as u64);
         }
-        while self.queue.first().is_some_and(|next| station.window.take(next.credit))
-            && let Some(flight) = self.queue.pop()
+        while self.queue.first().is_some_and(|next| endpoint.window.take(next.credit))
+            && let Some(chunk) = self.queue.pop()
         {
-            station.progress.push((flight.header.key, LaneStep::Started));
-            self.admitted.push(flight);
+            endpoint.updates.push((chunk.header.key, LaneStep::Started));
+            self.admitted.push(chunk);
         }
         if self.queue.first().is_none() {
-            station.window.handle_idle();
+            endpoint.window.handle_idle();
         }
     }
 
     /// Gives the transport the owner's replies, and then the admitted chunks.
     fn dispatch(&mut self) -> Result<(), Fault> {
-        let station = &mut self.station;
-        while let Some((to, reply)) = station.owner.poll_reply() {
+        let endpoint = &mut self.endpoint;
+        while let Some((to, reply)) = endpoint.owner.poll_reply() {
             // SAFETY: the block keeps the payload alive, and no one writes a result once it is made.
             unsafe { self.transport.send(to, reply)? };
         }
-        for mut flight in self.admitted.drain(..) {
-            let InFlightChunk { owner, header, .. } = flight;
-            let is_known = |update_config: &Arc<UpdateConfig>| {
-                self.update_config
+        for mut chunk in self.admitted.drain(..) {
+            let InFlightChunk { owner, header, .. } = chunk;
+            if let Some(update_config) = chunk.buffers.update_config.take()
+                && self
+                    .sent_configs
                     .get(&owner)
-                    .is_some_and(|known| known.encoded == update_config.encoded)
-            };
-            if let Some(update_config) =
-                flight.buffers.update_config.take().filter(|update_config| !is_known(update_config))
+                    .is_none_or(|sent| sent.encoded != update_config.encoded)
             {
-                let (block, payload) = station.owner.take(update_config.encoded.len())?;
-                let (kind, packet_bytes) = (Kind::UpdateConfig, payload.len() as u32);
-                let header = Header { kind, has_payload: true, packet_bytes, ..header };
+                let (block, payload) = endpoint.owner.take(update_config.encoded.len())?;
+                let packet_bytes = payload.len() as u32;
+                let header =
+                    Header { kind: Kind::UpdateConfig, has_payload: true, packet_bytes, ..header };
                 // SAFETY: the block is this frame's alone, and keeps the payload alive.
                 unsafe {
                     payload.copy_from(Span::read_only(&update_config.encoded));
                     self.transport.send(owner, Outgoing { header, payload, block: Some(block) })?;
                 }
-                self.update_config.insert(owner, update_config);
+                self.sent_configs.insert(owner, update_config);
             }
-            let payload = if header.has_payload { flight.buffers.out } else { Span::EMPTY };
+            let payload = if header.has_payload { chunk.buffers.out } else { Span::EMPTY };
             let mut frame = Outgoing { header, payload, block: None };
-            let overflow = std::mem::take(&mut flight.buffers.overflow);
-            if let Some(compressor) = &flight.buffers.compressor {
-                // SAFETY: the promise made to `InFlightChunk::new`.
-                frame = unsafe { station.owner.compress(header, compressor, payload, &overflow)? };
-                station.progress.push((header.key, LaneStep::Compressed));
+            let overflow = std::mem::take(&mut chunk.buffers.overflow);
+            if let Some(compressor) = &chunk.buffers.compressor {
+                // SAFETY: the caller of `InFlightChunk::new` lends the buffers until the pull.
+                frame = unsafe { endpoint.owner.compress(header, compressor, payload, &overflow)? };
+                endpoint.updates.push((header.key, LaneStep::Compressed));
             } else if !overflow.is_empty() {
-                // SAFETY: the promise made to `InFlightChunk::new`.
-                frame = unsafe { station.owner.append_overflow(header, payload, &overflow)? };
+                // SAFETY: the caller of `InFlightChunk::new` lends the buffers until the pull.
+                frame = unsafe { endpoint.owner.append_overflow(header, payload, &overflow)? };
             }
-            station.flights.insert(header.key, flight);
-            // SAFETY: the promise made to `InFlightChunk::new`; `land` refuses a result before it is sent.
+            endpoint.in_flight.insert(header.key, chunk);
+            // SAFETY: the caller of `InFlightChunk::new` lends the buffers until the pull, and no
+            // result is accepted for them before the frame has been sent.
             unsafe { self.transport.send(owner, frame)? };
         }
         Ok(())
@@ -294,34 +315,38 @@ impl LaneEndpoint {
         &self.meter.lanes[self.index]
     }
 
-    /// Decompresses what has arrived, and collects the results of this lane's own owner.
-    fn finish_flights(&mut self) -> Result<(), Fault> {
-        for (flight, answer, ReceiveBuffer { payload, block }) in self.arrived.drain(..) {
-            // SAFETY: the promise made to `InFlightChunk::new`; the whole payload has been received.
-            unsafe { self.owner.decompress((flight.owner, &answer), payload, &flight.buffers)? };
-            block.into_iter().for_each(|block| self.owner.release(block));
-            self.progress.push((answer.key, LaneStep::Pulled(answer.weighting, answer.last)));
+    /// Decompresses the results that have arrived, and collects those of this lane's own owner.
+    fn collect_results(&mut self) -> Result<(), Fault> {
+        for (chunk, answer, ReceiveBuffer { payload, block }) in self.arrived.drain(..) {
+            // SAFETY: the caller of `InFlightChunk::new` lends the buffers until the pull, and the
+            // whole payload has been received.
+            unsafe { self.owner.decompress((chunk.owner, &answer), payload, &chunk.buffers)? };
+            if let Some(block) = block {
+                self.owner.release(block);
+            }
+            self.updates.push((answer.key, LaneStep::Pulled(answer.weighting, answer.last)));
         }
         while let Some(Header { key, weighting, last, signature, .. }) =
             self.owner.poll_own_result()
         {
-            self.progress
-                .extend(signature.codec_tag.is_active().then_some((key, LaneStep::Arrived)));
-            self.progress.push((key, LaneStep::Pulled(weighting, last)));
+            if signature.codec_tag.is_active() {
+                self.updates.push((key, LaneStep::Arrived));
+            }
+            self.updates.push((key, LaneStep::Pulled(weighting, last)));
         }
         Ok(())
     }
 
-    /// Room for a payload that does not go into a tensor as it is.
+    /// Takes a block of the owner's pool for a payload that is not read straight into a tensor.
     fn reserve(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault> {
         let (block, payload) = self.owner.reserve(from, header)?.unzip();
         Ok(ReceiveBuffer { payload: payload.unwrap_or(Span::EMPTY), block })
     }
 }
 
-// SAFETY: a contribution or a compressed result lands in a block that travels with the landing. Any
-// other result lands in the chunk of a flight, which was sent to that one peer and is in no other
-// stage until `received`.
+// SAFETY: a contribution or a compressed result is read into a block that the `ReceiveBuffer`
+// holds. Any other result is read into an in-flight chunk, which was sent to that one peer and is
+// in no other stage until `received`.
 unsafe impl Endpoint for LaneEndpoint {
     fn land(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault> {
         if header.view_number != self.view_number {
@@ -330,23 +355,21 @@ unsafe impl Endpoint for LaneEndpoint {
         if matches!(header.kind, Kind::Push | Kind::UpdateConfig) {
             return self.reserve(from, header);
         }
-        let asked = |flight: &&InFlightChunk| {
-            let Header { round, signature, .. } = flight.header;
-            flight.is_sent
-                && (flight.owner, round, signature) == (from, header.round, header.signature)
+        let asked = |chunk: &&InFlightChunk| {
+            let Header { round, signature, .. } = chunk.header;
+            chunk.is_sent
+                && (chunk.owner, round, signature) == (from, header.round, header.signature)
         };
-        let flight = self.flights.get(&header.key).filter(asked);
-        let flight = flight.ok_or_else(|| {
+        let chunk = self.in_flight.get(&header.key).filter(asked);
+        let chunk = chunk.ok_or_else(|| {
             Fault::protocol_violation(from.member, "a reply that no one asked for")
         })?;
         let has_result = header.kind == Kind::Pull && header.has_payload;
-        if has_result && flight.buffers.compressor.is_some() && header.packet_bytes > 0 {
+        if has_result && chunk.buffers.compressor.is_some() && header.packet_bytes > 0 {
             return self.reserve(from, header);
         }
-        Ok(ReceiveBuffer {
-            payload: if has_result { flight.buffers.back } else { Span::EMPTY },
-            block: None,
-        })
+        let payload = if has_result { chunk.buffers.back } else { Span::EMPTY };
+        Ok(ReceiveBuffer { payload, block: None })
     }
 
     fn received(
@@ -361,19 +384,19 @@ unsafe impl Endpoint for LaneEndpoint {
                 self.owner.handle_push(from, header, receive_buffer.block)?
             }
             Kind::Held => {
-                let flight = self.flights.get_mut(&header.key);
-                self.window
-                    .handle_held(flight.map_or(0, |flight| std::mem::take(&mut flight.credit)));
+                let chunk = self.in_flight.get_mut(&header.key);
+                let credit = chunk.map_or(0, |chunk| std::mem::take(&mut chunk.credit));
+                self.window.handle_held(credit);
             }
             Kind::Pull => {
-                let Some(flight) = self.flights.remove(&header.key) else { return Ok(()) };
-                self.window.handle_pulled(flight.credit);
-                if flight.buffers.compressor.is_none() {
-                    self.progress
+                let Some(chunk) = self.in_flight.remove(&header.key) else { return Ok(()) };
+                self.window.handle_pulled(chunk.credit);
+                if chunk.buffers.compressor.is_none() {
+                    self.updates
                         .push((header.key, LaneStep::Pulled(header.weighting, header.last)));
                 } else {
-                    self.progress.push((header.key, LaneStep::Arrived));
-                    self.arrived.push((flight, header, receive_buffer));
+                    self.updates.push((header.key, LaneStep::Arrived));
+                    self.arrived.push((chunk, header, receive_buffer));
                 }
             }
         }
@@ -382,12 +405,14 @@ unsafe impl Endpoint for LaneEndpoint {
 
     fn sent(&mut self, Outgoing { header, payload, block }: Outgoing) {
         self.meter().sent_bytes.add((HEADER_BYTES + payload.len()) as u64);
-        block.into_iter().for_each(|block| self.owner.release(block));
+        if let Some(block) = block {
+            self.owner.release(block);
+        }
         if header.kind == Kind::Push
-            && let Some(flight) = self.flights.get_mut(&header.key)
+            && let Some(chunk) = self.in_flight.get_mut(&header.key)
         {
-            flight.is_sent = true;
-            self.progress.push((header.key, LaneStep::Sent));
+            chunk.is_sent = true;
+            self.updates.push((header.key, LaneStep::Sent));
         }
     }
 }

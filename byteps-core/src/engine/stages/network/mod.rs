@@ -1,8 +1,8 @@
-//! COMPRESS, PUSH, PULL and DECOMPRESS, and this member's work as an owner, split over one or more
-//! lanes.
+//! The stages between hosts (COMPRESS, PUSH, PULL and DECOMPRESS) and this member's work as an
+//! owner, split over one or more lanes.
 //!
 //! The engine drives the first lane itself, and every further one has a thread. A chunk's lane
-//! follows from its place, so all contributions to it meet in one lane of its owner.
+//! follows from its position, so all contributions to it meet in one lane of its owner.
 
 mod batch_queue;
 mod lane;
@@ -26,25 +26,30 @@ use crate::trace::stage::Event::{Moves, Starts};
 use crate::trace::stage::Stage::{Compress, Decompress, Pull, Push};
 use crate::wire::fault::Fault;
 
-/// Each lane's connections. Those of the first are registered with the engine's poll.
+/// Each lane's transport. That of the first lane is registered with the engine's poll, and each
+/// further one has a poll of its own.
 pub(crate) struct Connections {
     pub first: Box<dyn Transport>,
     pub further: Vec<(Box<dyn Transport>, Poll)>,
 }
 
+/// All lanes of a member, as one stage of the engine.
 pub(in crate::engine) struct Network {
     first: Lane,
     further: Vec<LaneThread>,
     view: View,
-    /// Without any, only this rank's own operations can give it something to do.
+    /// Whether the member has any links. Without them, only its own operations can give the lanes
+    /// work.
     pub has_sockets: bool,
     /// What the further lanes have reported.
-    progress: Vec<LaneUpdate>,
+    updates: Vec<LaneUpdate>,
+    /// The chunks whose results have arrived.
     pulled: VecDeque<Chunk>,
 }
 
 impl Network {
-    /// `engine` is the engine's poll. Only a job of one has none, and that has a single lane.
+    /// Makes the lanes, and starts the threads of all but the first. `engine` is the engine's poll.
+    /// Only a job of one has none, and that has a single lane.
     pub fn new(
         connections: Connections,
         config: &LaneConfig<'_>,
@@ -59,94 +64,95 @@ impl Network {
         let first = Lane::new(0, connections.first, config, engine)?;
         let view = config.view.clone();
         let has_sockets = !view.roster.peers(view.me).is_empty();
-        Ok(Self {
-            first,
-            further,
-            view,
-            has_sockets,
-            progress: Vec::new(),
-            pulled: VecDeque::new(),
-        })
+        Ok(Self { first, further, view, has_sockets, updates: Vec::new(), pulled: VecDeque::new() })
     }
 
     /// Takes further connections for each lane. A `poll` must follow.
     pub fn attach(&mut self, by_lane: Vec<Links>) -> Result<(), Fault> {
-        self.has_sockets |= by_lane.iter().any(|sockets| !sockets.is_empty());
+        self.has_sockets |= by_lane.iter().any(|links| !links.is_empty());
         let mut by_lane = by_lane.into_iter();
         self.first.attach(by_lane.next().unwrap_or_default())?;
-        self.further.iter_mut().zip(by_lane).for_each(|(lane, sockets)| lane.attach(sockets));
+        for (lane, links) in self.further.iter_mut().zip(by_lane) {
+            lane.attach(links);
+        }
         Ok(())
     }
 
-    /// In a job of one host, the owner of all that this rank carries.
+    /// The first lane's owner. In a job of one host, it owns all chunks that this rank carries.
     pub fn own_owner(&mut self) -> &mut Owner {
         self.first.owner()
     }
 
     /// Whether a `poll` would certainly find nothing to do.
     pub fn is_idle(&self) -> bool {
-        !self.has_sockets && !self.first.has_progress()
+        !self.has_sockets && !self.first.has_updates()
     }
 
-    /// Takes an event of the engine's poll that is not the engine's own.
+    /// Passes an event of the engine's poll, which is none of the engine's own, to the first lane.
     pub fn notify(&mut self, event: &Event) {
         self.first.notify(event);
     }
 
-    /// Takes a chunk that holds this host's contribution, and leaves the result in it. A `poll` must
-    /// follow.
+    /// Sends a chunk that holds this host's contribution to its owner. The result will be written
+    /// to the same chunk. A `poll` must follow.
     pub fn push(&mut self, chunk: Chunk, operations: &Operations) -> Result<(), Fault> {
         self.push_with_overflow(chunk, Vec::new(), operations)
     }
 
-    /// A `push` of a chunk that has been folded with this `overflow` array, which is usually empty.
+    /// Like `push`, for a chunk whose reduction on this host has left this `overflow` array, which
+    /// is usually empty.
     pub fn push_with_overflow(
         &mut self,
         chunk: Chunk,
         overflow: Vec<f32>,
         operations: &Operations,
     ) -> Result<(), Fault> {
-        let (Chunk { id, part, weighting }, View { me, roster, lanes, .. }) = (chunk, &self.view);
+        let Chunk { id, part, weighting } = chunk;
+        let View { me, roster, lanes, .. } = &self.view;
         let operation = &operations[id];
         let is_reduced = operation.route == Route::Hierarchical;
         let (header, mut buffers) = operation.frame(part, weighting, is_reduced, self.view.number);
         if is_reduced {
             buffers.overflow = overflow;
         }
-        let (position, priority) = (operation.position(part), operation.submission.priority);
+        let position = operation.position(part);
+        let priority = operation.submission.priority;
         // SAFETY: the operation runs, and no other stage uses the chunk, until it is pulled. The
         // engine drops the network, which ends all lanes, before it fails operations.
-        let flight =
+        let in_flight =
             unsafe { InFlightChunk::new(self.view.owner(position), header, buffers, priority) };
         match roster.place(position).lane(lanes[*me]).checked_sub(1) {
-            None => self.first.push(flight)?,
-            Some(index) => self.further[index].push(flight),
+            None => self.first.push(in_flight)?,
+            Some(index) => self.further[index].push(in_flight),
         }
         Ok(())
     }
 
-    /// Call `poll_pulled` next, until it is empty. Returns whether there may be more to do at once.
+    /// Gives the first lane a turn, and exchanges commands and updates with the others. Returns
+    /// whether there may be more to do at once. Call `poll_pulled` next, until it returns `None`.
     pub fn poll(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
-        self.further.iter_mut().try_for_each(|lane| lane.exchange(&mut self.progress))?;
-        let mut note = |progress: &mut Vec<LaneUpdate>| {
-            self.pulled.extend(progress.drain(..).filter_map(|one| note(one, operations)));
+        self.further.iter_mut().try_for_each(|lane| lane.exchange(&mut self.updates))?;
+        let mut report = |updates: &mut Vec<LaneUpdate>| {
+            self.pulled
+                .extend(updates.drain(..).filter_map(|update| trace_update(update, operations)));
         };
-        note(&mut self.progress);
-        // After each step, or a timeline could show a result before its cause.
-        self.first.take_turn(note)
+        report(&mut self.updates);
+        // Updates are traced after each stage, or a timeline could show a result before its cause.
+        self.first.take_turn(report)
     }
 
-    /// A chunk that holds its result.
+    /// Returns the next chunk that holds its result.
     pub fn poll_pulled(&mut self) -> Option<Chunk> {
         self.pulled.pop_front()
     }
 }
 
-/// Traces a chunk's progress, and returns the chunk if it has come to the end of the lanes' stages.
-fn note((key, what): LaneUpdate, operations: &mut Operations) -> Option<Chunk> {
+/// Records a lane's update in the timeline. Returns the chunk if it now holds its result.
+fn trace_update((key, step): LaneUpdate, operations: &mut Operations) -> Option<Chunk> {
     let id = operations.running(key.declared()).expect("lanes hold only running operations");
-    let (operation, part) = (&mut operations[id], key.part());
-    match what {
+    let operation = &mut operations[id];
+    let part = key.part();
+    match step {
         LaneStep::Started => operation.trace(part, &[Starts(operation.outbound())]),
         LaneStep::Compressed => operation.trace(part, &[Moves(Compress, Push), Starts(Push)]),
         LaneStep::Sent => operation.trace(part, &[Moves(Push, Pull)]),

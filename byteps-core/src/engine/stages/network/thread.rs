@@ -99,8 +99,8 @@ impl LaneChannel {
                 }
             }
             let worked = lane.take_turn(|_| {})?;
-            if !lane.progress().is_empty() {
-                self.updates.send(lane.progress());
+            if !lane.updates().is_empty() {
+                self.updates.send(lane.updates());
             }
             // The poll can only fail by being interrupted, and then there are no events.
             let _ = poll.poll(&mut events, worked.then_some(Duration::ZERO));

@@ -1,0 +1,256 @@
+//! How the coordinator finds out who waits for whom: for a deadlock, a stall, or `byteps status`.
+//!
+//! A *probe* asks every member for a snapshot twice. The first answers say which operations are
+//! waited for, and the second how often each rank has submitted those. If no member's counts differ
+//! between the two, the answers all held at one moment. Together they form a `WaitGraph`.
+
+use std::time::{Duration, Instant};
+
+use super::wait_graph::WaitGraph;
+use super::{ConnectionId, Coordinator, MemberRecord};
+use crate::error::{Error, ErrorKind};
+use crate::plan::MemberId;
+use crate::wire::control::Notice;
+use crate::wire::status::{Caller, Snapshot, StallReport, Wait};
+
+/// How long members have to send a snapshot. A frozen member never does.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// How long a rank counts as blocked after it has reported that.
+const BLOCKED_FOR: Duration = Duration::from_secs(3);
+
+/// The least time between the end of a probe and the start of one that looks for a deadlock.
+const DEADLOCK_PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The most keys that a probe asks about, apart from those that ranks are blocked on or have
+/// reported.
+const KEYS_MAX: usize = 64;
+
+/// A probe that is under way.
+struct Probe {
+    /// The keys whose submissions the members are asked to count, sorted.
+    keys: Vec<u32>,
+    /// Each member's first answer. It is `None` while those are still coming in.
+    first: Option<Vec<Option<Snapshot>>>,
+    /// Each member's answer to the present request.
+    answers: Vec<Option<Snapshot>>,
+    /// How many members have yet to answer.
+    missing: usize,
+    due: Instant,
+}
+
+/// The probe that is under way, if any, and what is to be done with its result.
+#[derive(Default)]
+pub(super) struct ProbeState {
+    current: Option<Probe>,
+    /// The number of the last request for snapshots. Answers to earlier ones are ignored.
+    number: u64,
+    ended_at: Option<Instant>,
+    /// The observers that wait for a status.
+    status_requests: Vec<ConnectionId>,
+    /// A rank and its operation that is due for a warning.
+    stalled: Option<(MemberId, Wait)>,
+    /// A rank, its operation that has exceeded the operation timeout, and that timeout.
+    overdue: Option<(MemberId, Wait, Duration)>,
+    /// When the last warning about a stall was given.
+    warned_at: Option<Instant>,
+    /// Whether the warning about a possible deadlock has been given. It is given only once.
+    has_suspected_deadlock: bool,
+}
+
+/// Whether `at` is less than `time` ago.
+fn is_within(now: Instant, at: Option<Instant>, time: Duration) -> bool {
+    at.is_some_and(|at| now.saturating_duration_since(at) < time)
+}
+
+impl Coordinator {
+    /// Whether the job has formed, and has not ended.
+    pub fn is_running(&self) -> bool {
+        self.outcome.is_none() && self.agreed_config.is_some() && self.forming_since.is_none()
+    }
+
+    /// Sends an observer the job's status. For a running job, that takes a probe first.
+    pub(super) fn handle_status_request(&mut self, now: Instant, observer: ConnectionId) {
+        if !self.is_running() {
+            let status = self.status(now, None);
+            self.notices.push_back((observer, Notice::Status(status.into())));
+            return;
+        }
+        if !self.probes.status_requests.contains(&observer) {
+            self.probes.status_requests.push(observer);
+        }
+        self.begin_probe(now);
+    }
+
+    /// Handles a rank's report of a long wait, and starts a probe if that is called for.
+    pub(super) fn handle_stall_report(
+        &mut self,
+        now: Instant,
+        from: MemberId,
+        report: StallReport,
+    ) {
+        let is_within = |at, time| is_within(now, at, time);
+        match report {
+            StallReport::Blocked => {
+                if let Some(member) = &mut self.members[from] {
+                    member.blocked_at = Some(now);
+                }
+                if is_within(self.probes.ended_at, DEADLOCK_PROBE_INTERVAL)
+                    || !self.are_all_stuck(now)
+                {
+                    return;
+                }
+            }
+            // Every rank that waits reports the same stall, and one warning names them all.
+            StallReport::Stalled(wait) if is_within(self.probes.warned_at, wait.age / 3) => return,
+            StallReport::Stalled(wait) => {
+                self.probes.stalled.get_or_insert((from, wait));
+            }
+            StallReport::Overdue(wait, limit) => {
+                self.probes.overdue.get_or_insert((from, wait, limit));
+            }
+        }
+        self.begin_probe(now);
+    }
+
+    /// Whether every rank has left, or has recently reported that it has long been blocked.
+    fn are_all_stuck(&self, now: Instant) -> bool {
+        let is_stuck =
+            |rank: &MemberRecord| rank.has_left || is_within(now, rank.blocked_at, BLOCKED_FOR);
+        self.members[..self.spec.ranks].iter().flatten().all(is_stuck)
+    }
+
+    fn begin_probe(&mut self, now: Instant) {
+        if self.probes.current.is_none() && self.is_running() {
+            self.request_snapshots(now, Vec::new(), None);
+        }
+    }
+
+    fn request_snapshots(
+        &mut self,
+        now: Instant,
+        keys: Vec<u32>,
+        first: Option<Vec<Option<Snapshot>>>,
+    ) {
+        self.probes.number += 1;
+        self.notify_all(&Notice::Survey(self.probes.number, keys.clone()));
+        let missing = self.members.len();
+        let due = now + ANSWER_TIMEOUT;
+        self.probes.current =
+            Some(Probe { keys, first, answers: vec![None; missing], missing, due });
+    }
+
+    pub(super) fn handle_snapshot(&mut self, now: Instant, from: MemberId, snapshot: Snapshot) {
+        if let Some(member) = &mut self.members[from] {
+            member.counters = snapshot.pulse;
+        }
+        if snapshot.survey == self.probes.number
+            && let Some(probe) = &mut self.probes.current
+        {
+            probe.missing -= usize::from(probe.answers[from].replace(snapshot).is_none());
+            self.advance_probe(now);
+        }
+    }
+
+    /// Moves the probe on once all answers are in or their time is up: from the first request to
+    /// the second, and from the second to the statuses, warnings and verdicts that were waiting for
+    /// it.
+    pub(super) fn advance_probe(&mut self, now: Instant) {
+        let is_over = |probe: &mut Probe| probe.missing == 0 || now >= probe.due;
+        let Some(Probe { keys, first, answers, .. }) = self.probes.current.take_if(is_over) else {
+            return;
+        };
+        let Some(first) = first else {
+            return self.request_snapshots(now, self.keys_of_interest(&answers), Some(answers));
+        };
+        self.probes.ended_at = Some(now);
+        let graph = WaitGraph { keys, first, second: answers, ranks: self.spec.ranks };
+        for observer in std::mem::take(&mut self.probes.status_requests) {
+            let status = self.status(now, Some(&graph));
+            self.notices.push_back((observer, Notice::Status(status.into())));
+        }
+        // A probe that was started for another reason may come early. It must not cut short the
+        // time that a rank's second thread has to make the missing call.
+        if self.are_all_stuck(now) {
+            self.check_for_deadlock(&graph);
+        }
+        if let Some((rank, wait, limit)) = self.probes.overdue.take() {
+            let what = self.explain(&graph, &[rank], wait);
+            let message = format_args!("{what}; the limit is {limit:?} (BYTEPS_OPERATION_TIMEOUT)");
+            self.end(Err(Error::new(ErrorKind::Timeout, message)));
+        }
+        if let Some((rank, wait)) = self.probes.stalled.take() {
+            self.probes.warned_at = Some(now);
+            let mut waiters = graph.waiting_for(wait);
+            if waiters.is_empty() {
+                waiters.push(rank);
+            }
+            let what = self.explain(&graph, &waiters, wait);
+            self.warn(rank, format!("{what}. `byteps status` shows what each rank does"));
+        }
+    }
+
+    /// Chooses the keys for the second request from the first `answers`. The result is sorted.
+    fn keys_of_interest(&self, answers: &[Option<Snapshot>]) -> Vec<u32> {
+        let ProbeState { stalled, overdue, .. } = &self.probes;
+        let mut oldest: Vec<_> =
+            answers.iter().flatten().flat_map(|answer| &answer.waits).collect();
+        oldest.sort_by_key(|wait| std::cmp::Reverse(wait.age));
+        let mut keys = Vec::new();
+        for Wait { declared, .. } in oldest {
+            if keys.len() < KEYS_MAX && !keys.contains(declared) {
+                keys.push(*declared);
+            }
+        }
+        keys.extend(answers.iter().flatten().filter_map(|answer| match answer.caller {
+            Caller::Blocked(wait) => Some(wait.declared),
+            _ => None,
+        }));
+        keys.extend(stalled.map(|(_, wait)| wait.declared));
+        keys.extend(overdue.map(|(_, wait, _)| wait.declared));
+        keys.sort_unstable();
+        keys.dedup();
+        keys
+    }
+
+    /// Ends the job if `graph` proves a deadlock. If some rank has another thread that could still
+    /// make the missing call, it only warns.
+    fn check_for_deadlock(&mut self, graph: &WaitGraph) {
+        // A member that has reported a broken link does nothing more. The link is then the cause,
+        // and not a deadlock.
+        let Some(blocked_on) = graph.deadlock().filter(|_| self.link_failure.is_none()) else {
+            return;
+        };
+        let ranks = || graph.second[..graph.ranks].iter().flatten();
+        if !ranks().all(|rank| rank.detects_deadlocks) {
+            return;
+        }
+        let explain = |(wait, ranks): &(Wait, Vec<MemberId>)| self.explain(graph, ranks, *wait);
+        let mut lines: Vec<_> = blocked_on.iter().take(8).map(explain).collect();
+        if blocked_on.len() > lines.len() {
+            lines.push(format!("and {} more", blocked_on.len() - lines.len()));
+        }
+        let lines = lines.join("; ");
+        let advice =
+            "Make blocking calls in the same order on all ranks, or use the asynchronous ones";
+        if !ranks().any(|rank| rank.has_threads && rank.caller != Caller::Gone) {
+            let message = format_args!(
+                "deadlock: every rank is blocked, and nothing can complete: {lines}. {advice} \
+                 (BYTEPS_DEADLOCK_DETECTION=0 turns this check off)"
+            );
+            self.end(Err(Error::new(ErrorKind::Deadlock, message)));
+        } else if !std::mem::replace(&mut self.probes.has_suspected_deadlock, true) {
+            let doubt = "this is a deadlock unless another thread makes the missing calls";
+            self.warn(0, format!("every rank is blocked, and {doubt}: {lines}. {advice}"));
+        }
+    }
+
+    /// Has `rank` write a warning to its log.
+    fn warn(&mut self, rank: MemberId, text: String) {
+        if self.outcome.is_none()
+            && let Some(member) = &self.members[rank]
+        {
+            self.notices.push_back((member.connection, Notice::Warning(text)));
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Puts a wait graph into words: for warnings, for verdicts and for `byteps status`.
+
+use std::time::{Duration, Instant};
+
+use super::wait_graph::WaitGraph;
+use super::{Coordinator, MemberRecord};
+use crate::log::Text;
+use crate::plan::MemberId;
+use crate::wire::control::Who;
+use crate::wire::status::{Caller, MemberStatus, Need, Status, Wait, WaitStatus};
+
+/// How many members a sentence names in full.
+const LISTED_MAX: usize = 4;
+
+/// How many operations a status shows.
+const WAITS_MAX: usize = 16;
+
+impl Coordinator {
+    /// Names the first few `members`, and counts the rest.
+    fn list(&self, members: &[MemberId]) -> String {
+        let named: Vec<_> =
+            members.iter().take(LISTED_MAX).map(|&m| self.who(m).to_string()).collect();
+        match members.len() - named.len() {
+            0 => named.join(", "),
+            more => format!("{} and {more} more", named.join(", ")),
+        }
+    }
+
+    /// Says in a sentence which operation `waiters` wait for, and why it has not ended.
+    pub(super) fn explain(&self, graph: &WaitGraph, waiters: &[MemberId], wait: Wait) -> String {
+        let have = |members: &[MemberId]| if members.len() == 1 { "has" } else { "have" };
+        let missing = graph.missing(wait);
+        let silent = graph.silent();
+        let why = match wait.need {
+            _ if !missing.is_empty() => {
+                format!("which {} {} not submitted", self.list(&missing), have(&missing))
+            }
+            _ if !silent.is_empty() => {
+                format!("and {} {} stopped answering", self.list(&silent), have(&silent))
+            }
+            Need::Pushes => "where the bound on staleness needs the slowest rank to push".into(),
+            _ => "which is on its way".into(),
+        };
+        let numbers: Vec<_> = waiters.iter().take(2 * LISTED_MAX).map(usize::to_string).collect();
+        let ranks = if waiters.len() == 1 { "rank" } else { "ranks" };
+        let more = waiters.len() - numbers.len();
+        let more = if more > 0 { format!(" and {more} more") } else { String::new() };
+        let seconds = wait.age.as_secs();
+        let tensor = self.keys.describe(wait.declared);
+        format!(
+            "{ranks} {}{more} {} waited {seconds} s for {tensor}, {why}",
+            numbers.join(", "),
+            have(waiters)
+        )
+    }
+
+    /// Describes the job for `byteps status`. `graph` is `None` unless the job is running.
+    pub(super) fn status(&self, now: Instant, graph: Option<&WaitGraph>) -> Status {
+        let member = |(id, member): (MemberId, &Option<MemberRecord>)| {
+            let member = member.as_ref();
+            let answer = graph.map(|graph| graph.second[id].as_ref().map(|answer| answer.caller));
+            let state = match answer {
+                _ if member.is_none() => "missing",
+                None => "joined",
+                Some(None) => "silent",
+                Some(Some(_)) if id >= self.spec.ranks => "serving",
+                Some(Some(Caller::Busy)) => "computing",
+                Some(Some(Caller::Blocked(_))) => "blocked",
+                Some(Some(Caller::Gone)) => "left",
+            };
+            let age =
+                |member: &MemberRecord| seconds(now.saturating_duration_since(member.heard_at));
+            MemberStatus {
+                name: Who { member: id, ranks: self.spec.ranks, profile: None }.to_string(),
+                state: state.into(),
+                host: member.map(|member| Text(&member.info.hostname).to_string()),
+                pid: member.map(|member| member.info.pid),
+                heartbeat_age: member.map(age),
+                step: member.and_then(|member| member.counters.step),
+                operations: member.map_or(0, |member| member.counters.operations),
+            }
+        };
+        let waits = graph.into_iter().flat_map(|graph| {
+            graph.operations().into_iter().take(WAITS_MAX).map(|(wait, waiting)| WaitStatus {
+                tensor: self.keys.name(wait.declared).map_or(String::new(), ToString::to_string),
+                seconds: seconds(wait.age),
+                missing: graph.missing(wait),
+                summary: self.explain(graph, &waiting, wait),
+                waiting,
+            })
+        });
+        let state = match &self.outcome {
+            Some(Ok(())) => "finished",
+            Some(Err(_)) => "failed",
+            None if self.is_running() => "running",
+            None => "forming",
+        };
+        Status {
+            job: format!("{:08x}", self.spec.salt as u32),
+            state: state.into(),
+            verdict: self.outcome.clone().and_then(Result::err).map(|verdict| verdict.to_string()),
+            members: self.members.iter().enumerate().map(member).collect(),
+            waits: waits.collect(),
+        }
+    }
+}
+
+fn seconds(time: Duration) -> f64 {
+    time.as_millis() as f64 / 1000.0
+}

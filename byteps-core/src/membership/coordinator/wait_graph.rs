@@ -1,0 +1,110 @@
+//! The result of a probe: which ranks wait for which operations, and whether that is a deadlock.
+
+use std::collections::BTreeMap;
+
+use crate::plan::MemberId;
+use crate::wire::status::{Caller, Need, Snapshot, Wait};
+
+/// All members' two answers to a probe.
+pub(super) struct WaitGraph {
+    /// The keys whose submissions the second answers count, sorted.
+    pub keys: Vec<u32>,
+    /// Each member's first answer, or `None` if it gave none.
+    pub first: Vec<Option<Snapshot>>,
+    /// Each member's second answer, or `None` if it gave none.
+    pub second: Vec<Option<Snapshot>>,
+    pub ranks: usize,
+}
+
+/// Returns a value that is equal for the waits of different ranks for one operation.
+fn match_key(wait: Wait) -> (u32, u64, Need) {
+    (wait.declared, if wait.need == Need::AllRanks { wait.round } else { 0 }, wait.need)
+}
+
+/// Groups the ranks' waits by operation, oldest first. Each operation has the greatest age that any
+/// rank gave it, and the ranks that wait for it.
+fn group_by_operation(waits: impl Iterator<Item = (MemberId, Wait)>) -> Vec<(Wait, Vec<MemberId>)> {
+    let mut by_match_key = BTreeMap::new();
+    for (rank, wait) in waits {
+        let (oldest, ranks) = by_match_key.entry(match_key(wait)).or_insert((wait, Vec::new()));
+        oldest.age = oldest.age.max(wait.age);
+        if ranks.last() != Some(&rank) {
+            ranks.push(rank);
+        }
+    }
+    let mut all: Vec<_> = by_match_key.into_values().collect();
+    all.sort_by_key(|(wait, _)| std::cmp::Reverse(wait.age.as_secs()));
+    all
+}
+
+impl WaitGraph {
+    /// Each rank that gave a second answer, with that answer.
+    fn answers(&self) -> impl Iterator<Item = (MemberId, &Snapshot)> {
+        (0..self.ranks).filter_map(|rank| Some((rank, self.second[rank].as_ref()?)))
+    }
+
+    /// Every operation that a rank has reported as under way, with that rank.
+    fn waits(&self) -> impl Iterator<Item = (MemberId, Wait)> {
+        self.answers().flat_map(|(rank, answer)| {
+            let blocked = if let Caller::Blocked(wait) = answer.caller { Some(wait) } else { None };
+            answer.waits.iter().copied().chain(blocked).map(move |wait| (rank, wait))
+        })
+    }
+
+    /// Lists the operations that are under way, oldest first, each with the ranks that wait for it.
+    pub fn operations(&self) -> Vec<(Wait, Vec<MemberId>)> {
+        group_by_operation(self.waits())
+    }
+
+    /// Lists the ranks that wait for the same operation as `wait`.
+    pub fn waiting_for(&self, wait: Wait) -> Vec<MemberId> {
+        let same = self.waits().filter(|(_, other)| match_key(*other) == match_key(wait));
+        group_by_operation(same).pop().map_or(Vec::new(), |(_, ranks)| ranks)
+    }
+
+    /// Lists the ranks that are known not to have submitted the operation of `wait`.
+    pub fn missing(&self, wait: Wait) -> Vec<MemberId> {
+        let at =
+            self.keys.binary_search(&wait.declared).ok().filter(|_| wait.need == Need::AllRanks);
+        let lacks = |answer: &Snapshot| Some(*answer.submitted.as_ref()?.get(at?)? <= wait.round);
+        let lacking = self.answers().filter(|(_, answer)| lacks(answer) == Some(true));
+        lacking.map(|(rank, _)| rank).collect()
+    }
+
+    /// Lists the members that did not answer.
+    pub fn silent(&self) -> Vec<MemberId> {
+        (0..self.second.len()).filter(|&member| self.second[member].is_none()).collect()
+    }
+
+    /// Returns the operations that the ranks are blocked on, each with its ranks, if none of them
+    /// can ever end. That is so if nothing has changed between the two answers, no bytes are on a
+    /// link, and each operation needs a rank that is itself blocked.
+    pub fn deadlock(&self) -> Option<Vec<(Wait, Vec<MemberId>)>> {
+        let mut in_flight = 0_u64;
+        let mut blocked = Vec::new();
+        for (member, (first, second)) in self.first.iter().zip(&self.second).enumerate() {
+            let (first, second) = first.as_ref().zip(second.as_ref())?;
+            let [.., sent, received] = second.counts;
+            in_flight = in_flight.wrapping_add(sent).wrapping_sub(received);
+            match (first.caller, second.caller) {
+                _ if first.counts != second.counts || second.submitted.is_none() => return None,
+                _ if member >= self.ranks => {}
+                (Caller::Gone, Caller::Gone) => {}
+                (Caller::Blocked(_), Caller::Blocked(wait)) => blocked.push((member, wait)),
+                _ => return None,
+            }
+        }
+        let blocked_on = group_by_operation(blocked.into_iter());
+        // If a missing rank has left, the job is about to get a verdict that says so, and this is
+        // no deadlock.
+        let is_gone = |&rank: &MemberId| {
+            self.second[rank].as_ref().is_some_and(|answer| answer.caller == Caller::Gone)
+        };
+        let is_stuck = |&(wait, _): &(Wait, _)| {
+            let missing = self.missing(wait);
+            wait.need == Need::Pushes || !(missing.is_empty() || missing.iter().any(is_gone))
+        };
+        (in_flight == 0 && !blocked_on.is_empty() && blocked_on.iter().all(is_stuck))
+            .then_some(blocked_on)
+    }
+}
