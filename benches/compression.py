@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Gives each codec's bytes, time and accuracy; docs/guides/compression.md has the method."""
+"""Gives each codec's bytes, time and accuracy; docs/reference/performance.md has the method."""
 
 from __future__ import annotations
 

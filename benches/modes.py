@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Plots accuracy against time for the MNIST example's four modes.
 
-docs/guides/elastic.md has the method.
+docs/reference/performance.md has the method.
 """
 
 from __future__ import annotations

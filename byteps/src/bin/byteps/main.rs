@@ -1,4 +1,4 @@
-//! The `byteps` command; `docs/command.md` is its manual.
+//! The `byteps` command; `docs/reference/command.md` is its manual.
 
 mod bench;
 mod buffer;

@@ -1,4 +1,4 @@
-//! `byteps bench`: times an in-place sum by the method of `docs/performance.md`.
+//! `byteps bench`: times an in-place sum by the method of `docs/reference/performance.md`.
 
 mod data;
 mod measure;

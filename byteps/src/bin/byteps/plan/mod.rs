@@ -1,4 +1,4 @@
-//! `byteps plan`: what a cluster should achieve; `docs/plan.md` is its manual.
+//! `byteps plan`: what a cluster should achieve; `docs/guides/plan.md` is its manual.
 
 mod rate;
 mod report;
