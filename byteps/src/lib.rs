@@ -1,13 +1,66 @@
-//! Gradient synchronisation for data-parallel training.
+//! Synchronises gradients for data-parallel training, as NCCL and Gloo do.
+//!
+//! Several copies of your program, the *ranks*, form a *job*. Each rank calls [`init`] to join the
+//! job, and gets a [`Runtime`] on which it makes its calls. **The all-reduce is called
+//! [`push_pull`](Runtime::push_pull)**, as in BytePS. This program averages a gradient with it:
 //!
 //! ```
+//! use byteps::Op;
+//!
 //! let bps = byteps::init()?;
 //! let mut gradient = vec![bps.rank() as f32; 1000];
-//! bps.push_pull("gradient", &mut gradient, byteps::Op::Average)?;
+//! bps.push_pull("gradient", &mut gradient, Op::Average)?;
+//!
+//! let mean_rank = (bps.size() - 1) as f32 / 2.0;
+//! assert_eq!(gradient[0], mean_rank);
 //! # Ok::<(), byteps::Error>(())
 //! ```
 //!
-//! Start such a program with `byteps run -n 4 PROGRAM`. On its own it is a job of one.
+//! Start it with `byteps run -n 4 PROGRAM`, or under a launcher such as torchrun, `mpirun` or
+//! `srun`. Without a launcher, it is the only rank of its job. For tests, [`Runtime::threads`] runs
+//! the ranks as threads of one process.
+//!
+//! The ranks match their calls by name, here `"gradient"`. So unlike in NCCL, they may start
+//! asynchronous calls in different orders.
+//!
+//! # Where to look
+//!
+//! | To | Use |
+//! |---|---|
+//! | join a job | [`init`], or [`Runtime::start`] with a [`Config`] |
+//! | all-reduce | [`Runtime::push_pull`], with an [`Op`] |
+//! | broadcast, gather or wait | [`Runtime::broadcast`], [`Runtime::all_gather`], [`Runtime::barrier`] |
+//! | communicate while you compute | [`Runtime::push_pull_async`], which returns a [`Pending`] |
+//! | start many calls together | [`Batch`] |
+//! | spare copies within a machine | [`SharedBuffer`] |
+//! | send fewer bytes between machines | [`Compression`] |
+//! | train a model, and save it | [`DistributedTrainer`], with [`Sgd`], [`Adam`] or [`AdamW`] |
+//! | give each rank its part of the data | [`Sharder`] |
+//! | train with EASGD or Downpour | [`Elastic`] |
+//! | use a parameter server | [`KVStore`] |
+//! | train with another framework | [`Model`] |
+//! | see where the time goes | [`Runtime::statistics`] |
+//!
+//! The guides are in the repository, under `docs/guides`.
+//!
+//! # Errors
+//!
+//! Calls fail with an [`Error`]. After one of kind [`ErrorKind::Input`] or
+//! [`ErrorKind::Checkpoint`], the job goes on. Any other failure of an operation, such as a rank's
+//! death or a deadlock, ends the job, and every live rank gets an error that names the cause. A
+//! rank that fails for a reason of its own should call [`Runtime::abort`].
+//!
+//! # Features
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `cli` | on | the commands `byteps` and `bpslaunch` |
+//! | `cuda` | on | the module `cuda`, for tensors on NVIDIA GPUs; it needs no CUDA toolkit |
+//! | `candle` | off | the module `candle`, for training candle models on the CPU |
+//! | `candle-cuda` | off | the same on a GPU; it needs the CUDA toolkit |
+//! | `burn` | off | the module `burn`, for training burn modules |
+//!
+//! # Stability
 //!
 //! What these pages show stays compatible. Items that are hidden from them serve the command, the
 //! bindings and the tests, and may change in any release.
@@ -32,6 +85,26 @@ pub use byteps_core::{
 pub use byteps_cuda as cuda;
 pub use init::init;
 
+/// Makes doctests of the Rust programs in the README and the guides.
 #[cfg(all(doctest, feature = "candle"))]
-#[doc = include_str!("../../README.md")]
-struct Readme;
+mod pages {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+    #[doc = include_str!("../../docs/guides/checkpoints.md")]
+    struct CheckpointsGuide;
+    #[doc = include_str!("../../docs/guides/clusters.md")]
+    struct ClustersGuide;
+    #[doc = include_str!("../../docs/guides/collectives.md")]
+    struct CollectivesGuide;
+    #[doc = include_str!("../../docs/guides/compression.md")]
+    struct CompressionGuide;
+    #[doc = include_str!("../../docs/guides/elastic.md")]
+    struct ElasticGuide;
+    #[cfg(feature = "cuda")]
+    #[doc = include_str!("../../docs/guides/gpu.md")]
+    struct GpuGuide;
+    #[doc = include_str!("../../docs/guides/kvstore.md")]
+    struct KvStoreGuide;
+    #[doc = include_str!("../../docs/guides/training.md")]
+    struct TrainingGuide;
+}
