@@ -85,17 +85,6 @@ impl<'a> StateDict<'a> {
         );
     }
 
-    /// Adds one `part` of the optimizer's state of `tensor`, under its name in a checkpoint.
-    pub fn insert_optimizer_part(
-        &mut self,
-        scope: Scope,
-        tensor: &str,
-        part: &str,
-        values: OwnedValues,
-    ) {
-        self.insert(scope, optimizer_part_name(tensor, part), values);
-    }
-
     pub fn contains(&self, scope: Scope, name: &str) -> bool {
         self.tensors.contains_key(&(scope, name.to_owned()))
     }
@@ -122,6 +111,6 @@ impl<'a> StateDict<'a> {
 }
 
 /// The name in a checkpoint of one part of a tensor's optimizer state.
-pub(super) fn optimizer_part_name(tensor: &str, part: &str) -> String {
+pub(crate) fn optimizer_part_name(tensor: &str, part: &str) -> String {
     format!("{PREFIX}state/{tensor}/{part}")
 }

@@ -11,7 +11,7 @@ mod residuals;
 mod transfer;
 
 pub(crate) use checkpoint::{Checkpoint, save};
-pub(crate) use dict::{Scope, StateDict};
+pub(crate) use dict::{Scope, StateDict, optimizer_part_name};
 pub(crate) use manifest::Manifest;
 pub(crate) use transfer::{agree_on_result, broadcast_object};
 

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
 
 use super::update_config::Plane;
-use crate::compute::optim::{Moments, Optimizer, Rates, Real};
+use crate::compute::optim::{Moments, Optimizer, Rates};
 use crate::error::{Error, Result};
 use crate::tensor::DType;
 use crate::tensor::values::{OwnedValues, Values, narrow};
@@ -33,9 +33,7 @@ pub(super) struct OptimizerStep<'a> {
 
 impl StoredChunk {
     pub fn new(value: Values<'_>, updates: i64) -> Result<Self> {
-        let mut own = OwnedValues::zeros(value.layout())?;
-        own.bytes_mut().copy_from_slice(value.as_bytes());
-        Ok(Self { value: own, master: None, moments: Vec::new(), updates })
+        Ok(Self { value: OwnedValues::new(value)?, master: None, moments: Vec::new(), updates })
     }
 
     pub fn value(&self) -> Values<'_> {
@@ -89,32 +87,22 @@ impl StoredChunk {
             return Err(Error::input(objection));
         }
         self.allocate_state(optimizer.moments().len())?;
-        let descend = if dtype == DType::F64 { Self::descend::<f64> } else { Self::descend::<f32> };
-        catch_unwind(AssertUnwindSafe(|| descend(self, run.clone(), gradient, optimizer, step)))
-            .map_err(|_| {
-                Error::input(format_args!("the optimizer {:?} panicked", optimizer.family()))
-            })?;
+        let wide = self.value.layout().widened().dtype;
+        let wide_bytes = || run.start * wide.size()..run.end * wide.size();
+        let update = AssertUnwindSafe(|| {
+            let weights = self.master.as_mut().unwrap_or(&mut self.value);
+            let weights = &mut weights.bytes_mut()[wide_bytes()];
+            let slices = self.moments.iter_mut().map(|all| &mut all.bytes_mut()[wide_bytes()]);
+            let moments = Moments::new(self.updates.saturating_add(step.updates), slices);
+            optimizer.update(weights, Values::of_bytes(wide, gradient), moments, step.rates);
+        });
+        catch_unwind(update).map_err(|_| {
+            Error::input(format_args!("the optimizer {:?} panicked", optimizer.family()))
+        })?;
         if let Some(master) = &self.master {
             narrow(&cast_slice(master.bytes())[run], dtype, &mut self.value.bytes_mut()[bytes]);
         }
         Ok(())
-    }
-
-    /// Runs the optimizer on the elements `run` of the master copy, or of the value if there is none.
-    fn descend<R: Real>(
-        &mut self,
-        run: Range<usize>,
-        gradient: &[u8],
-        optimizer: &Optimizer,
-        step: OptimizerStep<'_>,
-    ) {
-        fn part<'a, R: Real>(all: &'a mut OwnedValues, run: &Range<usize>) -> &'a mut [R] {
-            &mut cast_slice_mut(all.bytes_mut())[run.clone()]
-        }
-        let weights = part::<R>(self.master.as_mut().unwrap_or(&mut self.value), &run);
-        let slices = self.moments.iter_mut().map(|moment| part(moment, &run));
-        let moments = Moments::new(self.updates.saturating_add(step.updates), slices);
-        optimizer.descend(weights, cast_slice(gradient), moments, step.rates);
     }
 
     /// Calls `visit` with each contiguous piece of one of the chunk's arrays, and with the offset at

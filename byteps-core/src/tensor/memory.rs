@@ -183,6 +183,12 @@ impl<'a> Memory<'a> {
     }
 }
 
+impl Tensor for OwnedValues {
+    fn memory(&mut self) -> Result<Memory<'_>> {
+        Ok(Memory { dtype: self.layout().dtype, ..Memory::host(self.bytes_mut()) })
+    }
+}
+
 impl fmt::Debug for Memory<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut memory = f.debug_struct("Memory");

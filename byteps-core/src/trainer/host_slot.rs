@@ -1,75 +1,101 @@
-//! The gradient and the optimizer's state of one trained tensor on the host.
+//! The arithmetic on the gradient and the optimizer's state of one trained tensor on the host.
 
-use bytemuck::{cast_slice, cast_slice_mut, zeroed_vec};
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
+use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::in_flight::InFlightBuffer;
-use crate::compute::optim::{Optimizer, Rates, Real, State};
-use crate::tensor::values::{Layout, Values, ValuesMut};
-use crate::{DType, Element, Memory, Outcome, Reduction, Result, Runtime};
+use super::slot_buffers::SlotBuffers;
+use crate::compute::optim::{Optimizer, Rates, Real};
+use crate::tensor::values::{OwnedValues, Values, narrow, widen};
+use crate::{DType, bf16, f16};
 
-/// A [`GradientSlot`](super::slot::GradientSlot) on the host, for any element type. Bytes that are
-/// passed in must have the tensor's type and length.
-pub(super) trait HostSlot: Send {
+/// Elements converted at a time, few enough to stay in the first-level cache.
+const BLOCK: usize = 1024;
+
+/// Values and bytes that are passed in must have the tensor's type and length.
+impl SlotBuffers<OwnedValues> {
     /// Makes the gradient `keep * gradient + take * incoming`. With `keep` 0 it is not read.
-    fn blend(&mut self, keep: f64, take: f64, incoming: &[u8]);
+    pub fn blend(&mut self, keep: f64, take: f64, incoming: Values<'_>) {
+        let gradient = self.gradient.bytes_mut();
+        let bytes = incoming.as_bytes();
+        match incoming.dtype() {
+            DType::F64 => blend::<f64>(cast_slice_mut(gradient), keep, take, cast_slice(bytes)),
+            DType::F32 => blend::<f32>(cast_slice_mut(gradient), keep, take, cast_slice(bytes)),
+            dtype => {
+                let mut widened = [0.0; BLOCK];
+                let blocks = cast_slice_mut::<_, f32>(gradient).chunks_mut(BLOCK);
+                for (gradient, bytes) in blocks.zip(bytes.chunks(BLOCK * dtype.size())) {
+                    let widened = &mut widened[..gradient.len()];
+                    widen(Values::of_bytes(dtype, bytes), widened);
+                    blend(gradient, keep, take, widened);
+                }
+            }
+        }
+    }
 
-    fn scale(&mut self, factor: f64);
+    pub fn scale(&mut self, factor: f64) {
+        match self.gradient.layout().dtype {
+            _ if factor == 1.0 => {}
+            DType::F64 => scale::<f64>(cast_slice_mut(self.gradient.bytes_mut()), factor),
+            _ => scale::<f32>(cast_slice_mut(self.gradient.bytes_mut()), factor),
+        }
+    }
 
     /// Puts the gradient into the type that it travels in.
-    fn pack(&mut self) {}
-
-    /// Lends the packed gradient.
-    fn packed(&mut self) -> Memory<'_>;
-
-    /// Starts the packed gradient's exchange.
-    fn send(&mut self, bps: &Runtime, name: &str, reduction: Reduction) -> Result<()>;
-
-    /// Waits for the exchange that [`Self::send`] started, if there is one.
-    fn collect(&mut self) -> Result<Option<Outcome>>;
+    pub fn pack(&mut self) {
+        if let Some(packed) = &mut self.narrow {
+            narrow(cast_slice(self.gradient.bytes()), packed.layout().dtype, packed.bytes_mut());
+        }
+    }
 
     /// Converts the packed buffer back into the gradient.
-    fn unpack(&mut self) {}
+    pub fn unpack(&mut self) {
+        if let Some(packed) = &self.narrow {
+            widen(packed.as_values(), cast_slice_mut(self.gradient.bytes_mut()));
+        }
+    }
 
     /// Unpacks the gradient, and returns the sum of its squares.
-    fn unpack_squares(&mut self) -> f64;
+    pub fn unpack_squares(&mut self) -> f64 {
+        self.unpack();
+        match self.gradient.layout().dtype {
+            DType::F64 => sum_of_squares::<f64>(cast_slice(self.gradient.bytes())),
+            _ => sum_of_squares::<f32>(cast_slice(self.gradient.bytes())),
+        }
+    }
 
     /// The gradient times `scale`, in the tensor's own type.
-    fn export(&mut self, scale: f64) -> Values<'_>;
+    pub fn export(&mut self, scale: f64) -> Values<'_> {
+        if scale != 1.0 {
+            self.scale(scale);
+            self.pack();
+        }
+        self.packed().as_values()
+    }
 
-    fn update(&mut self, weights: &mut [u8], optimizer: &Optimizer, rates: Rates);
-
-    /// The parts of the optimizer's state, by name.
-    fn state(&self) -> Vec<(&'static str, Values<'_>)>;
-
-    /// The parts of [`Self::state`], in the same order, to be overwritten.
-    fn state_mut(&mut self) -> Vec<ValuesMut<'_>>;
-}
-
-/// Makes a slot, or returns `None` if the type cannot be trained. With no optimizer the slot holds
-/// only the gradient.
-pub(super) fn new(layout: Layout, optimizer: Option<&Optimizer>) -> Option<Box<dyn HostSlot>> {
-    Some(match layout.dtype {
-        DType::F32 => Box::new(FullPrecision::<f32>::new(layout.len, optimizer)),
-        DType::F64 => Box::new(FullPrecision::<f64>::new(layout.len, optimizer)),
-        DType::F16 => Box::new(MixedPrecision::<f16>::new(layout.len, optimizer)),
-        DType::BF16 => Box::new(MixedPrecision::<bf16>::new(layout.len, optimizer)),
-        _ => return None,
-    })
-}
-
-/// The slot for f32 and f64. One buffer accumulates and is exchanged, and the weights change in
-/// place.
-struct FullPrecision<R> {
-    gradient: InFlightBuffer<Vec<R>>,
-    state: State<Vec<R>>,
-}
-
-impl<R: Real> FullPrecision<R> {
-    fn new(len: usize, optimizer: Option<&Optimizer>) -> Self {
-        let state = optimizer.map(|optimizer| optimizer.state(len)).unwrap_or_default();
-        Self { gradient: InFlightBuffer::new(zeroed_vec(len)), state }
+    /// Runs the optimizer on the `weights`, in place.
+    pub fn update(&mut self, weights: &mut [u8], optimizer: &Optimizer, rates: Rates) {
+        self.state.updates = self.state.updates.saturating_add(1);
+        let gradient = self.gradient.as_values();
+        let (Some(master), Some(rounded)) = (&mut self.master, &mut self.narrow) else {
+            optimizer.update(weights, gradient, self.state.slices(), rates);
+            return;
+        };
+        // A weight that is not its master, rounded, was set from outside: at the start, or by a
+        // user who loads or clamps weights. The master follows it.
+        let dtype = rounded.layout().dtype;
+        let master: &mut [f32] = cast_slice_mut(master.bytes_mut());
+        narrow(master, dtype, rounded.bytes_mut());
+        let (rounded, actual): (&[u16], &[u16]) =
+            (cast_slice(rounded.bytes()), cast_slice(weights));
+        if rounded != actual {
+            for at in (0..actual.len()).filter(|&at| rounded[at] != actual[at]) {
+                master[at] = match dtype {
+                    DType::F16 => f16::from_bits(actual[at]).into(),
+                    _ => bf16::from_bits(actual[at]).into(),
+                };
+            }
+        }
+        optimizer.update(cast_slice_mut(master), gradient, self.state.slices(), rates);
+        narrow(master, dtype, weights);
     }
 }
 
@@ -84,162 +110,18 @@ fn blend<R: Real>(gradient: &mut [R], keep: f64, take: f64, incoming: &[R]) {
     }
 }
 
-impl<R: Real> HostSlot for FullPrecision<R> {
-    fn blend(&mut self, keep: f64, take: f64, incoming: &[u8]) {
-        blend(&mut self.gradient, keep, take, cast_slice(incoming));
-    }
-
-    fn scale(&mut self, factor: f64) {
-        if factor != 1.0 {
-            let factor = R::of(factor);
-            self.gradient.iter_mut().for_each(|g| *g = *g * factor);
-        }
-    }
-
-    fn packed(&mut self) -> Memory<'_> {
-        Memory::host(&mut self.gradient)
-    }
-
-    fn send(&mut self, bps: &Runtime, name: &str, reduction: Reduction) -> Result<()> {
-        self.gradient.send(bps, name, reduction)
-    }
-
-    fn collect(&mut self) -> Result<Option<Outcome>> {
-        self.gradient.collect()
-    }
-
-    fn unpack_squares(&mut self) -> f64 {
-        // Independent sums let the loop use SIMD, and their fixed number fixes the bits.
-        let mut sums = [0.0_f64; 16];
-        let square = |&g: &R| g.into() * g.into();
-        let (blocks, rest) = self.gradient.as_chunks::<16>();
-        for block in blocks {
-            sums.iter_mut().zip(block).for_each(|(sum, g)| *sum += square(g));
-        }
-        sums.into_iter().chain(rest.iter().map(square)).sum()
-    }
-
-    fn export(&mut self, scale: f64) -> Values<'_> {
-        self.scale(scale);
-        Values::new(&self.gradient)
-    }
-
-    fn update(&mut self, weights: &mut [u8], optimizer: &Optimizer, rates: Rates) {
-        optimizer.update(cast_slice_mut(weights), &self.gradient, &mut self.state, rates);
-    }
-
-    fn state(&self) -> Vec<(&'static str, Values<'_>)> {
-        let updates = ("updates", Values::new(std::slice::from_ref(&self.state.updates)));
-        let moments = self.state.moments.iter().map(|(name, moment)| (*name, Values::new(moment)));
-        moments.chain([updates]).collect()
-    }
-
-    fn state_mut(&mut self) -> Vec<ValuesMut<'_>> {
-        let updates = ValuesMut::new(std::slice::from_mut(&mut self.state.updates));
-        let moments = self.state.moments.iter_mut().map(|(_, moment)| ValuesMut::new(moment));
-        moments.chain([updates]).collect()
-    }
+fn scale<R: Real>(gradient: &mut [R], factor: f64) {
+    let factor = R::of(factor);
+    gradient.iter_mut().for_each(|g| *g = *g * factor);
 }
 
-/// The slot for f16 and bf16. The gradient travels in 16 bits, and all arithmetic is in f32.
-struct MixedPrecision<H> {
-    wide: FullPrecision<f32>,
-    narrow: InFlightBuffer<Vec<H>>,
-    /// The weights with the low bits that small updates would otherwise lose. `None` without an
-    /// optimizer.
-    master: Option<Vec<f32>>,
-}
-
-/// Elements converted at a time, few enough to stay in the first-level cache.
-const BLOCK: usize = 1024;
-
-impl<H: Element> MixedPrecision<H> {
-    fn new(len: usize, optimizer: Option<&Optimizer>) -> Self {
-        let master = optimizer.map(|_| zeroed_vec(len));
-        Self {
-            wide: FullPrecision::new(len, optimizer),
-            narrow: InFlightBuffer::new(zeroed_vec(len)),
-            master,
-        }
+fn sum_of_squares<R: Real>(gradient: &[R]) -> f64 {
+    // Independent sums let the loop use SIMD, and their fixed number fixes the bits.
+    let mut sums = [0.0_f64; 16];
+    let square = |&g: &R| g.into() * g.into();
+    let (blocks, rest) = gradient.as_chunks::<16>();
+    for block in blocks {
+        sums.iter_mut().zip(block).for_each(|(sum, g)| *sum += square(g));
     }
-}
-
-impl<H: Element + Into<f32>> HostSlot for MixedPrecision<H>
-where
-    [H]: HalfFloatSliceExt,
-{
-    fn blend(&mut self, keep: f64, take: f64, incoming: &[u8]) {
-        let mut widened = [0.0; BLOCK];
-        let incoming = cast_slice::<u8, H>(incoming).chunks(BLOCK);
-        for (gradient, incoming) in self.wide.gradient.chunks_mut(BLOCK).zip(incoming) {
-            let widened = &mut widened[..incoming.len()];
-            incoming.convert_to_f32_slice(widened);
-            blend(gradient, keep, take, widened);
-        }
-    }
-
-    fn scale(&mut self, factor: f64) {
-        self.wide.scale(factor);
-    }
-
-    fn pack(&mut self) {
-        self.narrow.convert_from_f32_slice(&self.wide.gradient);
-    }
-
-    fn packed(&mut self) -> Memory<'_> {
-        Memory::host(&mut self.narrow)
-    }
-
-    fn send(&mut self, bps: &Runtime, name: &str, reduction: Reduction) -> Result<()> {
-        self.narrow.send(bps, name, reduction)
-    }
-
-    fn collect(&mut self) -> Result<Option<Outcome>> {
-        self.narrow.collect()
-    }
-
-    fn unpack(&mut self) {
-        self.narrow.convert_to_f32_slice(&mut self.wide.gradient);
-    }
-
-    fn unpack_squares(&mut self) -> f64 {
-        self.unpack();
-        self.wide.unpack_squares()
-    }
-
-    fn export(&mut self, scale: f64) -> Values<'_> {
-        if scale != 1.0 {
-            self.wide.scale(scale);
-            self.pack();
-        }
-        Values::new(&self.narrow)
-    }
-
-    fn update(&mut self, weights: &mut [u8], optimizer: &Optimizer, rates: Rates) {
-        let weights = cast_slice_mut::<u8, H>(weights);
-        let master = self.master.as_mut().expect("the slot has an optimizer");
-        // A weight that is not its master, rounded, was set from outside: at the start, or by a
-        // user who loads or clamps weights. The master follows it.
-        self.narrow.convert_from_f32_slice(master);
-        let (rounded, actual) = (self.narrow.reinterpret_cast(), weights.reinterpret_cast());
-        if rounded != actual {
-            for at in (0..actual.len()).filter(|&at| rounded[at] != actual[at]) {
-                master[at] = weights[at].into();
-            }
-        }
-        self.wide.update(cast_slice_mut(master), optimizer, rates);
-        weights.convert_from_f32_slice(master);
-    }
-
-    fn state(&self) -> Vec<(&'static str, Values<'_>)> {
-        let mut state = self.wide.state();
-        state.extend(self.master.iter().map(|master| ("master", Values::new(master))));
-        state
-    }
-
-    fn state_mut(&mut self) -> Vec<ValuesMut<'_>> {
-        let mut state = self.wide.state_mut();
-        state.extend(self.master.iter_mut().map(|master| ValuesMut::new(master)));
-        state
-    }
+    sums.into_iter().chain(rest.iter().map(square)).sum()
 }

@@ -27,6 +27,7 @@ mod share_check;
 mod share_log;
 mod skips;
 mod slot;
+mod slot_buffers;
 mod snapshot;
 mod start;
 mod step;

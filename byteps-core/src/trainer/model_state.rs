@@ -5,7 +5,7 @@ use super::trained_tensor::TrainedTensor;
 use super::{Model, Replica};
 use crate::Result;
 use crate::runtime::{ResidualSnapshot, Residuals};
-use crate::state::{Checkpoint, Scope, StateDict};
+use crate::state::{Checkpoint, Scope, StateDict, optimizer_part_name};
 use crate::tensor::values::OwnedValues;
 
 /// For each trained tensor, the parts of its optimizer's state, in the order of `Optimizer::parts`.
@@ -47,17 +47,13 @@ impl<M: Model> Replica<M> {
 
     /// Adds the state of the built-in optimizers that run on this rank to `dict`.
     pub fn save_optimizer_states(&self, dict: &mut StateDict<'_>, scope: Scope) -> Result<()> {
-        if !dict.keeps(scope) || self.is_external() {
+        if !dict.keeps(scope) {
             return Ok(());
         }
         for trained in &self.trained {
-            for (name, part) in trained.slot.state() {
-                dict.insert_optimizer_part(
-                    scope,
-                    trained.name(),
-                    name,
-                    part.on_host()?.into_owned()?,
-                );
+            for (part, _) in trained.optimizer_parts(&self.groups) {
+                let Some(values) = trained.slot.part(part)? else { continue };
+                dict.insert(scope, optimizer_part_name(trained.name(), part), values.into_owned()?);
             }
         }
         Ok(())
@@ -79,10 +75,7 @@ impl<M: Model> Replica<M> {
     /// The state of optimizers that have made no update.
     pub fn fresh_optimizer_states(&self) -> Result<OptimizerParts> {
         let fresh = |trained: &TrainedTensor<M>| {
-            let Some(optimizer) = &self.groups[trained.group].optimizer else {
-                return Ok(Vec::new());
-            };
-            let parts = optimizer.parts(trained.tensor.parameter.layout());
+            let parts = trained.optimizer_parts(&self.groups);
             parts.into_iter().map(|(_, layout)| OwnedValues::zeros(layout)).collect()
         };
         self.trained.iter().map(fresh).collect()
@@ -90,8 +83,9 @@ impl<M: Model> Replica<M> {
 
     pub fn restore_optimizer_states(&mut self, states: OptimizerParts) -> Result<()> {
         for (trained, state) in self.trained.iter_mut().zip(states) {
-            for (part, values) in trained.slot.state_mut().into_iter().zip(state) {
-                part.set(values.as_values())?;
+            for ((part, _), values) in trained.optimizer_parts(&self.groups).into_iter().zip(state)
+            {
+                trained.slot.set_part(part, values.as_values())?;
             }
         }
         Ok(())

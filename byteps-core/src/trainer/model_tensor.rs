@@ -47,6 +47,12 @@ pub(super) enum Sparsity {
     Weights,
 }
 
+/// A gradient from the user. It has the tensor's type and length, and lies where the tensor does.
+pub(super) enum IncomingGradient<'a, A> {
+    Host(Values<'a>),
+    Device(A),
+}
+
 impl ModelTensor {
     pub fn name(&self) -> Text<'_> {
         Text(self.parameter.name())
@@ -73,17 +79,22 @@ impl ModelTensor {
         })
     }
 
-    /// Lends the bytes of the tensor's gradient to `visit`, if it has one on the host.
+    /// Gives the tensor's gradient to `visit`, if it has one. Fails if that has the wrong layout.
     pub fn visit_gradient<M: Model, R>(
         &self,
         model: &M,
         gradients: &M::Gradients,
-        visit: impl FnOnce(&[u8]) -> R,
+        visit: impl FnOnce(IncomingGradient<'_, M::Array>) -> Result<R>,
     ) -> Result<Option<R>> {
+        if self.is_on_device() {
+            let Some(array) = model.gradient_array(gradients, self.index)? else { return Ok(None) };
+            self.check("the gradient of", Layout::of(&array))?;
+            return visit(IncomingGradient::Device(array)).map(Some);
+        }
         let mut result = None;
         model.visit_gradient(gradients, self.index, |values| {
             let checked = self.check("the gradient of", values.layout());
-            result = Some(checked.map(|()| visit(values.as_bytes())));
+            result = Some(checked.and_then(|()| visit(IncomingGradient::Host(values))));
         })?;
         result.transpose()
     }
@@ -94,16 +105,6 @@ impl ModelTensor {
         self.check("parameter", Layout::of(&array)).map(|()| array)
     }
 
-    /// The gradient of a tensor on a device, if it has one.
-    pub fn gradient_array<M: Model>(
-        &self,
-        model: &M,
-        gradients: &M::Gradients,
-    ) -> Result<Option<M::Array>> {
-        let Some(array) = model.gradient_array(gradients, self.index)? else { return Ok(None) };
-        self.check("the gradient of", Layout::of(&array)).map(|()| Some(array))
-    }
-
     /// Fails unless the tensor's values can be reached and are as declared.
     pub fn check_values(&self, model: &mut impl Model) -> Result<()> {
         if self.is_on_device() {
@@ -112,21 +113,17 @@ impl ModelTensor {
         self.visit_values(model, |_| ())
     }
 
-    /// Returns whether the tensor has a gradient, and fails if that has the wrong layout.
-    pub fn check_gradient<M: Model>(&self, model: &M, gradients: &M::Gradients) -> Result<bool> {
+    /// Lends the tensor's values to `visit`. Those on a device are first copied to the host.
+    fn inspect<R>(&self, model: &mut impl Model, visit: impl FnOnce(Values<'_>) -> R) -> Result<R> {
         if self.is_on_device() {
-            return Ok(self.gradient_array(model, gradients)?.is_some());
+            return self.array(model)?.download(visit);
         }
-        Ok(self.visit_gradient(model, gradients, |_| ())?.is_some())
+        self.visit_values(model, |bytes| visit(Values::of_bytes(self.parameter.dtype(), bytes)))
     }
 
     /// Copies the tensor's values to the host.
     pub fn read(&self, model: &mut impl Model) -> Result<OwnedValues> {
-        if self.is_on_device() {
-            return self.array(model)?.download(OwnedValues::new)?;
-        }
-        let dtype = self.parameter.dtype();
-        self.visit_values(model, |bytes| OwnedValues::new(Values::of_bytes(dtype, bytes)))?
+        self.inspect(model, OwnedValues::new)?
     }
 
     /// Overwrites the tensor with `values`, which must have its type and length.
@@ -165,10 +162,7 @@ impl ModelTensor {
     }
 
     pub fn hash(&self, model: &mut impl Model) -> Result<u64> {
-        if self.is_on_device() {
-            return self.array(model)?.download(|values| xxh3_64(values.as_bytes()));
-        }
-        self.visit_values(model, |bytes| xxh3_64(bytes))
+        self.inspect(model, |values| xxh3_64(values.as_bytes()))
     }
 
     /// Fails unless `found` is the tensor's layout. `what` goes before its name in the message.

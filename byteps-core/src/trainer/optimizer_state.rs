@@ -1,13 +1,26 @@
 //! Reads and restores the optimizer's state on this rank, as named tensors.
 
+use std::collections::BTreeMap;
 use std::fmt;
+
+use bytemuck::{cast_slice, pod_read_unaligned};
 
 use super::{DistributedTrainer, Model};
 use crate::log::Text;
 use crate::state::{Scope, StateDict};
-use crate::tensor::array::Array;
-use crate::tensor::values::{Layout, OnHost, OwnedValues, Values, ValuesMut};
-use crate::{Error, Result};
+use crate::tensor::values::{Layout, OnHost, Values};
+use crate::{DType, Error, Result};
+
+const STEPS: &str = "steps";
+const SKIPPED_STEPS: &str = "skipped_steps";
+
+fn rate_name(group: &str) -> String {
+    format!("learning_rate/{group}")
+}
+
+fn part_name(parameter: &str, part: &str) -> String {
+    format!("parameter/{parameter}/{part}")
+}
 
 /// Named tensors on the host, from [`DistributedTrainer::optimizer_state`].
 pub struct OptimizerState<'a>(StateDict<'a>);
@@ -31,37 +44,6 @@ impl fmt::Debug for OptimizerState<'_> {
     }
 }
 
-/// One tensor of the optimizer's state, on the host or on a device.
-pub(super) enum StatePart<'a, A> {
-    Host(Values<'a>),
-    Device(&'a A),
-}
-
-pub(super) enum StatePartMut<'a, A> {
-    Host(ValuesMut<'a>),
-    Device(&'a mut A),
-}
-
-impl<'a, A: Array> StatePart<'a, A> {
-    pub fn on_host(self) -> Result<OnHost<'a>> {
-        match self {
-            Self::Host(values) => Ok(OnHost::Borrowed(values)),
-            Self::Device(array) => array.download(OwnedValues::new)?.map(OnHost::Owned),
-        }
-    }
-}
-
-impl<A: Array> StatePartMut<'_, A> {
-    /// Overwrites the part with `values`, which must have its layout.
-    pub fn set(self, values: Values<'_>) -> Result<()> {
-        match self {
-            Self::Host(own) => own.into_bytes().copy_from_slice(values.as_bytes()),
-            Self::Device(array) => *array = array.upload(values)?,
-        }
-        Ok(())
-    }
-}
-
 impl<M: Model> DistributedTrainer<M> {
     /// The state that, with the model's values, lets training go on with the same bits. Unlike
     /// [`save`](Self::save) it sends nothing, so it works after a failure too. It is the same on
@@ -79,9 +61,22 @@ impl<M: Model> DistributedTrainer<M> {
     pub fn optimizer_state(&self) -> Result<OptimizerState<'_>> {
         self.replica.expect_none_deferred("optimizer_state")?;
         self.expect_state_here()?;
+        let replica = &self.replica;
+        let scope = if replica.steps_alone() { Scope::PerRank } else { Scope::Replicated };
         let mut dict = StateDict::default();
-        for (name, part) in self.state() {
-            dict.insert(self.state_scope(), name, part.on_host()?);
+        for (name, count) in [(STEPS, &replica.steps), (SKIPPED_STEPS, &replica.skips.total)] {
+            let count = Values::new::<i64>(cast_slice(std::slice::from_ref(count)));
+            dict.insert(scope, name, OnHost::Borrowed(count));
+        }
+        for group in &replica.groups {
+            let rate = Values::new(std::slice::from_ref(&group.rate));
+            dict.insert(scope, rate_name(&group.name), OnHost::Borrowed(rate));
+        }
+        for trained in &replica.trained {
+            for (part, _) in trained.optimizer_parts(&replica.groups) {
+                let Some(values) = trained.slot.part(part)? else { continue };
+                dict.insert(scope, part_name(trained.name(), part), values);
+            }
         }
         Ok(OptimizerState(dict))
     }
@@ -94,34 +89,6 @@ impl<M: Model> DistributedTrainer<M> {
             "the optimizer's state of {} is on its store; use save and load",
             self.replica.label
         )))
-    }
-
-    fn state_scope(&self) -> Scope {
-        if self.replica.steps_alone() { Scope::PerRank } else { Scope::Replicated }
-    }
-
-    /// Every tensor of the state, with its name.
-    fn state(&self) -> Vec<(String, StatePart<'_, M::Array>)> {
-        let count = |count| {
-            StatePart::Host(Values::new::<i64>(bytemuck::cast_slice(std::slice::from_ref(count))))
-        };
-        let mut state = vec![
-            ("steps".to_owned(), count(&self.replica.steps)),
-            ("skipped_steps".to_owned(), count(&self.replica.skips.total)),
-        ];
-        for group in &self.replica.groups {
-            let rate = Values::new(std::slice::from_ref(&group.rate));
-            state.push((format!("learning_rate/{}", group.name), StatePart::Host(rate)));
-        }
-        if self.replica.is_external() {
-            return state;
-        }
-        for trained in &self.replica.trained {
-            let name = trained.name();
-            let parts = trained.slot.state().into_iter();
-            state.extend(parts.map(|(part, values)| (format!("parameter/{name}/{part}"), values)));
-        }
-        state
     }
 
     /// Restores what [`optimizer_state`](Self::optimizer_state) gave, in any order. It sends
@@ -137,56 +104,48 @@ impl<M: Model> DistributedTrainer<M> {
     ) -> Result<()> {
         self.replica.expect_none_deferred("you load a saved model and state")?;
         self.expect_state_here()?;
-        let scope = self.state_scope();
-        let mut dict = StateDict::default();
-        for (name, values) in saved {
-            dict.insert(scope, name.as_ref(), OnHost::Borrowed(values));
-        }
+        let saved = saved.into_iter().map(|(name, values)| (name.as_ref().to_owned(), values));
+        let mut saved: BTreeMap<_, _> = saved.collect();
         let refuse = |name: &str, problem: String| {
             Error::input(format_args!("'{}' of the saved optimizer state {problem}", Text(name)))
         };
-        let mut sources = Vec::new();
-        for (name, own) in self.state() {
-            let own = match own {
-                StatePart::Host(values) => values.layout(),
-                StatePart::Device(array) => Layout::of(array),
-            };
-            let saved =
-                dict.remove(scope, &name).ok_or_else(|| refuse(&name, "is missing".into()))?;
-            let source = saved.values.as_values();
-            if source.layout() != own {
-                return Err(refuse(&name, format!("has {}, not {own}", source.layout())));
+        let mut take = |name: &str, own: Layout| {
+            let values = saved.remove(name).ok_or_else(|| refuse(name, "is missing".into()))?;
+            if values.layout() != own {
+                return Err(refuse(name, format!("has {}, not {own}", values.layout())));
             }
             if !name.starts_with("parameter/") || name.ends_with("/updates") {
-                check_scalar(source).map_err(|problem| refuse(&name, problem))?;
+                check_scalar(values).map_err(|problem| refuse(name, problem))?;
             }
-            sources.push(saved.values);
+            Ok(values)
+        };
+
+        let replica = &mut self.replica;
+        let steps = take(STEPS, Layout::COUNT)?;
+        let skipped_steps = take(SKIPPED_STEPS, Layout::COUNT)?;
+        let rate = Layout { dtype: DType::F64, len: 1 };
+        let rates = replica.groups.iter().map(|group| take(&rate_name(&group.name), rate));
+        let rates = rates.collect::<Result<Vec<_>>>()?;
+        let mut parts = Vec::new();
+        for (at, trained) in replica.trained.iter().enumerate() {
+            for (part, layout) in trained.optimizer_parts(&replica.groups) {
+                parts.push((at, part, take(&part_name(trained.name(), part), layout)?));
+            }
         }
-        if let Some(name) = dict.names().next() {
+        if let Some(name) = saved.keys().next() {
             return Err(refuse(name, "belongs to another model or optimizer".into()));
         }
-        let mut pairs = self.state_mut().into_iter().zip(sources);
-        pairs.try_for_each(|(target, source)| target.set(source.as_values()))?;
-        self.replica.guess_own_rates();
-        Ok(())
-    }
 
-    /// The tensors of [`Self::state`], in the same order, to be overwritten.
-    fn state_mut(&mut self) -> Vec<StatePartMut<'_, M::Array>> {
-        let replica = &mut self.replica;
-        let is_external = replica.is_external();
-        let mut state = Vec::new();
-        for count in [&mut replica.steps, &mut replica.skips.total] {
-            let count: &mut [i64] = bytemuck::cast_slice_mut(std::slice::from_mut(count));
-            state.push(StatePartMut::Host(ValuesMut::new(count)));
+        replica.steps = pod_read_unaligned(steps.as_bytes());
+        replica.skips.total = pod_read_unaligned(skipped_steps.as_bytes());
+        for (group, rate) in replica.groups.iter_mut().zip(rates) {
+            group.rate = pod_read_unaligned(rate.as_bytes());
         }
-        for group in &mut replica.groups {
-            state.push(StatePartMut::Host(ValuesMut::new(std::slice::from_mut(&mut group.rate))));
+        for (at, part, values) in parts {
+            replica.trained[at].slot.set_part(part, values)?;
         }
-        if !is_external {
-            state.extend(replica.trained.iter_mut().flat_map(|trained| trained.slot.state_mut()));
-        }
-        state
+        replica.guess_own_rates();
+        Ok(())
     }
 }
 

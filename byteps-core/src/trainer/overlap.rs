@@ -2,8 +2,7 @@
 //! backward pass, and `wait` takes a deferred update during the next forward pass. Neither changes
 //! any arithmetic.
 
-use super::model_tensor::ModelTensor;
-use super::slot::IncomingGradient;
+use super::model_tensor::{IncomingGradient, ModelTensor};
 use super::trained_tensor::{PRIORITY_FIRST, TrainedTensor};
 use super::{DistributedTrainer, Model, Replica};
 use crate::log::Text;
@@ -56,7 +55,7 @@ impl<M: Model> DistributedTrainer<M> {
     /// called, or the gradient is unknown, does not fit, has been pushed already or belongs to a
     /// parameter whose update is still due. The batch is then as it was before the call.
     pub fn push(&mut self, name: &str, gradient: Values<'_>) -> Result<()> {
-        self.push_incoming(name, gradient.layout(), IncomingGradient::Host(gradient.as_bytes()))
+        self.push_incoming(name, gradient.layout(), IncomingGradient::Host(gradient))
     }
 
     /// [`push`](Self::push) for a parameter [on a device](super::Parameter::on_device).
@@ -168,7 +167,7 @@ impl<M: Model> DistributedTrainer<M> {
     ) -> Result<()> {
         let trained = &mut self.replica.trained[at];
         let total = self.replica.accumulated.samples + samples;
-        trained.slot.blend_in(gradient, trained.samples / total, samples / total)?;
+        trained.slot.blend(gradient, trained.samples / total, samples / total)?;
         trained.samples = total;
         if self.replica.accumulated.batches + 1 < self.batches_per_step {
             return Ok(());

@@ -1,14 +1,12 @@
 //! One interface to a gradient's arithmetic, which is on slices for a tensor on the host and on the
 //! framework's arrays for one on a device.
 
-use super::array_slot::ArraySlot;
-use super::host_slot::{self, HostSlot};
 use super::model::Model;
-use super::model_tensor::ModelTensor;
-use super::optimizer_state::{StatePart, StatePartMut};
+use super::model_tensor::{IncomingGradient, ModelTensor};
+use super::slot_buffers::SlotBuffers;
 use crate::compute::optim::{Optimizer, Rates};
-use crate::tensor::array::Array;
-use crate::tensor::values::{OnHost, OwnedValues, Values};
+use crate::tensor::array::{Array, Elementwise};
+use crate::tensor::values::{Layout, OnHost, OwnedValues, Values};
 use crate::{Error, Memory, Outcome, Reduction, Result, Runtime, Tensor};
 
 /// One trained tensor's gradient, on its way from the backward pass to the update, and its
@@ -17,64 +15,39 @@ use crate::{Error, Memory, Outcome, Reduction, Result, Runtime, Tensor};
 /// The gradient of a 16-bit tensor accumulates in f32. *Packing* converts it to the tensor's own
 /// type, in which it travels, and *unpacking* converts it back. For other types both do nothing.
 pub(super) enum GradientSlot<M: Model> {
-    Host(Box<dyn HostSlot>),
-    Device(ArraySlot<M::Array>),
-}
-
-/// A gradient that the user has pushed. It has the tensor's type and length, and lies where the
-/// tensor does.
-pub(super) enum IncomingGradient<'a, A> {
-    Host(&'a [u8]),
-    Device(A),
+    Host(SlotBuffers<OwnedValues>),
+    Device(SlotBuffers<M::Array>),
 }
 
 impl<M: Model> GradientSlot<M> {
     /// Makes the slot for `tensor`. With no optimizer it holds only the gradient.
     pub fn new(tensor: &ModelTensor, model: &M, optimizer: Option<&Optimizer>) -> Result<Self> {
         let layout = tensor.parameter.layout();
-        if tensor.is_on_device() && layout.dtype.is_float() {
-            return ArraySlot::new(&tensor.array(model)?, optimizer).map(Self::Device);
-        }
-        host_slot::new(layout, optimizer).map(Self::Host).ok_or_else(|| {
-            Error::input(format_args!(
+        if !layout.dtype.is_float() {
+            return Err(Error::input(format_args!(
                 "parameter '{}' is of type {}, which cannot be trained; freeze it or make it a buffer",
                 tensor.name(),
                 layout.dtype,
-            ))
-        })
+            )));
+        }
+        if !tensor.is_on_device() {
+            return SlotBuffers::new(layout, optimizer, OwnedValues::zeros).map(Self::Host);
+        }
+        let weights = tensor.array(model)?;
+        let zeros = |layout: Layout| weights.compute(Elementwise::Zero(layout.dtype));
+        SlotBuffers::new(layout, optimizer, zeros).map(Self::Device)
     }
 
-    /// Makes the gradient `keep * gradient + take * incoming`, and returns whether there was one in
-    /// `incoming`. With `keep` 0 the old gradient is not read.
+    /// Makes the gradient `keep * gradient + take * incoming`. With `keep` 0 the old gradient is
+    /// not read.
     pub fn blend(
-        &mut self,
-        tensor: &ModelTensor,
-        model: &M,
-        incoming: &M::Gradients,
-        keep: f64,
-        take: f64,
-    ) -> Result<bool> {
-        let blended = match self {
-            Self::Host(slot) => {
-                tensor.visit_gradient(model, incoming, |bytes| slot.blend(keep, take, bytes))?
-            }
-            Self::Device(slot) => {
-                let incoming = tensor.gradient_array(model, incoming)?;
-                incoming.map(|array| slot.blend(keep, take, array)).transpose()?
-            }
-        };
-        Ok(blended.is_some())
-    }
-
-    /// [`Self::blend`] for a single gradient that the user has pushed.
-    pub fn blend_in(
         &mut self,
         incoming: IncomingGradient<'_, M::Array>,
         keep: f64,
         take: f64,
     ) -> Result<()> {
         match (self, incoming) {
-            (Self::Host(slot), IncomingGradient::Host(bytes)) => slot.blend(keep, take, bytes),
+            (Self::Host(slot), IncomingGradient::Host(values)) => slot.blend(keep, take, values),
             (Self::Device(slot), IncomingGradient::Device(array)) => {
                 slot.blend(keep, take, array)?
             }
@@ -113,9 +86,7 @@ impl<M: Model> GradientSlot<M> {
     pub fn read(&mut self, scale: f64) -> Result<OnHost<'_>> {
         match self {
             Self::Host(slot) => Ok(OnHost::Borrowed(slot.export(scale))),
-            Self::Device(slot) => {
-                slot.export(scale)?.download(OwnedValues::new)?.map(OnHost::Owned)
-            }
+            Self::Device(slot) => download(&slot.export(scale)?),
         }
     }
 
@@ -123,7 +94,7 @@ impl<M: Model> GradientSlot<M> {
     /// may be used.
     pub fn send(&mut self, bps: &Runtime, name: &str, reduction: Reduction) -> Result<()> {
         match self {
-            Self::Host(slot) => slot.send(bps, name, reduction),
+            Self::Host(slot) => slot.packed().send(bps, name, reduction),
             Self::Device(slot) => slot.packed().send(bps, name, reduction),
         }
     }
@@ -131,7 +102,7 @@ impl<M: Model> GradientSlot<M> {
     /// Waits for the exchange that [`Self::send`] started, if there is one.
     pub fn collect(&mut self) -> Result<Option<Outcome>> {
         match self {
-            Self::Host(slot) => slot.collect(),
+            Self::Host(slot) => slot.packed().collect(),
             Self::Device(slot) => slot.packed().collect(),
         }
     }
@@ -219,45 +190,48 @@ impl<M: Model> GradientSlot<M> {
         Ok(gradients)
     }
 
-    /// The parts of the optimizer's state, by name.
-    pub fn state(&self) -> Vec<(&'static str, StatePart<'_, M::Array>)> {
-        match self {
-            Self::Host(slot) => slot
-                .state()
-                .into_iter()
-                .map(|(name, values)| (name, StatePart::Host(values)))
-                .collect(),
-            Self::Device(slot) => slot.state(),
-        }
-    }
-
     /// One part of the optimizer's state, on the host, if the optimizer has such a part.
     pub fn part(&self, name: &str) -> Result<Option<OnHost<'_>>> {
-        let found = self.state().into_iter().find(|(known, _)| *known == name);
-        found.map(|(_, part)| part.on_host()).transpose()
+        let count = |updates| OnHost::Borrowed(Values::new(std::slice::from_ref(updates)));
+        Ok(match self {
+            Self::Host(slot) if name == "updates" => Some(count(&slot.state.updates)),
+            Self::Device(slot) if name == "updates" => Some(count(&slot.state.updates)),
+            Self::Host(slot) => slot.part(name).map(|part| OnHost::Borrowed(part.as_values())),
+            Self::Device(slot) => slot.part(name).map(download).transpose()?,
+        })
     }
 
     /// Overwrites one part of the optimizer's state with `values` of its layout. It does nothing if
     /// the optimizer has no such part.
     pub fn set_part(&mut self, name: &str, values: Values<'_>) -> Result<()> {
-        let at = self.state().iter().position(|(known, _)| *known == name);
-        at.map_or(Ok(()), |at| self.state_mut().swap_remove(at).set(values))
-    }
-
-    /// The parts of [`Self::state`], in the same order, to be overwritten.
-    pub fn state_mut(&mut self) -> Vec<StatePartMut<'_, M::Array>> {
+        let count = || bytemuck::pod_read_unaligned(values.as_bytes());
         match self {
-            Self::Host(slot) => slot.state_mut().into_iter().map(StatePartMut::Host).collect(),
-            Self::Device(slot) => slot.state_mut(),
+            Self::Host(slot) if name == "updates" => slot.state.updates = count(),
+            Self::Device(slot) if name == "updates" => slot.state.updates = count(),
+            Self::Host(slot) => {
+                if let Some(part) = slot.part_mut(name) {
+                    part.bytes_mut().copy_from_slice(values.as_bytes());
+                }
+            }
+            Self::Device(slot) => {
+                if let Some(part) = slot.part_mut(name) {
+                    *part = part.upload(values)?;
+                }
+            }
         }
+        Ok(())
     }
+}
+
+fn download(array: &impl Array) -> Result<OnHost<'static>> {
+    array.download(OwnedValues::new)?.map(OnHost::Owned)
 }
 
 /// A slot is exchanged as its packed gradient.
 impl<M: Model> Tensor for GradientSlot<M> {
     fn memory(&mut self) -> Result<Memory<'_>> {
         match self {
-            Self::Host(slot) => Ok(slot.packed()),
+            Self::Host(slot) => slot.packed().memory(),
             Self::Device(slot) => slot.packed().memory(),
         }
     }

@@ -192,18 +192,19 @@ impl<M: Model> DistributedTrainer<M> {
         let replica = &mut self.replica;
         // A batch with one bad gradient must leave no trace of its others.
         for trained in &replica.trained {
-            if trained.tensor.check_gradient(&replica.model, gradients)? {
-                trained.expect_gradient(samples)?;
-            }
+            let tensor = &trained.tensor;
+            tensor
+                .visit_gradient(&replica.model, gradients, |_| trained.expect_gradient(samples))?;
         }
         replica.accumulated.samples += samples as f64;
         let total = replica.accumulated.samples;
         for trained in &mut replica.trained {
             let keep = trained.samples / total;
             let take = samples as f64 / total;
-            if trained.slot.blend(&trained.tensor, &replica.model, gradients, keep, take)? {
+            trained.tensor.visit_gradient(&replica.model, gradients, |gradient| {
                 trained.samples = total;
-            }
+                trained.slot.blend(gradient, keep, take)
+            })?;
         }
         Ok(())
     }

@@ -2,13 +2,14 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::groups::ParameterGroup;
 use super::model::Model;
 use super::model_tensor::ModelTensor;
 use super::skips::GradientHistory;
 use super::slot::GradientSlot;
 use crate::compute::codec::StepSize;
 use crate::runtime::{Coding, Residuals, ResidualsGuard};
-use crate::tensor::values::OwnedValues;
+use crate::tensor::values::{Layout, OwnedValues};
 use crate::{Batch, DType, Op, Outcome, Reduction, Result, Runtime, f16};
 
 /// The priority of the most urgent gradient. The control tensor and the buffers have 0, and so
@@ -89,6 +90,12 @@ impl<M: Model> TrainedTensor<M> {
 
     pub fn name(&self) -> &str {
         self.tensor.parameter.name()
+    }
+
+    /// The names and layouts of the parts of the optimizer's state, which an external trainer lacks.
+    pub fn optimizer_parts(&self, groups: &[ParameterGroup]) -> Vec<(&'static str, Layout)> {
+        let Some(optimizer) = &groups[self.group].optimizer else { return Vec::new() };
+        optimizer.parts(self.tensor.parameter.layout())
     }
 
     fn is_sum_of_f16(&self) -> bool {

@@ -4,11 +4,10 @@ use std::any::TypeId;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use bytemuck::{cast_slice, cast_slice_mut};
-
-use super::{MOMENTS_MAX, Moments, Optimizer, Rates, Real, State, UpdateRule};
+use super::{MOMENTS_MAX, Optimizer, Rates, Slices, State, UpdateRule};
 use crate::tensor::array::Array;
-use crate::{Error, Result, Values, lock};
+use crate::tensor::values::OwnedValues;
+use crate::{Error, Result, lock};
 
 const SETTINGS_MAX: usize = 64;
 const NAME_BYTES_MAX: usize = 256;
@@ -154,17 +153,10 @@ impl Custom {
     }
 
     /// Updates slices on the host. `R` must be `f32`.
-    pub fn update<R: Real>(
-        &self,
-        weights: &mut [R],
-        gradient: &[R],
-        state: Moments<'_, R>,
-        rates: Rates,
-    ) {
-        let now = Hyperparameters::new(rates.learning_rate, &self.settings, state.updates as u64);
-        let moments = state.slices.map(cast_slice_mut);
+    pub fn update(&self, slices: Slices<'_, f32>, updates: i64, rates: Rates) {
+        let Slices { weights, gradient, moments } = slices;
+        let now = Hyperparameters::new(rates.learning_rate, &self.settings, updates as u64);
         let scale = rates.gradient_scale as f32;
-        let (weights, gradient) = (cast_slice_mut(weights), cast_slice(gradient));
         crate::reentry::forbid(|| {
             (self.formula.update_slices)(weights, gradient, moments, scale, &now)
         });
@@ -179,16 +171,18 @@ impl Custom {
         state: &mut State<A>,
         rates: Rates,
     ) -> Result<A> {
-        let read = |array: &A| array.download(|v| cast_slice::<u8, f32>(v.as_bytes()).to_vec());
+        let read = |array: &A| array.download(OwnedValues::new)?;
         let moments = state.moments.iter().map(|(name, moment)| Ok((*name, read(moment)?)));
         let mut on_host =
             State { updates: state.updates, moments: moments.collect::<Result<_>>()? };
         let mut values = read(weights)?;
-        self.update(&mut values, &read(gradient)?, on_host.slices(), rates);
+        let gradient = read(gradient)?;
+        let slices = Slices::new(values.bytes_mut(), gradient.bytes(), on_host.slices().slices);
+        self.update(slices, state.updates, rates);
         for ((_, moment), (_, new)) in state.moments.iter_mut().zip(&on_host.moments) {
-            *moment = moment.upload(Values::new(new))?;
+            *moment = moment.upload(new.as_values())?;
         }
-        weights.upload(Values::new(&values))
+        weights.upload(values.as_values())
     }
 }
 

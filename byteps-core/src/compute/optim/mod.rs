@@ -26,7 +26,7 @@ pub use sgd::Sgd;
 
 use super::codec::StepSize;
 use crate::tensor::array::Array;
-use crate::tensor::values::Layout;
+use crate::tensor::values::{Layout, OwnedValues, Values};
 use crate::{DType, Element, Error, Result};
 
 /// The most running averages that an optimizer may keep.
@@ -108,11 +108,8 @@ impl Optimizer {
 
     /// Returns the momentum and the weight decay, in this order, if the optimizer is an [`Sgd`].
     pub(crate) fn as_sgd(&self) -> Option<[f64; 2]> {
-        if let UpdateRule::Sgd(sgd) = &self.0 {
-            Some([sgd.momentum, sgd.weight_decay])
-        } else {
-            None
-        }
+        let UpdateRule::Sgd(sgd) = &self.0 else { return None };
+        Some([sgd.momentum, sgd.weight_decay])
     }
 
     /// Names the optimizer and its settings, for messages and for comparison between ranks.
@@ -148,43 +145,30 @@ impl Optimizer {
         moments.chain([("updates", Layout::COUNT)]).chain(master).collect()
     }
 
-    /// The state of a tensor of `len` elements before its first update.
-    pub(crate) fn state<R: Real>(&self, len: usize) -> State<Vec<R>> {
-        let moments = self.moments().iter().map(|&name| (name, bytemuck::zeroed_vec(len)));
-        State { updates: 0, moments: moments.collect() }
-    }
-
-    /// Moves `weights` by one step. `state` comes from [`Self::state`], for the same length.
-    pub(crate) fn update<R: Real>(
+    /// Moves any run of a tensor's `weights` by one step. They and the moments have the type and
+    /// length of the `gradient`, which is of f32 or f64. The caller counts the updates.
+    pub(crate) fn update(
         &self,
-        weights: &mut [R],
-        gradient: &[R],
-        state: &mut State<Vec<R>>,
+        weights: &mut [u8],
+        gradient: Values<'_>,
+        state: Moments<'_>,
         rates: Rates,
     ) {
-        state.updates = state.updates.saturating_add(1);
-        self.descend(weights, gradient, state.slices(), rates);
-    }
-
-    /// Moves any run of a tensor's elements by one step. Unlike [`Self::update`], it leaves the
-    /// counting of updates to the caller.
-    pub(crate) fn descend<R: Real>(
-        &self,
-        weights: &mut [R],
-        gradient: &[R],
-        state: Moments<'_, R>,
-        rates: Rates,
-    ) {
-        assert_eq!(weights.len(), gradient.len());
-        if let UpdateRule::Custom(custom) = &self.0 {
-            custom.update(weights, gradient, state, rates);
-        } else {
-            let slices = Slices { weights, gradient, moments: state.slices };
-            self.0.run_built_in(slices, state.updates, rates);
+        let Moments { updates, slices } = state;
+        let bytes = gradient.as_bytes();
+        assert_eq!(weights.len(), bytes.len());
+        match &self.0 {
+            UpdateRule::Custom(custom) => {
+                custom.update(Slices::new(weights, bytes, slices), updates, rates)
+            }
+            rule if gradient.dtype() == DType::F64 => {
+                rule.run_built_in(Slices::<f64>::new(weights, bytes, slices), updates, rates);
+            }
+            rule => rule.run_built_in(Slices::<f32>::new(weights, bytes, slices), updates, rates),
         }
     }
 
-    /// Does what [`Self::update`] does, on a framework's arrays. Returns the new weights.
+    /// Counts an update and makes it, on a framework's arrays. Returns the new weights.
     pub(crate) fn update_array<A: Array>(
         &self,
         weights: &A,
@@ -228,8 +212,7 @@ pub(crate) struct Rates {
     pub gradient_scale: f64,
 }
 
-/// An optimizer's state for one tensor. `V` holds one moment: a vector on the host, or an array.
-#[derive(Debug, Default)]
+/// An optimizer's state for one tensor. `V` holds one moment: memory on the host, or an array.
 pub(crate) struct State<V> {
     /// How many updates the tensor has had. Each tensor has its own count, because one without a
     /// gradient skips the step.
@@ -239,22 +222,24 @@ pub(crate) struct State<V> {
 }
 
 /// An optimizer's state for a run of a tensor's elements, borrowed for one update.
-pub(crate) struct Moments<'a, R> {
+pub(crate) struct Moments<'a> {
     /// The number of this update, from 1.
     updates: i64,
-    /// One slice for each moment. The entries beyond the optimizer's moments are empty.
-    slices: [&'a mut [R]; MOMENTS_MAX],
+    /// The bytes of each moment. The entries beyond the optimizer's moments are empty.
+    slices: [&'a mut [u8]; MOMENTS_MAX],
 }
 
-impl<'a, R> Moments<'a, R> {
-    pub fn new(updates: i64, mut slices: impl Iterator<Item = &'a mut [R]>) -> Self {
-        Self { updates, slices: std::array::from_fn(|_| slices.next().unwrap_or_default()) }
+impl<'a> Moments<'a> {
+    pub fn new(updates: i64, mut slices: impl Iterator<Item = &'a mut [u8]>) -> Self {
+        // Even an empty slice must be aligned, to be cast to floats.
+        let empty = || bytemuck::cast_slice_mut::<f64, u8>(&mut []);
+        Self { updates, slices: std::array::from_fn(|_| slices.next().unwrap_or_else(empty)) }
     }
 }
 
-impl<R> State<Vec<R>> {
-    fn slices(&mut self) -> Moments<'_, R> {
-        Moments::new(self.updates, self.moments.iter_mut().map(|(_, moment)| &mut moment[..]))
+impl State<OwnedValues> {
+    pub fn slices(&mut self) -> Moments<'_> {
+        Moments::new(self.updates, self.moments.iter_mut().map(|(_, moment)| moment.bytes_mut()))
     }
 }
 
@@ -290,18 +275,20 @@ macro_rules! reals {
 }
 reals!(f32, f64);
 
-pub(crate) fn check_non_negative(what: &str, value: f64) -> Result<()> {
-    if value.is_finite() && value >= 0.0 {
+/// Unless `holds`, fails with the message that the setting `what` does not meet the `requirement`.
+fn require(holds: bool, what: &str, value: f64, requirement: &str) -> Result<()> {
+    if holds {
         return Ok(());
     }
-    Err(Error::input(format_args!("{what} is {value}; it must be finite and not negative")))
+    Err(Error::input(format_args!("{what} is {value}; it must be {requirement}")))
+}
+
+pub(crate) fn check_non_negative(what: &str, value: f64) -> Result<()> {
+    require(value.is_finite() && value >= 0.0, what, value, "finite and not negative")
 }
 
 fn check_fraction(what: &str, value: f64) -> Result<()> {
-    if (0.0..1.0).contains(&value) {
-        return Ok(());
-    }
-    Err(Error::input(format_args!("{what} is {value}; it must be at least 0 and less than 1")))
+    require((0.0..1.0).contains(&value), what, value, "at least 0 and less than 1")
 }
 
 fn check_epsilon(epsilon: f64) -> Result<()> {

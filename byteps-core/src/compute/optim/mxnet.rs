@@ -173,12 +173,7 @@ impl Mxnet {
     pub fn validate(&self) -> Result<()> {
         self.kind.settings().try_for_each(|(name, setting, _)| {
             let value = self.get(setting);
-            let must_be = |holds: bool, what: &str| {
-                if holds {
-                    return Ok(());
-                }
-                Err(Error::input(format_args!("{name} is {value}; it must be {what}")))
-            };
+            let must_be = |holds, requirement| super::require(holds, name, value, requirement);
             match setting {
                 Rescale => must_be(value.is_finite(), "finite"),
                 GradientLimit | WeightLimit => must_be(value > 0.0, "above 0"),

@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use bytemuck::{cast_slice, cast_slice_mut};
+
 use super::{MOMENTS_MAX, Real};
 use crate::tensor::array::{Arithmetic, Array, Elementwise};
 use crate::{Error, Result};
@@ -77,13 +79,25 @@ impl<R: Real> Operand for R {
 }
 
 /// Operands on the host, which are updated in place in one pass.
-pub(super) struct Slices<'a, 'b, R> {
+pub(super) struct Slices<'a, R> {
     pub weights: &'a mut [R],
     pub gradient: &'a [R],
-    pub moments: [&'b mut [R]; MOMENTS_MAX],
+    pub moments: [&'a mut [R]; MOMENTS_MAX],
 }
 
-impl<R: Real> Operands for Slices<'_, '_, R> {
+impl<'a, R: Real> Slices<'a, R> {
+    /// Casts bytes, which must be aligned for `R`.
+    pub fn new(
+        weights: &'a mut [u8],
+        gradient: &'a [u8],
+        moments: [&'a mut [u8]; MOMENTS_MAX],
+    ) -> Self {
+        let moments = moments.map(cast_slice_mut);
+        Self { weights: cast_slice_mut(weights), gradient: cast_slice(gradient), moments }
+    }
+}
+
+impl<R: Real> Operands for Slices<'_, R> {
     type Value = R;
     type Output = ();
 

@@ -1,0 +1,61 @@
+//! The buffers of one trained tensor, which are the same on the host and on a device. `host_slot`
+//! and `array_slot` have the arithmetic on them.
+
+use super::in_flight::InFlightBuffer;
+use crate::compute::optim::{Optimizer, State};
+use crate::tensor::values::Layout;
+use crate::{Result, Tensor};
+
+/// What a [`GradientSlot`](super::slot::GradientSlot) holds. `B` is one buffer with as many
+/// elements as the tensor: host memory, or a framework's array.
+pub(super) struct SlotBuffers<B> {
+    /// The gradient in the type of the arithmetic: f32 for a tensor of 16 bits, and otherwise the
+    /// tensor's own.
+    pub gradient: InFlightBuffer<B>,
+    /// For a tensor of 16 bits, the gradient as it travels.
+    pub narrow: Option<InFlightBuffer<B>>,
+    /// For a tensor of 16 bits, the weights with the low bits that small updates would lose.
+    pub master: Option<B>,
+    pub state: State<B>,
+}
+
+impl<B: Tensor + Send + 'static> SlotBuffers<B> {
+    /// Makes the buffers for a `tensor` of this layout, each with `zeros`. With no optimizer there
+    /// is only the gradient.
+    pub fn new(
+        tensor: Layout,
+        optimizer: Option<&Optimizer>,
+        zeros: impl Fn(Layout) -> Result<B>,
+    ) -> Result<Self> {
+        let is_narrow = tensor.dtype.is_narrow();
+        let wide = || zeros(tensor.widened());
+        let moments = optimizer.map_or(&[][..], Optimizer::moments);
+        let moments = moments.iter().map(|&name| Ok((name, wide()?))).collect::<Result<_>>()?;
+        Ok(Self {
+            narrow: is_narrow.then(|| zeros(tensor)).transpose()?.map(InFlightBuffer::new),
+            gradient: InFlightBuffer::new(wide()?),
+            master: (is_narrow && optimizer.is_some()).then(wide).transpose()?,
+            state: State { updates: 0, moments },
+        })
+    }
+
+    /// The buffer that is exchanged.
+    pub fn packed(&mut self) -> &mut InFlightBuffer<B> {
+        self.narrow.as_mut().unwrap_or(&mut self.gradient)
+    }
+
+    /// The master weights or the moment with this name, if the optimizer has them.
+    pub fn part(&self, name: &str) -> Option<&B> {
+        if name == "master" {
+            return self.master.as_ref();
+        }
+        self.state.moments.iter().find(|(known, _)| *known == name).map(|(_, moment)| moment)
+    }
+
+    pub fn part_mut(&mut self, name: &str) -> Option<&mut B> {
+        if name == "master" {
+            return self.master.as_mut();
+        }
+        self.state.moments.iter_mut().find(|(known, _)| *known == name).map(|(_, moment)| moment)
+    }
+}
