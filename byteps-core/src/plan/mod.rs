@@ -7,6 +7,7 @@ mod lanes;
 mod partition;
 mod placement;
 mod route;
+mod scope;
 mod signature;
 mod view;
 
@@ -16,6 +17,7 @@ pub(crate) use partition::{
 };
 pub(crate) use placement::{Roster, Stream};
 pub(crate) use route::{Residence, Route, Topology, route};
+pub(crate) use scope::Scope;
 pub(crate) use signature::{
     Action, NAME_BYTES_MAX, NAMES_MAX, Name, Rule, Signature, TENSOR_BYTES_MAX,
 };

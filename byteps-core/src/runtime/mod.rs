@@ -28,7 +28,7 @@ pub use handle::{Runtime, WeakRuntime};
 pub(crate) use op::Coding;
 pub use op::{Op, Outcome, Reduction};
 pub use pending::Pending;
-pub(crate) use residuals::{ResidualHolder, ResidualSnapshot, Residuals, ResidualsGuard};
+pub(crate) use residuals::{ResidualSnapshot, Residuals, ResidualsGuard};
 pub use scheduler::Scheduler;
 pub use server::serve;
 pub use shared::SharedBuffer;

@@ -16,7 +16,7 @@ use crate::compute::codec::{StepSize, Transfer};
 use crate::compute::kernels::Weighting;
 use crate::engine::NameEntry;
 use crate::error::Result;
-use crate::plan::{Action, Partition, Rule, Signature};
+use crate::plan::{Action, Partition, Rule, Scope, Signature};
 use crate::tensor::memory::Memory;
 use crate::tensor::values::{Layout, OwnedValues};
 
@@ -240,29 +240,22 @@ impl Residuals<'_> {
 
     /// Calls `keep` with the owners' buffer and every host's buffers, or this rank's own. Returns
     /// [`ResidualSnapshot::operations`].
-    pub fn read(
-        &self,
-        mut keep: impl FnMut(ResidualHolder, &'static str, OwnedValues),
-    ) -> Result<u64> {
+    pub fn read(&self, mut keep: impl FnMut(Scope, &'static str, OwnedValues)) -> Result<u64> {
         let mut compression_state = self.name_entry.lock_compression_state();
         let buffers = compression_state.planes(self.key)?;
         let operations = compression_state.turns;
         drop(compression_state);
         let recalled = self.transfer(Transfer::Recall, buffers.generation, None)?;
         if let Some(part) = self.owners_part() {
-            keep(
-                ResidualHolder::Owners,
-                part,
-                self.merge(0, recalled.as_deref(), Plane::Residual)?,
-            );
+            keep(Scope::Replicated, part, self.merge(0, recalled.as_deref(), Plane::Residual)?);
         }
         for (part, kind) in self.sender_buffers() {
             if !self.is_per_host() {
-                keep(ResidualHolder::Rank, part, self.copy(Some(&buffers), kind)?);
+                keep(Scope::PerRank, part, self.copy(Some(&buffers), kind)?);
                 continue;
             }
             for host in 0..self.bps.hosts() {
-                keep(ResidualHolder::Host(host), part, self.merge(host, Some(&buffers), kind)?);
+                keep(Scope::PerHost(host), part, self.merge(host, Some(&buffers), kind)?);
             }
         }
         Ok(operations)
@@ -286,14 +279,6 @@ impl Residuals<'_> {
         }
         Ok(())
     }
-}
-
-/// Who holds a buffer.
-#[derive(Clone, Copy)]
-pub(crate) enum ResidualHolder {
-    Owners,
-    Host(usize),
-    Rank,
 }
 
 /// Copies some elements of `given` into a buffer that no operation has been given yet.

@@ -2,20 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::PREFIX;
+use super::{PREFIX, Scope};
 use crate::Runtime;
 use crate::tensor::values::{OnHost, OwnedValues, Values};
-
-/// Who a tensor of a [`StateDict`] belongs to: the job, a rank or a host.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Scope {
-    /// The job has one such tensor. A checkpoint holds rank 0's copy, and gives it to every rank.
-    Replicated,
-    /// Each rank has its own, and a dictionary holds that of the rank that it is on.
-    PerRank,
-    /// The ranks of the host with this index share it.
-    PerHost(usize),
-}
 
 /// A tensor in host memory, with its shape.
 pub(crate) struct StateTensor<'a> {

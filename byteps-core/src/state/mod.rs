@@ -11,9 +11,11 @@ mod residuals;
 mod transfer;
 
 pub(crate) use checkpoint::{Checkpoint, save};
-pub(crate) use dict::{Scope, StateDict, optimizer_part_name};
+pub(crate) use dict::{StateDict, optimizer_part_name};
 pub(crate) use manifest::Manifest;
 pub(crate) use transfer::{agree_on_result, broadcast_object};
+
+pub(crate) use crate::plan::Scope;
 
 /// The start of the name of every saved tensor that is not a parameter or a store's key.
 pub(crate) const PREFIX: &str = "byteps/";

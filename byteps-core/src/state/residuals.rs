@@ -5,7 +5,7 @@
 
 use super::{Checkpoint, Scope, StateDict};
 use crate::compute::codec::StepSize;
-use crate::runtime::{ResidualHolder, ResidualSnapshot, Residuals};
+use crate::runtime::{ResidualSnapshot, Residuals};
 use crate::tensor::values::{Layout, OwnedValues, Values};
 use crate::{DType, Result};
 
@@ -23,12 +23,7 @@ pub(super) fn is_buffer(name: &str) -> bool {
 impl StateDict<'_> {
     /// Gathers and adds the residuals of `tensor`. All ranks must call it.
     pub fn insert_residuals(&mut self, tensor: &str, residuals: &Residuals<'_>) -> Result<()> {
-        let operations = residuals.read(|holder, part, values| {
-            let scope = match holder {
-                ResidualHolder::Owners => Scope::Replicated,
-                ResidualHolder::Host(host) => Scope::PerHost(host),
-                ResidualHolder::Rank => Scope::PerRank,
-            };
+        let operations = residuals.read(|scope, part, values| {
             self.insert(scope, name_of(tensor, part), values);
         })?;
         // The file format calls the count of compressed operations "turns".

@@ -4,7 +4,7 @@ use crate::collective::host_log::Work;
 
 /// A stage of the engine. They have BytePS's names, and are listed in the order of the longest
 /// route.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Stage {
     CoordinateReduce,
     Reduce,

@@ -55,16 +55,7 @@ impl<M: Model> TrainerBuilder<M> {
             trained.push(TrainedTensor::new(&bps, tensor.clone(), group, slot, op, is_of_store)?);
         }
         let coupling = kind.coupling();
-        let strategy =
-            kind.start(options, &bps, &mut model, &trained, &groups).map_err(escalate)?;
-        info!(
-            "{label} trains {} of the model's {} tensors on {} rank(s) rank={}",
-            trained.len(),
-            tensors.len(),
-            bps.size(),
-            bps.rank()
-        );
-        let replica = Replica {
+        let mut replica = Replica {
             buffers: ModelBuffers::new(&mut model, &tensors).map_err(escalate)?,
             control: ControlTensor::new(groups.len()),
             shares: ShareCheck::new(&bps, coupling.is_async())?,
@@ -85,6 +76,16 @@ impl<M: Model> TrainerBuilder<M> {
             unused: Default::default(),
             failure: None,
         };
+        let strategy =
+            kind.start(options, &mut replica).map_err(|error| replica.bps.escalate(error))?;
+        let Replica { bps, label, trained, tensors, .. } = &replica;
+        info!(
+            "{label} trains {} of the model's {} tensors on {} rank(s) rank={}",
+            trained.len(),
+            tensors.len(),
+            bps.size(),
+            bps.rank()
+        );
         Ok(DistributedTrainer {
             replica,
             strategy,

@@ -192,9 +192,9 @@ impl<M: Model> DistributedTrainer<M> {
         let replica = &mut self.replica;
         // A batch with one bad gradient must leave no trace of its others.
         for trained in &replica.trained {
-            let tensor = &trained.tensor;
-            tensor
-                .visit_gradient(&replica.model, gradients, |_| trained.expect_gradient(samples))?;
+            if trained.tensor.visit_gradient(&replica.model, gradients, |_| Ok(()))?.is_some() {
+                trained.expect_gradient(samples)?;
+            }
         }
         replica.accumulated.samples += samples as f64;
         let total = replica.accumulated.samples;

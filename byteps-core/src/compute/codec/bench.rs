@@ -6,6 +6,7 @@ use crate::tensor::DType;
 use crate::tensor::values::Values;
 
 /// One sender and one receiver of f32 tensors, on one instruction set.
+#[derive(Default)]
 pub struct CodecKernel {
     scratch: CodecScratch,
     compression: Compression,
@@ -20,16 +21,9 @@ impl CodecKernel {
     /// Returns one kernel for each instruction set that this processor has.
     pub fn available(compression: Compression) -> Vec<Self> {
         let new = |isa| {
-            let mut scratch = CodecScratch::default();
-            scratch.isa = isa;
-            Self {
-                scratch,
-                compression,
-                rounds: 0,
-                residual: Vec::new(),
-                velocities: Vec::new(),
-                payload: Vec::new(),
-            }
+            let mut kernel = Self { compression, ..Self::default() };
+            kernel.scratch.isa = isa;
+            kernel
         };
         Isa::available().into_iter().map(new).collect()
     }

@@ -12,7 +12,7 @@ mod operand;
 mod recipe;
 mod sgd;
 
-use std::ops::{Add, Div, Mul, Neg, Sub};
+use std::ops::{Add, Div, Mul, Neg};
 
 use adam::WeightDecay;
 pub use adam::{Adam, AdamW};
@@ -246,12 +246,10 @@ impl State<OwnedValues> {
 /// The types that optimizers compute in.
 pub(crate) trait Real:
     Element
-    + Default
     + Into<f64>
     + PartialOrd
     + Neg<Output = Self>
     + Add<Output = Self>
-    + Sub<Output = Self>
     + Mul<Output = Self>
     + Div<Output = Self>
 {

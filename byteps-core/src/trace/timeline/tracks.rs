@@ -40,6 +40,7 @@ enum SpanEnd {
     CutOff,
 }
 
+#[derive(Default)]
 pub(super) struct Tracks {
     rank: usize,
     spans: FxHashMap<Key, StageSpan>,
@@ -70,15 +71,7 @@ fn describe(kind: &str, pid: usize, tid: usize, name: &str) -> String {
 
 impl Tracks {
     pub fn new(rank: usize) -> Self {
-        Self {
-            rank,
-            spans: FxHashMap::default(),
-            left_at: FxHashMap::default(),
-            names: FxHashMap::default(),
-            flows: 0,
-            now: 0,
-            text: String::new(),
-        }
+        Self { rank, ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -128,7 +121,7 @@ impl Tracks {
             span = self.move_on(span, stage, at);
         }
         match event {
-            _ if stage as usize != span.stage as usize => {}
+            _ if stage != span.stage => {}
             Event::Moves(_, next) => span = self.move_on(span, next, at),
             Event::Ends(_) => {
                 self.write_slice(&span, SpanEnd::Done, at);

@@ -15,10 +15,9 @@ use crate::state::{Checkpoint, PREFIX, Scope, StateDict};
 use crate::store_client::{Aggregation, PendingRequest, StoredTensor};
 use crate::tensor::values::OwnedValues;
 use crate::trainer::control::Activity;
-use crate::trainer::trained_tensor::TrainedTensor;
 use crate::trainer::update::Apply;
 use crate::trainer::{Model, Replica, Step};
-use crate::{DType, Op, Reduction, Result, Runtime};
+use crate::{DType, Op, Reduction, Result};
 
 /// The strategy in which each rank trains its own weights, and exchanges them with the centre.
 ///
@@ -42,10 +41,9 @@ impl LocalSgd {
     pub fn start<M: Model>(
         settings: Elastic,
         lookaheads: Vec<f64>,
-        bps: &Runtime,
-        model: &mut M,
-        trained: &[TrainedTensor<M>],
+        replica: &mut Replica<M>,
     ) -> Result<Self> {
+        let Replica { bps, model, trained, .. } = replica;
         let aggregation =
             if settings.is_synchronous { Aggregation::Sum } else { Aggregation::Asynchronous };
         let mut centre = Vec::new();

@@ -7,12 +7,11 @@ use crate::state::{Checkpoint, Scope, StateDict, optimizer_part_name};
 use crate::store_client::{Aggregation, Rows, StalenessClock, StoredTensor};
 use crate::tensor::values::OwnedValues;
 use crate::trainer::control::Activity;
-use crate::trainer::groups::ParameterGroup;
 use crate::trainer::model_tensor::Sparsity;
 use crate::trainer::trained_tensor::{StepCounts, TrainedTensor};
 use crate::trainer::update::Apply;
 use crate::trainer::{Model, Replica, Step};
-use crate::{KVStore, Op, Result, Runtime, Tensor, Values};
+use crate::{KVStore, Op, Result, Tensor, Values};
 
 /// The strategy in which the owners keep the weights and run the optimizer.
 pub(super) struct OnStore {
@@ -34,14 +33,8 @@ struct Contribution<'a> {
 
 impl OnStore {
     /// Gives the owners the model's trained weights. All ranks must call it.
-    pub fn start<M: Model>(
-        store: &KVStore,
-        sums: bool,
-        bps: &Runtime,
-        model: &mut M,
-        trained: &[TrainedTensor<M>],
-        groups: &[ParameterGroup],
-    ) -> Result<Self> {
+    pub fn start<M: Model>(store: &KVStore, sums: bool, replica: &mut Replica<M>) -> Result<Self> {
+        let Replica { bps, model, trained, groups, .. } = replica;
         let synchronous = if sums { Aggregation::Sum } else { Aggregation::Average };
         let aggregation = if store.is_async() { Aggregation::Asynchronous } else { synchronous };
         let mut weights = Vec::new();

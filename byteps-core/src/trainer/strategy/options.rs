@@ -8,8 +8,7 @@ use crate::compute::optim::Optimizer;
 use crate::kvstore::{KVStore, StoreType};
 use crate::log::warning;
 use crate::trainer::groups::ParameterGroup;
-use crate::trainer::trained_tensor::TrainedTensor;
-use crate::trainer::{Model, ROOT};
+use crate::trainer::{Model, ROOT, Replica};
 use crate::{Error, Result, Runtime};
 
 /// The builder's settings that choose a strategy, or that only a strategy uses.
@@ -67,18 +66,13 @@ impl StrategyKind {
     pub fn start<M: Model>(
         self,
         options: &StrategyOptions,
-        bps: &Runtime,
-        model: &mut M,
-        trained: &[TrainedTensor<M>],
-        groups: &[ParameterGroup],
+        replica: &mut Replica<M>,
     ) -> Result<Box<dyn Strategy<M>>> {
         Ok(match self {
             Self::Replicated => Box::new(Replicated::new(options)),
-            Self::OnStore(store) => {
-                Box::new(OnStore::start(&store, options.sums, bps, model, trained, groups)?)
-            }
+            Self::OnStore(store) => Box::new(OnStore::start(&store, options.sums, replica)?),
             Self::LocalSgd { settings, lookaheads } => {
-                Box::new(LocalSgd::start(settings, lookaheads, bps, model, trained)?)
+                Box::new(LocalSgd::start(settings, lookaheads, replica)?)
             }
         })
     }

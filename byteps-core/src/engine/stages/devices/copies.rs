@@ -40,7 +40,7 @@ struct BufferedPiece {
 
 pub(super) struct Copies {
     /// `Stage::CopyToHost` or `Stage::CopyToDevice`.
-    stage: Stage,
+    pub stage: Stage,
     device: Arc<dyn Device>,
     stream: Option<Box<dyn Stream>>,
     _pages: Vec<Page>,
@@ -104,7 +104,7 @@ impl Copies {
     }
 
     fn is_download(&self) -> bool {
-        matches!(self.stage, Stage::CopyToHost)
+        self.stage == Stage::CopyToHost
     }
 
     /// Empties the buffers that the device is done with, and fills free ones. Returns whether it

@@ -15,15 +15,8 @@ use crate::trace::stage::Stage;
 struct OpenDevice {
     device: Arc<dyn Device>,
     id: u64,
-    downloads: Option<Copies>,
-    uploads: Option<Copies>,
-}
-
-impl OpenDevice {
-    /// The copies of `stage`, which is COPYD2H or COPYH2D.
-    fn copies(&mut self, stage: Stage) -> &mut Option<Copies> {
-        if matches!(stage, Stage::CopyToDevice) { &mut self.uploads } else { &mut self.downloads }
-    }
+    /// The copies of each direction that has been set up.
+    copies: Vec<Copies>,
 }
 
 #[derive(Default)]
@@ -72,8 +65,7 @@ impl OpenDevices {
         self.devices.push(OpenDevice {
             device: device.clone(),
             id: device.id(),
-            downloads: None,
-            uploads: None,
+            copies: Vec::new(),
         });
         index
     }
@@ -134,35 +126,28 @@ impl OpenDevices {
     /// A device's copies for `stage`, which are set up at their first use.
     pub fn copies(&mut self, index: usize, stage: Stage) -> Result<&mut Copies> {
         let open = &mut self.devices[index];
-        let device = open.device.clone();
-        match open.copies(stage) {
-            Some(copies) => Ok(copies),
-            vacant => {
-                let copies = vacant.insert(Copies::new(stage, device)?);
-                if let Some(pin_error) = &copies.pin_error
-                    && !std::mem::replace(&mut self.has_warned, true)
-                {
-                    let rank = self.rank;
-                    let pin_error = Text(pin_error);
-                    log::warning!(
-                        "rank {rank} cannot pin host memory, so copies use pageable memory and are slower: {pin_error}"
-                    );
-                }
-                Ok(copies)
-            }
+        if let Some(at) = open.copies.iter().position(|copies| copies.stage == stage) {
+            return Ok(&mut open.copies[at]);
         }
+        let copies = open.copies.push_mut(Copies::new(stage, open.device.clone())?);
+        if let Some(pin_error) = &copies.pin_error
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            let rank = self.rank;
+            let pin_error = Text(pin_error);
+            log::warning!(
+                "rank {rank} cannot pin host memory, so copies use pageable memory and are slower: {pin_error}"
+            );
+        }
+        Ok(copies)
     }
 
     fn all_copies(&mut self) -> impl Iterator<Item = &mut Copies> {
-        self.devices.iter_mut().flat_map(|open| [&mut open.downloads, &mut open.uploads]).flatten()
+        self.devices.iter_mut().flat_map(|open| &mut open.copies)
     }
 
     pub fn is_busy(&self) -> bool {
-        self.devices
-            .iter()
-            .flat_map(|open| [&open.downloads, &open.uploads])
-            .flatten()
-            .any(Copies::is_busy)
+        self.devices.iter().flat_map(|open| &open.copies).any(Copies::is_busy)
     }
 
     pub fn poll(&mut self, operations: &Operations) -> Result<bool> {
@@ -170,15 +155,16 @@ impl OpenDevices {
     }
 
     pub fn poll_copied(&mut self, stage: Stage) -> Option<(NameId, usize)> {
-        self.devices.iter_mut().find_map(|open| open.copies(stage).as_mut()?.poll_copied())
+        self.all_copies().filter(|copies| copies.stage == stage).find_map(Copies::poll_copied)
     }
 
     /// Waits for the copies under way, and logs how much was copied in all.
     pub fn drain(&mut self) {
         self.all_copies().for_each(Copies::drain);
-        for OpenDevice { device, downloads, uploads, .. } in &self.devices {
-            let [down, up] =
-                [downloads, uploads].map(|copies| copies.as_ref().map_or(0, |c| c.bytes));
+        for OpenDevice { device, copies, .. } in &self.devices {
+            let [down, up] = [Stage::CopyToHost, Stage::CopyToDevice].map(|stage| {
+                copies.iter().find(|copies| copies.stage == stage).map_or(0, |copies| copies.bytes)
+            });
             log::info!(
                 "rank {} copied {down} bytes from {} and {up} to it",
                 self.rank,
