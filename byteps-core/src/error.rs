@@ -216,6 +216,9 @@ impl Error {
     /// It is false if only this call has failed: for a refused argument, an invalid setting, or a
     /// checkpoint that could not be written or read.
     ///
+    /// A [`KVStore`](crate::KVStore) of a local type is a job of its own, so its errors speak of that
+    /// store alone.
+    ///
     /// ```
     /// use byteps_core::{Config, Op, Runtime};
     ///

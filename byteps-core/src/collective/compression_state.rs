@@ -61,7 +61,7 @@ pub(crate) struct CompressionKey {
 
 /// One of the buffers that compression keeps for a name. Each has one element per element of the tensor.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Plane {
+pub(crate) enum BufferKind {
     /// What the codec could not send, in f32.
     Residual,
     /// The velocities of the compression's momentum, in f32.
@@ -85,16 +85,20 @@ unsafe impl Sync for CompressionBuffers {}
 
 impl CompressionKey {
     /// Whether a name with this key needs the given buffer.
-    pub fn has(self, kind: Plane) -> bool {
+    pub fn has(self, kind: BufferKind) -> bool {
         match kind {
-            Plane::Residual => self.compression.has_feedback && self.usage != Usage::Momentum,
-            Plane::Velocities => self.compression.momentum > 0.0,
-            Plane::Copy => self.answer == Answer::Steps,
+            BufferKind::Residual => self.compression.has_feedback && self.usage != Usage::Momentum,
+            BufferKind::Velocities => self.compression.momentum > 0.0,
+            BufferKind::Copy => self.answer == Answer::Steps,
         }
     }
 
-    pub fn layout_of(self, kind: Plane) -> Layout {
-        if kind == Plane::Copy { self.layout } else { Layout { dtype: DType::F32, ..self.layout } }
+    pub fn layout_of(self, kind: BufferKind) -> Layout {
+        if kind == BufferKind::Copy {
+            self.layout
+        } else {
+            Layout { dtype: DType::F32, ..self.layout }
+        }
     }
 }
 
@@ -103,7 +107,7 @@ impl CompressionBuffers {
     pub fn new(
         key: CompressionKey,
         generation: u32,
-        wanted: impl Fn(Plane) -> bool,
+        wanted: impl Fn(BufferKind) -> bool,
     ) -> Result<Self> {
         let new = |kind| {
             if wanted(kind) {
@@ -112,7 +116,8 @@ impl CompressionBuffers {
                 Ok(OwnedValues::EMPTY)
             }
         };
-        let mut memory = [new(Plane::Residual)?, new(Plane::Velocities)?, new(Plane::Copy)?];
+        let mut memory =
+            [new(BufferKind::Residual)?, new(BufferKind::Velocities)?, new(BufferKind::Copy)?];
         let spans = memory.each_mut().map(OwnedValues::span);
         Ok(Self { key, generation, spans, _memory: memory })
     }
@@ -124,7 +129,7 @@ impl CompressionBuffers {
     #[expect(clippy::mut_from_ref)]
     pub unsafe fn slice<T: bytemuck::Pod>(
         &self,
-        kind: Plane,
+        kind: BufferKind,
         elements: Range<usize>,
     ) -> Option<&mut [T]> {
         let span = self.spans[kind as usize];
@@ -142,7 +147,7 @@ pub(crate) struct CompressionState {
     /// The generation of the newest buffers.
     generation: u32,
     /// How many compressed operations the name has had, which seeds the next one's random choices.
-    pub turns: u64,
+    pub operation_count: u64,
     /// The step size that the residuals are scaled for: the last one that an operation gave.
     pub step_size: Option<StepSize>,
     /// The last operation's compressor, whose allocation the next one reuses.
@@ -151,7 +156,7 @@ pub(crate) struct CompressionState {
 
 impl CompressionState {
     /// Returns the name's buffers. They are new, and zero, unless the last ones had the same key.
-    pub fn planes(&mut self, key: CompressionKey) -> Result<Arc<CompressionBuffers>> {
+    pub fn buffers_for(&mut self, key: CompressionKey) -> Result<Arc<CompressionBuffers>> {
         if let Some(buffers) = self.buffers.as_ref().filter(|buffers| buffers.key == key) {
             return Ok(buffers.clone());
         }
@@ -171,8 +176,8 @@ impl CompressionState {
     /// Counts one more operation on `name`, and returns the seed of its random choices.
     pub fn next_nonce(&mut self, name: &str, seed: u64) -> u64 {
         let hash = xxhash_rust::xxh3::xxh3_64_with_seed;
-        self.turns = self.turns.wrapping_add(1);
-        hash(&self.turns.to_le_bytes(), hash(name.as_bytes(), seed))
+        self.operation_count = self.operation_count.wrapping_add(1);
+        hash(&self.operation_count.to_le_bytes(), hash(name.as_bytes(), seed))
     }
 
     /// Records the next operation's step size, if it is known, and returns the factor by which that

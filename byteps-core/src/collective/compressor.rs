@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
-use super::compression_state::{Answer, CompressionBuffers, Plane};
+use super::compression_state::{Answer, BufferKind, CompressionBuffers};
 use crate::compute::codec::{
-    Codec, CodecScratch, Format, Garbled, Sender, Sink, StepSize, Transfer, Usage, rescale,
+    Codec, CodecScratch, Format, MalformedPayload, Sender, Sink, StepSize, Transfer, Usage, rescale,
 };
 use crate::compute::kernels::{Combine, Input, widen_with_overflow};
 use crate::plan::Signature;
@@ -34,10 +34,10 @@ pub(crate) const PREFIX_BYTES: usize = size_of::<Prefix>();
 
 impl Prefix {
     /// Splits a payload into its prefix and the codec's bytes.
-    pub fn read(payload: &[u8]) -> Result<(Self, &[u8]), Garbled> {
-        let (prefix, body) = payload.split_at_checked(PREFIX_BYTES).ok_or(Garbled)?;
+    pub fn read(payload: &[u8]) -> Result<(Self, &[u8]), MalformedPayload> {
+        let (prefix, body) = payload.split_at_checked(PREFIX_BYTES).ok_or(MalformedPayload)?;
         let prefix: Self = bytemuck::pod_read_unaligned(prefix);
-        prefix.residual_factor.is_finite().then_some((prefix, body)).ok_or(Garbled)
+        prefix.residual_factor.is_finite().then_some((prefix, body)).ok_or(MalformedPayload)
     }
 
     /// Writes the prefix at the start of `payload`, and returns the rest.
@@ -108,9 +108,9 @@ impl Compressor {
     unsafe fn sender(&self, elements: Range<usize>) -> Sender<'_> {
         let compression = self.buffers.key.compression;
         // SAFETY: the caller's promise.
-        let mut residual = unsafe { self.buffers.slice(Plane::Residual, elements.clone()) };
+        let mut residual = unsafe { self.buffers.slice(BufferKind::Residual, elements.clone()) };
         // SAFETY: the caller's promise.
-        let velocities = unsafe { self.buffers.slice(Plane::Velocities, elements) };
+        let velocities = unsafe { self.buffers.slice(BufferKind::Velocities, elements) };
         if let Some(residual) = &mut residual {
             rescale(residual, self.residual_factor);
         }
@@ -147,7 +147,7 @@ impl Compressor {
         let input = unsafe {
             if header.signature.codec_tag.transfer() == Some(Transfer::Restore) {
                 // A restore sends the residual itself, for the owner to keep.
-                let residual = buffers.slice::<f32>(Plane::Residual, elements);
+                let residual = buffers.slice::<f32>(BufferKind::Residual, elements);
                 residual.map(|residual| Values::new(residual))
             } else {
                 if !buffers.key.is_applied_first {
@@ -182,13 +182,13 @@ impl Compressor {
         chunk: Range<usize>,
         payload: Option<&[u8]>,
         back: Span,
-    ) -> Result<(), Garbled> {
+    ) -> Result<(), MalformedPayload> {
         let format = header.format(chunk, 0);
         let elements = format.start..format.start + format.len;
         // SAFETY: the caller's promise.
         let back = unsafe { back.bytes_mut() };
         // SAFETY: the caller's promise.
-        let copy = unsafe { self.buffers.slice(Plane::Copy, elements.clone()) };
+        let copy = unsafe { self.buffers.slice(BufferKind::Copy, elements.clone()) };
         let Some(payload) = payload else {
             if let Some(copy) = copy {
                 copy.copy_from_slice(back);
@@ -199,8 +199,8 @@ impl Compressor {
         let format = Format { nonce, ..format };
         if header.signature.codec_tag.transfer().is_some() {
             // SAFETY: the caller's promise.
-            let residual = unsafe { self.buffers.slice(Plane::Residual, elements) };
-            return scratch.decode(format, body, Sink::Floats(residual.ok_or(Garbled)?));
+            let residual = unsafe { self.buffers.slice(BufferKind::Residual, elements) };
+            return scratch.decode(format, body, Sink::Floats(residual.ok_or(MalformedPayload)?));
         }
         let Some(copy) = copy else {
             let saturates = header.signature.rule.combine() == Combine::Average;

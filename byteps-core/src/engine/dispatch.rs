@@ -9,13 +9,13 @@ use super::stages::devices::Handoff;
 use crate::collective::host_log::{Backend, LogEntry, Work};
 use crate::net::Links;
 use crate::plan::Route;
-use crate::trace::stage::Event::{Enters, Moves, Starts};
 use crate::trace::stage::Stage;
+use crate::trace::stage::StageEvent::{Enters, Moves, Starts};
 use crate::wire::control::Request;
 use crate::wire::fault::Fault;
 
 /// How often a sleeping driver polls the devices that are at work.
-pub(super) const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(100);
+const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(100);
 
 /// Unwraps a stage that some operation's route needs. A route is chosen from the same layout as the
 /// engine's stages, and those are dropped only when the job has ended.

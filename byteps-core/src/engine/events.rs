@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::operation::Operation;
 use crate::log;
-use crate::trace::stage::{Event, Stage};
+use crate::trace::stage::{Stage, StageEvent};
 
 impl Operation {
     /// The stage in which a chunk enters the network.
@@ -20,27 +20,27 @@ impl Operation {
 
     /// Reports `events` for one chunk.
     #[inline]
-    pub(super) fn trace(&self, part: usize, events: &[Event]) {
+    pub(super) fn trace(&self, part: usize, events: &[StageEvent]) {
         self.trace_all(part..part + 1, events);
     }
 
     /// Reports `events` for each of these chunks.
     #[inline]
-    pub(super) fn trace_all(&self, parts: Range<usize>, events: &[Event]) {
+    pub(super) fn trace_all(&self, parts: Range<usize>, events: &[StageEvent]) {
         self.meter.count(parts.len(), events);
         self.write_all(parts, events);
     }
 
     /// Reports `events` to the log and the timeline, but not to the meter.
     #[inline]
-    pub(super) fn write_all(&self, parts: Range<usize>, events: &[Event]) {
+    pub(super) fn write_all(&self, parts: Range<usize>, events: &[StageEvent]) {
         if self.is_traced {
             parts.for_each(|part| events.iter().for_each(|&event| self.write(part, event)));
         }
     }
 
     #[cold]
-    fn write(&self, part: usize, event: Event) {
+    fn write(&self, part: usize, event: StageEvent) {
         if let Some(trace_handle) = &self.trace_handle {
             trace_handle.record(part, event);
         }
@@ -56,13 +56,13 @@ impl Operation {
             );
         };
         match event {
-            Event::Enters(stage) => queue(stage, "addTask"),
-            Event::Starts(stage) => queue(stage, "getTask"),
-            Event::Moves(from, to) => {
+            StageEvent::Enters(stage) => queue(stage, "addTask"),
+            StageEvent::Starts(stage) => queue(stage, "getTask"),
+            StageEvent::Moves(from, to) => {
                 finishes(from, "Passing to the next queue");
                 queue(to, "addTask");
             }
-            Event::Ends(stage) => finishes(stage, "Done"),
+            StageEvent::Ends(stage) => finishes(stage, "Done"),
         }
     }
 }

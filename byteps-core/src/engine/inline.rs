@@ -6,16 +6,19 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use super::dispatch::DEVICE_POLL_PERIOD;
 use super::progress::AbortOnPanic;
-use super::{Connections, Engine, Input, Parts, Submission, Timeouts, closing_error};
+use super::{Command, Connections, Engine, Parts, Submission, Timeouts, closing_error};
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::no_links::NoLinks;
 use crate::plan::View;
 use crate::store::ShardStore;
+use crate::sys::fork::ForkGuard;
 use crate::wire::control::{Declaration, Notice, Request};
 use crate::wire::control_sender::{ControlReceiver, ControlSender};
 use crate::wire::fault::Fault;
+
+/// How long the caller sleeps between two polls of a device.
+const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(20);
 
 /// The engine of a job of one, and the stand-in for its coordinator.
 pub(crate) struct InlineDriver {
@@ -24,6 +27,7 @@ pub(crate) struct InlineDriver {
     requests: ControlReceiver,
     /// How many names have been given a key.
     keys_given: u32,
+    fork_guard: ForkGuard,
 }
 
 impl InlineDriver {
@@ -43,7 +47,7 @@ impl InlineDriver {
             has_spare_cores: true,
         };
         let engine = Engine::new(parts).expect("an engine without a poll makes no system call");
-        Self { engine, requests, keys_given: 0 }
+        Self { engine, requests, keys_given: 0, fork_guard: ForkGuard::here() }
     }
 
     /// Runs an operation to its end, and never unwinds. It leaves no callback, because the caller has
@@ -52,8 +56,12 @@ impl InlineDriver {
         let _guard = AbortOnPanic::new();
         let driven = catch_unwind(AssertUnwindSafe(|| {
             submission.take_turn();
-            self.engine.handle(Input::Submit(submission));
+            self.engine.handle(Command::Submit(submission));
             self.drive_until_idle();
+            // A store keeps its own copy of every value, so mirrors would double its host memory.
+            if let Some(devices) = &mut self.engine.devices {
+                devices.free_mirrors();
+            }
         }));
         // An operation that a panic left in the engine would outlive the tensor that it borrows.
         if driven.is_err() {
@@ -85,7 +93,7 @@ impl InlineDriver {
                 let first = self.keys_given;
                 self.keys_given += names.len() as u32;
                 let keys = (first..self.keys_given).map(|key| Declaration { key, position: 0 });
-                self.engine.handle(Input::Notice(Notice::Declared(keys.collect())));
+                self.engine.handle(Command::Notice(Notice::Declared(keys.collect())));
             }
             Request::Fault(Fault::Failed { kind, what }) => {
                 let verdict = Error::new(kind, format_args!("rank 0 {what}")).into_verdict();
@@ -113,6 +121,15 @@ impl InlineDriver {
         match self.engine.outcome() {
             Some(outcome) => Err(closing_error(outcome)),
             None => Ok(()),
+        }
+    }
+}
+
+impl Drop for InlineDriver {
+    fn drop(&mut self) {
+        if self.fork_guard.is_elsewhere() {
+            // A forked child must not call the device's driver, as closing the streams would.
+            std::mem::forget(self.engine.devices.take());
         }
     }
 }

@@ -99,7 +99,7 @@ pub(crate) const ENGINE_THREAD: &str = "byteps-engine";
 pub(crate) const STALL_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// A command for the engine, from a caller or from one of the member's other threads.
-pub(crate) enum Input {
+pub(crate) enum Command {
     Submit(Submission),
     /// This rank shuts down, and will submit nothing more.
     Leave,
@@ -211,7 +211,7 @@ impl Engine {
             eager,
             devices: Some(devices),
             device_timer: Timer::new(registry, DEVICE_TIMER)?,
-            operations: Operations::new(me, topology, meter.clone(), parts.recorder),
+            operations: Operations::new(&view, topology, meter.clone(), parts.recorder),
             meter,
             view,
             control,
@@ -250,21 +250,21 @@ impl Engine {
     }
 
     /// Carries out one command. After the end of the job it fails a submission, and ignores the rest.
-    pub(crate) fn handle(&mut self, command: Input) {
+    pub(crate) fn handle(&mut self, command: Command) {
         if let Phase::Ended(outcome) = &self.phase {
-            if let Input::Submit(submission) = command {
+            if let Command::Submit(submission) = command {
                 submission.finish(Err(closing_error(outcome)), &mut self.operations.callbacks);
             }
             return;
         }
         let mut handled = Ok(());
         match command {
-            Input::Submit(submission) => handled = self.operations.submit(submission),
-            Input::Links(by_lane) => handled = self.handle_links(by_lane),
-            Input::Notice(notice) => handled = self.handle_notice(notice),
-            Input::Threads => self.watchdog.has_threads = true,
-            Input::Leave if self.phase == Phase::Running => self.phase = Phase::Leaving,
-            Input::Leave => {}
+            Command::Submit(submission) => handled = self.operations.submit(submission),
+            Command::Links(by_lane) => handled = self.handle_links(by_lane),
+            Command::Notice(notice) => handled = self.handle_notice(notice),
+            Command::Threads => self.watchdog.has_threads = true,
+            Command::Leave if self.phase == Phase::Running => self.phase = Phase::Leaving,
+            Command::Leave => {}
         }
         if let Err(fault) = handled {
             self.report(fault);
@@ -275,7 +275,7 @@ impl Engine {
         match notice {
             Notice::Declared(keys) => self.operations.handle_declared(keys)?,
             Notice::Left(rank, rounds) => self.operations.handle_left(rank, rounds)?,
-            Notice::Survey(number, keys) => self.answer_survey(number, &keys),
+            Notice::Probe(number, keys) => self.answer_probe(number, &keys),
             Notice::Verdict(verdict) => self.end(Err(verdict)),
             Notice::Finish => self.end(Ok(())),
             _ => {}
@@ -297,7 +297,7 @@ impl Engine {
     }
 
     fn who(&self) -> Who<'_> {
-        Who { member: self.view.me, ranks: self.view.roster.ranks, profile: None }
+        Who { member: self.view.me, ranks: self.view.roster.ranks, info: None }
     }
 
     /// Ends the job on this member. Every stage lets go of the callers' tensors before any
@@ -312,7 +312,9 @@ impl Engine {
             staging.abandon(&self.operations);
         }
         self.meter.stop();
-        log::info!("{} is done: {}", self.who(), Statistics::read(&self.meter));
+        if !self.view.is_alone() {
+            log::info!("{} is done: {}", self.who(), Statistics::read(&self.meter));
+        }
         self.operations.fail_all(&closing_error(&outcome));
         self.phase = Phase::Ended(outcome);
     }

@@ -181,7 +181,7 @@ impl Submission {
     fn take_turn(&mut self) {}
 }
 
-enum Input {
+enum Command {
     Submit(Submission),
     Leave,
     Notice(Notice),
@@ -229,17 +229,17 @@ impl Engine {
         self.neighbour.as_ref().unwrap().send(message).unwrap();
     }
 
-    fn handle(&mut self, command: Input) {
+    fn handle(&mut self, command: Command) {
         match (command, &self.outcome) {
-            (Input::Submit(Submission(completer)), Some(outcome)) => {
+            (Command::Submit(Submission(completer)), Some(outcome)) => {
                 completer.finish(Err(closing_error(outcome)), &mut self.callbacks);
             }
-            (Input::Submit(Submission(completer)), None) => {
+            (Command::Submit(Submission(completer)), None) => {
                 self.running.push_back(completer);
                 self.tell_neighbour(ToNeighbour::Operation);
             }
-            (Input::Leave, _) => self.is_leaving = true,
-            (Input::Notice(Notice::Finish), None) => {
+            (Command::Leave, _) => self.is_leaving = true,
+            (Command::Notice(Notice::Finish), None) => {
                 self.neighbour = None;
                 for completer in self.running.drain(..) {
                     completer.finish(Err(closing_error(&Ok(()))), &mut self.callbacks);

@@ -13,11 +13,11 @@ use crate::compute::kernels::Weighting;
 use crate::error::{Error, Result};
 use crate::log;
 use crate::membership::coordinator::rounds_of;
-use crate::plan::{MemberId, Name, Partition, Topology, route, stream_bytes};
+use crate::plan::{MemberId, Name, Partition, Topology, View, route, stream_bytes};
 use crate::tensor::Span;
 use crate::trace::meter::Meter;
-use crate::trace::stage::Event::{Ends, Moves};
 use crate::trace::stage::Stage;
+use crate::trace::stage::StageEvent::{Ends, Moves};
 use crate::trace::timeline::Recorder;
 use crate::wire::control::{Declaration, Rounds};
 use crate::wire::fault::Fault;
@@ -43,6 +43,7 @@ struct NameState {
 /// The table of a rank's operations. Indexing it by `NameId` gives the name's running operation.
 pub(super) struct Operations {
     rank: usize,
+    is_alone: bool,
     topology: Topology,
     meter: Arc<Meter>,
     names: Vec<NameState>,
@@ -65,13 +66,14 @@ pub(super) struct Operations {
 
 impl Operations {
     pub fn new(
-        rank: usize,
+        view: &View,
         topology: Topology,
         meter: Arc<Meter>,
         recorder: Option<Recorder>,
     ) -> Self {
         Self {
-            rank,
+            rank: view.me,
+            is_alone: view.is_alone(),
             topology,
             meter,
             names: Vec::new(),
@@ -131,7 +133,9 @@ impl Operations {
             self.by_key.insert(declaration.key, id);
             self.start_next(id);
             self[id].submission.name_entry.position.get_or_init(|| declaration.position);
-            self.log_declaration(&self[id]);
+            if !self.is_alone {
+                self.log_declaration(&self[id]);
+            }
             self.check_against_leaver(id)?;
         }
         Ok(())

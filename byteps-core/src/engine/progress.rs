@@ -22,7 +22,7 @@ use super::callbacks::CallbackQueue;
 use super::completion::Completion;
 use super::sync::{self, AtomicBool, AtomicUsize, Condvar, Instant, Mutex, MutexGuard, lock};
 use super::wakeups::{Poll, Wakeups};
-use super::{Engine, Input, STALL_CHECK_PERIOD, Submission, closing_error, interrupt};
+use super::{Command, Engine, STALL_CHECK_PERIOD, Submission, closing_error, interrupt};
 use crate::compute::kernels::Weighting;
 use crate::error::{Error, Result};
 use crate::log;
@@ -71,7 +71,7 @@ struct ProgressState {
     driver: Option<Box<Driver>>,
     /// The command queue. It is under this lock so that a batch is queued whole or refused whole,
     /// and the driver swaps it for an empty list, so that queueing allocates nothing.
-    commands: Vec<Input>,
+    commands: Vec<Command>,
     /// The error that every submission gets from now on.
     closed: Option<Error>,
     /// Whether the engine's events wake the progress thread.
@@ -91,7 +91,7 @@ impl ProgressState {
             self.caller = thread;
         } else if self.caller != thread && self.caller != SEVERAL {
             self.caller = SEVERAL;
-            self.commands.push(Input::Threads);
+            self.commands.push(Command::Threads);
         }
     }
 }
@@ -100,7 +100,7 @@ impl ProgressState {
 struct Driver {
     engine: Engine,
     /// The commands that were taken from the queue and not yet handled, newest first.
-    commands: Vec<Input>,
+    commands: Vec<Command>,
     /// Whether another thread ran during the last yield.
     shares_core: bool,
 }
@@ -151,10 +151,10 @@ impl Progress {
         }
         state.note_caller();
         let earlier = state.commands.len();
-        state.commands.extend(submissions.map(Input::Submit));
+        state.commands.extend(submissions.map(Command::Submit));
         // They are changed in place, since each move of a submission shows in the time of a tiny sum.
         for command in &mut state.commands[earlier..] {
-            if let Input::Submit(submission) = command {
+            if let Command::Submit(submission) = command {
                 submission.take_turn();
             }
         }
@@ -167,21 +167,21 @@ impl Progress {
         let mut state = lock(&self.state);
         if state.closed.is_none() {
             state.closed = Some(Error::shut_down());
-            self.send(state, Input::Leave);
+            self.send(state, Command::Leave);
         }
     }
 
     /// Passes a message from the coordinator to the engine.
     pub fn notify(&self, notice: Notice) {
-        self.send(lock(&self.state), Input::Notice(notice));
+        self.send(lock(&self.state), Command::Notice(notice));
     }
 
     /// Gives each of the engine's lanes the further connections that one-sided requests need.
     pub fn attach(&self, by_lane: Vec<Links>) {
-        self.send(lock(&self.state), Input::Links(by_lane));
+        self.send(lock(&self.state), Command::Links(by_lane));
     }
 
-    fn send(&self, mut state: MutexGuard<'_, ProgressState>, command: Input) {
+    fn send(&self, mut state: MutexGuard<'_, ProgressState>, command: Command) {
         state.commands.push(command);
         self.announce_commands(state, false);
     }
@@ -340,7 +340,7 @@ impl Progress {
     }
 
     /// Moves the queued commands into `commands`, which must be empty, newest first.
-    fn take_commands(&self, state: &mut ProgressState, commands: &mut Vec<Input>) {
+    fn take_commands(&self, state: &mut ProgressState, commands: &mut Vec<Command>) {
         self.has_commands.store(false, Relaxed);
         std::mem::swap(&mut state.commands, commands);
         commands.reverse();

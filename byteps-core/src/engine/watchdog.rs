@@ -12,7 +12,7 @@ use crate::log;
 use crate::plan::Action;
 use crate::trace::meter::{Counter, LaneMeter};
 use crate::wire::control::Request;
-use crate::wire::status::{Caller, Need, Snapshot, StallReport, Wait};
+use crate::wire::status::{CallerState, MemberTotals, Need, Snapshot, StallReport, Wait};
 
 /// How long a caller must be blocked before that may be a deadlock. It leaves a thread that has
 /// never called the time to do so.
@@ -122,7 +122,7 @@ impl Engine {
 
     /// Tells the coordinator what this member waits for, and how often it has submitted each of
     /// `keys`.
-    pub(super) fn answer_survey(&mut self, survey: u64, keys: &[u32]) {
+    pub(super) fn answer_probe(&mut self, probe: u64, keys: &[u32]) {
         let now = timer::now();
         let is_linked = self.awaiting_links.is_none();
         let mut waits: Vec<_> =
@@ -132,28 +132,27 @@ impl Engine {
         let awaited =
             self.watchdog.awaited.and_then(|(address, _)| self.operations.ahead_of(address));
         let caller = match awaited {
-            _ if self.phase != Phase::Running => Caller::Gone,
-            Some(operation) => Caller::Blocked(describe(operation, now, is_linked)),
-            None => Caller::Busy,
+            _ if self.phase != Phase::Running => CallerState::Gone,
+            Some(operation) => CallerState::Blocked(describe(operation, now, is_linked)),
+            None => CallerState::Busy,
         };
         let bytes = |counter: fn(&LaneMeter) -> &Counter| {
             self.meter.lanes.iter().fold(0, |sum, lane| counter(lane).get().wrapping_add(sum))
         };
-        let (sent, received) = (bytes(|lane| &lane.sent_bytes), bytes(|lane| &lane.received_bytes));
         self.control.send(Request::Snapshot(Box::new(Snapshot {
-            survey,
+            probe,
             caller,
             has_threads: self.watchdog.has_threads,
             detects_deadlocks: self.watchdog.timeouts.detects_deadlocks,
             waits,
             submitted: self.operations.submitted(keys),
-            counts: [
-                self.finished() + self.operations.unfinished() as u64,
-                self.finished(),
-                sent,
-                received,
-            ],
-            pulse: self.meter.pulse(),
+            totals: MemberTotals {
+                submitted: self.finished() + self.operations.unfinished() as u64,
+                finished: self.finished(),
+                sent_bytes: bytes(|lane| &lane.sent_bytes),
+                received_bytes: bytes(|lane| &lane.received_bytes),
+            },
+            counters: self.meter.counters(),
         })));
     }
 }

@@ -1,6 +1,6 @@
 //! Fuzzes the parser of compression settings, and every codec's payloads.
 
-use super::input::Input;
+use super::input::FuzzInput;
 use crate::compute::codec::{
     Codec, CodecScratch, CodecTag, Compression, Format, Sender, Sink, Usage,
 };
@@ -15,7 +15,7 @@ pub fn codecs(bytes: &[u8]) {
         let codec_tag = CodecTag::new(compression, Usage::Wire);
         assert_eq!(CodecTag::decode(codec_tag.encode()), Some(codec_tag));
     }
-    let input = &mut Input(bytes);
+    let input = &mut FuzzInput(bytes);
     let codec = codec(input);
     let dtype = input.pick(&FLOATS);
     let len = if input.one_in(8) { input.below(9000) } else { input.below(600) };
@@ -50,7 +50,7 @@ pub fn codecs(bytes: &[u8]) {
 }
 
 /// Picks any codec that a frame header can ask for.
-fn codec(input: &mut Input) -> Codec {
+fn codec(input: &mut FuzzInput) -> Codec {
     match compression(input).codec {
         Codec::TwoBit { threshold } if input.one_in(2) => {
             Codec::Tally { unit: threshold, most: 1 + input.below(127) as u8, slack: 0.01 }
@@ -60,7 +60,7 @@ fn codec(input: &mut Input) -> Codec {
 }
 
 /// Picks any valid compression setting.
-pub(super) fn compression(input: &mut Input) -> Compression {
+pub(super) fn compression(input: &mut FuzzInput) -> Compression {
     let number = if input.one_in(4) {
         f32::from_le_bytes(input.array()).into()
     } else {

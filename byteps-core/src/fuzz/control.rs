@@ -3,21 +3,23 @@
 use std::time::{Duration, Instant};
 
 use super::handshakes::handshakes;
-use super::input::Input;
+use super::input::FuzzInput;
 use super::signals::signals;
 use crate::membership::coordinator::{ConnectionId, Coordinator, JobSpec, TICK};
 use crate::membership::samples;
 use crate::wire::control::{
     self, HELLO_BYTES_MAX, MalformedMessage, Notice, Request, RoundAnswer, VERSION,
 };
-use crate::wire::status::{Caller, HeartbeatCounters, Need, Snapshot, StallReport, Wait};
+use crate::wire::status::{
+    CallerState, HeartbeatCounters, MemberTotals, Need, Snapshot, StallReport, Wait,
+};
 
 const CONNECTIONS: usize = 6;
 
 /// Fuzzes the control plane. The first byte chooses between notices, a host's signals, a handshake
 /// and requests.
 pub fn control(bytes: &[u8]) {
-    let input = &mut Input(bytes);
+    let input = &mut FuzzInput(bytes);
     match input.below(8) {
         0 => drop(control::decode::<Notice>(&mut framed(input.0), HELLO_BYTES_MAX)),
         1 => signals(input),
@@ -32,7 +34,7 @@ fn framed(body: &[u8]) -> Vec<u8> {
 }
 
 /// Feeds a coordinator with valid, damaged and random requests, closed connections and ticks.
-fn requests(input: &mut Input) {
+fn requests(input: &mut FuzzInput) {
     let config = samples::shared_config(1 + input.below(3), input.below(2));
     let mut now = Instant::now();
     let ranks = if input.one_in(8) { 0 } else { config.ranks };
@@ -57,7 +59,7 @@ fn requests(input: &mut Input) {
             0 => is_closed = true,
             1 | 2 => {
                 now += TICK * input.pick(&[1, 1, 4, 40, 400]);
-                coordinator.handle_tick(now);
+                coordinator.handle_push_count(now);
             }
             3 => received.extend(input.run()),
             4..10 => {
@@ -82,7 +84,7 @@ fn requests(input: &mut Input) {
             let mut bytes = Vec::new();
             control::encode(&notice, &mut bytes);
             assert!(matches!(control::decode::<Notice>(&mut bytes, usize::MAX), Ok(Some(_))));
-            if let Notice::Survey(number, _) = notice {
+            if let Notice::Probe(number, _) = notice {
                 probe = number;
             }
         }
@@ -101,7 +103,7 @@ fn serve(
     Ok(())
 }
 
-fn wait(input: &mut Input) -> Wait {
+fn wait(input: &mut FuzzInput) -> Wait {
     Wait {
         declared: input.below(3) as u32,
         round: input.pick(&[0, 1, u64::MAX]),
@@ -110,7 +112,7 @@ fn wait(input: &mut Input) -> Wait {
     }
 }
 
-fn stall_report(input: &mut Input) -> StallReport {
+fn stall_report(input: &mut FuzzInput) -> StallReport {
     let wait = wait(input);
     input.pick(&[
         StallReport::Blocked,
@@ -120,17 +122,22 @@ fn stall_report(input: &mut Input) -> StallReport {
 }
 
 /// Makes an answer to the probe that is under way, whose number random bytes would rarely match.
-fn snapshot(input: &mut Input, probe: u64) -> Snapshot {
-    let blocked = Caller::Blocked(wait(input));
-    let count = |input: &mut Input| input.pick(&[0, 0, 1, u64::MAX]);
+fn snapshot(input: &mut FuzzInput, probe: u64) -> Snapshot {
+    let blocked = CallerState::Blocked(wait(input));
+    let count = |input: &mut FuzzInput| input.pick(&[0, 0, 1, u64::MAX]);
     Snapshot {
-        survey: probe,
-        caller: input.pick(&[blocked, Caller::Busy, Caller::Gone]),
+        probe,
+        caller: input.pick(&[blocked, CallerState::Busy, CallerState::Gone]),
         has_threads: input.one_in(4),
         detects_deadlocks: !input.one_in(8),
         waits: (0..input.below(3)).map(|_| wait(input)).collect(),
         submitted: (!input.one_in(8)).then(|| (0..input.below(4)).map(|_| count(input)).collect()),
-        counts: std::array::from_fn(|_| count(input)),
-        pulse: HeartbeatCounters::default(),
+        totals: MemberTotals {
+            submitted: count(input),
+            finished: count(input),
+            sent_bytes: count(input),
+            received_bytes: count(input),
+        },
+        counters: HeartbeatCounters::default(),
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::codecs::{FLOATS, compression};
-use super::input::Input;
+use super::input::FuzzInput;
 use crate::collective::compression_state::{Answer, CompressionKey, CompressionState};
 use crate::collective::compressor::Compressor;
 use crate::compute::codec::{CodecTag, Transfer, Usage};
@@ -12,18 +12,18 @@ use crate::compute::kernels::Weighting;
 use crate::compute::optim::{Adam, AdamW, Optimizer, Rates, Sgd};
 use crate::plan::{Action, Key, Rule, Signature};
 use crate::store::packet::{self, Run};
-use crate::store::{Plane, Tick, UpdateConfig, UpdateKind};
+use crate::store::{PushCount, StoredPiece, UpdateConfig, UpdateKind};
 use crate::tensor::DType;
 use crate::tensor::values::Layout;
 use crate::wire::frame::{Header, Kind};
 
-pub(super) fn layout(input: &mut Input) -> Layout {
+pub(super) fn layout(input: &mut FuzzInput) -> Layout {
     let integers = [DType::U8, DType::I8, DType::I32, DType::I64];
     let dtype = if input.one_in(4) { input.pick(&integers) } else { input.pick(&FLOATS) };
     Layout { dtype, len: if input.one_in(16) { input.below(5000) } else { input.below(40) } }
 }
 
-pub(super) fn signature(input: &mut Input, layout: Layout) -> Signature {
+pub(super) fn signature(input: &mut FuzzInput, layout: Layout) -> Signature {
     use Action::*;
     use Rule::{Barrier, Broadcast, Gather, Max, Min, Store};
     let plain = [Rule::Sum, Rule::Average, Min, Max, Broadcast { root: 0 }, Gather, Barrier];
@@ -52,7 +52,7 @@ pub(super) fn signature(input: &mut Input, layout: Layout) -> Signature {
     }
 }
 
-pub(super) fn push(input: &mut Input, signature: Signature) -> Header {
+pub(super) fn push(input: &mut FuzzInput, signature: Signature) -> Header {
     let weighting =
         Weighting { weight: 1.0, contributors: input.pick(&[1, 1, 2, 0]), weighted: false };
     Header {
@@ -68,7 +68,7 @@ pub(super) fn push(input: &mut Input, signature: Signature) -> Header {
     }
 }
 
-pub(super) fn update_config(input: &mut Input, action: Action) -> Arc<UpdateConfig> {
+pub(super) fn update_config(input: &mut FuzzInput, action: Action) -> Arc<UpdateConfig> {
     let optimizer = match input.below(5) {
         0 => None,
         1 => Some(Sgd::new(0.1).momentum(0.9).into()),
@@ -79,11 +79,12 @@ pub(super) fn update_config(input: &mut Input, action: Action) -> Arc<UpdateConf
     let generation = input.one_in(8).into();
     let index = input.byte() % 4;
     let half = input.byte() % 2;
-    let others = [Plane::Master { half }, Plane::Moment { index, half }, Plane::Updates];
-    let plane = if input.one_in(2) { input.pick(&others) } else { Plane::Value };
+    let others =
+        [StoredPiece::Master { half }, StoredPiece::Moment { index, half }, StoredPiece::Updates];
+    let piece = if input.one_in(2) { input.pick(&others) } else { StoredPiece::Value };
     let kind = match action {
-        Action::Load | Action::Save => UpdateKind::Transfer { generation, plane, updates: 0 },
-        Action::Clock => UpdateKind::Clock(Tick {
+        Action::Load | Action::Save => UpdateKind::Transfer { generation, piece, updates: 0 },
+        Action::Clock => UpdateKind::Clock(PushCount {
             period: generation,
             count: index.into(),
             staleness: half.into(),
@@ -96,8 +97,8 @@ pub(super) fn update_config(input: &mut Input, action: Action) -> Arc<UpdateConf
     UpdateConfig::new(optimizer, kind)
 }
 
-pub(super) fn packet(input: &mut Input, signature: Signature) -> Vec<u8> {
-    let run = |input: &mut Input| Run {
+pub(super) fn packet(input: &mut FuzzInput, signature: Signature) -> Vec<u8> {
+    let run = |input: &mut FuzzInput| Run {
         part: input.one_in(8).into(),
         start: input.below(8) as u32,
         len: 1 + input.below(4) as u32,
@@ -127,6 +128,6 @@ pub(super) fn compressor(
         is_one_sided: rule.is_one_sided(),
     };
     let buffers =
-        codec_tag.is_active().then(|| CompressionState::default().planes(key).unwrap())?;
+        codec_tag.is_active().then(|| CompressionState::default().buffers_for(key).unwrap())?;
     Some(Compressor { nonce: 1, ..Compressor::new(buffers, None) })
 }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::forger;
-use super::input::{Input, repeat};
+use super::input::{FuzzInput, repeat};
 use crate::collective::chunk_buffers::ChunkBuffers;
 use crate::collective::owner::Owner;
 use crate::plan::{Action, MemberId, Partition, Peer, Roster, Rule, Signature};
 use crate::store::ShardStore;
-use crate::store::{Plane, UpdateConfig, UpdateKind};
+use crate::store::{StoredPiece, UpdateConfig, UpdateKind};
 use crate::tensor::values::{Layout, OwnedValues};
 use crate::tensor::{DType, Span};
 use crate::wire::fault::Fault;
@@ -31,7 +31,7 @@ struct OwnerUnderTest {
 
 /// Feeds frames to an owner until its first fault, after which a member reads no more.
 pub fn frames(bytes: &[u8]) {
-    let input = &mut Input(bytes);
+    let input = &mut FuzzInput(bytes);
     let ranks = 1 + input.below(3);
     let chunk_bytes = input.pick(&[16 << 10, 64]);
     let roster = Arc::new(Roster::new(ranks, &Vec::from_iter(0..=ranks)));
@@ -55,24 +55,24 @@ fn peer(member: MemberId) -> Peer {
 
 impl OwnerUnderTest {
     /// Stores a value, for the actions to work on.
-    fn load(&mut self, input: &mut Input, layout: Layout) {
+    fn load(&mut self, input: &mut FuzzInput, layout: Layout) {
         let rule = Rule::Store { action: Action::Load, check: 0 };
         let header = forger::push(input, Signature::new(layout.bytes() as u64, layout.dtype, rule));
-        let kind = UpdateKind::Transfer { generation: 0, plane: Plane::Value, updates: 0 };
+        let kind = UpdateKind::Transfer { generation: 0, piece: StoredPiece::Value, updates: 0 };
         let update_config = Some(UpdateConfig::new(None, kind));
         for rank in 0..self.ranks {
-            let _ = self.contribute(&mut Input(&[]), rank, header, update_config.clone());
+            let _ = self.contribute(&mut FuzzInput(&[]), rank, header, update_config.clone());
         }
     }
 
     /// Gives the owner one event: a tick, raw bytes, an answer, or the pushes of one or all ranks.
-    fn step(&mut self, input: &mut Input, layout: Layout) -> Result<(), Fault> {
+    fn step(&mut self, input: &mut FuzzInput, layout: Layout) -> Result<(), Fault> {
         let signature = forger::signature(input, layout);
         let header = forger::push(input, signature);
         let update_config =
             signature.rule.action().map(|action| forger::update_config(input, action));
         match input.below(8) {
-            0 => self.owner.handle_tick(),
+            0 => self.owner.handle_push_count(),
             1 => {
                 let from = 1 + input.below(self.ranks);
                 let Some(header) = Header::decode(&input.array()) else { return Ok(()) };
@@ -101,7 +101,7 @@ impl OwnerUnderTest {
     /// Makes a chunk of arbitrary data for `header`. Returns `None` if its tensor has no such chunk.
     fn buffers(
         &mut self,
-        input: &mut Input,
+        input: &mut FuzzInput,
         header: Header,
         update_config: Option<Arc<UpdateConfig>>,
     ) -> Option<ChunkBuffers> {
@@ -137,7 +137,7 @@ impl OwnerUnderTest {
     /// Gives the owner one member's push, perhaps damaged, after its update config if it has one.
     fn contribute(
         &mut self,
-        input: &mut Input,
+        input: &mut FuzzInput,
         from: MemberId,
         header: Header,
         update_config: Option<Arc<UpdateConfig>>,
@@ -199,7 +199,7 @@ impl OwnerUnderTest {
     /// checks those first.
     fn pull(
         &mut self,
-        input: &mut Input,
+        input: &mut FuzzInput,
         push: Header,
         update_config: Option<Arc<UpdateConfig>>,
     ) -> Result<(), Fault> {
@@ -230,7 +230,7 @@ impl OwnerUnderTest {
     }
 }
 
-fn damaged(input: &mut Input, header: Header) -> Option<Header> {
+fn damaged(input: &mut FuzzInput, header: Header) -> Option<Header> {
     let mut bytes = header.encode();
     input.damage(&mut bytes);
     Header::decode(&bytes)

@@ -1,13 +1,13 @@
 //! Both ends of a handshake, over a connection that may change what they send.
 
-use super::input::Input;
+use super::input::FuzzInput;
 use crate::wire::handshake::{
     HANDSHAKE_MESSAGE_BYTES_MAX, Handshake, HandshakeError, ListenerId, Secret,
 };
 
 /// Checks that a handshake succeeds exactly if the tokens and the listener's id agree, and no
 /// earlier message was changed.
-pub(super) fn handshakes(input: &mut Input) {
+pub(super) fn handshakes(input: &mut FuzzInput) {
     let has_other_token = input.one_in(4);
     let id = input.word();
     let own = ListenerId { job: 1, port: 1 };
@@ -30,7 +30,7 @@ pub(super) fn handshakes(input: &mut Input) {
 
 /// Delivers one message in pieces, and clears `is_valid` if it has changed on the way.
 fn pass(
-    input: &mut Input,
+    input: &mut FuzzInput,
     from: &mut Handshake,
     to: &mut Handshake,
     is_valid: &mut bool,

@@ -1,8 +1,8 @@
 //! A fuzzer's bytes, read as a series of choices. After their end come zeros.
 
-pub(super) struct Input<'a>(pub &'a [u8]);
+pub(super) struct FuzzInput<'a>(pub &'a [u8]);
 
-impl<'a> Input<'a> {
+impl<'a> FuzzInput<'a> {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

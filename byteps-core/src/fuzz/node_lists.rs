@@ -1,6 +1,6 @@
 //! Fuzzes the reader of Slurm's lists of nodes.
 
-use super::input::Input;
+use super::input::FuzzInput;
 use crate::config::launcher::slurm::first_host;
 
 /// Reads the bytes as a list, and then as the choices that make a valid list with a known first
@@ -12,7 +12,7 @@ pub fn node_lists(bytes: &[u8]) {
         assert!(host.chars().all(|wanted| rest.any(|c| c == wanted)), "{host} is not in {list}");
         assert_eq!(first_host(&host).as_ref(), Some(&host));
     }
-    let input = &mut Input(bytes);
+    let input = &mut FuzzInput(bytes);
     let mut list = String::new();
     let mut host = String::new();
     for _ in 0..=input.below(3) {

@@ -1,10 +1,10 @@
 //! Fuzzes the signals that a host's leader receives from its ranks.
 
 use super::forger;
-use super::input::Input;
+use super::input::FuzzInput;
 use crate::collective::host_log::{HostLog, Signal};
 
-pub(super) fn signals(input: &mut Input) {
+pub(super) fn signals(input: &mut FuzzInput) {
     let ranks = 1 + input.below(3);
     let mut log = HostLog::new(ranks, ranks + input.below(2), input.pick(&[64, 1 << 16]), 1 << 16);
     while !input.is_empty() {

@@ -29,7 +29,7 @@ const MEASURING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The measurements of one network that reaches all hosts.
 #[derive(Debug, Serialize)]
-pub struct Network {
+pub struct MeasuredNetwork {
     /// The value of `BYTEPS_INTERFACE` that selects this network. It is `None` for the network that
     /// the job uses.
     pub subnet: Option<String>,
@@ -85,7 +85,7 @@ pub fn gather<T: Serialize + DeserializeOwned>(
 /// # Errors
 /// Fails with the job's verdict, or if this process has no token or cannot start a thread. A link
 /// that fails is no error: the result says why it failed.
-pub fn measure_networks(bps: &Runtime, config: &Config) -> Result<Vec<Network>> {
+pub fn measure_networks(bps: &Runtime, config: &Config) -> Result<Vec<MeasuredNetwork>> {
     let driver = bps.communicator().threaded_driver().filter(|_| bps.hosts() > 1);
     let Some(driver) = driver else { return Ok(Vec::new()) };
     let own_fabric = TcpFabric { silence_max: MEASURING_TIMEOUT, ..bps.node().fabric.clone() };
@@ -156,7 +156,11 @@ impl NetworkTester<'_> {
 
     /// Measures all links of one network. Returns `None` for a network other than the job's on
     /// which some host cannot listen, as when its interface is down.
-    fn measure(&self, fabric: &TcpFabric, subnet: Option<String>) -> Result<Option<Network>> {
+    fn measure(
+        &self,
+        fabric: &TcpFabric,
+        subnet: Option<String>,
+    ) -> Result<Option<MeasuredNetwork>> {
         let (address, listener) = match self.host.map(|_| fabric.bind(self.route)).transpose() {
             Err(fault) if subnet.is_none() => return Err(self.bps.report(fault)),
             opened => opened.unwrap_or_default().unzip(),
@@ -176,7 +180,7 @@ impl NetworkTester<'_> {
             }
         }
         links.sort_by_key(|link| (link.from, link.to));
-        Ok(Some(Network {
+        Ok(Some(MeasuredNetwork {
             subnet,
             addresses: addresses.iter().map(SocketAddr::ip).collect(),
             links,

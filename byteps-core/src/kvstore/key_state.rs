@@ -97,14 +97,15 @@ impl KeyState {
                  integers in another store"
             )));
         }
-        let objection = match self.tensor.optimizer() {
-            Some(optimizer) => optimizer.objection(dtype),
+        let unsupported_reason = match self.tensor.optimizer() {
+            Some(optimizer) => optimizer.unsupported_reason(dtype),
             None if self.tensor.is_async() => {
                 Some("call set_optimizer first on a dist_async store")
             }
             None => None,
         };
-        objection.map_or(Ok(()), |why| Err(Error::input(format_args!("cannot be applied: {why}"))))
+        unsupported_reason
+            .map_or(Ok(()), |why| Err(Error::input(format_args!("cannot be applied: {why}"))))
     }
 
     /// Counts a push that is about to start, and announces it under a bound on staleness.

@@ -68,7 +68,7 @@ fn add_up<'a>(
     let weighting = Weighting { weight: 1.0, contributors: 1, weighted: false };
     let inputs = addends.map(|addend| (weighting, Span::read_only(addend)));
     // SAFETY: all are borrowed for this call, and only `sum` is written.
-    unsafe { reducer.fold((dtype, Combine::Sum, Extent::Host), inputs, Span::of(sum), &[]) };
+    unsafe { reducer.reduce((dtype, Combine::Sum, Extent::Host), inputs, Span::of(sum), &[]) };
     reducer.take_overflow()
 }
 

@@ -80,7 +80,7 @@ impl CoordinatorMonitor {
     /// Learns from the welcome whether losing the coordinator means losing rank 0.
     pub fn handle_notice(&mut self, notice: &Notice) {
         if let Notice::Welcome(welcome) = notice
-            && let Some(first) = welcome.profiles.first().filter(|first| first.runs_coordinator)
+            && let Some(first) = welcome.infos.first().filter(|first| first.runs_coordinator)
         {
             self.name = format!("rank 0 ({first}), which runs the coordinator,");
             self.lost_with_it = &[Process::Rank(0), Process::Coordinator];

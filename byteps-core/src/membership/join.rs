@@ -173,8 +173,8 @@ impl Joiner {
     }
 
     fn handle_welcome(&mut self, welcome: Welcome) -> Result<(), Fault> {
-        let config = welcome.shape;
-        let members = welcome.profiles.len();
+        let config = welcome.config;
+        let members = welcome.infos.len();
         if welcome.member >= members || !(1..=members).contains(&config.ranks) {
             return Err(Fault::out_of_turn());
         }
@@ -182,7 +182,7 @@ impl Joiner {
         self.view.min_compress_bytes = config.min_compress_bytes;
         self.ranks = config.ranks;
         self.fixed_chunk_bytes = config.chunk_bytes;
-        self.infos = welcome.profiles.clone();
+        self.infos = welcome.infos.clone();
         self.actions.push_back(JoinAction::FindLeader(Arc::new(welcome)));
         Ok(())
     }
@@ -288,7 +288,7 @@ impl Joiner {
         let mut plan = LinkPlan::default();
         for own_lane in 0..lanes[me] {
             let own = Peer { member: me, lane: own_lane };
-            for peer in own.meets(peers, lanes) {
+            for peer in own.peer_lanes(peers, lanes) {
                 if peer.member < me {
                     let link = PlannedLink { own_lane, peer, id: link_id(own, peer.lane) };
                     plan.outgoing.push((link, self.address_of(peer.member)?));

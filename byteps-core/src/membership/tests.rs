@@ -11,8 +11,8 @@ use crate::wire::fault::Fault;
 /// The welcome of `member` to a job of two ranks, which have two lanes and four.
 fn welcome(member: usize) -> Notice {
     let info = |lanes| PeerInfo { lanes: Some(lanes), ..PeerInfo::default() };
-    let profiles = vec![PeerInfo { runs_coordinator: true, ..info(2) }, info(4)];
-    Notice::Welcome(Welcome { member, shape: shared_config(2, 0), salt: 0, profiles })
+    let infos = vec![PeerInfo { runs_coordinator: true, ..info(2) }, info(4)];
+    Notice::Welcome(Welcome { member, config: shared_config(2, 0), salt: 0, infos })
 }
 
 /// The first three rounds of two ranks on two hosts.

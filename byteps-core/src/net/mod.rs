@@ -51,7 +51,7 @@ pub(crate) struct Readiness {
 /// # Safety
 /// Payloads lie in the user's tensors, which are only lent. So an implementation must:
 /// - only read an outgoing payload, and not after it has given the frame to `Endpoint::sent`;
-/// - touch the buffer that `Endpoint::land` returns only until it gives that same buffer, with all of
+/// - touch the buffer that `Endpoint::buffer_for` returns only until it gives that same buffer, with all of
 ///   the payload in it, to `Endpoint::received`;
 /// - touch no payload once it has been dropped, nor let a device do so.
 pub(crate) unsafe trait Transport: Send {
@@ -79,13 +79,13 @@ pub(crate) unsafe trait Transport: Send {
 /// The side of a lane that a transport delivers to.
 ///
 /// # Safety
-/// The payload that `land` returns must stay alive and unused until `received` is called for it or
+/// The payload that `buffer_for` returns must stay alive and unused until `received` is called for it or
 /// the transport is dropped.
 pub(crate) unsafe trait Endpoint {
     /// Checks an incoming header, and returns a buffer that is exactly as long as its payload.
-    fn land(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault>;
+    fn buffer_for(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault>;
 
-    /// Takes a frame whose whole payload is in the buffer that `land` gave for it.
+    /// Takes a frame whose whole payload is in the buffer that `buffer_for` gave for it.
     fn received(
         &mut self,
         from: Peer,

@@ -4,8 +4,8 @@
 //! Links are full duplex, every host has one, and nothing but the links takes time.
 
 use super::{
-    HEADER_BYTES, MemberId, PARTS_MAX, Partition, Roster, Rule, Signature, Stream,
-    TENSOR_BYTES_MAX, chunk_bytes_for,
+    HEADER_BYTES, MemberId, PARTS_MAX, Partition, Roster, Rule, Signature, TENSOR_BYTES_MAX,
+    TensorStream, chunk_bytes_for,
 };
 use crate::error::{Error, Result};
 use crate::tensor::DType;
@@ -172,7 +172,7 @@ impl Cluster {
             roster.host_of(member).unwrap_or_else(|| self.worker_hosts + (member - roster.ranks))
         };
         let mut owned = vec![ChunkTotals::default(); self.worker_hosts + roster.server_hosts.len()];
-        let mut stream = Stream::default();
+        let mut stream = TensorStream::default();
         for &bytes in tensors {
             let position = stream.append(bytes, chunk_bytes);
             let partition = partition(bytes);

@@ -33,7 +33,7 @@ impl Peer {
     /// The lanes of `others` that this one exchanges chunks with, given every member's number of
     /// lanes. Both ends take a chunk's lane from one number, so lanes meet as carriers do in
     /// [`Roster::peers`].
-    pub fn meets(self, others: &[MemberId], lanes: &[usize]) -> Vec<Peer> {
+    pub fn peer_lanes(self, others: &[MemberId], lanes: &[usize]) -> Vec<Peer> {
         let of_member = |&member: &MemberId| {
             let step = gcd(lanes[self.member], lanes[member]);
             (self.lane % step..lanes[member]).step_by(step).map(move |lane| Peer { member, lane })

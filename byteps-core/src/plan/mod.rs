@@ -15,7 +15,7 @@ pub(crate) use lanes::{LANES_MAX, Peer};
 pub(crate) use partition::{
     Key, NARROW_VALUE_CHUNK_BYTES_MAX, PARTS_MAX, Partition, chunk_bytes_for, stream_bytes,
 };
-pub(crate) use placement::{Roster, Stream};
+pub(crate) use placement::{Roster, TensorStream};
 pub(crate) use route::{Residence, Route, Topology, route};
 pub(crate) use scope::Scope;
 pub(crate) use signature::{

@@ -13,11 +13,11 @@ const TENSOR_BYTES_MIN: u64 = 64;
 /// The *stream of all tensors*: every declared tensor, laid end to end. A chunk's position in it decides
 /// its placement.
 #[derive(Default)]
-pub(crate) struct Stream {
+pub(crate) struct TensorStream {
     bytes: u64,
 }
 
-impl Stream {
+impl TensorStream {
     /// Appends a tensor of `bytes`, and returns the position of its first chunk.
     pub fn append(&mut self, bytes: u64, chunk_bytes: usize) -> u64 {
         let position = self.bytes / chunk_bytes as u64;
@@ -186,10 +186,10 @@ impl Roster {
         let is_rank = member < self.ranks;
         let is_owner = self.is_owner(member);
         let all = (0..self.ranks).chain(self.server_hosts.iter().flatten().copied());
-        let meets = |&other: &MemberId| {
+        let peer_lanes = |&other: &MemberId| {
             (is_rank && self.is_owner(other)) || (is_owner && other < self.ranks)
         };
-        all.filter(meets).filter(|other| *other != member && !peers.contains(other)).collect()
+        all.filter(peer_lanes).filter(|other| *other != member && !peers.contains(other)).collect()
     }
 }
 

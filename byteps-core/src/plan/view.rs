@@ -36,6 +36,12 @@ impl View {
         }
     }
 
+    /// Whether this is a job of one. Such a job logs nothing about its exchanges, because it may be
+    /// a local store inside a rank of another job.
+    pub fn is_alone(&self) -> bool {
+        self.lanes.len() == 1
+    }
+
     /// The member and the lane that own the chunk at `position` in the stream of all tensors.
     pub fn owner(&self, position: u64) -> Peer {
         let place = self.roster.place(position);

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::calls::Call;
+use super::calls::CallArgs;
 use super::handle::Runtime;
 use super::op::{Outcome, Reduction};
 use super::pending::wait;
@@ -52,7 +52,7 @@ impl<'a> Batch<'a> {
         tensor: &'a mut (impl Tensor + ?Sized),
         op: impl Into<Reduction>,
     ) -> Result<()> {
-        self.add(Call::push_pull(name, op.into())?, tensor)
+        self.add(CallArgs::push_pull(name, op.into())?, tensor)
     }
 
     /// Adds a broadcast, as [`Runtime::broadcast`] describes it.
@@ -67,10 +67,10 @@ impl<'a> Batch<'a> {
         tensor: &'a mut (impl Tensor + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.add(Call::broadcast(name, root, self.runtime.size())?, tensor)
+        self.add(CallArgs::broadcast(name, root, self.runtime.size())?, tensor)
     }
 
-    fn add(&mut self, call: Call<'_>, tensor: &'a mut (impl Tensor + ?Sized)) -> Result<()> {
+    fn add(&mut self, call: CallArgs<'_>, tensor: &'a mut (impl Tensor + ?Sized)) -> Result<()> {
         self.submissions.push(self.runtime.prepare(call, tensor.memory())?);
         Ok(())
     }

@@ -1,12 +1,12 @@
 //! The collective calls of a `Runtime`: all-reduce, broadcast, all-gather and barrier.
 //!
-//! Each call checks its arguments into a `Call`, joins that with the tensor into a `Submission`, and
+//! Each call checks its arguments into a `CallArgs`, joins that with the tensor into a `Submission`, and
 //! hands the submission to the engine.
 
 use std::sync::Arc;
 
 use super::handle::Runtime;
-use super::op::{Coding, Outcome, Reduction};
+use super::op::{CompressionOptions, Outcome, Reduction};
 use super::pending::{CallState, Pending, wait};
 use crate::compute::kernels::Weighting;
 use crate::engine::{Completer, Completion, NameEntry, Submission};
@@ -18,21 +18,21 @@ use crate::tensor::memory::{Memory, Tensor};
 
 /// An operation whose arguments have been checked, without its tensor.
 #[derive(Clone, Copy)]
-pub(crate) struct Call<'a> {
+pub(crate) struct CallArgs<'a> {
     name: &'a str,
     rule: Rule,
     pub weighting: Weighting,
     pub priority: i32,
-    coding: Coding,
+    coding: CompressionOptions,
 }
 
-impl<'a> Call<'a> {
+impl<'a> CallArgs<'a> {
     const BARRIER: Self = Self {
         name: "",
         rule: Rule::Barrier,
         weighting: Weighting { weight: 0.0, contributors: 0, weighted: false },
         priority: 0,
-        coding: Coding::NONE,
+        coding: CompressionOptions::NONE,
     };
 
     /// Checks `name`, and makes a call with one contributor, as a broadcast or a gather has.
@@ -99,7 +99,7 @@ impl Runtime {
         tensor: &mut (impl Tensor + ?Sized),
         op: impl Into<Reduction>,
     ) -> Result<Outcome> {
-        self.run(Call::push_pull(name, op.into())?, tensor.memory())
+        self.run(CallArgs::push_pull(name, op.into())?, tensor.memory())
     }
 
     /// Replaces `tensor` with an exact copy of the tensor of this name on rank `root`.
@@ -114,7 +114,7 @@ impl Runtime {
         tensor: &mut (impl Tensor + ?Sized),
         root: usize,
     ) -> Result<()> {
-        self.run(Call::broadcast(name, root, self.size())?, tensor.memory()).map(drop)
+        self.run(CallArgs::broadcast(name, root, self.size())?, tensor.memory()).map(drop)
     }
 
     /// Returns all ranks' pieces end to end, in order of rank. The pieces must have the same length.
@@ -137,7 +137,7 @@ impl Runtime {
     /// [`Input`](crate::ErrorKind::Input) if the length of `all` is not a multiple of the number of
     /// ranks. Otherwise it fails as [`push_pull`](Self::push_pull) does.
     pub fn all_gather_in_place(&self, name: &str, all: &mut (impl Tensor + ?Sized)) -> Result<()> {
-        self.run(Call::named(name, Rule::Gather)?, all.memory()).map(drop)
+        self.run(CallArgs::named(name, Rule::Gather)?, all.memory()).map(drop)
     }
 
     /// Blocks until every rank has reached this barrier. It does not wait for other operations.
@@ -146,7 +146,7 @@ impl Runtime {
     ///
     /// Fails if the job has ended, or ends before every rank has arrived.
     pub fn barrier(&self) -> Result<()> {
-        self.run(Call::BARRIER, Ok(Memory::host::<u8>(&mut []))).map(drop)
+        self.run(CallArgs::BARRIER, Ok(Memory::host::<u8>(&mut []))).map(drop)
     }
 
     /// Starts a [`push_pull`](Self::push_pull), the all-reduce, in the background. The returned
@@ -163,7 +163,7 @@ impl Runtime {
         tensor: B,
         op: impl Into<Reduction>,
     ) -> Result<Pending<B>> {
-        self.spawn(Call::push_pull(name, op.into()), tensor, B::memory)
+        self.spawn(CallArgs::push_pull(name, op.into()), tensor, B::memory)
     }
 
     /// Starts a [`broadcast`](Self::broadcast) in the background.
@@ -178,7 +178,7 @@ impl Runtime {
         tensor: B,
         root: usize,
     ) -> Result<Pending<B>> {
-        self.spawn(Call::broadcast(name, root, self.size()), tensor, B::memory)
+        self.spawn(CallArgs::broadcast(name, root, self.size()), tensor, B::memory)
     }
 
     /// Starts an [`all_gather`](Self::all_gather) in the background. `piece` is copied at once.
@@ -201,7 +201,7 @@ impl Runtime {
         name: &str,
         all: B,
     ) -> Result<Pending<B>> {
-        self.spawn(Call::named(name, Rule::Gather), all, B::memory)
+        self.spawn(CallArgs::named(name, Rule::Gather), all, B::memory)
     }
 
     /// Starts a [`barrier`](Self::barrier) in the background.
@@ -210,7 +210,7 @@ impl Runtime {
     ///
     /// Fails if the job has ended.
     pub fn barrier_async(&self) -> Result<Pending<()>> {
-        self.spawn(Ok(Call::BARRIER), (), |()| Ok(Memory::host::<u8>(&mut [])))
+        self.spawn(Ok(CallArgs::BARRIER), (), |()| Ok(Memory::host::<u8>(&mut [])))
     }
 
     /// Allocates the result of an all-gather, and copies this rank's piece to its place there.
@@ -228,7 +228,11 @@ impl Runtime {
 
     /// Checks the tensor, and builds the submission of `call` on it. Whoever submits that must keep the
     /// tensor borrowed until the operation's completion is done.
-    pub(crate) fn prepare(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Submission> {
+    pub(crate) fn prepare(
+        &self,
+        call: CallArgs<'_>,
+        memory: Result<Memory<'_>>,
+    ) -> Result<Submission> {
         self.prepare_with_entry(self.name_entry(call.name)?, call, memory)
     }
 
@@ -236,10 +240,10 @@ impl Runtime {
     fn prepare_with_entry(
         &self,
         name_entry: Arc<NameEntry>,
-        call: Call<'_>,
+        call: CallArgs<'_>,
         memory: Result<Memory<'_>>,
     ) -> Result<Submission> {
-        let Call { name, rule, weighting, priority, coding } = call;
+        let CallArgs { name, rule, weighting, priority, coding } = call;
         let memory = memory.map_err(|error| self.escalate(error))?;
         let (bytes, dtype) = (memory.bytes(), memory.dtype);
         if bytes as u64 > TENSOR_BYTES_MAX {
@@ -269,7 +273,7 @@ impl Runtime {
         Ok(submission)
     }
 
-    fn run(&self, call: Call<'_>, memory: Result<Memory<'_>>) -> Result<Outcome> {
+    fn run(&self, call: CallArgs<'_>, memory: Result<Memory<'_>>) -> Result<Outcome> {
         self.submit_and_wait(self.prepare(call, memory)?)
     }
 
@@ -284,7 +288,7 @@ impl Runtime {
     /// Starts an asynchronous call. If that fails, the error carries the tensor.
     fn spawn<B: Send + 'static>(
         &self,
-        call: Result<Call<'_>>,
+        call: Result<CallArgs<'_>>,
         tensor: B,
         memory_of: fn(&mut B) -> Result<Memory<'_>>,
     ) -> Result<Pending<B>> {

@@ -41,7 +41,7 @@ impl Communicator {
 
     /// Joins the job that `node` is configured for as `rank`, and returns when that has formed.
     pub fn join(node: &Node, rank: usize) -> Result<Self> {
-        let (view, driver) = ThreadedDriver::join(node, Some(rank))?;
+        let (view, driver) = ThreadedDriver::join(node, Some(rank)).map_err(Error::into_verdict)?;
         Ok(Self::new(view, driver))
     }
 

@@ -1,7 +1,7 @@
 //! Chooses whether and how one operation is compressed, and gives its submission a compressor.
 
 use super::handle::Runtime;
-use super::op::Coding;
+use super::op::CompressionOptions;
 use crate::collective::compression_state::{Answer, CompressionKey};
 use crate::collective::compressor::Compressor;
 use crate::compute::codec::{Codec, CodecTag, StepSize, Usage};
@@ -19,7 +19,7 @@ impl Runtime {
     pub(super) fn choose_usage(
         &self,
         signature: &mut Signature,
-        coding: Coding,
+        coding: CompressionOptions,
         has_optimizer: bool,
     ) -> Option<CompressionKey> {
         let Signature { bytes, dtype, rule, .. } = *signature;
@@ -62,7 +62,11 @@ impl Runtime {
     /// Sets a submission up for the compression that `coding` asks for, if any. Call it last, once the
     /// submission has its tensor and its update config.
     #[inline]
-    pub(crate) fn compress(&self, submission: &mut Submission, coding: Coding) -> Result<()> {
+    pub(crate) fn compress(
+        &self,
+        submission: &mut Submission,
+        coding: CompressionOptions,
+    ) -> Result<()> {
         if coding.compression.is_none() {
             drop_stale_residuals(submission);
             return Ok(());
@@ -70,7 +74,11 @@ impl Runtime {
         self.attach_compressor(submission, coding)
     }
 
-    fn attach_compressor(&self, submission: &mut Submission, coding: Coding) -> Result<()> {
+    fn attach_compressor(
+        &self,
+        submission: &mut Submission,
+        coding: CompressionOptions,
+    ) -> Result<()> {
         coding.compression.check()?;
         let name_entry = submission.name_entry.clone();
         if !submission.signature.is_sum_of_floats() {
@@ -93,7 +101,7 @@ impl Runtime {
         let step_size = coding
             .step_size
             .map(|size| StepSize { is_linear: size.is_linear && !is_narrow, ..size });
-        let buffers = compression_state.planes(key)?;
+        let buffers = compression_state.buffers_for(key)?;
         let mut compressor = compression_state.boxed(Compressor::new(buffers, step_size));
         if key.is_applied_first && submission.weighting.has_data() {
             compressor.residual_factor = compression_state.next_factor(step_size);

@@ -25,7 +25,7 @@ mod threads;
 
 pub use batch::Batch;
 pub use handle::{Runtime, WeakRuntime};
-pub(crate) use op::Coding;
+pub(crate) use op::CompressionOptions;
 pub use op::{Op, Outcome, Reduction};
 pub use pending::Pending;
 pub(crate) use residuals::{ResidualSnapshot, Residuals, ResidualsGuard};

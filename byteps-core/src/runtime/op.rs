@@ -32,12 +32,12 @@ pub struct Reduction {
     weight: f64,
     has_data: bool,
     pub(crate) priority: i32,
-    pub(crate) coding: Coding,
+    pub(crate) coding: CompressionOptions,
 }
 
 /// What a caller says about the compression of one operation.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Coding {
+pub(crate) struct CompressionOptions {
     pub compression: Compression,
     /// Whether the operation is a store's. Each rank then applies a two-bit codec before its host's sum.
     pub is_of_store: bool,
@@ -45,14 +45,14 @@ pub(crate) struct Coding {
     pub step_size: Option<StepSize>,
 }
 
-impl Coding {
+impl CompressionOptions {
     pub const NONE: Self =
         Self { compression: Compression::none(), is_of_store: false, step_size: None };
 }
 
 impl From<Op> for Reduction {
     fn from(op: Op) -> Self {
-        Self { op, weight: 1.0, has_data: true, priority: 0, coding: Coding::NONE }
+        Self { op, weight: 1.0, has_data: true, priority: 0, coding: CompressionOptions::NONE }
     }
 }
 
@@ -103,7 +103,7 @@ impl Reduction {
     /// Compresses a sum or an average of floating-point numbers between hosts. Residuals and momentum
     /// belong to the name, and start afresh when its compression, length, type or `Op` changes.
     pub fn compression(self, compression: Compression) -> Self {
-        self.coding(Coding { compression, ..self.coding })
+        self.coding(CompressionOptions { compression, ..self.coding })
     }
 
     /// Gives the learning rate at which the result, a gradient, will be applied. It must be 0 or
@@ -113,10 +113,10 @@ impl Reduction {
     /// rises, the residuals shrink in proportion, so that what was kept back during a warm-up does
     /// not arrive at the full rate.
     pub fn learning_rate(self, rate: f64) -> Self {
-        self.coding(Coding { step_size: Some(StepSize::of_rate(rate)), ..self.coding })
+        self.coding(CompressionOptions { step_size: Some(StepSize::of_rate(rate)), ..self.coding })
     }
 
-    pub(crate) fn coding(self, coding: Coding) -> Self {
+    pub(crate) fn coding(self, coding: CompressionOptions) -> Self {
         Self { coding, ..self }
     }
 

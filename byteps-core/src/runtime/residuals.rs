@@ -7,10 +7,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::calls::Call;
+use super::calls::CallArgs;
 use super::handle::Runtime;
-use super::op::{Coding, Op, Reduction};
-use crate::collective::compression_state::{Answer, CompressionBuffers, CompressionKey, Plane};
+use super::op::{CompressionOptions, Op, Reduction};
+use crate::collective::compression_state::{
+    Answer, BufferKind, CompressionBuffers, CompressionKey,
+};
 use crate::collective::compressor::Compressor;
 use crate::compute::codec::{StepSize, Transfer};
 use crate::compute::kernels::Weighting;
@@ -60,8 +62,8 @@ pub(crate) struct ResidualSnapshot {
 }
 
 /// The buffers that a sender may have, with their names in a checkpoint.
-const SENDER_PARTS: [(&str, Plane); 2] =
-    [("residual", Plane::Residual), ("momentum", Plane::Velocities)];
+const SENDER_PARTS: [(&str, BufferKind); 2] =
+    [("residual", BufferKind::Residual), ("momentum", BufferKind::Velocities)];
 
 impl Runtime {
     /// Drops the residuals and the momentum that a [compression](crate::Reduction::compression)
@@ -101,7 +103,7 @@ impl Runtime {
         name: &str,
         layout: Layout,
         rule: Rule,
-        coding: Coding,
+        coding: CompressionOptions,
         has_optimizer: bool,
     ) -> Option<Residuals<'_>> {
         if coding.compression.is_none() {
@@ -120,7 +122,7 @@ impl Runtime {
 impl Residuals<'_> {
     /// The layout of every buffer.
     pub fn layout(&self) -> Layout {
-        self.key.layout_of(Plane::Residual)
+        self.key.layout_of(BufferKind::Residual)
     }
 
     /// Whether the senders are the hosts, and not the ranks.
@@ -128,7 +130,7 @@ impl Residuals<'_> {
         !self.key.is_applied_first && !self.key.is_one_sided
     }
 
-    fn sender_buffers(&self) -> impl Iterator<Item = (&'static str, Plane)> {
+    fn sender_buffers(&self) -> impl Iterator<Item = (&'static str, BufferKind)> {
         SENDER_PARTS.into_iter().filter(|&(_, kind)| self.key.has(kind))
     }
 
@@ -182,14 +184,14 @@ impl Residuals<'_> {
         let is_first_host = self.is_on_host(0);
         let has_buffer = is_first_host && (transfer == Transfer::Recall || given.is_some());
         let buffers = CompressionBuffers::new(self.key, generation, |kind| {
-            has_buffer && kind == Plane::Residual
+            has_buffer && kind == BufferKind::Residual
         })?;
         if let Some(given) = given {
-            fill(&buffers, Plane::Residual, 0..self.layout().len, given);
+            fill(&buffers, BufferKind::Residual, 0..self.layout().len, given);
         }
         // No rank contributes data, so this tensor is never touched and takes no physical memory.
         let mut tensor = OwnedValues::zeros(self.key.layout)?;
-        let call = Call::named(&self.name_entry.name.name, self.signature.rule)?;
+        let call = CallArgs::named(&self.name_entry.name.name, self.signature.rule)?;
         let mut submission = self.bps.prepare(call, Ok(Memory::host(tensor.bytes_mut())))?;
         let buffers = Arc::new(buffers);
         let codec_tag = self.signature.codec_tag.with_transfer(transfer);
@@ -200,7 +202,7 @@ impl Residuals<'_> {
     }
 
     /// Copies this rank's elements of a buffer, with zeros for the rest.
-    fn copy(&self, buffers: Option<&CompressionBuffers>, kind: Plane) -> Result<OwnedValues> {
+    fn copy(&self, buffers: Option<&CompressionBuffers>, kind: BufferKind) -> Result<OwnedValues> {
         let mut copy = OwnedValues::zeros(self.layout())?;
         for elements in self.own_elements() {
             // SAFETY: no operation on the name is under way, and none starts.
@@ -218,7 +220,7 @@ impl Residuals<'_> {
         &self,
         host: usize,
         buffers: Option<&CompressionBuffers>,
-        kind: Plane,
+        kind: BufferKind,
     ) -> Result<OwnedValues> {
         let is_holder = self.is_on_host(host);
         let mut merged = self.copy(buffers.filter(|_| is_holder), kind)?;
@@ -242,12 +244,16 @@ impl Residuals<'_> {
     /// [`ResidualSnapshot::operations`].
     pub fn read(&self, mut keep: impl FnMut(Scope, &'static str, OwnedValues)) -> Result<u64> {
         let mut compression_state = self.name_entry.lock_compression_state();
-        let buffers = compression_state.planes(self.key)?;
-        let operations = compression_state.turns;
+        let buffers = compression_state.buffers_for(self.key)?;
+        let operations = compression_state.operation_count;
         drop(compression_state);
         let recalled = self.transfer(Transfer::Recall, buffers.generation, None)?;
         if let Some(part) = self.owners_part() {
-            keep(Scope::Replicated, part, self.merge(0, recalled.as_deref(), Plane::Residual)?);
+            keep(
+                Scope::Replicated,
+                part,
+                self.merge(0, recalled.as_deref(), BufferKind::Residual)?,
+            );
         }
         for (part, kind) in self.sender_buffers() {
             if !self.is_per_host() {
@@ -266,8 +272,8 @@ impl Residuals<'_> {
         let ResidualSnapshot { operations, step_size, senders, owners } = snapshot;
         let mut compression_state = self.name_entry.lock_compression_state();
         compression_state.forget();
-        compression_state.turns = operations;
-        let buffers = compression_state.planes(self.key)?;
+        compression_state.operation_count = operations;
+        let buffers = compression_state.buffers_for(self.key)?;
         compression_state.step_size = step_size;
         drop(compression_state);
         self.transfer(Transfer::Restore, buffers.generation, owners.as_ref())?;
@@ -282,7 +288,12 @@ impl Residuals<'_> {
 }
 
 /// Copies some elements of `given` into a buffer that no operation has been given yet.
-fn fill(buffers: &CompressionBuffers, kind: Plane, elements: Range<usize>, given: &OwnedValues) {
+fn fill(
+    buffers: &CompressionBuffers,
+    kind: BufferKind,
+    elements: Range<usize>,
+    given: &OwnedValues,
+) {
     let bytes = &given.bytes()[4 * elements.start..4 * elements.end];
     // SAFETY: no operation has the buffers.
     if let Some(own) = unsafe { buffers.slice(kind, elements) } {

@@ -16,11 +16,11 @@ pub(super) fn joined(welcome: &Welcome, view: &View, link: LinkSettings, fabric:
         return;
     }
     let View { me, ref roster, .. } = *view;
-    let config = welcome.shape;
+    let config = welcome.config;
     let lanes = view.lanes[me];
-    let who = |member, info| Who { member, ranks: config.ranks, profile: info };
+    let who = |member, info| Who { member, ranks: config.ranks, info };
     let list = |members: &[MemberId], in_full: bool| {
-        let named = members.iter().map(|&m| who(m, welcome.profiles.get(m).filter(|_| in_full)));
+        let named = members.iter().map(|&m| who(m, welcome.infos.get(m).filter(|_| in_full)));
         let named: Vec<_> = named.map(|member| member.to_string()).collect();
         if named.is_empty() { "no one".to_owned() } else { named.join(", ") }
     };
@@ -54,7 +54,7 @@ pub(super) fn joined(welcome: &Welcome, view: &View, link: LinkSettings, fabric:
     let others: Vec<_> = roster.neighbours(me).iter().copied().filter(|&rank| rank != me).collect();
     log::info!(
         "{} joined a job of {} rank(s): device CPU ({}); shared memory with {}; {fabric} with {}{}",
-        who(me, welcome.profiles.get(me)),
+        who(me, welcome.infos.get(me)),
         config.ranks,
         Reducer::instructions(),
         list(&others, false),

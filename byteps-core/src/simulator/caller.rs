@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::scenario::{Call, Scenario, Task, has_data, input, name};
 use crate::compute::kernels::Weighting;
 use crate::engine::{
-    Callback, Completer, Completion, CompletionOwner, Engine, Input, NameEntry, Submission,
+    Callback, Command, Completer, Completion, CompletionOwner, Engine, NameEntry, Submission,
 };
 use crate::error::Result;
 use crate::plan::{MemberId, Name, Rule, Signature};
@@ -76,7 +76,7 @@ impl Caller {
             match call {
                 Call::Compute(time) => return Some(time),
                 Call::Submit { operation, task, priority } => {
-                    engine.handle(Input::Submit(self.submission(operation, task, priority)));
+                    engine.handle(Command::Submit(self.submission(operation, task, priority)));
                 }
                 Call::Wait(operation) => {
                     if let Some((_, slip, _)) = self.pending.iter().find(|one| one.0 == operation) {
@@ -88,7 +88,7 @@ impl Caller {
                 }
             }
         }
-        engine.handle(Input::Leave);
+        engine.handle(Command::Leave);
         None
     }
 

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use super::caller::{Caller, Returned};
 use super::clock;
-use super::network::{COORDINATOR, Event, Message, Network};
+use super::network::{COORDINATOR, Event, Message, SimulatedNetwork};
 use super::port::Port;
 use super::program::Program;
 use super::scenario::{Scenario, up_to};
 use crate::config::Config;
-use crate::engine::{Connections, Engine, Input, Parts, Progress, STALL_CHECK_PERIOD, Timeouts};
+use crate::engine::{Command, Connections, Engine, Parts, Progress, STALL_CHECK_PERIOD, Timeouts};
 use crate::error::Result;
 use crate::membership::heartbeat::{CoordinatorMonitor, HeartbeatTimer, heartbeat_period};
 use crate::membership::join::{JoinAction, Joiner, LinkPlan, is_for_joiner};
@@ -95,7 +95,7 @@ impl Member {
         }
     }
 
-    pub fn handle(&mut self, event: Event, scenario: &Scenario, network: &mut Network) {
+    pub fn handle(&mut self, event: Event, scenario: &Scenario, network: &mut SimulatedNetwork) {
         let now = self.origin + network.now;
         match event {
             Event::Arrival(_, Message::Notice(notice)) => {
@@ -146,12 +146,17 @@ impl Member {
         self.flush(network);
     }
 
-    fn receive(&mut self, from: MemberId, message: Message, network: &mut Network) {
+    fn receive(&mut self, from: MemberId, message: Message, network: &mut SimulatedNetwork) {
         self.port.buffers().arrived.push_back((from, message));
         self.wake(network);
     }
 
-    fn handle_notice(&mut self, notice: Notice, scenario: &Scenario, network: &mut Network) {
+    fn handle_notice(
+        &mut self,
+        notice: Notice,
+        scenario: &Scenario,
+        network: &mut SimulatedNetwork,
+    ) {
         match (notice, &mut self.engine) {
             (Notice::Heartbeat | Notice::Warning(_), _) => {}
             (notice, _) if is_for_joiner(&notice) => {
@@ -164,14 +169,14 @@ impl Member {
                 self.diary.ending = Some((network.now, Err(verdict)))
             }
             (notice, engine) => {
-                engine.as_mut().expect("a notice out of turn").handle(Input::Notice(notice));
+                engine.as_mut().expect("a notice out of turn").handle(Command::Notice(notice));
                 self.wake(network);
             }
         }
     }
 
     /// Does what the joiner asks for. The scenario says who shares a host, and links are made at once.
-    fn act(&mut self, action: JoinAction, scenario: &Scenario, network: &mut Network) {
+    fn act(&mut self, action: JoinAction, scenario: &Scenario, network: &mut SimulatedNetwork) {
         match action {
             JoinAction::Send(request) => self.control.send(request),
             JoinAction::FindLeader(welcome) => {
@@ -203,7 +208,7 @@ impl Member {
                     self.diary.peers.push(peer);
                     links.push((peer, Box::new(())));
                 }
-                self.engine.as_mut().unwrap().handle(Input::Links(vec![links]));
+                self.engine.as_mut().unwrap().handle(Command::Links(vec![links]));
                 self.wake(network);
             }
         }
@@ -215,7 +220,7 @@ impl Member {
         &mut self,
         view: &View,
         scenario: &Scenario,
-        network: &mut Network,
+        network: &mut SimulatedNetwork,
     ) -> ShardStore {
         let Some(workload) = scenario.workload.filter(|_| self.id < scenario.ranks) else {
             return ShardStore::default();
@@ -248,14 +253,14 @@ impl Member {
         Engine::new(parts).unwrap()
     }
 
-    fn wake(&mut self, network: &mut Network) {
+    fn wake(&mut self, network: &mut SimulatedNetwork) {
         if self.is_running && !std::mem::replace(&mut self.is_due, true) {
             network.soon(self.id, Event::Turn);
         }
     }
 
     /// Wakes the engine if a neighbour has rung.
-    pub fn listen(&mut self, network: &mut Network) {
+    pub fn listen(&mut self, network: &mut SimulatedNetwork) {
         let has_rung = |(segment, index): &(Arc<Segment>, usize)| {
             rustix::io::read(segment.doorbell(*index), &mut [0; 8]).is_ok()
         };
@@ -265,7 +270,7 @@ impl Member {
     }
 
     /// One step, and the last look before a sleep if it found nothing. Returns whether it worked.
-    fn take_turn(&mut self, network: &mut Network) -> bool {
+    fn take_turn(&mut self, network: &mut SimulatedNetwork) -> bool {
         let engine = self.engine.as_mut().unwrap();
         if self.is_asleep {
             engine.sleep(Duration::ZERO);
@@ -283,7 +288,7 @@ impl Member {
     }
 
     /// Passes on all that the last event has led to.
-    fn flush(&mut self, network: &mut Network) {
+    fn flush(&mut self, network: &mut SimulatedNetwork) {
         for request in self.requests.try_iter().flatten() {
             network.send(self.id, COORDINATOR, Message::Request(request));
         }
@@ -307,7 +312,7 @@ impl Member {
     }
 
     /// What the kernel does when the process ends.
-    pub fn close(&mut self, network: &mut Network) {
+    pub fn close(&mut self, network: &mut SimulatedNetwork) {
         self.is_running = false;
         for to in self.diary.peers.iter().map(|peer| peer.member).chain([COORDINATOR]) {
             network.send(self.id, to, Message::Closed);

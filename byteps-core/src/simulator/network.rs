@@ -42,7 +42,7 @@ pub(super) enum Event {
     Strike(Trouble),
 }
 
-pub(super) struct Network {
+pub(super) struct SimulatedNetwork {
     pub now: Duration,
     pub random: Rng,
     pub pace: Pace,
@@ -56,7 +56,7 @@ pub(super) struct Network {
     cut: FxHashSet<(ProcessId, ProcessId)>,
 }
 
-impl Network {
+impl SimulatedNetwork {
     pub fn new(seed: u64, pace: Pace) -> Self {
         let (now, agenda, clear_at, cut) = Default::default();
         let random = Rng::with_seed(seed);

@@ -55,7 +55,7 @@ pub(super) struct Scenario {
     pub chunk_bytes: usize,
     pub credit: Option<usize>,
     pub pace: Pace,
-    /// When an operation is worth a warning, and so a survey.
+    /// When an operation is worth a warning, and so a probe.
     pub warning: Duration,
     /// Whether `byteps status` keeps asking.
     pub is_observed: bool,

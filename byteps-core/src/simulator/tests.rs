@@ -55,7 +55,7 @@ fn run(seed: u64, tells_story: bool) -> (Ending, Record) {
 fn every_job_ends_in_the_right_results_or_in_one_true_verdict() {
     let seeds = chosen_seeds().unwrap_or(0..300);
     let count = seeds.clone().count();
-    let (mut endings, mut failed, mut events, mut surveys) = (BTreeMap::new(), Vec::new(), 0, 0);
+    let (mut endings, mut failed, mut events, mut probes) = (BTreeMap::new(), Vec::new(), 0, 0);
     for seed in seeds {
         let Ok((ending, record)) = catch_unwind(|| run(seed, count == 1)) else {
             println!("seed {seed} failed; replay it with {SEEDS_VARIABLE}={seed}");
@@ -63,9 +63,9 @@ fn every_job_ends_in_the_right_results_or_in_one_true_verdict() {
             continue;
         };
         *endings.entry(ending).or_insert(0) += 1;
-        (events, surveys) = (events + record.events, surveys + record.surveys);
+        (events, probes) = (events + record.events, probes + record.probes);
     }
-    println!("spoiled runs: {endings:?}, with {events} events and {surveys} rounds of surveys");
+    println!("spoiled runs: {endings:?}, with {events} events and {probes} rounds of probes");
     assert!(failed.is_empty(), "{} of {count} seeds failed: {failed:?}", failed.len());
     let kinds = Ending::CoordinatorLost as usize + 1;
     assert!(count < 300 || endings.len() == kinds, "some ending was never reached");

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::clock;
 use super::member::{Diary, Member};
-use super::network::{COORDINATOR, Event, Message, Network, OBSERVER, ProcessId};
+use super::network::{COORDINATOR, Event, Message, OBSERVER, ProcessId, SimulatedNetwork};
 use super::scenario::{Scenario, up_to};
 use super::trouble::{LINK_PATIENCE, Trouble};
 use crate::membership::coordinator::{Coordinator, TICK};
@@ -31,14 +31,14 @@ pub(super) struct Record {
     /// When an engine had a turn, or a round of start-up ended for a member.
     pub moments: Vec<Duration>,
     pub events: usize,
-    pub surveys: usize,
+    pub probes: usize,
 }
 
 pub(super) struct World<'a> {
     scenario: &'a Scenario,
     roster: Roster,
     origin: Instant,
-    network: Network,
+    network: SimulatedNetwork,
     coordinator: Coordinator,
     members: Vec<Member>,
     /// Until when a process does not run; `None` if it never will again.
@@ -67,7 +67,7 @@ impl<'a> World<'a> {
         let (roster, count, origin) = (scenario.roster(), scenario.leaders.len(), Instant::now());
         let mut config = samples::shared_config(scenario.ranks, count - scenario.ranks);
         config.chunk_bytes = Some(scenario.chunk_bytes);
-        let mut network = Network::new(scenario.seed, scenario.pace);
+        let mut network = SimulatedNetwork::new(scenario.seed, scenario.pace);
         let mut memories: FxHashMap<_, _> =
             roster.worker_hosts.iter().flat_map(|host| share_memory(host)).collect();
         let mut members = Vec::new();
@@ -152,12 +152,12 @@ impl<'a> World<'a> {
             }
         }
         while let Some((to, notice)) = self.coordinator.poll_notice() {
-            self.record.surveys += usize::from(to == 0 && matches!(notice, Notice::Survey(..)));
+            self.record.probes += usize::from(to == 0 && matches!(notice, Notice::Probe(..)));
             self.network.send(COORDINATOR, to, Message::Notice(notice));
         }
     }
 
-    /// Each request for the status starts a survey, which could find a deadlock where none is.
+    /// Each request for the status starts a probe, which could find a deadlock where none is.
     fn observe(&mut self, event: Event) {
         match event {
             Event::Tick => {

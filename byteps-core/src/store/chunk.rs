@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytemuck::cast_slice;
 
-use super::update_config::Plane;
+use super::update_config::StoredPiece;
 use crate::compute::optim::{Moments, Optimizer, Rates};
 use crate::error::{Error, Result};
 use crate::tensor::DType;
@@ -83,8 +83,8 @@ impl StoredChunk {
             self.master = None;
             return Ok(());
         };
-        if let Some(objection) = optimizer.objection(dtype) {
-            return Err(Error::input(objection));
+        if let Some(unsupported_reason) = optimizer.unsupported_reason(dtype) {
+            return Err(Error::input(unsupported_reason));
         }
         self.allocate_state(optimizer.moments().len())?;
         let wide = self.value.layout().widened().dtype;
@@ -107,14 +107,18 @@ impl StoredChunk {
 
     /// Calls `visit` with each contiguous piece of one of the chunk's arrays, and with the offset at
     /// which that piece travels in a load or a save.
-    pub fn visit(&mut self, plane: Plane, mut visit: impl FnMut(&mut [u8], usize)) -> Result<()> {
+    pub fn visit(
+        &mut self,
+        piece: StoredPiece,
+        mut visit: impl FnMut(&mut [u8], usize),
+    ) -> Result<()> {
         let is_narrow = self.value.layout().dtype.is_narrow();
-        let (all, half) = match plane {
-            Plane::Master { half } if is_narrow => {
+        let (all, half) = match piece {
+            StoredPiece::Master { half } if is_narrow => {
                 self.allocate_state(0)?;
                 (self.master.as_mut().unwrap_or(&mut self.value), Some(half))
             }
-            Plane::Moment { index, half } => {
+            StoredPiece::Moment { index, half } => {
                 self.allocate_state(usize::from(index) + 1)?;
                 (&mut self.moments[usize::from(index)], is_narrow.then_some(half))
             }

@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex};
 pub(crate) use self::clocks::Clocks;
 pub(crate) use self::shard::{Access, Shard};
 pub(crate) use self::update_config::{
-    Plane, Tick, UPDATE_CONFIG_BYTES_MAX, UpdateConfig, UpdateKind,
+    PushCount, StoredPiece, UPDATE_CONFIG_BYTES_MAX, UpdateConfig, UpdateKind,
 };
 use crate::compute::optim::Formulas;
 use crate::lock;

@@ -10,7 +10,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use rustc_hash::FxHashMap;
 
 use super::chunk::StoredChunk;
-use super::update_config::{Plane, UpdateConfig, UpdateKind};
+use super::update_config::{StoredPiece, UpdateConfig, UpdateKind};
 use super::value::StoredValue;
 use crate::compute::kernels::rescue_sums;
 use crate::compute::optim::Real;
@@ -70,9 +70,9 @@ impl<'a> Access<'a> {
     }
 
     /// The generation, the array and the count of updates that a load or a save names.
-    fn transfer(self) -> Result<(u64, Plane, i64), ShardError> {
+    fn transfer(self) -> Result<(u64, StoredPiece, i64), ShardError> {
         match self.update_config()?.kind {
-            UpdateKind::Transfer { generation, plane, updates } => Ok((generation, plane, updates)),
+            UpdateKind::Transfer { generation, piece, updates } => Ok((generation, piece, updates)),
             _ => Err(ShardError::WRONG_CONFIG),
         }
     }
@@ -118,14 +118,14 @@ impl Shard {
         let of_layout = |bytes| Values::of_bytes(layout.dtype, bytes);
         match action {
             Action::Load => {
-                let (generation, plane, updates) = access.transfer()?;
+                let (generation, piece, updates) = access.transfer()?;
                 value.set_generation(generation);
-                if plane == Plane::Value {
+                if piece == StoredPiece::Value {
                     value.chunks.insert(part, StoredChunk::new(of_layout(input), updates)?);
                     return Ok(());
                 }
                 let fill = |own: &mut [u8], at| own.copy_from_slice(&input[at..at + own.len()]);
-                Ok(value.chunk(part)?.visit(plane, fill)?)
+                Ok(value.chunk(part)?.visit(piece, fill)?)
             }
             Action::PushRows => value.update_rows(access.update_config()?, [input].into_iter()),
             Action::Deposit => {
@@ -159,19 +159,19 @@ impl Shard {
     pub fn read(&mut self, access: Access<'_>, output: &mut [u8]) -> Result<(), Fault> {
         let mut read = || {
             let value = find(&mut self.values, access)?;
-            let mut plane = Plane::Value;
+            let mut piece = StoredPiece::Value;
             if access.action == Action::Save {
                 let (generation, wanted, _) = access.transfer()?;
                 value.set_generation(generation);
-                plane = wanted;
+                piece = wanted;
             }
             let row_updates = value.row_updates;
             let chunk = value.chunk(access.header.key.part())?;
-            if plane == Plane::Updates {
+            if piece == StoredPiece::Updates {
                 output.copy_from_slice(&chunk.updates.saturating_add(row_updates).to_le_bytes());
                 return Ok(());
             }
-            Ok(chunk.visit(plane, |own, at| output[at..at + own.len()].copy_from_slice(own))?)
+            Ok(chunk.visit(piece, |own, at| output[at..at + own.len()].copy_from_slice(own))?)
         };
         read().map_err(|error: ShardError| error.into_fault(access.from))
     }
@@ -180,7 +180,7 @@ impl Shard {
     pub fn overwrite(&mut self, access: Access<'_>, value: &[u8]) -> Result<(), Fault> {
         let mut write = || {
             let chunk = find(&mut self.values, access)?.chunk(access.header.key.part())?;
-            Ok(chunk.visit(Plane::Value, |own, _| own.copy_from_slice(value))?)
+            Ok(chunk.visit(StoredPiece::Value, |own, _| own.copy_from_slice(value))?)
         };
         write().map_err(|error: ShardError| error.into_fault(access.from))
     }
@@ -208,7 +208,7 @@ fn find<'a>(
     values: &'a mut FxHashMap<u32, StoredValue>,
     access: Access<'_>,
 ) -> Result<&'a mut StoredValue, ShardError> {
-    let is_count = access.action == Action::Save && access.transfer()?.1 == Plane::Updates;
+    let is_count = access.action == Action::Save && access.transfer()?.1 == StoredPiece::Updates;
     let fits = |value: &&mut StoredValue| {
         access.layout() == if is_count { Layout::COUNT } else { value.layout }
     };

@@ -20,7 +20,7 @@ pub(crate) const UPDATE_CONFIG_BYTES_MAX: usize = 4096;
 /// f32, so each moves in two steps: `half` is 0 for the low 16 bits of every element, and 1 for the
 /// high ones.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Plane {
+pub(crate) enum StoredPiece {
     Value,
     Master {
         half: u8,
@@ -35,7 +35,7 @@ pub(crate) enum Plane {
 
 /// A rank's announcement of how many pushes it has made, for the bound on staleness.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Tick {
+pub(crate) struct PushCount {
     /// Counts start anew in each period, and no one waits for a rank that is in a later one.
     pub period: u64,
     /// Which of this period's pushes of the key the rank is about to make, from 1. It is zero if
@@ -52,9 +52,9 @@ pub(crate) enum UpdateKind {
     /// For a push, which updates the value.
     Update { generation: u64, rates: Rates },
     /// For a load or a save. A load of the value itself sets its count of updates to `updates`.
-    Transfer { generation: u64, plane: Plane, updates: i64 },
+    Transfer { generation: u64, piece: StoredPiece, updates: i64 },
     /// For an announcement to the staleness clock.
-    Clock(Tick),
+    Clock(PushCount),
 }
 
 /// The optimizer and the settings of an action on a stored value.

@@ -6,14 +6,14 @@
 
 use super::StoredTensor;
 use crate::Result;
-use crate::store::Plane;
+use crate::store::StoredPiece;
 use crate::tensor::values::{Layout, OwnedValues};
 
 /// One part of the optimizer's state, such as its momentum, and the pieces that it travels as.
 struct StoredPart {
     name: &'static str,
     layout: Layout,
-    pieces: Vec<Plane>,
+    pieces: Vec<StoredPiece>,
 }
 
 impl StoredTensor {
@@ -22,9 +22,9 @@ impl StoredTensor {
         let halves = || 0..=u8::from(self.layout.dtype.is_narrow());
         let describe = |(index, (name, layout))| {
             let pieces = match name {
-                "updates" => vec![Plane::Updates],
-                "master" => halves().map(|half| Plane::Master { half }).collect(),
-                _ => halves().map(|half| Plane::Moment { index, half }).collect(),
+                "updates" => vec![StoredPiece::Updates],
+                "master" => halves().map(|half| StoredPiece::Master { half }).collect(),
+                _ => halves().map(|half| StoredPiece::Moment { index, half }).collect(),
             };
             StoredPart { name, layout, pieces }
         };
@@ -64,7 +64,7 @@ impl StoredTensor {
             }
         }
         let load = |piece, values| self.load_piece(piece, updates, values)?.wait();
-        load(Plane::Value, value)?;
+        load(StoredPiece::Value, value)?;
         for (part, values) in parts {
             if let [whole] = part.pieces[..] {
                 load(whole, values)?;

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::lock;
 use crate::plan::{Action, Rule};
 use crate::runtime::batch::Batch;
-use crate::runtime::calls::Call;
+use crate::runtime::calls::CallArgs;
 use crate::runtime::handle::Runtime;
 use crate::runtime::op::{Outcome, Reduction};
 use crate::runtime::pending::wait;
@@ -187,7 +187,7 @@ impl StoreRequest<'_> {
             Some(config) if !action.is_one_sided() => config.check(),
             _ => 0,
         };
-        let mut call = Call::named(name, Rule::Store { action, check })?;
+        let mut call = CallArgs::named(name, Rule::Store { action, check })?;
         call.weighting = reduction.weighting(name)?;
         call.priority = reduction.priority;
         let extras = Some(Box::new(Extras { update_config, overflow, ..Extras::default() }));

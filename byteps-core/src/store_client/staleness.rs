@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use super::request::{PendingRequest, RequestBuffers, StoreRequest};
 use crate::plan::Action;
-use crate::store::{Tick, UpdateConfig, UpdateKind};
+use crate::store::{PushCount, UpdateConfig, UpdateKind};
 use crate::{Op, Result, Runtime, lock};
 
 /// How far a restart advances the period. A period's number counts the restarts in its high half,
@@ -41,12 +41,12 @@ struct ClockTable {
 struct ClockState {
     bps: Runtime,
     name: String,
-    now: Tick,
+    now: PushCount,
 }
 
 impl ClockState {
-    fn request(&self, tick: Tick) -> StoreRequest<'_> {
-        let update_config = Some(UpdateConfig::new(None, UpdateKind::Clock(tick)));
+    fn request(&self, push_count: PushCount) -> StoreRequest<'_> {
+        let update_config = Some(UpdateConfig::new(None, UpdateKind::Clock(push_count)));
         // The announcement goes first, since a push waits for it and it has no data.
         let options = Op::Sum.without_data().priority(i32::MAX).into();
         StoreRequest { name: &self.name, action: Action::Clock, update_config, options }
@@ -66,9 +66,9 @@ impl StalenessClocks {
     pub fn add(&self, bps: &Runtime, name: String) -> Result<StalenessClock> {
         let table = &mut *lock(&self.0);
         let period = table.restarts * PERIODS_PER_RESTART;
-        let now = Tick { period, count: 0, staleness: table.staleness };
+        let now = PushCount { period, count: 0, staleness: table.staleness };
         let clock = ClockState { bps: bps.clone(), name, now };
-        clock.request(Tick { period: LAST_PERIOD, ..now }).start_at_shutdown(bps)?;
+        clock.request(PushCount { period: LAST_PERIOD, ..now }).start_at_shutdown(bps)?;
         table.last_id += 1;
         table.clocks.insert(table.last_id, clock);
         Ok(StalenessClock { clocks: self.clone(), id: table.last_id })
@@ -106,7 +106,7 @@ pub(crate) struct StalenessClock {
 }
 
 impl StalenessClock {
-    fn set(&self, next: impl FnOnce(Tick) -> Tick) -> Result<PendingRequest> {
+    fn set(&self, next: impl FnOnce(PushCount) -> PushCount) -> Result<PendingRequest> {
         let table = &mut *lock(&self.clocks.0);
         let clock = table.clocks.get_mut(&self.id).expect("a clock is listed until it is dropped");
         clock.now = next(clock.now);
@@ -117,12 +117,12 @@ impl StalenessClock {
     /// Announces a push. The request, and every later one under this name, waits until no other
     /// rank is too far behind.
     pub fn advance(&self) -> Result<PendingRequest> {
-        self.set(|now| Tick { count: now.count + 1, ..now })
+        self.set(|now| PushCount { count: now.count + 1, ..now })
     }
 
     /// Begins the next period, as every other rank will when it reaches this point of the program.
     pub fn pause(&self) -> Result<()> {
-        self.set(|now| Tick { period: now.period + 1, count: 0, ..now }).map(drop)
+        self.set(|now| PushCount { period: now.period + 1, count: 0, ..now }).map(drop)
     }
 
     /// [Restarts](StalenessClocks::restart) all clocks of the store that this one belongs to.
@@ -134,7 +134,7 @@ impl StalenessClock {
 impl Drop for StalenessClock {
     fn drop(&mut self) {
         // This fails only once the job has ended, and then no one waits.
-        let _ = self.set(|now| Tick { period: LAST_PERIOD, count: 0, ..now });
+        let _ = self.set(|now| PushCount { period: LAST_PERIOD, count: 0, ..now });
         // The state may hold the last handle to the job, whose shutdown must not wait under the
         // lock.
         let state = lock(&self.clocks.0).clocks.remove(&self.id);

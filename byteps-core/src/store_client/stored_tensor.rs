@@ -7,8 +7,8 @@ use super::row_packets::{ChunkOwners, RowPull, RowPush};
 use super::rows::Rows;
 use crate::compute::optim::{Optimizer, Rates};
 use crate::plan::{Action, Rule};
-use crate::runtime::{Coding, Residuals, ResidualsGuard};
-use crate::store::{Plane, UpdateConfig, UpdateKind};
+use crate::runtime::{CompressionOptions, Residuals, ResidualsGuard};
+use crate::store::{StoredPiece, UpdateConfig, UpdateKind};
 use crate::tensor::values::{Layout, OwnedValues};
 use crate::{Batch, Compression, Memory, Op, Reduction, Result, Runtime};
 
@@ -70,7 +70,7 @@ impl StoredTensor {
         };
         // The load does not carry the optimizer. Ranks that disagree on it find out at their first
         // push.
-        let load = tensor.load_piece(Plane::Value, 0, value)?;
+        let load = tensor.load_piece(StoredPiece::Value, 0, value)?;
         tensor.set_optimizer(optimizer.cloned());
         Ok((tensor, load))
     }
@@ -200,7 +200,7 @@ impl StoredTensor {
 
     /// Starts to fetch the tensor as a collective. All ranks must call it.
     pub fn pull_together(&self) -> Result<PendingRequest> {
-        self.read_piece(Plane::Value, self.layout)
+        self.read_piece(StoredPiece::Value, self.layout)
     }
 
     /// Readies `rows`, whose `values` lie end to end, for [`push_rows`](Self::push_rows). It sends
@@ -254,12 +254,12 @@ impl StoredTensor {
         }
     }
 
-    fn push_coding(&self) -> Coding {
+    fn push_coding(&self) -> CompressionOptions {
         // A compressed push of integers is refused, and the empty push in its place needs no codec.
         if !self.layout.dtype.is_float() {
-            return Coding::NONE;
+            return CompressionOptions::NONE;
         }
-        Coding {
+        CompressionOptions {
             compression: self.compression,
             is_of_store: true,
             step_size: self.optimizer().map(|optimizer| optimizer.step_size(self.rates)),
@@ -287,7 +287,7 @@ impl StoredTensor {
     /// must call it.
     pub(super) fn load_piece(
         &self,
-        piece: Plane,
+        piece: StoredPiece,
         updates: i64,
         values: OwnedValues,
     ) -> Result<PendingRequest> {
@@ -296,7 +296,7 @@ impl StoredTensor {
     }
 
     /// Starts to fetch one piece of what the owners store. All ranks must call it.
-    pub(super) fn read_piece(&self, piece: Plane, layout: Layout) -> Result<PendingRequest> {
+    pub(super) fn read_piece(&self, piece: StoredPiece, layout: Layout) -> Result<PendingRequest> {
         let request = self.transfer_request(Action::Save, piece, 0, Op::Sum.without_data());
         request.start(&self.bps, RequestBuffers::Whole(OwnedValues::zeros(layout)?))
     }
@@ -304,11 +304,11 @@ impl StoredTensor {
     fn transfer_request(
         &self,
         action: Action,
-        piece: Plane,
+        piece: StoredPiece,
         updates: i64,
         reduction: Reduction,
     ) -> StoreRequest<'_> {
-        let kind = UpdateKind::Transfer { generation: self.generation, plane: piece, updates };
+        let kind = UpdateKind::Transfer { generation: self.generation, piece, updates };
         let update_config = Some(UpdateConfig::new(None, kind));
         StoreRequest { name: &self.name, action, update_config, options: reduction.into() }
     }

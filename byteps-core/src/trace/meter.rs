@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 
-use super::stage::{Event, Stage};
+use super::stage::{Stage, StageEvent};
 use crate::wire::status::HeartbeatCounters;
 
 /// A number with one writer at a time, which therefore needs no locked instruction.
@@ -111,7 +111,7 @@ impl Meter {
     }
 
     /// The counters that travel with each heartbeat.
-    pub fn pulse(&self) -> HeartbeatCounters {
+    pub fn counters(&self) -> HeartbeatCounters {
         HeartbeatCounters {
             step: self.steps.get().checked_sub(1),
             operations: self.operations.get(),
@@ -129,15 +129,15 @@ impl Meter {
 
     /// Counts the same events for each of `chunks`.
     #[inline]
-    pub fn count(&self, chunks: usize, events: &[Event]) {
+    pub fn count(&self, chunks: usize, events: &[StageEvent]) {
         let chunks = chunks as i64;
         let mut now = None;
         for &event in events {
             let (from, to) = match event {
-                Event::Enters(stage) => (None, Some(stage)),
-                Event::Starts(_) => (None, None),
-                Event::Moves(from, to) => (Some(from), Some(to)),
-                Event::Ends(stage) => (Some(stage), None),
+                StageEvent::Enters(stage) => (None, Some(stage)),
+                StageEvent::Starts(_) => (None, None),
+                StageEvent::Moves(from, to) => (Some(from), Some(to)),
+                StageEvent::Ends(stage) => (Some(stage), None),
             };
             if let Some(stage) = from {
                 self.change(stage, -chunks, &mut now);

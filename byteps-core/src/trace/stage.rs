@@ -20,7 +20,7 @@ pub(crate) enum Stage {
 
 /// What happens to a chunk.
 #[derive(Clone, Copy)]
-pub(crate) enum Event {
+pub(crate) enum StageEvent {
     /// The chunk joins the queue of its first stage.
     Enters(Stage),
     /// A stage takes the chunk from its queue, and works on it.

@@ -204,7 +204,7 @@ impl<M: Model> TrainerBuilder<M> {
             let TensorRole::Trained { group } = tensor.role else { continue };
             let dtype = tensor.parameter.dtype();
             let optimizer = self.groups[group].optimizer.as_ref();
-            if let Some(why) = optimizer.and_then(|optimizer| optimizer.objection(dtype)) {
+            if let Some(why) = optimizer.and_then(|optimizer| optimizer.unsupported_reason(dtype)) {
                 return Err(Error::input(format_args!(
                     "parameter '{}' is {dtype}, and {why}",
                     tensor.name()

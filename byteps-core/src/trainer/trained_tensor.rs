@@ -8,7 +8,7 @@ use super::model_tensor::ModelTensor;
 use super::skips::GradientHistory;
 use super::slot::GradientSlot;
 use crate::compute::codec::StepSize;
-use crate::runtime::{Coding, Residuals, ResidualsGuard};
+use crate::runtime::{CompressionOptions, Residuals, ResidualsGuard};
 use crate::tensor::values::{Layout, OwnedValues};
 use crate::{Batch, DType, Op, Outcome, Reduction, Result, Runtime, f16};
 
@@ -31,7 +31,7 @@ pub(super) struct TrainedTensor<M: Model> {
     exchange_name: String,
     /// `Average` or `Sum`.
     op: Op,
-    coding: Coding,
+    coding: CompressionOptions,
     residuals: ResidualsGuard,
     /// How many of the accumulated samples, counted from the first, the slot holds the mean
     /// gradient of. The later samples had no gradient. It is zero if the slot holds nothing.
@@ -70,7 +70,7 @@ impl<M: Model> TrainedTensor<M> {
         let compression = tensor.compression.unwrap_or_default();
         Ok(Self {
             op,
-            coding: Coding { compression, is_of_store, step_size: None },
+            coding: CompressionOptions { compression, is_of_store, step_size: None },
             residuals: bps.guard_residuals(&exchange_name)?,
             exchange_name,
             tensor,

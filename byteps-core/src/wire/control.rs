@@ -13,7 +13,9 @@ use crate::error::Error;
 use crate::log::Text;
 use crate::plan::{MemberId, Name};
 
-pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// What all processes of a job must agree on. Raise the protocol's number with any change to a
+/// message or a frame, so that two builds of one version refuse each other by name.
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
 
 /// The longest message from a process that has proven the token but has not joined.
 pub(crate) const HELLO_BYTES_MAX: usize = 16 << 10;
@@ -47,7 +49,7 @@ pub(crate) struct PeerInfo {
 pub(crate) struct Who<'a> {
     pub member: MemberId,
     pub ranks: usize,
-    pub profile: Option<&'a PeerInfo>,
+    pub info: Option<&'a PeerInfo>,
 }
 
 impl fmt::Display for Who<'_> {
@@ -56,7 +58,7 @@ impl fmt::Display for Who<'_> {
             None => write!(f, "rank {}", self.member)?,
             Some(server) => write!(f, "server {server}")?,
         }
-        self.profile.map_or(Ok(()), |profile| write!(f, " ({profile})"))
+        self.info.map_or(Ok(()), |info| write!(f, " ({info})"))
     }
 }
 
@@ -165,11 +167,11 @@ pub(crate) enum Request {
 pub(crate) struct Welcome {
     /// The receiver's own id.
     pub member: MemberId,
-    pub shape: SharedConfig,
+    pub config: SharedConfig,
     /// A random number that tells this job from others with the same token.
     pub salt: u128,
     /// What each member has said about itself.
-    pub profiles: Vec<PeerInfo>,
+    pub infos: Vec<PeerInfo>,
 }
 
 /// A message from the coordinator.
@@ -182,7 +184,7 @@ pub(crate) enum Notice {
     Heartbeat,
     /// Probes the member for a snapshot. It has the request's number, and the keys whose
     /// submissions to count.
-    Survey(u64, Vec<u32>),
+    Probe(u64, Vec<u32>),
     /// A warning for the member to log.
     Warning(String),
     Status(Box<Status>),

@@ -50,7 +50,7 @@ pub(crate) struct Wait {
 
 /// What the threads that call byteps in a rank are doing.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Caller {
+pub(crate) enum CallerState {
     /// No thread is blocked in a call.
     Busy,
     /// A thread is blocked until this operation has ended.
@@ -62,9 +62,9 @@ pub(crate) enum Caller {
 /// A member's answer to a probe of the coordinator.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Snapshot {
-    /// The number of the request that this answers.
-    pub survey: u64,
-    pub caller: Caller,
+    /// The number of the probe that this answers.
+    pub probe: u64,
+    pub caller: CallerState,
     /// Whether more than one thread has ever called, so that another thread might yet make a
     /// missing call.
     pub has_threads: bool,
@@ -74,10 +74,17 @@ pub(crate) struct Snapshot {
     /// For each key of the request, how many collective operations the member has submitted under
     /// it. It is `None` while some name has no key yet.
     pub submitted: Option<Vec<u64>>,
-    /// How many operations the member has been given, how many have finished, and how many bytes it
-    /// has sent and received.
-    pub counts: [u64; 4],
-    pub pulse: HeartbeatCounters,
+    pub totals: MemberTotals,
+    pub counters: HeartbeatCounters,
+}
+
+/// What a member has done since its start. While these stay the same, it is making no progress.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct MemberTotals {
+    pub submitted: u64,
+    pub finished: u64,
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
 }
 
 /// A job as `byteps status` shows it.

@@ -12,7 +12,9 @@ use super::{Contribution, Owner};
 use crate::collective::chunk_buffers::ChunkBuffers;
 use crate::collective::compression_state::Answer;
 use crate::collective::compressor::{PREFIX_BYTES, Prefix};
-use crate::compute::codec::{CodecScratch, Format, Garbled, Sender, Sink, Transfer, rescale};
+use crate::compute::codec::{
+    CodecScratch, Format, MalformedPayload, Sender, Sink, Transfer, rescale,
+};
 use crate::compute::kernels::{Combine, Input, Weighting, overflow_of};
 use crate::plan::{Action, Key, Peer};
 use crate::store::UpdateConfig;
@@ -50,8 +52,8 @@ struct AnswerPayload {
 }
 
 /// For `map_err`: blames `from` for a payload that cannot be decoded.
-pub(super) fn garbled(from: Peer) -> impl Fn(Garbled) -> Fault {
-    move |Garbled| Fault::protocol_violation(from.member, "a garbled compressed chunk")
+pub(super) fn garbled(from: Peer) -> impl Fn(MalformedPayload) -> Fault {
+    move |MalformedPayload| Fault::protocol_violation(from.member, "a garbled compressed chunk")
 }
 
 impl Owner {

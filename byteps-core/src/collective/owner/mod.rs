@@ -298,7 +298,7 @@ impl Owner {
         // promised to `handle_own`. `result` is one of those blocks or a fresh one.
         let weighting = unsafe {
             match self.access(from, &header, update_config) {
-                None => self.reducer.fold(how, inputs, result, own.as_slice()),
+                None => self.reducer.reduce(how, inputs, result, own.as_slice()),
                 Some(access) => {
                     let output = own.filter(|_| by_host.len() == 1).unwrap_or(result);
                     self.apply(access, inputs, output, own.as_slice())?

@@ -40,7 +40,7 @@ impl Owner {
     ///
     /// # Safety
     /// As for `apply`.
-    pub unsafe fn apply_at_once(
+    pub unsafe fn apply_on_one_host(
         &mut self,
         header: &Header,
         buffers: &ChunkBuffers,
@@ -57,7 +57,7 @@ impl Owner {
     /// to `copies`, if the weighting that is returned has data.
     ///
     /// # Safety
-    /// As for [`Reducer::fold`](crate::compute::kernels::Reducer::fold).
+    /// As for [`Reducer::reduce`](crate::compute::kernels::Reducer::reduce).
     pub(super) unsafe fn apply(
         &mut self,
         access: Access<'_>,
@@ -80,7 +80,7 @@ impl Owner {
                 weighting.contributors = inputs
                     .fold(0, |count, input| input.weighting.contributors.saturating_add(count));
             } else {
-                weighting = self.reducer.fold((dtype, combine, Extent::Job), inputs, result, &[]);
+                weighting = self.reducer.reduce((dtype, combine, Extent::Job), inputs, result, &[]);
             }
             match action {
                 Action::Meet => return Ok(weighting),

@@ -64,7 +64,7 @@ fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
             is_applied_first: false,
             is_one_sided: false,
         };
-        let buffers = CompressionState::default().planes(key).unwrap();
+        let buffers = CompressionState::default().buffers_for(key).unwrap();
         let compressor = Compressor { nonce: 7, ..Compressor::new(buffers, None) };
         let header = Header {
             kind: Kind::Push,

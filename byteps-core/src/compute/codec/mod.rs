@@ -74,7 +74,7 @@ pub(crate) enum Codec {
 
 /// The error for a payload that no encoder could have written.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Garbled;
+pub(crate) struct MalformedPayload;
 
 /// Scratch space for encoding or decoding one block.
 struct BlockScratch {
@@ -145,7 +145,7 @@ impl Codec {
         rng: CounterRng,
         scratch: &mut BlockScratch,
         values: &mut [f32],
-    ) -> Result<(), Garbled> {
+    ) -> Result<(), MalformedPayload> {
         match self {
             Self::Exact => values.copy_from_slice(bytemuck::cast_slice(bytes)),
             Self::F16 => halves::widen(bytes, DType::F16, values),

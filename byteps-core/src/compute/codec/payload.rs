@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::counter_rng::CounterRng;
-use super::{BLOCK_LEN_MAX, BlockScratch, Codec, Garbled, block_len, halves, largest};
+use super::{BLOCK_LEN_MAX, BlockScratch, Codec, MalformedPayload, block_len, halves, largest};
 use crate::compute::kernels::Isa;
 use crate::tensor::DType;
 use crate::tensor::values::Values;
@@ -137,7 +137,7 @@ impl CodecScratch {
         format: Format,
         payload: &[u8],
         sink: Sink<'_>,
-    ) -> Result<(), Garbled> {
+    ) -> Result<(), MalformedPayload> {
         self.isa.run(
             #[inline(always)]
             || self.buffers.decode(format, payload, sink),
@@ -200,19 +200,20 @@ impl BlockBuffers {
         format: Format,
         mut payload: &[u8],
         mut sink: Sink<'_>,
-    ) -> Result<(), Garbled> {
+    ) -> Result<(), MalformedPayload> {
         let dtype = format.dtype;
         if !payload.is_empty() && !payload.as_ptr().cast::<f32>().is_aligned() {
-            return Err(Garbled);
+            return Err(MalformedPayload);
         }
         for block in format.blocks() {
             let (codec, rest) = match payload.split_first_chunk() {
                 Some((&CODED, rest)) => (format.codec, rest),
                 Some((&PLAIN, rest)) => (Codec::Exact, rest),
-                _ => return Err(Garbled),
+                _ => return Err(MalformedPayload),
             };
             let bytes;
-            (bytes, payload) = rest.split_at_checked(codec.bytes(block.len())).ok_or(Garbled)?;
+            (bytes, payload) =
+                rest.split_at_checked(codec.bytes(block.len())).ok_or(MalformedPayload)?;
             let rng = CounterRng::new(format.nonce, format.start + block.start, 0, false);
             let place = block.start * dtype.size()..block.end * dtype.size();
             let values = match &mut sink {
@@ -243,7 +244,7 @@ impl BlockBuffers {
                 Sink::Add(sums, factor) => add(&mut sums[block], values, *factor),
             }
         }
-        if payload.is_empty() { Ok(()) } else { Err(Garbled) }
+        if payload.is_empty() { Ok(()) } else { Err(MalformedPayload) }
     }
 }
 

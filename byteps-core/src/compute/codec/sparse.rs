@@ -7,7 +7,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::counter_rng::CounterRng;
-use super::{BLOCK_LEN_MAX, BlockScratch, Garbled, levels, magnitude};
+use super::{BLOCK_LEN_MAX, BlockScratch, MalformedPayload, levels, magnitude};
 
 /// The number `k` of elements that are sent of a block of `len`.
 pub(super) fn kept(fraction: f32, len: usize) -> usize {
@@ -71,11 +71,15 @@ fn floor_of_top(values: &[f32], k: usize, maxima: &mut [u32]) -> u32 {
 }
 
 #[inline(always)]
-pub(super) fn decode_top(fraction: f32, bytes: &[u8], values: &mut [f32]) -> Result<(), Garbled> {
+pub(super) fn decode_top(
+    fraction: f32,
+    bytes: &[u8],
+    values: &mut [f32],
+) -> Result<(), MalformedPayload> {
     let (chosen, indices) = bytes.split_at(4 * kept(fraction, values.len()));
     values.fill(0.0);
     for (&value, &index) in cast_slice::<_, f32>(chosen).iter().zip(cast_slice::<_, u16>(indices)) {
-        *values.get_mut(usize::from(index)).ok_or(Garbled)? = value;
+        *values.get_mut(usize::from(index)).ok_or(MalformedPayload)? = value;
     }
     Ok(())
 }

@@ -30,6 +30,6 @@ impl Kernel {
         let copy = spans.next().expect("two inputs");
         let inputs = [output, copy].into_iter().chain(spans).map(|span| (weighting, span));
         // SAFETY: each span is a vector of its own, borrowed for the call.
-        unsafe { self.0.fold((E::DTYPE, combine, Extent::Job), inputs, output, &[copy]) };
+        unsafe { self.0.reduce((E::DTYPE, combine, Extent::Job), inputs, output, &[copy]) };
     }
 }

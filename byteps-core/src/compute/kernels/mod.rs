@@ -117,7 +117,7 @@ impl Reducer {
     /// # Safety
     /// The outputs, and the inputs that have data, must be alive and not in use elsewhere. Any two
     /// of them are the same span or do not overlap.
-    pub unsafe fn fold(
+    pub unsafe fn reduce(
         &mut self,
         (dtype, combine, extent): (DType, Combine, Extent),
         inputs: impl IntoIterator<Item = impl Into<Input>>,

@@ -77,7 +77,7 @@ impl OverflowPass<'_> {
     /// unless the result is a partial sum that needs one.
     ///
     /// # Safety
-    /// As for [`Reducer::fold`](super::Reducer::fold).
+    /// As for [`Reducer::reduce`](super::Reducer::reduce).
     #[cold]
     pub unsafe fn finish(&self, start: usize) -> Vec<f32> {
         let Self { pass, dtype, .. } = *self;

@@ -123,7 +123,7 @@ fn check<E: Pod>(dtype: DType, scalar: ScalarReduce<E>) {
             let (how, output) = ((dtype, combine, Extent::Job), spans[0].1);
             // SAFETY: each span is a live vector of its own, and the output is the first of them.
             unsafe {
-                Reducer { isa, ..Reducer::new() }.fold(
+                Reducer { isa, ..Reducer::new() }.reduce(
                     how,
                     spans,
                     output,
@@ -169,7 +169,7 @@ fn check_every_value<E: Pod>(dtype: DType, scalar: ScalarReduce<E>) {
                     inputs.each_mut().map(|x| (weighting, Span::of(bytemuck::cast_slice_mut(x))));
                 let how = (dtype, combine, Extent::Job);
                 // SAFETY: each span is a live vector of its own, and the output is the first.
-                unsafe { Reducer { isa, ..Reducer::new() }.fold(how, spans, spans[0].1, &[]) };
+                unsafe { Reducer { isa, ..Reducer::new() }.reduce(how, spans, spans[0].1, &[]) };
                 assert!(inputs[0] == expected, "{dtype}, {combine:?}, {isa:?}");
             }
         }

@@ -86,7 +86,7 @@ impl Optimizer {
     }
 
     /// Returns the reason why the optimizer cannot update elements of `dtype`, or `None` if it can.
-    pub(crate) fn objection(&self, dtype: DType) -> Option<&'static str> {
+    pub(crate) fn unsupported_reason(&self, dtype: DType) -> Option<&'static str> {
         match (&self.0, dtype) {
             _ if !dtype.is_float() => Some("optimizers need floating-point values"),
             (UpdateRule::Custom(_), DType::F64) => Some("a Formula computes in f32"),

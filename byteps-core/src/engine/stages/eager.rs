@@ -19,8 +19,8 @@ use crate::shm::eager_ring::{EagerHeader, EagerRing};
 use crate::shm::segment::Segment;
 use crate::tensor::Span;
 use crate::trace::meter::Meter;
-use crate::trace::stage::Event::{self, Ends, Enters, Moves, Starts};
 use crate::trace::stage::Stage::{Broadcast, CoordinateReduce, Reduce};
+use crate::trace::stage::StageEvent::{self, Ends, Enters, Moves, Starts};
 use crate::wire::fault::Fault;
 
 /// What the messages of one operation have in common: the declared key and the round. A rank can be
@@ -38,7 +38,7 @@ const SPARE_MAX: usize = 1024;
 
 /// The stages that an operation passes when its last message comes. The meter counts them as one,
 /// since reading the clock takes about as long as such a reduction.
-const ARRIVAL: [Event; 6] = [
+const ARRIVAL: [StageEvent; 6] = [
     Starts(CoordinateReduce),
     Moves(CoordinateReduce, Reduce),
     Starts(Reduce),
@@ -300,7 +300,7 @@ impl Eager {
             // SAFETY: each input is in the running operation's tensor, in `early_data`, or in a
             // message that is still in its ring.
             operation.result = unsafe {
-                self.reducer.fold(how, inputs.iter().copied(), operation.chunk(part), &[])
+                self.reducer.reduce(how, inputs.iter().copied(), operation.chunk(part), &[])
             };
         }
         self.meter.count(parts, &[Ends(CoordinateReduce)]);

@@ -159,8 +159,7 @@ impl Coordinator {
         };
         let infos: Vec<_> = self.members.iter().flatten().map(|m| m.info.clone()).collect();
         for (member, MemberRecord { connection, .. }) in self.members.iter().flatten().enumerate() {
-            let welcome =
-                Welcome { member, shape: config, salt: self.spec.salt, profiles: infos.clone() };
+            let welcome = Welcome { member, config, salt: self.spec.salt, infos: infos.clone() };
             self.notices.push_back((*connection, Notice::Welcome(welcome)));
         }
     }

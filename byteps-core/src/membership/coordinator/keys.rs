@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::plan::{NAMES_MAX, Name, Stream};
+use crate::plan::{NAMES_MAX, Name, TensorStream};
 use crate::wire::control::Declaration;
 
 #[derive(Default)]
@@ -13,7 +13,7 @@ pub(super) struct KeyRegistry {
     declared: HashMap<Arc<Name>, Declaration>,
     /// The declared names, indexed by key.
     names: Vec<Arc<Name>>,
-    stream: Stream,
+    stream: TensorStream,
 }
 
 impl KeyRegistry {

@@ -357,7 +357,7 @@ impl Coordinator {
 
     fn who(&self, member: MemberId) -> Who<'_> {
         let info = self.members.get(member).and_then(Option::as_ref).map(|m| &m.info);
-        Who { member, ranks: self.spec.ranks, profile: info }
+        Who { member, ranks: self.spec.ranks, info }
     }
 }
 

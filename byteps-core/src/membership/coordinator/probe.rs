@@ -11,7 +11,7 @@ use super::{ConnectionId, Coordinator, MemberRecord};
 use crate::error::{Error, ErrorKind};
 use crate::plan::MemberId;
 use crate::wire::control::Notice;
-use crate::wire::status::{Caller, Snapshot, StallReport, Wait};
+use crate::wire::status::{CallerState, Snapshot, StallReport, Wait};
 
 /// How long members have to send a snapshot. A frozen member never does.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -133,7 +133,7 @@ impl Coordinator {
         first: Option<Vec<Option<Snapshot>>>,
     ) {
         self.probes.number += 1;
-        self.notify_all(&Notice::Survey(self.probes.number, keys.clone()));
+        self.notify_all(&Notice::Probe(self.probes.number, keys.clone()));
         let missing = self.members.len();
         let due = now + ANSWER_TIMEOUT;
         self.probes.current =
@@ -142,9 +142,9 @@ impl Coordinator {
 
     pub(super) fn handle_snapshot(&mut self, now: Instant, from: MemberId, snapshot: Snapshot) {
         if let Some(member) = &mut self.members[from] {
-            member.counters = snapshot.pulse;
+            member.counters = snapshot.counters;
         }
-        if snapshot.survey == self.probes.number
+        if snapshot.probe == self.probes.number
             && let Some(probe) = &mut self.probes.current
         {
             probe.missing -= usize::from(probe.answers[from].replace(snapshot).is_none());
@@ -203,7 +203,7 @@ impl Coordinator {
             }
         }
         keys.extend(answers.iter().flatten().filter_map(|answer| match answer.caller {
-            Caller::Blocked(wait) => Some(wait.declared),
+            CallerState::Blocked(wait) => Some(wait.declared),
             _ => None,
         }));
         keys.extend(stalled.map(|(_, wait)| wait.declared));
@@ -233,7 +233,7 @@ impl Coordinator {
         let lines = lines.join("; ");
         let advice =
             "Make blocking calls in the same order on all ranks, or use the asynchronous ones";
-        if !ranks().any(|rank| rank.has_threads && rank.caller != Caller::Gone) {
+        if !ranks().any(|rank| rank.has_threads && rank.caller != CallerState::Gone) {
             let message = format_args!(
                 "deadlock: every rank is blocked, and nothing can complete: {lines}. {advice} \
                  (BYTEPS_DEADLOCK_DETECTION=0 turns this check off)"

@@ -7,7 +7,7 @@ use super::{Coordinator, MemberRecord};
 use crate::log::Text;
 use crate::plan::MemberId;
 use crate::wire::control::Who;
-use crate::wire::status::{Caller, MemberStatus, Need, Status, Wait, WaitStatus};
+use crate::wire::status::{CallerState, MemberStatus, Need, Status, Wait, WaitStatus};
 
 /// How many members a sentence names in full.
 const LISTED_MAX: usize = 4;
@@ -64,14 +64,14 @@ impl Coordinator {
                 None => "joined",
                 Some(None) => "silent",
                 Some(Some(_)) if id >= self.spec.ranks => "serving",
-                Some(Some(Caller::Busy)) => "computing",
-                Some(Some(Caller::Blocked(_))) => "blocked",
-                Some(Some(Caller::Gone)) => "left",
+                Some(Some(CallerState::Busy)) => "computing",
+                Some(Some(CallerState::Blocked(_))) => "blocked",
+                Some(Some(CallerState::Gone)) => "left",
             };
             let age =
                 |member: &MemberRecord| seconds(now.saturating_duration_since(member.heard_at));
             MemberStatus {
-                name: Who { member: id, ranks: self.spec.ranks, profile: None }.to_string(),
+                name: Who { member: id, ranks: self.spec.ranks, info: None }.to_string(),
                 state: state.into(),
                 host: member.map(|member| Text(&member.info.hostname).to_string()),
                 pid: member.map(|member| member.info.pid),

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::wire::control::{Hello, VERSION};
-use crate::wire::status::{Caller, Need, Snapshot, StallReport, Wait};
+use crate::wire::status::{CallerState, Need, Snapshot, StallReport, Wait};
 
 const SILENCE_MAX: Duration = Duration::from_secs(30);
 
@@ -61,21 +61,21 @@ impl Job {
 
     /// Runs a whole probe. Rank 2 has submitted key 1 and its caller is in the state `last`, while
     /// the other ranks are blocked on key 0 with this `need`.
-    fn probe(&mut self, need: Need, last: Caller) {
+    fn probe(&mut self, need: Need, last: CallerState) {
         let wait = Wait { declared: 0, round: 0, need, age: Duration::from_secs(60) };
         (0..3).for_each(|rank| self.hear(rank, Request::StallReport(StallReport::Blocked)));
         while let Some((rank, notice)) = self.coordinator.poll_notice() {
-            let Notice::Survey(probe, keys) = notice else { continue };
+            let Notice::Probe(probe, keys) = notice else { continue };
             let submitted = |&key: &u32| u64::from(key == u32::from(rank == 2));
             let snapshot = Snapshot {
-                survey: probe,
-                caller: if rank == 2 { last } else { Caller::Blocked(wait) },
+                probe,
+                caller: if rank == 2 { last } else { CallerState::Blocked(wait) },
                 has_threads: false,
                 detects_deadlocks: true,
                 waits: Vec::new(),
                 submitted: Some(keys.iter().map(submitted).collect()),
-                counts: [0; 4],
-                pulse: HeartbeatCounters::default(),
+                totals: Default::default(),
+                counters: HeartbeatCounters::default(),
             };
             self.hear(rank, Request::Snapshot(snapshot.into()));
         }
@@ -154,7 +154,8 @@ fn a_pause_just_short_of_the_limit_explains_those_who_gave_up() {
 #[test]
 fn a_rank_that_has_left_without_its_part_makes_no_deadlock() {
     let other = Wait { declared: 1, round: 0, need: Need::AllRanks, age: Duration::ZERO };
-    for (last, kind) in [(Caller::Blocked(other), Some(ErrorKind::Deadlock)), (Caller::Gone, None)]
+    for (last, kind) in
+        [(CallerState::Blocked(other), Some(ErrorKind::Deadlock)), (CallerState::Gone, None)]
     {
         let mut job = Job::new();
         job.probe(Need::AllRanks, last);
@@ -169,7 +170,7 @@ fn a_rank_that_has_stopped_at_a_broken_link_makes_no_deadlock() {
         if is_broken {
             job.lose_link(2, 0);
         }
-        job.probe(Need::Pushes, Caller::Gone);
+        job.probe(Need::Pushes, CallerState::Gone);
         job.pass(LINK_FAILURE_GRACE, &[0, 1, 2]);
         assert_eq!(job.verdict().unwrap().kind(), kind);
     }

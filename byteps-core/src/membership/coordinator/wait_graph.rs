@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::plan::MemberId;
-use crate::wire::status::{Caller, Need, Snapshot, Wait};
+use crate::wire::status::{CallerState, Need, Snapshot, Wait};
 
 /// All members' two answers to a probe.
 pub(super) struct WaitGraph {
@@ -46,7 +46,8 @@ impl WaitGraph {
     /// Every operation that a rank has reported as under way, with that rank.
     fn waits(&self) -> impl Iterator<Item = (MemberId, Wait)> {
         self.answers().flat_map(|(rank, answer)| {
-            let blocked = if let Caller::Blocked(wait) = answer.caller { Some(wait) } else { None };
+            let blocked =
+                if let CallerState::Blocked(wait) = answer.caller { Some(wait) } else { None };
             answer.waits.iter().copied().chain(blocked).map(move |wait| (rank, wait))
         })
     }
@@ -84,13 +85,16 @@ impl WaitGraph {
         let mut blocked = Vec::new();
         for (member, (first, second)) in self.first.iter().zip(&self.second).enumerate() {
             let (first, second) = first.as_ref().zip(second.as_ref())?;
-            let [.., sent, received] = second.counts;
-            in_flight = in_flight.wrapping_add(sent).wrapping_sub(received);
+            let totals = second.totals;
+            in_flight =
+                in_flight.wrapping_add(totals.sent_bytes).wrapping_sub(totals.received_bytes);
             match (first.caller, second.caller) {
-                _ if first.counts != second.counts || second.submitted.is_none() => return None,
+                _ if first.totals != totals || second.submitted.is_none() => return None,
                 _ if member >= self.ranks => {}
-                (Caller::Gone, Caller::Gone) => {}
-                (Caller::Blocked(_), Caller::Blocked(wait)) => blocked.push((member, wait)),
+                (CallerState::Gone, CallerState::Gone) => {}
+                (CallerState::Blocked(_), CallerState::Blocked(wait)) => {
+                    blocked.push((member, wait))
+                }
                 _ => return None,
             }
         }
@@ -98,7 +102,7 @@ impl WaitGraph {
         // If a missing rank has left, the job is about to get a verdict that says so, and this is
         // no deadlock.
         let is_gone = |&rank: &MemberId| {
-            self.second[rank].as_ref().is_some_and(|answer| answer.caller == Caller::Gone)
+            self.second[rank].as_ref().is_some_and(|answer| answer.caller == CallerState::Gone)
         };
         let is_stuck = |&(wait, _): &(Wait, _)| {
             let missing = self.missing(wait);

@@ -16,7 +16,7 @@ use crate::net::authenticate::{self, UNADMITTED_MAX};
 use crate::net::discovery::DiscoverySocket;
 use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::is_transient;
-use crate::trace::timeline::Origin;
+use crate::trace::timeline::TimeZero;
 use crate::wire::control::{self, HELLO_BYTES_MAX, MESSAGE_BYTES_MAX, Notice, Request};
 use crate::wire::handshake::{Handshake, ListenerId, Secret};
 
@@ -60,7 +60,7 @@ pub(crate) struct ControlServer {
     refused: u64,
     ticked_at: Instant,
     /// The start of the clock that members' timelines are aligned to.
-    origin: Origin,
+    origin: TimeZero,
 }
 
 impl ControlServer {
@@ -94,7 +94,7 @@ impl ControlServer {
             accepted: 0,
             refused: 0,
             ticked_at: Instant::now(),
-            origin: Origin::now(),
+            origin: TimeZero::now(),
         };
         Ok((server, waker))
     }

@@ -269,7 +269,7 @@ impl TcpLink {
                             Fault::protocol_violation(peer.member, "a garbled frame")
                         })?;
                         unread = &unread[HEADER_BYTES..];
-                        (header, endpoint.land(peer, &header)?, 0)
+                        (header, endpoint.buffer_for(peer, &header)?, 0)
                     }
                     (None, None) => break,
                 };

@@ -15,7 +15,7 @@ pub(super) struct NoticeDispatcher {
     /// Gets the notices of start-up. It is closed when the job ends, which wakes its reader.
     pub bootstrap: Option<Sender<Notice>>,
     /// Takes the coordinator's time to the timeline.
-    pub clock_readings: std::sync::mpsc::Sender<ClockReading>,
+    pub clock_readings: crossbeam_channel::Sender<ClockReading>,
     /// Holds the verdict once the job has ended, which ends every wait of start-up.
     pub verdict: Arc<OnceLock<Error>>,
     /// Takes all other notices to the engine.

@@ -40,13 +40,13 @@ pub(super) fn own_info(config: &Config, rank: Option<usize>) -> io::Result<PeerI
 /// Finds the lowest member whose Unix socket this one can reach. Equal host names would prove
 /// nothing: containers on one machine may be apart, and machines may share a name.
 pub(super) fn find_leader(welcome: &Welcome) -> MemberId {
-    let own = &welcome.profiles[welcome.member];
+    let own = &welcome.infos[welcome.member];
     let is_neighbour = |other: &PeerInfo| {
         other.machine == own.machine
             && other.host_id == own.host_id
             && sockets::connect_local(other.local_socket).is_ok()
     };
-    welcome.profiles[..welcome.member].iter().position(is_neighbour).unwrap_or(welcome.member)
+    welcome.infos[..welcome.member].iter().position(is_neighbour).unwrap_or(welcome.member)
 }
 
 impl<F: Fabric> Bootstrap<F> {
@@ -75,7 +75,7 @@ impl<F: Fabric> Bootstrap<F> {
             descriptors
         } else {
             let receive = || -> io::Result<_> {
-                let name = self.welcome.profiles[leader].local_socket;
+                let name = self.welcome.infos[leader].local_socket;
                 let outgoing = [(me, sockets::connect_local(name)?)];
                 let handshakes = self.handshakes(None, Vec::new(), &outgoing, &keep_waiting);
                 authenticate::all_peers(handshakes, |failure| failure.cause)?;

@@ -91,7 +91,7 @@ pub(super) fn join(node: &Node, rank: Option<usize>) -> Result<Joined> {
 
     let verdict = Arc::new(OnceLock::new());
     let (notice_sender, notices) = crossbeam_channel::unbounded();
-    let (reading_sender, readings) = std::sync::mpsc::channel();
+    let (reading_sender, readings) = crossbeam_channel::unbounded();
     let mut dispatcher = NoticeDispatcher {
         bootstrap: Some(notice_sender),
         clock_readings: reading_sender,
@@ -100,7 +100,7 @@ pub(super) fn join(node: &Node, rank: Option<usize>) -> Result<Joined> {
     };
     let deliver = move |notice| dispatcher.dispatch(notice);
     let metered = progress.clone();
-    let counters = move || metered.meter().map(|meter| meter.pulse()).unwrap_or_default();
+    let counters = move || metered.meter().map(|meter| meter.counters()).unwrap_or_default();
     let unusable = |cause: io::Error| Error::system("talk to the coordinator")(cause);
     let own_address = connection.stream.local_addr().map_err(unusable)?;
     let link = ControlLink::start(connection, secret, config.heartbeat_timeout, counters, deliver)
@@ -114,7 +114,7 @@ pub(super) fn join(node: &Node, rank: Option<usize>) -> Result<Joined> {
     let timeline = rank.and(config.timeline.as_ref()).map(start).transpose().map_err(fail)?;
     joiner.handle_leader(host::find_leader(&welcome));
 
-    let coordinator_ip = welcome.profiles.iter().find_map(|info| info.coordinator_ip);
+    let coordinator_ip = welcome.infos.iter().find_map(|info| info.coordinator_ip);
     let route = ControlRoute { own_address, coordinator_ip };
     let mut bootstrap = Bootstrap {
         joiner,
@@ -256,7 +256,7 @@ impl<F: Fabric> Bootstrap<F> {
             poll: Some(poll),
             memory,
             connections: connections.map_err(Fault::system("set up its sockets"))?,
-            has_spare_cores: join::own_cores(view.me, &self.welcome.profiles, &view.roster) > 0,
+            has_spare_cores: join::own_cores(view.me, &self.welcome.infos, &view.roster) > 0,
         };
         let engine = Engine::new(parts).map_err(Fault::system("start its engine"))?;
         self.joiner.handle_connected();

@@ -23,12 +23,12 @@ pub(crate) fn now() -> Nanoseconds {
 }
 
 /// The coordinator's start, which is time zero of its job's timelines.
-pub(crate) struct Origin {
+pub(crate) struct TimeZero {
     at: Nanoseconds,
     job: u64,
 }
 
-impl Origin {
+impl TimeZero {
     pub fn now() -> Self {
         Self {
             at: now(),

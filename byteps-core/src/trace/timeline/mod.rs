@@ -15,14 +15,14 @@ mod tracks;
 use std::io;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::sync::mpsc::Receiver;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use crossbeam_channel::Receiver;
 use serde_json::json;
 
 use self::clock::{ClockEstimate, Nanoseconds};
-pub(crate) use self::clock::{Origin, now};
+pub(crate) use self::clock::{TimeZero, now};
 use self::file::TraceFile;
 use self::recorder::RecordBatch;
 pub(crate) use self::recorder::{Recorder, TraceHandle};
@@ -80,7 +80,7 @@ impl Timeline {
         control: ControlSender,
         readings: Receiver<ClockReading>,
     ) -> Result<Self, Fault> {
-        let (rank, ranks) = (welcome.member, welcome.shape.ranks);
+        let (rank, ranks) = (welcome.member, welcome.config.ranks);
         let path = settings.directory.join(rank.to_string()).join("comm.json");
         let failed = |kind, cause: io::Error| {
             let what = format!("cannot write its timeline to {path:?} (BYTEPS_TRACE_DIR): {cause}");
@@ -101,7 +101,7 @@ impl Timeline {
             "start_step": settings.steps.start(),
             "end_step": settings.steps.end(),
         });
-        let who = Who { member: rank, ranks, profile: welcome.profiles.get(rank) };
+        let who = Who { member: rank, ranks, info: welcome.infos.get(rank) };
         let file = TraceFile::create(&path, &about, &tracks::process(rank, &who.to_string()));
         let file = file.map_err(|cause| failed(ErrorKind::Config, cause))?;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::clock::{Nanoseconds, now};
 use crate::lock;
 use crate::plan::Name;
-use crate::trace::stage::Event;
+use crate::trace::stage::StageEvent;
 
 /// While this many events wait to be written, which is 32 MB, new operations are left out. Those
 /// under way go on, so that every chunk in the timeline has all its stages.
@@ -24,7 +24,7 @@ pub(super) struct TracedOperation {
 pub(super) struct ChunkRecord {
     pub operation: Arc<TracedOperation>,
     pub part: usize,
-    pub event: Event,
+    pub event: StageEvent,
     pub at: Nanoseconds,
 }
 
@@ -102,7 +102,7 @@ impl Recorder {
 }
 
 impl TraceHandle {
-    pub fn record(&self, part: usize, event: Event) {
+    pub fn record(&self, part: usize, event: StageEvent) {
         let RecorderState { batch, changed, .. } = &*self.recorder.0;
         let mut batch = lock(batch);
         if batch.is_last {

@@ -5,8 +5,8 @@ use serde_json::Value;
 use super::recorder::{BACKLOG_MAX, RecordBatch, Recorder};
 use super::tracks::Tracks;
 use crate::plan::Name;
-use crate::trace::stage::Event::{Ends, Enters, Moves, Starts};
 use crate::trace::stage::Stage::{Broadcast, CoordinateBroadcast, Pull, Push, Reduce};
+use crate::trace::stage::StageEvent::{Ends, Enters, Moves, Starts};
 
 fn name() -> Name {
     Name { namespaces: Vec::new(), name: "weights".into() }

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::clock::Nanoseconds;
 use super::recorder::{ChunkRecord, TracedOperation};
 use crate::plan::Key;
-use crate::trace::stage::{Event, Stage};
+use crate::trace::stage::{Stage, StageEvent};
 
 /// Events are at least this far apart, and slices half as far, so that no viewer's rounding or
 /// sorting can change their order.
@@ -94,8 +94,10 @@ impl Tracks {
         let ChunkRecord { ref operation, part, event, .. } = *record;
         let key = Key::new(operation.declared, part);
         let stage = match event {
-            Event::Starts(stage) | Event::Moves(stage, _) | Event::Ends(stage) => stage,
-            Event::Enters(stage) => {
+            StageEvent::Starts(stage) | StageEvent::Moves(stage, _) | StageEvent::Ends(stage) => {
+                stage
+            }
+            StageEvent::Enters(stage) => {
                 self.flows += 1;
                 let flow = (self.rank as u64) << 44 | self.flows;
                 let operation = operation.clone();
@@ -122,8 +124,8 @@ impl Tracks {
         }
         match event {
             _ if stage != span.stage => {}
-            Event::Moves(_, next) => span = self.move_on(span, next, at),
-            Event::Ends(_) => {
+            StageEvent::Moves(_, next) => span = self.move_on(span, next, at),
+            StageEvent::Ends(_) => {
                 self.write_slice(&span, SpanEnd::Done, at);
                 return;
             }

@@ -23,7 +23,7 @@ pub(super) struct OnStore {
 }
 
 /// The part that this rank's gradients have in one update of the store.
-struct Contribution<'a> {
+struct UpdateShare<'a> {
     /// The weight of this rank's gradients, and the sum of the weights in the update.
     weight: f64,
     total_weight: f64,
@@ -63,7 +63,7 @@ impl OnStore {
                 clock.advance()?.wait()?;
             }
             let contribution =
-                Contribution { weight: 1.0, total_weight: 1.0, present: &own_present(replica) };
+                UpdateShare { weight: 1.0, total_weight: 1.0, present: &own_present(replica) };
             self.push_and_pull(replica, contribution, gradient_scale)
         })
     }
@@ -104,7 +104,7 @@ impl OnStore {
             replica.warn_of_no_gradients();
         }
         let contribution =
-            Contribution { weight: samples, total_weight: counts.samples, present: &present };
+            UpdateShare { weight: samples, total_weight: counts.samples, present: &present };
         self.push_and_pull(replica, contribution, 1.0)?;
         replica.steps += 1;
         for (trained, present) in replica.trained.iter_mut().zip(present) {
@@ -119,7 +119,7 @@ impl OnStore {
     fn push_and_pull<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
-        contribution: Contribution<'_>,
+        contribution: UpdateShare<'_>,
         gradient_scale: f64,
     ) -> Result<()> {
         let sums = self.aggregation == Aggregation::Sum;

@@ -12,8 +12,8 @@ use crate::engine::operations::Operations;
 use crate::error::Result;
 use crate::tensor::Span;
 use crate::tensor::device::{Device, Stream};
-use crate::trace::stage::Event::Starts;
 use crate::trace::stage::Stage;
+use crate::trace::stage::StageEvent::Starts;
 
 const BUFFERS: usize = 4;
 

@@ -27,8 +27,8 @@ use crate::plan::{MemberId, Roster, Route};
 use crate::shm::control_block::ControlBlock;
 use crate::shm::segment::Segment;
 use crate::tensor::values::{Layout, OwnedValues};
-use crate::trace::stage::Event::{Ends, Enters, Moves, Starts};
 use crate::trace::stage::Stage;
+use crate::trace::stage::StageEvent::{Ends, Enters, Moves, Starts};
 
 /// What the device stages hand to the engine, for it to pass on to another stage.
 pub(in crate::engine) enum Handoff {
@@ -110,6 +110,11 @@ impl Devices {
 
     pub fn poll_handoff(&mut self) -> Option<Handoff> {
         self.handoffs.pop_front()
+    }
+
+    /// Frees the mirrors that are kept for each name's next use. No operation may be under way.
+    pub fn free_mirrors(&mut self) {
+        self.tensors.clear();
     }
 
     /// Takes a new operation whose tensor is on a device.

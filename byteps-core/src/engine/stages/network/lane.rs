@@ -8,7 +8,7 @@ use std::io;
 use std::sync::Arc;
 
 use mio::Registry;
-use mio::event::Event;
+use mio::event::StageEvent;
 use rustc_hash::FxHashMap;
 
 use crate::collective::chunk_buffers::ChunkBuffers;
@@ -180,7 +180,7 @@ impl Lane {
         })
     }
 
-    pub fn notify(&mut self, event: &Event) {
+    pub fn notify(&mut self, event: &StageEvent) {
         if event.token() == OWNER_TIMER {
             self.timer.handle_event();
             self.endpoint.owner.handle_tick();
@@ -348,7 +348,7 @@ impl LaneEndpoint {
 // holds. Any other result is read into an in-flight chunk, which was sent to that one peer and is
 // in no other stage until `received`.
 unsafe impl Endpoint for LaneEndpoint {
-    fn land(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault> {
+    fn buffer_for(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault> {
         if header.view_number != self.view_number {
             return Err(Fault::protocol_violation(from.member, "a frame of another view"));
         }

@@ -11,7 +11,7 @@ mod thread;
 use std::collections::VecDeque;
 use std::io;
 
-use mio::event::Event;
+use mio::event::StageEvent;
 use mio::{Poll, Registry};
 
 pub(in crate::engine) use self::lane::LaneConfig;
@@ -22,8 +22,8 @@ use crate::engine::operation::Chunk;
 use crate::engine::operations::Operations;
 use crate::net::{Links, Transport};
 use crate::plan::{Route, View};
-use crate::trace::stage::Event::{Moves, Starts};
 use crate::trace::stage::Stage::{Compress, Decompress, Pull, Push};
+use crate::trace::stage::StageEvent::{Moves, Starts};
 use crate::wire::fault::Fault;
 
 /// Each lane's transport. That of the first lane is registered with the engine's poll, and each
@@ -89,7 +89,7 @@ impl Network {
     }
 
     /// Passes an event of the engine's poll, which is none of the engine's own, to the first lane.
-    pub fn notify(&mut self, event: &Event) {
+    pub fn notify(&mut self, event: &StageEvent) {
         self.first.notify(event);
     }
 

@@ -35,8 +35,8 @@ use crate::shm::control_block::Cursor;
 use crate::shm::segment::{HostMemory, PIECE_BYTES, Segment};
 use crate::tensor::Span;
 use crate::trace::meter::Meter;
-use crate::trace::stage::Event::{Moves, Starts};
 use crate::trace::stage::Stage;
+use crate::trace::stage::StageEvent::{Moves, Starts};
 use crate::wire::fault::Fault;
 
 /// The leader logs more once fewer pieces than this wait to be staged.
@@ -397,9 +397,9 @@ impl Staging {
             let inputs = self.inputs.iter().copied();
             let weighting = if is_final && signature.rule.action().is_some() {
                 let (header, buffers) = operation.frame(piece.part, Weighting::default(), true, 0);
-                owner.apply_at_once(&header, &buffers, inputs, &self.copies)?
+                owner.apply_on_one_host(&header, &buffers, inputs, &self.copies)?
             } else {
-                self.reducer.fold(how, inputs, piece.data, &self.copies)
+                self.reducer.reduce(how, inputs, piece.data, &self.copies)
             };
             if let Some(slot) = result {
                 slot.write(SlotHeader { weighting, ..SlotHeader::default() });

@@ -1,6 +1,6 @@
 //! What to change, given what was found.
 
-use byteps::internal::doctor::{Link, Network};
+use byteps::internal::doctor::{Link, MeasuredNetwork};
 use serde::Serialize;
 
 use super::facts::Facts;
@@ -53,7 +53,7 @@ pub struct LinkRates {
 }
 
 /// Summarises the rates of the links that worked. Returns `None` if none did.
-pub fn rates(network: &Network) -> Option<LinkRates> {
+pub fn rates(network: &MeasuredNetwork) -> Option<LinkRates> {
     let working = network.links.iter().filter(|link| link.error.is_none());
     let mut rates: Vec<_> = working.map(|link| link.bytes_per_second).collect();
     rates.sort_by(f64::total_cmp);
@@ -178,7 +178,7 @@ impl Findings<'_> {
         )
     }
 
-    fn check_links(&mut self, used: &Network) {
+    fn check_links(&mut self, used: &MeasuredNetwork) {
         let more =
             |count: usize| if count > 0 { format!(" (and {count} more)") } else { String::new() };
         let mut failed = used.links.iter().filter_map(|link| Some((link, link.error.as_ref()?)));
@@ -212,8 +212,8 @@ impl Findings<'_> {
         }
     }
 
-    fn compare_networks(&mut self, used: &Network, others: &[Network]) {
-        let pace = |network: &Network| {
+    fn compare_networks(&mut self, used: &MeasuredNetwork, others: &[MeasuredNetwork]) {
+        let pace = |network: &MeasuredNetwork| {
             network.links.iter().map(|link| link.bytes_per_second).fold(f64::INFINITY, f64::min)
         };
         let Some(best) = others.iter().max_by(|one, other| pace(one).total_cmp(&pace(other)))

@@ -4,7 +4,7 @@ mod advice;
 mod facts;
 mod report;
 
-use byteps::internal::doctor::{self, Network};
+use byteps::internal::doctor::{self, MeasuredNetwork};
 use byteps::{Config, Runtime};
 use serde::Serialize;
 
@@ -26,7 +26,7 @@ struct Examination {
     /// The ranks of each host.
     hosts: Vec<Vec<usize>>,
     servers: usize,
-    networks: Vec<Network>,
+    networks: Vec<MeasuredNetwork>,
 }
 
 #[derive(Serialize)]

@@ -1,6 +1,6 @@
 //! The examination as text.
 
-use byteps::internal::doctor::{Link, Network};
+use byteps::internal::doctor::{Link, MeasuredNetwork};
 
 use super::advice::{Finding, Severity, rates};
 use super::{Examination, in_bits};
@@ -42,7 +42,7 @@ pub fn as_text(job: &Examination, findings: &[Finding]) -> String {
     lines.join("\n")
 }
 
-fn describe(network: &Network, lines: &mut Vec<String>) {
+fn describe(network: &MeasuredNetwork, lines: &mut Vec<String>) {
     let name = network.subnet.as_deref().unwrap_or("in use");
     let failed = network.links.iter().filter(|link| link.error.is_some()).count();
     lines.push(match rates(network) {
