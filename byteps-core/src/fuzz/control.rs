@@ -59,7 +59,7 @@ fn requests(input: &mut FuzzInput) {
             0 => is_closed = true,
             1 | 2 => {
                 now += TICK * input.pick(&[1, 1, 4, 40, 400]);
-                coordinator.handle_push_count(now);
+                coordinator.handle_tick(now);
             }
             3 => received.extend(input.run()),
             4..10 => {

@@ -72,7 +72,7 @@ impl OwnerUnderTest {
         let update_config =
             signature.rule.action().map(|action| forger::update_config(input, action));
         match input.below(8) {
-            0 => self.owner.handle_push_count(),
+            0 => self.owner.handle_tick(),
             1 => {
                 let from = 1 + input.below(self.ranks);
                 let Some(header) = Header::decode(&input.array()) else { return Ok(()) };

@@ -57,7 +57,7 @@ pub(crate) enum Rule {
 
 /// What an operation does with a stored value. All ranks take part in the actions up to `Meet`, and the
 /// rest are one-sided.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
 pub(crate) enum Action {
     /// Stores rank 0's tensor at the owners, and broadcasts it.
     Load,
@@ -100,16 +100,7 @@ impl Action {
 
     /// Whether the action is between one rank and the owners, with no part for the other ranks.
     pub fn is_one_sided(self) -> bool {
-        matches!(
-            self,
-            Self::Push
-                | Self::PushPull
-                | Self::Pull
-                | Self::PushRows
-                | Self::Deposit
-                | Self::PullRows
-                | Self::Clock
-        )
+        self > Self::Meet
     }
 
     /// Whether the action travels as one packet of rows per owner, and not chunk by chunk.

@@ -29,7 +29,8 @@ pub(super) enum ShardError {
 
 impl ShardError {
     /// The action came without an update config, or with one of the wrong kind.
-    pub const WRONG_CONFIG: Self = Self::ProtocolViolation("an action with the wrong terms");
+    pub const WRONG_CONFIG: Self =
+        Self::ProtocolViolation("an action with the wrong update config");
     pub const GARBLED_PACKET: Self = Self::ProtocolViolation("a garbled packet of rows");
 
     fn into_fault(self, from: MemberId) -> Fault {

@@ -81,7 +81,7 @@ impl UpdateConfig {
     /// Decodes a config that `from` has sent. A custom optimizer is looked up in `formulas`.
     pub fn decode(from: MemberId, bytes: &[u8], formulas: &Formulas) -> Result<Arc<Self>, Fault> {
         let (recipe, kind): (Option<Recipe>, _) = postcard::from_bytes(bytes)
-            .map_err(|_| Fault::protocol_violation(from, "garbled terms"))?;
+            .map_err(|_| Fault::protocol_violation(from, "a malformed update config"))?;
         let unknown = |recipe: &Recipe| Fault::Failed {
             kind: ErrorKind::Config,
             what: format!(

@@ -90,16 +90,14 @@ impl Header {
     /// Returns `None` if the kind or the signature is not valid.
     pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Option<Self> {
         let raw: RawHeader = bytemuck::pod_read_unaligned(bytes);
-        let RawHeader {
-            kind, flags, view_number, contributors, key, round, signature, weight, ..
-        } = raw;
         let kinds = [Kind::Push, Kind::Pull, Kind::Held, Kind::UpdateConfig];
+        let RawHeader { flags, weight, contributors, .. } = raw;
         Some(Self {
-            kind: kinds.into_iter().find(|&k| k as u8 == kind)?,
-            view_number,
-            key: Key(key),
-            round,
-            signature: Signature::decode(signature)?,
+            kind: kinds.into_iter().find(|&k| k as u8 == raw.kind)?,
+            view_number: raw.view_number,
+            key: Key(raw.key),
+            round: raw.round,
+            signature: Signature::decode(raw.signature)?,
             weighting: Weighting { weight, contributors, weighted: flags & WEIGHTED != 0 },
             last: raw.last,
             has_payload: flags & PAYLOAD != 0,

@@ -2,7 +2,7 @@
 //! pool and the codec's scratch space, and which encodes its own host's chunks in the same way.
 
 use super::Owner;
-use super::compressed::garbled;
+use super::compressed::malformed_from;
 use crate::collective::chunk_buffers::ChunkBuffers;
 use crate::collective::compressor::{Compressor, PREFIX_BYTES};
 use crate::compute::kernels::{Input, Weighting};
@@ -64,7 +64,7 @@ impl Owner {
             let payload = (answer.packet_bytes > 0).then(|| payload.bytes());
             compressor
                 .decompress(scratch, answer, chunk, payload, buffers.back)
-                .map_err(garbled(owner))
+                .map_err(malformed_from(owner))
         }
     }
 }

@@ -52,8 +52,8 @@ struct AnswerPayload {
 }
 
 /// For `map_err`: blames `from` for a payload that cannot be decoded.
-pub(super) fn garbled(from: Peer) -> impl Fn(MalformedPayload) -> Fault {
-    move |MalformedPayload| Fault::protocol_violation(from.member, "a garbled compressed chunk")
+pub(super) fn malformed_from(from: Peer) -> impl Fn(MalformedPayload) -> Fault {
+    move |MalformedPayload| Fault::protocol_violation(from.member, "a malformed compressed chunk")
 }
 
 impl Owner {
@@ -96,17 +96,17 @@ impl Owner {
         let (block, room) = self.take(chunk.len())?;
         // SAFETY: both blocks are this push's alone, and its own is filled.
         let (payload, elements) = unsafe { (push.data.bytes(), room.bytes_mut()) };
-        let (prefix, body) = Prefix::read(payload).map_err(garbled(push.from))?;
+        let (prefix, body) = Prefix::read(payload).map_err(malformed_from(push.from))?;
         let format = header.format(chunk, prefix.nonce);
         let CodecState { scratch, sums, .. } = &mut **self.codec_state.get_or_insert_default();
         if format.dtype.is_narrow() {
             sums.resize(format.len, 0.0);
-            scratch.decode(format, body, Sink::Floats(sums)).map_err(garbled(push.from))?;
+            scratch.decode(format, body, Sink::Floats(sums)).map_err(malformed_from(push.from))?;
             push.overflow = overflow_of(sums, format.dtype);
             scratch.convert(sums, format.dtype, false, elements);
         } else {
             let sink = Sink::Set { elements, saturates: false };
-            scratch.decode(format, body, sink).map_err(garbled(push.from))?;
+            scratch.decode(format, body, sink).map_err(malformed_from(push.from))?;
         }
         push.data = room;
         self.release_if_some(push.block.replace(block));
@@ -257,7 +257,7 @@ impl Owner {
                     let encoded = self.encode(scratch, format, prefix, sums, residual)?;
                     let body = &encoded.payload.bytes()[PREFIX_BYTES..];
                     let sink = Sink::Set { elements: value.bytes_mut(), saturates };
-                    scratch.decode(format, body, sink).map_err(garbled(self.me))?;
+                    scratch.decode(format, body, sink).map_err(malformed_from(self.me))?;
                     self.apply(access, once(input), value, &[])?;
                     encoded
                 }
@@ -279,7 +279,7 @@ impl Owner {
                     let encoded = self.encode(scratch, format, prefix, sums, residual)?;
                     let body = &encoded.payload.bytes()[PREFIX_BYTES..];
                     let sink = Sink::Step(value.bytes_mut());
-                    scratch.decode(format, body, sink).map_err(garbled(self.me))?;
+                    scratch.decode(format, body, sink).map_err(malformed_from(self.me))?;
                     self.shard.overwrite(access, value.bytes())?;
                     encoded
                 }
@@ -342,13 +342,14 @@ impl CodecState {
         let mut first = None;
         for &Contribution { from, weighting, data, .. } in by_host.iter().flatten() {
             // SAFETY: it is a filled block that only `by_host` holds.
-            let (prefix, body) = Prefix::read(unsafe { data.bytes() }).map_err(garbled(from))?;
+            let (prefix, body) =
+                Prefix::read(unsafe { data.bytes() }).map_err(malformed_from(from))?;
             first.get_or_insert(prefix);
             if weighting.has_data() || (is_restored && !body.is_empty()) {
                 let format = Header { weighting, ..header }.format(chunk.clone(), prefix.nonce);
                 let factor = if is_mean { (weighting.weight / total.weight) as f32 } else { 1.0 };
                 let sink = Sink::Add(&mut self.sums, factor);
-                self.scratch.decode(format, body, sink).map_err(garbled(from))?;
+                self.scratch.decode(format, body, sink).map_err(malformed_from(from))?;
             }
         }
         Ok((first.unwrap_or_default(), total))

@@ -181,11 +181,18 @@ impl Owner {
         header: Header,
         update_config: Option<&Arc<UpdateConfig>>,
     ) -> Result<(), Fault> {
-        let Some(UpdateKind::Clock(tick)) = update_config.map(|config| config.kind) else {
-            return Err(Fault::protocol_violation(from.member, "a tick without its time"));
+        let Some(UpdateKind::Clock(count)) = update_config.map(|config| config.kind) else {
+            return Err(Fault::protocol_violation(
+                from.member,
+                "a clock update without its count of pushes",
+            ));
         };
-        let released =
-            self.clocks.handle_tick(from.member, header.key.declared(), tick, (from, header));
+        let released = self.clocks.handle_push_count(
+            from.member,
+            header.key.declared(),
+            count,
+            (from, header),
+        );
         if from != self.me && !released.contains(&(from, header)) {
             self.reply_without_payload(from, Kind::Held, header);
         }

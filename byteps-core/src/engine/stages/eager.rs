@@ -57,7 +57,7 @@ struct EagerMessage {
     data: Span,
 }
 
-/// x
+/// Each rank's weighting and data, by rank.
 type EagerInputs = Vec<(Weighting, Span)>;
 
 /// The messages of one operation that have come so far.

@@ -2,69 +2,30 @@
 
 use super::Coordinator;
 use crate::error::{Error, ErrorKind, Process};
-use crate::plan::MemberId;
+use crate::plan::{MemberId, Signature};
+use crate::wire::control::Who;
 use crate::wire::fault::Fault;
 
 impl Coordinator {
     /// Turns the fault that `reporter` has found into the job's verdict.
     pub(super) fn verdict_for(&self, reporter: MemberId, fault: Fault) -> Error {
         let who = |member| self.who(member);
+        let disagreement = |declared, how: String| {
+            let message = format!("ranks disagree about {}: {how}", self.keys.describe(declared));
+            (ErrorKind::Mismatch, None, message)
+        };
         let (kind, culprit, message) = match fault {
-            Fault::Mismatch { declared, sides: [(one, this), (other, that)] }
-                if this.differs_in_compression(that) =>
-            {
-                let theirs = if this.codec_tag.setting() == that.codec_tag.setting() {
-                    "another momentum or seed".to_owned()
-                } else {
-                    that.codec_tag.to_string()
-                };
-                let message = format!(
-                    "ranks disagree about {}: {} asked for {}, but {} for {theirs}; every rank must \
-                     set the same compression, at the same call",
-                    self.keys.describe(declared),
-                    who(one),
-                    this.codec_tag,
-                    who(other),
-                );
-                (ErrorKind::Mismatch, None, message)
-            }
-            Fault::Mismatch { declared, sides: [(one, this), (other, that)] }
-                if this.differs_only_in_update_config(that) =>
-            {
-                let message = format!(
-                    "ranks disagree about {}: {} and {} push one round with different learning \
-                     rates, gradient scales or optimizers; change them at the same push on every rank",
-                    self.keys.describe(declared),
-                    who(one),
-                    who(other),
-                );
-                (ErrorKind::Mismatch, None, message)
-            }
             Fault::Mismatch { declared, sides: [(one, this), (other, that)] } => {
-                let alike = match this.rule.action() {
-                    None => "pass the same length, dtype, operation and root",
-                    Some(_) => {
-                        "give a key the same length and dtype, and push it whole or by rows alike"
-                    }
-                };
-                let message = format!(
-                    "ranks disagree about {}: {} asked for the {this}, but {} for the {that}; \
-                     every rank must {alike}",
-                    self.keys.describe(declared),
-                    who(one),
-                    who(other),
-                );
-                (ErrorKind::Mismatch, None, message)
+                disagreement(declared, describe_mismatch(who(one), this, who(other), that))
             }
             Fault::Misplaced { declared, on_device, on_host } => {
-                let message = format!(
-                    "ranks disagree about {}: {} has it on a GPU, but {} on the CPU; the ranks of \
-                     one host must keep a tensor on the same kind of device",
-                    self.keys.describe(declared),
+                let how = format!(
+                    "{} has it on a GPU, but {} on the CPU; the ranks of one host must keep a \
+                     tensor on the same kind of device",
                     who(on_device),
                     who(on_host),
                 );
-                (ErrorKind::Mismatch, None, message)
+                disagreement(declared, how)
             }
             Fault::Abandoned { declared, leaver } => {
                 let mut namespaces =
@@ -114,4 +75,31 @@ impl Coordinator {
     fn process(&self, member: MemberId) -> Process {
         member.checked_sub(self.spec.ranks).map_or(Process::Rank(member), Process::Server)
     }
+}
+
+/// Says how `this` signature of `one` rank differs from `that` of the `other`, and what to do.
+fn describe_mismatch(one: Who<'_>, this: Signature, other: Who<'_>, that: Signature) -> String {
+    if this.differs_in_compression(that) {
+        let theirs = if this.codec_tag.setting() == that.codec_tag.setting() {
+            "another momentum or seed".to_owned()
+        } else {
+            that.codec_tag.to_string()
+        };
+        return format!(
+            "{one} asked for {}, but {other} for {theirs}; every rank must set the same \
+             compression, at the same call",
+            this.codec_tag,
+        );
+    }
+    if this.differs_only_in_update_config(that) {
+        return format!(
+            "{one} and {other} push one round with different learning rates, gradient scales or \
+             optimizers; change them at the same push on every rank"
+        );
+    }
+    let alike = match this.rule.action() {
+        None => "pass the same length, dtype, operation and root",
+        Some(_) => "give a key the same length and dtype, and push it whole or by rows alike",
+    };
+    format!("{one} asked for the {this}, but {other} for the {that}; every rank must {alike}")
 }

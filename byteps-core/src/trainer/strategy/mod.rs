@@ -44,10 +44,16 @@ pub(super) trait Strategy<M: Model>: Send {
     fn finish_training(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()>;
 
     /// Readies this rank to wait for all the others: afterwards none of them waits for its pushes.
-    fn quiesce(&mut self) -> Result<()>;
+    /// By default it has nothing to do, because a step starts all of its all-reduces.
+    fn quiesce(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Fetches the trained weights that this rank's model may not hold. No other rank takes part.
-    fn fetch_weights(&mut self, replica: &Replica<M>) -> Result<FetchedWeights>;
+    /// By default the model holds them all.
+    fn fetch_weights(&mut self, _replica: &Replica<M>) -> Result<FetchedWeights> {
+        Ok(Vec::new())
+    }
 
     /// Adds the model, the optimizer's state and the strategy's own to a checkpoint. All ranks call
     /// it.

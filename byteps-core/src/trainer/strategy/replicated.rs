@@ -4,7 +4,7 @@
 //! A gradient travels either in the step's batch, which borrows it, or in a background all-reduce
 //! of its own, which can start before the step and end after it. The ranks need not choose alike.
 
-use super::{FetchedWeights, Strategy, StrategyOptions, StrategyRestore};
+use super::{Strategy, StrategyOptions, StrategyRestore};
 use crate::compute::codec::StepSize;
 use crate::compute::optim::Rates;
 use crate::state::{Checkpoint, Scope, StateDict};
@@ -155,15 +155,6 @@ impl<M: Model> Strategy<M> for Replicated {
     fn finish_training(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
         replica.join_until_all_finish(self, apply)?;
         replica.adopt_trained_model(Vec::new())
-    }
-
-    fn quiesce(&mut self) -> Result<()> {
-        // This rank has started every all-reduce of its last step, so no other waits for it.
-        Ok(())
-    }
-
-    fn fetch_weights(&mut self, _: &Replica<M>) -> Result<FetchedWeights> {
-        Ok(Vec::new())
     }
 
     fn save(&self, replica: &mut Replica<M>, dict: &mut StateDict<'_>) -> Result<()> {

@@ -8,7 +8,7 @@ use std::io;
 use std::sync::Arc;
 
 use mio::Registry;
-use mio::event::StageEvent;
+use mio::event::Event;
 use rustc_hash::FxHashMap;
 
 use crate::collective::chunk_buffers::ChunkBuffers;
@@ -180,7 +180,7 @@ impl Lane {
         })
     }
 
-    pub fn notify(&mut self, event: &StageEvent) {
+    pub fn notify(&mut self, event: &Event) {
         if event.token() == OWNER_TIMER {
             self.timer.handle_event();
             self.endpoint.owner.handle_tick();

@@ -11,7 +11,7 @@ mod thread;
 use std::collections::VecDeque;
 use std::io;
 
-use mio::event::StageEvent;
+use mio::event::Event;
 use mio::{Poll, Registry};
 
 pub(in crate::engine) use self::lane::LaneConfig;
@@ -89,7 +89,7 @@ impl Network {
     }
 
     /// Passes an event of the engine's poll, which is none of the engine's own, to the first lane.
-    pub fn notify(&mut self, event: &StageEvent) {
+    pub fn notify(&mut self, event: &Event) {
         self.first.notify(event);
     }
 
