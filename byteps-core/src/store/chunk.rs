@@ -14,10 +14,11 @@ use crate::tensor::values::{OwnedValues, Values, narrow};
 /// One chunk's elements, and its optimizer's state for them.
 pub(super) struct StoredChunk {
     value: OwnedValues,
-    /// The f32 master copy of a 16-bit value. Like the moments, it is made when first needed.
+    /// The f32 master copy of a 16-bit value. Like the optimizer's `moments`, it is made when first
+    /// needed.
     master: Option<OwnedValues>,
     moments: Vec<OwnedValues>,
-    /// How many updates the chunk has had, not counting those by rows.
+    /// How many updates the chunk has had, not counting sparse-row updates.
     pub updates: i64,
 }
 
@@ -27,7 +28,8 @@ pub(super) struct OptimizerStep<'a> {
     /// Without an optimizer, the gradient replaces the value.
     pub optimizer: Option<&'a Optimizer>,
     pub rates: Rates,
-    /// How many updates by rows the whole value has had. They add to each chunk's own count.
+    /// How many sparse-row updates the whole value has had. The optimizer's step count is this
+    /// number plus the chunk's own count of updates.
     pub updates: i64,
 }
 
@@ -51,7 +53,8 @@ impl StoredChunk {
         self.master = None;
     }
 
-    /// Makes the master copy of a 16-bit value and this many moments, where they are missing.
+    /// Allocates whatever is missing of the optimizer's state: the f32 master copy of a 16-bit
+    /// value, and `moments` arrays such as Adam's two moments.
     fn allocate_state(&mut self, moments: usize) -> Result<()> {
         let layout = self.value.layout();
         if layout.dtype.is_narrow() && self.master.is_none() {
@@ -63,8 +66,8 @@ impl StoredChunk {
         Ok(())
     }
 
-    /// Updates the elements `run`. `gradient` has as many, in the value's type, or in f32 for a
-    /// 16-bit value.
+    /// Applies one update to the elements in the range `run`. `gradient` has one element for each,
+    /// in the value's type, or in f32 for a 16-bit value.
     pub fn update(
         &mut self,
         run: Range<usize>,
@@ -105,8 +108,8 @@ impl StoredChunk {
         Ok(())
     }
 
-    /// Calls `visit` with each contiguous piece of one of the chunk's arrays, and with the offset at
-    /// which that piece travels in a load or a save.
+    /// Calls `visit` with the bytes that a load or a save of `piece` moves, one contiguous slice at
+    /// a time. The second argument is the slice's byte offset in the data that is sent.
     pub fn visit(
         &mut self,
         piece: StoredPiece,

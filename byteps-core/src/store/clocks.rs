@@ -1,22 +1,26 @@
-//! The owner's side of the bound on staleness. The owner of a name's first chunk hears of every push
-//! that is about to be made, and keeps a rank waiting while another is too far behind.
+//! The owner's side of the bound on staleness, which limits how many pushes an asynchronous rank
+//! may be ahead of the slowest. The owner of a name's first chunk hears of every push that is about
+//! to be made, and keeps a rank waiting while another rank is too far behind.
 
 use rustc_hash::FxHashMap;
 
 use super::update_config::PushCount;
 use crate::plan::MemberId;
 
-/// The staleness clocks of all names. `T` is what the owner needs in order to answer a waiting rank.
+/// Every rank's count of pushes under each name, by which an owner holds back ranks that are too
+/// far ahead. `T` is what the owner needs in order to answer a waiting rank.
 pub(crate) struct Clocks<T> {
     ranks: usize,
     by_key: FxHashMap<u32, Clock<T>>,
 }
 
-/// The staleness clock of one name.
+/// The ranks' counts of pushes under one name, and the ranks that wait for slower ones.
 struct Clock<T> {
-    /// Each rank's latest period and count of pushes. The pairs compare by period first.
+    /// Each rank's latest `PushCount::period` and `PushCount::count`. The pairs compare by period
+    /// first.
     progress: Vec<(u64, u64)>,
-    /// The announcements that have not been answered yet.
+    /// The requests to push that are held back until slower ranks catch up, each with its rank's
+    /// count of pushes.
     waiting: Vec<(PushCount, T)>,
 }
 
@@ -25,8 +29,8 @@ impl<T> Clocks<T> {
         Self { ranks, by_key: FxHashMap::default() }
     }
 
-    /// Records a rank's announcement, and returns all the requests that may now go on. They need not
-    /// include this one.
+    /// Records a rank's count of pushes under the name whose number is `declared`. Returns all the
+    /// requests whose ranks are not too far ahead to push, which need not include `request`.
     pub fn handle_push_count(
         &mut self,
         rank: MemberId,

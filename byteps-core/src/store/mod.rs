@@ -1,7 +1,8 @@
 //! The stored values that this process keeps as an owner.
 //!
-//! They belong to the process, and outlive the communicator that wrote them. Each lane borrows one
-//! shard of them for as long as it runs, so it takes no lock to read or update a value.
+//! The values belong to the process, and outlive the communicator that wrote them. Each lane
+//! borrows its own part of them, a `Shard`, for as long as it runs, so it takes no lock to read or
+//! update a value.
 
 mod chunk;
 mod clocks;
@@ -23,11 +24,12 @@ use crate::compute::optim::Formulas;
 use crate::lock;
 use crate::sys::fork::ForkGuard;
 
-/// All of a process's shards, and the custom optimizers that may update them. Clones share them.
+/// All the stored values that this process owns, as one `Shard` per lane, and the custom optimizers
+/// that may update them. Clones share the same values.
 #[derive(Clone, Default)]
 pub(crate) struct ShardStore {
     pub formulas: Formulas,
-    /// The shards that no lane has borrowed, by the index of their lane.
+    /// Each lane's part of the stored values while that lane has not borrowed it, by lane index.
     idle: Arc<Mutex<HashMap<usize, Shard>>>,
 }
 
@@ -36,14 +38,16 @@ impl ShardStore {
         Self { formulas, idle: Arc::default() }
     }
 
-    /// Lends a lane its shard. An earlier loan of that shard must have been dropped.
+    /// Gives a lane exclusive access to its part of the stored values. Any earlier `ShardLoan` for
+    /// that lane must have been dropped.
     pub fn lend(&self, lane: usize) -> ShardLoan {
         let shard = lock(&self.idle).remove(&lane).unwrap_or_default();
         ShardLoan { shard, lane, store: self.clone(), fork_guard: ForkGuard::here() }
     }
 }
 
-/// A shard that one lane has to itself. Dropping the loan gives the shard back.
+/// One lane's exclusive access to its part of this process's stored values. Dropping it returns
+/// that part to the `ShardStore`.
 pub(crate) struct ShardLoan {
     shard: Shard,
     lane: usize,

@@ -1,8 +1,9 @@
-//! The format of a *packet*, which carries some of a stored value's rows to one owner.
+//! The format of a sparse-row message (a *packet*), which pushes some of a stored value's rows to
+//! one owner, or asks that owner for them.
 //!
-//! A packet has the number of runs in eight bytes, the runs, and padding to a multiple of eight. In
-//! a push, the runs' elements follow, end to end. The elements of a 16-bit value come as f32 if one
-//! of them is a sum that does not fit 16 bits.
+//! A message starts with a list of ranges of elements: their number in eight bytes, a `Run` for
+//! each, and padding to a multiple of eight. In a push, the ranges' elements follow, end to end.
+//! The elements of a 16-bit value come as f32 if one of them is a sum that does not fit 16 bits.
 
 use std::ops::Range;
 
@@ -12,7 +13,7 @@ use crate::error::Result;
 use crate::tensor::DType;
 use crate::tensor::values::{Layout, OwnedValues};
 
-/// A range of consecutive elements in the chunk `part`.
+/// A range of consecutive elements of a stored value, within the chunk whose index is `part`.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Run {
@@ -27,17 +28,19 @@ impl Run {
     }
 }
 
-/// The length of all that comes before the elements.
+/// The number of bytes before the elements, in a sparse-row message with `runs` ranges of elements.
 fn head_bytes(runs: usize) -> usize {
     (8 + runs * size_of::<Run>()).next_multiple_of(8)
 }
 
-/// The length of the longest packet for a value, in which every element is a run of its own.
+/// The length in bytes of the longest sparse-row message for a value of this layout. That message
+/// has a separate `Run` for every element.
 pub(crate) fn bytes_max(value: Layout) -> usize {
     head_bytes(value.len) + value.widened().bytes()
 }
 
-/// Builds a packet. `pieces` are the runs' elements, and are empty for a pull.
+/// Builds a sparse-row message for the ranges of elements in `runs`. For a push, `pieces` has the
+/// bytes of each range. For a pull it is empty.
 pub(crate) fn write(runs: &[Run], pieces: &[&[u8]]) -> Result<OwnedValues> {
     let head_len = head_bytes(runs.len());
     let body_len: usize = pieces.iter().map(|piece| piece.len()).sum();
@@ -53,8 +56,8 @@ pub(crate) fn write(runs: &[Run], pieces: &[&[u8]]) -> Result<OwnedValues> {
     Ok(packet)
 }
 
-/// Splits a packet, which must be aligned to eight bytes, into its runs and its elements. Returns `None`
-/// if it is too short.
+/// Splits a sparse-row message, which must be aligned to eight bytes, into its list of ranges and
+/// their elements. Returns `None` if the message is too short.
 pub(super) fn read(packet: &[u8]) -> Option<(&[Run], &[u8])> {
     let (count, rest) = packet.split_first_chunk()?;
     let count = usize::from_le_bytes(*count);

@@ -1,7 +1,7 @@
 //! The chunks of stored values that one lane owns, and how actions read and update them.
 //!
-//! An action is a `write`, a `read`, or both in that order. Nothing that came over a link is trusted
-//! to fit what is stored.
+//! An owner serves a request with `Shard::write`, `Shard::read`, or both in that order. Nothing
+//! that came over a link is trusted to fit what is stored.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -50,7 +50,8 @@ impl From<Error> for ShardError {
     }
 }
 
-/// One request to a shard: an action on one chunk, or on the rows of one packet.
+/// One request to a lane's stored values: an action on one chunk, or on the rows of one sparse-row
+/// message.
 #[derive(Clone, Copy)]
 pub(crate) struct Access<'a> {
     pub from: MemberId,
@@ -70,7 +71,8 @@ impl<'a> Access<'a> {
         self.update_config.ok_or(ShardError::WRONG_CONFIG)
     }
 
-    /// The generation, the array and the count of updates that a load or a save names.
+    /// Returns the settings of a load or a save: the generation number of the optimizer's state,
+    /// which array to move, and the count of updates.
     fn transfer(self) -> Result<(u64, StoredPiece, i64), ShardError> {
         match self.update_config()?.kind {
             UpdateKind::Transfer { generation, piece, updates } => Ok((generation, piece, updates)),
@@ -82,7 +84,7 @@ impl<'a> Access<'a> {
 /// One lane's chunks of all stored values.
 #[derive(Default)]
 pub(crate) struct Shard {
-    /// The values, by declared key.
+    /// The stored values, by the number that the coordinator gave to each one's name.
     values: FxHashMap<u32, StoredValue>,
     /// Scratch space for a 16-bit gradient that is converted to f32.
     widened: Vec<f32>,
@@ -91,9 +93,10 @@ pub(crate) struct Shard {
 impl Shard {
     /// Loads or updates a stored value.
     ///
-    /// Each of `inputs` is a chunk or a packet, aligned for its elements, and an overflow array.
-    /// Only a 16-bit chunk may have several inputs, which are summed in f32, or an overflow array
-    /// that is not empty.
+    /// Each of `inputs` is a pair: the bytes of a chunk or of a sparse-row message, aligned for
+    /// their elements, and an overflow array, which has in f32 the partial sums that do not fit 16
+    /// bits. Only a 16-bit chunk may have several inputs, which are summed in f32, or an overflow
+    /// array that is not empty.
     pub fn write<'a>(
         &mut self,
         access: Access<'_>,
@@ -155,8 +158,8 @@ impl Shard {
         }
     }
 
-    /// Copies a chunk of the value to `output`, which is as long. A save may ask for a part of the
-    /// optimizer's state instead.
+    /// Copies a chunk of the value to `output`, which has the chunk's length. A save may ask for a
+    /// part of the optimizer's state instead.
     pub fn read(&mut self, access: Access<'_>, output: &mut [u8]) -> Result<(), Fault> {
         let mut read = || {
             let value = find(&mut self.values, access)?;
@@ -186,7 +189,7 @@ impl Shard {
         write().map_err(|error: ShardError| error.into_fault(access.from))
     }
 
-    /// Returns the bytes of each run of elements that a packet asks for.
+    /// Returns the stored bytes of each range of elements that a sparse-row pull asks for.
     pub fn read_rows<'a>(
         &'a mut self,
         access: Access<'_>,
@@ -203,8 +206,8 @@ impl Shard {
     }
 }
 
-/// Finds the value that `access` is about, checks its layout, and applies the rows of earlier
-/// rounds to it.
+/// Finds the stored value that `access` is about, and checks its layout. Also applies any
+/// sparse-row pushes that are still kept from an earlier round.
 fn find<'a>(
     values: &'a mut FxHashMap<u32, StoredValue>,
     access: Access<'_>,
@@ -220,8 +223,8 @@ fn find<'a>(
     Ok(value)
 }
 
-/// Adds the floating-point values `more` to `sum`, which has as many: in f64 if they are f64, and
-/// otherwise in f32.
+/// Adds the floating-point values `more` to `sum`, element by element. `sum` holds f64 if `more`
+/// does, and otherwise f32.
 pub(super) fn add(sum: &mut [u8], more: Values<'_>) {
     fn add<R: Real>(sum: &mut [u8], more: &[R]) {
         cast_slice_mut(sum).iter_mut().zip(more).for_each(|(sum, &more): (&mut R, _)| {

@@ -1,5 +1,5 @@
-//! What an owner must know, besides the data, to act on a stored value. It travels with the push, so
-//! a change applies at that very update.
+//! What an owner must know, besides the data, to act on a stored value. These settings travel with
+//! a push, so a changed setting applies to that very push.
 
 use std::sync::Arc;
 
@@ -14,7 +14,8 @@ use crate::wire::fault::Fault;
 
 pub(crate) const UPDATE_CONFIG_BYTES_MAX: usize = 4096;
 
-/// Which of a stored value's arrays a load or a save moves: the value, its master copy or a moment.
+/// Which of a stored value's arrays a load or a save moves: the value, its f32 master copy, or one
+/// of the optimizer's moments.
 ///
 /// What is moved must have the value's element size. A 16-bit value's master copy and moments are
 /// f32, so each moves in two steps: `half` is 0 for the low 16 bits of every element, and 1 for the
@@ -36,24 +37,25 @@ pub(crate) enum StoredPiece {
 /// A rank's announcement of how many pushes it has made, for the bound on staleness.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct PushCount {
-    /// Counts start anew in each period, and no one waits for a rank that is in a later one.
+    /// The number of the counting period. A rank begins a later period, and counts from zero again,
+    /// when it stops pushing, as at a barrier. No rank waits for a rank that is in a later period.
     pub period: u64,
-    /// Which of this period's pushes of the key the rank is about to make, from 1. It is zero if
-    /// the rank only announces a period.
+    /// The number, from 1, of the push that the rank is about to make under this name in this
+    /// `period`. It is zero if the rank only announces a new period.
     pub count: u64,
     /// By how many pushes this rank may be ahead of the slowest.
     pub staleness: u64,
 }
 
-/// The settings of one kind of action. An owner clears a value's optimizer state when the `generation`
-/// changes.
+/// The settings of a request on a stored value, for each kind of request. An owner clears a value's
+/// optimizer state when the `generation` number changes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum UpdateKind {
     /// For a push, which updates the value.
     Update { generation: u64, rates: Rates },
     /// For a load or a save. A load of the value itself sets its count of updates to `updates`.
     Transfer { generation: u64, piece: StoredPiece, updates: i64 },
-    /// For an announcement to the staleness clock.
+    /// For a rank's announcement of its count of pushes, under a bound on staleness.
     Clock(PushCount),
 }
 
@@ -62,7 +64,7 @@ pub(crate) struct UpdateConfig {
     /// Without an optimizer, an update replaces the value by what was pushed.
     pub optimizer: Option<Optimizer>,
     pub kind: UpdateKind,
-    /// The other fields as they travel.
+    /// `optimizer` and `kind`, serialised for sending to the owners.
     pub encoded: Vec<u8>,
 }
 
@@ -73,7 +75,8 @@ impl UpdateConfig {
         Arc::new(Self { optimizer, kind, encoded })
     }
 
-    /// The hash that goes into a signature, so that ranks which disagree about the config are found out.
+    /// A hash of this config. It goes into an operation's signature, so that ranks with different
+    /// configs get a mismatch.
     pub fn check(&self) -> u32 {
         xxh3_64(&self.encoded) as u32
     }

@@ -1,4 +1,5 @@
-//! What one owner keeps of one stored value: some of its chunks, and rows that wait for their round.
+//! What one owner keeps of one stored value: some of its chunks, and pushed sparse rows that wait
+//! for the other ranks' pushes.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -20,15 +21,17 @@ pub(super) struct StoredValue {
     pub layout: Layout,
     /// The chunks that this lane owns, by their index in the value.
     pub chunks: FxHashMap<usize, StoredChunk>,
-    /// The generation that the optimizer's state belongs to.
+    /// The generation of the optimizer's state. A request with another generation number clears
+    /// that state.
     generation: u64,
-    /// How many updates by rows the value has had. Every owner hears of each, so all have the same
-    /// count.
+    /// How many sparse-row updates the value has had. Each goes to every owner, so all owners have
+    /// the same count.
     pub row_updates: i64,
     deposits: Option<Deposits>,
 }
 
-/// The packets of rows that ranks have left for one synchronous round, to be summed once all have come.
+/// The sparse-row messages that ranks have pushed in one synchronous round. They are kept until
+/// every rank's has come, and then summed.
 struct Deposits {
     round: u64,
     update_config: Arc<UpdateConfig>,
@@ -46,7 +49,8 @@ impl StoredValue {
             .ok_or(ShardError::ProtocolViolation("a chunk that is not stored here"))
     }
 
-    /// Clears the optimizer's state, if it belongs to another generation.
+    /// Records the generation number of a request, and clears the optimizer's state if that number
+    /// has changed.
     pub fn set_generation(&mut self, generation: u64) {
         if std::mem::replace(&mut self.generation, generation) != generation {
             self.chunks.values_mut().for_each(StoredChunk::clear_state);
@@ -54,7 +58,8 @@ impl StoredValue {
         }
     }
 
-    /// Moves to the generation of `update_config`, and returns the step that it describes.
+    /// Returns the optimizer and the rates that `update_config` gives. First clears the optimizer's
+    /// state, if the config's generation number differs from the value's.
     pub fn begin_update<'a>(
         &mut self,
         update_config: &'a UpdateConfig,
@@ -67,8 +72,9 @@ impl StoredValue {
         Ok(OptimizerStep { optimizer, rates, updates: self.row_updates })
     }
 
-    /// Checks that all of a packet's runs lie in this lane's chunks. Returns the runs, how many bytes of
-    /// the value they cover, and the packet's elements.
+    /// Parses a sparse-row message, and checks that all its ranges of elements lie in this lane's
+    /// chunks. Returns the ranges, how many bytes of the value they cover, and the message's
+    /// elements.
     pub fn parse_packet<'a>(
         &self,
         packet: &'a [u8],
@@ -85,7 +91,7 @@ impl StoredValue {
         Ok((runs, Layout { len, ..self.layout }.bytes(), elements))
     }
 
-    /// Keeps a copy of one rank's packet until its round is complete.
+    /// Keeps a copy of one rank's sparse-row message until all ranks have pushed in this `round`.
     pub fn deposit(
         &mut self,
         rank: MemberId,
@@ -99,9 +105,9 @@ impl StoredValue {
         Ok(())
     }
 
-    /// Applies the packets that were deposited before `round`. A rank reaches that round only after
-    /// the `Meet` of all ranks, so every packet has come. If one is missing, because a rank's push
-    /// was refused, the others are dropped.
+    /// Applies the sparse-row messages that `deposit` kept in a round before `round`. A rank
+    /// reaches `round` only after the barrier `Action::Meet`, so every message has come. If a
+    /// message is missing, because a rank's push was refused, the others are dropped.
     pub fn apply_deposits(&mut self, round: u64, ranks: usize) -> Result<(), ShardError> {
         match self.deposits.take_if(|deposits| deposits.round < round) {
             Some(Deposits { update_config, packets, .. }) if packets.len() == ranks => {
@@ -111,8 +117,9 @@ impl StoredValue {
         }
     }
 
-    /// Sums the packets in their order, and updates their rows with the sums. Rows that are in no packet
-    /// keep their value and their state. Without an optimizer, they become zero.
+    /// Sums the sparse-row messages in the order given, and updates their rows with the sums. Rows
+    /// that are in no message keep their value and their optimizer state, or become zero if there
+    /// is no optimizer.
     pub fn update_rows<'a>(
         &mut self,
         update_config: &UpdateConfig,
@@ -141,10 +148,11 @@ impl StoredValue {
             self.chunks.values_mut().for_each(StoredChunk::clear_value);
         }
         let size = self.layout.widened().dtype.size();
-        // The sum lies in words, so that it is aligned for any type.
+        // The sum's buffer is made of u64, so that it is aligned for any element type.
         let mut sum = Vec::<u64>::new();
         for (part, mut runs) in by_part {
-            // Runs that overlap are merged into one group. Within a group, the packets' order is kept.
+            // Ranges of elements that overlap are merged into one group. Within a group, they are
+            // added in the order of their messages.
             let mut groups: Vec<Range<usize>> = runs.iter().map(|run| run.0.clone()).collect();
             groups.sort_unstable_by_key(|group| group.start);
             groups.dedup_by(|next, group| {
