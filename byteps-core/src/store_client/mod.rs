@@ -1,8 +1,8 @@
 //! A rank's client for the tensors that the owners store. `KVStore` and the trainer are both built
 //! on it.
 //!
-//! Its callers say what they want: to push, to pull, to restore. This module alone turns that into
-//! the actions, update configurations and packets that the owners understand.
+//! Callers ask for a push, a pull or a restore. Only this module turns those calls into the
+//! `Action`s, `UpdateConfig`s and sparse-row messages that the owners understand.
 
 mod optimizer_state;
 mod request;

@@ -1,15 +1,16 @@
 //! Reads and restores the optimizer's state that the owners keep for a stored tensor.
 //!
-//! Each transfer moves one *piece*, an array with the element size of the tensor itself. The state
-//! of a 16-bit tensor is f32, so each part of it travels as two pieces: the low halves of its
-//! elements, and the high halves.
+//! Each transfer moves one `StoredPiece`, an array with the element size of the tensor itself. The
+//! state of a 16-bit tensor is f32, so each of its arrays takes two transfers: one for the low 16
+//! bits of the elements, and one for the high 16 bits.
 
 use super::StoredTensor;
 use crate::Result;
 use crate::store::StoredPiece;
 use crate::tensor::values::{Layout, OwnedValues};
 
-/// One part of the optimizer's state, such as its momentum, and the pieces that it travels as.
+/// One part of the optimizer's state, such as its momentum, and the one or two `StoredPiece`s in
+/// which it is transferred.
 struct StoredPart {
     name: &'static str,
     layout: Layout,

@@ -20,7 +20,7 @@ use crate::tensor::Span;
 use crate::tensor::memory::Memory;
 use crate::tensor::values::{Layout, OwnedValues};
 
-/// One action on the stored tensor of a name.
+/// A request that the owners perform one `Action` on the stored tensor called `name`.
 pub(super) struct StoreRequest<'a> {
     pub name: &'a str,
     pub action: Action,
@@ -28,7 +28,7 @@ pub(super) struct StoreRequest<'a> {
     pub options: PushOptions,
 }
 
-/// How one rank's contribution travels to the owners.
+/// The options of one rank's push to a stored tensor.
 pub(crate) struct PushOptions {
     /// The weight, the priority, the compression, and whether this rank has data.
     pub(super) reduction: Reduction,
@@ -42,8 +42,9 @@ impl From<Reduction> for PushOptions {
 }
 
 impl PushOptions {
-    /// The options for a contribution that is itself a sum. `overflow` is that sum's overflow
-    /// array, which is copied to where the other ranks of this host can read it.
+    /// The options for pushing a sum that this rank has made itself. `overflow` is the sum's
+    /// overflow array, which has in f32 the elements that do not fit the tensor's type. It is
+    /// copied to where the other ranks of this host can read it.
     pub fn of_partial_sum(bps: &Runtime, reduction: Reduction, overflow: &[f32]) -> Result<Self> {
         if overflow.is_empty() {
             return Ok(reduction.into());
@@ -52,7 +53,9 @@ impl PushOptions {
         let block = ArenaBlock::new(bps.arena(), bytes.len()).map_err(|cause| {
             Error::input(format_args!("has no memory for the sum of its devices: {cause}"))
         })?;
-        // SAFETY: no one else has the new block, and `bytes` is borrowed.
+        // SAFETY: `Span::copy_from` requires both spans to be alive, apart and not in use
+        // elsewhere. `block` was just allocated and no one else has it, and `bytes` is borrowed for
+        // the call.
         unsafe { block.span().slice(0..bytes.len()).copy_from(Span::read_only(bytes)) };
         Ok(Self { reduction, overflow: Some(block) })
     }
@@ -60,9 +63,9 @@ impl PushOptions {
 
 /// The memory that a background request owns.
 pub(super) enum RequestBuffers {
-    /// The whole tensor: first what is sent, and then the answer.
+    /// A buffer for the whole tensor. It holds the data to send, and then the owners' answer.
     Whole(OwnedValues),
-    /// Some rows of a tensor of this layout, as one packet for each owner.
+    /// Some rows of a tensor of this layout, as one sparse-row message for each owner.
     Packets(Layout, Vec<PacketBuffers>),
 }
 
@@ -70,9 +73,9 @@ impl RequestBuffers {
     pub const NONE: Self = Self::Whole(OwnedValues::EMPTY);
 }
 
-/// A packet of rows for one owner, and room for its answer.
+/// A sparse-row message for one owner, and a buffer for that owner's answer.
 pub(super) struct PacketBuffers {
-    /// The index of a chunk that this owner has, which is how the packet is addressed.
+    /// The index of one of this owner's chunks. The message is routed to the owner of that chunk.
     pub part: usize,
     pub request: OwnedValues,
     pub answer: OwnedValues,
@@ -122,14 +125,14 @@ impl PendingRequest {
         wait(self.progress.as_ref(), &self.state.completion)
     }
 
-    /// Waits, and lends the buffers, which then hold the answer.
+    /// Waits for the request to end, and locks its buffers, which then hold the owners' answer.
     pub(super) fn buffers(&self) -> Result<MutexGuard<'_, RequestBuffers>> {
         self.wait()?;
         Ok(lock(&self.state.buffers))
     }
 
-    /// Waits, and lends the bytes of the whole tensor that has come back. A request for rows has
-    /// none.
+    /// Waits for the request to end, and calls `read` with the bytes of the tensor that has come
+    /// back. For a sparse-row request, `read` gets an empty slice.
     pub fn with_bytes<R>(&self, read: impl FnOnce(&[u8]) -> R) -> Result<R> {
         Ok(match &*self.buffers()? {
             RequestBuffers::Whole(values) => read(values.bytes()),
@@ -137,7 +140,8 @@ impl PendingRequest {
         })
     }
 
-    /// Waits, and takes the whole tensor that has come back. A request for rows gives an empty one.
+    /// Waits for the request to end, and returns the tensor that has come back. A sparse-row
+    /// request gives an empty tensor.
     pub fn into_values(self) -> Result<OwnedValues> {
         Ok(match std::mem::replace(&mut *self.buffers()?, RequestBuffers::NONE) {
             RequestBuffers::Whole(values) => values,
@@ -161,7 +165,7 @@ impl StoreRequest<'_> {
     }
 
     /// Adds the request to a batch, with its answer going to `destination`. It sends what is in
-    /// `destination`, unless that is on the host and there is a `source` of the same length.
+    /// `destination`, unless that is in CPU memory and there is a `source` of the same length.
     pub fn add_to<'a>(
         self,
         batch: &mut Batch<'a>,
@@ -179,7 +183,8 @@ impl StoreRequest<'_> {
         Ok(())
     }
 
-    /// Builds the submission. Whoever submits it must keep `memory` borrowed until it completes.
+    /// Builds the engine's `Submission` for this request. Whoever submits it must keep `memory`
+    /// borrowed until the operation ends.
     fn prepare(self, bps: &Runtime, memory: Result<Memory<'_>>) -> Result<Submission> {
         let Self { name, action, update_config, options } = self;
         let PushOptions { reduction, overflow } = options;

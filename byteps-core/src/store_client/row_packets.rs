@@ -1,4 +1,4 @@
-//! Pushes and pulls of rows, which travel as one packet for each owner.
+//! Pushes and pulls of sparse rows, which travel as one message for each owner.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -42,7 +42,8 @@ impl RowPull {
     }
 }
 
-/// For each packet, where each of its runs lies in the bytes of the rows laid end to end.
+/// For each owner's sparse-row message, where each of its ranges of elements belongs: a range of
+/// bytes in the selected rows, laid end to end.
 pub(super) type RunRanges = Vec<Vec<Range<usize>>>;
 
 /// An index from the chunks of one stored tensor to their owners.
@@ -56,8 +57,8 @@ pub(super) struct ChunkOwners {
 }
 
 impl ChunkOwners {
-    /// Builds the index. `position` is that of the tensor's first chunk in the stream of all
-    /// tensors.
+    /// Builds the index. `position` is the place of the tensor's first chunk among the chunks of
+    /// all tensors, laid end to end in order of first use.
     pub fn new(layout: Layout, position: u64, view: &View) -> Self {
         let rule = Rule::Store { action: Action::Load, check: 0 };
         let signature = Signature::new(layout.bytes() as u64, layout.dtype, rule);
@@ -74,9 +75,9 @@ impl ChunkOwners {
         Self { layout, partition, first_parts, by_part }
     }
 
-    /// Builds the packets for a push of `rows` with their `values`, which goes to every owner.
-    /// Without values it builds a pull, which goes to the owners of those rows, or to the first
-    /// owner if there are no rows.
+    /// Builds the sparse-row messages for a push of `rows` with their `values`, which goes to every
+    /// owner. Without values it builds a pull, which goes to the owners of those rows, or to the
+    /// first owner if there are no rows.
     pub fn pack(
         &self,
         rows: &Rows,

@@ -14,16 +14,19 @@ use crate::plan::Action;
 use crate::store::{PushCount, UpdateConfig, UpdateKind};
 use crate::{Op, Result, Runtime, lock};
 
-/// How far a restart advances the period. A period's number counts the restarts in its high half,
-/// and the pauses since the last restart in its low half. So ranks that paused unequally often are
-/// in the same period after a restart.
+/// How much the number of a counting period (`PushCount::period`) grows at each
+/// `StalenessClocks::restart`. That number counts the restarts in its high 32 bits, and the calls
+/// of `StalenessClock::pause` since the last restart in its low 32 bits. So ranks that paused
+/// unequally often are in the same period after a restart.
 const PERIODS_PER_RESTART: u64 = 1 << 32;
 
-/// The period of a rank that will push no more.
+/// The `PushCount::period` of a rank that will push no more. No period is later, so no other rank
+/// waits for this one.
 const LAST_PERIOD: u64 = u64::MAX;
 
-/// The clocks of one store's keys and trainers. They restart together, because a rank that waits in
-/// a collective call for one of them cannot push to the others either.
+/// This rank's counts of pushes, or *clocks*, for all keys and trainers of one `KVStore` with a
+/// bound on staleness. The counts restart together, because a rank that waits in a collective call
+/// for one key or trainer cannot push to the others either.
 #[derive(Clone)]
 pub(crate) struct StalenessClocks(Arc<Mutex<ClockTable>>);
 
@@ -31,7 +34,7 @@ pub(crate) struct StalenessClocks(Arc<Mutex<ClockTable>>);
 struct ClockTable {
     staleness: u64,
     restarts: u64,
-    /// Whether any clock has advanced since the last restart.
+    /// Whether this rank has announced any push since the counts last restarted.
     has_advanced: bool,
     clocks: BTreeMap<u64, ClockState>,
     last_id: u64,
@@ -47,7 +50,7 @@ struct ClockState {
 impl ClockState {
     fn request(&self, push_count: PushCount) -> StoreRequest<'_> {
         let update_config = Some(UpdateConfig::new(None, UpdateKind::Clock(push_count)));
-        // The announcement goes first, since a push waits for it and it has no data.
+        // The announcement has the highest priority, since a push waits for it and it has no data.
         let options = Op::Sum.without_data().priority(i32::MAX).into();
         StoreRequest { name: &self.name, action: Action::Clock, update_config, options }
     }
@@ -62,7 +65,7 @@ impl StalenessClocks {
         Self(Arc::new(ClockTable { staleness, ..ClockTable::default() }.into()))
     }
 
-    /// Adds a clock for this rank's pushes under `name`.
+    /// Starts counting this rank's pushes under `name`, and returns the handle to that count.
     pub fn add(&self, bps: &Runtime, name: String) -> Result<StalenessClock> {
         let table = &mut *lock(&self.0);
         let period = table.restarts * PERIODS_PER_RESTART;
@@ -74,15 +77,16 @@ impl StalenessClocks {
         Ok(StalenessClock { clocks: self.clone(), id: table.last_id })
     }
 
-    /// Starts all counts anew, and tells the owners. Call it before waiting for all ranks.
+    /// Starts all of this rank's counts of pushes anew, and tells the owners. Call it before
+    /// waiting for all ranks, so that none of them waits for this rank's pushes.
     pub fn restart(&self) -> Result<()> {
         self.restart_unannounced();
         self.announce()
     }
 
-    /// Starts all counts anew without telling the owners, so other ranks may wait for this one
-    /// until it calls [`announce`](Self::announce). Returns whether it has pushed since the last
-    /// restart.
+    /// Starts all counts of pushes anew without telling the owners, so other ranks may wait for
+    /// this one until it calls [`announce`](Self::announce). Returns whether this rank has pushed
+    /// since the last restart.
     pub fn restart_unannounced(&self) -> bool {
         let table = &mut *lock(&self.0);
         table.restarts += 1;
@@ -93,13 +97,14 @@ impl StalenessClocks {
         std::mem::take(&mut table.has_advanced)
     }
 
-    /// Tells the owners the period and count of every clock.
+    /// Sends the owners this rank's current `PushCount` for every name.
     pub fn announce(&self) -> Result<()> {
         lock(&self.0).clocks.values().try_for_each(|clock| clock.announce().map(drop))
     }
 }
 
-/// A handle to one of a store's clocks. Once it is dropped, no other rank waits for its pushes.
+/// A handle to this rank's count of pushes under one name, for the bound on staleness. Once the
+/// handle is dropped, no other rank waits for this rank's pushes under that name.
 pub(crate) struct StalenessClock {
     clocks: StalenessClocks,
     id: u64,
@@ -114,18 +119,21 @@ impl StalenessClock {
         clock.announce()
     }
 
-    /// Announces a push. The request, and every later one under this name, waits until no other
-    /// rank is too far behind.
+    /// Announces a push. The returned request, and every later request under this name, waits until
+    /// no other rank is too far behind.
     pub fn advance(&self) -> Result<PendingRequest> {
         self.set(|now| PushCount { count: now.count + 1, ..now })
     }
 
-    /// Begins the next period, as every other rank will when it reaches this point of the program.
+    /// Starts this count of pushes anew, in the next `PushCount::period`, so that ranks still in an
+    /// earlier period do not wait for this rank. Every other rank does the same when it reaches
+    /// this point of the program.
     pub fn pause(&self) -> Result<()> {
         self.set(|now| PushCount { period: now.period + 1, count: 0, ..now }).map(drop)
     }
 
-    /// [Restarts](StalenessClocks::restart) all clocks of the store that this one belongs to.
+    /// [Restarts](StalenessClocks::restart) this count of pushes, and all the other counts of the
+    /// same store.
     pub fn restart_all(&self) -> Result<()> {
         self.clocks.restart()
     }
@@ -135,8 +143,8 @@ impl Drop for StalenessClock {
     fn drop(&mut self) {
         // This fails only once the job has ended, and then no one waits.
         let _ = self.set(|now| PushCount { period: LAST_PERIOD, count: 0, ..now });
-        // The state may hold the last handle to the job, whose shutdown must not wait under the
-        // lock.
+        // The removed `ClockState` may hold the last `Runtime`. Dropping that waits for the job's
+        // shutdown, which must not happen under the lock.
         let state = lock(&self.clocks.0).clocks.remove(&self.id);
         drop(state);
     }

@@ -12,11 +12,12 @@ use crate::store::{StoredPiece, UpdateConfig, UpdateKind};
 use crate::tensor::values::{Layout, OwnedValues};
 use crate::{Batch, Compression, Memory, Op, Reduction, Result, Runtime};
 
-/// How the owners combine the ranks' pushes before they update a tensor. In all but the last, one
-/// push from each rank makes a *round*, and every push brings back the updated tensor.
+/// How the owners combine the ranks' pushes before they update a tensor. Except with
+/// `Asynchronous`, one push from each rank makes a *round*, and every push brings back the updated
+/// tensor.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Aggregation {
-    /// The sum. The round is skipped unless every rank has data.
+    /// The sum. The update is skipped unless every rank has data.
     SumOfAll,
     /// The sum over the ranks that have data.
     Sum,
@@ -33,13 +34,14 @@ pub(crate) struct StoredTensor {
     name: String,
     pub layout: Layout,
     aggregation: Aggregation,
-    /// Counts the resets of the optimizer's state. The owners clear that state whenever it changes.
+    /// Counts the resets of the optimizer's state. The owners clear that state whenever this number
+    /// changes.
     generation: u64,
     rates: Rates,
     /// The optimizer, `generation` and `rates`, encoded to travel with each push.
     update_config: Arc<UpdateConfig>,
-    /// Which owner has each chunk. It is built at the first push or pull of rows, since that takes
-    /// a pass over all chunks.
+    /// Which owner has each chunk. This index is built only at the first push or pull of sparse
+    /// rows, since building it takes a pass over all chunks.
     owners: OnceLock<ChunkOwners>,
     compression: Compression,
     residuals: ResidualsGuard,
@@ -68,8 +70,8 @@ impl StoredTensor {
             owners: OnceLock::new(),
             compression: Compression::none(),
         };
-        // The load does not carry the optimizer. Ranks that disagree on it find out at their first
-        // push.
+        // The request that stores the initial value does not carry the optimizer. Ranks that
+        // disagree on the optimizer find out at their first push.
         let load = tensor.load_piece(StoredPiece::Value, 0, value)?;
         tensor.set_optimizer(optimizer.cloned());
         Ok((tensor, load))
@@ -106,16 +108,16 @@ impl StoredTensor {
         self.compression
     }
 
-    /// Replaces the optimizer from the next push on. It has its own learning rate and a fresh
-    /// state.
+    /// Replaces the optimizer from the next push on. The new optimizer starts with its own learning
+    /// rate and a fresh state.
     pub fn set_optimizer(&mut self, optimizer: Option<Optimizer>) {
         self.generation += 1;
         self.rates.learning_rate = optimizer.as_ref().map_or(0.0, Optimizer::learning_rate);
         self.encode_update_config(optimizer);
     }
 
-    /// Makes the owners clear the optimizer's state at the next request that carries the
-    /// generation.
+    /// Makes the owners clear the optimizer's state at the next push, load or save, by raising the
+    /// `generation` number that those requests carry.
     pub(super) fn reset_optimizer_state(&mut self) {
         self.generation += 1;
         self.encode_update_config(self.optimizer().cloned());
@@ -127,7 +129,8 @@ impl StoredTensor {
         }
     }
 
-    /// Sets the compression of pushes of the whole tensor. A change drops the residuals.
+    /// Sets the compression of pushes of the whole tensor. A change drops the error-feedback
+    /// residuals.
     pub fn set_compression(&mut self, compression: Compression) {
         if std::mem::replace(&mut self.compression, compression) != compression {
             self.residuals.forget();
@@ -144,7 +147,8 @@ impl StoredTensor {
         self.update_config = UpdateConfig::new(optimizer, kind);
     }
 
-    /// The state that compression keeps between pushes, if it keeps any.
+    /// Access to the residuals and the momentum that the tensor's compression keeps between pushes,
+    /// or `None` if it keeps neither.
     pub fn residuals(&self) -> Option<Residuals<'_>> {
         let rule = Rule::Store { action: self.push_pull_action(), check: 0 };
         let has_optimizer = self.optimizer().is_some();
@@ -164,8 +168,9 @@ impl StoredTensor {
         request.start(&self.bps, RequestBuffers::Whole(values))
     }
 
-    /// Adds a [`push_pull`](Self::push_pull) to a batch. It pushes what is in `destination`, unless
-    /// that is on the host and there is a `source` of the same length.
+    /// Adds a [`push_pull`](Self::push_pull) to a batch. The updated tensor goes to `destination`.
+    /// The data that is pushed comes from `destination` too, unless that is in CPU memory and there
+    /// is a `source` of the same length.
     pub fn push_pull_in<'a>(
         &self,
         batch: &mut Batch<'a>,
@@ -210,7 +215,8 @@ impl StoredTensor {
         Ok(RowPush(buffers))
     }
 
-    /// Starts a push of rows. Unless the tensor is asynchronous, it is this rank's part in a round.
+    /// Starts a push of rows. Unless the tensor is asynchronous, the owners apply the rows once
+    /// every rank has pushed its own.
     pub fn push_rows(&self, rows: RowPush, priority: i32) -> Result<PendingRequest> {
         let reduction = Op::Sum.priority(priority);
         if self.is_async() {
@@ -222,8 +228,8 @@ impl StoredTensor {
         self.update_request(Action::Meet, reduction.into()).start(&self.bps, RequestBuffers::NONE)
     }
 
-    /// Takes this rank's place in a round of rows, and cancels that round: no rank's rows are
-    /// applied, and the outcome has fewer contributors than there are ranks.
+    /// Stands in for this rank's synchronous push of sparse rows, and cancels that update: no
+    /// rank's rows are applied, and the outcome has fewer contributors than there are ranks.
     pub fn cancel_round_of_rows(&self) -> Result<PendingRequest> {
         let request = self.update_request(Action::Meet, Op::Sum.without_data().into());
         request.start(&self.bps, RequestBuffers::NONE)
@@ -282,9 +288,9 @@ impl StoredTensor {
         StoreRequest { name: &self.name, action, update_config: None, options: reduction.into() }
     }
 
-    /// Starts to replace one piece of what the owners store, such as the tensor or a moment, by
-    /// rank 0's `values`. `updates` is the number of updates that the optimizer has made. All ranks
-    /// must call it.
+    /// Starts to replace one array that the owners store, such as the tensor or an optimizer's
+    /// moment, by rank 0's `values`. `updates` is the number of updates that the optimizer has
+    /// made. All ranks must call it.
     pub(super) fn load_piece(
         &self,
         piece: StoredPiece,
@@ -295,7 +301,8 @@ impl StoredTensor {
         request.start(&self.bps, RequestBuffers::Whole(values))
     }
 
-    /// Starts to fetch one piece of what the owners store. All ranks must call it.
+    /// Starts to fetch the tensor, or the part of its optimizer's state, that `piece` names. All
+    /// ranks must call it.
     pub(super) fn read_piece(&self, piece: StoredPiece, layout: Layout) -> Result<PendingRequest> {
         let request = self.transfer_request(Action::Save, piece, 0, Op::Sum.without_data());
         request.start(&self.bps, RequestBuffers::Whole(OwnedValues::zeros(layout)?))
