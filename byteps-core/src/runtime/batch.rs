@@ -11,9 +11,9 @@ use crate::engine::{Completer, Completion, Submission};
 use crate::error::Result;
 use crate::tensor::memory::Tensor;
 
-/// A group of operations that start together and overlap, which is much faster than running them one
-/// after another. Nothing is sent before [`run`](Self::run). Other ranks need not group their calls in
-/// the same way.
+/// A group of operations that start together and overlap, which is much faster than running them
+/// one after another. Nothing is sent before [`run`](Self::run). Other ranks need not group their
+/// calls in the same way.
 ///
 /// ```
 /// # use byteps_core::{Config, Op, Runtime};
@@ -44,8 +44,8 @@ impl<'a> Batch<'a> {
     ///
     /// # Errors
     ///
-    /// [`Input`](crate::ErrorKind::Input) if an argument is refused, as by `Runtime::push_pull`. The
-    /// batch keeps its other operations.
+    /// [`Input`](crate::ErrorKind::Input) if an argument is refused, as by `Runtime::push_pull`.
+    /// The batch keeps its other operations.
     pub fn push_pull(
         &mut self,
         name: &str,
@@ -59,8 +59,8 @@ impl<'a> Batch<'a> {
     ///
     /// # Errors
     ///
-    /// [`Input`](crate::ErrorKind::Input) if an argument is refused, as by `Runtime::broadcast`. The
-    /// batch keeps its other operations.
+    /// [`Input`](crate::ErrorKind::Input) if an argument is refused, as by `Runtime::broadcast`.
+    /// The batch keeps its other operations.
     pub fn broadcast(
         &mut self,
         name: &str,
@@ -79,18 +79,21 @@ impl<'a> Batch<'a> {
     ///
     /// # Errors
     ///
-    /// Fails if the job has ended, or ends before all the operations have. What their tensors hold is
-    /// then unspecified.
+    /// Fails if the job has ended, or ends before all the operations have. What their tensors hold
+    /// is then unspecified.
     pub fn run(mut self) -> Result<Vec<Outcome>> {
         let completions: Vec<_> = self.submissions.iter().map(|_| Completion::default()).collect();
         for (submission, completion) in self.submissions.iter_mut().zip(&completions) {
-            // SAFETY: `submit` drops the completers if it fails, and otherwise all are waited for.
+            // SAFETY: `Completer::lend` requires each `Completion` to stay in place until it is
+            // done or its completer is dropped. `submit` drops the completers if it fails, and
+            // otherwise this function waits for every operation before it drops `completions`.
             submission.completer = unsafe { Completer::lend(completion) };
         }
         let progress = self.runtime.submit(self.submissions.drain(..), !completions.is_empty())?;
         self.runtime.swap_spare_list(self.submissions);
-        // Every operation is waited for, even after an error, because the tensors are only borrowed. The
-        // last one added tends to end last, so waiting for it first drives the engine in one go.
+        // Every operation is waited for, even after an error, because the tensors are only
+        // borrowed. The last one added tends to end last, so waiting for it first drives the engine
+        // in one go.
         let results: Vec<_> =
             completions.iter().rev().map(|completion| wait(progress, completion)).collect();
         results.into_iter().rev().collect()

@@ -1,7 +1,7 @@
 //! The collective calls of a `Runtime`: all-reduce, broadcast, all-gather and barrier.
 //!
-//! Each call checks its arguments into a `CallArgs`, joins that with the tensor into a `Submission`, and
-//! hands the submission to the engine.
+//! Each call checks its arguments and keeps them in a `CallArgs`, builds a `Submission` from that
+//! and the tensor, and hands the submission to the engine.
 
 use std::sync::Arc;
 
@@ -35,7 +35,8 @@ impl<'a> CallArgs<'a> {
         coding: CompressionOptions::NONE,
     };
 
-    /// Checks `name`, and makes a call with one contributor, as a broadcast or a gather has.
+    /// Checks `name`, and makes the arguments of a call in which this rank contributes data without
+    /// a weight, as in a broadcast or an all-gather.
     pub fn named(name: &'a str, rule: Rule) -> Result<Self> {
         if !(1..=NAME_BYTES_MAX).contains(&name.len()) {
             let len = name.len();
@@ -85,13 +86,13 @@ impl Runtime {
     ///
     /// # Errors
     ///
-    /// [`Input`](crate::ErrorKind::Input) if an argument is refused. Nothing was sent then, and the job
-    /// goes on. A name must have 1 to 4,096 bytes, a tensor at most 1 TiB, and the options must be as
-    /// [`Reduction`] describes them.
+    /// [`Input`](crate::ErrorKind::Input) if an argument is refused. Nothing was sent then, and the
+    /// job goes on. A name must have 1 to 4,096 bytes, a tensor at most 1 TiB, and the options must
+    /// be as [`Reduction`] describes them.
     ///
     /// Any other error means that the job has ended, for example because a rank was
-    /// [lost](crate::ErrorKind::PeerLost) or the ranks [disagree](crate::ErrorKind::Mismatch) about the
-    /// tensor. What `tensor` holds is then unspecified.
+    /// [lost](crate::ErrorKind::PeerLost) or the ranks [disagree](crate::ErrorKind::Mismatch) about
+    /// the tensor. What `tensor` holds is then unspecified.
     #[doc(alias = "all_reduce", alias = "allreduce")]
     pub fn push_pull(
         &self,
@@ -117,20 +118,22 @@ impl Runtime {
         self.run(CallArgs::broadcast(name, root, self.size())?, tensor.memory()).map(drop)
     }
 
-    /// Returns all ranks' pieces end to end, in order of rank. The pieces must have the same length.
+    /// Returns every rank's `piece`, concatenated in order of rank. All ranks must give the same
+    /// length.
     ///
     /// # Errors
     ///
-    /// [`Input`](crate::ErrorKind::Input) if there is no memory for the result. Otherwise it fails as
-    /// [`push_pull`](Self::push_pull) does.
+    /// [`Input`](crate::ErrorKind::Input) if there is no memory for the result. Otherwise it fails
+    /// as [`push_pull`](Self::push_pull) does.
     pub fn all_gather<T: Element>(&self, name: &str, piece: &[T]) -> Result<Vec<T>> {
         let mut all = self.gather_buffer(name, piece)?;
         self.all_gather_in_place(name, &mut all)?;
         Ok(all)
     }
 
-    /// Does an [`all_gather`](Self::all_gather) within any tensor, such as one on a GPU. `all` has one
-    /// equal piece per rank. This rank's piece is read, and the others are written.
+    /// Does an [`all_gather`](Self::all_gather) within any tensor, such as one on a GPU. `all`
+    /// consists of one equal part per rank. This rank's part is read, and the other parts are
+    /// written.
     ///
     /// # Errors
     ///
@@ -213,7 +216,7 @@ impl Runtime {
         self.spawn(Ok(CallArgs::BARRIER), (), |()| Ok(Memory::host::<u8>(&mut [])))
     }
 
-    /// Allocates the result of an all-gather, and copies this rank's piece to its place there.
+    /// Allocates the result of an all-gather, and copies this rank's `piece` to its place there.
     fn gather_buffer<T: Element>(&self, name: &str, piece: &[T]) -> Result<Vec<T>> {
         let len = piece.len().saturating_mul(self.size());
         let too_large = |()| {
@@ -226,8 +229,8 @@ impl Runtime {
         Ok(all)
     }
 
-    /// Checks the tensor, and builds the submission of `call` on it. Whoever submits that must keep the
-    /// tensor borrowed until the operation's completion is done.
+    /// Checks the tensor, and builds the submission of `call` on it. Whoever submits the result
+    /// must keep the tensor borrowed until the operation has ended.
     pub(crate) fn prepare(
         &self,
         call: CallArgs<'_>,
@@ -280,7 +283,9 @@ impl Runtime {
     /// Submits one operation, and blocks until it has ended.
     pub(super) fn submit_and_wait(&self, mut submission: Submission) -> Result<Outcome> {
         let completion = Completion::default();
-        // SAFETY: `submit` drops the completer if it fails, and otherwise `wait` outlasts the operation.
+        // SAFETY: `Completer::lend` requires `completion` to stay in place until it is done or the
+        // completer is dropped. `submit` drops the completer if it fails, and otherwise `wait`
+        // returns only when the operation has ended.
         submission.completer = unsafe { Completer::lend(&completion) };
         wait(self.submit([submission], true)?, &completion)
     }
@@ -330,8 +335,9 @@ impl Runtime {
         Ok(pending)
     }
 
-    /// Tries to make the caller's GPU stream wait for the operation, and returns whether it does. Only a
-    /// name that is warmed up for this signature may hold a stream: see `NameEntry::warmed_up`.
+    /// Tries to make the caller's GPU stream wait for the operation, and returns whether it does.
+    /// That is allowed only once an operation of this name and signature has been waited for on the
+    /// CPU, so that all it needs is set up: see `NameEntry::warmed_up`.
     fn hold_stream(&self, submission: &mut Submission) -> Result<bool> {
         match submission.device.as_mut().and_then(|on_device| on_device.fence.as_mut()) {
             Some(fence)

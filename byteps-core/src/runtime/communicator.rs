@@ -11,8 +11,8 @@ use crate::trace::meter::Meter;
 use crate::wire::fault::Fault;
 use crate::{lock, log};
 
-/// A view, and the engine that runs operations among its members. The engine holds the links and the
-/// shared memory. The members never change, and once a communicator has ended it stays so.
+/// A view, and the engine that runs operations among its members. The engine holds the links and
+/// the shared memory. The members never change, and once a communicator has ended it stays so.
 ///
 /// Its methods take locks, so call `ForkGuard::check_caller` first.
 pub(crate) struct Communicator {
@@ -39,7 +39,8 @@ impl Communicator {
         Self { view, driver: EngineDriver::Inline(driver.into()), at_shutdown: Mutex::default() }
     }
 
-    /// Joins the job that `node` is configured for as `rank`, and returns when that has formed.
+    /// Joins the job that `node` is configured for as `rank`, and returns when all members are
+    /// connected.
     pub fn join(node: &Node, rank: usize) -> Result<Self> {
         let (view, driver) = ThreadedDriver::join(node, Some(rank)).map_err(Error::into_verdict)?;
         Ok(Self::new(view, driver))
@@ -49,7 +50,7 @@ impl Communicator {
         Self { view, driver: EngineDriver::Threaded(driver.into()), at_shutdown: Mutex::default() }
     }
 
-    /// The engine's driver, unless this is a job of one.
+    /// The running engine with its threads, or `None` in a job of one.
     pub fn threaded_driver(&self) -> Option<&ThreadedDriver> {
         match &self.driver {
             EngineDriver::Threaded(driver) => Some(driver),
@@ -69,7 +70,8 @@ impl Communicator {
         }
     }
 
-    /// Submits all the operations or none. Returns what to wait on, unless they have already finished.
+    /// Submits all the operations or none. Returns the `Progress` on which to wait for them, or
+    /// `None` if they have already finished.
     #[inline]
     pub fn submit(
         &self,
@@ -94,7 +96,7 @@ impl Communicator {
         lock(&self.at_shutdown).push(submission);
     }
 
-    /// Ends this rank's part, and waits until the other ranks have ended theirs.
+    /// Shuts this rank down, and waits until the other ranks have shut down too.
     pub fn shut_down(&self) -> Result<()> {
         let driver = match &self.driver {
             EngineDriver::Threaded(driver) => driver,
@@ -108,8 +110,8 @@ impl Communicator {
         driver.shut_down()
     }
 
-    /// Ends the job with `fault`, and returns its verdict, which may be an earlier one. A job of one
-    /// has no coordinator to word the fault, and ends with `if_alone`.
+    /// Ends the job with `fault`, and returns its verdict, which may have an earlier cause. A job
+    /// of one has no coordinator to turn the fault into a verdict, and ends with `if_alone`.
     pub fn fail(&self, fault: Fault, if_alone: Error) -> Error {
         match &self.driver {
             EngineDriver::Threaded(driver) => driver.report(fault),
@@ -119,8 +121,9 @@ impl Communicator {
         }
     }
 
-    /// Ends this rank's part when the program has not asked for that: by a shutdown, or as a loss if
-    /// there is a `failure` or the thread is panicking. A verdict that no caller has seen is logged.
+    /// Takes this rank out of the job when the program has not called `shutdown`. If there is a
+    /// `failure` or the thread is panicking, the job ends with `PeerLost`. Otherwise the rank shuts
+    /// down, and logs any verdict that no caller has seen.
     pub fn end_implicitly(&self, failure: Option<String>) {
         let Some(driver) = self.threaded_driver() else { return };
         let was_told = driver.progress.has_told();

@@ -13,9 +13,9 @@ use crate::tensor::values::{Layout, OwnedValues};
 use crate::{bf16, f16};
 
 impl Runtime {
-    /// Decides how much of the compression applies to this tensor in this job, and records that in the
-    /// signature's codec tag. Returns the key of the state that the name must keep, or `None` if the
-    /// tensor is sent as it is.
+    /// Decides how much of the compression applies to this tensor in this job, and records that in
+    /// the signature's codec tag. Returns the `CompressionKey` that describes the buffers which
+    /// compression must keep for the name, or `None` if the tensor is sent as it is.
     pub(super) fn choose_usage(
         &self,
         signature: &mut Signature,
@@ -28,8 +28,8 @@ impl Runtime {
         if coding.is_of_store
             && let Codec::TwoBit { threshold } = &mut compression.codec
         {
-            // The quantised values are written to the tensor, and the residual counts them as sent. So
-            // the tensor's type must be able to hold the threshold.
+            // The quantised values are written to the tensor, and the residual counts them as sent.
+            // So the tensor's type must be able to hold the threshold.
             *threshold = match dtype {
                 DType::F16 => {
                     f16::from_f32(*threshold).clamp(f16::MIN_POSITIVE_SUBNORMAL, f16::MAX).into()
@@ -59,8 +59,8 @@ impl Runtime {
         })
     }
 
-    /// Sets a submission up for the compression that `coding` asks for, if any. Call it last, once the
-    /// submission has its tensor and its update config.
+    /// Sets a submission up for the compression that `coding` asks for, if any. Call it last, once
+    /// the submission has its tensor and its update config.
     #[inline]
     pub(crate) fn compress(
         &self,
@@ -96,7 +96,8 @@ impl Runtime {
             return Ok(());
         };
         let mut compression_state = name_entry.lock_compression_state();
-        // A residual that grew could overflow the 16 bits of a result.
+        // With `is_linear`, a residual is scaled up when the learning rate falls. That could
+        // overflow a 16-bit result, so it is turned off for 16-bit types.
         let is_narrow = submission.signature.dtype.is_narrow();
         let step_size = coding
             .step_size
@@ -105,8 +106,10 @@ impl Runtime {
         let mut compressor = compression_state.boxed(Compressor::new(buffers, step_size));
         if key.is_applied_first && submission.weighting.has_data() {
             compressor.residual_factor = compression_state.next_factor(step_size);
-            // SAFETY: the buffers of a codec that is applied first are used only under this lock,
-            // and the caller has lent the tensor.
+            // SAFETY: `apply_first` requires the compressor's buffers and the tensor to be in no
+            // other use. With `is_applied_first`, operations use those buffers only under the
+            // `compression_state` lock, which is held here. The tensor is borrowed for this
+            // operation, which has not been submitted yet.
             let applied = unsafe { apply_first(&compressor, submission) };
             drop(compression_state);
             applied.map_err(|cause| self.escalate(cause))?;
@@ -116,8 +119,8 @@ impl Runtime {
     }
 }
 
-/// Drops the residuals and the momentum of a name whose all-reduce is sent uncompressed. They would be
-/// stale by its next compressed one.
+/// Drops the error-feedback residuals and the momentum of a name whose all-reduce is sent
+/// uncompressed. They would be stale by the name's next compressed all-reduce.
 #[inline]
 fn drop_stale_residuals(submission: &Submission) {
     if submission.signature.is_sum_of_floats() && submission.signature.rule.action().is_none() {
@@ -126,12 +129,13 @@ fn drop_stale_residuals(submission: &Submission) {
 }
 
 /// Quantises this rank's tensor before its host's sum, and leaves the result in the destination. A
-/// tensor on a device is copied to the host and back for that.
+/// tensor on a device is copied to CPU memory and back for that.
 ///
 /// # Safety
 /// The submission's tensor and the compressor's buffers must be in no other use.
 unsafe fn apply_first(compressor: &Compressor, submission: &mut Submission) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: these calls need sole use of the submission's tensor and of the compressor's buffers,
+    // which the caller of this `apply_first` promises.
     unsafe {
         let Some(device) = &mut submission.device else {
             let destination = submission.destination;

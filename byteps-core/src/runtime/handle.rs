@@ -36,7 +36,7 @@ pub struct Runtime {
 struct RuntimeInner {
     communicator: Communicator,
     node: Node,
-    /// The last batch's list of submissions, emptied and kept for the next batch. If a long list
+    /// The last `Batch`'s list of submissions, emptied and kept for the next batch. If a long list
     /// were freed, the allocator would give it back to the system, and the next batch would fault
     /// in every page again.
     spare_list: Mutex<Vec<Submission>>,
@@ -157,7 +157,8 @@ impl Runtime {
         self.node().attachment()
     }
 
-    /// The shared memory for the user's buffers. It is `None` unless the host has other ranks.
+    /// The shared memory from which `SharedBuffer`s are allocated. It is `None` unless the host has
+    /// other ranks.
     pub(crate) fn arena(&self) -> Option<&Arc<Arena>> {
         self.communicator().threaded_driver()?.arena.as_ref()
     }
@@ -179,15 +180,16 @@ impl Runtime {
     ///
     /// # Errors
     /// The job's verdict, if it has one. That is [`PeerLost`](ErrorKind::PeerLost) if one rank has
-    /// submitted an operation that another left without. [`Input`](ErrorKind::Input) in a forked
-    /// child, a `tracing` subscriber or an optimizer's formula.
+    /// submitted an operation, and another rank shut down without submitting it.
+    /// [`Input`](ErrorKind::Input) in a forked child, a `tracing` subscriber or an optimizer's
+    /// formula.
     pub fn shutdown(&self) -> Result<()> {
         self.check_caller()?;
         self.communicator().shut_down()
     }
 
     /// Ends the job for all ranks, with a verdict that names this rank and gives `reason`. Returns
-    /// the job's verdict, which is an earlier one if there was one.
+    /// the job's verdict, which is the earlier verdict if the job had already failed.
     pub fn abort(&self, reason: &str) -> Error {
         let what = format!("aborted the job: {}", Text(reason));
         let alone = Error::new(ErrorKind::Aborted, format_args!("rank 0 {what}")).blaming(Some(0));
@@ -221,8 +223,9 @@ impl Runtime {
         }
     }
 
-    /// Returns a namespace that no other trainer or store has, and the label that messages give its
-    /// holder. The claims of different ranks match by `kind` and `name`, and then by their order.
+    /// Returns a new namespace for one trainer or store, and the label by which messages refer to
+    /// that trainer or store. Different ranks' calls get the same namespace if they have the same
+    /// `kind` and `name`, and come at the same place in the order of such calls.
     pub(crate) fn claim(&self, kind: &str, name: Option<&str>) -> (Self, String) {
         let parent = self.namespace(&name.map_or(kind.into(), |name| format!("{kind}:{name}")));
         let id = parent.namespace.claims.fetch_add(1, Relaxed);
@@ -236,8 +239,8 @@ impl Runtime {
         self.communicator().submit_at_shutdown(submission);
     }
 
-    /// Exchanges an empty list for the spare one. It does not wait for the lock, which in a forked child
-    /// may be held for ever.
+    /// Swaps `empty` with the list of submissions that is kept for reuse by the next `Batch`. It
+    /// does not wait for the lock, which in a forked child may be held for ever.
     pub(super) fn swap_spare_list(&self, empty: Vec<Submission>) -> Vec<Submission> {
         match self.inner.spare_list.try_lock() {
             Ok(mut spare) => std::mem::replace(&mut spare, empty),
@@ -245,8 +248,8 @@ impl Runtime {
         }
     }
 
-    /// Fails in a forked child, a `tracing` subscriber and an optimizer's formula. Call it before taking
-    /// any lock.
+    /// Fails if called in a forked child, from a `tracing` subscriber or from a custom optimizer's
+    /// formula. Call it before taking any lock.
     #[inline]
     pub(crate) fn check_caller(&self) -> Result<()> {
         self.node().fork_guard.check_caller()
@@ -265,7 +268,8 @@ impl Runtime {
         }
     }
 
-    /// Submits all the operations or none. Returns what to wait on, unless they have already finished.
+    /// Submits all the operations or none. Returns the `Progress` on which to wait for them, or
+    /// `None` if they have already finished.
     pub(crate) fn submit(
         &self,
         submissions: impl IntoIterator<Item = Submission>,
@@ -298,8 +302,8 @@ impl fmt::Debug for Runtime {
 }
 
 impl RuntimeInner {
-    /// Ends this rank's part without a call of `shutdown`. It does nothing where `check_caller`
-    /// fails.
+    /// Takes this rank out of the job without a call of `shutdown`. It does nothing where
+    /// `check_caller` fails, as in a forked child.
     fn end_implicitly(&self, failure: Option<String>) {
         if self.node.fork_guard.check_caller().is_ok() {
             self.communicator.end_implicitly(failure);
@@ -323,8 +327,8 @@ impl WeakRuntime {
         let runtime = Runtime::at_root(self.0.upgrade()?);
         let is_alone = runtime.communicator().threaded_driver().is_none();
         let is_running = if is_alone && runtime.check_caller().is_err() {
-            // The engine's lock must not be taken here. A forked child cannot use its parent's job of
-            // one, but can start its own.
+            // The engine's lock must not be taken here. A forked child cannot use its parent's job
+            // of one, but can start its own.
             !runtime.node().fork_guard.is_elsewhere()
         } else {
             runtime.communicator().is_running()

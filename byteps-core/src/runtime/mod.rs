@@ -1,8 +1,8 @@
 //! Start-up, and the handles that programs use.
 //!
-//! A `Runtime` is a handle to two things with different lifetimes. The `node` has what belongs to the
-//! process, and the `communicator` what belongs to one set of members. `bootstrap` makes a communicator
-//! on a node.
+//! A `Runtime` is a handle to two things with different lifetimes. The `node` has what belongs to
+//! the process, and the `communicator` what belongs to one set of members. `bootstrap` makes a
+//! communicator on a node.
 
 pub(crate) mod batch;
 pub(crate) mod bootstrap;

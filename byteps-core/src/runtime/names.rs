@@ -7,14 +7,14 @@ use rustc_hash::FxHashMap;
 use crate::engine::NameEntry;
 use crate::error::Result;
 
-/// Finds the entry of a name, which every call must do.
+/// A table from a tensor's name to its `NameEntry`. Every call looks its name up here.
 #[derive(Default)]
 pub(super) struct NameTable {
     /// The entries, in order of first use.
     entries: Vec<Arc<NameEntry>>,
     indices: FxHashMap<Box<str>, usize>,
-    /// The index after that of the last name found. Training repeats its order of names, so trying this
-    /// entry first usually spares a large hash table's cache misses.
+    /// The index after that of the last name found. Training repeats its order of names, so trying
+    /// this entry first usually spares a large hash table's cache misses.
     likely_next: usize,
 }
 

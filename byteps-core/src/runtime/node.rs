@@ -1,4 +1,4 @@
-//! What a process keeps for as long as it takes part, whoever the other members are.
+//! What a process keeps for as long as it takes part in a job, whoever the other members are.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -27,7 +27,8 @@ pub(crate) struct Node {
     pub(super) root_namespace: Arc<Namespace>,
     /// How many names all namespaces have together.
     names_used: AtomicUsize,
-    /// What the layers above the runtime keep here, one value of each type.
+    /// Per-process state of the code that is built on the runtime, with at most one value of each
+    /// type.
     attachments: Mutex<Vec<Box<dyn Any + Send>>>,
 }
 
@@ -38,7 +39,7 @@ pub(super) struct Namespace {
     path: Vec<String>,
     names: Mutex<NameTable>,
     children: Mutex<HashMap<String, Arc<Namespace>>>,
-    /// How many children `Runtime::claim` has handed out.
+    /// How many child namespaces `Runtime::claim` has given to trainers and stores.
     pub claims: AtomicUsize,
 }
 

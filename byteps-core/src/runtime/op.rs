@@ -15,8 +15,8 @@ const WEIGHTS: std::ops::RangeInclusive<f64> = 1e-12..=1e12;
 pub enum Op {
     /// The sum. Integers wrap around.
     Sum,
-    /// The weighted mean, `Σ weight·x / Σ weight`. Integers go through `f64`, and are rounded once in
-    /// each host and once between hosts.
+    /// The weighted mean, `Σ weight·x / Σ weight`. Integers go through `f64`, and are rounded once
+    /// in each host and once between hosts.
     Average,
     /// The minimum, or NaN if any rank's element is NaN.
     Min,
@@ -35,13 +35,15 @@ pub struct Reduction {
     pub(crate) coding: CompressionOptions,
 }
 
-/// What a caller says about the compression of one operation.
+/// The compression settings of one operation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct CompressionOptions {
     pub compression: Compression,
-    /// Whether the operation is a store's. Each rank then applies a two-bit codec before its host's sum.
+    /// Whether the operation is a push to a stored tensor. If so, and the codec is the two-bit one,
+    /// each rank quantises its own tensor before its host's sum.
     pub is_of_store: bool,
-    /// The step size that the residuals are scaled for, if it is known.
+    /// The learning rate and gradient scale with which the result will be applied, if they are
+    /// known. Error-feedback residuals are rescaled when these change.
     pub step_size: Option<StepSize>,
 }
 
@@ -79,7 +81,8 @@ impl Op {
 }
 
 impl Reduction {
-    /// Sets this rank's weight in an average. It is 1 by default, and must be 0 or from 1e-12 to 1e12.
+    /// Sets this rank's weight in an average. It is 1 by default, and must be 0 or from 1e-12 to
+    /// 1e12.
     ///
     /// With weight 0 the rank is absent, under any `Op`: its tensor is not read, and still
     /// receives the result.
@@ -87,8 +90,8 @@ impl Reduction {
         Self { weight, ..self }
     }
 
-    /// Sets the operation's priority, which is 0 by default. Tensors travel in chunks, and among the
-    /// chunks that are ready, those of higher priority go first.
+    /// Sets the operation's priority, which is 0 by default. Tensors travel in chunks, and among
+    /// the chunks that are ready, those of higher priority go first.
     pub fn priority(self, priority: i32) -> Self {
         Self { priority, ..self }
     }
@@ -100,8 +103,9 @@ impl Reduction {
         Self { has_data: false, ..self }
     }
 
-    /// Compresses a sum or an average of floating-point numbers between hosts. Residuals and momentum
-    /// belong to the name, and start afresh when its compression, length, type or `Op` changes.
+    /// Compresses a sum or an average of floating-point numbers between hosts. Residuals and
+    /// momentum belong to the name, and start afresh when its compression, length, type or `Op`
+    /// changes.
     pub fn compression(self, compression: Compression) -> Self {
         self.coding(CompressionOptions { compression, ..self.coding })
     }
@@ -110,8 +114,8 @@ impl Reduction {
     /// more, and the same on all ranks. Trainers and stores give it by themselves.
     ///
     /// It matters only to a [`compression`](Self::compression) with error feedback. When the rate
-    /// rises, the residuals shrink in proportion, so that what was kept back during a warm-up does
-    /// not arrive at the full rate.
+    /// rises, the residuals shrink in proportion, so that the compression error from a warm-up is
+    /// not applied at the full rate.
     pub fn learning_rate(self, rate: f64) -> Self {
         self.coding(CompressionOptions { step_size: Some(StepSize::of_rate(rate)), ..self.coding })
     }
@@ -129,7 +133,8 @@ impl Reduction {
         }
     }
 
-    /// Checks the weight and the learning rate, and returns the weighting of this rank's contribution.
+    /// Checks the weight and the learning rate, and returns the weighting of this rank's
+    /// contribution.
     pub(crate) fn weighting(self, name: &str) -> Result<Weighting> {
         let weight = self.weight;
         if weight != 0.0 && !WEIGHTS.contains(&weight) {

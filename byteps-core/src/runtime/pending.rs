@@ -18,28 +18,31 @@ use crate::lock;
 /// the rank makes no progress in the background until they return.
 #[must_use = "the result, and any error, comes from `wait` or `.await`"]
 pub struct Pending<B> {
-    /// The engine to drive while waiting. It is `None` if the operation ended during its submission.
+    /// The engine to drive while waiting. It is `None` if the operation ended during its
+    /// submission.
     pub(super) progress: Option<Arc<Progress>>,
     pub(super) name_entry: Arc<NameEntry>,
     pub(super) state: Arc<CallState<B>>,
     /// Points to `CallState::recycle`, which needs bounds on `B` that `Pending` does not have.
     pub(super) recycle: fn(&Arc<CallState<B>>, &NameEntry),
-    /// Points to `CallState::return_tensor`, which needs the same bounds.
+    /// Points to `CallState::return_tensor`, which needs bounds on `B` that `Pending` does not
+    /// have.
     pub(super) return_tensor: fn(&CallState<B>, Error) -> Error,
 }
 
-/// What an asynchronous call's `Pending` shares with the engine. It keeps the tensor at one address,
-/// since the elements may lie inside the value itself, as an array's do.
+/// What an asynchronous call's `Pending` shares with the engine. It keeps the tensor at one
+/// address, since the elements may lie inside the value itself, as an array's do.
 pub(super) struct CallState<B> {
     pub completion: Completion,
-    /// No one but the engine may touch the tensor between its submission and the end of the operation.
+    /// The call's tensor. No one but the engine may touch it between its submission and the end of
+    /// the operation.
     pub tensor: Mutex<Option<B>>,
     waker: Mutex<Option<Waker>>,
 }
 
 impl<B: Send + 'static> CallState<B> {
-    /// Returns an empty state. It reuses the allocation of this name's last call, if that had the same
-    /// type of tensor and no one else still holds it.
+    /// Returns an empty `CallState`. It reuses the allocation of this name's last call, if that
+    /// call had the same type of tensor and no one else still holds the allocation.
     pub fn reuse_or_new(name_entry: &NameEntry) -> Arc<Self> {
         let empty =
             Self { completion: Completion::default(), tensor: None.into(), waker: None.into() };
@@ -61,7 +64,8 @@ impl<B: Send + 'static> CallState<B> {
         }
     }
 
-    /// Leaves the allocation of a finished call for the name's next one.
+    /// Keeps a finished call's `CallState` in `name_entry`, so that the name's next call can reuse
+    /// the allocation.
     pub fn recycle(state: &Arc<Self>, name_entry: &NameEntry) {
         *lock(&name_entry.spare_call_state) = Some(state.clone());
     }
@@ -95,7 +99,8 @@ impl<B> Pending<B> {
         self.finish()
     }
 
-    /// Blocks until the operation ends, but leaves the tensor where it is. Several threads may call it.
+    /// Blocks until the operation ends, but leaves the tensor where it is. Several threads may call
+    /// it.
     ///
     /// # Errors
     ///
@@ -120,8 +125,8 @@ impl<B> Pending<B> {
     }
 }
 
-/// Blocks until `completion` is done. `progress` is what `Runtime::submit` returned: without one, the
-/// operation has already ended.
+/// Blocks until the operation that reports to `completion` has ended. `progress` is what
+/// `Runtime::submit` returned: if it is `None`, the operation has already ended.
 pub(crate) fn wait(progress: Option<&Arc<Progress>>, completion: &Completion) -> Result<Outcome> {
     let result = match progress {
         Some(progress) => progress.wait(completion),
@@ -135,7 +140,8 @@ impl<B> Future for Pending<B> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if !self.is_done() {
-            // The engine takes this lock too, so the old waker is dropped after it is released.
+            // The engine takes this lock too, so the old waker is dropped only after the lock is
+            // released.
             let waker = context.waker().clone();
             let _replaced = lock(&self.state.waker).replace(waker);
         }

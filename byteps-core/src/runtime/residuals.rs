@@ -22,12 +22,13 @@ use crate::plan::{Action, Partition, Rule, Scope, Signature};
 use crate::tensor::memory::Memory;
 use crate::tensor::values::{Layout, OwnedValues};
 
-/// Frees a name's buffers when it is dropped. The name's entry itself lasts as long as the job.
+/// Frees the residuals and the momentum that compression keeps for a name, when it is dropped. The
+/// `NameEntry` itself lasts as long as the job.
 pub(crate) struct ResidualsGuard(Arc<NameEntry>);
 
 impl ResidualsGuard {
-    /// Makes the name's next operation start without residuals, at the owners too. All ranks must
-    /// call it at the same point.
+    /// Makes the name's next operation start without error-feedback residuals, at the owners too.
+    /// All ranks must call it at the same point.
     pub fn forget(&self) {
         self.0.forget();
     }
@@ -39,8 +40,8 @@ impl Drop for ResidualsGuard {
     }
 }
 
-/// Access to the buffers of one name. All ranks must call `read` or `restore` together, and start
-/// no operation on the name meanwhile.
+/// Access to the residuals and the momentum that compression keeps for one name, for checkpoints.
+/// All ranks must call `read` or `restore` together, and start no operation on the name meanwhile.
 pub(crate) struct Residuals<'a> {
     bps: &'a Runtime,
     name_entry: Arc<NameEntry>,
@@ -49,26 +50,28 @@ pub(crate) struct Residuals<'a> {
     key: CompressionKey,
 }
 
-/// The buffers that one rank restores. A buffer that is missing starts from zeros.
+/// The compression state of one name that a rank restores from a checkpoint. A residual or a
+/// momentum that is missing starts from zeros.
 #[derive(Default)]
 pub(crate) struct ResidualSnapshot {
     /// How many compressed operations the name has had, which seeds the random codecs.
     pub operations: u64,
     /// The learning rate and gradient scale that the residuals are scaled for.
     pub step_size: Option<StepSize>,
-    /// This rank's buffers, or its host's, in the order of [`Residuals::parts`].
+    /// The residual and the momentum of this rank, or of its host, in the order of
+    /// [`Residuals::parts`].
     pub senders: Vec<Option<OwnedValues>>,
     pub owners: Option<OwnedValues>,
 }
 
-/// The buffers that a sender may have, with their names in a checkpoint.
+/// The compression buffers that a sending rank or host may have, with their names in a checkpoint.
 const SENDER_PARTS: [(&str, BufferKind); 2] =
     [("residual", BufferKind::Residual), ("momentum", BufferKind::Velocities)];
 
 impl Runtime {
     /// Drops the residuals and the momentum that a [compression](crate::Reduction::compression)
     /// keeps for `name`. Call it on all ranks after skipping a step whose gradients overflowed,
-    /// since what was kept back of them may be huge. Trainers do this by themselves.
+    /// since their residuals may be huge. Trainers do this by themselves.
     ///
     /// # Errors
     ///
@@ -87,7 +90,8 @@ impl Runtime {
         self.name_entry(name).map(ResidualsGuard)
     }
 
-    /// The buffers that all-reduces on `name` with this `reduction` keep, if they keep any.
+    /// Access to the residuals and the momentum that all-reduces on `name` with this `reduction`
+    /// keep, or `None` if they keep neither.
     pub(crate) fn all_reduce_residuals(
         &self,
         name: &str,
@@ -97,7 +101,8 @@ impl Runtime {
         self.residuals(name, layout, reduction.rule(), reduction.coding, false)
     }
 
-    /// The buffers that operations of `rule` on `name` keep, or `None` if they keep none.
+    /// Access to the residuals and the momentum that operations of `rule` on `name` keep, or `None`
+    /// if they keep neither.
     pub(crate) fn residuals(
         &self,
         name: &str,
@@ -120,12 +125,13 @@ impl Runtime {
 }
 
 impl Residuals<'_> {
-    /// The layout of every buffer.
+    /// The dtype and length of each residual or momentum buffer.
     pub fn layout(&self) -> Layout {
         self.key.layout_of(BufferKind::Residual)
     }
 
-    /// Whether the senders are the hosts, and not the ranks.
+    /// Whether each host has one residual and momentum for all its ranks. Otherwise each rank has
+    /// its own.
     pub fn is_per_host(&self) -> bool {
         !self.key.is_applied_first && !self.key.is_one_sided
     }
@@ -134,12 +140,13 @@ impl Residuals<'_> {
         SENDER_PARTS.into_iter().filter(|&(_, kind)| self.key.has(kind))
     }
 
-    /// The names of a sender's buffers.
+    /// The names, in a checkpoint, of the compression buffers that each sending rank or host has.
     pub fn parts(&self) -> impl Iterator<Item = &'static str> {
         self.sender_buffers().map(|(name, _)| name)
     }
 
-    /// The name of the owners' buffer, if they have one.
+    /// The name, in a checkpoint, of the residual that the owners keep from compressing their
+    /// answers, if they keep one.
     pub fn owners_part(&self) -> Option<&'static str> {
         let answer = self.key.answer;
         let name = if answer == Answer::Steps { "steps" } else { "sums" };
@@ -150,8 +157,9 @@ impl Residuals<'_> {
         self.bps.host_of(self.bps.rank()) == Some(host)
     }
 
-    /// The elements of a sender's buffer that this rank holds: those of the chunks that it carries
-    /// for its host, or else all. A transfer must already have declared the name.
+    /// The ranges of a residual or momentum buffer that this rank holds. If the buffer is its
+    /// host's, they are the chunks that this rank carries, and otherwise the whole buffer. Call
+    /// `transfer` first, so that the name's chunks have been placed.
     fn own_elements(&self) -> Vec<Range<usize>> {
         let view = self.bps.view();
         let size = self.signature.dtype.size();
@@ -169,9 +177,9 @@ impl Residuals<'_> {
             .collect()
     }
 
-    /// Moves the owners' buffer to or from the carriers of the first host, after all earlier
-    /// operations on the name. `given` is the buffer to restore. The result holds this rank's
-    /// chunks of that buffer.
+    /// Moves the residual that the owners keep to or from the carriers of the first host, after all
+    /// earlier operations on the name. `given` is the residual to restore. The result holds the
+    /// chunks of that residual which this rank carries.
     fn transfer(
         &self,
         transfer: Transfer,
@@ -201,11 +209,14 @@ impl Residuals<'_> {
         self.bps.submit_and_wait(submission).map(|_| Some(buffers))
     }
 
-    /// Copies this rank's elements of a buffer, with zeros for the rest.
+    /// Copies the elements that this rank holds of the compression buffer `kind`, with zeros for
+    /// the rest.
     fn copy(&self, buffers: Option<&CompressionBuffers>, kind: BufferKind) -> Result<OwnedValues> {
         let mut copy = OwnedValues::zeros(self.layout())?;
         for elements in self.own_elements() {
-            // SAFETY: no operation on the name is under way, and none starts.
+            // SAFETY: `CompressionBuffers::slice` requires that no one else use these elements. No
+            // operation on the name is under way, and `Residuals` requires that none start during a
+            // `read`.
             let own = buffers.and_then(|buffers| unsafe { buffers.slice(kind, elements.clone()) });
             if let Some(own) = own {
                 copy.bytes_mut()[4 * elements.start..4 * elements.end].copy_from_slice(own);
@@ -214,8 +225,8 @@ impl Residuals<'_> {
         Ok(copy)
     }
 
-    /// Joins the elements of a buffer that the ranks of `host` hold, and gives the result to every
-    /// rank.
+    /// Assembles the compression buffer `kind` from the parts that the ranks of `host` hold, and
+    /// gives the result to every rank.
     fn merge(
         &self,
         host: usize,
@@ -240,7 +251,8 @@ impl Residuals<'_> {
         self.name_entry.lock_compression_state().step_size
     }
 
-    /// Calls `keep` with the owners' buffer and every host's buffers, or this rank's own. Returns
+    /// Calls `keep` with each compression buffer that a checkpoint needs: the owners' residual, and
+    /// the residual and momentum of every host, or of this rank if they are per rank. Returns
     /// [`ResidualSnapshot::operations`].
     pub fn read(&self, mut keep: impl FnMut(Scope, &'static str, OwnedValues)) -> Result<u64> {
         let mut compression_state = self.name_entry.lock_compression_state();
@@ -267,7 +279,7 @@ impl Residuals<'_> {
         Ok(operations)
     }
 
-    /// Replaces the name's buffers, at the owners too.
+    /// Replaces the name's residuals and momentum by those of `snapshot`, at the owners too.
     pub fn restore(&self, snapshot: ResidualSnapshot) -> Result<()> {
         let ResidualSnapshot { operations, step_size, senders, owners } = snapshot;
         let mut compression_state = self.name_entry.lock_compression_state();
@@ -287,7 +299,8 @@ impl Residuals<'_> {
     }
 }
 
-/// Copies some elements of `given` into a buffer that no operation has been given yet.
+/// Copies some elements of `given` into the compression buffer `kind`. No operation may have been
+/// given `buffers` yet.
 fn fill(
     buffers: &CompressionBuffers,
     kind: BufferKind,
@@ -295,7 +308,8 @@ fn fill(
     given: &OwnedValues,
 ) {
     let bytes = &given.bytes()[4 * elements.start..4 * elements.end];
-    // SAFETY: no operation has the buffers.
+    // SAFETY: `CompressionBuffers::slice` requires that no one else use these elements. `transfer`
+    // and `restore` call `fill` only on new buffers, which no operation has yet.
     if let Some(own) = unsafe { buffers.slice(kind, elements) } {
         own.copy_from_slice(bytes);
     }

@@ -22,12 +22,13 @@ use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets;
 use crate::wire::handshake::{ListenerId, Secret};
 
-/// How long a coordinator that is being stopped waits for members to read their last notice.
+/// How long a coordinator that is being stopped waits for members to read its last message, which
+/// says how the job ended.
 const LINGER: Duration = Duration::from_millis(500);
 
 /// How long a coordinator that is being stopped waits for the processes that had yet to join a job
-/// which has failed. Without its verdict they would wait out the start-up limit, and could not say
-/// why.
+/// which has failed. Without the job's verdict they would wait until the start-up timeout, and
+/// could not say why.
 const LINGER_FOR_LATECOMERS: Duration = Duration::from_secs(2);
 
 /// The coordinator of a job, run by a launcher or by a process of its own. It admits the members,
@@ -85,9 +86,10 @@ impl Scheduler {
         Self::open(config, StartedBy::Launcher)
     }
 
-    /// Like [`start`](Self::start), for a process that has nothing else to do. The start-up limit
-    /// counts from now, so that it does not wait for ever if no rank comes. Once all members have
-    /// joined, SIGTERM does not end the process, so that pre-empted ranks can still save.
+    /// Like [`start`](Self::start), for a process that has nothing else to do. The start-up timeout
+    /// counts from this call, so that the process does not wait for ever if no rank comes. Once all
+    /// members have joined, SIGTERM does not end the process, so that pre-empted ranks can still
+    /// save.
     ///
     /// # Errors
     /// As for `start`.
@@ -182,8 +184,8 @@ impl Scheduler {
     }
 }
 
-/// Serves the members until `aborts` is closed, and then for as long as some still need their last
-/// notice.
+/// Runs the coordinator until `aborts` is closed, and then briefly for any process that has yet to
+/// hear how the job ended.
 fn run_coordinator(
     mut server: ControlServer,
     aborts: &Receiver<AbortRequest>,

@@ -16,12 +16,12 @@ use crate::tensor::memory::{Memory, Tensor};
 /// of a few kilobytes are still copied, because that is quicker. Other ranks may pass ordinary
 /// memory under the same name, and the result has the same bits.
 ///
-/// The buffer is a slice like any other, and belongs to this rank. Other ranks touch it only during an
-/// operation, which borrows it.
+/// The buffer is a slice like any other, and belongs to this rank. Other ranks touch it only during
+/// an operation, which borrows it.
 ///
-/// It may outlive the runtime. A forked child sees the same memory, not a copy, and sees zeros once the
-/// rank has dropped the buffer. So a program that forks must not use the buffer in the child while the
-/// rank writes or drops it.
+/// It may outlive the runtime. A forked child sees the same memory, not a copy, and sees zeros once
+/// the rank has dropped the buffer. So a program that forks must not use the buffer in the child
+/// while the rank writes or drops it.
 pub struct SharedBuffer<T> {
     block: ArenaBlock,
     len: usize,
@@ -61,16 +61,19 @@ impl<T: Element> Deref for SharedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the block is aligned to a page and long enough, and any bits are an element.
-        // Other ranks write only to what an operation has borrowed mutably. Forking is unsafe, and
-        // whoever forks must keep to the rule in this type's documentation.
+        // SAFETY: `from_raw_parts` needs aligned, valid elements that do not change while the slice
+        // lives. `block` is aligned to a page and holds `len` elements, and any bits are a valid
+        // `Element`. Other ranks write only to what an operation has borrowed mutably. Forking is
+        // unsafe, and whoever forks must keep to the rule in `SharedBuffer`'s documentation.
         unsafe { std::slice::from_raw_parts(self.block.start().cast(), self.len) }
     }
 }
 
 impl<T: Element> DerefMut for SharedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`. Other ranks also read only what an operation has borrowed.
+        // SAFETY: the memory is aligned and valid as in `deref`, and `from_raw_parts_mut` also
+        // needs sole access to it. Other ranks read and write only what an operation has borrowed,
+        // and `&mut self` rules out such a borrow.
         unsafe { std::slice::from_raw_parts_mut(self.block.start().cast(), self.len) }
     }
 }

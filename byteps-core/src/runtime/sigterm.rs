@@ -14,7 +14,8 @@ use crossbeam_channel::{RecvTimeoutError, Sender};
 
 use crate::{lock, log};
 
-/// How often a thread looks for a signal to log, which the handler itself may not do.
+/// How often the logging thread checks whether SIGTERM has come. The signal handler cannot safely
+/// write the log line itself.
 const POLL_PERIOD: Duration = Duration::from_millis(200);
 
 static GUARDS: Mutex<usize> = Mutex::new(0);
@@ -22,7 +23,7 @@ static RANKS_IN_PROCESS: AtomicUsize = AtomicUsize::new(0);
 static HAS_UNLOGGED_SIGNAL: AtomicBool = AtomicBool::new(false);
 
 /// Keeps SIGTERM from ending the process, for as long as any guard exists. If the program has set
-/// its own handler, or ignores the signal, that stays.
+/// its own handler, or ignores the signal, the guard changes nothing.
 pub(super) struct SigtermGuard {
     /// Dropping this ends the thread that logs.
     _stop: Sender<()>,
@@ -62,8 +63,9 @@ impl Drop for SigtermGuard {
     }
 }
 
-/// Marks a process that has a rank. SIGTERM then ends it in spite of any guard. Otherwise a server
-/// would wait for a rank of its own process, which never learns of the signal.
+/// Marks this process as running a rank. SIGTERM then ends the process in spite of any
+/// `SigtermGuard`. Otherwise a server would wait for a rank of its own process, which never learns
+/// of the signal.
 pub(super) struct RankInProcess(());
 
 impl RankInProcess {
@@ -86,7 +88,8 @@ fn own_handler() -> libc::sighandler_t {
             HAS_UNLOGGED_SIGNAL.store(true, Relaxed);
             return;
         }
-        // SAFETY: both functions may be called in a signal handler, and the default action runs no code.
+        // SAFETY: `signal` and `raise` are async-signal-safe, so a handler may call them, and the
+        // action `SIG_DFL` runs none of this program's code.
         unsafe {
             libc::signal(signal, libc::SIG_DFL);
             libc::raise(signal);
@@ -97,8 +100,8 @@ fn own_handler() -> libc::sighandler_t {
 
 /// Makes `new` the handler of SIGTERM, if the present handler is `old`.
 fn replace_handler(old: libc::sighandler_t, new: libc::sighandler_t) {
-    // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only fills it in. `new`
-    // is the default action or `own_handler`, which does only what a signal handler may.
+    // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only fills it in.
+    // `new` is the default action or `own_handler`, which does only what a signal handler may.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         if libc::sigaction(libc::SIGTERM, ptr::null(), &mut action) == 0

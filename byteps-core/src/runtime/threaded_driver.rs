@@ -20,7 +20,8 @@ use crate::wire::fault::Fault;
 /// A member's running engine, with its progress thread and its connection to the coordinator.
 pub(crate) struct ThreadedDriver {
     pub progress: Arc<Progress>,
-    /// The shared memory for the user's buffers. It is `None` unless the host has other ranks.
+    /// The shared memory from which `SharedBuffer`s are allocated. It is `None` unless the host has
+    /// other ranks.
     pub arena: Option<Arc<Arena>>,
     pub route: ControlRoute,
     control: ControlSender,
@@ -31,7 +32,8 @@ pub(crate) struct ThreadedDriver {
 }
 
 impl ThreadedDriver {
-    /// Joins the job as this `rank`, or as a server if that is `None`, and starts the progress thread.
+    /// Joins the job as this `rank`, or as a server if that is `None`, and starts the progress
+    /// thread.
     pub fn join(node: &Node, rank: Option<usize>) -> Result<(View, Self)> {
         let Joined { view, progress, arena, route, threads } = bootstrap::join(node, rank)?;
         let watched = progress.clone();
@@ -67,13 +69,15 @@ impl ThreadedDriver {
     /// Waits until the job and this member's threads have ended.
     pub fn wait_for_end(&self) -> Result<()> {
         let outcome = self.progress.wait_for_end();
-        // The lock is kept, so that no caller goes on to exit while the coordinator still writes.
+        // The lock is held while the threads are joined, so that a second caller cannot return, and
+        // exit the process, while the coordinator's thread is still sending.
         let mut other_threads = lock(&self.other_threads);
         if let Some(threads) = other_threads.take() {
             threads.join();
         }
         drop(other_threads);
-        // The progress thread may still run callbacks, and one of them may have called this function.
+        // The progress thread may still run callbacks, and one of them may have called this
+        // function.
         let progress_thread = lock(&self.progress_thread).take_if(|_| !is_in_callback());
         if let Some(thread) = progress_thread {
             let _ = thread.join();
@@ -84,7 +88,7 @@ impl ThreadedDriver {
 
 #[cfg(test)]
 impl ThreadedDriver {
-    /// Makes a driver that has no threads, for an engine that the simulator steps.
+    /// Makes a `ThreadedDriver` that has no threads, for an engine that the simulator steps.
     pub fn simulated(progress: Arc<Progress>, control: ControlSender) -> Self {
         Self {
             progress,
@@ -102,7 +106,8 @@ impl ThreadedDriver {
 impl Drop for ThreadedDriver {
     fn drop(&mut self) {
         if self.fork_guard.is_elsewhere() {
-            // In a forked child, closing would shut down the parent's sockets, and joining would hang.
+            // In a forked child, closing would shut down the parent's sockets, and joining would
+            // hang.
             std::mem::forget(self.other_threads.get_mut().map(Option::take));
             std::mem::forget(self.progress_thread.get_mut().map(Option::take));
         }

@@ -9,8 +9,8 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::sys::sockets;
 
-/// The size of a rank's stack. A main thread usually has as much, and a rank's code may have been
-/// written for one.
+/// The size of a rank's stack. A main thread usually has as much, and a rank's code may rely on
+/// that.
 const STACK_BYTES: usize = 8 << 20;
 
 impl Runtime {
@@ -52,7 +52,8 @@ impl Runtime {
         let run = |config| {
             let runtime = Self::start(config).map_err(abort_with)?;
             let result = work(runtime.clone());
-            // The result may hold a clone, which must not keep the other ranks waiting.
+            // Shut the rank down explicitly: `result` may hold a clone of the runtime, which would
+            // otherwise keep the other ranks waiting.
             runtime.downgrade().end(None);
             Ok(result)
         };
@@ -66,7 +67,7 @@ impl Runtime {
             Ok(threads.into_iter().map(|thread| thread.join()).collect::<Vec<_>>())
         })?;
         // Other ranks may have panicked because of the verdict. The panic to pass on is that of the
-        // rank which it blames.
+        // rank which the verdict blames.
         let culprit = scheduler.verdict().and_then(|verdict| verdict.culprit());
         if let Some(culprit) = culprit.filter(|&rank| joined[rank].is_err()) {
             joined.swap(0, culprit);

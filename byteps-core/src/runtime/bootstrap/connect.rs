@@ -18,9 +18,9 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_DELAY_MAX: Duration = Duration::from_millis(250);
 const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
-/// How long a process on derived ports goes on looking for its own coordinator, once it has met one
-/// with another token whose job has the same name and still lacks members. That coordinator may be
-/// another user's.
+/// How long a process goes on looking for its own coordinator, once it has met a coordinator with
+/// another token whose job has the same name and still lacks members. That coordinator may be
+/// another user's. This applies only if the ports were derived from the job's name, and not given.
 const OTHER_TOKEN_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The kind of process that connects to the coordinator.
@@ -28,17 +28,19 @@ const OTHER_TOKEN_TIMEOUT: Duration = Duration::from_secs(3);
 pub(crate) enum ClientRole {
     Rank(usize),
     Server,
-    /// A launcher that only observes the job. It logs no reminders while it waits.
+    /// A launcher that only observes the job. It logs no warnings while it waits for the
+    /// coordinator.
     Launcher,
 }
 
-/// What a process has once the coordinator has accepted its hello.
+/// What a process has once the coordinator has admitted it to the job.
 pub(crate) struct Admitted {
-    /// The connection on which the hello was accepted.
+    /// The connection to the coordinator, on which this process has been admitted.
     pub connection: ControlConnection,
     /// The coordinator, if this process has started it.
     pub scheduler: Option<Scheduler>,
-    /// The secret that both ends have proven.
+    /// The job's secret, which this process and the coordinator have proven to each other that they
+    /// know.
     pub secret: Secret,
 }
 
@@ -62,8 +64,9 @@ impl std::fmt::Display for ConnectError {
 }
 
 /// Connects to the coordinator and sends the request that `hello` makes, trying again until the
-/// start-up limit. If no one listens and the address is on its host, rank 0 starts the coordinator
-/// itself. The second argument of `hello` says whether it has.
+/// start-up timeout. If no one listens and the address is on its host, rank 0 starts the
+/// coordinator itself. The second argument of `hello` says whether this process has started the
+/// coordinator.
 pub(crate) fn connect_to_coordinator(
     config: &Config,
     role: ClientRole,
@@ -121,9 +124,9 @@ pub(crate) fn connect_to_coordinator(
             }
         }
         let is_taken = listen_error == Some(Io::AddrInUse);
-        // A port that stays taken or silent belongs to another program. But other listeners are
-        // normal on derived ports, and a proxy hangs up until the coordinator is there, so neither
-        // of those counts.
+        // A port that stays taken or silent belongs to another program. Two cases do not count:
+        // other listeners are normal on ports that were derived from the job's name, and a proxy
+        // hangs up until the coordinator is there.
         let is_given = rendezvous.is_given;
         let seems_occupied = is_taken || (is_given && kind == Some(Io::WouldBlock));
         occupied_since = seems_occupied.then(|| occupied_since.unwrap_or(begun));
@@ -134,7 +137,7 @@ pub(crate) fn connect_to_coordinator(
         };
         let refusal = cause.and_then(refusal_in);
         // A job with another token that has filled up or gone without this process was not this
-        // process's job, so the count starts again.
+        // process's job, so the wait of `OTHER_TOKEN_TIMEOUT` starts again.
         let has_other_token = refusal == Some(HandshakeError::OtherToken);
         other_token_since = has_other_token.then(|| other_token_since.unwrap_or(begun));
         if is_given && let Some(HandshakeError::Forwarded { port }) = refusal {
@@ -179,8 +182,8 @@ pub(crate) fn connect_to_coordinator(
                  check that {there} runs there, and any firewall"
             ));
         }
-        // A launcher's servers wait for a next job that seldom comes, which is not worth a
-        // reminder.
+        // A launcher's servers wait for a next job that seldom comes, which is not worth a repeated
+        // warning.
         let is_idle = has_finished && role == ClientRole::Server;
         if waited >= REMINDER_PERIOD * reminders && role != ClientRole::Launcher && !is_idle {
             reminders = waited.div_duration_f64(REMINDER_PERIOD) as u32 + 1;
@@ -201,8 +204,9 @@ fn more_informative(earlier: io::Error, later: io::Error) -> io::Error {
     }
 }
 
-/// Tries each of the coordinator's possible addresses once, and sends the hello to the first that
-/// answers. The outer error is final, and the inner one allows another attempt.
+/// Tries each of the coordinator's possible addresses once, and sends the request that `hello`
+/// makes to the first that answers. The outer error is final, and the inner one allows another
+/// attempt.
 fn attempt(
     config: &Config,
     rendezvous: &Rendezvous,

@@ -1,4 +1,4 @@
-//! Passes each of the coordinator's notices to the part of the member that it is for.
+//! Passes each `Notice`, a message from the coordinator, to the part of the member that it is for.
 
 use std::sync::{Arc, OnceLock};
 
@@ -10,15 +10,17 @@ use crate::log;
 use crate::membership::join::is_for_joiner;
 use crate::wire::control::{ClockReading, Notice};
 
-/// The destinations of a member's notices. It runs on the thread that reads them.
+/// Routes the coordinator's messages within a member. It runs on the thread that reads them.
 pub(super) struct NoticeDispatcher {
-    /// Gets the notices of start-up. It is closed when the job ends, which wakes its reader.
+    /// The channel for the coordinator's messages about start-up. It is closed when the job ends,
+    /// which wakes its reader.
     pub bootstrap: Option<Sender<Notice>>,
-    /// Takes the coordinator's time to the timeline.
+    /// The channel that carries readings of the coordinator's clock to the timeline.
     pub clock_readings: crossbeam_channel::Sender<ClockReading>,
     /// Holds the verdict once the job has ended, which ends every wait of start-up.
     pub verdict: Arc<OnceLock<Error>>,
-    /// Takes all other notices to the engine.
+    /// The engine's handle, which gets every message from the coordinator that is not for start-up,
+    /// the timeline or the log.
     pub progress: Arc<Progress>,
 }
 

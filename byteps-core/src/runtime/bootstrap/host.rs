@@ -1,4 +1,5 @@
-//! The part of start-up inside one host: describing it, finding its other ranks, and sharing memory.
+//! The part of start-up inside one host: describing it, finding its other ranks, and sharing
+//! memory.
 
 use std::io;
 
@@ -23,7 +24,8 @@ pub(super) fn own_info(config: &Config, rank: Option<usize>) -> io::Result<PeerI
         hostname,
         pid: std::process::id(),
         host_id: config.host_id.clone(),
-        // If this cannot be read, more members count as possible neighbours, and are tried.
+        // If the boot id cannot be read, `find_leader` tries the Unix sockets of more members to
+        // see which share this host.
         machine: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
         processors: (0..CpuSet::MAX_CPU)
             .filter(|&cpu| allowed.is_set(cpu))
@@ -50,8 +52,8 @@ pub(super) fn find_leader(welcome: &Welcome) -> MemberId {
 }
 
 impl<F: Fabric> Bootstrap<F> {
-    /// Maps the memory that the ranks of `host` share. The first of them, the leader, creates it, and
-    /// passes its descriptors to the others over its Unix `listener`.
+    /// Maps the memory that the ranks of `host` share. The first of them, the leader, creates it,
+    /// and passes its descriptors to the others over its Unix `listener`.
     pub(super) fn share_memory(
         &self,
         host: &[MemberId],

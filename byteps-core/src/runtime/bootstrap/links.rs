@@ -19,13 +19,14 @@ use crate::wire::fault::Fault;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl<F: Fabric> Bootstrap<F> {
-    /// How long one attempt to connect may take. It is well within the start-up limit, whose verdict
-    /// could only say that everyone is waiting.
+    /// How long one attempt to connect may take. It is well within the start-up timeout, whose
+    /// verdict could only say that everyone is waiting.
     fn connect_timeout(&self) -> Duration {
         CONNECT_TIMEOUT.min(self.config.startup_timeout / 3)
     }
 
-    /// Describes a round of handshakes with this job's secret and limits.
+    /// Builds the `PeerHandshakes` that authenticate a set of links, with this job's secret and
+    /// timeouts.
     pub(super) fn handshakes<'a, Listener, Link>(
         &self,
         listener: Option<&'a Listener>,
@@ -33,12 +34,14 @@ impl<F: Fabric> Bootstrap<F> {
         outgoing: &'a [(usize, Link)],
         keep_waiting: KeepWaiting<'a>,
     ) -> PeerHandshakes<'a, Listener, Link> {
-        // The heartbeats must time out first, since they can tell a frozen process from a broken link.
+        // The heartbeats must time out first, since they can tell a frozen process from a broken
+        // link.
         let timeout = self.config.heartbeat_timeout + self.connect_timeout();
         PeerHandshakes { secret: self.secret, listener, expected, outgoing, timeout, keep_waiting }
     }
 
-    /// Makes the one link of `plan`. Returns its rate in bytes a second, if this is the measuring end.
+    /// Makes the one link of `plan`, and measures its bandwidth. Returns the bytes per second at
+    /// the end that accepted the link, and `None` at any other member.
     pub(super) fn measure_link(&self, plan: &LinkPlan) -> Result<Option<f64>, Fault> {
         let Some((planned, link)) = self.make_links(plan)?.pop() else { return Ok(None) };
         let keep_waiting = || self.client.keep_waiting();
@@ -51,7 +54,8 @@ impl<F: Fabric> Bootstrap<F> {
         rate.map_err(Fault::unreachable(planned.peer.member, "measuring the link"))
     }
 
-    /// Makes the links of `plan`, and closes the listener. Returns the links of each of `lanes` lanes.
+    /// Makes the links of `plan`, and closes the listener. Returns the links of each of `lanes`
+    /// lanes.
     pub(super) fn connect_lanes(
         &mut self,
         plan: &LinkPlan,
@@ -65,8 +69,8 @@ impl<F: Fabric> Bootstrap<F> {
         Ok(by_lane)
     }
 
-    /// Gives each lane a transport over its links. The first lane uses the `engine`'s poll, and each
-    /// further one gets a poll of its own.
+    /// Gives each lane a transport over its links. The first lane registers its sockets with the
+    /// `engine`'s `mio::Poll`, and each further lane gets a `Poll` of its own.
     pub(super) fn open_transports(
         &self,
         by_lane: Vec<Links>,

@@ -38,12 +38,13 @@ use crate::wire::control_sender::ControlSender;
 use crate::wire::fault::Fault;
 use crate::wire::handshake::Secret;
 
-/// What start-up leaves to a member of a job that has formed.
+/// The result of start-up: what a member has once all members of the job are connected.
 pub(super) struct Joined {
     pub view: View,
-    /// The holder of the engine, which no thread drives yet.
+    /// The `Progress` that holds the engine. No thread runs the engine yet.
     pub progress: Arc<Progress>,
-    /// The shared memory for the user's buffers. It is `None` unless the host has other ranks.
+    /// The shared memory from which `SharedBuffer`s are allocated. It is `None` unless the host has
+    /// other ranks.
     pub arena: Option<Arc<Arena>>,
     pub route: ControlRoute,
     pub threads: JobThreads,
@@ -52,7 +53,8 @@ pub(super) struct Joined {
 /// The threads that start-up has started, and that end with the job.
 pub(super) struct JobThreads {
     pub link: ControlLink,
-    /// The thread that makes the further links which a few jobs need. It ends when `link` does.
+    /// The thread that makes the extra links between ranks and owners, if a one-sided store request
+    /// needs them. It ends when `link`, the connection to the coordinator, does.
     pub link_thread: Option<JoinHandle<()>>,
     /// The coordinator, if it runs in this process.
     pub scheduler: Option<Scheduler>,
@@ -135,7 +137,8 @@ pub(super) fn join(node: &Node, rank: Option<usize>) -> Result<Joined> {
     Ok(Joined { view, progress, arena, route, threads })
 }
 
-/// Start-up's end of the connection to the coordinator.
+/// What start-up uses to send requests to the coordinator, and to receive its messages and the
+/// job's verdict.
 #[derive(Clone)]
 struct BootstrapClient {
     control: ControlSender,
@@ -144,7 +147,8 @@ struct BootstrapClient {
 }
 
 impl BootstrapClient {
-    /// Waits for the joiner's next action, and meanwhile passes its requests and notices along.
+    /// Waits for the `Joiner`'s next action. Meanwhile it sends the `Joiner`'s requests to the
+    /// coordinator, and gives the coordinator's messages to the `Joiner`.
     ///
     /// This also fails once the job has a verdict. Reporting that fault changes nothing, since a
     /// verdict is final.
@@ -171,8 +175,8 @@ impl BootstrapClient {
         self.verdict.wait().clone()
     }
 
-    /// Like `report_and_wait`, for a caller that must keep its links open until the verdict, and then
-    /// passes the fault on.
+    /// Like `report_and_wait`, for a caller that must keep its links open until the verdict, and
+    /// then passes the fault on.
     fn report(&self, fault: Fault) -> Fault {
         self.report_and_wait(fault.clone());
         fault
@@ -184,7 +188,8 @@ impl BootstrapClient {
     }
 }
 
-/// The state of start-up after the welcome.
+/// The state of start-up once the coordinator has sent its `Welcome`, which lists the job's
+/// members.
 struct Bootstrap<F: Fabric> {
     joiner: Joiner,
     client: BootstrapClient,
@@ -194,8 +199,8 @@ struct Bootstrap<F: Fabric> {
     secret: Secret,
     fabric: F,
     route: ControlRoute,
-    /// The listener for peers. It is open from a round of addresses until the links of that round
-    /// are made.
+    /// The socket that listens for peers. It is open from when the members exchange addresses until
+    /// the links to those addresses are made.
     listener: Option<F::Listener>,
 }
 
@@ -206,7 +211,8 @@ struct BuiltEngine {
 }
 
 impl<F: Fabric> Bootstrap<F> {
-    /// Listens and measures as the joiner asks, and returns its first action of another kind.
+    /// Returns the `Joiner`'s next action, after carrying out any that only ask to listen for peers
+    /// or to measure a link.
     fn next_action(&mut self) -> Result<JoinAction, Fault> {
         loop {
             match self.client.next_action(&mut self.joiner)? {
@@ -224,7 +230,8 @@ impl<F: Fabric> Bootstrap<F> {
         }
     }
 
-    /// Goes through the rounds of start-up, and returns when every member has built its engine.
+    /// Goes through the remaining steps of start-up, and returns when every member has built its
+    /// engine.
     fn build_engine(
         &mut self,
         shards: ShardStore,
@@ -265,9 +272,10 @@ impl<F: Fabric> Bootstrap<F> {
         Ok(BuiltEngine { view, engine, arena })
     }
 
-    /// Starts a thread that waits until some rank must reach owners that are not its peers, and then
-    /// makes this member's links of that kind. Most jobs never need them, and their number grows with
-    /// the square of the job's size. There is no thread if every rank is a peer of every owner.
+    /// Starts a thread that waits until a one-sided store request needs links from every rank to
+    /// every owner, and then makes those that this member lacks. Most jobs never need these links,
+    /// and their number grows with the square of the job's size. There is no thread if every rank
+    /// already has a link to every owner.
     fn into_link_thread(
         mut self,
         view: &View,
