@@ -14,7 +14,7 @@ use crate::store_client::StalenessClocks;
 use crate::{Error, ErrorKind, Op, Result};
 
 /// The name of the all-reduce that compares the workers' calls. Users see it in an error or a
-/// warning, when some rank has not made one of these calls.
+/// warning, when some rank has not made a `StoreCall` that the others are in.
 const NAME: &str = "init_or_barrier_or_set_optimizer_or_checkpoint";
 
 /// How long a worker waits in `init` before it tells the others not to wait for its pushes.
@@ -34,7 +34,8 @@ pub(super) enum StoreCall {
 const CALL_NAMES: [&str; 6] =
     ["init", "barrier", "set_optimizer", "save", "load", "set_gradient_compression"];
 
-/// What the workers that are in one call have in common.
+/// Whether all workers in one `StoreCall` have initialised the same keys, and have given the same
+/// arguments.
 pub(super) struct CallAgreement {
     pub has_same_keys: bool,
     pub has_same_arguments: bool,
@@ -46,10 +47,10 @@ impl KVStore {
     /// # Errors
     ///
     /// On a synchronous store all workers must by then have pushed each key equally often.
-    /// Otherwise a round could never end, and the job ends with a
+    /// Otherwise some push would wait for ever, and the job ends with a
     /// [`Mismatch`](crate::ErrorKind::Mismatch) that names the key.
-    /// [`Input`](crate::ErrorKind::Input) if a round was skipped because another worker's push was
-    /// refused.
+    /// [`Input`](crate::ErrorKind::Input) if a push was not applied because another worker's push
+    /// was refused.
     pub fn barrier(&self) -> Result<()> {
         self.quiesce(StoreCall::Barrier)?;
         let rounds: Vec<_> = self.state()?.keys.values_mut().map(KeyState::take_rounds).collect();
@@ -104,11 +105,11 @@ impl KVStore {
         Ok(agreement)
     }
 
-    /// Compares the workers' hashes. Ends the job if they are in different calls, or created the
-    /// store with different options.
+    /// Finds out whether all workers give the same `keys_hash` and `arguments_hash`. Ends the job
+    /// if they are in different calls, or created the store with different options.
     ///
-    /// Each word travels with its complement, so that a maximum gives both the greatest and the
-    /// least.
+    /// Each number travels with its bitwise complement, so that one all-reduce with `Op::Max` gives
+    /// both its greatest and its least value.
     pub(super) fn compare(
         &self,
         call: StoreCall,
@@ -137,16 +138,17 @@ impl KVStore {
         Ok(CallAgreement { has_same_keys, has_same_arguments })
     }
 
-    /// Returns the maximum of each word over all workers. Under a bound on staleness it also
-    /// restarts the clocks, so that no other worker waits for this one's pushes meanwhile.
+    /// Returns the maximum of each number in `words` over all workers. Under a bound on staleness
+    /// it also restarts this worker's counts of pushes, so that no other worker waits for this
+    /// one's pushes meanwhile.
     fn reduce_call_words(&self, call: StoreCall, words: [[i64; 2]; 4]) -> Result<[[i64; 2]; 4]> {
         let clocks = self.clocks();
         let is_init = matches!(call, StoreCall::Init);
         let has_pushed = clocks.is_some_and(StalenessClocks::restart_unannounced);
         let announce = || clocks.map_or(Ok(()), StalenessClocks::announce);
-        // Announcing every key's clock at every init would take time that grows with the square of
-        // the number of keys. So an init announces nothing, unless another worker may be waiting
-        // for this one's pushes.
+        // Announcing every key's count of pushes at every init would take time that grows with the
+        // square of the number of keys. So an init announces nothing, unless another worker may be
+        // waiting for this one's pushes.
         let mut is_unannounced = clocks.is_some() && is_init && !has_pushed;
         if !is_unannounced {
             announce()?;

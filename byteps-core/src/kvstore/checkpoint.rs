@@ -12,7 +12,8 @@ use crate::state::{self, Checkpoint, Manifest, StateDict, optimizer_part_name};
 use crate::tensor::values::{OwnedValues, Values};
 use crate::{DType, Result};
 
-/// The name of the rates that keys get when they are initialised later.
+/// The name, in a checkpoint, of the learning rate and gradient scale that keys get when they are
+/// initialised later.
 const RATES: &str = "byteps/rates";
 
 fn rates_name(key: &str) -> String {
@@ -39,8 +40,8 @@ struct SavedKey {
 
 impl KVStore {
     /// Writes every key's value, optimizer state, rates and residuals to worker 0's `path`, after a
-    /// [`barrier`](Self::barrier). A crash leaves the file that was there. Trainers on the store
-    /// save their own.
+    /// [`barrier`](Self::barrier). A crash during the save leaves any earlier file intact. Trainers
+    /// on the store save their own state.
     ///
     /// # Errors
     ///
@@ -70,9 +71,9 @@ impl KVStore {
     ///
     /// # Errors
     ///
-    /// A file that is missing, damaged, newer or does not fit is an error of kind
-    /// [`Checkpoint`](crate::ErrorKind::Checkpoint) on all workers, and changes nothing. Any error
-    /// of a [`barrier`](Self::barrier) that ends the job is possible too.
+    /// A file that is missing, damaged, of a newer format or not a match for this store is an error
+    /// of kind [`Checkpoint`](crate::ErrorKind::Checkpoint) on all workers, and changes nothing.
+    /// Any error of a [`barrier`](Self::barrier) that ends the job is possible too.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         self.restore(path.as_ref(), true).map(drop)
     }

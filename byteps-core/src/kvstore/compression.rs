@@ -1,4 +1,4 @@
-//! A store's compression.
+//! Sets the gradient compression of a `KVStore`.
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -8,14 +8,16 @@ use crate::{Compression, Result};
 
 impl KVStore {
     /// Compresses later pushes of whole values, for all keys, and for the trainers that are built
-    /// on the store afterwards. All workers must give the same. A change drops the residuals.
+    /// on the store afterwards. All workers must give the same compression. A change drops the
+    /// error-feedback residuals.
     ///
-    /// On a synchronous store, what a round gives back is compressed too: the sum, or with an
-    /// optimizer its step. The stored value is always exactly what the workers get. Rows go as they
-    /// are, and a push of integers is an error.
+    /// On a synchronous store, the owners' answer to a push is compressed too. That answer is the
+    /// sum, or with an optimizer the change in the value. The stored value is always exactly what
+    /// the workers get. Sparse rows are not compressed, and a push of integers is an error.
     ///
-    /// [`Compression::two_bit`] is MXNet's: each worker applies it to the sum of its devices,
-    /// whatever the size and the hosts, and pulls are not compressed.
+    /// [`Compression::two_bit`] works as in MXNet: each worker applies it to the sum of its
+    /// devices' values, whatever the value's size and the number of hosts. With it, pulls are not
+    /// compressed.
     ///
     /// # Errors
     ///

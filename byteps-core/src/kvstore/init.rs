@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 impl KVStore {
     /// Creates a key with worker 0's value. The others' values give only its length and type, which
-    /// must be the same. Of a list per device, the first counts.
+    /// must be the same. If `value` is a list with one value per device, only the first is used.
     ///
     /// Workers may initialise keys in different orders. A key can be used once all of them have
     /// initialised the same set.

@@ -1,4 +1,5 @@
-//! What a rank knows of one key: its stored tensor, and its requests that may still be under way.
+//! What a rank knows of one `StoreKey`: its stored tensor, and its requests that may still be under
+//! way.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,13 +24,15 @@ pub(super) struct KeyState {
     pub is_confirmed: bool,
     /// How many pushes this rank has made, refused ones included on a synchronous store.
     pub pushes: u64,
-    /// The newest request in the background. When it has ended, so have the earlier ones.
+    /// The newest of this key's requests that run in the background. When it has ended, so have the
+    /// earlier ones.
     pub last: Option<Arc<PendingRequest>>,
     /// Whether `last` ends with the value that a pull would get, so that a pull can reuse it.
     is_last_current: bool,
-    /// The pushes whose outcome has not been looked at, oldest first.
+    /// The pushes whose outcome has not been checked, oldest first.
     unchecked: VecDeque<Arc<PendingRequest>>,
-    /// A push whose round was skipped, which has yet to be reported to the caller.
+    /// A push that the owners did not apply, because another rank's push was refused. The caller
+    /// has yet to be told.
     skipped: Option<Arc<PendingRequest>>,
     returned: ReturnedPushes,
 }
@@ -56,12 +59,13 @@ impl KeyState {
         }
     }
 
-    /// How many ranks must contribute to a push's round. It is 0 on an asynchronous store.
+    /// How many ranks must send data for the owners to apply a synchronous push. It is 0 on an
+    /// asynchronous store.
     fn contributors_needed(&self) -> usize {
         if self.tensor.is_async() { 0 } else { self.tensor.runtime().size() }
     }
 
-    /// Makes `request` the key's newest, and returns it.
+    /// Records `request` as the key's newest request, and returns it.
     pub fn record_request(
         &mut self,
         request: impl Into<Arc<PendingRequest>>,
@@ -108,7 +112,8 @@ impl KeyState {
             .map_or(Ok(()), |why| Err(Error::input(format_args!("cannot be applied: {why}"))))
     }
 
-    /// Counts a push that is about to start, and announces it under a bound on staleness.
+    /// Counts a push that is about to start, and announces it to the owners if the store has a
+    /// bound on staleness.
     pub fn count_push(&mut self) -> Result<()> {
         if let Some(clock) = &self.clock {
             clock.advance()?;
@@ -130,7 +135,8 @@ impl KeyState {
         Ok(())
     }
 
-    /// A buffer for the whole value. It is the last request's, if no one needs that any more.
+    /// Returns a buffer for the whole value. It reuses the last request's buffer, if no one needs
+    /// that any more.
     fn take_buffer(&mut self) -> Result<OwnedValues> {
         self.drop_ended_pushes()?;
         self.is_last_current = false;
@@ -141,8 +147,9 @@ impl KeyState {
         }
     }
 
-    /// Starts a push, which `pulls` the value too if it can. Returns the request if it ends with
-    /// the value.
+    /// Starts a push, and returns its request if that will bring back the updated value. A
+    /// synchronous push of the whole value always does, an asynchronous one only with `pulls`, and
+    /// a push of sparse rows never.
     pub fn push(
         &mut self,
         inputs: StoreInputs<'_>,
@@ -191,8 +198,8 @@ impl KeyState {
     }
 
     /// Returns the error for a push that failed with `cause`. On a synchronous store the other
-    /// ranks wait for this push, so an empty one takes its place. The owners then skip the round,
-    /// and every rank learns of that.
+    /// ranks wait for this push, so a push without data takes its place. The owners then skip the
+    /// update, and every rank learns of that.
     pub fn refuse_push(&mut self, cause: Error, has_rows: bool) -> Error {
         if !self.tensor.is_async()
             && cause.kind() == ErrorKind::Input
@@ -215,7 +222,8 @@ impl KeyState {
         Ok(())
     }
 
-    /// The asynchronous push that the caller should wait for, so that copies do not pile up.
+    /// The asynchronous push that the caller should wait for, so that the pushes' copies of the
+    /// value do not pile up.
     pub fn push_to_wait_for(&self) -> Option<Arc<PendingRequest>> {
         let at = self.unchecked.len().checked_sub(PUSHES_MAX + 1)?;
         self.tensor.is_async().then(|| self.unchecked[at].clone())

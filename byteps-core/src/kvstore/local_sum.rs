@@ -9,16 +9,17 @@ use crate::{Error, Result};
 
 /// The checked inputs of one push.
 pub(super) enum LocalSum<'a> {
-    /// At least one value, each of the key's layout. [`sum_whole`] adds them up.
+    /// At least one value, each with the stored value's length and dtype. [`sum_whole`] adds them
+    /// up.
     Whole(Vec<DeviceValue<'a>>),
-    /// Some rows and their sums, which are of the key's type, or f32 if a sum does not fit that
-    /// type.
+    /// Some rows and their sums, which have the stored value's type, or f32 if a sum does not fit
+    /// that type.
     Rows(Rows, OwnedValues),
 }
 
 impl<'a> LocalSum<'a> {
-    /// Checks the `inputs` against the layout of the `key`. An input error's message continues a
-    /// sentence that starts with "the push".
+    /// Checks the `inputs` against `key`, the stored value's length and dtype. An input error's
+    /// message continues a sentence that starts with "the push".
     pub fn new(inputs: StoreInputs<'a>, key: Layout) -> Result<Self> {
         let StoreInputs { by_device: values, is_in_place, failure, .. } = inputs;
         if let Some(cause) = failure {
@@ -49,7 +50,7 @@ impl<'a> LocalSum<'a> {
 }
 
 /// Adds up the `values` into `sum`, which has their layout. Returns the sum's overflow array, which
-/// is usually empty.
+/// has in f32 the elements that do not fit `dtype`, and is usually empty.
 pub(super) fn sum_whole(values: &[DeviceValue<'_>], dtype: DType, sum: &mut [u8]) -> Vec<f32> {
     let addends = values.iter().map(|value| value.values.as_values().as_bytes());
     add_up(&mut Reducer::new(), dtype, addends, sum)
@@ -67,7 +68,9 @@ fn add_up<'a>(
     }
     let weighting = Weighting { weight: 1.0, contributors: 1, weighted: false };
     let inputs = addends.map(|addend| (weighting, Span::read_only(addend)));
-    // SAFETY: all are borrowed for this call, and only `sum` is written.
+    // SAFETY: `Reducer::reduce` requires its inputs and output to be alive, apart and not in use
+    // elsewhere. The addends are borrowed for this call and only read, and `sum` is borrowed
+    // mutably.
     unsafe { reducer.reduce((dtype, Combine::Sum, Extent::Host), inputs, Span::of(sum), &[]) };
     reducer.take_overflow()
 }

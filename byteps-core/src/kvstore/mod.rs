@@ -61,9 +61,10 @@ pub struct KVStore {
 
 /// What all clones of a [`KVStore`] share.
 struct SharedStore {
-    /// A runtime in this store's own namespace. A local store has a job of its own.
+    /// A runtime in this store's own namespace. For a local store, it belongs to a separate job of
+    /// one rank.
     bps: Runtime,
-    /// What messages call this store.
+    /// The name of this store in errors and warnings.
     label: String,
     options: StoreOptions,
     /// The counts of pushes, if the store has a bound on staleness.
@@ -79,7 +80,8 @@ struct StoreState {
     keys_hash: u64,
     /// The keys that some other worker may not have initialised yet, oldest first.
     unconfirmed: Vec<StoreKey>,
-    /// This optimizer, and the settings below it, go to keys that are initialised later.
+    /// The optimizer that keys get when they are initialised later. They get `rates` and
+    /// `compression` too.
     optimizer: Option<Optimizer>,
     rates: Rates,
     compression: Compression,

@@ -1,9 +1,9 @@
-//! What a store's calls take values from, and put them into.
+//! The types that a `KVStore`'s calls accept as inputs and as outputs.
 
 use crate::tensor::values::{OnHost, Values};
 use crate::{Element, Error, Memory, Result, Tensor};
 
-/// What is given to a store for one key. It is only read.
+/// The data that an `init` or a push gives to a store for one key. It is only read, and may be:
 ///
 /// - `&[T]`, `&[T; N]`, `&Vec<T>` or [`Values`];
 /// - `&mut` any [`Tensor`], such as one on a GPU;
@@ -14,7 +14,7 @@ pub trait Inputs<'a>: sealed::Inputs<'a> {}
 impl<'a, I: sealed::Inputs<'a>> Inputs<'a> for I {}
 
 /// Where a store puts one key's value: `&mut` any [`Tensor`], or an array or a `Vec` of those, or
-/// `&mut Vec<Vec<T>>`. All get the same.
+/// `&mut Vec<Vec<T>>`. Every output gets the same value.
 pub trait Outputs<'a>: sealed::Outputs<'a> {}
 
 impl<'a, O: sealed::Outputs<'a>> Outputs<'a> for O {}
@@ -23,7 +23,8 @@ impl<'a, O: sealed::Outputs<'a>> Outputs<'a> for O {}
 #[derive(Clone, Copy, Debug)]
 pub struct InPlace;
 
-/// Some rows of a value, for a push. The others are absent, which to an optimizer is not zero.
+/// Some rows of a value, for a push. An optimizer leaves the other rows and their state unchanged,
+/// which it need not do for a gradient of zero.
 #[derive(Debug)]
 pub struct RowSparse<'a, I> {
     rows: &'a [usize],
@@ -39,10 +40,10 @@ impl<'a, I: Inputs<'a>> RowSparse<'a, I> {
     }
 }
 
-/// One device's value, on the host.
+/// One device's input to a store call, in CPU memory.
 pub(super) struct DeviceValue<'a> {
     pub values: OnHost<'a>,
-    /// `None` for a whole value.
+    /// Which rows `values` holds, or `None` if it is the whole value.
     pub rows: Option<RowIds<'a>>,
 }
 
@@ -53,7 +54,7 @@ pub(super) struct RowIds<'a> {
     pub row_len: usize,
 }
 
-/// The [`Inputs`] of one key, collected on the host.
+/// The [`Inputs`] of one key, collected in CPU memory.
 #[derive(Default)]
 pub struct StoreInputs<'a> {
     pub(super) by_device: Vec<DeviceValue<'a>>,

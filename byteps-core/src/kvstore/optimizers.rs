@@ -10,7 +10,7 @@ use crate::{Error, Result};
 impl KVStore {
     /// Makes the owners treat later pushes as gradients, for all keys, also those initialised
     /// later. The values stay, and the optimizer's state starts anew. All workers must give the
-    /// same. Trainers on the store keep their own optimizers and rates.
+    /// same optimizer. Trainers on the store keep their own optimizers and rates.
     ///
     /// # Errors
     ///
@@ -53,7 +53,8 @@ impl KVStore {
     }
 
     /// Sets the learning rate of all keys, from this worker's next push on. It sends nothing: the
-    /// rate travels with each push. The pushes of one synchronous round must agree on it.
+    /// rate travels with each push. On a synchronous store, the workers' pushes for one update must
+    /// have the same rate.
     ///
     /// # Errors
     ///
@@ -80,8 +81,8 @@ impl KVStore {
     }
 
     /// Has the optimizers multiply each gradient by `scale`, such as one over the batch size, on
-    /// top of any `rescale_grad`. It travels as the learning rate does, and outlasts a new
-    /// optimizer. The default is 1.
+    /// top of any `rescale_grad`. Like the learning rate, the scale travels with each push. Setting
+    /// a new optimizer does not reset it. The default is 1.
     ///
     /// # Errors
     ///
@@ -92,8 +93,8 @@ impl KVStore {
         self.change_rates(None, |rates| rates.gradient_scale = scale)
     }
 
-    /// Changes the rates of the sorted `keys`. With `None` it changes those of all keys, later ones
-    /// too.
+    /// Changes the rates of the sorted `keys`. With `None` it changes those of all keys, including
+    /// keys that are initialised later.
     fn change_rates(&self, keys: Option<Vec<StoreKey>>, change: impl Fn(&mut Rates)) -> Result<()> {
         let state = &mut *self.state()?;
         let is_chosen =

@@ -65,7 +65,7 @@ impl fmt::Display for StoreType {
 }
 
 /// A [`StoreType`] with settings, such as `StoreType::DistAsync.staleness(4)`. All workers must
-/// give the same.
+/// give the same options.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct StoreOptions {
@@ -91,9 +91,9 @@ impl StoreOptions {
     /// that key, until every other worker has begun its push number `n - pushes`. By default
     /// nothing is held back.
     ///
-    /// The counts start anew at each call of the store or its trainers that all workers make, such
-    /// as `barrier`. No one waits for a worker that is in such a call, has dropped the store, or
-    /// has shut down. One that waits elsewhere, as in
+    /// The counts of pushes start anew at each call of the store or its trainers that all workers
+    /// make, such as `barrier`. No one waits for a worker that is in such a call, has dropped the
+    /// store, or has shut down. A worker that waits elsewhere, as in
     /// [`Runtime::barrier`](crate::Runtime::barrier), holds the others back.
     pub fn staleness(self, pushes: u64) -> Self {
         Self { staleness: Some(pushes), ..self }

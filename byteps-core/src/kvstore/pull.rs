@@ -12,14 +12,14 @@ use crate::store_client::{PendingRequest, RowPull};
 use crate::tensor::values::Layout;
 use crate::{Error, Memory, Outcome, Result, Runtime, lock};
 
-/// The pushes that a pull has returned to its key, because it was dropped before it could report
-/// their outcome.
+/// The pushes whose outcome a `Pull` was to report, but which it handed back to the `KeyState`
+/// because it was dropped first.
 pub(super) type ReturnedPushes = Arc<Mutex<Vec<Arc<PendingRequest>>>>;
 
 /// This rank's pushes of a key whose outcome has yet to be reported to the caller.
 pub(super) struct UncheckedRounds {
     pub key: StoreKey,
-    /// A round with fewer contributors than this was skipped.
+    /// How many ranks must have sent data. With fewer, the owners skipped the update.
     pub contributors_needed: usize,
     pub pushes: Vec<Arc<PendingRequest>>,
     pub is_reported: AtomicBool,
@@ -35,8 +35,8 @@ impl Drop for UncheckedRounds {
 }
 
 impl UncheckedRounds {
-    /// Waits for the pushes, and fails if the round of any was skipped. `newest` is the outcome of
-    /// one more push to check.
+    /// Waits for the pushes, and fails if the owners skipped any of them. `newest` is the outcome
+    /// of one more push to check.
     pub fn check(&self, newest: Option<Outcome>) -> Result<()> {
         let outcomes = self.pushes.iter().map(|push| push.wait()).collect::<Result<Vec<_>>>()?;
         self.is_reported.store(true, Relaxed);
@@ -55,13 +55,13 @@ impl UncheckedRounds {
     }
 }
 
-/// A pull that goes on in the background. It gets the value as of this rank's pushes before it.
-/// Dropping it cancels nothing.
+/// A pull that goes on in the background. The value that it gets includes this rank's earlier
+/// pushes. Dropping the `Pull` cancels nothing.
 #[must_use = "the value, and any error, comes from `wait`"]
 pub struct Pull {
     bps: Runtime,
     request: Arc<PendingRequest>,
-    /// The layout of what comes back.
+    /// The length and dtype of the value, or of the rows, that the pull brings.
     layout: Layout,
     rows: Option<RowPull>,
     rounds: UncheckedRounds,
@@ -92,19 +92,21 @@ impl Pull {
         poll_fn(|context| self.request.poll(context)).await
     }
 
-    /// The rows that the pull brings: those asked for, sorted and each once. It is empty for a
-    /// whole value.
+    /// The rows that the pull brings: those asked for, sorted and without repeats. It is empty for
+    /// a whole value.
     pub fn rows(&self) -> &[usize] {
         self.rows.as_ref().map_or(&[], |pull| &pull.rows.ids)
     }
 
-    /// Blocks until the value is here, and copies it into each output. Rows fill the front of
-    /// outputs that may be longer. It can be called again, as after outputs that did not fit.
+    /// Blocks until the value is here, and copies it into each output. In a pull of rows the
+    /// outputs may be longer than needed, and the rows go at the front. The call can be repeated,
+    /// for example if the outputs did not fit.
     ///
     /// # Errors
     ///
-    /// [`Input`](crate::ErrorKind::Input) if an output has the wrong length or type, or the round
-    /// of an earlier push was skipped. If the job has ended, the reason why it did.
+    /// [`Input`](crate::ErrorKind::Input) if an output has the wrong length or type, or an earlier
+    /// push was not applied because another worker's was refused. If the job has ended, the error
+    /// says why.
     pub fn wait<'a>(&self, outputs: impl Outputs<'a>) -> Result<()> {
         let outputs = borrow_outputs(outputs).map_err(|cause| self.bps.escalate(cause))?;
         check_outputs(&outputs, self.layout, self.rows.is_some()).map_err(|cause| {

@@ -1,4 +1,4 @@
-//! Pushes and pulls.
+//! The pushes and pulls of a `KVStore`.
 
 use super::key_state::KeyState;
 use super::local_sum::{LocalSum, sum_whole};
@@ -17,8 +17,9 @@ impl KVStore {
     /// # Errors
     ///
     /// [`Input`](crate::ErrorKind::Input) if the key has not been initialised, or the values have
-    /// the wrong length or type. On a synchronous store the round of a refused push is skipped, and
-    /// the other workers get such an error from their next pull of the key or barrier.
+    /// the wrong length or type. On a synchronous store a refused push makes the owners skip that
+    /// update for all workers, and the other workers get an `Input` error from their next pull of
+    /// the key or barrier.
     pub fn push<'a>(&self, key: impl Into<StoreKey>, values: impl Inputs<'a>) -> Result<()> {
         let inputs = StoreInputs::of(values);
         let overdue = self.with_key(&key.into(), |key_state| {
@@ -43,13 +44,14 @@ impl KVStore {
         first_error(values.into_iter().map(|(key, values)| self.push(key, values)))
     }
 
-    /// Copies the key's value into each output. It includes this worker's earlier pushes, so on a
-    /// synchronous store this waits for their rounds.
+    /// Copies the key's value into each output. The value includes this worker's earlier pushes, so
+    /// on a synchronous store the call waits for the other workers' matching pushes.
     ///
     /// # Errors
     ///
     /// [`Input`](crate::ErrorKind::Input) if the key has not been initialised, an output has the
-    /// wrong length or type, or the round of an earlier push was skipped.
+    /// wrong length or type, or an earlier push was not applied because another worker's was
+    /// refused.
     pub fn pull<'a>(&self, key: impl Into<StoreKey>, outputs: impl Outputs<'a>) -> Result<()> {
         self.pull_async(key)?.wait(outputs)
     }
@@ -111,8 +113,8 @@ impl KVStore {
             .collect();
         let mut keys: Vec<_> = items.iter().map(|item| &item.key).collect();
         keys.sort_unstable();
-        // Requests that work directly in an output start last, with the batch. That would change
-        // the order of the requests on a key that is listed twice.
+        // A request that uses its output as its buffer starts only when the batch runs, after all
+        // other requests. That would reorder the requests on a key that is listed twice.
         let may_use_outputs = keys.windows(2).all(|pair| pair[0] != pair[1]);
         let mut batch = self.runtime().batch();
         let mut started = Vec::new();
@@ -130,9 +132,11 @@ impl KVStore {
         }))
     }
 
-    /// Ends a `pushpull` that has worked in its first output, by copying that to the others.
+    /// Finishes a `pushpull` whose result arrived directly in its first output, by copying the
+    /// result to the other outputs.
     fn copy_from_first_output(&self, mut item: PushPullItem<'_, '_>) -> Result<()> {
-        // Another thread may have pulled meanwhile.
+        // Another thread may have pulled the key before the batch ran. Later pulls must not reuse
+        // that older value.
         self.with_key(&item.key, |key_state| {
             key_state.invalidate_value();
             Ok(())
@@ -144,8 +148,9 @@ impl KVStore {
         copied.map_err(|cause| self.runtime().escalate(cause))
     }
 
-    /// Starts one key's `pushpull`. If it can, it adds the request to `batch`, to work directly in
-    /// the first output. Otherwise the request runs in the background, on a copy.
+    /// Starts one key's `pushpull`. If it can, it adds the request to `batch`, with the first
+    /// output as the request's buffer. Otherwise the request runs in the background, on a copy of
+    /// the data.
     fn start_item<'a>(
         &self,
         item: &'a mut PushPullItem<'_, '_>,
@@ -206,7 +211,7 @@ impl KVStore {
     }
 
     /// Pulls some rows of a value, taken as rows of `row_len` elements. Returns the `rows` sorted
-    /// and each once, and puts their elements in that order at the front of each output.
+    /// and without repeats, and puts their elements in that order at the front of each output.
     ///
     /// # Errors
     ///
@@ -245,7 +250,7 @@ impl KVStore {
     }
 }
 
-/// One key of a `pushpull`.
+/// The inputs and outputs of one key in a `pushpull`.
 struct PushPullItem<'a, 'b> {
     key: StoreKey,
     inputs: StoreInputs<'a>,
@@ -267,13 +272,14 @@ impl<'a, 'b> PushPullItem<'a, 'b> {
 /// Where the request of a [`PushPullItem`] runs.
 enum StartedItem {
     InBackground(Pull),
-    /// It is in the batch, and works in the first output. The field has the key's earlier pushes.
+    /// The request is in the `Batch`, with the first output as its buffer. The field has the key's
+    /// earlier pushes, whose outcomes must still be checked.
     InFirstOutput(UncheckedRounds),
 }
 
-/// Sums the `inputs` into `output`, which is on the host, and returns the options to push that
-/// with. Without `inputs` the sum is there already. A single input goes to `source` instead, which
-/// spares a pass over it.
+/// Sums the `inputs` into `output`, which is in CPU memory, and returns the options for pushing the
+/// sum. Without `inputs`, `output` already holds the sum. A single input is moved to `source`
+/// instead, which spares a copy.
 fn sum_into<'a>(
     key_state: &KeyState,
     inputs: Option<StoreInputs<'a>>,
