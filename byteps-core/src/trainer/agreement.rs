@@ -16,7 +16,8 @@ use crate::{ErrorKind, Result, Runtime};
 /// How many differences or ranks a message lists.
 const LISTED_MAX: usize = 8;
 
-/// All that must be equal on all ranks, as text for each parameter, group and setting.
+/// A text for each of a trainer's parameters, groups and settings, by name. It must be equal on all
+/// ranks.
 pub(super) type TrainerDescription = BTreeMap<String, String>;
 
 /// Ends the job unless all ranks have the same description. The error lists the differences.

@@ -1,5 +1,5 @@
-//! The arithmetic on the gradient and the optimizer's state of one trained tensor on a device. They
-//! stay on that device.
+//! The arithmetic on the gradient and the optimizer's state of one trained tensor on a device. The
+//! gradient and the state stay on that device.
 
 use super::slot_buffers::SlotBuffers;
 use crate::compute::optim::{Optimizer, Rates};
@@ -8,7 +8,8 @@ use crate::{DType, Result};
 
 /// Arrays that are passed in must have the tensor's type and length.
 impl<A: Array> SlotBuffers<A> {
-    /// Makes the gradient `keep * gradient + take * incoming`. With `keep` 0 it is not read.
+    /// Makes the gradient `keep * gradient + take * incoming`. With `keep` 0 the old gradient is
+    /// not read.
     pub fn blend(&mut self, keep: f64, take: f64, mut incoming: A) -> Result<()> {
         if self.narrow.is_some() {
             incoming = incoming.converted(DType::F32)?;
@@ -27,7 +28,7 @@ impl<A: Array> SlotBuffers<A> {
         Ok(())
     }
 
-    /// Puts the gradient into the type that it travels in.
+    /// Converts the gradient to the dtype in which it is sent, which is the tensor's own.
     pub fn pack(&mut self) -> Result<()> {
         if let Some(narrow) = &mut self.narrow {
             **narrow = self.gradient.converted(narrow.dtype())?;
@@ -35,7 +36,8 @@ impl<A: Array> SlotBuffers<A> {
         Ok(())
     }
 
-    /// Converts the packed buffer back into the gradient, and returns that.
+    /// Converts a 16-bit gradient from the dtype in which it was sent back to f32. Returns the
+    /// gradient, whatever its dtype.
     pub fn unpack(&mut self) -> Result<&A> {
         if let Some(narrow) = &self.narrow {
             *self.gradient = narrow.converted(DType::F32)?;
@@ -57,7 +59,7 @@ impl<A: Array> SlotBuffers<A> {
         let Some(master) = &mut self.master else {
             return optimizer.update_array(weights, &self.gradient, &mut self.state, rates);
         };
-        // The master follows any weight that was set from outside.
+        // Where the user has changed a weight, the f32 master copy takes the new value.
         *master = master.compute(Elementwise::KeepWhereEqual {
             pair: [&master.converted(weights.dtype())?, weights],
             otherwise: &weights.converted(DType::F32)?,

@@ -12,16 +12,18 @@ use crate::{Compression, Error, KVStore, Result, Runtime};
 /// The settings of a [`DistributedTrainer`], from [`DistributedTrainer::builder`].
 ///
 /// [`group`](Self::group), [`freeze`](Self::freeze) and [`buffers`](Self::buffers) select
-/// parameters. The first to select one decides what happens to it, and one that is left with
-/// nothing is an error, since that is usually a misspelt name.
+/// parameters. The first call that selects a parameter decides what happens to that parameter. A
+/// call that has no parameter left to select is an error, since the cause is usually a misspelt
+/// name.
 #[must_use]
 pub struct TrainerBuilder<M> {
     pub(super) bps: Runtime,
-    /// The model, or the adapter's reason to refuse it, which `build` returns.
+    /// The model, or the error with which the framework's adapter refused it. `build` returns that
+    /// error.
     pub(super) model: Result<M>,
     /// All of the model's tensors, sorted by name.
     pub(super) tensors: Vec<ModelTensor>,
-    /// The groups other than the default one, which `start` puts first.
+    /// The parameter groups that the user has added. `start` inserts the default group before them.
     pub(super) groups: Vec<ParameterGroup>,
     /// The first call that selected no parameter, for the error that `build` returns.
     pub(super) empty_selection: Option<String>,
@@ -32,7 +34,7 @@ pub struct TrainerBuilder<M> {
     pub(super) strategy: StrategyOptions,
 }
 
-/// The role of a tensor that no call has selected: it is trained in the default group.
+/// The role of a tensor that no builder call has selected: it is trained in the default group.
 pub(super) const UNSELECTED: TensorRole = TensorRole::Trained { group: 0 };
 
 impl<M: Model> TrainerBuilder<M> {
@@ -58,8 +60,8 @@ impl<M: Model> TrainerBuilder<M> {
         }
     }
 
-    /// Matches this trainer with the other ranks' by name. Trainers with no name, or the same one,
-    /// are matched by the order in which they were built.
+    /// Names this trainer, so that it is matched with the other ranks' trainers by name. Trainers
+    /// with no name, or with the same name, are matched by the order in which they were built.
     pub fn name(self, name: &str) -> Self {
         Self { name: Some(name.to_owned()), ..self }
     }
@@ -95,7 +97,8 @@ impl<M: Model> TrainerBuilder<M> {
         Self { batches_per_step: batches, ..self }
     }
 
-    /// Scales the averaged gradient down when its norm, over all trained parameters, exceeds this.
+    /// Scales the averaged gradient down when its norm, over all trained parameters, exceeds
+    /// `norm_max`.
     pub fn clip_norm(self, norm_max: f64) -> Self {
         Self { norm_max: Some(norm_max), ..self }
     }
@@ -108,11 +111,11 @@ impl<M: Model> TrainerBuilder<M> {
         self
     }
 
-    /// Lets a step return while its gradients are still under way. Each parameter is then updated
-    /// when the next forward pass [waits](DistributedTrainer::wait) for it, to the same bits. Off
-    /// by default.
+    /// Lets a step return while its gradients are still being all-reduced. Each parameter is then
+    /// updated when the next forward pass [waits](DistributedTrainer::wait) for it. The result has
+    /// the same bits as without this setting. Off by default.
     ///
-    /// This gives up whole steps: after a failure, some parameters may have had the last update and
+    /// Steps are then not atomic: after a failure, some parameters may have had the last update and
     /// others not. It cannot be combined with [`clip_norm`](Self::clip_norm) or
     /// [`build_external`](Self::build_external), which need all gradients at once.
     pub fn layer_by_layer(mut self, is_on: bool) -> Self {
@@ -128,16 +131,17 @@ impl<M: Model> TrainerBuilder<M> {
     }
 
     /// Compresses the gradients between hosts. The default is that of the [store](Self::kvstore),
-    /// or none. Sparse gradients go as they are, and an [elastic](Self::elastic) trainer has none
-    /// to compress.
+    /// or none. Sparse gradients are sent uncompressed, and an [elastic](Self::elastic) trainer
+    /// sends no gradients to compress.
     ///
-    /// Residuals are part of a checkpoint, and start afresh after a step that is skipped.
+    /// The error-feedback residuals are part of a checkpoint, and are reset after a step that is
+    /// skipped.
     pub fn compression(self, compression: Compression) -> Self {
         Self { compression: Some(compression), ..self }
     }
 
     /// [`compression`](Self::compression) for the selected parameters, in place of the trainer's.
-    /// Of several calls that select one, the last counts.
+    /// If several calls select a parameter, the last call counts.
     pub fn compression_for(
         self,
         select: impl Fn(&Parameter) -> bool,
@@ -146,17 +150,17 @@ impl<M: Model> TrainerBuilder<M> {
         self.configure("compression_for", select, |tensor| tensor.compression = Some(compression))
     }
 
-    /// Puts the trainer on a store. Any number of trainers can share one, each with its own keys
-    /// and optimizers. On a `dist_async` store no rank waits for another: each step pushes this
-    /// rank's gradients, and takes the weights as they then are.
+    /// Makes the trainer use a `KVStore`, which is a parameter server. Any number of trainers can
+    /// share a store, each with its own keys and optimizers. On a `dist_async` store no rank waits
+    /// for another: each step pushes this rank's gradients, and takes the weights as they then are.
     pub fn kvstore(mut self, store: &KVStore) -> Self {
         self.strategy.store = Some(store.clone());
         self
     }
 
-    /// Whether the store's owners apply the optimizer and keep its state, or every rank does.
-    /// Unset, it is true on a distributed store or with sparse parameters. False is an error with
-    /// an asynchronous store or sparse parameters.
+    /// Chooses who runs the optimizer and keeps its state: the store's owners if true, and every
+    /// rank if false. The default is true on a distributed store or with sparse parameters. False
+    /// is an error with an asynchronous store or sparse parameters.
     ///
     /// When true, the store's weights replace the model's at each step, so a change made to the
     /// model is lost.
@@ -172,14 +176,14 @@ impl<M: Model> TrainerBuilder<M> {
         self.configure("sparse_gradients", select, |tensor| tensor.sparsity = Sparsity::Gradient)
     }
 
-    /// Like [`sparse_gradients`](Self::sparse_gradients), and no weights come back but the rows
-    /// asked for with [`pull_rows`](DistributedTrainer::pull_rows).
+    /// Like [`sparse_gradients`](Self::sparse_gradients), but the store sends back only the rows of
+    /// the weights that you ask for with [`pull_rows`](DistributedTrainer::pull_rows).
     pub fn sparse_weights(self, select: impl Fn(&Parameter) -> bool) -> Self {
         self.configure("sparse_weights", select, |tensor| tensor.sparsity = Sparsity::Weights)
     }
 
     /// Trains with EASGD, EAMSGD or Downpour: each rank applies the optimizer to its own gradients,
-    /// and now and then exchanges with a centre.
+    /// and periodically exchanges weight changes with the *centre*, a shared copy of the model.
     pub fn elastic(mut self, settings: Elastic) -> Self {
         self.strategy.elastic = Some(settings);
         self
@@ -221,8 +225,8 @@ impl<M: Model> TrainerBuilder<M> {
         self.start(learning_rate, None)
     }
 
-    /// Gives `role` to the selected tensors that have no other yet. `what` names the call for an
-    /// error.
+    /// Gives `role` to the selected tensors that have no other role yet. `what` names the builder
+    /// call in an error message.
     fn assign(mut self, role: TensorRole, what: &str, select: impl Fn(&Parameter) -> bool) -> Self {
         let mut selected = false;
         for tensor in &mut self.tensors {
@@ -237,8 +241,8 @@ impl<M: Model> TrainerBuilder<M> {
         self
     }
 
-    /// Applies `change` to the selected tensors that are trained. `what` names the call for an
-    /// error.
+    /// Applies `change` to the selected tensors that are trained. `what` names the builder call in
+    /// an error message.
     fn configure(
         mut self,
         what: &str,

@@ -1,7 +1,8 @@
 //! A trainer's checkpoints. `docs/reference/checkpoint-format.md` lists what is in one.
 //!
-//! This file saves and restores what every trainer has: its counts, its learning rates and each
-//! rank's place in the epoch. The strategy adds the model and the optimizer's state.
+//! This file saves and restores what every trainer has: its step and epoch counts, its learning
+//! rates and each rank's position in the epoch. The `Strategy` adds the model and the optimizer's
+//! state.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -21,19 +22,20 @@ use crate::state::{self, Checkpoint, Manifest, PREFIX, Scope, StateDict};
 use crate::tensor::values::{OwnedValues, Values};
 use crate::{DType, Element, Error, ErrorKind, Result};
 
-/// The name of a table with the [`SavedCounts`] of each rank.
+/// The name, in a checkpoint, of a table with the [`SavedCounts`] of each rank.
 const COUNTS: &str = "byteps/counts";
-/// The name of a table with a row for each rank, and in it the learning rate of each group.
+/// The name, in a checkpoint, of a table with a row for each rank, and in it the learning rate of
+/// each group.
 const RATES: &str = "byteps/rates";
 
-/// One row of [`COUNTS`].
+/// One rank's progress in training, as a row of the checkpoint's [`COUNTS`] table.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct SavedCounts {
     steps: i64,
     skipped_steps: i64,
     epoch: i64,
-    /// The batches that the rank has taken in that epoch.
+    /// How many batches the rank has taken in `epoch`.
     batches: i64,
 }
 
@@ -66,22 +68,24 @@ struct TrainerRestore<'a, M: Model> {
     position: EpochPosition,
     /// The learning rate of each group.
     rates: Vec<GroupRate>,
-    /// What the groups were matched by, if that may be wrong.
+    /// Set if the parameter groups may have been matched with the wrong saved learning rates. It
+    /// says, for a warning, how they were matched.
     uncertain_match: Option<&'static str>,
-    /// Whether the ranks lose their places in the epoch, because their number has changed.
+    /// Whether the ranks restart a partly finished epoch, because the number of ranks has changed.
     restarts_epoch: bool,
     strategy: StrategyRestore<'a, M>,
 }
 
 impl<M: Model> DistributedTrainer<M> {
-    /// Writes all that it takes to go on with the same bits to one safetensors file on rank 0: the
-    /// model, the optimizer's state wherever it is, the residuals, the centre, and each rank's
-    /// place in its epoch. A crash leaves the file that was there.
+    /// Writes a checkpoint, from which training can resume bit for bit, to one safetensors file on
+    /// rank 0. It has the model, the optimizer's state wherever that is kept, the compression's
+    /// residuals, the weights that elastic ranks share, and each rank's position in its epoch. A
+    /// crash during the save leaves the previous file intact.
     ///
     /// All ranks must call it after the same step, or after `finish_epoch`. A rank that has run out
     /// of batches joins by itself, in `finish_epoch`; if it is asynchronous, in its next
-    /// `average_metric` or `finish_training`. It changes nothing: batches that are still
-    /// accumulating go on doing so, and a resumed run takes them again.
+    /// `average_metric` or `finish_training`. Saving changes nothing in the trainer: batches that
+    /// are still accumulating go on doing so, and a resumed run takes them again.
     ///
     /// # Errors
     ///
@@ -171,8 +175,8 @@ impl<M: Model> Replica<M> {
         if cause.kind() == ErrorKind::Checkpoint { cause } else { self.end_job(cause) }
     }
 
-    /// Takes part in a save that other ranks have called. Only they are told if the file cannot be
-    /// written.
+    /// Takes part in a save that other ranks have called. Only those ranks are told if the file
+    /// cannot be written.
     pub fn join_save(&mut self, strategy: &dyn Strategy<M>) -> Result<()> {
         match self.write_checkpoint(strategy, Path::new("")) {
             Err(cause) if cause.kind() != ErrorKind::Checkpoint => Err(self.end_job(cause)),
@@ -180,13 +184,14 @@ impl<M: Model> Replica<M> {
         }
     }
 
-    /// Writes a checkpoint, after a round in which some rank was saving. All ranks must call it,
-    /// and the `path` of the lowest rank that was saving counts.
+    /// Writes a checkpoint, once the `ControlTensor` has shown that some rank is in `save`. All
+    /// ranks must call it. The file goes to the `path` of the lowest rank that is in `save`.
     fn write_checkpoint(&mut self, strategy: &dyn Strategy<M>, path: &Path) -> Result<()> {
         let path: OsString =
             state::broadcast_object(&self.bps, self.control.deciding_rank(), path.into())?;
-        // A resumed run takes the batches that are still accumulating again. So the checkpoint has
-        // the place in the epoch, and the buffers, from before them.
+        // After a resume, the batches that are still accumulating are taken again. So the
+        // checkpoint has the position in the epoch, and the model's buffers, from before those
+        // batches.
         let position = self.accumulated.position_before.unwrap_or(self.position);
         let is_within_step = self.accumulated.batches > 0;
 
@@ -311,7 +316,7 @@ impl<M: Model> Replica<M> {
         };
         checkpoint.check_all_taken()?;
         Ok(TrainerRestore {
-            // Ranks in lockstep must all start from the same counts.
+            // Ranks that make every step together must all start from the same counts.
             counts: counts[if self.steps_alone() { row } else { ROOT }],
             position,
             rates,
@@ -321,7 +326,8 @@ impl<M: Model> Replica<M> {
         })
     }
 
-    /// Warns of the ways in which the run may not go on exactly as the saved one would have.
+    /// Warns of the ways in which resumed training may differ from training that was never
+    /// interrupted.
     fn warn_of_changes(&self, restore: &TrainerRestore<'_, M>, path: &Path, saved_ranks: usize) {
         if restore.restarts_epoch || restore.strategy.restart_note.is_some() {
             warning!(

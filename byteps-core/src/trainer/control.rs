@@ -2,9 +2,10 @@
 //! any of them still has batches, which learning rates apply, and whether they split the data
 //! alike.
 //!
-//! It is reduced with `Max`. Each half of each rate sits in the low 32 bits of a word, and the next
-//! bit says whether the rate is the group's own. Above them are the sender's activity and its rank
-//! reversed, so all rates come from one rank: the lowest of those with the highest activity.
+//! The tensor is reduced with `Max`. Each half of each f64 learning rate sits in the low 32 bits of
+//! an i64, and the next bit is the group's `has_own_rate`. Above that bit are the sender's rank,
+//! reversed, and then its `Activity`. So all rates come from one rank: the lowest of the ranks with
+//! the highest `Activity`.
 
 use std::ops::RangeInclusive;
 
@@ -14,17 +15,17 @@ use super::groups::{GroupRate, ParameterGroup};
 use super::share_check::SplitSummary;
 use crate::{Batch, ErrorKind, Op, Result, Runtime};
 
-/// The name of the control tensor's all-reduce. Users see it in an error or a warning, when some
-/// rank has not made one of these calls.
+/// The name of the `ControlTensor`'s all-reduce. Users see it in an error or a warning when some
+/// rank has not called `step`, `finish_epoch` or `save`.
 pub(super) const NAME: &str = "step_or_finish_or_save";
 
 /// Which call of the trainer a rank is in. The more recently a rank ran the user's loop, and so the
-/// user's learning-rate schedule, the higher its activity.
+/// user's learning-rate schedule, the higher the variant's value.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Activity {
-    /// In `finish_epoch` since an earlier exchange.
+    /// In `finish_epoch`, having already joined a step of the other ranks from there.
     Waiting = 0,
-    /// In the first exchange of `finish_epoch`.
+    /// In `finish_epoch`, and yet to join a step of the other ranks from there.
     Finishing = 1,
     /// In `save`.
     Saving = 2,
@@ -32,25 +33,30 @@ pub(super) enum Activity {
     Stepping = 3,
 }
 
-/// The bit that says that a rate is the group's own.
+/// The bit that carries `ParameterGroup::has_own_rate`: the program has set this group's learning
+/// rate separately.
 const OWN_RATE: i64 = 1 << 32;
 const RANK_SHIFT: u32 = 33;
 const ACTIVITY_SHIFT: u32 = 61;
 const RANK_MAX: i64 = (1 << (ACTIVITY_SHIFT - RANK_SHIFT)) - 1;
-/// A word that loses against every other under `Max`.
+/// The value of an element that a rank leaves unset. It loses against every other value under
+/// `Max`.
 const UNSET: i64 = i64::MIN;
 
-/// The indices of the pairs of words. The first three pairs each hold a number and its complement,
-/// so that the result has the largest and the smallest number that any rank sent.
+/// This constant and the next four are indices into `ControlTensor::pairs`. The first three pairs
+/// each hold a number and its complement, so that the result has the largest and the smallest
+/// number that any rank sent.
 const CALL: usize = 0;
 const STEPS: usize = 1;
 const SPLITS: usize = 2;
-/// This pair holds ones if any rank has a split that has not been compared.
+/// The index of the pair that holds ones if any rank has a `Split` of its data set that has not
+/// been compared with the other ranks'.
 const NEW_SPLITS: usize = 3;
-/// The pair with the first group's rate. The other groups' pairs follow.
+/// The index of the pair with the first parameter group's learning rate. The other groups' pairs
+/// follow.
 const RATES: usize = 4;
 
-/// What one rank says in the control tensor, beside its rates.
+/// What one rank writes into the `ControlTensor`, besides its learning rates.
 pub(super) struct ControlStatus {
     pub rank: usize,
     pub activity: Activity,
@@ -58,7 +64,9 @@ pub(super) struct ControlStatus {
     pub splits: SplitSummary,
 }
 
-/// The control tensor. After an all-reduce, its methods report on all ranks.
+/// A small tensor, all-reduced with each step, from which the ranks learn each other's current
+/// call, step count, learning rates and `Sharder` settings. After an all-reduce, its methods report
+/// on all ranks.
 pub(super) struct ControlTensor {
     pairs: Vec<[i64; 2]>,
     /// Whether this rank has warned that another rank's learning rates replace its own.
@@ -74,7 +82,8 @@ impl ControlTensor {
         Self { pairs: vec![[UNSET; 2]; RATES + groups], has_warned_of_rates: false }
     }
 
-    /// Fills in this rank's words, and returns them for the all-reduce.
+    /// Writes this rank's status and learning rates into the tensor, and returns its elements for
+    /// the all-reduce.
     pub fn fill(&mut self, status: ControlStatus, groups: &[ParameterGroup]) -> &mut [i64] {
         let ControlStatus { rank, activity, steps, splits } = status;
         let precedence =
@@ -91,8 +100,9 @@ impl ControlTensor {
         self.pairs.as_flattened_mut()
     }
 
-    /// Adds the all-reduce to the batch of a rank that steps. A rank that does not step has sent
-    /// the tensor by itself already, since it must first learn whether there is a step.
+    /// Adds this tensor's all-reduce to the `Batch` of collectives of a rank in `step`. A rank in
+    /// another call has already all-reduced the tensor separately, since it must first learn
+    /// whether there is a step.
     pub fn add_to<'a>(
         &'a mut self,
         batch: &mut Batch<'a>,
@@ -102,13 +112,14 @@ impl ControlTensor {
         batch.push_pull(NAME, self.fill(status, groups), Op::Max)
     }
 
-    /// Whether some rank has a new split of its data, and the ranks' hashes of theirs differ.
+    /// Whether some rank has a new `Split` of its data set, and the ranks' hashes of their `Split`s
+    /// differ.
     pub fn splits_may_differ(&self) -> bool {
         let [largest, not_smallest] = self.pairs[SPLITS];
         self.pairs[NEW_SPLITS][0] == 1 && largest != !not_smallest
     }
 
-    /// The highest activity of all ranks.
+    /// The highest `Activity` of all ranks.
     pub fn activity(&self) -> Activity {
         use Activity::*;
         [Waiting, Finishing, Saving, Stepping]
@@ -121,12 +132,13 @@ impl ControlTensor {
         !not_fewest..=most
     }
 
-    /// The lowest rank with the highest activity, whose learning rates all ranks take.
+    /// The rank whose learning rates all ranks take: the lowest of the ranks with the highest
+    /// `Activity`.
     pub fn deciding_rank(&self) -> usize {
         (RANK_MAX - (self.pairs[RATES][0] >> RANK_SHIFT & RANK_MAX)) as usize
     }
 
-    /// The deciding rank's learning rate for the group with this index.
+    /// The learning rate that `deciding_rank` sent for the parameter group with this index.
     pub fn rate(&self, group: usize) -> GroupRate {
         let pair = self.pairs[RATES + group];
         GroupRate {
@@ -135,12 +147,13 @@ impl ControlTensor {
         }
     }
 
-    /// Ends the job unless all ranks are about to make the same `call`, which continues a sentence
-    /// that starts with a rank. The check uses this tensor because a rank that is in a step instead
-    /// has sent it too, and would otherwise wait for ever.
+    /// Ends the job unless all ranks are about to make the same `call`, a phrase such as "loads a
+    /// checkpoint" that follows "rank 3" in the error message. The check uses this tensor because a
+    /// rank that is in `step` instead all-reduces the tensor too, and would otherwise wait for
+    /// ever.
     ///
-    /// Returns false if other ranks are saving and this one `may_join_save`. It must then do so,
-    /// and try again.
+    /// Returns false if other ranks are saving and `may_join_save` is set. This rank must then join
+    /// their save, and try again.
     pub fn agree_on_call(
         &mut self,
         bps: &Runtime,

@@ -1,8 +1,8 @@
 //! How ranks that are in different calls of a trainer find out what the others do, and join them.
 //!
-//! A *round* is one rank's part in one exchange of the control tensor. A rank that steps sends that
-//! tensor with its gradients. A rank in `finish_epoch` or `save` sends it first, by itself, to
-//! learn whether the others step, save or have finished too.
+//! They do so by all-reducing the `ControlTensor`. A rank in `step` sends that tensor with its
+//! gradients. A rank in `finish_epoch` or `save` sends it first, by itself, to learn whether the
+//! others step, save or have finished too.
 
 use super::control::{self, Activity, ControlStatus};
 use super::update::Apply;
@@ -11,7 +11,8 @@ use crate::log::warning;
 use crate::{ErrorKind, Op, Result};
 
 impl<M: Model> Replica<M> {
-    /// Runs one round, after the updates that the last one deferred. A failure ends the job.
+    /// Applies any deferred updates, and then runs `work`: a step, or the `announce` of a rank that
+    /// does not step. A failure ends the job.
     pub fn round<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         let result = self.or_end_job(|replica| {
             replica.apply_all_deferred()?;
@@ -23,8 +24,8 @@ impl<M: Model> Replica<M> {
         result
     }
 
-    /// Starts the round of a rank that does not step: tells the other ranks its `own` activity, and
-    /// returns the highest of all ranks.
+    /// All-reduces the `ControlTensor` for a rank that is not in `step`. This tells the other ranks
+    /// which call this rank is in (`own`). Returns the highest `Activity` of all ranks.
     pub fn announce(&mut self, strategy: &mut dyn Strategy<M>, own: Activity) -> Result<Activity> {
         strategy.quiesce()?;
         self.exchange_control(own)?;
@@ -77,13 +78,13 @@ impl<M: Model> Replica<M> {
         }
     }
 
-    /// What this rank is about to say in the control tensor.
+    /// What this rank writes into the `ControlTensor` for the next all-reduce.
     pub fn status(&mut self, activity: Activity) -> ControlStatus {
         let splits = self.shares.summarize();
         ControlStatus { rank: self.bps.rank(), activity, steps: self.steps, splits }
     }
 
-    /// Exchanges the control tensor by itself.
+    /// All-reduces the `ControlTensor` alone, without any gradients.
     pub fn exchange_control(&mut self, activity: Activity) -> Result<()> {
         let status = self.status(activity);
         let words = self.control.fill(status, &self.groups);
@@ -91,13 +92,13 @@ impl<M: Model> Replica<M> {
     }
 
     /// Ends the job if the ranks split the data differently. All ranks must call it, after the same
-    /// exchange of the control tensor.
+    /// all-reduce of the `ControlTensor`.
     pub fn check_shares(&mut self) -> Result<()> {
         self.shares.compare(&self.bps, self.control.splits_may_differ())
     }
 
-    /// Ends the job if ranks in lockstep have different counts of steps. They would come to the
-    /// drift check at different steps, and wait for each other.
+    /// Ends the job if ranks that make every step together have different step counts. They would
+    /// compare their parameters (`check_drift`) at different steps, and wait for each other.
     pub fn check_steps(&self) -> Result<()> {
         let (fewest, most) = self.control.steps().into_inner();
         if fewest == most || self.steps_alone() {
@@ -111,8 +112,8 @@ impl<M: Model> Replica<M> {
         Err(self.bps.fail(ErrorKind::Mismatch, &message))
     }
 
-    /// Takes the learning rates from the control tensor. The first time that they replace other
-    /// rates on a rank that `is_stepping`, it warns.
+    /// Takes the learning rates from the all-reduced `ControlTensor`. Warns the first time that
+    /// they differ from the rates of a rank that `is_stepping`.
     pub fn adopt_rates(&mut self, is_stepping: bool) {
         for (at, group) in self.groups.iter_mut().enumerate() {
             let adopted = self.control.rate(at);

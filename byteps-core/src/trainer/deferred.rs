@@ -31,7 +31,8 @@ impl Drop for DeferredUpdates {
 }
 
 impl<M: Model> Replica<M> {
-    /// Counts a step whose gradients are still under way, and defers all its updates.
+    /// Counts a step whose gradients are still being all-reduced, and defers all its updates to the
+    /// next forward pass.
     pub fn defer_updates(&mut self, samples: f64) -> Result<Step> {
         self.buffers.adopt(&mut self.model)?;
         for trained in &mut self.trained {
@@ -47,8 +48,8 @@ impl<M: Model> Replica<M> {
         (0..self.trained.len()).try_for_each(|at| self.apply_deferred(at))
     }
 
-    /// If the trained tensor with this index has a deferred update, waits for its gradient and
-    /// makes it.
+    /// If the trained tensor with this index has a deferred update, waits for the gradient's
+    /// all-reduce and applies the update.
     pub fn apply_deferred(&mut self, at: usize) -> Result<()> {
         let trained = &mut self.trained[at];
         let Some(learning_rate) = trained.deferred_rate.take() else { return Ok(()) };

@@ -5,22 +5,25 @@ use serde::{Deserialize, Serialize};
 /// The batches that a rank has taken in the present epoch. A checkpoint has one for each rank.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct EpochPosition {
-    /// A checkpoint keeps this count with the counts of steps, and not in its metadata.
+    /// How many batches the rank has taken. A checkpoint keeps this number in its table of counts,
+    /// and not in its metadata.
     #[serde(skip)]
     pub batches: usize,
-    /// The samples in those batches. It is too low if the epoch was resumed from a file that lacks
-    /// it.
+    /// How many samples the rank has taken in this epoch. It is too low if the epoch was resumed
+    /// from a checkpoint that lacks this number.
     pub samples: u64,
-    /// The samples in the epoch's first batch, or 0 if that is not known.
+    /// The number of samples in the epoch's first batch, or 0 if that is not known.
     pub batch_size: u64,
-    /// How many batches have had that size since it last changed, in earlier epochs too.
+    /// How many batches have had `batch_size` samples since `batch_size` last changed, in earlier
+    /// epochs too.
     pub full_batches: u64,
     /// Whether the batches of any epoch have differed in size, other than by a short one at its
     /// end.
     pub sizes_vary: bool,
-    /// Whether the rank has taken a short batch, or has called `finish_epoch`.
+    /// Whether the rank seems to have no batches left: its last batch was smaller than
+    /// `batch_size`, or it has called `finish_epoch`.
     pub has_run_out: bool,
-    /// The samples of the whole epoch before, if they are known.
+    /// How many samples the rank took in the whole previous epoch, if that is known.
     pub last_epoch_samples: Option<u64>,
 }
 

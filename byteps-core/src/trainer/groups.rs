@@ -15,8 +15,8 @@ pub(super) struct ParameterGroup {
     pub optimizer: Option<Optimizer>,
     pub rate: f64,
     rate_initial: f64,
-    /// Whether the program has given this group a rate of its own. It matters only if the default
-    /// group was built with rate 0.
+    /// Whether the program has set this group's learning rate with `set_group_learning_rate`. It
+    /// matters only if the default group was built with rate 0.
     pub has_own_rate: bool,
 }
 
@@ -31,8 +31,9 @@ impl ParameterGroup {
         self.has_own_rate = new.is_own;
     }
 
-    /// Guesses whether a `rate` that was saved as a bare number is this group's own. A group that
-    /// follows the default group from rate 0 has either the `default_rate`, or still 0.
+    /// Guesses `has_own_rate` for a learning `rate` that was saved without that flag. If the
+    /// default group was built with rate 0, a group that follows it has either the `default_rate`
+    /// or still 0.
     fn guess_if_own(&self, rate: f64, default_rate: f64) -> GroupRate {
         GroupRate { rate, is_own: self.has_own_rate || (rate != 0.0 && rate != default_rate) }
     }
@@ -62,7 +63,8 @@ pub(super) struct SavedGroup {
 #[derive(Clone, Copy)]
 pub(super) struct GroupRate {
     pub rate: f64,
-    /// See [`ParameterGroup::has_own_rate`].
+    /// Whether the program has set the group's rate separately; see
+    /// [`ParameterGroup::has_own_rate`].
     pub is_own: bool,
 }
 
@@ -80,8 +82,8 @@ impl<M: Model> DistributedTrainer<M> {
     /// [given one](Self::set_group_learning_rate), keep theirs. For other ratios, build with the
     /// peak rates and call `set_learning_rate(0.0)`.
     ///
-    /// Rates travel with the gradients. All ranks use, and keep, those of the lowest rank that
-    /// still has batches; but an elastic or asynchronous rank uses its own.
+    /// The learning rates are sent with the gradients. All ranks use, and keep, the rates of the
+    /// lowest rank that still has batches; but an elastic or asynchronous rank uses its own.
     ///
     /// # Errors
     ///
@@ -120,8 +122,8 @@ impl<M: Model> DistributedTrainer<M> {
 }
 
 impl<M: Model> Replica<M> {
-    /// Works out which groups have rates of their own, after the rates were restored as bare
-    /// numbers.
+    /// Guesses each group's `has_own_rate`, after the learning rates were restored without that
+    /// flag.
     pub fn guess_own_rates(&mut self) {
         let default_rate = self.groups[0].rate;
         for group in &mut self.groups {
@@ -142,8 +144,8 @@ impl<M: Model> Replica<M> {
     }
 
     /// Gives each group the rate of the saved group with the same parameters, or else of the one
-    /// with the same name. `rates` has one for each `saved` group. The error is a reason to refuse
-    /// the file.
+    /// with the same name. `rates` has a learning rate for each `saved` group. The error is a
+    /// reason to refuse the file.
     pub fn match_groups(
         &self,
         saved: &[SavedGroup],
@@ -164,8 +166,9 @@ impl<M: Model> Replica<M> {
         self.groups_to_save().into_iter().map(find).collect()
     }
 
-    /// Assigns the `rates` of a file that does not describe its groups, one to each group. If that
-    /// may be wrong, it also returns what it went by, for a warning.
+    /// Assigns one of the learning `rates` to each group, for a checkpoint that does not describe
+    /// its groups. If the assignment may be wrong, it also returns a phrase for a warning, which
+    /// says how the rates were matched.
     ///
     /// A schedule keeps the ratios that the groups were built with, so the ratios identify them. If
     /// the file has other ratios, only the order is left to go by.

@@ -1,4 +1,4 @@
-//! The arithmetic on the gradient and the optimizer's state of one trained tensor on the host.
+//! The arithmetic on the gradient and the optimizer's state of one trained tensor in CPU memory.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -7,12 +7,14 @@ use crate::compute::optim::{Optimizer, Rates, Real};
 use crate::tensor::values::{OwnedValues, Values, narrow, widen};
 use crate::{DType, bf16, f16};
 
-/// Elements converted at a time, few enough to stay in the first-level cache.
+/// How many 16-bit elements are converted to f32 at a time: few enough to stay in the first-level
+/// cache.
 const BLOCK: usize = 1024;
 
 /// Values and bytes that are passed in must have the tensor's type and length.
 impl SlotBuffers<OwnedValues> {
-    /// Makes the gradient `keep * gradient + take * incoming`. With `keep` 0 it is not read.
+    /// Makes the gradient `keep * gradient + take * incoming`. With `keep` 0 the old gradient is
+    /// not read.
     pub fn blend(&mut self, keep: f64, take: f64, incoming: Values<'_>) {
         let gradient = self.gradient.bytes_mut();
         let bytes = incoming.as_bytes();
@@ -39,21 +41,22 @@ impl SlotBuffers<OwnedValues> {
         }
     }
 
-    /// Puts the gradient into the type that it travels in.
+    /// Converts the gradient to the dtype in which it is sent, which is the tensor's own.
     pub fn pack(&mut self) {
         if let Some(packed) = &mut self.narrow {
             narrow(cast_slice(self.gradient.bytes()), packed.layout().dtype, packed.bytes_mut());
         }
     }
 
-    /// Converts the packed buffer back into the gradient.
+    /// Converts a 16-bit gradient from the dtype in which it was sent back to f32. For other dtypes
+    /// it does nothing.
     pub fn unpack(&mut self) {
         if let Some(packed) = &self.narrow {
             widen(packed.as_values(), cast_slice_mut(self.gradient.bytes_mut()));
         }
     }
 
-    /// Unpacks the gradient, and returns the sum of its squares.
+    /// Calls `unpack`, and returns the sum of the gradient's squares.
     pub fn unpack_squares(&mut self) -> f64 {
         self.unpack();
         match self.gradient.layout().dtype {
@@ -79,8 +82,9 @@ impl SlotBuffers<OwnedValues> {
             optimizer.update(weights, gradient, self.state.slices(), rates);
             return;
         };
-        // A weight that is not its master, rounded, was set from outside: at the start, or by a
-        // user who loads or clamps weights. The master follows it.
+        // A weight that differs from its rounded f32 master copy was not set by the optimizer. It
+        // is an initial value, or the user has loaded or clamped it. The master copy takes that
+        // value.
         let dtype = rounded.layout().dtype;
         let master: &mut [f32] = cast_slice_mut(master.bytes_mut());
         narrow(master, dtype, rounded.bytes_mut());
@@ -116,7 +120,8 @@ fn scale<R: Real>(gradient: &mut [R], factor: f64) {
 }
 
 fn sum_of_squares<R: Real>(gradient: &[R]) -> f64 {
-    // Independent sums let the loop use SIMD, and their fixed number fixes the bits.
+    // Independent sums let the loop use SIMD. There are always 16, so the result has the same bits
+    // on every CPU.
     let mut sums = [0.0_f64; 16];
     let square = |&g: &R| g.into() * g.into();
     let (blocks, rest) = gradient.as_chunks::<16>();

@@ -1,12 +1,12 @@
-//! A buffer that a background all-reduce can take over, since one that outlasts a call must own its
-//! tensor.
+//! A buffer that a background all-reduce can take over, since an all-reduce that outlasts a call
+//! must own its tensor.
 
 use std::ops::{Deref, DerefMut};
 
 use crate::{Outcome, Pending, Reduction, Result, Runtime, Tensor};
 
-/// A tensor that is idle, in flight in an all-reduce, or lost with one that failed. Only an idle
-/// one may be dereferenced.
+/// A tensor that is idle, in flight in an all-reduce, or lost because its all-reduce failed. Only
+/// an idle tensor may be dereferenced.
 pub(super) struct InFlightBuffer<B> {
     idle: Option<B>,
     in_flight: Option<Pending<B>>,

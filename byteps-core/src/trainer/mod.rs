@@ -54,7 +54,7 @@ use crate::compute::optim::Optimizer;
 use crate::log::{Text, warning};
 use crate::{Op, Result, Runtime};
 
-/// The rank whose parameters and buffers the others take.
+/// The rank whose parameters and model buffers are copied to all other ranks.
 const ROOT: usize = 0;
 
 /// Trains one model on all ranks, as one process would on all their batches together.
@@ -69,8 +69,8 @@ const ROOT: usize = 0;
 /// # Example
 ///
 /// This fits the slope of `y = 3 x` in a job of one. With more ranks the loop is the same, and each
-/// takes its own share of the samples. The model is written out here, which a framework's adapter
-/// would otherwise do.
+/// takes its own share of the samples. The example implements `Model` by hand, which a framework's
+/// adapter would otherwise do.
 ///
 /// ```
 /// use byteps_core::{Config, DistributedTrainer, Runtime, Sgd, Sharder};
@@ -132,11 +132,11 @@ const ROOT: usize = 0;
 /// # Failures
 ///
 /// Besides the errors that each call lists, a call that trains or waits for other ranks fails once
-/// the job has ended, with the reason why it did.
+/// the job has ended, and the error says why the job ended.
 ///
 /// A step that fails leaves the parameters and the [optimizer's state](Self::optimizer_state)
-/// whole, either all from before it or all from after it, and both can still be read. The
-/// exception is a device that fails, or runs out of memory, during the update itself, and a
+/// consistent, either all from before the step or all from after it, and both can still be read.
+/// The exceptions are a device that fails, or runs out of memory, during the update itself, and a
 /// trainer that goes [layer by layer](TrainerBuilder::layer_by_layer).
 ///
 /// # Other ways to train
@@ -150,7 +150,8 @@ pub struct DistributedTrainer<M: Model> {
     /// How many batches make a step.
     batches_per_step: usize,
     calls: BatchCalls,
-    /// Watches the batch size. It is `None` unless the run has just been resumed in mid-epoch.
+    /// Checks that the batch size is the one that the checkpoint was saved with. `None` unless
+    /// training has just resumed in mid-epoch.
     resume_check: Option<ResumeCheck>,
 }
 
@@ -175,19 +176,21 @@ impl<M: Model> DistributedTrainer<M> {
         TrainerBuilder::new(bps, model.into_model())
     }
 
-    /// The model, without any updates that have yet to be [waited](Self::wait_all) for.
+    /// The model. A layer-by-layer trainer's deferred updates are missing from it until they have
+    /// been [waited](Self::wait_all) for.
     pub fn model(&self) -> &M {
         &self.replica.model
     }
 
-    /// The model. A change to a trained parameter must be made alike on all ranks, and with
-    /// [no update due](Self::wait_all).
+    /// The model, for changing it. A change to a trained parameter must be made alike on all ranks,
+    /// and while [no update is deferred](Self::wait_all).
     pub fn model_mut(&mut self) -> &mut M {
         &mut self.replica.model
     }
 
-    /// Ends the trainer, after making any updates that are [due](Self::wait_all). Batches that are
-    /// still accumulating are dropped, so finish the epoch first.
+    /// Ends the trainer and returns the model, after applying any
+    /// [deferred updates](Self::wait_all). Batches that are still accumulating are dropped, so
+    /// finish the epoch first.
     pub fn into_model(mut self) -> M {
         if let Err(cause) = self.replica.apply_all_deferred() {
             let reason = self.replica.end_job(cause);
@@ -196,15 +199,15 @@ impl<M: Model> DistributedTrainer<M> {
         self.replica.model
     }
 
-    /// The steps so far, with those that were skipped and those taken in
+    /// The number of steps so far, including skipped steps and steps taken in
     /// [`finish_epoch`](Self::finish_epoch). It is the same on all ranks, so base schedules on it.
-    /// An elastic or asynchronous rank counts its own.
+    /// An elastic or asynchronous rank counts only its own steps.
     pub fn steps(&self) -> u64 {
         self.replica.steps
     }
 
-    /// How many of the steps were skipped because the gradient was not finite. The hundredth in a
-    /// row ends the job.
+    /// How many of the steps were skipped because the gradient was not finite. The hundredth
+    /// skipped step in a row ends the job.
     pub fn skipped_steps(&self) -> u64 {
         self.replica.skips.total
     }
@@ -226,7 +229,7 @@ impl<M: Model> DistributedTrainer<M> {
     /// The mean of a metric over all ranks' samples, given its `mean` over this rank's `samples`. A
     /// rank with no samples may pass any mean. If no rank has any, the result is NaN.
     ///
-    /// All ranks must average the same metrics in the same order, so do it after
+    /// All ranks must average the same metrics in the same order, so call this after
     /// [`finish_epoch`](Self::finish_epoch) unless they have equal numbers of batches. It makes
     /// even asynchronous ranks wait for each other.
     ///
@@ -245,12 +248,12 @@ impl<M: Model> DistributedTrainer<M> {
     }
 
     /// A hash of this rank's parameters and buffers, for comparing ranks or runs. It sends nothing,
-    /// but copies tensors that are on a device to the host. It first makes any updates that are
-    /// [due](Self::wait_all).
+    /// but copies tensors that are on a device to the host. It first applies any
+    /// [deferred updates](Self::wait_all).
     ///
     /// # Errors
     ///
-    /// If the model's tensors cannot be read, or an update that is due fails.
+    /// If the model's tensors cannot be read, or a deferred update fails.
     pub fn parameter_hash(&mut self) -> Result<u64> {
         self.replica.apply_all_deferred().map_err(|cause| self.replica.end_job(cause))?;
         let hashes = self.replica.tensors.iter().map(|tensor| tensor.hash(&mut self.replica.model));

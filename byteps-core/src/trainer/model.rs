@@ -7,9 +7,9 @@ use crate::{DType, Error, Result, Values, ValuesMut};
 /// A model's tensors, as a framework adapter presents them to the trainer.
 ///
 /// Tensors are addressed by their index in [`parameters`](Self::parameters), and lent for the
-/// length of a call, so that an adapter can hold its framework's lock meanwhile. Those marked
-/// [`on_device`](Parameter::on_device) are reached only through the four methods that deal in
-/// arrays, which a model on the host leaves out.
+/// length of a call, so that an adapter can hold its framework's lock meanwhile. Tensors marked
+/// [`on_device`](Parameter::on_device) are reached only through the four methods that take or
+/// return a `Self::Array`. A model in CPU memory need not implement those methods.
 pub trait Model {
     /// What the framework's backward pass returns.
     type Gradients;
@@ -41,7 +41,8 @@ pub trait Model {
     /// # Errors
     ///
     /// If the values cannot be reached. Before an update the trainer visits every tensor once, so
-    /// an error then still leaves the model whole. An error during the update itself does not.
+    /// an error then leaves the model unchanged. An error during the update itself can leave the
+    /// model partly updated.
     fn visit_values(&mut self, index: usize, visit: impl FnOnce(ValuesMut<'_>)) -> Result<()>;
 
     /// Calls `visit` with the gradient of a tensor, which has that tensor's type and length, or
@@ -164,7 +165,8 @@ impl Parameter {
         Self { is_buffer: true, ..self }
     }
 
-    /// Marks a tensor that the trainer reaches as an [`Array`]. It must be so on all ranks.
+    /// Marks a tensor as lying on a device, such as a GPU, where the trainer reaches it as an
+    /// [`Array`]. All ranks must mark the same tensors.
     #[must_use]
     pub fn on_device(self) -> Self {
         Self { is_on_device: true, ..self }

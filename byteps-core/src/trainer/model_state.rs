@@ -1,5 +1,5 @@
-//! Moves the model's tensors and their optimizer state into and out of checkpoints. The strategies'
-//! `save` and `load` are made of these.
+//! Moves the model's tensors and their optimizer state into and out of checkpoints. Each `Strategy`
+//! builds its `save` and `load` from these methods.
 
 use super::trained_tensor::TrainedTensor;
 use super::{Model, Replica};
@@ -39,7 +39,7 @@ impl<M: Model> Replica<M> {
         pairs.try_for_each(|(tensor, values)| tensor.write(&mut self.model, values.as_values()))
     }
 
-    /// Given one item for each of the model's tensors, keeps those of the trained ones.
+    /// Given one item for each of the model's tensors, keeps the items of the trained tensors.
     pub fn only_trained<I: IntoIterator>(&self, items: I) -> impl Iterator<Item = I::Item> {
         let pairs = self.tensors.iter().zip(items);
         pairs.filter(|(tensor, _)| tensor.role.is_trained()).map(|(_, item)| item)
@@ -91,8 +91,8 @@ impl<M: Model> Replica<M> {
         Ok(())
     }
 
-    /// Takes a snapshot for each trained tensor that has residuals. `residuals` has an item for
-    /// every trained tensor.
+    /// Takes from the checkpoint the saved compression state of each trained tensor that has
+    /// error-feedback residuals. `residuals` has an item for every trained tensor.
     pub fn take_residuals<'a>(
         &self,
         checkpoint: &mut Checkpoint,

@@ -1,5 +1,5 @@
-//! One tensor of the user's model. Every access checks that the adapter provides what it
-//! declared.
+//! One tensor of the user's model. Every access checks that the `Model` provides the dtype and
+//! length that it declared.
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -32,8 +32,8 @@ pub(super) struct ModelTensor {
     pub parameter: Parameter,
     pub role: TensorRole,
     pub sparsity: Sparsity,
-    /// The compression of its gradient. Until the trainer starts, it is set only by
-    /// `compression_for`.
+    /// The compression of the tensor's gradient. Until the trainer starts, only
+    /// `TrainerBuilder::compression_for` sets it.
     pub compression: Option<Compression>,
 }
 
@@ -42,8 +42,8 @@ pub(super) struct ModelTensor {
 pub(super) enum Sparsity {
     Dense,
     Gradient,
-    /// The gradient, and also the weights, of which only the rows that the user asks for are
-    /// fetched.
+    /// Both the gradient and the weights are sparse. Only the rows of the weights that the user
+    /// asks for are fetched.
     Weights,
 }
 
@@ -62,8 +62,8 @@ impl ModelTensor {
         self.parameter.is_on_device()
     }
 
-    /// Lends the bytes of a tensor on the host to `visit`, provided that they are what the model
-    /// declared.
+    /// Lends the bytes of a tensor in CPU memory to `visit`. Fails unless they have the dtype and
+    /// length that the model declared.
     pub fn visit_values<R>(
         &self,
         model: &mut impl Model,
@@ -79,7 +79,8 @@ impl ModelTensor {
         })
     }
 
-    /// Gives the tensor's gradient to `visit`, if it has one. Fails if that has the wrong layout.
+    /// Gives the tensor's gradient to `visit`, if it has one. Fails if the gradient has the wrong
+    /// dtype or length.
     pub fn visit_gradient<M: Model, R>(
         &self,
         model: &M,
@@ -99,7 +100,8 @@ impl ModelTensor {
         result.transpose()
     }
 
-    /// The values of a tensor on a device, provided that they are what the model declared.
+    /// The values of a tensor on a device. Fails unless they have the dtype and length that the
+    /// model declared.
     pub fn array<M: Model>(&self, model: &M) -> Result<M::Array> {
         let array = model.array(self.index)?;
         self.check("parameter", Layout::of(&array)).map(|()| array)
@@ -165,7 +167,8 @@ impl ModelTensor {
         self.inspect(model, |values| xxh3_64(values.as_bytes()))
     }
 
-    /// Fails unless `found` is the tensor's layout. `what` goes before its name in the message.
+    /// Fails unless `found` is the tensor's layout. `what` goes before the tensor's name in the
+    /// error message.
     pub fn check(&self, what: &str, found: Layout) -> Result<()> {
         let declared = self.parameter.layout();
         if found == declared {

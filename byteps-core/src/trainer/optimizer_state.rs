@@ -22,7 +22,8 @@ fn part_name(parameter: &str, part: &str) -> String {
     format!("parameter/{parameter}/{part}")
 }
 
-/// Named tensors on the host, from [`DistributedTrainer::optimizer_state`].
+/// The optimizer's state as named tensors in CPU memory, from
+/// [`DistributedTrainer::optimizer_state`].
 pub struct OptimizerState<'a>(StateDict<'a>);
 
 impl OptimizerState<'_> {
@@ -45,19 +46,19 @@ impl fmt::Debug for OptimizerState<'_> {
 }
 
 impl<M: Model> DistributedTrainer<M> {
-    /// The state that, with the model's values, lets training go on with the same bits. Unlike
-    /// [`save`](Self::save) it sends nothing, so it works after a failure too. It is the same on
-    /// all ranks, unless they are [elastic](super::Elastic). What is on a device is copied to the
-    /// host.
+    /// Returns the optimizer's state. With the model's values, it lets training resume bit for bit.
+    /// Unlike [`save`](Self::save) it sends nothing, so it works after a failure too. It is the
+    /// same on all ranks, unless they are [elastic](super::Elastic). What is on a device is copied
+    /// to the host.
     ///
     /// `steps`, `skipped_steps` and `learning_rate/GROUP` belong to the trainer. With a built-in
     /// optimizer each trained parameter has `NAME/updates`, its moments such as `NAME/momentum`,
-    /// and for 16 bits `NAME/master`, all under `parameter/`.
+    /// and, if it has 16 bits, its f32 copy `NAME/master`, all under `parameter/`.
     ///
     /// # Errors
     ///
-    /// [`Input`](crate::ErrorKind::Input) while updates are [due](Self::wait_all), or if a store
-    /// makes the updates. A copy from a device can fail too.
+    /// [`Input`](crate::ErrorKind::Input) while updates are [deferred](Self::wait_all), or if a
+    /// store makes the updates. A copy from a device can fail too.
     pub fn optimizer_state(&self) -> Result<OptimizerState<'_>> {
         self.replica.expect_none_deferred("optimizer_state")?;
         self.expect_state_here()?;

@@ -12,14 +12,14 @@ use crate::{Error, Result};
 /// The calls that the user has made for the present batch.
 #[derive(Default)]
 pub(super) struct BatchCalls {
-    /// The samples that `begin_backward` announced.
+    /// The batch's number of samples, as given to `begin_backward`.
     samples: Option<usize>,
     /// How many different parameters have been waited for.
     waits: usize,
     pushes: usize,
 }
 
-/// The priority of a gradient that `ahead` others should overtake.
+/// The priority of a gradient that should be sent after `ahead` more urgent gradients.
 fn priority_behind(ahead: usize) -> i32 {
     PRIORITY_FIRST - i32::try_from(ahead).unwrap_or(i32::MAX)
 }
@@ -43,9 +43,10 @@ impl<M: Model> DistributedTrainer<M> {
     /// Takes a copy of one parameter's whole gradient for this batch, and starts its exchange while
     /// the backward pass goes on. Leave it out of what you then give to [`step`](Self::step).
     ///
-    /// Ranks may push any of their gradients, in any order; the result has the same bits. Those
-    /// that the forward pass [waited](Self::wait) for first overtake the rest, and otherwise those
-    /// that are pushed last. A batch that only [accumulates](super::TrainerBuilder::accumulate)
+    /// Ranks may push any of their gradients, in any order; the result has the same bits. The
+    /// earlier the forward pass [waited](Self::wait) for a parameter, the higher its gradient's
+    /// priority. Gradients of the other parameters come after those, and among them the one pushed
+    /// last is the most urgent. A batch that only [accumulates](super::TrainerBuilder::accumulate)
     /// sends nothing, and the gradient of a frozen parameter or a buffer is ignored. A trainer that
     /// is elastic, or updates on a store, sends nothing before the step.
     ///
@@ -53,7 +54,7 @@ impl<M: Model> DistributedTrainer<M> {
     ///
     /// [`Input`](crate::ErrorKind::Input) if [`begin_backward`](Self::begin_backward) has not been
     /// called, or the gradient is unknown, does not fit, has been pushed already or belongs to a
-    /// parameter whose update is still due. The batch is then as it was before the call.
+    /// parameter whose last update is still deferred. The batch is then as it was before the call.
     pub fn push(&mut self, name: &str, gradient: Values<'_>) -> Result<()> {
         self.push_incoming(name, gradient.layout(), IncomingGradient::Host(gradient))
     }
@@ -69,7 +70,8 @@ impl<M: Model> DistributedTrainer<M> {
 
     /// Call this before the forward pass reads a parameter. A trainer that goes
     /// [layer by layer](super::TrainerBuilder::layer_by_layer) then waits for that parameter's
-    /// gradient from the last step, and updates it. Any other only notes the order of the calls.
+    /// gradient from the last step, and updates the parameter. Any other trainer only notes the
+    /// order of the calls, to set the gradients' priorities.
     ///
     /// # Errors
     ///
@@ -86,7 +88,7 @@ impl<M: Model> DistributedTrainer<M> {
         self.replica.apply_deferred(at).map_err(|cause| self.replica.end_job(cause))
     }
 
-    /// Makes all updates that are still due. When going
+    /// Applies all updates that the last step deferred. When going
     /// [layer by layer](super::TrainerBuilder::layer_by_layer), call it before you evaluate, save
     /// or change the model. One rank may call it alone. [`finish_epoch`](Self::finish_epoch)
     /// includes it.
@@ -157,8 +159,8 @@ impl<M: Model> DistributedTrainer<M> {
         self.take_pushed(at, samples as f64, gradient).map_err(|cause| self.replica.end_job(cause))
     }
 
-    /// Accumulates a pushed gradient. If this batch is the last of its step, the strategy may send
-    /// it.
+    /// Accumulates a pushed gradient. If this batch is the last of its step, the `Strategy` may
+    /// send the gradient at once.
     fn take_pushed(
         &mut self,
         at: usize,

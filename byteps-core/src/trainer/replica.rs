@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Result, Runtime};
 pub(super) struct Replica<M: Model> {
     /// A runtime in this trainer's own namespace.
     pub bps: Runtime,
-    /// What messages call this trainer.
+    /// This trainer's name in errors and log messages.
     pub label: String,
     pub coupling: Coupling,
     pub model: M,
@@ -27,7 +27,7 @@ pub(super) struct Replica<M: Model> {
     /// The tensors that are neither frozen nor buffers, in the same order.
     pub trained: Vec<TrainedTensor<M>>,
     pub buffers: ModelBuffers<M>,
-    /// The default group comes first.
+    /// The parameter groups, with the default group first.
     pub groups: Vec<ParameterGroup>,
     /// The norm that gradients are clipped to.
     pub norm_max: Option<f64>,
@@ -40,7 +40,8 @@ pub(super) struct Replica<M: Model> {
     pub skips: SkipCounts,
     pub shares: ShareCheck,
     pub unused: UnusedCheck,
-    /// The error that ended the job. The slots may have lost their gradients with it.
+    /// The error that ended the job. The gradient buffers that were in flight at the time may be
+    /// lost.
     pub failure: Option<Error>,
 }
 

@@ -1,11 +1,11 @@
 //! Checks that a run which resumes in mid-epoch keeps its batch size.
 //!
-//! The loop skips as many batches as had been taken. With another batch size that is another number
-//! of samples, so some would be repeated or left out. The trainer is never told the batch size. It
-//! sees the samples of each step, and the lengths of the shares that a `Sharder` has given out. So
-//! it must tell a new size from what is no fault: a short last batch, a loop that drops that batch,
-//! a save after the epoch's last step, and batches that always vary, as when `samples` counts
-//! tokens.
+//! The user's loop skips as many batches as had been taken before the save. With another batch size
+//! that is another number of samples, so some would be repeated or left out. The trainer is never
+//! told the batch size. It sees each batch's number of samples, and how many indices a `Sharder`
+//! has given this rank. So it must tell a new batch size from these harmless cases: a short last
+//! batch, a loop that drops that batch, a save after the epoch's last step, and batches that always
+//! vary, as when `samples` counts tokens.
 
 use std::cell::Cell;
 use std::fmt::Display;
@@ -19,18 +19,20 @@ use crate::{Error, Result};
 /// equal by chance.
 const FIXED_AFTER: u64 = 3;
 
-/// Checks one rank's batches, from a load until its batch size is clear.
+/// Checks that one rank keeps its batch size after loading a checkpoint from mid-epoch. It watches
+/// the rank's batches until their size is clear.
 pub(super) struct ResumeCheck {
     saved: EpochPosition,
     log: ShareLog,
-    /// How many shares the program had asked for before the load.
+    /// How many times the program had asked a `Sharder` for indices before the checkpoint was
+    /// loaded.
     requests_at_load: u64,
-    /// Whether the program has asked how many batches to skip. One that has not, as for
+    /// Whether the program has asked how many batches to skip. A program that has not, as for
     /// fine-tuning, starts its loop anew, and may take any batch size.
     pub skips_batches: Cell<bool>,
-    /// The samples of the first batch since the load.
+    /// The number of samples in the first batch since the checkpoint was loaded.
     first_batch: Option<u64>,
-    /// How many batches in a row have had that size, from the first on.
+    /// How many batches in a row have had the size `first_batch`, counting that first batch.
     repeats: u64,
     /// Set if the resumed epoch has ended early, and only the next batch can tell why.
     early_end: Option<EarlyEnd>,
@@ -40,7 +42,7 @@ pub(super) struct ResumeCheck {
 struct EarlyEnd {
     /// The smallest batch size that would explain the early end.
     size_min: u64,
-    /// Whether the epoch is known to have had more samples.
+    /// Whether the epoch is known to have had samples that the user's loop did not train on.
     has_left_samples: bool,
 }
 
@@ -117,15 +119,15 @@ impl ResumeCheck {
         Ok(self.early_end.is_some())
     }
 
-    /// Checks an epoch in which the loop has skipped all its batches, as it does if they have grown
-    /// enough.
+    /// Checks a resumed epoch in which the user's loop has skipped every batch. That happens if the
+    /// batch size has grown enough.
     fn check_end_without_batches(&self) -> Result<Option<EarlyEnd>> {
         let EpochPosition { batches, samples, batch_size, last_epoch_samples, .. } = self.saved;
         if self.saved.has_run_out {
             return Ok(None);
         }
-        // A program that has asked for no share since the load may be giving up the epoch on
-        // purpose.
+        // A program that has not asked a `Sharder` for indices since the load may be giving up the
+        // epoch on purpose.
         let has_taken_share = self.log.requests() > self.requests_at_load;
         let early_end = match self.share_len().filter(|_| has_taken_share) {
             Some(len) => {
@@ -157,7 +159,8 @@ impl ResumeCheck {
         if first != size.min(samples) || batches != samples.div_ceil(size) {
             return Ok(None);
         }
-        // One batch of the old size is also what a loop takes that stops short of its share.
+        // A loop that stops before the end of this rank's samples can also take just one batch of
+        // the old size, so this is no proof of a new size.
         if first == self.saved.batch_size && self.saved.last_epoch_samples != self.share_len() {
             return Ok(Some(EarlyEnd { size_min: size, has_left_samples: true }));
         }
@@ -177,15 +180,16 @@ impl ResumeCheck {
             || self.log.for_training().iter().any(|share| share.len as u64 == samples)
     }
 
-    /// The length of the share that the loop goes through, if it comes from a `Sharder`. A share
-    /// that is shorter than the saved count is of other data, or the steps count something else.
+    /// How many samples this rank's training loop goes through in an epoch, if a `Sharder` gave
+    /// them out. A `DataShare` with fewer samples than the checkpoint has counted is ignored: it is
+    /// of another data set, or `step` is given a count of something other than samples.
     fn share_len(&self) -> Option<u64> {
         let lens = self.log.for_training().into_iter().map(|share| share.len as u64);
         lens.filter(|&len| len >= self.saved.samples).min()
     }
 
-    /// The new batch size at which skipping the saved batches leaves so many `samples` of the
-    /// share.
+    /// The new batch size at which skipping the checkpoint's number of batches leaves exactly
+    /// `samples` of this rank's samples for the epoch, if there is such a size.
     fn size_that_leaves(&self, samples: u64) -> Option<u64> {
         let skipped = self.share_len()?.checked_sub(samples)?;
         let batches = self.saved.batches as u64;

@@ -44,14 +44,14 @@ impl Sharder {
         Self { view: bps.view().clone(), samples, seed: 0, is_equal: false, log }
     }
 
-    /// Chooses the shuffles. It must be the same on all ranks. The default is 0.
+    /// Sets the seed of the shuffles. It must be the same on all ranks. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
 
-    /// Leaves out the last `samples % size` of each order, so that all ranks have the same number
-    /// of batches. A loop needs that if it makes calls with the other ranks besides one trainer's
-    /// `step`.
+    /// Leaves out the last `samples % size` indices of each shuffled or unshuffled order, so that
+    /// all ranks have the same number of batches. A training loop needs that if it makes collective
+    /// calls other than one trainer's `step`.
     pub fn equal_shares(self) -> Self {
         Self { is_equal: true, ..self }
     }

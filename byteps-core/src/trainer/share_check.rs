@@ -1,9 +1,9 @@
 //! Checks that the ranks' [`Sharder`](super::Sharder)s split the data in the same way.
 //!
-//! Ranks that step together send a hash of their splits in the control tensor. The details travel
-//! only when some rank has a new split and the hashes differ. Asynchronous ranks never wait for
-//! each other, so each leaves its split with the owners once, and compares it with those already
-//! there.
+//! Ranks that step together send a hash of their `Split`s, which are their sharders' settings, in
+//! the `ControlTensor`. The details travel only when some rank has a new split and the hashes
+//! differ. Asynchronous ranks never wait for each other, so each writes its split once to a table
+//! that the owners store, and compares it with the splits already there.
 
 use bytemuck::{cast, cast_slice};
 use xxhash_rust::xxh3::xxh3_64;
@@ -13,15 +13,15 @@ use crate::store_client::{Aggregation, StoredTensor};
 use crate::tensor::values::{OwnedValues, Values};
 use crate::{Error, ErrorKind, Op, Reduction, Result, Runtime};
 
-/// What a rank says of its splits in the control tensor.
+/// A summary of how a rank has split its data sets, which the rank sends in the `ControlTensor`.
 #[derive(Clone, Copy, Default)]
 pub(super) struct SplitSummary {
     pub hash: u64,
-    /// Whether it has a split that has not been compared yet.
+    /// Whether the rank has a `Split` that has not been compared with the other ranks' yet.
     pub is_new: bool,
 }
 
-/// Compares this rank's splits with the other ranks'.
+/// Checks that this rank's `Sharder`s split their data sets as the other ranks' do.
 pub(super) struct ShareCheck {
     log: ShareLog,
     /// The splits that `summary` was made from.
@@ -32,8 +32,10 @@ pub(super) struct ShareCheck {
     table: Option<StoredTensor>,
 }
 
-/// A rank's epoch and split. The owners add only floats, so each number holds 32 bits of the two,
-/// plus one. A row with a zero has not been written, or not all of it.
+/// A rank's epoch and `Split`, as a row of the stored table through which asynchronous ranks
+/// compare their `Split`s. The owners add only floats, so both are cut into 32-bit integers, and
+/// each f64 holds such an integer plus one. A row with a zero has not been written, or not all of
+/// it.
 type SplitRow = [f64; 10];
 
 fn encode_row(epoch: usize, split: Split) -> SplitRow {
@@ -55,7 +57,8 @@ fn table_of(rows: &[SplitRow]) -> Result<OwnedValues> {
 }
 
 impl ShareCheck {
-    /// Starts the check. All ranks must call it, since asynchronous ones create the table together.
+    /// Starts the check. All ranks must call it, since asynchronous ranks create the stored `table`
+    /// together.
     pub fn new(bps: &Runtime, is_async: bool) -> Result<Self> {
         let mut table = None;
         if is_async && bps.size() > 1 {
@@ -73,7 +76,7 @@ impl ShareCheck {
         Ok(Self { log, splits: Vec::new(), summary: SplitSummary::default(), table })
     }
 
-    /// Hashes this rank's splits for the control tensor.
+    /// Hashes this rank's `Split`s for the `ControlTensor`.
     pub fn summarize(&mut self) -> SplitSummary {
         if self.log.count() != self.splits.len() {
             self.splits = self.log.splits();
@@ -87,8 +90,8 @@ impl ShareCheck {
         self.splits.iter().map(|split| split.encode()).collect()
     }
 
-    /// Ends the job if two ranks disagree. All ranks must call it, after they have exchanged their
-    /// [summaries](Self::summarize).
+    /// Ends the job if two ranks split a data set differently. All ranks must call it, after they
+    /// have exchanged their [summaries](Self::summarize).
     ///
     /// A rank may have splits that another lacks, as when it evaluates alone. Two ranks disagree
     /// only if each has a split that the other lacks, and those two are both shuffled or both in
@@ -123,8 +126,9 @@ impl ShareCheck {
         Ok(())
     }
 
-    /// Makes an asynchronous rank's check, once, at its first batch from a sharder. It waits only
-    /// for the owners. For any other rank it does nothing.
+    /// On an asynchronous rank, ends the job if another rank has stored a different `Split` for the
+    /// same epoch. It checks once, at the rank's first batch from a `Sharder`, and waits only for
+    /// the owners. On any other rank it does nothing.
     pub fn compare_with_owners(&mut self, bps: &Runtime, epoch: usize) -> Result<()> {
         let Some(table) = &self.table else { return Ok(()) };
         let Some(own) = self.log.for_training().last().map(|share| share.split) else {
@@ -132,7 +136,8 @@ impl ShareCheck {
         };
         let mut rows = vec![SplitRow::default(); bps.size()];
         rows[bps.rank()] = encode_row(epoch, own);
-        // Each rank reads only after all of its row is there, so of any two, one sees the other's.
+        // Each rank reads only after all of its row is there, so of any two ranks, at least one
+        // sees the other's row.
         table.push_pull(table_of(&rows)?, Reduction::from(Op::Sum).into())?.wait()?;
         let rows = table.pull()?.into_values()?;
         self.table = None;

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 
 use crate::lock;
 
-/// How many different splits are recorded. The first ones are kept, so that a rank which is ahead
-/// of another has all the splits of that other.
+/// The most different `Split`s of a data set that a `ShareLog` records. The first ones are kept, so
+/// that a rank which is ahead of another has all the `Split`s of that other rank.
 pub(super) const SPLITS_MAX: usize = 64;
 
 /// The settings with which a data set was split. The ranks' shares fit together only if these are
@@ -22,7 +22,7 @@ pub(super) struct Split {
     pub equal_shares: bool,
 }
 
-/// A [`Split`] as it travels. All zeros stand for no split.
+/// A [`Split`] encoded for sending to other ranks. All zeros stand for no `Split`.
 pub(super) type SplitWords = [u64; 4];
 
 const IN_ORDER: u64 = 1;
@@ -61,13 +61,14 @@ pub(super) struct DataShare {
     pub len: usize,
 }
 
-/// The shares that one rank has taken. Clones share the record.
+/// A record of the parts of data sets that `Sharder`s have given to one rank. Clones refer to the
+/// same record.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ShareLog(Arc<Mutex<ShareRecord>>);
 
 #[derive(Debug, Default)]
 struct ShareRecord {
-    /// The different shares, the oldest first.
+    /// Each different `DataShare` that the rank has been given, the oldest first.
     shares: Vec<DataShare>,
     requests: u64,
 }
@@ -81,12 +82,12 @@ impl ShareLog {
         }
     }
 
-    /// How many times the program has asked for a share.
+    /// How many times the program has asked a `Sharder` for this rank's indices.
     pub(super) fn requests(&self) -> u64 {
         lock(&self.0).requests
     }
 
-    /// How many different shares are recorded.
+    /// How many different `DataShare`s are recorded.
     pub(super) fn count(&self) -> usize {
         lock(&self.0).shares.len()
     }
@@ -95,9 +96,9 @@ impl ShareLog {
         lock(&self.0).shares.iter().map(|share| share.split).collect()
     }
 
-    /// The shares that a training loop may be going through, the oldest first. If any are shuffled,
-    /// those in order are taken to be for evaluation. A full record gives none, because it may lack
-    /// the one in use.
+    /// The `DataShare`s that a training loop may be going through, the oldest first. If any are
+    /// shuffled, the unshuffled ones are taken to be for evaluation, and left out. A full record
+    /// returns nothing, because it may lack the `DataShare` in use.
     pub(super) fn for_training(&self) -> Vec<DataShare> {
         let shares = &lock(&self.0).shares;
         if shares.len() == SPLITS_MAX {

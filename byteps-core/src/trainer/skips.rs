@@ -15,10 +15,12 @@ pub(super) struct SkipCounts {
     in_a_row: u64,
 }
 
-/// What one rank's own gradients for a tensor have been like since steps began to be skipped.
+/// Statistics of one rank's own gradients for a tensor since steps began to be skipped. They show
+/// which rank and tensor cause the skips.
 ///
-/// The all-reduce replaces a gradient by the average, so a rank must look before it sends. That
-/// costs a pass over the gradient, so it looks only while steps are being skipped.
+/// The all-reduce replaces a gradient by the average, so a rank must measure its gradient before
+/// sending it. That costs a pass over the gradient, so the rank measures only while steps are being
+/// skipped.
 ///
 /// Of two histories, the greater is the likelier cause of the skips.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
@@ -39,7 +41,8 @@ impl GradientHistory {
     }
 }
 
-/// The index of the greatest history, or of the first such.
+/// The index of the greatest `GradientHistory`, which is the likeliest cause of the skipped steps.
+/// In a tie it is the first.
 fn worst(all: &[GradientHistory]) -> usize {
     (0..all.len()).fold(0, |worst, at| if all[at] > all[worst] { at } else { worst })
 }
@@ -72,7 +75,7 @@ impl<M: Model> Replica<M> {
         self.bps.rank() == ROOT || self.steps_alone()
     }
 
-    /// Notes a step that was not skipped.
+    /// Resets the count of steps skipped in a row, and drops each tensor's `GradientHistory`.
     pub fn end_run_of_skips(&mut self) {
         if std::mem::take(&mut self.skips.in_a_row) > 0 {
             for trained in &mut self.trained {
@@ -81,9 +84,9 @@ impl<M: Model> Replica<M> {
         }
     }
 
-    /// Ends a job that only skips, and so always fails. The rank with the worst gradients returns
-    /// the reason, and its caller aborts the job, so the error names that rank. The others get that
-    /// error.
+    /// Ends a job that has skipped too many steps in a row. It always returns an error. The rank
+    /// with the worst gradients returns the reason, and its caller aborts the job, so the error
+    /// names that rank. The others get that error.
     fn abort_after_skips(&self) -> Result<()> {
         let by_tensor: Vec<_> =
             self.trained.iter().map(|trained| trained.history.unwrap_or_default()).collect();
@@ -99,8 +102,8 @@ impl<M: Model> Replica<M> {
             };
             let by_rank: Vec<_> = all.as_chunks().0.iter().map(decode).collect();
             if worst(&by_rank) != self.bps.rank() {
-                // The rank that aborts never comes to this barrier, so the barrier fails with its
-                // reason.
+                // The rank that aborts never comes to this barrier, so the barrier fails with that
+                // rank's reason.
                 return self.bps.barrier();
             }
             non_finite_ranks = (0..by_rank.len()).filter(|&r| by_rank[r].non_finite > 0).collect();

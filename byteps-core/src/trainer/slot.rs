@@ -1,5 +1,5 @@
-//! One interface to a gradient's arithmetic, which is on slices for a tensor on the host and on the
-//! framework's arrays for one on a device.
+//! `GradientSlot`: one interface to the arithmetic on a gradient. It works on slices for a tensor
+//! in CPU memory, and on the framework's arrays for a tensor on a device.
 
 use super::model::Model;
 use super::model_tensor::{IncomingGradient, ModelTensor};
@@ -9,18 +9,20 @@ use crate::tensor::array::{Array, Elementwise};
 use crate::tensor::values::{Layout, OnHost, OwnedValues, Values};
 use crate::{Error, Memory, Outcome, Reduction, Result, Runtime, Tensor};
 
-/// One trained tensor's gradient, on its way from the backward pass to the update, and its
-/// optimizer's state. Methods take the tensor that the slot was made for.
+/// Holds one trained tensor's gradient from the backward pass until the update, and that tensor's
+/// optimizer state. A method that takes a `ModelTensor` must be given the one that was passed to
+/// `new`.
 ///
 /// The gradient of a 16-bit tensor accumulates in f32. *Packing* converts it to the tensor's own
-/// type, in which it travels, and *unpacking* converts it back. For other types both do nothing.
+/// type, in which it is sent, and *unpacking* converts it back. For other types both do nothing.
 pub(super) enum GradientSlot<M: Model> {
     Host(SlotBuffers<OwnedValues>),
     Device(SlotBuffers<M::Array>),
 }
 
 impl<M: Model> GradientSlot<M> {
-    /// Makes the slot for `tensor`. With no optimizer it holds only the gradient.
+    /// Allocates the buffers for `tensor`. With no optimizer, there are only those for the
+    /// gradient.
     pub fn new(tensor: &ModelTensor, model: &M, optimizer: Option<&Optimizer>) -> Result<Self> {
         let layout = tensor.parameter.layout();
         if !layout.dtype.is_float() {
@@ -64,7 +66,7 @@ impl<M: Model> GradientSlot<M> {
         Ok(())
     }
 
-    /// Puts the gradient into the type that it travels in.
+    /// Converts the gradient to the dtype in which it is sent, which is the tensor's own.
     pub fn pack(&mut self) -> Result<()> {
         match self {
             Self::Host(slot) => slot.pack(),
@@ -73,8 +75,8 @@ impl<M: Model> GradientSlot<M> {
         Ok(())
     }
 
-    /// Copies the packed buffer into the model, after a store has replaced the gradient there by
-    /// the new weights.
+    /// Copies the new weights from a store into the model. The store has written them over the
+    /// gradient, in the buffer that was sent.
     pub fn install(&mut self, tensor: &ModelTensor, model: &mut M) -> Result<()> {
         match self {
             Self::Host(slot) => tensor.write(model, slot.export(1.0)),
@@ -90,8 +92,8 @@ impl<M: Model> GradientSlot<M> {
         }
     }
 
-    /// Starts the packed gradient's all-reduce. Until [`Self::collect`], only the optimizer's state
-    /// may be used.
+    /// Starts the gradient's all-reduce in the background, once `pack` has converted the gradient.
+    /// Until [`Self::collect`], only the optimizer's state may be used.
     pub fn send(&mut self, bps: &Runtime, name: &str, reduction: Reduction) -> Result<()> {
         match self {
             Self::Host(slot) => slot.packed().send(bps, name, reduction),
@@ -99,7 +101,7 @@ impl<M: Model> GradientSlot<M> {
         }
     }
 
-    /// Waits for the exchange that [`Self::send`] started, if there is one.
+    /// Waits for the all-reduce that [`Self::send`] started, if there is one.
     pub fn collect(&mut self) -> Result<Option<Outcome>> {
         match self {
             Self::Host(slot) => slot.packed().collect(),
@@ -107,7 +109,8 @@ impl<M: Model> GradientSlot<M> {
         }
     }
 
-    /// Converts the packed buffer back into the gradient.
+    /// Converts a 16-bit gradient from the dtype in which it was sent back to f32. For other dtypes
+    /// it does nothing.
     pub fn unpack(&mut self) -> Result<()> {
         match self {
             Self::Host(slot) => slot.unpack(),
@@ -116,7 +119,7 @@ impl<M: Model> GradientSlot<M> {
         Ok(())
     }
 
-    /// Unpacks the gradient, and returns the sum of its squares.
+    /// Calls `unpack`, and returns the sum of the gradient's squares.
     pub fn unpack_squares(&mut self) -> Result<f64> {
         match self {
             Self::Host(slot) => Ok(slot.unpack_squares()),
@@ -124,7 +127,8 @@ impl<M: Model> GradientSlot<M> {
         }
     }
 
-    /// [`Self::unpack_squares`] for many slots. Those on a device are read together.
+    /// [`Self::unpack_squares`] for many gradients. The sums of all gradients on a device are read
+    /// back together.
     pub fn unpack_squares_of_all<'a>(slots: impl Iterator<Item = &'a mut Self>) -> Result<Vec<f64>>
     where
         M: 'a,
@@ -147,7 +151,7 @@ impl<M: Model> GradientSlot<M> {
             .ok_or_else(|| Error::input("the model left out a sum of squares"))
     }
 
-    /// Runs the optimizer on the tensor, with the unpacked gradient.
+    /// Runs the optimizer on the tensor. The gradient must first have been through `unpack`.
     pub fn update(
         &mut self,
         tensor: &ModelTensor,
@@ -190,7 +194,8 @@ impl<M: Model> GradientSlot<M> {
         Ok(gradients)
     }
 
-    /// One part of the optimizer's state, on the host, if the optimizer has such a part.
+    /// The optimizer state with this name, in CPU memory: a moment, `"master"` or `"updates"`.
+    /// `None` if the optimizer keeps no such state.
     pub fn part(&self, name: &str) -> Result<Option<OnHost<'_>>> {
         let count = |updates| OnHost::Borrowed(Values::new(std::slice::from_ref(updates)));
         Ok(match self {
@@ -201,8 +206,8 @@ impl<M: Model> GradientSlot<M> {
         })
     }
 
-    /// Overwrites one part of the optimizer's state with `values` of its layout. It does nothing if
-    /// the optimizer has no such part.
+    /// Overwrites the optimizer state with this name: a moment, `"master"` or `"updates"`. `values`
+    /// must have that state's dtype and length. Does nothing if the optimizer keeps no such state.
     pub fn set_part(&mut self, name: &str, values: Values<'_>) -> Result<()> {
         let count = || bytemuck::pod_read_unaligned(values.as_bytes());
         match self {
@@ -227,7 +232,8 @@ fn download(array: &impl Array) -> Result<OnHost<'static>> {
     array.download(OwnedValues::new)?.map(OnHost::Owned)
 }
 
-/// A slot is exchanged as its packed gradient.
+/// A collective on a `GradientSlot` works on the gradient as `pack` left it, in the tensor's own
+/// dtype.
 impl<M: Model> Tensor for GradientSlot<M> {
     fn memory(&mut self) -> Result<Memory<'_>> {
         match self {

@@ -1,27 +1,29 @@
-//! The buffers of one trained tensor, which are the same on the host and on a device. `host_slot`
-//! and `array_slot` have the arithmetic on them.
+//! The gradient and optimizer buffers of one trained tensor. A tensor has the same set of buffers
+//! in CPU memory as on a device. `host_slot` and `array_slot` have the arithmetic on them.
 
 use super::in_flight::InFlightBuffer;
 use crate::compute::optim::{Optimizer, State};
 use crate::tensor::values::Layout;
 use crate::{Result, Tensor};
 
-/// What a [`GradientSlot`](super::slot::GradientSlot) holds. `B` is one buffer with as many
-/// elements as the tensor: host memory, or a framework's array.
+/// One tensor's gradient and optimizer state, as a [`GradientSlot`](super::slot::GradientSlot)
+/// holds them. `B` is one buffer with as many elements as the tensor: host memory, or a framework's
+/// array.
 pub(super) struct SlotBuffers<B> {
     /// The gradient in the type of the arithmetic: f32 for a tensor of 16 bits, and otherwise the
     /// tensor's own.
     pub gradient: InFlightBuffer<B>,
-    /// For a tensor of 16 bits, the gradient as it travels.
+    /// For a tensor of 16 bits, the gradient in that 16-bit dtype, in which it is sent.
     pub narrow: Option<InFlightBuffer<B>>,
-    /// For a tensor of 16 bits, the weights with the low bits that small updates would lose.
+    /// For a tensor of 16 bits, an f32 copy of the weights, which keeps the small updates that
+    /// rounding would lose.
     pub master: Option<B>,
     pub state: State<B>,
 }
 
 impl<B: Tensor + Send + 'static> SlotBuffers<B> {
-    /// Makes the buffers for a `tensor` of this layout, each with `zeros`. With no optimizer there
-    /// is only the gradient.
+    /// Makes the buffers for a `tensor` of this layout, allocating each by a call of `zeros`. With
+    /// no optimizer there is only the gradient.
     pub fn new(
         tensor: Layout,
         optimizer: Option<&Optimizer>,
@@ -39,7 +41,8 @@ impl<B: Tensor + Send + 'static> SlotBuffers<B> {
         })
     }
 
-    /// The buffer that is exchanged.
+    /// The buffer that is sent to other ranks: `narrow` for a 16-bit tensor, and otherwise
+    /// `gradient`.
     pub fn packed(&mut self) -> &mut InFlightBuffer<B> {
         self.narrow.as_mut().unwrap_or(&mut self.gradient)
     }

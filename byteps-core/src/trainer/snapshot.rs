@@ -1,5 +1,5 @@
 //! Copies of some of the model's tensors, through which all ranks take rank 0's values. The
-//! broadcast works on the copies, so that one that fails cannot damage the model.
+//! broadcast works on the copies, so that a failed broadcast cannot damage the model.
 
 use super::ROOT;
 use super::model::Model;
@@ -9,7 +9,7 @@ use crate::{Batch, Result, Runtime};
 
 /// Copies of some tensors. Every method must be given the same tensors.
 struct TensorCopies<M: Model> {
-    /// The bytes of the tensors on the host, end to end.
+    /// The bytes of the tensors in CPU memory, end to end.
     packed: Vec<u8>,
     /// The copies of the tensors on a device, which stay on that device.
     arrays: Vec<M::Array>,
@@ -85,9 +85,10 @@ pub(super) fn broadcast_initial_values<M: Model>(
 /// gradients.
 pub(super) struct ModelBuffers<M: Model> {
     tensors: Vec<ModelTensor>,
-    /// The values of the present step.
+    /// The buffers' values for the present step: rank 0's after the broadcast, or this rank's after
+    /// `keep_own`.
     exchanged: TensorCopies<M>,
-    /// The values that all ranks last agreed on.
+    /// The buffers' values after the last step that was not skipped.
     agreed: TensorCopies<M>,
 }
 
@@ -100,24 +101,27 @@ impl<M: Model> ModelBuffers<M> {
         Ok(Self { tensors, exchanged: TensorCopies::EMPTY, agreed })
     }
 
-    /// Adds the broadcast of the buffers, if the model has any, to an exchange.
+    /// Adds the broadcast of the buffers, if the model has any, to a `Batch` of collectives.
     pub fn add_to<'a>(&'a mut self, batch: &mut Batch<'a>, model: &mut M) -> Result<()> {
         self.exchanged.take(model, &self.tensors)?;
         self.exchanged.add_to(batch, "buffers", &self.tensors)
     }
 
-    /// Makes this rank's own values those of the step, in place of a broadcast.
+    /// Takes this rank's own buffer values for the present step, in place of a broadcast from rank
+    /// 0.
     pub fn keep_own(&mut self, model: &mut M) -> Result<()> {
         self.exchanged.take(model, &self.tensors)
     }
 
-    /// Gives the model the values of the present step, which become the agreed ones.
+    /// Gives the model the buffer values of the present step, and keeps them for a later
+    /// `roll_back`.
     pub fn adopt(&mut self, model: &mut M) -> Result<()> {
         std::mem::swap(&mut self.agreed, &mut self.exchanged);
         self.roll_back(model)
     }
 
-    /// Swaps the model's values with those of the last step. A second call undoes it.
+    /// Swaps the model's buffer values with those from the end of the last step. A second call
+    /// swaps them back.
     pub fn swap(&mut self, model: &mut M) -> Result<()> {
         self.keep_own(model)?;
         self.roll_back(model)?;
@@ -125,7 +129,7 @@ impl<M: Model> ModelBuffers<M> {
         Ok(())
     }
 
-    /// Gives the model the values of the last step that was not skipped.
+    /// Gives the model the buffer values of the last step that was not skipped.
     pub fn roll_back(&self, model: &mut M) -> Result<()> {
         self.agreed.restore(model, &self.tensors)
     }

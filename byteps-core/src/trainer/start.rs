@@ -37,8 +37,9 @@ impl<M: Model> TrainerBuilder<M> {
             clocks.restart()?;
         }
         agreement::check_description(&bps, &label, &self.describe(&kind))?;
-        // The roles are checked only after the models have been compared, so that a rank whose
-        // model lacks a layer is told of that, and all ranks refuse alike.
+        // Check which tensors are trained, frozen or buffers only after the models have been
+        // compared. A rank whose model lacks a layer is then told of that difference, and all ranks
+        // fail with the same error.
         self.check_roles()?;
 
         let Self { model, tensors, groups, .. } = self;
@@ -214,7 +215,7 @@ impl<M: Model> TrainerBuilder<M> {
         Ok(())
     }
 
-    /// Describes all that must be equal on all ranks.
+    /// Describes the parameters, groups and settings, which must be equal on all ranks.
     fn describe(&self, kind: &StrategyKind) -> TrainerDescription {
         let parameters = self.tensors.iter().map(|tensor| {
             let role = match tensor.role {

@@ -16,7 +16,7 @@ pub enum Step {
     /// asynchronous store, this and the other outcomes are about this rank's batch alone.
     #[non_exhaustive]
     Applied {
-        /// The samples of all ranks that went into the update.
+        /// How many samples, over all ranks, went into the update.
         samples: usize,
         /// The norm of the averaged gradient, before clipping.
         gradient_norm: f64,
@@ -25,15 +25,15 @@ pub enum Step {
     /// no norm.
     #[non_exhaustive]
     Stored {
-        /// The samples of all ranks that went into the update.
+        /// How many samples, over all ranks, went into the update.
         samples: usize,
     },
-    /// The step counts, and each parameter is updated when it is
-    /// [waited](DistributedTrainer::wait) for. Only a trainer that goes
+    /// The step has been counted, but its updates are deferred: each parameter is updated when it
+    /// is [waited](DistributedTrainer::wait) for. Only a trainer that goes
     /// [layer by layer](super::TrainerBuilder::layer_by_layer) returns this.
     #[non_exhaustive]
     Started {
-        /// The samples of all ranks that go into the update.
+        /// How many samples, over all ranks, go into the update.
         samples: usize,
     },
     /// The averaged gradient held an infinity or NaN. No rank changed its parameters, and the
@@ -49,8 +49,8 @@ pub enum Step {
 pub struct Update<'a, M: Model> {
     /// The model to update.
     pub model: &'a mut M,
-    /// Averaged and clipped. Parameters that are not trained, or that had no gradient on any rank,
-    /// have none.
+    /// The averaged and clipped gradients. Parameters that are not trained, or that had no gradient
+    /// on any rank, are left out.
     pub gradients: M::Gradients,
     /// The rate for this step, which follows [`DistributedTrainer::set_learning_rate`].
     pub learning_rate: f64,
@@ -61,7 +61,7 @@ impl<M: Model> DistributedTrainer<M> {
     /// with the other ranks' in proportion to their samples, and updates the model.
     ///
     /// A parameter with no gradient counts as zero here. If it has none on any rank, it and its
-    /// optimizer state stay as they are. With 0 samples the gradients are not read. Those that
+    /// optimizer state stay as they are. With 0 samples the gradients are not read. Gradients that
     /// were [pushed](Self::push) must not be given again.
     ///
     /// # Errors
@@ -75,9 +75,9 @@ impl<M: Model> DistributedTrainer<M> {
         self.take_batch(gradients, samples, &mut Replica::apply_built_in)
     }
 
-    /// Ends this rank's epoch. Call it when the rank has run out of batches. It sends those that
-    /// are still [accumulating](super::TrainerBuilder::accumulate), and then takes part in the
-    /// other ranks' steps, with no weight, until they have all run out.
+    /// Ends this rank's epoch. Call it when the rank has run out of batches. It sends the gradients
+    /// of batches that are still [accumulating](super::TrainerBuilder::accumulate), and then takes
+    /// part in the other ranks' steps, with no weight, until they have all run out.
     ///
     /// While a rank waits here, it takes part in this trainer's remaining steps and saves, and in
     /// no other call. If the loop also makes other calls that all ranks must join, such as another
@@ -148,7 +148,7 @@ impl<M: Model> DistributedTrainer<M> {
         )))
     }
 
-    /// Accumulates a batch, and makes a step if that was the last batch of one.
+    /// Accumulates a batch, and makes a step once `batches_per_step` batches have been accumulated.
     fn take_batch(
         &mut self,
         gradients: M::Gradients,
@@ -175,7 +175,8 @@ impl<M: Model> DistributedTrainer<M> {
         replica.round(|replica| self.strategy.step(replica, apply))
     }
 
-    /// Fails if the batch shows that the loop does not go through the samples as it should.
+    /// Fails if the user's loop would repeat or miss samples: because asynchronous ranks split the
+    /// data differently, or because the batch size has changed since a checkpoint from mid-epoch.
     fn check_batch(&mut self, samples: usize) -> Result<()> {
         let replica = &mut self.replica;
         replica.shares.compare_with_owners(&replica.bps, replica.epoch)?;
@@ -187,10 +188,10 @@ impl<M: Model> DistributedTrainer<M> {
         Ok(())
     }
 
-    /// Adds a batch's gradients to the running means in the slots.
+    /// Adds a batch's gradients to the running mean in each tensor's `GradientSlot`.
     fn accumulate(&mut self, gradients: &M::Gradients, samples: usize) -> Result<()> {
         let replica = &mut self.replica;
-        // A batch with one bad gradient must leave no trace of its others.
+        // Check all gradients first, so that a batch with one invalid gradient changes nothing.
         for trained in &replica.trained {
             if trained.tensor.visit_gradient(&replica.model, gradients, |_| Ok(()))?.is_some() {
                 trained.expect_gradient(samples)?;

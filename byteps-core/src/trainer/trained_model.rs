@@ -1,5 +1,5 @@
-//! Reads the trained model when this rank's copy is not it, because it lies in a centre or on a
-//! store.
+//! Fetches the trained weights when the owners hold them and this rank's copy may differ: under
+//! elastic training, or on a store.
 
 use super::model_tensor::Sparsity;
 use super::strategy::FetchedWeights;
@@ -11,9 +11,10 @@ use crate::{Error, Result};
 impl<M: Model> DistributedTrainer<M> {
     /// Lets `look` see the trained model, as for evaluation. The model is as before afterwards.
     ///
-    /// If the ranks are [elastic](super::Elastic) that is the centre, and on a store the values
-    /// there, as they are now; otherwise it is the model itself. Buffers are this rank's own. It
-    /// waits for no other rank, so one may call it alone.
+    /// If the ranks are [elastic](super::Elastic), the trained model is the *centre*, the copy that
+    /// they share. On a store, it has the store's current values. Otherwise it is this rank's
+    /// model. Buffers are this rank's own. The call waits for no other rank, so one rank may make
+    /// it alone.
     ///
     /// # Errors
     ///

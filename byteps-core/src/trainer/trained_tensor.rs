@@ -12,13 +12,13 @@ use crate::runtime::{CompressionOptions, Residuals, ResidualsGuard};
 use crate::tensor::values::{Layout, OwnedValues};
 use crate::{Batch, DType, Op, Outcome, Reduction, Result, Runtime, f16};
 
-/// The priority of the most urgent gradient. The control tensor and the buffers have 0, and so
-/// overtake all gradients.
+/// The priority of the most urgent gradient. The `ControlTensor` and the broadcast of the model's
+/// buffers have priority 0, and so overtake all gradients.
 pub(super) const PRIORITY_FIRST: i32 = -1;
 
-/// A bound on the sum of a gradient's squares. Below it, every element is below 1e18. A weight is
-/// at most 1e12, so the weighted sum over any number of ranks fits an f32, and the average is
-/// finite.
+/// A bound on the sum of a gradient's squares. Below it, every element is below 1e18. A rank's
+/// weight in the average is at most 1e12, so the weighted sum over any number of ranks fits an f32,
+/// and the average is finite.
 const SQUARES_SAFE: f64 = 1e36;
 
 /// One of the model's trained tensors, with its gradient and its optimizer's state.
@@ -33,31 +33,35 @@ pub(super) struct TrainedTensor<M: Model> {
     op: Op,
     coding: CompressionOptions,
     residuals: ResidualsGuard,
-    /// How many of the accumulated samples, counted from the first, the slot holds the mean
-    /// gradient of. The later samples had no gradient. It is zero if the slot holds nothing.
+    /// How many samples the gradient in `slot` is the mean of. They are the first of the step's
+    /// accumulated samples, and the later ones had no gradient for this tensor. Zero if no gradient
+    /// has been accumulated.
     pub samples: f64,
-    /// Whether the present step has a gradient for it, on any of the ranks that make the step.
+    /// Whether the present step has a gradient for this tensor, on any of the ranks that make the
+    /// step.
     pub has_gradient: bool,
-    /// Whether any step that was applied has had a gradient for it.
+    /// Whether any step that was applied has had a gradient for this tensor.
     pub has_had_gradient: bool,
-    /// What this rank's gradients have been like. It is `None` unless the last step was skipped.
+    /// Statistics of this rank's own gradients for the tensor, to find the cause of skipped steps.
+    /// `None` unless the last step was skipped.
     pub history: Option<GradientHistory>,
     /// Whether [`Self::send`] has started an all-reduce that has not been collected.
     pub is_in_flight: bool,
     /// The priority of the gradient's all-reduce. It lasts from step to step, so that a rank with
     /// no batch sends in the same order as the others.
     pub priority: i32,
-    /// Whether the present batch's forward pass has waited for it.
+    /// Whether the present batch's forward pass has called `wait` for this tensor.
     pub is_awaited: bool,
-    /// Whether the present batch's backward pass has pushed its gradient.
+    /// Whether the present batch's backward pass has called `push` with this tensor's gradient.
     pub is_pushed: bool,
-    /// The learning rate of an update that the last step deferred.
+    /// Set if the last step deferred this tensor's update to the next forward pass. It is the
+    /// learning rate for that update.
     pub deferred_rate: Option<f64>,
 }
 
 impl<M: Model> TrainedTensor<M> {
-    /// Starts with no gradient. `is_of_store` says whether the trainer has a kvstore, whose two-bit
-    /// compression follows MXNet's rule.
+    /// Makes a trained tensor that has no gradient yet. `is_of_store` says whether the trainer has
+    /// a kvstore. If so, each rank applies two-bit compression before its host's sum, as in MXNet.
     pub fn new(
         bps: &Runtime,
         tensor: ModelTensor,
@@ -92,7 +96,8 @@ impl<M: Model> TrainedTensor<M> {
         self.tensor.parameter.name()
     }
 
-    /// The names and layouts of the parts of the optimizer's state, which an external trainer lacks.
+    /// The name and layout of each tensor of optimizer state, such as a moment. Empty if the user's
+    /// own optimizer makes the updates.
     pub fn optimizer_parts(&self, groups: &[ParameterGroup]) -> Vec<(&'static str, Layout)> {
         let Some(optimizer) = &groups[self.group].optimizer else { return Vec::new() };
         optimizer.parts(self.tensor.parameter.layout())
@@ -109,8 +114,8 @@ impl<M: Model> TrainedTensor<M> {
         if self.is_sum_of_f16() { element_max * element_max } else { SQUARES_SAFE }
     }
 
-    /// Makes the gradient this rank's mean over all its `samples`, in the type that it travels in.
-    /// Returns whether there is a gradient.
+    /// Makes the gradient this rank's mean over all its `samples`, in the dtype in which it is
+    /// sent. Returns whether there is a gradient.
     pub fn pack(&mut self, samples: f64) -> Result<bool> {
         let covered = std::mem::take(&mut self.samples);
         if covered > 0.0 {
@@ -125,20 +130,22 @@ impl<M: Model> TrainedTensor<M> {
         Ok(covered > 0.0)
     }
 
-    /// How the gradient of so many `samples` is combined with the other ranks'.
+    /// The options of the all-reduce of this rank's gradient, which is a mean over `samples`
+    /// samples.
     pub fn reduction(&self, samples: f64, has_data: bool) -> Reduction {
         let reduction = self.op.weight(samples).priority(self.priority).coding(self.coding);
         if has_data { reduction } else { reduction.without_data() }
     }
 
-    /// Packs the gradient, and adds its all-reduce to a batch.
+    /// Calls `pack`, and adds the gradient's all-reduce to a `Batch` of collectives.
     pub fn add_to<'a>(&'a mut self, batch: &mut Batch<'a>, samples: f64) -> Result<()> {
         let has_data = self.pack(samples)?;
         let reduction = self.reduction(samples, has_data);
         batch.push_pull(&self.exchange_name, &mut self.slot, reduction)
     }
 
-    /// Packs the gradient, adds it to any `counts`, and starts its all-reduce in the background.
+    /// Calls `pack`, records the gradient in `counts` if those are given, and starts the gradient's
+    /// all-reduce in the background.
     pub fn send(
         &mut self,
         bps: &Runtime,
@@ -150,8 +157,8 @@ impl<M: Model> TrainedTensor<M> {
         if let Some(counts) = counts
             && has_data
         {
-            // Residuals and momentum can make a sum of f16 overflow, however small this gradient
-            // is.
+            // A compression's residuals and momentum can make a sum of f16 overflow, however small
+            // this gradient is.
             let is_unbounded = self.is_sum_of_f16() && self.tensor.compression.is_some();
             let safe = if is_unbounded { 0.0 } else { self.squares_safe(bps.size()) };
             counts.add_gradient(self.slot.unpack_squares()?, safe);
@@ -166,7 +173,8 @@ impl<M: Model> TrainedTensor<M> {
         self.slot.collect()
     }
 
-    /// Tells the compression the size of the coming step, to which it must scale its residuals.
+    /// Tells the compression the learning rate and gradient scale of the coming step, to which it
+    /// must scale its error-feedback residuals.
     pub fn set_step_size(&mut self, step_size: StepSize) {
         self.coding.step_size = Some(step_size);
     }
@@ -181,8 +189,8 @@ impl<M: Model> TrainedTensor<M> {
         self.residuals.forget();
     }
 
-    /// The weights in the type of their arithmetic: f32 for a tensor of 16 bits, with the low bits
-    /// from the optimizer's master copy.
+    /// The weights in the dtype that the optimizer computes in. For a 16-bit tensor that is f32,
+    /// with the low bits from the optimizer's master copy.
     pub fn wide_weights(&self, model: &mut M) -> Result<OwnedValues> {
         let master = self.slot.part("master")?;
         self.tensor.read(model)?.widened(master.as_ref().map(|master| master.as_values()))
@@ -195,8 +203,9 @@ impl<M: Model> TrainedTensor<M> {
     }
 }
 
-/// The counts from which ranks decide a step without seeing its reduced gradients, because those
-/// are still under way or go to a store. Each rank counts its own, and an all-reduce sums them.
+/// The counts from which ranks decide whether to apply a step, when they cannot see its reduced
+/// gradients because those are still in flight or go to a store. Each rank counts its own samples
+/// and gradients, and an all-reduce sums the counts.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct StepCounts {
@@ -207,13 +216,15 @@ pub(super) struct StepCounts {
 }
 
 impl StepCounts {
-    /// Counts a gradient whose squares add up to `squares`. It is safe if that is below `safe`.
+    /// Counts a gradient whose squares add up to `squares`. The gradient also counts in
+    /// `unsafe_gradients` unless `squares` is below `safe`.
     pub fn add_gradient(&mut self, squares: f64, safe: f64) {
         self.gradients += 1.0;
         self.unsafe_gradients += if squares < safe { 0.0 } else { 1.0 };
     }
 
-    /// Adds the all-reduce of the counts to a batch. Timelines and messages show its name.
+    /// Adds the all-reduce of the counts to a `Batch` of collectives. Users see the all-reduce's
+    /// name in timelines and messages.
     pub fn add_to<'a>(&'a mut self, batch: &mut Batch<'a>) -> Result<()> {
         batch.push_pull("outlook", bytemuck::cast_mut::<_, [f64; 3]>(self), Op::Sum)
     }

@@ -6,15 +6,17 @@
 use super::{DistributedTrainer, Model, Replica};
 use crate::log::{Text, warning};
 
-/// The warning comes after this many steps, or at the end of an epoch if that is sooner.
+/// The warning about parameters without a gradient comes after this many steps, or at the end of an
+/// epoch if that is sooner.
 const STEPS_BEFORE_WARNING: u64 = 10;
 
-/// How many names the warning lists.
+/// The most names that the warning about parameters without a gradient lists.
 const LISTED_MAX: usize = 20;
 
 #[derive(Default)]
 pub(super) struct UnusedCheck {
-    /// The steps that this trainer has applied, not counting those before a load.
+    /// How many steps this trainer has applied. Unlike `Replica::steps`, it is not restored from a
+    /// checkpoint.
     pub steps: u64,
     is_done: bool,
     has_warned_of_all: bool,
@@ -23,7 +25,7 @@ pub(super) struct UnusedCheck {
 impl<M: Model> DistributedTrainer<M> {
     /// The trained parameters that have had no gradient on any rank since this trainer was built,
     /// in the order of their names. An elastic or asynchronous rank knows only of its own
-    /// gradients. Updates that are [due](Self::wait_all) do not count yet.
+    /// gradients. The gradients of [deferred updates](Self::wait_all) do not count yet.
     ///
     /// The trainer warns of these after its first 10 steps. A program that uses all its parameters
     /// can check that there are none.

@@ -1,8 +1,8 @@
 //! Turns a step's gradients into an update, or skips the step.
 //!
-//! Gradients are exchanged in the trainer's own buffers, and the model is touched only once that
-//! has succeeded. Every decision is taken from the result, which has the same bits on all ranks
-//! that make the step, so they decide alike with no further message.
+//! Gradients are exchanged in the trainer's own buffers, and the model is touched only once the
+//! exchange has succeeded. Every decision is taken from the result, which has the same bits on all
+//! ranks that make the step, so they decide alike with no further message.
 
 use std::fmt::Display;
 
@@ -12,12 +12,13 @@ use super::{Model, Replica, Step, Update};
 use crate::compute::optim::Rates;
 use crate::{Error, Result};
 
-/// A function that updates the model with the gradients in the slots, times a scale.
+/// A function that updates the model with the gradients in the `GradientSlot`s, multiplied by the
+/// `f64` argument.
 pub(super) type Apply<'a, M> = &'a mut dyn FnMut(&mut Replica<M>, f64) -> Result<()>;
 
 impl<M: Model> Replica<M> {
-    /// Packs this rank's accumulated gradients, and notes which tensors have one. Returns their
-    /// samples.
+    /// Converts this rank's accumulated gradients to the dtypes in which they are sent, and notes
+    /// which tensors have a gradient. Returns the number of accumulated samples.
     pub fn pack_own_gradients(&mut self) -> Result<f64> {
         let samples = std::mem::take(&mut self.accumulated).samples;
         for trained in &mut self.trained {
@@ -26,7 +27,8 @@ impl<M: Model> Replica<M> {
         Ok(samples)
     }
 
-    /// Unpacks the gradients that the step has, and returns the sum of the squares of each.
+    /// Converts the step's 16-bit gradients back to f32, and returns the sum of the squares of each
+    /// gradient that the step has.
     pub fn unpack_squares(&mut self) -> Result<Vec<f64>> {
         let present = self.trained.iter_mut().filter(|trained| trained.has_gradient);
         GradientSlot::unpack_squares_of_all(present.map(|trained| &mut trained.slot))
@@ -44,8 +46,9 @@ impl<M: Model> Replica<M> {
         Ok(step)
     }
 
-    /// Counts a step whose packed gradients stand for so many `samples`. It clips and applies them
-    /// if they are finite, and otherwise skips the step.
+    /// Clips and applies the gradients if they are finite, and otherwise skips the step. Either way
+    /// the step is counted, unless `samples` is 0. The gradients cover `samples` samples, and must
+    /// be in the dtypes in which they are sent.
     pub fn apply_or_skip(&mut self, samples: f64, apply: Apply<'_, M>) -> Result<Step> {
         if samples == 0.0 {
             self.buffers.adopt(&mut self.model)?;
@@ -58,7 +61,7 @@ impl<M: Model> Replica<M> {
         let mut squares = 0.0;
         let mut first_non_finite = None;
         for (trained, sum) in self.trained.iter().filter(|trained| trained.has_gradient).zip(sums) {
-            // If the model cannot be reached, find out before any of it has changed.
+            // If a tensor's values cannot be accessed, fail before any tensor has changed.
             trained.tensor.check_values(&mut self.model)?;
             squares += sum;
             if !squares.is_finite() {
@@ -67,8 +70,8 @@ impl<M: Model> Replica<M> {
         }
         self.steps += 1;
         if let Some(tensor) = first_non_finite {
-            // Other elements of such a gradient may be huge, and their residuals would be sent for
-            // many steps.
+            // The finite elements of a gradient with an infinity or NaN may be huge, and error
+            // feedback would go on sending their residuals for many steps.
             self.trained.iter().for_each(TrainedTensor::forget_residuals);
             return self.skip(&format!("the gradient of '{}'", tensor.name()));
         }

@@ -3,9 +3,10 @@
 use crate::compute::optim::Optimizer;
 use crate::{Error, Result};
 
-/// Ranks that train copies of their own, and only now and then exchange with a *centre* on the
-/// owners, after Zhang, Choromanska and LeCun, "Deep learning with Elastic Averaging SGD" (2015).
-/// Give it to [`TrainerBuilder::elastic`](crate::TrainerBuilder::elastic).
+/// Settings for training in which each rank trains its own copy of the model, and only periodically
+/// exchanges with the *centre*, a shared copy that the owners store. It follows Zhang, Choromanska
+/// and LeCun, "Deep learning with Elastic Averaging SGD" (2015). Give it to
+/// [`TrainerBuilder::elastic`](crate::TrainerBuilder::elastic).
 ///
 /// The centre is the trained model: evaluate it with
 /// [`with_centre`](crate::DistributedTrainer::with_centre), and end with
@@ -46,30 +47,33 @@ impl Elastic {
 
     /// EASGD with Nesterov's momentum on each rank. The optimizer must be an [`Sgd`](crate::Sgd),
     /// whose momentum is used, or the paper's 0.99 if it has none. The model holds the point at
-    /// which the next gradient is due: the weights plus that momentum times the velocity.
+    /// which the next gradient is taken: the weights plus that momentum times the velocity.
     pub fn eamsgd() -> Self {
         Self::new(Algorithm::Eamsgd)
     }
 
-    /// Downpour SGD. At an exchange, a rank adds all that it has moved since the last one to the
-    /// centre, and goes on from there. The paper found periods of 16 and more unstable.
+    /// Downpour SGD. At an exchange, a rank adds the change in its weights since its last exchange
+    /// to the centre, which is the shared copy, and goes on from the result. The paper found
+    /// periods of 16 and more unstable.
     pub fn downpour() -> Self {
         Self::new(Algorithm::Downpour)
     }
 
-    /// How strongly a rank and the centre pull at each other. The default is 0.9 divided by the
-    /// number of ranks. It must be above 0 and below 1, and if synchronous below `2 / (ranks + 1)`.
+    /// Sets how strongly a rank's weights and the centre, which is the shared copy, pull at each
+    /// other. The default is 0.9 divided by the number of ranks. It must be above 0 and below 1,
+    /// and if synchronous below `2 / (ranks + 1)`.
     pub fn alpha(self, alpha: f64) -> Self {
         Self { alpha: Some(alpha), ..self }
     }
 
-    /// Makes a rank exchange once in this many of its steps. The default is 10.
+    /// Makes a rank exchange with the centre, which is the shared copy, once in this many of its
+    /// steps. The default is 10.
     pub fn period(self, steps: u64) -> Self {
         Self { period: steps, ..self }
     }
 
-    /// Makes the ranks exchange together, with the same centre, which gives the same bits on every
-    /// run. By default no rank waits for another.
+    /// Makes all ranks exchange at the same step, and see the same shared weights. That gives the
+    /// same bits on every run. By default no rank waits for another.
     pub fn synchronous(self) -> Self {
         Self { is_synchronous: true, ..self }
     }

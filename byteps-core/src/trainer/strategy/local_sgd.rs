@@ -2,9 +2,11 @@
 //! exchanges with the *centre*, a copy that the owners store. EASGD's paper calls that the center
 //! variable.
 //!
-//! The owners only add. A rank reads the centre, works out its *move* once, pushes that, and
-//! subtracts that same move from itself. So an exchange never changes the centre plus the sum of
-//! the ranks, however exchanges overlap. All of it is in f32 for a model of 16 bits.
+//! The owners only add. Under EASGD and EAMSGD, a rank reads the centre, works out once its *move*,
+//! which is the amount to add to the centre, pushes the move, and subtracts that same move from its
+//! own weights. So an exchange never changes the sum of the centre and all ranks' weights, however
+//! exchanges overlap. Under all three algorithms, an exchange is computed in f32 for a model of 16
+//! bits.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -19,25 +21,28 @@ use crate::trainer::update::Apply;
 use crate::trainer::{Model, Replica, Step};
 use crate::{DType, Op, Reduction, Result};
 
-/// The strategy in which each rank trains its own weights, and exchanges them with the centre.
+/// The strategy in which each rank trains its own weights, and periodically exchanges changes with
+/// the *centre*, a shared copy of the weights that the owners store.
 ///
 /// Each list but `lookaheads` is empty, or has one item for each trained tensor.
 pub(super) struct LocalSgd {
     settings: Elastic,
-    /// For each group, the model is ahead of the weights by this times the optimizer's momentum. It
-    /// is 0 except for EAMSGD.
+    /// Nesterov's look-ahead factor for each parameter group: the model holds the weights plus this
+    /// factor times the optimizer's velocity. It is 0 except for EAMSGD.
     lookaheads: Vec<f64>,
     centre: Vec<StoredTensor>,
-    /// The centre as this rank last saw it.
+    /// The values of `centre`, the shared weights, as this rank last received them.
     last_seen: Vec<OwnedValues>,
-    /// The pushes of this rank's last exchange, until they have been waited for.
+    /// The requests that add this rank's latest changes to `centre`, until they have been waited
+    /// for.
     pushes: Vec<PendingRequest>,
-    /// For Downpour, the weights after the last exchange.
+    /// For Downpour, this rank's weights just after its last exchange with `centre`.
     anchors: Vec<OwnedValues>,
 }
 
 impl LocalSgd {
-    /// Makes the model's trained weights the centre. All ranks must call it.
+    /// Stores the model's trained weights with the owners, as the shared copy `centre`. All ranks
+    /// must call it.
     pub fn start<M: Model>(
         settings: Elastic,
         lookaheads: Vec<f64>,
@@ -68,7 +73,7 @@ impl LocalSgd {
         Ok(strategy)
     }
 
-    /// Notes that the centre and this rank's weights are both these `values`.
+    /// Notes that the shared weights in `centre` and this rank's weights are both these `values`.
     fn start_from(&mut self, values: Vec<OwnedValues>) -> Result<()> {
         if self.is_downpour() {
             self.anchors = OwnedValues::copy_all(&values)?;
@@ -81,13 +86,14 @@ impl LocalSgd {
         self.settings.algorithm == Algorithm::Downpour
     }
 
-    /// Whether a push brings back the centre. Asynchronous EASGD pulls it before it pushes instead.
+    /// Whether the reply to a push has the new values of `centre`. Asynchronous EASGD instead pulls
+    /// those values before it pushes.
     fn pushes_bring_centre(&self) -> bool {
         self.settings.is_synchronous || self.is_downpour()
     }
 
-    /// Starts to add `moves` to the centre. With `None`, this rank joins a synchronous round with
-    /// no move of its own.
+    /// Starts to add `moves`, this rank's change for each trained tensor, to the shared weights in
+    /// `centre`. With `None`, this rank joins a synchronous exchange and adds nothing.
     fn push(&mut self, moves: Option<Vec<OwnedValues>>) -> Result<()> {
         self.wait_for_pushes()?;
         let (reduction, buffers) = match moves {
@@ -105,7 +111,8 @@ impl LocalSgd {
         Ok(())
     }
 
-    /// Waits until the centre has this rank's moves, and notes any values that have come back.
+    /// Waits until the owners have added this rank's pushes to `centre`, and puts any values that
+    /// have come back into `last_seen`.
     fn wait_for_pushes(&mut self) -> Result<()> {
         let bring_centre = self.pushes_bring_centre();
         for (last_seen, push) in self.last_seen.iter_mut().zip(self.pushes.drain(..)) {
@@ -117,7 +124,8 @@ impl LocalSgd {
         Ok(())
     }
 
-    /// Brings `last_seen` up to date. Synchronous ranks have the centre from their last round.
+    /// Updates `last_seen` to the current shared weights. Synchronous ranks need no pull, since
+    /// their last exchange returned those weights.
     fn refresh_centre(&mut self) -> Result<()> {
         let mut pulls = Vec::new();
         if !self.settings.is_synchronous {
@@ -130,8 +138,9 @@ impl LocalSgd {
         Ok(())
     }
 
-    /// Returns whether an exchange is due at this count of steps. If so, a synchronous rank first
-    /// tells the ranks that have run out of batches, which must join it.
+    /// Returns whether an exchange with `centre` is due at this count of steps. If so, a
+    /// synchronous rank first tells the ranks that have run out of batches, which must join the
+    /// exchange.
     fn begin_exchange<M: Model>(&self, replica: &mut Replica<M>) -> Result<bool> {
         let is_due = replica.steps.is_multiple_of(self.settings.period);
         if is_due && self.settings.is_synchronous {
@@ -141,8 +150,8 @@ impl LocalSgd {
         Ok(is_due)
     }
 
-    /// Makes a step of EASGD or EAMSGD. The move and the gradient are both taken at the weights
-    /// from before the step.
+    /// Makes a step of EASGD or EAMSGD. The elastic term, `alpha * (weights - centre)`, and the
+    /// gradient are both taken at the weights from before the step.
     fn elastic_step<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
@@ -177,8 +186,8 @@ impl LocalSgd {
         Ok(step)
     }
 
-    /// Adds to the centre all that this rank has moved since its last exchange, and makes the
-    /// result this rank's weights.
+    /// Adds to the shared weights in `centre` the change in this rank's weights since its last
+    /// exchange, and makes the result this rank's weights.
     fn downpour_exchange<M: Model>(&mut self, replica: &mut Replica<M>) -> Result<()> {
         let mut moves = Vec::new();
         for (trained, anchor) in replica.trained.iter().zip(&self.anchors) {
@@ -196,8 +205,8 @@ impl LocalSgd {
     }
 
     /// Gives synchronous ranks that have all run out of batches the same count of steps. Batches
-    /// that are still accumulating may bring an exchange, so if any rank has some, all take one
-    /// more step.
+    /// that are still accumulating may make an exchange with `centre` due, so if any rank has such
+    /// batches, all ranks take one more step.
     fn align_steps<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
@@ -219,8 +228,8 @@ impl<M: Model> Strategy<M> for LocalSgd {
             return self.elastic_step(replica, apply);
         }
         let step = replica.step_alone(apply)?;
-        // The next gradient is to be taken at the centre, so the exchange cannot wait for the next
-        // step.
+        // Downpour takes the next gradient at the shared weights in `centre`, so the exchange
+        // cannot wait for the next step.
         if self.begin_exchange(replica)? {
             self.downpour_exchange(replica)?;
         }
@@ -249,9 +258,9 @@ impl<M: Model> Strategy<M> for LocalSgd {
     }
 
     fn finish_training(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
-        // Downpour's centre lacks each rank's steps since its last exchange. An asynchronous rank
-        // adds them before it waits for the others, and synchronous ranks add them together
-        // afterwards.
+        // Under Downpour, the shared weights in `centre` lack each rank's steps since its last
+        // exchange. An asynchronous rank adds them before it waits for the others, and synchronous
+        // ranks add them together afterwards.
         self.finish_epoch(replica, apply)?;
         if self.is_downpour() {
             self.downpour_exchange(replica)?;
@@ -281,7 +290,8 @@ impl<M: Model> Strategy<M> for LocalSgd {
         for (trained, anchor) in replica.trained.iter().zip(&self.anchors) {
             dict.insert(Scope::PerRank, anchor_name(trained.name()), anchor.copy()?);
         }
-        // The file's model is rank 0's, with the centre in place of its trained weights.
+        // The file's model is rank 0's, with the shared weights in `centre` in place of its trained
+        // weights.
         replica.save_tensors(dict, Scope::Replicated)?;
         for (trained, stored) in replica.trained.iter().zip(&self.centre) {
             let parameter = &trained.tensor.parameter;
@@ -345,7 +355,7 @@ impl<M: Model> Strategy<M> for LocalSgd {
     }
 }
 
-/// The name in a checkpoint of the f32 centre of a 16-bit parameter.
+/// The name in a checkpoint of a 16-bit parameter's shared f32 weights, `LocalSgd::centre`.
 fn centre_name(parameter: &str) -> String {
     format!("{PREFIX}centre/{parameter}")
 }
@@ -354,7 +364,8 @@ fn anchor_name(parameter: &str) -> String {
     format!("{PREFIX}anchor/{parameter}")
 }
 
-/// Replaces each element of `own` by `formula` of it and that of `other`. Both are f32 or f64.
+/// Sets `own[i] = formula(own[i], other[i])` for every element. The two buffers are both f32 or
+/// both f64.
 fn combine(own: &mut OwnedValues, other: &[u8], formula: impl Fn(f64, f64) -> f64) {
     fn combine<R: Real>(own: &mut [u8], other: &[u8], formula: impl Fn(f64, f64) -> f64) {
         let pairs = cast_slice_mut::<_, R>(own).iter_mut().zip(cast_slice::<_, R>(other));

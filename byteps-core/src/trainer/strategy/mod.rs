@@ -4,9 +4,9 @@
 //! |---|---|---|
 //! | `replicated` | every rank, on the same gradients | an all-reduce of the gradients |
 //! | `on_store` | the owners | gradients to the owners, and weights back |
-//! | `local_sgd` | every rank, on its own gradients | now and then, moves to and from a centre |
+//! | `local_sgd` | every rank, on its own gradients | periodic changes to shared weights |
 //!
-//! `options` chooses one from the builder's settings, and `elastic` has the settings of
+//! `options` chooses a strategy from the builder's settings, and `elastic` has the settings of
 //! `local_sgd`. Code outside this folder never asks which strategy is in use. It calls
 //! [`Strategy`], and asks [`Coupling`] whether ranks wait for each other.
 
@@ -25,7 +25,8 @@ use crate::state::{Checkpoint, StateDict};
 use crate::store_client::StoredTensor;
 use crate::tensor::values::OwnedValues;
 
-/// One way to train. It holds only what that way needs, and works on the trainer's [`Replica`].
+/// A way of turning the ranks' gradients into updates. It holds only the state that is special to
+/// it, and works on the trainer's [`Replica`].
 ///
 /// The caller ends the job if a method fails, unless the failure is that of a checkpoint's file.
 pub(super) trait Strategy<M: Model>: Send {
@@ -33,8 +34,8 @@ pub(super) trait Strategy<M: Model>: Send {
     /// rank.
     fn step(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<Step>;
 
-    /// Takes part in the other ranks' step, on a rank that has run out of batches. The control
-    /// tensor has been exchanged, and says whether any other rank steps.
+    /// Takes part in the other ranks' step, on a rank that has run out of batches. The
+    /// `ControlTensor` has been all-reduced, and says whether any other rank steps.
     fn join_step(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()>;
 
     /// Ends this rank's epoch, with a last step for any batches that are still accumulating.
@@ -43,8 +44,9 @@ pub(super) trait Strategy<M: Model>: Send {
     /// Waits for all ranks, and gives each the trained model.
     fn finish_training(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()>;
 
-    /// Readies this rank to wait for all the others: afterwards none of them waits for its pushes.
-    /// By default it has nothing to do, because a step starts all of its all-reduces.
+    /// Prepares this rank for a call that waits for all other ranks: afterwards, no other rank is
+    /// blocked on a push from this rank. The default does nothing, because a step starts all of its
+    /// all-reduces.
     fn quiesce(&mut self) -> Result<()> {
         Ok(())
     }
@@ -55,8 +57,8 @@ pub(super) trait Strategy<M: Model>: Send {
         Ok(Vec::new())
     }
 
-    /// Adds the model, the optimizer's state and the strategy's own to a checkpoint. All ranks call
-    /// it.
+    /// Adds the model, the optimizer's state and the strategy's own state to a checkpoint. All
+    /// ranks call it.
     fn save(&self, replica: &mut Replica<M>, dict: &mut StateDict<'_>) -> Result<()>;
 
     /// Takes from a checkpoint what [`Self::save`] added, and changes nothing yet. `values` are the
@@ -68,13 +70,15 @@ pub(super) trait Strategy<M: Model>: Send {
         values: Vec<OwnedValues>,
     ) -> Result<StrategyRestore<'_, M>>;
 
-    /// What a checkpoint says wrote it. Trainers of the same kind can load each other's.
+    /// The kind of trainer, as a checkpoint records it. Trainers of the same kind can load each
+    /// other's checkpoints.
     fn checkpoint_kind(&self) -> String {
         "trainer".to_owned()
     }
 
-    /// Offers the whole gradient of the trained tensor with index `at`, a mean over so many
-    /// samples, ahead of its step. By default it stays in its slot until the step.
+    /// Lets the strategy send the gradient of the trained tensor with index `at` ahead of its step.
+    /// The gradient is complete, and is a mean over `samples` samples. By default nothing is sent
+    /// until the step.
     fn send_early(&mut self, _replica: &mut Replica<M>, _at: usize, _samples: f64) -> Result<()> {
         Ok(())
     }
@@ -114,10 +118,11 @@ pub(super) type FetchedWeights = Vec<(usize, OwnedValues)>;
 
 /// A strategy's part of a checkpoint, checked and not yet applied.
 pub(super) struct StrategyRestore<'a, M: Model> {
-    /// Restores this part. All ranks call it, once all have accepted the checkpoint.
+    /// Applies the strategy's part of the checkpoint. All ranks call it, once all have accepted the
+    /// checkpoint.
     pub apply: ApplyRestore<'a, M>,
-    /// Words for the warning that say how the ranks restart. It is set if their own state is lost,
-    /// because their number has changed.
+    /// A phrase that says how the ranks restart, for a warning. It is set if the saved per-rank
+    /// state is lost because the number of ranks has changed.
     pub restart_note: Option<&'static str>,
 }
 

@@ -22,7 +22,8 @@ pub(super) struct OnStore {
     clock: Option<StalenessClock>,
 }
 
-/// The part that this rank's gradients have in one update of the store.
+/// How much this rank's gradients count in one update of the store, and which tensors that update
+/// changes.
 struct UpdateShare<'a> {
     /// The weight of this rank's gradients, and the sum of the weights in the update.
     weight: f64,
@@ -115,7 +116,8 @@ impl OnStore {
         Ok(Step::Stored { samples: counts.samples as usize })
     }
 
-    /// Pushes the packed gradients, and gives the model the new weights once all have arrived.
+    /// Pushes the gradients, which `TrainedTensor::pack` has converted for sending, and gives the
+    /// model the new weights once all have arrived.
     fn push_and_pull<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
@@ -132,7 +134,7 @@ impl OnStore {
             let learning_rate = replica.groups[trained.group].rate;
             stored.set_rates(Rates { learning_rate, gradient_scale });
             if trained.tensor.sparsity == Sparsity::Dense {
-                // The new weights replace the gradient in the slot.
+                // The new weights overwrite the gradient in its `GradientSlot`.
                 if stored.is_async() && !trained.has_gradient {
                     stored.pull_in(&mut batch, trained.priority, trained.slot.memory())?;
                 } else {
@@ -162,7 +164,7 @@ impl OnStore {
         let pulled = pulled.collect::<Result<Vec<_>>>()?;
 
         let Replica { trained, model, .. } = replica;
-        // If the model cannot be reached, find out before any of it has changed.
+        // If a tensor's values cannot be accessed, fail before any tensor has changed.
         trained.iter().try_for_each(|trained| trained.tensor.check_values(model))?;
         for (at, values) in pulled {
             trained[at].tensor.write(model, values.as_values())?;
@@ -230,7 +232,8 @@ impl<M: Model> Strategy<M> for OnStore {
     }
 
     fn save(&self, replica: &mut Replica<M>, dict: &mut StateDict<'_>) -> Result<()> {
-        // The store's weights then replace the model's, which may lag behind them.
+        // Add all of the model's tensors first. The loop below replaces the trained ones by the
+        // store's weights, which may be newer.
         replica.save_tensors(dict, Scope::Replicated)?;
         for (trained, stored) in replica.trained.iter().zip(&self.weights) {
             let name = trained.name();

@@ -23,7 +23,8 @@ pub(in crate::trainer) struct StrategyOptions {
     pub drift_check_interval: u64,
 }
 
-/// The other features that the trainer uses, which not every strategy offers.
+/// Which features the trainer uses that not every strategy supports, apart from those in
+/// `StrategyOptions`.
 pub(in crate::trainer) struct Requirements {
     pub has_sparse: bool,
     pub is_external: bool,
@@ -35,7 +36,8 @@ pub(in crate::trainer) struct Requirements {
 pub(in crate::trainer) enum StrategyKind {
     Replicated,
     OnStore(KVStore),
-    /// `lookaheads` has one number for each group; see [`Elastic::adapt`].
+    /// EASGD, EAMSGD or Downpour. `lookaheads` has EAMSGD's momentum factor for each parameter
+    /// group, or 0 for the other algorithms; see [`Elastic::adapt`].
     LocalSgd {
         settings: Elastic,
         lookaheads: Vec<f64>,
@@ -79,8 +81,9 @@ impl StrategyKind {
 }
 
 impl StrategyOptions {
-    /// Chooses the strategy. For EAMSGD it also replaces the optimizers of the `groups`. For a
-    /// store it registers them with this process, which may own some of the weights.
+    /// Chooses the strategy. For EAMSGD it also replaces the optimizers of the `groups`. If a store
+    /// makes the updates, it registers the optimizers' custom formulas with this process, which may
+    /// own some of the weights.
     pub fn choose(
         &self,
         bps: &Runtime,

@@ -1,8 +1,9 @@
 //! Synchronous data parallelism: the gradients are all-reduced, and every rank makes the same
 //! update.
 //!
-//! A gradient travels either in the step's batch, which borrows it, or in a background all-reduce
-//! of its own, which can start before the step and end after it. The ranks need not choose alike.
+//! A gradient is sent either in the step's `Batch` of collectives, which borrows it, or in a
+//! background all-reduce of its own, which can start before the step and end after it. The ranks
+//! need not choose alike.
 
 use super::{Strategy, StrategyOptions, StrategyRestore};
 use crate::compute::codec::StepSize;
@@ -19,7 +20,8 @@ use crate::{Outcome, Result};
 pub(super) struct Replicated {
     /// The ranks compare their parameters after every so many steps, or never if it is 0.
     drift_check_interval: u64,
-    /// The counts of the coming step. `None` unless the trainer goes layer by layer.
+    /// This rank's counts of samples and gradients for the coming step. `None` unless the trainer
+    /// goes layer by layer.
     counts: Option<StepCounts>,
 }
 
@@ -58,8 +60,9 @@ impl Replicated {
         Ok(step)
     }
 
-    /// Sends the buffers and every gradient that has not been sent early, and waits for all but the
-    /// background all-reduces. Returns the outcomes of the batch, with the gradients' first.
+    /// Sends the model's buffers and every gradient that has not been sent early, and waits for all
+    /// but the background all-reduces. Returns the outcomes of the `Batch` of collectives, with the
+    /// gradients' outcomes first.
     fn exchange<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
@@ -67,8 +70,8 @@ impl Replicated {
     ) -> Result<Vec<Outcome>> {
         let samples = std::mem::take(&mut replica.accumulated).samples;
         if !is_stepping {
-            // The control tensor has been exchanged already, and has the rates of the ranks that
-            // step.
+            // The `ControlTensor` has been all-reduced already, and has the learning rates of the
+            // ranks that step.
             replica.adopt_rates(is_stepping);
         }
         for at in 0..replica.trained.len() {
@@ -112,8 +115,8 @@ impl Replicated {
     }
 }
 
-/// Tells a tensor's compression the size of the coming step. With clipping or the user's own
-/// optimizer, only the learning rate is known.
+/// Tells a tensor's compression the learning rate and gradient scale of the coming step. With
+/// clipping or the user's own optimizer, only the learning rate is known.
 fn set_step_size<M: Model>(replica: &mut Replica<M>, at: usize) {
     let trained = &mut replica.trained[at];
     let group = &replica.groups[trained.group];
@@ -125,7 +128,7 @@ fn set_step_size<M: Model>(replica: &mut Replica<M>, at: usize) {
 }
 
 /// Waits for the background all-reduces, and notes which tensors have a gradient. `batched` has the
-/// outcomes of the other gradients. Returns the samples of all ranks.
+/// outcomes of the other gradients. Returns the number of samples over all ranks.
 fn collect_all<M: Model>(replica: &mut Replica<M>, batched: Vec<Outcome>) -> Result<f64> {
     let mut batched = batched.into_iter();
     let mut samples = 0.0;
