@@ -59,12 +59,12 @@ pub(crate) fn save(
     agree_on_result(bps, written.map_err(|cause| failure("save", path, cause)))
 }
 
-/// What rank 0 tells the others of a file's manifest.
+/// The facts from a checkpoint's `Manifest` that rank 0 broadcasts to the other ranks.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct CheckpointInfo {
-    /// The number of ranks that saved it.
+    /// The number of ranks that saved the checkpoint.
     pub workers: usize,
-    /// Whether each rank is on the same host as when it was saved.
+    /// Whether each rank is on the same host as when the checkpoint was saved.
     has_same_hosts: bool,
     /// [`Manifest::trainer`], as JSON.
     pub trainer: Option<String>,
@@ -75,18 +75,21 @@ pub(crate) struct CheckpointInfo {
 pub(crate) struct Checkpoint {
     path: Box<Path>,
     pub info: CheckpointInfo,
-    /// It has per-rank tensors only if the job has as many ranks as the one that saved, and this
-    /// host's tensors only if the ranks are also on the same hosts.
+    /// The tensors that have not been taken yet. Per-rank tensors are here only if this job has as
+    /// many ranks as the job that saved, and this host's tensors only if the ranks are also on the
+    /// same hosts.
     dict: StateDict<'static>,
     /// The index of this rank's host.
     pub(super) host: usize,
-    /// On rank 0, whether the file has residuals that went to no rank.
+    /// On rank 0, whether the file has compression residuals that no rank received, because the
+    /// ranks or hosts have changed.
     has_dropped_residuals: bool,
 }
 
 impl Checkpoint {
-    /// Reads rank 0's `path`, whose manifest must suit `own`. Returns `None` if there is no such
-    /// file and `must_exist` is false.
+    /// Reads rank 0's `path`, whose `Manifest` must be compatible with `own`, the manifest of the
+    /// trainer or store that loads. Returns `None` if there is no such file and `must_exist` is
+    /// false.
     pub fn load(
         bps: &Runtime,
         path: &Path,
@@ -133,12 +136,13 @@ impl Checkpoint {
         Ok(Some(Self { path: path.into(), info, dict, host, has_dropped_residuals }))
     }
 
-    /// The error that refuses this file.
+    /// Makes the error that says `why` this checkpoint cannot be loaded.
     pub fn refuse(&self, why: impl Display) -> Error {
         failure("load", &self.path, why)
     }
 
-    /// Takes a tensor, which must have this type and shape.
+    /// Removes a tensor from the checkpoint and returns it. The tensor must have this type and
+    /// shape.
     pub fn take(
         &mut self,
         scope: Scope,
@@ -238,7 +242,8 @@ fn scatter(
     Ok(own)
 }
 
-/// Suggests what the program has changed, if one of the format's own tensors does not fit it.
+/// The end of the error message for a saved tensor `name` that is missing, extra or of the wrong
+/// shape. For learning rates and optimizer state, it suggests what has changed in the program.
 fn hint(name: &str) -> &'static str {
     match name.strip_prefix(PREFIX) {
         Some("rates") => "; has the number of parameter groups changed?",

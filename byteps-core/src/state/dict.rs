@@ -1,4 +1,5 @@
-//! The state dictionary: named tensors, each with the scope that says whose it is.
+//! The state dictionary: named tensors, each with a `Scope` that says whether it belongs to the
+//! job, a rank or a host.
 
 use std::collections::BTreeMap;
 
@@ -25,7 +26,8 @@ impl From<OwnedValues> for StateTensor<'_> {
     }
 }
 
-/// Tensors by scope and name. They may be borrowed, as from an optimizer.
+/// Training state as tensors, looked up by `Scope` and name. The tensors may be borrowed, as from
+/// an optimizer.
 #[derive(Default)]
 pub(crate) struct StateDict<'a> {
     /// Each tensor, with its position in the order of insertion.
@@ -41,7 +43,7 @@ impl<'a> StateDict<'a> {
         Self { keeps_only_per_rank: bps.rank() != 0, ..Self::default() }
     }
 
-    /// Whether a tensor of this scope would be kept, and so is worth reading.
+    /// Whether `insert` would keep a tensor of this `Scope`, so that the tensor is worth reading.
     pub fn keeps(&self, scope: Scope) -> bool {
         scope == Scope::PerRank || !self.keeps_only_per_rank
     }
@@ -99,7 +101,7 @@ impl<'a> StateDict<'a> {
     }
 }
 
-/// The name in a checkpoint of one part of a tensor's optimizer state.
+/// The name in a checkpoint of one part of a tensor's optimizer state, such as its momentum.
 pub(crate) fn optimizer_part_name(tensor: &str, part: &str) -> String {
     format!("{PREFIX}state/{tensor}/{part}")
 }

@@ -66,7 +66,8 @@ fn checksum(tensors: &FileTensors) -> String {
 
 /// Writes `PATH.partial`, and renames it to `path` only once all of it is on the disk.
 pub(super) fn write(path: &Path, manifest: Manifest, tensors: &FileTensors) -> io::Result<()> {
-    // A link stays a link, and the file keeps its permissions.
+    // If `path` is a symbolic link, replace its target and keep the link. The new file gets the old
+    // file's permissions.
     let path = &fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let old = fs::metadata(path).ok();
     let name = path.file_name().filter(|_| old.as_ref().is_none_or(fs::Metadata::is_file));
@@ -77,7 +78,7 @@ pub(super) fn write(path: &Path, manifest: Manifest, tensors: &FileTensors) -> i
     fs::create_dir_all(directory)?;
     let file = File::options().write(true).create(true).truncate(false).open(&partial)?;
     // Only a lock that another process holds is an error, since some file systems have no locks. A
-    // process that held it until now may have renamed the file, so check the inode too.
+    // process that has just released the lock may have renamed the file, so check the inode too.
     let locked = flock(&file, FlockOperation::NonBlockingLockExclusive);
     let is_ours =
         fs::metadata(&partial).map(|found| found.ino()).ok() == Some(file.metadata()?.ino());
@@ -91,7 +92,7 @@ pub(super) fn write(path: &Path, manifest: Manifest, tensors: &FileTensors) -> i
         return written;
     }
     // If the directory cannot be synced, a power cut may bring back the previous file, which is
-    // whole.
+    // intact.
     let _ = File::open(directory).and_then(|directory| directory.sync_all());
     Ok(())
 }

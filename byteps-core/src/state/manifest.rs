@@ -17,9 +17,10 @@ pub(crate) struct Manifest {
     /// The index of each rank's host.
     #[serde(default)]
     pub hosts: Vec<usize>,
-    /// The optimizer's family for each parameter or key.
+    /// The name of the optimizer's formula, such as "adam", for each parameter or `KVStore` key.
     pub optimizers: BTreeMap<String, String>,
-    /// What a trainer records of its groups and its batches. A file may lack it.
+    /// A trainer's record of its parameter groups and of each rank's position in the epoch. A file
+    /// may lack it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trainer: Option<serde_json::Value>,
 }

@@ -17,5 +17,6 @@ pub(crate) use transfer::{agree_on_result, broadcast_object};
 
 pub(crate) use crate::plan::Scope;
 
-/// The start of the name of every saved tensor that is not a parameter or a store's key.
+/// The prefix of the name of every tensor in a checkpoint, other than a model's tensors and a
+/// `KVStore`'s values.
 pub(crate) const PREFIX: &str = "byteps/";

@@ -1,7 +1,8 @@
-//! The residuals and momentum of a compression, as tensors of a state dictionary.
+//! The error-feedback residuals and the momentum of gradient compression, as tensors of a state
+//! dictionary.
 //!
-//! A checkpoint never needs them. Those that a job cannot use, because its compression or its hosts
-//! have changed, are left out with a warning.
+//! A checkpoint loads without these tensors too. Saved residuals that a job cannot use, because its
+//! compression or its hosts have changed, are left out with a warning.
 
 use super::{Checkpoint, Scope, StateDict};
 use crate::compute::codec::StepSize;
@@ -15,7 +16,8 @@ fn name_of(tensor: &str, part: &str) -> String {
     format!("{NAME_PREFIX}{tensor}/{part}")
 }
 
-/// Whether `name` is that of a residual or a momentum, and not of the counts and rates beside them.
+/// Whether the saved tensor `name` is a compression's residual or momentum. It is false for the
+/// operation count and the learning rate that are saved with those.
 pub(super) fn is_buffer(name: &str) -> bool {
     name.starts_with(NAME_PREFIX) && !name.ends_with("/turns") && !name.ends_with("/rates")
 }
