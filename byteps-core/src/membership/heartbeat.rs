@@ -1,8 +1,10 @@
 //! A member's side of failure detection: when it sends heartbeats, and when it gives up on the
-//! coordinator. The coordinator answers every heartbeat, so a live one is never silent for long.
+//! coordinator. The coordinator answers every heartbeat, so a live coordinator is never silent for
+//! long.
 //!
-//! These are two machines, so that a thread which is blocked in a write cannot delay the detection,
-//! and one which is slow to deliver a notice cannot delay a heartbeat.
+//! Sending (`HeartbeatTimer`) and detecting (`CoordinatorMonitor`) are separate state machines, for
+//! separate threads. So a blocked write cannot delay the detection, and the slow handling of a
+//! `Notice` cannot delay a heartbeat.
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -11,7 +13,7 @@ use crate::error::{Error, Process};
 use crate::wire::control::{Notice, Request};
 use crate::wire::status::HeartbeatCounters;
 
-/// How often a member sends a heartbeat, if a silence of `silence_max` counts as a loss.
+/// Returns how often a member sends a heartbeat, if the heartbeat timeout is `silence_max`.
 pub(crate) fn heartbeat_period(silence_max: Duration) -> Duration {
     (silence_max / 5).min(Duration::from_secs(1))
 }
@@ -33,7 +35,8 @@ impl HeartbeatTimer {
         self.due
     }
 
-    /// Returns the heartbeat to send, if one is due. Those that a pause has missed are not made up for.
+    /// Returns the heartbeat to send, if one is due. Heartbeats that were missed while the process
+    /// was suspended are skipped.
     pub fn poll_heartbeat(&mut self, now: Instant, counters: HeartbeatCounters) -> Option<Request> {
         if now < self.due {
             return None;
@@ -43,10 +46,12 @@ impl HeartbeatTimer {
     }
 }
 
-/// Detects the loss of the coordinator, and words the verdict that a member then gives itself.
+/// Detects the loss of the coordinator, and makes the verdict with which this member then ends the
+/// job.
 ///
-/// Report all that happens on the connection with `handle_data`, `handle_notice` and `handle_closed`.
-/// Call `handle_timeout` no later than `poll_timeout` says, and `poll_verdict` after each of these.
+/// Report all that happens on the connection with `handle_data`, `handle_notice` and
+/// `handle_closed`. Call `handle_timeout` no later than `poll_timeout` says, and `poll_verdict`
+/// after each of these.
 pub(crate) struct CoordinatorMonitor {
     silence_max: Duration,
     /// How long the coordinator had been silent at `counted_at`.
@@ -54,7 +59,8 @@ pub(crate) struct CoordinatorMonitor {
     counted_at: Instant,
     /// What the verdict calls the coordinator.
     name: String,
-    /// The processes that the verdict names: the coordinator, and rank 0 if it runs there.
+    /// The processes that the verdict reports as lost: the coordinator, and rank 0 if the
+    /// coordinator runs in rank 0's process.
     lost_with_it: &'static [Process],
     verdict: Option<Error>,
 }
@@ -71,13 +77,15 @@ impl CoordinatorMonitor {
         }
     }
 
-    /// Resets the silence. Any bytes from the coordinator do that, even a part of a long notice.
+    /// Restarts the timeout, since bytes have arrived from the coordinator. Any bytes count, even a
+    /// part of a long message.
     pub fn handle_data(&mut self, now: Instant) {
         self.silence = Duration::ZERO;
         self.counted_at = now;
     }
 
-    /// Learns from the welcome whether losing the coordinator means losing rank 0.
+    /// Learns from `Notice::Welcome` whether the coordinator runs in rank 0, so that losing the
+    /// coordinator means losing rank 0. Other notices are ignored.
     pub fn handle_notice(&mut self, notice: &Notice) {
         if let Notice::Welcome(welcome) = notice
             && let Some(first) = welcome.infos.first().filter(|first| first.runs_coordinator)
@@ -93,9 +101,11 @@ impl CoordinatorMonitor {
         self.verdict = Some(Error::loss(self.lost_with_it, message));
     }
 
-    /// Counts the time since the last call as silence, and gives up at the limit.
+    /// Counts the time since the last call as silence, and gives up on the coordinator once the
+    /// silence reaches `silence_max`.
     ///
-    /// One call counts one period at most. A longer gap means that this process was itself suspended.
+    /// One call counts one heartbeat period at most. A longer gap means that this process was
+    /// itself suspended.
     pub fn handle_timeout(&mut self, now: Instant) {
         let limit = self.silence_max;
         self.silence += now.saturating_duration_since(self.counted_at).min(heartbeat_period(limit));

@@ -1,17 +1,20 @@
-//! A member's side of start-up, from its hello to its `View`.
+//! A member's side of start-up, from its first message to the coordinator (`Hello`) until it has
+//! its `View`.
 //!
-//! The coordinator welcomes all members once all have said hello. Four rounds follow. In each, every
-//! member gives an answer, and the coordinator sends all the answers to all members.
+//! Once all members have sent a `Hello`, the coordinator sends each a `Welcome`. Four start-up
+//! rounds follow. In each, every member gives an answer, and the coordinator sends all the answers
+//! to all members.
 //!
 //! | round | a member answers with | then every member knows |
 //! |---|---|---|
 //! | leaders | the lowest member that it can share memory with | the roster |
 //! | addresses | where it listens for its peers | where to connect |
-//! | link | what it has measured; only rank 0's answer counts | the chunk size and the lanes: the view |
+//! | link | a link's rate; only rank 0's answer counts | the chunk size, the lanes, and the view |
 //! | connected | that it has its links and its engine | that the job runs |
 //!
-//! A job whose ranks must reach owners that are not their peers has one more round of addresses later.
-//! No deadline is kept here: the coordinator enforces the start-up limit.
+//! One more round of addresses follows later if one-sided store requests need a link from every
+//! rank to every owner. This module keeps no deadline: the coordinator enforces the start-up
+//! timeout.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,25 +27,26 @@ use crate::wire::control::{
 };
 use crate::wire::fault::Fault;
 
-/// The first request of a member. A server's `config` is left out, since it takes that of the ranks.
+/// Makes a member's first message to the coordinator. A server's `config` is left out, since a
+/// server takes its settings from the ranks.
 pub(crate) fn hello(config: SharedConfig, heartbeat_timeout: Duration, info: PeerInfo) -> Request {
     let config = info.rank.map(|_| config);
     Request::Hello(Box::new(Hello { version: VERSION.into(), config, heartbeat_timeout, info }))
 }
 
-/// What a `Joiner` asks its driver to do.
+/// The I/O that a `Joiner` asks its caller to do.
 pub(crate) enum JoinAction {
-    /// Send this to the coordinator.
+    /// Send this request to the coordinator.
     Send(Request),
     /// Find the lowest member that this one can share memory with, and call `handle_leader`.
     FindLeader(Arc<Welcome>),
     /// Set up shared memory among these ranks, which are all those of this host.
     ShareMemory(Vec<MemberId>),
-    /// Listen for peers, and call `handle_listening`. A listener that is not needed is closed at once.
-    /// It is opened all the same, so that a wrong setting fails on every rank alike.
+    /// Listen for peers, and call `handle_listening`. Unless `is_needed`, close the listener at
+    /// once: it is opened only so that a wrong setting fails on every rank alike.
     Listen { is_needed: bool },
-    /// Make the one link of this plan, and call `handle_measured`. The end that accepts the link
-    /// measures it, and the other end answers.
+    /// Make the only link in this plan, and call `handle_measured`. The end that accepts the link
+    /// measures its rate, and the other end sends the acknowledgements.
     MeasureLink(LinkPlan),
     /// Make these links, close the listener, build the engine, and call `handle_connected`.
     Connect(View, LinkPlan),
@@ -52,7 +56,8 @@ pub(crate) enum JoinAction {
     ConnectMore(LinkPlan),
 }
 
-/// The links that a member is to make. It connects to its lower peers, and accepts the higher ones.
+/// The links that a member is to make. It connects to the peers that have a lower `MemberId`, and
+/// accepts the links of those that have a higher one.
 #[derive(Default)]
 pub(crate) struct LinkPlan {
     pub outgoing: Vec<(PlannedLink, LinkAddress)>,
@@ -64,11 +69,12 @@ pub(crate) struct LinkPlan {
 pub(crate) struct PlannedLink {
     pub own_lane: usize,
     pub peer: Peer,
-    /// What the connecting end says in its handshake, so that the other end knows which link this is.
+    /// The link's number. The connecting end sends it in the handshake, so that the accepting end
+    /// knows which link this is.
     pub id: usize,
 }
 
-/// The notice that a `Joiner` expects next.
+/// The message that a `Joiner` expects next from the coordinator.
 #[derive(Clone, Copy)]
 enum Expected {
     Welcome,
@@ -83,20 +89,22 @@ enum Expected {
 
 /// Takes one member through start-up.
 ///
-/// Once the coordinator has accepted its `hello`, give `handle_notice` every notice that
-/// `is_for_joiner`, and do what `poll_action` gives, in that order.
+/// Once the coordinator has accepted the member's `Hello`, call `handle_notice` with every `Notice`
+/// for which `is_for_joiner` is true. Carry out the actions from `poll_action` in the order in
+/// which they come.
 pub(crate) struct Joiner {
     expected: Expected,
     actions: VecDeque<JoinAction>,
-    /// What each member has said about itself, from the welcome.
+    /// What each member has said about itself, from the coordinator's `Welcome`.
     infos: Vec<PeerInfo>,
     ranks: usize,
     /// The chunk size, if the user has set it.
     fixed_chunk_bytes: Option<usize>,
-    /// Where each member listens, from the last round of addresses.
+    /// Where each member listens for its peers, from the latest exchange of addresses.
     addresses: Vec<Option<LinkAddress>>,
     link: LinkSettings,
-    /// The job's view. It is filled in round by round, and is complete after the link round.
+    /// The job's view. It is filled in during start-up, and is complete once the link's measurement
+    /// has arrived.
     view: View,
 }
 
@@ -106,8 +114,8 @@ pub(crate) fn is_for_joiner(notice: &Notice) -> bool {
 }
 
 impl Joiner {
-    /// Makes a joiner that waits for its welcome. `one_host_chunk_bytes` is the default chunk size
-    /// of a job that has no link to measure.
+    /// Makes a `Joiner` that waits for the coordinator's `Welcome`. `one_host_chunk_bytes` is the
+    /// default chunk size of a job that has no link to measure.
     pub fn new(one_host_chunk_bytes: usize) -> Self {
         Self {
             expected: Expected::Welcome,
@@ -125,7 +133,8 @@ impl Joiner {
         self.actions.pop_front()
     }
 
-    /// Takes the coordinator's next notice. Fails if that is not the one to be expected now.
+    /// Handles the coordinator's next start-up message. Fails if the message is not the expected
+    /// one.
     pub fn handle_notice(&mut self, notice: Notice) -> Result<(), Fault> {
         self.expected = match (self.expected, notice) {
             (Expected::Welcome, Notice::Welcome(welcome)) => {
@@ -142,17 +151,20 @@ impl Joiner {
         Ok(())
     }
 
-    /// Takes the lowest member that this one can share memory with.
+    /// Reports the result of `JoinAction::FindLeader`: the lowest member that this member can share
+    /// memory with.
     pub fn handle_leader(&mut self, leader: MemberId) {
         self.answer(RoundAnswer::Leader(leader));
     }
 
-    /// Takes the listener's address, or `None` if no listener is needed.
+    /// Reports the result of `JoinAction::Listen`: the listener's address, or `None` if no listener
+    /// is needed.
     pub fn handle_listening(&mut self, address: Option<LinkAddress>) {
         self.answer(RoundAnswer::Address(address));
     }
 
-    /// Takes the link's rate in bytes a second, or `None` if this member has not measured it.
+    /// Reports the result of `JoinAction::MeasureLink`: the link's rate in bytes a second, or
+    /// `None` if this member has not measured the link.
     pub fn handle_measured(&mut self, rate: Option<f64>) {
         let mut link = self.link;
         if let Some(rate) = rate {
@@ -187,7 +199,8 @@ impl Joiner {
         Ok(())
     }
 
-    /// Acts on all members' answers in the present round, and returns what is expected next.
+    /// Acts on all members' answers in the current start-up round, and returns what is expected
+    /// next.
     fn handle_round(&mut self, answers: Vec<RoundAnswer>) -> Result<Expected, Fault> {
         let me = self.view.me;
         match self.expected {
@@ -238,7 +251,8 @@ impl Joiner {
         }
     }
 
-    /// Asks for a listener if this member has any `peers`, and otherwise answers the round at once.
+    /// Queues `JoinAction::Listen` if this member has any `peers`. Otherwise it tells the
+    /// coordinator at once that this member has no address.
     fn listen_for(&mut self, peers: &[MemberId]) {
         if peers.is_empty() {
             self.handle_listening(None);
@@ -248,7 +262,8 @@ impl Joiner {
         }
     }
 
-    /// Has rank 0 measure the link to its last peer, which is a server if any server owns chunks.
+    /// Has rank 0 measure the link to its highest-numbered peer, which is a server if any server
+    /// owns chunks.
     fn measure_link(&mut self) -> Result<(), Fault> {
         let me = self.view.me;
         let last = self.view.roster.peers(0).into_iter().max();
@@ -305,12 +320,13 @@ impl Joiner {
     }
 }
 
-/// Numbers a link among all that one member accepts.
+/// Returns a link's number, which is unique among the links that one member accepts.
 fn link_id(connecting: Peer, accepting_lane: usize) -> usize {
     (connecting.member * LANES_MAX + connecting.lane) * LANES_MAX + accepting_lane
 }
 
-/// Unpacks a round's answers. Fails if `read` finds one that belongs to another round.
+/// Unpacks all members' answers in one start-up round. Fails if `read` returns `None`, which means
+/// that an answer belongs to another round.
 fn read_all<T>(
     answers: Vec<RoundAnswer>,
     read: fn(RoundAnswer) -> Option<T>,
@@ -325,7 +341,8 @@ fn read_addresses(answers: Vec<RoundAnswer>) -> Result<Vec<Option<LinkAddress>>,
     })
 }
 
-/// How many cores a member has to itself: its cores, divided among the busy members that may use them.
+/// Returns a member's share of its cores: their number, divided by the number of members that may
+/// run on any of them. Servers that own no chunks are not counted.
 pub(crate) fn own_cores(member: MemberId, infos: &[PeerInfo], roster: &Roster) -> usize {
     let own = &infos[member];
     let busy = roster.worker_hosts.iter().chain(&roster.server_hosts).flatten();

@@ -1,5 +1,5 @@
 //! The coordinator's side of start-up: who may join, the rounds in which members find each other,
-//! and the start-up limit.
+//! and the start-up timeout.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,8 @@ use crate::wire::control::{Hello, Notice, RetryReason, RoundAnswer, VERSION, Wel
 const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
 impl Coordinator {
-    /// Answers a process's hello: it becomes a member, is told to try again later, or is refused.
+    /// Answers a process's `Hello`. The process becomes a member, is told to try again later, or is
+    /// refused.
     pub(super) fn admit(&mut self, now: Instant, connection: ConnectionId, hello: Hello) {
         let startup = |message: &str| Error::new(ErrorKind::Startup, message);
         if let Some(reason) = self.begin_job_for(now, &hello) {
@@ -40,13 +41,15 @@ impl Coordinator {
         self.members.iter().all(Option::is_some)
     }
 
-    /// The error for any process that comes now, if no job can be joined any more.
+    /// Returns the verdict with which any further process is refused, if a failure has made joining
+    /// impossible.
     fn verdict_for_latecomers(&self) -> Option<&Error> {
         self.outcome.as_ref()?.as_ref().err().or(self.closing_verdict.as_ref())
     }
 
-    /// Begins the job that `hello` is for, if that has yet to begin. Returns why the process must
-    /// try again later, if it must.
+    /// Resets the coordinator for a new job if `hello` starts one. It does so if it comes from a
+    /// rank, and either the job's size is still unknown, or the last job has finished and another
+    /// may form. Returns why the process must try again later, if it must.
     fn begin_job_for(&mut self, now: Instant, hello: &Hello) -> Option<RetryReason> {
         if self.verdict_for_latecomers().is_some() {
             return None;
@@ -67,8 +70,8 @@ impl Coordinator {
         None
     }
 
-    /// Accepts a launcher or `byteps status` as an observer, if it runs the same version. It is
-    /// told at once of a verdict that the job already has.
+    /// Lets a launcher or `byteps status` watch the job, if it runs the same version of byteps. If
+    /// the job already has a verdict, that verdict is sent at once.
     pub(super) fn admit_observer(&mut self, connection: ConnectionId, version: &str) {
         let mut notice = Notice::Heartbeat;
         if version != VERSION {
@@ -131,7 +134,7 @@ impl Coordinator {
         }
     }
 
-    /// Records a new member. If it is the last one, all members are sent their welcome.
+    /// Records a new member. If it is the last to join, every member is sent a `Welcome`.
     fn add_member(&mut self, now: Instant, connection: ConnectionId, id: MemberId, hello: Hello) {
         self.forming_since.get_or_insert(now);
         if id < self.spec.ranks
@@ -179,12 +182,13 @@ impl Coordinator {
         self.notify_all(&Notice::Answers(answers));
     }
 
-    /// Makes the start-up limit count from now, and not from the first member's arrival.
+    /// Makes the start-up timeout run from now, and not from the first member's arrival.
     pub fn begin_waiting(&mut self, now: Instant) {
         self.forming_since = Some(now);
     }
 
-    /// Ends a job that has not formed within the start-up limit, and until then logs reminders.
+    /// Ends a job that has not formed within the start-up timeout. Until then, it logs every
+    /// `REMINDER_PERIOD` which members are awaited.
     pub(super) fn check_startup_timeout(&mut self, now: Instant) {
         let Some(since) = self.forming_since else { return };
         let waited = now.saturating_duration_since(since);
@@ -217,7 +221,7 @@ impl Coordinator {
     }
 
     /// Lists the members that have yet to join, or once all have, those that have yet to answer in
-    /// this round.
+    /// the current start-up round.
     fn awaited(&self) -> Vec<MemberId> {
         let all_joined = self.have_all_joined();
         let is_awaited = |&id: &MemberId| match &self.members[id] {
@@ -227,7 +231,8 @@ impl Coordinator {
         (0..self.members.len()).filter(is_awaited).collect()
     }
 
-    /// Says whom start-up is waiting for, to follow "still waiting for".
+    /// Names the members that start-up is waiting for, in a phrase that follows "still waiting
+    /// for".
     fn describe_awaited(&self) -> String {
         const SHOWN_MAX: usize = 8;
         if self.spec.ranks == 0 {

@@ -1,5 +1,5 @@
-//! The coordinator's registry of tensor names. It gives each name a key, and a position that
-//! decides which members own the tensor's chunks.
+//! The coordinator's registry of tensor names. It gives each name a number, and a position (an
+//! offset into all tensors, laid end to end) that decides which members own the tensor's chunks.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,17 +11,17 @@ use crate::wire::control::Declaration;
 #[derive(Default)]
 pub(super) struct KeyRegistry {
     declared: HashMap<Arc<Name>, Declaration>,
-    /// The declared names, indexed by key.
+    /// The declared names, indexed by their numbers.
     names: Vec<Arc<Name>>,
     stream: TensorStream,
 }
 
 impl KeyRegistry {
-    /// Returns the key and the position of `name`, which are assigned when the first rank declares
-    /// it.
+    /// Returns the number and the position of `name`, which are assigned when the first rank
+    /// declares it.
     ///
     /// A name keeps its first position even if its size changes, so that ranks which disagree about
-    /// the size still send part 0 to the same owner, which then finds the mismatch.
+    /// the size still send chunk 0 to the same owner, which then finds the mismatch.
     pub fn declare(&mut self, name: Name, bytes: u64, chunk_bytes: usize) -> Result<Declaration> {
         if let Some(&known) = self.declared.get(&name) {
             return Ok(known);
@@ -44,7 +44,7 @@ impl KeyRegistry {
         self.names.get(key as usize).map(Arc::as_ref)
     }
 
-    /// Names the tensor that has this key, for a message.
+    /// Describes the tensor whose name has the number `key`, for an error or a warning.
     pub fn describe(&self, key: u32) -> String {
         match self.name(key) {
             Some(name) if name.name.is_empty() => format!("\"{name}\""),

@@ -1,8 +1,8 @@
-//! The coordinator's state machine: it forms the job, gives each tensor name a key, watches the
+//! The coordinator's state machine: it forms the job, gives each tensor name a number, watches the
 //! heartbeats, and decides on the verdict, which is the one error that ends a failed job.
 //!
 //! Feed it with `handle_request` and `handle_closed`, call `handle_tick` at least every `TICK`, and
-//! send what `poll_notice` gives, in that order.
+//! send the messages from `poll_notice` in the order in which they come.
 
 mod admission;
 mod keys;
@@ -34,11 +34,11 @@ pub(crate) const TICK: Duration = Duration::from_millis(100);
 /// links too, and is the better verdict if it is noticed in this time.
 const LINK_FAILURE_GRACE: Duration = Duration::from_millis(300);
 
-/// The shortest gap between ticks which means that the coordinator itself was not running, as after
-/// Ctrl-Z.
+/// A gap this long between calls of `handle_tick` means that the coordinator's own process was
+/// suspended, as by Ctrl-Z.
 const PAUSE_MIN: Duration = Duration::from_millis(500);
 
-/// The number of a connection to the coordinator. It is never used again.
+/// The number of a connection to the coordinator. No number is reused.
 pub(crate) type ConnectionId = usize;
 
 /// What the coordinator knows about the job before anyone joins.
@@ -47,7 +47,7 @@ pub(crate) struct JobSpec {
     /// The number of ranks. If it is 0, the first rank to join sets it.
     pub ranks: usize,
     pub servers: usize,
-    /// A random number that tells this job from others with the same token.
+    /// A random number that tells this job from others with the same token (shared secret).
     pub salt: u128,
     pub startup_timeout: Duration,
     /// Whether the same ranks may form another job when one has finished.
@@ -82,18 +82,20 @@ pub(crate) struct Coordinator {
     /// The ranks and then the servers, by `MemberId`. An entry is `None` until that member joins.
     members: Vec<Option<MemberRecord>>,
     by_connection: FxHashMap<ConnectionId, MemberId>,
-    /// When the start-up limit began to count. It is set when the first process arrives, and
+    /// When the start-up timeout began to run. It is set when the first process arrives, and
     /// cleared when all members are connected to each other.
     forming_since: Option<Instant>,
-    /// How many periods of the wait for missing members have been logged.
+    /// How many times `REMINDER_PERIOD` had passed at the last warning about the members that
+    /// start-up is waiting for.
     reminders: u32,
     ticked_at: Instant,
-    /// The end and the length of the coordinator's own pause, if one has just ended.
+    /// When the coordinator's own process resumed, and for how long it had been suspended. It is
+    /// `None` unless the process has only just resumed.
     pause: Option<(Instant, Duration)>,
     keys: KeyRegistry,
     /// Whether the members have been told to connect every rank to every owner.
     has_all_links: bool,
-    /// The first rank to shut down, and how many operations it had submitted.
+    /// The first rank to shut down, and how many operations it had submitted under each name.
     first_leaver: Option<(MemberId, Rounds)>,
     /// The verdict for a broken link, and the time at which it takes effect.
     link_failure: Option<(Instant, Error)>,
@@ -103,7 +105,8 @@ pub(crate) struct Coordinator {
     closing_verdict: Option<Error>,
     /// How many members had yet to join when the job failed, and have not been told of the failure.
     latecomers: usize,
-    /// The connections of launchers and of `byteps status`.
+    /// The connections that watch the job without being members: those of launchers and of
+    /// `byteps status`.
     observers: Vec<ConnectionId>,
     probes: ProbeState,
     notices: VecDeque<(ConnectionId, Notice)>,
@@ -235,10 +238,10 @@ impl Coordinator {
         }
     }
 
-    /// Checks the counts of operations with which a rank shuts down. In a correct job all ranks
-    /// submit the same operations, so the counts of the first rank to leave are the job's. They are
-    /// sent to all ranks, which check that they do not exceed them. The counts of later ranks are
-    /// compared with them here.
+    /// Handles a rank's shutdown, at which it reports how many operations it has submitted under
+    /// each name. In a correct job these counts are the same on all ranks. So the first rank's
+    /// counts are sent to all ranks, and each checks that it submits no more. A later rank's counts
+    /// are compared with the first rank's here, and a difference ends the job.
     fn handle_leaving(&mut self, from: MemberId, rounds: Rounds) {
         let Some((first, expected)) = &self.first_leaver else {
             self.notify_all(&Notice::Left(from, rounds.clone()));
@@ -255,8 +258,8 @@ impl Coordinator {
         }
     }
 
-    /// Handles the closing of a connection. If it is a member's and the job has not ended, that
-    /// member has died, or has given up on a coordinator that was frozen.
+    /// Handles the closing of a connection. If the connection is a member's and the job has not
+    /// ended, that member has died, or has given up on a coordinator that was frozen.
     pub fn handle_closed(&mut self, now: Instant, connection: ConnectionId) {
         self.detect_own_pause(now);
         self.observers.retain(|&observer| observer != connection);
@@ -264,8 +267,9 @@ impl Coordinator {
         // from forming.
         let member = self.by_connection.remove(&connection);
         let Some(id) = member.filter(|_| self.outcome.is_none()) else { return };
-        // A member counts the coordinator's silence from the last answer to a heartbeat, which is
-        // up to one period before the pause. A second period allows for delays.
+        // A member counts the coordinator's silence from the last answer to a heartbeat, which came
+        // up to one heartbeat period before the coordinator was suspended. A second period allows
+        // for delays.
         let gave_up = |pause: &Duration| {
             let silence_max = self.members[id].as_ref().map(|member| member.silence_max);
             silence_max.is_some_and(|most| *pause + 2 * heartbeat_period(most) >= most)
@@ -289,7 +293,7 @@ impl Coordinator {
         matches!(self.members.first(), Some(Some(first)) if first.info.runs_coordinator)
     }
 
-    /// Notices that the coordinator's own process has been suspended. That time does not count as
+    /// Detects that the coordinator's own process has been suspended. That time does not count as
     /// any member's silence, and it explains why members closed their connections meanwhile.
     fn detect_own_pause(&mut self, now: Instant) {
         let gap = now.saturating_duration_since(std::mem::replace(&mut self.ticked_at, now));
@@ -302,7 +306,8 @@ impl Coordinator {
         }
     }
 
-    /// Checks the timeouts: of heartbeats, of a broken link's grace, of start-up and of a probe.
+    /// Checks the timeouts of heartbeats, of start-up and of a `Probe`, and whether
+    /// `LINK_FAILURE_GRACE` has passed since a link broke.
     pub fn handle_tick(&mut self, now: Instant) {
         self.detect_own_pause(now);
         if self.outcome.is_some() {
@@ -323,15 +328,16 @@ impl Coordinator {
         self.advance_probe(now);
     }
 
-    /// Ends the job because `member` is lost. `what` continues a sentence that starts with its
-    /// name.
+    /// Ends the job because `member` is lost. `what` continues a sentence that starts with the
+    /// member's name.
     fn declare_lost(&mut self, member: MemberId, what: &str) {
         let fault = Fault::Failed { kind: ErrorKind::PeerLost, what: what.to_owned() };
         self.end(Err(self.verdict_for(member, fault)));
     }
 
-    /// Ends the job with `outcome`, and tells all members and observers. If the job has already
-    /// finished, a verdict only keeps another job from forming.
+    /// Ends the job with `outcome`, and tells all members, and any launcher or `byteps status` that
+    /// is connected. If the job has already finished, a verdict only keeps another job from
+    /// forming.
     pub fn end(&mut self, outcome: Result<()>) {
         let outcome = outcome.map_err(Error::into_verdict);
         if self.outcome.is_some() {
@@ -361,7 +367,7 @@ impl Coordinator {
     }
 }
 
-/// Returns how many operations `rounds` counts under `key`.
+/// Returns how many operations `rounds` counts for the name that has the number `key`.
 pub(crate) fn rounds_of(rounds: &Rounds, key: u32) -> u64 {
     rounds.binary_search_by_key(&key, |&(key, _)| key).map_or(0, |index| rounds[index].1)
 }

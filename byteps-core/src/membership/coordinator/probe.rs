@@ -1,8 +1,9 @@
 //! How the coordinator finds out who waits for whom: for a deadlock, a stall, or `byteps status`.
 //!
-//! A *probe* asks every member for a snapshot twice. The first answers say which operations are
-//! waited for, and the second how often each rank has submitted those. If no member's counts differ
-//! between the two, the answers all held at one moment. Together they form a `WaitGraph`.
+//! A *probe* asks every member for a `Snapshot` twice. The first snapshots say which operations the
+//! ranks wait for. The second say how often each rank has submitted those operations' names. If no
+//! member's totals differ between its two snapshots, there was a moment at which all snapshots were
+//! true. Together they form a `WaitGraph`.
 
 use std::time::{Duration, Instant};
 
@@ -13,42 +14,42 @@ use crate::plan::MemberId;
 use crate::wire::control::Notice;
 use crate::wire::status::{CallerState, Snapshot, StallReport, Wait};
 
-/// How long members have to send a snapshot. A frozen member never does.
+/// How long the coordinator waits for the members' `Snapshot`s. A frozen member never sends one.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// How long a rank counts as blocked after it has reported that.
+/// How long a rank's `StallReport::Blocked` stays valid for deadlock detection.
 const BLOCKED_FOR: Duration = Duration::from_secs(3);
 
-/// The least time between the end of a probe and the start of one that looks for a deadlock.
+/// The least time from the end of any `Probe` to the start of a `Probe` that looks for a deadlock.
 const DEADLOCK_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The most keys that a probe asks about, apart from those that ranks are blocked on or have
-/// reported.
+/// The most tensor names that a `Probe` asks about, not counting the names that a rank is blocked
+/// on, or has reported as stalled or timed out.
 const KEYS_MAX: usize = 64;
 
-/// A probe that is under way.
+/// A query under way, which asks every member for a `Snapshot` twice, to learn who waits for whom.
 struct Probe {
-    /// The keys whose submissions the members are asked to count, sorted.
+    /// The numbers of the names whose submitted operations the members are asked to count, sorted.
     keys: Vec<u32>,
-    /// Each member's first answer. It is `None` while those are still coming in.
+    /// Each member's first snapshot. It is `None` while the first snapshots are still coming in.
     first: Option<Vec<Option<Snapshot>>>,
-    /// Each member's answer to the present request.
+    /// Each member's answer to the current request for snapshots.
     answers: Vec<Option<Snapshot>>,
     /// How many members have yet to answer.
     missing: usize,
     due: Instant,
 }
 
-/// The probe that is under way, if any, and what is to be done with its result.
+/// The `Probe` that is under way, if any, and the reports and requests that wait for its result.
 #[derive(Default)]
 pub(super) struct ProbeState {
     current: Option<Probe>,
-    /// The number of the last request for snapshots. Answers to earlier ones are ignored.
+    /// The number of the last request for snapshots. Answers to earlier requests are ignored.
     number: u64,
     ended_at: Option<Instant>,
-    /// The observers that wait for a status.
+    /// The connections that have asked for the job's status, and wait for the answer.
     status_requests: Vec<ConnectionId>,
-    /// A rank and its operation that is due for a warning.
+    /// A rank, and its operation that has taken long enough for a stall warning.
     stalled: Option<(MemberId, Wait)>,
     /// A rank, its operation that has exceeded the operation timeout, and that timeout.
     overdue: Option<(MemberId, Wait, Duration)>,
@@ -69,7 +70,8 @@ impl Coordinator {
         self.outcome.is_none() && self.agreed_config.is_some() && self.forming_since.is_none()
     }
 
-    /// Sends an observer the job's status. For a running job, that takes a probe first.
+    /// Sends the job's status to `observer`. If the job is running, a `Probe` first asks the
+    /// members what they wait for.
     pub(super) fn handle_status_request(&mut self, now: Instant, observer: ConnectionId) {
         if !self.is_running() {
             let status = self.status(now, None);
@@ -82,7 +84,8 @@ impl Coordinator {
         self.begin_probe(now);
     }
 
-    /// Handles a rank's report of a long wait, and starts a probe if that is called for.
+    /// Handles a rank's report of a long wait, and starts a `Probe` unless the report is redundant
+    /// or other ranks can still make progress.
     pub(super) fn handle_stall_report(
         &mut self,
         now: Instant,
@@ -113,7 +116,8 @@ impl Coordinator {
         self.begin_probe(now);
     }
 
-    /// Whether every rank has left, or has recently reported that it has long been blocked.
+    /// Whether every rank has begun to shut down, or has recently reported that it has long been
+    /// blocked.
     fn are_all_stuck(&self, now: Instant) -> bool {
         let is_stuck =
             |rank: &MemberRecord| rank.has_left || is_within(now, rank.blocked_at, BLOCKED_FOR);
@@ -152,9 +156,9 @@ impl Coordinator {
         }
     }
 
-    /// Moves the probe on once all answers are in or their time is up: from the first request to
-    /// the second, and from the second to the statuses, warnings and verdicts that were waiting for
-    /// it.
+    /// Advances the `Probe` once all members have answered or `ANSWER_TIMEOUT` has passed. After
+    /// the first snapshots, it asks for the second. After the second, it sends the statuses,
+    /// warnings and verdicts that were waiting for the result.
     pub(super) fn advance_probe(&mut self, now: Instant) {
         let is_over = |probe: &mut Probe| probe.missing == 0 || now >= probe.due;
         let Some(Probe { keys, first, answers, .. }) = self.probes.current.take_if(is_over) else {
@@ -169,8 +173,9 @@ impl Coordinator {
             let status = self.status(now, Some(&graph));
             self.notices.push_back((observer, Notice::Status(status.into())));
         }
-        // A probe that was started for another reason may come early. It must not cut short the
-        // time that a rank's second thread has to make the missing call.
+        // Look for a deadlock only once all ranks have long been blocked. A `Probe` for a status or
+        // a stall may come sooner, and must not cut short the time that a rank's second thread has
+        // to make the missing call.
         if self.are_all_stuck(now) {
             self.check_for_deadlock(&graph);
         }
@@ -190,7 +195,8 @@ impl Coordinator {
         }
     }
 
-    /// Chooses the keys for the second request from the first `answers`. The result is sorted.
+    /// Chooses the names to ask about in the second request for snapshots, from the `answers` to
+    /// the first. Returns the names' numbers, sorted.
     fn keys_of_interest(&self, answers: &[Option<Snapshot>]) -> Vec<u32> {
         let ProbeState { stalled, overdue, .. } = &self.probes;
         let mut oldest: Vec<_> =
@@ -214,7 +220,7 @@ impl Coordinator {
     }
 
     /// Ends the job if `graph` proves a deadlock. If some rank has another thread that could still
-    /// make the missing call, it only warns.
+    /// make the missing call, this function only warns.
     fn check_for_deadlock(&mut self, graph: &WaitGraph) {
         // A member that has reported a broken link does nothing more. The link is then the cause,
         // and not a deadlock.

@@ -1,4 +1,5 @@
-//! Puts a wait graph into words: for warnings, for verdicts and for `byteps status`.
+//! Describes which ranks wait for which operations (a `WaitGraph`), for warnings, for verdicts and
+//! for `byteps status`.
 
 use std::time::{Duration, Instant};
 
@@ -9,10 +10,11 @@ use crate::plan::MemberId;
 use crate::wire::control::Who;
 use crate::wire::status::{CallerState, MemberStatus, Need, Status, Wait, WaitStatus};
 
-/// How many members a sentence names in full.
+/// The most members that a warning, a verdict or a status lists with their host and pid. The rest
+/// are only counted.
 const LISTED_MAX: usize = 4;
 
-/// How many operations a status shows.
+/// The most unfinished operations that `byteps status` shows.
 const WAITS_MAX: usize = 16;
 
 impl Coordinator {

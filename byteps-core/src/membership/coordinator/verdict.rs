@@ -71,13 +71,14 @@ impl Coordinator {
         }
     }
 
-    /// A member as the public API names it.
+    /// Converts a `MemberId` to the `Process` by which the public API names that member.
     fn process(&self, member: MemberId) -> Process {
         member.checked_sub(self.spec.ranks).map_or(Process::Rank(member), Process::Server)
     }
 }
 
-/// Says how `this` signature of `one` rank differs from `that` of the `other`, and what to do.
+/// Describes how the signature `this`, of rank `one`, differs from the signature `that`, of rank
+/// `other`, and tells the user what to do.
 fn describe_mismatch(one: Who<'_>, this: Signature, other: Who<'_>, that: Signature) -> String {
     if this.differs_in_compression(that) {
         let theirs = if this.codec_tag.setting() == that.codec_tag.setting() {

@@ -1,22 +1,25 @@
-//! The result of a probe: which ranks wait for which operations, and whether that is a deadlock.
+//! Which ranks wait for which operations, and whether that is a deadlock. It is worked out from the
+//! members' answers to a `Probe`.
 
 use std::collections::BTreeMap;
 
 use crate::plan::MemberId;
 use crate::wire::status::{CallerState, Need, Snapshot, Wait};
 
-/// All members' two answers to a probe.
+/// Who waits for whom, as given by the two `Snapshot`s that a `Probe` asks of every member.
 pub(super) struct WaitGraph {
-    /// The keys whose submissions the second answers count, sorted.
+    /// The numbers of the names for which each snapshot in `second` counts the submitted
+    /// operations, sorted.
     pub keys: Vec<u32>,
-    /// Each member's first answer, or `None` if it gave none.
+    /// Each member's first snapshot, or `None` if it sent none in time.
     pub first: Vec<Option<Snapshot>>,
-    /// Each member's second answer, or `None` if it gave none.
+    /// Each member's second snapshot, or `None` if it sent none in time.
     pub second: Vec<Option<Snapshot>>,
     pub ranks: usize,
 }
 
-/// Returns a value that is equal for the waits of different ranks for one operation.
+/// Identifies the operation of `wait`, so that different ranks' waits for one operation compare
+/// equal.
 fn match_key(wait: Wait) -> (u32, u64, Need) {
     (wait.declared, if wait.need == Need::AllRanks { wait.round } else { 0 }, wait.need)
 }
@@ -38,7 +41,7 @@ fn group_by_operation(waits: impl Iterator<Item = (MemberId, Wait)>) -> Vec<(Wai
 }
 
 impl WaitGraph {
-    /// Each rank that gave a second answer, with that answer.
+    /// Lists each rank that answered the second request for snapshots, with its `Snapshot`.
     fn answers(&self) -> impl Iterator<Item = (MemberId, &Snapshot)> {
         (0..self.ranks).filter_map(|rank| Some((rank, self.second[rank].as_ref()?)))
     }
@@ -72,14 +75,14 @@ impl WaitGraph {
         lacking.map(|(rank, _)| rank).collect()
     }
 
-    /// Lists the members that did not answer.
+    /// Lists the members that did not answer the second request for snapshots.
     pub fn silent(&self) -> Vec<MemberId> {
         (0..self.second.len()).filter(|&member| self.second[member].is_none()).collect()
     }
 
     /// Returns the operations that the ranks are blocked on, each with its ranks, if none of them
-    /// can ever end. That is so if nothing has changed between the two answers, no bytes are on a
-    /// link, and each operation needs a rank that is itself blocked.
+    /// can ever end. That is so if nothing has changed between each member's two snapshots, no
+    /// bytes are on a link, and each operation needs a rank that is itself blocked.
     pub fn deadlock(&self) -> Option<Vec<(Wait, Vec<MemberId>)>> {
         let mut in_flight = 0_u64;
         let mut blocked = Vec::new();
@@ -99,8 +102,8 @@ impl WaitGraph {
             }
         }
         let blocked_on = group_by_operation(blocked.into_iter());
-        // If a missing rank has left, the job is about to get a verdict that says so, and this is
-        // no deadlock.
+        // If a rank has shut down without submitting the operation, the job is about to get a
+        // verdict that says so, and this is no deadlock.
         let is_gone = |&rank: &MemberId| {
             self.second[rank].as_ref().is_some_and(|answer| answer.caller == CallerState::Gone)
         };
