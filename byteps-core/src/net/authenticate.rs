@@ -1,4 +1,5 @@
-//! Runs the handshake on real sockets: on one, or between a member and all its peers at once.
+//! Runs the handshake, in which both ends prove that they know the job's token, on real sockets: on
+//! one socket, or between a member and all its peers at once.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -22,7 +23,7 @@ pub(crate) fn listener(secret: Secret, own: ListenerId) -> io::Result<Handshake>
     Ok(Handshake::listener(secret, own, random()?))
 }
 
-/// Starts the caller's end of a handshake, with a random nonce.
+/// Starts the connecting end of a handshake, with a random nonce.
 pub(crate) fn caller(secret: Secret, listener: ListenerId, id: usize) -> io::Result<Handshake> {
     Ok(Handshake::caller(secret, listener, id as u64, random()?))
 }
@@ -32,8 +33,8 @@ pub(crate) fn refusal_in(error: &io::Error) -> Option<HandshakeError> {
     error.get_ref()?.downcast_ref().copied()
 }
 
-/// Takes a handshake as far as it can go without waiting. Returns the caller's id once the other
-/// end has proven the token.
+/// Takes a handshake as far as it can go without waiting. Returns the id that the connecting end
+/// gave, once the other end has proven that it knows the job's token.
 ///
 /// The error's kind is `InvalidData` if the other end is another program, and `PermissionDenied`
 /// for any other refusal.
@@ -63,8 +64,8 @@ pub(crate) fn advance(handshake: &mut Handshake, socket: impl AsFd) -> io::Resul
     }
 }
 
-/// Accepts the expected peers, and proves the token with them and on the outgoing sockets, as
-/// `Fabric::accept` describes. It serves TCP and Unix sockets alike.
+/// Accepts the expected peers, and runs the handshakes on their sockets and on the outgoing
+/// sockets, as `Fabric::accept` describes. It serves TCP and Unix sockets alike.
 pub(crate) fn all_peers<E>(
     handshakes: PeerHandshakes<'_, Socket, Socket>,
     report: impl FnOnce(HandshakeFailure) -> E,
@@ -75,7 +76,8 @@ pub(crate) fn all_peers<E>(
     Ok(accepted)
 }
 
-/// Advances all handshakes until none is left. An incoming socket moves from `unproven` to `accepted`.
+/// Advances all handshakes until none is left. An incoming socket moves from `unproven` to
+/// `accepted`.
 fn run_all(
     handshakes: PeerHandshakes<'_, Socket, Socket>,
     unproven: &mut Vec<(Socket, Handshake)>,

@@ -1,8 +1,8 @@
 //! How `byteps status` finds the jobs on its host, with no file that a crash could leave behind.
 //!
-//! Members and schedulers listen on an abstract Unix socket, which `/proc/net/unix` lists. To a
-//! process of the same user, who could read their environment anyway, they say where the coordinator
-//! is and what proves the token there.
+//! Members and schedulers listen on an abstract Unix socket, which `/proc/net/unix` lists. They
+//! tell a process of the same user the coordinator's address, and the `Secret` that authenticates
+//! to the coordinator. That user could read their environment anyway.
 
 use std::io::{self, Read};
 use std::net::SocketAddr;
@@ -16,7 +16,7 @@ use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::{is_own_user, listen, peer_of, random};
 use crate::wire::handshake::Secret;
 
-/// How long `find` waits for all discovery sockets together. That of a frozen process never
+/// How long `find` waits for all discovery sockets together. The socket of a frozen process never
 /// answers.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -39,14 +39,15 @@ impl DiscoverySocket {
         Ok(Self { listener, message })
     }
 
-    /// Answers one caller without waiting. Returns whether there was one.
+    /// Accepts one connection without waiting, and sends it the coordinator's address and secret if
+    /// the other end may know them. Returns whether a connection was accepted.
     pub fn answer(&self) -> bool {
         let Ok((caller, _)) = self.listener.accept() else { return false };
         // A process of another container may have the same user and network, and must not learn the
         // secret.
         let is_visible = peer_of(caller.as_raw_fd()).is_some_and(|peer| peer.pid != 0);
         if is_own_user(&caller) && is_visible {
-            // A caller that has gone needs no answer.
+            // A failed send is ignored, since the other end has then closed its socket.
             let _ = rustix::net::send(
                 &caller,
                 &self.message,

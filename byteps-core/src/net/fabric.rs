@@ -1,4 +1,4 @@
-//! How links between members are made, whatever carries them.
+//! The `Fabric` trait, which makes the links between members on any kind of network.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -14,11 +14,12 @@ use crate::wire::handshake::Secret;
 
 /// Makes the links of one kind of network, and the transports that use them.
 ///
-/// In a round of connections, members `listen` and exchange their addresses through the coordinator.
-/// Each then calls `connect` for all its outgoing links, and `accept` once. These calls block. One
-/// that is given `keep_waiting` calls it now and then, and gives up when it fails.
+/// To set up links, members `listen` and exchange their addresses through the coordinator. Each
+/// then calls `connect` for all its outgoing links, and `accept` once. These calls block. A method
+/// that takes `keep_waiting` calls that function now and then, and gives up when the function
+/// fails.
 pub(crate) trait Fabric: Clone + Send + 'static {
-    /// What accepts links. Dropping it stops the listening.
+    /// The handle on which incoming links are accepted. Dropping it stops the listening.
     type Listener: Send;
     /// One connection between two lanes.
     type Link: Send + 'static;
@@ -29,8 +30,8 @@ pub(crate) trait Fabric: Clone + Send + 'static {
     /// Starts to listen. Returns the address that peers must pass to `connect`, and the listener.
     fn listen(&self, route: ControlRoute) -> Result<(LinkAddress, Self::Listener), Fault>;
 
-    /// Connects to a listener, without waiting for that peer's `accept`. The link can be used once it
-    /// has been through this member's own `accept`.
+    /// Connects to a listener, without waiting for that peer's `accept`. The link can be used once
+    /// it has been through this member's own `accept`.
     fn connect(
         &self,
         address: &LinkAddress,
@@ -38,8 +39,9 @@ pub(crate) trait Fabric: Clone + Send + 'static {
         keep_waiting: KeepWaiting<'_>,
     ) -> io::Result<Self::Link>;
 
-    /// Accepts the expected links, and proves the token on those and on the outgoing ones, all at once.
-    /// Returns the accepted links with their ids. Whoever else connects is dropped.
+    /// Accepts the expected links, and runs the handshakes on the accepted and the outgoing links
+    /// concurrently. In a handshake, both ends prove that they know the job's token. Returns the
+    /// accepted links with their ids. Any other incoming connection is closed.
     ///
     /// A failure goes to `report` while all links are still open, since peers would report their
     /// closing as further failures.
@@ -49,7 +51,8 @@ pub(crate) trait Fabric: Clone + Send + 'static {
         report: impl FnOnce(HandshakeFailure) -> E,
     ) -> Result<Vec<(usize, Self::Link)>, E>;
 
-    /// Measures a link whose other end calls `answer_measurement`. The link serves nothing else after.
+    /// Measures a link whose other end calls `answer_measurement`. The link cannot be used
+    /// afterwards.
     fn measure(
         &self,
         link: &Self::Link,
@@ -57,7 +60,7 @@ pub(crate) trait Fabric: Clone + Send + 'static {
         keep_waiting: KeepWaiting<'_>,
     ) -> io::Result<Measurement>;
 
-    /// Plays the other end's part in `measure`, and returns when that is over.
+    /// Answers a peer that calls `measure` on this link, and returns when the measurement is over.
     fn answer_measurement(
         &self,
         link: &Self::Link,
@@ -65,11 +68,12 @@ pub(crate) trait Fabric: Clone + Send + 'static {
     ) -> io::Result<()>;
 
     /// Makes a lane's transport, which has no links until some are attached. It registers its
-    /// descriptors with `registry`, under tokens that count from 0.
+    /// descriptors with `registry`, under `mio::Token`s that count from 0.
     fn transport(&self, registry: &Registry) -> io::Result<Box<dyn Transport>>;
 }
 
-/// How members have reached the coordinator. By default they listen on the same network.
+/// The addresses over which members have reached the coordinator. By default, a member listens for
+/// its peers on the same network.
 #[derive(Clone, Copy)]
 pub(crate) struct ControlRoute {
     /// This process's end of its connection to the coordinator.
@@ -78,21 +82,22 @@ pub(crate) struct ControlRoute {
     pub coordinator_ip: Option<IpAddr>,
 }
 
-/// A member's handshakes in one round of connections. An id tells the accepting end which link it has.
+/// The arguments of `Fabric::accept`: the links that a member must accept, and those that it has
+/// connected. Each link has an id, which tells the accepting end which link it is.
 pub(crate) struct PeerHandshakes<'a, Listener, Link> {
     pub secret: Secret,
     /// The listener to accept links on. It may be `None` if no link is expected.
     pub listener: Option<&'a Listener>,
     /// The ids of the links to accept.
     pub expected: Vec<usize>,
-    /// The links that this member has connected, each with the id to give.
+    /// The links that this member has connected, each with the id to send in its handshake.
     pub outgoing: &'a [(usize, Link)],
     /// How long the handshake on an outgoing link may take.
     pub timeout: Duration,
     pub keep_waiting: KeepWaiting<'a>,
 }
 
-/// Why a round of handshakes failed.
+/// Why `Fabric::accept` failed.
 pub(crate) struct HandshakeFailure {
     /// The index of the outgoing link that failed, if one did.
     pub outgoing: Option<usize>,
@@ -105,21 +110,22 @@ impl From<io::Error> for HandshakeFailure {
     }
 }
 
-/// How long the measurement of a link goes on. It sends blocks of doubling size until one is large or
-/// slow enough.
+/// How long the measurement of a link goes on. It sends test messages of doubling size, until one
+/// has `block_bytes_max` bytes or is `slow`.
 #[derive(Clone, Copy)]
 pub(crate) struct Effort {
     pub block_bytes_max: usize,
-    /// A block is slow if it takes this long, and several round trips.
+    /// A test message counts as slow if it takes at least this long, and at least several round
+    /// trips.
     pub slow: Duration,
 }
 
 impl Effort {
-    /// The effort at start-up: some 40 ms on a slow link, and less on a fast one.
+    /// The measurement at start-up, which takes some 40 ms on a slow link, and less on a fast one.
     pub const BRIEF: Self = Self { block_bytes_max: 2 << 20, slow: Duration::from_millis(8) };
 
-    /// The effort of `byteps doctor`: ten times as long, which outlasts a switch's burst and TCP's
-    /// slow start.
+    /// The measurement of `byteps doctor`, which takes ten times as long as `BRIEF`. That outlasts
+    /// a switch's burst allowance and TCP's slow start.
     pub const THOROUGH: Self = Self { block_bytes_max: 64 << 20, slow: Duration::from_millis(80) };
 }
 

@@ -1,11 +1,12 @@
-//! How bytes move between hosts: the links that carry tensors, and the connections to the coordinator.
+//! How bytes move between hosts: the links that carry tensors, and the connections to the
+//! coordinator.
 //!
 //! Start-up and the engine reach the links through two traits. A `Fabric` makes links: it listens,
 //! connects, accepts and measures. A `Transport` then moves one lane's frames over them.
 //!
-//! **A new transport** gets a folder beside `tcp/`, and implements both traits. `runtime::node::Node`
-//! is the one place that chooses the fabric. The connections to the coordinator (`control/`) are
-//! always TCP.
+//! **A new transport** gets a folder beside `tcp/`, and implements both traits.
+//! `runtime::node::Node` is the one place that chooses the fabric. The connections to the
+//! coordinator (`control/`) are always TCP.
 
 pub(crate) mod authenticate;
 pub(crate) mod control;
@@ -24,17 +25,19 @@ use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Outgoing};
 use crate::wire::pool::Block;
 
-/// Links for one lane, each with the peer at its other end. A link is a `Fabric::Link`. Its type is
-/// erased on the way through the engine, and the transport of the same fabric recovers it.
+/// Links for one lane, each with the peer at its other end. A link is a `Fabric::Link`. The engine
+/// passes it on as `dyn Any`, and the same `Fabric`'s `Transport` downcasts it.
 pub(crate) type Links = Vec<(Peer, Box<dyn Any + Send>)>;
 
-/// Where a frame's payload goes. `block`, if there is one, keeps `payload` alive.
+/// The memory that an incoming frame's payload is read into. If `payload` lies in a pooled buffer,
+/// `block` holds that buffer and keeps it alive.
 pub(crate) struct ReceiveBuffer {
     pub payload: Span,
     pub block: Option<Block>,
 }
 
-/// What a lane's poll has reported about a descriptor that its transport registered.
+/// An event that a lane's epoll has reported for a descriptor that the lane's `Transport`
+/// registered.
 #[derive(Clone, Copy)]
 pub(crate) struct Readiness {
     /// The number under which the descriptor was registered.
@@ -45,15 +48,15 @@ pub(crate) struct Readiness {
     pub is_closed: bool,
 }
 
-/// Moves frames between one lane and its peers, in order for each peer. Where it can, it does not copy
-/// payloads through buffers of its own.
+/// Moves frames between one lane and its peers, in order for each peer. Where possible, an
+/// implementation does not copy payloads through buffers of its own.
 ///
 /// # Safety
 /// Payloads lie in the user's tensors, which are only lent. So an implementation must:
-/// - only read an outgoing payload, and not after it has given the frame to `Endpoint::sent`;
-/// - touch the buffer that `Endpoint::buffer_for` returns only until it gives that same buffer, with all of
-///   the payload in it, to `Endpoint::received`;
-/// - touch no payload once it has been dropped, nor let a device do so.
+/// - never write an outgoing payload, nor read it after giving the frame to `Endpoint::sent`;
+/// - touch the buffer that `Endpoint::buffer_for` returns only until it gives that same buffer,
+///   with all of the payload in it, to `Endpoint::received`;
+/// - touch no payload once the transport has been dropped, nor let a device do so.
 pub(crate) unsafe trait Transport: Send {
     /// Queues a frame.
     ///
@@ -62,25 +65,28 @@ pub(crate) unsafe trait Transport: Send {
     /// transport is dropped.
     unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault>;
 
-    /// Adds links, which this transport's own fabric has made.
+    /// Adds links. They must come from the `Fabric` that made this transport.
     fn attach(&mut self, links: Links) -> io::Result<()>;
 
-    /// Notes that one of its descriptors is ready. The work is left to `poll`.
+    /// Notes that one of this transport's descriptors is ready. `poll` does the reading and
+    /// writing.
     fn notify(&mut self, readiness: Readiness);
 
-    /// The shortest round trip seen to the furthest peer, without the time that the peer takes to answer.
+    /// Returns the network's round-trip time: the shortest seen on the link to the furthest peer.
+    /// It excludes the time that the peer takes to answer.
     fn round_trip(&mut self, now: Instant) -> Duration;
 
-    /// Does a bounded amount of work without waiting. Returns whether it should be called again
-    /// before the next `notify`.
+    /// Sends and receives a bounded amount without waiting. Returns whether `poll` should be called
+    /// again before the next `notify`.
     fn poll(&mut self, endpoint: &mut dyn Endpoint) -> Result<bool, Fault>;
 }
 
-/// The side of a lane that a transport delivers to.
+/// The callbacks through which a `Transport` gets receive buffers from its lane, and hands the lane
+/// the frames that it has received or sent.
 ///
 /// # Safety
-/// The payload that `buffer_for` returns must stay alive and unused until `received` is called for it or
-/// the transport is dropped.
+/// The payload that `buffer_for` returns must stay alive and unused until `received` is called for
+/// it or the transport is dropped.
 pub(crate) unsafe trait Endpoint {
     /// Checks an incoming header, and returns a buffer that is exactly as long as its payload.
     fn buffer_for(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault>;

@@ -1,4 +1,4 @@
-//! The transport of a job of one.
+//! The transport of a job that has only one rank.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use crate::wire::frame::Outgoing;
 /// A transport without peers. The only rank owns every chunk, so it never sends a frame.
 pub(crate) struct NoLinks;
 
-// SAFETY: it never touches a payload.
+// SAFETY: `Transport` only restricts access to payloads, and `NoLinks` never touches a payload.
 unsafe impl Transport for NoLinks {
     unsafe fn send(&mut self, _to: Peer, _frame: Outgoing) -> Result<(), Fault> {
         Err(Fault::bug())

@@ -1,4 +1,5 @@
-//! A blocking connection to the coordinator, as a process uses it before any thread serves it.
+//! A blocking connection to the coordinator, which a process uses directly until a `ControlLink`
+//! takes it over.
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
@@ -10,7 +11,7 @@ use crate::sys::sockets::{self, send_all};
 use crate::wire::control::{self, MESSAGE_BYTES_MAX, Notice, Request};
 use crate::wire::handshake::{ListenerId, Secret};
 
-/// A connection whose other end has proven the token.
+/// A connection to the coordinator, which has proven that it knows the job's token.
 pub(crate) struct ControlConnection {
     pub stream: CloseOnFork<TcpStream>,
 }
@@ -46,8 +47,8 @@ impl ControlConnection {
         send_all(&*self.stream, &bytes)
     }
 
-    /// Reads one notice, and no byte beyond it. The error's kind is `WouldBlock` if nothing comes
-    /// within `timeout`.
+    /// Reads one message from the coordinator, and no byte beyond it. The error's kind is
+    /// `WouldBlock` if nothing comes within `timeout`.
     pub fn receive(&self, timeout: Option<Duration>) -> io::Result<Notice> {
         self.stream.set_read_timeout(timeout)?;
         let mut stream = &*self.stream;

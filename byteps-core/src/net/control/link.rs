@@ -27,10 +27,12 @@ pub(crate) struct ControlLink {
 }
 
 impl ControlLink {
-    /// Starts the threads. `deliver` gets every notice, and the last is always a `Verdict` or a
-    /// `Finish`: the loss of the coordinator becomes a verdict like any other.
+    /// Starts the threads. `deliver` gets every `Notice` from the coordinator, and the last is
+    /// always a `Verdict` or a `Finish`: the loss of the coordinator becomes a verdict like any
+    /// other.
     ///
-    /// The reading thread also tells `byteps status` where the coordinator is, and its `secret`.
+    /// The reading thread also tells `byteps status` where the coordinator is, and the `secret`
+    /// that authenticates to the coordinator.
     pub fn start(
         connection: ControlConnection,
         secret: Secret,
@@ -75,8 +77,9 @@ fn hang_up(connection: &ControlConnection, control: &ControlSender) {
     let _ = connection.stream.shutdown(Shutdown::Both);
 }
 
-/// Sends the queued requests and the heartbeats, until the queue is closed or a write fails. The
-/// reader is left to find that failure, since a verdict may still be there to read.
+/// Sends the queued requests and the heartbeats, until the queue is closed or a write fails. A
+/// failed write is not reported here: the reading thread will see the broken connection, and may
+/// first read a verdict.
 fn write_requests(
     connection: &ControlConnection,
     requests: &ControlReceiver,
@@ -95,7 +98,8 @@ fn write_requests(
     }
 }
 
-/// Delivers notices until the job ends or the coordinator is lost. Returns the notice that says so.
+/// Passes the coordinator's messages to `deliver` until the job ends or the coordinator is lost.
+/// Returns the final `Notice::Verdict` or `Notice::Finish`.
 fn read_notices(
     connection: &ControlConnection,
     discovery: DiscoverySocket,
@@ -116,7 +120,8 @@ fn read_notices(
         let _ = rustix::event::poll(&mut watched, Timespec::try_from(timeout).ok().as_ref());
         let [is_readable, is_asked] = watched.map(|one| !one.revents().is_empty());
         if is_asked && !discovery.answer() {
-            // If there is no descriptor to accept with, the listener stays ready. Do not spin on it.
+            // If there is no descriptor to accept with, the listener stays ready. Do not spin on
+            // it.
             thread::sleep(Duration::from_millis(10));
         }
         if !is_readable {

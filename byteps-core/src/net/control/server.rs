@@ -1,4 +1,5 @@
-//! The coordinator's sockets. They feed its state machine with requests, and carry its notices.
+//! The coordinator's sockets. They pass each incoming `Request` to the `Coordinator` state machine,
+//! and send out its `Notice`s.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -24,17 +25,18 @@ const LISTENER: Token = Token(usize::MAX - 1);
 const WAKER: Token = Token(usize::MAX - 2);
 const DISCOVERY: Token = Token(usize::MAX - 3);
 
-/// How long a connection may stay open without becoming a member's or an observer's.
+/// How long a connection may stay open without being admitted as a member, a launcher or
+/// `byteps status`.
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The most connections that one turn accepts, so that a flood of them cannot keep heartbeats from
-/// being read.
+/// The most connections that one call of `ControlServer::turn` accepts, so that a flood of them
+/// cannot keep heartbeats from being read.
 const ACCEPTS_MAX: usize = 32;
 
 /// The coordinator's end of one connection.
 struct Client {
     stream: CloseOnFork<TcpStream>,
-    /// The handshake, until the other end has proven the token.
+    /// The handshake, until the other end has proven that it knows the job's token.
     handshake: Option<Handshake>,
     accepted_at: Instant,
     received: Vec<u8>,
@@ -48,15 +50,15 @@ pub(crate) struct ControlServer {
     events: Events,
     listener: CloseOnFork<TcpListener>,
     discovery: DiscoverySocket,
-    /// The secret that callers must prove.
+    /// The secret that a connecting process must prove that it knows.
     secret: Secret,
     id: ListenerId,
-    /// Whether the last turn may have left connections waiting at the listener.
+    /// Whether the last call of `turn` may have left connections waiting at the listener.
     has_backlog: bool,
     clients: BTreeMap<ConnectionId, Client>,
-    /// How many connections have been accepted, which is also the id of the last.
+    /// How many connections have been accepted, which is also the newest one's `ConnectionId`.
     accepted: ConnectionId,
-    /// How many callers have been refused for their token.
+    /// How many connections have been refused in the handshake, as for a wrong token.
     refused: u64,
     ticked_at: Instant,
     /// The start of the clock that members' timelines are aligned to.
@@ -99,12 +101,14 @@ impl ControlServer {
         Ok((server, waker))
     }
 
-    /// Whether a member is still connected, and so may not have read its last notice.
+    /// Whether a member is still connected, and so may not have read the coordinator's last
+    /// message.
     pub fn has_members(&self) -> bool {
         self.clients.keys().any(|&connection| self.coordinator.is_member(connection))
     }
 
-    /// Waits up to a tick for something to happen, and deals with it. Call `send_notices` next.
+    /// Runs one iteration of the event loop: waits up to `TICK` for socket events, handles them,
+    /// and checks the timeouts. Call `send_notices` next.
     pub fn turn(&mut self) {
         let timeout = if self.has_backlog { Duration::ZERO } else { TICK };
         // The poll can only fail by being interrupted, and then there are no events.
@@ -132,7 +136,8 @@ impl ControlServer {
         }
     }
 
-    /// The connections that are neither a member's nor an observer's, oldest first.
+    /// Lists the connections that have not been admitted as a member, a launcher or
+    /// `byteps status`, oldest first.
     fn unadmitted(&self) -> impl Iterator<Item = ConnectionId> {
         let is_known = |&one: &ConnectionId| {
             self.coordinator.is_member(one) || self.coordinator.is_observer(one)
@@ -140,8 +145,8 @@ impl ControlServer {
         self.clients.keys().copied().filter(move |one| !is_known(one))
     }
 
-    /// Accepts waiting connections. It runs every turn, so that a connection which could not be
-    /// accepted for lack of descriptors is tried again.
+    /// Accepts waiting connections. Every call of `turn` does this, so that a connection which
+    /// could not be accepted for lack of descriptors is tried again.
     fn accept(&mut self, now: Instant) {
         self.has_backlog = false;
         for _ in 0..ACCEPTS_MAX {
@@ -208,8 +213,8 @@ impl ControlServer {
             if advanced.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied)
             {
                 self.refused += 1;
-                // While the job forms, the caller may be one of its own processes, which is worth a
-                // warning at each power of ten. Later it cannot be.
+                // While the job forms, the refused process may belong to the job, so warn at the
+                // 1st, 10th, 100th refusal, and so on. A running job already has all its processes.
                 if !self.coordinator.is_running()
                     && 10_u64.pow(self.refused.ilog10()) == self.refused
                 {

@@ -15,8 +15,8 @@ fn misconfigured(what: String) -> Fault {
     Fault::Failed { kind: ErrorKind::Config, what }
 }
 
-/// Finds this host's address on an interface or in a subnet. One of the same family as `like` is
-/// preferred.
+/// Finds this host's address on an interface or in a subnet. An address of the same family (IPv4 or
+/// IPv6) as `like` is preferred.
 fn address_on(network: &str, like: IpAddr) -> Result<IpAddr, Fault> {
     let mut all = if_addrs::get_if_addrs().map_err(Fault::system("list its interfaces"))?;
     // A link-local address means nothing without its interface, which has another name elsewhere.
@@ -35,7 +35,7 @@ fn address_on(network: &str, like: IpAddr) -> Result<IpAddr, Fault> {
     })
 }
 
-/// Looks up the host that the user has set as this one's address.
+/// Resolves `BYTEPS_ADVERTISE_ADDRESS`, the name or address under which peers reach this host.
 fn resolve_advertised(host: &str) -> Result<IpAddr, Fault> {
     let found = (unbracketed(host), 0).to_socket_addrs();
     match found.and_then(|mut all| all.next().ok_or(io::ErrorKind::NotFound.into())) {
@@ -51,12 +51,14 @@ impl TcpFabric {
     pub fn bind(&self, route: ControlRoute) -> Result<(SocketAddr, Socket), Fault> {
         let own = route.own_address;
         let announced = match &self.advertised {
-            // This is the coordinator's host, which the others know under another address.
+            // This member reached the coordinator over loopback, so it is on the coordinator's
+            // host. It announces the address at which other hosts reached the coordinator.
             None if self.interface.is_none() && own.ip().is_loopback() => route.coordinator_ip,
             None => None,
             Some(host) => Some(resolve_advertised(host)?),
         };
-        // `None` stands for all addresses, since the announced one may be none of this host's own.
+        // The address to bind to. `None` stands for all addresses, since the announced address may
+        // belong to none of this host's interfaces.
         let bound = match &self.interface {
             Some(network) => Some((address_on(network, own.ip())?, 0).into()),
             None => announced.is_none().then_some(own),

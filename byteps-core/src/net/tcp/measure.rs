@@ -1,7 +1,7 @@
 //! Measures a link: at start-up, so that chunks and lanes can suit it, and for `byteps doctor`.
 //!
-//! One end sends blocks of doubling size, and the other acknowledges each. That ends when blocks take
-//! long enough to be timed, or are large.
+//! One end sends test messages of doubling size, and the other end acknowledges each. The doubling
+//! stops when a message takes long enough to be timed, or has the largest size allowed.
 
 use std::io::{self, Read};
 use std::net::Shutdown;
@@ -41,8 +41,8 @@ pub(super) fn measure(
         let is_last = |took| bytes == block_bytes_max || took >= slow.max(4 * round_trip);
         let mut took = time(bytes)?;
         if is_last(took) {
-            // One slow block may be chance, and a wrong rate would cost for as long as the job
-            // runs. So time it again.
+            // One message may be slow by chance, and a wrong rate would slow the job for as long as
+            // it runs. So time this size again.
             took = took.min(time(bytes)?);
         }
         if is_last(took) {
@@ -54,7 +54,7 @@ pub(super) fn measure(
     }
 }
 
-/// Acknowledges each block that `measure` sends, until the other end closes the link.
+/// Acknowledges each test message that `measure` sends, until the other end closes the link.
 pub(super) fn answer(socket: &Socket, keep_waiting: KeepWaiting<'_>) -> io::Result<()> {
     let timed = TimedSocket::new(socket, keep_waiting)?;
     let mut block = vec![0; 256 << 10];

@@ -1,4 +1,5 @@
-//! Links over TCP: `listen` chooses the address, `measure` times a link, and `transport` moves frames.
+//! Links over TCP: `listen` chooses the address, `measure` times a link, and `transport` moves
+//! frames.
 
 mod listen;
 mod measure;
@@ -18,16 +19,18 @@ use crate::sys::sockets::{self, KeepWaiting, Socket};
 use crate::wire::control::LinkAddress;
 use crate::wire::fault::Fault;
 
-/// The fabric of TCP. Its addresses are socket addresses, as text.
+/// Makes links over TCP. Its `LinkAddress`es are socket addresses, as text.
 #[derive(Clone, Default)]
 pub(crate) struct TcpFabric {
     /// The interface or the subnet to listen on, if the user has chosen one.
     pub interface: Option<String>,
-    /// The host that peers are told to connect to, if it is not the one that is listened on.
+    /// The name or address that peers are told to connect to, if it differs from the address that
+    /// this member listens on.
     pub advertised: Option<String>,
-    /// The ports that it may listen on; `None` for any.
+    /// The ports that this member may listen on; `None` for any.
     pub ports: Option<RangeInclusive<u16>>,
-    /// A link that is silent for this long fails, even if both ends still reach the coordinator.
+    /// The heartbeat timeout. A link fails if its peer acknowledges nothing for about this long,
+    /// even if both ends still reach the coordinator.
     pub silence_max: Duration,
 }
 
@@ -81,7 +84,8 @@ impl Fabric for TcpFabric {
 
 /// Sets the options of a socket that carries tensors.
 fn tune(socket: &socket2::Socket, silence_max: Duration) -> io::Result<()> {
-    // BBR took up to five times as long on shaped links. Where CUBIC is not allowed, do without.
+    // Prefer CUBIC: transfers with BBR take up to five times as long on rate-limited links. Where
+    // CUBIC is not allowed, the system's default stays.
     let _ = socket.set_tcp_congestion(b"cubic");
     socket.set_tcp_nodelay(true)?;
     // The heartbeats must time out first, since they can tell a frozen process from a broken link.

@@ -23,21 +23,23 @@ const FRAMES_PER_WRITE: usize = 64;
 /// The size of the buffer through which headers and small payloads are read, many at a time.
 const BUFFER_BYTES: usize = 16 << 10;
 
-/// How far to read beyond a large payload. Another large payload probably follows, and the part of
-/// it that is read into the buffer has to be copied.
+/// How many bytes beyond a large payload one read may take. The number is small because another
+/// large payload probably follows, and any part of it that lands in `TcpLink::buffer` has to be
+/// copied.
 const LOOKAHEAD_BYTES: usize = 1 << 10;
 
-/// How often the kernel is asked for round trips.
+/// How often the kernel is asked for the links' round-trip times.
 const ROUND_TRIP_AGE_MAX: Duration = Duration::from_millis(100);
 
 /// One lane's TCP connections.
 pub(super) struct TcpTransport {
-    /// The connections. A link's index is its token in the poll.
+    /// The connections. A link's index is also its `mio::Token`.
     links: Vec<TcpLink>,
     by_peer: FxHashMap<Peer, usize>,
-    /// The links that may have something to do.
+    /// The indices of the links that may be able to read or write.
     active: Vec<usize>,
-    /// When the kernel was last asked for round trips, and the longest of them.
+    /// When the kernel was last asked for the links' round-trip times, and the longest of those
+    /// times.
     round_trip: Option<(Instant, Duration)>,
     registry: Registry,
     silence_max: Duration,
@@ -88,9 +90,10 @@ impl TcpTransport {
     }
 }
 
-// SAFETY: a frame leaves `outgoing` when it goes to `sent`, and a buffer leaves `incoming` when it goes
-// to `received`, full. Payloads are touched only inside `poll`, by system calls that have returned by
-// its end.
+// SAFETY: `Transport` forbids touching a payload after giving it back, or after the drop. A frame
+// is removed from `outgoing` when it goes to `Endpoint::sent`, and only read before that. A buffer
+// is removed from `incoming` when it goes, full, to `Endpoint::received`. Payloads are touched only
+// inside `poll`, by copies and system calls that finish before `poll` returns.
 unsafe impl Transport for TcpTransport {
     unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault> {
         let link = self.by_peer.get(&to).copied().and_then(|index| self.activate(index));
@@ -178,14 +181,15 @@ fn lost(peer: Peer, cause: impl ToString) -> Fault {
 
 impl TcpLink {
     /// Returns the link's shortest round trip. The minimum is kept here, because the kernel forgets
-    /// its own after some minutes, and would then count the time spent in our own queue.
+    /// its own minimum after some minutes, and would then count the time spent in our own queue.
     fn round_trip(&mut self) -> Option<Duration> {
         // This is `struct tcp_info` as far as `tcpi_min_rtt`, which is in microseconds.
         let mut info = [u32::MAX; 38];
         let mut len = size_of_val(&info) as libc::socklen_t;
         let socket = self.stream.as_raw_fd();
         let place = info.as_mut_ptr().cast();
-        // SAFETY: the kernel writes at most `len` bytes. What it leaves alone means "unknown".
+        // SAFETY: `getsockopt` writes at most `len` bytes, which is the size of `info`. A field
+        // that it does not write stays `u32::MAX`, which means "unknown".
         unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, place, &mut len) };
         let seen = (info[37] != u32::MAX).then(|| Duration::from_micros(info[37].into()));
         self.round_trip = self.round_trip.into_iter().chain(seen).min();
@@ -201,8 +205,8 @@ impl TcpLink {
     fn write(&mut self, endpoint: &mut dyn Endpoint) -> io::Result<()> {
         let mut slices = [IoSlice::new(&[]); 2 * FRAMES_PER_WRITE];
         for (pair, (header, frame)) in slices.chunks_mut(2).zip(&self.outgoing) {
-            // SAFETY: the caller of `send` keeps the payload alive and unwritten until the frame
-            // goes to `sent`.
+            // SAFETY: `Transport::send` requires its caller to keep the payload alive and unwritten
+            // until the frame goes to `Endpoint::sent`, and this frame is still queued.
             let payload = unsafe { frame.payload.bytes() };
             pair.copy_from_slice(&[IoSlice::new(header), IoSlice::new(payload)]);
         }
@@ -224,13 +228,14 @@ impl TcpLink {
         Ok(())
     }
 
-    /// Reads once: into the payload of the incoming frame, and what follows that into `buffer`.
+    /// Makes one read from the socket. The bytes fill the rest of the incoming frame's payload, and
+    /// any further bytes go into `buffer`.
     fn read(&mut self, peer: Peer, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
         let (payload, room): (&mut [u8], _) = match &self.incoming {
             Some((_, receive_buffer, filled)) => {
                 let is_large = receive_buffer.payload.len() > BUFFER_BYTES;
-                // SAFETY: the endpoint keeps the buffer alive and unused until it is given to
-                // `received`.
+                // SAFETY: `Endpoint` promises that a buffer from `buffer_for` stays alive and
+                // otherwise unused until it is given to `received`, and this one has not been.
                 let payload = unsafe { receive_buffer.payload.bytes_mut() };
                 (&mut payload[*filled..], if is_large { LOOKAHEAD_BYTES } else { BUFFER_BYTES })
             }
@@ -273,8 +278,8 @@ impl TcpLink {
                     }
                     (None, None) => break,
                 };
-            // SAFETY: the endpoint keeps the buffer alive and unused until it is given to
-            // `received`.
+            // SAFETY: `Endpoint` promises that a buffer from `buffer_for` stays alive and otherwise
+            // unused until it is given to `received`, which happens only below.
             let mut missing = unsafe { &mut receive_buffer.payload.bytes_mut()[filled..] };
             let copied = missing.write(unread).unwrap_or(0);
             unread = &unread[copied..];
