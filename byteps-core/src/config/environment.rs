@@ -12,7 +12,7 @@ use crate::trace::timeline;
 impl Config {
     /// Reads the settings from the `BYTEPS_*` environment variables. The rank, the size and the
     /// coordinator come from those too, or else from the variables of a launcher such as torchrun,
-    /// mpirun or srun. With none of them set, the result describes a job of one.
+    /// mpirun or srun. With none of them set, the result describes a job of one rank.
     ///
     /// # Errors
     /// [`Config`](crate::ErrorKind::Config) if a variable cannot be parsed or is out of range, or
@@ -58,8 +58,8 @@ impl Config {
             .with(switch("BYTEPS_NCCL")?, Self::nccl))
     }
 
-    /// Applies a variable's value, if it has one, through the public setter, so that the two cannot
-    /// differ.
+    /// Applies an environment variable's value, if it is set, through the public setter `set`, so
+    /// that the variable and the setter always have the same effect.
     fn with<T>(self, value: Option<T>, set: fn(Self, T) -> Self) -> Self {
         if let Some(value) = value { set(self, value) } else { self }
     }

@@ -31,7 +31,8 @@ pub struct Config {
     pub(crate) coordinator: Option<String>,
     pub(crate) servers: usize,
     pub(crate) host_id: String,
-    /// The job's token. If it is empty, the token in the user's token file is used.
+    /// The job's token, which is the secret that its processes share. If it is empty, the token in
+    /// the user's token file is used.
     pub(crate) token: String,
     pub(crate) job_id: Option<String>,
     pub(crate) partition_bytes: Option<usize>,
@@ -84,7 +85,8 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Returns the settings of a job of one, with all defaults. It reads no environment variable.
+    /// Returns the settings of a job of one rank, with all defaults. It reads no environment
+    /// variable.
     pub fn new() -> Self {
         Self::default()
     }
@@ -95,7 +97,8 @@ impl Config {
         Self { rank: Some(rank), size: Some(size), launch, ..self }
     }
 
-    /// Sets the number of ranks alone, for a [`Scheduler`](crate::Scheduler) (`BYTEPS_SIZE`).
+    /// Sets the number of ranks without setting a rank, for a [`Scheduler`](crate::Scheduler)
+    /// (`BYTEPS_SIZE`).
     pub fn size(self, size: usize) -> Self {
         Self { size: Some(size), ..self }
     }
@@ -128,9 +131,9 @@ impl Config {
         Self { token: token.into(), ..self }
     }
 
-    /// Sets an id that tells this job from others with the same token, for the groups of the
-    /// PyTorch backend. The id is no secret. A process joins only a coordinator that has the same
-    /// id.
+    /// Sets an id that tells this job from others with the same token, for the process groups of
+    /// the PyTorch backend. The id is no secret. A process joins only a coordinator that has the
+    /// same id.
     #[doc(hidden)]
     pub fn job_id(self, id: impl Into<String>) -> Self {
         Self { job_id: Some(id.into()), ..self }
@@ -144,8 +147,8 @@ impl Config {
     }
 
     /// Sets the size below which tensors are not [compressed](crate::Compression)
-    /// (`BYTEPS_MIN_COMPRESS_BYTES`). The default is 65,536: biases and norms cost the links
-    /// little, and suffer most from a codec.
+    /// (`BYTEPS_MIN_COMPRESS_BYTES`). The default is 65,536: biases and norms add little traffic,
+    /// and are harmed most by lossy compression.
     pub fn min_compress_bytes(self, bytes: usize) -> Self {
         Self { min_compress_bytes: bytes, ..self }
     }
@@ -228,8 +231,8 @@ impl Config {
 
     /// Records when each chunk passes each stage, in `directory/<rank>/comm.json`, for Perfetto
     /// (`BYTEPS_TRACE_ON`, `BYTEPS_TRACE_DIR`). Only these `steps` are recorded
-    /// (`BYTEPS_TRACE_START_STEP`, `BYTEPS_TRACE_END_STEP`), where a tensor's step is its own count
-    /// of uses, from 1. By default there is no timeline.
+    /// (`BYTEPS_TRACE_START_STEP`, `BYTEPS_TRACE_END_STEP`), where step `n` of a tensor is the
+    /// `n`th operation on its name, counting from 1. By default there is no timeline.
     pub fn timeline(self, directory: impl Into<PathBuf>, steps: RangeInclusive<u64>) -> Self {
         Self { timeline: Some(timeline::Settings { directory: directory.into(), steps }), ..self }
     }
@@ -241,8 +244,8 @@ impl Config {
         Self { formulas: self.formulas.and::<F>(), ..self }
     }
 
-    /// Returns the rank and the size that a runtime with these settings would have, for the C ABI's
-    /// lazy start.
+    /// Returns the rank and the size that a runtime with these settings would have. The C ABI needs
+    /// them before it starts the runtime.
     ///
     /// # Errors
     /// [`Config`](ErrorKind::Config) if the launcher's variables do not let this process be a rank.

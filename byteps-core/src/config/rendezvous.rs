@@ -28,15 +28,17 @@ const CANDIDATES: usize = 8;
 pub(crate) struct Rendezvous {
     host: String,
     pub ports: Vec<u16>,
-    /// Whether the port was given, and not derived. Other jobs may be listening on derived ports.
+    /// Whether the port was set explicitly, and not derived from the job's name. Other jobs may be
+    /// listening on derived ports.
     pub is_given: bool,
     /// A hash of the job's name, which tells its coordinator from others that have the same token.
     /// It is 0 if the job has no name.
     pub job: u64,
-    /// Whether rank 0 runs the coordinator if no scheduler listens.
+    /// Whether rank 0 runs the coordinator if no separate scheduler process listens at this
+    /// address.
     pub is_for_rank_0: bool,
-    /// Whether `host` is this process's advertised address, which leads here but belongs to none of
-    /// this host's interfaces.
+    /// Whether `host` is this process's advertised address, which is forwarded to this host but
+    /// belongs to none of this host's interfaces.
     is_mapped_here: bool,
 }
 
@@ -81,7 +83,8 @@ fn hash_of(job_name: &str) -> u64 {
 }
 
 impl Rendezvous {
-    /// Returns the id of the listener that must answer a connection to `port`.
+    /// Returns the job and the port that the coordinator must report in the handshake of a
+    /// connection to `port`.
     ///
     /// A tunnel or a proxy may change the port only if the user has chosen both the address and the
     /// token. Otherwise the process that forwards the connection could belong to another user of
@@ -91,8 +94,8 @@ impl Rendezvous {
         ListenerId { job: self.job, port: if may_be_forwarded { 0 } else { port } }
     }
 
-    /// Returns each port with each of the host's addresses. A host name is looked up anew every
-    /// time.
+    /// Returns every socket address at which the coordinator may listen: each of `ports` at each of
+    /// the host's addresses. A host name is looked up anew every time.
     ///
     /// `localhost` always means 127.0.0.1. If it also meant `::1`, another user could listen on the
     /// address that the coordinator has left free, and forward a rank's proof of the token.
@@ -110,11 +113,12 @@ impl Rendezvous {
         if all.is_empty() { Err(io::Error::other("the name has no address")) } else { Ok(all) }
     }
 
-    /// Opens the coordinator's listener on the first free port. Fails unless the host is this one.
+    /// Opens the coordinator's listener on the first free port. Fails unless `host` names this
+    /// machine.
     ///
     /// If the host is given by name, the listener is on all addresses, since the name may mean
     /// another address elsewhere: Debian gives a host's own name as 127.0.1.1. Only an IP address,
-    /// or `localhost`, binds it to one address.
+    /// or `localhost`, binds the listener to one address.
     pub fn listen(&self) -> io::Result<CloseOnFork<TcpListener>> {
         let is_exact =
             self.host.eq_ignore_ascii_case("localhost") || self.host.parse::<IpAddr>().is_ok();

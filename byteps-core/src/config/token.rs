@@ -1,7 +1,9 @@
-//! Where a job's token comes from: the user's setting, or else the user's own token file.
+//! Finds a job's token, the secret that its processes share. It comes from the user's setting, or
+//! else the user's own token file.
 //!
-//! The token file is made at first use, in the home folder, so that all hosts which share that folder
-//! have the same. A process without a home folder keeps the file in a temporary folder of its host.
+//! The token file is made at first use, in the home folder, so that all hosts which share that
+//! folder have the same token. A process without a home folder keeps the file in a temporary folder
+//! of its host.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
@@ -74,7 +76,7 @@ impl Token {
         matches!(self.source, TokenSource::Configured)
     }
 
-    /// Tells the user what to do if the coordinator has another token.
+    /// Returns advice for the user on what to do if the coordinator has another token.
     pub fn advice(&self) -> String {
         let set =
             "give all processes of the job the same secret in BYTEPS_TOKEN or BYTEPS_TOKEN_FILE";
@@ -104,7 +106,8 @@ impl Config {
     }
 }
 
-/// Reads the token that `BYTEPS_TOKEN` or `BYTEPS_TOKEN_FILE` gives. No error shows any part of it.
+/// Reads the token that `BYTEPS_TOKEN` or `BYTEPS_TOKEN_FILE` gives. No error shows any part of the
+/// token.
 pub(crate) fn from_env() -> Result<Option<String>> {
     let token = text("BYTEPS_TOKEN").map_err(|_| {
         invalid("BYTEPS_TOKEN is empty or not text, but must be some text, or unset")
@@ -127,7 +130,8 @@ fn in_home_folder() -> Result<(PathBuf, Secret), String> {
     let home = std::env::home_dir().filter(|home| home.is_absolute());
     let home = home.ok_or("it has no home folder")?;
     let folder = home.join(".byteps");
-    // Under `sudo`, `HOME` may be another user's, who must not find a folder of root's there.
+    // Under `sudo`, `HOME` may be another user's home folder, where root must not leave a folder
+    // that it owns.
     let is_own = |path: &Path| fs::metadata(path).is_ok_and(|found| found.uid() == own_user());
     if !is_own(&home) && !is_own(&folder) {
         return Err(format!("its home folder {home:?} is missing or another user's"));
@@ -173,8 +177,8 @@ fn make_private_folder(folder: &Path) -> io::Result<()> {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
         _ => {}
     }
-    // This checks the owner of the name itself, so another user's link to a folder of ours does not
-    // pass.
+    // `symlink_metadata` does not follow links, so another user's symbolic link to a folder of ours
+    // does not pass.
     if fs::symlink_metadata(folder)?.uid() != own_user() {
         return Err(io::Error::other("its folder is another user's"));
     }
@@ -185,7 +189,7 @@ fn make_private_folder(folder: &Path) -> io::Result<()> {
 }
 
 /// Writes a random token to `path`. All processes of a job may try this at once, also over NFS: the
-/// file appears whole, and the first one stays.
+/// file appears whole, and the first process's token stays.
 fn create_token_file(folder: &Path, path: &Path) -> io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(folder)?;
     writeln!(draft, "{:032x}{:032x}", random()?, random()?)?;

@@ -25,7 +25,7 @@ const LEGACY_PREFIXES: &str = "BUILT_IN_HASH_COEF CPU_BLACKLIST CUDA_ DEBUG_SAMP
 const PS_LITE_VARIABLES: [&str; 5] =
     ["DMLC_ENABLE_RDMA", "DMLC_USE_RDMA", "DMLC_ENABLE_UCX", "DMLC_LOCAL", "PS_VERBOSE"];
 
-/// Logs each variable that is set but ignored. One that may be a misspelling gets a warning with
+/// Logs each variable that is set but ignored. A variable that may be misspelt gets a warning with
 /// the nearest known name.
 pub(crate) fn log_ignored() {
     for (name, _) in std::env::vars_os() {
@@ -67,7 +67,7 @@ pub(crate) fn is_set(name: &str) -> bool {
 }
 
 /// Parses the variable `name`, or returns `None` if it is not set. If `parse` refuses the value,
-/// the error says that it must be `accepted`.
+/// the error says that the value must be `accepted`, a phrase such as "a whole number".
 pub(crate) fn parsed<T>(
     name: &str,
     accepted: &str,

@@ -1,5 +1,6 @@
-//! Whether a process may train alone. It may not if a launcher has started several processes that
-//! would each be rank 0, since they would share no gradients and overwrite each other's checkpoints.
+//! Checks whether a process may train alone, as a job of one rank. It may not if a launcher has
+//! started several processes that would each be rank 0, since they would share no gradients and
+//! overwrite each other's checkpoints.
 
 use std::{fs, iter};
 
@@ -12,7 +13,8 @@ use crate::error::Result;
 /// Variables that number a launcher's processes from 0, but are not enough to form a job. They are
 /// those of Kubernetes, Slurm, PMIx, PMI over a port, MVAPICH, Cray's PALS, jsrun and Flux.
 ///
-/// `LOCAL_RANK` is not among them, because people also set it to choose the GPU of a single process.
+/// `LOCAL_RANK` is not among them, because people also set it to choose the GPU of a single
+/// process.
 const OTHER_RANKS: [&str; 8] = [
     "JOB_COMPLETION_INDEX",
     "SLURM_PROCID",
@@ -33,16 +35,19 @@ const OTHER_SIZES: [&str; 5] = [
     "FLUX_JOB_SIZE",
 ];
 
-/// What shows that several processes were started, and how to make one job of them.
+/// A sign in the environment that a launcher has started several processes, and advice on how to
+/// make one job of them.
 struct Evidence {
     fact: String,
     remedy: String,
 }
 
-/// Checks a process that no launcher has made part of a larger job. It fails if the process must not
-/// train alone, and returns the reason for a warning if that may not be meant.
+/// Checks a process that no launcher has made part of a larger job. Fails if the process must not
+/// train alone. Returns the text of a warning if it may train alone, but the user may not have
+/// meant it to.
 pub(crate) fn check() -> Result<Option<String>> {
-    // Outside a step, Slurm's variables describe the batch script or the shell of the allocation.
+    // Outside a job step of `srun`, Slurm's variables describe the batch script or the shell of the
+    // allocation.
     let slurm = slurm_step()?.map(|_| SLURM);
     let launchers =
         Vec::from_iter([TORCHRUN, DMLC, HOROVOD, OPEN_MPI, MPICH].into_iter().chain(slurm));
@@ -80,7 +85,8 @@ fn size_of(names: [&str; 2]) -> Option<usize> {
     Some(size)
 }
 
-/// Finds a launcher whose variable for the rank is set without that for the size, or the reverse.
+/// Finds a launcher whose variable for the rank is set without its variable for the size, or the
+/// reverse.
 fn half_set_launcher(launchers: &[[&str; 2]]) -> Option<Evidence> {
     let halves = launchers.iter().flat_map(|&[rank, size]| [(size, rank, 2), (rank, size, 1)]);
     halves.chain([("BYTEPS_LOCAL_SIZE", "DMLC_WORKER_ID", 2)]).find_map(|(name, other, least)| {
@@ -92,8 +98,9 @@ fn half_set_launcher(launchers: &[[&str; 2]]) -> Option<Evidence> {
     })
 }
 
-/// Finds a launcher with several processes whose variables are overridden by those of a job of one.
-/// A container image or a pod often sets the latter.
+/// Finds a launcher that has started several processes, but whose variables are overridden by
+/// another launcher's, which describe a job of one rank. A container image or a pod often sets such
+/// variables.
 fn hidden_launcher(launchers: &[[&str; 2]]) -> Option<Evidence> {
     let mut jobs = launchers.iter().filter_map(|&names| Some((names, size_of(names)?)));
     let ([own_rank, own_size], _) = jobs.next()?;
@@ -117,7 +124,8 @@ fn unsupported_launcher() -> Option<Evidence> {
     })
 }
 
-/// Whether MPI has started only this process, and Slurm's step counts MPI's daemons, one on each node.
+/// Whether MPI has started only this process, and Slurm's step counts MPI's daemons, one on each
+/// node.
 fn is_under_mpi_daemon() -> bool {
     let nodes = at_least("SLURM_STEP_NUM_NODES", 2);
     [OPEN_MPI, MPICH].into_iter().find_map(size_of) == Some(1)
@@ -125,8 +133,8 @@ fn is_under_mpi_daemon() -> bool {
         && nodes == size_of(SLURM)
 }
 
-/// Whether a rank has started this process, directly or through others. The launcher's variables then
-/// describe that rank, and not this process.
+/// Whether a rank has started this process, directly or through others. The launcher's variables
+/// then describe that rank, and not this process.
 fn descends_from_rank() -> bool {
     let parent = std::os::unix::process::parent_id();
     iter::successors(Some(parent), |&process| parent_of(process)).any(has_engine_thread)

@@ -13,7 +13,8 @@ use crate::log;
 
 const LOOPBACK: &str = "127.0.0.1";
 
-/// The lowest number of Slurm's own steps, such as the shell of `salloc`.
+/// The lowest `SLURM_STEP_ID` of the job steps that Slurm makes for itself, such as the shell of
+/// `salloc`.
 const SLURM_SPECIAL_STEPS: usize = 0xffff_fff0;
 
 // Each launcher's variables for the rank and the size.
@@ -37,7 +38,8 @@ pub(crate) enum Location {
     Scheduler(String),
 }
 
-/// What a launcher says, beyond the rank and the size.
+/// What a launcher's environment variables say about this process, apart from the rank and the
+/// size.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LaunchInfo {
     /// The rank's index on its machine, if the launcher gives one.
@@ -45,14 +47,14 @@ pub(crate) struct LaunchInfo {
     pub location: Location,
     /// Why this process cannot be a rank. A server or a scheduler ignores this.
     pub rank_error: Option<Error>,
-    /// The reason for a warning, if this process goes on to train alone. A launcher or a server
-    /// never does.
+    /// The warning to log if this process goes on to train as a job of one rank. A launcher or a
+    /// server does not train, and so never logs it.
     pub alone_warning: Option<String>,
 }
 
 /// What one launcher's variables say about this process.
 struct Assignment {
-    /// What messages call the launcher.
+    /// The launcher's name in errors and log lines.
     launcher: &'static str,
     rank: usize,
     size: usize,
@@ -124,7 +126,8 @@ impl Config {
         Ok(())
     }
 
-    /// Tries the launchers in order of precedence, and returns what the first that is present says.
+    /// Tries the launchers in order of precedence, and returns the `Assignment` of the first whose
+    /// variables are set.
     fn find_assignment(&self, is_distributed: bool) -> Result<Option<Assignment>> {
         if let Some(role) = text("DMLC_ROLE")?.filter(|role| !role.eq_ignore_ascii_case("worker")) {
             return Err(invalid(format_args!(
@@ -148,7 +151,8 @@ impl Config {
         }
     }
 
-    /// Moves a derived address to loopback if the job never leaves this host.
+    /// Moves the coordinator of a `Location::Derived` to loopback if the job never leaves this
+    /// host.
     fn kept_local(&self, location: Location, is_one_host: bool) -> Location {
         match location {
             Location::Derived { job, .. } if is_one_host && self.servers == 0 => {
@@ -206,8 +210,8 @@ impl Config {
         }))
     }
 
-    /// Reads the variables that `horovodrun` sets if it uses Gloo. Otherwise it calls MPI's
-    /// launcher.
+    /// Reads the variables that `horovodrun` sets if it uses Gloo. Without Gloo, `horovodrun` calls
+    /// MPI's launcher.
     fn horovod(&self) -> Result<Option<Assignment>> {
         let Some((rank, size)) = pair(HOROVOD)? else { return Ok(None) };
         if switch("HOROVOD_ELASTIC")? == Some(true) {
@@ -216,14 +220,17 @@ impl Config {
                  place of --host-discovery-script",
             ));
         }
-        // This is the host on which horovodrun itself runs. Its port tells jobs apart.
+        // This is the host on which horovodrun itself runs. The port of its rendezvous server tells
+        // jobs apart.
         let host = text("HOROVOD_GLOO_RENDEZVOUS_ADDR")?;
         let job = format!("horovod {host:?} {:?}", port("HOROVOD_GLOO_RENDEZVOUS_PORT")?);
         let is_one_host = count("HOROVOD_LOCAL_SIZE")? == Some(size);
         let advice = "start horovodrun on the first host of its -H, or export \
                       BYTEPS_COORDINATOR=HOST:29400, where HOST is that of rank 0";
         let location = match (self.mpi_location(job.clone(), is_one_host, advice), host) {
-            // Only rank 0 can tell that it is on another host. When it fails, horovodrun ends the rest.
+            // The coordinator is assumed to be on horovodrun's host. Only rank 0, which runs the
+            // coordinator, can tell if that is wrong. Rank 0 then fails, and horovodrun ends the
+            // other ranks.
             (Location::Needed(_), Some(host)) if rank > 0 || !is_address_of_another_host(&host) => {
                 Location::Derived { host, job }
             }
@@ -259,8 +266,8 @@ impl Config {
 
     fn mpich(&self) -> Result<Option<Assignment>> {
         let Some((rank, size)) = pair(MPICH)? else { return Ok(None) };
-        // srun sets these variables too, and its own say more. But an mpiexec within a Slurm step
-        // has its own count of processes.
+        // srun sets MPICH's variables too, and Slurm's own variables say more, so they are
+        // preferred. But an mpiexec within a Slurm job step has its own count of processes.
         if !is_set("MPI_LOCALNRANKS")
             && let Some(assignment) =
                 self.slurm()?.filter(|own| (own.rank, own.size) == (rank, size))
@@ -306,7 +313,7 @@ impl Config {
         }))
     }
 
-    /// Reads a pod's index in an indexed Job. The size must come from `BYTEPS_SIZE`.
+    /// Reads a pod's index in an indexed Job of Kubernetes. The size must come from `BYTEPS_SIZE`.
     fn kubernetes(&self) -> Result<Option<Assignment>> {
         let launcher = "JOB_COMPLETION_INDEX";
         let location = self.launch.location.clone();
@@ -333,14 +340,15 @@ fn is_address_of_another_host(host: &str) -> bool {
     host.parse::<IpAddr>().is_ok_and(|address| UdpSocket::bind((address, 0)).is_err())
 }
 
-/// Returns the number of the Slurm step that this process is in, unless that is one of Slurm's own.
+/// Returns the number of the Slurm job step that this process is in, unless Slurm made that step
+/// for itself, as for the shell of `salloc`.
 fn slurm_step() -> Result<Option<usize>> {
     let step = parsed("SLURM_STEP_ID", "a whole number", |text| text.parse::<i64>().ok())?;
     Ok(step.and_then(|step| usize::try_from(step).ok()).filter(|&step| step < SLURM_SPECIAL_STEPS))
 }
 
-/// Derives the coordinator's address from PyTorch's. The port is another, since PyTorch's store
-/// usually holds `MASTER_PORT`.
+/// Derives the coordinator's address from PyTorch's `MASTER_ADDR` and `MASTER_PORT`. The
+/// coordinator gets a different port, since PyTorch's store usually listens on `MASTER_PORT`.
 fn location_from_master(host: String, port: u16) -> Location {
     Location::Derived {
         host,
@@ -362,7 +370,8 @@ fn dmlc_location() -> Result<Location> {
     })
 }
 
-/// Returns the process of MPICH that started this host's ranks, even if a script lies between.
+/// Returns the process of MPICH that started this host's ranks, even if it started them through a
+/// wrapper script.
 fn pmi_proxy() -> Result<Option<rustix::process::Pid>> {
     let descriptor = parsed("PMI_FD", "a descriptor", |text| text.parse::<u16>().ok())?;
     let peer = descriptor.and_then(|number| crate::sys::sockets::peer_of(number.into()));
