@@ -1,6 +1,7 @@
 //! For `byteps doctor`: measures the link between each two hosts, on every network that they share.
 //!
-//! In turn `t`, host `h` sends to host `h + t`, so every link is busy both ways, as in an exchange.
+//! In step `t` of the measurement, host `h` sends to host `h + t`, so every link is busy both ways,
+//! as in an all-reduce.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -22,8 +23,8 @@ use crate::sys::sockets::Socket;
 use crate::wire::control::LinkAddress;
 use crate::wire::handshake::Secret;
 
-/// How long a connection may take. The other host is listening by then, so a longer wait means that
-/// nothing gets through.
+/// How long connecting to another host may take. The other host is listening by then, so a longer
+/// wait means that nothing gets through.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const MEASURING_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -35,7 +36,8 @@ pub struct MeasuredNetwork {
     pub subnet: Option<String>,
     /// Each host's address on this network.
     pub addresses: Vec<IpAddr>,
-    /// The links that were tried. A network other than the job's is given up at its first failure.
+    /// The links that were tried. A network other than the job's is not measured further once a
+    /// link has failed.
     pub links: Vec<Link>,
 }
 
@@ -116,8 +118,8 @@ fn own_interfaces() -> Vec<IpNet> {
     all.filter(|one| !one.is_loopback() && !one.is_link_local()).filter_map(network).collect()
 }
 
-/// Finds the subnets on which every host has an address that no other host has, which rules out the
-/// likes of docker0. Each comes with the hosts' addresses.
+/// Finds the subnets on which every host has an address that no other host has, which rules out
+/// host-local bridges such as docker0. Each subnet comes with the hosts' addresses.
 fn shared_subnets(by_host: &[Vec<IpNet>]) -> Vec<(IpNet, Vec<IpAddr>)> {
     let mut subnets: Vec<_> = by_host[0].iter().map(IpNet::trunc).collect();
     subnets.sort_unstable();
@@ -136,7 +138,7 @@ struct NetworkTester<'a> {
     bps: &'a Runtime,
     /// The first rank of each host.
     leaders: Vec<usize>,
-    /// The index of the host whose first rank this is, if it is one.
+    /// The index of this rank's host, or `None` unless this rank is the host's first.
     host: Option<usize>,
     secret: Secret,
     route: ControlRoute,

@@ -1,4 +1,5 @@
-//! What the command, the bindings, `byteps-cuda` and the benchmarks need. It may change in any release.
+//! The items beyond the public API that the `byteps` command, the bindings, `byteps-cuda` and the
+//! benchmarks need. They may change in any release.
 
 pub mod doctor;
 pub mod observer;

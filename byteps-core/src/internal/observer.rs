@@ -17,7 +17,8 @@ use crate::wire::control::{Notice, Request, VERSION};
 use crate::wire::handshake::{ListenerId, Secret};
 pub use crate::wire::status::{MemberStatus, Status, WaitStatus};
 
-/// How long the coordinator has to answer. It needs up to two seconds when some member is silent.
+/// How long the coordinator has to answer a request for its status. The coordinator needs up to two
+/// seconds when some member is silent.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Asks the coordinator at `address` for its job's status.
@@ -94,8 +95,8 @@ pub fn local_statuses() -> Result<Vec<Result<(SocketAddr, Status)>>> {
     Ok(all)
 }
 
-/// A launcher's connection to a coordinator on another host. It takes the place of a local
-/// [`Scheduler`](crate::Scheduler).
+/// A launcher's connection to a coordinator on another host. The launcher gets the verdict and
+/// aborts the job through it, in place of a local [`Scheduler`](crate::Scheduler).
 pub struct Observer {
     connection: Arc<OnceLock<ControlConnection>>,
     verdict: Arc<OnceLock<Error>>,
@@ -114,14 +115,15 @@ impl Observer {
         let connection = observer.connection.clone();
         let verdict = observer.verdict.clone();
         let observe = move || {
-            // If the coordinator cannot be reached or is lost, the ranks say so.
+            // This thread reports no failure to reach the coordinator, nor its loss, because the
+            // ranks report both.
             let hello = |_: &ControlConnection, _| Ok(Request::Observe(VERSION.into()));
             let Ok(Admitted { connection: own, .. }) =
                 connect_to_coordinator(&config, ClientRole::Launcher, hello)
             else {
                 return;
             };
-            // The ranks may form one job after another.
+            // Read on after `Notice::Finish`, since the ranks may form one job after another.
             let connection = connection.get_or_init(|| own);
             while let Ok(notice) = connection.receive(None) {
                 if let Notice::Verdict(error) = notice {
@@ -139,8 +141,8 @@ impl Observer {
         self.verdict.get().cloned()
     }
 
-    /// Does what [`Scheduler::abort`](crate::Scheduler::abort) does, if the coordinator is reached
-    /// within `timeout`.
+    /// Ends the job as [`Scheduler::abort`](crate::Scheduler::abort) does, if the coordinator is
+    /// reached within `timeout`.
     pub fn abort(&self, culprit: Option<usize>, reason: &str, timeout: Duration) {
         let begun = Instant::now();
         while self.connection.get().is_none() && begun.elapsed() < timeout {
