@@ -1,7 +1,8 @@
-//! What a forked child, such as a data loader, must not inherit.
+//! Keeps a forked child, such as a data loader, from holding the job's sockets or using the
+//! runtime.
 //!
 //! Other processes learn of a rank's death from the closing of its sockets, and a child's copies
-//! would keep those open. So in the child they are replaced by a socket that leads nowhere. The
+//! would keep those sockets open. So in the child they are replaced by an unconnected socket. The
 //! state is global, since a fork's handler takes no argument.
 
 use std::ops::{Deref, DerefMut};
@@ -13,9 +14,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use crate::error::{Error, Result};
 use crate::reentry;
 
-/// One bit for each descriptor up to Linux's usual limit, which is set if a child must not keep
-/// that descriptor. A child does keep a higher one, and then only the heartbeats show its parent's
-/// death.
+/// A bitmap of the descriptors that a forked child must not keep. It covers the descriptors up to
+/// Linux's usual limit. A child does keep a higher descriptor, and then only the missing heartbeats
+/// show its parent's death.
 static CLOSE_ON_FORK: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 /// How many words of `CLOSE_ON_FORK` have ever had a bit set.
 static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
@@ -32,11 +33,13 @@ extern "C" fn before_fork() {
     CHILDREN.fetch_add(1, SeqCst);
 }
 
-/// Replaces the flagged descriptors in a new child. It only makes system calls, since the child of
-/// a process with threads may do nothing else.
+/// Replaces the descriptors in `CLOSE_ON_FORK` with an unconnected socket, in a new child. It
+/// neither allocates nor locks, since the child of a process with threads may do neither.
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
-    // SAFETY: each bit is that of an open descriptor, whose owner only ever reads, writes or closes it.
+    // SAFETY: `CloseOnFork` keeps a descriptor's bit set only while that descriptor is open. Its
+    // owner only ever reads, writes or closes it, which stays sound after `dup3` has replaced the
+    // socket.
     unsafe {
         let dead_end = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
         for (at, word) in CLOSE_ON_FORK.iter().enumerate().take(WORDS_USED.load(Relaxed)) {
@@ -58,7 +61,8 @@ impl ForkGuard {
     /// Makes a guard for this process. The first call installs the fork handlers.
     pub fn here() -> Self {
         static HANDLER: Once = Once::new();
-        // SAFETY: the handlers are fit for a fork, and the C library forgets them if this code is unloaded.
+        // SAFETY: `pthread_atfork` needs handlers that may run during a fork, and these use only
+        // atomics and system calls. The C library unregisters them if this library is unloaded.
         HANDLER.call_once(|| unsafe {
             libc::pthread_atfork(Some(before_fork), None, Some(in_child));
         });
@@ -71,9 +75,9 @@ impl ForkGuard {
         self.0 != FORKS.load(Relaxed)
     }
 
-    /// Fails for a caller that must not take the locks of this guard's job. That is a forked child,
-    /// which has none of the threads that may have held them, or the program's own code while
-    /// byteps is calling it (see `reentry`).
+    /// Fails if the caller must not take the locks of this guard's job. A forked child must not,
+    /// since it has none of the threads that may have held them. Neither must the program's own
+    /// code while byteps is calling that code (see `reentry`).
     #[inline]
     pub fn check_caller(self) -> Result<()> {
         if self.is_elsewhere() {
@@ -87,8 +91,8 @@ impl ForkGuard {
 
 /// A socket that forked children do not keep open.
 pub(crate) struct CloseOnFork<T> {
-    /// This field is dropped first, since another file may get the descriptor's number once the
-    /// socket is closed.
+    /// The descriptor's bit in `CLOSE_ON_FORK`. It must be dropped before `socket`, since another
+    /// file may get the descriptor's number once the socket is closed.
     flag: DescriptorFlag,
     socket: T,
 }

@@ -38,7 +38,7 @@ fn new_socket(domain: Domain, kind: Type) -> io::Result<Socket> {
     socket2::Socket::new(domain, kind, None).map(CloseOnFork::new)
 }
 
-/// Opens a listener that does not block. One on IPv6 accepts IPv4 too.
+/// Opens a listener that does not block. A listener on IPv6 accepts IPv4 too.
 pub(crate) fn listen(address: &SockAddr) -> io::Result<Socket> {
     let socket = new_socket(address.domain(), Type::STREAM)?;
     if address.is_ipv6() {
@@ -98,12 +98,14 @@ pub(crate) fn connect_local(name: u128) -> io::Result<Socket> {
     if is_own_user(&socket) { Ok(socket) } else { Err(io::ErrorKind::PermissionDenied.into()) }
 }
 
-/// Returns the credentials of the other end of a Unix socket. Their pid is 0 if this process cannot
-/// see that one. This calls libc, because rustix's type cannot hold such a pid.
+/// Returns the credentials of the other end of a Unix socket. The pid is 0 if the other process is
+/// not visible in this process's pid namespace. This calls libc, because rustix's type cannot hold
+/// such a pid.
 pub(crate) fn peer_of(socket: RawFd) -> Option<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut len = size_of::<libc::ucred>() as libc::socklen_t;
-    // SAFETY: the pointers are to a live structure and its length. Any number will do for a descriptor.
+    // SAFETY: `getsockopt` writes at most `len` bytes, which is the size of `peer`, and both
+    // outlive the call. An invalid descriptor only makes the call fail.
     let code = unsafe {
         libc::getsockopt(
             socket,
