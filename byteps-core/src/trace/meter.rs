@@ -1,4 +1,4 @@
-//! What the engine counts as it works, for any thread to read.
+//! The counters that the engine updates as it works, and that any thread can read.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
@@ -27,14 +27,14 @@ impl Counter {
     }
 }
 
-/// Adds up stretches of time in one word, so that any thread can read it without a lock. The word
-/// is twice the sum of all stop times less all start times, in nanoseconds, plus one while the
-/// stopwatch runs.
+/// Adds up intervals of time in one atomic, so that any thread can read the total without a lock.
+/// The atomic holds `2 * (sum of stop times - sum of start times)` in nanoseconds, plus one while
+/// the stopwatch runs.
 #[derive(Default)]
 struct Stopwatch(Counter);
 
 impl Stopwatch {
-    /// Starts or stops the stopwatch. The two must alternate.
+    /// Starts or stops the stopwatch. Starts and stops must alternate.
     fn switch(&self, runs: bool, now: u64) {
         let stop = (2 * now).wrapping_sub(1);
         self.0.add(if runs { stop.wrapping_neg() } else { stop });
@@ -49,10 +49,11 @@ impl Stopwatch {
 
 #[derive(Default)]
 struct StageMeter {
-    /// How many chunks are in the stage. It is below zero for a moment when a chunk is logged for
-    /// one stage before it has left another.
+    /// How many chunks are in the stage. It is below zero for a moment if the host's leader orders
+    /// a chunk's next stage before this rank has counted the end of the previous one.
     chunks: AtomicI64,
-    /// Runs while there are chunks. So the clock is read only when a stage fills or empties.
+    /// The total time for which the stage has had chunks. The clock is read only when the stage
+    /// gets its first chunk or loses its last.
     time: Stopwatch,
 }
 
@@ -69,23 +70,25 @@ pub(crate) struct Meter {
     origin: Instant,
     stages: [StageMeter; Stage::ALL.len()],
     blocked: Stopwatch,
-    /// When a stage last filled or emptied, or a caller began to drive.
+    /// The last reading of the clock: when a stage last became empty or non-empty, or a blocked
+    /// caller began to run the engine.
     changed_at: Counter,
-    /// Whether a caller set `changed_at` in this very turn. Its reading of the clock then serves
-    /// the first stage too.
+    /// Whether `block` has set `changed_at` during the current `Engine::step` or just before it. If
+    /// so, the first stage that gets a chunk reuses that time, and does not read the clock.
     is_reading_new: AtomicBool,
-    /// When the first stage filled after the rank was idle; zero while it is.
+    /// When a stage first got a chunk after the rank had been idle. It is zero while the rank is
+    /// idle.
     busy_since: Counter,
     pub chunk_bytes: usize,
     pub operations: Counter,
-    /// One more than a trainer's count of steps; zero without one.
+    /// The trainer's count of steps plus one, or zero if no trainer has reported a count.
     pub steps: Counter,
     pub bytes: Counter,
     pub copied_bytes: Counter,
-    /// For each rank, the time of the operations to which it contributed last. See
-    /// `Statistics::time_last`.
+    /// For each rank, the total time of the operations to which that rank was the last to
+    /// contribute. See `Statistics::time_last`.
     pub nanos_last: Box<[Counter]>,
-    /// By lane. Each has its own cache lines, since each lane has its own thread.
+    /// Each lane's counters. They have their own cache lines, since each lane has its own thread.
     pub lanes: Box<[CachePadded<LaneMeter>]>,
     pub has_sockets: AtomicBool,
 }
@@ -127,7 +130,8 @@ impl Meter {
         self.elapsed().as_nanos() as u64
     }
 
-    /// Counts the same events for each of `chunks`.
+    /// Updates the stages' counts and times for `chunks` chunks, each of which has had all these
+    /// `events`.
     #[inline]
     pub fn count(&self, chunks: usize, events: &[StageEvent]) {
         let chunks = chunks as i64;
@@ -148,7 +152,8 @@ impl Meter {
         }
     }
 
-    /// Changes a stage's number of chunks. `now` keeps the reading of the clock, if one was needed.
+    /// Adds `by` to the number of chunks in `stage`. If the clock has to be read, `now` keeps the
+    /// reading for further calls.
     #[inline]
     fn change(&self, stage: Stage, by: i64, now: &mut Option<u64>) {
         let StageMeter { chunks, time } = &self.stages[stage as usize];
@@ -166,8 +171,9 @@ impl Meter {
         }
     }
 
-    /// Counts an operation that has left its last stage. If it is the first to do so since the rank
-    /// was idle, `last` is the rank that it had to wait for.
+    /// Counts a finished operation. `last` is the rank that contributed last, and is given only for
+    /// the first operation to finish since this rank was idle. `is_idle` says whether this rank is
+    /// idle again.
     pub fn finish(&self, bytes: usize, last: Option<usize>, is_idle: bool) {
         self.operations.add(1);
         self.bytes.add(bytes as u64);
@@ -198,20 +204,20 @@ impl Meter {
         self.busy_since.get() == 0
     }
 
-    /// Starts to count time as blocked, when a caller begins to drive the engine.
+    /// Starts to count time as blocked, when a caller begins to run the engine while it waits.
     pub fn block(&self) {
         self.changed_at.set(self.now());
         self.is_reading_new.store(true, Relaxed);
         self.blocked.switch(true, self.changed_at.get());
     }
 
-    /// Says that the reading of the clock in `block` is too old to be used again.
+    /// Marks the time that `block` has read as too old to be reused.
     pub fn end_turn(&self) {
         self.is_reading_new.store(false, Relaxed);
     }
 
-    /// Stops counting time as blocked. If the rank is idle after a success, its last stage has only
-    /// just emptied, so that reading of the clock serves.
+    /// Stops counting time as blocked. If the wait has succeeded and the rank is idle, the last
+    /// stage has only just emptied, so `changed_at` is used and the clock is not read again.
     pub fn unblock(&self, has_succeeded: bool) {
         let now = if has_succeeded && self.is_idle() { self.changed_at.get() } else { self.now() };
         self.blocked.switch(false, now);

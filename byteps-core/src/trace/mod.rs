@@ -1,4 +1,4 @@
-//! What is recorded of each chunk's way through the stages: counters, statistics and the timeline.
+//! Records how chunks pass through the engine's stages: counters, statistics and the timeline.
 
 pub(crate) mod meter;
 pub(crate) mod stage;

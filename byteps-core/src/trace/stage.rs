@@ -1,9 +1,9 @@
-//! The names of the stages, and what can happen to a chunk in one.
+//! The names of the stages, and what can happen to a chunk in a stage.
 
 use crate::collective::host_log::Work;
 
-/// A stage of the engine. They have BytePS's names, and are listed in the order of the longest
-/// route.
+/// A stage of the engine: one queue that chunks pass through. The stages have BytePS's names, and
+/// are listed in the order in which a chunk passes them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Stage {
     CoordinateReduce,
@@ -18,7 +18,7 @@ pub(crate) enum Stage {
     Broadcast,
 }
 
-/// What happens to a chunk.
+/// A step in a chunk's progress through the stages.
 #[derive(Clone, Copy)]
 pub(crate) enum StageEvent {
     /// The chunk joins the queue of its first stage.
@@ -45,7 +45,7 @@ impl Stage {
         Self::Broadcast,
     ];
 
-    /// The stage in which the work of an entry of the host's log starts.
+    /// Returns the stage in which a chunk starts when the host's leader orders this `work`.
     pub fn doing(work: Work) -> Self {
         if work == Work::Broadcast { Self::Broadcast } else { Self::Reduce }
     }

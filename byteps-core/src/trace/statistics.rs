@@ -6,38 +6,45 @@ use std::time::Duration;
 
 use super::meter::{Counter, LaneMeter, Meter};
 
-/// What a rank has done since the job formed, from [`Runtime::statistics`](crate::Runtime::statistics).
-/// Printing it gives the summary that is logged at INFO when the job ends.
+/// What a rank has done since the job formed, from
+/// [`Runtime::statistics`](crate::Runtime::statistics). Printing it gives the summary that is
+/// logged at INFO when the job ends.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Statistics {
-    /// The operations that have finished.
+    /// How many operations have finished.
     pub operations: u64,
     /// The total size of those operations' tensors, in bytes.
     pub bytes: u64,
-    /// The bytes copied into and out of the host's staging memory. A shared buffer needs none,
-    /// unless it is [small](crate::SharedBuffer) or its result comes from another host.
+    /// The bytes copied into and out of the shared memory through which a host's ranks exchange
+    /// chunks. A tensor in a `SharedBuffer` is not copied, unless it is
+    /// [small](crate::SharedBuffer) or its result comes from another host.
     pub copied_bytes: u64,
-    /// The bytes sent over TCP, with headers, as a carrier and as an owner.
+    /// The bytes sent over TCP, with headers. They include this host's contributions, and the
+    /// results of the chunks that this rank sums for all hosts.
     pub sent_bytes: u64,
-    /// The bytes received over TCP, with headers, as a carrier and as an owner.
+    /// The bytes received over TCP, with headers. They include results, and other hosts'
+    /// contributions to the chunks that this rank sums for all hosts.
     pub received_bytes: u64,
     /// The time since the job formed.
     pub elapsed: Duration,
     /// The time during which some thread was in a blocking call or in `wait`.
     pub blocked: Duration,
-    /// The stages in the order of the pipeline, each with the time during which it had a chunk,
-    /// queued or at work. Stages overlap, so the times add up to more than an exchange takes.
+    /// The name of each stage, in the order of the pipeline, with the time during which some chunk
+    /// was queued or being worked on there. Stages overlap, so the times add up to more than the
+    /// communication takes.
     pub stages: Vec<(&'static str, Duration)>,
-    /// By rank, the time taken by the operations to which it was the last to contribute. Of those
-    /// that overlap, as a training step's do, only the first to finish counts: the later ones wait
-    /// for the links.
+    /// For each rank `r`, the total time of this rank's operations to which `r` was the last to
+    /// contribute. If operations overlap, as those of a training step do, only the first to finish
+    /// counts, because the later ones wait for the network and not for a rank.
     pub time_last: Vec<Duration>,
-    /// The size of a chunk.
+    /// The size of the chunks into which tensors are cut, in bytes.
     pub chunk_bytes: usize,
-    /// How many bytes may now be pushed but not yet pulled; zero without connections.
+    /// How many bytes this rank may currently have sent without having their results yet. It is
+    /// zero if the rank has no connections to other hosts.
     pub window_bytes: u64,
-    /// The threads that share this rank's connections; zero without connections.
+    /// How many threads share this rank's connections to other hosts. It is zero if there are no
+    /// such connections.
     pub lanes: usize,
 }
 
@@ -63,9 +70,10 @@ impl Statistics {
         }
     }
 
-    /// The rank with the most [`time_last`](Self::time_last), and its fraction of the total. Among
-    /// equally fast ranks some rank still has the most, and a slow rank itself hardly waits: look at
-    /// that time too.
+    /// Returns the likely straggler: the rank with the greatest [`time_last`](Self::time_last), and
+    /// its fraction of the sum over all ranks. Check that rank's `time_last` too. Even among
+    /// equally fast ranks one has the greatest, and a slow rank's own statistics show little, since
+    /// it hardly waits.
     pub fn usually_last(&self) -> Option<(usize, f64)> {
         let times = self.time_last.iter().copied().enumerate().rev();
         let (rank, time) = times.max_by_key(|&(_, time)| time).filter(|(_, t)| !t.is_zero())?;

@@ -1,9 +1,10 @@
 //! Converts times from this machine's clock to the coordinator's.
 //!
-//! The coordinator reads its clock after it was asked and before its answer comes, so each round
-//! trip bounds the *offset*, its clock less ours, from both sides. The estimate is the middle of
-//! what all round trips allow: the quickest way out and the quickest way back decide. Clocks drift,
-//! so bounds loosen with age, and between two estimates the offset is interpolated.
+//! The *offset* is the coordinator's clock minus ours. The coordinator reads its clock after we ask
+//! and before its answer arrives, so each round trip gives a lower and an upper bound on the
+//! offset. The estimate is the middle of the range that all round trips allow, so the quickest
+//! request and the quickest answer decide it. Clocks drift, so bounds loosen with age, and between
+//! two estimates the offset is interpolated.
 
 use std::time::SystemTime;
 
@@ -16,7 +17,7 @@ pub(super) type Nanoseconds = i64;
 /// Two clocks are taken to drift apart by at most one part in this many: 100 ppm.
 const DRIFT_PARTS: i64 = 10_000;
 
-/// The monotonic clock, which unlike an `Instant` can be told to another process.
+/// Reads the monotonic clock. Unlike an `Instant`, the result can be sent to another process.
 pub(crate) fn now() -> Nanoseconds {
     let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec * 1_000_000_000 + time.tv_nsec
@@ -43,8 +44,8 @@ impl TimeZero {
     }
 }
 
-/// What the offset can have been at one time. The arithmetic saturates, since a peer's numbers are
-/// in it.
+/// Bounds on the offset, which is the coordinator's clock minus ours, at our time `at`. The
+/// arithmetic saturates, since it uses numbers that a peer has sent.
 #[derive(Clone, Copy)]
 struct OffsetBounds {
     at: Nanoseconds,
@@ -63,8 +64,8 @@ impl OffsetBounds {
         Self { at, low: self.low.saturating_sub(drift), high: self.high.saturating_add(drift) }
     }
 
-    /// The best guess of the offset. It is zero if the bounds allow that, so that ranks on the
-    /// coordinator's own clock are exact.
+    /// The best guess of the offset. It is zero if the bounds allow that, so that times are exact
+    /// for ranks on the coordinator's machine.
     fn offset(self) -> Nanoseconds {
         if self.low <= 0 && 0 <= self.high { 0 } else { self.low.midpoint(self.high) }
     }
@@ -74,12 +75,12 @@ impl OffsetBounds {
     }
 }
 
-/// An estimate of the coordinator's clock. Give it readings, `advance` it past the times in hand,
-/// and `convert` those.
+/// An estimate of the coordinator's clock. Give it readings with `handle_reading`, `advance` it to
+/// the latest time that is to be converted, and then `convert` the times.
 pub(super) struct ClockEstimate {
     origin: Nanoseconds,
     latest: OffsetBounds,
-    /// The ends of the stretch of time that is being converted.
+    /// The offset's bounds at the start and at the end of the interval that `convert` covers.
     from: OffsetBounds,
     to: OffsetBounds,
 }
@@ -99,12 +100,14 @@ impl ClockEstimate {
         self.latest = if both.low <= both.high { both } else { new };
     }
 
-    /// Begins a stretch where the last one ended, so that converted time never jumps.
+    /// Makes `convert` cover a new interval, which ends at `until`. It begins where the last
+    /// interval ended, so that converted times never jump.
     pub fn advance(&mut self, until: Nanoseconds) {
         self.from = std::mem::replace(&mut self.to, self.latest.moved_to(until));
     }
 
-    /// The time since the origin, for a time of ours in the current stretch.
+    /// Converts a time on our clock to the time since the coordinator's start. `ours` must lie in
+    /// the interval that the last `advance` has set.
     pub fn convert(&self, ours: Nanoseconds) -> Nanoseconds {
         let (first, last) = (self.from.offset(), self.to.offset());
         let passed = (ours - self.from.at) as f64 / (self.to.at - self.from.at).max(1) as f64;
@@ -114,7 +117,7 @@ impl ClockEstimate {
         theirs.saturating_sub(self.origin).clamp(0, Nanoseconds::MAX / 2)
     }
 
-    /// The most by which `convert` is wrong in the current stretch.
+    /// The most by which `convert` is wrong in the interval that the last `advance` has set.
     pub fn error(&self) -> Nanoseconds {
         self.from.error().max(self.to.error())
     }
@@ -131,7 +134,8 @@ mod tests {
     /// The coordinator's clock, as a function of ours.
     type Theirs = fn(i64) -> i64;
 
-    /// A round trip that begins at `at`, and takes so many microseconds each way.
+    /// A round trip that begins at `at`, and takes `out` microseconds to the coordinator and `back`
+    /// to return.
     fn trip(theirs: Theirs, at: i64, (out, back): (i64, i64)) -> (ClockReading, i64) {
         let read_at = theirs(at + out * MICROSECOND);
         (ClockReading { asked_at: at, read_at, origin: 0, job: 0 }, at + (out + back) * MICROSECOND)

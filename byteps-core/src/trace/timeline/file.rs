@@ -1,7 +1,7 @@
-//! A trace file that is whole JSON after every addition.
+//! A trace file that is valid JSON after every append.
 //!
-//! The first line says whose it is and opens the list of events, each event has a line, and the
-//! last line closes the list. `byteps timeline` relies on that.
+//! The first line names the job and the rank, and opens the list of events. Each event has a line,
+//! and the last line closes the list. `byteps timeline` relies on this layout.
 
 use std::fs::{self, File};
 use std::io;
@@ -23,7 +23,8 @@ impl TraceFile {
     /// can begin with a comma.
     pub fn create(path: &Path, about: &Value, events: &str) -> io::Result<Self> {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        // A new file and not an emptied one, since an earlier job may still be writing to that.
+        // Make a new file, and do not truncate the old one, since an earlier job may still be
+        // writing to the old one.
         match fs::remove_file(path) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}

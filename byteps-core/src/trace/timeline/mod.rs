@@ -1,9 +1,9 @@
-//! A rank's timeline: each chunk's way through the queues, as Chrome trace JSON.
+//! A rank's timeline: when each chunk passed each stage, as Chrome trace JSON.
 //!
-//! The engine only notes events and their times (`recorder`). A thread of the timeline's own puts
-//! them on the coordinator's clock (`clock`), makes slices of them (`tracks`), and adds those to a
-//! file that is whole after every addition (`file`). So nothing has to know when the traced steps
-//! are over, and memory does not grow with their number.
+//! The engine only records events and their times (`recorder`). A writer thread converts the times
+//! to the coordinator's clock (`clock`), turns the events into trace slices (`tracks`), and appends
+//! those to a file that is valid JSON after every append (`file`). So nothing has to know when the
+//! traced steps are over, and memory does not grow with their number.
 
 mod clock;
 mod file;
@@ -33,13 +33,16 @@ use crate::wire::control::{ClockReading, Request, Welcome, Who};
 use crate::wire::control_sender::ControlSender;
 use crate::wire::fault::Fault;
 
-/// The pause between additions to the file, which is about what a killed rank loses.
+/// The pause between appends to the timeline's file. A rank that is killed loses about this much of
+/// its timeline.
 const PERIOD: Duration = Duration::from_millis(200);
 
-/// Events become text this many at a time, which is about half a megabyte.
+/// The most events that are formatted and written at a time. Their JSON takes about half a
+/// megabyte.
 const RECORDS_PER_WRITE: usize = 4096;
 
-/// The round trips of one comparison of clocks, and how long each may take.
+/// How many round trips one comparison with the coordinator's clock makes, and how long each may
+/// take.
 const ROUND_TRIPS: usize = 8;
 const ROUND_TRIP_MAX: Duration = Duration::from_millis(500);
 
@@ -47,7 +50,8 @@ const ROUND_TRIP_MAX: Duration = Duration::from_millis(500);
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub directory: PathBuf,
-    /// The steps to trace. A tensor's step is its own count of uses, from 1.
+    /// The steps to trace. Step `n` of a tensor is the `n`th operation on its name, counting from
+    /// 1.
     pub steps: RangeInclusive<u64>,
 }
 
@@ -94,7 +98,7 @@ impl Timeline {
         clock_link.compare(&mut clock, now());
 
         let about = json!({
-            // As text, since readers of JSON round large numbers.
+            // The job's id is written as a string, since readers of JSON round large numbers.
             "job": first.job.to_string(),
             "rank": rank,
             "ranks": ranks,
@@ -149,7 +153,8 @@ impl ClockLink {
         answers.find(|reading| reading.asked_at == asked_at).map(|reading| (reading, now()))
     }
 
-    /// Updates `clock` with a few round trips, so that it can convert the times up to `until`.
+    /// Updates `clock` with a few readings of the coordinator's clock, so that `clock` can convert
+    /// the times up to `until`.
     fn compare(&self, clock: &mut ClockEstimate, until: Nanoseconds) {
         let answers = std::iter::from_fn(|| self.ask(ROUND_TRIP_MAX)).take(ROUND_TRIPS);
         answers.for_each(|(reading, answered_at)| clock.handle_reading(&reading, answered_at));
@@ -168,8 +173,8 @@ struct TimelineWriter {
 }
 
 impl TimelineWriter {
-    /// The thread's main loop. A timeline that cannot be written is no reason to end a job, so that
-    /// is only a warning.
+    /// The writer thread's main loop. A failure to write the timeline is only logged as a warning,
+    /// since it is no reason to end a job.
     fn run(mut self, recorder: &Recorder, first_step: u64) {
         let written = self.write_all(recorder);
         recorder.close();
@@ -203,7 +208,7 @@ impl TimelineWriter {
     }
 
     /// Writes the counters that say how far the events from `at` on can be trusted: the clock's
-    /// error, and how many operations were left out.
+    /// error, and how many operations were not traced because the writer had fallen behind.
     fn write_counters(&mut self, left_out: u64, at: Nanoseconds) {
         self.tracks.count("clock error", "us", self.clock.error() as f64 / 1e3, at);
         if left_out == 0 {

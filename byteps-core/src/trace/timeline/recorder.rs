@@ -9,8 +9,9 @@ use crate::lock;
 use crate::plan::Name;
 use crate::trace::stage::StageEvent;
 
-/// While this many events wait to be written, which is 32 MB, new operations are left out. Those
-/// under way go on, so that every chunk in the timeline has all its stages.
+/// The limit on events that wait to be written, which take 32 MB. At the limit, new operations are
+/// not traced. Operations under way are still traced, so that every chunk in the timeline has all
+/// its stages.
 pub(super) const BACKLOG_MAX: usize = 1 << 20;
 
 /// Identifies one operation in the timeline.
@@ -46,11 +47,12 @@ pub(crate) struct Recorder(Arc<RecorderState>);
 struct RecorderState {
     steps: RangeInclusive<u64>,
     batch: Mutex<RecordBatch>,
-    /// Tells the writer of a batch's first record, and of the end.
+    /// Wakes the writer thread when the batch gets its first record, and when the timeline is
+    /// closed.
     changed: Condvar,
 }
 
-/// Where the events of one traced operation go.
+/// Records the events of one traced operation.
 pub(crate) struct TraceHandle {
     recorder: Recorder,
     operation: Arc<TracedOperation>,
@@ -62,7 +64,7 @@ impl Recorder {
     }
 
     /// Starts to trace an operation, or returns `None` if it does not belong in the timeline.
-    /// `round` counts from zero.
+    /// `declared` is the name's number, and `round` counts the earlier operations on that name.
     #[cold]
     pub fn begin(&self, name: &Name, declared: u32, round: u64) -> Option<Box<TraceHandle>> {
         let step = Some(round + 1).filter(|step| self.0.steps.contains(step))?;
@@ -81,8 +83,8 @@ impl Recorder {
         self.0.changed.notify_all();
     }
 
-    /// Waits for a record or for the end, and moves all that is new into `spent`, whose allocation
-    /// is reused.
+    /// Waits until there is a record or the timeline is closed, and moves the new records into
+    /// `spent`. The old records in `spent` are dropped, and their allocation is reused.
     pub(super) fn take(&self, spent: &mut RecordBatch) {
         spent.records.clear();
         let is_idle = |batch: &mut RecordBatch| batch.records.is_empty() && !batch.is_last;

@@ -1,10 +1,11 @@
 //! Turns a rank's events into the slices on its tracks, in Chrome's trace format.
 //!
-//! A rank is a process and a queue is a thread. Viewers refuse slices that overlap on a thread, and
-//! thousands of chunks may be in a queue at once. So a slice is the end of a chunk's *span*, its
-//! time in that queue: from when it entered or the chunk before it left, whichever is later, until
-//! it leaves. The slices of a track then cover the time in which its queue was not empty, and each
-//! says how long its whole span was. A flow joins the slices of one chunk.
+//! In the trace, a rank appears as a process, and each stage as a thread, or *track*. Viewers
+//! refuse slices that overlap on a thread, but thousands of chunks may be in a stage at once. So a
+//! slice shows only the end of a chunk's time in the stage. It begins when the chunk entered or the
+//! previous chunk left, whichever is later, and ends when the chunk leaves. The slices of a track
+//! then cover the time in which its stage was not empty, and each slice's arguments give the
+//! chunk's whole time there. Flow arrows join the slices of one chunk.
 
 use std::fmt::{self, Write};
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use crate::trace::stage::{Stage, StageEvent};
 /// sorting can change their order.
 const EVENT_GAP: Nanoseconds = 10;
 
-/// A chunk's time in one queue.
+/// A chunk's time in one stage.
 struct StageSpan {
     operation: Arc<TracedOperation>,
     part: usize,
@@ -32,7 +33,7 @@ struct StageSpan {
     is_first: bool,
 }
 
-/// Why a span is over.
+/// Why a chunk's time in a stage has ended.
 #[derive(Clone, Copy, PartialEq)]
 enum SpanEnd {
     Moved,
@@ -44,16 +45,19 @@ enum SpanEnd {
 pub(super) struct Tracks {
     rank: usize,
     spans: FxHashMap<Key, StageSpan>,
-    /// For each queue that has a track, when the last chunk left it.
+    /// When the last chunk left each stage, by the stage's thread id in the trace. A stage has no
+    /// entry until its first slice is written.
     left_at: FxHashMap<usize, Nanoseconds>,
-    /// Each declared key's name, as a JSON string.
+    /// Each tensor name as a JSON string, by the name's number.
     names: FxHashMap<u32, String>,
     flows: u64,
     now: Nanoseconds,
     text: String,
 }
 
-/// Viewers take process 0 for the kernel's, and a thread with its process's id for the main one.
+/// Returns the process id that stands for `rank` in the trace. It is never 0, which viewers take
+/// for the kernel. The gaps leave room for the stages' thread ids, since viewers take a thread with
+/// its process's id for the main thread.
 fn pid(rank: usize) -> usize {
     (rank + 1) * 100
 }
@@ -78,18 +82,21 @@ impl Tracks {
         self.flows == 0
     }
 
-    /// The events since the last call, each after a comma and on its own line.
+    /// Takes the JSON of the trace events made since the last call, each after a comma and on its
+    /// own line.
     pub fn take_text(&mut self) -> String {
         std::mem::take(&mut self.text)
     }
 
-    /// The time to show for an event at `at`, which is at least `EVENT_GAP` after the one before.
+    /// Returns the time to show for an event at `at`. It is at least `EVENT_GAP` after the time
+    /// shown for the previous event.
     fn tick(&mut self, at: Nanoseconds) -> Nanoseconds {
         self.now = at.max(self.now + EVENT_GAP);
         self.now
     }
 
-    /// Takes one event, whose time on the coordinator's clock is `at`.
+    /// Handles one event of a chunk, and writes a slice if the chunk leaves a stage. `at` is the
+    /// event's time on the coordinator's clock.
     pub fn handle(&mut self, record: &ChunkRecord, at: Nanoseconds) {
         let ChunkRecord { ref operation, part, event, .. } = *record;
         let key = Key::new(operation.declared, part);
@@ -117,8 +124,9 @@ impl Tracks {
             }
         };
         let Some(mut span) = self.spans.remove(&key) else { return };
-        // The host's log can call a chunk to BROADCAST before this rank has noticed that its part
-        // in REDUCE is over. Then the chunk catches up, and the late news is passed over.
+        // The host's leader can order a chunk's BROADCAST before this rank has recorded the end of
+        // the chunk's REDUCE. The chunk is then moved to the later stage here, and the late event
+        // is ignored when it comes.
         if stage as usize > span.stage as usize {
             span = self.move_on(span, stage, at);
         }
@@ -146,7 +154,7 @@ impl Tracks {
         spans.iter().for_each(|span| self.write_slice(span, SpanEnd::CutOff, at));
     }
 
-    /// Sets a counter's value.
+    /// Writes a trace event that sets the counter `name` to `value`, from the time `at` on.
     pub fn count(&mut self, name: &str, unit: &str, value: f64, at: Nanoseconds) {
         let (pid, ts) = (pid(self.rank), at as f64 / 1e3);
         let event = json!({"ph": "C", "name": name, "pid": pid, "ts": ts, "args": {unit: value}});
@@ -191,7 +199,8 @@ impl Tracks {
     }
 }
 
-/// Shows nanoseconds, which must not be negative, in the format's unit.
+/// Displays nanoseconds, which must not be negative, as the microseconds that Chrome's trace format
+/// uses.
 struct Microseconds(Nanoseconds);
 
 impl fmt::Display for Microseconds {
