@@ -20,7 +20,8 @@ pub enum ErrorKind {
     Input,
     /// The operating system refused a socket, a mapping or a thread.
     System,
-    /// The job did not form: a process is missing, doubled, unreachable or set up differently.
+    /// The job did not form: a process is missing, unreachable or set up differently, or one too
+    /// many has joined.
     Startup,
     /// A rank, a server, the coordinator or a link is gone.
     PeerLost,
@@ -34,16 +35,17 @@ pub enum ErrorKind {
     ShutDown,
     /// A GPU, its driver or NCCL is missing or has failed.
     Device,
-    /// A checkpoint could not be written or read, or does not fit. Every rank gets this error,
-    /// nothing has changed, and the job goes on.
+    /// A checkpoint could not be written or read, or does not match what it is loaded into. Every
+    /// rank gets this error, nothing has changed, and the job goes on.
     Checkpoint,
     /// Every rank is blocked in a call that another rank has not made.
     Deadlock,
-    /// An operation took longer than [`Config::operation_timeout`](crate::Config::operation_timeout).
+    /// An operation took longer than
+    /// [`Config::operation_timeout`](crate::Config::operation_timeout).
     Timeout,
 }
 
-/// The advice that ends a message about memory which the system refused.
+/// The advice that ends a message about an allocation that the system refused.
 pub const MEMORY_ADVICE: &str = "raise ulimit -v or the container's memory limit";
 
 /// Describes an error of the operating system, and adds which limit to raise if one was reached.
@@ -67,8 +69,8 @@ pub fn with_limit(cause: impl Into<io::Error>) -> String {
 pub enum Process {
     /// The worker that has this rank.
     Rank(usize),
-    /// The dedicated server that has this index. Servers are numbered from 0 in the order in which they
-    /// joined, and messages and `byteps status` use the same numbers.
+    /// The dedicated server that has this index. Servers are numbered from 0 in the order in which
+    /// they joined, and messages and `byteps status` use the same numbers.
     Server(usize),
     /// The coordinator, which runs in a [`Scheduler`](crate::Scheduler) or in rank 0.
     Coordinator,
@@ -77,8 +79,8 @@ pub enum Process {
 /// An error with a message that names its cause.
 ///
 /// Most errors are *verdicts*: the job has ended, every live rank gets the same error, and every
-/// later call returns it at once. [`job_has_ended`](Self::job_has_ended) tells these from the errors
-/// after which the job goes on, and [`lost`](Self::lost) says which process is gone.
+/// later call returns it at once. [`job_has_ended`](Self::job_has_ended) tells these from the
+/// errors after which the job goes on, and [`lost`](Self::lost) says which process is gone.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
@@ -107,7 +109,8 @@ impl Eq for ReturnedTensor {}
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         use ErrorKind::{Aborted, Deadlock, Mismatch, PeerLost, Protocol, ShutDown, Timeout};
-        // These kinds always mean the end of a job. Any other does only after `into_verdict`.
+        // These kinds always mean the end of a job. Any other kind does so only after
+        // `into_verdict`.
         let job_has_ended = matches!(
             kind,
             PeerLost | Mismatch | Aborted | Protocol | ShutDown | Deadlock | Timeout
@@ -122,12 +125,13 @@ impl Error {
         }
     }
 
-    /// Makes an error of kind [`ErrorKind::Input`], for adapters that refuse what they were given.
+    /// Makes an error of kind [`ErrorKind::Input`], for bindings and tensor types that refuse an
+    /// argument.
     pub fn input(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Input, message)
     }
 
-    /// Makes an error of kind [`ErrorKind::Device`], for adapters whose device has failed.
+    /// Makes an error of kind [`ErrorKind::Device`], for a device backend whose GPU has failed.
     pub fn device(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Device, message)
     }
@@ -145,7 +149,8 @@ impl Error {
         Self::new(ErrorKind::ShutDown, "the byteps runtime has been shut down")
     }
 
-    /// The verdict of a job that has lost these `processes`. The first rank among them is the culprit.
+    /// The verdict of a job that has lost these `processes`. The first rank among them is the
+    /// culprit.
     pub(crate) fn loss(processes: &[Process], message: impl fmt::Display) -> Self {
         let culprit = processes.iter().find_map(|process| match process {
             Process::Rank(rank) => Some(*rank),
@@ -172,9 +177,9 @@ impl Error {
 
     /// Takes back the tensor of an asynchronous call that was refused or has failed.
     ///
-    /// `B` is the type that the call was given. The result is `None` for another type, for an error of
-    /// a blocking call, and once the tensor has been taken. A refused call has left the tensor as it
-    /// was. After any other failure, what it holds is unspecified.
+    /// `B` is the type that the call was given. The result is `None` for another type, for an error
+    /// of a blocking call, and once the tensor has been taken. A refused call has left the tensor
+    /// as it was. After any other failure, what it holds is unspecified.
     ///
     /// ```
     /// use byteps_core::{Config, Op, Runtime};
@@ -200,12 +205,12 @@ impl Error {
         self.culprit
     }
 
-    /// The processes whose loss ended the job: they died, froze, were cut off, or left while another
-    /// rank still needed them.
+    /// The processes whose loss ended the job: they died, froze, were cut off, or shut down while
+    /// another rank still needed them.
     ///
     /// The list is empty unless the kind is [`PeerLost`](ErrorKind::PeerLost), and also when a link
-    /// broke between two processes that both live. It has the first loss only, which is one process,
-    /// or rank 0 and the coordinator that ran in it.
+    /// broke between two processes that both live. The list has only the first loss, which is one
+    /// process, or rank 0 and the coordinator that ran in it.
     pub fn lost(&self) -> &[Process] {
         &self.lost
     }
@@ -216,8 +221,8 @@ impl Error {
     /// It is false if only this call has failed: for a refused argument, an invalid setting, or a
     /// checkpoint that could not be written or read.
     ///
-    /// A [`KVStore`](crate::KVStore) of a local type is a job of its own, so its errors speak of that
-    /// store alone.
+    /// A [`KVStore`](crate::KVStore) of a local type is a job of its own, so its errors speak of
+    /// that store alone.
     ///
     /// ```
     /// use byteps_core::{Config, Op, Runtime};

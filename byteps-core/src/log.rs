@@ -1,5 +1,6 @@
-//! Log lines go to the host program's `tracing` subscriber if it has one, and otherwise to standard
-//! error at `BYTEPS_LOG_LEVEL`. No subscriber is installed, so the host can still install its own.
+//! Logging. Lines go to the program's `tracing` subscriber if it has one, and otherwise to standard
+//! error at `BYTEPS_LOG_LEVEL`. byteps installs no subscriber, so the program can still install its
+//! own.
 
 use std::fmt::{self, Write as _};
 use std::io::Write as _;

@@ -1,7 +1,7 @@
 //! Keeps a program's code from calling byteps while byteps is in the middle of calling that code.
 //!
-//! A `tracing` subscriber and a custom optimizer formula run on a thread that may hold the engine or a
-//! lock. A byteps call from there would wait for that same thread, so it is refused instead.
+//! A `tracing` subscriber and a custom optimizer formula run on a thread that may hold the engine
+//! or a lock. A byteps call from there would wait for that same thread, so it is refused instead.
 
 use std::cell::Cell;
 
