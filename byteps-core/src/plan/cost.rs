@@ -1,7 +1,8 @@
 //! The cost model behind `byteps plan`: how long an all-reduce would take on a given cluster.
 //!
-//! It lays the tensors out with the code that a job uses, and counts what each link then carries.
-//! Links are full duplex, every host has one, and nothing but the links takes time.
+//! The model assigns chunks to owners with the same functions as a real job, and counts what each
+//! link then carries. Links are full duplex, every host has one, and nothing but the links takes
+//! time.
 
 use super::{
     HEADER_BYTES, MemberId, PARTS_MAX, Partition, Roster, Rule, Signature, TENSOR_BYTES_MAX,
@@ -10,11 +11,12 @@ use super::{
 use crate::error::{Error, Result};
 use crate::tensor::DType;
 
-/// The most chunks in a forecast. Each is placed, so this bounds the wait to seconds. It is 4 TiB in
-/// chunks of 64 KiB.
+/// The most chunks in a forecast. A forecast computes each chunk's owner, so this limit keeps its
+/// running time to seconds. That many chunks of 64 KiB make 4 TiB.
 const CHUNKS_MAX: usize = 1 << 26;
 
-/// The largest model. It keeps the bytes on a link within 64 bits, however many hosts there are.
+/// The most bytes of all tensors together. This limit keeps the count of the bytes on a link within
+/// 64 bits, however many hosts there are.
 const MODEL_BYTES_MAX: u64 = 1 << 46;
 
 /// A cluster whose hosts have equal links to one switch.
@@ -41,11 +43,12 @@ pub struct Forecast {
     pub servers: Vec<Load>,
     /// The lower bound: the time of a perfect split, with no headers and no link ever idle.
     pub bound: f64,
-    /// The time that the busiest link needs for what the placement gives it.
+    /// The time that the busiest link needs to carry its chunks and their headers.
     pub busiest: f64,
     /// The time that the busiest link is idle, while the pipeline fills or drains.
     pub filling: f64,
-    /// The lower bound for a ring all-reduce through all ranks, which enters and leaves each host once.
+    /// The lower bound for a ring all-reduce through all ranks, which enters and leaves each host
+    /// once.
     pub ring: f64,
 }
 
@@ -97,7 +100,8 @@ impl Cluster {
         let bytes: u64 = owned.iter().map(|totals| totals.bytes).sum();
         let frame_bytes: u64 = owned.iter().map(|totals| totals.frame_bytes).sum();
 
-        // An owner answers every worker host but its own. A worker host also pushes the rest.
+        // A host sends the results of the chunks that it owns to every other worker host. A worker
+        // host also pushes every chunk that it does not own.
         let n = self.worker_hosts as u64;
         let is_worker = |host| host < self.worker_hosts;
         let answered = |host| n - u64::from(is_worker(host));
@@ -108,7 +112,8 @@ impl Cluster {
         let mut workers: Vec<_> = owned.iter().enumerate().map(load).collect();
         let busiest = workers.iter().map(|load| load.link_bytes).max().unwrap_or(0);
         let servers = workers.split_off(self.worker_hosts);
-        // When an owner's last contribution is in, it has yet to send that result to everyone.
+        // After an owner has received its last contribution, it must still send that chunk's result
+        // to every other worker host. The longest such send is the pipeline's idle time.
         let last_result = |(host, own): (usize, &ChunkTotals)| answered(host) * own.frame_bytes_max;
         let filling = owned.iter().enumerate().map(last_result).max().unwrap_or(0);
 
@@ -141,8 +146,8 @@ impl Cluster {
         Ok(Roster::new(ranks, &Vec::from_iter(leaders.chain(ranks..ranks + server_hosts))))
     }
 
-    /// Places every chunk, and returns what each host owns: first the worker hosts, then the server
-    /// hosts.
+    /// Assigns every chunk to its owner, and returns what each host owns: first the worker hosts,
+    /// then the server hosts.
     fn owned_by_host(
         &self,
         roster: &Roster,

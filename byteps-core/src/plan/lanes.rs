@@ -5,7 +5,8 @@ use super::{MemberId, Roster};
 
 pub(crate) const LANES_MAX: usize = 64;
 
-/// The rate that a single lane can surely carry, in bytes a second. A slower link gets only one lane.
+/// The rate that a single lane can surely carry, in bytes a second. A slower link gets only one
+/// lane.
 const LANE_RATE_MIN: f64 = 5e8;
 
 /// One lane of one member, which is what a connection leads to.
@@ -17,8 +18,8 @@ pub(crate) struct Peer {
 
 impl Roster {
     /// How many lanes suit a member that has `cores` to itself, on links of `rate` bytes a second.
-    /// A rank leaves most cores to training. A rank with neighbours gets one lane, since they already
-    /// split the host's chunks between them.
+    /// A rank leaves most cores to training. A rank that shares its host with other ranks gets one
+    /// lane, since those ranks already split the host's chunks between them.
     pub fn lanes_for(&self, member: MemberId, cores: usize, rate: f64) -> usize {
         match self.neighbours(member).len() {
             _ if rate < LANE_RATE_MIN => 1,
@@ -30,9 +31,9 @@ impl Roster {
 }
 
 impl Peer {
-    /// The lanes of `others` that this one exchanges chunks with, given every member's number of
-    /// lanes. Both ends take a chunk's lane from one number, so lanes meet as carriers do in
-    /// [`Roster::peers`].
+    /// The lanes of the members `others` that this lane exchanges chunks with, given every member's
+    /// number of lanes. Each end takes the same number modulo its own count of lanes. So two lanes
+    /// exchange chunks exactly when their indices are equal modulo the gcd of those counts.
     pub fn peer_lanes(self, others: &[MemberId], lanes: &[usize]) -> Vec<Peer> {
         let of_member = |&member: &MemberId| {
             let step = gcd(lanes[self.member], lanes[member]);

@@ -1,6 +1,6 @@
 //! What every process computes for itself, with the same result: which members share a host, how a
 //! tensor is cut into chunks, who carries and owns each chunk, and which route an operation takes.
-//! `cost` predicts from that how long an all-reduce takes.
+//! The module `cost` uses these to predict how long an all-reduce takes.
 
 pub mod cost;
 mod lanes;

@@ -1,5 +1,5 @@
-//! How a tensor is cut into chunks, and the keys that identify them. A chunk's index within its tensor
-//! is its *part*.
+//! How a tensor is cut into chunks, and the keys that identify them. A chunk's index within its
+//! tensor is its *part*.
 
 use std::ops::Range;
 
@@ -8,15 +8,15 @@ use serde::{Deserialize, Serialize};
 use super::{Action, Rule, Signature};
 use crate::compute::codec::BLOCK_BYTES;
 
-/// The most chunks in one tensor, which is as many as a key has room for.
+/// The most chunks in one tensor, since a key has 16 bits for the chunk's index.
 pub(crate) const PARTS_MAX: usize = 1 << 16;
 
-/// The largest chunk of a 16-bit stored value. It passes through shared memory in one piece, so in a job
-/// of one host the owner gets the ranks' data before that is summed and rounded to 16 bits. With larger
-/// chunks, the value's bits would depend on the chunk size.
+/// The largest chunk of a stored value of f16 or bf16. A chunk of this size passes through shared
+/// memory in one step, so in a job of one host the owner gets the ranks' data before it is summed
+/// and rounded to 16 bits. With larger chunks, the value's bits would depend on the chunk size.
 pub(crate) const NARROW_VALUE_CHUNK_BYTES_MAX: usize = 64 << 10;
 
-/// The chunk size for links of `rate` bytes a second, and this many hosts that own chunks.
+/// The chunk size for links of `rate` bytes a second, when `owner_hosts` hosts own chunks.
 ///
 /// Small chunks keep links busy and switch queues short, and large ones cost less processor time. A
 /// chunk that takes about a millisecond does both. With many owners, chunks must be small to spread
@@ -29,9 +29,10 @@ pub(crate) fn chunk_bytes_for(rate: f64, owner_hosts: usize) -> usize {
 /// Compression makes chunks no larger than this, so that they stay in a core's cache.
 const COMPRESSED_CHUNK_BYTES_MAX: usize = 512 << 10;
 
-/// The chunk size of a tensor, given the job's. A compressed chunk is a whole number of the codec's
-/// blocks, and holds more elements, so that its frame has about the usual size. A stored value
-/// keeps the chunks that it was loaded in.
+/// The chunk size of one tensor, given the job's usual size `chunk_bytes`. A compressed chunk is a
+/// multiple of the codecs' `BLOCK_BYTES`, and holds more elements, so that its frame has about the
+/// usual size. A stored value's chunks are never enlarged, since it keeps those that it was loaded
+/// in.
 fn chunk_bytes_of(signature: Signature, chunk_bytes: usize) -> usize {
     let Signature { codec_tag, dtype, rule, .. } = signature;
     if !codec_tag.is_active() || rule.action().is_some() {
@@ -42,14 +43,14 @@ fn chunk_bytes_of(signature: Signature, chunk_bytes: usize) -> usize {
     enlarged.min(COMPRESSED_CHUNK_BYTES_MAX).max(chunk_bytes).next_multiple_of(BLOCK_BYTES)
 }
 
-/// How many bytes a tensor takes up in the stream of all tensors. An enlarged chunk counts as one of the
-/// usual size, since each chunk has one position there.
+/// How many bytes a tensor takes up in the `TensorStream`. A chunk that is enlarged for compression
+/// counts as a chunk of the usual size, since each chunk has one position in that stream.
 pub(crate) fn stream_bytes(signature: Signature, chunk_bytes: usize) -> u64 {
     signature.bytes / (chunk_bytes_of(signature, chunk_bytes) / chunk_bytes) as u64
 }
 
-/// Identifies a chunk: `declared key << 16 | part`, as in BytePS. The *declared key* is the number that
-/// the coordinator gave the tensor's name.
+/// Identifies a chunk, as in BytePS: `declared << 16 | part`. `declared` is the number that the
+/// coordinator gave the tensor's name, and `part` is the chunk's index in the tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Key(pub u64);
 
@@ -104,20 +105,20 @@ impl Partition {
         self.parts
     }
 
-    /// The bytes of the tensor that `part` covers.
+    /// The byte range in the tensor of the chunk with index `part`.
     pub fn range(&self, part: usize) -> Range<usize> {
         let piece = part / self.parts_per_piece * self.piece_bytes;
         let start = part % self.parts_per_piece * self.part_bytes;
         piece + start..piece + self.piece_bytes.min(start + self.part_bytes)
     }
 
-    /// The part that holds this byte of a tensor that is one piece.
+    /// The index of the chunk that holds this byte. The tensor must not be an all-gather's.
     pub fn part_of(&self, byte: usize) -> usize {
         byte / self.part_bytes
     }
 
-    /// The one rank that has this part's data in a broadcast, an all-gather or a load. A reduction
-    /// has none.
+    /// The one rank that has the data of chunk `part` in a broadcast, an all-gather or an
+    /// `Action::Load`. A reduction has no such rank.
     pub fn root(&self, part: usize) -> Option<usize> {
         match self.rule {
             Rule::Broadcast { root } => Some(root as usize),

@@ -3,15 +3,17 @@
 //! With `n` worker hosts and `k` server hosts, the links are equally busy when each server host
 //! owns `2(n−1)` chunks for every `n−k` that a worker host owns (BytePS, OSDI 2020). Tensors are
 //! laid end to end in order of declaration, and the chunks of that stream are assigned in those
-//! proportions. So the owners' loads are even in bytes, and neighbouring small tensors have one owner.
+//! proportions. So the owners' loads are even in bytes, and neighbouring small tensors have one
+//! owner.
 
 use super::{MemberId, TENSOR_BYTES_MAX};
 
-/// The least that a tensor takes up in the stream. Even an empty one costs a frame.
+/// The fewest bytes that a tensor takes up in the `TensorStream`. Even an empty tensor costs a
+/// frame.
 const TENSOR_BYTES_MIN: u64 = 64;
 
-/// The *stream of all tensors*: every declared tensor, laid end to end. A chunk's position in it decides
-/// its placement.
+/// All tensors, laid end to end in the order of their first use. A chunk's position in this stream
+/// decides its owner, carriers and lanes.
 #[derive(Default)]
 pub(crate) struct TensorStream {
     bytes: u64,
@@ -32,8 +34,8 @@ pub(crate) struct Roster {
     pub ranks: usize,
     /// The ranks of each worker host, in order.
     pub worker_hosts: Vec<Vec<MemberId>>,
-    /// The servers of each host that has no rank. A server beside a rank adds no link, and with
-    /// one worker host no link is used at all, so such servers own nothing and are not listed.
+    /// The servers of each host that has no rank. A server on a worker host adds no link, and a job
+    /// with one worker host uses no link at all, so such servers own nothing and are not listed.
     pub server_hosts: Vec<Vec<MemberId>>,
     /// For each rank, its index in `worker_hosts`.
     host_of: Vec<usize>,
@@ -43,9 +45,11 @@ pub(crate) struct Roster {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Placement {
     pub owner: MemberId,
-    /// Chooses the carrier on every host, and the owner on its host, modulo that host's size.
+    /// The number that, modulo a host's size, gives the local index of the chunk's carrier on that
+    /// host. On the owner's host it gives the owner's.
     rotation: u64,
-    /// How many earlier chunks of the stream have the same owner. It chooses the lane.
+    /// How many earlier chunks of the `TensorStream` have the same owner. Modulo a member's number
+    /// of lanes, this gives the chunk's lane.
     turn: u64,
 }
 
@@ -93,7 +97,7 @@ impl Roster {
         self.host_of(member).map_or(&[], |host| &self.worker_hosts[host])
     }
 
-    /// A rank's index among its neighbours.
+    /// A rank's index among the ranks of its host.
     pub fn local_index(&self, rank: MemberId) -> usize {
         self.neighbours(rank).partition_point(|&neighbour| neighbour < rank)
     }
@@ -104,7 +108,8 @@ impl Roster {
         (k * 2 * (n - 1), n * n.saturating_sub(k))
     }
 
-    /// Whether the ranks own chunks. They own none once there are as many server hosts as worker hosts.
+    /// Whether the ranks own chunks. They own none once there are as many server hosts as worker
+    /// hosts.
     fn do_ranks_own(&self) -> bool {
         self.proportion().1 > 0
     }
@@ -120,7 +125,7 @@ impl Roster {
         self.server_hosts.len() + if self.do_ranks_own() { self.worker_hosts.len() } else { 0 }
     }
 
-    /// Places the chunk at `position` in the stream of all tensors.
+    /// Chooses the owner, carriers and lanes of the chunk at `position` in the `TensorStream`.
     pub fn place(&self, position: u64) -> Placement {
         let (servers, workers) = self.proportion();
         let to_servers_before = |position: u64| match servers {
@@ -137,7 +142,7 @@ impl Roster {
             (&self.worker_hosts, position - before)
         };
         let (turn, host) = (index / hosts.len() as u64, index % hosts.len() as u64);
-        // Adding the host makes neighbouring chunks use different carriers.
+        // Adding the host's index makes neighbouring chunks use different carriers.
         let rotation = turn + host;
         let members = &hosts[host as usize];
         let size = members.len() as u64;
@@ -146,8 +151,9 @@ impl Roster {
 
     /// The members that `member` exchanges chunks with, as a carrier or as an owner.
     ///
-    /// A chunk's rotation `r` picks member `r % a` of a host of `a`, and `r % b` of a host of `b`. So
-    /// members `i` and `j` of those hosts meet exactly when `i` and `j` are equal modulo `gcd(a, b)`.
+    /// A chunk whose `Placement::rotation` is `r` goes through member `r % a` of a host with `a`
+    /// members, and member `r % b` of a host with `b`. So members `i` and `j` of those hosts
+    /// exchange chunks exactly when `i` and `j` are equal modulo `gcd(a, b)`.
     pub fn peers(&self, member: MemberId) -> Vec<MemberId> {
         let mut hosts = self.worker_hosts.iter().chain(&self.server_hosts);
         let Some((own, index)) = hosts.find_map(|h| Some((h, h.binary_search(&member).ok()?)))
@@ -173,14 +179,14 @@ impl Roster {
         self.server_hosts.iter().any(|host| host.contains(&member))
     }
 
-    /// Whether some host has several ranks. Such a rank leaves chunks to other carriers, so it may
-    /// not be a peer of their owners.
+    /// Whether some host has several ranks. A rank on such a host carries only some of the chunks,
+    /// so its `peers` may not include every owner.
     pub fn has_indirect_peers(&self) -> bool {
         self.worker_hosts.len() < self.ranks
     }
 
-    /// The members besides its `peers` that `member` needs links to for one-sided actions, in which
-    /// every rank goes to the owners by itself.
+    /// The members, besides its `peers`, that `member` needs links to for one-sided store requests,
+    /// which a rank sends straight to the owners and not through a carrier.
     pub fn indirect_peers(&self, member: MemberId) -> Vec<MemberId> {
         let peers = self.peers(member);
         let is_rank = member < self.ranks;

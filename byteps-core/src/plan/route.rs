@@ -4,8 +4,8 @@ use super::Signature;
 
 /// The stages that an operation's chunks take on one rank.
 ///
-/// A compressed tensor adds COMPRESS before PUSH and DECOMPRESS after PULL. A tensor on a device adds
-/// COPYD2H before those and COPYH2D after them.
+/// A compressed tensor adds COMPRESS before PUSH and DECOMPRESS after PULL. A tensor on a device
+/// adds COPYD2H before those and COPYH2D after them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
     /// No stage: the job has one rank, so its contribution is the result.
@@ -14,9 +14,9 @@ pub(crate) enum Route {
     Eager,
     /// COORDINATE_REDUCE → REDUCE → PUSH ⇢ owner ⇢ PULL → COORDINATE_BROADCAST → BROADCAST.
     ///
-    /// The host's ranks follow their leader's log. In a job of one host, the log usually goes straight
-    /// from REDUCE to BROADCAST. The leader also chooses between shared memory and NCCL, since only it
-    /// sees every rank's device.
+    /// The host's ranks work on chunks in the order that their leader logs. In a job of one host, a
+    /// chunk usually goes straight from REDUCE to BROADCAST. The leader also chooses between shared
+    /// memory and NCCL, since only it sees every rank's device.
     Hierarchical,
     /// PUSH ⇢ owner ⇢ PULL, for a rank that is alone on its host.
     Direct,
@@ -37,12 +37,12 @@ pub(crate) struct Topology {
     pub ranks: usize,
     /// The ranks on this rank's host, itself included.
     pub local_ranks: usize,
-    /// The largest tensor that fits an eager message.
+    /// The size of the largest tensor that may take `Route::Eager`.
     pub eager_bytes_max: usize,
 }
 
-/// Chooses an operation's route. Ranks of one host that agree on the signature and the residence get
-/// the same route.
+/// Chooses an operation's route. Ranks of one host that agree on the signature and the `Residence`
+/// get the same route.
 #[inline]
 pub(crate) fn route(signature: &Signature, residence: Residence, topology: Topology) -> Route {
     let Topology { ranks, local_ranks, eager_bytes_max } = topology;

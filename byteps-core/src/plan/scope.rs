@@ -1,4 +1,4 @@
-//! Who holds a piece of training state.
+//! Whether a tensor of training state belongs to the job, a rank or a host.
 
 /// Who a tensor of training state belongs to: the job, a rank or a host.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -6,8 +6,8 @@ pub(crate) enum Scope {
     /// The job has one such tensor, as with weights or the owners' residuals. A checkpoint holds
     /// rank 0's copy, and gives it to every rank.
     Replicated,
-    /// Each rank has its own, and a state dictionary holds that of the rank that it is on.
+    /// Each rank has its own tensor. A rank's state dictionary holds only that rank's.
     PerRank,
-    /// The ranks of the host with this index share it.
+    /// The ranks of the host with this index share the tensor.
     PerHost(usize),
 }

@@ -13,13 +13,14 @@ use crate::tensor::DType;
 /// allocate.
 pub(crate) const TENSOR_BYTES_MAX: u64 = 1 << 40;
 
-/// The most names that a job may use. Each costs about a kilobyte on every rank, until the job ends.
+/// The most names that a job may use. Each costs about a kilobyte on every rank, until the job
+/// ends.
 pub(crate) const NAMES_MAX: usize = 1 << 20;
 
 /// The most bytes in a name, and also in all its namespaces together.
 pub(crate) const NAME_BYTES_MAX: usize = 4096;
 
-/// A tensor's name within its namespaces. The empty name is the namespace's barrier.
+/// A tensor's name within its namespaces. The empty name is used for the namespace's barrier.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Name {
     pub namespaces: Vec<String>,
@@ -33,8 +34,8 @@ impl fmt::Display for Name {
     }
 }
 
-/// The kind of an operation, which says what an owner does with the contributions. The first four are
-/// all-reduces.
+/// The kind of an operation, which says what an owner does with the contributions. The first four
+/// are all-reduces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Rule {
     Sum,
@@ -44,33 +45,37 @@ pub(crate) enum Rule {
     Broadcast {
         root: u32,
     },
-    /// An all-gather. The tensor is one equal piece per rank, and each rank is the root of its own.
+    /// An all-gather. The tensor has one equal section per rank, and each rank broadcasts its own
+    /// section.
     Gather,
     Barrier,
-    /// An action on a stored value. `check` is a hash of the update config, so that ranks which
-    /// would do different things to the value have different signatures.
+    /// An action on a stored value. `check` is a hash of the `UpdateConfig` (the optimizer and its
+    /// settings), so that ranks which would do different things to the value have different
+    /// signatures.
     Store {
         action: Action,
         check: u32,
     },
 }
 
-/// What an operation does with a stored value. All ranks take part in the actions up to `Meet`, and the
-/// rest are one-sided.
+/// What an operation does with a stored value. All ranks take part in the actions up to `Meet`, and
+/// the rest are one-sided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
 pub(crate) enum Action {
     /// Stores rank 0's tensor at the owners, and broadcasts it.
     Load,
     /// Gives every rank the stored value, or a part of its optimizer's state.
     Save,
-    /// Updates the value with the sum of all ranks' data, unless some rank has none. Gives back the
-    /// value.
+    /// Updates the value with the sum of all ranks' data, unless some rank has no data. Either way,
+    /// the ranks get the value back.
     Round,
     /// Updates the value with the sum over the ranks that have data, if any do, and gives it back.
     Sum,
-    /// Does what `Sum` does, with the weighted average.
+    /// Updates the value with the weighted average over the ranks that have data, if any do, and
+    /// gives it back.
     Average,
-    /// A barrier that ends a round of deposits. It has no data.
+    /// A barrier that the ranks enter after each has sent its sparse rows with `Deposit`. It has no
+    /// data.
     Meet,
     /// Updates the value with one rank's data.
     Push,
@@ -78,14 +83,15 @@ pub(crate) enum Action {
     PushPull,
     /// Gives one rank the value.
     Pull,
-    /// Updates some rows with one rank's data.
+    /// Updates some rows of the value with one rank's data.
     PushRows,
-    /// Leaves one rank's rows with the owners. They are summed with the other ranks' after the next
-    /// `Meet`.
+    /// Sends one rank's sparse rows to the owners, which keep them. The owners sum them with the
+    /// other ranks' rows after the next `Meet`.
     Deposit,
-    /// Gives one rank some rows.
+    /// Gives one rank some rows of the value.
     PullRows,
-    /// Announces a push to the staleness clock, and ends when no rank is too far behind. It has no data.
+    /// Tells an owner that a rank is about to push, and ends when no other rank is more pushes
+    /// behind than the staleness bound allows. It has no data.
     Clock,
 }
 
@@ -103,7 +109,7 @@ impl Action {
         self > Self::Meet
     }
 
-    /// Whether the action travels as one packet of rows per owner, and not chunk by chunk.
+    /// Whether the action travels as one sparse-row message per owner, and not chunk by chunk.
     pub fn has_packets(self) -> bool {
         matches!(self, Self::PushRows | Self::Deposit | Self::PullRows)
     }
@@ -155,20 +161,22 @@ impl Signature {
         self.rule.action().is_some() || self.codec_tag.is_active()
     }
 
-    /// Whether the operation sums or averages whole floating-point chunks. Only those can be compressed.
+    /// Whether the operation sums or averages whole floating-point chunks. Only those can be
+    /// compressed.
     pub fn is_sum_of_floats(self) -> bool {
         let is_sum = matches!(self.rule.combine(), Combine::Sum | Combine::Average);
         is_sum && self.dtype.is_float() && !self.rule.action().is_some_and(Action::has_packets)
     }
 
-    /// Whether two signatures differ in their compression, though their tensors and operators agree.
+    /// Whether two signatures differ in their compression, though their tensors and operators
+    /// agree.
     pub fn differs_in_compression(self, other: Self) -> bool {
         let essentials = |one: Self| (one.bytes, one.dtype, one.rule.combine(), one.rule.action());
         essentials(self) == essentials(other) && self.codec_tag != other.codec_tag
     }
 
-    /// Whether two signatures that differ are the same action on the same stored value's layout. Their
-    /// update configs are then what differs.
+    /// Whether two unequal signatures have the same action on a stored value, and the same length
+    /// and dtype. The difference is then in their `UpdateConfig`s.
     pub fn differs_only_in_update_config(self, other: Self) -> bool {
         let essentials = |one: Self| one.rule.action().map(|action| (one.bytes, one.dtype, action));
         essentials(self).is_some() && essentials(self) == essentials(other)

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use super::{MemberId, Peer, Roster};
 
-/// The size of a chunk in a job of one.
+/// The size of a chunk in a job that has a single member.
 const ALONE_CHUNK_BYTES: usize = 64 << 10;
 
-/// One fixed set of members, as one of them sees it. Everything that depends on who is in the job is
-/// read from here.
+/// One fixed set of members, as one of them sees it. Everything that depends on who is in the job
+/// is read from here.
 #[derive(Clone)]
 pub(crate) struct View {
-    /// Tells this set of members from the job's others. It travels in every frame.
+    /// The number that distinguishes this view from the job's other views. Every frame carries it.
     pub number: u16,
     /// The member whose view this is.
     pub me: MemberId,
@@ -24,7 +24,7 @@ pub(crate) struct View {
 }
 
 impl View {
-    /// The view of a job of one, whose only rank owns every chunk.
+    /// The view of a job whose only member is one rank, which owns every chunk.
     pub fn alone() -> Self {
         Self {
             number: 0,
@@ -36,13 +36,13 @@ impl View {
         }
     }
 
-    /// Whether this is a job of one. Such a job logs nothing about its exchanges, because it may be
-    /// a local store inside a rank of another job.
+    /// Whether the job has a single member. Such a job logs nothing about its operations, because
+    /// it may be a local `KVStore` inside a rank of another job.
     pub fn is_alone(&self) -> bool {
         self.lanes.len() == 1
     }
 
-    /// The member and the lane that own the chunk at `position` in the stream of all tensors.
+    /// The member and the lane that own the chunk at `position` in the `TensorStream`.
     pub fn owner(&self, position: u64) -> Peer {
         let place = self.roster.place(position);
         Peer { member: place.owner, lane: place.lane(self.lanes[place.owner]) }
