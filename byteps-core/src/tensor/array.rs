@@ -14,8 +14,8 @@ use crate::{DType, Memory, Result, Tensor, Values};
 /// The methods report a failure with [`Error::device`](crate::Error::device). That error ends the
 /// job, and every rank gets it as the verdict.
 ///
-/// Only results of [`compute`](Self::compute) and [`upload`](Self::upload) are lent to an exchange.
-/// Equal inputs must give equal bits on all ranks, or the replicas drift apart.
+/// Only results of [`compute`](Self::compute) and [`upload`](Self::upload) are passed to a
+/// collective. Equal inputs must give equal bits on all ranks, or the replicas drift apart.
 pub trait Array: Tensor + Send + Sized + 'static {
     /// The type and the number of the elements.
     fn layout(&self) -> (DType, usize);
@@ -55,9 +55,10 @@ pub trait Array: Tensor + Send + Sized + 'static {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Elementwise<'a, A> {
-    /// Zero, in this type.
+    /// Zero, in the given dtype.
     Zero(DType),
-    /// `x` in this type, rounded to the nearest. It may be the type that `x` has.
+    /// `x` converted to the given dtype, rounded to the nearest. That dtype may be the one that `x`
+    /// has.
     Convert(DType),
     /// `x * factor + offset`.
     Affine {
@@ -74,7 +75,7 @@ pub enum Elementwise<'a, A> {
     Divide(&'a A),
     /// The square root of `x`.
     Sqrt,
-    /// `x`, but no further from zero than this.
+    /// `x` clamped to the range from minus this limit to this limit.
     Limit(f64),
     /// `x` where the two arrays of `pair` are equal, and elsewhere `otherwise`.
     KeepWhereEqual {

@@ -7,9 +7,9 @@
 //! Methods are called from any thread, and must not wait for the device unless they say so.
 //!
 //! # Errors
-//! Every fallible method reports a failure of the device or its driver with [`Error::device`].
-//! Unless the method says otherwise, that error ends the job, and every rank gets it as the
-//! verdict.
+//! Every fallible method reports a failure of the device or its device driver with
+//! [`Error::device`]. Unless the method says otherwise, that error ends the job, and every rank
+//! gets it as the verdict.
 
 use super::DType;
 use crate::error::{Error, Result};
@@ -53,30 +53,33 @@ pub trait Device: Send + Sync {
 /// started.
 ///
 /// # Safety
-/// A copy must touch only the memory that it was given, and none once the stream has passed a later
-/// mark. Dropping the stream must wait for its copies.
+/// A copy must touch only the memory that it was given, and none once `poll_mark` has reported a
+/// `mark` that was queued after the copy. Dropping the stream must wait for its copies.
 pub unsafe trait Stream: Send {
     /// Starts a copy from the device.
     ///
     /// # Safety
-    /// Both ranges must stay valid, and otherwise unwritten, until a later mark has been passed.
+    /// Both ranges must stay valid, and otherwise unwritten, until `poll_mark` has reported a
+    /// `mark` that was queued after this copy.
     unsafe fn copy_to_host(&mut self, from: u64, to: *mut u8, bytes: usize) -> Result<()>;
 
     /// Starts a copy to the device.
     ///
     /// # Safety
-    /// As for `copy_to_host`.
+    /// Both ranges must stay valid, and otherwise unwritten, until `poll_mark` has reported a
+    /// `mark` that was queued after this copy.
     unsafe fn copy_to_device(&mut self, from: *const u8, to: u64, bytes: usize) -> Result<()>;
 
     /// Queues a mark, such as a CUDA event, behind the copies started so far.
     fn mark(&mut self) -> Result<()>;
 
-    /// Returns whether the stream has passed its oldest mark, and if so removes that mark.
+    /// Returns whether the copies before the oldest queued `mark` have finished, and if so removes
+    /// that mark.
     fn poll_mark(&mut self) -> Result<bool>;
 }
 
-/// The point in the caller's work at which a tensor was handed over. It is dropped when the
-/// operation has ended.
+/// The point in the caller's work on the device at which a tensor was handed to an operation. The
+/// fence is dropped when that operation has ended.
 pub trait Fence: Send {
     /// Whether the caller's earlier work on the tensor is complete.
     fn is_passed(&mut self) -> Result<bool>;
@@ -101,7 +104,8 @@ pub trait Collectives {
     /// Creates the id of a new communicator.
     fn new_id(&self) -> Result<CommunicatorId>;
 
-    /// Starts to join the communicator `id`. Groups may be launched before the join has finished.
+    /// Starts to join the communicator `id`. `DeviceCommunicator::launch` may be called before the
+    /// join has finished.
     fn join(
         &self,
         id: CommunicatorId,
@@ -117,13 +121,15 @@ pub trait Collectives {
 /// first.
 #[doc(hidden)]
 pub trait DeviceCommunicator: Send {
-    /// Starts calls as one group. All ranks launch the same groups in the same order.
+    /// Starts collective calls as one group, as between `ncclGroupStart` and `ncclGroupEnd`. All
+    /// ranks launch the same groups in the same order.
     ///
     /// # Safety
     /// The ranges must stay valid, and otherwise unused, until the group has finished.
     unsafe fn launch(&mut self, group: Vec<Collective>) -> Result<()>;
 
-    /// Returns whether the oldest group has finished, and if so removes that group.
+    /// Returns whether the oldest group of calls from `launch` has finished, and if so removes that
+    /// group.
     fn poll_group(&mut self) -> Result<bool>;
 }
 
@@ -151,6 +157,6 @@ pub enum CollectiveKind {
     Broadcast {
         root: usize,
     },
-    /// An all-gather. The range has one equal piece for each rank.
+    /// An all-gather. The range has one equal section for each rank.
     Gather,
 }

@@ -16,15 +16,15 @@ pub trait Tensor {
     /// Lends the elements to one operation. It is called on the thread that starts the operation.
     ///
     /// # Errors
-    /// Fails if the tensor cannot be lent, as when its device reports an error. Host memory always
-    /// can.
+    /// Fails if the tensor cannot be lent, as when its device reports an error. Lending host memory
+    /// never fails.
     fn memory(&mut self) -> Result<Memory<'_>>;
 }
 
 /// A tensor's elements, lent to an operation.
 pub struct Memory<'a> {
     pub(crate) dtype: DType,
-    /// Empty if the elements are on a device.
+    /// The elements in host memory. This span is empty if they are on a device.
     pub(crate) host: Span,
     pub(crate) device: Option<Box<OnDevice>>,
     pub(crate) is_in_stream: bool,
@@ -36,8 +36,8 @@ pub(crate) struct OnDevice {
     pub device: Arc<dyn Device>,
     pub address: u64,
     pub bytes: usize,
-    /// The point in the caller's stream after which the elements may be used. The engine takes it
-    /// out if it must release that stream before the operation has ended.
+    /// The point in the caller's stream after which the elements may be used. The engine takes the
+    /// fence out of this field if it must release that stream before the operation has ended.
     pub fence: Option<Box<dyn Fence>>,
 }
 
@@ -45,14 +45,16 @@ impl OnDevice {
     /// Copies the first `to.len()` bytes to the host, and waits until they are there.
     pub fn download(&mut self, to: &mut [u8]) -> Result<()> {
         let (from, bytes) = (self.address, to.len());
-        // SAFETY: `copy` checks the length, and the stream is gone when it returns.
+        // SAFETY: `OnDevice::copy` checks that the device's range has `bytes`. It drops the stream,
+        // which waits for the copy, before the borrow of `to` ends.
         self.copy(bytes, |stream| unsafe { stream.copy_to_host(from, to.as_mut_ptr(), bytes) })
     }
 
     /// Overwrites the first `from.len()` bytes, and waits until the copy has finished.
     pub fn upload(&mut self, from: &[u8]) -> Result<()> {
         let (to, bytes) = (self.address, from.len());
-        // SAFETY: as in `download`.
+        // SAFETY: `OnDevice::copy` checks that the device's range has `bytes`. It drops the stream,
+        // which waits for the copy, before the borrow of `from` ends.
         self.copy(bytes, |stream| unsafe { stream.copy_to_device(from.as_ptr(), to, bytes) })
     }
 
@@ -103,8 +105,8 @@ impl<'a> Memory<'a> {
     /// `len` elements at `address` on `device`, which the operation touches once `fence` is passed.
     ///
     /// # Safety
-    /// The elements must stay allocated for `'a`, and work that does not precede the fence must
-    /// leave them alone meanwhile.
+    /// The elements must stay allocated for `'a`, and work that does not precede the fence must not
+    /// touch them meanwhile.
     #[doc(hidden)]
     pub unsafe fn device(
         device: Arc<dyn Device>,
@@ -139,7 +141,8 @@ impl<'a> Memory<'a> {
 
     /// Returns the elements' bytes if they are on the host.
     pub(crate) fn on_host(&mut self) -> Option<&mut [u8]> {
-        // SAFETY: the elements are lent to this value alone, which the result borrows.
+        // SAFETY: every constructor of `Memory` takes exclusive use of the elements, and the
+        // returned slice borrows `self`.
         self.device.is_none().then(|| unsafe { self.host.bytes_mut() })
     }
 
@@ -152,7 +155,8 @@ impl<'a> Memory<'a> {
     pub(crate) fn read(&mut self) -> Result<OnHost<'_>> {
         let layout = self.layout();
         let Some(device) = &mut self.device else {
-            // SAFETY: the elements are lent to this value alone, which the result borrows.
+            // SAFETY: every constructor of `Memory` takes exclusive use of the elements, and the
+            // returned slice borrows `self`.
             return Ok(OnHost::Borrowed(Values::of_bytes(self.dtype, unsafe {
                 self.host.bytes()
             })));
@@ -162,11 +166,13 @@ impl<'a> Memory<'a> {
         Ok(OnHost::Owned(values))
     }
 
-    /// Does what [`Self::read`] does, for as long as the elements are lent.
+    /// Returns the elements on the host, borrowed for all of `'a` if they are there, and otherwise
+    /// downloaded.
     pub(crate) fn into_read(mut self) -> Result<OnHost<'a>> {
         match self.read()? {
             OnHost::Owned(values) => Ok(OnHost::Owned(values)),
-            // SAFETY: the elements were lent for `'a` to this value, which the call consumes.
+            // SAFETY: every constructor of `Memory` takes exclusive use of the elements for `'a`,
+            // and this call consumes `self`.
             _ => Ok(OnHost::Borrowed(Values::of_bytes(self.dtype, unsafe { self.host.bytes() }))),
         }
     }

@@ -12,7 +12,7 @@ use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 /// The type of a tensor's elements.
-// The numbers are BytePS's, which has no bf16.
+// The discriminants are those of BytePS, which has no bf16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -81,7 +81,8 @@ macro_rules! elements {
 }
 elements!(f32 => F32, f64 => F64, f16 => F16, bf16 => BF16, u8 => U8, i8 => I8, i32 => I32, i64 => I64);
 
-/// Bytes that belong to someone else: a caller's tensor, a staging ring or a pooled block.
+/// Bytes that something else owns: a caller's tensor, a shared-memory ring buffer or a pooled
+/// buffer.
 ///
 /// A span is only an address and a length. Whoever reads or writes through one must know that the
 /// memory is alive and that no one else uses it meanwhile.
@@ -91,14 +92,16 @@ pub(crate) struct Span {
     len: usize,
 }
 
-// SAFETY: a span gives no access by itself; each use through it is unsafe and argued there.
+// SAFETY: a `Span` is only an address and a length. Every access through it is `unsafe`, and the
+// code that makes the access must rule out races.
 unsafe impl Send for Span {}
 
 /// The address of a [`Span`] whose length is known from another span.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SpanStart(*mut u8);
 
-// SAFETY: like a span, it gives no access by itself.
+// SAFETY: a `SpanStart` is only an address. Every access through it is `unsafe`, and the code that
+// makes the access must rule out races.
 unsafe impl Send for SpanStart {}
 
 impl SpanStart {
@@ -124,7 +127,7 @@ impl Span {
         Self::new(bytes.as_mut_ptr(), bytes.len())
     }
 
-    /// A span that no one may write through.
+    /// Makes a span of `bytes` that must only be read.
     pub fn read_only(bytes: &[u8]) -> Self {
         Self::new(bytes.as_ptr().cast_mut(), bytes.len())
     }
@@ -147,7 +150,7 @@ impl Span {
     /// # Safety
     /// The memory must be alive, and not written, for `'a`.
     pub unsafe fn bytes<'a>(self) -> &'a [u8] {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Span::bytes` requires the memory to be alive, and not written, for `'a`.
         unsafe { std::slice::from_raw_parts(self.start, self.len) }
     }
 
@@ -156,18 +159,21 @@ impl Span {
     /// # Safety
     /// The memory must be alive, and neither read nor written otherwise, for `'a`.
     pub unsafe fn bytes_mut<'a>(self) -> &'a mut [u8] {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Span::bytes_mut` requires the memory to be alive, and otherwise unused, for
+        // `'a`.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 
-    /// Copies `source`, which has the same length, unless it is this very span.
+    /// Copies the bytes of `source`, which must have the same length, into this span. Does nothing
+    /// if both start at the same address.
     ///
     /// # Safety
     /// Both spans must be alive and not in use elsewhere; they are the same or do not overlap.
     pub unsafe fn copy_from(self, source: Span) {
         assert_eq!(self.len, source.len);
         if self.start != source.start {
-            // SAFETY: the caller's promise, and the lengths are equal.
+            // SAFETY: `copy_from` requires both spans to be alive, otherwise unused, and either the
+            // same or disjoint. They are not the same here, and their lengths are equal.
             unsafe { std::ptr::copy_nonoverlapping(source.start, self.start, self.len) }
         }
     }

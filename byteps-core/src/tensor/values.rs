@@ -28,7 +28,8 @@ impl Layout {
         self.len.saturating_mul(self.dtype.size())
     }
 
-    /// Returns the layout of as many elements in the type that arithmetic on them is done in.
+    /// Returns this layout with the dtype that arithmetic is done in: f32 for f16 and bf16, and
+    /// otherwise the same dtype.
     pub fn widened(self) -> Self {
         Self { dtype: if self.dtype.is_narrow() { DType::F32 } else { self.dtype }, ..self }
     }
@@ -111,8 +112,8 @@ impl fmt::Debug for ValuesMut<'_> {
     }
 }
 
-/// [`Values`] with memory of their own. The type is not `Clone`, because a copy can fail for lack of
-/// memory.
+/// [`Values`] with memory of their own. The type is not `Clone`, because a copy can fail for lack
+/// of memory.
 pub(crate) struct OwnedValues {
     layout: Layout,
     /// The bytes, kept as words so that the elements are aligned whatever their type.
@@ -179,8 +180,9 @@ impl OwnedValues {
 
     /// Converts the values to the type that arithmetic on them is done in.
     ///
-    /// A 16-bit element is replaced by its f32 `master` copy if that rounds to it. If it does not, the
-    /// program has set the element since, and the element's own value is used.
+    /// A 16-bit element is replaced by its f32 copy in `master` if that copy rounds to the element.
+    /// Otherwise the program has set the element since the copy was made, and the element's own
+    /// value is used.
     pub fn widened(self, master: Option<Values<'_>>) -> Result<Self> {
         let wide_dtype = self.layout.widened().dtype;
         let Some(master) = master else { return self.converted(wide_dtype) };
@@ -197,7 +199,8 @@ impl OwnedValues {
     }
 }
 
-/// Values on the host, which may have had to be copied there.
+/// A tensor's elements in host memory: borrowed if they were there already, or else copied from a
+/// device.
 pub(crate) enum OnHost<'a> {
     Borrowed(Values<'a>),
     Owned(OwnedValues),
@@ -227,7 +230,8 @@ pub(crate) fn widen(from: Values<'_>, to: &mut [f32]) {
     }
 }
 
-/// Rounds f32 elements to `dtype`, which is f16 or bf16. Both sides have the same number of elements.
+/// Rounds f32 elements to `dtype`, which is f16 or bf16. Both sides have the same number of
+/// elements.
 pub(crate) fn narrow(from: &[f32], dtype: DType, to: &mut [u8]) {
     match dtype {
         DType::F16 => bytemuck::cast_slice_mut::<_, f16>(to).convert_from_f32_slice(from),
