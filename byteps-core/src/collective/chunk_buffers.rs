@@ -6,16 +6,18 @@ use super::compressor::Compressor;
 use crate::store::UpdateConfig;
 use crate::tensor::Span;
 
-/// What a rank pushes under one header, and where the result goes.
+/// The memory of one push: the data that a rank sends, and where the result goes.
 pub(crate) struct ChunkBuffers {
     /// The contribution that is sent.
     pub out: Span,
-    /// The overflow array of `out`, which is usually empty.
+    /// The overflow array, which holds the values of any elements of `out` that overflowed their
+    /// dtype. It is usually empty.
     pub overflow: Vec<f32>,
     /// Where the result is written. It may be the same memory as `out`.
     pub back: Span,
     /// For an action on a stored value, what the owner needs to know besides the data.
     pub update_config: Option<Arc<UpdateConfig>>,
-    /// `Some` if the signature's codec tag is active.
+    /// The operation's compressor. It is `Some` if the chunk passes through COMPRESS and DECOMPRESS
+    /// (`CodecTag::is_active`).
     pub compressor: Option<Compressor>,
 }

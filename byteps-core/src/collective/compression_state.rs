@@ -1,5 +1,5 @@
-//! What a rank keeps for a compressed name from one operation to the next: its residual, its momentum
-//! and its count of operations.
+//! What a rank keeps for a compressed tensor's name from one operation to the next: its residual,
+//! its momentum and its count of operations.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,14 +19,16 @@ pub(crate) enum Answer {
     Whole,
     /// The owner sends the sum, encoded.
     Sums,
-    /// The owner sends the optimizer's step, encoded. The stored value takes that same decoded step, so
-    /// it stays equal to the carriers' copies.
+    /// The owner sends the change that the optimizer made to a stored value, encoded. The owner
+    /// applies the decoded change to its value, as the carriers do to their copies, so all stay
+    /// equal.
     Steps,
 }
 
 impl Answer {
-    /// Chooses the answer to a push with this signature. Steps are not sent to asynchronous ranks, whose
-    /// copies of the value differ, nor for a 16-bit value, on which small steps would be lost.
+    /// Chooses the answer to a push with this signature. `Steps` is not used for asynchronous
+    /// ranks, whose copies of the stored value differ, nor for a 16-bit value, in which small
+    /// changes would be lost to rounding.
     pub fn to(signature: Signature, has_optimizer: bool) -> Self {
         if !signature.codec_tag.shrinks_pulls() || signature.rule.is_one_sided() {
             return Self::Whole;
@@ -37,15 +39,15 @@ impl Answer {
         if signature.dtype.is_narrow() { Self::Whole } else { Self::Steps }
     }
 
-    /// Whether the owners keep a residual of what their answers could not carry. They always do for
-    /// steps, and for sums only with error feedback.
+    /// Whether the owners keep a residual of what encoding their answers has lost. They always do
+    /// for `Steps`, and for `Sums` only with error feedback.
     pub fn leaves_residual(self, codec_tag: CodecTag) -> bool {
         self == Self::Steps || (self == Self::Sums && codec_tag.has_feedback())
     }
 }
 
-/// Everything that a name's compression buffers depend on. When any of it changes, they start from
-/// zeros.
+/// The settings that a name's `CompressionBuffers` depend on. When any setting changes, the buffers
+/// are replaced by zeroed ones.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct CompressionKey {
     pub compression: Compression,
@@ -53,38 +55,43 @@ pub(crate) struct CompressionKey {
     pub layout: Layout,
     pub combine: Combine,
     pub answer: Answer,
-    /// Whether each rank applies the codec before its host's sum.
+    /// Whether each rank encodes and decodes its own tensor before its host's ranks are summed. A
+    /// store's two-bit codec works that way.
     pub is_applied_first: bool,
     /// Whether each rank pushes by itself, and not as part of its host's sum.
     pub is_one_sided: bool,
 }
 
-/// One of the buffers that compression keeps for a name. Each has one element per element of the tensor.
+/// One of the buffers that compression keeps for a name. Each has one element per element of the
+/// tensor.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum BufferKind {
-    /// What the codec could not send, in f32.
+    /// The error-feedback residual, in f32: what encoding has lost so far.
     Residual,
     /// The velocities of the compression's momentum, in f32.
     Velocities,
-    /// The carrier's copy of a stored value whose owner answers with steps, in the value's own type.
+    /// The carrier's copy of a stored value, in the value's own dtype. It is kept when the owner
+    /// sends only the changes to that value (`Answer::Steps`).
     Copy,
 }
 
-/// A name's compression buffers. Each has room for the whole tensor, or is empty. Only the pages of the
-/// chunks that this rank carries become resident.
+/// A name's compression buffers. Each has room for the whole tensor, or is empty. Only the pages of
+/// the chunks that this rank carries become resident.
 pub(crate) struct CompressionBuffers {
     pub key: CompressionKey,
-    /// Counts the name's fresh starts. An owner drops its own residual when this changes.
+    /// How often the name has been given new, zeroed buffers. An owner clears its own residual when
+    /// this number changes.
     pub generation: u32,
     spans: [Span; 3],
     _memory: [OwnedValues; 3],
 }
 
-// SAFETY: the elements are reached only through `slice`, whose callers argue for their own access.
+// SAFETY: the elements are reached only through `CompressionBuffers::slice`, which is `unsafe` and
+// requires exclusive use of the elements that it borrows.
 unsafe impl Sync for CompressionBuffers {}
 
 impl CompressionKey {
-    /// Whether a name with this key needs the given buffer.
+    /// Whether a name with these settings needs the given buffer.
     pub fn has(self, kind: BufferKind) -> bool {
         match kind {
             BufferKind::Residual => self.compression.has_feedback && self.usage != Usage::Momentum,
@@ -135,7 +142,8 @@ impl CompressionBuffers {
         let span = self.spans[kind as usize];
         let size = self.key.layout_of(kind).dtype.size();
         let span = (span.len() > 0).then(|| span.slice(elements.start * size..elements.end * size));
-        // SAFETY: the caller's promise; the memory lives as long as `self`.
+        // SAFETY: `CompressionBuffers::slice` requires that no one else uses these elements, and
+        // `_memory` keeps them alive as long as `self`.
         span.map(|span| bytemuck::cast_slice_mut(unsafe { span.bytes_mut() }))
     }
 }
@@ -144,18 +152,21 @@ impl CompressionBuffers {
 #[derive(Default)]
 pub(crate) struct CompressionState {
     buffers: Option<Arc<CompressionBuffers>>,
-    /// The generation of the newest buffers.
+    /// The `CompressionBuffers::generation` of the newest buffers.
     generation: u32,
-    /// How many compressed operations the name has had, which seeds the next one's random choices.
+    /// How many compressed operations the name has had. This count seeds the random numbers of the
+    /// next operation's codec.
     pub operation_count: u64,
-    /// The step size that the residuals are scaled for: the last one that an operation gave.
+    /// The learning rate and gradient scale that the residuals are scaled for, which are the latest
+    /// that an operation gave.
     pub step_size: Option<StepSize>,
     /// The last operation's compressor, whose allocation the next one reuses.
     pub spare_compressor: Option<Box<Compressor>>,
 }
 
 impl CompressionState {
-    /// Returns the name's buffers. They are new, and zero, unless the last ones had the same key.
+    /// Returns the name's buffers. They are newly allocated and zeroed, unless the previous buffers
+    /// had an equal `CompressionKey`.
     pub fn buffers_for(&mut self, key: CompressionKey) -> Result<Arc<CompressionBuffers>> {
         if let Some(buffers) = self.buffers.as_ref().filter(|buffers| buffers.key == key) {
             return Ok(buffers.clone());
@@ -173,15 +184,17 @@ impl CompressionState {
         spare
     }
 
-    /// Counts one more operation on `name`, and returns the seed of its random choices.
+    /// Counts one more operation on `name`, and returns the seed of the random numbers that its
+    /// codec draws.
     pub fn next_nonce(&mut self, name: &str, seed: u64) -> u64 {
         let hash = xxhash_rust::xxh3::xxh3_64_with_seed;
         self.operation_count = self.operation_count.wrapping_add(1);
         hash(&self.operation_count.to_le_bytes(), hash(name.as_bytes(), seed))
     }
 
-    /// Records the next operation's step size, if it is known, and returns the factor by which that
-    /// operation must multiply the residuals.
+    /// Records the next operation's `StepSize`, if it is known. Returns the number by which that
+    /// operation must multiply the residuals, to make up for a changed learning rate or gradient
+    /// scale.
     pub fn next_factor(&mut self, step_size: Option<StepSize>) -> f32 {
         let Some(step_size) = step_size else { return 1.0 };
         self.step_size.replace(step_size).map_or(1.0, |earlier| step_size.factor_since(earlier))

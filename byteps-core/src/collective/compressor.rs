@@ -1,4 +1,5 @@
-//! The COMPRESS and DECOMPRESS stages: how a carrier encodes a chunk, and decodes its owner's answer.
+//! The COMPRESS and DECOMPRESS stages: how a carrier encodes a chunk, and decodes its owner's
+//! answer.
 //!
 //! A compressed frame's payload is a [`Prefix`], and then the codec's bytes if there is data. An
 //! answer that is not compressed has neither, and is received straight into the tensor.
@@ -22,11 +23,13 @@ use crate::wire::frame::Header;
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Prefix {
-    /// The seed of the operation's random choices.
+    /// The seed of the random numbers that the codec draws in this operation.
     pub nonce: u64,
-    /// The generation of the sender's buffers. The owner drops its residual when this changes.
+    /// The sender's `CompressionBuffers::generation`. The owner clears its residual when this
+    /// number changes.
     pub generation: u32,
-    /// The factor by which the owner multiplies its residual of sums.
+    /// The number by which the owner multiplies its residual, to make up for a changed learning
+    /// rate or gradient scale. An owner that runs an optimizer ignores it.
     pub residual_factor: f32,
 }
 
@@ -49,8 +52,9 @@ impl Prefix {
 }
 
 impl Header {
-    /// The format of the compressed payload for the bytes `chunk` of the tensor. The header's codec tag
-    /// must be active.
+    /// Returns the codec, dtype and range of elements of this frame's compressed payload. `chunk`
+    /// is the chunk's byte range in the tensor. The operation must be a compressed one
+    /// (`CodecTag::is_active`).
     pub(crate) fn format(&self, chunk: Range<usize>, nonce: u64) -> Format {
         let Signature { codec_tag, dtype, rule, .. } = self.signature;
         let codec = match (codec_tag.usage(), codec_tag.codec(), self.weighting.contributors) {
@@ -78,12 +82,13 @@ impl Header {
 #[derive(Clone)]
 pub(crate) struct Compressor {
     pub buffers: Arc<CompressionBuffers>,
-    /// The seed of the operation's random choices.
+    /// The seed of the random numbers that the codec draws in this operation.
     pub nonce: u64,
-    /// The step size of the optimizer which will get the result, if it is known.
+    /// The learning rate and gradient scale of the optimizer that will get the result, if they are
+    /// known.
     pub step_size: Option<StepSize>,
-    /// The factor by which the residuals are multiplied before use. Like the nonce, it is set on
-    /// submission.
+    /// The number by which the residuals are multiplied before use, to make up for a changed
+    /// `step_size`. Like `nonce`, it is set when the operation is submitted.
     pub residual_factor: f32,
 }
 
@@ -92,7 +97,8 @@ impl Compressor {
         Self { buffers, nonce: 0, step_size, residual_factor: 1.0 }
     }
 
-    /// About how many bytes a chunk of `len` bytes takes on its way out or back, whichever is more.
+    /// About how many bytes a chunk of `len` bytes takes on the wire, in its push or in its pull,
+    /// whichever is larger.
     pub fn wire_bytes(&self, header: &Header, len: usize) -> usize {
         match self.buffers.key.answer {
             Answer::Whole => len,
@@ -107,9 +113,9 @@ impl Compressor {
     /// No one else may be using these `elements` of the buffers.
     unsafe fn sender(&self, elements: Range<usize>) -> Sender<'_> {
         let compression = self.buffers.key.compression;
-        // SAFETY: the caller's promise.
+        // SAFETY: `sender` requires that no one else uses these elements of the buffers.
         let mut residual = unsafe { self.buffers.slice(BufferKind::Residual, elements.clone()) };
-        // SAFETY: the caller's promise.
+        // SAFETY: `sender` requires that no one else uses these elements of the buffers.
         let velocities = unsafe { self.buffers.slice(BufferKind::Velocities, elements) };
         if let Some(residual) = &mut residual {
             rescale(residual, self.residual_factor);
@@ -122,12 +128,12 @@ impl Compressor {
         }
     }
 
-    /// Encodes a contribution into the front of `payload`, and returns the length used. `id` tells this
-    /// sender from the others.
+    /// Encodes a contribution into the front of `payload`, and returns the length used. `id` is the
+    /// sender's number, which keeps its dithering independent of other senders'.
     ///
     /// # Safety
-    /// `contribution` must be the bytes `chunk` of the tensor. The operation must be running, so that
-    /// nothing else uses that part of its buffers.
+    /// `contribution` must be the bytes `chunk` of the tensor. The operation must be running, so
+    /// that nothing else uses the chunk's elements of its `CompressionBuffers`.
     pub(crate) unsafe fn compress(
         &self,
         scratch: &mut CodecScratch,
@@ -143,10 +149,12 @@ impl Compressor {
         let body = Prefix { nonce, generation: buffers.generation, residual_factor }.write(payload);
         let weighting = header.weighting;
         let mut sender = Sender::default();
-        // SAFETY: the caller's promise.
+        // SAFETY: `compress` requires `contribution` to be a chunk of a running operation, which
+        // has that chunk and its elements of `buffers` to itself.
         let input = unsafe {
             if header.signature.codec_tag.transfer() == Some(Transfer::Restore) {
-                // A restore sends the residual itself, for the owner to keep.
+                // When a checkpoint is restored, the payload is the saved residual, which the owner
+                // keeps as its own.
                 let residual = buffers.slice::<f32>(BufferKind::Residual, elements);
                 residual.map(|residual| Values::new(residual))
             } else {
@@ -157,24 +165,28 @@ impl Compressor {
                 weighting.has_data().then(data)
             }
         };
-        // Send the host's mean, so that neither thresholds nor residuals depend on the size of a batch.
+        // Send the host's mean, so that neither thresholds nor residuals depend on the size of a
+        // batch.
         let factor = weighting.weighted.then(|| weighting.weight.recip() as f32);
         let Some(input) = input else { return PREFIX_BYTES };
         if contribution.overflow.len() == 0 {
             let sender = Sender { id, factor, ..sender };
             return PREFIX_BYTES + scratch.encode(format, input, sender, body);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `compress` requires `contribution` to belong to a running operation, so its
+        // memory is alive and no one writes it.
         let (_, overflow) = unsafe { contribution.slices() };
         let wide = widen_with_overflow(input, overflow, factor.unwrap_or(1.0));
         PREFIX_BYTES + scratch.encode(format, Values::new(&wide), Sender { id, ..sender }, body)
     }
 
-    /// Decodes an owner's answer into `back`. Without a `payload`, the answer was not compressed and
-    /// is there already. Either way, this rank's copy of a stored value is brought up to date.
+    /// Decodes an owner's answer into `back`. Without a `payload`, the answer was not compressed
+    /// and is in `back` already. Either way, this rank's copy of a stored value
+    /// (`BufferKind::Copy`) is brought up to date.
     ///
     /// # Safety
-    /// As for `compress`, with `back` as the chunk.
+    /// `back` must be the bytes `chunk` of the tensor. The operation must be running, so that
+    /// nothing else uses `back` or the chunk's elements of its `CompressionBuffers`.
     pub(crate) unsafe fn decompress(
         &self,
         scratch: &mut CodecScratch,
@@ -185,9 +197,10 @@ impl Compressor {
     ) -> Result<(), MalformedPayload> {
         let format = header.format(chunk, 0);
         let elements = format.start..format.start + format.len;
-        // SAFETY: the caller's promise.
+        // SAFETY: `decompress` requires `back` to be a chunk of a running operation, which nothing
+        // else uses.
         let back = unsafe { back.bytes_mut() };
-        // SAFETY: the caller's promise.
+        // SAFETY: `decompress` requires that nothing else uses this chunk's part of the buffers.
         let copy = unsafe { self.buffers.slice(BufferKind::Copy, elements.clone()) };
         let Some(payload) = payload else {
             if let Some(copy) = copy {
@@ -198,7 +211,8 @@ impl Compressor {
         let (Prefix { nonce, .. }, body) = Prefix::read(payload)?;
         let format = Format { nonce, ..format };
         if header.signature.codec_tag.transfer().is_some() {
-            // SAFETY: the caller's promise.
+            // SAFETY: `decompress` requires that nothing else uses this chunk's part of the
+            // buffers.
             let residual = unsafe { self.buffers.slice(BufferKind::Residual, elements) };
             return scratch.decode(format, body, Sink::Floats(residual.ok_or(MalformedPayload)?));
         }
@@ -211,11 +225,11 @@ impl Compressor {
         Ok(())
     }
 
-    /// Replaces a whole tensor by the result of encoding and decoding it. This is how each rank
-    /// quantises its push to a store to two bits, before its host's sum.
+    /// Replaces a whole tensor by the result of encoding and decoding it. With a store's two-bit
+    /// codec, each rank calls this to quantise its own tensor before the host's ranks are summed.
     ///
     /// # Safety
-    /// No one else may be using the buffers.
+    /// No one else may be using this compressor's `CompressionBuffers`.
     pub unsafe fn apply_first(&self, tensor: &mut [u8]) {
         const PIECE_BYTES: usize = 4 * crate::compute::codec::BLOCK_BYTES;
         let dtype = self.buffers.key.layout.dtype;
@@ -227,7 +241,7 @@ impl Compressor {
             let len = elements.len() / dtype.size();
             let format = Format { codec, dtype, start, len, nonce: self.nonce };
             words.resize(format.bytes_max() / 4, 0);
-            // SAFETY: the caller's promise.
+            // SAFETY: `apply_first` requires that no one else uses the buffers.
             let sender = unsafe { self.sender(start..start + len) };
             let payload = cast_slice_mut(&mut words);
             let used = scratch.encode(format, Values::of_bytes(dtype, elements), sender, payload);

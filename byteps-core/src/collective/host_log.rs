@@ -1,7 +1,8 @@
 //! The leader's side of both COORDINATE stages.
 //!
-//! A host's ranks must use their shared memory, and call NCCL, in one order. So they send signals to
-//! the leader, the host's lowest rank, which turns them into a *log* of work that every rank follows.
+//! A host's ranks must use their shared memory, and call NCCL, in one order. So they send signals
+//! to the leader, the host's lowest rank, which turns them into a *log* of work that every rank
+//! follows.
 
 use std::ops::Range;
 
@@ -13,13 +14,13 @@ use crate::compute::kernels::{Combine, Weighting};
 use crate::plan::{Key, MemberId, Partition, Rule, Signature};
 use crate::wire::fault::Fault;
 
-/// The most chunks in one entry of the log. It bounds what an urgent tensor has to wait behind.
+/// The most chunks in one `LogEntry`. It bounds the work that an urgent tensor has to wait behind.
 const ENTRY_PARTS_MAX: usize = 16;
 
 /// A group of NCCL calls is closed once it has this many calls.
 const GROUP_CALLS: usize = 32;
 
-/// What a host's ranks do together with a run of chunks.
+/// What a host's ranks do together with a range of consecutive chunks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Work {
     /// Reduce the ranks' chunks into the carrier's buffer.
@@ -33,7 +34,8 @@ pub(crate) enum Work {
 /// Why tensors on devices cannot be reduced by NCCL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum FallbackReason {
-    /// NCCL's min and max drop NaNs and cannot leave a rank out, and it cannot weight integers.
+    /// NCCL cannot compute this reduction. Its min and max drop NaNs and cannot leave a rank out,
+    /// and it cannot take a weighted average of integers.
     Rule,
     /// Some rank has no NCCL.
     NoLibrary,
@@ -45,25 +47,28 @@ pub(crate) enum FallbackReason {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Backend {
     SharedMemory,
-    /// The devices' collectives, which are NCCL's. They carry only data, so the log gives the weighting
-    /// of their result.
+    /// NCCL. It carries only the tensors' data, so the leader's log gives the result's total weight
+    /// and number of contributors.
     Collectives(Weighting),
     /// NCCL cannot be used. Each rank copies its tensor to the host, and then signals again that it
     /// is ready.
     Download(FallbackReason),
 }
 
-/// One entry of the log: work on a run of one tensor's chunks.
+/// One entry of the leader's log: the work that all the host's ranks do next, on consecutive chunks
+/// of one tensor.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LogEntry {
     pub work: Work,
     pub backend: Backend,
-    /// The key that the coordinator gave the tensor's name.
+    /// The number that the coordinator gave the tensor's name.
     pub declared: u32,
     pub parts: Range<usize>,
-    /// The rank that was ready last: on this host, or for a broadcast in the job.
+    /// The rank that was ready last. That is among this host's ranks, except in a `Work::Broadcast`
+    /// entry, where it is among all the job's.
     pub last: u32,
-    /// Whether the NCCL calls logged so far are launched now. All ranks must group them alike.
+    /// Whether this entry ends a group of NCCL calls, so that the ranks launch the group. All ranks
+    /// must group the calls alike.
     pub closes_group: bool,
 }
 
@@ -78,15 +83,17 @@ pub(crate) struct DeviceInfo {
 /// A message between a leader and another rank of its host.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Signal {
-    /// To the leader: this rank's buffer for the name is in place.
+    /// To the leader: this rank's tensor is ready for the operation on the name with the number
+    /// `declared`.
     Ready { declared: u32, signature: Signature, priority: i32, device_info: Option<DeviceInfo> },
     /// To the leader: this carrier has the chunk's result.
     Arrived { key: Key, priority: i32, backend: Backend, last: u32 },
-    /// From the leader: the next entry of the log.
+    /// From the leader: the next work that the host's ranks do.
     Log(LogEntry),
 }
 
-/// An encoded signal. Together with its sequence number in the ring, it fills one cache line.
+/// An encoded `Signal`. Together with its sequence number in the shared-memory ring buffer, it
+/// fills one cache line.
 pub(crate) type SignalWords = [u64; 7];
 
 impl Signal {
@@ -108,14 +115,15 @@ struct MatchEntry {
     signature: Signature,
     /// How many ranks are ready.
     ready: usize,
-    /// The highest priority that any of them gave.
+    /// The highest priority that any of the ready ranks gave.
     priority: i32,
-    /// Empty if the tensors are on the host.
+    /// What each ready rank has said about its device. The list is empty if the tensors are in host
+    /// memory.
     device_infos: Vec<(MemberId, DeviceInfo)>,
 }
 
 impl MatchEntry {
-    /// Chooses the backend, once every rank is ready.
+    /// Chooses between shared memory and NCCL, once every rank is ready.
     fn backend(&mut self) -> Backend {
         let Signature { rule, dtype, .. } = self.signature;
         if self.device_infos.is_empty() {
@@ -132,7 +140,8 @@ impl MatchEntry {
         if matches!(rule, Rule::Min | Rule::Max) || (is_average && !dtype.is_float()) {
             return Backend::Download(FallbackReason::Rule);
         }
-        // Add the weights in order of rank, so that the total weight does not depend on who came first.
+        // Add the weights in order of rank, so that the total weight does not depend on who came
+        // first.
         self.device_infos.sort_unstable_by_key(|&(rank, _)| rank);
         let weightings = || self.device_infos.iter().map(|(_, device_info)| device_info.weighting);
         Backend::Collectives(Weighting {
@@ -143,14 +152,15 @@ impl MatchEntry {
     }
 }
 
-/// The leader's state machine. Feed it with `handle_signal`, and drain `poll_entry`.
+/// The leader's state machine, which puts the work of its host's ranks in one order. Feed it with
+/// `handle_signal`, and drain `poll_entry`.
 pub(crate) struct HostLog {
     host_size: usize,
     job_size: usize,
     chunk_bytes: usize,
     /// The most bytes that go through shared memory in one step.
     piece_bytes: usize,
-    /// The operations that wait for more ranks, by declared key.
+    /// The operations that wait for more ranks, by the number of their name.
     matching: FxHashMap<u32, MatchEntry>,
     /// The work that is ready, and not yet logged.
     queue: Queue<LogEntry>,
@@ -188,7 +198,9 @@ impl HostLog {
                 }
                 let partition = Partition::new(signature, self.chunk_bytes, self.job_size);
                 let backend = entry.backend();
-                // An owner can act within an exchange only on a whole chunk in the host's memory.
+                // `Work::Exchange` reduces and broadcasts in one pass. It can include an owner's
+                // work only if each chunk is uncompressed and passes through shared memory in one
+                // step.
                 let is_one_piece = partition.range(0).len() <= self.piece_bytes;
                 let may_exchange = !signature.needs_owner()
                     || (backend == Backend::SharedMemory
@@ -217,10 +229,11 @@ impl HostLog {
         Ok(())
     }
 
-    /// Takes the next entry of the log. Priority applies only to what has not been taken yet, so take an
-    /// entry only when there is room to work on it.
+    /// Takes the next entry of the log. Priority applies only to what has not been taken yet, so
+    /// take an entry only when there is room to work on it.
     pub fn poll_entry(&mut self) -> Option<LogEntry> {
-        // A long run stays in the queue, and gives up only its first chunks.
+        // An entry with many chunks stays in the queue, and only its first `ENTRY_PARTS_MAX` chunks
+        // are taken.
         let head = self.queue.with_first(|run| {
             let start = run.parts.start;
             (!run.is_one_step() && run.parts.len() > ENTRY_PARTS_MAX).then(|| {

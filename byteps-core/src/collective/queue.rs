@@ -5,16 +5,18 @@ use std::collections::{BinaryHeap, VecDeque};
 
 /// A queue that gives out tasks of higher priority first, and among equals the oldest first.
 pub(crate) struct Queue<T> {
-    /// The tasks that were pushed in the order in which they leave. Most are, and cost nothing to sort.
+    /// The tasks that were pushed in the order in which they will be popped. Most tasks are, and
+    /// they need no sorting.
     in_order: VecDeque<QueueEntry<T>>,
-    /// The tasks that overtook others.
+    /// The tasks that, when pushed, had to go before the last task of `in_order`.
     heap: BinaryHeap<QueueEntry<T>>,
     /// How many tasks have been pushed, which gives each its age.
     pushed: u64,
 }
 
 struct QueueEntry<T> {
-    /// The sort key, greatest first: the priority, whether the task was pushed ahead, and its age.
+    /// The sort key, greatest first: the priority, whether `push_ahead` added the task, and its
+    /// age.
     order: (i32, bool, Reverse<u64>),
     task: T,
 }
@@ -57,7 +59,8 @@ impl<T> Queue<T> {
         self.in_order.front().max(self.heap.peek()).map(|entry| &entry.task)
     }
 
-    /// Calls `work` on the first task, which stays in the queue. Returns `None` if the queue is empty.
+    /// Calls `work` on the first task, which stays in the queue. Returns `None` if the queue is
+    /// empty.
     pub fn with_first<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         if self.is_first_in_order() {
             return self.in_order.front_mut().map(|entry| work(&mut entry.task));

@@ -1,18 +1,19 @@
 //! Flow control: how many bytes a lane may have pushed but not yet pulled.
 //!
-//! A few chunks per owner keep a short link busy. A long one must also hold what is on the wire, so
-//! the window adds twice the bytes that come back in one round trip. While the window is what limits
-//! the rate, this rule doubles the window. Once the link limits the rate, the window stays as it is.
+//! A few chunks per owner keep a link of low latency busy. With higher latency the window must also
+//! cover what is on the wire, so it adds twice the bytes that come back in one round trip. While
+//! the window is what limits the rate, this rule doubles the window. Once the link limits the rate,
+//! the window stays as it is.
 //!
 //! The round trip is the shortest that the network has shown. The time from push to pull includes
-//! the queues that the window itself fills, so with that time it would grow without end.
+//! the queues that the window itself fills, so a window based on that time would grow without end.
 
 use std::time::{Duration, Instant};
 
 const BYTES_MAX: usize = 256 << 20;
 
-/// A lane's limit on bytes in flight. A chunk takes *credit* from it when it is pushed, and gives that
-/// back when its owner answers.
+/// A lane's limit on bytes in flight. A chunk takes *credit* from it when it is pushed, and gives
+/// that back when its owner answers.
 pub(crate) struct Window {
     /// The least that the limit shrinks to. It is `None` if the user has fixed the limit.
     floor: Option<usize>,
@@ -35,21 +36,22 @@ impl Window {
         self.limit
     }
 
-    /// Takes credit for a chunk if there is enough. An empty window has room for any chunk.
+    /// Counts a chunk as in flight if the window has room, and returns whether it had. An empty
+    /// window has room for any chunk.
     pub fn take(&mut self, bytes: usize) -> bool {
         let fits = self.used == 0 || self.used + bytes <= self.limit;
         self.used += if fits { bytes } else { 0 };
         fits
     }
 
-    /// Takes back the credit of a chunk that its owner holds while it waits for other hosts. That wait
-    /// says nothing about the link, so the measurement is dropped.
+    /// Frees the room of a chunk that its owner holds while waiting for other hosts. That wait says
+    /// nothing about the link, so the current measurement of the link's rate is discarded.
     pub fn handle_held(&mut self, bytes: usize) {
         self.used -= bytes;
         self.sample = None;
     }
 
-    /// Takes back the credit of a chunk whose result has come.
+    /// Frees the room in the window of a chunk whose result has come.
     pub fn handle_pulled(&mut self, bytes: usize) {
         self.used -= bytes;
         if let Some((_, pulled)) = &mut self.sample {
@@ -57,14 +59,14 @@ impl Window {
         }
     }
 
-    /// Drops the measurement when no chunk waits for credit. The rate is then the program's, and not
-    /// the link's.
+    /// Discards the current measurement of the link's rate. Call this when no chunk waits for room
+    /// in the window, since the program then limits the rate, and not the link.
     pub fn handle_idle(&mut self) {
         self.sample = None;
     }
 
-    /// Whether a measurement should begin or end. If so, and a chunk waits for credit, call
-    /// `handle_full`.
+    /// Whether a measurement of the link's rate should begin or end. If so, and a chunk waits for
+    /// room in the window, call `handle_full`.
     pub fn is_due(&self) -> bool {
         self.floor.is_some() && self.sample.is_none_or(|(_, pulled)| pulled >= self.limit)
     }
@@ -88,7 +90,8 @@ mod tests {
 
     const CHUNK: usize = 64 << 10;
 
-    /// Simulates 5,000 chunks on a link. Returns the fraction of the second half in which it was busy.
+    /// Simulates 5,000 chunks on a link. Returns the fraction of the second half in which it was
+    /// busy.
     fn simulate(window: &mut Window, rate: f64, round_trip: Duration) -> f64 {
         let chunk_time = Duration::from_secs_f64(CHUNK as f64 / rate);
         let start = Instant::now();

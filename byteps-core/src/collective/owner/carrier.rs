@@ -1,5 +1,6 @@
-//! A lane's work as the carrier of compressed chunks. It is done by the lane's `Owner`, which has the
-//! pool and the codec's scratch space, and which encodes its own host's chunks in the same way.
+//! A lane's work as the carrier of compressed chunks. It is done by the lane's `Owner`, which has
+//! the buffer pool and the codec's scratch space, and which encodes its own host's chunks in the
+//! same way.
 
 use super::Owner;
 use super::compressed::malformed_from;
@@ -12,8 +13,8 @@ use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Outgoing};
 
 impl Owner {
-    /// The COMPRESS stage: builds the frame for a chunk that this rank carries. Give the block back
-    /// with `release`.
+    /// The COMPRESS stage: builds the frame for a chunk that this rank carries. Give the frame's
+    /// pooled buffer back with `release`.
     ///
     /// # Safety
     /// `data` must be the header's chunk of a running operation, and `compressor` that operation's.
@@ -27,14 +28,16 @@ impl Owner {
         let chunk = self.chunk(&header).unwrap_or_default();
         let (block, room) =
             self.take(PREFIX_BYTES + header.format(chunk.clone(), 0).bytes_max())?;
-        // The sender is the host, since its dithering must not depend on which rank carries the chunk.
+        // The dithering is seeded with the host's index, so that it does not depend on which rank
+        // carries the chunk. A one-sided push is seeded with its rank.
         let me = self.me.member;
         let host = self.roster.host_of(me).filter(|_| !header.signature.rule.is_one_sided());
         let sender = host.unwrap_or(me) as u32;
         let scratch = &mut self.codec_state.get_or_insert_default().scratch;
         let overflow = Span::read_only(bytemuck::cast_slice(overflow));
         let input = Input { weighting: header.weighting, data, overflow };
-        // SAFETY: the caller's promise; no one else has the block.
+        // SAFETY: `Owner::compress` requires `data` and `compressor` to belong to a running
+        // operation. `room` lies in a buffer just taken from the pool, which no one else has.
         let len = unsafe {
             compressor.compress(scratch, &header, chunk, sender, input, room.bytes_mut())
         };
@@ -43,11 +46,12 @@ impl Owner {
         Ok(Outgoing { header, payload: room.slice(0..len), block: Some(block) })
     }
 
-    /// The DECOMPRESS stage: decodes the answer of `owner` into `buffers.back`. An answer that is not
-    /// compressed is there already.
+    /// The DECOMPRESS stage: decodes the answer of `owner` into `buffers.back`. An answer that is
+    /// not compressed is there already.
     ///
     /// # Safety
-    /// `buffers` must be those of a running operation, and `payload` must be filled.
+    /// `buffers` must be those of a running operation, and `payload` must have been received in
+    /// full.
     pub unsafe fn decompress(
         &mut self,
         (owner, answer): (Peer, &Header),
@@ -59,7 +63,8 @@ impl Owner {
         };
         let chunk = self.chunk(answer).unwrap_or_default();
         let scratch = &mut self.codec_state.get_or_insert_default().scratch;
-        // SAFETY: the caller's promise.
+        // SAFETY: `Owner::decompress` requires `buffers` to belong to a running operation, and
+        // `payload` to have been received in full.
         unsafe {
             let payload = (answer.packet_bytes > 0).then(|| payload.bytes());
             compressor

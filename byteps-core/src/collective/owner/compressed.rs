@@ -1,5 +1,6 @@
-//! How an owner reduces compressed chunks: it decodes them, sums them in order of host, and encodes the
-//! result with error feedback of its own. Its own host's chunk is encoded and decoded like any other.
+//! How an owner reduces compressed chunks: it decodes them, sums them in order of host, and encodes
+//! the result with error feedback of its own. Its own host's chunk is encoded and decoded like any
+//! other.
 
 use std::iter::once;
 use std::ops::Range;
@@ -36,15 +37,16 @@ pub(super) struct CodecState {
 /// What an owner keeps for one compressed chunk between rounds.
 #[derive(Default)]
 struct ChunkResidual {
-    /// The generation of the carriers' buffers that this state belongs to.
+    /// The carriers' `CompressionBuffers::generation` that this state belongs to.
     generation: u32,
-    /// What the owner's answers could not carry. It is empty until it is needed.
+    /// The error-feedback residual: what encoding the owner's answers has lost so far. It is empty
+    /// until it is needed.
     residual: Vec<f32>,
-    /// The round in which the carriers' copies are known to equal the stored value.
+    /// The round in which the carriers' copies of a stored value are known to equal the owner's.
     in_sync_at: Option<u64>,
 }
 
-/// The payload of an owner's answer, and the block that it lies in.
+/// The payload of an owner's answer, and the pooled buffer that it lies in.
 struct AnswerPayload {
     block: Block,
     payload: Span,
@@ -72,13 +74,14 @@ impl Owner {
         (header.has_payload && (PREFIX_BYTES..=most).contains(&len)).then_some(len)
     }
 
-    /// Compresses the owner's own contribution, so that it is a payload like the others. It leaves
-    /// another member's as it is.
+    /// Compresses the owner's own contribution, so that it is a payload like the others. Does
+    /// nothing to another member's contribution.
     fn compress_own(&mut self, header: Header, own: &mut Contribution) -> Result<(), Fault> {
         let Some(compressor) = &own.compressor else { return Ok(()) };
         let header = Header { weighting: own.weighting, ..header };
         let overflow = std::mem::take(&mut own.overflow);
-        // SAFETY: the promise made to `handle_own`.
+        // SAFETY: only the owner's own contribution has a compressor, and `handle_own` requires its
+        // memory to stay alive and otherwise unused until its result is polled.
         let frame = unsafe { self.compress(header, compressor, own.data, &overflow)? };
         own.data = frame.payload;
         own.block = frame.block;
@@ -94,7 +97,8 @@ impl Owner {
         self.compress_own(header, push)?;
         let chunk = self.chunk(&header).unwrap_or_default();
         let (block, room) = self.take(chunk.len())?;
-        // SAFETY: both blocks are this push's alone, and its own is filled.
+        // SAFETY: `push.data` and `room` lie in two pooled buffers that only this push holds, and
+        // the first has its whole payload.
         let (payload, elements) = unsafe { (push.data.bytes(), room.bytes_mut()) };
         let (prefix, body) = Prefix::read(payload).map_err(malformed_from(push.from))?;
         let format = header.format(chunk, prefix.nonce);
@@ -113,7 +117,8 @@ impl Owner {
         Ok(())
     }
 
-    /// Does what `reduce` does, for a chunk whose codec tag is active.
+    /// Reduces a compressed chunk that has every host's contribution, and queues the results.
+    /// `from`, `header` and `update_config` are those of the last contribution.
     pub(super) fn reduce_compressed(
         &mut self,
         from: Peer,
@@ -128,8 +133,8 @@ impl Owner {
             let (prefix, weighting) = state.sum(header, chunk.clone(), &by_host)?;
             let format = header.format(chunk, prefix.nonce);
             let header = Header { weighting, ..header };
-            // A residual of steps is in the units of the weights, so it does not follow the
-            // learning rate.
+            // With an optimizer, the owner's residual is a change to the weights and not a
+            // gradient, so it is not rescaled when the learning rate changes.
             let has_optimizer = update_config.is_some_and(|config| config.optimizer.is_some());
             if prefix.residual_factor != 1.0 && !has_optimizer {
                 let kept = ChunkResidual::find(&mut state.residuals, header.key, prefix, format);
@@ -149,7 +154,8 @@ impl Owner {
         };
         let packet_bytes = if is_compressed { payload.len() as u32 } else { 0 };
         let answer = Header { weighting, has_payload, packet_bytes, ..header };
-        // A recalled residual goes only to the first host.
+        // A residual that is read for a checkpoint (`Transfer::Recall`) goes only to the first
+        // host.
         let first = by_host.first().and_then(Option::as_ref).map(|first| first.from);
         let needs_payload =
             |one: &Contribution| has_payload && (transfer.is_none() || Some(one.from) == first);
@@ -162,7 +168,8 @@ impl Owner {
                 update_config: None,
                 compressor: own.compressor.take(),
             };
-            // SAFETY: the promise made to `handle_own`; the block is filled.
+            // SAFETY: `handle_own` requires `back` to stay alive and otherwise unused until its
+            // result is polled. `payload` lies in `block`, and has been written in full.
             unsafe {
                 if !is_compressed {
                     back.copy_from(payload);
@@ -174,8 +181,9 @@ impl Owner {
         Ok(())
     }
 
-    /// Moves a chunk's residual for a checkpoint. A restore takes it from the sums, and a recall returns
-    /// it as the answer, if there is one.
+    /// Saves or restores the owner's residual of a chunk, for a checkpoint. `Transfer::Restore`
+    /// sets the residual to `sums`. `Transfer::Recall` returns the residual as the answer, unless
+    /// it is empty.
     fn transfer(
         &mut self,
         CodecState { scratch, sums, residuals }: &mut CodecState,
@@ -194,7 +202,7 @@ impl Owner {
             .transpose()
     }
 
-    /// Takes room for an uncompressed answer of `len` bytes.
+    /// Takes a pooled buffer for an uncompressed answer of `len` bytes.
     fn uncompressed(&mut self, len: usize) -> Result<AnswerPayload, Fault> {
         let (block, payload) = self.take(len)?;
         Ok(AnswerPayload { block, payload, is_compressed: false })
@@ -210,14 +218,15 @@ impl Owner {
         residual: Option<&mut [f32]>,
     ) -> Result<AnswerPayload, Fault> {
         let (block, room) = self.take(PREFIX_BYTES + format.bytes_max())?;
-        // SAFETY: no one else has the block.
+        // SAFETY: `room` lies in a buffer just taken from the pool, which no one else has.
         let body = prefix.write(unsafe { room.bytes_mut() });
         let sender = Sender { id: u32::MAX, residual, ..Sender::default() };
         let len = PREFIX_BYTES + scratch.encode(format, Values::new(values), sender, body);
         Ok(AnswerPayload { block, payload: room.slice(0..len), is_compressed: true })
     }
 
-    /// Makes the answer from the sums. If the chunk is part of a stored value, it first updates that.
+    /// Builds the owner's answer from the sums over all hosts. If the chunk is part of a stored
+    /// value, this also updates that value.
     fn answer(
         &mut self,
         CodecState { scratch, sums, residuals }: &mut CodecState,
@@ -250,7 +259,8 @@ impl Owner {
         let value = whole.payload;
         // The sums are already those of the whole job, so they need no weight.
         let input = Input::from((Weighting { weight: 1.0, ..weighting }, value));
-        // SAFETY: no one else has these blocks, and no slice of one outlives its use.
+        // SAFETY: `value`, `after` and the encoded payload lie in buffers that this call took from
+        // the pool, which no one else has. No slice of them outlives its use.
         let encoded = unsafe {
             match (answer, access) {
                 (Answer::Sums, Some(access)) => {
@@ -264,9 +274,9 @@ impl Owner {
                 (Answer::Steps, Some(access)) => {
                     let (block, after) = self.take(value.len())?;
                     self.shard.read(access, value.bytes_mut())?;
-                    // The optimizer starts from its own last result, which includes what was not
-                    // sent. One that clips or decays would otherwise make the same correction again
-                    // in every round.
+                    // The optimizer starts from its own last result, which is the stored value plus
+                    // the residual that was not sent. An optimizer that clips or decays would
+                    // otherwise make the same correction again in every round.
                     after.copy_from(value);
                     if let Some(unsent) = &mut residual {
                         flush_residual(dtype, unsent, after.bytes_mut());
@@ -284,7 +294,8 @@ impl Owner {
                     encoded
                 }
                 (_, Some(access)) if access.action == Action::Round && dtype.is_narrow() => {
-                    // The store takes a round's sum in f32, so the sum need not fit the value's type.
+                    // The store takes the sum of an `Action::Round` in f32, so elements that do not
+                    // fit the value's dtype are passed in an overflow array.
                     let overflow = overflow_of(sums, dtype);
                     scratch.convert(sums, dtype, false, value.bytes_mut());
                     let overflow = Span::read_only(cast_slice(&overflow));
@@ -300,8 +311,8 @@ impl Owner {
                 }
             }
         };
-        // Carriers whose copy is out of date get the value that the step leads to, which is the
-        // same result.
+        // If the carriers' copies of the stored value are out of date, they get the whole new value
+        // in place of the encoded change. The result is the same.
         let sends_encoded = answer == Answer::Sums || is_in_sync;
         let (reply, unused) = if sends_encoded { (encoded, whole) } else { (whole, encoded) };
         self.pool.release(unused.block);
@@ -310,7 +321,8 @@ impl Owner {
 }
 
 impl ChunkResidual {
-    /// Returns a chunk's state, which starts anew if it was for another generation or length.
+    /// Returns the state of the chunk `key`. Clears that state first if `prefix` has another
+    /// generation, or if the chunk's length has changed.
     fn find(all: &mut FxHashMap<Key, Self>, key: Key, prefix: Prefix, format: Format) -> &mut Self {
         let state = all.entry(key).or_default();
         let generation = prefix.generation;
@@ -322,8 +334,8 @@ impl ChunkResidual {
 }
 
 impl CodecState {
-    /// Decodes the hosts' payloads and adds them up in `sums`. Returns the first host's prefix, and the
-    /// weighting of the sums.
+    /// Decodes the hosts' payloads and adds them up in `sums`. Returns the `Prefix` of the first
+    /// host's payload, and the sums' total weight and number of contributors.
     fn sum(
         &mut self,
         header: Header,
@@ -341,7 +353,8 @@ impl CodecState {
         let is_restored = header.signature.codec_tag.transfer() == Some(Transfer::Restore);
         let mut first = None;
         for &Contribution { from, weighting, data, .. } in by_host.iter().flatten() {
-            // SAFETY: it is a filled block that only `by_host` holds.
+            // SAFETY: `data` lies in a pooled buffer that has its whole payload, and that only
+            // `by_host` holds.
             let (prefix, body) =
                 Prefix::read(unsafe { data.bytes() }).map_err(malformed_from(from))?;
             first.get_or_insert(prefix);
@@ -368,8 +381,8 @@ fn flush_residual(dtype: DType, unsent: &mut [f32], values: &mut [u8]) {
     }
 }
 
-/// Writes `after − before`, which are f32 or f64, to `steps`. An infinity that has not changed gives a
-/// step of zero, and not NaN.
+/// Writes `after − before`, which are f32 or f64, to `steps`. An infinity that has not changed
+/// gives a step of zero, and not NaN.
 fn subtract(dtype: DType, after: &[u8], before: &[u8], steps: &mut [f32]) {
     if dtype == DType::F64 {
         let pairs = cast_slice::<_, f64>(after).iter().zip(cast_slice::<_, f64>(before));

@@ -1,13 +1,13 @@
-//! The owner's side of an all-reduce: for each of its chunks, it collects one contribution per worker
-//! host, reduces them, and sends every host the result. It also acts on stored values.
+//! The owner's side of an all-reduce: for each of its chunks, it collects one contribution per
+//! worker host, reduces them, and sends every host the result. It also acts on stored values.
 //!
 //! Feed it with `handle_push` and `handle_own`, drain `poll_reply` and `poll_own_result`, and call
 //! `handle_tick` every `TICK` while `wants_tick` holds.
 //!
-//! A carrier's credit normally returns with the result, which paces all hosts alike. But when ranks
-//! submit in different orders, each could spend its credit on chunks that the others have not
-//! reached. So an owner that makes no progress sends a `Held` frame for each contribution that waits,
-//! which also returns the credit.
+//! A chunk normally takes up room in its carrier's window until the result returns, which paces all
+//! hosts alike. But when ranks submit in different orders, each could fill its window with chunks
+//! that the others have not reached. So an owner that makes no progress sends a `Held` frame for
+//! each contribution that waits, which also frees that room.
 
 mod carrier;
 mod compressed;
@@ -38,7 +38,8 @@ use crate::wire::pool::{Block, Pool};
 /// How often an owner checks whether it is making progress.
 pub(crate) const TICK: Duration = Duration::from_millis(20);
 
-/// After this many ticks a contribution counts as held even though other chunks are moving.
+/// Once a contribution has waited this many `TICK`s, the owner frees its room in the sender's
+/// window with a `Held` frame, even if other chunks are making progress.
 const HELD_AFTER_TICKS: u64 = 10;
 
 /// One host's data for a chunk, or one rank's in a one-sided action.
@@ -46,18 +47,21 @@ struct Contribution {
     from: Peer,
     weighting: Weighting,
     data: Span,
-    /// The overflow array of `data`, which is usually empty.
+    /// The overflow array, which holds the values of any elements of `data` that overflowed their
+    /// dtype. It is usually empty.
     overflow: Vec<f32>,
     /// Where the result goes, if this is the owner's own contribution.
     back: Option<Span>,
-    /// The compressor of the owner's own contribution, which is encoded only once all others have come.
+    /// The compressor of the owner's own contribution, which is encoded only once all others have
+    /// come.
     compressor: Option<Compressor>,
-    /// The block that `data` lies in, unless it lies in the rank's tensor.
+    /// The pooled buffer that `data` lies in, unless it lies in the rank's tensor.
     block: Option<Block>,
 }
 
 impl Contribution {
-    /// The contribution as an input of a reduction. The input is valid as long as the contribution is.
+    /// The contribution as an input of a reduction. The input is valid as long as the contribution
+    /// is.
     fn input(&self) -> Input {
         let overflow = Span::read_only(bytemuck::cast_slice(&self.overflow));
         Input { weighting: self.weighting, data: self.data, overflow }
@@ -73,16 +77,17 @@ struct PendingChunk {
     missing: usize,
 }
 
-/// A contribution that may still hold its carrier's credit.
+/// A contribution that may have had neither its result nor a `Held` frame, and so may still take up
+/// room in its carrier's window.
 struct Unanswered {
     from: Peer,
     header: Header,
-    /// The owner's count of ticks when the contribution came.
+    /// The value of `Owner::tick` when the contribution came.
     tick: u64,
 }
 
-/// One lane's state as an owner. The lane also uses its pool and its codec for the chunks that it
-/// carries.
+/// One lane's state as an owner. The lane also uses this state's buffer pool and codec scratch
+/// space for the chunks that it carries.
 pub(crate) struct Owner {
     me: Peer,
     roster: Arc<Roster>,
@@ -93,10 +98,10 @@ pub(crate) struct Owner {
     pool: Pool,
     reducer: Reducer,
     codec_state: Option<Box<CodecState>>,
-    /// The stored values that this owner acts on. They belong to the process.
+    /// This lane's part of the process's stored values, borrowed from the `ShardStore`.
     shard: ShardLoan,
     clocks: Clocks<(Peer, Header)>,
-    /// The last update config that each peer has sent.
+    /// The last `UpdateConfig` (optimizer and settings) that each peer has sent.
     update_configs: FxHashMap<Peer, Arc<UpdateConfig>>,
     replies: VecDeque<(Peer, Outgoing)>,
     own_results: VecDeque<Header>,
@@ -105,8 +110,9 @@ pub(crate) struct Owner {
     waiting: usize,
     tick: u64,
     received_since_tick: bool,
-    /// Set when a tick passes without a contribution, and cleared when none waits. While it is set,
-    /// contributions count as held on arrival.
+    /// Whether the owner makes no progress. It is set when a `TICK` passes in which contributions
+    /// wait and none arrives, and cleared when none waits. While it is set, each contribution that
+    /// must wait gets a `Held` frame at once.
     stalled: bool,
 }
 
@@ -134,7 +140,8 @@ impl Owner {
         }
     }
 
-    /// The byte range of the header's chunk in its tensor, or `None` if the tensor has no such chunk.
+    /// The byte range of the header's chunk in its tensor, or `None` if the tensor has no such
+    /// chunk.
     fn chunk(&self, header: &Header) -> Option<Range<usize>> {
         let partition = Partition::new(header.signature, self.chunk_bytes, self.roster.ranks);
         let part = header.key.part();
@@ -167,8 +174,8 @@ impl Owner {
         self.chunk_len(header).filter(|_| header.has_payload == header.weighting.has_data())
     }
 
-    /// Checks the header of a contribution, an update config or a compressed answer, and returns room
-    /// for its payload if it has one.
+    /// Checks the header of a contribution, an `UpdateConfig` or a compressed answer. Returns a
+    /// pooled buffer to receive the payload into, if the frame has a payload.
     pub fn reserve(&mut self, from: Peer, header: &Header) -> Result<Option<(Block, Span)>, Fault> {
         let len = self.payload_len(header);
         let len = len
@@ -176,15 +183,16 @@ impl Owner {
         header.has_payload.then(|| self.take(len)).transpose()
     }
 
-    /// Takes a block from the pool, and returns it with its first `len` bytes. Give it back with
-    /// `release`.
+    /// Takes a buffer from the pool, and returns it with a span of its first `len` bytes. Give the
+    /// buffer back with `release`.
     pub fn take(&mut self, len: usize) -> Result<(Block, Span), Fault> {
         let block = self.pool.take(len)?;
         let span = block.span(len);
         Ok((block, span))
     }
 
-    /// Takes a frame from another member. `block` is the one that `reserve` gave, now filled.
+    /// Handles a frame from another member. `block` is the pooled buffer that `reserve` returned,
+    /// with the payload received into it.
     pub fn handle_push(
         &mut self,
         from: Peer,
@@ -201,7 +209,8 @@ impl Owner {
             return self.handle_update_config(contribution);
         }
         if header.has_overflow() {
-            // SAFETY: the block is filled, and only this contribution has it.
+            // SAFETY: `data` lies in the pooled buffer `block`, which has been received in full and
+            // which only this contribution holds.
             (contribution.data, contribution.overflow) =
                 unsafe { self.split_overflow(&header, data) };
             header.packet_bytes = 0;
@@ -223,8 +232,8 @@ impl Owner {
     /// Takes the contribution of the owner's own host or rank, without copying it.
     ///
     /// # Safety
-    /// The memory of `buffers` must stay alive and unused until `poll_own_result` gives this header or
-    /// the owner is dropped. The result is written there.
+    /// The memory of `buffers` must stay alive and unused until `poll_own_result` gives this header
+    /// or the owner is dropped. The result is written there.
     pub unsafe fn handle_own(
         &mut self,
         header: Header,
@@ -241,8 +250,8 @@ impl Owner {
         self.add_contribution(header, own, update_config.as_ref()).map(drop)
     }
 
-    /// Adds a contribution to its chunk, and reduces the chunk if it was the last. Returns whether the
-    /// chunk still waits for others.
+    /// Adds a contribution to its chunk, and reduces the chunk if it was the last. Returns whether
+    /// the chunk still waits for others.
     fn add_contribution(
         &mut self,
         header: Header,
@@ -275,9 +284,9 @@ impl Owner {
         Ok(waits)
     }
 
-    /// Reduces a chunk that has every host's contribution, and queues the results. `from`, `header` and
-    /// `update_config` are those of the last contribution. The signatures agree, and so the update
-    /// configs do too.
+    /// Reduces a chunk that has every host's contribution, and queues the results. `from`, `header`
+    /// and `update_config` are those of the last contribution. All contributions have the same
+    /// signature, and so the same `UpdateConfig`.
     fn reduce(
         &mut self,
         from: Peer,
@@ -294,8 +303,9 @@ impl Owner {
         let combine = header.signature.rule.combine();
         let how = (header.signature.dtype, combine, Extent::Job);
         let inputs = contributions().map(Contribution::input);
-        // SAFETY: each input with data is a filled block that only `by_host` holds, or the span
-        // promised to `handle_own`. `result` is one of those blocks or a fresh one.
+        // SAFETY: each input with data lies in a received pooled buffer that only `by_host` holds,
+        // or in memory that `handle_own` requires to stay alive and otherwise unused. `result` lies
+        // in one of those pooled buffers or in a fresh one.
         let weighting = unsafe {
             match self.access(from, &header, update_config) {
                 None => self.reducer.reduce(how, inputs, result, own.as_slice()),
@@ -345,8 +355,9 @@ impl Owner {
         }
     }
 
-    /// Sends a `Held` frame for each of the oldest contributions that is `overdue`, which returns its
-    /// credit. It drops those from `unanswered`, and also the ones whose result has been sent.
+    /// Sends a `Held` frame for each contribution that is `overdue`, oldest first, which frees its
+    /// room in the sender's window. Removes those contributions from `unanswered`, along with those
+    /// whose result has been sent.
     fn send_held(&mut self, overdue: impl Fn(&Self, &Unanswered) -> bool) {
         while let Some(oldest @ &Unanswered { from, header, .. }) = self.unanswered.front() {
             let chunk = self.pending.get(&header.key);
@@ -377,12 +388,13 @@ impl Owner {
         });
     }
 
-    /// Takes the next frame to send, and its receiver. Give its block back with `release`.
+    /// Takes the next frame to send, and its receiver. Give the frame's pooled buffer back with
+    /// `release`.
     pub fn poll_reply(&mut self) -> Option<(Peer, Outgoing)> {
         self.replies.pop_front()
     }
 
-    /// Takes the header of a chunk that was given to `handle_own`, and now holds its result.
+    /// Returns the header of the next chunk from `handle_own` whose result has been written.
     pub fn poll_own_result(&mut self) -> Option<Header> {
         self.own_results.pop_front()
     }

@@ -1,7 +1,8 @@
-//! A chunk that travels with its overflow array, because a partial sum did not fit its type.
+//! Frames for a chunk whose partial sum did not fit its dtype. Such a chunk travels with an
+//! *overflow array*, which holds the values of the elements that overflowed.
 //!
-//! The payload is the chunk, padding up to a multiple of four bytes, and one f32 for each element. The
-//! header's `packet_bytes` is the length of all that.
+//! The payload is the chunk, padding up to a multiple of four bytes, and one f32 for each element.
+//! The header's `packet_bytes` is the length of all that.
 
 use bytemuck::cast_slice;
 
@@ -33,7 +34,8 @@ impl Owner {
         (has_data && dtype != DType::F64 && len == header.packet_bytes as usize).then_some(len)
     }
 
-    /// Builds the frame for a chunk and its overflow array. Give the block back with `release`.
+    /// Builds the frame for a chunk and its overflow array. Give the frame's pooled buffer back
+    /// with `release`.
     ///
     /// # Safety
     /// `chunk` must be alive, and no one may be writing it.
@@ -45,7 +47,8 @@ impl Owner {
     ) -> Result<Outgoing, Fault> {
         let start = array_start(chunk.len());
         let (block, payload) = self.take(start + size_of_val(overflow))?;
-        // SAFETY: the caller's promise, and no one else has the block.
+        // SAFETY: `append_overflow` requires `chunk` to be alive and not written. `payload` lies in
+        // a buffer just taken from the pool, which no one else has.
         unsafe {
             payload.slice(0..chunk.len()).copy_from(chunk);
             payload.bytes_mut()[start..].copy_from_slice(cast_slice(overflow));
@@ -58,10 +61,11 @@ impl Owner {
     /// its length.
     ///
     /// # Safety
-    /// `payload` must be a filled block that no one is writing.
+    /// `payload` must lie in a pooled buffer that has been received in full, and that no one is
+    /// writing.
     pub(super) unsafe fn split_overflow(&self, header: &Header, payload: Span) -> (Span, Vec<f32>) {
         let chunk_bytes = self.chunk_len(header).unwrap_or(0);
-        // SAFETY: the caller's promise.
+        // SAFETY: `split_overflow` requires `payload` to be alive and not written.
         let array = unsafe { &payload.bytes()[array_start(chunk_bytes)..] };
         (payload.slice(0..chunk_bytes), cast_slice(array).to_vec())
     }

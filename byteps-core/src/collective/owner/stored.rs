@@ -12,9 +12,11 @@ use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Kind, Outgoing};
 
 impl Owner {
-    /// Decodes an update config, which applies to its sender's pushes from now on.
+    /// Decodes an `UpdateConfig` frame and keeps it. Its optimizer and settings apply to the
+    /// sender's later pushes.
     pub(super) fn handle_update_config(&mut self, frame: Contribution) -> Result<(), Fault> {
-        // SAFETY: the block is filled, and no one else has it.
+        // SAFETY: `frame.data` lies in the pooled buffer `frame.block`, which has been received in
+        // full and which only `frame` holds.
         let bytes = unsafe { frame.data.bytes() };
         let update_config = UpdateConfig::decode(frame.from.member, bytes, self.shard.formulas())?;
         self.update_configs.insert(frame.from, update_config);
@@ -22,8 +24,8 @@ impl Owner {
         Ok(())
     }
 
-    /// Describes a frame's action for the shard. Returns `None` if the frame is not about a stored
-    /// value.
+    /// Builds the `Access` that tells this lane's stored values what a frame asks for. Returns
+    /// `None` if the frame is not about a stored value.
     #[inline]
     pub(super) fn access<'a>(
         &self,
@@ -35,11 +37,12 @@ impl Owner {
         Some(Access { from: from.member, ranks: self.roster.ranks, action, header, update_config })
     }
 
-    /// Carries out an action of all ranks in a job of one host, with one input per rank. The answer
-    /// goes to `buffers.back` and to `copies`.
+    /// Carries out a collective action on a stored value in a job of one host, with one input per
+    /// rank. The result goes to `buffers.back` and to `copies`.
     ///
     /// # Safety
-    /// As for `apply`.
+    /// `buffers.back`, `copies` and the inputs that have data must be alive and not in use
+    /// elsewhere. Any two of them must be the same span or not overlap.
     pub unsafe fn apply_on_one_host(
         &mut self,
         header: &Header,
@@ -49,15 +52,17 @@ impl Owner {
     ) -> Result<Weighting, Fault> {
         let access = self.access(self.me, header, buffers.update_config.as_ref());
         let Some(access) = access else { return Ok(header.weighting) };
-        // SAFETY: the caller's promise.
+        // SAFETY: `apply_on_one_host` requires of these spans what `apply` does: they are alive,
+        // otherwise unused, and the same or disjoint.
         unsafe { self.apply(access, inputs, buffers.back, copies) }
     }
 
-    /// Carries out an action of all ranks, with one input per host. The answer goes to `result` and
-    /// to `copies`, if the weighting that is returned has data.
+    /// Carries out a collective action on a stored value, with one input per host. The result goes
+    /// to `result` and to `copies`, unless the returned `Weighting` has no contributors.
     ///
     /// # Safety
-    /// As for [`Reducer::reduce`](crate::compute::kernels::Reducer::reduce).
+    /// `result`, `copies` and the inputs that have data must be alive and not in use elsewhere. Any
+    /// two of them must be the same span or not overlap.
     pub(super) unsafe fn apply(
         &mut self,
         access: Access<'_>,
@@ -69,10 +74,11 @@ impl Owner {
         let dtype = header.signature.dtype;
         let combine = header.signature.rule.combine();
         let with_data = inputs.clone().filter(|input| input.weighting.has_data());
-        // SAFETY: the caller's promise. The slices that are read are gone before one is written.
+        // SAFETY: `apply` requires all spans to be alive, otherwise unused, and the same or
+        // disjoint. Every slice that is read is dropped before a slice is written.
         unsafe {
-            // A round's inputs go to the shard as they are if they have 16 bits, which the shard sums in
-            // f32, or if there is only one.
+            // The inputs of an `Action::Round` need no reduction here if there is only one, or if
+            // they are f16 or bf16, which `self.shard.write` sums in f32.
             let skips_reducer =
                 action == Action::Round && (dtype.is_narrow() || inputs.clone().count() == 1);
             let mut weighting = Weighting::default();
@@ -100,7 +106,8 @@ impl Owner {
         }
     }
 
-    /// Carries out a one-sided action, and answers the rank that asked for it.
+    /// Carries out one rank's own request on a stored value, such as an asynchronous push, and
+    /// answers that rank.
     pub(super) fn serve_one_sided(
         &mut self,
         mut header: Header,
@@ -119,14 +126,16 @@ impl Owner {
         let action = access.action;
         let chunk_len = self.chunk_len(&header).unwrap_or(0);
         let pool = &mut self.pool;
-        // The answer goes straight to the owner's own rank, and into a block for any other.
+        // The answer is written straight to `back` for the owner's own rank, and to a pooled buffer
+        // for any other rank.
         let mut room = |len| {
             let block = back.is_none().then(|| pool.take(len)).transpose()?;
             let span = block.as_ref().map(|block| block.span(len)).or(back).unwrap_or(Span::EMPTY);
             Ok::<_, Fault>((span, block))
         };
-        // SAFETY: `data` is a filled block that no one else has, or was promised to `handle_own`
-        // with `back`. The two can be the same only for a chunk, which is read before it is written.
+        // SAFETY: `data` lies in a received pooled buffer that only this request holds, or else
+        // `handle_own` requires `data` and `back` to stay alive and otherwise unused. `data` and
+        // `back` can be the same memory only for a dense chunk, which is read before it is written.
         let answer = unsafe {
             if matches!(
                 action,
@@ -174,7 +183,8 @@ impl Owner {
         }
     }
 
-    /// Records a rank's staleness clock, and answers every rank that need no longer wait.
+    /// Records how many pushes a rank has made, and answers every rank that is then within its
+    /// staleness bound of the slowest rank.
     fn handle_clock(
         &mut self,
         from: Peer,
