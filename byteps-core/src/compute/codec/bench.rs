@@ -63,7 +63,8 @@ impl CodecKernel {
         &out[..used]
     }
 
-    /// Decodes a payload of the last round into `values`. Returns whether the payload was valid.
+    /// Decodes a payload from the latest `encode` into `values`. Returns whether the payload was
+    /// valid.
     pub fn decode(&mut self, payload: &[u8], values: &mut [f32]) -> bool {
         let format = self.format(values.len());
         let elements = bytemuck::cast_slice_mut(values);

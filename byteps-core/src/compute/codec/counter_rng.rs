@@ -3,17 +3,19 @@
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// The random numbers of one block in one round.
+/// The random numbers for encoding one block of elements in one round.
 #[derive(Clone, Copy)]
 pub(super) struct CounterRng {
     common: u32,
     own: u32,
-    /// Whether random-k scales its sample up, to make up for the elements that were not drawn.
+    /// Whether random-k scales up the elements that it draws, to make up for the elements that were
+    /// not drawn.
     pub extrapolates: bool,
 }
 
 impl CounterRng {
-    /// Seeds the generator of the block whose first element has index `start` in the tensor.
+    /// Seeds the generator for the block of elements whose first element has index `start` in the
+    /// tensor.
     pub fn new(nonce: u64, start: usize, sender: u32, extrapolates: bool) -> Self {
         let hash = xxh3_64_with_seed(&start.to_le_bytes(), nonce);
         Self { common: hash as u32, own: draw((hash >> 32) as u32, sender), extrapolates }

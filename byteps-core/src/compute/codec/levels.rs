@@ -1,9 +1,9 @@
 //! The quantising codecs, which turn each element into a small signed integer, its *code*.
 //!
-//! A block is an f32 scale for each group of elements, if the codec has scales, and then the codes.
-//! Codes of fewer than eight bits lie in planes: of `m` bytes, byte `j` holds the codes of elements
-//! `j`, `j + m`, `j + 2m` and so on, from its low bits up. So packing moves nothing between the
-//! lanes of a vector.
+//! An encoded block of elements is an f32 scale for each group of `GROUP` elements, if the codec
+//! has scales, and then the codes. Codes of fewer than eight bits are interleaved: of `m` bytes,
+//! byte `j` holds the codes of elements `j`, `j + m`, `j + 2m` and so on, from its low bits up. So
+//! packing moves nothing between SIMD lanes.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -13,11 +13,11 @@ use super::{Codec, largest};
 /// The number of elements that share a scale.
 const GROUP: usize = 256;
 
-/// A group whose magnitudes are all below this is encoded as zeros, since the inverse of its scale
-/// would overflow.
+/// Elements that share a scale are encoded as zeros if all their magnitudes are below this, since
+/// the inverse of that scale would overflow.
 const MAGNITUDE_MIN: f32 = 1e-35;
 
-/// The number of bits in a code.
+/// The number of bits per quantised element.
 fn width(codec: Codec) -> usize {
     match codec {
         Codec::OneBit => 1,
@@ -58,8 +58,8 @@ fn uniform(bits: u32) -> f32 {
     ((bits >> 16) as f32 + 0.5) / 65_536.0
 }
 
-/// Encodes a block into `out`, using `codes` as scratch space. Returns false if a tally has an
-/// element that is no permitted multiple of its unit.
+/// Quantises `values` and packs them into `out`, using `codes` as scratch space. Returns false if
+/// the codec is `Codec::Tally` and an element is not close to a permitted multiple of its `unit`.
 #[inline(always)]
 pub(super) fn encode(
     codec: Codec,
@@ -99,8 +99,8 @@ pub(super) fn encode(
     true
 }
 
-/// Quantises one group into `codes`, and returns its scale. `first` is the index of the group's
-/// first element in the block.
+/// Quantises up to `GROUP` elements into the integers `codes`, and returns the scale that they
+/// share. `first` is the index of the first of them among the elements passed to `encode`.
 #[inline(always)]
 fn encode_group(
     codec: Codec,
@@ -133,7 +133,7 @@ fn encode_group(
             top / f32::from(levels)
         }
         Codec::Natural { levels } => {
-            // Code `c` stands for `2^(c - levels)` times the largest magnitude.
+            // The quantised value `c > 0` stands for `2^(c - levels)` times the largest magnitude.
             let bias = 127 - u32::from(levels);
             let inverse = top.recip();
             let lowest = f32::from_bits((bias + 1) << 23);
@@ -159,7 +159,7 @@ fn encode_group(
     }
 }
 
-/// Adds up the magnitudes in a fixed order, so that the width of the vectors changes no bit.
+/// Adds up the magnitudes in a fixed order, so that the result does not depend on the SIMD width.
 #[inline(always)]
 fn sum_of_magnitudes(values: &[f32]) -> f32 {
     let mut sums = [0.0; 32];
@@ -177,7 +177,8 @@ fn sum_of_magnitudes(values: &[f32]) -> f32 {
     rest.iter().fold(sums[0], |sum, value| sum + value.abs())
 }
 
-/// Decodes a block into `values`, using `codes` as scratch space.
+/// Unpacks the quantised elements in `bytes` and scales them into `values`, using `codes` as
+/// scratch space.
 #[inline(always)]
 pub(super) fn decode(codec: Codec, bytes: &[u8], codes: &mut [i8], values: &mut [f32]) {
     let (scales, packed) = bytes.split_at(scale_bytes(codec, values.len()));
@@ -190,7 +191,8 @@ pub(super) fn decode(codec: Codec, bytes: &[u8], codes: &mut [i8], values: &mut 
     let groups = values.chunks_mut(GROUP).zip(codes.chunks(GROUP));
     for ((values, codes), &scale) in groups.zip(cast_slice::<_, f32>(scales)) {
         let Codec::Natural { levels } = codec else {
-            // A lone bit unpacks as 0 or -1, and stands for 1 or -1.
+            // With `OneBit`, an element unpacks as 0 or -1, which stand for 1 and -1. Setting the
+            // lowest bit converts them.
             scale_codes(codes, (codec == Codec::OneBit).into(), scale, values);
             continue;
         };
@@ -209,7 +211,8 @@ fn scale_codes(codes: &[i8], set_bits: i8, scale: f32, values: &mut [f32]) {
     }
 }
 
-/// Packs codes of `width` bits into the front of `out`. There must be at least one code.
+/// Packs the low `width` bits of each integer in `codes` into the front of `out`. `codes` must not
+/// be empty.
 #[inline(always)]
 pub(super) fn pack(codes: &[i8], width: usize, out: &mut [u8]) {
     let out = &mut out[..(codes.len() * width).div_ceil(8)];
@@ -223,7 +226,7 @@ pub(super) fn pack(codes: &[i8], width: usize, out: &mut [u8]) {
     }
 }
 
-/// Undoes [`pack`], and extends each code's sign.
+/// Undoes [`pack`], and sign-extends each integer from `width` bits.
 #[inline(always)]
 fn unpack(packed: &[u8], width: usize, codes: &mut [i8]) {
     let plane_len = (codes.len() * width).div_ceil(8);

@@ -24,8 +24,9 @@ pub(crate) use self::step_size::{StepSize, rescale};
 pub(crate) use self::tag::{CodecTag, Transfer, Usage};
 use crate::tensor::DType;
 
-/// A size that holds a whole number of blocks of any type. Every chunk size that byteps chooses is
-/// a multiple of it.
+/// A size in bytes that holds a whole number of codec blocks, whatever the dtype. A block is the
+/// group of elements that a codec encodes at once. Every chunk size that byteps chooses is a
+/// multiple of this size.
 pub(crate) const BLOCK_BYTES: usize = 16 << 10;
 
 const BLOCK_LEN_MAX: usize = BLOCK_BYTES / size_of::<f32>();
@@ -33,12 +34,13 @@ const BLOCK_LEN_MAX: usize = BLOCK_BYTES / size_of::<f32>();
 /// The largest magnitude that is encoded. Up to it, no codec's arithmetic overflows.
 const MAGNITUDE_MAX: f32 = 1e34;
 
-/// The number of elements in a block of a tensor of `dtype`.
+/// The number of elements that a codec encodes at once, as one block, in a tensor of `dtype`.
 fn block_len(dtype: DType) -> usize {
     (BLOCK_BYTES / dtype.size()).min(BLOCK_LEN_MAX)
 }
 
-/// An encoding of a block. [`Compression`] describes those that users can choose.
+/// A way to encode a block of consecutive elements. [`Compression`] describes the codecs that users
+/// can choose.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Codec {
     /// Plain f32.
@@ -62,9 +64,9 @@ pub(crate) enum Codec {
     Natural {
         levels: u8,
     },
-    /// A host's sum of pushes that its ranks have each quantised to two bits. Every element is a
-    /// whole multiple of `unit`, at most `most` times it, and off by at most `slack` units through
-    /// rounding.
+    /// The encoding of a host's sum when each of its ranks has already applied `TwoBit`. Every
+    /// element of that sum is `unit` times an integer from `-most` to `most`, give or take `slack`
+    /// units of rounding error, so the integer is sent.
     Tally {
         unit: f32,
         most: u8,
@@ -76,7 +78,7 @@ pub(crate) enum Codec {
 #[derive(Debug, PartialEq)]
 pub(crate) struct MalformedPayload;
 
-/// Scratch space for encoding or decoding one block.
+/// Scratch space for encoding or decoding one block of elements.
 struct BlockScratch {
     codes: [i8; BLOCK_LEN_MAX],
     maxima: [u32; BLOCK_LEN_MAX],
@@ -107,9 +109,9 @@ impl Codec {
         !matches!(self, Self::Exact | Self::TwoBit { .. } | Self::Tally { .. })
     }
 
-    /// Encodes a block into `out`, which has the size that [`Self::bytes`] gives. Returns false if
-    /// the block must be sent as plain f32: it has a NaN, an infinity, or a number that the codec
-    /// cannot hold.
+    /// Encodes the block of elements `values` into `out`, which has the size that [`Self::bytes`]
+    /// gives. Returns false if the block must be sent as plain f32: it has a NaN, an infinity, or a
+    /// number that the codec cannot hold.
     #[inline(always)]
     fn encode(
         self,
@@ -136,8 +138,8 @@ impl Codec {
         true
     }
 
-    /// Decodes a block into `values`. `bytes` has the size that [`Self::bytes`] gives and is
-    /// aligned to four bytes, but its contents may be anything.
+    /// Decodes one block of elements into `values`. `bytes` has the size that [`Self::bytes`] gives
+    /// and is aligned to four bytes, but its contents may be anything.
     #[inline(always)]
     fn decode(
         self,

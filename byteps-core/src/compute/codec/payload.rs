@@ -1,7 +1,7 @@
 //! Encodes a chunk as a payload, with momentum and error feedback, and decodes it again.
 //!
-//! A payload is the chunk's blocks in order. Each begins with four bytes that say whether the codec's
-//! bytes follow, or plain f32.
+//! A chunk is encoded in blocks of a fixed number of elements, and a payload is those blocks in
+//! order. Each begins with four bytes that say whether the codec's bytes follow, or plain f32.
 
 use std::ops::Range;
 
@@ -20,13 +20,13 @@ const CODED: [u8; 4] = [1, 0, 0, 0];
 #[derive(Clone, Copy)]
 pub(crate) struct Format {
     pub codec: Codec,
-    /// The tensor's element type, which sets the length of a block.
+    /// The tensor's element type, which sets how many elements the codec encodes at once.
     pub dtype: DType,
     /// The index of the chunk's first element in the tensor.
     pub start: usize,
     /// The number of elements in the chunk.
     pub len: usize,
-    /// The seed of this round's random choices.
+    /// The seed of the random numbers that the codec draws in this round.
     pub nonce: u64,
 }
 
@@ -36,7 +36,8 @@ impl Format {
         self.bytes_by(|len| self.codec.bytes(len).max(4 * len))
     }
 
-    /// The size of the payload if no block is sent as plain f32.
+    /// The size of the payload if the codec can encode every element, so that nothing falls back to
+    /// plain f32.
     pub fn bytes_usual(self) -> usize {
         self.bytes_by(|len| self.codec.bytes(len))
     }
@@ -47,7 +48,8 @@ impl Format {
         self.len / block * with_tag(block) + with_tag(self.len % block)
     }
 
-    /// Lists the range of elements of each block within the chunk.
+    /// Cuts the chunk into the blocks that the codec encodes one at a time, and lists each block's
+    /// range of elements.
     #[inline(always)]
     fn blocks(self) -> impl Iterator<Item = Range<usize>> {
         let block = block_len(self.dtype);
@@ -65,9 +67,10 @@ pub(crate) struct Sender<'a> {
     /// The coefficient and the velocities of Nesterov's momentum:
     /// `velocity = momentum·velocity + x`, and `x + momentum·velocity` is sent.
     pub momentum: Option<(f32, &'a mut [f32])>,
-    /// The error-feedback residual. It takes what is left unsent, and is added to the next input.
+    /// The error-feedback residual. It is added to the input, and then set to what encoding has
+    /// lost.
     pub residual: Option<&'a mut [f32]>,
-    /// Whether random-k scales its sample up, which makes it unbiased.
+    /// Whether random-k scales up the elements that it draws, which makes the result unbiased.
     pub extrapolates: bool,
 }
 
@@ -80,7 +83,8 @@ pub(crate) enum Sink<'a> {
     Step(&'a mut [u8]),
     /// Overwrites f32 elements, whatever the tensor's type.
     Floats(&'a mut [f32]),
-    /// Multiplies by a factor, and adds to f32 sums.
+    /// Multiplies the decoded elements by the second field, and adds them to the f32 sums in the
+    /// first.
     Add(&'a mut [f32], f32),
 }
 
@@ -90,14 +94,16 @@ pub(crate) struct CodecScratch {
     buffers: Box<BlockBuffers>,
 }
 
-/// The buffers that one block passes through.
+/// The scratch buffers for encoding or decoding one block of up to `BLOCK_LEN_MAX` elements.
 #[repr(align(64))]
 struct BlockBuffers {
     /// The input converted to f32.
     widened: [f32; BLOCK_LEN_MAX],
-    /// The input with its factor, momentum and residual applied: what the codec encodes.
+    /// The values that the codec encodes: the input after `Sender::prepare` has scaled it and
+    /// applied the momentum and the residual.
     given: [f32; BLOCK_LEN_MAX],
-    /// The decoded block: what a receiver gets.
+    /// The values after decoding, as a receiver gets them. A sender computes them too, to find its
+    /// residual.
     sent: [f32; BLOCK_LEN_MAX],
     scratch: BlockScratch,
 }
@@ -144,7 +150,8 @@ impl CodecScratch {
         )
     }
 
-    /// Stores f32 `values` as `dtype`, as [`Sink::Set`] stores decoded ones.
+    /// Converts f32 `values` to `dtype`, into `out`. With `saturates`, a finite value that `dtype`
+    /// cannot hold becomes its largest number, not an infinity.
     pub fn convert(&mut self, values: &mut [f32], dtype: DType, saturates: bool, out: &mut [u8]) {
         self.isa.run(
             #[inline(always)]
@@ -225,8 +232,8 @@ impl BlockBuffers {
             };
             codec.decode(bytes, rng, &mut self.scratch, values)?;
             if codec == Codec::Exact {
-                // Which NaN a sum keeps depends on the instruction set, so every NaN becomes the
-                // same one.
+                // The bits of a NaN that comes out of a sum depend on the instruction set, so every
+                // NaN is replaced by `f32::NAN`.
                 values.iter_mut().for_each(|x| *x = if x.is_nan() { f32::NAN } else { *x });
             }
             let values = &mut self.sent[..block.len()];
@@ -249,9 +256,9 @@ impl BlockBuffers {
 }
 
 impl Sender<'_> {
-    /// Applies the factor, the momentum and the residual to a block, and returns the values to
-    /// encode. They are in `buffer`, unless the input needs no change. All arrays are read in one
-    /// pass, which keeps more loads in flight.
+    /// Scales `input`, which is the elements `block` of the chunk, and applies the momentum and the
+    /// residual. Returns the values to encode, which are in `buffer` unless the input needs no
+    /// change. All arrays are read in one pass, which keeps more loads in flight.
     #[inline(always)]
     fn prepare<'a>(
         &mut self,
@@ -284,8 +291,9 @@ impl Sender<'_> {
         buffer
     }
 
-    /// Clears the state of a block that was sent as plain f32: nothing of it is left unsent, and no
-    /// NaN or infinity may stay in its velocities.
+    /// Resets the sender's state for the elements `block`, which were sent as plain f32. Their
+    /// residual becomes zero, since nothing was lost, and so does any velocity that is a NaN or an
+    /// infinity.
     #[cold]
     fn reset_after_plain_block(&mut self, block: Range<usize>) {
         if let Some(residual) = &mut self.residual {

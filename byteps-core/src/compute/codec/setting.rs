@@ -50,8 +50,8 @@ impl Compression {
         Self::of(Codec::Exact)
     }
 
-    /// `f16`: rounds to 11 significant bits. Magnitudes under 3e-8 become zero, and a block with
-    /// one over 65,504 is sent uncompressed.
+    /// `f16`: rounds to 11 significant bits. Magnitudes under 3e-8 become zero, and an element over
+    /// 65,504 is sent uncompressed, with its block of up to 4,096 neighbours.
     pub const fn f16() -> Self {
         Self::of(Codec::F16)
     }
@@ -81,8 +81,8 @@ impl Compression {
         Self::of(Codec::TwoBit { threshold: threshold as f32 })
     }
 
-    /// `topk:F`: sends the largest `fraction` of each 4,096 elements, and at least one. Error
-    /// feedback is on by default.
+    /// `topk:F`: sends the largest `fraction` of each 4,096 elements (2,048 for f64), and at least
+    /// one. Error feedback is on by default.
     pub const fn top_k(fraction: f64) -> Self {
         Self::of(Codec::TopK { fraction: fraction as f32 })
     }
@@ -95,8 +95,8 @@ impl Compression {
     }
 
     /// `dithering:L`: rounds up or down at random, without bias, to a multiple of 1/`levels` of the
-    /// largest magnitude among 256 neighbours. One level takes 2 bits, up to 7 take 4, and up to 127
-    /// take 8.
+    /// largest magnitude among 256 neighbours. An element takes 2 bits with one level, 4 bits with
+    /// up to 7, and 8 bits with up to 127.
     pub const fn dithering(levels: u8) -> Self {
         Self::of(Codec::Dithering { levels })
     }
@@ -107,8 +107,8 @@ impl Compression {
     }
 
     /// `feedback` or `no-feedback`: whether each sender keeps what it could not send, and adds that
-    /// to the next tensor of the name. It takes four bytes an element on each host, and as many again
-    /// over all owners.
+    /// to the next tensor of the same name. Feedback takes four bytes an element on each host, and
+    /// as many again over all owners.
     pub const fn error_feedback(self, is_on: bool) -> Self {
         Self { has_feedback: is_on, ..self }
     }

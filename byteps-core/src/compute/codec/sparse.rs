@@ -1,15 +1,15 @@
-//! The codecs that send `k` elements of a block, and leave the rest zero.
+//! The codecs that send `k` elements of each block of elements, and leave the rest zero.
 //!
-//! Top-k is `k` values and then `k` indices of 16 bits. Random-k is only the values: it cuts the
-//! block into `k` stretches and draws one element from each, alike on all hosts. So it needs no
-//! indices, and the owner's sum has no more than `k` elements either.
+//! Top-k sends `k` values and then `k` indices of 16 bits. Random-k sends only values: it cuts the
+//! block into `k` ranges and draws one element from each, the same on all hosts. So it needs no
+//! indices, and the owner's sum has no more than `k` nonzero elements either.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::counter_rng::CounterRng;
 use super::{BLOCK_LEN_MAX, BlockScratch, MalformedPayload, levels, magnitude};
 
-/// The number `k` of elements that are sent of a block of `len`.
+/// How many elements, `k`, top-k and random-k send out of a block of `len` elements.
 pub(super) fn kept(fraction: f32, len: usize) -> usize {
     ((f64::from(fraction) * len as f64).round() as usize).max(1).min(len)
 }
@@ -24,7 +24,7 @@ pub(super) fn encode_top(
 ) {
     let k = kept(fraction, values.len());
     let BlockScratch { codes, maxima, candidates } = scratch;
-    // Keys sort by magnitude, and then by lower index.
+    // The sort key is greater for a greater magnitude, and among equals for a lower index.
     let key = |index: usize| u64::from(magnitude(values[index])) << 16 | u64::from(!index as u16);
     let floor = floor_of_top(values, k, maxima);
     for (code, &value) in codes.iter_mut().zip(values) {
@@ -56,8 +56,8 @@ pub(super) fn encode_top(
     }
 }
 
-/// Returns a magnitude that at least `k` elements reach, and usually few more. With the block laid
-/// out in rows, it is the `k`-th largest of the columns' maxima.
+/// Returns a magnitude that at least `k` elements reach, and usually few more. With `values` laid
+/// out as the rows of a matrix, it is the `k`-th largest of the columns' maxima.
 #[inline(always)]
 fn floor_of_top(values: &[f32], k: usize, maxima: &mut [u32]) -> u32 {
     let maxima = &mut maxima[..(2 * k).next_multiple_of(64).min(values.len())];
@@ -84,8 +84,8 @@ pub(super) fn decode_top(
     Ok(())
 }
 
-/// Lists, for each of random-k's stretches, the index of the drawn element and the stretch's
-/// length.
+/// Cuts `len` elements into random-k's `k` ranges. Lists, for each range, the index of the element
+/// drawn from it and the range's length.
 #[inline(always)]
 fn draws(fraction: f32, len: usize, rng: CounterRng) -> impl Iterator<Item = (usize, usize)> {
     let k = kept(fraction, len);

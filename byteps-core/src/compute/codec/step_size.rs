@@ -1,22 +1,22 @@
-//! How residuals follow the learning rate.
+//! How error-feedback residuals are rescaled when the learning rate changes.
 //!
-//! A residual is a part of earlier gradients, which should have been applied at the rate of their time.
-//! When the rate changes, the residual is multiplied by the old rate over the new one, so that it still
-//! moves the weights as far as it would have.
+//! A residual is a part of earlier gradients, which should have been applied at the rate of their
+//! time. When the rate changes, the residual is multiplied by the old rate over the new one, so
+//! that it still moves the weights as far as it would have.
 
-/// The largest factor by which a residual is rescaled. A larger one comes from a rate so close to
-/// zero that no residual could have its effect, and is ignored.
+/// The largest ratio by which a residual is rescaled. A larger ratio is ignored: it comes from a
+/// new learning rate so close to zero that no residual could still move the weights as intended.
 const GROWTH_MAX: f32 = 1e12;
 
-/// The factors that a gradient will be multiplied by once it has been summed.
+/// The learning rate and the scale that a gradient will be multiplied by once it has been summed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct StepSize {
     pub learning_rate: f32,
-    /// The factor that the gradient gets before the optimizer sees it.
+    /// The number that the gradient is multiplied by before the optimizer sees it.
     pub gradient_scale: f32,
-    /// Whether only the product of the rate and the gradient matters. Otherwise a residual does not grow
-    /// when the rate falls: it would distort Adam's moments or a clipped norm, or wait in a momentum until
-    /// the rate rises again.
+    /// Whether the optimizer's update depends only on the product of the learning rate and the
+    /// gradient. If not, a residual is not scaled up when the rate falls: it would distort Adam's
+    /// moments or a clipped norm, or stay in the momentum until the rate rises again.
     pub is_linear: bool,
 }
 
@@ -26,7 +26,8 @@ impl StepSize {
         Self { learning_rate: learning_rate as f32, gradient_scale: 1.0, is_linear: false }
     }
 
-    /// Returns the factor for a residual that was kept back at the step size `earlier`.
+    /// Returns the number to multiply a residual by, if the residual was left at the step size
+    /// `earlier` and is sent at this step size.
     pub fn factor_since(self, earlier: Self) -> f32 {
         let ratio = |old: f32, new: f32| {
             Some(old / new).filter(|x| (0.0..=GROWTH_MAX).contains(x)).unwrap_or(1.0)

@@ -18,12 +18,13 @@ pub(crate) enum Usage {
     Momentum,
     /// Chunks are compressed between hosts.
     Wire,
-    /// Each rank has quantised its push to a store to two bits, and hosts send the sums of those.
+    /// Each rank has applied the two-bit codec to its own push to a store. Each host sends the sum
+    /// of its ranks' quantised values, as `Codec::Tally`.
     Tally,
 }
 
-/// Marks an operation that moves the owners' residuals, in place of a tensor, between the owners
-/// and the first host.
+/// Marks an operation that saves or restores the owners' residuals for a checkpoint. It moves those
+/// residuals, in place of a tensor, between the owners and the first host.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Transfer {
     /// The owners send their residuals to the first host.
@@ -38,8 +39,8 @@ pub(crate) enum Transfer {
 #[repr(C)]
 pub(crate) struct CodecTag {
     kind: u8,
-    /// From the lowest bit: the [`Usage`] in two bits, the [`Transfer`] in two, and whether there
-    /// is error feedback.
+    /// Bit fields, from the lowest bit: the [`Usage`] in two bits, the [`Transfer`] in two, and
+    /// whether there is error feedback.
     flags: u8,
     /// A hash of the momentum and the seed. Ranks must agree on those, but owners need not know
     /// them.

@@ -1,4 +1,4 @@
-//! Loads and stores of one tile. The last tile of a span may be only partly filled.
+//! Loads and stores of one `Tile` of elements. The last tile of a buffer may be only partly filled.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
@@ -23,8 +23,8 @@ pub(super) fn prefetch<E>(from: *const u8) {
 /// Loads a tile from `bytes` at `from`. The elements beyond those bytes are zero.
 ///
 /// # Safety
-/// `bytes`, at most a tile's, must be readable at `from`, and any bits must be a valid `E`. The
-/// processor must have the `Isa` of `BITS`.
+/// `from` must be readable for `bytes` bytes, at most the size of a `Tile`, and any bits must be a
+/// valid `E`. The processor must have the instruction set whose vectors are `BITS` wide.
 #[inline(always)]
 pub(super) unsafe fn read<E: Copy + Default, const BITS: usize>(
     from: *const u8,
@@ -32,7 +32,8 @@ pub(super) unsafe fn read<E: Copy + Default, const BITS: usize>(
 ) -> Tile<E> {
     let mut tile = [E::default(); TILE];
     let to = tile.as_mut_ptr().cast::<u8>();
-    // SAFETY: the caller's promise. A byte that is masked off is not touched.
+    // SAFETY: `read` requires `from` to be readable for `bytes`, which fit in `tile`, and AVX-512
+    // if `BITS` is 512. A masked load does not touch the bytes that are masked off.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         if BITS == 512 && bytes < size_of::<Tile<E>>() {
@@ -52,11 +53,13 @@ pub(super) unsafe fn read<E: Copy + Default, const BITS: usize>(
 /// Stores the first `bytes` of a tile at `to`.
 ///
 /// # Safety
-/// `bytes`, at most a tile's, must be writable at `to`. The processor must have the `Isa` of `BITS`.
+/// `to` must be writable for `bytes` bytes, at most the size of a `Tile`. The processor must have
+/// the instruction set whose vectors are `BITS` wide.
 #[inline(always)]
 pub(super) unsafe fn write<E, const BITS: usize>(tile: &Tile<E>, to: *mut u8, bytes: usize) {
     let from = tile.as_ptr().cast::<u8>();
-    // SAFETY: the caller's promise. A byte that is masked off is not touched.
+    // SAFETY: `write` requires `to` to be writable for `bytes`, which fit in `tile`, and AVX-512 if
+    // `BITS` is 512. A masked store does not touch the bytes that are masked off.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         if BITS == 512 && bytes < size_of::<Tile<E>>() {
@@ -71,9 +74,9 @@ pub(super) unsafe fn write<E, const BITS: usize>(tile: &Tile<E>, to: *mut u8, by
     }
 }
 
-/// Returns a mask with a bit for each byte of the line at `start` that lies before `end`. Masked
-/// access spares a short tile the calls to `memcpy`, and the wait for small stores to reach a wide
-/// load.
+/// Returns a mask with a bit for each of the 64 bytes from `start` that lies before `end`. For a
+/// partly filled tile, masked access avoids calls to `memcpy`, and the stall of a wide load that
+/// follows small stores.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn mask(start: usize, end: usize) -> u64 {

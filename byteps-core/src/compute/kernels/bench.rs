@@ -18,7 +18,7 @@ impl Kernel {
     }
 
     /// Writes the sum or the average of all inputs over the first two of them, as a carrier writes
-    /// a result to its own tensor and to a shared-memory ring.
+    /// a result to its own tensor and to a shared-memory ring buffer.
     ///
     /// # Panics
     /// If there are fewer than two inputs, or their lengths differ.
@@ -29,7 +29,8 @@ impl Kernel {
         let output = spans.next().expect("two inputs");
         let copy = spans.next().expect("two inputs");
         let inputs = [output, copy].into_iter().chain(spans).map(|span| (weighting, span));
-        // SAFETY: each span is a vector of its own, borrowed for the call.
+        // SAFETY: each span covers a different `Vec` of `inputs`, which is borrowed mutably for the
+        // call. So the spans are alive, disjoint and otherwise unused.
         unsafe { self.0.reduce((E::DTYPE, combine, Extent::Job), inputs, output, &[copy]) };
     }
 }

@@ -28,8 +28,8 @@ fn are_below(tile: Tile<u16>, infinity: u16) -> bool {
     are_below
 }
 
-/// A bf16 is the upper half of an f32. So of two neighbours in 32 bits, a shift widens the first and
-/// a mask the second, and no element has to move to another lane.
+/// A bf16 is the upper half of an f32. So of two neighbours in 32 bits, a shift widens the first
+/// and a mask the second, and no element has to move to another SIMD lane.
 impl Widen<f32> for bf16 {
     #[inline(always)]
     unsafe fn widen<const BITS: usize>(tile: &Tile<Self>) -> Tile<f32> {
@@ -70,10 +70,10 @@ impl Widen<f32> for f16 {
     #[inline(always)]
     unsafe fn widen<const BITS: usize>(tile: &Tile<Self>) -> Tile<f32> {
         match BITS {
-            // SAFETY: the caller promises F16C with this width.
+            // SAFETY: `Widen::widen` requires AVX2 and F16C when `BITS` is 256.
             #[cfg(target_arch = "x86_64")]
             256 => unsafe { by_vector(tile, |halves: __m128i| _mm256_cvtph_ps(halves)) },
-            // SAFETY: the caller promises AVX-512F with this width.
+            // SAFETY: `Widen::widen` requires AVX-512F when `BITS` is 512.
             #[cfg(target_arch = "x86_64")]
             512 => unsafe { by_vector(tile, |halves: __m256i| _mm512_cvtph_ps(halves)) },
             _ => map(tile, Self::to_f32_const),
@@ -83,10 +83,10 @@ impl Widen<f32> for f16 {
     #[inline(always)]
     unsafe fn narrow<const BITS: usize>(tile: &Tile<f32>) -> Tile<Self> {
         let bits: Tile<u16> = match BITS {
-            // SAFETY: as in `widen`.
+            // SAFETY: `Widen::narrow` requires AVX2 and F16C when `BITS` is 256.
             #[cfg(target_arch = "x86_64")]
             256 => unsafe { by_vector(tile, |x| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x)) },
-            // SAFETY: as in `widen`.
+            // SAFETY: `Widen::narrow` requires AVX-512F when `BITS` is 512.
             #[cfg(target_arch = "x86_64")]
             512 => unsafe { by_vector(tile, |x| _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x)) },
             _ => map(tile, |x| Self::from_f32_const(x).to_bits()),
@@ -100,7 +100,8 @@ impl Widen<f32> for f16 {
     }
 }
 
-/// Converts a tile with an instruction that takes a vector `V` of `T` and gives a vector `W` of `U`.
+/// Converts a tile with an instruction that takes a vector `V` of `T` and gives a vector `W` of
+/// `U`.
 ///
 /// # Safety
 /// All four types must be plain numbers or vectors, of which any bits are valid.
@@ -114,7 +115,8 @@ unsafe fn by_vector<T, U: Copy + Default, V, W>(
     let mut converted = [U::default(); TILE];
     let (from, to) = (tile.as_ptr().cast::<V>(), converted.as_mut_ptr().cast::<W>());
     for i in 0..size_of::<Tile<T>>() / size_of::<V>() {
-        // SAFETY: both tiles hold that many vectors, since the vectors have equally many lanes.
+        // SAFETY: `V` and `W` have equally many elements, so both tiles hold more than `i` vectors.
+        // `by_vector` requires any bits to be valid for these types.
         unsafe { to.add(i).write_unaligned(convert(from.add(i).read_unaligned())) };
     }
     converted

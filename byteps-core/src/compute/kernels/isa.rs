@@ -1,6 +1,7 @@
 //! The choice of vector instructions, which is made at run time.
 
-/// An instruction set that this processor has. Take one only from `available` or `best`.
+/// An instruction set that this processor has. Get a value of this type only from `available` or
+/// `best`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Isa {
     /// What the crate was compiled for: SSE2 on x86-64, NEON on AArch64.
@@ -40,8 +41,8 @@ impl Isa {
         }
     }
 
-    /// Runs `work` compiled for this instruction set. Only code that is inlined into `work` gets
-    /// it.
+    /// Runs `work` compiled for this instruction set. Only code that is inlined into `work` uses
+    /// that instruction set.
     #[inline(always)]
     pub fn run<R>(self, work: impl FnOnce() -> R) -> R {
         #[cfg(target_arch = "x86_64")]
@@ -56,10 +57,12 @@ impl Isa {
         }
         match self {
             Self::Baseline => work(),
-            // SAFETY: `available` has found these instructions.
+            // SAFETY: this `Isa` comes from `Isa::available`, which has detected these instructions
+            // on the processor.
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => unsafe { avx2(work) },
-            // SAFETY: `available` has found these instructions.
+            // SAFETY: this `Isa` comes from `Isa::available`, which has detected these instructions
+            // on the processor.
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => unsafe { avx512(work) },
         }

@@ -32,7 +32,7 @@ pub(crate) enum Combine {
     Copy,
 }
 
-/// The weight of a contribution or a result, and the number of ranks behind it.
+/// The weight of a contribution or a result, and the number of ranks whose data it holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Weighting {
     pub weight: f64,
@@ -54,7 +54,8 @@ impl Weighting {
 pub(crate) struct Input {
     pub weighting: Weighting,
     pub data: Span,
-    /// The overflow array of a partial sum, which is usually empty. See the module `overflow`.
+    /// The overflow array, which holds the values of any elements of `data` that overflowed their
+    /// dtype in a partial sum. It is usually empty. See the module `overflow`.
     pub overflow: Span,
 }
 
@@ -70,7 +71,7 @@ impl Input {
     /// # Safety
     /// Both must be alive, and not written, for `'a`.
     pub unsafe fn slices<'a>(self) -> (&'a [u8], &'a [f32]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `Input::slices` requires both spans to be alive, and not written, for `'a`.
         let (data, overflow) = unsafe { (self.data.bytes(), self.overflow.bytes()) };
         (data, if overflow.is_empty() { &[] } else { bytemuck::cast_slice(overflow) })
     }
@@ -102,17 +103,20 @@ impl Reducer {
         Isa::best().name()
     }
 
-    /// Takes the overflow array of the last result. It is empty unless that result was a partial
-    /// sum that did not fit its type. Call this after every reduction of [`Extent::Host`].
+    /// Takes the last result's overflow array, which holds the values of the elements that did not
+    /// fit their dtype. It is empty unless that result was a partial sum with such elements. Call
+    /// this after every reduction of [`Extent::Host`].
     pub fn take_overflow(&mut self) -> Vec<f32> {
         std::mem::take(&mut self.overflow)
     }
 
     /// Reduces `inputs`, in order of position, into `output` and also into `copies`, and returns
-    /// the result's weighting. If no input has data, nothing is written.
+    /// the result's total weight and number of contributors. If no input has data, nothing is
+    /// written.
     ///
-    /// An f32 or f64 average is `Σ weight·x`, divided by the total weight once the whole job is in.
-    /// Other types could overflow that way, so they take `Σ (weight/total)·x` at each level.
+    /// An f32 or f64 average is `Σ weight·x`, divided by the total weight in the job's final
+    /// reduction (`Extent::Job`). Other types could overflow that way, so they take
+    /// `Σ (weight/total)·x` at each level.
     ///
     /// # Safety
     /// The outputs, and the inputs that have data, must be alive and not in use elsewhere. Any two
@@ -146,7 +150,8 @@ impl Reducer {
 
         if combine == Combine::Copy {
             for to in [output].iter().chain(copies) {
-                // SAFETY: the caller's promise.
+                // SAFETY: `Reducer::reduce` requires the spans to be alive, otherwise unused, and
+                // the same or disjoint.
                 unsafe { to.copy_from(first) };
             }
             return total;
@@ -173,7 +178,9 @@ impl Reducer {
             _ => false,
         };
         let pass = ReducePass { steps: &self.steps, final_scale, output, copies, may_overflow };
-        // SAFETY: the caller's promise; the lengths were checked, and `isa` was detected.
+        // SAFETY: `Reducer::reduce` requires the spans to be alive, otherwise unused, and the same
+        // or disjoint. Their lengths were checked above, `plan_tree` made one tree, and `self.isa`
+        // comes from `Isa::available`.
         unsafe {
             if let Err(start) = pass.run(self.isa, dtype, combine) {
                 let slow_path =
@@ -185,8 +192,8 @@ impl Reducer {
     }
 }
 
-/// Splits two or more positions into their two subtrees. The left one is the largest full tree that
-/// leaves some over.
+/// Splits two or more inputs into the two subtrees of the pairwise reduction tree. The left subtree
+/// gets the largest power of two that is less than their number.
 fn subtrees<T>(inputs: &[T]) -> (&[T], &[T]) {
     inputs.split_at(inputs.len().next_power_of_two() / 2)
 }
@@ -202,7 +209,8 @@ fn total_weight(inputs: &[Input]) -> f64 {
     }
 }
 
-/// Appends the tree over `inputs` to `steps`, in postfix order. Returns whether any input has data.
+/// Appends the pairwise reduction tree over `inputs` to `steps`, in postfix order. Returns whether
+/// any input has data.
 fn plan_tree(
     inputs: &[Input],
     steps: &mut Vec<TreeStep>,

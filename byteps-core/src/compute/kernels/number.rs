@@ -18,7 +18,8 @@ pub(super) trait Accumulator: Copy + Default + PartialOrd {
         true
     }
 
-    // Only averages scale, and they accumulate in floats. So integers keep these two defaults.
+    // Only averages call `times` and `over`, and they accumulate in floats. So the integer types
+    // keep these two defaults, which do nothing.
     #[inline(always)]
     fn times(self, _factor: f64) -> Self {
         self
@@ -29,8 +30,8 @@ pub(super) trait Accumulator: Copy + Default + PartialOrd {
         self
     }
 
-    /// Replaces any NaN by one fixed NaN. An operation on two NaNs keeps the payload of one, and
-    /// which depends on the order of its operands, which the compiler may swap.
+    /// Replaces any NaN by one fixed NaN. An operation on two NaNs keeps the payload of one of
+    /// them. Which one depends on the order of the operands, and the compiler may swap those.
     #[inline(always)]
     fn canonical(self) -> Self {
         self
@@ -42,13 +43,13 @@ pub(super) trait Widen<A: Accumulator>: Copy + Default {
     /// Converts a tile to `A`. The elements may come out in any order that `narrow` undoes.
     ///
     /// # Safety
-    /// The processor must have the `Isa` of that width.
+    /// The processor must have the instruction set (`Isa`) whose vectors are `BITS` wide.
     unsafe fn widen<const BITS: usize>(tile: &Tile<Self>) -> Tile<A>;
 
-    /// Converts a tile back from `A`, and makes each NaN canonical.
+    /// Converts a tile back from `A`, and replaces each NaN by one fixed NaN.
     ///
     /// # Safety
-    /// As for `widen`.
+    /// The processor must have the instruction set (`Isa`) whose vectors are `BITS` wide.
     unsafe fn narrow<const BITS: usize>(tile: &Tile<A>) -> Tile<Self>;
 
     /// Whether the tile has no infinity and no NaN.

@@ -74,10 +74,11 @@ pub(super) struct OverflowPass<'a> {
 
 impl OverflowPass<'_> {
     /// Reduces the elements from `start` on. Returns the result's overflow array, which is empty
-    /// unless the result is a partial sum that needs one.
+    /// unless the result is one host's partial sum and has elements that do not fit the dtype.
     ///
     /// # Safety
-    /// As for [`Reducer::reduce`](super::Reducer::reduce).
+    /// The outputs, and the inputs that have data, must be alive and not in use elsewhere. Any two
+    /// of them must be the same span or not overlap.
     #[cold]
     pub unsafe fn finish(&self, start: usize) -> Vec<f32> {
         let Self { pass, dtype, .. } = *self;
@@ -85,7 +86,8 @@ impl OverflowPass<'_> {
         let mut overflow = Vec::new();
         let mut stack = Vec::new();
         for elements in blocks(start..len) {
-            // SAFETY: the caller's promise. These elements of the outputs are not written yet.
+            // SAFETY: `finish` requires the inputs to be alive and not in use elsewhere. An output
+            // may be an input, but these elements of the outputs are not written yet.
             let mut evaluate = |shrinks| unsafe { self.evaluate(&elements, shrinks, &mut stack) };
             let mut results = evaluate(false);
             if !results.iter().all(|&result| fits(result, dtype)) {
@@ -110,7 +112,8 @@ impl OverflowPass<'_> {
             };
             let place = elements.start * dtype.size()..elements.end * dtype.size();
             for output in [pass.output].iter().chain(pass.copies) {
-                // SAFETY: the caller's promise, and no slice of an input is alive.
+                // SAFETY: `finish` requires the outputs to be alive and not in use elsewhere. An
+                // output may be an input, but no slice of an input is alive here.
                 unsafe { output.slice(place.clone()).bytes_mut() }
                     .copy_from_slice(&bytes[..place.len()]);
             }
@@ -124,14 +127,16 @@ impl OverflowPass<'_> {
         if small.is_nan() {
             f32::NAN
         } else if is_average && small.is_finite() {
-            // An average of finite numbers lies between them, so only rounding can take it further.
+            // An average of finite numbers lies between them, so it can exceed the range of f32
+            // only through rounding.
             (small * GROW).clamp(f32::MIN, f32::MAX)
         } else {
             small * GROW
         }
     }
 
-    /// Evaluates the tree for `elements`. With `shrinks`, the inputs are first divided by 2^64.
+    /// Evaluates the pairwise reduction tree for `elements`. With `shrinks`, the inputs are first
+    /// divided by 2^64.
     ///
     /// # Safety
     /// The inputs that have data must be alive, and no one may be writing them.
@@ -141,13 +146,15 @@ impl OverflowPass<'_> {
         shrinks: bool,
         stack: &mut Vec<F32Block>,
     ) -> F32Block {
-        // The steps name the inputs that have data in the order of their positions.
+        // The `Push` and `Join` steps refer to the inputs that have data, in the order of
+        // `self.inputs`.
         let mut inputs = self.inputs.iter().filter(|input| input.weighting.has_data());
         for &step in self.pass.steps {
             if let TreeStep::Push(_, factor) | TreeStep::Join(_, factor) = step
                 && let Some(input) = inputs.next()
             {
-                // SAFETY: the caller's promise.
+                // SAFETY: `evaluate` requires the inputs that have data to be alive and not
+                // written.
                 let (tensor, overflow) = unsafe { input.slices() };
                 let mut block = read_block(tensor, self.dtype, elements.clone());
                 if shrinks {
@@ -176,8 +183,8 @@ impl OverflowPass<'_> {
     }
 }
 
-/// Corrects the elements of `sums` that are not finite. `sums` holds the sum in f32 of `addends`, which
-/// are 16-bit tensors with their overflow arrays.
+/// Recomputes the elements of `sums` that are not finite, from inputs that are 2^64 times smaller.
+/// `sums` holds the sum in f32 of `addends`, which are 16-bit tensors with their overflow arrays.
 pub(crate) fn rescue_sums<'a>(
     sums: &mut [f32],
     addends: impl Iterator<Item = (Values<'a>, &'a [f32])> + Clone,
@@ -200,7 +207,8 @@ pub(crate) fn rescue_sums<'a>(
     }
 }
 
-/// Returns the true values of a partial sum in f32, times `factor`.
+/// Converts a partial sum to f32, and multiplies it by `factor`. An element that overflowed its
+/// dtype takes its value from the array `overflow`.
 pub(crate) fn widen_with_overflow(values: Values<'_>, overflow: &[f32], factor: f32) -> Vec<f32> {
     let mut wide = Vec::with_capacity(values.layout().len);
     for elements in blocks(0..values.layout().len) {
@@ -213,8 +221,8 @@ pub(crate) fn widen_with_overflow(values: Values<'_>, overflow: &[f32], factor: 
     wide
 }
 
-/// Returns the overflow array that `values` need once they are rounded to `dtype`. It is empty if
-/// all fit.
+/// Returns the overflow array for `values` rounded to `dtype`: each finite value that does not fit,
+/// divided by 2^64, and zero for the others. The array is empty if all values fit.
 pub(crate) fn overflow_of(values: &[f32], dtype: DType) -> Vec<f32> {
     let overflows = |value: f32| value.is_finite() & !fits(value, dtype);
     if !values.iter().fold(false, |has_any, &value| has_any | overflows(value)) {

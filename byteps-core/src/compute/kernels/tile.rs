@@ -1,8 +1,9 @@
-//! One pass over memory that evaluates a whole tree, a tile at a time.
+//! The fast reduction kernel. It evaluates the whole pairwise tree of inputs in one pass over
+//! memory, one `Tile` of elements at a time.
 //!
-//! There is one body, compiled once per instruction set. Each element goes through the same
-//! operations in the same order whatever the vector width, and Rust never fuses a multiply with an
-//! add, so every path gives the same bits.
+//! The kernel is written once, and compiled once per instruction set. Each element goes through the
+//! same operations in the same order whatever the vector width, and Rust never fuses a multiply
+//! with an add, so every path gives the same bits.
 
 use std::mem::MaybeUninit;
 
@@ -12,14 +13,16 @@ use super::number::{Accumulator, TILE, Tile, Widen, map};
 use super::{Combine, Isa, access};
 use crate::tensor::{DType, Span};
 
-/// The deepest stack that a tree needs: enough for 2^23 positions.
+/// The most partial results that evaluating a reduction tree keeps on its stack. It is enough for
+/// 2^23 inputs.
 const DEPTH_MAX: usize = 24;
 
 /// How far ahead inputs are prefetched: one page, at whose end the processor's own prefetcher
 /// stops.
 const PREFETCH_BYTES: usize = 4096;
 
-/// A step of a tree in postfix order. The number is the input's factor in an average.
+/// One step of evaluating the pairwise reduction tree, in postfix order. The `f64` is what the
+/// input is multiplied by in an average.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum TreeStep {
     /// Starts a subtree with an input.
@@ -30,7 +33,7 @@ pub(super) enum TreeStep {
     Merge,
 }
 
-/// The scaling that is applied to an average once its tree is summed.
+/// The scaling that is applied to an average once its inputs are summed.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum FinalScale {
     Keep,
@@ -57,12 +60,13 @@ pub(super) struct ReducePass<'a> {
     pub final_scale: FinalScale,
     pub output: Span,
     pub copies: &'a [Span],
-    /// Whether to stop at a result that is not finite. Only a 16-bit sum and an f32 average can.
+    /// Whether the pass stops at a result that is not finite, so that `OverflowPass` can finish it.
+    /// Only the kernels for a 16-bit sum and an f32 average make that check.
     pub may_overflow: bool,
 }
 
-/// The outcome of a pass. The error is the index of the first element of a tile whose result is not
-/// finite. Nothing is written from there on.
+/// The outcome of a `ReducePass`. The error is the index of the first element of a tile whose
+/// result is not finite. Nothing is written from there on.
 type PassResult = Result<(), usize>;
 
 const SUM: u8 = 0;
@@ -75,7 +79,7 @@ impl ReducePass<'_> {
     ///
     /// # Safety
     /// All spans must be alive, of one length, not in use elsewhere, and pairwise the same or
-    /// apart. `isa` must come from `Isa::available`, and the steps must form one tree.
+    /// disjoint. `isa` must come from `Isa::available`, and the steps must form one tree.
     pub unsafe fn run(&self, isa: Isa, dtype: DType, combine: Combine) -> PassResult {
         type KernelFn<'a> = unsafe fn(&ReducePass<'a>, Isa) -> PassResult;
         /// Picks the kernel for elements `E`, which are accumulated in `A` and averaged in `M`.
@@ -102,12 +106,14 @@ impl ReducePass<'_> {
             DType::I32 => pick::<i32, i32, f64>(combine),
             DType::I64 => pick::<i64, i64, f64>(combine),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: `dispatch` needs what `ReducePass::run` requires of its caller: valid spans,
+        // steps that form one tree, and an `isa` that the processor has.
         unsafe { run(self, isa) }
     }
 
     unsafe fn dispatch<E: Widen<A>, A: Accumulator, const OP: u8>(&self, isa: Isa) -> PassResult {
-        // SAFETY: the promise made to `run`, which covers the instruction set.
+        // SAFETY: `ReducePass::run` requires valid spans, steps that form one tree, and an `isa`
+        // that the processor has.
         unsafe {
             match isa {
                 Isa::Baseline => self.sweep::<E, A, OP, 128>(),
@@ -122,14 +128,16 @@ impl ReducePass<'_> {
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn sweep_avx2<E: Widen<A>, A: Accumulator, const OP: u8>(&self) -> PassResult {
-        // SAFETY: the promise made to `run`.
+        // SAFETY: `ReducePass::run` requires valid spans and steps, and `dispatch` calls this only
+        // for `Isa::Avx2`.
         unsafe { self.sweep::<E, A, OP, 256>() }
     }
 
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx512f,avx512bw,f16c")]
     unsafe fn sweep_avx512<E: Widen<A>, A: Accumulator, const OP: u8>(&self) -> PassResult {
-        // SAFETY: the promise made to `run`.
+        // SAFETY: `ReducePass::run` requires valid spans and steps, and `dispatch` calls this only
+        // for `Isa::Avx512`.
         unsafe { self.sweep::<E, A, OP, 512>() }
     }
 
@@ -140,10 +148,11 @@ impl ReducePass<'_> {
     ) -> PassResult {
         let len = self.output.len() / size_of::<E>();
         let whole = len - len % TILE;
-        // SAFETY: the promise made to `run`; every tile lies within the first `len` elements.
+        // SAFETY: `ReducePass::run` requires all spans to be alive, otherwise unused and of one
+        // length, which is `len` elements. Every tile lies within that length.
         unsafe {
-            // Spelt out like this, the commonest trees compile to straight code, with their inputs
-            // in registers.
+            // These arms spell out the commonest reduction trees, so that those compile to
+            // straight-line code, with their inputs in registers.
             use TreeStep::{Join, Merge, Push};
             match (self.steps, self.copies) {
                 (&[Push(a, w), Join(b, x)], &[copy]) if matches!(OP, SUM | AVERAGE) => {
@@ -176,7 +185,8 @@ impl ReducePass<'_> {
         len: usize,
     ) -> PassResult {
         for index in 0..len / TILE {
-            // Only two inputs are prefetched. More would crowd the first-level cache.
+            // Prefetch only when there are two inputs. Prefetching more would crowd the first-level
+            // cache.
             let ahead = index * size_of::<Tile<E>>() + PREFETCH_BYTES;
             if let [TreeStep::Push(left, _), TreeStep::Join(right, _)] = *steps
                 && ahead < left.len()
@@ -184,7 +194,8 @@ impl ReducePass<'_> {
                 access::prefetch::<E>(left.start().wrapping_add(ahead));
                 access::prefetch::<E>(right.start().wrapping_add(ahead));
             }
-            // SAFETY: the caller's promise, that `len` elements lie within every span.
+            // SAFETY: `sweep` passes a `len` that lies within every span, and `ReducePass::run`
+            // requires the spans to be alive and otherwise unused.
             unsafe { self.tile::<E, A, OP, BITS>(steps, copies, index * TILE, TILE)? };
         }
         Ok(())
@@ -204,8 +215,9 @@ impl ReducePass<'_> {
         let mut stack = [const { MaybeUninit::<Tile<A>>::uninit() }; DEPTH_MAX];
         let mut depth = 0;
         let [TreeStep::Push(first, scale), ref rest @ ..] = *steps else { return Ok(()) };
-        // SAFETY: the caller keeps `offset + bytes` within every span. In a tree, each `Merge`
-        // follows the `Push` that wrote the stack entry which it reads.
+        // SAFETY: `ReducePass::run` requires live spans and steps that form one tree, and `sweep`
+        // and `tiles` keep `offset + bytes` within every span. In a tree, each `Merge` follows the
+        // `Push` that wrote the stack entry which it reads.
         unsafe {
             let mut top = load::<E, A, OP, BITS>(first.start().add(offset), bytes, scale);
             for step in rest {
@@ -247,14 +259,15 @@ impl ReducePass<'_> {
 /// Loads a tile of an input in the accumulator's type, and scales it if it is part of an average.
 ///
 /// # Safety
-/// `bytes`, at most a tile's, must be readable at `from`.
+/// `from` must be readable for `bytes` bytes, which must be at most the size of a `Tile`.
 #[inline(always)]
 unsafe fn load<E: Widen<A>, A: Accumulator, const OP: u8, const BITS: usize>(
     from: *const u8,
     bytes: usize,
     scale: f64,
 ) -> Tile<A> {
-    // SAFETY: the caller's promise; any bits are a valid element.
+    // SAFETY: `load` requires `from` to be readable for `bytes`, and any bits are a valid element.
+    // `dispatch` chose `BITS` for an instruction set that the processor has.
     let wide = unsafe { E::widen::<BITS>(&access::read::<E, BITS>(from, bytes)) };
     if OP == AVERAGE { map(&wide, |x| x.times(scale)) } else { wide }
 }

@@ -93,9 +93,9 @@ impl Adam {
 
 /// How the weight decay is applied.
 pub(super) enum WeightDecay {
-    /// It is added to the gradient, as in Adam.
+    /// The decay is added to the gradient, as in Adam.
     Penalty,
-    /// It shrinks the weights directly, as in AdamW.
+    /// The decay shrinks the weights directly, as in AdamW.
     Decoupled,
 }
 

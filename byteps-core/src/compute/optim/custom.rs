@@ -152,7 +152,7 @@ impl Custom {
         Err(Error::input(format_args!("the formula {name:?} {problem}")))
     }
 
-    /// Updates slices on the host. `R` must be `f32`.
+    /// Applies the formula to f32 slices in host memory, as update number `updates`.
     pub fn update(&self, slices: Slices<'_, f32>, updates: i64, rates: Rates) {
         let Slices { weights, gradient, moments } = slices;
         let now = Hyperparameters::new(rates.learning_rate, &self.settings, updates as u64);
@@ -191,12 +191,13 @@ impl Custom {
 pub(crate) struct Formulas(Arc<Mutex<Vec<ErasedFormula>>>);
 
 impl Formulas {
-    /// Returns a copy of the set that later additions to this one do not reach.
+    /// Returns an independent copy of the set, which does not get formulas that are added to `self`
+    /// later.
     pub fn detached(&self) -> Self {
         Self(Arc::new(lock(&self.0).clone().into()))
     }
 
-    /// Returns a detached copy of the set that also holds `F`.
+    /// Returns an independent copy of the set that also holds `F`.
     pub fn and<F: Formula>(&self) -> Self {
         let more = self.detached();
         lock(&more.0).push(ErasedFormula::of::<F>());

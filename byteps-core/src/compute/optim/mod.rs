@@ -94,8 +94,8 @@ impl Optimizer {
         }
     }
 
-    /// Returns the factors that the optimizer applies to a gradient at these rates. Compression
-    /// rescales its residuals when they change.
+    /// Returns the learning rate and the scale that the optimizer applies to a gradient, given
+    /// `rates`. Compression rescales its residuals when those two change.
     pub(crate) fn step_size(&self, rates: Rates) -> StepSize {
         let is_linear = match &self.0 {
             UpdateRule::Mxnet(mxnet) => return mxnet.step_size(rates),
@@ -145,8 +145,9 @@ impl Optimizer {
         moments.chain([("updates", Layout::COUNT)]).chain(master).collect()
     }
 
-    /// Moves any run of a tensor's `weights` by one step. They and the moments have the type and
-    /// length of the `gradient`, which is of f32 or f64. The caller counts the updates.
+    /// Applies one optimizer step to `weights`, which may be any range of a tensor's elements. The
+    /// weights and the moments have the dtype and length of `gradient`, which is f32 or f64. The
+    /// caller counts the updates.
     pub(crate) fn update(
         &self,
         weights: &mut [u8],
@@ -168,7 +169,8 @@ impl Optimizer {
         }
     }
 
-    /// Counts an update and makes it, on a framework's arrays. Returns the new weights.
+    /// Applies one optimizer step to a framework's arrays, and counts it in `state`. Returns the
+    /// new weights.
     pub(crate) fn update_array<A: Array>(
         &self,
         weights: &A,
@@ -190,7 +192,8 @@ impl Optimizer {
 }
 
 impl UpdateRule {
-    /// Applies update number `updates` of any rule but a custom one, which has loops of its own.
+    /// Applies a built-in optimizer's update number `updates`, counted from 1. A custom `Formula`
+    /// has its own loop, and must not come here.
     fn run_built_in<O: Operands>(&self, operands: O, updates: i64, rates: Rates) -> O::Output {
         match self {
             Self::Sgd(sgd) => sgd.update(operands, updates, rates),
@@ -204,7 +207,7 @@ impl UpdateRule {
     }
 }
 
-/// The numbers that may change from one update to the next.
+/// The optimizer's settings that may change from one update to the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Rates {
     pub learning_rate: f64,
@@ -221,7 +224,7 @@ pub(crate) struct State<V> {
     pub moments: Vec<(&'static str, V)>,
 }
 
-/// An optimizer's state for a run of a tensor's elements, borrowed for one update.
+/// An optimizer's state for a range of a tensor's elements, borrowed for one update.
 pub(crate) struct Moments<'a> {
     /// The number of this update, from 1.
     updates: i64,

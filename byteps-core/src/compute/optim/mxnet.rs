@@ -136,7 +136,7 @@ impl Optimizer {
 }
 
 impl Mxnet {
-    /// Returns the optimizer of this name, in either case, with its default settings.
+    /// Returns the optimizer of this name, in upper or lower case, with its default settings.
     pub fn named(name: &str) -> Option<Self> {
         let &(_, kind) = KINDS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name))?;
         let mut settings = [0.0; SETTINGS];
@@ -161,7 +161,8 @@ impl Mxnet {
     pub fn step_size(&self, rates: Rates) -> StepSize {
         let has_rate = self.kind != MxnetKind::Test;
         let rate = if has_rate { rates.learning_rate * self.get(RateFactor) } else { 1.0 };
-        // The momentum of SGD and NAG holds finished steps, which a later rate does not multiply.
+        // The momentum of SGD and NAG holds steps that are already multiplied by their learning
+        // rate, so a later rate does not affect them.
         let is_sgd = matches!(self.kind, MxnetKind::Sgd | MxnetKind::Nag);
         StepSize {
             learning_rate: rate as f32,

@@ -17,7 +17,7 @@ pub(super) trait Operand: Clone {
     fn multiplied_by(&self, other: &Self) -> Self;
     fn divided_by(&self, divisor: &Self) -> Self;
     /// `self / divisor + offset`. An array multiplies by the reciprocal instead, which takes one
-    /// operation on its device, so its last bit may differ from a slice's.
+    /// operation on its device, so the result's last bit may differ from that on a slice.
     fn divide_then_add(&self, divisor: f64, offset: f64) -> Self;
     fn square_root(&self) -> Self;
     /// Clamps to `-limit..=limit`. The limit may be infinite.
@@ -86,7 +86,7 @@ pub(super) struct Slices<'a, R> {
 }
 
 impl<'a, R: Real> Slices<'a, R> {
-    /// Casts bytes, which must be aligned for `R`.
+    /// Views the three arguments' bytes as elements of `R`, for which they must be aligned.
     pub fn new(
         weights: &'a mut [u8],
         gradient: &'a [u8],

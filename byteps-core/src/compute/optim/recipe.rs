@@ -16,7 +16,7 @@ pub(crate) struct Recipe {
 }
 
 impl Optimizer {
-    /// Names the formula, whatever its settings. Checkpoints hold these names.
+    /// Names the kind of optimizer, whatever its settings. Checkpoints hold these names.
     pub(crate) fn family(&self) -> String {
         match &self.0 {
             UpdateRule::Sgd(_) => "sgd".into(),
