@@ -141,8 +141,8 @@ impl<'a> Memory<'a> {
 
     /// Returns the elements' bytes if they are on the host.
     pub(crate) fn on_host(&mut self) -> Option<&mut [u8]> {
-        // SAFETY: every constructor of `Memory` takes exclusive use of the elements, and the
-        // returned slice borrows `self`.
+        // SAFETY: `Memory::host` and `Memory::raw` require the elements to be lent to this `Memory`
+        // as by a reference, and the returned slice borrows `self`.
         self.device.is_none().then(|| unsafe { self.host.bytes_mut() })
     }
 
@@ -155,8 +155,8 @@ impl<'a> Memory<'a> {
     pub(crate) fn read(&mut self) -> Result<OnHost<'_>> {
         let layout = self.layout();
         let Some(device) = &mut self.device else {
-            // SAFETY: every constructor of `Memory` takes exclusive use of the elements, and the
-            // returned slice borrows `self`.
+            // SAFETY: `Memory::host` and `Memory::raw` require the elements to be lent to this
+            // `Memory` as by a reference, and the returned slice borrows `self`.
             return Ok(OnHost::Borrowed(Values::of_bytes(self.dtype, unsafe {
                 self.host.bytes()
             })));
@@ -171,8 +171,8 @@ impl<'a> Memory<'a> {
     pub(crate) fn into_read(mut self) -> Result<OnHost<'a>> {
         match self.read()? {
             OnHost::Owned(values) => Ok(OnHost::Owned(values)),
-            // SAFETY: every constructor of `Memory` takes exclusive use of the elements for `'a`,
-            // and this call consumes `self`.
+            // SAFETY: `Memory::host` and `Memory::raw` require the elements to be lent to this
+            // `Memory` for `'a`, as by a reference, and this call consumes `self`.
             _ => Ok(OnHost::Borrowed(Values::of_bytes(self.dtype, unsafe { self.host.bytes() }))),
         }
     }
