@@ -42,7 +42,8 @@ impl CallbackQueue {
     pub fn run_all(&self) {
         while let Some(callback) = self.0.pop() {
             IS_IN_CALLBACK.set(true);
-            // The panic hook has reported a panic, and the other callbacks must still run.
+            // Ignore a callback's panic: the panic hook has reported it, and the other callbacks
+            // must still run.
             let _ = catch_unwind(AssertUnwindSafe(|| match callback {
                 Callback::Wake(waker) => waker.wake(),
                 Callback::Drop(tensor) => drop(tensor),

@@ -10,13 +10,13 @@ use super::sync::AtomicBool;
 use crate::compute::kernels::Weighting;
 use crate::error::Result;
 
-/// The result of one operation, once it has one. From then on the engine touches neither the
-/// operation's tensor nor this value.
+/// Holds the result of one operation, once the operation has ended. From then on the engine touches
+/// neither the operation's tensor nor this value.
 #[derive(Default)]
 pub(crate) struct Completion {
     result: OnceLock<Result<Weighting>>,
-    /// Set after `result`. It is sequentially consistent, so that either the driver sees a parked
-    /// caller or that caller sees this flag.
+    /// Whether `result` has been set. It is sequentially consistent, so that either the thread that
+    /// runs the engine sees a parked caller, or that caller sees this flag.
     done: AtomicBool,
 }
 
@@ -32,42 +32,44 @@ impl Completion {
     }
 }
 
-/// Owns the completion and the tensor of an asynchronous call, whose handle may be dropped or
+/// Owns the `Completion` and the tensor of an asynchronous call, whose handle may be dropped or
 /// forgotten.
 pub(crate) trait CompletionOwner: Send + Sync {
     fn completion(&self) -> &Completion;
 
-    /// Gives up the engine's reference, once the completion is done. It runs none of the program's
-    /// code, and adds to `callbacks` what would.
+    /// Gives up the engine's reference to the call, once the `Completion` has its result. It runs
+    /// none of the user's code, such as a waker or a tensor's destructor, but adds that work to
+    /// `callbacks`.
     fn release(self: Arc<Self>, callbacks: &mut Vec<Callback>);
 }
 
-/// The engine's handle on a completion.
+/// The handle through which the engine gives an operation's result to its `Completion`.
 pub(crate) enum Completer {
-    /// The completion lies on the stack of a blocked caller, which costs no allocation.
+    /// The `Completion` lies on the stack of a blocked caller, which costs no allocation.
     Lent(LentCompletion),
-    /// The completion belongs to an asynchronous call, which the engine keeps alive.
+    /// The `Completion` belongs to an asynchronous call, which the engine keeps alive.
     Kept(Arc<dyn CompletionOwner>),
 }
 
-/// A pointer to a blocked caller's completion, or to none.
+/// A pointer to a blocked caller's `Completion`, or `None` if no one waits for the result.
 pub(crate) struct LentCompletion(Option<NonNull<Completion>>);
 
-// SAFETY: it stands for a `&Completion`, and completions are `Sync`.
+// SAFETY: the pointer stands for a `&Completion`, which is `Send` because `Completion` is `Sync`.
 unsafe impl Send for LentCompletion {}
 
 impl Completer {
-    /// The completer of an operation that no one will wait for. An `Option` would make every
+    /// The `Completer` of an operation that no one will wait for. An `Option` would make every
     /// submission larger.
     pub const NOBODY: Self = Self::Lent(LentCompletion(None));
 
     /// # Safety
-    /// The completion must stay where it is until it is done, or until the completer is dropped.
+    /// `completion` must stay where it is until it has its result, or until the returned
+    /// `Completer` is dropped.
     pub unsafe fn lend(completion: &Completion) -> Self {
         Self::Lent(LentCompletion(Some(completion.into())))
     }
 
-    /// The address of the completion, which identifies it.
+    /// The address of the `Completion`, which serves as its identity.
     pub fn address(&self) -> usize {
         match self {
             Self::Lent(LentCompletion(completion)) => {
@@ -79,9 +81,9 @@ impl Completer {
 
     pub fn finish(self, result: Result<Weighting>, callbacks: &mut Vec<Callback>) {
         match self {
-            // SAFETY: the promise made to `lend`. The completion may be gone as soon as it is done,
-            // so this does not go through `Completion::finish`, which would hold a reference beyond
-            // that.
+            // SAFETY: `Completer::lend` requires the `Completion` to stay in place until it has its
+            // result. It may be freed as soon as `done` is set, so this does not call
+            // `Completion::finish`, whose `&self` would live beyond that store.
             Self::Lent(LentCompletion(Some(completion))) => unsafe {
                 let _ = (*completion.as_ptr()).result.set(result);
                 (*completion.as_ptr()).done.store(true, SeqCst);

@@ -14,17 +14,18 @@ use crate::trace::stage::StageEvent::{Enters, Moves, Starts};
 use crate::wire::control::Request;
 use crate::wire::fault::Fault;
 
-/// How often a sleeping driver polls the devices that are at work.
+/// How often an otherwise idle engine wakes to poll the devices that are at work.
 const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(100);
 
-/// Unwraps a stage that some operation's route needs. A route is chosen from the same layout as the
-/// engine's stages, and those are dropped only when the job has ended.
+/// Unwraps a stage that some operation's route needs. The stage exists, because routes and stages
+/// follow from the same layout of ranks and hosts, and stages are dropped only when the job has
+/// ended.
 fn stage<T>(stage: &mut Option<T>) -> &mut T {
     stage.as_mut().expect("a route has only stages that this member has")
 }
 
 impl Engine {
-    /// Gives every stage a turn. Returns whether any of them did something.
+    /// Polls every stage once. Returns whether any of them did something.
     pub(super) fn poll_stages(&mut self) -> Result<bool, Fault> {
         while let Some(names) = self.operations.poll_declare() {
             self.control.send(Request::Declare(names));
@@ -61,7 +62,8 @@ impl Engine {
         }
         match route {
             Route::Local => {
-                // SAFETY: the operation is running, and no stage has its tensor.
+                // SAFETY: a `Submission`'s tensor stays alive and untouched by its caller until the
+                // operation ends, and no stage uses the tensor on this route.
                 unsafe {
                     operation.submission.destination.copy_from(operation.submission.source())
                 };
@@ -69,7 +71,8 @@ impl Engine {
                 self.operations.finish_parts(id, parts);
             }
             Route::Eager => stage(&mut self.eager).push(id, operation),
-            // The device stages hand its chunks on, once the caller's stream has produced them.
+            // The device stages pass a device tensor's chunks on, once the caller's GPU stream has
+            // produced them.
             _ if operation.submission.device.is_some() => {
                 stage(&mut self.devices).start(id, &mut self.operations).map_err(Fault::device)?;
             }
@@ -101,7 +104,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Follows the host's log through REDUCE and BROADCAST, and passes the host's sums on to PUSH.
+    /// Carries out the REDUCE and BROADCAST work in the leader's log, and passes the host's sums on
+    /// to PUSH.
     fn poll_host(&mut self) -> Result<bool, Fault> {
         let (Some((coordinate, staging)), Some(devices), Some(network)) =
             (&mut self.host, &mut self.devices, &mut self.network)

@@ -1,5 +1,5 @@
-//! Reports each chunk's way through the stages to the meter, the timeline and the log. The TRACE lines
-//! keep BytePS's wording, which its users search for.
+//! Reports each chunk's way through the stages to the `Meter`'s counters, the timeline and the log.
+//! The TRACE lines keep BytePS's wording, which its users search for.
 
 use std::ops::Range;
 
@@ -31,7 +31,7 @@ impl Operation {
         self.write_all(parts, events);
     }
 
-    /// Reports `events` to the log and the timeline, but not to the meter.
+    /// Reports `events` to the log and the timeline, but does not count them in the `Meter`.
     #[inline]
     pub(super) fn write_all(&self, parts: Range<usize>, events: &[StageEvent]) {
         if self.is_traced {

@@ -1,7 +1,8 @@
-//! Drives the engine of a job of one on the caller's thread.
+//! Drives the engine of a job of one rank on the caller's thread.
 //!
 //! Such a job has no coordinator, no thread and no descriptor, so a program can make as many as it
-//! likes: every local `KVStore` has one. This driver answers the engine's requests itself.
+//! likes: every local `KVStore` has such a job. `InlineDriver` answers the engine's requests to the
+//! coordinator itself.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
@@ -20,12 +21,12 @@ use crate::wire::fault::Fault;
 /// How long the caller sleeps between two polls of a device.
 const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(20);
 
-/// The engine of a job of one, and the stand-in for its coordinator.
+/// The engine of a job of one rank, and the stand-in for its coordinator.
 pub(crate) struct InlineDriver {
     engine: Engine,
     /// What the engine would send to a coordinator.
     requests: ControlReceiver,
-    /// How many names have been given a key.
+    /// How many names have been given a number.
     keys_given: u32,
     fork_guard: ForkGuard,
 }
@@ -50,15 +51,17 @@ impl InlineDriver {
         Self { engine, requests, keys_given: 0, fork_guard: ForkGuard::here() }
     }
 
-    /// Runs an operation to its end, and never unwinds. It leaves no callback, because the caller has
-    /// had no time to await the operation or to drop its handle.
+    /// Runs an operation to its end on the calling thread, and never unwinds. No `Callback` needs
+    /// to run afterwards, because the caller cannot yet have awaited the operation or dropped its
+    /// handle.
     pub fn run(&mut self, mut submission: Submission) {
         let _guard = AbortOnPanic::new();
         let driven = catch_unwind(AssertUnwindSafe(|| {
             submission.take_turn();
             self.engine.handle(Command::Submit(submission));
             self.drive_until_idle();
-            // A store keeps its own copy of every value, so mirrors would double its host memory.
+            // Free the host copies of device tensors. A store keeps its own copy of every value, so
+            // keeping these too would double its host memory.
             if let Some(devices) = &mut self.engine.devices {
                 devices.free_mirrors();
             }
@@ -128,7 +131,7 @@ impl InlineDriver {
 impl Drop for InlineDriver {
     fn drop(&mut self) {
         if self.fork_guard.is_elsewhere() {
-            // A forked child must not call the device's driver, as closing the streams would.
+            // A forked child must not call the CUDA driver, as closing the streams would.
             std::mem::forget(self.engine.devices.take());
         }
     }

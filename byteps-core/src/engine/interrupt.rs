@@ -11,8 +11,8 @@ pub(super) const PERIOD: Duration = Duration::from_millis(100);
 thread_local!(static HOOK: Cell<Option<Rc<dyn Fn()>>> = const { Cell::new(None) });
 
 /// Runs `work` with an interrupt hook. Every wait in `work` calls `hook` ten times a second while
-/// nothing moves. The hook may call byteps, and can end the wait by aborting the job. It must not
-/// unwind.
+/// it makes no progress. The hook may call byteps, and can end the wait by aborting the job. It
+/// must not unwind.
 pub fn with_interrupt_hook<R>(hook: impl Fn() + 'static, work: impl FnOnce() -> R) -> R {
     let _outer = OuterHook(HOOK.replace(Some(Rc::new(hook))));
     work()
@@ -27,8 +27,8 @@ impl Drop for OuterHook {
     }
 }
 
-/// Takes the thread's hook out. It finds none in an exit handler, which runs after the thread's
-/// variables are gone.
+/// Removes this thread's interrupt hook and returns it. Returns `None` in an exit handler, which
+/// runs after the thread-local variables are gone.
 fn take() -> Option<Rc<dyn Fn()>> {
     HOOK.try_with(Cell::take).ok().flatten()
 }
@@ -43,7 +43,8 @@ pub(super) fn has_hook() -> bool {
 /// run it again.
 pub(super) fn run_hook() {
     let Some(hook) = take() else { return };
-    // A wait that unwound would leave the engine with a borrowed tensor.
+    // Catch the hook's panic: if it unwound out of the wait, the engine would keep a tensor whose
+    // borrow has ended.
     if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| hook())).is_ok() {
         HOOK.set(Some(hook));
     }

@@ -1,35 +1,39 @@
-//! The engine runs a member's operations, such as all-reduce, from their submission to their completion.
+//! The engine runs a member's operations, such as all-reduce, from their submission to their end.
 //!
-//! Each member of a job, rank or server, has one [`Engine`]. It is a set of *stages*, each with its own
-//! queue. [`Engine::step`] polls them all once, and never blocks. A tensor is cut into *chunks*, which
-//! pass through the stages independently, so that copying, summing and sending overlap.
+//! Each member of a job, rank or server, has one [`Engine`]. It is a set of *stages*, each with its
+//! own queue. [`Engine::step`] polls them all once, and never blocks. A tensor is cut into
+//! *chunks*, which pass through the stages independently, so that copying, summing and sending
+//! overlap.
 //!
 //! # The path of a chunk
 //! This is an all-reduce (`push_pull`) between several hosts with several ranks each.
 //!
-//! 1. The caller queues a `Submission` (`operation.rs`) as a command (`progress.rs`). If it then waits,
-//!    its own thread steps the engine. Otherwise the progress thread does.
-//! 2. The operation starts once the coordinator has given its name a key, and the name's previous
-//!    operation has ended (`operations.rs`). `plan::route` chooses its stages, and `dispatch.rs` moves
-//!    its chunks from each of them to the next.
-//! 3. COORDINATE_REDUCE (`stages/coordinate.rs`): every rank tells its host's leader that it is ready. The
-//!    leader writes the chunks into a log, which fixes the order of the work on that host.
-//! 4. REDUCE (`stages/staging/`): one rank, the chunk's *carrier*, sums the host's contributions through
-//!    shared memory.
-//! 5. PUSH and PULL (`stages/network/`): the carrier sends that sum to the chunk's *owner*. The owner
-//!    (`collective/owner/`) sums all hosts' contributions, and sends the result back to each carrier.
-//! 6. COORDINATE_BROADCAST and BROADCAST (the files of 3 and 4): the leader logs the result, and the
-//!    host's other ranks copy it from the carrier.
-//! 7. After the last chunk, the operation's `Completion` is done (`completion.rs`). That releases a caller
-//!    that waits, or wakes a task that awaits (`callbacks.rs`).
+//! 1. The caller queues a `Submission` (`operation.rs`) as a command (`progress.rs`). If it then
+//!    waits, its own thread steps the engine. Otherwise the progress thread does.
+//! 2. The operation starts once the coordinator has given its name a number, and the name's
+//!    previous operation has ended (`operations.rs`). `plan::route` chooses its stages, and
+//!    `dispatch.rs` moves its chunks from each stage to the next.
+//! 3. COORDINATE_REDUCE (`stages/coordinate.rs`): every rank tells its host's leader that it is
+//!    ready. The leader writes the chunks into a log, which fixes the order of the work on that
+//!    host.
+//! 4. REDUCE (`stages/staging/`): one rank, the chunk's *carrier*, sums the host's contributions
+//!    through shared memory.
+//! 5. PUSH and PULL (`stages/network/`): the carrier sends that sum to the chunk's *owner*. The
+//!    owner (`collective/owner/`) sums all hosts' contributions, and sends the result back to each
+//!    carrier.
+//! 6. COORDINATE_BROADCAST and BROADCAST (in the same files as steps 3 and 4): the leader logs the
+//!    result, and the host's other ranks copy it from the carrier.
+//! 7. After the last chunk, the engine stores the result in the operation's `Completion`
+//!    (`completion.rs`). That releases a caller that waits, or wakes a task that awaits
+//!    (`callbacks.rs`).
 //!
-//! Other routes leave stages out. A rank that is alone on its host takes only step 5. In a job of one host
-//! a plain all-reduce skips step 5, and a small tensor goes whole to every rank (`stages/eager.rs`). A
-//! tensor on a GPU adds copies to and from the host, and may take steps 4 and 6 with NCCL
-//! (`stages/devices/`). A job of one has no progress thread (`inline.rs`).
+//! Other routes leave stages out. A rank that is alone on its host takes only step 5. In a job of
+//! one host a plain all-reduce skips step 5, and a small tensor goes whole to every rank
+//! (`stages/eager.rs`). A tensor on a GPU adds copies to and from the host, and may take steps 4
+//! and 6 with NCCL (`stages/devices/`). A job of one rank has no progress thread (`inline.rs`).
 //!
-//! `watchdog.rs` detects operations that stall or time out. [`Engine::end`] stops every stage and fails
-//! the operations that are left.
+//! `watchdog.rs` detects operations that stall or time out. [`Engine::end`] stops every stage and
+//! fails the unfinished operations.
 
 mod callbacks;
 mod completion;
@@ -90,12 +94,12 @@ use stages::staging::Staging;
 use timer::Timer;
 use tokens::{DEVICE_TIMER, DOORBELL, watch};
 
-/// The name of the progress thread, which every member has. A child process looks for it to tell
-/// that it descends from a member.
+/// The name of the progress thread, which every member has. A child process looks for a thread of
+/// this name to tell that it descends from a member.
 pub(crate) const ENGINE_THREAD: &str = "byteps-engine";
 
-/// The longest that a driver or the progress thread sleeps before the watchdog looks for stalled
-/// operations.
+/// The longest that a waiting caller or the progress thread sleeps before the watchdog looks for
+/// stalled operations.
 pub(crate) const STALL_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// A command for the engine, from a caller or from one of the member's other threads.
@@ -105,7 +109,8 @@ pub(crate) enum Command {
     Leave,
     /// A message from the coordinator.
     Notice(Notice),
-    /// A second thread has submitted an operation, so a blocked caller no longer proves a deadlock.
+    /// A second thread has submitted an operation, so one blocked thread on this rank does not
+    /// prove a deadlock.
     Threads,
     /// For each lane, the connections that let every rank reach every owner.
     Links(Vec<Links>),
@@ -115,13 +120,14 @@ pub(crate) enum Command {
 pub(crate) struct Parts {
     pub view: View,
     pub shards: ShardStore,
-    /// The user's fixed window, in chunks.
+    /// The size of the window in chunks, if the user has fixed it.
     pub credit: Option<usize>,
     pub may_use_nccl: bool,
     pub timeouts: Timeouts,
     pub control: ControlSender,
     pub recorder: Option<Recorder>,
-    /// `None` in a job of one, which has nothing to wait for but its devices.
+    /// The epoll that the engine sleeps on. It is `None` in a job of one rank, which has nothing to
+    /// wait for but its devices.
     pub poll: Option<Poll>,
     pub memory: Option<HostMemory>,
     pub connections: Connections,
@@ -132,11 +138,14 @@ pub(crate) struct Parts {
 #[derive(PartialEq)]
 enum Phase {
     Running,
-    /// This rank has shut down, but cannot report its rounds until all its names have keys.
+    /// This rank has shut down. It cannot tell the coordinator how often it used each name until
+    /// the coordinator has numbered all those names.
     Leaving,
-    /// This rank has reported its rounds, and is finishing its last operations.
+    /// This rank has told the coordinator how often it used each name, and is finishing its last
+    /// operations.
     Draining,
-    /// This rank has no operations left, and serves the other ranks until they have left too.
+    /// This rank has shut down and finished its operations. It serves the other ranks until they
+    /// shut down too.
     Drained,
     /// This member has reported a fault. It keeps its sockets open until the coordinator's verdict,
     /// so that other members do not report a broken link as a second cause.
@@ -144,14 +153,14 @@ enum Phase {
     Ended(Result<()>),
 }
 
-/// One member's stages and operations. Whoever holds it feeds it with `handle` and drives it with
-/// `step`.
+/// One member's stages and operations. The thread that holds the engine gives it commands with
+/// `handle`, and runs it with `step`.
 pub(crate) struct Engine {
-    /// The stages refer to the tensors in `operations`, so they are declared, and dropped, before
-    /// it.
+    /// The stages between hosts. All stages refer to the tensors in `operations`, so they are
+    /// declared, and dropped, before that field.
     network: Option<Network>,
     /// The one-sided operations that wait for connections to every owner. It is `None` once this
-    /// rank has those.
+    /// rank has those connections.
     awaiting_links: Option<Vec<NameId>>,
     /// The stages between the ranks of this host. It is `None` for a server, and for a rank that is
     /// alone on its host.
@@ -235,7 +244,7 @@ impl Engine {
         self.meter.operations.get()
     }
 
-    /// The callbacks of operations that have ended, for the driver to take.
+    /// The callbacks of operations that have ended, for the thread that runs the engine to take.
     fn callbacks(&mut self) -> &mut Vec<Callback> {
         &mut self.operations.callbacks
     }
@@ -244,12 +253,13 @@ impl Engine {
         self.network.as_ref().is_some_and(|network| network.has_sockets)
     }
 
-    /// Whether other members may need this one to act, so that their messages must wake it.
+    /// Whether other members may need this member to act, so that their messages must wake it.
     fn is_needed(&self) -> bool {
         self.has_network() || !self.operations.is_idle()
     }
 
-    /// Carries out one command. After the end of the job it fails a submission, and ignores the rest.
+    /// Carries out one command. After the end of the job it fails a submission, and ignores any
+    /// other command.
     pub(crate) fn handle(&mut self, command: Command) {
         if let Phase::Ended(outcome) = &self.phase {
             if let Command::Submit(submission) = command {
@@ -345,10 +355,11 @@ impl Engine {
         })
     }
 
-    /// Tells the host's other ranks whether to ring this rank's doorbell. After `true`, step once
-    /// more before sleeping.
+    /// Tells the host's other ranks whether they must wake this rank through its `Doorbell`. After
+    /// passing `true`, call `step` once more before sleeping.
     pub(crate) fn set_asleep(&mut self, asleep: bool) {
-        // Whoever rings clears the flag, so it is set anew every time.
+        // A rank that wakes this rank clears the shared flag, so `true` is written even if
+        // `is_asleep` was already set.
         if (std::mem::replace(&mut self.is_asleep, asleep) || asleep)
             && let Some((_, staging)) = &self.host
         {
@@ -356,15 +367,16 @@ impl Engine {
         }
     }
 
-    /// Waits up to `timeout` for the doorbell, a socket or a timer. Returns whether there was an
+    /// Waits up to `timeout` for a `Doorbell`, a socket or a timer. Returns whether there was an
     /// event.
     ///
     /// An event is reported only once, and what it announces may have come after the command queue
-    /// or a stage was last looked at. So after `true` there must be another turn before any sleep.
+    /// or a stage was last looked at. So after `true` the commands must be read and the stages
+    /// polled again before any sleep.
     #[must_use]
     fn gather_events(&mut self, timeout: Duration) -> bool {
         let Some(poll) = &mut self.poll else { return false };
-        // It can only be interrupted, and then there are no events.
+        // The poll can only fail by being interrupted, and then there are no events.
         let _ = poll.poll(&mut self.events, Some(timeout));
         for event in &self.events {
             match (event.token(), &mut self.network) {

@@ -24,21 +24,22 @@ use crate::trace::timeline::TraceHandle;
 use crate::wire::control::Declaration;
 use crate::wire::frame::{Header, Kind};
 
-/// Numbers the names that this rank has used, from zero.
+/// The index of a tensor's name among the names that this rank has used, from zero.
 pub(super) type NameId = usize;
 
 /// What this rank keeps about one name between its operations. Callers and the engine share it.
 pub(crate) struct NameEntry {
     pub id: NameId,
     pub name: Name,
-    /// The signature of the last operation that asked to hold its GPU stream, and was waited for on
-    /// the host instead. All that it needed is now set up, so the next one with this signature may
-    /// hold the stream.
+    /// The signature for which this name is warmed up. An operation may ask that the caller's GPU
+    /// stream wait for it, but the first with a given signature blocks the calling thread instead.
+    /// That sets up all that the operation needs on the device, so the next operation with this
+    /// signature may make the stream wait.
     pub warmed_up: Mutex<Option<Signature>>,
-    /// The `CallState` of the last asynchronous call, whose allocation the next one reuses.
+    /// The `CallState` of the last asynchronous call, whose allocation the next call reuses.
     pub spare_call_state: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
-    /// The position of the name's first chunk in the stream of all tensors, once the name is
-    /// declared.
+    /// The position of the name's first chunk when all tensors are laid end to end. It is set once
+    /// the coordinator has numbered the name.
     pub position: OnceLock<u64>,
     /// What compression keeps between the name's operations. A name that was never compressed needs
     /// no lock.
@@ -50,8 +51,8 @@ impl NameEntry {
         lock(self.compression_state.get_or_init(Mutex::default))
     }
 
-    /// Drops the name's residuals and momentum, so that its next compressed operation starts
-    /// afresh.
+    /// Drops the name's error-feedback residuals and momentum, so that its next compressed
+    /// operation starts afresh.
     #[inline]
     pub fn forget(&self) {
         if let Some(compression_state) = self.compression_state.get() {
@@ -60,24 +61,24 @@ impl NameEntry {
     }
 }
 
-/// An operation as a caller asks for it. The tensor must stay alive, and be left alone, until its
-/// completion is done.
+/// An operation as a caller asks for it. The tensor must stay alive, and be left alone, until
+/// `completer` has delivered the result.
 pub(crate) struct Submission {
     pub name_entry: Arc<NameEntry>,
     pub signature: Signature,
     /// Where this rank's contribution is read from. It is as long as `destination`, and usually the
-    /// same.
+    /// same memory.
     pub source: SpanStart,
     /// Where the result is written.
     pub destination: Span,
-    /// The tensor, if it is on a device. Once the operation has started, the two spans are its
-    /// mirror on the host.
+    /// The tensor, if it is on a device. Once the operation has started, `source` and `destination`
+    /// are the tensor's copy in host memory.
     pub device: Option<Box<OnDevice>>,
     pub weighting: Weighting,
     pub priority: i32,
-    /// What only an action on a stored value needs.
+    /// The further arguments that only an operation on a stored value has.
     pub extras: Option<Box<Extras>>,
-    /// `Some` if the signature's codec tag is active.
+    /// The codec's settings and buffers, if the chunks pass through COMPRESS and DECOMPRESS.
     pub compressor: Option<Box<Compressor>>,
     pub completer: Completer,
 }
@@ -85,19 +86,20 @@ pub(crate) struct Submission {
 // A larger submission is moved by a call to `memcpy`, which shows in the time of a tiny sum.
 const _: () = assert!(size_of::<Submission>() <= 128);
 
-/// The parts of a submission that only actions on stored values have.
+/// The parts of a submission that only operations on stored values have.
 #[derive(Default)]
 pub(crate) struct Extras {
     pub update_config: Option<Arc<UpdateConfig>>,
-    /// The overflow array of a 16-bit contribution that is a sum over devices, where neighbours can
-    /// read it.
+    /// For a 16-bit contribution that is a sum over devices: the true f32 values of the elements
+    /// that overflowed. They lie in memory that the host's other ranks can read.
     pub overflow: Option<ArenaBlock>,
-    /// For an action on rows: the packets that travel in place of chunks, in order of part.
+    /// For an operation on sparse rows: the messages that are sent in place of chunks, sorted by
+    /// `Packet::part`.
     pub packets: Vec<Packet>,
 }
 
-/// The rows that go to one owner, and room for its reply. It travels under the key of `part`, which
-/// is a chunk of that owner.
+/// A sparse-row message: the rows that go to one owner, and room for its reply. It is sent under
+/// the key of the chunk with index `part`, which that owner owns.
 pub(crate) struct Packet {
     pub part: usize,
     pub out: Span,
@@ -129,7 +131,8 @@ impl Submission {
         if self.device.is_some() { Residence::Device } else { Residence::Host }
     }
 
-    /// The part of the contribution's overflow array that belongs to these bytes, if it has one.
+    /// The true f32 values of the elements in these bytes of a 16-bit contribution, for elements
+    /// that overflowed. The span is empty if the submission has no `Extras::overflow`.
     #[inline]
     pub(super) fn overflow(&self, bytes: Range<usize>) -> Span {
         match self.extras.as_ref().and_then(|extras| extras.overflow.as_ref()) {
@@ -138,9 +141,10 @@ impl Submission {
         }
     }
 
-    /// Counts this operation in its name's compression state, which gives it its random seed and
-    /// its residual factor. Call it only for what is really submitted: a batch that one rank
-    /// dropped would otherwise leave the hosts drawing different elements.
+    /// Counts a compressed operation in its name's `CompressionState`, and takes from there its
+    /// random seed and the multiplier for the error-feedback residual. Call it only for operations
+    /// that are really submitted: if one rank counted a batch that it then dropped, the hosts would
+    /// draw different random elements.
     #[inline]
     pub(super) fn take_turn(&mut self) {
         let Self { compressor, name_entry, signature, .. } = self;
@@ -187,16 +191,18 @@ pub(super) struct Operation {
     /// How many collective operations on this name came before. One-sided ones do not count.
     pub round: u64,
     pub rank: usize,
-    /// Whether its chunks' events go anywhere: to the log, or to the timeline by `trace_handle`.
+    /// Whether the chunks' `StageEvent`s are written to the log, or to the timeline through
+    /// `trace_handle`.
     pub is_traced: bool,
     pub trace_handle: Option<Box<TraceHandle>>,
     pub meter: Arc<Meter>,
-    /// The rank that contributed last to part 0, as far as is known yet. It is for the statistics.
+    /// The rank that contributed last to chunk 0, as far as is known yet. It is for the statistics.
     pub last: u32,
     /// The weight and the contributors of the result, which are the same in every chunk.
     pub result: Weighting,
     pub parts_left: usize,
-    /// When the watchdog first saw the operation, and the age at which it reports it next.
+    /// When the watchdog first saw the operation, and the age at which the operation is next
+    /// reported as stalled.
     pub stall: Option<(Instant, Duration)>,
 }
 
@@ -205,20 +211,22 @@ impl Operation {
         Key::new(self.declaration.key, part)
     }
 
-    /// The chunk's position in the stream of all tensors, which decides its owner and its carriers.
+    /// The chunk's position when all tensors are laid end to end, which decides its owner and its
+    /// carriers.
     pub fn position(&self, part: usize) -> u64 {
         self.declaration.position + part as u64
     }
 
-    /// The parts that are sent: those of the packets if there are any, and otherwise all.
+    /// The indices of the chunks that are sent: one for each sparse-row message if there are any,
+    /// and otherwise all.
     pub fn parts(&self) -> impl Iterator<Item = usize> {
         let packets = self.submission.packets();
         let chunks = if packets.is_empty() { self.partition.parts() } else { 0 };
         packets.iter().map(|packet| packet.part).chain(0..chunks)
     }
 
-    /// The header and the buffers that push `part` to its owner. A chunk that `is_reduced` already
-    /// holds its host's contribution, in the destination; any other is read from the source.
+    /// The header and the buffers that push chunk `part` to its owner. If `is_reduced`, the host's
+    /// sum is sent, from the destination. Otherwise the chunk is read from the source.
     pub fn frame(
         &self,
         part: usize,
@@ -260,8 +268,8 @@ impl Operation {
         )
     }
 
-    /// The overflow array of this rank's own contribution to a chunk. It is empty if the chunk
-    /// needs none.
+    /// The true f32 values of the elements that overflowed 16 bits in this rank's own contribution
+    /// to a chunk, with zeros for the other elements. It is empty if none overflowed.
     fn own_overflow(&self, part: usize) -> Vec<f32> {
         let span = self.submission.overflow(self.partition.range(part));
         // SAFETY: the submission owns the array, and no one writes it.
@@ -294,13 +302,13 @@ impl Operation {
         Signal::Ready { declared: self.declaration.key, signature, priority, device_info }
     }
 
-    /// The signal that tells the leader that this carrier has the result of `part`.
+    /// The signal that tells the leader that this carrier has the result of chunk `part`.
     pub fn arrived(&self, part: usize, backend: Backend) -> Signal {
         let priority = self.submission.priority;
         Signal::Arrived { key: self.key(part), priority, backend, last: self.last }
     }
 
-    /// Records which rank contributed last to `part`. Only part 0 counts.
+    /// Records which rank contributed last to chunk `part`. Only chunk 0 is recorded.
     pub fn note_last(&mut self, part: usize, last: u32) {
         if part == 0 {
             self.last = last;

@@ -1,5 +1,5 @@
-//! A rank's operations, from submission to their end. Those on one name run in program order, one
-//! at a time, once the coordinator has given the name its key.
+//! A rank's operations, from submission to their end. Operations on one name run in program order,
+//! one at a time, once the coordinator has given the name a number.
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
@@ -22,7 +22,8 @@ use crate::trace::timeline::Recorder;
 use crate::wire::control::{Declaration, Rounds};
 use crate::wire::fault::Fault;
 
-/// The most names in one request to the coordinator, which keeps it far below a message's limit.
+/// The most names in one request to the coordinator, which keeps the request far below the size
+/// limit of a message.
 const DECLARATIONS_MAX: usize = 4096;
 
 /// The engine's state for one name.
@@ -32,7 +33,7 @@ struct NameState {
     is_used: bool,
     /// How many collective operations on this name were submitted. One-sided ones do not count.
     submitted: u64,
-    /// How many of those have started.
+    /// How many collective operations on this name have started.
     round: u64,
     /// How many operations on this name have started, one-sided ones included.
     started: u64,
@@ -48,9 +49,11 @@ pub(super) struct Operations {
     meter: Arc<Meter>,
     names: Vec<NameState>,
     by_key: FxHashMap<u32, NameId>,
-    /// The new names to send to the coordinator, each with its size in the stream of all tensors.
+    /// The new names to send to the coordinator, each with its tensor's size in bytes as
+    /// `stream_bytes` counts it.
     to_declare: VecDeque<(Name, u64)>,
-    /// The names that have no key yet, in the order in which the coordinator answers.
+    /// The names that the coordinator has yet to number, in the order in which the coordinator
+    /// answers.
     undeclared: VecDeque<NameId>,
     started: VecDeque<NameId>,
     uploads: VecDeque<(NameId, usize)>,
@@ -94,7 +97,8 @@ impl Operations {
         self.unfinished == 0
     }
 
-    /// Starts an operation, or queues it until its name has a key and no running operation.
+    /// Starts an operation, or queues it until its name has a number from the coordinator and no
+    /// running operation.
     pub fn submit(&mut self, submission: Submission) -> Result<(), Fault> {
         let id = submission.name_entry.id;
         self.names.resize_with(self.names.len().max(id + 1), NameState::default);
@@ -109,7 +113,7 @@ impl Operations {
         match (name.declaration, &name.running) {
             (Some(declaration), None) => self.start(submission, declaration),
             _ => {
-                // Most names never have a second one waiting, and a job may have many names.
+                // Most names never have a second operation waiting, and a job may have many names.
                 name.waiting.reserve_exact(name.waiting.is_empty().into());
                 name.waiting.push_back(submission);
             }
@@ -124,8 +128,8 @@ impl Operations {
         (count > 0).then(|| self.to_declare.drain(..count).collect())
     }
 
-    /// Takes the coordinator's keys for the oldest undeclared names, and starts their first
-    /// operations.
+    /// Records the numbers that the coordinator has given to the oldest names that had none, and
+    /// starts their first operations.
     pub fn handle_declared(&mut self, declarations: Vec<Declaration>) -> Result<(), Fault> {
         for declaration in declarations {
             let Some(id) = self.undeclared.pop_front() else { break };
@@ -153,14 +157,15 @@ impl Operations {
         );
     }
 
-    /// Notes that a rank has shut down after so many `rounds`.
+    /// Records that rank `leaver` has shut down, and how often it used each name. Fails if this
+    /// rank has used a name more often.
     pub fn handle_left(&mut self, leaver: MemberId, rounds: Rounds) -> Result<(), Fault> {
         self.leaver = Some((leaver, rounds));
         (0..self.names.len()).try_for_each(|id| self.check_against_leaver(id))
     }
 
-    /// Fails if this rank has submitted an operation that the rank which left will never take part
-    /// in.
+    /// Fails if this rank has submitted an operation that a rank which has shut down will never
+    /// take part in.
     fn check_against_leaver(&self, id: NameId) -> Result<(), Fault> {
         let name = &self.names[id];
         match (&self.leaver, name.declaration) {
@@ -173,8 +178,8 @@ impl Operations {
         }
     }
 
-    /// How many collective operations this rank has submitted under every key, or `None` while some name
-    /// has no key yet.
+    /// How many collective operations this rank has submitted on each name, by the name's number.
+    /// It is `None` while the coordinator has yet to number some name.
     pub fn rounds(&self) -> Option<Rounds> {
         self.undeclared.is_empty().then(|| {
             let rounds = self.by_key.iter().map(|(&key, &id)| (key, self.names[id].submitted));
@@ -193,7 +198,8 @@ impl Operations {
         }
     }
 
-    /// Makes `submission` its name's running operation. It must be the oldest that has not run.
+    /// Makes `submission` its name's running operation. It must be that name's oldest submission
+    /// that has not run.
     fn start(&mut self, submission: Submission, declaration: Declaration) {
         let id = submission.name_entry.id;
         let name = &mut self.names[id];
@@ -232,7 +238,8 @@ impl Operations {
         self.started.pop_front()
     }
 
-    /// The name with this declared key, if an operation on it is under way.
+    /// The name that the coordinator gave the number `declared`, if an operation on that name is
+    /// under way.
     pub fn running(&self, declared: u32) -> Option<NameId> {
         self.by_key.get(&declared).copied().filter(|&id| self.names[id].running.is_some())
     }
@@ -241,8 +248,8 @@ impl Operations {
         self.names.iter().filter_map(|name| Some(name.running.as_ref()?.submission.destination))
     }
 
-    /// Finishes a chunk whose result is in host memory, or queues it for its copy to the device. It
-    /// leaves the stage `from`.
+    /// Finishes a chunk whose result is in host memory, or queues it for its copy to the device.
+    /// `from` is the stage that the chunk leaves.
     pub fn deliver(&mut self, id: NameId, part: usize, from: Stage) {
         if self[id].submission.device.is_some() {
             self[id].trace(part, &[Moves(from, Stage::CopyToDevice)]);
@@ -253,12 +260,12 @@ impl Operations {
         }
     }
 
-    /// The next delivered chunk that has yet to be copied to its device.
+    /// The next chunk whose result is in host memory, and has yet to be copied to its device.
     pub fn poll_upload(&mut self) -> Option<(NameId, usize)> {
         self.uploads.pop_front()
     }
 
-    /// Releases every GPU stream that an operation holds.
+    /// Lets every GPU stream that waits for an operation continue.
     pub fn drop_fences(&mut self) {
         for name in &mut self.names {
             let running = name.running.iter_mut().map(|operation| &mut operation.submission);
@@ -267,8 +274,8 @@ impl Operations {
         }
     }
 
-    /// Counts `parts` more chunks as finished, and completes the operation after its last. No stage
-    /// may refer to these chunks any more.
+    /// Counts `parts` more chunks as finished, and ends the operation after its last chunk. No
+    /// stage may refer to these chunks any more.
     pub fn finish_parts(&mut self, id: NameId, parts: usize) {
         let is_last = |operation: &mut Operation| {
             operation.parts_left -= parts;
@@ -307,8 +314,8 @@ impl Operations {
         self.names.iter_mut().filter_map(|name| name.running.as_mut())
     }
 
-    /// The running operation that the completion at `address` waits for: its own, or an earlier one
-    /// on its name.
+    /// The running operation that the `Completion` at `address` waits for: its own operation, or an
+    /// earlier operation on the same name.
     pub fn ahead_of(&self, address: usize) -> Option<&Operation> {
         let has_it = |one: &Submission| one.completer.address() == address;
         self.names.iter().find_map(|name| {
@@ -317,8 +324,8 @@ impl Operations {
         })
     }
 
-    /// How many collective operations this rank has submitted under each of `keys`, or `None` while
-    /// some name has no key yet.
+    /// How many collective operations this rank has submitted on each of the names whose numbers
+    /// are `keys`. It is `None` while the coordinator has yet to number some name.
     pub fn submitted(&self, keys: &[u32]) -> Option<Vec<u64>> {
         let count = |key| self.by_key.get(key).map_or(0, |&id| self.names[id].submitted);
         self.undeclared.is_empty().then(|| keys.iter().map(count).collect())

@@ -7,10 +7,11 @@
 //! That is how an exchange overlaps with computation, and how an owner serves other ranks
 //! meanwhile. The progress thread also runs the callbacks of operations that have ended.
 //!
-//! All other threads reach the engine through a queue of commands, which the driver reads at each turn.
+//! All other threads reach the engine through a queue of commands, which the driver reads before
+//! each step.
 //!
-//! `model_tests.rs` compiles this file a second time to search for lost wake-ups. So take locks, atomics
-//! and the time from `super::sync`, and make no system call here.
+//! `model_tests.rs` compiles this file a second time to search for lost wake-ups. So take locks,
+//! atomics and the time from `super::sync`, and make no system call here.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -31,19 +32,22 @@ use crate::sys::fork::ForkGuard;
 use crate::trace::meter::Meter;
 use crate::wire::control::Notice;
 
-/// How many idle turns a driver with a core to itself takes back to back. A neighbour that is about to
-/// answer does so in the time that a pause and a look at the clock would take.
+/// How many idle steps of the engine a waiting caller takes back to back, if it has a core to
+/// itself. Another rank that is about to answer does so in the time that a pause and a look at the
+/// clock would take.
 const QUICK_TURNS: u32 = 16;
 
-/// How long the driver spins after its quick turns. Then it also yields, in case the rank that it waits
-/// for has landed on the same core.
+/// How long a waiting caller spins after its first `QUICK_TURNS` idle steps. Then it also yields,
+/// in case the rank that it waits for has landed on the same core.
 const SPIN: Duration = Duration::from_micros(20);
 
-/// A yield that takes this long has let another thread run. Spinning would only hold that thread up.
+/// A yield that takes this long has let another thread run. Spinning would only hold that thread
+/// up.
 const YIELD_TAKEN: Duration = Duration::from_micros(2);
 
-/// How long an idle driver stays awake, with a core to itself and without. Waking costs tens of
-/// microseconds; staying awake on a shared core costs the others far more.
+/// How long a waiting caller stays awake while the engine is idle, with a core to itself and
+/// without. Waking costs tens of microseconds; staying awake on a shared core costs the others far
+/// more.
 const AWAKE_SPARE: Duration = Duration::from_millis(2);
 const AWAKE_CROWDED: Duration = Duration::from_micros(50);
 
@@ -53,12 +57,12 @@ pub(crate) struct Progress {
     /// Tells parked callers that an operation has ended or the engine is free.
     changed: Condvar,
     parked_callers: AtomicUsize,
-    /// Whether the command queue is not empty, so that an idle turn needs no lock.
+    /// Whether the command queue is not empty, so that an idle step of the engine needs no lock.
     has_commands: AtomicBool,
     driver_sleeps: AtomicBool,
     wakeups: Wakeups,
     callbacks: CallbackQueue,
-    /// Done when the job has ended.
+    /// Gets the job's outcome when the job has ended.
     pub end: Completion,
     has_returned_error: AtomicBool,
     meter: OnceLock<Arc<Meter>>,
@@ -67,16 +71,19 @@ pub(crate) struct Progress {
 
 #[derive(Default)]
 struct ProgressState {
-    /// `None` while a thread drives, and before the engine is installed.
+    /// The engine, while it is free. It is `None` while a thread runs the engine, and before the
+    /// engine is installed.
     driver: Option<Box<Driver>>,
     /// The command queue. It is under this lock so that a batch is queued whole or refused whole,
-    /// and the driver swaps it for an empty list, so that queueing allocates nothing.
+    /// and the thread that runs the engine swaps it for an empty list, so that queueing allocates
+    /// nothing.
     commands: Vec<Command>,
     /// The error that every submission gets from now on.
     closed: Option<Error>,
     /// Whether the engine's events wake the progress thread.
     is_armed: bool,
-    /// The number of the thread that has submitted; zero if none has, and `SEVERAL` if more than one.
+    /// The number of the thread that has submitted; zero if none has, and `SEVERAL` if more than
+    /// one.
     caller: u64,
 }
 
@@ -106,8 +113,8 @@ struct Driver {
 }
 
 impl Progress {
-    /// Returns a value that has no engine yet but can queue commands, and the poll to build the
-    /// engine on.
+    /// Returns a `Progress` that has no engine yet but can queue commands, and the epoll to build
+    /// the engine on.
     pub fn new() -> io::Result<(Self, Poll)> {
         let (wakeups, poll) = Wakeups::new()?;
         let progress = Self {
@@ -152,7 +159,8 @@ impl Progress {
         state.note_caller();
         let earlier = state.commands.len();
         state.commands.extend(submissions.map(Command::Submit));
-        // They are changed in place, since each move of a submission shows in the time of a tiny sum.
+        // The submissions are changed in place, since each move of a submission shows in the time
+        // of a tiny sum.
         for command in &mut state.commands[earlier..] {
             if let Command::Submit(submission) = command {
                 submission.take_turn();
@@ -215,8 +223,8 @@ impl Progress {
         self.wait(&self.end).map(drop)
     }
 
-    /// Blocks until `completion` is done, and drives the engine meanwhile unless another thread does. It
-    /// never unwinds, since the engine may have borrowed the caller's tensor.
+    /// Blocks until `completion` is done, and drives the engine meanwhile unless another thread
+    /// does. It never unwinds, since the engine may have borrowed the caller's tensor.
     pub fn wait(&self, completion: &Completion) -> Result<Weighting> {
         let mut blocked_since = None;
         // Whether this wait has already been idle for a whole period of the interrupt hook.
@@ -246,16 +254,18 @@ impl Progress {
                 continue;
             };
             if driver.engine.has_network() {
-                // Otherwise the first packet would wake the progress thread for nothing.
+                // Stop the engine's events from waking the progress thread, or the first data from
+                // the network would wake it for nothing.
                 self.arm(&mut state, false);
             }
-            // Take the commands only if a turn is sure to follow: the last driver may have ended
-            // the wait.
+            // Take the commands only if this thread is sure to step the engine: the thread that
+            // last ran the engine may have ended this wait.
             if completion.result().is_none() {
                 self.take_commands(&mut state, &mut driver.commands);
             }
             drop(state);
-            // While any callers wait, one of them drives, so timing the driver times them all.
+            // While any callers wait, one of them runs the engine, so timing that caller gives the
+            // rank's blocked time.
             let meter = self.meter().filter(|_| !std::ptr::eq(completion, &self.end));
             if let Some(meter) = meter {
                 meter.block();
@@ -272,8 +282,8 @@ impl Progress {
         }
     }
 
-    /// Sleeps until an operation has ended or the engine is free. Returns whether it woke early, because
-    /// the interrupt hook is due.
+    /// Sleeps until an operation has ended or the engine is free. Returns whether it woke early,
+    /// because the interrupt hook is due.
     fn park(&self, state: MutexGuard<'_, ProgressState>, completion: &Completion) -> bool {
         let mut timed_out = false;
         self.parked_callers.fetch_add(1, SeqCst);
@@ -286,8 +296,9 @@ impl Progress {
         timed_out
     }
 
-    /// Steps the engine until `completion` is done or the interrupt hook is due. With nothing to do, it
-    /// spins, then yields, then sleeps. A wait that `is_resumed` has long been idle, and sleeps at once.
+    /// Steps the engine until `completion` is done or the interrupt hook is due. With nothing to
+    /// do, it spins, then yields, then sleeps. A wait that `is_resumed` has long been idle, and
+    /// sleeps at once.
     fn drive(&self, driver: &mut Driver, completion: &Completion, mut is_resumed: bool) {
         let has_spare_cores = driver.engine.has_spare_cores;
         let awake = if has_spare_cores { AWAKE_SPARE } else { AWAKE_CROWDED };
@@ -325,7 +336,8 @@ impl Progress {
                     }
                     timeout = interrupt::PERIOD;
                 }
-                // No one rings for what came before these flags were set, so look once more after that.
+                // No one wakes this thread for work that came before these flags were set, so step
+                // the engine once more after setting them.
                 self.driver_sleeps.store(true, SeqCst);
                 driver.engine.set_asleep(true);
                 if self.turn(driver) {
@@ -346,7 +358,8 @@ impl Progress {
         commands.reverse();
     }
 
-    /// Handles the commands and steps the engine once. Returns whether there may be more to do at once.
+    /// Handles the commands and steps the engine once. Returns whether there may be more to do at
+    /// once.
     fn turn(&self, Driver { engine, commands, .. }: &mut Driver) -> bool {
         if commands.is_empty() && self.has_commands.load(SeqCst) {
             self.take_commands(&mut lock(&self.state), commands);
@@ -369,7 +382,7 @@ impl Progress {
             state.closed = Some(closing_error(&outcome));
             commands.append(&mut state.commands);
             drop(state);
-            // The engine fails the submissions among them.
+            // The engine fails the submissions among these commands.
             commands.drain(..).for_each(|command| engine.handle(command));
             self.hand_over_callbacks(engine);
             self.end.finish(outcome.map(|()| Weighting::default()));
@@ -377,14 +390,14 @@ impl Progress {
         self.hand_over_callbacks(engine);
         let has_news = has_just_ended || engine.finished() > finished_before;
         if has_news && self.parked_callers.load(SeqCst) > 0 {
-            // A caller holds this lock from its last look at its completion until it sleeps.
+            // A caller holds this lock from its last look at its `Completion` until it sleeps.
             let _state = lock(&self.state);
             self.changed.notify_all();
         }
         worked || had_commands
     }
 
-    /// Gives the engine's callbacks to the progress thread, and wakes it.
+    /// Gives the engine's callbacks to the progress thread, and wakes that thread.
     #[inline]
     fn hand_over_callbacks(&self, engine: &mut Engine) {
         if !engine.callbacks().is_empty() {
@@ -393,7 +406,8 @@ impl Progress {
         }
     }
 
-    /// Puts the engine back, and arranges for the progress thread to wake when there is something to do.
+    /// Puts the engine back, and arranges for the progress thread to wake when there is something
+    /// to do.
     fn release(&self, mut driver: Box<Driver>, mut has_work: bool) {
         if driver.engine.is_needed() {
             driver.engine.set_asleep(true);
@@ -410,7 +424,8 @@ impl Progress {
         }
     }
 
-    /// Sets whether the engine's events wake the progress thread. Only a change costs a system call.
+    /// Sets whether the engine's events wake the progress thread. Only a change costs a system
+    /// call.
     fn arm(&self, state: &mut ProgressState, armed: bool) {
         if state.is_armed != armed {
             state.is_armed = armed;
@@ -441,7 +456,8 @@ impl Progress {
     }
 }
 
-/// The simulator installs no engine. It steps the engine itself, and does the rest of a driver's work here.
+/// Methods for the simulator, which installs no engine. It steps the engine itself, and calls these
+/// to pass on commands, callbacks and the end of the job.
 #[cfg(test)]
 impl Progress {
     /// Gives the queued commands to `engine`, runs its callbacks, and passes on the end of the job.

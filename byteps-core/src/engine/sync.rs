@@ -1,6 +1,7 @@
 //! The locks, atomics and clock that `progress.rs` and `completion.rs` are built on.
 //!
-//! `model_tests.rs` compiles those two files a second time, with a model checker's versions of these.
+//! `model_tests.rs` compiles those two files a second time, with a model checker's versions of
+//! these items.
 
 pub(super) use std::hint::spin_loop;
 use std::sync::atomic::AtomicU64;
@@ -12,7 +13,8 @@ pub(super) use std::time::Instant;
 
 pub(super) use crate::lock;
 
-/// Numbers the calling thread, from 1. It is cheaper than `std::thread::current`.
+/// Returns a number that identifies the calling thread, counted from 1. It is cheaper than
+/// `std::thread::current`.
 #[inline]
 pub(super) fn thread_number() -> u64 {
     static THREADS: AtomicU64 = AtomicU64::new(1);

@@ -1,5 +1,5 @@
-//! The engine's time, and a one-shot timer that wakes it like any other descriptor. In tests, the
-//! simulator can take over both.
+//! The engine's clock, and a one-shot timer that wakes the engine like any other descriptor. In
+//! tests, the simulator can take over both.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -12,8 +12,8 @@ use super::tokens::watch;
 #[cfg(test)]
 use crate::simulator::clock;
 
-/// The time for decisions, which the simulator may replace. Code that only measures reads the
-/// system's clock.
+/// The current time, for code that makes decisions by it. The simulator may replace this clock.
+/// Code that only measures reads the system's clock.
 pub(super) fn now() -> Instant {
     #[cfg(test)]
     if let Some(simulated) = clock::now() {
@@ -23,7 +23,7 @@ pub(super) fn now() -> Instant {
 }
 
 pub(super) struct Timer {
-    /// `None` in a job of one, whose driver never sleeps on a poll.
+    /// The timerfd. It is `None` in a job of one rank, whose engine has no epoll to sleep on.
     descriptor: Option<OwnedFd>,
     is_set: bool,
 }
@@ -51,7 +51,7 @@ impl Timer {
         }
         let after = |nanos: u32| Timespec { tv_sec: 0, tv_nsec: nanos.into() };
         let once = Itimerspec { it_interval: after(0), it_value: after(delay.subsec_nanos()) };
-        // It fails only on a bad descriptor or time, and these are neither.
+        // The call fails only on a bad descriptor or time, and both are valid here.
         let _ = rustix::time::timerfd_settime(descriptor, TimerfdTimerFlags::empty(), &once);
     }
 

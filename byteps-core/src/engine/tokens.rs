@@ -1,4 +1,5 @@
-//! The tokens of the engine's own descriptors in a poll. A transport's tokens are below these.
+//! The `mio::Token`s that identify the engine's own descriptors in an epoll. A transport's tokens
+//! are below these.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};

@@ -1,8 +1,9 @@
-//! The descriptors that wake a sleeping driver or the progress thread.
+//! The descriptors that wake the progress thread, or a caller that sleeps while it runs the engine.
 //!
-//! There are two epolls. The engine's holds its sockets, timers and doorbells, and a driver sleeps
-//! on it. The progress thread sleeps on a second one that holds the engine's. So one call turns the
-//! progress thread's interest in all of the engine's descriptors on or off.
+//! There are two epolls. The engine's holds its sockets, timers and eventfds, and a caller that
+//! runs the engine sleeps on it. The progress thread sleeps on a second epoll, which watches the
+//! engine's. So one call turns the progress thread's interest in all of the engine's descriptors on
+//! or off.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -22,7 +23,8 @@ pub(super) struct Wakeups {
 }
 
 impl Wakeups {
-    /// Also returns the poll to build the engine on. The progress thread starts disarmed.
+    /// Creates the descriptors, and also returns the epoll to build the engine on. That epoll's
+    /// events do not wake the progress thread until `set_armed(true)`.
     pub fn new() -> io::Result<(Self, Poll)> {
         let poll = Poll::new()?;
         let doorbell = Doorbell::new()?;
@@ -34,12 +36,14 @@ impl Wakeups {
         Ok((Self { doorbell, engine_epoll, progress_epoll }, poll))
     }
 
-    /// Puts an event in the engine's epoll. That wakes a sleeping driver, or an armed progress thread.
+    /// Puts an event in the engine's epoll. That wakes a caller that sleeps on it, or the progress
+    /// thread after `set_armed(true)`.
     pub fn ring_doorbell(&self) {
         self.doorbell.ring();
     }
 
-    /// Sets whether an event in the engine's epoll wakes the progress thread. Waking it disarms it.
+    /// Sets whether an event in the engine's epoll wakes the progress thread. The first such
+    /// wake-up turns the setting off again.
     pub fn set_armed(&self, armed: bool) {
         self.report_once(
             &self.engine_epoll,
@@ -47,19 +51,21 @@ impl Wakeups {
         );
     }
 
-    /// Wakes the progress thread even if it is not armed, and does not disturb the driver.
+    /// Wakes the progress thread whatever `set_armed` has set, and does not wake a caller that is
+    /// running the engine.
     pub fn wake_progress_thread(&self) {
-        // The doorbell is always writable, so this is reported at once.
+        // An eventfd is always writable, so this event is reported at once.
         self.report_once(&self.doorbell, EventFlags::OUT);
     }
 
     fn report_once(&self, source: impl AsFd, events: EventFlags) {
         let flags = events | EventFlags::ONESHOT;
-        // It fails only on a descriptor that was not added, and both were.
+        // The call fails only on a descriptor that is not in the epoll, and `new` added both.
         let _ = epoll::modify(&self.progress_epoll, source, EventData::new_u64(0), flags);
     }
 
-    /// Blocks the progress thread until it is woken, for at most `timeout`. A signal may end it early.
+    /// Blocks the progress thread until it is woken, for at most `timeout`. A signal may end the
+    /// sleep early.
     pub fn sleep(&self, timeout: Duration) {
         let mut event = libc::epoll_event { events: 0, u64: 0 };
         let milliseconds = timeout.as_millis() as i32;

@@ -14,15 +14,15 @@ use crate::trace::meter::{Counter, LaneMeter};
 use crate::wire::control::Request;
 use crate::wire::status::{CallerState, MemberTotals, Need, Snapshot, StallReport, Wait};
 
-/// How long a caller must be blocked before that may be a deadlock. It leaves a thread that has
-/// never called the time to do so.
+/// How long a caller must be blocked before that may be a deadlock. The delay gives another thread
+/// of the program time to make its first call, which could end the wait.
 const BLOCKED_MIN: Duration = Duration::from_secs(5);
 
 /// After how many checks, a second apart, a rank that has shut down warns that it still waits for
 /// the others.
 const DRAINED_WARNING_CHECKS: u64 = 10;
 
-/// How many operations a snapshot names.
+/// The most operations that a `Snapshot` lists.
 const WAITS_MAX: usize = 8;
 
 /// The user's limits on waiting.
@@ -30,7 +30,7 @@ const WAITS_MAX: usize = 8;
 pub(crate) struct Timeouts {
     /// How long an operation may take before it is reported as stalled.
     pub warning: Duration,
-    /// How long it may take before it ends the job.
+    /// How long an operation may take before it ends the job.
     pub limit: Option<Duration>,
     pub detects_deadlocks: bool,
 }
@@ -39,8 +39,8 @@ pub(crate) struct Watchdog {
     timeouts: Timeouts,
     checked_at: Instant,
     checks_since_drained: u64,
-    /// The address of the completion that the driver waits for, and when a check first saw that
-    /// wait.
+    /// The wait of the caller that is running the engine: the address of the `Completion` that it
+    /// waits for, and when the watchdog first saw that wait.
     pub awaited: Option<(usize, Option<Instant>)>,
     /// Whether more than one thread has submitted operations.
     pub has_threads: bool,
@@ -58,8 +58,9 @@ impl Watchdog {
     }
 }
 
-/// Says what an operation waits for, for a report. Until this rank `is_linked` to all owners, even
-/// a request to the staleness clock waits for them, and not for other ranks' pushes.
+/// Says what an operation waits for, for a report. `is_linked` is whether this rank has connections
+/// to all owners. Until it has, even an `Action::Clock` request waits for the owners, and not for
+/// other ranks' pushes.
 fn describe(operation: &Operation, now: Instant, is_linked: bool) -> Wait {
     let rule = operation.submission.signature.rule;
     let need = if !rule.is_one_sided() {
@@ -74,8 +75,8 @@ fn describe(operation: &Operation, now: Instant, is_linked: bool) -> Wait {
 }
 
 impl Engine {
-    /// Reports what has waited too long. The engine calls it after every sleep, and it checks about
-    /// once a second.
+    /// Tells the coordinator of operations and callers that have waited too long. The engine calls
+    /// this after every sleep, and it checks about once a second.
     pub(super) fn run_watchdog(&mut self) {
         let now = timer::now();
         let Timeouts { warning, limit, detects_deadlocks } = self.watchdog.timeouts;
@@ -110,7 +111,8 @@ impl Engine {
             self.control.send(Request::StallReport(report));
         }
         self.watchdog.checks_since_drained += u64::from(self.phase == Phase::Drained);
-        // The rank may be on its way out with an error, which it can print only afterwards.
+        // The rank may be on its way out with an error, which it can print only once the job has
+        // ended.
         if self.watchdog.checks_since_drained == DRAINED_WARNING_CHECKS {
             log::warning!(
                 "{} has shut down, dropped its runtime or is exiting, and waits for the other ranks to \
@@ -120,8 +122,8 @@ impl Engine {
         }
     }
 
-    /// Tells the coordinator what this member waits for, and how often it has submitted each of
-    /// `keys`.
+    /// Tells the coordinator what this member waits for, and how many collective operations it has
+    /// submitted on each of the names whose numbers are `keys`.
     pub(super) fn answer_probe(&mut self, probe: u64, keys: &[u32]) {
         let now = timer::now();
         let is_linked = self.awaiting_links.is_none();

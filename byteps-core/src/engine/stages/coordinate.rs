@@ -1,8 +1,8 @@
 //! The COORDINATE_REDUCE and COORDINATE_BROADCAST stages: signals go to the host's leader, and the
 //! leader's log comes back to every rank.
 //!
-//! This file moves them through the signal rings. `collective/host_log.rs` decides what the log
-//! says.
+//! This file moves both through `SignalRing`s in shared memory. `collective/host_log.rs` decides
+//! what the log says.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,16 +17,16 @@ const LEADER: usize = 0;
 
 pub(in crate::engine) struct Coordinate {
     segment: Arc<Segment>,
-    /// The host's ranks, and this one's index among them.
+    /// The host's ranks, and this rank's index among them.
     neighbours: Vec<MemberId>,
     me: usize,
     /// The log's state machine, which only the leader has.
     log: Option<HostLog>,
     unsent: VecDeque<Signal>,
-    /// How many signals this rank has written. The leader writes the same ones to everyone, so one
-    /// count serves.
+    /// How many signals this rank has written. The leader writes the same signals to every other
+    /// rank, so one count serves.
     written: u64,
-    /// How many signals this rank has read from each neighbour.
+    /// How many signals this rank has read from each rank of its host.
     read: Vec<u64>,
 }
 
@@ -42,7 +42,8 @@ impl Coordinate {
         self.unsent.push_back(signal);
     }
 
-    /// Brings signals to the leader. Returns whether any moved.
+    /// Sends this rank's queued signals to the leader, or on the leader gives all ranks' signals to
+    /// the `HostLog`. Returns whether any signal moved.
     pub fn poll(&mut self) -> Result<bool, Fault> {
         let Some(log) = &mut self.log else {
             let ring = &self.segment.control_block(self.me).to_leader;
@@ -64,17 +65,17 @@ impl Coordinate {
                 moved = true;
             }
         }
-        // The leader's own signals come last, since the others' may have lain in the rings for
-        // long.
+        // The leader's own signals come last, since the others' may have waited long in the ring
+        // buffers.
         while let Some(own) = self.unsent.pop_front() {
             log.handle_signal(self.neighbours[LEADER], own)?;
         }
         Ok(moved)
     }
 
-    /// The next entry of the host's log. The leader writes one only if it `has_room` to work on it,
-    /// so that priority decides for as long as possible.
-    /// It calls `prepare` before the other ranks can see the entry.
+    /// Returns the next entry of the leader's log. The leader writes an entry only if it `has_room`
+    /// to work on it, so that an urgent chunk can overtake for as long as possible. The leader
+    /// calls `prepare` before the other ranks can see the entry.
     pub fn poll_entry(
         &mut self,
         has_room: bool,

@@ -1,7 +1,7 @@
 //! COORDINATE_REDUCE and REDUCE for small tensors in a job of one host.
 //!
 //! A rank sends such a tensor whole to every other rank, as an *eager message*, and every rank
-//! reduces all the messages itself. That takes one trip between cores, where the host's log and a
+//! reduces all the messages itself. That takes one trip between cores, where the leader's log and a
 //! carrier take four. The messages need no agreed order: one that comes early is copied aside, so
 //! it holds up no other.
 
@@ -23,21 +23,22 @@ use crate::trace::stage::Stage::{Broadcast, CoordinateReduce, Reduce};
 use crate::trace::stage::StageEvent::{self, Ends, Enters, Moves, Starts};
 use crate::wire::fault::Fault;
 
-/// What the messages of one operation have in common: the declared key and the round. A rank can be
-/// only one round ahead of another, so the round's low bits are enough.
+/// Identifies the operation that a message belongs to: the name's number, and how often the name
+/// was used before. A rank can be only one use ahead of another, so that count's low bits are
+/// enough.
 type MatchKey = (u32, u32);
 
-/// Set in a header's word for the length if data follows.
+/// The bit that says that data follows. It is set in the `EagerHeader` word that holds the length.
 const HAS_DATA: u64 = 1 << 63;
 
 /// The most messages that one `poll` sends, and takes from each rank.
 const BURST: usize = 16;
 
-/// The most buffers of finished matches that are kept for reuse.
+/// The most finished `EagerMatch`es whose buffers are kept for reuse.
 const SPARE_MAX: usize = 1024;
 
-/// The stages that an operation passes when its last message comes. The meter counts them as one,
-/// since reading the clock takes about as long as such a reduction.
+/// The stages that an operation passes when its last message comes. The `Meter` counts them as one
+/// stage, since reading the clock takes about as long as such a reduction.
 const ARRIVAL: [StageEvent; 6] = [
     Starts(CoordinateReduce),
     Moves(CoordinateReduce, Reduce),
@@ -53,7 +54,8 @@ struct EagerMessage {
     match_key: MatchKey,
     signature: Signature,
     weighting: Weighting,
-    /// The data lies in the sender's ring, or for this rank's own message in its tensor.
+    /// The message's data. It lies in the sender's ring buffer, or in the tensor if the message is
+    /// this rank's own.
     data: Span,
 }
 
@@ -65,7 +67,7 @@ struct EagerMatch {
     /// The first message's sender and signature, which the others must agree with.
     first: (MemberId, Signature),
     last: MemberId,
-    /// This rank's operation, and the number of the poll in which its message was sent.
+    /// This rank's operation, and the value of `Eager::polls` when its message was sent.
     own: Option<(NameId, u64)>,
     missing: usize,
     inputs: EagerInputs,
@@ -79,9 +81,11 @@ pub(in crate::engine) struct Eager {
     meter: Arc<Meter>,
     me: MemberId,
     capacity: usize,
-    /// Each rank's ring, with how many messages this rank has read from it, or written to its own.
+    /// Each rank's ring buffer, with how many messages this rank has read from it, or for its own
+    /// ring buffer has written.
     rings: Vec<(EagerRing, u64)>,
-    /// How many messages this rank may have written before it must look at the receipts again.
+    /// How many messages this rank may have written in all, before it must check again how many the
+    /// other ranks have read.
     write_limit: u64,
     polls: u64,
     unsent: Queue<NameId>,
@@ -93,7 +97,8 @@ pub(in crate::engine) struct Eager {
 impl Eager {
     pub fn new(segment: Arc<Segment>, me: MemberId, ranks: usize, meter: Arc<Meter>) -> Self {
         Self {
-            // SAFETY: this value holds the segment for as long as the rings.
+            // SAFETY: `Segment::eager_ring` requires the segment to outlive the ring buffer, and
+            // `Eager` holds the segment for as long as it holds `rings`.
             rings: (0..ranks).map(|rank| (unsafe { segment.eager_ring(rank) }, 0)).collect(),
             capacity: EagerRing::capacity(ranks).min(meter.chunk_bytes),
             segment,
@@ -144,8 +149,9 @@ impl Eager {
         let mut has_received = false;
         for from in self.segment.others(self.me) {
             for _ in 0..BURST {
-                // A rank that is catching up leaves early messages where they are. That holds their
-                // sender back, so little is copied aside.
+                // While this rank has messages of its own to send, it leaves messages for later
+                // operations in their ring buffer. That holds their sender back, so little is
+                // copied aside.
                 let is_due = |message: &EagerMessage| sent == 0 || self.is_awaited(message);
                 let Some(message) = self.peek(from)?.filter(is_due) else { break };
                 self.accept(message, None, operations)?;
@@ -179,7 +185,7 @@ impl Eager {
         written < self.write_limit
     }
 
-    /// Writes an operation's message to this rank's ring, which must have room.
+    /// Writes an operation's message to this rank's ring buffer, which must have room.
     fn send(&mut self, operation: &Operation) -> EagerMessage {
         let signature = operation.submission.signature;
         let match_key = match_key(operation);
@@ -196,15 +202,17 @@ impl Eager {
         ];
         let sent = if weighting.has_data() { data } else { Span::EMPTY };
         let (ring, written) = &mut self.rings[self.me];
-        // SAFETY: this is the rank's own ring, there is room, and the operation is running.
+        // SAFETY: only this rank writes this ring buffer, and `poll` has checked `has_room`. A
+        // `Submission`'s tensor stays alive and untouched by its caller until the operation ends.
         unsafe { ring.write(written, header, sent) };
-        // Counted while the message is on its way.
+        // Update the statistics after the write, so that this work overlaps with the message's
+        // trip.
         operation.trace_all(0..operation.partition.parts(), &[Enters(CoordinateReduce)]);
         self.meter.copied_bytes.add(sent.len() as u64);
         EagerMessage { from: self.me, match_key, signature, weighting, data }
     }
 
-    /// The next message in the ring of rank `from`, which stays there.
+    /// Returns the next message in the ring buffer of rank `from`, without removing it.
     fn peek(&self, from: MemberId) -> Result<Option<EagerMessage>, Fault> {
         let (ring, read) = self.rings[from];
         let Some([match_key, sent, kind, codec_tag, weight]): Option<EagerHeader> = ring.peek(read)
@@ -225,8 +233,8 @@ impl Eager {
         }))
     }
 
-    /// Adds a message to its match, and reduces the match if that completes it. `own` is the
-    /// operation, if the message is this rank's.
+    /// Adds a message to its operation's `EagerMatch`, and reduces the messages once every rank's
+    /// has come. `own` is the operation, if the message is this rank's.
     fn accept(
         &mut self,
         message: EagerMessage,
@@ -263,7 +271,8 @@ impl Eager {
         let matched = entry.get_mut();
         Fault::check_agreement(message.match_key.0, matched.first, (from, signature))?;
         matched.inputs[from] = (weighting, data);
-        // A message that is found in the poll that sent this rank's own was there before it.
+        // Record the sender as the last to arrive, unless this same `poll` sent this rank's own
+        // message. In that case the sender's message was there first.
         if matched.own.is_none_or(|(_, sent_in)| sent_in != self.polls) {
             matched.last = from;
         }
@@ -282,8 +291,9 @@ impl Eager {
             let early_data =
                 Span::new(matched.early_data.as_mut_ptr(), matched.early_data.capacity());
             let slot = early_data.slice(from * data.len()..(from + 1) * data.len());
-            // SAFETY: the message is still in its ring, and `early_data` stays where it is until
-            // the reduction.
+            // SAFETY: the sender does not overwrite the message before `poll` calls
+            // `EagerRing::finish`. Only this message uses this range of `early_data`, whose
+            // allocation stays in place until the reduction.
             unsafe { slot.copy_from(data) };
             matched.inputs[from].1 = slot;
         }
@@ -295,10 +305,11 @@ impl Eager {
         let Signature { dtype, rule, .. } = operation.submission.signature;
         let parts = operation.partition.parts();
         let how = (dtype, rule.combine(), Extent::Job);
-        // A gather has one part per rank, and anything else has one part.
+        // A gather has one chunk per rank, and any other operation here has one chunk.
         for (part, inputs) in matched.inputs.chunks(self.rings.len() / parts).enumerate() {
-            // SAFETY: each input is in the running operation's tensor, in `early_data`, or in a
-            // message that is still in its ring.
+            // SAFETY: every input is alive and unwritten by others. It lies in the running
+            // operation's tensor, in `early_data`, or in a ring buffer's message that has not been
+            // released with `EagerRing::finish`.
             operation.result = unsafe {
                 self.reducer.reduce(how, inputs.iter().copied(), operation.chunk(part), &[])
             };
@@ -314,7 +325,7 @@ fn match_key(operation: &Operation) -> MatchKey {
     (operation.declaration.key, operation.round as u32)
 }
 
-/// Checks this rank's operation against a neighbour's message for it. Ranks that disagree may take
+/// Checks this rank's operation against another rank's message for it. Ranks that disagree may take
 /// different routes, and a rank that sends no message still gets the others'.
 fn check_against_message(own: &Operation, message: (MemberId, Signature)) -> Result<(), Fault> {
     let declared = own.declaration.key;

@@ -1,5 +1,6 @@
-//! COPYD2H or COPYH2D for one device: chunks pass between the device and their tensor's mirror
-//! through a few pinned buffers. A buffer waits only for the device, so there is always one to come.
+//! COPYD2H or COPYH2D for one device: chunks pass between the device and their tensor's copy in
+//! host memory through a few pinned buffers. A buffer waits only for the device, never for another
+//! rank, so one always becomes free.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,24 +18,25 @@ use crate::trace::stage::StageEvent::Starts;
 
 const BUFFERS: usize = 4;
 
-/// Many chunks share a buffer, so that they share the driver calls for a copy and its mark.
+/// The size of one pinned buffer. Many chunks share a buffer, so that they share the CUDA driver
+/// calls for a copy and its event.
 const BUFFER_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(4096))]
 struct Page([u8; 4096]);
 
-/// A chunk, and how much of it is already in buffers.
+/// A chunk to copy, and how many of its bytes already have a place in pinned buffers.
 struct ChunkCopy {
     id: NameId,
     part: usize,
     started: usize,
 }
 
-/// A chunk, or part of one, in a pinned buffer. A buffer's pieces lie end to end.
+/// A chunk, or part of one, in a pinned buffer. The `BufferedPiece`s of one buffer lie end to end.
 struct BufferedPiece {
     mirror: Span,
-    /// The chunk, if this is its last piece.
+    /// The chunk's name and index, if these are its last bytes.
     completes: Option<(NameId, usize)>,
 }
 
@@ -48,7 +50,8 @@ pub(super) struct Copies {
     /// Why the buffers could not be pinned, if they are not.
     pub pin_error: Option<String>,
     queue: Queue<ChunkCopy>,
-    /// Buffers are used in turn. These count how many have been filled and emptied.
+    /// How many pinned buffers have been filled, and how many emptied. The buffers are used
+    /// round-robin.
     filled: usize,
     emptied: usize,
     contents: [Vec<BufferedPiece>; BUFFERS],
@@ -79,7 +82,7 @@ impl Copies {
         })
     }
 
-    /// Queues a chunk's copy. No other stage may use the chunk, on the device or in the mirror,
+    /// Queues a chunk's copy. No other stage may use the chunk, on the device or in host memory,
     /// until `poll_copied` returns it.
     pub fn push(&mut self, id: NameId, part: usize, priority: i32) {
         self.queue.push(priority, ChunkCopy { id, part, started: 0 });
@@ -128,7 +131,9 @@ impl Copies {
         let mut offset = 0;
         for BufferedPiece { mirror, completes } in self.contents[self.emptied % BUFFERS].drain(..) {
             if is_download {
-                // SAFETY: the device has finished with the buffer, and the chunk is this stage's.
+                // SAFETY: `poll` has seen the device finish with the pinned buffer, and
+                // `Copies::push` requires that no other stage uses the chunk until `poll_copied`
+                // returns it.
                 unsafe { mirror.copy_from(buffer.slice(offset..offset + mirror.len())) };
             }
             offset += mirror.len();
@@ -142,7 +147,8 @@ impl Copies {
     fn fill(&mut self, operations: &Operations) -> Result<()> {
         let buffer = self.buffer(self.filled);
         let stage = self.stage;
-        // Pieces that are neighbours on the device make one copy: from `run_start` in the buffer.
+        // Ranges that are adjacent on the device are merged into one copy, which starts at
+        // `run_start` in the buffer and at `run_address` on the device.
         let (mut used, mut run_start, mut run_address) = (0, 0, 0);
         while used < BUFFER_BYTES {
             let next = self.queue.with_first(|ChunkCopy { id, part, started }| {
@@ -166,7 +172,8 @@ impl Copies {
                 (run_start, run_address) = (used, address);
             }
             if !self.is_download() {
-                // SAFETY: no copy uses this part of the buffer yet, and the chunk is this stage's.
+                // SAFETY: no copy uses this part of the pinned buffer yet, and `Copies::push`
+                // requires that no other stage uses the chunk until `poll_copied` returns it.
                 unsafe { buffer.slice(used..used + piece.mirror.len()).copy_from(piece.mirror) };
             }
             used += piece.mirror.len();
@@ -182,8 +189,9 @@ impl Copies {
         let bytes = host.len();
         let Some(stream) = self.stream.as_mut().filter(|_| bytes > 0) else { return Ok(()) };
         self.bytes += bytes as u64;
-        // SAFETY: the buffer is not used again, nor the operation ended, before the next mark is
-        // passed or the stream is drained.
+        // SAFETY: both ranges stay valid and otherwise unwritten, as `Stream` requires. The pinned
+        // buffer is not reused, nor the operation ended, before the stream has passed the next
+        // `Stream::mark`, or `drain` has waited for its copies.
         unsafe {
             if is_download {
                 stream.copy_to_host(address, host.start(), bytes)
@@ -198,7 +206,8 @@ impl Drop for Copies {
     fn drop(&mut self) {
         self.drain();
         if self.pin_error.is_none() {
-            // SAFETY: the buffers were pinned, and the stream is drained.
+            // SAFETY: `new` pinned the buffers, and `drain` has waited for every copy that used
+            // them.
             unsafe { self.device.unpin(self.buffers.start()) };
         }
     }

@@ -1,4 +1,5 @@
-//! REDUCE and BROADCAST between a host's devices: log entries become groups of collectives.
+//! REDUCE and BROADCAST between a host's devices: entries of the leader's log become groups of NCCL
+//! calls.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -10,10 +11,11 @@ use crate::error::Result;
 use crate::plan::{Roster, Rule};
 use crate::tensor::device::{Collective, CollectiveKind, DeviceCommunicator};
 
-/// The leader logs no more while this many groups are under way, so that priority still decides.
+/// The leader adds nothing to its log while this many groups of NCCL calls are under way, so that
+/// an urgent chunk can still overtake.
 const GROUPS_MAX: usize = 4;
 
-/// A log entry that collectives carry out.
+/// An entry of the leader's log that NCCL calls carry out.
 pub(super) struct CollectiveStep {
     pub work: Work,
     pub id: NameId,
@@ -24,17 +26,19 @@ pub(super) struct CollectiveStep {
 
 pub(super) struct CollectiveGroups {
     communicator: Box<dyn DeviceCommunicator>,
-    /// The calls of the group that the log has not closed yet.
+    /// The NCCL calls of the next group, which is launched when the leader's log marks its end.
     open: Vec<Collective>,
-    /// Every step that is not finished: those of `launched`, then those of `open`.
+    /// Every unfinished `CollectiveStep`: first those of the launched groups, then those of the
+    /// group in `open`.
     steps: VecDeque<CollectiveStep>,
-    /// For each closed group, its number of steps and whether it had any call.
+    /// For each launched group, its number of `CollectiveStep`s and whether it had any NCCL call.
     launched: VecDeque<(usize, bool)>,
     open_steps: usize,
     finished_steps: usize,
 }
 
-/// The index on `rank`'s host of the chunk's root, if it has one there.
+/// The index on this host of the chunk's root, which is the one rank that has its data. It is
+/// `None` for a reduction, and if the root is on another host.
 pub(super) fn local_root(operation: &Operation, part: usize, roster: &Roster) -> Option<usize> {
     roster.neighbours(operation.rank).binary_search(&operation.partition.root(part)?).ok()
 }
@@ -59,8 +63,8 @@ impl CollectiveGroups {
         !self.launched.is_empty()
     }
 
-    /// Adds a step's collectives to the open group. Every rank of the host derives the same calls
-    /// from the same step.
+    /// Adds the NCCL calls of `step` to the group that `close` launches next. Every rank of the
+    /// host derives the same calls from the same step.
     pub fn append(&mut self, step: CollectiveStep, operation: &Operation, roster: &Roster) {
         let signature = operation.submission.signature;
         let own = operation.submission.weighting;
@@ -91,7 +95,8 @@ impl CollectiveGroups {
                 let carrier = roster.place(operation.position(part)).carrier(size);
                 let from = |root| CollectiveKind::Broadcast { root };
                 let local_root = local_root(operation, part, roster);
-                // A root gives its chunk to its whole host at once, so nothing comes back there.
+                // A root broadcasts its chunk to its whole host in REDUCE, so that host needs no
+                // call in BROADCAST.
                 let kind = match step.work {
                     Work::Reduce if operation.partition.root(part).is_some() => {
                         local_root.map(from)
@@ -106,7 +111,7 @@ impl CollectiveGroups {
         self.open_steps += 1;
     }
 
-    /// Launches the open group.
+    /// Launches the NCCL calls that were appended since the last `close`, as one group.
     pub fn close(&mut self) -> Result<()> {
         let group = std::mem::take(&mut self.open);
         let steps = std::mem::take(&mut self.open_steps);
@@ -114,12 +119,13 @@ impl CollectiveGroups {
         if group.is_empty() {
             return Ok(());
         }
-        // SAFETY: the chunks belong to running operations, and move on only through `poll_step`.
-        // The engine drops the communicator before it fails operations.
+        // SAFETY: a `Submission`'s tensor stays alive until its operation ends, and these chunks
+        // reach no other stage before `poll_step` has seen the group finish. `Engine::end` drops
+        // the communicator before it fails operations.
         unsafe { self.communicator.launch(group) }
     }
 
-    /// The next step that has finished.
+    /// The next `CollectiveStep` whose NCCL calls have finished.
     pub fn poll_step(&mut self) -> Result<Option<CollectiveStep>> {
         while self.finished_steps == 0 {
             match self.launched.front() {

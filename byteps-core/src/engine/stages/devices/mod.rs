@@ -1,10 +1,11 @@
 //! The stages that only tensors on a device pass through, and their routes.
 //!
 //! Such a tensor has a *mirror* in ordinary memory, which shared memory and the network work on as
-//! if it were a CPU tensor. Only the chunks that pass through it become resident. Chunks wait for
-//! other ranks there, and never in a pinned buffer, so a bounded pool cannot deadlock.
+//! if it were a CPU tensor. Only the chunks that pass through the mirror take physical memory.
+//! Chunks wait for other ranks there, and never in a pinned buffer, so a bounded pool cannot
+//! deadlock.
 //!
-//! A chunk enters a stage only when the previous one is seen to be complete, so the streams never
+//! A chunk enters a stage only when its previous stage is seen to be complete, so the streams never
 //! wait for each other, and a late tensor holds up no other.
 
 mod copies;
@@ -34,11 +35,13 @@ use crate::trace::stage::StageEvent::{Ends, Enters, Moves, Starts};
 pub(in crate::engine) enum Handoff {
     /// A signal for the host's leader.
     Signal(Signal),
-    /// A chunk whose mirror holds this host's contribution.
+    /// A chunk to push to its owner. The tensor's copy in host memory holds this host's
+    /// contribution.
     Push(Chunk),
 }
 
-/// How a tensor's chunks get off the device. On the hierarchical route, the host's leader decides that.
+/// How a tensor's chunks get off the device. On the hierarchical route, the host's leader decides
+/// that.
 #[derive(Clone, Copy)]
 enum DevicePath {
     /// COPYD2H → PUSH → PULL → COPYH2D, for a rank that is alone on its host, or a one-sided
@@ -46,8 +49,8 @@ enum DevicePath {
     Direct,
     /// NCCL does REDUCE and BROADCAST. The weighting is that of the whole host's contribution.
     Collectives(Weighting),
-    /// The whole tensor is copied to the mirror and takes a CPU tensor's route. The number is of
-    /// the chunks that are not in the mirror yet.
+    /// The whole tensor is copied to host memory and takes a CPU tensor's route. The field counts
+    /// the chunks that have yet to be copied.
     Mirrored(usize),
 }
 
@@ -66,7 +69,7 @@ pub(in crate::engine) struct Devices {
     opened: OpenDevices,
     groups: Option<CollectiveGroups>,
     tensors: FxHashMap<NameId, DeviceTensor>,
-    /// The operations whose tensors the caller's stream has not produced yet.
+    /// The operations whose tensors the caller's GPU stream has not produced yet.
     fenced: VecDeque<NameId>,
     polls: usize,
     handoffs: VecDeque<Handoff>,
@@ -101,7 +104,8 @@ impl Devices {
         self.groups.as_ref().is_none_or(CollectiveGroups::has_room)
     }
 
-    /// Whether a device is at work. Nothing wakes the engine when it finishes, so it must poll.
+    /// Whether a device is at work. Nothing wakes the engine when a device finishes, so the engine
+    /// must poll.
     pub fn is_busy(&self) -> bool {
         !self.fenced.is_empty()
             || self.opened.is_busy()
@@ -112,7 +116,8 @@ impl Devices {
         self.handoffs.pop_front()
     }
 
-    /// Frees the mirrors that are kept for each name's next use. No operation may be under way.
+    /// Frees the host copies of device tensors that are kept for each name's next use. No operation
+    /// may be under way.
     pub fn free_mirrors(&mut self) {
         self.tensors.clear();
     }
@@ -137,13 +142,13 @@ impl Devices {
         Ok(())
     }
 
-    /// Moves on the chunks whose fences, collectives or copies have finished. Returns whether
-    /// anything moved.
+    /// Passes to their next stage the chunks whose `Fence`s, collectives or copies have finished.
+    /// Returns whether anything moved.
     pub fn poll(&mut self, operations: &mut Operations) -> Result<bool> {
         let mut worked = self.poll_fences(operations)?;
         while let Some(step) = self.groups.as_mut().map_or(Ok(None), CollectiveGroups::poll_step)? {
-            // An aborted NCCL kernel still signals its peers, whose own then end normally with
-            // rubbish. A rank aborts only at the end of the job, so a verdict is on its way.
+            // An aborted NCCL kernel still signals its peers, whose kernels then end normally with
+            // wrong data. A rank aborts only at the end of the job, so a verdict is on its way.
             if self.control_blocks().any(ControlBlock::is_aborting) {
                 return Ok(false);
             }
@@ -160,8 +165,8 @@ impl Devices {
         Ok(worked)
     }
 
-    /// Starts the operations whose fences the caller's stream has passed. Fences are usually passed
-    /// in order, so it looks at the oldest, and at one other in turn.
+    /// Starts the operations whose `Fence` the caller's GPU stream has passed. Fences are usually
+    /// passed in order, so each call checks the oldest, and one other fence chosen round-robin.
     fn poll_fences(&mut self, operations: &mut Operations) -> Result<bool> {
         let before = self.fenced.len();
         self.polls = self.polls.wrapping_add(1);
@@ -194,7 +199,7 @@ impl Devices {
         Ok(())
     }
 
-    /// The control blocks of the host's ranks, in order.
+    /// The `ControlBlock`s of the host's ranks, in order.
     fn control_blocks(&self) -> impl Iterator<Item = &ControlBlock> {
         let size = self.roster.neighbours(self.me).len();
         self.segment
@@ -206,7 +211,7 @@ impl Devices {
         self.tensors.entry(id).and_modify(|tensor| tensor.path = path);
     }
 
-    /// Takes an entry of the host's log whose backend is not shared memory.
+    /// Takes an entry of the leader's log whose backend is not shared memory.
     pub fn append(&mut self, id: NameId, entry: &LogEntry, operations: &Operations) -> Result<()> {
         let operation = &operations[id];
         let (work, parts) = (entry.work, entry.parts.clone());
@@ -240,8 +245,8 @@ impl Devices {
         self.groups.as_mut().map_or(Ok(()), CollectiveGroups::close)
     }
 
-    /// Prepares the leader to log a collective. Before the first, it puts the id of a new NCCL
-    /// communicator in its control block, where the other ranks find it.
+    /// Prepares the leader to log a collective. Before the first collective, the leader puts the id
+    /// of a new NCCL communicator in its `ControlBlock`, where the other ranks find it.
     pub fn prepare_to_log(&mut self) -> Result<()> {
         if let (Some(segment), None) = (&self.segment, &self.groups) {
             segment.control_block(0).set_communicator_id(self.opened.collectives()?.new_id()?);
@@ -258,7 +263,7 @@ impl Devices {
             .map(CollectiveGroups::new)
     }
 
-    /// Moves on the chunks whose collectives have finished.
+    /// Finishes the chunks whose collectives have ended, or passes them to their next stage.
     fn handle_step(&mut self, step: CollectiveStep, operations: &mut Operations) -> Result<()> {
         let CollectiveStep { work, id, parts, weighting } = step;
         let operation = &operations[id];
@@ -295,7 +300,7 @@ impl Devices {
         }
     }
 
-    /// Queues a chunk's copy to the mirror, unless it has no data.
+    /// Queues a chunk's copy from the device to host memory, unless the chunk has no data.
     fn download(&mut self, id: NameId, part: usize, operations: &Operations) -> Result<()> {
         let operation = &operations[id];
         let device = self.tensors[&id].device;
@@ -329,8 +334,8 @@ impl Devices {
         !matches!(self.tensors[&id].path, DevicePath::Mirrored(_))
     }
 
-    /// Queues the copy of a chunk's result from the mirror to the device, unless it is there
-    /// already.
+    /// Queues the copy of a chunk's result from host memory to the device, unless the result is
+    /// there already.
     pub fn upload(&mut self, id: NameId, part: usize, operations: &mut Operations) -> Result<()> {
         let operation = &operations[id];
         let is_copy = operation.partition.root(part).is_some();
@@ -359,7 +364,8 @@ impl Devices {
 
     /// Stops all work at the end of the job. It returns once no device touches a tensor any more.
     pub fn stop(mut self, operations: &mut Operations) {
-        // Aborting, draining and unpinning may each wait behind a stream that is held.
+        // First release the GPU streams that wait for operations. Aborting NCCL, waiting for copies
+        // and unpinning memory may each block behind such a stream.
         operations.drop_fences();
         if let Some(own) = self.control_blocks().nth(self.roster.local_index(self.me)) {
             own.set_aborting();

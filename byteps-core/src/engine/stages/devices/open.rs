@@ -1,5 +1,6 @@
-//! The devices whose tensors a rank has been given. It touches no other, and makes streams, buffers
-//! and a communicator only when they are first needed.
+//! The per-device state of a rank, for each GPU on which it has been given a tensor. A rank touches
+//! no other GPU, and makes streams, pinned buffers and an NCCL communicator only when they are
+//! first needed.
 
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use crate::trace::stage::Stage;
 struct OpenDevice {
     device: Arc<dyn Device>,
     id: u64,
-    /// The copies of each direction that has been set up.
+    /// The device's copy queues: one for each direction that has been set up.
     copies: Vec<Copies>,
 }
 
@@ -25,8 +26,8 @@ pub(super) struct OpenDevices {
     has_neighbours: bool,
     may_use_collectives: bool,
     devices: Vec<OpenDevice>,
-    /// The index of the device that has this rank's one NCCL communicator: the first that can have
-    /// one.
+    /// The index of the device that has this rank's one NCCL communicator: the first device on
+    /// which NCCL is available.
     with_collectives: Option<usize>,
     /// The reasons for not using NCCL that have been logged.
     explained: Vec<FallbackReason>,
@@ -115,15 +116,15 @@ impl OpenDevices {
     }
 
     /// Makes a device's streams and buffers for both directions, for a route that may copy. A later
-    /// use of the name may hold the caller's stream, and must then find everything in place, even
-    /// if this use happens to need no copy.
+    /// operation on the same name may make the caller's GPU stream wait, and must then find
+    /// everything in place, even if this operation happens to need no copy.
     pub fn prepare_copies(&mut self, index: usize) -> Result<()> {
         [Stage::CopyToHost, Stage::CopyToDevice]
             .into_iter()
             .try_for_each(|stage| self.copies(index, stage).map(drop))
     }
 
-    /// A device's copies for `stage`, which are set up at their first use.
+    /// A device's copy queue for the direction `stage`, which is set up at its first use.
     pub fn copies(&mut self, index: usize, stage: Stage) -> Result<&mut Copies> {
         let open = &mut self.devices[index];
         if let Some(at) = open.copies.iter().position(|copies| copies.stage == stage) {

@@ -1,4 +1,4 @@
-//! The queue between the engine and a lane's thread, whose reader sleeps in a poll.
+//! The queue between the engine and a lane's thread. It wakes a reader that sleeps in epoll.
 
 use std::io;
 use std::sync::atomic::AtomicBool;
@@ -12,14 +12,16 @@ use crate::shm::segment::Doorbell;
 
 /// An unbounded queue from one writer to one reader, which moves its items in batches.
 ///
-/// The lists that hold the batches are used again, so that a busy queue allocates nothing. A channel would
-/// allocate every few items, and could not wake a thread that waits for sockets too.
+/// The lists that hold the batches are used again, so that a busy queue allocates nothing. A
+/// channel would allocate every few items, and could not wake a thread that waits for sockets too.
 pub(super) struct BatchQueue<T> {
-    /// The batch that the reader has yet to take. There is at most one, since the writer adds to it.
+    /// The batch that the reader has yet to take. There is at most one, since the writer appends to
+    /// an unread batch.
     unread: ArrayQueue<Vec<T>>,
     /// The lists that the reader has emptied.
     spare: ArrayQueue<Vec<T>>,
-    /// Whether the doorbell has been rung since the reader last looked.
+    /// Whether the writer has woken the reader through `doorbell` since the reader's last
+    /// `receive`.
     is_announced: AtomicBool,
     doorbell: Doorbell,
 }
@@ -38,18 +40,21 @@ impl<T> BatchQueue<T> {
         })
     }
 
-    /// Moves all `items` into the queue, and wakes the reader unless an earlier call still does.
+    /// Moves all `items` into the queue, and wakes the reader unless an earlier call's wake-up is
+    /// still pending.
     pub fn send(&self, items: &mut Vec<T>) {
         let mut batch = self.unread.pop().or_else(|| self.spare.pop()).unwrap_or_default();
         batch.append(items);
         assert!(self.unread.push(batch).is_ok(), "a batch queue has one writer");
-        // A reader that has missed the batch cleared the flag before it looked, so it is woken again.
+        // A reader that has missed the batch cleared the flag before it looked, so it is woken
+        // again.
         if !self.is_announced.swap(true, AcqRel) {
             self.wake_reader();
         }
     }
 
-    /// Appends the queued items to `items`. Returns whether there has been a `send`, even of nothing.
+    /// Appends the queued items to `items`. Returns whether there has been a `send`, even of
+    /// nothing.
     pub fn receive(&self, items: &mut Vec<T>) -> bool {
         let has_news = self.is_announced.load(Acquire) && self.is_announced.swap(false, AcqRel);
         if has_news && let Some(mut batch) = self.unread.pop() {

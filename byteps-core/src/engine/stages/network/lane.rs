@@ -1,8 +1,9 @@
 //! One lane: a PUSH queue, an owner, and the connections that serve both.
 //!
 //! One window bounds the bytes that are pushed but not yet pulled. It keeps switch queues short and
-//! all hosts in step, and it is what lets an urgent tensor overtake. A chunk is compressed only once
-//! the window has admitted it, so the codec's work overlaps the link's, and takes little memory.
+//! all hosts in step, and it is what lets an urgent tensor overtake. A chunk is compressed only
+//! once the window has admitted it, so the codec's work overlaps the link's, and takes little
+//! memory.
 
 use std::io;
 use std::sync::Arc;
@@ -27,26 +28,26 @@ use crate::trace::meter::{LaneMeter, Meter};
 use crate::wire::fault::Fault;
 use crate::wire::frame::{HEADER_BYTES, Header, Kind, Outgoing};
 
-/// The first size of a host's window, in chunks for each owning host, unless
-/// `BYTEPS_SCHEDULING_CREDIT` fixes it.
+/// The initial size of a host's window (the limit on data pushed but not yet pulled), in chunks for
+/// each host that owns chunks, unless `BYTEPS_SCHEDULING_CREDIT` fixes it.
 const CHUNKS_PER_OWNER: usize = 4;
 
-/// Limits how little of the window a compressed chunk takes: at least its uncompressed size divided
-/// by this. That bounds how long a lane compresses before it looks at its sockets again.
+/// A compressed chunk counts against the window as at least its uncompressed size divided by this.
+/// That bounds how long a lane compresses before it looks at its sockets again.
 const CREDIT_DIVISOR_MAX: usize = 32;
 
 /// What a member's lanes are made from.
 pub(in crate::engine) struct LaneConfig<'a> {
     pub view: &'a View,
     pub shards: &'a ShardStore,
-    /// The user's fixed window for the whole member, in chunks.
+    /// The size of the whole member's window in chunks, if the user has fixed it.
     pub credit: Option<usize>,
     pub meter: &'a Arc<Meter>,
 }
 
 impl LaneConfig<'_> {
-    /// Returns a lane's first window. A host's ranks and their lanes share its link, so each gets a
-    /// part of the host's window.
+    /// Returns a lane's initial `Window`. A host's ranks and their lanes share its link, so each
+    /// gets a part of the host's window.
     fn window(&self) -> Window {
         let View { me, roster, lanes, chunk_bytes, .. } = self.view;
         let frame_bytes = chunk_bytes + HEADER_BYTES;
@@ -59,7 +60,7 @@ impl LaneConfig<'_> {
     }
 }
 
-/// A chunk that this rank carries, from the PUSH queue until its result is there.
+/// A chunk that this rank carries, from the PUSH queue until its result has arrived.
 pub(super) struct InFlightChunk {
     owner: Peer,
     header: Header,
@@ -76,8 +77,8 @@ impl InFlightChunk {
     /// Prepares a chunk for its `owner`, and works out how much of the window it needs.
     ///
     /// # Safety
-    /// The memory of `buffers` must stay alive and unused until the lane reports the chunk as
-    /// pulled, or is dropped.
+    /// The memory of `buffers` must stay alive and unused until the lane reports `LaneStep::Pulled`
+    /// for the chunk, or the lane is dropped.
     pub unsafe fn new(owner: Peer, header: Header, buffers: ChunkBuffers, priority: i32) -> Self {
         let len = buffers.out.len().max(buffers.back.len());
         let on_the_wire = buffers
@@ -100,8 +101,8 @@ pub(super) enum LaneStep {
     Sent,
     /// The compressed result has arrived. An uncompressed chunk skips this step.
     Arrived,
-    /// The result is in the chunk. It comes with its weighting, and the rank whose contribution
-    /// came last.
+    /// The result has been written to the chunk. The fields are the result's `Weighting`, and the
+    /// rank whose contribution came last.
     Pulled(Weighting, u32),
 }
 
@@ -109,7 +110,8 @@ pub(super) enum LaneStep {
 pub(super) type LaneUpdate = (Key, LaneStep);
 
 pub(super) struct Lane {
-    /// This field is dropped first, since the transport refers to the buffers of the others.
+    /// The lane's connections. This field is dropped first, since the transport refers to buffers
+    /// that the other fields own.
     transport: Box<dyn Transport>,
     endpoint: LaneEndpoint,
     me: MemberId,
@@ -117,8 +119,8 @@ pub(super) struct Lane {
     queue: Queue<InFlightChunk>,
     /// The chunks that the window has admitted, and that are about to be sent.
     admitted: Vec<InFlightChunk>,
-    /// The last update configuration that each owner was sent, so that it is sent only when it
-    /// changes.
+    /// The last `UpdateConfig` (the optimizer's settings) that each owner was sent, so that it is
+    /// sent only when it changes.
     sent_configs: FxHashMap<Peer, Arc<UpdateConfig>>,
     timer: Timer,
 }
@@ -221,11 +223,13 @@ impl Lane {
             updates.push((header.key, LaneStep::Compressed));
         }
         updates.push((header.key, LaneStep::Sent));
-        // SAFETY: the caller of `InFlightChunk::new` lends the buffers until the pull.
+        // SAFETY: `InFlightChunk::new` requires the buffers to stay alive and otherwise unused
+        // until this lane reports `LaneStep::Pulled`.
         unsafe { self.endpoint.owner.handle_own(header, chunk.buffers) }
     }
 
-    /// Gives each stage a turn, and lends the list of updates to `report` after each. Returns
+    /// Admits chunks to the window, queues their frames, polls the transport and collects results,
+    /// once each. It calls `report` with the list of updates after each of these steps. Returns
     /// whether there may be more to do at once.
     pub fn take_turn(
         &mut self,
@@ -268,7 +272,8 @@ impl Lane {
     fn dispatch(&mut self) -> Result<(), Fault> {
         let endpoint = &mut self.endpoint;
         while let Some((to, reply)) = endpoint.owner.poll_reply() {
-            // SAFETY: the block keeps the payload alive, and no one writes a result once it is made.
+            // SAFETY: the reply holds the pooled buffer that its payload lies in, which keeps the
+            // payload alive. No one writes a result once the owner has computed it.
             unsafe { self.transport.send(to, reply)? };
         }
         for mut chunk in self.admitted.drain(..) {
@@ -283,7 +288,8 @@ impl Lane {
                 let packet_bytes = payload.len() as u32;
                 let header =
                     Header { kind: Kind::UpdateConfig, has_payload: true, packet_bytes, ..header };
-                // SAFETY: the block is this frame's alone, and keeps the payload alive.
+                // SAFETY: `payload` lies in a pooled buffer that was just taken, so nothing else
+                // uses it. The frame holds that buffer, which keeps the payload alive.
                 unsafe {
                     payload.copy_from(Span::read_only(&update_config.encoded));
                     self.transport.send(owner, Outgoing { header, payload, block: Some(block) })?;
@@ -294,16 +300,20 @@ impl Lane {
             let mut frame = Outgoing { header, payload, block: None };
             let overflow = std::mem::take(&mut chunk.buffers.overflow);
             if let Some(compressor) = &chunk.buffers.compressor {
-                // SAFETY: the caller of `InFlightChunk::new` lends the buffers until the pull.
+                // SAFETY: `InFlightChunk::new` requires the buffers to stay alive and otherwise
+                // unused until this lane reports `LaneStep::Pulled`.
                 frame = unsafe { endpoint.owner.compress(header, compressor, payload, &overflow)? };
                 endpoint.updates.push((header.key, LaneStep::Compressed));
             } else if !overflow.is_empty() {
-                // SAFETY: the caller of `InFlightChunk::new` lends the buffers until the pull.
+                // SAFETY: `InFlightChunk::new` requires the buffers to stay alive and otherwise
+                // unused until this lane reports `LaneStep::Pulled`.
                 frame = unsafe { endpoint.owner.append_overflow(header, payload, &overflow)? };
             }
             endpoint.in_flight.insert(header.key, chunk);
-            // SAFETY: the caller of `InFlightChunk::new` lends the buffers until the pull, and no
-            // result is accepted for them before the frame has been sent.
+            // SAFETY: the payload is a pooled buffer that the frame keeps alive, or the chunk
+            // itself, which `InFlightChunk::new` requires to stay alive and otherwise unused until
+            // this lane reports `LaneStep::Pulled`. `buffer_for` accepts no result for the chunk
+            // before the frame has been sent.
             unsafe { self.transport.send(owner, frame)? };
         }
         Ok(())
@@ -315,11 +325,13 @@ impl LaneEndpoint {
         &self.meter.lanes[self.index]
     }
 
-    /// Decompresses the results that have arrived, and collects those of this lane's own owner.
+    /// Decompresses the results that have arrived, and collects the results of the chunks that this
+    /// lane itself owns.
     fn collect_results(&mut self) -> Result<(), Fault> {
         for (chunk, answer, ReceiveBuffer { payload, block }) in self.arrived.drain(..) {
-            // SAFETY: the caller of `InFlightChunk::new` lends the buffers until the pull, and the
-            // whole payload has been received.
+            // SAFETY: `InFlightChunk::new` requires the buffers to stay alive and otherwise unused
+            // until this lane reports `LaneStep::Pulled`, which it does below. A result enters
+            // `arrived` only once its whole payload has been received.
             unsafe { self.owner.decompress((chunk.owner, &answer), payload, &chunk.buffers)? };
             if let Some(block) = block {
                 self.owner.release(block);
@@ -337,16 +349,17 @@ impl LaneEndpoint {
         Ok(())
     }
 
-    /// Takes a block of the owner's pool for a payload that is not read straight into a tensor.
+    /// Takes a buffer from the owner's pool for a payload that is not read straight into a tensor.
     fn reserve(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault> {
         let (block, payload) = self.owner.reserve(from, header)?.unzip();
         Ok(ReceiveBuffer { payload: payload.unwrap_or(Span::EMPTY), block })
     }
 }
 
-// SAFETY: a contribution or a compressed result is read into a block that the `ReceiveBuffer`
-// holds. Any other result is read into an in-flight chunk, which was sent to that one peer and is
-// in no other stage until `received`.
+// SAFETY: `buffer_for` returns memory that stays alive and otherwise unused until `received`. A
+// contribution or a compressed result is read into a pooled buffer that the `ReceiveBuffer` holds.
+// Any other result is read into an `InFlightChunk` that was sent to that one peer, and
+// `InFlightChunk::new` requires that nothing else uses its memory.
 unsafe impl Endpoint for LaneEndpoint {
     fn buffer_for(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault> {
         if header.view_number != self.view_number {

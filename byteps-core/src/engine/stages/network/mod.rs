@@ -1,8 +1,9 @@
 //! The stages between hosts (COMPRESS, PUSH, PULL and DECOMPRESS) and this member's work as an
 //! owner, split over one or more lanes.
 //!
-//! The engine drives the first lane itself, and every further one has a thread. A chunk's lane
-//! follows from its position, so all contributions to it meet in one lane of its owner.
+//! The engine drives the first lane itself, and every further lane has a thread. A chunk's lane
+//! follows from its position among the chunks of all tensors, so all contributions to the chunk
+//! meet in one lane of its owner.
 
 mod batch_queue;
 mod lane;
@@ -26,8 +27,8 @@ use crate::trace::stage::Stage::{Compress, Decompress, Pull, Push};
 use crate::trace::stage::StageEvent::{Moves, Starts};
 use crate::wire::fault::Fault;
 
-/// Each lane's transport. That of the first lane is registered with the engine's poll, and each
-/// further one has a poll of its own.
+/// Each lane's transport. The first lane's is registered with the engine's epoll, and each further
+/// lane has an epoll of its own.
 pub(crate) struct Connections {
     pub first: Box<dyn Transport>,
     pub further: Vec<(Box<dyn Transport>, Poll)>,
@@ -41,15 +42,15 @@ pub(in crate::engine) struct Network {
     /// Whether the member has any links. Without them, only its own operations can give the lanes
     /// work.
     pub has_sockets: bool,
-    /// What the further lanes have reported.
+    /// What the lanes that have their own threads have reported.
     updates: Vec<LaneUpdate>,
     /// The chunks whose results have arrived.
     pulled: VecDeque<Chunk>,
 }
 
 impl Network {
-    /// Makes the lanes, and starts the threads of all but the first. `engine` is the engine's poll.
-    /// Only a job of one has none, and that has a single lane.
+    /// Makes the lanes, and starts the threads of all but the first. `engine` is the engine's
+    /// epoll. It is `None` only in a job of one rank, which has a single lane.
     pub fn new(
         connections: Connections,
         config: &LaneConfig<'_>,
@@ -78,7 +79,7 @@ impl Network {
         Ok(())
     }
 
-    /// The first lane's owner. In a job of one host, it owns all chunks that this rank carries.
+    /// The first lane's `Owner`. In a job of one host, it owns all chunks that this rank carries.
     pub fn own_owner(&mut self) -> &mut Owner {
         self.first.owner()
     }
@@ -88,7 +89,8 @@ impl Network {
         !self.has_sockets && !self.first.has_updates()
     }
 
-    /// Passes an event of the engine's poll, which is none of the engine's own, to the first lane.
+    /// Passes an event of the engine's epoll to the first lane. The event must be for one of that
+    /// lane's sockets, or for its timer.
     pub fn notify(&mut self, event: &Event) {
         self.first.notify(event);
     }
@@ -99,8 +101,8 @@ impl Network {
         self.push_with_overflow(chunk, Vec::new(), operations)
     }
 
-    /// Like `push`, for a chunk whose reduction on this host has left this `overflow` array, which
-    /// is usually empty.
+    /// Like `push`, but also sends `overflow`: the true f32 values of the elements that overflowed
+    /// the dtype in this host's sum. It is usually empty.
     pub fn push_with_overflow(
         &mut self,
         chunk: Chunk,
@@ -117,8 +119,10 @@ impl Network {
         }
         let position = operation.position(part);
         let priority = operation.submission.priority;
-        // SAFETY: the operation runs, and no other stage uses the chunk, until it is pulled. The
-        // engine drops the network, which ends all lanes, before it fails operations.
+        // SAFETY: a `Submission`'s tensor stays alive until its operation ends. The operation does
+        // not finish, and no other stage uses the chunk, before the lane reports
+        // `LaneStep::Pulled`. `Engine::end` drops the network, and so all lanes, before it fails
+        // operations.
         let in_flight =
             unsafe { InFlightChunk::new(self.view.owner(position), header, buffers, priority) };
         match roster.place(position).lane(lanes[*me]).checked_sub(1) {
@@ -128,8 +132,9 @@ impl Network {
         Ok(())
     }
 
-    /// Gives the first lane a turn, and exchanges commands and updates with the others. Returns
-    /// whether there may be more to do at once. Call `poll_pulled` next, until it returns `None`.
+    /// Polls the first lane once, and exchanges commands and updates with the other lanes' threads.
+    /// Returns whether there may be more to do at once. Call `poll_pulled` next, until it returns
+    /// `None`.
     pub fn poll(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
         self.further.iter_mut().try_for_each(|lane| lane.exchange(&mut self.updates))?;
         let mut report = |updates: &mut Vec<LaneUpdate>| {

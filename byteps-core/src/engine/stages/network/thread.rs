@@ -1,4 +1,5 @@
-//! A lane on a thread of its own. It gets commands from the engine, and sends back what has happened.
+//! A lane on a thread of its own. It gets commands from the engine, and sends back what has
+//! happened.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -33,13 +34,15 @@ enum LaneCommand {
 struct LaneChannel {
     commands: BatchQueue<LaneCommand>,
     updates: BatchQueue<LaneUpdate>,
-    /// Why the lane has stopped working. An empty batch of updates announces it.
+    /// Why the lane has stopped working. The lane's thread then sends an empty batch of updates,
+    /// which makes the engine look here.
     fault: OnceLock<Fault>,
     must_stop: AtomicBool,
 }
 
 impl LaneThread {
-    /// Starts a thread that drives `lane` and sleeps in `poll`. Its updates wake the `engine`'s poll.
+    /// Starts a thread that drives `lane` and sleeps in `poll`. Its updates wake the `engine`'s
+    /// poll.
     pub fn spawn(mut lane: Lane, mut poll: Poll, engine: &Registry) -> io::Result<Self> {
         let channel = Arc::new(LaneChannel {
             commands: BatchQueue::new(poll.registry())?,
@@ -54,7 +57,8 @@ impl LaneThread {
                 let _ = shared.fault.set(fault);
             }
             shared.updates.send(&mut Vec::new());
-            // The sockets stay open until the verdict, or peers would report their closing as a fault.
+            // The sockets stay open until the verdict, or peers would report their closing as a
+            // fault.
             while !shared.must_stop.load(Acquire) {
                 std::thread::park();
             }
@@ -71,7 +75,7 @@ impl LaneThread {
         self.unsent.push(LaneCommand::Attach(links));
     }
 
-    /// Sends the waiting commands to the lane, and appends what it has reported to `updates`.
+    /// Sends the waiting commands to the lane, and appends what the lane has reported to `updates`.
     pub fn exchange(&mut self, updates: &mut Vec<LaneUpdate>) -> Result<(), Fault> {
         if !self.unsent.is_empty() {
             self.channel.commands.send(&mut self.unsent);

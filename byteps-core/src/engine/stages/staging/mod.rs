@@ -1,8 +1,10 @@
 //! REDUCE and BROADCAST through shared memory.
 //!
-//! The host's log gives every rank the same sequence of *pieces*: chunks, cut to fit the staging
-//! rings. Each piece has the same slot in every rank's ring, so no rank tells another where to
-//! look. A rank takes three cursors through that sequence, and publishes how far each has come:
+//! Each rank has a *staging ring*, a ring buffer in shared memory. The leader's log gives every
+//! rank the same sequence of *pieces*: chunks, cut to at most `PIECE_BYTES`. A piece's *slot*, its
+//! range of a staging ring, is the same in every rank's ring, so no rank tells another where to
+//! look. A rank takes three steps with each piece, and publishes a `Cursor` for each step that says
+//! how far it has come:
 //!
 //! | | `Reduce` | `Broadcast` | `Exchange` |
 //! |---|---|---|---|
@@ -10,11 +12,13 @@
 //! | carry | the carrier sums into its tensor | | it sums into its tensor and the ring |
 //! | drain | | others copy out | others copy out |
 //!
-//! A slot is free once every rank has drained what lay there before. No step waits for anything but
-//! an earlier step on this host, so no slot is held across the network.
+//! A slot is free once every rank has drained the piece that lay there before. No step waits for
+//! anything but an earlier step on this host, so no slot stays occupied during a wait for the
+//! network.
 //!
-//! A piece in a shared buffer is not copied in: its slot only says where it lies. The carrier reads
-//! it there, and writes the result there. Each rank decides this for itself.
+//! A piece of a tensor in a shared buffer (user memory that the host's other ranks map) is not
+//! copied in: its slot only says where it lies. The carrier reads it there, and writes the result
+//! there. Each rank decides this for itself.
 
 mod ring_slot;
 
@@ -39,40 +43,46 @@ use crate::trace::stage::Stage;
 use crate::trace::stage::StageEvent::{Moves, Starts};
 use crate::wire::fault::Fault;
 
-/// The leader logs more once fewer pieces than this wait to be staged.
+/// The leader adds to its log only while fewer than this many `StagedPiece`s wait to be put into
+/// the ring buffer.
 const UNSTAGED_MIN: usize = 16;
 
 const _: () = assert!(NARROW_VALUE_CHUNK_BYTES_MAX <= PIECE_BYTES);
 
-/// The most rounds in one `poll`, after which other stages get their turn.
+/// The most times that one `poll` repeats `stage`, `carry` and `drain` before it lets the other
+/// stages run.
 const ROUNDS_MAX: usize = 4;
 
-/// A chunk, or as much of one as fits a slot of the staging ring.
+/// The unit that passes through the ring buffers in shared memory: a chunk, or at most
+/// `PIECE_BYTES` of a larger chunk.
 #[derive(Clone, Copy)]
 struct StagedPiece {
     work: Work,
     id: NameId,
     part: usize,
     carrier: usize,
-    /// The piece's bytes in the destination.
+    /// The bytes that this `StagedPiece` covers in the operation's destination.
     data: Span,
-    /// The piece's bytes in the source, which is usually the destination.
+    /// The bytes that this `StagedPiece` covers in the operation's source, which is usually the
+    /// destination.
     source: Span,
-    /// The piece's offset in this rank's arena, if it lies in a shared buffer.
+    /// The data's offset in this rank's `Arena`, if the tensor lies there, where the host's other
+    /// ranks can reach it without a copy.
     shared_at: Option<usize>,
-    /// The piece's offset in the tensor.
+    /// The data's offset in the tensor, in bytes.
     start: usize,
-    /// The offset of the piece's slot in every ring.
+    /// The offset of this `StagedPiece`'s `RingSlot`, which is the same in every rank's ring
+    /// buffer.
     offset: usize,
-    /// The position that a cursor has once it has passed the piece.
+    /// The value that a `Cursor` has once it has passed this `StagedPiece`.
     end: u64,
-    /// Whether the piece is the first of its chunk, and whether it is the last.
+    /// Whether this is the first `StagedPiece` of its chunk, and whether it is the last.
     is_first: bool,
     is_last: bool,
 }
 
 impl StagedPiece {
-    /// The piece's range of the tensor.
+    /// The range of the tensor's bytes that this `StagedPiece` covers.
     fn bytes(&self) -> Range<usize> {
         self.start..self.start + self.data.len()
     }
@@ -83,25 +93,26 @@ pub(in crate::engine) struct Staging {
     arena: Arc<Arena>,
     neighbour_arenas: Vec<NeighbourArena>,
     meter: Arc<Meter>,
-    /// How many ranks the host has, and this one's index among them.
+    /// How many ranks the host has, and this rank's index among them.
     size: usize,
     me: usize,
     reducer: Reducer,
     /// The inputs and further outputs of the current reduction.
     inputs: Vec<Input>,
     copies: Vec<Span>,
-    /// The overflow array of the chunk whose pieces are being reduced.
+    /// The true f32 values of the elements that overflowed the dtype, in the chunk that is being
+    /// reduced. It is empty if none did.
     overflow: Vec<f32>,
-    /// The pieces that are not drained yet. This rank has staged the first `staged`, and carried
-    /// the first `carried`.
+    /// The `StagedPiece`s that have yet to pass `drain`, oldest first. The first `staged` of them
+    /// have passed `stage`, and the first `carried` have passed `carry`.
     pieces: VecDeque<StagedPiece>,
     staged: usize,
     carried: usize,
-    /// Where the next piece's slot goes: its offset in a ring, and its position as the cursors
-    /// count.
+    /// Where the next `RingSlot` starts: its offset in a ring buffer, and its position as a
+    /// `Cursor` counts, without wrapping around.
     offset: usize,
     end: u64,
-    /// The position up to which the slots are known to be free.
+    /// The `Cursor` position up to which the ring buffer is known to be free for writing.
     free_until: u64,
     reduced: VecDeque<(Chunk, Vec<f32>)>,
 }
@@ -139,19 +150,22 @@ impl Staging {
         self.segment.control_block(self.me).set_asleep(asleep);
     }
 
-    /// The next chunk that this rank carries and that now holds its host's contribution, with its
-    /// overflow array.
+    /// The next chunk that this rank carries and that now holds its host's contribution, with the
+    /// true f32 values of any elements that overflowed the dtype.
     pub fn poll_reduced(&mut self) -> Option<(Chunk, Vec<f32>)> {
         self.reduced.pop_front()
     }
 
-    /// Takes unfinished tensors out of the neighbours' reach, at the end of the job.
+    /// Stops sharing the tensors of unfinished operations with the host's other ranks, at the end
+    /// of the job.
     pub fn abandon(self, operations: &Operations) {
-        // SAFETY: the tensors belong to running operations, and all other stages have stopped.
+        // SAFETY: a `Submission`'s tensor stays alive and untouched by its caller until the
+        // operation ends, and `Engine::end` has stopped all other stages.
         unsafe { self.arena.retire(operations.running_tensors()) }
     }
 
-    /// Cuts the chunks of the next entry of the host's log into pieces, and gives each its slot.
+    /// Cuts the chunks of the next entry of the leader's log into `StagedPiece`s, and gives each
+    /// its place in the ring buffers.
     pub fn append(
         &mut self,
         work: Work,
@@ -164,7 +178,8 @@ impl Staging {
         let ring_bytes = self.segment.staging_ring(0).len();
         let tensor = operation.submission.destination;
         let source = if work == Work::Broadcast { tensor } else { operation.submission.source() };
-        // Only the tensor is taken out of the neighbours' reach if the job fails.
+        // Share the memory only if the source is the destination, since `abandon` takes only
+        // destinations back from the other ranks if the job fails.
         let shared_at = self.arena.locate(tensor).filter(|_| source.start() == tensor.start());
         for part in parts {
             let carrier = roster.place(operation.position(part)).carrier(self.size);
@@ -195,8 +210,8 @@ impl Staging {
         }
     }
 
-    /// Moves this rank's three cursors as far as they can go, and returns whether any moved. In a
-    /// job of one host, `owner` acts on stored values between REDUCE and BROADCAST.
+    /// Runs `stage`, `carry` and `drain` up to `ROUNDS_MAX` times, and returns whether any made
+    /// progress. In a job of one host, `owner` acts on stored values between REDUCE and BROADCAST.
     pub fn poll(&mut self, operations: &mut Operations, owner: &mut Owner) -> Result<bool, Fault> {
         for round in 0..ROUNDS_MAX {
             if !(self.stage(operations)
@@ -220,15 +235,16 @@ impl Staging {
         RingSlot::of(self.segment.staging_ring(rank), piece.offset..piece.offset + piece.data.len())
     }
 
-    /// Reads the slot that `rank` has for a piece. Also returns whether the data lies in that
-    /// rank's tensor.
+    /// Reads the `RingSlot` that `rank` has for `piece`. Also returns whether the data lies in that
+    /// rank's tensor, and not in its ring buffer.
     ///
     /// # Safety
-    /// No one may be writing the slot.
+    /// No one may be writing that `RingSlot`.
     unsafe fn read(&mut self, rank: usize, piece: &StagedPiece) -> Result<(Input, bool), Fault> {
         let slot = self.slot(rank, piece);
         let len = piece.data.len();
-        // SAFETY: the caller's promise.
+        // SAFETY: this function requires that no one is writing the `RingSlot`, and `self.segment`
+        // keeps the ring buffer mapped.
         let SlotHeader { weighting, shared_at, overflow_at } = unsafe { slot.read() };
         let mut in_arena = |offset, len| {
             self.neighbour_arenas[rank].span(offset, len).map_err(|cause| {
@@ -237,12 +253,15 @@ impl Staging {
             })
         };
         let data = shared_at.map_or(Ok(slot.data), |offset| in_arena(offset, len))?;
-        // Only a 16-bit tensor comes with an overflow array, which is then twice as long.
+        // Only a 16-bit tensor comes with f32 values for its overflowed elements, so those take
+        // twice the bytes of the data.
         let overflow = overflow_at.map_or(Ok(Span::EMPTY), |offset| in_arena(offset, 2 * len))?;
         Ok((Input { weighting, data, overflow }, shared_at.is_some()))
     }
 
-    /// Stages up to one piece that has to be copied, and any before it that do not.
+    /// Puts this rank's data for the next `StagedPiece`s into its ring buffer, where other ranks
+    /// need it, and advances `Cursor::Staged`. It stops after the first that needs a copy. Returns
+    /// whether the cursor moved.
     fn stage(&mut self, operations: &Operations) -> bool {
         let before = self.staged;
         while let Some(&piece) = self.pieces.get(self.staged) {
@@ -260,8 +279,9 @@ impl Staging {
                 let overflow_at = (overflow.len() > 0 && !is_broadcast)
                     .then(|| self.arena.locate(overflow))
                     .flatten();
-                // SAFETY: everyone is done with this slot, and will not look at it before the
-                // cursor passes. The tensor belongs to a running operation.
+                // SAFETY: `is_free` has shown that every rank is done with this `RingSlot`, and
+                // none reads it before this rank's `Cursor::Staged` passes it. A `Submission`'s
+                // tensor stays alive and untouched by its caller until the operation ends.
                 unsafe {
                     slot.write(SlotHeader { weighting, shared_at: piece.shared_at, overflow_at });
                     if weighting.has_data() && piece.shared_at.is_none() {
@@ -284,7 +304,8 @@ impl Staging {
         true
     }
 
-    /// Whether every rank has drained what lay in the piece's slot before.
+    /// Whether every rank has finished with the data that last lay where `piece` goes in the ring
+    /// buffers.
     fn is_free(&mut self, piece: &StagedPiece) -> bool {
         if self.free_until < piece.end {
             let drained =
@@ -295,8 +316,9 @@ impl Staging {
         self.free_until >= piece.end
     }
 
-    /// Passes the next staged piece, and first reduces it if this rank is its carrier. Returns
-    /// whether it could.
+    /// Takes the next `StagedPiece` that has passed `stage`, and reduces it if this rank is its
+    /// carrier and the work is not a broadcast. Returns false if there is none, or if another
+    /// rank's contribution is missing.
     fn carry(&mut self, operations: &mut Operations, owner: &mut Owner) -> Result<bool, Fault> {
         let Some(&piece) = self.pieces.range(self.carried..self.staged).next() else {
             return Ok(false);
@@ -335,8 +357,8 @@ impl Staging {
         Ok(true)
     }
 
-    /// Adds the overflow array of the piece that was just reduced, if it has one, to that of its
-    /// chunk.
+    /// If elements of the just-reduced `piece` overflowed the dtype, copies their true f32 values
+    /// into `self.overflow`, which covers the whole chunk.
     fn keep_overflow(&mut self, piece: &StagedPiece, operation: &Operation) {
         let of_piece = self.reducer.take_overflow();
         if of_piece.is_empty() {
@@ -349,8 +371,8 @@ impl Staging {
             .copy_from_slice(&of_piece);
     }
 
-    /// Reduces all ranks' contributions to a piece that this rank carries. Every other rank must
-    /// have staged it.
+    /// Reduces all ranks' contributions to `piece`, which this rank carries. Every other rank's
+    /// `Cursor::Staged` must have passed it.
     fn reduce(
         &mut self,
         piece: &StagedPiece,
@@ -373,7 +395,9 @@ impl Staging {
                     false,
                 )
             } else {
-                // SAFETY: the rank has staged the piece, and this one has not drained it.
+                // SAFETY: `carry` has seen `rank`'s `Cursor::Staged` pass `piece`, so the
+                // `RingSlot` is written. `rank` does not reuse it before this rank's
+                // `Cursor::Drained` passes it.
                 unsafe { self.read(rank, piece)? }
             };
             self.inputs.push(input);
@@ -390,9 +414,10 @@ impl Staging {
         let signature = operation.submission.signature;
         let extent = if is_final { Extent::Job } else { Extent::Host };
         let how = (signature.dtype, signature.rule.combine(), extent);
-        // SAFETY: between the others' staged cursors and this rank's carried one, the piece's
-        // slots, and the pieces of tensors that they point to, are the carrier's alone. This rank's
-        // tensor belongs to a running operation.
+        // SAFETY: every other rank's `Cursor::Staged` has passed `piece`, and this rank's
+        // `Cursor::Carried` has not. In that interval only the carrier uses the `RingSlot`s of
+        // `piece`, and the parts of tensors that they point to. This rank's tensor stays alive and
+        // untouched by its caller until the operation ends, as `Submission` requires.
         unsafe {
             let inputs = self.inputs.iter().copied();
             let weighting = if is_final && signature.rule.action().is_some() {
@@ -408,21 +433,22 @@ impl Staging {
         }
     }
 
-    /// The rank whose slot gets the result of an exchange. It overwrites one of the inputs, which
-    /// the carrier has in its cache.
+    /// The rank whose ring buffer gets the result of a `Work::Exchange`. The result overwrites that
+    /// rank's input, which the carrier has in its cache.
     fn result_holder(&self, carrier: usize) -> usize {
         (carrier + 1) % self.size
     }
 
-    /// Passes the next carried piece, and first copies its result out if that is needed. Returns
-    /// whether it could.
+    /// Finishes the oldest `StagedPiece` that has passed `carry`: copies its result into the tensor
+    /// if needed, and advances `Cursor::Drained`. Returns false if there is none, or if it must
+    /// wait for another rank.
     fn drain(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
         let Some(&piece) = self.pieces.front().filter(|_| self.carried > 0) else {
             return Ok(false);
         };
         let is_done = match (piece.work, piece.carrier == self.me) {
             (Work::Exchange | Work::Broadcast, false) => self.take_result(&piece, operations)?,
-            // The others read it from this rank's tensor.
+            // The other ranks read the result from this rank's tensor, so wait until they have.
             (Work::Broadcast, true) if piece.shared_at.is_some() => {
                 self.others_have_passed(Cursor::Drained, &piece)
             }
@@ -440,8 +466,8 @@ impl Staging {
         Ok(is_done)
     }
 
-    /// Copies a piece's result into this rank's tensor. Returns false if the carrier has not come
-    /// so far.
+    /// Copies the result of `piece` into this rank's tensor. Returns false if the carrier has not
+    /// published the result yet.
     fn take_result(
         &mut self,
         piece: &StagedPiece,
@@ -458,8 +484,10 @@ impl Staging {
         let operation = &mut operations[piece.id];
         let is_there_already = operation.partition.root(piece.part) == Some(operation.rank)
             || (piece.work == Work::Exchange && piece.shared_at.is_some());
-        // SAFETY: the carrier has written the slot, and no one writes it, or what it points to,
-        // before this rank's cursor passes. The tensor belongs to a running operation.
+        // SAFETY: the carrier's cursor shows that it has written the `RingSlot`. No one writes
+        // that, or the memory that it points to, before this rank's `Cursor::Drained` passes
+        // `piece`. A `Submission`'s tensor stays alive and untouched by its caller until the
+        // operation ends.
         unsafe {
             let (Input { weighting, data: result, .. }, _) = self.read(holder, piece)?;
             operation.result = weighting;

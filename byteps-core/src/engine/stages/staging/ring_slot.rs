@@ -1,4 +1,5 @@
-//! A piece's slot in one rank's staging ring: a cache line of header, and then room for the data.
+//! The range that one `StagedPiece` takes in a rank's ring buffer: a cache line of header, and then
+//! room for the data.
 
 use std::ops::Range;
 
@@ -12,13 +13,14 @@ pub(super) struct RingSlot {
     pub data: Span,
 }
 
-/// What a slot's header says about its piece.
+/// The header of a `RingSlot`, decoded: the data's weighting, and where the data lies.
 #[derive(Clone, Copy, Default)]
 pub(super) struct SlotHeader {
     pub weighting: Weighting,
-    /// Where the piece lies in its rank's arena, if it is not in the ring.
+    /// The data's offset in the writing rank's `Arena`, if it was not copied into the ring buffer.
     pub shared_at: Option<usize>,
-    /// Where its overflow array lies in that arena, if it has one.
+    /// The offset, in the writing rank's `Arena`, of the true f32 values of 16-bit elements that
+    /// overflowed, if the data comes with such values.
     pub overflow_at: Option<usize>,
 }
 
@@ -26,22 +28,23 @@ pub(super) struct SlotHeader {
 const NOWHERE: u64 = u64::MAX;
 
 impl RingSlot {
-    /// The bytes of a ring that a piece of `len` takes up.
+    /// How many bytes of a ring buffer `len` bytes of data take up, with their header and padding.
     pub fn bytes(len: usize) -> usize {
         LINE_BYTES + len.next_multiple_of(LINE_BYTES)
     }
 
-    /// The slot that starts at `piece.start`, which is on a cache line, and has `piece.len()` bytes
-    /// of data.
+    /// The `RingSlot` that starts at offset `piece.start` of `ring`, and has `piece.len()` bytes of
+    /// data. The offset must be on a cache line.
     pub fn of(ring: Span, piece: Range<usize>) -> Self {
         let slot = ring.slice(piece.start..piece.end + LINE_BYTES);
         Self { header: slot.start().cast(), data: slot.slice(LINE_BYTES..slot.len()) }
     }
 
     /// # Safety
-    /// The ring must be alive, and no one may be writing the slot.
+    /// The ring buffer must be mapped, and no one may be writing this `RingSlot`.
     pub unsafe fn read(self) -> SlotHeader {
-        // SAFETY: the caller's promise; slots start on cache lines.
+        // SAFETY: this function requires the ring buffer to be mapped, and rules out a race on this
+        // `RingSlot`. The header is aligned, since it starts on a cache line.
         let [weight, contributors, shared_at, overflow_at] = unsafe { self.header.read() };
         let (weight, contributors) = (f64::from_bits(weight), contributors as u32);
         let offset = |word: u64| (word != NOWHERE).then_some(word as usize);
@@ -53,11 +56,12 @@ impl RingSlot {
     }
 
     /// # Safety
-    /// The ring must be alive, and no one else may be using the slot.
+    /// The ring buffer must be mapped, and no one else may be using this `RingSlot`.
     pub unsafe fn write(self, SlotHeader { weighting, shared_at, overflow_at }: SlotHeader) {
         let word = |offset: Option<usize>| offset.map_or(NOWHERE, |offset| offset as u64);
         let (weight, contributors) = (weighting.weight.to_bits(), weighting.contributors.into());
-        // SAFETY: the caller's promise; slots start on cache lines.
+        // SAFETY: this function requires the ring buffer to be mapped, and rules out a race on this
+        // `RingSlot`. The header is aligned, since it starts on a cache line.
         unsafe { self.header.write([weight, contributors, word(shared_at), word(overflow_at)]) }
     }
 }
