@@ -1,6 +1,7 @@
-//! The memory of shared buffers: one `memfd` per rank, which its neighbours map too.
+//! The memory of shared buffers, which hold tensors that a host's ranks reduce without copying
+//! them. It is one `memfd` per rank, which the host's other ranks map too.
 //!
-//! A rank allocates from its own [`Arena`]. During an operation it tells the carrier where a piece
+//! A rank allocates from its own [`Arena`]. During an operation it tells the carrier where its data
 //! lies in the file, and the carrier reads and writes it through a [`NeighbourArena`].
 
 use std::collections::BTreeMap;
@@ -33,7 +34,7 @@ pub(crate) struct Arena {
 
 #[derive(Default)]
 struct ArenaState {
-    /// The size of the file. It only grows, by doubling, so that neighbours rarely map it anew.
+    /// The size of the file. It only grows, by doubling, so that other ranks rarely map it anew.
     /// Free pages take no memory.
     file_bytes: usize,
     /// The start and end of each free range of the file. No two touch.
@@ -42,8 +43,8 @@ struct ArenaState {
     buffers: BTreeMap<usize, Range<usize>>,
     /// Set when the job has ended. Buffers that are allocated later are private.
     is_retired: bool,
-    /// Set if a neighbour may still have been working on the file when the job ended. The file's pages
-    /// are then never freed.
+    /// Set if another rank may still have been working on the file when the job ended. The file's
+    /// pages are then never freed.
     may_be_in_use: bool,
 }
 
@@ -78,7 +79,7 @@ impl ArenaBlock {
         self.span().start()
     }
 
-    /// The whole block, which is a whole number of pages.
+    /// All of the buffer's memory, which is a whole number of pages.
     pub fn span(&self) -> Span {
         self.mapping.span()
     }
@@ -89,8 +90,8 @@ impl Drop for ArenaBlock {
         if let Some(arena) = self.arena.as_ref().filter(|arena| arena.pid == std::process::id()) {
             let range = lock(&arena.state).buffers.remove(&self.start().addr());
             let Some(range) = range else { return };
-            // A child that was forked meanwhile still maps the range, and must not reach the next
-            // buffer.
+            // Reuse the range only if no child was forked during this buffer's life. Such a child
+            // still maps the range, and must not reach the next buffer there.
             if arena.free_pages(&range) && children_forked() == self.children_before {
                 lock(&arena.state).add_free(range);
             }
@@ -105,7 +106,7 @@ impl Arena {
     }
 
     /// Maps `bytes` of the file. Returns `None` in a forked child and after the job's end, where
-    /// they could not be shared.
+    /// the memory could not be shared.
     fn allocate(&self, bytes: usize) -> io::Result<Option<Mapping>> {
         if self.pid != std::process::id() {
             return Ok(None);
@@ -151,14 +152,14 @@ impl Arena {
         Ok(())
     }
 
-    /// Gives a range's pages back to the system. Returns whether it now reads as zeros, which the next
-    /// buffer there relies on.
+    /// Gives a range's pages back to the system. Returns whether the range then reads as zeros,
+    /// which the next buffer there relies on.
     fn free_pages(&self, range: &Range<usize>) -> bool {
         if lock(&self.state).may_be_in_use {
             return false;
         }
-        // This takes long, so it is not done under the lock. No operation uses this range, so no
-        // neighbour will touch it.
+        // Freeing pages takes long, so it is not done under the lock. No operation uses this range,
+        // so no other rank will touch it.
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         rustix::fs::fallocate(&self.file, punch, range.start as u64, range.len() as u64).is_ok()
     }
@@ -170,9 +171,9 @@ impl Arena {
         if self.was_used.load(Relaxed) { lock(&self.state).locate(tensor) } else { None }
     }
 
-    /// Stops sharing at the end of the job, of which a neighbour may hear much later or never. Each
-    /// of `tensors` gets private copies of its pages, so that no neighbour can change it, nor read
-    /// what this rank writes there next.
+    /// Stops sharing at the end of the job, of which another rank may hear much later or never.
+    /// Each of `tensors` gets private copies of its pages, so that no other rank can change it, nor
+    /// read what this rank writes there next.
     ///
     /// # Safety
     /// The tensors must be alive, and not in use in this process.
@@ -183,8 +184,9 @@ impl Arena {
         let shared = tensors.filter(|tensor| tensor.len() > 0);
         let shared: Vec<_> = shared.filter(|&tensor| state.locate(tensor).is_some()).collect();
         state.may_be_in_use = !shared.is_empty();
-        // Whole buffers are mapped anew, since splitting a mapping fails at `vm.max_map_count`. Each is
-        // mapped once, before any tensor is copied, since two tensors may lie in one buffer.
+        // Whole buffers are mapped anew, since splitting a mapping fails at `vm.max_map_count`.
+        // Each is mapped once, before any tensor is copied, since two tensors may lie in one
+        // buffer.
         let buffers = BTreeMap::from_iter(shared.iter().filter_map(|&tensor| {
             let (&address, range) = state.buffer_at(tensor)?;
             Some((address, (tensor.start().with_addr(address), range)))
@@ -193,12 +195,13 @@ impl Arena {
             let access = ProtFlags::READ | ProtFlags::WRITE;
             let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
             let (len, offset) = (range.len(), range.start as u64);
-            // SAFETY: it replaces the pages of a live buffer, in one step, by the same pages of the same
-            // file, so whatever else lies in them keeps its value.
+            // SAFETY: the call replaces the pages of a live buffer, in one step, by the same pages
+            // of the same file, so whatever else lies in them keeps its value.
             let mapped =
                 unsafe { rustix::mm::mmap(start.cast(), len, access, flags, &self.file, offset) };
             if let Err(cause) = mapped {
-                // Returning would give the program a `&mut` to memory that another process may write.
+                // Returning would give the program a `&mut` to memory that another process may
+                // write.
                 log::error!(
                     "the job has ended, but a shared buffer cannot be taken back from the other ranks \
                      of this host, so the process must abort: {}",
@@ -210,7 +213,8 @@ impl Arena {
         for tensor in shared {
             for index in (0..tensor.len()).step_by(page).chain([tensor.len() - 1]) {
                 let byte = tensor.start().wrapping_add(index);
-                // SAFETY: the caller's promise. The write is what makes the kernel copy the page.
+                // SAFETY: `retire` requires the tensors to be alive, and not in use in this
+                // process. The write is what makes the kernel copy the page.
                 unsafe { byte.write_volatile(byte.read_volatile()) };
             }
         }
@@ -248,10 +252,11 @@ impl ArenaState {
     }
 }
 
-/// This rank's mappings of a neighbour's arena.
+/// This rank's mappings of the `Arena` of another rank on its host.
 pub(crate) struct NeighbourArena {
     file: OwnedFd,
-    /// Each covers the whole file as it was then. Spans of the older ones stay valid.
+    /// The mappings made so far, oldest first. Each covers the whole file at the size that it had
+    /// when it was mapped. The older mappings are kept so that `Span`s into them stay valid.
     mappings: Vec<Mapping>,
 }
 
@@ -260,7 +265,7 @@ impl NeighbourArena {
         Self { file, mappings: Vec::new() }
     }
 
-    /// Maps these bytes of the neighbour's file, if they are not mapped yet. The span is valid as
+    /// Maps these bytes of the other rank's file, if they are not mapped yet. The span is valid as
     /// long as `self` lives.
     pub fn span(&mut self, offset: usize, len: usize) -> io::Result<Span> {
         let end = offset.saturating_add(len);

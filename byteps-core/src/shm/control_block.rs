@@ -1,4 +1,5 @@
-//! The atomics through which a rank tells its neighbours how far it has come, and whether it sleeps.
+//! The atomics through which a rank tells its host's other ranks how far it has come, and whether
+//! it sleeps.
 
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -9,8 +10,9 @@ use super::signal_ring::SignalRing;
 use super::{AtomicU64, fence};
 use crate::tensor::device::CommunicatorId;
 
-/// One of the three steps that a rank takes with each piece in `engine/stages/staging`. Its position
-/// counts the bytes that have passed through the staging ring.
+/// Names one of a rank's three progress counters, one for each step that `engine/stages/staging`
+/// takes with data: copying it in, reducing it and copying the result out. Each counts the bytes of
+/// the ring buffer that have passed its step.
 #[derive(Clone, Copy)]
 pub(crate) enum Cursor {
     Staged,
@@ -18,7 +20,8 @@ pub(crate) enum Cursor {
     Drained,
 }
 
-/// The start of one rank's area in the host's shared memory. All zeros are its initial state.
+/// One rank's progress counters, flags and signal queues, at the start of its area in the host's
+/// shared memory. All zeros are its initial state.
 #[repr(C, align(4096))]
 pub(crate) struct ControlBlock {
     cursors: CachePadded<[AtomicU64; 3]>,
@@ -34,7 +37,8 @@ impl ControlBlock {
         self.cursors[cursor as usize].load(Acquire)
     }
 
-    /// Moves a cursor, which publishes all that this rank has written before.
+    /// Sets a progress counter to `position`, which publishes all that this rank has written
+    /// before.
     pub fn advance(&self, cursor: Cursor, position: u64) {
         self.cursors[cursor as usize].store(position, Release);
     }
@@ -57,17 +61,17 @@ impl ControlBlock {
         self.is_aborting.load(SeqCst) != 0
     }
 
-    /// Says whether neighbours must ring this rank's doorbell. After saying so, the rank must look
-    /// for work once more before it sleeps.
+    /// Says whether the host's other ranks must wake this rank through its `Doorbell`. After
+    /// passing `true`, the rank must look for work once more before it sleeps.
     pub fn set_asleep(&self, asleep: bool) {
         self.asleep.store(asleep.into(), Relaxed);
         fence(SeqCst);
     }
 }
 
-/// Calls `ring` with those of `ranks` that sleep, and clears their flags. The fences here and in
-/// `set_asleep` ensure that the sleeper sees what was published before this call, or this call sees
-/// the sleeper.
+/// Wakes each of `ranks` that sleeps by calling `ring` with it, and clears its `asleep` flag. The
+/// fences here and in `set_asleep` ensure that the sleeper sees what was published before this
+/// call, or this call sees the sleeper.
 #[inline]
 pub(super) fn wake_sleepers<'a>(
     ranks: impl Iterator<Item = usize>,

@@ -1,9 +1,9 @@
-//! A ring in shared memory that takes small tensors, as *eager messages*, from one rank to all its
-//! neighbours.
+//! A ring buffer in shared memory that takes small tensors, as *eager messages*, from one rank to
+//! all other ranks of its host.
 //!
-//! A slot starts with its message's sequence number, which is written last, so a reader learns of a
-//! message and gets its first bytes with one cache miss. All slots have one size, so data never
-//! lies where a sequence number will.
+//! Each entry starts with its message's sequence number, which is written last, so a reader learns
+//! of a message and gets its first bytes with one cache miss. All entries have one size, so data
+//! never lies where a sequence number will.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -14,10 +14,11 @@ use super::{AtomicU64, Span};
 
 pub(super) const SLOTS: u64 = 64;
 
-/// A reader tells the writer how far it has come once in this many messages.
+/// A reader publishes its count of read messages to the writer once in this many messages.
 pub(super) const MESSAGES_PER_RECEIPT: u64 = 16;
 
-/// Each reader's receipt has cache lines to itself, so that readers do not slow each other down.
+/// The room for one reader's published count of read messages. Each count has cache lines to
+/// itself, so that readers do not slow each other down.
 const RECEIPT_BYTES: usize = size_of::<CachePadded<AtomicU64>>();
 
 /// The most data of one operation from all ranks together. Every rank reads every message, so a
@@ -29,7 +30,8 @@ pub(crate) type EagerHeader = [u64; 5];
 
 const HEADER_END: usize = size_of::<u64>() + size_of::<EagerHeader>();
 
-/// One rank's ring. The writer and each reader keep their own count of messages, and pass it in.
+/// The ring buffer through which one rank sends small tensors to its host's other ranks. The writer
+/// and each reader keep their own count of messages, and pass it in.
 #[derive(Clone, Copy)]
 pub(crate) struct EagerRing {
     receipts: Span,
@@ -37,21 +39,21 @@ pub(crate) struct EagerRing {
 }
 
 impl EagerRing {
-    /// The most data in one message, on a host of `ranks`.
+    /// The most bytes of data in one message, on a host with `ranks` ranks.
     pub fn capacity(ranks: usize) -> usize {
         (HOST_BYTES_MAX / ranks).next_multiple_of(2 * LINE_BYTES)
     }
 
-    /// The size of one ring, on a host of `ranks`.
+    /// The size of one ring buffer in bytes, on a host with `ranks` ranks.
     pub fn bytes(ranks: usize) -> usize {
         ranks * RECEIPT_BYTES + SLOTS as usize * (2 * LINE_BYTES + Self::capacity(ranks))
     }
 
-    /// Lays a ring over `memory`.
+    /// Makes a ring buffer that lives in `memory`.
     ///
     /// # Safety
-    /// `memory` must start on a cache line, have `bytes(ranks)`, outlive the ring and its copies,
-    /// and be used for nothing else.
+    /// `memory` must start on a cache line, be `bytes(ranks)` long, outlive the `EagerRing` and its
+    /// copies, and be used for nothing else.
     pub unsafe fn new(memory: Span, ranks: usize) -> Self {
         let split = ranks * RECEIPT_BYTES;
         Self { receipts: memory.slice(0..split), slots: memory.slice(split..memory.len()) }
@@ -63,16 +65,18 @@ impl EagerRing {
         self.slots.slice(start..start + len)
     }
 
-    /// The sequence number at the start of a message's slot.
+    /// The sequence number at the start of the entry that message `count` uses.
     fn number(&self, count: u64) -> &AtomicU64 {
-        // SAFETY: the promise made to `new`. A slot's first word is aligned and only used atomically.
+        // SAFETY: `EagerRing::new` requires the memory to be aligned, to outlive `self` and to have
+        // no other use. An entry's first word is aligned, and only used atomically.
         unsafe { AtomicU64::from_ptr(self.slot(count).start().cast()) }
     }
 
     /// How many messages `reader` has last said that it has read.
     fn receipt(&self, reader: usize) -> &AtomicU64 {
         let place = self.receipts.slice(reader * RECEIPT_BYTES..(reader + 1) * RECEIPT_BYTES);
-        // SAFETY: as in `number`.
+        // SAFETY: `EagerRing::new` requires the memory to be aligned, to outlive `self` and to have
+        // no other use. A reader's count is aligned, and only used atomically.
         unsafe { AtomicU64::from_ptr(place.start().cast()) }
     }
 
@@ -91,9 +95,11 @@ impl EagerRing {
     /// Publishes the next message.
     ///
     /// # Safety
-    /// Only one rank may write, every reader must have room, and `data` must be alive and unwritten.
+    /// Only one rank may write, every reader must have room, and `data` must be alive and
+    /// unwritten.
     pub unsafe fn write(&self, written: &mut u64, header: EagerHeader, data: Span) {
-        // SAFETY: the caller's promise; all readers are done with the slot.
+        // SAFETY: this function requires a single writer, live `data`, and room for every reader,
+        // which means that all readers are done with this entry.
         unsafe {
             self.data(*written, data.len()).copy_from(data);
             self.slot(*written).start().cast::<u64>().add(1).cast::<EagerHeader>().write(header);
@@ -105,7 +111,8 @@ impl EagerRing {
     /// The header of the next message, if it has come. Its data stays in place until `finish`.
     pub fn peek(&self, read: u64) -> Option<EagerHeader> {
         let header = self.slot(read).start().cast::<u64>().wrapping_add(1).cast::<EagerHeader>();
-        // SAFETY: the writer has published the slot, and leaves it alone until this reader's receipt.
+        // SAFETY: the sequence number shows that the writer has published this entry. The writer
+        // leaves it alone until this reader's `finish` has reported it as read.
         (self.number(read).load(Acquire) == read + 1).then(|| unsafe { header.read() })
     }
 

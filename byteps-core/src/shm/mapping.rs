@@ -18,7 +18,8 @@ pub(crate) fn page_bytes() -> usize {
     rustix::param::page_size()
 }
 
-/// Creates a `memfd` of `bytes`. It is sealed against shrinking, so no one's mapping of it can fault.
+/// Creates a `memfd` of `bytes`. It is sealed against shrinking, so no one's mapping of it can
+/// fault.
 pub(crate) fn memory_file(bytes: usize) -> io::Result<OwnedFd> {
     let file = rustix::fs::memfd_create("byteps", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::ftruncate(&file, bytes as u64)?;
@@ -26,10 +27,11 @@ pub(crate) fn memory_file(bytes: usize) -> io::Result<OwnedFd> {
     Ok(file)
 }
 
-/// Mapped pages, which are unmapped when it is dropped.
+/// A range of mapped pages. Dropping the `Mapping` unmaps them.
 pub(crate) struct Mapping(Span);
 
-// SAFETY: it gives out only spans, whose users argue for their own access.
+// SAFETY: `&Mapping` exposes only a `Span` (address and length). Access through that is `unsafe`,
+// so its user must rule out races.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
@@ -43,9 +45,9 @@ impl Mapping {
         Self::new(start, len)
     }
 
-    /// Maps `len` zeros that only this process sees.
+    /// Maps `len` zeroed bytes that only this process sees.
     pub fn private(len: usize) -> io::Result<Self> {
-        // SAFETY: as in `shared`.
+        // SAFETY: a new mapping at an address that the kernel picks overlaps nothing.
         let start =
             unsafe { rustix::mm::mmap_anonymous(null_mut(), len, ACCESS, MapFlags::PRIVATE) };
         Self::new(start, len)
@@ -68,7 +70,8 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this value made the mapping, and users of its spans must know that it is alive.
+        // SAFETY: this `Mapping` owns the pages. Access through a `Span` of them is `unsafe`, and
+        // its user must ensure that the `Mapping` is still alive.
         let _ = unsafe { rustix::mm::munmap(self.0.start().cast(), self.0.len()) };
     }
 }

@@ -1,8 +1,8 @@
 //! The memory that the ranks of one host share.
 //!
-//! `segment` lays out what each rank has there: a `control_block` with its cursors and two
-//! `signal_ring`s, a staging ring, and an `eager_ring`. `arena` is the separate memory of the
-//! user's shared buffers.
+//! `segment` lays out what each rank has there: a `ControlBlock` with its progress counters and two
+//! `SignalRing`s, a ring buffer for large tensors, and an `EagerRing` for small tensors. `arena` is
+//! the separate memory of the user's shared buffers.
 
 pub(crate) mod arena;
 pub(crate) mod control_block;
@@ -13,8 +13,8 @@ mod model_tests;
 pub(crate) mod segment;
 mod signal_ring;
 
-// The rings and the control block take these from here, so that `model_tests.rs` can compile the same
-// files with a model checker's versions.
+// The ring buffers and `ControlBlock` import these items from here, so that `model_tests.rs` can
+// compile the same files with a model checker's versions.
 use std::sync::atomic::{AtomicU64, fence};
 
 use crate::tensor::Span;

@@ -1,8 +1,8 @@
-//! The memory that a host's ranks share, and the doorbells that wake them.
+//! The memory that a host's ranks share, and the eventfds that wake them.
 //!
 //! It is one `memfd`, so nothing appears in `/dev/shm` and a crash leaves nothing behind. Each rank
-//! has an area in it: a `ControlBlock`, a staging ring for the pieces of large tensors, and an
-//! `EagerRing` for small tensors.
+//! has an area in it: a `ControlBlock`, a ring buffer through which large tensors are staged, and
+//! an `EagerRing` for small tensors.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,11 +16,12 @@ use super::eager_ring::EagerRing;
 use super::mapping::{Mapping, memory_file};
 use crate::tensor::Span;
 
-/// The largest piece of a chunk that is staged at a time. With a few of these per ring, the ring
-/// stays in cache.
+/// The most bytes of a chunk that are copied into a ring buffer as one unit. A ring buffer holds
+/// only a few such units, so it stays in cache.
 pub(crate) const PIECE_BYTES: usize = 64 << 10;
 
-/// The size of a cache line. Each piece starts on a line, and has one line of header before it.
+/// The size of a cache line. Each unit of data in a ring buffer for large tensors starts on a line,
+/// and has one line of header before it.
 pub(crate) const LINE_BYTES: usize = 64;
 
 /// An eventfd that wakes the thread that polls it. It is polled edge-triggered, so it never needs
@@ -33,7 +34,7 @@ impl Doorbell {
     }
 
     pub fn ring(&self) {
-        // This can only fail after 2^64 rings.
+        // The write can only fail when the eventfd's counter is full, after 2^64 calls.
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 }
@@ -52,11 +53,11 @@ pub(crate) struct Segment {
     doorbells: Vec<Doorbell>,
 }
 
-/// All that a rank shares with its neighbours.
+/// All the memory that a rank shares with its host's other ranks.
 pub(crate) struct HostMemory {
     pub segment: Arc<Segment>,
     pub arena: Arc<Arena>,
-    /// The arena of each of the host's ranks, by its index on the host.
+    /// This rank's mappings of the `Arena` of each of the host's ranks, by its index on the host.
     pub neighbour_arenas: Vec<NeighbourArena>,
 }
 
@@ -66,8 +67,8 @@ impl HostMemory {
         1 + 2 * ranks
     }
 
-    /// Makes the descriptors that the leader hands to each rank: the segment, every rank's
-    /// doorbell, and every rank's arena.
+    /// Makes the descriptors that the leader hands to each rank: the `Segment`'s file, every rank's
+    /// `Doorbell`, and the file of every rank's `Arena`.
     pub fn create(ranks: usize) -> io::Result<Vec<OwnedFd>> {
         let doorbells = (0..ranks).map(|_| Ok(Doorbell::new()?.0));
         let arenas = (0..ranks).map(|_| memory_file(0));
@@ -96,14 +97,14 @@ impl HostMemory {
 }
 
 impl Segment {
-    /// The size of a staging ring. A rank stages the pieces that others carry, so this is room for
-    /// about four per carrier.
+    /// The size of a rank's ring buffer for large tensors. A rank copies in the data that other
+    /// ranks carry, so this is room for about four times `PIECE_BYTES` per carrier.
     fn ring_bytes(ranks: usize) -> usize {
         ((4 * ranks).min(32) * (LINE_BYTES + PIECE_BYTES))
             .next_multiple_of(align_of::<ControlBlock>())
     }
 
-    /// The size of the whole segment, on a host of `ranks`.
+    /// The size of the whole segment, on a host with `ranks` ranks.
     fn bytes(ranks: usize) -> usize {
         let area = size_of::<ControlBlock>() + Self::ring_bytes(ranks) + EagerRing::bytes(ranks);
         ranks * area.next_multiple_of(align_of::<ControlBlock>())
@@ -115,7 +116,8 @@ impl Segment {
 
     pub fn control_block(&self, rank: usize) -> &ControlBlock {
         // SAFETY: each area is page-aligned, mapped as long as `self` lives, and starts with a
-        // control block. That is all atomics, for which any bits and any sharing are valid.
+        // `ControlBlock`. That type holds only atomics, for which any bits and any sharing are
+        // valid.
         unsafe { &*self.area(rank).start().cast::<ControlBlock>() }
     }
 
@@ -124,14 +126,15 @@ impl Segment {
             .slice(size_of::<ControlBlock>()..size_of::<ControlBlock>() + self.ring_bytes)
     }
 
-    /// The ring that `rank` writes its eager messages to.
+    /// The ring buffer through which `rank` sends small tensors.
     ///
     /// # Safety
-    /// The returned ring must not outlive the segment.
+    /// The returned `EagerRing` must not outlive the segment.
     pub unsafe fn eager_ring(&self, rank: usize) -> EagerRing {
         let start = size_of::<ControlBlock>() + self.ring_bytes;
         let ranks = self.doorbells.len();
-        // SAFETY: the caller's promise; this part of the area is aligned, and has no other use.
+        // SAFETY: this function requires the segment to outlive the `EagerRing`. This part of the
+        // area is aligned, and has no other use.
         unsafe {
             EagerRing::new(self.area(rank).slice(start..start + EagerRing::bytes(ranks)), ranks)
         }
@@ -146,8 +149,8 @@ impl Segment {
         &self.doorbells[rank]
     }
 
-    /// Rings the doorbells of those of `ranks` that sleep. Call it after publishing what they may
-    /// wait for.
+    /// Wakes each of `ranks` that sleeps, through its `Doorbell`. Call it after publishing what
+    /// they may wait for.
     pub fn wake(&self, ranks: impl Iterator<Item = usize>) {
         wake_sleepers(ranks, |rank| self.control_block(rank), |rank| self.doorbells[rank].ring());
     }

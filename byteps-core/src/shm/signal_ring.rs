@@ -1,4 +1,4 @@
-//! A queue of fixed-size signals in shared memory, from one rank to one other.
+//! A ring buffer in shared memory, which takes fixed-size `Signal`s from one rank to one other.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -9,14 +9,15 @@ use crate::collective::host_log::SignalWords;
 
 pub(super) const SLOTS: u64 = 256;
 
-/// The reader tells the writer how far it has come once in this many signals.
+/// The reader publishes its count of read signals to the writer once in this many signals.
 pub(super) const SIGNALS_PER_RECEIPT: u64 = 64;
 
 /// One signal. The first word is its sequence number plus one, and is written last.
 #[repr(C, align(64))]
 struct SignalSlot([AtomicU64; 8]);
 
-/// A ring with one writer and one reader. Each of them keeps its own count of signals, and passes it in.
+/// A ring buffer of encoded `Signal`s, with one writer and one reader. Each of them keeps its own
+/// count of signals, and passes it in.
 #[repr(C)]
 pub(crate) struct SignalRing {
     /// How many signals the reader has last said that it has read.
@@ -37,7 +38,8 @@ impl SignalRing {
         number.store(*written, Release);
     }
 
-    /// Takes the next signal. Also returns whether that made room which the writer may be waiting for.
+    /// Takes the next signal. Also returns whether that made room which the writer may be waiting
+    /// for.
     pub fn read(&self, read: &mut u64) -> Option<(SignalWords, bool)> {
         let [number, slot @ ..] = &self.slots[(*read % SLOTS) as usize].0;
         if number.load(Acquire) != *read + 1 {
