@@ -13,8 +13,9 @@ use crate::error::Error;
 use crate::log::Text;
 use crate::plan::{MemberId, Name};
 
-/// What all processes of a job must agree on. Raise the protocol's number with any change to a
-/// message or a frame, so that two builds of one version refuse each other by name.
+/// The version string that all processes of a job must agree on. Raise the protocol's number with
+/// any change to a message or a frame, so that two builds of one crate version refuse each other
+/// with an error that names both strings.
 pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
 
 /// The longest message from a process that has proven the token but has not joined.
@@ -34,14 +35,15 @@ pub(crate) struct PeerInfo {
     pub machine: String,
     /// The processors that the process may run on, sorted.
     pub processors: Vec<u16>,
-    /// How many of those processors it can keep busy, under its CPU quota.
+    /// How many of its `processors` the process can keep busy, under its CPU quota.
     pub cores: usize,
-    /// Its number of lanes, if the user has chosen one.
+    /// The process's number of lanes, if the user has set it.
     pub lanes: Option<usize>,
-    /// The random name of its abstract Unix socket, at which the other ranks of its host reach it.
+    /// The random name of the process's abstract Unix socket, at which the other ranks of its host
+    /// reach it.
     pub local_socket: u128,
     pub runs_coordinator: bool,
-    /// The address at which it reached the coordinator, unless that was on loopback.
+    /// The address at which the process reached the coordinator, unless that was on loopback.
     pub coordinator_ip: Option<IpAddr>,
 }
 
@@ -100,7 +102,8 @@ pub(crate) struct Hello {
     pub info: PeerInfo,
 }
 
-/// Where a member listens for its peers, as text that only the fabric which wrote it can interpret.
+/// Where a member listens for its peers, as text that only the `Fabric` which wrote it can
+/// interpret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LinkAddress(pub String);
 
@@ -110,7 +113,7 @@ impl fmt::Display for LinkAddress {
     }
 }
 
-/// What each member says in one of the start-up rounds.
+/// One member's part of a start-up round, which is an all-gather through the coordinator.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum RoundAnswer {
     /// The lowest member that the sender can share memory with.
@@ -123,14 +126,16 @@ pub(crate) enum RoundAnswer {
     Connected,
 }
 
-/// A name's key, and where its first chunk lies in the stream that `Roster::place` deals out.
+/// What the coordinator assigns to a tensor's name: its number, and the position of its first chunk
+/// when all tensors are laid end to end. `Roster::place` finds a chunk's owner from its position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Declaration {
     pub key: u32,
     pub position: u64,
 }
 
-/// How many operations a rank submitted under each declared key, in order of key.
+/// How many collective operations a rank submitted on each name, as pairs of the name's number and
+/// the count, sorted by number.
 pub(crate) type Rounds = Vec<(u32, u64)>;
 
 /// A message to the coordinator.
@@ -146,10 +151,11 @@ pub(crate) enum Request {
     Abort(Error),
     Heartbeat(HeartbeatCounters),
     StallReport(StallReport),
-    /// Answers a probe.
+    /// Answers a `Notice::Probe`.
     Snapshot(Box<Snapshot>),
     Answer(RoundAnswer),
-    /// Asks for the keys of these names. Each comes with its tensor's size in bytes.
+    /// Asks the coordinator to number these tensor names. Each name comes with its tensor's size in
+    /// bytes.
     Declare(Vec<(Name, u64)>),
     Fault(Fault),
     /// The rank is shutting down, and will submit no more than these operations.
@@ -182,8 +188,8 @@ pub(crate) enum Notice {
     /// Answers a hello that should be sent again later, and says why.
     Later(RetryReason),
     Heartbeat,
-    /// Probes the member for a snapshot. It has the request's number, and the keys whose
-    /// submissions to count.
+    /// Asks the member for a `Snapshot`. The fields are this request's sequence number, and the
+    /// numbers of the names whose submitted operations the member must count.
     Probe(u64, Vec<u32>),
     /// A warning for the member to log.
     Warning(String),
@@ -191,22 +197,22 @@ pub(crate) enum Notice {
     Welcome(Welcome),
     /// Every member's answer in a start-up round.
     Answers(Vec<RoundAnswer>),
-    /// Answers a `Declare`, with the keys in the order of its names.
+    /// Answers a `Declare`, with one `Declaration` for each of its names, in the same order.
     Declared(Vec<Declaration>),
-    /// The first rank to shut down, and how many operations it had submitted. No rank can complete
-    /// more.
+    /// Names the first rank to shut down, and how many collective operations it had submitted on
+    /// each name. No rank can complete more than that many.
     Left(MemberId, Rounds),
     /// Every rank has shut down, and the job has ended without a verdict.
     Finish,
     Clock(ClockReading),
-    /// Starts one more round of addresses, in which every rank is connected to every owner.
+    /// Tells the members to exchange addresses once more, and to connect every rank to every owner.
     Links,
 }
 
 /// Why a process cannot join yet.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum RetryReason {
-    /// The job has finished, and no next one has begun.
+    /// The job has finished, and the coordinator has not begun another job.
     Finished,
     /// The size of the job comes from its first rank, which has yet to join.
     SizeUnknown,
@@ -220,8 +226,8 @@ pub(crate) struct ClockReading {
     pub read_at: i64,
     /// When the coordinator started.
     pub origin: i64,
-    /// The moment of `origin`, counted from 1970. It tells a job's timelines from those of an
-    /// earlier job.
+    /// When the coordinator started, counted from 1970. It serves as the job's id, which tells its
+    /// timelines from those of an earlier job.
     pub job: u64,
 }
 

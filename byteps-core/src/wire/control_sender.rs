@@ -4,7 +4,8 @@ use crossbeam_channel::{Receiver, Sender};
 
 use super::control::Request;
 
-/// Queues requests for the coordinator without ever waiting. What is sent after the end is dropped.
+/// Queues requests for the coordinator without ever waiting. A request that is sent after the
+/// reader has stopped is dropped.
 #[derive(Clone)]
 pub(crate) struct ControlSender(Sender<Option<Request>>);
 

@@ -13,20 +13,24 @@ use crate::plan::{MemberId, Signature};
 /// What a verdict says after the name of a member whose runtime has panicked.
 pub(crate) const BUG: &str = "hit a bug in byteps; please report its output";
 
-/// A failure that a member, the *reporter*, has found. `declared` is the key of a tensor's name.
+/// A failure that a member, the *reporter*, has found. `declared` is the number that the
+/// coordinator gave to a tensor's name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Fault {
     /// Two ranks made different calls under one name: their lengths, types or operations differ.
     Mismatch { declared: u32, sides: [(MemberId, Signature); 2] },
     /// Of two ranks of a host, one has the tensor on a device and the other does not.
     Misplaced { declared: u32, on_device: MemberId, on_host: MemberId },
-    /// The reporter submitted an operation that the rank `leaver` shut down without submitting.
+    /// The reporting rank submitted an operation that the rank `leaver` shut down without
+    /// submitting.
     Abandoned { declared: u32, leaver: MemberId },
-    /// The reporter's connection to `peer` broke. The cause is often the death of that peer.
+    /// The reporting member's connection to `peer` broke. The cause is often the death of that
+    /// peer.
     LinkLost { peer: MemberId, cause: String },
     /// `from` sent something that the protocol does not allow.
     ProtocolViolation { from: MemberId, what: String },
-    /// The reporter cannot go on. `what` continues a sentence that starts with its name.
+    /// The reporting member cannot go on. `what` continues a sentence that starts with that
+    /// member's name.
     Failed { kind: ErrorKind, what: String },
     /// The job must end with exactly this message, which blames no single rank.
     Stated { kind: ErrorKind, message: String },
@@ -82,7 +86,8 @@ impl Fault {
         Self::Failed { kind: ErrorKind::Device, what }
     }
 
-    /// Fails with a `Mismatch` unless two ranks gave the same signature for the tensor `declared`.
+    /// Fails with a `Mismatch` unless two ranks gave the same signature for the tensor whose name
+    /// has the number `declared`.
     #[inline]
     pub fn check_agreement(
         declared: u32,

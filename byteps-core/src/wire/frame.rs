@@ -1,7 +1,7 @@
 //! The header of everything that carriers and owners send each other.
 //!
-//! A chunk's length is not in it: that follows from the signature and the key, which the receiver
-//! checks first. They also bound the length of any other payload.
+//! A chunk's length is not in the header: it follows from the signature and the key, which the
+//! receiver checks first. Those two also bound the length of any other payload.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -18,9 +18,11 @@ pub(crate) enum Kind {
     Push = 1,
     /// The result, from the owner to each carrier.
     Pull = 2,
-    /// The owner has the contribution and is waiting for others. Returns the carrier's credit.
+    /// The owner has the contribution and is waiting for others. The carrier stops counting the
+    /// chunk against its window.
     Held = 3,
-    /// The update config for the pushes to stored values that follow on this connection.
+    /// The optimizer's settings (`UpdateConfig`) for the pushes to stored values that follow on
+    /// this connection.
     UpdateConfig = 4,
 }
 
@@ -38,12 +40,13 @@ pub(crate) struct Header {
     pub last: u32,
     /// Whether the chunk's bytes follow.
     pub has_payload: bool,
-    /// The length of a payload that is not the chunk as it is: an update config, a packet of rows,
-    /// a compressed chunk, or a chunk followed by its overflow array.
+    /// The length of a payload that is not the plain chunk: an `UpdateConfig`, a sparse-row
+    /// message, a compressed chunk, or a chunk followed by the f32 values of its overflowed
+    /// elements.
     pub packet_bytes: u32,
 }
 
-/// A frame on its way out. `block`, if there is one, keeps `payload` alive.
+/// A frame to send. If `payload` lies in a pooled buffer, `block` keeps that buffer alive.
 pub(crate) struct Outgoing {
     pub header: Header,
     pub payload: Span,
@@ -87,7 +90,7 @@ impl Header {
         })
     }
 
-    /// Returns `None` if the kind or the signature is not valid.
+    /// Decodes a header. Returns `None` if the kind or the signature is not valid.
     pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Option<Self> {
         let raw: RawHeader = bytemuck::pod_read_unaligned(bytes);
         let kinds = [Kind::Push, Kind::Pull, Kind::Held, Kind::UpdateConfig];

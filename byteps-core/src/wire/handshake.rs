@@ -25,14 +25,15 @@ const RESPONSE_BYTES: usize = 24;
 /// What a listener sends in place of its proof to a caller with another token, while its job still
 /// lacks members.
 const REFUSAL: [u8; PROOF_BYTES] = [0; PROOF_BYTES];
-/// The same refusal from a listener whose job has all its members.
+/// What a listener sends in place of its proof to a caller with another token, once its job has all
+/// its members.
 const REFUSAL_WHEN_FULL: [u8; PROOF_BYTES] = [1; PROOF_BYTES];
 
 /// The length of the longest message of a handshake.
 pub(crate) const HANDSHAKE_MESSAGE_BYTES_MAX: usize = RESPONSE_BYTES + PROOF_BYTES;
 
-/// The key that is derived from a job's token. It does not implement `Debug`, so that it cannot
-/// reach a log.
+/// The HMAC key that is derived from a job's token. It does not implement `Debug`, so that it
+/// cannot reach a log.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Secret([u8; 32]);
 
@@ -63,8 +64,8 @@ impl Secret {
     }
 }
 
-/// Which listener answers a call. A caller names the one that it expects, where 0 stands for any job or
-/// any port.
+/// Identifies a listening socket by its job and port. The connecting end gives the id that it
+/// expects, where 0 stands for any job or any port.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct ListenerId {
     /// A hash of the job's name, of which 48 bits count.
@@ -169,8 +170,8 @@ impl Handshake {
         end - self.transcript.len()
     }
 
-    /// Takes bytes from the other end, and returns the caller's id once that end has proven the
-    /// token. Send `unsent` afterwards, even after an error.
+    /// Takes bytes from the other end, and returns the caller's id once the other end has proven
+    /// that it knows the token. Send `unsent` afterwards, even after an error.
     pub fn handle(&mut self, bytes: &[u8]) -> Result<Option<u64>, HandshakeError> {
         self.transcript.extend(&bytes[..bytes.len().min(self.missing())]);
         if !self.transcript.iter().zip(MAGIC).all(|(got, want)| got == want) {

@@ -7,22 +7,25 @@ use super::fault::Fault;
 use crate::error::{ErrorKind, MEMORY_ADVICE};
 use crate::tensor::Span;
 
-/// The most bytes that a pool keeps free. Blocks beyond this go back to the allocator, so that a
+/// The most bytes that a pool keeps free. Buffers beyond this go back to the allocator, so that a
 /// burst does not stay resident.
 const FREE_BYTES_MAX: usize = 32 << 20;
 
-/// A buffer that stays alive and in place while any clone does.
+/// A reference-counted buffer from a `Pool`. Its memory stays alive and in place while any clone
+/// exists.
 #[derive(Clone)]
 pub(crate) struct Block(Arc<BlockWords>);
 
-/// A block's memory. It is made of words, so that elements of any type are aligned.
+/// The memory of a pooled buffer. It is made of 64-bit words, so that elements of any type are
+/// aligned.
 struct BlockWords(Box<[UnsafeCell<u64>]>);
 
-// SAFETY: the bytes are reached only through spans, whose users argue for their own access.
+// SAFETY: the bytes are exposed only as a `Span` (address and length). Access through that is
+// `unsafe`, so its user must rule out races.
 unsafe impl Sync for BlockWords {}
 
 impl Block {
-    /// The block's first `len` bytes.
+    /// The buffer's first `len` bytes.
     pub fn span(&self, len: usize) -> Span {
         Span::new(UnsafeCell::raw_get(self.0.0.as_ptr()).cast(), self.size()).slice(0..len)
     }
@@ -32,8 +35,8 @@ impl Block {
     }
 }
 
-/// Keeps free blocks for reuse. Their sizes are powers of two, and `free` is indexed by the
-/// logarithm.
+/// Keeps free buffers for reuse. Their sizes are powers of two, and `free` is indexed by the base-2
+/// logarithm of the size.
 #[derive(Default)]
 pub(crate) struct Pool {
     free: Vec<Vec<Block>>,
@@ -41,7 +44,7 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    /// Takes a block of at least `len` bytes. A reused one keeps its old contents.
+    /// Takes a buffer of at least `len` bytes. A reused buffer keeps its old contents.
     pub fn take(&mut self, len: usize) -> Result<Block, Fault> {
         let size = len.next_power_of_two().max(8);
         if let Some(block) = self.free.get_mut(size.ilog2() as usize).and_then(Vec::pop) {
@@ -55,7 +58,7 @@ impl Pool {
         Ok(Block(Arc::new(BlockWords(words))))
     }
 
-    /// Gives a block back. The pool keeps it if this was its last user, and there is room.
+    /// Gives a buffer back. The pool keeps it if this was its last user, and there is room.
     pub fn release(&mut self, block: Block) {
         let size = block.size();
         if Arc::strong_count(&block.0) == 1 && self.free_bytes + size <= FREE_BYTES_MAX {

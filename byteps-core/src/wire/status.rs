@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 /// member that has since frozen.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct HeartbeatCounters {
-    /// The count of steps of the trainer that stepped last.
+    /// The step count of the member's `DistributedTrainer`. With several, it is that of the last to
+    /// take a step.
     pub step: Option<u64>,
     /// How many operations the member has finished.
     pub operations: u64,
@@ -29,20 +30,21 @@ pub(crate) enum StallReport {
 /// What an operation needs in order to end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Need {
-    /// Every rank must submit it.
+    /// Every rank must submit the operation.
     AllRanks,
-    /// The slowest rank must catch up with its pushes, under a bound on staleness.
+    /// The slowest rank must make more pushes to a stored value, because the staleness bound keeps
+    /// this rank from getting further ahead.
     Pushes,
-    /// Only the owners of its chunks must answer.
+    /// Only the owners of the operation's chunks must answer.
     Owners,
 }
 
 /// An operation that is under way.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Wait {
-    /// The key of the operation's name.
+    /// The number that the coordinator gave to the operation's name.
     pub declared: u32,
-    /// How many operations under that name came before it.
+    /// How many operations on the same name came before this operation.
     pub round: u64,
     pub need: Need,
     pub age: Duration,
@@ -59,10 +61,10 @@ pub(crate) enum CallerState {
     Gone,
 }
 
-/// A member's answer to a probe of the coordinator.
+/// A member's answer to `Notice::Probe`: what it waits for, and how much it has done.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Snapshot {
-    /// The number of the probe that this answers.
+    /// The sequence number of the `Notice::Probe` that this answers.
     pub probe: u64,
     pub caller: CallerState,
     /// Whether more than one thread has ever called, so that another thread might yet make a
@@ -71,8 +73,9 @@ pub(crate) struct Snapshot {
     pub detects_deadlocks: bool,
     /// The few oldest operations that are under way.
     pub waits: Vec<Wait>,
-    /// For each key of the request, how many collective operations the member has submitted under
-    /// it. It is `None` while some name has no key yet.
+    /// For each name that the `Notice::Probe` lists, how many collective operations the member has
+    /// submitted on it. It is `None` while the coordinator has yet to number one of the member's
+    /// names.
     pub submitted: Option<Vec<u64>>,
     pub totals: MemberTotals,
     pub counters: HeartbeatCounters,
@@ -92,7 +95,7 @@ pub(crate) struct MemberTotals {
 pub struct Status {
     /// An id that tells this job from others.
     pub job: String,
-    /// One of `forming`, `running`, `finished` and `failed`.
+    /// The job's state: one of `forming`, `running`, `finished` and `failed`.
     pub state: String,
     /// Why the job failed, if it did.
     pub verdict: Option<String>,
@@ -107,17 +110,18 @@ pub struct Status {
 pub struct MemberStatus {
     /// The process's role and number, such as `rank 3` or `server 0`.
     pub name: String,
-    /// One of `missing`, `joined`, `computing`, `blocked`, `serving`, `left` and `silent`.
+    /// The process's state: one of `missing`, `joined`, `computing`, `blocked`, `serving`, `left`
+    /// and `silent`.
     pub state: String,
-    /// The name of its host.
+    /// The name of the process's host.
     pub host: Option<String>,
-    /// Its process id on that host.
+    /// The process's id on its host.
     pub pid: Option<u32>,
-    /// The seconds since it was last heard from.
+    /// The seconds since the coordinator last heard from the process.
     pub heartbeat_age: Option<f64>,
-    /// Its trainer's count of steps.
+    /// The step count of the process's trainer.
     pub step: Option<u64>,
-    /// How many operations it has finished.
+    /// How many operations the process has finished.
     pub operations: u64,
 }
 
@@ -132,6 +136,6 @@ pub struct WaitStatus {
     pub waiting: Vec<usize>,
     /// The ranks that have not submitted it.
     pub missing: Vec<usize>,
-    /// All of this as one sentence.
+    /// The other fields, summed up in one sentence.
     pub summary: String,
 }
