@@ -60,17 +60,17 @@
 #define BYTEPS_SUM 0
 
 /*
- Their average, by weight.
+ The weighted average over all ranks.
  */
 #define BYTEPS_AVERAGE 1
 
 /*
- Their least, element by element.
+ The minimum over all ranks, element by element.
  */
 #define BYTEPS_MIN 2
 
 /*
- Their greatest.
+ The maximum over all ranks, element by element.
  */
 #define BYTEPS_MAX 3
 
@@ -140,7 +140,7 @@
 #define BYTEPS_TIMEOUT 12
 
 /*
- A peer sent nonsense, or byteps has a bug. Later versions may have further statuses.
+ A peer broke the protocol, or byteps has a bug. Later versions may have further statuses.
  */
 #define BYTEPS_INTERNAL 13
 
@@ -163,31 +163,32 @@ typedef struct {
 typedef struct {
   int op;
   /*
-   Higher goes first. It starts as 0.
+   Operations of higher priority are sent first. The default is 0.
    */
   int priority;
   /*
-   This rank's share of an average, such as its samples; with 0 its data is not read. It starts as 1.
+   This rank's weight in an average, such as its number of samples. With 0 its data is not
+   read. The default is 1.
    */
   double weight;
   /*
-   A codec for the links between hosts, such as "topk:0.01". It starts as NULL, for none.
+   A codec for the links between hosts, such as "topk:0.01". The default is NULL, for none.
    */
   const char *compression;
 } byteps_reduction;
 
 /*
- An operation under way. It is never 0, and byteps_wait uses it up.
+ The number of an operation under way. It is never 0, and is no longer valid after byteps_wait.
  */
 typedef uint64_t byteps_handle;
 
 /*
- Values under keys, as in MXNet's KVStore. It is never 0.
+ The number of a store, which holds values under keys as MXNet's KVStore does. It is never 0.
  */
 typedef uint64_t byteps_store;
 
 /*
- A string or, if that is NULL, an integer.
+ A store's key: the string `name` or, if that is NULL, the integer `number`.
  */
 typedef struct {
   const char *name;
@@ -207,20 +208,16 @@ extern "C" {
 #endif // __cplusplus
 
 /*
- `count` elements in ordinary memory.
+ Describes `count` elements in ordinary memory.
  */
 byteps_tensor byteps_host_tensor(void *data, size_t count, int dtype);
 
 /*
- `count` elements on the GPU of that ordinal. An operation starts once `stream`, a `cudaStream_t` of the
- GPU's primary context, has done what was put on it before the call. When it has ended, the result is
- there for every stream.
+ Describes `count` elements on the GPU with the ordinal `gpu`. An operation starts once `stream`,
+ a `cudaStream_t` of the GPU's primary context, has done what was put on it before the call. When
+ the operation has ended, every stream sees the result.
  */
-byteps_tensor byteps_gpu_tensor(void *data,
-                                size_t count,
-                                int dtype,
-                                int gpu,
-                                void *stream);
+byteps_tensor byteps_gpu_tensor(void *data, size_t count, int dtype, int gpu, void *stream);
 
 /*
  Joins the job that the environment describes, and returns when all its processes are connected. With
@@ -229,25 +226,26 @@ byteps_tensor byteps_gpu_tensor(void *data,
 int byteps_init(void);
 
 /*
- Only reads the environment, which gives byteps_rank and byteps_size. The job is joined by the first
- other call.
+ Reads the environment, so that byteps_rank and byteps_size work, but does not join the job. The
+ first other call joins it.
  */
 int byteps_lazy_init(void);
 
 /*
- Ends this rank's part. What it has started still finishes, and it serves the other ranks until they have
- shut down too. Exiting with status 0 does the same. Without a job it does nothing.
+ Ends this rank's part in the job. The operations that it has started still finish, and it serves
+ the other ranks until they have shut down too. Exiting with status 0 does the same. Without a
+ job the call does nothing.
  */
 int byteps_shutdown(void);
 
 /*
- The same as byteps_shutdown. Stores do not outlast it.
+ Does the same as byteps_shutdown. Stores do not outlast the call.
  */
 int byteps_suspend(void);
 
 /*
- Joins a job again, which may have other members. As in BytePS, it is the environment that describes
- it. The numbers are checked against that job: `num_workers` must count its ranks or their hosts.
+ Joins a job again, which may have other members. As in BytePS, the environment describes the
+ job. The arguments are checked against it: `num_workers` must count its ranks or their hosts.
  */
 int byteps_resume(int num_workers, int num_servers);
 
@@ -262,32 +260,31 @@ int byteps_abort(const char *reason);
 int byteps_rank(void);
 
 /*
- The number of ranks, or -1.
+ The number of ranks; or -1 if byteps is not initialised.
  */
 int byteps_size(void);
 
 /*
- This rank's index on its host, or -1.
+ This rank's index on its host; or -1 on an error.
  */
 int byteps_local_rank(void);
 
 /*
- The number of ranks on its host, or -1.
+ The number of ranks on this rank's host; or -1 on an error.
  */
 int byteps_local_size(void);
 
 /*
- `op` is BYTEPS_SUM, BYTEPS_AVERAGE, BYTEPS_MIN or BYTEPS_MAX.
+ Returns a reduction with the default settings. `op` is BYTEPS_SUM, BYTEPS_AVERAGE, BYTEPS_MIN or
+ BYTEPS_MAX.
  */
 byteps_reduction byteps_reduce_by(int op);
 
 /*
- Replaces the tensor with the combination of all ranks' tensors of this name. Operations match by name,
- and never by the order of calls.
+ The all-reduce: replaces the tensor with the combination of all ranks' tensors of this name.
+ Operations match by name, and never by the order of calls.
  */
-int byteps_push_pull(const char *name,
-                     byteps_tensor tensor,
-                     byteps_reduction how);
+int byteps_push_pull(const char *name, byteps_tensor tensor, byteps_reduction how);
 
 /*
  Replaces the tensor with that of rank `root`.
@@ -295,7 +292,8 @@ int byteps_push_pull(const char *name,
 int byteps_broadcast(const char *name, byteps_tensor tensor, int root);
 
 /*
- `all` has an equal piece for each rank. This rank's is read, and the others are written.
+ Gathers in place. `all` has an equal piece for each rank: this rank's is read, and the others
+ are written.
  */
 int byteps_all_gather(const char *name, byteps_tensor all);
 
@@ -333,8 +331,8 @@ int byteps_barrier_async(byteps_handle *handle);
 int byteps_poll(byteps_handle handle, int *is_done);
 
 /*
- Blocks until the operation has ended, and returns its status. Whatever that is, the tensors are then
- yours again. Call it once for every handle.
+ Blocks until the operation has ended, and returns its status. Whatever the status, the tensors
+ may then be used again. Call it once for every handle.
  */
 int byteps_wait(byteps_handle handle);
 
@@ -344,15 +342,14 @@ int byteps_wait(byteps_handle handle);
 const char *byteps_last_error(void);
 
 /*
- `kind` is "local", "dist_sync" or "dist_async". For the last, `staleness` bounds by how many pushes a
- worker may be ahead; -1 is no bound. Ranks match their stores by the order in which they create them.
+ Creates a store. `kind` is "local", "dist_sync" or "dist_async". For the last, `staleness`
+ bounds by how many pushes a worker may be ahead; -1 is no bound. Ranks match their stores by the
+ order in which they create them.
  */
-int byteps_store_create(const char *kind,
-                        int64_t staleness,
-                        byteps_store *store);
+int byteps_store_create(const char *kind, int64_t staleness, byteps_store *store);
 
 /*
- Frees this rank's side of it. The owners keep its values until the job ends.
+ Frees this rank's side of the store. The owners keep its values until the job ends.
  */
 int byteps_store_destroy(byteps_store store);
 
@@ -362,7 +359,7 @@ int byteps_store_destroy(byteps_store store);
 int byteps_store_init(byteps_store store, byteps_key key, byteps_tensor value);
 
 /*
- Sums `count` values, one for each device, and starts to push a copy of that.
+ Sums `count` values, one for each device, and starts to push a copy of the sum.
  */
 int byteps_store_push(byteps_store store,
                       byteps_key key,
@@ -380,7 +377,7 @@ int byteps_store_pull(byteps_store store,
                       int priority);
 
 /*
- Starts a byteps_store_pull. It is byteps_wait that writes the outputs.
+ Starts a byteps_store_pull. The outputs are not written until byteps_wait.
  */
 int byteps_store_pull_async(byteps_store store,
                             byteps_key key,
@@ -390,7 +387,8 @@ int byteps_store_pull_async(byteps_store store,
                             byteps_handle *handle);
 
 /*
- A push and a pull in one trip, with `count` values and as many outputs, which may be the same.
+ Pushes and pulls in one round trip, with `count` values and as many outputs, which may be the
+ same.
  */
 int byteps_store_pushpull(byteps_store store,
                           byteps_key key,
@@ -410,7 +408,7 @@ int byteps_store_push_rows(byteps_store store,
                            byteps_tensor values);
 
 /*
- Pulls some rows to the front of `output`, sorted and each once.
+ Pulls the given rows to the front of `output`, in sorted order and each once.
  */
 int byteps_store_pull_rows(byteps_store store,
                            byteps_key key,
@@ -420,7 +418,8 @@ int byteps_store_pull_rows(byteps_store store,
                            byteps_tensor output);
 
 /*
- Makes later pushes gradients for MXNet's "sgd", "nag", "adam", "adagrad" or "rmsprop". All ranks call it.
+ Sets the optimizer, for which later pushes are gradients: MXNet's "sgd", "nag", "adam",
+ "adagrad" or "rmsprop". All ranks call it.
  */
 int byteps_store_set_optimizer(byteps_store store,
                                const char *name,
@@ -428,7 +427,7 @@ int byteps_store_set_optimizer(byteps_store store,
                                size_t count);
 
 /*
- It applies from this rank's next push.
+ Sets the optimizer's learning rate, from this rank's next push on.
  */
 int byteps_store_set_learning_rate(byteps_store store, double rate);
 
@@ -443,12 +442,14 @@ int byteps_store_set_compression(byteps_store store, const char *codec);
 int byteps_store_barrier(byteps_store store);
 
 /*
- Rank 0 writes the values and the optimizer's state to a safetensors file. All ranks call it.
+ Saves the values and the optimizer's state to a safetensors file, which rank 0 writes. All ranks
+ call it.
  */
 int byteps_store_save(byteps_store store, const char *path);
 
 /*
- Restores them, once the keys and the optimizer are as they were. All ranks call it.
+ Restores what byteps_store_save wrote. The keys and the optimizer must first be set up as they
+ were. All ranks call it.
  */
 int byteps_store_load(byteps_store store, const char *path);
 

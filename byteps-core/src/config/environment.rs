@@ -23,7 +23,7 @@ impl Config {
             size: count("BYTEPS_SIZE")?,
             coordinator: text("BYTEPS_COORDINATOR")?,
             host_id: text("BYTEPS_HOST_ID")?.unwrap_or_default(),
-            token: token::from_env()?.unwrap_or_default(),
+            token: token::TokenText(token::from_env()?.unwrap_or_default()),
             ..Self::tuning_from_env()?
         }
         .with(or_else("BYTEPS_INTERFACE", "DMLC_INTERFACE")?, Self::interface)

@@ -18,13 +18,14 @@ use crate::plan::{LANES_MAX, PARTS_MAX};
 use crate::trace::timeline;
 use crate::wire::control::SharedConfig;
 use launcher::LaunchInfo;
+use token::TokenText;
 
 /// The settings with which a process takes part in a job.
 ///
 /// [`from_env`](Self::from_env) reads them from the environment, and each setter names its
 /// variable. The values are checked when the configuration is used, for example by
 /// [`Runtime::start`](crate::Runtime::start).
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Config {
     pub(crate) rank: Option<usize>,
     pub(crate) size: Option<usize>,
@@ -33,7 +34,7 @@ pub struct Config {
     pub(crate) host_id: String,
     /// The job's token, which is the secret that its processes share. If it is empty, the token in
     /// the user's token file is used.
-    pub(crate) token: String,
+    pub(crate) token: TokenText,
     pub(crate) job_id: Option<String>,
     pub(crate) partition_bytes: Option<usize>,
     pub(crate) min_compress_bytes: usize,
@@ -60,7 +61,7 @@ impl Default for Config {
             coordinator: None,
             servers: 0,
             host_id: String::new(),
-            token: String::new(),
+            token: TokenText::default(),
             job_id: None,
             partition_bytes: None,
             min_compress_bytes: 65_536,
@@ -128,7 +129,7 @@ impl Config {
     /// The default is the token in `~/.byteps/token`, which is made at first use. That is enough
     /// for one host, and for hosts that share the home folder.
     pub fn token(self, token: impl Into<String>) -> Self {
-        Self { token: token.into(), ..self }
+        Self { token: TokenText(token.into()), ..self }
     }
 
     /// Sets an id that tells this job from others with the same token, for the process groups of
@@ -322,29 +323,4 @@ fn within<T: PartialOrd + fmt::Display>(
         return Ok(());
     }
     Err(invalid(format_args!("{name} is {value}, but must be from {low} to {high}")))
-}
-
-/// Shows the settings without the token, which is a secret.
-impl fmt::Debug for Config {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Config")
-            .field("rank", &self.rank)
-            .field("size", &self.size)
-            .field("coordinator", &self.coordinator)
-            .field("servers", &self.servers)
-            .field("host_id", &self.host_id)
-            .field("partition_bytes", &self.partition_bytes)
-            .field("min_compress_bytes", &self.min_compress_bytes)
-            .field("lanes", &self.lanes)
-            .field("scheduling_credit", &self.scheduling_credit)
-            .field("startup_timeout", &self.startup_timeout)
-            .field("heartbeat_timeout", &self.heartbeat_timeout)
-            .field("timeouts", &self.timeouts)
-            .field("interface", &self.interface)
-            .field("ports", &self.ports)
-            .field("advertised", &self.advertised)
-            .field("nccl", &self.nccl)
-            .field("timeline", &self.timeline)
-            .finish_non_exhaustive()
-    }
 }

@@ -23,6 +23,16 @@ const TOKEN_BYTES_MAX: u64 = 4096;
 /// not do, since it may differ between the processes of a job.
 const TEMPORARY_FOLDERS: [&str; 2] = ["/tmp", "/dev/shm"];
 
+/// A token as the user has given it. Its `Debug` form hides it, so that a `Config` can be logged.
+#[derive(Clone, Default)]
+pub(crate) struct TokenText(pub String);
+
+impl std::fmt::Debug for TokenText {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("<hidden>")
+    }
+}
+
 /// The token of this process, and where it was found.
 pub(crate) struct Token {
     pub secret: Secret,
@@ -41,9 +51,9 @@ enum TokenSource {
 impl Token {
     /// Returns the configured token, or else the one in this user's token file.
     pub fn of(config: &Config) -> Result<Self> {
-        if !config.token.is_empty() {
+        if !config.token.0.is_empty() {
             return Ok(Self {
-                secret: Secret::of_token(&config.token),
+                secret: Secret::of_token(&config.token.0),
                 source: TokenSource::Configured,
             });
         }

@@ -47,7 +47,8 @@ impl InlineDriver {
             connections: Connections { first: Box::new(NoLinks), further: Vec::new() },
             has_spare_cores: true,
         };
-        let engine = Engine::new(parts).expect("an engine without a poll makes no system call");
+        let mut engine = Engine::new(parts).expect("an engine without a poll makes no system call");
+        engine.operations.is_quiet = true;
         Self { engine, requests, keys_given: 0, fork_guard: ForkGuard::here() }
     }
 
@@ -57,7 +58,7 @@ impl InlineDriver {
     pub fn run(&mut self, mut submission: Submission) {
         let _guard = AbortOnPanic::new();
         let driven = catch_unwind(AssertUnwindSafe(|| {
-            submission.take_turn();
+            submission.advance_compression();
             self.engine.handle(Command::Submit(submission));
             self.drive_until_idle();
             // Free the host copies of device tensors. A store keeps its own copy of every value, so

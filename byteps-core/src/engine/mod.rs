@@ -220,7 +220,7 @@ impl Engine {
             eager,
             devices: Some(devices),
             device_timer: Timer::new(registry, DEVICE_TIMER)?,
-            operations: Operations::new(&view, topology, meter.clone(), parts.recorder),
+            operations: Operations::new(me, topology, meter.clone(), parts.recorder),
             meter,
             view,
             control,
@@ -322,7 +322,7 @@ impl Engine {
             staging.abandon(&self.operations);
         }
         self.meter.stop();
-        if !self.view.is_alone() {
+        if !self.operations.is_quiet {
             log::info!("{} is done: {}", self.who(), Statistics::read(&self.meter));
         }
         self.operations.fail_all(&closing_error(&outcome));

@@ -178,7 +178,7 @@ pub(crate) struct Submission(Completer);
 
 impl Submission {
     /// The model compresses nothing, so there is no random choice to seed.
-    fn take_turn(&mut self) {}
+    fn advance_compression(&mut self) {}
 }
 
 enum Command {

@@ -146,7 +146,7 @@ impl Submission {
     /// that are really submitted: if one rank counted a batch that it then dropped, the hosts would
     /// draw different random elements.
     #[inline]
-    pub(super) fn take_turn(&mut self) {
+    pub(super) fn advance_compression(&mut self) {
         let Self { compressor, name_entry, signature, .. } = self;
         if let Some(compressor) =
             compressor.as_mut().filter(|_| signature.codec_tag.transfer().is_none())

@@ -13,7 +13,7 @@ use crate::compute::kernels::Weighting;
 use crate::error::{Error, Result};
 use crate::log;
 use crate::membership::coordinator::rounds_of;
-use crate::plan::{MemberId, Name, Partition, Topology, View, route, stream_bytes};
+use crate::plan::{MemberId, Name, Partition, Topology, route, stream_bytes};
 use crate::tensor::Span;
 use crate::trace::meter::Meter;
 use crate::trace::stage::Stage;
@@ -44,7 +44,9 @@ struct NameState {
 /// The table of a rank's operations. Indexing it by `NameId` gives the name's running operation.
 pub(super) struct Operations {
     rank: usize,
-    is_alone: bool,
+    /// Whether nothing is logged about operations. A job of one logs nothing, because it may be a
+    /// local store inside a rank of another job.
+    pub is_quiet: bool,
     topology: Topology,
     meter: Arc<Meter>,
     names: Vec<NameState>,
@@ -69,14 +71,14 @@ pub(super) struct Operations {
 
 impl Operations {
     pub fn new(
-        view: &View,
+        rank: usize,
         topology: Topology,
         meter: Arc<Meter>,
         recorder: Option<Recorder>,
     ) -> Self {
         Self {
-            rank: view.me,
-            is_alone: view.is_alone(),
+            rank,
+            is_quiet: false,
             topology,
             meter,
             names: Vec::new(),
@@ -137,7 +139,7 @@ impl Operations {
             self.by_key.insert(declaration.key, id);
             self.start_next(id);
             self[id].submission.name_entry.position.get_or_init(|| declaration.position);
-            if !self.is_alone {
+            if !self.is_quiet {
                 self.log_declaration(&self[id]);
             }
             self.check_against_leaver(id)?;

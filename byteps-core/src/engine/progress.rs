@@ -163,7 +163,7 @@ impl Progress {
         // of a tiny sum.
         for command in &mut state.commands[earlier..] {
             if let Command::Submit(submission) = command {
-                submission.take_turn();
+                submission.advance_compression();
             }
         }
         self.announce_commands(state, will_wait);

@@ -36,12 +36,6 @@ impl View {
         }
     }
 
-    /// Whether the job has a single member. Such a job logs nothing about its operations, because
-    /// it may be a local `KVStore` inside a rank of another job.
-    pub fn is_alone(&self) -> bool {
-        self.lanes.len() == 1
-    }
-
     /// The member and the lane that own the chunk at `position` in the `TensorStream`.
     pub fn owner(&self, position: u64) -> Peer {
         let place = self.roster.place(position);

@@ -23,7 +23,7 @@ pub(crate) struct CallArgs<'a> {
     rule: Rule,
     pub weighting: Weighting,
     pub priority: i32,
-    coding: CompressionOptions,
+    codec: CompressionOptions,
 }
 
 impl<'a> CallArgs<'a> {
@@ -32,7 +32,7 @@ impl<'a> CallArgs<'a> {
         rule: Rule::Barrier,
         weighting: Weighting { weight: 0.0, contributors: 0, weighted: false },
         priority: 0,
-        coding: CompressionOptions::NONE,
+        codec: CompressionOptions::NONE,
     };
 
     /// Checks `name`, and makes the arguments of a call in which this rank contributes data without
@@ -54,8 +54,8 @@ impl<'a> CallArgs<'a> {
 
     pub fn push_pull(name: &'a str, op: Reduction) -> Result<Self> {
         let weighting = op.weighting(name)?;
-        let Reduction { priority, coding, .. } = op;
-        Ok(Self { weighting, priority, coding, ..Self::named(name, op.rule())? })
+        let Reduction { priority, codec, .. } = op;
+        Ok(Self { weighting, priority, codec, ..Self::named(name, op.rule())? })
     }
 
     pub fn broadcast(name: &'a str, root: usize, size: usize) -> Result<Self> {
@@ -246,7 +246,7 @@ impl Runtime {
         call: CallArgs<'_>,
         memory: Result<Memory<'_>>,
     ) -> Result<Submission> {
-        let CallArgs { name, rule, weighting, priority, coding } = call;
+        let CallArgs { name, rule, weighting, priority, codec } = call;
         let memory = memory.map_err(|error| self.escalate(error))?;
         let (bytes, dtype) = (memory.bytes(), memory.dtype);
         if bytes as u64 > TENSOR_BYTES_MAX {
@@ -272,7 +272,7 @@ impl Runtime {
             compressor: None,
             completer: Completer::NOBODY,
         };
-        self.compress(&mut submission, coding)?;
+        self.compress(&mut submission, codec)?;
         Ok(submission)
     }
 

@@ -19,13 +19,13 @@ impl Runtime {
     pub(super) fn choose_usage(
         &self,
         signature: &mut Signature,
-        coding: CompressionOptions,
+        codec: CompressionOptions,
         has_optimizer: bool,
     ) -> Option<CompressionKey> {
         let Signature { bytes, dtype, rule, .. } = *signature;
-        let mut compression = coding.compression;
+        let mut compression = codec.compression;
         let mut is_applied_first = false;
-        if coding.is_of_store
+        if codec.is_of_store
             && let Codec::TwoBit { threshold } = &mut compression.codec
         {
             // The quantised values are written to the tensor, and the residual counts them as sent.
@@ -59,39 +59,39 @@ impl Runtime {
         })
     }
 
-    /// Sets a submission up for the compression that `coding` asks for, if any. Call it last, once
+    /// Sets a submission up for the compression that `codec` asks for, if any. Call it last, once
     /// the submission has its tensor and its update config.
     #[inline]
     pub(crate) fn compress(
         &self,
         submission: &mut Submission,
-        coding: CompressionOptions,
+        codec: CompressionOptions,
     ) -> Result<()> {
-        if coding.compression.is_none() {
+        if codec.compression.is_none() {
             drop_stale_residuals(submission);
             return Ok(());
         }
-        self.attach_compressor(submission, coding)
+        self.attach_compressor(submission, codec)
     }
 
     fn attach_compressor(
         &self,
         submission: &mut Submission,
-        coding: CompressionOptions,
+        codec: CompressionOptions,
     ) -> Result<()> {
-        coding.compression.check()?;
+        codec.compression.check()?;
         let name_entry = submission.name_entry.clone();
         if !submission.signature.is_sum_of_floats() {
             return Err(Error::input(format_args!(
                 "{:?} is the {}, but the compression {} needs a sum or an average of floating-point \
                  numbers",
-                name_entry.name.name, submission.signature, coding.compression
+                name_entry.name.name, submission.signature, codec.compression
             )));
         }
         let update_config =
             submission.extras.as_ref().and_then(|extras| extras.update_config.as_ref());
         let has_optimizer = update_config.is_some_and(|config| config.optimizer.is_some());
-        let Some(key) = self.choose_usage(&mut submission.signature, coding, has_optimizer) else {
+        let Some(key) = self.choose_usage(&mut submission.signature, codec, has_optimizer) else {
             drop_stale_residuals(submission);
             return Ok(());
         };
@@ -99,7 +99,7 @@ impl Runtime {
         // With `is_linear`, a residual is scaled up when the learning rate falls. That could
         // overflow a 16-bit result, so it is turned off for 16-bit types.
         let is_narrow = submission.signature.dtype.is_narrow();
-        let step_size = coding
+        let step_size = codec
             .step_size
             .map(|size| StepSize { is_linear: size.is_linear && !is_narrow, ..size });
         let buffers = compression_state.buffers_for(key)?;

@@ -32,7 +32,7 @@ pub struct Reduction {
     weight: f64,
     has_data: bool,
     pub(crate) priority: i32,
-    pub(crate) coding: CompressionOptions,
+    pub(crate) codec: CompressionOptions,
 }
 
 /// The compression settings of one operation.
@@ -54,7 +54,7 @@ impl CompressionOptions {
 
 impl From<Op> for Reduction {
     fn from(op: Op) -> Self {
-        Self { op, weight: 1.0, has_data: true, priority: 0, coding: CompressionOptions::NONE }
+        Self { op, weight: 1.0, has_data: true, priority: 0, codec: CompressionOptions::NONE }
     }
 }
 
@@ -107,7 +107,7 @@ impl Reduction {
     /// momentum belong to the name, and start afresh when its compression, length, type or `Op`
     /// changes.
     pub fn compression(self, compression: Compression) -> Self {
-        self.coding(CompressionOptions { compression, ..self.coding })
+        self.codec(CompressionOptions { compression, ..self.codec })
     }
 
     /// Gives the learning rate at which the result, a gradient, will be applied. It must be 0 or
@@ -117,11 +117,11 @@ impl Reduction {
     /// rises, the residuals shrink in proportion, so that the compression error from a warm-up is
     /// not applied at the full rate.
     pub fn learning_rate(self, rate: f64) -> Self {
-        self.coding(CompressionOptions { step_size: Some(StepSize::of_rate(rate)), ..self.coding })
+        self.codec(CompressionOptions { step_size: Some(StepSize::of_rate(rate)), ..self.codec })
     }
 
-    pub(crate) fn coding(self, coding: CompressionOptions) -> Self {
-        Self { coding, ..self }
+    pub(crate) fn codec(self, codec: CompressionOptions) -> Self {
+        Self { codec, ..self }
     }
 
     pub(crate) fn rule(self) -> Rule {
@@ -143,7 +143,7 @@ impl Reduction {
                 "the weight of {name:?} is {weight}, but must be {accepted}"
             )));
         }
-        if let Some(StepSize { learning_rate, .. }) = self.coding.step_size
+        if let Some(StepSize { learning_rate, .. }) = self.codec.step_size
             && (learning_rate < 0.0 || learning_rate.is_nan())
         {
             return Err(Error::input(format_args!(

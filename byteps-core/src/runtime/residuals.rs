@@ -98,7 +98,7 @@ impl Runtime {
         layout: Layout,
         reduction: Reduction,
     ) -> Option<Residuals<'_>> {
-        self.residuals(name, layout, reduction.rule(), reduction.coding, false)
+        self.residuals(name, layout, reduction.rule(), reduction.codec, false)
     }
 
     /// Access to the residuals and the momentum that operations of `rule` on `name` keep, or `None`
@@ -108,14 +108,14 @@ impl Runtime {
         name: &str,
         layout: Layout,
         rule: Rule,
-        coding: CompressionOptions,
+        codec: CompressionOptions,
         has_optimizer: bool,
     ) -> Option<Residuals<'_>> {
-        if coding.compression.is_none() {
+        if codec.compression.is_none() {
             return None;
         }
         let mut signature = Signature::new(layout.bytes() as u64, layout.dtype, rule);
-        let key = self.choose_usage(&mut signature, coding, has_optimizer)?;
+        let key = self.choose_usage(&mut signature, codec, has_optimizer)?;
         signature.rule = match rule {
             Rule::Store { .. } => Rule::Store { action: Action::Save, check: 0 },
             _ => Rule::Sum,

@@ -172,13 +172,13 @@ impl StoreRequest<'_> {
         source: Option<&'a [u8]>,
         destination: Result<Memory<'a>>,
     ) -> Result<()> {
-        let coding = self.options.reduction.coding;
+        let codec = self.options.reduction.codec;
         let mut submission = self.prepare(batch.runtime, destination)?;
         if let Some(source) = source {
             assert!(source.len() == submission.destination.len());
             submission.source = Span::read_only(source).into();
         }
-        batch.runtime.compress(&mut submission, coding)?;
+        batch.runtime.compress(&mut submission, codec)?;
         batch.submissions.push(submission);
         Ok(())
     }
@@ -205,7 +205,7 @@ impl StoreRequest<'_> {
         bps: &Runtime,
         buffers: RequestBuffers,
     ) -> Result<(Submission, Arc<RequestState>)> {
-        let coding = self.options.reduction.coding;
+        let codec = self.options.reduction.codec;
         let mut submission = self.prepare(bps, Ok(Memory::host::<u8>(&mut [])))?;
         let state = Arc::new(RequestState {
             completion: Completion::default(),
@@ -230,7 +230,7 @@ impl StoreRequest<'_> {
         submission.signature.dtype = layout.dtype;
         submission.signature.bytes = layout.bytes() as u64;
         submission.completer = Completer::Kept(state.clone());
-        bps.compress(&mut submission, coding)?;
+        bps.compress(&mut submission, codec)?;
         Ok((submission, state))
     }
 }

@@ -152,7 +152,7 @@ impl StoredTensor {
     pub fn residuals(&self) -> Option<Residuals<'_>> {
         let rule = Rule::Store { action: self.push_pull_action(), check: 0 };
         let has_optimizer = self.optimizer().is_some();
-        self.bps.residuals(&self.name, self.layout, rule, self.push_coding(), has_optimizer)
+        self.bps.residuals(&self.name, self.layout, rule, self.push_codec(), has_optimizer)
     }
 
     /// Starts a push of the whole tensor. Unless the tensor is asynchronous, the request ends with
@@ -260,7 +260,7 @@ impl StoredTensor {
         }
     }
 
-    fn push_coding(&self) -> CompressionOptions {
+    fn push_codec(&self) -> CompressionOptions {
         // A compressed push of integers is refused, and the empty push in its place needs no codec.
         if !self.layout.dtype.is_float() {
             return CompressionOptions::NONE;
@@ -274,7 +274,7 @@ impl StoredTensor {
 
     /// A request that pushes the whole tensor, with the tensor's compression.
     fn push_request(&self, action: Action, mut options: PushOptions) -> StoreRequest<'_> {
-        options.reduction = options.reduction.coding(self.push_coding());
+        options.reduction = options.reduction.codec(self.push_codec());
         self.update_request(action, options)
     }
 

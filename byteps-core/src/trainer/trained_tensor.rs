@@ -31,7 +31,7 @@ pub(super) struct TrainedTensor<M: Model> {
     exchange_name: String,
     /// `Average` or `Sum`.
     op: Op,
-    coding: CompressionOptions,
+    codec: CompressionOptions,
     residuals: ResidualsGuard,
     /// How many samples the gradient in `slot` is the mean of. They are the first of the step's
     /// accumulated samples, and the later ones had no gradient for this tensor. Zero if no gradient
@@ -74,7 +74,7 @@ impl<M: Model> TrainedTensor<M> {
         let compression = tensor.compression.unwrap_or_default();
         Ok(Self {
             op,
-            coding: CompressionOptions { compression, is_of_store, step_size: None },
+            codec: CompressionOptions { compression, is_of_store, step_size: None },
             residuals: bps.guard_residuals(&exchange_name)?,
             exchange_name,
             tensor,
@@ -133,7 +133,7 @@ impl<M: Model> TrainedTensor<M> {
     /// The options of the all-reduce of this rank's gradient, which is a mean over `samples`
     /// samples.
     pub fn reduction(&self, samples: f64, has_data: bool) -> Reduction {
-        let reduction = self.op.weight(samples).priority(self.priority).coding(self.coding);
+        let reduction = self.op.weight(samples).priority(self.priority).codec(self.codec);
         if has_data { reduction } else { reduction.without_data() }
     }
 
@@ -176,12 +176,12 @@ impl<M: Model> TrainedTensor<M> {
     /// Tells the compression the learning rate and gradient scale of the coming step, to which it
     /// must scale its error-feedback residuals.
     pub fn set_step_size(&mut self, step_size: StepSize) {
-        self.coding.step_size = Some(step_size);
+        self.codec.step_size = Some(step_size);
     }
 
     /// The state that the compression of the gradient's all-reduce keeps, if it keeps any.
     pub fn residuals<'a>(&self, bps: &'a Runtime) -> Option<Residuals<'a>> {
-        let reduction = Reduction::from(self.op).coding(self.coding);
+        let reduction = Reduction::from(self.op).codec(self.codec);
         bps.all_reduce_residuals(&self.exchange_name, self.tensor.parameter.layout(), reduction)
     }
 
@@ -226,7 +226,7 @@ impl StepCounts {
     /// Adds the all-reduce of the counts to a `Batch` of collectives. Users see the all-reduce's
     /// name in timelines and messages.
     pub fn add_to<'a>(&'a mut self, batch: &mut Batch<'a>) -> Result<()> {
-        batch.push_pull("outlook", bytemuck::cast_mut::<_, [f64; 3]>(self), Op::Sum)
+        batch.push_pull("step_counts", bytemuck::cast_mut::<_, [f64; 3]>(self), Op::Sum)
     }
 
     /// Whether the summed counts show that the step will be neither empty nor skipped.

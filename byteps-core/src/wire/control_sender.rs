@@ -1,6 +1,8 @@
 //! The queue of a member's requests to the coordinator.
 
-use crossbeam_channel::{Receiver, Sender};
+// The program's own threads send on this channel. A send on one of crossbeam's would give a C
+// program's thread a Rust thread handle that is never freed, and that Valgrind reports as a leak.
+use std::sync::mpsc::{Receiver, Sender, channel};
 
 use super::control::Request;
 
@@ -14,7 +16,7 @@ pub(crate) type ControlReceiver = Receiver<Option<Request>>;
 
 impl ControlSender {
     pub fn new() -> (Self, ControlReceiver) {
-        let (sender, receiver) = crossbeam_channel::unbounded();
+        let (sender, receiver) = channel();
         (Self(sender), receiver)
     }
 

@@ -102,3 +102,18 @@ fn bad_settings_name_their_variable() {
     }
     assert_says(&Runtime::threads(0, drop).unwrap_err(), ErrorKind::Config, &["is 0"]);
 }
+
+#[test]
+fn a_config_can_be_logged_without_its_token() {
+    let shown = format!("{:?}", Config::new().size(7).token("open sesame"));
+    assert!(shown.contains("size: Some(7)") && !shown.contains("sesame"), "{shown}");
+}
+
+#[test]
+fn a_start_that_fails_says_that_the_job_has_ended() {
+    let holder = TcpListener::bind("127.0.0.1:0").unwrap();
+    let config = Config::new().rank(1, 2).token("t").startup_timeout(Duration::from_millis(200));
+    let address = holder.local_addr().unwrap().to_string();
+    let error = Runtime::start(config.coordinator(address)).unwrap_err();
+    assert!(error.job_has_ended(), "{error}");
+}

@@ -187,7 +187,7 @@ impl Custom {
 }
 
 /// The custom formulas that a process can run as the owner of a stored value. Clones share one set.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Formulas(Arc<Mutex<Vec<ErasedFormula>>>);
 
 impl Formulas {

@@ -221,8 +221,8 @@ impl Eager {
         };
         let signature = Signature::decode([sent & !HAS_DATA, kind, codec_tag]);
         let signature = signature.filter(|signature| signature.bytes <= self.capacity as u64);
-        let signature =
-            signature.ok_or_else(|| Fault::protocol_violation(from, "a garbled parcel"))?;
+        let signature = signature
+            .ok_or_else(|| Fault::protocol_violation(from, "a malformed eager message"))?;
         let (weight, contributors) = (f64::from_bits(weight), (sent & HAS_DATA != 0).into());
         Ok(Some(EagerMessage {
             from,
@@ -281,7 +281,7 @@ impl Eager {
         if matched.missing == 0 {
             let (id, _) = matched
                 .own
-                .ok_or_else(|| Fault::protocol_violation(from, "a parcel out of turn"))?;
+                .ok_or_else(|| Fault::protocol_violation(from, "an unexpected eager message"))?;
             let matched = entry.remove();
             self.reduce(id, &matched, operations);
             if self.spare.len() < SPARE_MAX {

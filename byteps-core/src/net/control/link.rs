@@ -4,10 +4,10 @@
 use std::io::{self, Read};
 use std::net::Shutdown;
 use std::sync::Arc;
+use std::sync::mpsc::RecvTimeoutError;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::RecvTimeoutError;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::connection::ControlConnection;
@@ -87,7 +87,8 @@ fn write_requests(
     counters: impl Fn() -> HeartbeatCounters,
 ) {
     loop {
-        let request = match requests.recv_deadline(timer.poll_timeout()) {
+        let timeout = timer.poll_timeout().saturating_duration_since(Instant::now());
+        let request = match requests.recv_timeout(timeout) {
             Ok(None) | Err(RecvTimeoutError::Disconnected) => return,
             Ok(request) => request,
             Err(RecvTimeoutError::Timeout) => timer.poll_heartbeat(Instant::now(), counters()),
