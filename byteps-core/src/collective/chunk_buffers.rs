@@ -17,7 +17,6 @@ pub(crate) struct ChunkBuffers {
     pub back: Span,
     /// For an action on a stored value, what the owner needs to know besides the data.
     pub update_config: Option<Arc<UpdateConfig>>,
-    /// The operation's compressor. It is `Some` if the chunk passes through COMPRESS and DECOMPRESS
-    /// (`CodecTag::is_active`).
+    /// The operation's compressor. It is `Some` if the chunk is compressed on its way to its owner.
     pub compressor: Option<Compressor>,
 }

@@ -90,8 +90,8 @@ const _: () = assert!(size_of::<Submission>() <= 128);
 #[derive(Default)]
 pub(crate) struct Extras {
     pub update_config: Option<Arc<UpdateConfig>>,
-    /// For a 16-bit contribution that is a sum over devices: the true f32 values of the elements
-    /// that overflowed. They lie in memory that the host's other ranks can read.
+    /// The overflow array of a 16-bit contribution that is a sum over devices. It lies in memory
+    /// that the host's other ranks can read.
     pub overflow: Option<ArenaBlock>,
     /// For an operation on sparse rows: the messages that are sent in place of chunks, sorted by
     /// `Packet::part`.
@@ -131,8 +131,8 @@ impl Submission {
         if self.device.is_some() { Residence::Device } else { Residence::Host }
     }
 
-    /// The true f32 values of the elements in these bytes of a 16-bit contribution, for elements
-    /// that overflowed. The span is empty if the submission has no `Extras::overflow`.
+    /// The part of the overflow array that belongs to these bytes of a 16-bit contribution. The
+    /// span is empty if the submission has no `Extras::overflow`.
     #[inline]
     pub(super) fn overflow(&self, bytes: Range<usize>) -> Span {
         match self.extras.as_ref().and_then(|extras| extras.overflow.as_ref()) {
@@ -268,8 +268,8 @@ impl Operation {
         )
     }
 
-    /// The true f32 values of the elements that overflowed 16 bits in this rank's own contribution
-    /// to a chunk, with zeros for the other elements. It is empty if none overflowed.
+    /// The overflow array of this rank's own contribution to a chunk. It is empty if no element
+    /// overflowed 16 bits.
     fn own_overflow(&self, part: usize) -> Vec<f32> {
         let span = self.submission.overflow(self.partition.range(part));
         // SAFETY: the submission owns the array, and no one writes it.

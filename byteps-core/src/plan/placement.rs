@@ -9,7 +9,7 @@
 use super::{MemberId, TENSOR_BYTES_MAX};
 
 /// The fewest bytes that a tensor takes up in the `TensorStream`. Even an empty tensor costs a
-/// frame.
+/// network message, so it counts when the load is spread over the owners.
 const TENSOR_BYTES_MIN: u64 = 64;
 
 /// All tensors, laid end to end in the order of their first use. A chunk's position in this stream

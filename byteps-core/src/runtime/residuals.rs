@@ -45,7 +45,8 @@ impl Drop for ResidualsGuard {
 pub(crate) struct Residuals<'a> {
     bps: &'a Runtime,
     name_entry: Arc<NameEntry>,
-    /// The signature of an operation that has the same chunks as the name's pushes.
+    /// The signature for saving and restoring residuals. It cuts the tensor into the same chunks as
+    /// this name's usual operations do.
     signature: Signature,
     key: CompressionKey,
 }

@@ -30,8 +30,8 @@ pub(super) struct SigtermGuard {
 }
 
 impl SigtermGuard {
-    /// Installs the handler, and starts a thread that logs the signal. `role` is what the log calls
-    /// this process.
+    /// Installs the handler if SIGTERM has its default action, and starts a thread that logs the
+    /// signal. `role` is what the log calls this process.
     pub fn new(role: &'static str) -> Self {
         let mut guards = lock(&GUARDS);
         *guards += 1;

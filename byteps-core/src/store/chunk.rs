@@ -18,7 +18,8 @@ pub(super) struct StoredChunk {
     /// needed.
     master: Option<OwnedValues>,
     moments: Vec<OwnedValues>,
-    /// How many updates the chunk has had, not counting sparse-row updates.
+    /// How many updates the optimizer has made: the count from a loaded checkpoint, plus the
+    /// updates of the whole chunk since then. Clearing the optimizer's state resets it.
     pub updates: i64,
 }
 

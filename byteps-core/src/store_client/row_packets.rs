@@ -42,8 +42,9 @@ impl RowPull {
     }
 }
 
-/// For each owner's sparse-row message, where each of its ranges of elements belongs: a range of
-/// bytes in the selected rows, laid end to end.
+/// Says where the elements of sparse-row messages belong. Each message goes to one owner. Entry
+/// `[m][i]` is the range of bytes, in the selected rows laid end to end, that part `i` of message
+/// `m` covers.
 pub(super) type RunRanges = Vec<Vec<Range<usize>>>;
 
 /// An index from the chunks of one stored tensor to their owners.

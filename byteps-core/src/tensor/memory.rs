@@ -139,7 +139,8 @@ impl<'a> Memory<'a> {
         Layout::of_bytes(self.dtype, self.bytes())
     }
 
-    /// Returns the elements' bytes if they are on the host.
+    /// Returns the elements' bytes if they are on the host. Call it only on an output, because
+    /// `Memory::raw` lets an input be read-only.
     pub(crate) fn on_host(&mut self) -> Option<&mut [u8]> {
         // SAFETY: `Memory::host` and `Memory::raw` require the elements to be lent to this `Memory`
         // as by a reference, and the returned slice borrows `self`.

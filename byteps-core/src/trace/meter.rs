@@ -121,7 +121,7 @@ impl Meter {
         }
     }
 
-    /// The time since the job formed.
+    /// The time since this member's engine was built.
     pub fn elapsed(&self) -> Duration {
         self.origin.elapsed()
     }

@@ -105,7 +105,8 @@ impl<M: Model> TrainerBuilder<M> {
 
     /// Compares the ranks' parameters after every so many steps, and at the end of each epoch. A
     /// check reads the model once, copying it to the host if it is on a device. The default is 100;
-    /// 0 turns all checks off.
+    /// 0 turns all checks off. Nothing is checked with `elastic`, or when a store makes the
+    /// updates.
     pub fn drift_check_interval(mut self, steps: u64) -> Self {
         self.strategy.drift_check_interval = steps;
         self

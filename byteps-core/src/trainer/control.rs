@@ -100,9 +100,9 @@ impl ControlTensor {
         self.pairs.as_flattened_mut()
     }
 
-    /// Adds this tensor's all-reduce to the `Batch` of collectives of a rank in `step`. A rank in
-    /// another call has already all-reduced the tensor separately, since it must first learn
-    /// whether there is a step.
+    /// Adds this tensor's all-reduce to `batch`. Only a rank in `step` calls this. A rank that has
+    /// run out of data all-reduces the tensor separately, to learn whether others are still
+    /// training.
     pub fn add_to<'a>(
         &'a mut self,
         batch: &mut Batch<'a>,

@@ -126,8 +126,8 @@ impl Owner {
         let action = access.action;
         let chunk_len = self.chunk_len(&header).unwrap_or(0);
         let pool = &mut self.pool;
-        // The answer is written straight to `back` for the owner's own rank, and to a pooled buffer
-        // for any other rank.
+        // A request from this rank brings its result buffer, `back`. Another rank's answer goes
+        // into a pooled buffer, to be sent.
         let mut room = |len| {
             let block = back.is_none().then(|| pool.take(len)).transpose()?;
             let span = block.as_ref().map(|block| block.span(len)).or(back).unwrap_or(Span::EMPTY);

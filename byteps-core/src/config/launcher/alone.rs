@@ -79,7 +79,8 @@ fn at_least(name: &str, least: usize) -> Option<usize> {
     count(name).ok().flatten().filter(|&value| value >= least)
 }
 
-/// Returns the size of a launcher's job, if its variables for the rank and the size are both set.
+/// Returns the size of a launcher's job, if its variables for the rank and the size are both set
+/// and valid.
 fn size_of(names: [&str; 2]) -> Option<usize> {
     let (_, size) = pair(names).ok()??;
     Some(size)

@@ -101,8 +101,7 @@ impl Network {
         self.push_with_overflow(chunk, Vec::new(), operations)
     }
 
-    /// Like `push`, but also sends `overflow`: the true f32 values of the elements that overflowed
-    /// the dtype in this host's sum. It is usually empty.
+    /// Like `push`, but also sends the overflow array of this host's sum, which is usually empty.
     pub fn push_with_overflow(
         &mut self,
         chunk: Chunk,

@@ -100,8 +100,7 @@ pub(in crate::engine) struct Staging {
     /// The inputs and further outputs of the current reduction.
     inputs: Vec<Input>,
     copies: Vec<Span>,
-    /// The true f32 values of the elements that overflowed the dtype, in the chunk that is being
-    /// reduced. It is empty if none did.
+    /// The overflow array of the chunk that is being reduced. It is empty if no element overflowed.
     overflow: Vec<f32>,
     /// The `StagedPiece`s that have yet to pass `drain`, oldest first. The first `staged` of them
     /// have passed `stage`, and the first `carried` have passed `carry`.
@@ -150,8 +149,8 @@ impl Staging {
         self.segment.control_block(self.me).set_asleep(asleep);
     }
 
-    /// The next chunk that this rank carries and that now holds its host's contribution, with the
-    /// true f32 values of any elements that overflowed the dtype.
+    /// The next chunk that this rank carries and that now holds its host's contribution, with that
+    /// contribution's overflow array.
     pub fn poll_reduced(&mut self) -> Option<(Chunk, Vec<f32>)> {
         self.reduced.pop_front()
     }
@@ -357,8 +356,8 @@ impl Staging {
         Ok(true)
     }
 
-    /// If elements of the just-reduced `piece` overflowed the dtype, copies their true f32 values
-    /// into `self.overflow`, which covers the whole chunk.
+    /// If elements of the just-reduced `piece` overflowed the dtype, copies the piece's overflow
+    /// array into `self.overflow`, which covers the whole chunk.
     fn keep_overflow(&mut self, piece: &StagedPiece, operation: &Operation) {
         let of_piece = self.reducer.take_overflow();
         if of_piece.is_empty() {

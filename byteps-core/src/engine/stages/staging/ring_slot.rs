@@ -19,8 +19,8 @@ pub(super) struct SlotHeader {
     pub weighting: Weighting,
     /// The data's offset in the writing rank's `Arena`, if it was not copied into the ring buffer.
     pub shared_at: Option<usize>,
-    /// The offset, in the writing rank's `Arena`, of the true f32 values of 16-bit elements that
-    /// overflowed, if the data comes with such values.
+    /// The offset of the data's overflow array in the writing rank's `Arena`, if it has such an
+    /// array.
     pub overflow_at: Option<usize>,
 }
 
