@@ -175,6 +175,11 @@ impl Error {
         Self { tensor: ReturnedTensor(Some(Arc::new(slot))), ..self }
     }
 
+    /// Drops the attached tensor, for a call whose buffer is byteps's own and not the caller's.
+    pub(crate) fn without_tensor(self) -> Self {
+        Self { tensor: ReturnedTensor::default(), ..self }
+    }
+
     /// Takes back the tensor of an asynchronous call that was refused or has failed.
     ///
     /// `B` is the type that the call was given. The result is `None` for another type, for an error

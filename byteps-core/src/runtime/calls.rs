@@ -188,9 +188,12 @@ impl Runtime {
     ///
     /// # Errors
     ///
-    /// Fails if an argument is refused, as by `all_gather`, or if the job has ended.
+    /// Fails if an argument is refused, as by `all_gather`, or if the job has ended. The caller
+    /// keeps `piece`, so [`Error::take_tensor`] has nothing to give back.
     pub fn all_gather_async<T: Element>(&self, name: &str, piece: &[T]) -> Result<Pending<Vec<T>>> {
-        self.all_gather_in_place_async(name, self.gather_buffer(name, piece)?)
+        let started = self.all_gather_in_place_async(name, self.gather_buffer(name, piece)?);
+        let pending = started.map_err(Error::without_tensor)?;
+        Ok(Pending { return_tensor: |_, error| error, ..pending })
     }
 
     /// Starts an [`all_gather_in_place`](Self::all_gather_in_place) in the background.

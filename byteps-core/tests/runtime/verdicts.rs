@@ -29,6 +29,18 @@ fn verdict(job: Job, work: impl Fn(&Runtime) -> Result<()> + Sync) -> Error {
 }
 
 #[test]
+fn a_failed_all_gather_does_not_pass_its_output_off_as_the_callers_piece() {
+    Runtime::threads(2, |bps| {
+        let piece = vec![7.0_f32; 3 + bps.rank()];
+        let refusal = bps.all_gather_async("", &piece).unwrap_err();
+        assert_eq!(refusal.take_tensor::<Vec<f32>>(), None);
+        let verdict = bps.all_gather_async("mismatch", &piece).unwrap().wait().unwrap_err();
+        assert_eq!(verdict.take_tensor::<Vec<f32>>(), None);
+    })
+    .unwrap();
+}
+
+#[test]
 fn a_failed_asynchronous_call_gives_its_tensor_back() {
     Runtime::threads(2, |bps| {
         let len = 3 + bps.rank();
