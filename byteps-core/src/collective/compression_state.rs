@@ -79,8 +79,9 @@ pub(crate) enum BufferKind {
 /// the chunks that this rank carries become resident.
 pub(crate) struct CompressionBuffers {
     pub key: CompressionKey,
-    /// How often the name has been given new, zeroed buffers. An owner clears its own residual when
-    /// this number changes.
+    /// How often this tensor's name has been given new, zeroed buffers. When the number changes, a
+    /// chunk's owner clears its residual: the compression error that it carries into the next
+    /// round.
     pub generation: u32,
     spans: [Span; 3],
     _memory: [OwnedValues; 3],

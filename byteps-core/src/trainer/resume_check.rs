@@ -47,8 +47,8 @@ struct EarlyEnd {
 }
 
 impl ResumeCheck {
-    /// Starts the check. Returns `None` if the run was saved between epochs, or has no batch size
-    /// to compare with.
+    /// Starts checking that a run which was resumed in mid-epoch keeps its batch size. Returns
+    /// `None` if the run was saved between epochs, or had no fixed batch size.
     pub fn new(saved: EpochPosition, log: &ShareLog) -> Option<Self> {
         let is_needed = saved.batches > 0 && saved.batch_size > 0 && !saved.sizes_vary;
         is_needed.then(|| Self {

@@ -144,8 +144,9 @@ impl<M: Model> TrainedTensor<M> {
         batch.push_pull(&self.exchange_name, &mut self.slot, reduction)
     }
 
-    /// Calls `pack`, records the gradient in `counts` if those are given, and starts the gradient's
-    /// all-reduce in the background.
+    /// Starts a background all-reduce of this rank's mean gradient over `samples` samples. If there
+    /// is a gradient and `counts` is given, the gradient is counted there, and so is whether it
+    /// could make the result infinite or NaN.
     pub fn send(
         &mut self,
         bps: &Runtime,

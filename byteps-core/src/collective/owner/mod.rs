@@ -285,8 +285,9 @@ impl Owner {
     }
 
     /// Reduces a chunk that has every host's contribution, and queues the results. `from`, `header`
-    /// and `update_config` are those of the last contribution. All contributions have the same
-    /// signature, and so the same `UpdateConfig`.
+    /// and `update_config` are those of the last contribution. `update_config` holds the
+    /// optimizer's settings for a push to a stored value. The signature has a hash of those, so all
+    /// contributions agree on them.
     fn reduce(
         &mut self,
         from: Peer,

@@ -39,8 +39,9 @@ impl Elastic {
         Self { algorithm, alpha: None, period: PERIOD, is_synchronous: false }
     }
 
-    /// Elastic averaging SGD. At an exchange, a rank with weights `x` moves the centre `c` by
-    /// `alpha * (x - c)`, and itself by as much the other way. It works with any optimizer.
+    /// Elastic averaging SGD. Each rank trains its own weights `x`. Every `period` steps it moves
+    /// the centre `c`, a shared copy of the weights, by `alpha * (x - c)`, and `x` by as much the
+    /// other way. It works with any optimizer.
     pub fn easgd() -> Self {
         Self::new(Algorithm::Easgd)
     }
