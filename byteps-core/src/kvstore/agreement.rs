@@ -13,11 +13,13 @@ use super::key_state::KeyState;
 use crate::store_client::StalenessClocks;
 use crate::{Error, ErrorKind, Op, Result};
 
-/// The name of the all-reduce that compares the workers' calls. Users see it in an error or a
-/// warning, when some rank has not made a `StoreCall` that the others are in.
+/// The name of the all-reduce that checks that all workers of a store are in the same collective
+/// call, such as `init` or `barrier`. Users see this name in an error or a warning, when some
+/// worker has not made the call that the others are in.
 const NAME: &str = "init_or_barrier_or_set_optimizer_or_checkpoint";
 
-/// How long a worker waits in `init` before it tells the others not to wait for its pushes.
+/// Under a bound on staleness, how long a worker may wait in `init` for the other workers before it
+/// tells the owners to hold no one back for this worker's pushes.
 const UNANNOUNCED_MAX: Duration = Duration::from_millis(20);
 
 /// A call that all workers make together. Its number is its index in [`CALL_NAMES`].
@@ -42,7 +44,8 @@ pub(super) struct CallAgreement {
 }
 
 impl KVStore {
-    /// Returns when this worker's pushes and pulls have ended, and then every other worker's.
+    /// Waits until all workers have called `barrier`, and this worker's pushes and pulls have
+    /// ended. A pull after the barrier sees every worker's pushes from before it.
     ///
     /// # Errors
     ///
@@ -57,8 +60,8 @@ impl KVStore {
         rounds.into_iter().try_for_each(|rounds| rounds?.check(None))
     }
 
-    /// Waits until all workers are in `call` and this worker's requests have ended. Ends the job if
-    /// synchronous workers have pushed a key unequally often.
+    /// Waits until all workers are in `call` and this worker's pushes and pulls have ended. On a
+    /// synchronous store, ends the job if some worker has pushed a key more often than another.
     pub(super) fn quiesce(&self, call: StoreCall) -> Result<()> {
         let pushes = self.state()?.keys.values().map(|key_state| key_state.pushes as i64).collect();
         let pushes: Vec<i64> = if self.is_async() { Vec::new() } else { pushes };
@@ -78,7 +81,8 @@ impl KVStore {
         )))
     }
 
-    /// Waits for this worker's requests on all keys that every worker has initialised.
+    /// Waits until this worker's pushes and pulls have ended, on the keys that every worker is
+    /// known to have initialised.
     fn wait_for_own(&self) -> Result<()> {
         let state = self.state()?;
         let confirmed = state.keys.values().filter(|key_state| key_state.is_confirmed);
@@ -87,8 +91,9 @@ impl KVStore {
         last.iter().try_for_each(|last| last.wait().map(drop))
     }
 
-    /// Waits until all workers are in `call`, and ends the job unless they have the same keys. On
-    /// an asynchronous store, their pushes have then been applied.
+    /// Waits until all workers are in `call`, and ends the job unless they have the same keys. The
+    /// result says whether they gave the same `arguments_hash`. On an asynchronous store, all their
+    /// earlier pushes have then been applied.
     pub(super) fn agree_on_call(
         &self,
         call: StoreCall,
@@ -146,9 +151,9 @@ impl KVStore {
         let is_init = matches!(call, StoreCall::Init);
         let has_pushed = clocks.is_some_and(StalenessClocks::restart_unannounced);
         let announce = || clocks.map_or(Ok(()), StalenessClocks::announce);
-        // Announcing every key's count of pushes at every init would take time that grows with the
-        // square of the number of keys. So an init announces nothing, unless another worker may be
-        // waiting for this one's pushes.
+        // Under a bound on staleness, telling the owners every key's count of pushes at every
+        // `init` would take time that grows with the square of the number of keys. So an `init`
+        // tells them nothing, unless another worker may be held back for this worker's pushes.
         let mut is_unannounced = clocks.is_some() && is_init && !has_pushed;
         if !is_unannounced {
             announce()?;

@@ -1,4 +1,4 @@
-//! A store's checkpoints.
+//! Saves a `KVStore` to a checkpoint file, and restores it from one.
 
 use std::path::Path;
 
@@ -39,9 +39,9 @@ struct SavedKey {
 }
 
 impl KVStore {
-    /// Writes every key's value, optimizer state, rates and residuals to worker 0's `path`, after a
-    /// [`barrier`](Self::barrier). A crash during the save leaves any earlier file intact. Trainers
-    /// on the store save their own state.
+    /// Writes every key's value, optimizer state, learning rate, gradient scale and compression
+    /// residuals to worker 0's `path`, after a [`barrier`](Self::barrier). A crash during the save
+    /// leaves any earlier file intact. Trainers on the store save their own state.
     ///
     /// # Errors
     ///
@@ -117,8 +117,8 @@ impl KVStore {
         Ok(true)
     }
 
-    /// Takes what the checkpoint has for each key, and the rates for keys that are initialised
-    /// later.
+    /// Takes each key's saved state out of the checkpoint. Also returns the learning rate and
+    /// gradient scale for keys that are initialised later.
     fn take_keys(&self, checkpoint: &mut Checkpoint) -> Result<(Vec<SavedKey>, Rates)> {
         let mut saved = Vec::new();
         for (key, KeyState { tensor, .. }) in &self.state()?.keys {

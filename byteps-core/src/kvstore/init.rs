@@ -1,4 +1,4 @@
-//! Creates keys, and finds out when every worker has the same ones.
+//! Creates the keys of a `KVStore`, and finds out when every worker has created the same keys.
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -100,9 +100,10 @@ impl KVStore {
         Ok(())
     }
 
-    /// Compares the workers' sets of keys once for each of the last `added` keys, since other
-    /// workers may add them one by one. Waiting for a key that another worker has not reached could
-    /// last for ever, so this waits for the keys' values only when all workers have the same set.
+    /// Makes the keys usable if all workers have initialised the same set, once their initial
+    /// values are stored. Otherwise it does not wait for those values, which could take for ever.
+    /// It compares the workers' sets once for each of the last `added` keys, since other workers
+    /// may add those keys in separate calls.
     fn confirm_inits(&self, added: usize) -> Result<()> {
         let state = self.state()?;
         let newest = &state.unconfirmed[state.unconfirmed.len().saturating_sub(added)..];

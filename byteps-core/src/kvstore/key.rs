@@ -29,7 +29,8 @@ keys!(Name, String::from, &str, String, &String);
 keys!(Name, |key: &&str| String::from(*key), &&str);
 
 impl StoreKey {
-    /// The key's name in requests and checkpoints.
+    /// The key as text, which names its tensor in operations and checkpoints. A string is quoted,
+    /// so that it differs from an integer.
     pub(super) fn name(&self) -> String {
         match &self.0 {
             KeyForm::Number(number) => number.to_string(),

@@ -22,17 +22,18 @@ pub(super) struct KeyState {
     clock: Option<StalenessClock>,
     /// Whether all ranks are known to have initialised the key.
     pub is_confirmed: bool,
-    /// How many pushes this rank has made, refused ones included on a synchronous store.
+    /// How many pushes of this key this rank has made. On a synchronous store, that includes pushes
+    /// which were refused for invalid input.
     pub pushes: u64,
     /// The newest of this key's requests that run in the background. When it has ended, so have the
     /// earlier ones.
     pub last: Option<Arc<PendingRequest>>,
     /// Whether `last` ends with the value that a pull would get, so that a pull can reuse it.
     is_last_current: bool,
-    /// The pushes whose outcome has not been checked, oldest first.
+    /// The pushes that have not been checked for an error or a skipped update, oldest first.
     unchecked: VecDeque<Arc<PendingRequest>>,
-    /// A push that the owners did not apply, because another rank's push was refused. The caller
-    /// has yet to be told.
+    /// A push that the owners did not apply, because another rank's push was refused for invalid
+    /// input. The next pull or barrier reports that to the program.
     skipped: Option<Arc<PendingRequest>>,
     returned: ReturnedPushes,
 }
@@ -65,7 +66,8 @@ impl KeyState {
         if self.tensor.is_async() { 0 } else { self.tensor.runtime().size() }
     }
 
-    /// Records `request` as the key's newest request, and returns it.
+    /// Records `request` as the key's newest request, and returns it. `brings_value` says whether
+    /// its answer is the whole value, which later pulls on a synchronous store then reuse.
     pub fn record_request(
         &mut self,
         request: impl Into<Arc<PendingRequest>>,
@@ -75,13 +77,15 @@ impl KeyState {
         self.last.insert(request.into()).clone()
     }
 
-    /// Stops pulls from reusing the last request, because the value changes by other means.
+    /// Stops pulls from reusing the value that the key's last request brought back. Call it when
+    /// something that is not recorded in `last` changes the stored value.
     pub fn invalidate_value(&mut self) {
         self.is_last_current = false;
         self.last.take_if(|last| last.is_done());
     }
 
-    /// Starts an input error's message with the `call` and the key. Other errors stay as they are.
+    /// Puts "the `call` of key K" before the message of an `Input` error. Other errors stay as they
+    /// are.
     pub fn prefix_error(&self, call: &str, cause: Error) -> Error {
         match cause.kind() {
             ErrorKind::Input => {
@@ -91,7 +95,8 @@ impl KeyState {
         }
     }
 
-    /// Fails if the key's optimizer or compression allows no push. All ranks get the same result.
+    /// Fails if the key cannot be pushed with its optimizer and compression, as when integers are
+    /// to be compressed. All ranks get the same result.
     pub fn check_settings(&self) -> Result<()> {
         let dtype = self.tensor.layout.dtype;
         let compression = self.tensor.compression();
@@ -122,7 +127,8 @@ impl KeyState {
         Ok(())
     }
 
-    /// Checks the outcomes of the pushes that have ended, and drops those pushes.
+    /// Forgets the pushes that have ended. Fails if one of them failed, and keeps in `skipped` the
+    /// last one that the owners did not apply.
     fn drop_ended_pushes(&mut self) -> Result<()> {
         for push in lock(&self.returned).drain(..).rev() {
             self.unchecked.push_front(push);
@@ -222,14 +228,15 @@ impl KeyState {
         Ok(())
     }
 
-    /// The asynchronous push that the caller should wait for, so that the pushes' copies of the
-    /// value do not pile up.
+    /// If more than `PUSHES_MAX` asynchronous pushes are under way, returns the push that the
+    /// caller should wait for, so that the pushes' copies of the value do not pile up.
     pub fn push_to_wait_for(&self) -> Option<Arc<PendingRequest>> {
         let at = self.unchecked.len().checked_sub(PUSHES_MAX + 1)?;
         self.tensor.is_async().then(|| self.unchecked[at].clone())
     }
 
-    /// Takes the synchronous pushes whose outcome has yet to be reported to the caller.
+    /// Takes the synchronous pushes that the owners have skipped or may yet skip, so that a pull or
+    /// a barrier can report that to the program.
     pub fn take_rounds(&mut self) -> Result<UncheckedRounds> {
         self.drop_ended_pushes()?;
         let mut pushes = Vec::from_iter(self.skipped.take());
@@ -245,8 +252,9 @@ impl KeyState {
         })
     }
 
-    /// Starts a pull, unless a request that brings the value is under way already. `pushed` is such
-    /// a request that the caller has just started, if there is one.
+    /// Starts a pull. On a synchronous store, if the key's last request brings back the current
+    /// value, the pull reuses that request. It always reuses `pushed`, a push that the caller has
+    /// just started and that brings back the value.
     pub fn pull(&mut self, pushed: Option<Arc<PendingRequest>>, priority: i32) -> Result<Pull> {
         let request = match pushed.or_else(|| self.last.clone().filter(|_| self.is_last_current)) {
             Some(request) => request,

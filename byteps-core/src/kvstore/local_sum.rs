@@ -7,13 +7,13 @@ use crate::tensor::values::{Layout, OwnedValues, Values};
 use crate::tensor::{DType, Span};
 use crate::{Error, Result};
 
-/// The checked inputs of one push.
+/// The inputs of one push, one per device, after their lengths and dtypes have been checked.
 pub(super) enum LocalSum<'a> {
     /// At least one value, each with the stored value's length and dtype. [`sum_whole`] adds them
     /// up.
     Whole(Vec<DeviceValue<'a>>),
-    /// Some rows and their sums, which have the stored value's type, or f32 if a sum does not fit
-    /// that type.
+    /// The rows of a sparse push, and each row's sum over all inputs. The sums have the stored
+    /// value's type, or are all f32 if one does not fit that type.
     Rows(Rows, OwnedValues),
 }
 
@@ -49,8 +49,8 @@ impl<'a> LocalSum<'a> {
     }
 }
 
-/// Adds up the `values` into `sum`, which has their layout. Returns the sum's overflow array, which
-/// has in f32 the elements that do not fit `dtype`, and is usually empty.
+/// Adds up the `values` into `sum`, which has their length and dtype. Returns the sum's overflow
+/// array, which is empty unless an element does not fit `dtype`.
 pub(super) fn sum_whole(values: &[DeviceValue<'_>], dtype: DType, sum: &mut [u8]) -> Vec<f32> {
     let addends = values.iter().map(|value| value.values.as_values().as_bytes());
     add_up(&mut Reducer::new(), dtype, addends, sum)

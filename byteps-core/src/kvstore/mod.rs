@@ -67,7 +67,7 @@ struct SharedStore {
     /// The name of this store in errors and warnings.
     label: String,
     options: StoreOptions,
-    /// The counts of pushes, if the store has a bound on staleness.
+    /// This rank's count of pushes for each key and trainer, if the store has a bound on staleness.
     clocks: Option<StalenessClocks>,
     /// The keys and their settings. The lock is never held while waiting for other ranks, except in
     /// `save` and `load`.
@@ -76,7 +76,8 @@ struct SharedStore {
 
 struct StoreState {
     keys: BTreeMap<StoreKey, KeyState>,
-    /// The sum of the hashes of the keys' names, which does not depend on their order.
+    /// A hash of the set of keys, by which workers compare their sets. It is the sum of the hashes
+    /// of the keys' names, so it does not depend on their order.
     keys_hash: u64,
     /// The keys that some other worker may not have initialised yet, oldest first.
     unconfirmed: Vec<StoreKey>,

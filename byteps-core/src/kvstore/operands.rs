@@ -19,12 +19,14 @@ pub trait Outputs<'a>: sealed::Outputs<'a> {}
 
 impl<'a, O: sealed::Outputs<'a>> Outputs<'a> for O {}
 
-/// Makes a [`pushpull`](super::KVStore::pushpull) push its outputs, when given as its inputs.
+/// Give this as the inputs of a [`pushpull`](super::KVStore::pushpull) to push what its outputs
+/// hold, and then overwrite them with the result.
 #[derive(Clone, Copy, Debug)]
 pub struct InPlace;
 
-/// Some rows of a value, for a push. An optimizer leaves the other rows and their state unchanged,
-/// which it need not do for a gradient of zero.
+/// Some rows of a value, for a push. An optimizer leaves the other rows and their optimizer state
+/// unchanged. With a dense gradient that is zero in those rows, momentum or weight decay could
+/// still change them.
 #[derive(Debug)]
 pub struct RowSparse<'a, I> {
     rows: &'a [usize],

@@ -1,4 +1,4 @@
-//! Sets the optimizer that the owners apply to pushes, and its rates.
+//! Sets the optimizer that the owners apply to pushes, and its learning rate and gradient scale.
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -81,8 +81,8 @@ impl KVStore {
     }
 
     /// Has the optimizers multiply each gradient by `scale`, such as one over the batch size, on
-    /// top of any `rescale_grad`. Like the learning rate, the scale travels with each push. Setting
-    /// a new optimizer does not reset it. The default is 1.
+    /// top of an MXNet optimizer's own `rescale_grad`. Like the learning rate, the scale travels
+    /// with each push. Setting a new optimizer does not reset it. The default is 1.
     ///
     /// # Errors
     ///
@@ -93,8 +93,8 @@ impl KVStore {
         self.change_rates(None, |rates| rates.gradient_scale = scale)
     }
 
-    /// Changes the rates of the sorted `keys`. With `None` it changes those of all keys, including
-    /// keys that are initialised later.
+    /// Applies `change` to the learning rate and gradient scale of `keys`, which must be sorted.
+    /// `None` means all keys, including those that are initialised later.
     fn change_rates(&self, keys: Option<Vec<StoreKey>>, change: impl Fn(&mut Rates)) -> Result<()> {
         let state = &mut *self.state()?;
         let is_chosen =

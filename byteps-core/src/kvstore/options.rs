@@ -35,12 +35,13 @@ impl StoreType {
         !matches!(self, Self::Local | Self::Device)
     }
 
-    /// See [`StoreOptions::named`].
+    /// Names the store, to match it with the other workers' stores. See [`StoreOptions::named`].
     pub fn named(self, name: &str) -> StoreOptions {
         StoreOptions::from(self).named(name)
     }
 
-    /// See [`StoreOptions::staleness`].
+    /// Limits how many pushes a worker may be ahead of the slowest. See
+    /// [`StoreOptions::staleness`].
     pub fn staleness(self, pushes: u64) -> StoreOptions {
         StoreOptions::from(self).staleness(pushes)
     }

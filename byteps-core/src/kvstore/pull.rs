@@ -12,14 +12,16 @@ use crate::store_client::{PendingRequest, RowPull};
 use crate::tensor::values::Layout;
 use crate::{Error, Memory, Outcome, Result, Runtime, lock};
 
-/// The pushes whose outcome a `Pull` was to report, but which it handed back to the `KeyState`
-/// because it was dropped first.
+/// Pushes that a `Pull` was to check for a skipped update, but did not because it was dropped
+/// first. The key's next pull or barrier checks them.
 pub(super) type ReturnedPushes = Arc<Mutex<Vec<Arc<PendingRequest>>>>;
 
-/// This rank's pushes of a key whose outcome has yet to be reported to the caller.
+/// This rank's synchronous pushes of one key that must still be checked: the owners skip an update
+/// if any rank's push was refused, and the program must be told.
 pub(super) struct UncheckedRounds {
     pub key: StoreKey,
-    /// How many ranks must have sent data. With fewer, the owners skipped the update.
+    /// How many ranks must have sent data for the owners to apply a push. With fewer, they skipped
+    /// the update.
     pub contributors_needed: usize,
     pub pushes: Vec<Arc<PendingRequest>>,
     pub is_reported: AtomicBool,
@@ -128,8 +130,9 @@ impl Pull {
     }
 }
 
-/// Fails unless there are outputs and each has the `needed` layout. An error's message continues a
-/// sentence that starts with the name of the call.
+/// Fails unless there are outputs and each has the `needed` dtype and length, or a greater length
+/// with `may_be_longer`. An error's message continues a sentence that starts with the name of the
+/// call.
 pub(super) fn check_outputs(
     outputs: &[Memory<'_>],
     needed: Layout,

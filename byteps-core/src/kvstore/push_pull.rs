@@ -17,9 +17,9 @@ impl KVStore {
     /// # Errors
     ///
     /// [`Input`](crate::ErrorKind::Input) if the key has not been initialised, or the values have
-    /// the wrong length or type. On a synchronous store a refused push makes the owners skip that
-    /// update for all workers, and the other workers get an `Input` error from their next pull of
-    /// the key or barrier.
+    /// the wrong length or type. On a synchronous store such an error for an initialised key makes
+    /// the owners skip that update for all workers, and the other workers get an `Input` error from
+    /// their next pull of the key or barrier.
     pub fn push<'a>(&self, key: impl Into<StoreKey>, values: impl Inputs<'a>) -> Result<()> {
         let inputs = StoreInputs::of(values);
         let overdue = self.with_key(&key.into(), |key_state| {
@@ -113,8 +113,9 @@ impl KVStore {
             .collect();
         let mut keys: Vec<_> = items.iter().map(|item| &item.key).collect();
         keys.sort_unstable();
-        // A request that uses its output as its buffer starts only when the batch runs, after all
-        // other requests. That would reorder the requests on a key that is listed twice.
+        // A request that works in place in its output starts only when the batch runs, after all
+        // other requests. That would reorder the requests on a key that is listed twice, so in that
+        // case all requests work on copies.
         let may_use_outputs = keys.windows(2).all(|pair| pair[0] != pair[1]);
         let mut batch = self.runtime().batch();
         let mut started = Vec::new();
@@ -255,7 +256,8 @@ struct PushPullItem<'a, 'b> {
     key: StoreKey,
     inputs: StoreInputs<'a>,
     outputs: Vec<Memory<'b>>,
-    /// The only input, if it is pushed from where it lies and not summed into an output.
+    /// The input, if there is only one and it is pushed straight from its own memory. Several
+    /// inputs are summed into the first output instead.
     source: Option<OnHost<'a>>,
 }
 
@@ -269,11 +271,12 @@ impl<'a, 'b> PushPullItem<'a, 'b> {
     }
 }
 
-/// Where the request of a [`PushPullItem`] runs.
+/// How one key's `pushpull` runs: in the background on a copy of the data, or in place in its first
+/// output.
 enum StartedItem {
     InBackground(Pull),
-    /// The request is in the `Batch`, with the first output as its buffer. The field has the key's
-    /// earlier pushes, whose outcomes must still be checked.
+    /// The request is in the `Batch`, and works in place in the first output. The field has the
+    /// key's earlier pushes, which must still be checked for a skipped update.
     InFirstOutput(UncheckedRounds),
 }
 
