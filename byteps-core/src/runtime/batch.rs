@@ -84,16 +84,16 @@ impl<'a> Batch<'a> {
     pub fn run(mut self) -> Result<Vec<Outcome>> {
         let completions: Vec<_> = self.submissions.iter().map(|_| Completion::default()).collect();
         for (submission, completion) in self.submissions.iter_mut().zip(&completions) {
-            // SAFETY: `Completer::lend` requires each `Completion` to stay in place until it is
-            // done or its completer is dropped. `submit` drops the completers if it fails, and
-            // otherwise this function waits for every operation before it drops `completions`.
+            // SAFETY: `Completer::lend` requires each `Completion` to stay in place until it has
+            // its result or its `Completer` is dropped. `submit` drops the completers if it fails,
+            // and otherwise this function waits for every operation before it drops `completions`.
             submission.completer = unsafe { Completer::lend(completion) };
         }
         let progress = self.runtime.submit(self.submissions.drain(..), !completions.is_empty())?;
         self.runtime.swap_spare_list(self.submissions);
         // Every operation is waited for, even after an error, because the tensors are only
-        // borrowed. The last one added tends to end last, so waiting for it first drives the engine
-        // in one go.
+        // borrowed. The last one added tends to end last, so it is waited for first: the other
+        // waits then usually return at once.
         let results: Vec<_> =
             completions.iter().rev().map(|completion| wait(progress, completion)).collect();
         results.into_iter().rev().collect()

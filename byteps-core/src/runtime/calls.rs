@@ -16,7 +16,7 @@ use crate::plan::{NAME_BYTES_MAX, Rule, Signature, TENSOR_BYTES_MAX};
 use crate::tensor::Element;
 use crate::tensor::memory::{Memory, Tensor};
 
-/// An operation whose arguments have been checked, without its tensor.
+/// The checked arguments of one collective call, apart from its tensor.
 #[derive(Clone, Copy)]
 pub(crate) struct CallArgs<'a> {
     name: &'a str,
@@ -71,7 +71,8 @@ impl<'a> CallArgs<'a> {
 
 impl Runtime {
     /// All-reduces `tensor` in place: replaces it with the sum, average, minimum or maximum of all
-    /// ranks' tensors of this name. Every rank gets the same bits, and so does every run.
+    /// ranks' tensors of this name. Every rank gets the same bits. Repeating the job with the same
+    /// inputs and the same ranks on each host gives those bits again, unless NCCL does the sum.
     ///
     /// ```
     /// use byteps_core::{Op, Runtime};
@@ -232,8 +233,8 @@ impl Runtime {
         Ok(all)
     }
 
-    /// Checks the tensor, and builds the submission of `call` on it. Whoever submits the result
-    /// must keep the tensor borrowed until the operation has ended.
+    /// Checks the tensor `memory`, and builds the `Submission` that asks the engine to run `call`
+    /// on it. Whoever submits that must keep the tensor borrowed until the operation has ended.
     pub(crate) fn prepare(
         &self,
         call: CallArgs<'_>,
@@ -242,7 +243,8 @@ impl Runtime {
         self.prepare_with_entry(self.name_entry(call.name)?, call, memory)
     }
 
-    /// Does the work of `prepare`, for a caller that has already looked up the name.
+    /// Builds the engine's `Submission` as `prepare` does, for a caller that has already looked up
+    /// the tensor's name.
     fn prepare_with_entry(
         &self,
         name_entry: Arc<NameEntry>,
@@ -286,9 +288,9 @@ impl Runtime {
     /// Submits one operation, and blocks until it has ended.
     pub(super) fn submit_and_wait(&self, mut submission: Submission) -> Result<Outcome> {
         let completion = Completion::default();
-        // SAFETY: `Completer::lend` requires `completion` to stay in place until it is done or the
-        // completer is dropped. `submit` drops the completer if it fails, and otherwise `wait`
-        // returns only when the operation has ended.
+        // SAFETY: `Completer::lend` requires `completion` to stay in place until it has its result
+        // or the `Completer` is dropped. `submit` drops the completer if it fails, and otherwise
+        // `wait` returns only when the operation has ended.
         submission.completer = unsafe { Completer::lend(&completion) };
         wait(self.submit([submission], true)?, &completion)
     }
@@ -309,8 +311,8 @@ impl Runtime {
         let mut tensor_slot = lock(&state.tensor);
         let memory = memory_of(tensor_slot.insert(tensor));
         // A tensor on the caller's GPU stream must be ready for that stream's next work: either the
-        // stream waits for the operation, or this call does. In a job of one the tensor already is
-        // the result.
+        // stream waits for the operation, or this call does. In a job of one rank, the tensor
+        // already is the result.
         let is_in_stream =
             self.size() > 1 && memory.as_ref().is_ok_and(|memory| memory.is_in_stream);
         let prepared = self.prepare_with_entry(name_entry.clone(), call, memory);

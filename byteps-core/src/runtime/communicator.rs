@@ -24,15 +24,15 @@ pub(crate) struct Communicator {
 
 /// What drives a communicator's engine.
 enum EngineDriver {
-    /// The calling thread drives the engine. This is for a job of one, which has no threads and no
-    /// sockets.
+    /// The calling thread drives the engine. This is for a lone rank without a coordinator, which
+    /// has no threads and no sockets.
     Inline(Box<Mutex<InlineDriver>>),
     /// A waiting caller or the progress thread drives the engine.
     Threaded(Box<ThreadedDriver>),
 }
 
 impl Communicator {
-    /// Makes the communicator of a job of one.
+    /// Makes the communicator of a lone rank, which has no coordinator and no peers.
     pub fn alone(node: &Node) -> Self {
         let view = View::alone();
         let driver = Mutex::new(InlineDriver::new(view.clone(), node.shards.clone()));
@@ -50,7 +50,7 @@ impl Communicator {
         Self { view, driver: EngineDriver::Threaded(driver.into()), at_shutdown: Mutex::default() }
     }
 
-    /// The running engine with its threads, or `None` in a job of one.
+    /// The running engine with its threads, or `None` for a lone rank without a coordinator.
     pub fn threaded_driver(&self) -> Option<&ThreadedDriver> {
         match &self.driver {
             EngineDriver::Threaded(driver) => Some(driver),
@@ -58,7 +58,7 @@ impl Communicator {
         }
     }
 
-    /// The engine's counters, unless this is a job of one.
+    /// The engine's counters for statistics, or `None` for a lone rank without a coordinator.
     pub fn meter(&self) -> Option<&Meter> {
         self.threaded_driver()?.progress.meter()
     }
@@ -110,8 +110,8 @@ impl Communicator {
         driver.shut_down()
     }
 
-    /// Ends the job with `fault`, and returns its verdict, which may have an earlier cause. A job
-    /// of one has no coordinator to turn the fault into a verdict, and ends with `if_alone`.
+    /// Ends the job with `fault`, and returns its verdict, which may have an earlier cause. A lone
+    /// rank has no coordinator to turn the fault into a verdict, and ends with `if_alone`.
     pub fn fail(&self, fault: Fault, if_alone: Error) -> Error {
         match &self.driver {
             EngineDriver::Threaded(driver) => driver.report(fault),
@@ -121,9 +121,10 @@ impl Communicator {
         }
     }
 
-    /// Takes this rank out of the job when the program has not called `shutdown`. If there is a
-    /// `failure` or the thread is panicking, the job ends with `PeerLost`. Otherwise the rank shuts
-    /// down, and logs any verdict that no caller has seen.
+    /// Takes this rank out of the job when the program has not called `shutdown`. If `failure` says
+    /// what went wrong, or the thread is panicking, the job ends with `PeerLost`. Otherwise the
+    /// rank shuts down, and logs any verdict that no caller has seen. For a lone rank without a
+    /// coordinator, it does nothing.
     pub fn end_implicitly(&self, failure: Option<String>) {
         let Some(driver) = self.threaded_driver() else { return };
         let was_told = driver.progress.has_told();

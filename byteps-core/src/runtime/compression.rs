@@ -13,9 +13,9 @@ use crate::tensor::values::{Layout, OwnedValues};
 use crate::{bf16, f16};
 
 impl Runtime {
-    /// Decides how much of the compression applies to this tensor in this job, and records that in
-    /// the signature's codec tag. Returns the `CompressionKey` that describes the buffers which
-    /// compression must keep for the name, or `None` if the tensor is sent as it is.
+    /// Decides which part of the requested compression applies to this tensor in this job, such as
+    /// none for a small tensor, and records that in `signature`. Returns the settings of the
+    /// buffers that compression keeps for the name, or `None` if the tensor is sent as it is.
     pub(super) fn choose_usage(
         &self,
         signature: &mut Signature,
@@ -28,8 +28,9 @@ impl Runtime {
         if codec.is_of_store
             && let Codec::TwoBit { threshold } = &mut compression.codec
         {
-            // The quantised values are written to the tensor, and the residual counts them as sent.
-            // So the tensor's type must be able to hold the threshold.
+            // The two-bit codec writes 0 or ±`threshold` to each element of the tensor, and the
+            // residual counts exactly that as sent. So round the threshold to a value that the
+            // tensor's type can hold.
             *threshold = match dtype {
                 DType::F16 => {
                     f16::from_f32(*threshold).clamp(f16::MIN_POSITIVE_SUBNORMAL, f16::MAX).into()
@@ -96,8 +97,8 @@ impl Runtime {
             return Ok(());
         };
         let mut compression_state = name_entry.lock_compression_state();
-        // With `is_linear`, a residual is scaled up when the learning rate falls. That could
-        // overflow a 16-bit result, so it is turned off for 16-bit types.
+        // `is_linear` lets a residual be scaled up when the learning rate falls. That could
+        // overflow a 16-bit result, so the flag is turned off for 16-bit types.
         let is_narrow = submission.signature.dtype.is_narrow();
         let step_size = codec
             .step_size
@@ -128,14 +129,16 @@ fn drop_stale_residuals(submission: &Submission) {
     }
 }
 
-/// Quantises this rank's tensor before its host's sum, and leaves the result in the destination. A
-/// tensor on a device is copied to CPU memory and back for that.
+/// Quantises this rank's tensor with a store's two-bit codec, before the host's ranks are summed.
+/// The result goes to the submission's destination. A tensor on a device is copied to CPU memory
+/// and back for that.
 ///
 /// # Safety
 /// The submission's tensor and the compressor's buffers must be in no other use.
 unsafe fn apply_first(compressor: &Compressor, submission: &mut Submission) -> Result<()> {
-    // SAFETY: these calls need sole use of the submission's tensor and of the compressor's buffers,
-    // which the caller of this `apply_first` promises.
+    // SAFETY: copying, borrowing and quantising the tensor need sole use of it and of the
+    // compressor's buffers. The caller promises both, as this function's `# Safety` section
+    // requires.
     unsafe {
         let Some(device) = &mut submission.device else {
             let destination = submission.destination;

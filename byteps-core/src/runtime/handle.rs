@@ -1,4 +1,5 @@
-//! The handle to a job, its namespaces, and its end.
+//! `Runtime`, a rank's handle to its job: starting it, making namespaces, and shutting down or
+//! aborting.
 
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
@@ -82,7 +83,7 @@ impl Runtime {
         Ok(Self::new(Communicator::join(&node, rank)?, node))
     }
 
-    /// Starts a new job of one.
+    /// Starts a job whose only member is this rank. It has no coordinator, threads or sockets.
     pub(crate) fn alone() -> Self {
         let node = Node::new(Config::new());
         Self::new(Communicator::alone(&node), node)
@@ -97,7 +98,7 @@ impl Runtime {
         Self { namespace: inner.node.root_namespace.clone(), inner }
     }
 
-    /// This process's rank, from 0 to `size() - 1`.
+    /// This rank's number, from 0 to `size() - 1`.
     pub fn rank(&self) -> usize {
         self.view().me
     }
@@ -129,8 +130,8 @@ impl Runtime {
         self.view().lanes.len() - self.size()
     }
 
-    /// Returns how many bytes this rank has moved so far, and how long it has waited. A job of one
-    /// exchanges nothing, and counts nothing.
+    /// Returns how many bytes this rank has moved so far, and how long it has waited. A lone rank
+    /// without a coordinator exchanges nothing, and counts nothing.
     pub fn statistics(&self) -> Statistics {
         self.communicator().meter().map(Statistics::read).unwrap_or_default()
     }
@@ -152,7 +153,8 @@ impl Runtime {
         &self.node().shards.formulas
     }
 
-    /// Returns a clone of the node's one value of type `T`, which is made at the first call.
+    /// Returns a clone of this rank's one value of type `T`, which starts as `T::default()`. Code
+    /// that is built on the runtime, such as the trainer, shares state this way.
     pub(crate) fn attachment<T: Clone + Default + Send + 'static>(&self) -> T {
         self.node().attachment()
     }
@@ -167,8 +169,8 @@ impl Runtime {
     /// of any other namespace. Namespaces nest.
     pub fn namespace(&self, name: &str) -> Self {
         if self.node().fork_guard.is_elsewhere() {
-            // In a forked child the lock may be held for ever, and every call on the result is
-            // refused anyway.
+            // In a forked child the lock on the namespaces may be held for ever. Any handle will
+            // do, since the child's operations are refused anyway.
             return self.clone();
         }
         Self { inner: self.inner.clone(), namespace: self.namespace.child(name) }
@@ -196,7 +198,8 @@ impl Runtime {
         self.end_with(Fault::Failed { kind: ErrorKind::Aborted, what }, alone)
     }
 
-    /// Ends the job with exactly this verdict, unless it already has one.
+    /// Ends the job with a verdict of exactly this `kind` and `message`, unless the job already has
+    /// one. Returns the job's verdict.
     pub(crate) fn fail(&self, kind: ErrorKind, message: &str) -> Error {
         self.end_with(Fault::Stated { kind, message: message.into() }, Error::new(kind, message))
     }
@@ -215,7 +218,8 @@ impl Runtime {
         self.end_with(fault, Error::shut_down())
     }
 
-    /// Ends the job with `fault`, or a job of one with `if_alone`, and returns the verdict.
+    /// Ends the job with `fault`, and returns the verdict. A lone rank without a coordinator ends
+    /// with the error `if_alone` instead.
     fn end_with(&self, fault: Fault, if_alone: Error) -> Error {
         match self.check_caller() {
             Ok(()) => self.communicator().fail(fault, if_alone),
@@ -255,7 +259,8 @@ impl Runtime {
         self.node().fork_guard.check_caller()
     }
 
-    /// Returns the entry of a tensor's name in this namespace, which is made at its first use.
+    /// Returns what this rank keeps about the tensor `name` in this namespace. The entry is made at
+    /// the name's first use.
     pub(crate) fn name_entry(&self, name: &str) -> Result<Arc<NameEntry>> {
         self.check_caller()?;
         self.node().name_entry(&self.namespace, name)
@@ -327,8 +332,9 @@ impl WeakRuntime {
         let runtime = Runtime::at_root(self.0.upgrade()?);
         let is_alone = runtime.communicator().threaded_driver().is_none();
         let is_running = if is_alone && runtime.check_caller().is_err() {
-            // The engine's lock must not be taken here. A forked child cannot use its parent's job
-            // of one, but can start its own.
+            // This is a lone rank, called from a forked child or from inside the engine, so the
+            // engine's lock must not be taken. Inside the engine the job is running. For a forked
+            // child it counts as over, so that the child can start a job of its own.
             !runtime.node().fork_guard.is_elsewhere()
         } else {
             runtime.communicator().is_running()
@@ -336,7 +342,8 @@ impl WeakRuntime {
         is_running.then_some(runtime)
     }
 
-    /// Does what dropping the last handle would, or ends the job with this rank's `failure`.
+    /// Shuts the rank down, as dropping its last `Runtime` would. If `failure` says what went
+    /// wrong, it ends the job with `PeerLost` instead.
     pub fn end(&self, failure: Option<String>) {
         if let Some(inner) = self.0.upgrade() {
             inner.end_implicitly(failure);

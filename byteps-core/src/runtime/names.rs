@@ -10,16 +10,17 @@ use crate::error::Result;
 /// A table from a tensor's name to its `NameEntry`. Every call looks its name up here.
 #[derive(Default)]
 pub(super) struct NameTable {
-    /// The entries, in order of first use.
+    /// What the rank keeps about each tensor name, in the order of the names' first use.
     entries: Vec<Arc<NameEntry>>,
     indices: FxHashMap<Box<str>, usize>,
-    /// The index after that of the last name found. Training repeats its order of names, so trying
-    /// this entry first usually spares a large hash table's cache misses.
+    /// The index in `entries` after that of the last name found. Training repeats its order of
+    /// names, so trying this entry first usually spares a large hash table's cache misses.
     likely_next: usize,
 }
 
 impl NameTable {
-    /// Returns the entry of `name`, which `new` makes at the name's first use.
+    /// Returns what the rank keeps about the tensor `name`. At the name's first use, it calls `new`
+    /// to make that entry.
     pub fn find(
         &mut self,
         name: &str,

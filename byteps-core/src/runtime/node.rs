@@ -27,8 +27,8 @@ pub(crate) struct Node {
     pub(super) root_namespace: Arc<Namespace>,
     /// How many names all namespaces have together.
     names_used: AtomicUsize,
-    /// Per-process state of the code that is built on the runtime, with at most one value of each
-    /// type.
+    /// State that code built on the runtime, such as the trainer, shares within this rank. There is
+    /// at most one value of each type.
     attachments: Mutex<Vec<Box<dyn Any + Send>>>,
 }
 
@@ -63,7 +63,8 @@ impl Node {
         }
     }
 
-    /// Returns a clone of the node's one value of type `T`, which is made at the first call.
+    /// Returns a clone of this `Node`'s one value of type `T`, which starts as `T::default()`. Code
+    /// that is built on the runtime, such as the trainer, shares state this way.
     pub fn attachment<T: Clone + Default + Send + 'static>(&self) -> T {
         if self.fork_guard.is_elsewhere() {
             // In a forked child the lock may be held for ever, and the child takes no part in the
@@ -79,7 +80,8 @@ impl Node {
         made
     }
 
-    /// Returns the entry of `name` in `namespace`, which is made at its first use.
+    /// Returns what this rank keeps about the tensor `name` in `namespace`. The entry is made at
+    /// the name's first use.
     #[inline]
     pub(super) fn name_entry(&self, namespace: &Namespace, name: &str) -> Result<Arc<NameEntry>> {
         lock(&namespace.names).find(name, || self.new_name_entry(&namespace.path, name))
@@ -110,7 +112,7 @@ impl Node {
 }
 
 impl Namespace {
-    /// Returns the namespace of this name inside this one, which is made at its first use.
+    /// Returns the child namespace called `name`, and makes it if it does not exist yet.
     pub fn child(&self, name: &str) -> Arc<Self> {
         let new = || {
             let path = [&self.path[..], &[name.to_owned()]].concat();

@@ -5,8 +5,8 @@ use crate::compute::kernels::Weighting;
 use crate::error::{Error, Result};
 use crate::plan::Rule;
 
-/// The weights that are accepted besides 0. Each is a normal f32, and so is the sum of all ranks'
-/// weights.
+/// The weights that a rank may have in an all-reduce, besides 0. Each is a normal (not subnormal)
+/// f32, and so is the sum of all ranks' weights.
 const WEIGHTS: std::ops::RangeInclusive<f64> = 1e-12..=1e12;
 
 /// The operator of an all-reduce: how the ranks' tensors are combined, element by element.
@@ -25,7 +25,7 @@ pub enum Op {
 }
 
 /// An [`Op`] with this rank's options, such as `Op::Average.weight(32.0).priority(-3)`. Ranks must
-/// agree on the `Op` and the compression; the other options may differ.
+/// agree on the `Op`, the compression and the learning rate; the other options may differ.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Reduction {
     op: Op,
@@ -40,7 +40,7 @@ pub struct Reduction {
 pub(crate) struct CompressionOptions {
     pub compression: Compression,
     /// Whether the operation is a push to a stored tensor. If so, and the codec is the two-bit one,
-    /// each rank quantises its own tensor before its host's sum.
+    /// each rank quantises its own tensor before its host's ranks are summed.
     pub is_of_store: bool,
     /// The learning rate and gradient scale with which the result will be applied, if they are
     /// known. Error-feedback residuals are rescaled when these change.
@@ -103,9 +103,9 @@ impl Reduction {
         Self { has_data: false, ..self }
     }
 
-    /// Compresses a sum or an average of floating-point numbers between hosts. Residuals and
-    /// momentum belong to the name, and start afresh when its compression, length, type or `Op`
-    /// changes.
+    /// Compresses a sum or an average of floating-point numbers between hosts. The compression's
+    /// residuals and momentum are kept under the tensor's name. They start afresh when the
+    /// compression, the length, the type or the `Op` changes.
     pub fn compression(self, compression: Compression) -> Self {
         self.codec(CompressionOptions { compression, ..self.codec })
     }
@@ -133,8 +133,8 @@ impl Reduction {
         }
     }
 
-    /// Checks the weight and the learning rate, and returns the weighting of this rank's
-    /// contribution.
+    /// Checks the weight and the learning rate, and returns this rank's weight and whether it
+    /// contributes data.
     pub(crate) fn weighting(self, name: &str) -> Result<Weighting> {
         let weight = self.weight;
         if weight != 0.0 && !WEIGHTS.contains(&weight) {

@@ -23,10 +23,11 @@ pub struct Pending<B> {
     pub(super) progress: Option<Arc<Progress>>,
     pub(super) name_entry: Arc<NameEntry>,
     pub(super) state: Arc<CallState<B>>,
-    /// Points to `CallState::recycle`, which needs bounds on `B` that `Pending` does not have.
+    /// Keeps a finished call's allocation for the next call on the same name. It points to
+    /// `CallState::recycle`, which needs bounds on `B` that `Pending` does not have.
     pub(super) recycle: fn(&Arc<CallState<B>>, &NameEntry),
-    /// Points to `CallState::return_tensor`, which needs bounds on `B` that `Pending` does not
-    /// have.
+    /// Moves a failed call's tensor into its error, or for `all_gather_async` does nothing. It is a
+    /// pointer because `CallState::return_tensor` needs bounds on `B` that `Pending` does not have.
     pub(super) return_tensor: fn(&CallState<B>, Error) -> Error,
 }
 
@@ -94,13 +95,14 @@ impl<B> Pending<B> {
     ///
     /// # Errors
     ///
-    /// Fails if the job has ended first. [`Error::take_tensor`] then gives the tensor back.
+    /// Fails if the job has ended first. [`Error::take_tensor`] then gives the tensor back, except
+    /// after `all_gather_async`, which was given none.
     pub fn wait(self) -> Result<(B, Outcome)> {
         self.finish()
     }
 
-    /// Blocks until the operation ends, but leaves the tensor where it is. Several threads may call
-    /// it.
+    /// Blocks until the operation ends, but leaves the tensor in this `Pending`. Several threads
+    /// may call it.
     ///
     /// # Errors
     ///
@@ -140,8 +142,8 @@ impl<B> Future for Pending<B> {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if !self.is_done() {
-            // The engine takes this lock too, so the old waker is dropped only after the lock is
-            // released.
+            // The engine takes this lock too, and dropping a waker runs the executor's code. So
+            // `_replaced` keeps the old waker until the lock is released.
             let waker = context.waker().clone();
             let _replaced = lock(&self.state.waker).replace(waker);
         }

@@ -1,8 +1,9 @@
 //! Reads and restores the state that a compression keeps under one name, for checkpoints.
 //!
 //! That state consists of *buffers*: arrays of f32 with one number for each element of the tensor.
-//! A sender, which is a rank or a host, has a buffer for its residual and may have one for its
-//! momentum. The owners may have one for the residual of their answers.
+//! A sender, which is a rank or a host, may have one buffer for its residual and one for its
+//! momentum. The owners may have one for the residual from compressing the results that they send
+//! back.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -45,8 +46,8 @@ impl Drop for ResidualsGuard {
 pub(crate) struct Residuals<'a> {
     bps: &'a Runtime,
     name_entry: Arc<NameEntry>,
-    /// The signature for saving and restoring residuals. It cuts the tensor into the same chunks as
-    /// this name's usual operations do.
+    /// The signature of the operation that moves the owners' residuals to or from the ranks, for a
+    /// checkpoint. It cuts the tensor into the same chunks as this name's usual operations do.
     signature: Signature,
     key: CompressionKey,
 }
@@ -76,13 +77,14 @@ impl Runtime {
     ///
     /// # Errors
     ///
-    /// [`Input`](crate::ErrorKind::Input) if `name` is not a valid name for an operation.
+    /// [`Input`](crate::ErrorKind::Input) if `name` is new and this rank has reached its limit of
+    /// names, or the names of its namespaces are too long.
     pub fn forget_residuals(&self, name: &str) -> Result<()> {
         self.name_entry(name).map(|name_entry| name_entry.forget())
     }
 
-    /// The index of the host that `rank` is on. Checkpoints record it, since a host's residuals are
-    /// of use only to the same ranks.
+    /// The index of the host that `rank` is on. Checkpoints record it, since a host's residuals can
+    /// be restored only to a host with the same ranks.
     pub(crate) fn host_of(&self, rank: usize) -> Option<usize> {
         self.view().roster.host_of(rank)
     }
@@ -91,8 +93,8 @@ impl Runtime {
         self.name_entry(name).map(ResidualsGuard)
     }
 
-    /// Access to the residuals and the momentum that all-reduces on `name` with this `reduction`
-    /// keep, or `None` if they keep neither.
+    /// Gives access, for checkpoints, to the residuals and the momentum that compression keeps for
+    /// all-reduces of `name` with this `reduction`. Returns `None` if no compression applies.
     pub(crate) fn all_reduce_residuals(
         &self,
         name: &str,
@@ -102,8 +104,9 @@ impl Runtime {
         self.residuals(name, layout, reduction.rule(), reduction.codec, false)
     }
 
-    /// Access to the residuals and the momentum that operations of `rule` on `name` keep, or `None`
-    /// if they keep neither.
+    /// Gives access, for checkpoints, to the residuals and the momentum that compression keeps for
+    /// `name`, whose operations are the all-reduce or the store push that `rule` names. Returns
+    /// `None` if no compression applies.
     pub(crate) fn residuals(
         &self,
         name: &str,
@@ -141,13 +144,14 @@ impl Residuals<'_> {
         SENDER_PARTS.into_iter().filter(|&(_, kind)| self.key.has(kind))
     }
 
-    /// The names, in a checkpoint, of the compression buffers that each sending rank or host has.
+    /// The names, in a checkpoint, of the buffers that compression keeps on each sending rank or
+    /// host: "residual", "momentum", both or neither.
     pub fn parts(&self) -> impl Iterator<Item = &'static str> {
         self.sender_buffers().map(|(name, _)| name)
     }
 
-    /// The name, in a checkpoint, of the residual that the owners keep from compressing their
-    /// answers, if they keep one.
+    /// The name, in a checkpoint, of the residual that the owners keep from compressing the results
+    /// that they send back, if they keep one.
     pub fn owners_part(&self) -> Option<&'static str> {
         let answer = self.key.answer;
         let name = if answer == Answer::Steps { "steps" } else { "sums" };
@@ -158,9 +162,10 @@ impl Residuals<'_> {
         self.bps.host_of(self.bps.rank()) == Some(host)
     }
 
-    /// The ranges of a residual or momentum buffer that this rank holds. If the buffer is its
-    /// host's, they are the chunks that this rank carries, and otherwise the whole buffer. Call
-    /// `transfer` first, so that the name's chunks have been placed.
+    /// The ranges of elements that this rank holds of a residual or momentum buffer. If a host's
+    /// ranks share the buffer, these are the chunks that this rank carries, and otherwise the whole
+    /// buffer. Call `transfer` first, since a name's chunks get their carriers only at its first
+    /// operation.
     fn own_elements(&self) -> Vec<Range<usize>> {
         let view = self.bps.view();
         let size = self.signature.dtype.size();
@@ -178,9 +183,9 @@ impl Residuals<'_> {
             .collect()
     }
 
-    /// Moves the residual that the owners keep to or from the carriers of the first host, after all
-    /// earlier operations on the name. `given` is the residual to restore. The result holds the
-    /// chunks of that residual which this rank carries.
+    /// Moves the owners' residual to the carriers of host 0 for a save, or from them for a restore,
+    /// after all earlier operations on the name. `given` is the residual to restore. After a save,
+    /// the returned buffers hold the chunks of the residual that this rank carries.
     fn transfer(
         &self,
         transfer: Transfer,
@@ -210,8 +215,8 @@ impl Residuals<'_> {
         self.bps.submit_and_wait(submission).map(|_| Some(buffers))
     }
 
-    /// Copies the elements that this rank holds of the compression buffer `kind`, with zeros for
-    /// the rest.
+    /// Returns a full-length copy of the residual or momentum buffer `kind`, with zeros for the
+    /// elements that this rank does not hold.
     fn copy(&self, buffers: Option<&CompressionBuffers>, kind: BufferKind) -> Result<OwnedValues> {
         let mut copy = OwnedValues::zeros(self.layout())?;
         for elements in self.own_elements() {
@@ -226,8 +231,8 @@ impl Residuals<'_> {
         Ok(copy)
     }
 
-    /// Assembles the compression buffer `kind` from the parts that the ranks of `host` hold, and
-    /// gives the result to every rank.
+    /// Assembles the residual or momentum buffer `kind` from the chunks that the ranks of `host`
+    /// hold, and gives the result to every rank.
     fn merge(
         &self,
         host: usize,
@@ -236,7 +241,8 @@ impl Residuals<'_> {
     ) -> Result<OwnedValues> {
         let is_holder = self.is_on_host(host);
         let mut merged = self.copy(buffers.filter(|_| is_holder), kind)?;
-        // A sum of integers keeps every bit.
+        // Each element is zero on all ranks but one, so summing the f32s as integers merges them
+        // without changing a bit.
         let bits: &mut [i32] = bytemuck::cast_slice_mut(merged.bytes_mut());
         self.bps.push_pull(
             "checkpoint.residual",
@@ -252,9 +258,9 @@ impl Residuals<'_> {
         self.name_entry.lock_compression_state().step_size
     }
 
-    /// Calls `keep` with each compression buffer that a checkpoint needs: the owners' residual, and
-    /// the residual and momentum of every host, or of this rank if they are per rank. Returns
-    /// [`ResidualSnapshot::operations`].
+    /// Calls `keep` with each buffer that a checkpoint needs: the owners' residual, and the
+    /// residual and momentum of every host, or of this rank if they are per rank. Returns how many
+    /// compressed operations the name has had.
     pub fn read(&self, mut keep: impl FnMut(Scope, &'static str, OwnedValues)) -> Result<u64> {
         let mut compression_state = self.name_entry.lock_compression_state();
         let buffers = compression_state.buffers_for(self.key)?;
@@ -300,8 +306,8 @@ impl Residuals<'_> {
     }
 }
 
-/// Copies some elements of `given` into the compression buffer `kind`. No operation may have been
-/// given `buffers` yet.
+/// Copies these `elements` of `given` into the residual or momentum buffer `kind`. `buffers` must
+/// not have been handed to any operation yet.
 fn fill(
     buffers: &CompressionBuffers,
     kind: BufferKind,

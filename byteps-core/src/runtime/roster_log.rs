@@ -5,7 +5,7 @@ use crate::log;
 use crate::plan::{MemberId, View};
 use crate::wire::control::{LinkSettings, Welcome, Who};
 
-/// Logs that this process is a job of one.
+/// Logs that this process is the only rank of its job.
 pub(super) fn alone() {
     log::info!("rank 0 of 1: a job of one, so nothing is exchanged; `byteps run -n N` starts more");
 }

@@ -65,7 +65,8 @@ struct AbortRequest {
     _done: Sender<()>,
 }
 
-/// How a scheduler's jobs have ended, as its thread publishes it.
+/// How a scheduler's jobs have ended. The coordinator's thread writes this, and the `Scheduler`
+/// reads it.
 #[derive(Default)]
 struct JobOutcomes {
     /// How the first job ended.
@@ -101,7 +102,8 @@ impl Scheduler {
     fn open(config: &Config, started_by: StartedBy) -> Result<Self> {
         config.check()?;
         let rendezvous = config.rendezvous("a scheduler")?;
-        // BytePS's variables count machines, and only the ranks know how many each has.
+        // With BytePS's `DMLC_*` variables the number of ranks may be missing: they count machines,
+        // and only the ranks know how many ranks each machine has.
         if config.size.is_none() && !matches!(config.launch.location, Location::Scheduler(_)) {
             return Err(invalid("a scheduler needs the number of ranks: set BYTEPS_SIZE"));
         }
@@ -184,8 +186,8 @@ impl Scheduler {
     }
 }
 
-/// Runs the coordinator until `aborts` is closed, and then briefly for any process that has yet to
-/// hear how the job ended.
+/// Runs the coordinator until the channel `aborts` is closed. It then keeps running briefly, for
+/// any process that has yet to hear how the job ended.
 fn run_coordinator(
     mut server: ControlServer,
     aborts: &Receiver<AbortRequest>,
@@ -211,8 +213,9 @@ fn run_coordinator(
             Ok(request) => server.coordinator.end(Err(request.verdict.clone())),
             Err(TryRecvError::Empty) => {}
             Err(TryRecvError::Disconnected) => {
-                // A finished job gets no verdict, so that a process which is early for the next job
-                // just tries again.
+                // The `Scheduler` is being dropped, which ends a running job with a verdict. A
+                // finished job gets none, so that a process which is early for the next job just
+                // tries again.
                 if server.coordinator.outcome().is_none() {
                     let stopped =
                         Error::loss(&[Process::Coordinator], "the coordinator was stopped");

@@ -71,9 +71,10 @@ impl<T: Element> Deref for SharedBuffer<T> {
 
 impl<T: Element> DerefMut for SharedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: the memory is aligned and valid as in `deref`, and `from_raw_parts_mut` also
-        // needs sole access to it. Other ranks read and write only what an operation has borrowed,
-        // and `&mut self` rules out such a borrow.
+        // SAFETY: `from_raw_parts_mut` needs aligned, valid elements and sole access to them.
+        // `block` is aligned to a page and holds `len` elements, and any bits are a valid
+        // `Element`. Other ranks read and write only what an operation has borrowed, and
+        // `&mut self` rules out such a borrow.
         unsafe { std::slice::from_raw_parts_mut(self.block.start().cast(), self.len) }
     }
 }

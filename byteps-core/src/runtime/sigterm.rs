@@ -25,13 +25,13 @@ static HAS_UNLOGGED_SIGNAL: AtomicBool = AtomicBool::new(false);
 /// Keeps SIGTERM from ending the process, for as long as any guard exists. If the program has set
 /// its own handler, or ignores the signal, the guard changes nothing.
 pub(super) struct SigtermGuard {
-    /// Dropping this ends the thread that logs.
+    /// Dropping this ends the thread that logs a warning when SIGTERM comes.
     _stop: Sender<()>,
 }
 
 impl SigtermGuard {
-    /// Installs the handler if SIGTERM has its default action, and starts a thread that logs the
-    /// signal. `role` is what the log calls this process.
+    /// Installs a handler that keeps the process alive, if SIGTERM has its default action, and
+    /// starts a thread that logs the signal. `role` is what the log calls this process.
     pub fn new(role: &'static str) -> Self {
         let mut guards = lock(&GUARDS);
         *guards += 1;
@@ -47,7 +47,7 @@ impl SigtermGuard {
                 }
             }
         };
-        // Without the thread, only the warning is lost.
+        // If the thread cannot start, the process still survives SIGTERM, and only logs no warning.
         let _ = thread::Builder::new().name("byteps-sigterm".into()).spawn(log_signals);
         Self { _stop: stop }
     }
@@ -63,9 +63,9 @@ impl Drop for SigtermGuard {
     }
 }
 
-/// Marks this process as running a rank. SIGTERM then ends the process in spite of any
-/// `SigtermGuard`. Otherwise a server would wait for a rank of its own process, which never learns
-/// of the signal.
+/// Marks this process as running a rank, for as long as this value lives. SIGTERM then ends the
+/// process in spite of any `SigtermGuard`. Otherwise a server in the same process would swallow the
+/// signal, and wait for that rank, which would never learn of it.
 pub(super) struct RankInProcess(());
 
 impl RankInProcess {
@@ -100,8 +100,9 @@ fn own_handler() -> libc::sighandler_t {
 
 /// Makes `new` the handler of SIGTERM, if the present handler is `old`.
 fn replace_handler(old: libc::sighandler_t, new: libc::sighandler_t) {
-    // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only fills it in.
-    // `new` is the default action or `own_handler`, which does only what a signal handler may.
+    // SAFETY: all zeroes is a valid `sigaction` struct, and `libc::sigaction` with no new action
+    // only fills it in. `libc::signal` needs an async-signal-safe handler, and the callers pass
+    // only `SIG_DFL` or `own_handler()` as `new`.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         if libc::sigaction(libc::SIGTERM, ptr::null(), &mut action) == 0

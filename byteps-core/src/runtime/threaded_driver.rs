@@ -76,8 +76,8 @@ impl ThreadedDriver {
             threads.join();
         }
         drop(other_threads);
-        // The progress thread may still run callbacks, and one of them may have called this
-        // function.
+        // The progress thread runs wakers and drops tensors, and such a callback may have called
+        // this function. That thread must not join itself.
         let progress_thread = lock(&self.progress_thread).take_if(|_| !is_in_callback());
         if let Some(thread) = progress_thread {
             let _ = thread.join();
@@ -106,8 +106,8 @@ impl ThreadedDriver {
 impl Drop for ThreadedDriver {
     fn drop(&mut self) {
         if self.fork_guard.is_elsewhere() {
-            // In a forked child, closing would shut down the parent's sockets, and joining would
-            // hang.
+            // In a forked child, leak the thread handles. Dropping `other_threads` would shut down
+            // the parent's sockets, and hang in joining threads that the child does not have.
             std::mem::forget(self.other_threads.get_mut().map(Option::take));
             std::mem::forget(self.progress_thread.get_mut().map(Option::take));
         }

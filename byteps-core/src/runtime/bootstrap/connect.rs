@@ -98,7 +98,8 @@ pub(crate) fn connect_to_coordinator(
             Ok(connection) => return Ok(Admitted { connection, scheduler, secret: token.secret }),
             Err(failure) => failure,
         };
-        // This process's own coordinator may have had no descriptor left to send its verdict with.
+        // If this process runs the coordinator, read any verdict from it directly. The coordinator
+        // may have run out of file descriptors, and so been unable to send the verdict.
         if let Some(verdict) = scheduler.as_ref().and_then(Scheduler::verdict) {
             return Err(verdict);
         }
@@ -124,9 +125,10 @@ pub(crate) fn connect_to_coordinator(
             }
         }
         let is_taken = listen_error == Some(Io::AddrInUse);
-        // A port that stays taken or silent belongs to another program. Two cases do not count:
-        // other listeners are normal on ports that were derived from the job's name, and a proxy
-        // hangs up until the coordinator is there.
+        // Another program probably holds the port if rank 0 keeps failing to listen there, or if
+        // whatever listens there stays silent. Silence counts only on a port that the user gave,
+        // since other listeners are normal on ports that were derived from the job's name. A closed
+        // connection does not count, since a proxy hangs up until the coordinator is there.
         let is_given = rendezvous.is_given;
         let seems_occupied = is_taken || (is_given && kind == Some(Io::WouldBlock));
         occupied_since = seems_occupied.then(|| occupied_since.unwrap_or(begun));
@@ -136,8 +138,9 @@ pub(crate) fn connect_to_coordinator(
             config.heartbeat_timeout
         };
         let refusal = cause.and_then(refusal_in);
-        // A job with another token that has filled up or gone without this process was not this
-        // process's job, so the wait of `OTHER_TOKEN_TIMEOUT` starts again.
+        // A coordinator with another token may be this job's, with the token set wrongly, or
+        // another job's. If it stops refusing the token, its job has filled up or ended without
+        // this process, so it was another job's and `OTHER_TOKEN_TIMEOUT` starts again.
         let has_other_token = refusal == Some(HandshakeError::OtherToken);
         other_token_since = has_other_token.then(|| other_token_since.unwrap_or(begun));
         if is_given && let Some(HandshakeError::Forwarded { port }) = refusal {
@@ -182,8 +185,8 @@ pub(crate) fn connect_to_coordinator(
                  check that {there} runs there, and any firewall"
             ));
         }
-        // A launcher's servers wait for a next job that seldom comes, which is not worth a repeated
-        // warning.
+        // When a job has finished, the servers that a launcher started wait for a next job. That
+        // seldom comes, so their wait is not worth a repeated warning.
         let is_idle = has_finished && role == ClientRole::Server;
         if waited >= REMINDER_PERIOD * reminders && role != ClientRole::Launcher && !is_idle {
             reminders = waited.div_duration_f64(REMINDER_PERIOD) as u32 + 1;
@@ -240,8 +243,8 @@ fn attempt(
         Ok(Notice::Verdict(verdict)) => Err(verdict),
         Ok(Notice::Later(reason)) => Ok(Err(ConnectError::Later(reason))),
         Ok(_) => Ok(Ok(connection)),
-        // The coordinator may yet admit this process. A second attempt would then claim the same
-        // rank twice.
+        // The answer has timed out, but the coordinator may yet admit this process. So do not try
+        // again, which would claim the same rank twice.
         Err(cause) if cause.kind() == Io::WouldBlock => {
             let message = format_args!(
                 "the coordinator at {rendezvous} stopped answering: it is frozen or cut off"

@@ -15,12 +15,14 @@ pub(super) struct NoticeDispatcher {
     /// The channel for the coordinator's messages about start-up. It is closed when the job ends,
     /// which wakes its reader.
     pub bootstrap: Option<Sender<Notice>>,
-    /// The channel that carries readings of the coordinator's clock to the timeline.
+    /// The channel that carries readings of the coordinator's clock to the `Timeline`, which
+    /// records this rank's trace.
     pub clock_readings: crossbeam_channel::Sender<ClockReading>,
-    /// Holds the verdict once the job has ended, which ends every wait of start-up.
+    /// Set when the job ends, to its verdict or else to a "shut down" error. Every wait during
+    /// start-up gives up once it is set.
     pub verdict: Arc<OnceLock<Error>>,
-    /// The engine's handle, which gets every message from the coordinator that is not for start-up,
-    /// the timeline or the log.
+    /// The handle through which the engine gets the coordinator's other messages: all but
+    /// heartbeats, warnings, clock readings and those about start-up.
     pub progress: Arc<Progress>,
 }
 

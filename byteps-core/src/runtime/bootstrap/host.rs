@@ -15,7 +15,8 @@ use crate::sys::sockets::{self, Socket};
 use crate::wire::control::{PeerInfo, Welcome};
 use crate::wire::fault::Fault;
 
-/// Describes this process, except for what it learns only when it has reached the coordinator.
+/// Describes this process to the other members. The fields that depend on how it reaches the
+/// coordinator are filled in later.
 pub(super) fn own_info(config: &Config, rank: Option<usize>) -> io::Result<PeerInfo> {
     let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
@@ -24,8 +25,8 @@ pub(super) fn own_info(config: &Config, rank: Option<usize>) -> io::Result<PeerI
         hostname,
         pid: std::process::id(),
         host_id: config.host_id.clone(),
-        // If the boot id cannot be read, `find_leader` tries the Unix sockets of more members to
-        // see which share this host.
+        // The boot id tells machines apart. If it cannot be read, `find_leader` only has to try the
+        // Unix sockets of more members to see which share this host.
         machine: std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
         processors: (0..CpuSet::MAX_CPU)
             .filter(|&cpu| allowed.is_set(cpu))
@@ -39,8 +40,9 @@ pub(super) fn own_info(config: &Config, rank: Option<usize>) -> io::Result<PeerI
     })
 }
 
-/// Finds the lowest member whose Unix socket this one can reach. Equal host names would prove
-/// nothing: containers on one machine may be apart, and machines may share a name.
+/// Finds the lowest member on this host, which may be this member itself, by trying the lower
+/// members' Unix sockets. Equal host names would prove nothing: containers on one machine may be
+/// apart, and machines may share a name.
 pub(super) fn find_leader(welcome: &Welcome) -> MemberId {
     let own = &welcome.infos[welcome.member];
     let is_neighbour = |other: &PeerInfo| {

@@ -19,8 +19,9 @@ use crate::wire::fault::Fault;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl<F: Fabric> Bootstrap<F> {
-    /// How long one attempt to connect may take. It is well within the start-up timeout, whose
-    /// verdict could only say that everyone is waiting.
+    /// How long one attempt to connect to a peer may take. It is well within the start-up timeout,
+    /// so that the error names the unreachable peer, and does not just say that everyone is
+    /// waiting.
     fn connect_timeout(&self) -> Duration {
         CONNECT_TIMEOUT.min(self.config.startup_timeout / 3)
     }
@@ -34,8 +35,8 @@ impl<F: Fabric> Bootstrap<F> {
         outgoing: &'a [(usize, Link)],
         keep_waiting: KeepWaiting<'a>,
     ) -> PeerHandshakes<'a, Listener, Link> {
-        // The heartbeats must time out first, since they can tell a frozen process from a broken
-        // link.
+        // The handshake's timeout is longer than the heartbeat timeout. A frozen peer is then found
+        // by its missing heartbeats, and not reported as a broken link.
         let timeout = self.config.heartbeat_timeout + self.connect_timeout();
         PeerHandshakes { secret: self.secret, listener, expected, outgoing, timeout, keep_waiting }
     }

@@ -147,11 +147,11 @@ struct BootstrapClient {
 }
 
 impl BootstrapClient {
-    /// Waits for the `Joiner`'s next action. Meanwhile it sends the `Joiner`'s requests to the
-    /// coordinator, and gives the coordinator's messages to the `Joiner`.
+    /// Waits for the next step of start-up, which the state machine `Joiner` decides. Meanwhile it
+    /// passes messages between the `Joiner` and the coordinator.
     ///
-    /// This also fails once the job has a verdict. Reporting that fault changes nothing, since a
-    /// verdict is final.
+    /// It also fails once the job has a verdict. The caller may report that fault like any other,
+    /// since a verdict is final.
     fn next_action(&self, joiner: &mut Joiner) -> Result<JoinAction, Fault> {
         loop {
             match joiner.poll_action() {
@@ -175,8 +175,9 @@ impl BootstrapClient {
         self.verdict.wait().clone()
     }
 
-    /// Like `report_and_wait`, for a caller that must keep its links open until the verdict, and
-    /// then passes the fault on.
+    /// Reports a fault to the coordinator, waits for the job's verdict, and returns the fault. The
+    /// wait keeps the caller's links open, so that its peers do not report a broken link as a
+    /// second cause.
     fn report(&self, fault: Fault) -> Fault {
         self.report_and_wait(fault.clone());
         fault
@@ -195,7 +196,8 @@ struct Bootstrap<F: Fabric> {
     client: BootstrapClient,
     config: Config,
     welcome: Arc<Welcome>,
-    /// The secret that members prove to each other. It is salted for this job.
+    /// The secret that members prove they know when they connect to each other. It is salted for
+    /// this job.
     secret: Secret,
     fabric: F,
     route: ControlRoute,
@@ -211,8 +213,8 @@ struct BuiltEngine {
 }
 
 impl<F: Fabric> Bootstrap<F> {
-    /// Returns the `Joiner`'s next action, after carrying out any that only ask to listen for peers
-    /// or to measure a link.
+    /// Returns the next step of start-up that the state machine `Joiner` asks for. Steps that only
+    /// listen for peers or measure a link are carried out here, and not returned.
     fn next_action(&mut self) -> Result<JoinAction, Fault> {
         loop {
             match self.client.next_action(&mut self.joiner)? {
