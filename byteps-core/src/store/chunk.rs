@@ -18,15 +18,16 @@ pub(super) struct StoredChunk {
     /// needed.
     master: Option<OwnedValues>,
     moments: Vec<OwnedValues>,
-    /// How many updates the optimizer has made: the count from a loaded checkpoint, plus the
-    /// updates of the whole chunk since then. Clearing the optimizer's state resets it.
+    /// This chunk's share of the optimizer's step count: the count from a loaded checkpoint, plus
+    /// the dense updates since then. Sparse-row updates are counted per value instead. Clearing the
+    /// optimizer's state resets the count.
     pub updates: i64,
 }
 
-/// The optimizer and the rates of one update.
+/// The optimizer, the learning rate and the gradient scale for one update of a stored value.
 #[derive(Clone, Copy)]
 pub(super) struct OptimizerStep<'a> {
-    /// Without an optimizer, the gradient replaces the value.
+    /// The optimizer to apply. Without one, the gradient replaces the value.
     pub optimizer: Option<&'a Optimizer>,
     pub rates: Rates,
     /// How many sparse-row updates the whole value has had. The optimizer's step count is this
@@ -109,8 +110,9 @@ impl StoredChunk {
         Ok(())
     }
 
-    /// Calls `visit` with the bytes that a load or a save of `piece` moves, one contiguous slice at
-    /// a time. The second argument is the slice's byte offset in the data that is sent.
+    /// Calls `visit` with the bytes of the array that `piece` names, one contiguous slice at a
+    /// time, so that it can read or overwrite them. The second argument is the slice's byte offset
+    /// in the data that is sent.
     pub fn visit(
         &mut self,
         piece: StoredPiece,

@@ -16,8 +16,9 @@ pub(crate) struct Clocks<T> {
 
 /// The ranks' counts of pushes under one name, and the ranks that wait for slower ones.
 struct Clock<T> {
-    /// Each rank's latest `PushCount::period` and `PushCount::count`. The pairs compare by period
-    /// first.
+    /// How far each rank has got, as `(period, count)`: the rank has announced `count` pushes since
+    /// it last restarted its count, and `period` grows with each restart. The pairs compare by
+    /// period first.
     progress: Vec<(u64, u64)>,
     /// The requests to push that are held back until slower ranks catch up, each with its rank's
     /// count of pushes.
@@ -29,8 +30,9 @@ impl<T> Clocks<T> {
         Self { ranks, by_key: FxHashMap::default() }
     }
 
-    /// Records a rank's count of pushes under the name whose number is `declared`. Returns all the
-    /// requests whose ranks are not too far ahead to push, which need not include `request`.
+    /// Records a rank's count of pushes under the name whose number is `declared`, and queues its
+    /// `request` to push. Returns all the queued requests whose ranks are not too far ahead of the
+    /// slowest, which need not include `request`.
     pub fn handle_push_count(
         &mut self,
         rank: MemberId,

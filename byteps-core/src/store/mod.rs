@@ -29,7 +29,8 @@ use crate::sys::fork::ForkGuard;
 #[derive(Clone, Default)]
 pub(crate) struct ShardStore {
     pub formulas: Formulas,
-    /// Each lane's part of the stored values while that lane has not borrowed it, by lane index.
+    /// Each lane's part of the stored values, by lane index. A part is missing here while its lane
+    /// has borrowed it.
     idle: Arc<Mutex<HashMap<usize, Shard>>>,
 }
 

@@ -33,8 +33,8 @@ fn head_bytes(runs: usize) -> usize {
     (8 + runs * size_of::<Run>()).next_multiple_of(8)
 }
 
-/// The length in bytes of the longest sparse-row message for a value of this layout. That message
-/// has a separate `Run` for every element.
+/// The length in bytes of the longest sparse-row message for a value of this length and dtype. That
+/// message lists a separate range for every element.
 pub(crate) fn bytes_max(value: Layout) -> usize {
     head_bytes(value.len) + value.widened().bytes()
 }

@@ -1,7 +1,7 @@
-//! The chunks of stored values that one lane owns, and how actions read and update them.
+//! The chunks of stored values that one lane owns, and how ranks' requests read and update them.
 //!
-//! An owner serves a request with `Shard::write`, `Shard::read`, or both in that order. Nothing
-//! that came over a link is trusted to fit what is stored.
+//! An owner serves a request for a chunk with `Shard::write`, `Shard::read`, or both in that order.
+//! It checks each request against what is stored, and does not trust the sender.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,14 +21,14 @@ use crate::tensor::values::{Layout, Values, widen};
 use crate::wire::fault::Fault;
 use crate::wire::frame::Header;
 
-/// Why an owner cannot do what it is asked.
+/// Why an owner cannot carry out a request on a stored value.
 pub(super) enum ShardError {
     ProtocolViolation(&'static str),
     Failed(Error),
 }
 
 impl ShardError {
-    /// The action came without an update config, or with one of the wrong kind.
+    /// The request came without an update config, or with one of the wrong kind.
     pub const WRONG_CONFIG: Self =
         Self::ProtocolViolation("an action with the wrong update config");
     pub const GARBLED_PACKET: Self = Self::ProtocolViolation("a garbled packet of rows");
@@ -50,8 +50,8 @@ impl From<Error> for ShardError {
     }
 }
 
-/// One request to a lane's stored values: an action on one chunk, or on the rows of one sparse-row
-/// message.
+/// One request to a lane's stored values: a read or an update of one chunk, or on the rows of one
+/// sparse-row message.
 #[derive(Clone, Copy)]
 pub(crate) struct Access<'a> {
     pub from: MemberId,
@@ -71,8 +71,8 @@ impl<'a> Access<'a> {
         self.update_config.ok_or(ShardError::WRONG_CONFIG)
     }
 
-    /// Returns the settings of a load or a save: the generation number of the optimizer's state,
-    /// which array to move, and the count of updates.
+    /// Returns the settings of a request that loads or saves a stored value: the number whose
+    /// change resets the optimizer's state, which array to move, and the count of updates.
     fn transfer(self) -> Result<(u64, StoredPiece, i64), ShardError> {
         match self.update_config()?.kind {
             UpdateKind::Transfer { generation, piece, updates } => Ok((generation, piece, updates)),
@@ -91,12 +91,11 @@ pub(crate) struct Shard {
 }
 
 impl Shard {
-    /// Loads or updates a stored value.
+    /// Writes to a stored value: sets one chunk for a load, or applies a push.
     ///
     /// Each of `inputs` is a pair: the bytes of a chunk or of a sparse-row message, aligned for
-    /// their elements, and an overflow array, which has in f32 the partial sums that do not fit 16
-    /// bits. Only a 16-bit chunk may have several inputs, which are summed in f32, or an overflow
-    /// array that is not empty.
+    /// their elements, and their overflow array. Only a 16-bit chunk may have several inputs, which
+    /// are summed in f32, or an overflow array that is not empty.
     pub fn write<'a>(
         &mut self,
         access: Access<'_>,
@@ -158,8 +157,8 @@ impl Shard {
         }
     }
 
-    /// Copies a chunk of the value to `output`, which has the chunk's length. A save may ask for a
-    /// part of the optimizer's state instead.
+    /// Copies one chunk of a stored value to `output`, which has the chunk's length. A request that
+    /// saves a checkpoint may ask for a part of the optimizer's state instead.
     pub fn read(&mut self, access: Access<'_>, output: &mut [u8]) -> Result<(), Fault> {
         let mut read = || {
             let value = find(&mut self.values, access)?;
@@ -180,7 +179,8 @@ impl Shard {
         read().map_err(|error: ShardError| error.into_fault(access.from))
     }
 
-    /// Replaces a chunk of f32 or f64 that has just been read, and keeps its optimizer's state.
+    /// Replaces the elements of an f32 or f64 chunk by `value`, and keeps its optimizer's state.
+    /// The caller must have just read that chunk with the same `access`.
     pub fn overwrite(&mut self, access: Access<'_>, value: &[u8]) -> Result<(), Fault> {
         let mut write = || {
             let chunk = find(&mut self.values, access)?.chunk(access.header.key.part())?;
@@ -206,7 +206,7 @@ impl Shard {
     }
 }
 
-/// Finds the stored value that `access` is about, and checks its layout. Also applies any
+/// Finds the stored value that `access` is about, and checks its length and dtype. Also applies any
 /// sparse-row pushes that are still kept from an earlier round.
 fn find<'a>(
     values: &'a mut FxHashMap<u32, StoredValue>,

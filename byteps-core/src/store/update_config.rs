@@ -14,8 +14,8 @@ use crate::wire::fault::Fault;
 
 pub(crate) const UPDATE_CONFIG_BYTES_MAX: usize = 4096;
 
-/// Which of a stored value's arrays a load or a save moves: the value, its f32 master copy, or one
-/// of the optimizer's moments.
+/// Which of a stored value's arrays a load or a save moves: the value, its f32 master copy, one of
+/// the optimizer's moments, or its count of updates.
 ///
 /// What is moved must have the value's element size. A 16-bit value's master copy and moments are
 /// f32, so each moves in two steps: `half` is 0 for the low 16 bits of every element, and 1 for the
@@ -34,11 +34,13 @@ pub(crate) enum StoredPiece {
     Updates,
 }
 
-/// A rank's announcement of how many pushes it has made, for the bound on staleness.
+/// A rank's announcement to an owner that it is about to push, with its count of pushes. The owner
+/// uses these to hold back ranks that are too far ahead of the slowest.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct PushCount {
-    /// The number of the counting period. A rank begins a later period, and counts from zero again,
-    /// when it stops pushing, as at a barrier. No rank waits for a rank that is in a later period.
+    /// The number of the period in which `count` was counted. A rank begins a later period, and
+    /// counts its pushes from zero again, when it stops pushing, as at a barrier. No rank waits for
+    /// a rank that is in a later period.
     pub period: u64,
     /// The number, from 1, of the push that the rank is about to make under this name in this
     /// `period`. It is zero if the rank only announces a new period.
@@ -53,15 +55,18 @@ pub(crate) struct PushCount {
 pub(crate) enum UpdateKind {
     /// For a push, which updates the value.
     Update { generation: u64, rates: Rates },
-    /// For a load or a save. A load of the value itself sets its count of updates to `updates`.
+    /// For a request that sets (loads) or fetches (saves) the array `piece`. A load of the value
+    /// itself also sets the optimizer's count of updates to `updates`.
     Transfer { generation: u64, piece: StoredPiece, updates: i64 },
     /// For a rank's announcement of its count of pushes, under a bound on staleness.
     Clock(PushCount),
 }
 
-/// The optimizer and the settings of an action on a stored value.
+/// What an owner needs, besides the data, to serve a request on a stored value: the optimizer, and
+/// settings such as the learning rate.
 pub(crate) struct UpdateConfig {
-    /// Without an optimizer, an update replaces the value by what was pushed.
+    /// The optimizer that applies pushes. Without one, an update replaces the value by what was
+    /// pushed.
     pub optimizer: Option<Optimizer>,
     pub kind: UpdateKind,
     /// `optimizer` and `kind`, serialised for sending to the owners.

@@ -21,8 +21,8 @@ pub(super) struct StoredValue {
     pub layout: Layout,
     /// The chunks that this lane owns, by their index in the value.
     pub chunks: FxHashMap<usize, StoredChunk>,
-    /// The generation of the optimizer's state. A request with another generation number clears
-    /// that state.
+    /// A number that ranks change in order to reset the optimizer. A request that carries another
+    /// number than this one clears the optimizer's state.
     generation: u64,
     /// How many sparse-row updates the value has had. Each goes to every owner, so all owners have
     /// the same count.
@@ -30,8 +30,8 @@ pub(super) struct StoredValue {
     deposits: Option<Deposits>,
 }
 
-/// The sparse-row messages that ranks have pushed in one synchronous round. They are kept until
-/// every rank's has come, and then summed.
+/// The sparse-row messages that ranks have pushed in one synchronous round. They are kept until the
+/// first request of a later round, which sums and applies them.
 struct Deposits {
     round: u64,
     update_config: Arc<UpdateConfig>,
@@ -49,8 +49,8 @@ impl StoredValue {
             .ok_or(ShardError::ProtocolViolation("a chunk that is not stored here"))
     }
 
-    /// Records the generation number of a request, and clears the optimizer's state if that number
-    /// has changed.
+    /// Clears the optimizer's state if `generation` differs from the last request's. Ranks change
+    /// that number in order to reset the optimizer.
     pub fn set_generation(&mut self, generation: u64) {
         if std::mem::replace(&mut self.generation, generation) != generation {
             self.chunks.values_mut().for_each(StoredChunk::clear_state);
@@ -58,8 +58,8 @@ impl StoredValue {
         }
     }
 
-    /// Returns the optimizer and the rates that `update_config` gives. First clears the optimizer's
-    /// state, if the config's generation number differs from the value's.
+    /// Returns the optimizer and the rates for one update. First clears the optimizer's state, if
+    /// `update_config` asks for that with a changed `generation` number.
     pub fn begin_update<'a>(
         &mut self,
         update_config: &'a UpdateConfig,
@@ -91,7 +91,8 @@ impl StoredValue {
         Ok((runs, Layout { len, ..self.layout }.bytes(), elements))
     }
 
-    /// Keeps a copy of one rank's sparse-row message until all ranks have pushed in this `round`.
+    /// Keeps a copy of one rank's sparse-row push, to be summed with the other ranks' pushes of
+    /// this `round` once that round is over.
     pub fn deposit(
         &mut self,
         rank: MemberId,
@@ -105,9 +106,9 @@ impl StoredValue {
         Ok(())
     }
 
-    /// Applies the sparse-row messages that `deposit` kept in a round before `round`. A rank
-    /// reaches `round` only after the barrier `Action::Meet`, so every message has come. If a
-    /// message is missing, because a rank's push was refused, the others are dropped.
+    /// Applies the sparse-row pushes that were kept from a round before `round`. The ranks meet in
+    /// a barrier after such pushes, so no more can come. If a rank's push is missing, because it
+    /// was refused for invalid input, the others are dropped.
     pub fn apply_deposits(&mut self, round: u64, ranks: usize) -> Result<(), ShardError> {
         match self.deposits.take_if(|deposits| deposits.round < round) {
             Some(Deposits { update_config, packets, .. }) if packets.len() == ranks => {
