@@ -9,8 +9,8 @@ use crate::Result;
 use crate::store::StoredPiece;
 use crate::tensor::values::{Layout, OwnedValues};
 
-/// One part of the optimizer's state, such as its momentum, and the one or two `StoredPiece`s in
-/// which it is transferred.
+/// One part of the optimizer's state, such as its momentum, and the `pieces` in which it travels:
+/// one, or for an array of a 16-bit tensor two, with the low and the high 16 bits of each f32.
 struct StoredPart {
     name: &'static str,
     layout: Layout,

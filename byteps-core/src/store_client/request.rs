@@ -43,8 +43,7 @@ impl From<Reduction> for PushOptions {
 
 impl PushOptions {
     /// The options for pushing a sum that this rank has made itself. `overflow` is the sum's
-    /// overflow array, which has in f32 the elements that do not fit the tensor's type. It is
-    /// copied to where the other ranks of this host can read it.
+    /// overflow array, and is copied to where the other ranks of this host can read it.
     pub fn of_partial_sum(bps: &Runtime, reduction: Reduction, overflow: &[f32]) -> Result<Self> {
         if overflow.is_empty() {
             return Ok(reduction.into());
@@ -65,7 +64,8 @@ impl PushOptions {
 pub(super) enum RequestBuffers {
     /// A buffer for the whole tensor. It holds the data to send, and then the owners' answer.
     Whole(OwnedValues),
-    /// Some rows of a tensor of this layout, as one sparse-row message for each owner.
+    /// Some rows of a tensor of this length and dtype, as one sparse-row message for each owning
+    /// lane.
     Packets(Layout, Vec<PacketBuffers>),
 }
 
@@ -73,9 +73,10 @@ impl RequestBuffers {
     pub const NONE: Self = Self::Whole(OwnedValues::EMPTY);
 }
 
-/// A sparse-row message for one owner, and a buffer for that owner's answer.
+/// A sparse-row message for one lane of an owner, and a buffer for the answer.
 pub(super) struct PacketBuffers {
-    /// The index of one of this owner's chunks. The message is routed to the owner of that chunk.
+    /// The index of one chunk that the receiving lane owns. The message is routed as that chunk
+    /// would be.
     pub part: usize,
     pub request: OwnedValues,
     pub answer: OwnedValues,
@@ -90,7 +91,8 @@ pub(crate) struct PendingRequest {
 /// What the engine and a [`PendingRequest`] share.
 struct RequestState {
     completion: Completion,
-    /// The engine reads and writes this memory until `completion` has a result.
+    /// The request's data and the space for its answer. The engine reads and writes them until
+    /// `completion` has a result.
     buffers: Mutex<RequestBuffers>,
     wakers: Mutex<Vec<Waker>>,
 }
@@ -164,8 +166,9 @@ impl StoreRequest<'_> {
         Ok(())
     }
 
-    /// Adds the request to a batch, with its answer going to `destination`. It sends what is in
-    /// `destination`, unless that is in CPU memory and there is a `source` of the same length.
+    /// Adds the request to a batch, with its answer going to `destination`. It sends `source` if
+    /// there is one, and otherwise what is in `destination`. With a `source`, `destination` must be
+    /// CPU memory of the same length.
     pub fn add_to<'a>(
         self,
         batch: &mut Batch<'a>,

@@ -1,4 +1,4 @@
-//! Pushes and pulls of sparse rows, which travel as one message for each owner.
+//! Pushes and pulls of sparse rows, which travel as one message for each lane of an owner.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,20 +12,21 @@ use crate::store::packet::{self, Run};
 use crate::tensor::values::{Layout, OwnedValues, Values};
 use crate::{Error, Result};
 
-/// Rows that are ready for [`StoredTensor::push_rows`](super::StoredTensor::push_rows).
+/// Sparse rows, packed into messages for their owners and ready for
+/// [`StoredTensor::push_rows`](super::StoredTensor::push_rows).
 pub(crate) struct RowPush(pub(super) RequestBuffers);
 
 /// A pull of rows that is under way.
 pub(crate) struct RowPull {
     pub request: Arc<PendingRequest>,
     pub rows: Rows,
-    /// The layout of the pulled rows, end to end.
+    /// The dtype and the total length of the pulled rows.
     pub layout: Layout,
     pub(super) ranges: RunRanges,
 }
 
 impl RowPull {
-    /// Waits, and returns the rows end to end.
+    /// Waits for the pull to end, and returns the pulled rows end to end, in ascending order.
     pub fn values(&self) -> Result<OwnedValues> {
         let buffers = self.request.buffers()?;
         let mut values = OwnedValues::zeros(self.layout)?;
@@ -42,16 +43,17 @@ impl RowPull {
     }
 }
 
-/// Says where the elements of sparse-row messages belong. Each message goes to one owner. Entry
-/// `[m][i]` is the range of bytes, in the selected rows laid end to end, that part `i` of message
-/// `m` covers.
+/// Says where the answers to a sparse-row pull go in its result, which is the selected rows laid
+/// end to end. Entry `[m][i]` is the range of the result's bytes for the `i`-th range of elements
+/// that message `m` asks for.
 pub(super) type RunRanges = Vec<Vec<Range<usize>>>;
 
-/// An index from the chunks of one stored tensor to their owners.
+/// An index from the chunks of one stored tensor to their owners. Each lane of a member counts as
+/// an owner of its own.
 pub(super) struct ChunkOwners {
     layout: Layout,
     partition: Partition,
-    /// The first chunk of each owner, in ascending order.
+    /// For each owner, the index of the first chunk that it owns, in ascending order.
     first_parts: Vec<usize>,
     /// For each chunk, the index of its owner in `first_parts`.
     by_part: Vec<usize>,
@@ -76,9 +78,9 @@ impl ChunkOwners {
         Self { layout, partition, first_parts, by_part }
     }
 
-    /// Builds the sparse-row messages for a push of `rows` with their `values`, which goes to every
-    /// owner. Without values it builds a pull, which goes to the owners of those rows, or to the
-    /// first owner if there are no rows.
+    /// Builds the sparse-row messages, one per owning lane, for a push of `rows` with their
+    /// `values`. A push goes to every owner of the tensor. Without values it builds a pull, which
+    /// goes to the owners of those rows, or to the owner of chunk 0 if there are no rows.
     pub fn pack(
         &self,
         rows: &Rows,

@@ -12,8 +12,8 @@ pub(crate) struct Rows {
 }
 
 impl Rows {
-    /// Sorts `ids`, drops repeats, and checks them against a tensor of the layout `value`. An
-    /// error's message continues a sentence that starts with the name of the call.
+    /// Sorts `ids`, drops repeats, and checks them against a tensor whose length and dtype are
+    /// `value`. An error's message continues a sentence that starts with the name of the call.
     pub fn new(mut ids: Vec<usize>, row_len: usize, value: Layout) -> Result<Self> {
         if !(1..=value.len.max(1)).contains(&row_len) || !value.len.is_multiple_of(row_len) {
             return Err(Error::input(format_args!(
@@ -52,7 +52,7 @@ impl Rows {
         Ok((found, packed))
     }
 
-    /// The layout of these rows laid end to end, for a tensor of the layout `value`.
+    /// The length and dtype of these rows laid end to end. The dtype is taken from `value`.
     pub fn layout(&self, value: Layout) -> Layout {
         Layout { len: self.ids.len() * self.row_len, ..value }
     }

@@ -20,8 +20,8 @@ use crate::{Op, Result, Runtime, lock};
 /// unequally often are in the same period after a restart.
 const PERIODS_PER_RESTART: u64 = 1 << 32;
 
-/// The `PushCount::period` of a rank that will push no more. No period is later, so no other rank
-/// waits for this one.
+/// The counting period that a rank announces when it will push no more. The owners make no rank
+/// wait for one that is in a later period, and this is the latest.
 const LAST_PERIOD: u64 = u64::MAX;
 
 /// This rank's counts of pushes, or *clocks*, for all keys and trainers of one `KVStore` with a
@@ -50,7 +50,8 @@ struct ClockState {
 impl ClockState {
     fn request(&self, push_count: PushCount) -> StoreRequest<'_> {
         let update_config = Some(UpdateConfig::new(None, UpdateKind::Clock(push_count)));
-        // The announcement has the highest priority, since a push waits for it and it has no data.
+        // The request that announces this rank's count of pushes has the highest priority, since
+        // the next push waits for it and it has no data.
         let options = Op::Sum.without_data().priority(i32::MAX).into();
         StoreRequest { name: &self.name, action: Action::Clock, update_config, options }
     }
@@ -97,7 +98,8 @@ impl StalenessClocks {
         std::mem::take(&mut table.has_advanced)
     }
 
-    /// Sends the owners this rank's current `PushCount` for every name.
+    /// Tells the owners this rank's current count of pushes under every name, so that they can
+    /// release ranks that wait for this one.
     pub fn announce(&self) -> Result<()> {
         lock(&self.0).clocks.values().try_for_each(|clock| clock.announce().map(drop))
     }
@@ -119,15 +121,16 @@ impl StalenessClock {
         clock.announce()
     }
 
-    /// Announces a push. The returned request, and every later request under this name, waits until
-    /// no other rank is too far behind.
+    /// Counts the next push and announces it to the owner. The returned request, and every later
+    /// request under this name, waits until no other rank is more pushes behind than the bound on
+    /// staleness allows.
     pub fn advance(&self) -> Result<PendingRequest> {
         self.set(|now| PushCount { count: now.count + 1, ..now })
     }
 
-    /// Starts this count of pushes anew, in the next `PushCount::period`, so that ranks still in an
-    /// earlier period do not wait for this rank. Every other rank does the same when it reaches
-    /// this point of the program.
+    /// Says that this rank has finished its pushes for the moment, as at the end of an epoch, and
+    /// starts its count anew. Other ranks do not wait for this rank's pushes until they have called
+    /// `pause` as often.
     pub fn pause(&self) -> Result<()> {
         self.set(|now| PushCount { period: now.period + 1, count: 0, ..now }).map(drop)
     }
@@ -141,7 +144,8 @@ impl StalenessClock {
 
 impl Drop for StalenessClock {
     fn drop(&mut self) {
-        // This fails only once the job has ended, and then no one waits.
+        // Tell the owner that this rank will push no more. That fails only once the job has ended,
+        // and then no one waits.
         let _ = self.set(|now| PushCount { period: LAST_PERIOD, count: 0, ..now });
         // The removed `ClockState` may hold the last `Runtime`. Dropping that waits for the job's
         // shutdown, which must not happen under the lock.

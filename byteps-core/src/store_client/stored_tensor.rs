@@ -13,11 +13,11 @@ use crate::tensor::values::{Layout, OwnedValues};
 use crate::{Batch, Compression, Memory, Op, Reduction, Result, Runtime};
 
 /// How the owners combine the ranks' pushes before they update a tensor. Except with
-/// `Asynchronous`, one push from each rank makes a *round*, and every push brings back the updated
-/// tensor.
+/// `Asynchronous`, one push from each rank makes a *round*, and a push of the whole tensor brings
+/// back the updated tensor.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Aggregation {
-    /// The sum. The update is skipped unless every rank has data.
+    /// The sum of all ranks' pushes. The update is skipped unless every rank has data.
     SumOfAll,
     /// The sum over the ranks that have data.
     Sum,
@@ -48,8 +48,9 @@ pub(crate) struct StoredTensor {
 }
 
 impl StoredTensor {
-    /// Starts to store rank 0's `value`. The request also brings that value to every rank. All
-    /// ranks must call it. Without an optimizer, an update replaces the tensor.
+    /// Starts to store rank 0's `value` at the owners, and returns the handle to it and the request
+    /// under way. That request also brings the value to every rank. All ranks must call this.
+    /// Without an optimizer, an update replaces the tensor.
     pub fn create(
         bps: &Runtime,
         name: String,
@@ -77,14 +78,14 @@ impl StoredTensor {
         Ok((tensor, load))
     }
 
-    /// [`create`](Self::create) for a tensor to which the owners add what is pushed.
+    /// Like [`create`](Self::create), but the owners add each push to the stored tensor.
     pub fn create_accumulator(
         bps: &Runtime,
         name: String,
         value: OwnedValues,
         aggregation: Aggregation,
     ) -> Result<(Self, PendingRequest)> {
-        // MXNet calls the optimizer that only adds "test".
+        // "test" is MXNet's name for the optimizer that only adds the gradient to the value.
         Self::create(bps, name, value, Some(&Optimizer::mxnet("test", &[])?), aggregation)
     }
 
@@ -137,7 +138,8 @@ impl StoredTensor {
         }
     }
 
-    /// [`set_compression`](Self::set_compression) for a tensor that has not been pushed yet.
+    /// Sets the compression of a tensor that has not been pushed yet, and so has no residuals to
+    /// drop.
     pub fn with_compression(self, compression: Compression) -> Self {
         Self { compression, ..self }
     }
@@ -147,8 +149,8 @@ impl StoredTensor {
         self.update_config = UpdateConfig::new(optimizer, kind);
     }
 
-    /// Access to the residuals and the momentum that the tensor's compression keeps between pushes,
-    /// or `None` if it keeps neither.
+    /// Gives access, for checkpoints, to the residuals and the momentum that the tensor's
+    /// compression keeps between pushes. Returns `None` if no compression applies.
     pub fn residuals(&self) -> Option<Residuals<'_>> {
         let rule = Rule::Store { action: self.push_pull_action(), check: 0 };
         let has_optimizer = self.optimizer().is_some();
@@ -169,8 +171,8 @@ impl StoredTensor {
     }
 
     /// Adds a [`push_pull`](Self::push_pull) to a batch. The updated tensor goes to `destination`.
-    /// The data that is pushed comes from `destination` too, unless that is in CPU memory and there
-    /// is a `source` of the same length.
+    /// It pushes `source` if there is one, and otherwise what is in `destination`. With a `source`,
+    /// `destination` must be CPU memory of the same length.
     pub fn push_pull_in<'a>(
         &self,
         batch: &mut Batch<'a>,
@@ -186,7 +188,8 @@ impl StoredTensor {
         self.pull_into(OwnedValues::zeros(self.layout)?, 0)
     }
 
-    /// [`pull`](Self::pull) into a buffer that has the tensor's layout.
+    /// Starts to fetch the tensor into `buffer`, which has its length and dtype. The other ranks
+    /// take no part.
     pub fn pull_into(&self, buffer: OwnedValues, priority: i32) -> Result<PendingRequest> {
         let request = self.pull_request(Action::Pull, Op::Sum.priority(priority).without_data());
         request.start(&self.bps, RequestBuffers::Whole(buffer))
@@ -228,8 +231,9 @@ impl StoredTensor {
         self.update_request(Action::Meet, reduction.into()).start(&self.bps, RequestBuffers::NONE)
     }
 
-    /// Stands in for this rank's synchronous push of sparse rows, and cancels that update: no
-    /// rank's rows are applied, and the outcome has fewer contributors than there are ranks.
+    /// Starts a request that takes the place of this rank's synchronous push of sparse rows, and
+    /// cancels that update. No rank's rows are applied, and every rank's `Outcome` shows fewer
+    /// contributors than there are ranks.
     pub fn cancel_round_of_rows(&self) -> Result<PendingRequest> {
         let request = self.update_request(Action::Meet, Op::Sum.without_data().into());
         request.start(&self.bps, RequestBuffers::NONE)
@@ -261,7 +265,8 @@ impl StoredTensor {
     }
 
     fn push_codec(&self) -> CompressionOptions {
-        // A compressed push of integers is refused, and the empty push in its place needs no codec.
+        // Integers cannot be compressed, so `KVStore` refuses such a push. It then sends a push
+        // without data in its place, which must not ask for compression.
         if !self.layout.dtype.is_float() {
             return CompressionOptions::NONE;
         }
@@ -278,7 +283,8 @@ impl StoredTensor {
         self.update_request(action, options)
     }
 
-    /// A request that tells the owners the optimizer and its rates.
+    /// A request that carries the update config: the optimizer, the learning rate and the gradient
+    /// scale.
     fn update_request(&self, action: Action, options: PushOptions) -> StoreRequest<'_> {
         let update_config = Some(self.update_config.clone());
         StoreRequest { name: &self.name, action, update_config, options }
