@@ -13,11 +13,11 @@ use super::model::Model;
 use super::model_tensor::ModelTensor;
 use crate::{ErrorKind, Result, Runtime};
 
-/// How many differences or ranks a message lists.
+/// The most differences, or ranks, that an error message lists.
 const LISTED_MAX: usize = 8;
 
-/// A text for each of a trainer's parameters, groups and settings, by name. It must be equal on all
-/// ranks.
+/// A one-line description of each of a trainer's parameters, parameter groups and settings, by
+/// name. All ranks must have the same descriptions.
 pub(super) type TrainerDescription = BTreeMap<String, String>;
 
 /// Ends the job unless all ranks have the same description. The error lists the differences.
@@ -103,7 +103,7 @@ fn differing_ranks(hashes: &[i64]) -> Vec<usize> {
     (0..hashes.len()).filter(|&rank| hashes[rank] != hashes[ROOT]).collect()
 }
 
-/// Names some ranks, as in "ranks 1, 3".
+/// Formats some ranks for a message, as in "ranks 1, 3".
 pub(super) fn list(ranks: &[usize]) -> String {
     let listed: Vec<_> = ranks.iter().take(LISTED_MAX).map(usize::to_string).collect();
     let listed = listed.join(", ");

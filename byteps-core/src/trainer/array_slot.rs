@@ -6,7 +6,8 @@ use crate::compute::optim::{Optimizer, Rates};
 use crate::tensor::array::{Arithmetic, Array, Elementwise};
 use crate::{DType, Result};
 
-/// Arrays that are passed in must have the tensor's type and length.
+/// The arithmetic for a trained tensor on a device. Arrays that are passed in must have that
+/// tensor's dtype and length.
 impl<A: Array> SlotBuffers<A> {
     /// Makes the gradient `keep * gradient + take * incoming`. With `keep` 0 the old gradient is
     /// not read.
@@ -59,7 +60,8 @@ impl<A: Array> SlotBuffers<A> {
         let Some(master) = &mut self.master else {
             return optimizer.update_array(weights, &self.gradient, &mut self.state, rates);
         };
-        // Where the user has changed a weight, the f32 master copy takes the new value.
+        // A weight that differs from its rounded f32 master copy is an initial value, or was
+        // changed by the user. The master copy takes that value.
         *master = master.compute(Elementwise::KeepWhereEqual {
             pair: [&master.converted(weights.dtype())?, weights],
             otherwise: &weights.converted(DType::F32)?,

@@ -25,7 +25,8 @@ pub struct TrainerBuilder<M> {
     pub(super) tensors: Vec<ModelTensor>,
     /// The parameter groups that the user has added. `start` inserts the default group before them.
     pub(super) groups: Vec<ParameterGroup>,
-    /// The first call that selected no parameter, for the error that `build` returns.
+    /// The name of the first builder call, such as `freeze`, that selected no parameter. It goes
+    /// into the error that `build` returns.
     pub(super) empty_selection: Option<String>,
     pub(super) name: Option<String>,
     pub(super) batches_per_step: usize,
@@ -86,13 +87,15 @@ impl<M: Model> TrainerBuilder<M> {
         self.assign(TensorRole::Frozen, "freeze", select)
     }
 
-    /// Makes the selected parameters [buffers](Parameter::buffer), like those that the adapter
-    /// recognises by itself.
+    /// Makes the selected parameters [buffers](Parameter::buffer): untrained tensors that the
+    /// forward pass changes, such as BatchNorm's statistics. The framework's adapter may have
+    /// marked some already.
     pub fn buffers(self, select: impl Fn(&Parameter) -> bool) -> Self {
         self.assign(TensorRole::Buffer, "buffers", select)
     }
 
-    /// Adds up this many batches on this rank before each exchange. The default is 1.
+    /// Accumulates the gradients of this many batches on this rank before each step. The default is
+    /// 1.
     pub fn accumulate(self, batches: usize) -> Self {
         Self { batches_per_step: batches, ..self }
     }
@@ -105,8 +108,8 @@ impl<M: Model> TrainerBuilder<M> {
 
     /// Compares the ranks' parameters after every so many steps, and at the end of each epoch. A
     /// check reads the model once, copying it to the host if it is on a device. The default is 100;
-    /// 0 turns all checks off. Nothing is checked with `elastic`, or when a store makes the
-    /// updates.
+    /// 0 turns all checks off. A difference ends the job. Nothing is checked with `elastic`, or
+    /// when a `KVStore` makes the updates.
     pub fn drift_check_interval(mut self, steps: u64) -> Self {
         self.strategy.drift_check_interval = steps;
         self
@@ -132,11 +135,11 @@ impl<M: Model> TrainerBuilder<M> {
     }
 
     /// Compresses the gradients between hosts. The default is that of the [store](Self::kvstore),
-    /// or none. Sparse gradients are sent uncompressed, and an [elastic](Self::elastic) trainer
-    /// sends no gradients to compress.
+    /// or none. Sparse gradients are sent uncompressed, and a trainer with
+    /// [EASGD or Downpour](Self::elastic) sends no gradients to compress.
     ///
-    /// The error-feedback residuals are part of a checkpoint, and are reset after a step that is
-    /// skipped.
+    /// The error-feedback residuals are part of a checkpoint. A step that is skipped for a
+    /// non-finite gradient resets them, unless a store makes the updates.
     pub fn compression(self, compression: Compression) -> Self {
         Self { compression: Some(compression), ..self }
     }
@@ -190,12 +193,12 @@ impl<M: Model> TrainerBuilder<M> {
         self
     }
 
-    /// Starts a trainer that updates the model itself. All ranks must call it.
+    /// Starts a trainer that updates the model with a built-in `optimizer`. All ranks must call it.
     ///
     /// # Errors
     ///
     /// [`Input`](crate::ErrorKind::Input) if a setting is invalid, two settings do not go together,
-    /// a selection is empty, or the model cannot be trained.
+    /// a call such as `freeze` selected no parameter, or the model cannot be trained.
     /// [`Mismatch`](crate::ErrorKind::Mismatch), which ends the job, if the ranks' models,
     /// optimizers or settings differ; its message shows how.
     pub fn build(self, optimizer: impl Into<Optimizer>) -> Result<DistributedTrainer<M>> {
@@ -206,8 +209,9 @@ impl<M: Model> TrainerBuilder<M> {
     /// Starts a trainer that hands the averaged gradients to your own optimizer, through
     /// [`step_with`](DistributedTrainer::step_with). All ranks must call it.
     ///
-    /// The trainer only carries the learning rate, so that a schedule also reaches the ranks that
-    /// have run out of batches.
+    /// The trainer does not apply the learning rate. It only sends the rate between ranks and gives
+    /// it to your optimizer, so that a schedule also reaches the ranks that have run out of
+    /// batches.
     ///
     /// # Errors
     ///

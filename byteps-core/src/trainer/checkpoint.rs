@@ -25,7 +25,7 @@ use crate::{DType, Element, Error, ErrorKind, Result};
 /// The name, in a checkpoint, of a table with the [`SavedCounts`] of each rank.
 const COUNTS: &str = "byteps/counts";
 /// The name, in a checkpoint, of a table with a row for each rank, and in it the learning rate of
-/// each group.
+/// each parameter group.
 const RATES: &str = "byteps/rates";
 
 /// One rank's progress in training, as a row of the checkpoint's [`COUNTS`] table.
@@ -39,10 +39,11 @@ struct SavedCounts {
     batches: i64,
 }
 
-/// The trainer's part of a checkpoint's manifest. The fields' names are part of the file format.
+/// The trainer's part of the JSON metadata in a checkpoint, `Manifest::trainer`. The fields' names
+/// are part of the file format.
 #[derive(Serialize, Deserialize)]
 struct TrainerMetadata {
-    /// The groups, in the order of the columns of [`RATES`].
+    /// The parameter groups, in the order of their learning rates in the [`RATES`] table.
     groups: Vec<SavedGroup>,
     /// Each rank's place in its epoch.
     progress: Vec<EpochPosition>,
@@ -66,7 +67,7 @@ impl TrainerMetadata {
 struct TrainerRestore<'a, M: Model> {
     counts: SavedCounts,
     position: EpochPosition,
-    /// The learning rate of each group.
+    /// The learning rate of each parameter group.
     rates: Vec<GroupRate>,
     /// Set if the parameter groups may have been matched with the wrong saved learning rates. It
     /// says, for a warning, how they were matched.
@@ -79,8 +80,8 @@ struct TrainerRestore<'a, M: Model> {
 impl<M: Model> DistributedTrainer<M> {
     /// Writes a checkpoint, from which training can resume bit for bit, to one safetensors file on
     /// rank 0. It has the model, the optimizer's state wherever that is kept, the compression's
-    /// residuals, the weights that elastic ranks share, and each rank's position in its epoch. A
-    /// crash during the save leaves the previous file intact.
+    /// residuals, the weights that ranks share under EASGD or Downpour, and each rank's position in
+    /// its epoch. A crash during the save leaves the previous file intact.
     ///
     /// All ranks must call it after the same step, or after `finish_epoch`. A rank that has run out
     /// of batches joins by itself, in `finish_epoch`; if it is asynchronous, in its next
@@ -129,8 +130,8 @@ impl<M: Model> DistributedTrainer<M> {
     /// names both sizes.
     ///
     /// The number of ranks and servers may differ, and so may `update_on_kvstore`. With another
-    /// number of ranks the epoch starts again, and elastic ranks start from the centre, with a
-    /// warning.
+    /// number of ranks the epoch starts again, and under EASGD or Downpour all ranks start from
+    /// their shared copy of the weights. A warning says so.
     ///
     /// # Errors
     ///
@@ -170,7 +171,8 @@ impl<M: Model> Replica<M> {
         Manifest::new(&strategy.checkpoint_kind(), &self.bps, optimizers)
     }
 
-    /// Ends the job, unless `cause` is a failure to write or read the file.
+    /// Ends the job, unless `cause` is a failure to write or read the checkpoint file. Returns the
+    /// error for the caller.
     fn end_job_unless_file_error(&mut self, cause: Error) -> Error {
         if cause.kind() == ErrorKind::Checkpoint { cause } else { self.end_job(cause) }
     }
@@ -189,9 +191,9 @@ impl<M: Model> Replica<M> {
     fn write_checkpoint(&mut self, strategy: &dyn Strategy<M>, path: &Path) -> Result<()> {
         let path: OsString =
             state::broadcast_object(&self.bps, self.control.deciding_rank(), path.into())?;
-        // After a resume, the batches that are still accumulating are taken again. So the
-        // checkpoint has the position in the epoch, and the model's buffers, from before those
-        // batches.
+        // After a resume, the program repeats the batches whose gradients have been accumulated but
+        // not applied. So the checkpoint has the position in the epoch, and the model's buffers
+        // (such as BatchNorm's statistics), from before those batches.
         let position = self.accumulated.position_before.unwrap_or(self.position);
         let is_within_step = self.accumulated.batches > 0;
 
@@ -316,7 +318,8 @@ impl<M: Model> Replica<M> {
         };
         checkpoint.check_all_taken()?;
         Ok(TrainerRestore {
-            // Ranks that make every step together must all start from the same counts.
+            // Ranks that make every step together must all start from the same step and epoch
+            // counts.
             counts: counts[if self.steps_alone() { row } else { ROOT }],
             position,
             rates,

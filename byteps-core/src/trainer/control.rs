@@ -1,11 +1,11 @@
-//! The control tensor, which is all-reduced with each step's gradients. It tells all ranks whether
-//! any of them still has batches, which learning rates apply, and whether they split the data
-//! alike.
+//! The control tensor: a few integers that synchronous ranks all-reduce whenever they exchange
+//! gradients or weights. It tells all ranks whether any of them still has batches, which learning
+//! rates apply, and whether they split the data alike.
 //!
 //! The tensor is reduced with `Max`. Each half of each f64 learning rate sits in the low 32 bits of
-//! an i64, and the next bit is the group's `has_own_rate`. Above that bit are the sender's rank,
-//! reversed, and then its `Activity`. So all rates come from one rank: the lowest of the ranks with
-//! the highest `Activity`.
+//! an i64, and the next bit is the parameter group's `has_own_rate`. Above that bit are the
+//! sender's rank, reversed, and then its `Activity`, which says what trainer call the sender is in.
+//! So all rates come from one rank: the lowest of the ranks with the highest `Activity`.
 
 use std::ops::RangeInclusive;
 
@@ -23,37 +23,40 @@ pub(super) const NAME: &str = "step_or_finish_or_save";
 /// user's learning-rate schedule, the higher the variant's value.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Activity {
-    /// In `finish_epoch`, having already joined a step of the other ranks from there.
+    /// The rank has run out of batches, and has already joined one of the other ranks' steps from
+    /// `finish_epoch` or `finish_training`.
     Waiting = 0,
-    /// In `finish_epoch`, and yet to join a step of the other ranks from there.
+    /// The rank has just run out of batches: it is in `finish_epoch` or `finish_training`, and has
+    /// not yet joined the other ranks' steps from there.
     Finishing = 1,
-    /// In `save`.
+    /// The rank is in `DistributedTrainer::save`.
     Saving = 2,
-    /// In `step`.
+    /// The rank is in `DistributedTrainer::step`.
     Stepping = 3,
 }
 
-/// The bit that carries `ParameterGroup::has_own_rate`: the program has set this group's learning
-/// rate separately.
+/// The bit, in a learning rate's elements of the `ControlTensor`, that is set if the program has
+/// given that parameter group a rate with `set_group_learning_rate`.
 const OWN_RATE: i64 = 1 << 32;
 const RANK_SHIFT: u32 = 33;
 const ACTIVITY_SHIFT: u32 = 61;
 const RANK_MAX: i64 = (1 << (ACTIVITY_SHIFT - RANK_SHIFT)) - 1;
-/// The value of an element that a rank leaves unset. It loses against every other value under
-/// `Max`.
+/// The value of an element of the `ControlTensor` that a rank leaves unset. The all-reduce takes
+/// the maximum, so any other rank's value replaces this one.
 const UNSET: i64 = i64::MIN;
 
 /// This constant and the next four are indices into `ControlTensor::pairs`. The first three pairs
-/// each hold a number and its complement, so that the result has the largest and the smallest
-/// number that any rank sent.
+/// hold the hash of the phrase given to `agree_on_call`, the step count, and the hash of the
+/// `Sharder` settings. Each holds the number and its bitwise complement, so that a `Max` all-reduce
+/// gives both the largest and the smallest number that any rank sent.
 const CALL: usize = 0;
 const STEPS: usize = 1;
 const SPLITS: usize = 2;
-/// The index of the pair that holds ones if any rank has a `Split` of its data set that has not
-/// been compared with the other ranks'.
+/// The index in `ControlTensor::pairs` of a flag, which is 1 if any rank has `Sharder` settings
+/// that have not been compared with the other ranks'.
 const NEW_SPLITS: usize = 3;
-/// The index of the pair with the first parameter group's learning rate. The other groups' pairs
-/// follow.
+/// The index in `ControlTensor::pairs` of the first parameter group's learning rate. The other
+/// groups' rates follow.
 const RATES: usize = 4;
 
 /// What one rank writes into the `ControlTensor`, besides its learning rates.
@@ -64,9 +67,9 @@ pub(super) struct ControlStatus {
     pub splits: SplitSummary,
 }
 
-/// A small tensor, all-reduced with each step, from which the ranks learn each other's current
-/// call, step count, learning rates and `Sharder` settings. After an all-reduce, its methods report
-/// on all ranks.
+/// A small tensor that the ranks all-reduce to learn which trainer call the others are in, their
+/// step counts and learning rates, and whether their `Sharder` settings differ. Ranks that make
+/// every step together send it with each step. Its getters read the last all-reduce's result.
 pub(super) struct ControlTensor {
     pairs: Vec<[i64; 2]>,
     /// Whether this rank has warned that another rank's learning rates replace its own.
@@ -112,14 +115,15 @@ impl ControlTensor {
         batch.push_pull(NAME, self.fill(status, groups), Op::Max)
     }
 
-    /// Whether some rank has a new `Split` of its data set, and the ranks' hashes of their `Split`s
-    /// differ.
+    /// Whether the ranks must compare their `Sharder` settings in full: some rank has new settings,
+    /// and the ranks' hashes of their settings differ.
     pub fn splits_may_differ(&self) -> bool {
         let [largest, not_smallest] = self.pairs[SPLITS];
         self.pairs[NEW_SPLITS][0] == 1 && largest != !not_smallest
     }
 
-    /// The highest `Activity` of all ranks.
+    /// The highest `Activity` that any rank sent: stepping is above saving, and saving is above
+    /// having run out of batches.
     pub fn activity(&self) -> Activity {
         use Activity::*;
         [Waiting, Finishing, Saving, Stepping]
@@ -132,8 +136,8 @@ impl ControlTensor {
         !not_fewest..=most
     }
 
-    /// The rank whose learning rates all ranks take: the lowest of the ranks with the highest
-    /// `Activity`.
+    /// The rank whose learning rates all ranks take: the lowest rank that is in `step`, or if there
+    /// is none, the lowest of the ranks with the highest `Activity`.
     pub fn deciding_rank(&self) -> usize {
         (RANK_MAX - (self.pairs[RATES][0] >> RANK_SHIFT & RANK_MAX)) as usize
     }
@@ -148,9 +152,9 @@ impl ControlTensor {
     }
 
     /// Ends the job unless all ranks are about to make the same `call`, a phrase such as "loads a
-    /// checkpoint" that follows "rank 3" in the error message. The check uses this tensor because a
-    /// rank that is in `step` instead all-reduces the tensor too, and would otherwise wait for
-    /// ever.
+    /// checkpoint" that follows "rank 3" in the error message. The check all-reduces this tensor,
+    /// and not one of its own, so that it also meets a rank that is in `step`. That rank would
+    /// otherwise wait for ever.
     ///
     /// Returns false if other ranks are saving and `may_join_save` is set. This rank must then join
     /// their save, and try again.

@@ -11,8 +11,9 @@ use crate::log::warning;
 use crate::{ErrorKind, Op, Result};
 
 impl<M: Model> Replica<M> {
-    /// Applies any deferred updates, and then runs `work`: a step, or the `announce` of a rank that
-    /// does not step. A failure ends the job.
+    /// Applies any updates that `layer_by_layer` has deferred, and then runs `work`, which makes a
+    /// step or tells the other ranks that this rank makes none. Afterwards it warns of parameters
+    /// without a gradient, if that is due. A failure ends the job.
     pub fn round<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         let result = self.or_end_job(|replica| {
             replica.apply_all_deferred()?;
@@ -36,7 +37,8 @@ impl<M: Model> Replica<M> {
         Ok(highest)
     }
 
-    /// Takes part in the other ranks' steps and saves, until they have all called this too.
+    /// On a rank that has run out of batches, takes part in the other ranks' steps and checkpoint
+    /// saves, until they have all run out too.
     pub fn join_until_all_finish(
         &mut self,
         strategy: &mut dyn Strategy<M>,
@@ -59,7 +61,8 @@ impl<M: Model> Replica<M> {
         }
     }
 
-    /// Waits until all ranks are about to make the same `call`; see
+    /// Waits until all ranks are about to make the same `call`, such as a load, and ends the job if
+    /// one is in a different call; see
     /// [`ControlTensor::agree_on_call`](control::ControlTensor::agree_on_call).
     pub fn agree_on_call(
         &mut self,
@@ -67,7 +70,8 @@ impl<M: Model> Replica<M> {
         call: &str,
         advice: &str,
     ) -> Result<()> {
-        // Asynchronous ranks count their own steps, so some save more often than others.
+        // Asynchronous ranks count their own steps, so some save checkpoints more often than
+        // others. A rank must therefore join a save that it has not called.
         let may_join_save = self.coupling.is_async();
         loop {
             strategy.quiesce()?;

@@ -1,4 +1,4 @@
-//! Updates that a step leaves for the next forward pass, when the trainer goes layer by layer.
+//! Updates that a step leaves for the next forward pass, under `TrainerBuilder::layer_by_layer`.
 //!
 //! Such an update is made when the user asks for it, never when its gradient happens to arrive, so
 //! nothing that a program can see depends on timing.
@@ -8,7 +8,8 @@ use crate::compute::optim::Rates;
 use crate::log::warning;
 use crate::{Error, Result};
 
-/// Counts the tensors that still lack the last step's update. It warns if it is dropped with any.
+/// Counts the tensors whose update `layer_by_layer` has deferred to the next forward pass. Dropping
+/// a count above zero logs a warning.
 #[derive(Default)]
 pub(super) struct DeferredUpdates(usize);
 
@@ -48,8 +49,8 @@ impl<M: Model> Replica<M> {
         (0..self.trained.len()).try_for_each(|at| self.apply_deferred(at))
     }
 
-    /// If the trained tensor with this index has a deferred update, waits for the gradient's
-    /// all-reduce and applies the update.
+    /// If the last step left the update of `trained[at]` for the next forward pass, waits for the
+    /// gradient's all-reduce and applies the update.
     pub fn apply_deferred(&mut self, at: usize) -> Result<()> {
         let trained = &mut self.trained[at];
         let Some(learning_rate) = trained.deferred_rate.take() else { return Ok(()) };
@@ -65,8 +66,8 @@ impl<M: Model> Replica<M> {
         trained.slot.update(&trained.tensor, &mut self.model, optimizer, rates)
     }
 
-    /// Forgets the deferred updates. After a failure they can no longer be made, and must not keep
-    /// the user from reading the optimizer's state.
+    /// Forgets the updates that the last step left for the next forward pass. After a failure they
+    /// can no longer be made, and must not keep the user from reading the optimizer's state.
     pub fn drop_deferred(&mut self) {
         for trained in &mut self.trained {
             trained.deferred_rate = None;
@@ -74,7 +75,8 @@ impl<M: Model> Replica<M> {
         self.deferred.0 = 0;
     }
 
-    /// Refuses `call` while any update is deferred.
+    /// Fails, naming the user's `call`, while any parameter still lacks an update that
+    /// `layer_by_layer` has deferred.
     pub fn expect_none_deferred(&self, call: &str) -> Result<()> {
         if self.deferred.0 == 0 {
             return Ok(());

@@ -2,17 +2,19 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The batches that a rank has taken in the present epoch. A checkpoint has one for each rank.
+/// How far a rank is through the present epoch, and what sizes its batches have had. A checkpoint
+/// has an `EpochPosition` for each rank.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(super) struct EpochPosition {
-    /// How many batches the rank has taken. A checkpoint keeps this number in its table of counts,
-    /// and not in its metadata.
+    /// How many batches the rank has taken in this epoch. A checkpoint keeps this number in its
+    /// `byteps/counts` tensor, and not in its JSON metadata.
     #[serde(skip)]
     pub batches: usize,
     /// How many samples the rank has taken in this epoch. It is too low if the epoch was resumed
     /// from a checkpoint that lacks this number.
     pub samples: u64,
-    /// The number of samples in the epoch's first batch, or 0 if that is not known.
+    /// The number of samples in the epoch's first batch, or 0 if that is not known. Until that
+    /// batch comes, it is the previous epoch's number.
     pub batch_size: u64,
     /// How many batches have had `batch_size` samples since `batch_size` last changed, in earlier
     /// epochs too.
@@ -45,7 +47,7 @@ impl EpochPosition {
         self.batches += 1;
     }
 
-    /// Encodes all but the count of batches, for the rank that writes a checkpoint.
+    /// Encodes every field but `batches`, for sending to the rank that writes a checkpoint.
     pub fn encode(&self) -> [u64; 6] {
         let sizes_vary = self.sizes_vary.into();
         let has_run_out = self.has_run_out.into();

@@ -31,15 +31,15 @@ impl ParameterGroup {
         self.has_own_rate = new.is_own;
     }
 
-    /// Guesses `has_own_rate` for a learning `rate` that was saved without that flag. If the
-    /// default group was built with rate 0, a group that follows it has either the `default_rate`
-    /// or still 0.
+    /// Guesses whether a saved learning `rate` was set for this group alone (`has_own_rate`), when
+    /// that flag was not saved. If the default group was built with rate 0, a group that takes its
+    /// rate from the default group has either the `default_rate` or still 0.
     fn guess_if_own(&self, rate: f64, default_rate: f64) -> GroupRate {
         GroupRate { rate, is_own: self.has_own_rate || (rate != 0.0 && rate != default_rate) }
     }
 
-    /// The rate that this group takes when the default group, which was built with
-    /// `default_initial`, is set to `default_rate`.
+    /// The learning rate that this group takes when the default group, which was built with the
+    /// rate `default_initial`, is set to `default_rate`.
     fn rate_following(&self, default_initial: f64, default_rate: f64) -> f64 {
         if default_initial > 0.0 {
             self.rate_initial * (default_rate / default_initial)
@@ -51,7 +51,7 @@ impl ParameterGroup {
     }
 }
 
-/// What a checkpoint records of a group, beside its rate.
+/// What a checkpoint records of a parameter group, besides its learning rate.
 #[derive(Serialize, Deserialize)]
 pub(super) struct SavedGroup {
     name: String,
@@ -59,17 +59,17 @@ pub(super) struct SavedGroup {
     has_own_rate: bool,
 }
 
-/// A group's learning rate, as it comes from another rank or from a checkpoint.
+/// A parameter group's learning rate, as it comes from another rank or from a checkpoint.
 #[derive(Clone, Copy)]
 pub(super) struct GroupRate {
     pub rate: f64,
-    /// Whether the program has set the group's rate separately; see
+    /// Whether the program has set this rate with `set_group_learning_rate`; see
     /// [`ParameterGroup::has_own_rate`].
     pub is_own: bool,
 }
 
 impl<M: Model> DistributedTrainer<M> {
-    /// The learning rate of the default group.
+    /// The learning rate of the default group: the parameters that were put in no other group.
     pub fn learning_rate(&self) -> f64 {
         self.replica.groups[0].rate
     }
@@ -83,7 +83,8 @@ impl<M: Model> DistributedTrainer<M> {
     /// peak rates and call `set_learning_rate(0.0)`.
     ///
     /// The learning rates are sent with the gradients. All ranks use, and keep, the rates of the
-    /// lowest rank that still has batches; but an elastic or asynchronous rank uses its own.
+    /// lowest rank that still has batches; but under EASGD or Downpour, or on an asynchronous
+    /// store, each rank uses its own.
     ///
     /// # Errors
     ///
@@ -99,9 +100,9 @@ impl<M: Model> DistributedTrainer<M> {
         Ok(())
     }
 
-    /// Sets the rate of one [group](super::TrainerBuilder::group) alone. The next
-    /// [`set_learning_rate`](Self::set_learning_rate) replaces it, unless the default group was
-    /// built with rate 0.
+    /// Sets the learning rate of one [parameter group](super::TrainerBuilder::group) alone. The
+    /// next [`set_learning_rate`](Self::set_learning_rate) replaces it, unless the default group
+    /// was built with rate 0.
     ///
     /// # Errors
     ///
@@ -122,8 +123,8 @@ impl<M: Model> DistributedTrainer<M> {
 }
 
 impl<M: Model> Replica<M> {
-    /// Guesses each group's `has_own_rate`, after the learning rates were restored without that
-    /// flag.
+    /// Guesses which parameter groups had their learning rate set by `set_group_learning_rate`,
+    /// after the rates were restored without the `has_own_rate` flag.
     pub fn guess_own_rates(&mut self) {
         let default_rate = self.groups[0].rate;
         for group in &mut self.groups {
@@ -143,9 +144,9 @@ impl<M: Model> Replica<M> {
         self.groups.iter().enumerate().map(describe).collect()
     }
 
-    /// Gives each group the rate of the saved group with the same parameters, or else of the one
-    /// with the same name. `rates` has a learning rate for each `saved` group. The error is a
-    /// reason to refuse the file.
+    /// Returns each parameter group's learning rate from a checkpoint: that of the `saved` group
+    /// with the same parameters, or else with the same name. `rates` has a rate for each `saved`
+    /// group. If a group has no match, the error says so.
     pub fn match_groups(
         &self,
         saved: &[SavedGroup],
@@ -170,8 +171,9 @@ impl<M: Model> Replica<M> {
     /// its groups. If the assignment may be wrong, it also returns a phrase for a warning, which
     /// says how the rates were matched.
     ///
-    /// A schedule keeps the ratios that the groups were built with, so the ratios identify them. If
-    /// the file has other ratios, only the order is left to go by.
+    /// A schedule keeps the ratios that the groups were built with, so a rate's ratio to the
+    /// default group's rate identifies its group. If the file has other ratios, the rates are
+    /// assigned in order.
     pub fn match_groups_by_ratio(&self, rates: &[f64]) -> (Vec<GroupRate>, Option<&'static str>) {
         let default_rate = rates[0];
         let default_initial = self.groups[0].rate_initial;
@@ -184,7 +186,8 @@ impl<M: Model> Replica<M> {
                 by_ratio.push(unclaimed.remove(at));
             }
         }
-        // The default group is always the first, so two groups have only one order.
+        // The default group is always the first, so with at most two groups the saved rates cannot
+        // be in another order.
         let (chosen, uncertain_match) = if by_ratio == rates || rates.len() <= 2 {
             (rates, None)
         } else if unclaimed.is_empty() {

@@ -11,7 +11,8 @@ use crate::{DType, bf16, f16};
 /// cache.
 const BLOCK: usize = 1024;
 
-/// Values and bytes that are passed in must have the tensor's type and length.
+/// The arithmetic for a trained tensor in CPU memory. Values and bytes that are passed in must have
+/// that tensor's dtype and length.
 impl SlotBuffers<OwnedValues> {
     /// Makes the gradient `keep * gradient + take * incoming`. With `keep` 0 the old gradient is
     /// not read.
@@ -56,7 +57,8 @@ impl SlotBuffers<OwnedValues> {
         }
     }
 
-    /// Calls `unpack`, and returns the sum of the gradient's squares.
+    /// Returns the sum of the gradient's squares, after converting a 16-bit gradient from the dtype
+    /// in which it is sent back to f32.
     pub fn unpack_squares(&mut self) -> f64 {
         self.unpack();
         match self.gradient.layout().dtype {
@@ -65,7 +67,7 @@ impl SlotBuffers<OwnedValues> {
         }
     }
 
-    /// The gradient times `scale`, in the tensor's own type.
+    /// Multiplies the gradient by `scale` in place, and returns it in the tensor's own dtype.
     pub fn export(&mut self, scale: f64) -> Values<'_> {
         if scale != 1.0 {
             self.scale(scale);

@@ -23,7 +23,8 @@ impl<B: Tensor + Send + 'static> InFlightBuffer<B> {
         Ok(())
     }
 
-    /// Waits for the all-reduce, and takes the tensor back. Returns `None` if none was in flight.
+    /// Waits for the all-reduce that `send` started, and takes the tensor back. Returns `None` if
+    /// no all-reduce was in flight.
     pub fn collect(&mut self) -> Result<Option<Outcome>> {
         let Some(in_flight) = self.in_flight.take() else { return Ok(None) };
         let (tensor, outcome) = in_flight.wait()?;

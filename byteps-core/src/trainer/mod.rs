@@ -150,8 +150,8 @@ pub struct DistributedTrainer<M: Model> {
     /// How many batches make a step.
     batches_per_step: usize,
     calls: BatchCalls,
-    /// Checks that the batch size is the one that the checkpoint was saved with. `None` unless
-    /// training has just resumed in mid-epoch.
+    /// Checks that training which was resumed in mid-epoch keeps the checkpoint's batch size.
+    /// `None` unless such a check is under way.
     resume_check: Option<ResumeCheck>,
 }
 
@@ -176,21 +176,21 @@ impl<M: Model> DistributedTrainer<M> {
         TrainerBuilder::new(bps, model.into_model())
     }
 
-    /// The model. A layer-by-layer trainer's deferred updates are missing from it until they have
-    /// been [waited](Self::wait_all) for.
+    /// The model. Under `layer_by_layer`, it lacks the last step's updates until they have been
+    /// [waited](Self::wait_all) for.
     pub fn model(&self) -> &M {
         &self.replica.model
     }
 
     /// The model, for changing it. A change to a trained parameter must be made alike on all ranks,
-    /// and while [no update is deferred](Self::wait_all).
+    /// and under `layer_by_layer` only [after the deferred updates](Self::wait_all).
     pub fn model_mut(&mut self) -> &mut M {
         &mut self.replica.model
     }
 
-    /// Ends the trainer and returns the model, after applying any
-    /// [deferred updates](Self::wait_all). Batches that are still accumulating are dropped, so
-    /// finish the epoch first.
+    /// Ends the trainer and returns the model, after applying any updates that `layer_by_layer` has
+    /// [deferred](Self::wait_all). Batches that are still accumulating are dropped, so finish the
+    /// epoch first.
     pub fn into_model(mut self) -> M {
         if let Err(cause) = self.replica.apply_all_deferred() {
             let reason = self.replica.end_job(cause);
@@ -201,7 +201,7 @@ impl<M: Model> DistributedTrainer<M> {
 
     /// The number of steps so far, including skipped steps and steps taken in
     /// [`finish_epoch`](Self::finish_epoch). It is the same on all ranks, so base schedules on it.
-    /// An elastic or asynchronous rank counts only its own steps.
+    /// But under EASGD or Downpour, or on an asynchronous store, each rank has its own count.
     pub fn steps(&self) -> u64 {
         self.replica.steps
     }
@@ -248,8 +248,8 @@ impl<M: Model> DistributedTrainer<M> {
     }
 
     /// A hash of this rank's parameters and buffers, for comparing ranks or runs. It sends nothing,
-    /// but copies tensors that are on a device to the host. It first applies any
-    /// [deferred updates](Self::wait_all).
+    /// but copies tensors that are on a device to the host. It first applies any updates that
+    /// `layer_by_layer` has [deferred](Self::wait_all).
     ///
     /// # Errors
     ///

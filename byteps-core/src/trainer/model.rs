@@ -14,11 +14,12 @@ pub trait Model {
     /// What the framework's backward pass returns.
     type Gradients;
 
-    /// The framework's tensor on a device, or [`Infallible`](std::convert::Infallible).
+    /// The framework's type for a tensor on a device, or [`Infallible`](std::convert::Infallible)
+    /// if the whole model is in CPU memory.
     type Array: Array;
 
-    /// The end of the warning about parameters that get no gradient: whole sentences on the likely
-    /// cause in this framework, and its cure.
+    /// Advice that the trainer appends to its warning about parameters that get no gradient: whole
+    /// sentences on the likely cause in this framework, and its cure.
     const NO_GRADIENT_ADVICE: &'static str = "Either the loss does not use them, or something \
         between them and the loss is detached or has no backward pass.";
 
@@ -26,7 +27,8 @@ pub trait Model {
     /// may differ between them.
     fn parameters(&self) -> Vec<Parameter>;
 
-    /// Checks that no tensor would go untrained. The trainer asks before it takes each batch.
+    /// Checks that the model has gained no tensor since the trainer was built, as such a tensor
+    /// would go untrained. The trainer calls this before it takes each batch.
     ///
     /// # Errors
     ///
@@ -36,13 +38,13 @@ pub trait Model {
         Ok(())
     }
 
-    /// Calls `visit` with the values of a tensor, which it may change.
+    /// Calls `visit` with the values of the tensor with this `index`. `visit` may change them.
     ///
     /// # Errors
     ///
-    /// If the values cannot be reached. Before an update the trainer visits every tensor once, so
-    /// an error then leaves the model unchanged. An error during the update itself can leave the
-    /// model partly updated.
+    /// If the values cannot be reached. Except under `layer_by_layer`, the trainer visits all the
+    /// tensors that it will update before it changes any, so an error then leaves the model
+    /// unchanged. An error during the update itself can leave the model partly updated.
     fn visit_values(&mut self, index: usize, visit: impl FnOnce(ValuesMut<'_>)) -> Result<()>;
 
     /// Calls `visit` with the gradient of a tensor, which has that tensor's type and length, or
@@ -58,8 +60,8 @@ pub trait Model {
         visit: impl FnOnce(Values<'_>),
     ) -> Result<()>;
 
-    /// Puts averaged gradients, given with their indices, into the form that the framework's own
-    /// optimizers take.
+    /// Puts averaged gradients, each given with its tensor's index in `parameters`, into the form
+    /// that the framework's own optimizers take.
     ///
     /// # Errors
     ///
@@ -122,7 +124,7 @@ fn no_arrays(index: usize) -> Error {
 
 /// A [`Model`], or a framework's own type that an adapter turns into one.
 pub trait IntoModel<M: Model> {
-    /// Wraps this value in its adapter, if it needs one.
+    /// Converts a framework's model into a `Model`. A `Model` is returned as it is.
     ///
     /// # Errors
     ///
@@ -147,7 +149,8 @@ pub struct Parameter {
 }
 
 impl Parameter {
-    /// A tensor that is trained, unless the trainer is told otherwise.
+    /// Describes a tensor in CPU memory. It is trained, unless it is then frozen or marked as a
+    /// buffer.
     pub fn new(name: impl Into<String>, dtype: DType, shape: &[usize]) -> Self {
         Self {
             name: name.into(),
@@ -159,7 +162,8 @@ impl Parameter {
     }
 
     /// Marks a tensor that the forward pass changes, such as BatchNorm's statistics. It is not
-    /// trained, and takes rank 0's values at every step.
+    /// trained, and takes rank 0's values at every step. Under EASGD or Downpour, or on an
+    /// asynchronous store, each rank keeps its own values until `finish_training`.
     #[must_use]
     pub fn buffer(self) -> Self {
         Self { is_buffer: true, ..self }
@@ -187,7 +191,7 @@ impl Parameter {
         &self.shape
     }
 
-    /// Whether it was marked [`on_device`](Self::on_device).
+    /// Whether the tensor was marked [`on_device`](Self::on_device).
     pub fn is_on_device(&self) -> bool {
         self.is_on_device
     }
@@ -196,8 +200,8 @@ impl Parameter {
         self.is_buffer
     }
 
-    /// The type and the number of elements. The number saturates, so that an absurd shape fails the
-    /// comparison with the real values.
+    /// The type and the number of elements. The number saturates, so that a shape too large for
+    /// `usize` is reported as a wrong length, and does not overflow.
     pub(super) fn layout(&self) -> Layout {
         let len = self.shape.iter().fold(1_usize, |len, &dimension| len.saturating_mul(dimension));
         Layout { dtype: self.dtype, len }

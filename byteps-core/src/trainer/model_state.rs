@@ -8,7 +8,8 @@ use crate::runtime::{ResidualSnapshot, Residuals};
 use crate::state::{Checkpoint, Scope, StateDict, optimizer_part_name};
 use crate::tensor::values::OwnedValues;
 
-/// For each trained tensor, the parts of its optimizer's state, in the order of `Optimizer::parts`.
+/// For each trained tensor, the tensors of its optimizer state, such as moments, in the order of
+/// `Optimizer::parts`.
 type OptimizerParts = Vec<Vec<OwnedValues>>;
 
 impl<M: Model> Replica<M> {
@@ -72,7 +73,7 @@ impl<M: Model> Replica<M> {
         self.trained.iter().map(take).collect()
     }
 
-    /// The state of optimizers that have made no update.
+    /// The initial optimizer state of each trained tensor, which is all zeros.
     pub fn fresh_optimizer_states(&self) -> Result<OptimizerParts> {
         let fresh = |trained: &TrainedTensor<M>| {
             let parts = trained.optimizer_parts(&self.groups);

@@ -37,7 +37,8 @@ pub(super) struct ModelTensor {
     pub compression: Option<Compression>,
 }
 
-/// Which of a tensor's transfers carry only some rows.
+/// What travels to or from a store as selected rows only: nothing, the tensor's gradient, or its
+/// gradient and its weights.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Sparsity {
     Dense,
@@ -47,7 +48,8 @@ pub(super) enum Sparsity {
     Weights,
 }
 
-/// A gradient from the user. It has the tensor's type and length, and lies where the tensor does.
+/// A gradient from the user. It has the tensor's type and length, and is on a device exactly if the
+/// tensor is.
 pub(super) enum IncomingGradient<'a, A> {
     Host(Values<'a>),
     Device(A),
@@ -107,7 +109,8 @@ impl ModelTensor {
         self.check("parameter", Layout::of(&array)).map(|()| array)
     }
 
-    /// Fails unless the tensor's values can be reached and are as declared.
+    /// Fails unless the model can provide the tensor's values, with the dtype and length that it
+    /// declared.
     pub fn check_values(&self, model: &mut impl Model) -> Result<()> {
         if self.is_on_device() {
             return self.array(model).map(drop);
@@ -167,8 +170,8 @@ impl ModelTensor {
         self.inspect(model, |values| xxh3_64(values.as_bytes()))
     }
 
-    /// Fails unless `found` is the tensor's layout. `what` goes before the tensor's name in the
-    /// error message.
+    /// Fails unless `found` has the tensor's dtype and length. `what` goes before the tensor's name
+    /// in the error message.
     pub fn check(&self, what: &str, found: Layout) -> Result<()> {
         let declared = self.parameter.layout();
         if found == declared {

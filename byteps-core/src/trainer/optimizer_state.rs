@@ -48,8 +48,8 @@ impl fmt::Debug for OptimizerState<'_> {
 impl<M: Model> DistributedTrainer<M> {
     /// Returns the optimizer's state. With the model's values, it lets training resume bit for bit.
     /// Unlike [`save`](Self::save) it sends nothing, so it works after a failure too. It is the
-    /// same on all ranks, unless they are [elastic](super::Elastic). What is on a device is copied
-    /// to the host.
+    /// same on all ranks, unless they train with [EASGD or Downpour](super::Elastic). What is on a
+    /// device is copied to the host.
     ///
     /// `steps`, `skipped_steps` and `learning_rate/GROUP` belong to the trainer. With a built-in
     /// optimizer each trained parameter has `NAME/updates`, its moments such as `NAME/momentum`,
@@ -57,8 +57,9 @@ impl<M: Model> DistributedTrainer<M> {
     ///
     /// # Errors
     ///
-    /// [`Input`](crate::ErrorKind::Input) while updates are [deferred](Self::wait_all), or if a
-    /// store makes the updates. A copy from a device can fail too.
+    /// [`Input`](crate::ErrorKind::Input) while `layer_by_layer` has updates
+    /// [deferred](Self::wait_all), or if a store makes the updates. A copy from a device can fail
+    /// too.
     pub fn optimizer_state(&self) -> Result<OptimizerState<'_>> {
         self.replica.expect_none_deferred("optimizer_state")?;
         self.expect_state_here()?;
@@ -92,8 +93,9 @@ impl<M: Model> DistributedTrainer<M> {
         )))
     }
 
-    /// Restores what [`optimizer_state`](Self::optimizer_state) gave, in any order. It sends
-    /// nothing, so every rank must restore the same state.
+    /// Restores the tensors that [`optimizer_state`](Self::optimizer_state) gave, which may come in
+    /// any order. It sends nothing, so every rank must restore the same state, or under EASGD or
+    /// Downpour its own.
     ///
     /// # Errors
     ///
@@ -150,7 +152,7 @@ impl<M: Model> DistributedTrainer<M> {
     }
 }
 
-/// Checks that a saved count or learning rate is possible.
+/// Checks that a saved count or learning rate is finite and not negative.
 fn check_scalar(scalar: Values<'_>) -> Result<(), String> {
     match (scalar.as_slice::<i64>(), scalar.as_slice::<f64>()) {
         (Some([count]), _) if *count < 0 => Err(format!("is {count}, which is no count")),

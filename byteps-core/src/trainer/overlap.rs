@@ -1,6 +1,6 @@
 //! The calls that overlap communication with computation: `push` sends a gradient during the
-//! backward pass, and `wait` takes a deferred update during the next forward pass. Neither changes
-//! any arithmetic.
+//! backward pass, and `wait` applies an update that `layer_by_layer` has deferred to the next
+//! forward pass. Neither changes any arithmetic.
 
 use super::model_tensor::{IncomingGradient, ModelTensor};
 use super::trained_tensor::{PRIORITY_FIRST, TrainedTensor};
@@ -9,12 +9,12 @@ use crate::log::Text;
 use crate::tensor::values::{Layout, Values};
 use crate::{Error, Result};
 
-/// The calls that the user has made for the present batch.
+/// A record of the user's calls of `begin_backward`, `wait` and `push` for the present batch.
 #[derive(Default)]
 pub(super) struct BatchCalls {
     /// The batch's number of samples, as given to `begin_backward`.
     samples: Option<usize>,
-    /// How many different parameters have been waited for.
+    /// For how many different trained parameters the forward pass has called `wait`.
     waits: usize,
     pushes: usize,
 }
@@ -40,21 +40,22 @@ impl<M: Model> DistributedTrainer<M> {
         Ok(())
     }
 
-    /// Takes a copy of one parameter's whole gradient for this batch, and starts its exchange while
-    /// the backward pass goes on. Leave it out of what you then give to [`step`](Self::step).
+    /// Takes a copy of one parameter's whole gradient for this batch, and starts its all-reduce
+    /// while the backward pass goes on. Leave it out of what you then give to [`step`](Self::step).
     ///
     /// Ranks may push any of their gradients, in any order; the result has the same bits. The
     /// earlier the forward pass [waited](Self::wait) for a parameter, the higher its gradient's
     /// priority. Gradients of the other parameters come after those, and among them the one pushed
     /// last is the most urgent. A batch that only [accumulates](super::TrainerBuilder::accumulate)
     /// sends nothing, and the gradient of a frozen parameter or a buffer is ignored. A trainer that
-    /// is elastic, or updates on a store, sends nothing before the step.
+    /// uses EASGD or Downpour, or whose store makes the updates, sends nothing before the step.
     ///
     /// # Errors
     ///
     /// [`Input`](crate::ErrorKind::Input) if [`begin_backward`](Self::begin_backward) has not been
-    /// called, or the gradient is unknown, does not fit, has been pushed already or belongs to a
-    /// parameter whose last update is still deferred. The batch is then as it was before the call.
+    /// called, the name is unknown, or the gradient has the wrong type, length or device, has been
+    /// pushed already or belongs to a parameter whose last update is still deferred. The batch is
+    /// then as it was before the call.
     pub fn push(&mut self, name: &str, gradient: Values<'_>) -> Result<()> {
         self.push_incoming(name, gradient.layout(), IncomingGradient::Host(gradient))
     }
@@ -76,7 +77,7 @@ impl<M: Model> DistributedTrainer<M> {
     /// # Errors
     ///
     /// [`Input`](crate::ErrorKind::Input) if the model has no such parameter. A failure of the
-    /// exchange or the update ends the job.
+    /// all-reduce or the update ends the job.
     pub fn wait(&mut self, name: &str) -> Result<()> {
         self.replica.check_running()?;
         let Some(at) = self.find_trained(name)? else { return Ok(()) };
@@ -88,14 +89,14 @@ impl<M: Model> DistributedTrainer<M> {
         self.replica.apply_deferred(at).map_err(|cause| self.replica.end_job(cause))
     }
 
-    /// Applies all updates that the last step deferred. When going
+    /// Applies all updates that the last step left for the next forward pass. When going
     /// [layer by layer](super::TrainerBuilder::layer_by_layer), call it before you evaluate, save
     /// or change the model. One rank may call it alone. [`finish_epoch`](Self::finish_epoch)
     /// includes it.
     ///
     /// # Errors
     ///
-    /// A failure of the exchange or of an update ends the job.
+    /// A failure of an all-reduce or of an update ends the job.
     pub fn wait_all(&mut self) -> Result<()> {
         self.replica.check_running()?;
         self.replica.or_end_job(Replica::apply_all_deferred)
@@ -159,8 +160,8 @@ impl<M: Model> DistributedTrainer<M> {
         self.take_pushed(at, samples as f64, gradient).map_err(|cause| self.replica.end_job(cause))
     }
 
-    /// Accumulates a pushed gradient. If this batch is the last of its step, the `Strategy` may
-    /// send the gradient at once.
+    /// Accumulates a gradient that the user gave to `push`. If this batch is the last of its step,
+    /// the `Strategy` may send the gradient at once.
     fn take_pushed(
         &mut self,
         at: usize,
@@ -197,7 +198,9 @@ impl<M: Model> DistributedTrainer<M> {
         }
     }
 
-    /// Refuses a `call` that must not come between a batch's pushes and its step.
+    /// Fails, naming the user's `call`, if gradients have been given to `push` and their `step` has
+    /// not followed, or if the job has ended. Otherwise it forgets the batch's `begin_backward` and
+    /// `wait` calls.
     pub(super) fn expect_between_batches(&mut self, call: &str) -> Result<()> {
         self.replica.check_running()?;
         self.expect_no_pushes(call)?;
@@ -205,7 +208,8 @@ impl<M: Model> DistributedTrainer<M> {
         Ok(())
     }
 
-    /// Forgets the present batch's calls, so that the next batch can begin.
+    /// Forgets the present batch's calls of `begin_backward`, `wait` and `push`, so that the next
+    /// batch can begin.
     pub(super) fn reset_calls(&mut self) {
         self.calls = BatchCalls::default();
         for trained in &mut self.replica.trained {
@@ -216,7 +220,9 @@ impl<M: Model> DistributedTrainer<M> {
 }
 
 impl<M: Model> TrainedTensor<M> {
-    /// Refuses a gradient, from a batch of `samples`, that would make the result wrong.
+    /// Fails if this tensor cannot take a gradient from a batch of `samples`: its gradient has been
+    /// given to `push` already, or the batch has samples and the tensor still lacks its last
+    /// update.
     pub(super) fn expect_gradient(&self, samples: usize) -> Result<()> {
         let problem = if self.is_pushed {
             "has already been pushed for this batch; give its whole gradient once"

@@ -1,4 +1,4 @@
-//! The state that one rank has under every strategy.
+//! One rank's training state, apart from what is special to the trainer's `Strategy`.
 
 use super::control::ControlTensor;
 use super::deferred::DeferredUpdates;
@@ -24,7 +24,7 @@ pub(super) struct Replica<M: Model> {
     pub model: M,
     /// All of the model's tensors, sorted by name, which is the same order on all ranks.
     pub tensors: Vec<ModelTensor>,
-    /// The tensors that are neither frozen nor buffers, in the same order.
+    /// The trained tensors, sorted by name: those that are neither frozen nor model buffers.
     pub trained: Vec<TrainedTensor<M>>,
     pub buffers: ModelBuffers<M>,
     /// The parameter groups, with the default group first.
@@ -45,17 +45,18 @@ pub(super) struct Replica<M: Model> {
     pub failure: Option<Error>,
 }
 
-/// The batches that this rank has taken since its last step.
+/// Counts the batches whose gradients this rank has accumulated since its last step.
 #[derive(Default)]
 pub(super) struct AccumulatedBatches {
     pub batches: usize,
     pub samples: f64,
-    /// Where in the epoch the rank was before the first of these batches.
+    /// Where in the epoch the rank was before the first of the accumulated batches.
     pub position_before: Option<EpochPosition>,
 }
 
 impl<M: Model> Replica<M> {
-    /// Whether a step takes the gradients of this rank alone.
+    /// Whether each step uses only this rank's gradients, as under EASGD or on an asynchronous
+    /// store.
     pub fn steps_alone(&self) -> bool {
         self.coupling.steps_alone()
     }

@@ -27,20 +27,22 @@ pub(super) struct ResumeCheck {
     /// How many times the program had asked a `Sharder` for indices before the checkpoint was
     /// loaded.
     requests_at_load: u64,
-    /// Whether the program has asked how many batches to skip. A program that has not, as for
-    /// fine-tuning, starts its loop anew, and may take any batch size.
+    /// Whether the program has called `DistributedTrainer::batches` to learn how many batches to
+    /// skip. A program that has not, as for fine-tuning, starts its loop anew, and may take any
+    /// batch size.
     pub skips_batches: Cell<bool>,
     /// The number of samples in the first batch since the checkpoint was loaded.
     first_batch: Option<u64>,
     /// How many batches in a row have had the size `first_batch`, counting that first batch.
     repeats: u64,
-    /// Set if the resumed epoch has ended early, and only the next batch can tell why.
+    /// Set if the resumed epoch has ended early, and only the next epoch's first batch can tell
+    /// whether a new batch size was the cause.
     early_end: Option<EarlyEnd>,
 }
 
 /// What is known of a resumed epoch that has ended sooner than the saved batch size explains.
 struct EarlyEnd {
-    /// The smallest batch size that would explain the early end.
+    /// The smallest new batch size that would explain why the resumed epoch ended early.
     size_min: u64,
     /// Whether the epoch is known to have had samples that the user's loop did not train on.
     has_left_samples: bool,
@@ -62,8 +64,8 @@ impl ResumeCheck {
         })
     }
 
-    /// Checks a batch before it is taken. `now` is the position before it. Returns whether there is
-    /// more to check later.
+    /// Fails if a batch of `samples` shows that the batch size has changed since the checkpoint.
+    /// `now` is the position in the epoch before this batch. Returns whether checking must go on.
     pub fn check_batch(&mut self, samples: u64, now: &EpochPosition) -> Result<bool> {
         if !self.skips_batches.get() {
             return Ok(false);
@@ -84,15 +86,15 @@ impl ResumeCheck {
         }
         let first = *self.first_batch.get_or_insert(samples);
         if samples > first {
-            // No fixed size gives a larger batch after a smaller one.
+            // A larger batch after a smaller one shows that the program has no fixed batch size.
             return Ok(false);
         }
         let taken = (now.batches - self.saved.batches) as u64;
         if samples == first && self.repeats == taken {
             self.repeats += 1;
         }
-        // If few batches came before the save, equal ones after it show as well that sizes are
-        // fixed.
+        // Batches of equal size are evidence of a fixed batch size, whether they came before the
+        // checkpoint or after it.
         let is_fixed = self.saved.full_batches.saturating_add(self.repeats) > FIXED_AFTER;
         if first == self.saved.batch_size || first == 0 || !is_fixed {
             return Ok(true);
@@ -104,7 +106,8 @@ impl ResumeCheck {
         }
     }
 
-    /// Checks the resumed epoch as it ends. Returns whether there is more to check later.
+    /// Fails if the length of the resumed epoch, which is ending, shows that the batch size has
+    /// changed since the checkpoint. Returns whether the next batch must still be checked.
     pub fn check_end_of_epoch(&mut self, now: &EpochPosition) -> Result<bool> {
         if self.early_end.is_some() {
             return Ok(true);
@@ -119,8 +122,9 @@ impl ResumeCheck {
         Ok(self.early_end.is_some())
     }
 
-    /// Checks a resumed epoch in which the user's loop has skipped every batch. That happens if the
-    /// batch size has grown enough.
+    /// Checks for a changed batch size when the user's loop has skipped every batch of the resumed
+    /// epoch, as it does if the size has grown enough. Returns an `EarlyEnd` if the next batch must
+    /// decide.
     fn check_end_without_batches(&self) -> Result<Option<EarlyEnd>> {
         let EpochPosition { batches, samples, batch_size, last_epoch_samples, .. } = self.saved;
         if self.saved.has_run_out {
@@ -133,7 +137,8 @@ impl ResumeCheck {
             Some(len) => {
                 let left = len - samples;
                 let size_min = len.div_ceil(batches as u64);
-                // A loop may drop a last batch that is short.
+                // A loop may drop a short last batch. So untrained samples prove a new batch size
+                // only if they fill a batch, or if the previous epoch dropped none.
                 if left >= batch_size || last_epoch_samples == Some(len) {
                     let error = self.changed_to(format_args!(
                         "{size_min} or more, since its loop took none of the remaining {left} \
@@ -151,7 +156,9 @@ impl ResumeCheck {
         Ok((self.saved.full_batches >= FIXED_AFTER).then_some(early_end))
     }
 
-    /// Fails if the batches since the load are exactly those that another batch size would give.
+    /// Fails if the batches since the checkpoint was loaded, the first of which had `first`
+    /// samples, are exactly those that another batch size would give. Returns an `EarlyEnd` instead
+    /// if the old size could explain them too.
     fn check_end_after_batches(&self, first: u64, now: &EpochPosition) -> Result<Option<EarlyEnd>> {
         let samples = now.samples - self.saved.samples;
         let batches = (now.batches - self.saved.batches) as u64;
@@ -159,15 +166,16 @@ impl ResumeCheck {
         if first != size.min(samples) || batches != samples.div_ceil(size) {
             return Ok(None);
         }
-        // A loop that stops before the end of this rank's samples can also take just one batch of
-        // the old size, so this is no proof of a new size.
+        // A loop that kept the old batch size, and stopped early after one batch, looks the same.
+        // So the next epoch's first batch must decide whether the size has changed.
         if first == self.saved.batch_size && self.saved.last_epoch_samples != self.share_len() {
             return Ok(Some(EarlyEnd { size_min: size, has_left_samples: true }));
         }
         Err(self.changed_to(size))
     }
 
-    /// Whether the first batch since the load can be the epoch's short last one.
+    /// Whether the first batch since the checkpoint was loaded, which has `samples` samples, can be
+    /// the epoch's short last batch.
     fn may_be_last(&self, samples: u64) -> bool {
         let total = self.saved.samples.saturating_add(samples);
         samples < self.saved.batch_size

@@ -28,8 +28,8 @@ use crate::plan::View;
 #[derive(Clone)]
 #[must_use]
 pub struct Sharder {
-    /// The job's members. A sharder may outlive its job, and a `Runtime` here would keep the job
-    /// from ending.
+    /// The job's members, for this rank's number and the number of ranks. A sharder holds no
+    /// `Runtime`, since it may outlive its job and would then keep the job from ending.
     view: View,
     samples: usize,
     seed: u64,
@@ -49,14 +49,14 @@ impl Sharder {
         Self { seed, ..self }
     }
 
-    /// Leaves out the last `samples % size` indices of each shuffled or unshuffled order, so that
-    /// all ranks have the same number of batches. A training loop needs that if it makes collective
-    /// calls other than one trainer's `step`.
+    /// Leaves out the last `samples % ranks` indices, after any shuffle, so that all ranks have the
+    /// same number of batches. A training loop needs that if it makes collective calls other than
+    /// one trainer's `step`.
     pub fn equal_shares(self) -> Self {
         Self { is_equal: true, ..self }
     }
 
-    /// This rank's share of a shuffle that depends only on the seed and the epoch.
+    /// This rank's sample indices, from a shuffle that depends only on the seed and the epoch.
     pub fn shuffled(&self, epoch: usize) -> Vec<usize> {
         // Fisher and Yates's shuffle. It draws from a hash whose output is fixed by a
         // specification, so that ranks built with different library versions still agree.
@@ -69,7 +69,7 @@ impl Sharder {
         self.share(order.into_iter(), Some(self.seed))
     }
 
-    /// This rank's share with no shuffle, as for evaluation.
+    /// This rank's sample indices with no shuffle, as for evaluation.
     pub fn in_order(&self) -> Vec<usize> {
         self.share(0..self.samples, None)
     }

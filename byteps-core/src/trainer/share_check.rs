@@ -13,29 +13,32 @@ use crate::store_client::{Aggregation, StoredTensor};
 use crate::tensor::values::{OwnedValues, Values};
 use crate::{Error, ErrorKind, Op, Reduction, Result, Runtime};
 
-/// A summary of how a rank has split its data sets, which the rank sends in the `ControlTensor`.
+/// A hash of the `Sharder` settings that a rank has used, which the rank sends in the
+/// `ControlTensor`.
 #[derive(Clone, Copy, Default)]
 pub(super) struct SplitSummary {
     pub hash: u64,
-    /// Whether the rank has a `Split` that has not been compared with the other ranks' yet.
+    /// Whether the rank has used `Sharder` settings that have not been compared with the other
+    /// ranks' yet.
     pub is_new: bool,
 }
 
 /// Checks that this rank's `Sharder`s split their data sets as the other ranks' do.
 pub(super) struct ShareCheck {
     log: ShareLog,
-    /// The splits that `summary` was made from.
+    /// The `Sharder` settings that `summary` is the hash of.
     splits: Vec<Split>,
     summary: SplitSummary,
-    /// For asynchronous ranks, a stored table with a [`SplitRow`] for each rank. It is `None` for
-    /// other ranks, and once this rank has filled in its row.
+    /// A stored value with a [`SplitRow`] for each rank, through which asynchronous ranks compare
+    /// their `Sharder` settings. It is `None` for other ranks, in a job of one, and once this rank
+    /// has filled in its row.
     table: Option<StoredTensor>,
 }
 
-/// A rank's epoch and `Split`, as a row of the stored table through which asynchronous ranks
-/// compare their `Split`s. The owners add only floats, so both are cut into 32-bit integers, and
-/// each f64 holds such an integer plus one. A row with a zero has not been written, or not all of
-/// it.
+/// A rank's epoch and `Sharder` settings, as a row of the stored table through which asynchronous
+/// ranks compare those settings. The owners add only floats, so the epoch and the settings are cut
+/// into 32-bit integers, and each f64 holds such an integer plus one. A row that contains a zero
+/// has not been fully written.
 type SplitRow = [f64; 10];
 
 fn encode_row(epoch: usize, split: Split) -> SplitRow {
@@ -57,8 +60,8 @@ fn table_of(rows: &[SplitRow]) -> Result<OwnedValues> {
 }
 
 impl ShareCheck {
-    /// Starts the check. All ranks must call it, since asynchronous ranks create the stored `table`
-    /// together.
+    /// Starts checking that all ranks' `Sharder`s have the same settings. All ranks must call it,
+    /// since asynchronous ranks create the stored `table` together.
     pub fn new(bps: &Runtime, is_async: bool) -> Result<Self> {
         let mut table = None;
         if is_async && bps.size() > 1 {
@@ -76,7 +79,8 @@ impl ShareCheck {
         Ok(Self { log, splits: Vec::new(), summary: SplitSummary::default(), table })
     }
 
-    /// Hashes this rank's `Split`s for the `ControlTensor`.
+    /// Returns a hash of the `Sharder` settings that this rank has used, to send in the
+    /// `ControlTensor`.
     pub fn summarize(&mut self) -> SplitSummary {
         if self.log.count() != self.splits.len() {
             self.splits = self.log.splits();
@@ -90,12 +94,12 @@ impl ShareCheck {
         self.splits.iter().map(|split| split.encode()).collect()
     }
 
-    /// Ends the job if two ranks split a data set differently. All ranks must call it, after they
-    /// have exchanged their [summaries](Self::summarize).
+    /// Ends the job if a rank's `Sharder` settings disagree with those of the lowest rank that has
+    /// any. All ranks must call it, after they have all-reduced their [hashes](Self::summarize).
     ///
-    /// A rank may have splits that another lacks, as when it evaluates alone. Two ranks disagree
-    /// only if each has a split that the other lacks, and those two are both shuffled or both in
-    /// order.
+    /// A rank may have used settings (a `Split`) that another has not, as when it evaluates alone.
+    /// Two ranks disagree only if each has a `Split` that the other lacks, and those two are both
+    /// shuffled or both in order.
     pub fn compare(&mut self, bps: &Runtime, may_differ: bool) -> Result<()> {
         self.summary.is_new = false;
         if !may_differ {
@@ -126,9 +130,9 @@ impl ShareCheck {
         Ok(())
     }
 
-    /// On an asynchronous rank, ends the job if another rank has stored a different `Split` for the
-    /// same epoch. It checks once, at the rank's first batch from a `Sharder`, and waits only for
-    /// the owners. On any other rank it does nothing.
+    /// On an asynchronous rank, ends the job if another rank has stored different `Sharder`
+    /// settings for the same epoch. It checks once, at the rank's first batch from a `Sharder`, and
+    /// waits only for the owners. On any other rank it does nothing.
     pub fn compare_with_owners(&mut self, bps: &Runtime, epoch: usize) -> Result<()> {
         let Some(table) = &self.table else { return Ok(()) };
         let Some(own) = self.log.for_training().last().map(|share| share.split) else {
@@ -136,13 +140,14 @@ impl ShareCheck {
         };
         let mut rows = vec![SplitRow::default(); bps.size()];
         rows[bps.rank()] = encode_row(epoch, own);
-        // Each rank reads only after all of its row is there, so of any two ranks, at least one
-        // sees the other's row.
+        // Each rank reads the table only after the owners have stored all of that rank's row, so of
+        // any two ranks, at least one sees the other's row.
         table.push_pull(table_of(&rows)?, Reduction::from(Op::Sum).into())?.wait()?;
         let rows = table.pull()?.into_values()?;
         self.table = None;
         for (rank, row) in cast_slice::<_, SplitRow>(rows.bytes()).iter().enumerate() {
-            // Ranks that resume may be in different epochs, and a program may seed each epoch anew.
+            // Compare only settings of the same epoch: resumed ranks may be in different epochs,
+            // and a program may use a new seed in each.
             if let Some((their_epoch, theirs)) = decode_row(row)
                 && their_epoch == epoch
                 && theirs != own

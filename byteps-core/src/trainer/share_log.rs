@@ -8,15 +8,16 @@ use std::sync::{Arc, Mutex};
 
 use crate::lock;
 
-/// The most different `Split`s of a data set that a `ShareLog` records. The first ones are kept, so
-/// that a rank which is ahead of another has all the `Split`s of that other rank.
+/// The most `Split`s, or different settings of a `Sharder`, that a `ShareLog` records. The earliest
+/// are kept, so that a rank which is ahead of another has all the `Split`s of that other rank.
 pub(super) const SPLITS_MAX: usize = 64;
 
-/// The settings with which a data set was split. The ranks' shares fit together only if these are
-/// equal. The epoch is left out, because ranks may cycle through their shares at their own pace.
+/// The settings with which a `Sharder` split a data set. The ranks' parts cover the set without
+/// overlap only if their settings are equal. The epoch is left out, because ranks may go through
+/// their parts at their own pace.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Debug)]
 pub(super) struct Split {
-    /// `None` if the samples are in order.
+    /// The seed of the shuffle, or `None` if the samples are not shuffled.
     pub seed: Option<u64>,
     pub samples: usize,
     pub equal_shares: bool,
@@ -68,7 +69,8 @@ pub(crate) struct ShareLog(Arc<Mutex<ShareRecord>>);
 
 #[derive(Debug, Default)]
 struct ShareRecord {
-    /// Each different `DataShare` that the rank has been given, the oldest first.
+    /// The parts of data sets that `Sharder`s have given this rank, without repeats and oldest
+    /// first. At most `SPLITS_MAX` are kept.
     shares: Vec<DataShare>,
     requests: u64,
 }
@@ -87,7 +89,7 @@ impl ShareLog {
         lock(&self.0).requests
     }
 
-    /// How many different `DataShare`s are recorded.
+    /// How many different settings of a `Sharder` are recorded.
     pub(super) fn count(&self) -> usize {
         lock(&self.0).shares.len()
     }
@@ -96,9 +98,10 @@ impl ShareLog {
         lock(&self.0).shares.iter().map(|share| share.split).collect()
     }
 
-    /// The `DataShare`s that a training loop may be going through, the oldest first. If any are
-    /// shuffled, the unshuffled ones are taken to be for evaluation, and left out. A full record
-    /// returns nothing, because it may lack the `DataShare` in use.
+    /// This rank's parts of data sets that its training loop may be going through, the oldest
+    /// first. If any are shuffled, the unshuffled ones are taken to be for evaluation, and left
+    /// out. A log that has reached `SPLITS_MAX` returns nothing, because it may lack the part in
+    /// use.
     pub(super) fn for_training(&self) -> Vec<DataShare> {
         let shares = &lock(&self.0).shares;
         if shares.len() == SPLITS_MAX {

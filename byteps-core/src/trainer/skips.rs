@@ -5,10 +5,10 @@ use super::{Model, ROOT, Replica, Step};
 use crate::log::warning;
 use crate::{Error, Result};
 
-/// After this many skipped steps in a row, training is not going to recover.
+/// The job ends when this many steps in a row have been skipped for a non-finite gradient.
 const IN_A_ROW_MAX: u64 = 100;
 
-/// How many steps have been skipped.
+/// How many steps have been skipped because a gradient was not finite.
 #[derive(Default)]
 pub(super) struct SkipCounts {
     pub total: u64,
@@ -27,7 +27,7 @@ pub(super) struct SkipCounts {
 pub(super) struct GradientHistory {
     /// In how many steps the gradient was not finite.
     non_finite: u64,
-    /// The largest sum of squares in the other steps.
+    /// The largest sum of the gradient's squares, over the steps in which that sum was finite.
     squares_max: f64,
 }
 
@@ -48,7 +48,9 @@ fn worst(all: &[GradientHistory]) -> usize {
 }
 
 impl<M: Model> Replica<M> {
-    /// Skips a step that has already been counted, because `what` is not finite.
+    /// Skips the update of a step that `steps` already counts, and rolls back the model's buffers.
+    /// `what` names the value that is not finite, for a warning. Fails after too many skips in a
+    /// row.
     pub fn skip(&mut self, what: &str) -> Result<Step> {
         self.skips.total += 1;
         self.skips.in_a_row += 1;
@@ -70,7 +72,8 @@ impl<M: Model> Replica<M> {
         Ok(Step::Skipped)
     }
 
-    /// Whether this rank logs what happened in a step. Of ranks that step together, one is enough.
+    /// Whether this rank logs warnings about a step. If the ranks make their steps together, only
+    /// rank 0 does.
     pub fn logs_steps(&self) -> bool {
         self.bps.rank() == ROOT || self.steps_alone()
     }
@@ -84,9 +87,9 @@ impl<M: Model> Replica<M> {
         }
     }
 
-    /// Ends a job that has skipped too many steps in a row. It always returns an error. The rank
-    /// with the worst gradients returns the reason, and its caller aborts the job, so the error
-    /// names that rank. The others get that error.
+    /// Returns the error that ends a job which has skipped too many steps in a row. The rank whose
+    /// gradients are the likeliest cause returns the reason, and its caller aborts the job, so that
+    /// the verdict names that rank. The other ranks wait for the verdict, and return it.
     fn abort_after_skips(&self) -> Result<()> {
         let by_tensor: Vec<_> =
             self.trained.iter().map(|trained| trained.history.unwrap_or_default()).collect();

@@ -21,8 +21,7 @@ pub(super) enum GradientSlot<M: Model> {
 }
 
 impl<M: Model> GradientSlot<M> {
-    /// Allocates the buffers for `tensor`. With no optimizer, there are only those for the
-    /// gradient.
+    /// Allocates the gradient of `tensor`, and the state of its `optimizer` if there is one.
     pub fn new(tensor: &ModelTensor, model: &M, optimizer: Option<&Optimizer>) -> Result<Self> {
         let layout = tensor.parameter.layout();
         if !layout.dtype.is_float() {
@@ -84,7 +83,8 @@ impl<M: Model> GradientSlot<M> {
         }
     }
 
-    /// The gradient times `scale`, in the tensor's own type.
+    /// Returns the gradient times `scale`, in CPU memory and in the tensor's own dtype. A gradient
+    /// that is already in CPU memory is scaled in place.
     pub fn read(&mut self, scale: f64) -> Result<OnHost<'_>> {
         match self {
             Self::Host(slot) => Ok(OnHost::Borrowed(slot.export(scale))),
@@ -92,8 +92,8 @@ impl<M: Model> GradientSlot<M> {
         }
     }
 
-    /// Starts the gradient's all-reduce in the background, once `pack` has converted the gradient.
-    /// Until [`Self::collect`], only the optimizer's state may be used.
+    /// Starts the gradient's all-reduce in the background, in the dtype to which `pack` must have
+    /// converted the gradient. Until [`Self::collect`], only the optimizer's state may be used.
     pub fn send(&mut self, bps: &Runtime, name: &str, reduction: Reduction) -> Result<()> {
         match self {
             Self::Host(slot) => slot.packed().send(bps, name, reduction),
@@ -119,7 +119,8 @@ impl<M: Model> GradientSlot<M> {
         Ok(())
     }
 
-    /// Calls `unpack`, and returns the sum of the gradient's squares.
+    /// Returns the sum of the gradient's squares, after converting a 16-bit gradient from the dtype
+    /// in which it is sent back to f32.
     pub fn unpack_squares(&mut self) -> Result<f64> {
         match self {
             Self::Host(slot) => Ok(slot.unpack_squares()),
@@ -127,8 +128,8 @@ impl<M: Model> GradientSlot<M> {
         }
     }
 
-    /// [`Self::unpack_squares`] for many gradients. The sums of all gradients on a device are read
-    /// back together.
+    /// Returns the sum of each gradient's squares, after converting 16-bit gradients back to f32.
+    /// The sums of all gradients on a device are read back together.
     pub fn unpack_squares_of_all<'a>(slots: impl Iterator<Item = &'a mut Self>) -> Result<Vec<f64>>
     where
         M: 'a,
@@ -151,7 +152,8 @@ impl<M: Model> GradientSlot<M> {
             .ok_or_else(|| Error::input("the model left out a sum of squares"))
     }
 
-    /// Runs the optimizer on the tensor. The gradient must first have been through `unpack`.
+    /// Runs the optimizer on the tensor. A 16-bit gradient must first have been converted back to
+    /// f32, as `unpack` does.
     pub fn update(
         &mut self,
         tensor: &ModelTensor,
@@ -194,8 +196,9 @@ impl<M: Model> GradientSlot<M> {
         Ok(gradients)
     }
 
-    /// The optimizer state with this name, in CPU memory: a moment, `"master"` or `"updates"`.
-    /// `None` if the optimizer keeps no such state.
+    /// The optimizer state with this name, in CPU memory: a moment, `"master"` (the f32 copy of
+    /// 16-bit weights) or `"updates"` (the number of updates so far). `None` if the optimizer keeps
+    /// no such state.
     pub fn part(&self, name: &str) -> Result<Option<OnHost<'_>>> {
         let count = |updates| OnHost::Borrowed(Values::new(std::slice::from_ref(updates)));
         Ok(match self {
@@ -206,8 +209,9 @@ impl<M: Model> GradientSlot<M> {
         })
     }
 
-    /// Overwrites the optimizer state with this name: a moment, `"master"` or `"updates"`. `values`
-    /// must have that state's dtype and length. Does nothing if the optimizer keeps no such state.
+    /// Overwrites the optimizer state with this name: a moment, `"master"` (the f32 copy of 16-bit
+    /// weights) or `"updates"` (the number of updates so far). `values` must have that state's
+    /// dtype and length. Does nothing if the optimizer keeps no such state.
     pub fn set_part(&mut self, name: &str, values: Values<'_>) -> Result<()> {
         let count = || bytemuck::pod_read_unaligned(values.as_bytes());
         match self {

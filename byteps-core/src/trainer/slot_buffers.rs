@@ -22,8 +22,8 @@ pub(super) struct SlotBuffers<B> {
 }
 
 impl<B: Tensor + Send + 'static> SlotBuffers<B> {
-    /// Makes the buffers for a `tensor` of this layout, allocating each by a call of `zeros`. With
-    /// no optimizer there is only the gradient.
+    /// Makes the buffers for a `tensor` of this dtype and length, allocating each by a call of
+    /// `zeros`. With no optimizer there is only the gradient.
     pub fn new(
         tensor: Layout,
         optimizer: Option<&Optimizer>,
@@ -47,7 +47,8 @@ impl<B: Tensor + Send + 'static> SlotBuffers<B> {
         self.narrow.as_mut().unwrap_or(&mut self.gradient)
     }
 
-    /// The master weights or the moment with this name, if the optimizer has them.
+    /// The optimizer's moment with this name, or for `"master"` the f32 copy of 16-bit weights.
+    /// `None` if there is no such buffer.
     pub fn part(&self, name: &str) -> Option<&B> {
         if name == "master" {
             return self.master.as_ref();

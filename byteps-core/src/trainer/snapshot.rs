@@ -7,7 +7,7 @@ use super::model_tensor::{ModelTensor, TensorRole};
 use crate::tensor::array::Arithmetic;
 use crate::{Batch, Result, Runtime};
 
-/// Copies of some tensors. Every method must be given the same tensors.
+/// Copies of some of the model's tensors. Every method must be given the same list of `tensors`.
 struct TensorCopies<M: Model> {
     /// The bytes of the tensors in CPU memory, end to end.
     packed: Vec<u8>,
@@ -66,8 +66,8 @@ impl<M: Model> TensorCopies<M> {
     }
 }
 
-/// Gives the model rank 0's values. The copies are freed before the gradients, which are as large,
-/// are allocated.
+/// Gives the model rank 0's values. The broadcast works on temporary copies of the tensors, which
+/// are freed before the equally large gradients are allocated.
 pub(super) fn broadcast_initial_values<M: Model>(
     bps: &Runtime,
     model: &mut M,
@@ -81,14 +81,15 @@ pub(super) fn broadcast_initial_values<M: Model>(
     copies.restore(model, tensors)
 }
 
-/// The model's buffers, such as BatchNorm's statistics, which are broadcast with each step's
-/// gradients.
+/// The model's buffers: untrained tensors that the forward pass changes, such as BatchNorm's
+/// statistics. Ranks that make every step together take rank 0's buffers at each step.
 pub(super) struct ModelBuffers<M: Model> {
     tensors: Vec<ModelTensor>,
-    /// The buffers' values for the present step: rank 0's after the broadcast, or this rank's after
-    /// `keep_own`.
+    /// The values of the model's buffers, such as BatchNorm's statistics, for the present step:
+    /// rank 0's after the broadcast, or this rank's after `keep_own`.
     exchanged: TensorCopies<M>,
-    /// The buffers' values after the last step that was not skipped.
+    /// The values of the model's buffers after the last step that was not skipped, to which a
+    /// skipped step rolls back.
     agreed: TensorCopies<M>,
 }
 
@@ -101,27 +102,28 @@ impl<M: Model> ModelBuffers<M> {
         Ok(Self { tensors, exchanged: TensorCopies::EMPTY, agreed })
     }
 
-    /// Adds the broadcast of the buffers, if the model has any, to a `Batch` of collectives.
+    /// Adds a broadcast of rank 0's model buffers, such as BatchNorm's statistics, to a `Batch` of
+    /// collectives. It adds nothing if the model has none.
     pub fn add_to<'a>(&'a mut self, batch: &mut Batch<'a>, model: &mut M) -> Result<()> {
         self.exchanged.take(model, &self.tensors)?;
         self.exchanged.add_to(batch, "buffers", &self.tensors)
     }
 
-    /// Takes this rank's own buffer values for the present step, in place of a broadcast from rank
-    /// 0.
+    /// Copies this rank's own model buffers as the values for the present step, in place of a
+    /// broadcast from rank 0.
     pub fn keep_own(&mut self, model: &mut M) -> Result<()> {
         self.exchanged.take(model, &self.tensors)
     }
 
-    /// Gives the model the buffer values of the present step, and keeps them for a later
-    /// `roll_back`.
+    /// Sets the model's buffers to the values that the present step broadcast, or copied with
+    /// `keep_own`. Keeps those values, so that a later skipped step can roll back to them.
     pub fn adopt(&mut self, model: &mut M) -> Result<()> {
         std::mem::swap(&mut self.agreed, &mut self.exchanged);
         self.roll_back(model)
     }
 
-    /// Swaps the model's buffer values with those from the end of the last step. A second call
-    /// swaps them back.
+    /// Swaps the values of the model's buffers, such as BatchNorm's statistics, with those from the
+    /// end of the last step. A second call swaps them back.
     pub fn swap(&mut self, model: &mut M) -> Result<()> {
         self.keep_own(model)?;
         self.roll_back(model)?;
@@ -129,7 +131,8 @@ impl<M: Model> ModelBuffers<M> {
         Ok(())
     }
 
-    /// Gives the model the buffer values of the last step that was not skipped.
+    /// Resets the model's buffers, such as BatchNorm's statistics, to their values after the last
+    /// step that was not skipped.
     pub fn roll_back(&self, model: &mut M) -> Result<()> {
         self.agreed.restore(model, &self.tensors)
     }

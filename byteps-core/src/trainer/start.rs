@@ -19,7 +19,8 @@ use crate::log::{Text, info, warning};
 use crate::{Error, KVStore, Op, Result};
 
 impl<M: Model> TrainerBuilder<M> {
-    /// Builds the trainer. `rate` and `optimizer` are those of the default group.
+    /// Builds the trainer. The learning `rate` and the `optimizer` are those of the default
+    /// parameter group.
     pub(super) fn start(
         mut self,
         rate: f64,
@@ -228,7 +229,8 @@ impl<M: Model> TrainerBuilder<M> {
             };
             let dtype = tensor.parameter.dtype();
             let shape = tensor.parameter.shape();
-            // A device rounds differently, so a replica there would drift from one on a host.
+            // Ranks must agree on whether a tensor is on a device. A device rounds differently from
+            // a CPU, so their copies would otherwise drift apart.
             let place = if tensor.is_on_device() { " on a device" } else { "" };
             let rows = match tensor.sparsity {
                 Sparsity::Dense => "",

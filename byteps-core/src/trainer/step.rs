@@ -10,10 +10,10 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Step {
-    /// The batch was added to those that make up the next step.
+    /// The batch's gradients were accumulated for a later step, and no parameter was updated.
     Accumulated,
-    /// The parameters were updated. For a trainer that is [elastic](super::Elastic) or on an
-    /// asynchronous store, this and the other outcomes are about this rank's batch alone.
+    /// The parameters were updated. With [EASGD or Downpour](super::Elastic), or on an asynchronous
+    /// store, this and the other outcomes are about this rank's batch alone.
     #[non_exhaustive]
     Applied {
         /// How many samples, over all ranks, went into the update.
@@ -36,15 +36,17 @@ pub enum Step {
         /// How many samples, over all ranks, go into the update.
         samples: usize,
     },
-    /// The averaged gradient held an infinity or NaN. No rank changed its parameters, and the
-    /// buffers went back to their values of the step before. The hundredth such step in a row is an
-    /// error instead, which ends the job and names the rank that gave the gradient.
+    /// The averaged gradient held an infinity or NaN, or on a synchronous store it might have. No
+    /// rank changed its parameters, and the model's buffers went back to their values of the step
+    /// before. The hundredth such step in a row is an error instead, which ends the job and names
+    /// the rank that gave the gradient.
     Skipped,
     /// No rank had any samples, so there was nothing to do.
     Empty,
 }
 
-/// What your own optimizer is given for one step. It is the same on all ranks.
+/// What your own optimizer is given for one step. It is the same on all ranks, except under EASGD
+/// or Downpour.
 #[non_exhaustive]
 pub struct Update<'a, M: Model> {
     /// The model to update.
@@ -52,7 +54,7 @@ pub struct Update<'a, M: Model> {
     /// The averaged and clipped gradients. Parameters that are not trained, or that had no gradient
     /// on any rank, are left out.
     pub gradients: M::Gradients,
-    /// The rate for this step, which follows [`DistributedTrainer::set_learning_rate`].
+    /// The learning rate for this step, which follows [`DistributedTrainer::set_learning_rate`].
     pub learning_rate: f64,
 }
 
@@ -60,9 +62,9 @@ impl<M: Model> DistributedTrainer<M> {
     /// Takes the gradients of a loss that is the *mean* over a batch of `samples`, averages them
     /// with the other ranks' in proportion to their samples, and updates the model.
     ///
-    /// A parameter with no gradient counts as zero here. If it has none on any rank, it and its
-    /// optimizer state stay as they are. With 0 samples the gradients are not read. Gradients that
-    /// were [pushed](Self::push) must not be given again.
+    /// If this rank has no gradient for a parameter, it contributes zeros to the average. If no
+    /// rank has one, the parameter and its optimizer state stay as they are. With 0 samples the
+    /// gradients are not read. Gradients that were [pushed](Self::push) must not be given again.
     ///
     /// # Errors
     ///
@@ -77,7 +79,7 @@ impl<M: Model> DistributedTrainer<M> {
 
     /// Ends this rank's epoch. Call it when the rank has run out of batches. It sends the gradients
     /// of batches that are still [accumulating](super::TrainerBuilder::accumulate), and then takes
-    /// part in the other ranks' steps, with no weight, until they have all run out.
+    /// part in the other ranks' steps, contributing no samples, until they have all run out.
     ///
     /// While a rank waits here, it takes part in this trainer's remaining steps and saves, and in
     /// no other call. If the loop also makes other calls that all ranks must join, such as another

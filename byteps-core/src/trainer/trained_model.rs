@@ -1,5 +1,5 @@
 //! Fetches the trained weights when the owners hold them and this rank's copy may differ: under
-//! elastic training, or on a store.
+//! EASGD or Downpour, or on a `KVStore`.
 
 use super::model_tensor::Sparsity;
 use super::strategy::FetchedWeights;
@@ -11,10 +11,10 @@ use crate::{Error, Result};
 impl<M: Model> DistributedTrainer<M> {
     /// Lets `look` see the trained model, as for evaluation. The model is as before afterwards.
     ///
-    /// If the ranks are [elastic](super::Elastic), the trained model is the *centre*, the copy that
-    /// they share. On a store, it has the store's current values. Otherwise it is this rank's
-    /// model. Buffers are this rank's own. The call waits for no other rank, so one rank may make
-    /// it alone.
+    /// Under [EASGD or Downpour](super::Elastic), the trained model is the *centre*, the copy that
+    /// the ranks share. On a store, it has the store's current values. Otherwise it is this rank's
+    /// model. Buffers, such as BatchNorm's statistics, are this rank's own. The call waits for no
+    /// other rank, so one rank may make it alone.
     ///
     /// # Errors
     ///
@@ -38,11 +38,11 @@ impl<M: Model> DistributedTrainer<M> {
     }
 
     /// Waits until all ranks have called it, joining their steps meanwhile, and gives every rank
-    /// the trained model: the [centre](Self::with_centre), with rank 0's buffers. Training may go
-    /// on from there.
+    /// the trained model: the [shared weights](Self::with_centre) of EASGD, Downpour or a store,
+    /// with rank 0's model buffers. Training may go on from there.
     ///
-    /// Call it after the last epoch. A synchronous trainer without a centre or sparse weights does
-    /// not need it.
+    /// Call it after the last epoch. Only a trainer with EASGD or Downpour, an asynchronous store
+    /// or sparse weights needs it.
     ///
     /// # Errors
     ///
@@ -95,12 +95,14 @@ impl<M: Model> DistributedTrainer<M> {
 }
 
 impl<M: Model> Replica<M> {
-    /// Gives the model these `weights`, and rank 0's buffers. All ranks must call it.
+    /// Gives the model these `weights`, and rank 0's model buffers, such as BatchNorm's statistics.
+    /// All ranks must call it.
     pub fn adopt_trained_model(&mut self, weights: FetchedWeights) -> Result<()> {
         let mut batch = self.bps.batch();
         self.buffers.add_to(&mut batch, &mut self.model)?;
         batch.run()?;
-        // No rank may train on while another has yet to fetch the weights.
+        // No rank may resume training, which changes the owners' weights, until every rank has
+        // fetched those weights.
         self.bps.barrier()?;
         for (at, weights) in weights {
             self.trained[at].set_wide_weights(&mut self.model, weights)?;

@@ -17,19 +17,19 @@ use crate::{Batch, DType, Op, Outcome, Reduction, Result, Runtime, f16};
 pub(super) const PRIORITY_FIRST: i32 = -1;
 
 /// A bound on the sum of a gradient's squares. Below it, every element is below 1e18. A rank's
-/// weight in the average is at most 1e12, so the weighted sum over any number of ranks fits an f32,
-/// and the average is finite.
+/// weight in the average is at most 1e12, so the weighted sum over up to 1e8 ranks fits an f32, and
+/// the average is finite.
 const SQUARES_SAFE: f64 = 1e36;
 
 /// One of the model's trained tensors, with its gradient and its optimizer's state.
 pub(super) struct TrainedTensor<M: Model> {
     pub tensor: ModelTensor,
     pub slot: GradientSlot<M>,
-    /// The index of its parameter group.
+    /// The index of the tensor's parameter group.
     pub group: usize,
     /// The name of the gradient's all-reduce.
     exchange_name: String,
-    /// `Average` or `Sum`.
+    /// How the ranks' gradients are reduced: `Average` or `Sum`.
     op: Op,
     codec: CompressionOptions,
     residuals: ResidualsGuard,
@@ -43,9 +43,9 @@ pub(super) struct TrainedTensor<M: Model> {
     /// Whether any step that was applied has had a gradient for this tensor.
     pub has_had_gradient: bool,
     /// Statistics of this rank's own gradients for the tensor, to find the cause of skipped steps.
-    /// `None` unless the last step was skipped.
+    /// They are kept only from a skipped step until the next applied step.
     pub history: Option<GradientHistory>,
-    /// Whether [`Self::send`] has started an all-reduce that has not been collected.
+    /// Whether [`Self::send`] has started an all-reduce that `collect` has not yet waited for.
     pub is_in_flight: bool,
     /// The priority of the gradient's all-reduce. It lasts from step to step, so that a rank with
     /// no batch sends in the same order as the others.
@@ -96,8 +96,8 @@ impl<M: Model> TrainedTensor<M> {
         self.tensor.parameter.name()
     }
 
-    /// The name and layout of each tensor of optimizer state, such as a moment. Empty if the user's
-    /// own optimizer makes the updates.
+    /// The name, dtype and length of each tensor of optimizer state, such as a moment. Empty if the
+    /// user's own optimizer makes the updates.
     pub fn optimizer_parts(&self, groups: &[ParameterGroup]) -> Vec<(&'static str, Layout)> {
         let Some(optimizer) = &groups[self.group].optimizer else { return Vec::new() };
         optimizer.parts(self.tensor.parameter.layout())
@@ -137,7 +137,8 @@ impl<M: Model> TrainedTensor<M> {
         if has_data { reduction } else { reduction.without_data() }
     }
 
-    /// Calls `pack`, and adds the gradient's all-reduce to a `Batch` of collectives.
+    /// Adds the all-reduce of this rank's mean gradient over `samples` samples to a `Batch` of
+    /// collectives.
     pub fn add_to<'a>(&'a mut self, batch: &mut Batch<'a>, samples: f64) -> Result<()> {
         let has_data = self.pack(samples)?;
         let reduction = self.reduction(samples, has_data);
@@ -145,8 +146,8 @@ impl<M: Model> TrainedTensor<M> {
     }
 
     /// Starts a background all-reduce of this rank's mean gradient over `samples` samples. If there
-    /// is a gradient and `counts` is given, the gradient is counted there, and so is whether it
-    /// could make the result infinite or NaN.
+    /// is a gradient and `counts` is given, it adds 1 to `counts.gradients`, and also to
+    /// `counts.unsafe_gradients` if the result could be infinite or NaN.
     pub fn send(
         &mut self,
         bps: &Runtime,
@@ -180,7 +181,7 @@ impl<M: Model> TrainedTensor<M> {
         self.codec.step_size = Some(step_size);
     }
 
-    /// The state that the compression of the gradient's all-reduce keeps, if it keeps any.
+    /// The error-feedback residuals and momentum of this gradient's compression, if it keeps any.
     pub fn residuals<'a>(&self, bps: &'a Runtime) -> Option<Residuals<'a>> {
         let reduction = Reduction::from(self.op).codec(self.codec);
         bps.all_reduce_residuals(&self.exchange_name, self.tensor.parameter.layout(), reduction)
@@ -197,7 +198,8 @@ impl<M: Model> TrainedTensor<M> {
         self.tensor.read(model)?.widened(master.as_ref().map(|master| master.as_values()))
     }
 
-    /// Sets the model's weights, and the optimizer's master copy if there is one.
+    /// Sets this tensor's weights in the model. For a 16-bit tensor, `weights` is f32, and also
+    /// becomes the optimizer's master copy if there is one.
     pub fn set_wide_weights(&mut self, model: &mut M, weights: OwnedValues) -> Result<()> {
         self.slot.set_part("master", weights.as_values())?;
         self.tensor.write(model, weights.converted(self.tensor.parameter.dtype())?.as_values())
@@ -212,13 +214,13 @@ impl<M: Model> TrainedTensor<M> {
 pub(super) struct StepCounts {
     pub samples: f64,
     pub gradients: f64,
-    /// How many of the gradients could make a reduced gradient infinite or NaN.
+    /// How many of the ranks' own gradients could make a reduced gradient infinite or NaN.
     pub unsafe_gradients: f64,
 }
 
 impl StepCounts {
-    /// Counts a gradient whose squares add up to `squares`. The gradient also counts in
-    /// `unsafe_gradients` unless `squares` is below `safe`.
+    /// Counts a gradient whose squares add up to `squares`. Unless that is below the bound `safe`,
+    /// the gradient also counts as one that could make the all-reduce's result infinite or NaN.
     pub fn add_gradient(&mut self, squares: f64, safe: f64) {
         self.gradients += 1.0;
         self.unsafe_gradients += if squares < safe { 0.0 } else { 1.0 };
@@ -230,7 +232,8 @@ impl StepCounts {
         batch.push_pull("step_counts", bytemuck::cast_mut::<_, [f64; 3]>(self), Op::Sum)
     }
 
-    /// Whether the summed counts show that the step will be neither empty nor skipped.
+    /// Whether the all-reduced counts show that the step has a gradient, and that all its reduced
+    /// gradients will be finite.
     pub fn is_sure_to_apply(&self) -> bool {
         self.gradients > 0.0 && self.unsafe_gradients == 0.0
     }

@@ -24,8 +24,9 @@ pub(super) struct UnusedCheck {
 
 impl<M: Model> DistributedTrainer<M> {
     /// The trained parameters that have had no gradient on any rank since this trainer was built,
-    /// in the order of their names. An elastic or asynchronous rank knows only of its own
-    /// gradients. The gradients of [deferred updates](Self::wait_all) do not count yet.
+    /// in the order of their names. Under EASGD or Downpour, or on an asynchronous store, a rank
+    /// knows only of its own gradients. The gradients of updates that `layer_by_layer` has
+    /// [deferred](Self::wait_all) do not count yet.
     ///
     /// The trainer warns of these after its first 10 steps. A program that uses all its parameters
     /// can check that there are none.
@@ -48,8 +49,8 @@ impl<M: Model> Replica<M> {
         }
     }
 
-    /// Warns of parameters without a gradient now, unless that has been done or no step is
-    /// complete.
+    /// Warns of the parameters that have never had a gradient. It checks only once, and not before
+    /// a step has been applied or while updates are deferred.
     pub fn warn_of_unused(&mut self) {
         if self.unused.is_done || self.unused.steps == 0 || self.deferred.any() {
             return;

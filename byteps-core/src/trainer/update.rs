@@ -1,8 +1,8 @@
 //! Turns a step's gradients into an update, or skips the step.
 //!
-//! Gradients are exchanged in the trainer's own buffers, and the model is touched only once the
-//! exchange has succeeded. Every decision is taken from the result, which has the same bits on all
-//! ranks that make the step, so they decide alike with no further message.
+//! Gradients are all-reduced in the trainer's own memory, and the model is touched only once that
+//! has succeeded. Whether to clip or skip is decided from the reduced gradients, which have the
+//! same bits on all ranks that make the step, so the ranks decide alike with no further message.
 
 use std::fmt::Display;
 
@@ -34,12 +34,14 @@ impl<M: Model> Replica<M> {
         GradientSlot::unpack_squares_of_all(present.map(|trained| &mut trained.slot))
     }
 
-    /// Makes a step on this rank's own gradients and buffers, with no communication.
+    /// Makes a step with this rank's own gradients and model buffers. It sends nothing, unless
+    /// `apply` does.
     pub fn step_alone(&mut self, apply: Apply<'_, M>) -> Result<Step> {
         let samples = self.pack_own_gradients()?;
         self.buffers.keep_own(&mut self.model)?;
         let step = self.apply_or_skip(samples, apply)?;
-        // Local SGD schedules its exchanges by the count of steps, so an empty batch counts too.
+        // EASGD and Downpour exchange weights every so many steps, so a step without samples counts
+        // too.
         if step == Step::Empty {
             self.steps += 1;
         }
@@ -86,14 +88,16 @@ impl<M: Model> Replica<M> {
         Ok(Step::Applied { samples: samples as usize, gradient_norm })
     }
 
-    /// Notes a step that had samples and was not skipped.
+    /// Counts an applied step towards the warning about parameters without a gradient, and resets
+    /// the count of steps skipped in a row.
     pub fn note_applied_step(&mut self) {
         self.unused.steps += 1;
         self.end_run_of_skips();
     }
 
-    /// The [`Apply`] that runs the groups' built-in optimizers on this rank. A trainer without them
-    /// gets here only from `finish_training`, which takes no optimizer and seldom has to step.
+    /// Runs each parameter group's built-in optimizer on this rank. Fails if the trainer uses the
+    /// user's own optimizer, which happens only when `finish_training` finds accumulated batches to
+    /// apply.
     pub fn apply_built_in(&mut self, gradient_scale: f64) -> Result<()> {
         if self.is_external() {
             return Err(Error::input(

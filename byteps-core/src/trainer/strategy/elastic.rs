@@ -27,11 +27,13 @@ pub(super) enum Algorithm {
     Downpour,
 }
 
-/// The default for alpha times the number of ranks, which is the paper's `beta`.
+/// The default for `Elastic::alpha` times the number of ranks. The EASGD paper calls that product
+/// `beta`.
 const ALPHA_OF_ALL: f64 = 0.9;
-/// EAMSGD's default momentum, which is the paper's `delta`.
+/// EAMSGD's default momentum, which is the EASGD paper's `delta`.
 const MOMENTUM: f64 = 0.99;
-/// The default number of steps between exchanges, which is the paper's `tau`.
+/// The default number of steps between a rank's exchanges with the shared copy of the weights,
+/// which is the EASGD paper's `tau`.
 const PERIOD: u64 = 10;
 
 impl Elastic {
@@ -47,34 +49,35 @@ impl Elastic {
     }
 
     /// EASGD with Nesterov's momentum on each rank. The optimizer must be an [`Sgd`](crate::Sgd),
-    /// whose momentum is used, or the paper's 0.99 if it has none. The model holds the point at
-    /// which the next gradient is taken: the weights plus that momentum times the velocity.
+    /// whose momentum is used, or the EASGD paper's 0.99 if it has none. The model holds the point
+    /// at which the next gradient is taken: the weights plus that momentum times the velocity.
     pub fn eamsgd() -> Self {
         Self::new(Algorithm::Eamsgd)
     }
 
-    /// Downpour SGD. At an exchange, a rank adds the change in its weights since its last exchange
-    /// to the centre, which is the shared copy, and goes on from the result. The paper found
-    /// periods of 16 and more unstable.
+    /// Downpour SGD. Every `period` steps, a rank adds the change in its weights over those steps
+    /// to a shared copy of the weights, and goes on from the result. The EASGD paper found periods
+    /// of 16 and more unstable.
     pub fn downpour() -> Self {
         Self::new(Algorithm::Downpour)
     }
 
-    /// Sets how strongly a rank's weights and the centre, which is the shared copy, pull at each
-    /// other. The default is 0.9 divided by the number of ranks. It must be above 0 and below 1,
-    /// and if synchronous below `2 / (ranks + 1)`.
+    /// Sets how strongly a rank's weights and the shared copy of the weights pull at each other.
+    /// The default is 0.9 divided by the number of ranks. It must be above 0 and below 1, and if
+    /// synchronous below `2 / (ranks + 1)`.
     pub fn alpha(self, alpha: f64) -> Self {
         Self { alpha: Some(alpha), ..self }
     }
 
-    /// Makes a rank exchange with the centre, which is the shared copy, once in this many of its
+    /// Makes a rank exchange changes with the shared copy of the weights once in this many of its
     /// steps. The default is 10.
     pub fn period(self, steps: u64) -> Self {
         Self { period: steps, ..self }
     }
 
-    /// Makes all ranks exchange at the same step, and see the same shared weights. That gives the
-    /// same bits on every run. By default no rank waits for another.
+    /// Makes all ranks exchange changes with the shared copy of the weights at the same step, so
+    /// that they see the same copy. That gives the same bits on every run. By default no rank waits
+    /// for another.
     pub fn synchronous(self) -> Self {
         Self { is_synchronous: true, ..self }
     }
@@ -93,16 +96,17 @@ impl Elastic {
         format!("{timing} {} with period {}{alpha}", self.name(), self.period)
     }
 
-    /// The alpha that a job of so many `ranks` uses.
+    /// EASGD's alpha in a job of so many `ranks`: the user's value, or else the default.
     pub(super) fn alpha_among(&self, ranks: usize) -> f64 {
         self.alpha.unwrap_or(ALPHA_OF_ALL / ranks as f64)
     }
 
     /// Refuses settings that cannot be stable, and returns a warning for those that may not be.
     ///
-    /// Where the loss is flat, an exchange of all ranks at once multiplies their distance from the
-    /// centre by `1 - (ranks + 1) * alpha`, and that of one rank by `1 - 2 * alpha`. The warning is
-    /// for an alpha with which only the latter shrinks the distance.
+    /// Where the loss is flat, the ranks' distance from the shared copy of the weights is
+    /// multiplied by `1 - (ranks + 1) * alpha` when all exchange with that copy at once, and by
+    /// `1 - 2 * alpha` when one rank does. The warning is for an alpha with which only the latter
+    /// shrinks the distance.
     pub(super) fn check(&self, ranks: usize) -> Result<Option<String>> {
         if self.period == 0 {
             return Err(Error::input("the period must be at least 1 step"));
@@ -128,9 +132,8 @@ impl Elastic {
         }))
     }
 
-    /// For EAMSGD, replaces SGD by Nesterov's method. Returns the *lookahead*: the model is ahead
-    /// of the weights by that number times the optimizer's velocity. It is 0 for the other
-    /// algorithms.
+    /// For EAMSGD, replaces SGD by Nesterov's method. Returns the *lookahead*: the model holds the
+    /// weights plus that number times the optimizer's velocity. It is 0 for the other algorithms.
     pub(super) fn adapt(&self, optimizer: &mut Option<Optimizer>) -> Result<f64> {
         if self.algorithm != Algorithm::Eamsgd {
             return Ok(0.0);

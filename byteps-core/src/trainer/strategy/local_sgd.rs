@@ -24,7 +24,7 @@ use crate::{DType, Op, Reduction, Result};
 /// The strategy in which each rank trains its own weights, and periodically exchanges changes with
 /// the *centre*, a shared copy of the weights that the owners store.
 ///
-/// Each list but `lookaheads` is empty, or has one item for each trained tensor.
+/// Apart from `lookaheads`, each list either is empty or has one item for each trained tensor.
 pub(super) struct LocalSgd {
     settings: Elastic,
     /// Nesterov's look-ahead factor for each parameter group: the model holds the weights plus this
@@ -33,10 +33,11 @@ pub(super) struct LocalSgd {
     centre: Vec<StoredTensor>,
     /// The values of `centre`, the shared weights, as this rank last received them.
     last_seen: Vec<OwnedValues>,
-    /// The requests that add this rank's latest changes to `centre`, until they have been waited
-    /// for.
+    /// The requests, not yet waited for, that add this rank's latest changes to the shared weights
+    /// in `centre`.
     pushes: Vec<PendingRequest>,
-    /// For Downpour, this rank's weights just after its last exchange with `centre`.
+    /// For Downpour, this rank's weights just after it last took the shared weights from `centre`.
+    /// Its next push is the change since then.
     anchors: Vec<OwnedValues>,
 }
 
@@ -86,8 +87,8 @@ impl LocalSgd {
         self.settings.algorithm == Algorithm::Downpour
     }
 
-    /// Whether the reply to a push has the new values of `centre`. Asynchronous EASGD instead pulls
-    /// those values before it pushes.
+    /// Whether the owners' reply to a push has the new shared weights. Asynchronous EASGD and
+    /// EAMSGD instead pull those weights before they push.
     fn pushes_bring_centre(&self) -> bool {
         self.settings.is_synchronous || self.is_downpour()
     }
@@ -111,8 +112,8 @@ impl LocalSgd {
         Ok(())
     }
 
-    /// Waits until the owners have added this rank's pushes to `centre`, and puts any values that
-    /// have come back into `last_seen`.
+    /// Waits until the owners have added this rank's changes to the shared weights, and puts any
+    /// new shared weights that have come back into `last_seen`.
     fn wait_for_pushes(&mut self) -> Result<()> {
         let bring_centre = self.pushes_bring_centre();
         for (last_seen, push) in self.last_seen.iter_mut().zip(self.pushes.drain(..)) {
@@ -138,9 +139,9 @@ impl LocalSgd {
         Ok(())
     }
 
-    /// Returns whether an exchange with `centre` is due at this count of steps. If so, a
-    /// synchronous rank first tells the ranks that have run out of batches, which must join the
-    /// exchange.
+    /// Returns whether an exchange with the shared weights in `centre` is due at this count of
+    /// steps. If so, a synchronous rank first tells the ranks that have run out of batches, which
+    /// must join the exchange.
     fn begin_exchange<M: Model>(&self, replica: &mut Replica<M>) -> Result<bool> {
         let is_due = replica.steps.is_multiple_of(self.settings.period);
         if is_due && self.settings.is_synchronous {
@@ -150,8 +151,9 @@ impl LocalSgd {
         Ok(is_due)
     }
 
-    /// Makes a step of EASGD or EAMSGD. The elastic term, `alpha * (weights - centre)`, and the
-    /// gradient are both taken at the weights from before the step.
+    /// Makes a step of EASGD or EAMSGD. Once in a period, the step also moves
+    /// `alpha * (weights - shared weights)` from this rank's weights to the shared ones. That term
+    /// and the gradient are both taken at the weights from before the step.
     fn elastic_step<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
@@ -204,9 +206,9 @@ impl LocalSgd {
         Ok(())
     }
 
-    /// Gives synchronous ranks that have all run out of batches the same count of steps. Batches
-    /// that are still accumulating may make an exchange with `centre` due, so if any rank has such
-    /// batches, all ranks take one more step.
+    /// Gives synchronous ranks that have all run out of batches the same count of steps. If any
+    /// rank still has accumulated batches, all ranks take one more step, since that step may
+    /// exchange with the shared weights, which needs every rank.
     fn align_steps<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
@@ -228,8 +230,8 @@ impl<M: Model> Strategy<M> for LocalSgd {
             return self.elastic_step(replica, apply);
         }
         let step = replica.step_alone(apply)?;
-        // Downpour takes the next gradient at the shared weights in `centre`, so the exchange
-        // cannot wait for the next step.
+        // Downpour computes the next gradient at the shared weights, so a rank exchanges with them
+        // at the end of this step, and not at the start of the next.
         if self.begin_exchange(replica)? {
             self.downpour_exchange(replica)?;
         }
@@ -259,8 +261,8 @@ impl<M: Model> Strategy<M> for LocalSgd {
 
     fn finish_training(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
         // Under Downpour, the shared weights in `centre` lack each rank's steps since its last
-        // exchange. An asynchronous rank adds them before it waits for the others, and synchronous
-        // ranks add them together afterwards.
+        // exchange. An asynchronous rank adds those steps before it waits for the other ranks.
+        // Synchronous ranks first wait for each other, in `finish_epoch`, and then add them.
         self.finish_epoch(replica, apply)?;
         if self.is_downpour() {
             self.downpour_exchange(replica)?;
@@ -290,8 +292,8 @@ impl<M: Model> Strategy<M> for LocalSgd {
         for (trained, anchor) in replica.trained.iter().zip(&self.anchors) {
             dict.insert(Scope::PerRank, anchor_name(trained.name()), anchor.copy()?);
         }
-        // The file's model is rank 0's, with the shared weights in `centre` in place of its trained
-        // weights.
+        // The model that the checkpoint holds under the parameters' own names is rank 0's, with the
+        // shared weights in `centre` in place of its trained weights.
         replica.save_tensors(dict, Scope::Replicated)?;
         for (trained, stored) in replica.trained.iter().zip(&self.centre) {
             let parameter = &trained.tensor.parameter;

@@ -41,18 +41,18 @@ pub(super) trait Strategy<M: Model>: Send {
     /// Ends this rank's epoch, with a last step for any batches that are still accumulating.
     fn finish_epoch(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()>;
 
-    /// Waits for all ranks, and gives each the trained model.
+    /// Waits until all ranks have finished training, and gives each the same final model.
     fn finish_training(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()>;
 
     /// Prepares this rank for a call that waits for all other ranks: afterwards, no other rank is
-    /// blocked on a push from this rank. The default does nothing, because a step starts all of its
-    /// all-reduces.
+    /// blocked on a push from this rank. The default does nothing, which suits a strategy whose
+    /// steps leave nothing unsent.
     fn quiesce(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Fetches the trained weights that this rank's model may not hold. No other rank takes part.
-    /// By default the model holds them all.
+    /// Fetches from the owners the trained weights that may differ from this rank's copy. No other
+    /// rank takes part. By default there are none.
     fn fetch_weights(&mut self, _replica: &Replica<M>) -> Result<FetchedWeights> {
         Ok(Vec::new())
     }
@@ -62,7 +62,8 @@ pub(super) trait Strategy<M: Model>: Send {
     fn save(&self, replica: &mut Replica<M>, dict: &mut StateDict<'_>) -> Result<()>;
 
     /// Takes from a checkpoint what [`Self::save`] added, and changes nothing yet. `values` are the
-    /// checkpoint's replicated values of all the model's tensors.
+    /// values of all the model's tensors that the checkpoint has for the whole job, as opposed to
+    /// each rank's own.
     fn load(
         &mut self,
         replica: &Replica<M>,
@@ -70,20 +71,21 @@ pub(super) trait Strategy<M: Model>: Send {
         values: Vec<OwnedValues>,
     ) -> Result<StrategyRestore<'_, M>>;
 
-    /// The kind of trainer, as a checkpoint records it. Trainers of the same kind can load each
-    /// other's checkpoints.
+    /// The kind of trainer, as a checkpoint records it. A trainer refuses a checkpoint of another
+    /// kind.
     fn checkpoint_kind(&self) -> String {
         "trainer".to_owned()
     }
 
     /// Lets the strategy send the gradient of the trained tensor with index `at` ahead of its step.
-    /// The gradient is complete, and is a mean over `samples` samples. By default nothing is sent
-    /// until the step.
+    /// No later batch of that step adds to the gradient, which is a mean over `samples` samples. By
+    /// default nothing is sent until the step.
     fn send_early(&mut self, _replica: &mut Replica<M>, _at: usize, _samples: f64) -> Result<()> {
         Ok(())
     }
 
-    /// The weights of each trained tensor, if the owners run the optimizer on them.
+    /// The stored value with each trained tensor's weights, or `None` unless the owners run the
+    /// optimizer.
     fn stored_weights(&self) -> Option<&[StoredTensor]> {
         None
     }
@@ -121,8 +123,8 @@ pub(super) struct StrategyRestore<'a, M: Model> {
     /// Applies the strategy's part of the checkpoint. All ranks call it, once all have accepted the
     /// checkpoint.
     pub apply: ApplyRestore<'a, M>,
-    /// A phrase that says how the ranks restart, for a warning. It is set if the saved per-rank
-    /// state is lost because the number of ranks has changed.
+    /// A phrase for the warning at a load, which says what state the ranks restart from. It is set
+    /// if the saved per-rank state is lost because the number of ranks has changed.
     pub restart_note: Option<&'static str>,
 }
 

@@ -18,14 +18,15 @@ pub(super) struct OnStore {
     /// The stored weights of each trained tensor.
     weights: Vec<StoredTensor>,
     aggregation: Aggregation,
-    /// Counts this rank's steps, if the store has a bound on staleness.
+    /// Counts this rank's steps, if the store limits how far a rank may run ahead of the slowest.
     clock: Option<StalenessClock>,
 }
 
 /// How much this rank's gradients count in one update of the store, and which tensors that update
 /// changes.
 struct UpdateShare<'a> {
-    /// The weight of this rank's gradients, and the sum of the weights in the update.
+    /// The weight of this rank's gradients in the average: its number of samples, or 1 on an
+    /// asynchronous store. `total_weight` is the sum over the ranks in the update.
     weight: f64,
     total_weight: f64,
     /// For each trained tensor, 1 if the update has a gradient for it from any rank.
@@ -70,8 +71,8 @@ impl OnStore {
     }
 
     /// Makes a step on a synchronous store. An update that the owners have made cannot be taken
-    /// back, so the ranks first agree on the rates, and on whether to step at all. A rank that has
-    /// run out of batches calls it too, with `is_stepping` false.
+    /// back, so the ranks first agree on the learning rates, and on whether to step at all. A rank
+    /// that has run out of batches calls it too, with `is_stepping` false.
     fn step_sync<M: Model>(&mut self, replica: &mut Replica<M>, is_stepping: bool) -> Result<Step> {
         let samples = replica.pack_own_gradients()?;
         let mut counts = StepCounts { samples, ..StepCounts::default() };
@@ -134,7 +135,7 @@ impl OnStore {
             let learning_rate = replica.groups[trained.group].rate;
             stored.set_rates(Rates { learning_rate, gradient_scale });
             if trained.tensor.sparsity == Sparsity::Dense {
-                // The new weights overwrite the gradient in its `GradientSlot`.
+                // The owners' reply, which has the new weights, overwrites the gradient's memory.
                 if stored.is_async() && !trained.has_gradient {
                     stored.pull_in(&mut batch, trained.priority, trained.slot.memory())?;
                 } else {

@@ -23,8 +23,7 @@ pub(in crate::trainer) struct StrategyOptions {
     pub drift_check_interval: u64,
 }
 
-/// Which features the trainer uses that not every strategy supports, apart from those in
-/// `StrategyOptions`.
+/// The trainer's features that rule out some strategies, apart from those in `StrategyOptions`.
 pub(in crate::trainer) struct Requirements {
     pub has_sparse: bool,
     pub is_external: bool,
@@ -49,7 +48,8 @@ impl StrategyKind {
         matches!(self, Self::OnStore(_))
     }
 
-    /// The built-in optimizer that each rank runs for a `group`, and so keeps the state of.
+    /// The built-in optimizer that each rank runs for a parameter `group`. `None` if a store or the
+    /// user's own optimizer makes the updates.
     pub fn optimizer_on_rank<'a>(&self, group: &'a ParameterGroup) -> Option<&'a Optimizer> {
         if self.updates_on_store() { None } else { group.optimizer.as_ref() }
     }
@@ -82,8 +82,8 @@ impl StrategyKind {
 
 impl StrategyOptions {
     /// Chooses the strategy. For EAMSGD it also replaces the optimizers of the `groups`. If a store
-    /// makes the updates, it registers the optimizers' custom formulas with this process, which may
-    /// own some of the weights.
+    /// makes the updates, it registers any user-defined optimizer formulas with this process, which
+    /// may own some of the weights.
     pub fn choose(
         &self,
         bps: &Runtime,

@@ -20,8 +20,9 @@ use crate::{Outcome, Result};
 pub(super) struct Replicated {
     /// The ranks compare their parameters after every so many steps, or never if it is 0.
     drift_check_interval: u64,
-    /// This rank's counts of samples and gradients for the coming step. `None` unless the trainer
-    /// goes layer by layer.
+    /// This rank's counts of samples and gradients for the coming step. `None` unless
+    /// `layer_by_layer` is on, under which these counts decide whether a step may return before its
+    /// all-reduces have ended.
     counts: Option<StepCounts>,
 }
 
@@ -33,8 +34,9 @@ impl Replicated {
         }
     }
 
-    /// Exchanges the gradients, and then makes, defers or skips the update. A rank that has run out
-    /// of batches calls it too, with `is_stepping` false.
+    /// All-reduces the gradients. It then applies the update, leaves it for the next forward pass,
+    /// or skips it if a gradient is not finite. A rank that has run out of batches calls it too,
+    /// with `is_stepping` false.
     fn exchange_and_update<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
@@ -60,9 +62,9 @@ impl Replicated {
         Ok(step)
     }
 
-    /// Sends the model's buffers and every gradient that has not been sent early, and waits for all
-    /// but the background all-reduces. Returns the outcomes of the `Batch` of collectives, with the
-    /// gradients' outcomes first.
+    /// Broadcasts the model's buffers, and all-reduces every gradient that `push` has not already
+    /// sent. It waits for the collectives that it puts into a `Batch`, and not for all-reduces in
+    /// the background. Returns the outcomes of that `Batch`, with any gradients' outcomes first.
     fn exchange<M: Model>(
         &mut self,
         replica: &mut Replica<M>,
@@ -97,7 +99,7 @@ impl Replicated {
         replica.buffers.add_to(&mut batch, &mut replica.model)?;
         let mut outcomes = batch.run()?;
         if is_stepping {
-            // The first outcome is the control tensor's.
+            // Drop the outcome of the `ControlTensor`'s all-reduce, which precedes the gradients'.
             outcomes.remove(0);
         }
         replica.check_steps()?;
@@ -105,7 +107,8 @@ impl Replicated {
         Ok(outcomes)
     }
 
-    /// Ends the job if the ranks' trained parameters differ. All ranks must call it.
+    /// Ends the job if the ranks' trained parameters differ, unless `drift_check_interval` is 0.
+    /// All ranks must call it.
     fn check_drift<M: Model>(&self, replica: &mut Replica<M>) -> Result<()> {
         let Replica { bps, label, steps, model, tensors, .. } = replica;
         if self.drift_check_interval == 0 || bps.size() == 1 {
@@ -128,7 +131,8 @@ fn set_step_size<M: Model>(replica: &mut Replica<M>, at: usize) {
 }
 
 /// Waits for the background all-reduces, and notes which tensors have a gradient. `batched` has the
-/// outcomes of the other gradients. Returns the number of samples over all ranks.
+/// outcomes of the gradients that were all-reduced in the step's `Batch` instead. Returns the
+/// number of samples over all ranks.
 fn collect_all<M: Model>(replica: &mut Replica<M>, batched: Vec<Outcome>) -> Result<f64> {
     let mut batched = batched.into_iter();
     let mut samples = 0.0;
