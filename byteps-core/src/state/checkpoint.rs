@@ -1,7 +1,8 @@
 //! Saves the ranks' state dictionaries to one file on rank 0, and loads them from it.
 //!
 //! All ranks must call each function that takes a runtime, and all get the same error. In the file,
-//! a tensor's scope is a prefix of its name.
+//! the name of a tensor that belongs to one rank or host starts with `byteps/worker/RANK/` or
+//! `byteps/host/HOST/`.
 
 use std::fmt::Display;
 use std::io;
@@ -66,7 +67,8 @@ pub(crate) struct CheckpointInfo {
     pub workers: usize,
     /// Whether each rank is on the same host as when the checkpoint was saved.
     has_same_hosts: bool,
-    /// [`Manifest::trainer`], as JSON.
+    /// A trainer's parameter groups and positions in the epoch, [`Manifest::trainer`], as JSON
+    /// text.
     pub trainer: Option<String>,
 }
 
@@ -75,9 +77,9 @@ pub(crate) struct CheckpointInfo {
 pub(crate) struct Checkpoint {
     path: Box<Path>,
     pub info: CheckpointInfo,
-    /// The tensors that have not been taken yet. Per-rank tensors are here only if this job has as
-    /// many ranks as the job that saved, and this host's tensors only if the ranks are also on the
-    /// same hosts.
+    /// The tensors that `take` has not removed yet. Per-rank tensors are here only if this job has
+    /// as many ranks as the job that saved, and this host's tensors only if the ranks are also on
+    /// the same hosts.
     dict: StateDict<'static>,
     /// The index of this rank's host.
     pub(super) host: usize,
@@ -165,7 +167,8 @@ impl Checkpoint {
         )))
     }
 
-    /// Takes a tensor of one dimension, which must have this layout.
+    /// Removes and returns a tensor of one dimension, which must have the dtype and length of
+    /// `layout`.
     pub fn take_flat(&mut self, scope: Scope, name: &str, layout: Layout) -> Result<OwnedValues> {
         self.take(scope, name, layout.dtype, &[layout.len])
     }
@@ -180,8 +183,8 @@ impl Checkpoint {
         self.dict.contains(scope, name).then(|| self.take_flat(scope, name, layout)).transpose()
     }
 
-    /// Takes the optimizer's state of a `tensor` of this `layout`, in the order of
-    /// [`Optimizer::parts`].
+    /// Removes and returns the optimizer state of the named `tensor`, whose dtype and length are
+    /// `layout`, in the order of [`Optimizer::parts`].
     pub fn take_optimizer_state(
         &mut self,
         scope: Scope,
@@ -195,7 +198,8 @@ impl Checkpoint {
         optimizer.parts(layout).into_iter().map(take).collect()
     }
 
-    /// Fails if any tensor has not been taken, other than residuals.
+    /// Fails if the checkpoint has a tensor that the loader has not removed with `take`, other than
+    /// the state of a compression.
     pub fn check_all_taken(&self) -> Result<()> {
         let mut left = self.dict.names().filter(|name| !name.starts_with(residuals::NAME_PREFIX));
         let Some(name) = left.next() else { return Ok(()) };
@@ -221,8 +225,8 @@ fn extract_prefixed(tensors: &mut FileTensors, prefix: &str) -> FileTensors {
     extracted.map(|(name, tensor)| (name[prefix.len()..].to_owned(), tensor)).collect()
 }
 
-/// Sends out rank 0's tensors named `INDEX/NAME` for each index below `count`, and returns those
-/// with `own_index`. Tensors with any other index stay in `tensors`.
+/// Broadcasts rank 0's tensors named `INDEX/NAME`, where `INDEX` is a rank or a host below `count`.
+/// Returns those with `own_index`, under `NAME`. Tensors that are not broadcast stay in `tensors`.
 fn scatter(
     bps: &Runtime,
     tensors: &mut FileTensors,

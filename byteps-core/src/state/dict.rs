@@ -14,7 +14,7 @@ pub(crate) struct StateTensor<'a> {
 }
 
 impl<'a> From<OnHost<'a>> for StateTensor<'a> {
-    /// A tensor of one dimension.
+    /// Makes a tensor of one dimension from the `values`.
     fn from(values: OnHost<'a>) -> Self {
         Self { shape: vec![values.as_values().layout().len], values }
     }

@@ -16,8 +16,8 @@ use super::Manifest;
 use crate::tensor::DType;
 use crate::tensor::values::{Layout, OwnedValues};
 
-/// The format's version. Raise it when an older release would misread a file, and go on reading
-/// every earlier version.
+/// The version of the checkpoint format. Raise it when an older release would misread a file, and
+/// go on reading every earlier version.
 const VERSION: u64 = 1;
 const METADATA_KEY: &str = "byteps";
 const NOT_A_FILE: &str = "it is a directory, a pipe or a device";
@@ -36,7 +36,7 @@ const DTYPES: [(DType, Dtype); 8] = [
     (DType::BF16, Dtype::BF16),
 ];
 
-/// A tensor as the file holds it.
+/// A tensor's shape and values, as the checkpoint file holds them.
 pub(crate) struct FileTensor {
     pub shape: Vec<usize>,
     pub values: OwnedValues,
@@ -45,7 +45,7 @@ pub(crate) struct FileTensor {
 /// Tensors under the names that they have in the file.
 pub(crate) type FileTensors = BTreeMap<String, FileTensor>;
 
-/// The JSON under [`METADATA_KEY`] in the header.
+/// What byteps records in the safetensors header's metadata, as JSON under [`METADATA_KEY`].
 #[derive(Serialize, Deserialize)]
 struct FileMetadata {
     version: u64,
@@ -77,8 +77,9 @@ pub(super) fn write(path: &Path, manifest: Manifest, tensors: &FileTensors) -> i
     let directory = path.parent().filter(|parent| *parent != "").unwrap_or(Path::new("."));
     fs::create_dir_all(directory)?;
     let file = File::options().write(true).create(true).truncate(false).open(&partial)?;
-    // Only a lock that another process holds is an error, since some file systems have no locks. A
-    // process that has just released the lock may have renamed the file, so check the inode too.
+    // Lock the partial file against concurrent saves. Some file systems have no locks, so only a
+    // lock that another process holds is an error. A process that has just released the lock may
+    // have renamed the file, so check the inode too.
     let locked = flock(&file, FlockOperation::NonBlockingLockExclusive);
     let is_ours =
         fs::metadata(&partial).map(|found| found.ino()).ok() == Some(file.metadata()?.ino());
@@ -97,8 +98,8 @@ pub(super) fn write(path: &Path, manifest: Manifest, tensors: &FileTensors) -> i
     Ok(())
 }
 
-/// Writes the header and the tensors, and syncs them. `old` describes the file that is being
-/// replaced.
+/// Writes the safetensors header and the tensors, and syncs them to the disk. `old` describes the
+/// file that is being replaced, whose permissions are kept.
 fn write_contents(
     file: &File,
     manifest: Manifest,
@@ -130,8 +131,8 @@ fn write_contents(
         ));
     }
     file.set_len(0)?;
-    // Some file systems have no permissions, so a failure is ignored. The file stays writable, or a
-    // partial file that a crash leaves could not be used again.
+    // Copy the old file's permissions, ignoring a failure, since some file systems have none. Keep
+    // the file writable, or the next save could not reuse a partial file that a crash leaves.
     if let Some(old) = old {
         let _ = file.set_permissions(fs::Permissions::from_mode(old.mode() | 0o200));
     }
@@ -143,7 +144,7 @@ fn write_contents(
     file.sync_all()
 }
 
-/// Reads a whole file, and checks its version, length and checksum.
+/// Reads a whole checkpoint file, and checks its version, length and checksum.
 pub(crate) fn read(path: &Path) -> io::Result<(Manifest, FileTensors)> {
     let refuse = |why: &str| io::Error::other(why.to_owned());
     if !fs::metadata(path)?.is_file() {
@@ -196,7 +197,7 @@ fn parse_metadata(metadata: &Metadata) -> Result<FileMetadata, String> {
     let text = metadata.metadata().as_ref().and_then(|entries| entries.get(METADATA_KEY));
     let text = text.ok_or("it is a safetensors file, but byteps did not write it")?;
     let damaged = |_| "it is damaged: its metadata is garbled".to_owned();
-    // Nothing but the version is sure to mean the same in a newer format.
+    // Read the version first, since nothing else is sure to mean the same in a newer format.
     let any: serde_json::Value = serde_json::from_str(text).map_err(damaged)?;
     match any["version"].as_u64() {
         Some(version) if version > VERSION => Err(format!(

@@ -23,7 +23,8 @@ pub(super) fn is_buffer(name: &str) -> bool {
 }
 
 impl StateDict<'_> {
-    /// Gathers and adds the residuals of `tensor`. All ranks must call it.
+    /// Gathers the residuals and momentum of the named `tensor`'s compression, and inserts them
+    /// into this dictionary. All ranks must call it.
     pub fn insert_residuals(&mut self, tensor: &str, residuals: &Residuals<'_>) -> Result<()> {
         let operations = residuals.read(|scope, part, values| {
             self.insert(scope, name_of(tensor, part), values);

@@ -7,7 +7,8 @@ use super::file::{FileTensor, FileTensors};
 use crate::tensor::values::OwnedValues;
 use crate::{ErrorKind, Result, Runtime};
 
-/// Fails on every rank with the error of the lowest rank that has one. Otherwise returns `own`.
+/// If any rank's `own` result is an error, fails on every rank with the error of the lowest such
+/// rank. Otherwise returns `own`.
 pub(crate) fn agree_on_result<T>(bps: &Runtime, own: Result<T>) -> Result<T> {
     let failed = bps.all_gather("checkpoint.failed", &[u8::from(own.is_err())])?;
     match failed.iter().position(|&failed| failed != 0) {
