@@ -57,7 +57,7 @@ pub(crate) struct CoordinatorMonitor {
     /// How long the coordinator had been silent at `counted_at`.
     silence: Duration,
     counted_at: Instant,
-    /// What the verdict calls the coordinator.
+    /// How the coordinator is named in the error that reports its loss.
     name: String,
     /// The processes that the verdict reports as lost: the coordinator, and rank 0 if the
     /// coordinator runs in rank 0's process.
@@ -77,8 +77,8 @@ impl CoordinatorMonitor {
         }
     }
 
-    /// Restarts the timeout, since bytes have arrived from the coordinator. Any bytes count, even a
-    /// part of a long message.
+    /// Restarts the heartbeat timeout, since bytes have arrived from the coordinator. Any bytes
+    /// count, even a part of a long message.
     pub fn handle_data(&mut self, now: Instant) {
         self.silence = Duration::ZERO;
         self.counted_at = now;
@@ -101,8 +101,8 @@ impl CoordinatorMonitor {
         self.verdict = Some(Error::loss(self.lost_with_it, message));
     }
 
-    /// Counts the time since the last call as silence, and gives up on the coordinator once the
-    /// silence reaches `silence_max`.
+    /// Counts the time since `counted_at` as the coordinator's silence, and gives up on the
+    /// coordinator once the silence reaches the heartbeat timeout.
     ///
     /// One call counts one heartbeat period at most. A longer gap means that this process was
     /// itself suspended.
@@ -122,7 +122,7 @@ impl CoordinatorMonitor {
         self.counted_at + heartbeat_period(self.silence_max)
     }
 
-    /// Returns the verdict, once the coordinator is lost.
+    /// Takes the error that ends this member's job, once the coordinator has been found lost.
     pub fn poll_verdict(&mut self) -> Option<Error> {
         self.verdict.take()
     }

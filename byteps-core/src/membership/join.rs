@@ -12,9 +12,9 @@
 //! | link | a link's rate; only rank 0's answer counts | the chunk size, the lanes, and the view |
 //! | connected | that it has its links and its engine | that the job runs |
 //!
-//! One more round of addresses follows later if one-sided store requests need a link from every
-//! rank to every owner. This module keeps no deadline: the coordinator enforces the start-up
-//! timeout.
+//! One more round of addresses follows later if a rank pushes to or pulls from a stored value on
+//! its own, which needs a link from every rank to every owner. This module keeps no deadline: the
+//! coordinator enforces the start-up timeout.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -38,21 +38,25 @@ pub(crate) fn hello(config: SharedConfig, heartbeat_timeout: Duration, info: Pee
 pub(crate) enum JoinAction {
     /// Send this request to the coordinator.
     Send(Request),
-    /// Find the lowest member that this one can share memory with, and call `handle_leader`.
+    /// Find the lowest-numbered member that this member can share memory with, and call
+    /// `handle_leader`.
     FindLeader(Arc<Welcome>),
     /// Set up shared memory among these ranks, which are all those of this host.
     ShareMemory(Vec<MemberId>),
-    /// Listen for peers, and call `handle_listening`. Unless `is_needed`, close the listener at
-    /// once: it is opened only so that a wrong setting fails on every rank alike.
+    /// Listen for peers, and call `handle_listening`. `is_needed` is false if no peer will connect.
+    /// In that case, close the listener at once: it is opened only so that a wrong network setting
+    /// fails on every rank alike.
     Listen { is_needed: bool },
-    /// Make the only link in this plan, and call `handle_measured`. The end that accepts the link
-    /// measures its rate, and the other end sends the acknowledgements.
+    /// Measure the network's speed: make the only link in this plan, time test messages on it, and
+    /// call `handle_measured`. The end that accepts the link sends the messages, and the other end
+    /// acknowledges them.
     MeasureLink(LinkPlan),
     /// Make these links, close the listener, build the engine, and call `handle_connected`.
     Connect(View, LinkPlan),
     /// Start the engine: every member is connected.
     Start(LinkSettings),
-    /// Make these links too, close the listener, and give the links to the running engine.
+    /// Add these links to a running job: make them, close the listener, and give them to the
+    /// engine. They let each rank reach every owner of a stored value directly.
     ConnectMore(LinkPlan),
 }
 
@@ -74,7 +78,7 @@ pub(crate) struct PlannedLink {
     pub id: usize,
 }
 
-/// The message that a `Joiner` expects next from the coordinator.
+/// The message that a joining member expects next from the coordinator.
 #[derive(Clone, Copy)]
 enum Expected {
     Welcome,
@@ -103,19 +107,21 @@ pub(crate) struct Joiner {
     /// Where each member listens for its peers, from the latest exchange of addresses.
     addresses: Vec<Option<LinkAddress>>,
     link: LinkSettings,
-    /// The job's view. It is filled in during start-up, and is complete once the link's measurement
-    /// has arrived.
+    /// The job's view. It is filled in during start-up, and is complete once the chunk size has
+    /// arrived, which rank 0 chooses by measuring a link.
     view: View,
 }
 
-/// Whether a notice belongs to start-up.
+/// Whether this message from the coordinator is about forming the job or adding links, and so must
+/// go to `Joiner::handle_notice`.
 pub(crate) fn is_for_joiner(notice: &Notice) -> bool {
     matches!(notice, Notice::Welcome(_) | Notice::Answers(_) | Notice::Links)
 }
 
 impl Joiner {
-    /// Makes a `Joiner` that waits for the coordinator's `Welcome`. `one_host_chunk_bytes` is the
-    /// default chunk size of a job that has no link to measure.
+    /// Makes the start-up state of a member that waits for the coordinator's `Welcome`.
+    /// `one_host_chunk_bytes` is the default chunk size of a job on one host, which has no network
+    /// link whose speed could decide that size.
     pub fn new(one_host_chunk_bytes: usize) -> Self {
         Self {
             expected: Expected::Welcome,
@@ -151,8 +157,8 @@ impl Joiner {
         Ok(())
     }
 
-    /// Reports the result of `JoinAction::FindLeader`: the lowest member that this member can share
-    /// memory with.
+    /// Reports the result of `JoinAction::FindLeader`: the lowest-numbered member that this member
+    /// can share memory with.
     pub fn handle_leader(&mut self, leader: MemberId) {
         self.answer(RoundAnswer::Leader(leader));
     }
@@ -199,8 +205,8 @@ impl Joiner {
         Ok(())
     }
 
-    /// Acts on all members' answers in the current start-up round, and returns what is expected
-    /// next.
+    /// Takes the next step of start-up, given the `answers` that the coordinator has gathered from
+    /// all members, such as their addresses. Returns which message is expected next.
     fn handle_round(&mut self, answers: Vec<RoundAnswer>) -> Result<Expected, Fault> {
         let me = self.view.me;
         match self.expected {
@@ -251,8 +257,8 @@ impl Joiner {
         }
     }
 
-    /// Queues `JoinAction::Listen` if this member has any `peers`. Otherwise it tells the
-    /// coordinator at once that this member has no address.
+    /// Has the caller open a listener if this member has any `peers` to exchange chunks with.
+    /// Otherwise it tells the coordinator at once that this member has no address.
     fn listen_for(&mut self, peers: &[MemberId]) {
         if peers.is_empty() {
             self.handle_listening(None);
@@ -262,8 +268,8 @@ impl Joiner {
         }
     }
 
-    /// Has rank 0 measure the link to its highest-numbered peer, which is a server if any server
-    /// owns chunks.
+    /// Has rank 0 measure the speed of the link to its highest-numbered peer, which is a server if
+    /// any server owns chunks.
     fn measure_link(&mut self) -> Result<(), Fault> {
         let me = self.view.me;
         let last = self.view.roster.peers(0).into_iter().max();
@@ -284,7 +290,8 @@ impl Joiner {
     }
 
     /// Returns each member's number of lanes: as many as its user has set, or else as many as suit
-    /// its cores and the link.
+    /// its CPU cores and the network's speed. If all ranks are on one host, or for this member if
+    /// it has no peers, the number is 1.
     fn count_lanes(&self, has_peers: bool) -> Vec<usize> {
         let roster = &self.view.roster;
         let lanes_of = |member: MemberId| {
@@ -325,8 +332,8 @@ fn link_id(connecting: Peer, accepting_lane: usize) -> usize {
     (connecting.member * LANES_MAX + connecting.lane) * LANES_MAX + accepting_lane
 }
 
-/// Unpacks all members' answers in one start-up round. Fails if `read` returns `None`, which means
-/// that an answer belongs to another round.
+/// Extracts a value from each member's answer in one all-gather of start-up. Fails if `read`
+/// returns `None` for any answer, as it does for the wrong kind of answer.
 fn read_all<T>(
     answers: Vec<RoundAnswer>,
     read: fn(RoundAnswer) -> Option<T>,
@@ -341,8 +348,8 @@ fn read_addresses(answers: Vec<RoundAnswer>) -> Result<Vec<Option<LinkAddress>>,
     })
 }
 
-/// Returns a member's share of its cores: their number, divided by the number of members that may
-/// run on any of them. Servers that own no chunks are not counted.
+/// Returns how many CPU cores a member can count on: the number of its cores, divided by the number
+/// of members that may run on any of those cores. Servers that own no chunks are not counted.
 pub(crate) fn own_cores(member: MemberId, infos: &[PeerInfo], roster: &Roster) -> usize {
     let own = &infos[member];
     let busy = roster.worker_hosts.iter().chain(&roster.server_hosts).flatten();

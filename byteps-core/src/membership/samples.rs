@@ -19,8 +19,8 @@ pub(crate) fn job_spec(SharedConfig { ranks, servers, .. }: SharedConfig) -> Job
     JobSpec { ranks, servers, salt: 2, startup_timeout: STARTUP_TIMEOUT, is_reusable: false }
 }
 
-/// Makes the `Hello` of a process with one lane. `process` is its `MemberId`, in which the ranks
-/// come before the servers, and also serves as its pid.
+/// Makes the request to join (`Hello`) of a process with one lane. `process` is its `MemberId`, in
+/// which the ranks come before the servers, and also serves as its pid.
 pub(crate) fn hello(config: SharedConfig, process: MemberId, runs_coordinator: bool) -> Request {
     let info = PeerInfo {
         rank: (process < config.ranks).then_some(process),

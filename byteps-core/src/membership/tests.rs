@@ -8,14 +8,16 @@ use super::samples::{SILENCE_MAX, shared_config};
 use crate::wire::control::{LinkAddress, LinkSettings, Notice, PeerInfo, RoundAnswer, Welcome};
 use crate::wire::fault::Fault;
 
-/// The welcome of `member` to a job of two ranks, which have two lanes and four.
+/// The `Welcome` that `member` gets in a job of two ranks. Rank 0 has two lanes, and rank 1 has
+/// four.
 fn welcome(member: usize) -> Notice {
     let info = |lanes| PeerInfo { lanes: Some(lanes), ..PeerInfo::default() };
     let infos = vec![PeerInfo { runs_coordinator: true, ..info(2) }, info(4)];
     Notice::Welcome(Welcome { member, config: shared_config(2, 0), salt: 0, infos })
 }
 
-/// The first three rounds of two ranks on two hosts.
+/// The answers that the coordinator gathers in the first three steps of start-up (leaders,
+/// addresses and link settings), for two ranks on two hosts.
 fn rounds() -> [Notice; 3] {
     let link = |chunk_bytes| RoundAnswer::Link(LinkSettings { rate: 0.0, chunk_bytes });
     let addresses = [Some(LinkAddress("first".into())), None];

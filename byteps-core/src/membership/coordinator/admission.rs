@@ -1,5 +1,5 @@
-//! The coordinator's side of start-up: who may join, the rounds in which members find each other,
-//! and the start-up timeout.
+//! The coordinator's side of start-up: who may join, the rounds of all-gather in which members find
+//! each other, and the start-up timeout.
 
 use std::time::{Duration, Instant};
 
@@ -9,12 +9,12 @@ use crate::log::{self, Text};
 use crate::plan::{MemberId, PARTS_MAX};
 use crate::wire::control::{Hello, Notice, RetryReason, RoundAnswer, VERSION, Welcome};
 
-/// How often the coordinator logs whom it is still waiting for.
+/// How often, during start-up, the coordinator logs which members it is still waiting for.
 const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
 impl Coordinator {
-    /// Answers a process's `Hello`. The process becomes a member, is told to try again later, or is
-    /// refused.
+    /// Answers a process's request to join (`Hello`). The process becomes a member, is told to try
+    /// again later, or is refused.
     pub(super) fn admit(&mut self, now: Instant, connection: ConnectionId, hello: Hello) {
         let startup = |message: &str| Error::new(ErrorKind::Startup, message);
         if let Some(reason) = self.begin_job_for(now, &hello) {
@@ -25,7 +25,8 @@ impl Coordinator {
             Some(verdict) => verdict.clone(),
             None => match self.assign_member_id(&hello) {
                 Ok(id) => return self.add_member(now, connection, id, hello),
-                // A surplus process does not end a job that has everyone it needs.
+                // A process that conflicts with the job is refused. If all members have already
+                // joined, the job goes on without it.
                 Err(conflict) if self.have_all_joined() => startup(&conflict),
                 Err(conflict) => {
                     self.end(Err(startup(&conflict)));
@@ -47,9 +48,10 @@ impl Coordinator {
         self.outcome.as_ref()?.as_ref().err().or(self.closing_verdict.as_ref())
     }
 
-    /// Resets the coordinator for a new job if `hello` starts one. It does so if it comes from a
-    /// rank, and either the job's size is still unknown, or the last job has finished and another
-    /// may form. Returns why the process must try again later, if it must.
+    /// Resets the coordinator for a new job if `hello` is the first request to join that job. That
+    /// is so if `hello` comes from a rank, and either the job's size is still unknown, or the last
+    /// job has finished and another may form. If the sender cannot join yet and must retry, returns
+    /// the reason.
     fn begin_job_for(&mut self, now: Instant, hello: &Hello) -> Option<RetryReason> {
         if self.verdict_for_latecomers().is_some() {
             return None;
@@ -134,7 +136,8 @@ impl Coordinator {
         }
     }
 
-    /// Records a new member. If it is the last to join, every member is sent a `Welcome`.
+    /// Records a new member. If it is the last to join, every member is sent a `Welcome`, which
+    /// lists all members.
     fn add_member(&mut self, now: Instant, connection: ConnectionId, id: MemberId, hello: Hello) {
         self.forming_since.get_or_insert(now);
         if id < self.spec.ranks
@@ -143,8 +146,8 @@ impl Coordinator {
             self.agreed_config.get_or_insert((id, config));
         }
         self.by_connection.insert(connection, id);
-        // The wait for the other members may be long, so this tells the process at once that it is
-        // admitted.
+        // The wait for the other members may be long, so a heartbeat tells the process at once that
+        // it is admitted.
         self.notices.push_back((connection, Notice::Heartbeat));
         self.members[id] = Some(MemberRecord {
             connection,
@@ -167,7 +170,8 @@ impl Coordinator {
         }
     }
 
-    /// Sends the answers of a start-up round to all members, once every member has answered.
+    /// Completes one all-gather of start-up: once every member has sent its `RoundAnswer`, such as
+    /// its address, sends all the answers to all members.
     pub(super) fn try_finish_round(&mut self) {
         let answers = self.members.iter().map(|member| member.as_ref()?.answer.clone());
         let Some(answers) = answers.collect::<Option<Vec<_>>>() else { return };
@@ -194,7 +198,8 @@ impl Coordinator {
         let waited = now.saturating_duration_since(since);
         let limit = self.spec.startup_timeout;
         if waited >= limit {
-            // The missing members may have joined a scheduler that died before rank 0 came.
+            // Say that no scheduler was found: the missing members may have joined a scheduler that
+            // died before rank 0 came.
             let hint = if self.runs_in_rank_0() && self.vacancies() > 0 {
                 "; no scheduler was running, so the coordinator is in the first rank"
             } else {
@@ -220,8 +225,9 @@ impl Coordinator {
         }
     }
 
-    /// Lists the members that have yet to join, or once all have, those that have yet to answer in
-    /// the current start-up round.
+    /// Lists the members that start-up is waiting for: those that have yet to join, or once all
+    /// have joined, those that have yet to send their `RoundAnswer` for the current step of
+    /// start-up.
     fn awaited(&self) -> Vec<MemberId> {
         let all_joined = self.have_all_joined();
         let is_awaited = |&id: &MemberId| match &self.members[id] {

@@ -11,14 +11,15 @@ use crate::wire::control::Declaration;
 #[derive(Default)]
 pub(super) struct KeyRegistry {
     declared: HashMap<Arc<Name>, Declaration>,
-    /// The declared names, indexed by their numbers.
+    /// The tensor names that ranks have used, indexed by the number that each name was given.
     names: Vec<Arc<Name>>,
     stream: TensorStream,
 }
 
 impl KeyRegistry {
-    /// Returns the number and the position of `name`, which are assigned when the first rank
-    /// declares it.
+    /// Returns the number of the tensor `name`, and its position: its offset into all tensors laid
+    /// end to end, which decides the owners of its chunks. Both are assigned at the name's first
+    /// use.
     ///
     /// A name keeps its first position even if its size changes, so that ranks which disagree about
     /// the size still send chunk 0 to the same owner, which then finds the mismatch.

@@ -34,8 +34,8 @@ pub(crate) const TICK: Duration = Duration::from_millis(100);
 /// links too, and is the better verdict if it is noticed in this time.
 const LINK_FAILURE_GRACE: Duration = Duration::from_millis(300);
 
-/// A gap this long between calls of `handle_tick` means that the coordinator's own process was
-/// suspended, as by Ctrl-Z.
+/// A gap this long between calls of `handle_tick`, which is due every `TICK`, means that the
+/// coordinator's own process was suspended, as by Ctrl-Z.
 const PAUSE_MIN: Duration = Duration::from_millis(500);
 
 /// The number of a connection to the coordinator. No number is reused.
@@ -47,10 +47,12 @@ pub(crate) struct JobSpec {
     /// The number of ranks. If it is 0, the first rank to join sets it.
     pub ranks: usize,
     pub servers: usize,
-    /// A random number that tells this job from others with the same token (shared secret).
+    /// A random number that tells this job from others with the same token (shared secret). The
+    /// members mix it into the key that authenticates their connections to each other.
     pub salt: u128,
     pub startup_timeout: Duration,
-    /// Whether the same ranks may form another job when one has finished.
+    /// Whether the coordinator goes on to serve a new job once this job has finished without an
+    /// error.
     pub is_reusable: bool,
 }
 
@@ -58,18 +60,20 @@ pub(crate) struct JobSpec {
 struct MemberRecord {
     connection: ConnectionId,
     info: PeerInfo,
-    /// When the member last sent anything.
+    /// When the member last sent a message, or the coordinator's own process last resumed from a
+    /// suspension. The heartbeat timeout runs from then.
     heard_at: Instant,
     /// The member's heartbeat timeout.
     silence_max: Duration,
-    /// The member's answer in the present round of start-up.
+    /// What the member has sent for the current round of start-up, such as its address. Each round
+    /// is an all-gather through the coordinator.
     answer: Option<RoundAnswer>,
     /// Whether all operations that the rank submitted before its shutdown have finished.
     drained: bool,
     /// Whether the rank has begun to shut down.
     has_left: bool,
     counters: HeartbeatCounters,
-    /// When the rank last reported that its caller is blocked.
+    /// When the rank last reported that it has long been blocked in a byteps call.
     blocked_at: Option<Instant>,
 }
 
@@ -82,28 +86,33 @@ pub(crate) struct Coordinator {
     /// The ranks and then the servers, by `MemberId`. An entry is `None` until that member joins.
     members: Vec<Option<MemberRecord>>,
     by_connection: FxHashMap<ConnectionId, MemberId>,
-    /// When the start-up timeout began to run. It is set when the first process arrives, and
-    /// cleared when all members are connected to each other.
+    /// When the start-up timeout began to run. It is set by `begin_waiting` or when the first
+    /// member joins, and cleared when all members are connected to each other.
     forming_since: Option<Instant>,
-    /// How many times `REMINDER_PERIOD` had passed at the last warning about the members that
-    /// start-up is waiting for.
+    /// How long start-up had lasted at the last warning about missing members, in multiples of
+    /// `REMINDER_PERIOD`.
     reminders: u32,
     ticked_at: Instant,
     /// When the coordinator's own process resumed, and for how long it had been suspended. It is
     /// `None` unless the process has only just resumed.
     pause: Option<(Instant, Duration)>,
     keys: KeyRegistry,
-    /// Whether the members have been told to connect every rank to every owner.
+    /// Whether the members have been told to connect every rank to every owner, as a rank needs
+    /// before it can push to or pull from a stored value on its own.
     has_all_links: bool,
-    /// The first rank to shut down, and how many operations it had submitted under each name.
+    /// The first rank to shut down, and how many operations it had submitted under each tensor
+    /// name.
     first_leaver: Option<(MemberId, Rounds)>,
-    /// The verdict for a broken link, and the time at which it takes effect.
+    /// The verdict for a broken link, and the time at which it ends the job unless a better
+    /// explanation, such as a process's death, has come first.
     link_failure: Option<(Instant, Error)>,
     /// How the job ended, once it has.
     outcome: Option<Result<()>>,
-    /// A verdict that came after the job had finished. It keeps another job from forming.
+    /// The first error that came after the job had already ended. It keeps this coordinator from
+    /// forming another job.
     closing_verdict: Option<Error>,
-    /// How many members had yet to join when the job failed, and have not been told of the failure.
+    /// How many members had yet to join when the job failed, and may still connect and need to be
+    /// told of the failure.
     latecomers: usize,
     /// The connections that watch the job without being members: those of launchers and of
     /// `byteps status`.
@@ -149,7 +158,7 @@ impl Coordinator {
         self.observers.contains(&connection)
     }
 
-    /// How many members have yet to join.
+    /// How many of the job's members are not connected. During start-up, these have yet to join.
     pub fn vacancies(&self) -> usize {
         self.members.len().saturating_sub(self.by_connection.len())
     }
@@ -164,7 +173,7 @@ impl Coordinator {
         self.latecomers = 0;
     }
 
-    /// Returns the next notice to send, and the connection to send it on.
+    /// Returns the coordinator's next outgoing message, and the connection to send it on.
     pub fn poll_notice(&mut self) -> Option<(ConnectionId, Notice)> {
         self.notices.pop_front()
     }
@@ -228,8 +237,8 @@ impl Coordinator {
                     self.notify_all(&Notice::Links);
                 }
             }
-            // `ControlServer` answers this itself, since `now` may be from before the request was
-            // sent.
+            // `ControlServer` answers a request for the time itself, with a new reading of the
+            // clock, since `now` may be from before the request was sent.
             Request::Clock(_) => {}
             Request::Hello(_) | Request::Observe(_) | Request::Status | Request::Abort(_) => {
                 let fault = Fault::protocol_violation(from, "a stranger's request");
@@ -239,9 +248,10 @@ impl Coordinator {
     }
 
     /// Handles a rank's shutdown, at which it reports how many operations it has submitted under
-    /// each name. In a correct job these counts are the same on all ranks. So the first rank's
-    /// counts are sent to all ranks, and each checks that it submits no more. A later rank's counts
-    /// are compared with the first rank's here, and a difference ends the job.
+    /// each tensor name. In a correct job these counts are the same on all ranks. So the counts of
+    /// the first rank to shut down are sent to all ranks, and each rank checks that it does not
+    /// exceed them. A later rank's counts are compared with the first rank's here, and a difference
+    /// ends the job.
     fn handle_leaving(&mut self, from: MemberId, rounds: Rounds) {
         let Some((first, expected)) = &self.first_leaver else {
             self.notify_all(&Notice::Left(from, rounds.clone()));
@@ -263,13 +273,13 @@ impl Coordinator {
     pub fn handle_closed(&mut self, now: Instant, connection: ConnectionId) {
         self.detect_own_pause(now);
         self.observers.retain(|&observer| observer != connection);
-        // Once the job has ended, a closed connection is no death, and must not keep another job
-        // from forming.
+        // Once the job has ended, members close their connections normally. Reporting that as a
+        // death would keep this coordinator from forming another job.
         let member = self.by_connection.remove(&connection);
         let Some(id) = member.filter(|_| self.outcome.is_none()) else { return };
-        // A member counts the coordinator's silence from the last answer to a heartbeat, which came
-        // up to one heartbeat period before the coordinator was suspended. A second period allows
-        // for delays.
+        // Whether the coordinator was suspended for so long that this member's heartbeat timeout
+        // may have expired. The member counts from the last answer to a heartbeat, which came up to
+        // one heartbeat period before the suspension. A second period allows for delays.
         let gave_up = |pause: &Duration| {
             let silence_max = self.members[id].as_ref().map(|member| member.silence_max);
             silence_max.is_some_and(|most| *pause + 2 * heartbeat_period(most) >= most)
@@ -306,8 +316,8 @@ impl Coordinator {
         }
     }
 
-    /// Checks the timeouts of heartbeats, of start-up and of a `Probe`, and whether
-    /// `LINK_FAILURE_GRACE` has passed since a link broke.
+    /// Checks the timeouts of heartbeats, of start-up and of the members' answers about who waits
+    /// for whom. It also ends the job once a report of a broken link is `LINK_FAILURE_GRACE` old.
     pub fn handle_tick(&mut self, now: Instant) {
         self.detect_own_pause(now);
         if self.outcome.is_some() {
@@ -336,8 +346,8 @@ impl Coordinator {
     }
 
     /// Ends the job with `outcome`, and tells all members, and any launcher or `byteps status` that
-    /// is connected. If the job has already finished, a verdict only keeps another job from
-    /// forming.
+    /// is connected. If the job has already ended, nothing is sent, and an error only keeps this
+    /// coordinator from forming another job.
     pub fn end(&mut self, outcome: Result<()>) {
         let outcome = outcome.map_err(Error::into_verdict);
         if self.outcome.is_some() {
@@ -347,14 +357,15 @@ impl Coordinator {
         let notice = outcome.clone().map_or_else(Notice::Verdict, |()| Notice::Finish);
         self.notices.extend(self.observers.iter().map(|&observer| (observer, notice.clone())));
         self.notify_all(&notice);
-        // A launcher that aborts the job ends its processes itself, so none of them will come late.
+        // Count the members that may still connect and need the verdict. A launcher that aborts the
+        // job kills its processes itself, so after an abort none will connect.
         if outcome.as_ref().is_err_and(|verdict| verdict.kind() != ErrorKind::Aborted) {
             self.latecomers = self.members.iter().filter(|member| member.is_none()).count();
         }
         self.outcome = Some(outcome);
     }
 
-    /// Queues a notice for every member. Rank 0 gets it last, since it may then exit, and take the
+    /// Queues a message for every member. Rank 0 gets it last, since it may then exit, and take the
     /// coordinator with it.
     fn notify_all(&mut self, notice: &Notice) {
         let members = self.members.iter().rev().flatten();
@@ -367,7 +378,8 @@ impl Coordinator {
     }
 }
 
-/// Returns how many operations `rounds` counts for the name that has the number `key`.
+/// Looks up how many operations a rank has submitted under the tensor name that has the number
+/// `key`. `rounds` holds that rank's counts, sorted by the names' numbers.
 pub(crate) fn rounds_of(rounds: &Rounds, key: u32) -> u64 {
     rounds.binary_search_by_key(&key, |&(key, _)| key).map_or(0, |index| rounds[index].1)
 }

@@ -2,8 +2,8 @@
 //!
 //! A *probe* asks every member for a `Snapshot` twice. The first snapshots say which operations the
 //! ranks wait for. The second say how often each rank has submitted those operations' names. If no
-//! member's totals differ between its two snapshots, there was a moment at which all snapshots were
-//! true. Together they form a `WaitGraph`.
+//! member's totals of operations and bytes differ between its two snapshots, there was a moment at
+//! which all snapshots were true. Together they form a `WaitGraph`.
 
 use std::time::{Duration, Instant};
 
@@ -14,37 +14,44 @@ use crate::plan::MemberId;
 use crate::wire::control::Notice;
 use crate::wire::status::{CallerState, Snapshot, StallReport, Wait};
 
-/// How long the coordinator waits for the members' `Snapshot`s. A frozen member never sends one.
+/// How long the coordinator waits for the members to report what they wait for. A frozen member
+/// never answers.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How long a rank's `StallReport::Blocked` stays valid for deadlock detection.
 const BLOCKED_FOR: Duration = Duration::from_secs(3);
 
-/// The least time from the end of any `Probe` to the start of a `Probe` that looks for a deadlock.
+/// The least time from the end of one query of who waits for whom (a `Probe`) to the start of
+/// another query that looks for a deadlock.
 const DEADLOCK_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The most tensor names that a `Probe` asks about, not counting the names that a rank is blocked
-/// on, or has reported as stalled or timed out.
+/// The most tensor names for which a `Probe` asks the members how many operations they have
+/// submitted. Names that a rank is blocked on, or has reported as stalled or timed out, are asked
+/// about in addition.
 const KEYS_MAX: usize = 64;
 
 /// A query under way, which asks every member for a `Snapshot` twice, to learn who waits for whom.
 struct Probe {
-    /// The numbers of the names whose submitted operations the members are asked to count, sorted.
+    /// The sorted numbers of the tensor names for which each member is asked how many operations it
+    /// has submitted.
     keys: Vec<u32>,
-    /// Each member's first snapshot. It is `None` while the first snapshots are still coming in.
+    /// Each member's first report of what it waits for. The list is `None` while the first reports
+    /// are still coming in.
     first: Option<Vec<Option<Snapshot>>>,
-    /// Each member's answer to the current request for snapshots.
+    /// Each member's answer to the latest request to report what it waits for, once it has arrived.
     answers: Vec<Option<Snapshot>>,
     /// How many members have yet to answer.
     missing: usize,
     due: Instant,
 }
 
-/// The `Probe` that is under way, if any, and the reports and requests that wait for its result.
+/// The query of who waits for whom that is under way, if any, and the stall reports and status
+/// requests that wait for its result.
 #[derive(Default)]
 pub(super) struct ProbeState {
     current: Option<Probe>,
-    /// The number of the last request for snapshots. Answers to earlier requests are ignored.
+    /// The sequence number of the latest request that the members report what they wait for.
+    /// Answers to earlier requests are ignored.
     number: u64,
     ended_at: Option<Instant>,
     /// The connections that have asked for the job's status, and wait for the answer.
@@ -70,8 +77,8 @@ impl Coordinator {
         self.outcome.is_none() && self.agreed_config.is_some() && self.forming_since.is_none()
     }
 
-    /// Sends the job's status to `observer`. If the job is running, a `Probe` first asks the
-    /// members what they wait for.
+    /// Sends the job's status to `observer`. If the job is running, the members are first asked
+    /// what they wait for, and the status is sent when they have answered.
     pub(super) fn handle_status_request(&mut self, now: Instant, observer: ConnectionId) {
         if !self.is_running() {
             let status = self.status(now, None);
@@ -84,8 +91,9 @@ impl Coordinator {
         self.begin_probe(now);
     }
 
-    /// Handles a rank's report of a long wait, and starts a `Probe` unless the report is redundant
-    /// or other ranks can still make progress.
+    /// Handles a rank's report of a long wait by asking all members what they wait for (a `Probe`).
+    /// It ignores a stall soon after a stall warning. A report of being blocked starts a probe only
+    /// if no rank can go on, and no probe has just ended.
     pub(super) fn handle_stall_report(
         &mut self,
         now: Instant,
@@ -104,7 +112,8 @@ impl Coordinator {
                     return;
                 }
             }
-            // Every rank that waits reports the same stall, and one warning names them all.
+            // Every waiting rank reports the same stall, and one warning names them all. So ignore
+            // a report that comes soon after a warning.
             StallReport::Stalled(wait) if is_within(self.probes.warned_at, wait.age / 3) => return,
             StallReport::Stalled(wait) => {
                 self.probes.stalled.get_or_insert((from, wait));
@@ -156,9 +165,10 @@ impl Coordinator {
         }
     }
 
-    /// Advances the `Probe` once all members have answered or `ANSWER_TIMEOUT` has passed. After
-    /// the first snapshots, it asks for the second. After the second, it sends the statuses,
-    /// warnings and verdicts that were waiting for the result.
+    /// Advances the query of who waits for whom, once all members have answered or `ANSWER_TIMEOUT`
+    /// has passed. The query asks each member twice: after the first answers, this asks again.
+    /// After the second answers, it sends the statuses, warnings and verdicts that were waiting for
+    /// the result.
     pub(super) fn advance_probe(&mut self, now: Instant) {
         let is_over = |probe: &mut Probe| probe.missing == 0 || now >= probe.due;
         let Some(Probe { keys, first, answers, .. }) = self.probes.current.take_if(is_over) else {
@@ -173,9 +183,9 @@ impl Coordinator {
             let status = self.status(now, Some(&graph));
             self.notices.push_back((observer, Notice::Status(status.into())));
         }
-        // Look for a deadlock only once all ranks have long been blocked. A `Probe` for a status or
-        // a stall may come sooner, and must not cut short the time that a rank's second thread has
-        // to make the missing call.
+        // Look for a deadlock only once all ranks have long been blocked. The members may have been
+        // asked sooner, for `byteps status` or a stall warning, when another thread of some rank
+        // may still be about to make the missing call.
         if self.are_all_stuck(now) {
             self.check_for_deadlock(&graph);
         }
@@ -195,8 +205,9 @@ impl Coordinator {
         }
     }
 
-    /// Chooses the names to ask about in the second request for snapshots, from the `answers` to
-    /// the first. Returns the names' numbers, sorted.
+    /// Chooses the tensor names for which the members will be asked how many operations they have
+    /// submitted. These are names that ranks wait for, according to the members' first `answers`
+    /// and the stall reports. Returns the names' numbers, sorted.
     fn keys_of_interest(&self, answers: &[Option<Snapshot>]) -> Vec<u32> {
         let ProbeState { stalled, overdue, .. } = &self.probes;
         let mut oldest: Vec<_> =
@@ -222,8 +233,8 @@ impl Coordinator {
     /// Ends the job if `graph` proves a deadlock. If some rank has another thread that could still
     /// make the missing call, this function only warns.
     fn check_for_deadlock(&mut self, graph: &WaitGraph) {
-        // A member that has reported a broken link does nothing more. The link is then the cause,
-        // and not a deadlock.
+        // A member that has reported a broken link stops working, which looks like a deadlock. The
+        // broken link must then be the verdict.
         let Some(blocked_on) = graph.deadlock().filter(|_| self.link_failure.is_none()) else {
             return;
         };

@@ -18,7 +18,7 @@ const LISTED_MAX: usize = 4;
 const WAITS_MAX: usize = 16;
 
 impl Coordinator {
-    /// Names the first few `members`, and counts the rest.
+    /// Formats a list of `members` for a message: the first few by name, and then "and N more".
     fn list(&self, members: &[MemberId]) -> String {
         let named: Vec<_> =
             members.iter().take(LISTED_MAX).map(|&m| self.who(m).to_string()).collect();
@@ -28,7 +28,8 @@ impl Coordinator {
         }
     }
 
-    /// Says in a sentence which operation `waiters` wait for, and why it has not ended.
+    /// Says in a sentence which operation the ranks in `waiters` wait for, and why that operation
+    /// has not ended.
     pub(super) fn explain(&self, graph: &WaitGraph, waiters: &[MemberId], wait: Wait) -> String {
         let have = |members: &[MemberId]| if members.len() == 1 { "has" } else { "have" };
         let missing = graph.missing(wait);
@@ -56,7 +57,8 @@ impl Coordinator {
         )
     }
 
-    /// Describes the job for `byteps status`. `graph` is `None` unless the job is running.
+    /// Describes the job for `byteps status`. `graph` says who waits for whom, and is `None` unless
+    /// the job is running.
     pub(super) fn status(&self, now: Instant, graph: Option<&WaitGraph>) -> Status {
         let member = |(id, member): (MemberId, &Option<MemberRecord>)| {
             let member = member.as_ref();

@@ -59,8 +59,9 @@ impl Job {
         self.hear(reporter, Request::Fault(Fault::LinkLost { peer, cause: "reset".into() }));
     }
 
-    /// Runs a whole probe. Rank 2 has submitted key 1 and its caller is in the state `last`, while
-    /// the other ranks are blocked on key 0 with this `need`.
+    /// Has all ranks report that they are blocked, and answers the coordinator's questions on who
+    /// waits for whom. Rank 2 has submitted the name numbered 1, and its caller is in the state
+    /// `last`. The other ranks are blocked on the name numbered 0, with this `need`.
     fn probe(&mut self, need: Need, last: CallerState) {
         let wait = Wait { declared: 0, round: 0, need, age: Duration::from_secs(60) };
         (0..3).for_each(|rank| self.hear(rank, Request::StallReport(StallReport::Blocked)));
@@ -138,7 +139,8 @@ fn those_who_gave_up_on_a_frozen_coordinator_are_not_blamed() {
     }
 }
 
-/// A member counts the silence from the last answer, which may be a period older than the pause.
+/// A member counts the coordinator's silence from the last answer to a heartbeat, which may have
+/// come a heartbeat period before the coordinator was suspended.
 #[test]
 fn a_pause_just_short_of_the_limit_explains_those_who_gave_up() {
     for (pause, culprit) in

@@ -7,7 +7,7 @@ use crate::wire::control::Who;
 use crate::wire::fault::Fault;
 
 impl Coordinator {
-    /// Turns the fault that `reporter` has found into the job's verdict.
+    /// Turns the failure that the member `reporter` has reported into the error that ends the job.
     pub(super) fn verdict_for(&self, reporter: MemberId, fault: Fault) -> Error {
         let who = |member| self.who(member);
         let disagreement = |declared, how: String| {

@@ -1,19 +1,20 @@
 //! Which ranks wait for which operations, and whether that is a deadlock. It is worked out from the
-//! members' answers to a `Probe`.
+//! `Snapshot`s in which the members report their unfinished operations.
 
 use std::collections::BTreeMap;
 
 use crate::plan::MemberId;
 use crate::wire::status::{CallerState, Need, Snapshot, Wait};
 
-/// Who waits for whom, as given by the two `Snapshot`s that a `Probe` asks of every member.
+/// Which ranks wait for which operations. It is built from two successive reports (`Snapshot`s) of
+/// every member, so that it also shows whether a member made progress in between.
 pub(super) struct WaitGraph {
-    /// The numbers of the names for which each snapshot in `second` counts the submitted
-    /// operations, sorted.
+    /// The sorted numbers of the tensor names that the members were asked about. For each of these
+    /// names, a snapshot in `second` says how many operations its member has submitted.
     pub keys: Vec<u32>,
-    /// Each member's first snapshot, or `None` if it sent none in time.
+    /// Each member's first report of what it waits for, or `None` if it sent none in time.
     pub first: Vec<Option<Snapshot>>,
-    /// Each member's second snapshot, or `None` if it sent none in time.
+    /// Each member's second report of what it waits for, or `None` if it sent none in time.
     pub second: Vec<Option<Snapshot>>,
     pub ranks: usize,
 }
@@ -24,8 +25,8 @@ fn match_key(wait: Wait) -> (u32, u64, Need) {
     (wait.declared, if wait.need == Need::AllRanks { wait.round } else { 0 }, wait.need)
 }
 
-/// Groups the ranks' waits by operation, oldest first. Each operation has the greatest age that any
-/// rank gave it, and the ranks that wait for it.
+/// Groups the ranks' waits by operation, oldest first. Each operation comes with the longest time
+/// that any rank has waited for it, and with the waiting ranks.
 fn group_by_operation(waits: impl Iterator<Item = (MemberId, Wait)>) -> Vec<(Wait, Vec<MemberId>)> {
     let mut by_match_key = BTreeMap::new();
     for (rank, wait) in waits {
@@ -41,7 +42,7 @@ fn group_by_operation(waits: impl Iterator<Item = (MemberId, Wait)>) -> Vec<(Wai
 }
 
 impl WaitGraph {
-    /// Lists each rank that answered the second request for snapshots, with its `Snapshot`.
+    /// Lists each rank's second report of what it waits for, leaving out the ranks that sent none.
     fn answers(&self) -> impl Iterator<Item = (MemberId, &Snapshot)> {
         (0..self.ranks).filter_map(|rank| Some((rank, self.second[rank].as_ref()?)))
     }
@@ -66,7 +67,8 @@ impl WaitGraph {
         group_by_operation(same).pop().map_or(Vec::new(), |(_, ranks)| ranks)
     }
 
-    /// Lists the ranks that are known not to have submitted the operation of `wait`.
+    /// Lists the ranks that are known not to have submitted the collective operation that `wait`
+    /// describes.
     pub fn missing(&self, wait: Wait) -> Vec<MemberId> {
         let at =
             self.keys.binary_search(&wait.declared).ok().filter(|_| wait.need == Need::AllRanks);
@@ -75,14 +77,16 @@ impl WaitGraph {
         lacking.map(|(rank, _)| rank).collect()
     }
 
-    /// Lists the members that did not answer the second request for snapshots.
+    /// Lists the members that did not answer in time when the coordinator last asked what they wait
+    /// for.
     pub fn silent(&self) -> Vec<MemberId> {
         (0..self.second.len()).filter(|&member| self.second[member].is_none()).collect()
     }
 
-    /// Returns the operations that the ranks are blocked on, each with its ranks, if none of them
-    /// can ever end. That is so if nothing has changed between each member's two snapshots, no
-    /// bytes are on a link, and each operation needs a rank that is itself blocked.
+    /// Detects a deadlock. If there is one, returns the operations that the ranks are blocked on,
+    /// each with its blocked ranks. There is a deadlock if no member has made progress between its
+    /// two snapshots, no bytes are in flight, and each of these operations needs a rank that is
+    /// itself blocked.
     pub fn deadlock(&self) -> Option<Vec<(Wait, Vec<MemberId>)>> {
         let mut in_flight = 0_u64;
         let mut blocked = Vec::new();
