@@ -1,5 +1,5 @@
-//! Runs the handshake, in which both ends prove that they know the job's token, on real sockets: on
-//! one socket, or between a member and all its peers at once.
+//! Runs the handshake, in which both ends prove that they know the job's token (shared secret), on
+//! real sockets: on one socket, or between a member and all its peers at once.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -14,34 +14,35 @@ use crate::wire::handshake::{
     HANDSHAKE_MESSAGE_BYTES_MAX, Handshake, HandshakeError, ListenerId, Secret,
 };
 
-/// How many connections may be open without having been admitted, beyond those of the members still
-/// expected. The oldest are closed to make room for new ones.
+/// How many accepted connections may be waiting to authenticate or to join, in addition to one for
+/// each member that is still expected. The oldest are closed to make room for new ones.
 pub(crate) const UNADMITTED_MAX: usize = 64;
 
-/// Starts the listener's end of a handshake, with a random nonce.
+/// Starts the listener's end of an authentication handshake, with a random nonce.
 pub(crate) fn listener(secret: Secret, own: ListenerId) -> io::Result<Handshake> {
     Ok(Handshake::listener(secret, own, random()?))
 }
 
-/// Starts the connecting end of a handshake, with a random nonce.
+/// Starts the connecting end of an authentication handshake, with a random nonce.
 pub(crate) fn caller(secret: Secret, listener: ListenerId, id: usize) -> io::Result<Handshake> {
     Ok(Handshake::caller(secret, listener, id as u64, random()?))
 }
 
-/// Why the handshake was refused, if that is what `error` reports.
+/// Why the authentication handshake was refused, if that is what `error` reports.
 pub(crate) fn refusal_in(error: &io::Error) -> Option<HandshakeError> {
     error.get_ref()?.downcast_ref().copied()
 }
 
-/// Takes a handshake as far as it can go without waiting. Returns the id that the connecting end
-/// gave, once the other end has proven that it knows the job's token.
+/// Takes an authentication handshake as far as it can go without waiting. Once the other end has
+/// proven that it knows the job's token (shared secret), returns the id by which the connecting end
+/// named this link.
 ///
 /// The error's kind is `InvalidData` if the other end is another program, and `PermissionDenied`
 /// for any other refusal.
 pub(crate) fn advance(handshake: &mut Handshake, socket: impl AsFd) -> io::Result<Option<usize>> {
     let mut outcome = Ok(None);
     loop {
-        // These few bytes always fit into a new socket's buffer.
+        // A handshake's messages are so short that they always fit into a new socket's send buffer.
         let unsent = std::mem::take(&mut handshake.unsent);
         if !unsent.is_empty() {
             rustix::net::send(&socket, &unsent, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?;
@@ -64,20 +65,22 @@ pub(crate) fn advance(handshake: &mut Handshake, socket: impl AsFd) -> io::Resul
     }
 }
 
-/// Accepts the expected peers, and runs the handshakes on their sockets and on the outgoing
-/// sockets, as `Fabric::accept` describes. It serves TCP and Unix sockets alike.
+/// Accepts the expected peers, and runs the authentication handshakes on their sockets and on the
+/// outgoing sockets, as `Fabric::accept` describes. It serves TCP and Unix sockets alike.
 pub(crate) fn all_peers<E>(
     handshakes: PeerHandshakes<'_, Socket, Socket>,
     report: impl FnOnce(HandshakeFailure) -> E,
 ) -> Result<Vec<(usize, Socket)>, E> {
-    // These sockets outlive `report`, so that no peer sees one close before the verdict.
+    // These sockets stay open until `report` has returned, so that no peer sees a socket close and
+    // reports that as the cause of the failure.
     let (mut unproven, mut accepted) = (Vec::new(), Vec::new());
     run_all(handshakes, &mut unproven, &mut accepted).map_err(report)?;
     Ok(accepted)
 }
 
-/// Advances all handshakes until none is left. An incoming socket moves from `unproven` to
-/// `accepted`.
+/// Runs the authentication handshakes until all expected and all outgoing links have passed. An
+/// incoming socket waits in `unproven`, and moves to `accepted` once it has authenticated as an
+/// expected link.
 fn run_all(
     handshakes: PeerHandshakes<'_, Socket, Socket>,
     unproven: &mut Vec<(Socket, Handshake)>,

@@ -16,11 +16,12 @@ use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::{is_own_user, listen, peer_of, random};
 use crate::wire::handshake::Secret;
 
-/// How long `find` waits for all discovery sockets together. The socket of a frozen process never
-/// answers.
+/// How long `find` waits in all for this host's byteps processes to say where their coordinators
+/// are. A frozen process never answers.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// How the names of this user's discovery sockets begin.
+/// The prefix of the names of the Unix sockets on which this user's processes answer
+/// `byteps status`.
 fn prefix() -> String {
     format!("byteps-job-{}-", rustix::process::geteuid().as_raw())
 }
@@ -28,7 +29,8 @@ fn prefix() -> String {
 /// The socket on which a process tells `byteps status` where its coordinator is.
 pub(crate) struct DiscoverySocket {
     pub listener: CloseOnFork<Socket>,
-    /// The encoded address and secret of the coordinator.
+    /// The answer to send: the coordinator's address and the secret that authenticates to it,
+    /// encoded.
     message: Vec<u8>,
 }
 
@@ -40,11 +42,12 @@ impl DiscoverySocket {
     }
 
     /// Accepts one connection without waiting, and sends it the coordinator's address and secret if
-    /// the other end may know them. Returns whether a connection was accepted.
+    /// the other end is a process of the same user that is visible in this pid namespace. Returns
+    /// whether a connection was accepted.
     pub fn answer(&self) -> bool {
         let Ok((caller, _)) = self.listener.accept() else { return false };
-        // A process of another container may have the same user and network, and must not learn the
-        // secret.
+        // A process of another container may have the same user and network, but must not learn the
+        // secret. Its pid shows as 0 here.
         let is_visible = peer_of(caller.as_raw_fd()).is_some_and(|peer| peer.pid != 0);
         if is_own_user(&caller) && is_visible {
             // A failed send is ignored, since the other end has then closed its socket.
@@ -75,7 +78,7 @@ pub(crate) fn find() -> io::Result<Vec<(SocketAddr, Secret)>> {
     };
     let due = Instant::now() + ANSWER_TIMEOUT;
     let mut found = Vec::new();
-    // Connect to a few at a time, since there may be more sockets than this process may have
+    // Connect to 256 sockets at a time, since there may be more sockets than this process may have
     // descriptors.
     for names in names.chunks(256) {
         for socket in Vec::from_iter(names.iter().filter_map(|name| connect(name))) {

@@ -24,14 +24,14 @@ pub(crate) trait Fabric: Clone + Send + 'static {
     /// One connection between two lanes.
     type Link: Send + 'static;
 
-    /// What the log calls this kind of network.
+    /// The name of this kind of network in log lines, such as "TCP".
     const NAME: &str;
 
     /// Starts to listen. Returns the address that peers must pass to `connect`, and the listener.
     fn listen(&self, route: ControlRoute) -> Result<(LinkAddress, Self::Listener), Fault>;
 
-    /// Connects to a listener, without waiting for that peer's `accept`. The link can be used once
-    /// it has been through this member's own `accept`.
+    /// Connects to a listener, without waiting for that peer's `accept`. Before the link is used,
+    /// this member must pass it to its own `accept`, which authenticates outgoing links too.
     fn connect(
         &self,
         address: &LinkAddress,
@@ -40,8 +40,8 @@ pub(crate) trait Fabric: Clone + Send + 'static {
     ) -> io::Result<Self::Link>;
 
     /// Accepts the expected links, and runs the handshakes on the accepted and the outgoing links
-    /// concurrently. In a handshake, both ends prove that they know the job's token. Returns the
-    /// accepted links with their ids. Any other incoming connection is closed.
+    /// concurrently. In a handshake, both ends prove that they know the job's token (shared
+    /// secret). Returns the accepted links with their ids. Any other incoming connection is closed.
     ///
     /// A failure goes to `report` while all links are still open, since peers would report their
     /// closing as further failures.
@@ -51,8 +51,8 @@ pub(crate) trait Fabric: Clone + Send + 'static {
         report: impl FnOnce(HandshakeFailure) -> E,
     ) -> Result<Vec<(usize, Self::Link)>, E>;
 
-    /// Measures a link whose other end calls `answer_measurement`. The link cannot be used
-    /// afterwards.
+    /// Measures the rate and the round-trip time of a link, whose other end must call
+    /// `answer_measurement`. The link cannot be used afterwards.
     fn measure(
         &self,
         link: &Self::Link,
@@ -86,20 +86,21 @@ pub(crate) struct ControlRoute {
 /// connected. Each link has an id, which tells the accepting end which link it is.
 pub(crate) struct PeerHandshakes<'a, Listener, Link> {
     pub secret: Secret,
-    /// The listener to accept links on. It may be `None` if no link is expected.
+    /// The listener to accept links on. It may be `None` if there is no link to accept.
     pub listener: Option<&'a Listener>,
-    /// The ids of the links to accept.
+    /// The ids of the links to accept. A connecting peer sends its link's id in the handshake.
     pub expected: Vec<usize>,
     /// The links that this member has connected, each with the id to send in its handshake.
     pub outgoing: &'a [(usize, Link)],
-    /// How long the handshake on an outgoing link may take.
+    /// How long the authentication handshake on an outgoing link may take.
     pub timeout: Duration,
     pub keep_waiting: KeepWaiting<'a>,
 }
 
 /// Why `Fabric::accept` failed.
 pub(crate) struct HandshakeFailure {
-    /// The index of the outgoing link that failed, if one did.
+    /// The index in `PeerHandshakes::outgoing` of the link that failed, if the failure was on such
+    /// a link.
     pub outgoing: Option<usize>,
     pub cause: io::Error,
 }
@@ -110,26 +111,27 @@ impl From<io::Error> for HandshakeFailure {
     }
 }
 
-/// How long the measurement of a link goes on. It sends test messages of doubling size, until one
-/// has `block_bytes_max` bytes or is `slow`.
+/// How long the measurement of a link's speed goes on. It sends test messages of doubling size,
+/// until one has `block_bytes_max` bytes or takes at least the time `slow`.
 #[derive(Clone, Copy)]
 pub(crate) struct Effort {
     pub block_bytes_max: usize,
-    /// A test message counts as slow if it takes at least this long, and at least several round
-    /// trips.
+    /// The measurement stops at the first test message that takes at least this long, and at least
+    /// several round trips.
     pub slow: Duration,
 }
 
 impl Effort {
-    /// The measurement at start-up, which takes some 40 ms on a slow link, and less on a fast one.
+    /// The measurement of a link's speed at start-up, which takes some 40 ms on a slow link, and
+    /// less on a fast one.
     pub const BRIEF: Self = Self { block_bytes_max: 2 << 20, slow: Duration::from_millis(8) };
 
-    /// The measurement of `byteps doctor`, which takes ten times as long as `BRIEF`. That outlasts
-    /// a switch's burst allowance and TCP's slow start.
+    /// The measurement of a link's speed by `byteps doctor`, which takes ten times as long as the
+    /// measurement at start-up. That outlasts a switch's burst allowance and TCP's slow start.
     pub const THOROUGH: Self = Self { block_bytes_max: 64 << 20, slow: Duration::from_millis(80) };
 }
 
-/// What `Fabric::measure` has found.
+/// A link's speed, as `Fabric::measure` has found it.
 pub(crate) struct Measurement {
     pub bytes_per_second: f64,
     pub round_trip: Duration,

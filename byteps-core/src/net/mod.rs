@@ -40,7 +40,7 @@ pub(crate) struct ReceiveBuffer {
 /// registered.
 #[derive(Clone, Copy)]
 pub(crate) struct Readiness {
-    /// The number under which the descriptor was registered.
+    /// The `mio::Token` under which the descriptor was registered.
     pub token: usize,
     pub is_readable: bool,
     pub is_writable: bool,
@@ -52,17 +52,17 @@ pub(crate) struct Readiness {
 /// implementation does not copy payloads through buffers of its own.
 ///
 /// # Safety
-/// Payloads lie in the user's tensors, which are only lent. So an implementation must:
+/// Payloads may lie in the user's tensors, which are only lent. So an implementation must:
 /// - never write an outgoing payload, nor read it after giving the frame to `Endpoint::sent`;
 /// - touch the buffer that `Endpoint::buffer_for` returns only until it gives that same buffer,
 ///   with all of the payload in it, to `Endpoint::received`;
 /// - touch no payload once the transport has been dropped, nor let a device do so.
 pub(crate) unsafe trait Transport: Send {
-    /// Queues a frame.
+    /// Queues a frame to be sent to the peer `to`.
     ///
     /// # Safety
-    /// The payload must stay alive and unwritten until `Endpoint::sent` returns the frame, or the
-    /// transport is dropped.
+    /// The payload must stay alive and unwritten until the transport passes the frame to
+    /// `Endpoint::sent`, or the transport is dropped.
     unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault>;
 
     /// Adds links. They must come from the `Fabric` that made this transport.
@@ -72,8 +72,8 @@ pub(crate) unsafe trait Transport: Send {
     /// writing.
     fn notify(&mut self, readiness: Readiness);
 
-    /// Returns the network's round-trip time: the shortest seen on the link to the furthest peer.
-    /// It excludes the time that the peer takes to answer.
+    /// Returns the network's round-trip time: the shortest time seen on each link, and of those the
+    /// longest. It excludes the time that the peer takes to answer.
     fn round_trip(&mut self, now: Instant) -> Duration;
 
     /// Sends and receives a bounded amount without waiting. Returns whether `poll` should be called
@@ -85,13 +85,14 @@ pub(crate) unsafe trait Transport: Send {
 /// the frames that it has received or sent.
 ///
 /// # Safety
-/// The payload that `buffer_for` returns must stay alive and unused until `received` is called for
-/// it or the transport is dropped.
+/// The payload that `buffer_for` returns must stay alive, and be used by nothing but the transport,
+/// until `received` is called for it or the transport is dropped.
 pub(crate) unsafe trait Endpoint {
     /// Checks an incoming header, and returns a buffer that is exactly as long as its payload.
     fn buffer_for(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault>;
 
-    /// Takes a frame whose whole payload is in the buffer that `buffer_for` gave for it.
+    /// Handles a frame that has fully arrived. Its payload is in the buffer that `buffer_for`
+    /// returned for it.
     fn received(
         &mut self,
         from: Peer,
@@ -99,6 +100,7 @@ pub(crate) unsafe trait Endpoint {
         receive_buffer: ReceiveBuffer,
     ) -> Result<(), Fault>;
 
-    /// Takes back a frame whose payload the transport no longer needs.
+    /// Takes back an outgoing frame that has been sent, and whose payload the transport will not
+    /// read again.
     fn sent(&mut self, frame: Outgoing);
 }

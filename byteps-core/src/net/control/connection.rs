@@ -1,5 +1,5 @@
-//! A blocking connection to the coordinator, which a process uses directly until a `ControlLink`
-//! takes it over.
+//! A blocking connection to the coordinator, which a process uses directly until the heartbeat and
+//! reading threads of a `ControlLink` take it over.
 
 use std::io::{self, Read};
 use std::net::{SocketAddr, TcpStream};
@@ -11,14 +11,15 @@ use crate::sys::sockets::{self, send_all};
 use crate::wire::control::{self, MESSAGE_BYTES_MAX, Notice, Request};
 use crate::wire::handshake::{ListenerId, Secret};
 
-/// A connection to the coordinator, which has proven that it knows the job's token.
+/// An authenticated connection to the coordinator: both ends have proven that they know the job's
+/// token (shared secret).
 pub(crate) struct ControlConnection {
     pub stream: CloseOnFork<TcpStream>,
 }
 
 impl ControlConnection {
-    /// Connects to `address` and runs the handshake. The error's kind is `WouldBlock` if the
-    /// listener says nothing within `timeout`.
+    /// Connects to `address` and runs the authentication handshake. The error's kind is
+    /// `WouldBlock` if the listener says nothing within `timeout`.
     pub fn open(
         address: SocketAddr,
         secret: Secret,

@@ -121,8 +121,8 @@ fn read_notices(
         let _ = rustix::event::poll(&mut watched, Timespec::try_from(timeout).ok().as_ref());
         let [is_readable, is_asked] = watched.map(|one| !one.revents().is_empty());
         if is_asked && !discovery.answer() {
-            // If there is no descriptor to accept with, the listener stays ready. Do not spin on
-            // it.
+            // If this process is out of file descriptors, `accept` fails and the listener stays
+            // readable. Sleep, so that this loop does not spin.
             thread::sleep(Duration::from_millis(10));
         }
         if !is_readable {

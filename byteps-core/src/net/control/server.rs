@@ -29,21 +29,23 @@ const DISCOVERY: Token = Token(usize::MAX - 3);
 /// `byteps status`.
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The most connections that one call of `ControlServer::turn` accepts, so that a flood of them
+/// The most connections that one iteration of the event loop accepts, so that a flood of them
 /// cannot keep heartbeats from being read.
 const ACCEPTS_MAX: usize = 32;
 
 /// The coordinator's end of one connection.
 struct Client {
     stream: CloseOnFork<TcpStream>,
-    /// The handshake, until the other end has proven that it knows the job's token.
+    /// The state of the authentication handshake. It becomes `None` once the other end has proven
+    /// that it knows the job's token (shared secret).
     handshake: Option<Handshake>,
     accepted_at: Instant,
     received: Vec<u8>,
     unsent: Vec<u8>,
 }
 
-/// A `Coordinator` with its listener and connections. Call `turn` and `send_notices` in a loop.
+/// A `Coordinator` with its listener and connections. To run it, call `turn` (one iteration of the
+/// event loop) and `send_notices` in a loop.
 pub(crate) struct ControlServer {
     pub coordinator: Coordinator,
     poll: Poll,
@@ -53,20 +55,21 @@ pub(crate) struct ControlServer {
     /// The secret that a connecting process must prove that it knows.
     secret: Secret,
     id: ListenerId,
-    /// Whether the last call of `turn` may have left connections waiting at the listener.
+    /// Whether the last `accept` stopped at `ACCEPTS_MAX`, so that more connections may be waiting
+    /// at the listener.
     has_backlog: bool,
     clients: BTreeMap<ConnectionId, Client>,
     /// How many connections have been accepted, which is also the newest one's `ConnectionId`.
     accepted: ConnectionId,
-    /// How many connections have been refused in the handshake, as for a wrong token.
+    /// How many connections have failed authentication, as with a wrong token (shared secret).
     refused: u64,
     ticked_at: Instant,
-    /// The start of the clock that members' timelines are aligned to.
+    /// The coordinator's start, which is time zero in all ranks' timelines (profiling traces).
     origin: TimeZero,
 }
 
 impl ControlServer {
-    /// Returns the server, and a waker that interrupts its `turn`.
+    /// Returns the `ControlServer`, and a waker that interrupts its wait for socket events.
     pub fn new(
         listener: CloseOnFork<std::net::TcpListener>,
         discovery: DiscoverySocket,
@@ -145,8 +148,8 @@ impl ControlServer {
         self.clients.keys().copied().filter(move |one| !is_known(one))
     }
 
-    /// Accepts waiting connections. Every call of `turn` does this, so that a connection which
-    /// could not be accepted for lack of descriptors is tried again.
+    /// Accepts waiting connections. Every iteration of the event loop does this, so that a
+    /// connection which could not be accepted for lack of descriptors is tried again.
     fn accept(&mut self, now: Instant) {
         self.has_backlog = false;
         for _ in 0..ACCEPTS_MAX {
@@ -172,8 +175,8 @@ impl ControlServer {
                 };
                 self.clients.insert(connection, client);
             }
-            // If this closes the connection of a process that belongs to the job, that process
-            // tries again.
+            // If too many connections have yet to be admitted, close the oldest. If its process
+            // belongs to the job, that process connects again.
             let surplus = self.unadmitted().count() > UNADMITTED_MAX + self.coordinator.vacancies();
             let oldest = self.unadmitted().next();
             if surplus && let Some(oldest) = oldest {
@@ -183,8 +186,9 @@ impl ControlServer {
         self.has_backlog = true;
     }
 
-    /// Handles a lack of descriptors by closing the oldest connection that has not been admitted.
-    /// If there is none and members are still missing, the job cannot form, and ends.
+    /// Handles a lack of file descriptors by closing the oldest connection that has not been
+    /// admitted, once it is half a second old. If there is no such connection and members are still
+    /// missing, the job cannot form, and ends.
     fn handle_accept_error(&mut self, now: Instant, cause: io::Error) {
         if !matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) {
             return;
@@ -261,7 +265,7 @@ impl ControlServer {
         }
     }
 
-    /// Writes the coordinator's queued notices to their connections.
+    /// Writes the coordinator's queued messages to their connections.
     pub fn send_notices(&mut self) {
         while let Some((connection, notice)) = self.coordinator.poll_notice() {
             if let Some(client) = self.clients.get_mut(&connection) {

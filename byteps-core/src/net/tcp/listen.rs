@@ -19,7 +19,8 @@ fn misconfigured(what: String) -> Fault {
 /// IPv6) as `like` is preferred.
 fn address_on(network: &str, like: IpAddr) -> Result<IpAddr, Fault> {
     let mut all = if_addrs::get_if_addrs().map_err(Fault::system("list its interfaces"))?;
-    // A link-local address means nothing without its interface, which has another name elsewhere.
+    // Skip IPv6 link-local addresses. A peer could use one only together with an interface's name,
+    // and those names differ between hosts.
     all.retain(|one| !matches!(one.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
     let subnet = network.parse::<IpNet>().or_else(|_| network.parse::<IpAddr>().map(IpNet::from));
     let fitting = all.iter().filter(|one| {
@@ -57,8 +58,8 @@ impl TcpFabric {
             None => None,
             Some(host) => Some(resolve_advertised(host)?),
         };
-        // The address to bind to. `None` stands for all addresses, since the announced address may
-        // belong to none of this host's interfaces.
+        // The address to bind to. `None` stands for all addresses, since the address that peers are
+        // given may belong to none of this host's interfaces.
         let bound = match &self.interface {
             Some(network) => Some((address_on(network, own.ip())?, 0).into()),
             None => announced.is_none().then_some(own),

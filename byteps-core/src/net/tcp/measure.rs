@@ -1,4 +1,5 @@
-//! Measures a link: at start-up, so that chunks and lanes can suit it, and for `byteps doctor`.
+//! Measures a link: at start-up, so that the chunk size and the number of lanes can suit its speed,
+//! and for `byteps doctor`.
 //!
 //! One end sends test messages of doubling size, and the other end acknowledges each. The doubling
 //! stops when a message takes long enough to be timed, or has the largest size allowed.
@@ -12,10 +13,11 @@ use crate::sys::sockets::{KeepWaiting, Socket, is_transient};
 
 const BLOCK_BYTES_MIN: usize = 16 << 10;
 
-/// How often a blocked read or write checks whether the job has ended.
+/// How often a blocked read or write calls `keep_waiting`, to learn whether it should give up.
 const CHECK_PERIOD: Duration = Duration::from_millis(50);
 
-/// A blocking socket whose reads and writes give up when `keep_waiting` fails.
+/// A blocking socket whose reads and writes call `keep_waiting` now and then, and give up if it
+/// returns an error.
 struct TimedSocket<'a> {
     socket: &'a Socket,
     keep_waiting: KeepWaiting<'a>,
@@ -41,8 +43,8 @@ pub(super) fn measure(
         let is_last = |took| bytes == block_bytes_max || took >= slow.max(4 * round_trip);
         let mut took = time(bytes)?;
         if is_last(took) {
-            // One message may be slow by chance, and a wrong rate would slow the job for as long as
-            // it runs. So time this size again.
+            // One message may be slow by chance, and a wrong rate would give the job a poor chunk
+            // size for as long as it runs. So time this size again.
             took = took.min(time(bytes)?);
         }
         if is_last(took) {
@@ -90,7 +92,8 @@ impl<'a> TimedSocket<'a> {
         self.repeat(bytes.len(), |done| Read::read(&mut &**self.socket, &mut bytes[done..]))
     }
 
-    /// Calls `step` with the number of bytes done so far, until it has moved `len` bytes.
+    /// Repeats a partial read or write until `len` bytes have moved, or `keep_waiting` fails.
+    /// `step` is given the number of bytes moved so far, and returns how many more it has moved.
     fn repeat(
         &self,
         len: usize,

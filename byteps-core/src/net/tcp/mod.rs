@@ -88,7 +88,8 @@ fn tune(socket: &socket2::Socket, silence_max: Duration) -> io::Result<()> {
     // CUBIC is not allowed, the system's default stays.
     let _ = socket.set_tcp_congestion(b"cubic");
     socket.set_tcp_nodelay(true)?;
-    // The heartbeats must time out first, since they can tell a frozen process from a broken link.
+    // The socket's timeout is a little longer than the heartbeat timeout. Heartbeats must time out
+    // first, since only they can tell a frozen process from a broken link.
     let limit = silence_max.min(Duration::from_secs(10_000)) + Duration::from_secs(2);
     let probes = TcpKeepalive::new().with_time(limit / 2).with_interval(Duration::from_secs(1));
     socket.set_tcp_keepalive(&probes)?;

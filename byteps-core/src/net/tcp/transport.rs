@@ -1,4 +1,5 @@
-//! Frames over TCP, written from and read into the tensors themselves.
+//! Sends and receives frames over TCP. Payloads are written straight from the tensors' memory, and
+//! large payloads are read straight into it.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
@@ -23,9 +24,9 @@ const FRAMES_PER_WRITE: usize = 64;
 /// The size of the buffer through which headers and small payloads are read, many at a time.
 const BUFFER_BYTES: usize = 16 << 10;
 
-/// How many bytes beyond a large payload one read may take. The number is small because another
-/// large payload probably follows, and any part of it that lands in `TcpLink::buffer` has to be
-/// copied.
+/// How many bytes past the end of a large payload one read from the socket may take. The number is
+/// small because another large payload probably follows, and any part of it that lands in
+/// `TcpLink::buffer` has to be copied.
 const LOOKAHEAD_BYTES: usize = 1 << 10;
 
 /// How often the kernel is asked for the links' round-trip times.
@@ -36,7 +37,8 @@ pub(super) struct TcpTransport {
     /// The connections. A link's index is also its `mio::Token`.
     links: Vec<TcpLink>,
     by_peer: FxHashMap<Peer, usize>,
-    /// The indices of the links that may be able to read or write.
+    /// The indices of the links that `poll` must visit, because they may have data to read or
+    /// write.
     active: Vec<usize>,
     /// When the kernel was last asked for the links' round-trip times, and the longest of those
     /// times.
@@ -48,10 +50,11 @@ pub(super) struct TcpTransport {
 /// A connection to one lane of a peer, with the frames that are on their way in both directions.
 struct TcpLink {
     peer: Peer,
-    /// The shortest round trip that the kernel has ever reported.
+    /// The shortest round-trip time that the kernel has ever reported for this connection.
     round_trip: Option<Duration>,
     stream: CloseOnFork<TcpStream>,
-    /// Whether the link is in the transport's `active` list.
+    /// Whether the link is in `TcpTransport::active`, the list of links that may have data to read
+    /// or write.
     is_active: bool,
     readable: bool,
     writable: bool,
@@ -63,8 +66,8 @@ struct TcpLink {
     /// The frame that is being read, and how many bytes of its payload have arrived.
     incoming: Option<(Header, ReceiveBuffer, usize)>,
     buffer: Box<[u8]>,
-    /// How many bytes at the front of `buffer` have yet to be delivered. Between reads they are the
-    /// start of a header.
+    /// How many bytes at the front of `buffer` have been received but not yet parsed. Between reads
+    /// they are at most the start of a frame's header.
     buffered: usize,
 }
 
@@ -80,7 +83,7 @@ impl TcpTransport {
         })
     }
 
-    /// Puts a link into the `active` list, and returns it.
+    /// Adds a link to those that the next `poll` reads and writes, and returns the link.
     fn activate(&mut self, index: usize) -> Option<&mut TcpLink> {
         let link = self.links.get_mut(index)?;
         if !std::mem::replace(&mut link.is_active, true) {
@@ -180,8 +183,9 @@ fn lost(peer: Peer, cause: impl ToString) -> Fault {
 }
 
 impl TcpLink {
-    /// Returns the link's shortest round trip. The minimum is kept here, because the kernel forgets
-    /// its own minimum after some minutes, and would then count the time spent in our own queue.
+    /// Returns the link's shortest round-trip time. The minimum is kept here, because the kernel
+    /// forgets its own minimum after some minutes, and its new minimum would include the queueing
+    /// delay that our own traffic causes.
     fn round_trip(&mut self) -> Option<Duration> {
         // This is `struct tcp_info` as far as `tcpi_min_rtt`, which is in microseconds.
         let mut info = [u32::MAX; 38];
@@ -200,8 +204,8 @@ impl TcpLink {
         self.writable && !self.outgoing.is_empty()
     }
 
-    /// Writes as many queued frames as one system call takes, and returns the finished ones to
-    /// `endpoint`.
+    /// Writes as many queued frames as one system call takes, and gives the fully written frames
+    /// back to `endpoint`.
     fn write(&mut self, endpoint: &mut dyn Endpoint) -> io::Result<()> {
         let mut slices = [IoSlice::new(&[]); 2 * FRAMES_PER_WRITE];
         for (pair, (header, frame)) in slices.chunks_mut(2).zip(&self.outgoing) {
@@ -212,7 +216,7 @@ impl TcpLink {
         }
         let mut slices = &mut slices[..2 * self.outgoing.len().min(FRAMES_PER_WRITE)];
         IoSlice::advance_slices(&mut slices, self.written);
-        // Without NOSIGNAL a dead peer would kill a host program that has not ignored SIGPIPE.
+        // Without NOSIGNAL a dead peer would kill this process, unless the program ignores SIGPIPE.
         let flags = rustix::net::SendFlags::NOSIGNAL.bits() as i32;
         match socket2::SockRef::from(&self.stream).send_vectored_with_flags(slices, flags) {
             Ok(count) => self.written += count,
@@ -235,7 +239,8 @@ impl TcpLink {
             Some((_, receive_buffer, filled)) => {
                 let is_large = receive_buffer.payload.len() > BUFFER_BYTES;
                 // SAFETY: `Endpoint` promises that a buffer from `buffer_for` stays alive and
-                // otherwise unused until it is given to `received`, and this one has not been.
+                // otherwise unused until it is given to `received`, and the buffer in
+                // `self.incoming` has not been given back yet.
                 let payload = unsafe { receive_buffer.payload.bytes_mut() };
                 (&mut payload[*filled..], if is_large { LOOKAHEAD_BYTES } else { BUFFER_BYTES })
             }
@@ -251,7 +256,8 @@ impl TcpLink {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(()),
             Err(error) => return Err(lost(peer, error)),
         };
-        // A short read has emptied the socket, and more data will bring another event.
+        // A read that returns less than was asked for has emptied the socket, and more data will
+        // bring another epoll event. After a hang-up no event will come, so read on until the end.
         self.readable = count == wanted + spare || (self.hung_up && count > 0);
         if let Some((_, _, filled)) = &mut self.incoming {
             *filled += count.min(wanted);
@@ -260,8 +266,8 @@ impl TcpLink {
         self.deliver(peer, endpoint)
     }
 
-    /// Gives every complete frame to `endpoint`, and copies the buffered part of a payload to its
-    /// destination.
+    /// Parses the bytes in `buffer`: copies payload bytes to their frame's destination, and gives
+    /// every complete frame to `endpoint`.
     fn deliver(&mut self, peer: Peer, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
         let mut unread = &self.buffer[..self.buffered];
         loop {
