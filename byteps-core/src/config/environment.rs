@@ -37,13 +37,14 @@ impl Config {
         Ok(config)
     }
 
-    /// Reads only the variables for timeouts and tuning, and none that says who is in the job.
+    /// Reads only the environment variables for timeouts, tuning and tracing, and none that gives
+    /// ranks, addresses or the token.
     pub(crate) fn tuning_from_env() -> Result<Self> {
         parsed(log::LEVEL_VARIABLE, log::LEVELS, log::parse_level)?;
         switch(log::HIDE_TIME_VARIABLE)?;
         variables::refuse_enable_async()?;
         variables::log_ignored();
-        // In BytePS, a credit of 0 means the default.
+        // As in BytePS, `BYTEPS_SCHEDULING_CREDIT=0` means the default.
         let credit = count("BYTEPS_SCHEDULING_CREDIT")?.filter(|&chunks| chunks > 0);
         Ok(Self { timeline: timeline()?, ..Self::new() }
             .with(credit, Self::scheduling_credit)
@@ -71,7 +72,8 @@ fn ports(text: &str) -> Option<RangeInclusive<u16>> {
     Some(low.trim().parse().ok()?..=high.trim().parse().ok()?)
 }
 
-/// Reads the timeline's settings, or returns `None` if it is off. The defaults are those of BytePS.
+/// Reads the settings of the timeline (the profiling trace), or returns `None` if it is off. The
+/// defaults are those of BytePS.
 fn timeline() -> Result<Option<timeline::Settings>> {
     let step = |name, usual| count(name).map(|step| step.unwrap_or(usual) as u64);
     let steps = step("BYTEPS_TRACE_START_STEP", 10)?..=step("BYTEPS_TRACE_END_STEP", 20)?;

@@ -132,17 +132,18 @@ impl Config {
         Self { token: TokenText(token.into()), ..self }
     }
 
-    /// Sets an id that tells this job from others with the same token, for the process groups of
-    /// the PyTorch backend. The id is no secret. A process joins only a coordinator that has the
-    /// same id.
+    /// Sets an id that tells this job from others with the same token (shared secret), for the
+    /// process groups of the PyTorch backend. The id is no secret. A process joins only a
+    /// coordinator that has the same id.
     #[doc(hidden)]
     pub fn job_id(self, id: impl Into<String>) -> Self {
         Self { job_id: Some(id.into()), ..self }
     }
 
     /// Sets the size of the chunks into which tensors are cut, rounded down to a multiple of 8
-    /// (`BYTEPS_PARTITION_BYTES`). The default suits the speed of the link, which is measured at
-    /// start-up. Larger chunks cost less processor time, and leave links idle for longer.
+    /// (`BYTEPS_PARTITION_BYTES`). Between hosts, the default suits the speed of the link, which is
+    /// measured at start-up. Larger chunks cost less processor time, and leave links idle for
+    /// longer.
     pub fn partition_bytes(self, bytes: usize) -> Self {
         Self { partition_bytes: Some(bytes), ..self }
     }
@@ -162,9 +163,9 @@ impl Config {
     }
 
     /// Sets how many chunks a rank may have sent without having their results yet
-    /// (`BYTEPS_SCHEDULING_CREDIT`). By default a host may have four for each host that sums
-    /// chunks, and more if a link with a long delay needs them. Too few leave the link idle; too
-    /// many overflow switch queues and delay urgent tensors.
+    /// (`BYTEPS_SCHEDULING_CREDIT`). By default a host may have four chunks in flight for each host
+    /// that sums chunks, and more if a link with a long delay needs them. Too few leave the link
+    /// idle; too many overflow switch queues and delay urgent tensors.
     pub fn scheduling_credit(self, chunks: usize) -> Self {
         Self { scheduling_credit: Some(chunks), ..self }
     }
@@ -239,8 +240,8 @@ impl Config {
     }
 
     /// Lets a [server](crate::serve) run this custom optimizer formula. Ranks do not need this
-    /// call: they learn a formula when a store or a trainer is given it. This setting has no
-    /// environment variable.
+    /// call: a formula is registered there when it is given to a `KVStore` or a trainer. This
+    /// setting has no environment variable.
     pub fn formula<F: Formula>(self) -> Self {
         Self { formulas: self.formulas.and::<F>(), ..self }
     }

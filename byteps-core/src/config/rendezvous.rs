@@ -16,35 +16,37 @@ use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::{listen_everywhere, listen_on_any, listen_tcp, unbracketed};
 use crate::wire::handshake::ListenerId;
 
-/// The range of the ports that are derived from a job's name. It lies below the ports that Linux
-/// hands out by itself, and below PyTorch's usual ones.
+/// The default range for the coordinator's port, when no port is given and one is chosen by hashing
+/// the launcher's id for the job. It lies below Linux's ephemeral ports, and below PyTorch's usual
+/// ones.
 const DERIVED_PORTS: RangeInclusive<u16> = 20_000..=28_999;
 
-/// How many consecutive ports are derived from a job's name. The coordinator takes the first that
-/// is free.
+/// How many consecutive ports the coordinator may use, when no port is given and one is chosen by
+/// hashing the launcher's id for the job. The coordinator takes the first that is free.
 const CANDIDATES: usize = 8;
 
 /// The host of a job's coordinator, and the ports at which it may listen.
 pub(crate) struct Rendezvous {
     host: String,
     pub ports: Vec<u16>,
-    /// Whether the port was set explicitly, and not derived from the job's name. Other jobs may be
-    /// listening on derived ports.
+    /// Whether the coordinator's port was set explicitly, and not chosen by hashing the launcher's
+    /// id for the job. Other jobs may be listening on ports that were chosen by hashing.
     pub is_given: bool,
-    /// A hash of the job's name, which tells its coordinator from others that have the same token.
-    /// It is 0 if the job has no name.
+    /// A hash of the job's name, which is `Config::job_id`, or else the launcher's id from which
+    /// the port was derived. It tells this job's coordinator from others that have the same token
+    /// (shared secret). It is 0 if the job has no name.
     pub job: u64,
     /// Whether rank 0 runs the coordinator if no separate scheduler process listens at this
     /// address.
     pub is_for_rank_0: bool,
-    /// Whether `host` is this process's advertised address, which is forwarded to this host but
-    /// belongs to none of this host's interfaces.
+    /// Whether `host` is this process's `BYTEPS_ADVERTISE_ADDRESS`. Such an address is forwarded to
+    /// this machine, as by NAT, and need not belong to any of its interfaces.
     is_mapped_here: bool,
 }
 
 impl Config {
-    /// Returns the rendezvous address. If the settings give none, the error says that `who` needs
-    /// one.
+    /// Returns the host and the ports at which the coordinator may listen. If the settings give
+    /// none, the error says that `who` needs one.
     pub(crate) fn rendezvous(&self, who: &str) -> Result<Rendezvous> {
         let given = |address: &str| {
             let (host, port) = address.rsplit_once(':').unwrap_or_default();
@@ -76,19 +78,21 @@ impl Config {
 }
 
 /// Hashes a job's name to a number other than 0. The hash is cryptographic, since the name may come
-/// from PyTorch's store, which anyone can write to.
+/// from PyTorch's store, which anyone can write to, and no one must be able to craft a name with
+/// another job's hash.
 fn hash_of(job_name: &str) -> u64 {
     let digest = Sha256::digest(job_name);
     u64::from_le_bytes(std::array::from_fn(|index| digest[index])).max(1)
 }
 
 impl Rendezvous {
-    /// Returns the job and the port that the coordinator must report in the handshake of a
-    /// connection to `port`.
+    /// Returns the job and the port that the coordinator must name as its own when this process
+    /// connects to `port` and authenticates. A port of 0 accepts any.
     ///
     /// A tunnel or a proxy may change the port only if the user has chosen both the address and the
-    /// token. Otherwise the process that forwards the connection could belong to another user of
-    /// the host, who has taken a port first, or has changed the address in PyTorch's store.
+    /// token (shared secret). Otherwise the process that forwards the connection could belong to
+    /// another user of the host, who has taken a port first, or has changed the address in
+    /// PyTorch's store.
     pub fn expected_listener(&self, port: u16, token: &Token) -> ListenerId {
         let may_be_forwarded = self.job == 0 && token.is_configured();
         ListenerId { job: self.job, port: if may_be_forwarded { 0 } else { port } }
@@ -98,7 +102,8 @@ impl Rendezvous {
     /// the host's addresses. A host name is looked up anew every time.
     ///
     /// `localhost` always means 127.0.0.1. If it also meant `::1`, another user could listen on the
-    /// address that the coordinator has left free, and forward a rank's proof of the token.
+    /// address that the coordinator has left free, and join the job by relaying a rank's
+    /// authentication.
     pub fn addresses(&self) -> io::Result<Vec<SocketAddr>> {
         let is_localhost = self.host.eq_ignore_ascii_case("localhost");
         let host = if is_localhost { "127.0.0.1" } else { &self.host };
@@ -114,11 +119,11 @@ impl Rendezvous {
     }
 
     /// Opens the coordinator's listener on the first free port. Fails unless `host` names this
-    /// machine.
+    /// machine, or is this process's `BYTEPS_ADVERTISE_ADDRESS`.
     ///
     /// If the host is given by name, the listener is on all addresses, since the name may mean
-    /// another address elsewhere: Debian gives a host's own name as 127.0.1.1. Only an IP address,
-    /// or `localhost`, binds the listener to one address.
+    /// another address elsewhere: Debian gives a host's own name as 127.0.1.1. Only one of this
+    /// machine's IP addresses, or `localhost`, binds the listener to one address.
     pub fn listen(&self) -> io::Result<CloseOnFork<TcpListener>> {
         let is_exact =
             self.host.eq_ignore_ascii_case("localhost") || self.host.parse::<IpAddr>().is_ok();

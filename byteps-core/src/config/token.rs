@@ -19,11 +19,13 @@ use crate::wire::handshake::Secret;
 
 const TOKEN_BYTES_MAX: u64 = 4096;
 
-/// The folders in which a host keeps the token file of a user without a home folder. `TMPDIR` would
-/// not do, since it may differ between the processes of a job.
+/// The folders in which the file with the token (the job's shared secret) is kept if the home
+/// folder cannot be used. `TMPDIR` would not do, since it may differ between the processes of a
+/// job.
 const TEMPORARY_FOLDERS: [&str; 2] = ["/tmp", "/dev/shm"];
 
-/// A token as the user has given it. Its `Debug` form hides it, so that a `Config` can be logged.
+/// A token (the job's shared secret) as the user has given it. Its `Debug` form hides it, so that a
+/// `Config` can be logged.
 #[derive(Clone, Default)]
 pub(crate) struct TokenText(pub String);
 
@@ -33,23 +35,25 @@ impl std::fmt::Debug for TokenText {
     }
 }
 
-/// The token of this process, and where it was found.
+/// This process's token (the job's shared secret), and where it was found.
 pub(crate) struct Token {
     pub secret: Secret,
     source: TokenSource,
 }
 
 enum TokenSource {
-    /// `BYTEPS_TOKEN`, `BYTEPS_TOKEN_FILE` or `Config::token`.
+    /// The user has set the token with `BYTEPS_TOKEN`, `BYTEPS_TOKEN_FILE` or `Config::token`.
     Configured,
-    /// The token file in the home folder.
+    /// The token comes from this file in the user's home folder.
     Home(PathBuf),
-    /// A token file in a temporary folder, which serves this host alone.
+    /// The token comes from a file in a temporary folder, since the home folder cannot be used.
+    /// Other hosts do not have that file.
     ThisHost { path: PathBuf, why_not_home: String },
 }
 
 impl Token {
-    /// Returns the configured token, or else the one in this user's token file.
+    /// Returns the token (the job's shared secret) that `config` sets, or else the token in this
+    /// user's token file, which is made if it is missing.
     pub fn of(config: &Config) -> Result<Self> {
         if !config.token.0.is_empty() {
             return Ok(Self {
@@ -80,13 +84,14 @@ impl Token {
         )))
     }
 
-    /// Whether the user has chosen the token for this job. A token from the token file is shared by
-    /// all of the user's jobs.
+    /// Whether the user has set the token (the shared secret) explicitly. Otherwise it comes from
+    /// the default token file, which all of the user's jobs share.
     pub fn is_configured(&self) -> bool {
         matches!(self.source, TokenSource::Configured)
     }
 
-    /// Returns advice for the user on what to do if the coordinator has another token.
+    /// Returns advice for the user on what to do if the coordinator has another token (shared
+    /// secret) than this process.
     pub fn advice(&self) -> String {
         let set =
             "give all processes of the job the same secret in BYTEPS_TOKEN or BYTEPS_TOKEN_FILE";
@@ -104,9 +109,9 @@ impl Token {
 }
 
 impl Config {
-    /// Returns a 16-bit hash of the token, by which the PyTorch backend keeps processes with
-    /// different tokens apart in PyTorch's store. The hash is no secret, and lets no one into a
-    /// job.
+    /// Returns a 16-bit hash of the token (the job's shared secret), by which the PyTorch backend
+    /// keeps processes with different tokens apart in PyTorch's store. The hash is no secret, and
+    /// lets no one into a job.
     ///
     /// # Errors
     /// [`Config`](crate::ErrorKind::Config) if no token is set and no token file can be used.
@@ -135,7 +140,8 @@ fn own_user() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
-/// Returns the path and the secret of `~/.byteps/token`, or why that file cannot be used.
+/// Returns the path of `~/.byteps/token` and the key that is derived from its text, or why that
+/// file cannot be used.
 fn in_home_folder() -> Result<(PathBuf, Secret), String> {
     let home = std::env::home_dir().filter(|home| home.is_absolute());
     let home = home.ok_or("it has no home folder")?;
@@ -155,8 +161,8 @@ fn in_home_folder() -> Result<(PathBuf, Secret), String> {
     found
 }
 
-/// Returns the path and the secret of the token file in `folder`, or why that file cannot be used.
-/// It makes the folder and the file if they are missing.
+/// Returns the path of the token file in `folder` and the key that is derived from its text, or why
+/// that file cannot be used. It makes the folder and the file if they are missing.
 fn in_folder(folder: &Path) -> Result<(PathBuf, Secret), String> {
     let path = folder.join("token");
     let load = || {
@@ -211,7 +217,8 @@ fn create_token_file(folder: &Path, path: &Path) -> io::Result<()> {
 }
 
 fn open(path: &Path) -> io::Result<File> {
-    // Opening a named pipe would wait for a writer, who may never come.
+    // Open without blocking, since opening a named pipe would wait for a writer, which may never
+    // come. Reads are then made blocking again.
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty())?;
     Ok(file)

@@ -8,15 +8,15 @@ use crate::log;
 
 const PREFIX: &str = "BYTEPS_";
 
-/// The names of the variables that byteps reads, without `PREFIX`.
+/// The names of the environment variables that byteps reads, without their leading `BYTEPS_`.
 const KNOWN: &str = "ADVERTISE_ADDRESS COORDINATOR DEADLOCK_DETECTION FORCE_DISTRIBUTED GLOBAL_RANK \
     HEARTBEAT_TIMEOUT HOST_ID INTERFACE LANES LOCAL_RANK LOCAL_SIZE LOG_HIDE_TIME LOG_LEVEL \
     MIN_COMPRESS_BYTES NCCL NUM_SERVERS OPERATION_TIMEOUT PARTITION_BYTES PORT_RANGE RANK \
     SCHEDULING_CREDIT SIZE STALL_WARNING STARTUP_TIMEOUT TOKEN TOKEN_FILE TRACE_DIR \
     TRACE_END_STEP TRACE_ON TRACE_START_STEP";
 
-/// The beginnings of the names, without `PREFIX`, that the original BytePS reads at run time or
-/// when it is built, and that mean nothing here.
+/// Prefixes of the environment variables that the original BytePS reads at run time or when it is
+/// built, and that mean nothing here. Each is given without its leading `BYTEPS_`.
 const LEGACY_PREFIXES: &str = "BUILT_IN_HASH_COEF CPU_BLACKLIST CUDA_ DEBUG_SAMPLE_TENSOR ENABLE_ASYNC ENABLE_GDB \
     ENABLE_IPC ENABLE_MIXED_MODE IPC_ KEY_HASH_FN MIXED_MODE_BOUND MPICXX_SHOW MULTITHREADED_CPU \
     NCCL_GROUP_SIZE NCCL_HOME NCCL_LINK NCCL_NUM_RINGS NUMA_ OMP_THREAD_PER_GPU PCIE_SWITCH_SIZE RDMA_ \

@@ -10,8 +10,9 @@ use crate::config::variables::{count, is_set};
 use crate::engine::ENGINE_THREAD;
 use crate::error::Result;
 
-/// Variables that number a launcher's processes from 0, but are not enough to form a job. They are
-/// those of Kubernetes, Slurm, PMIx, PMI over a port, MVAPICH, Cray's PALS, jsrun and Flux.
+/// Environment variables in which a launcher gives each process an index from 0, but which are not
+/// enough for byteps to form a job. They are those of Kubernetes, Slurm, PMIx, PMI over a port,
+/// MVAPICH, Cray's PALS, jsrun and Flux.
 ///
 /// `LOCAL_RANK` is not among them, because people also set it to choose the GPU of a single
 /// process.
@@ -26,7 +27,8 @@ const OTHER_RANKS: [&str; 8] = [
     "FLUX_TASK_RANK",
 ];
 
-/// Variables that count a launcher's processes, but are not enough to form a job.
+/// Environment variables in which a launcher gives its number of processes, but which are not
+/// enough for byteps to form a job.
 const OTHER_SIZES: [&str; 5] = [
     "LOCAL_WORLD_SIZE",
     "MPI_LOCALNRANKS",
@@ -63,8 +65,8 @@ pub(crate) fn check() -> Result<Option<String>> {
              and BYTEPS_SIZE=1"
         ))),
         None if launchers.iter().any(|&names| size_of(names).is_some()) => Ok(None),
-        // An indexed Job of Kubernetes may have only this pod, so this is worth no more than a
-        // warning.
+        // An indexed Job of Kubernetes may have only this pod, in which case training alone is
+        // right. So warn, and do not fail.
         None if is_set("JOB_COMPLETION_INDEX") && !is_set("BYTEPS_SIZE") => {
             Ok(Some("JOB_COMPLETION_INDEX is set, but BYTEPS_SIZE is not".into()))
         }
@@ -86,8 +88,8 @@ fn size_of(names: [&str; 2]) -> Option<usize> {
     Some(size)
 }
 
-/// Finds a launcher whose variable for the rank is set without its variable for the size, or the
-/// reverse.
+/// Detects a launcher's variable that shows several processes (a rank above 0, or a size above 1)
+/// while its counterpart for the size or the rank is not set.
 fn half_set_launcher(launchers: &[[&str; 2]]) -> Option<Evidence> {
     let halves = launchers.iter().flat_map(|&[rank, size]| [(size, rank, 2), (rank, size, 1)]);
     halves.chain([("BYTEPS_LOCAL_SIZE", "DMLC_WORKER_ID", 2)]).find_map(|(name, other, least)| {
@@ -99,9 +101,8 @@ fn half_set_launcher(launchers: &[[&str; 2]]) -> Option<Evidence> {
     })
 }
 
-/// Finds a launcher that has started several processes, but whose variables are overridden by
-/// another launcher's, which describe a job of one rank. A container image or a pod often sets such
-/// variables.
+/// Detects a launcher that has started several processes, but is overridden by another launcher's
+/// variables that describe a job of one rank. A container image or a pod often sets such variables.
 fn hidden_launcher(launchers: &[[&str; 2]]) -> Option<Evidence> {
     let mut jobs = launchers.iter().filter_map(|&names| Some((names, size_of(names)?)));
     let ([own_rank, own_size], _) = jobs.next()?;
@@ -112,7 +113,8 @@ fn hidden_launcher(launchers: &[[&str; 2]]) -> Option<Evidence> {
     })
 }
 
-/// Finds a variable which shows several processes, but is not enough to form a job.
+/// Detects an environment variable which shows that a launcher has started several processes, but
+/// is not enough for byteps to form a job.
 fn unsupported_launcher() -> Option<Evidence> {
     let ranks = OTHER_RANKS.map(|name| (name, 1));
     let sizes = OTHER_SIZES.map(|name| (name, 2));
@@ -125,8 +127,8 @@ fn unsupported_launcher() -> Option<Evidence> {
     })
 }
 
-/// Whether MPI has started only this process, and Slurm's step counts MPI's daemons, one on each
-/// node.
+/// Whether `mpirun` has started just this one process inside a Slurm job of several nodes. Slurm's
+/// task count then counts MPI's daemons, one on each node, and not training processes.
 fn is_under_mpi_daemon() -> bool {
     let nodes = at_least("SLURM_STEP_NUM_NODES", 2);
     [OPEN_MPI, MPICH].into_iter().find_map(size_of) == Some(1)
@@ -134,8 +136,8 @@ fn is_under_mpi_daemon() -> bool {
         && nodes == size_of(SLURM)
 }
 
-/// Whether a rank has started this process, directly or through others. The launcher's variables
-/// then describe that rank, and not this process.
+/// Whether an ancestor of this process is a byteps rank. The launcher's variables were then
+/// inherited from that rank, and do not describe this process.
 fn descends_from_rank() -> bool {
     let parent = std::os::unix::process::parent_id();
     iter::successors(Some(parent), |&process| parent_of(process)).any(has_engine_thread)

@@ -32,7 +32,8 @@ pub(crate) enum Location {
     Unknown,
     /// The launcher gives no address. The text tells the user how to set one.
     Needed(&'static str),
-    /// On `host`, at a port that is derived from the name `job`.
+    /// On `host`, at a port that is chosen by hashing `job`, a text that identifies the launcher's
+    /// job.
     Derived { host: String, job: String },
     /// At this address, in a scheduler process of its own.
     Scheduler(String),
@@ -45,10 +46,12 @@ pub(crate) struct LaunchInfo {
     /// The rank's index on its machine, if the launcher gives one.
     pub local_rank: Option<usize>,
     pub location: Location,
-    /// Why this process cannot be a rank. A server or a scheduler ignores this.
+    /// Why the launcher's variables do not let this process be a rank, if they do not. A server or
+    /// a scheduler ignores this error.
     pub rank_error: Option<Error>,
-    /// The warning to log if this process goes on to train as a job of one rank. A launcher or a
-    /// server does not train, and so never logs it.
+    /// The warning to log if this process goes on to train as a job of one rank, although its
+    /// environment suggests that several were meant. A launcher or a server does not train, and so
+    /// never logs it.
     pub alone_warning: Option<String>,
 }
 
@@ -85,8 +88,9 @@ impl Config {
     /// Fills in the rank, the size, the number of servers and the coordinator's location. The
     /// `BYTEPS_*` variables take precedence over a launcher's.
     pub(crate) fn under_launcher(mut self) -> Result<Self> {
-        // torchrun's variables take precedence over BytePS's, also for the coordinator and the
-        // servers. bpslaunch sets torchrun's variables as well, but it also sets BYTEPS_RANK.
+        // torchrun's variables take precedence over BytePS's `DMLC_*` variables, also for the
+        // coordinator's address and the number of servers. bpslaunch sets torchrun's variables as
+        // well, and is told apart by its setting `BYTEPS_RANK`.
         let is_torchrun =
             ["RANK", "WORLD_SIZE", "MASTER_ADDR"].into_iter().all(is_set) && !is_set("BYTEPS_RANK");
         let is_distributed = !is_torchrun && Self::is_dmlc_distributed()?;
@@ -110,7 +114,8 @@ impl Config {
         Ok(self)
     }
 
-    /// Takes the rank and the size from the launcher, if there is one. An error changes nothing.
+    /// Takes the rank and the size from the launcher, if there is one. On an error, `self` is left
+    /// unchanged.
     fn take_rank(&mut self, is_distributed: bool) -> Result<()> {
         let assignment = self.find_assignment(is_distributed)?;
         if assignment.as_ref().is_none_or(|assignment| assignment.size == 1) {
@@ -126,8 +131,8 @@ impl Config {
         Ok(())
     }
 
-    /// Tries the launchers in order of precedence, and returns the `Assignment` of the first whose
-    /// variables are set.
+    /// Tries the launchers in order of precedence, and returns the rank, the size and the
+    /// coordinator's location from the first launcher whose variables are set.
     fn find_assignment(&self, is_distributed: bool) -> Result<Option<Assignment>> {
         if let Some(role) = text("DMLC_ROLE")?.filter(|role| !role.eq_ignore_ascii_case("worker")) {
             return Err(invalid(format_args!(
@@ -151,8 +156,8 @@ impl Config {
         }
     }
 
-    /// Moves the coordinator of a `Location::Derived` to loopback if the job never leaves this
-    /// host.
+    /// Puts the coordinator on 127.0.0.1 if all ranks are on this host and there are no servers.
+    /// Only an address that byteps has derived from a launcher's variables is changed.
     fn kept_local(&self, location: Location, is_one_host: bool) -> Location {
         match location {
             Location::Derived { job, .. } if is_one_host && self.servers == 0 => {
@@ -179,7 +184,8 @@ impl Config {
         }))
     }
 
-    /// Reads BytePS's variables. Those that begin with `DMLC_` count machines, and not ranks.
+    /// Works out the rank and the size from BytePS's variables. `DMLC_WORKER_ID` and
+    /// `DMLC_NUM_WORKER` count machines, and not ranks.
     fn dmlc(&self, is_distributed: bool) -> Result<Option<Assignment>> {
         let Some((machine, machines)) = pair(DMLC)? else { return Ok(None) };
         let local = ["BYTEPS_LOCAL_RANK", "BYTEPS_LOCAL_SIZE"];
@@ -241,7 +247,8 @@ impl Config {
     }
 
     /// Finds the coordinator of a job that MPI has started. MPI's launchers give no address, so a
-    /// job of several hosts needs one from the user, who is otherwise given `advice`.
+    /// job of several hosts needs one from the user. If the user has set none, `advice` goes into
+    /// the error.
     fn mpi_location(&self, job: String, is_one_host: bool, advice: &'static str) -> Location {
         match &self.launch.location {
             _ if is_one_host && self.servers == 0 => {
@@ -266,8 +273,9 @@ impl Config {
 
     fn mpich(&self) -> Result<Option<Assignment>> {
         let Some((rank, size)) = pair(MPICH)? else { return Ok(None) };
-        // srun sets MPICH's variables too, and Slurm's own variables say more, so they are
-        // preferred. But an mpiexec within a Slurm job step has its own count of processes.
+        // srun sets MPICH's variables too. Then Slurm's own variables are preferred, since they
+        // also name the nodes. But an mpiexec within a Slurm job step numbers its processes itself,
+        // so its variables stay in force.
         if !is_set("MPI_LOCALNRANKS")
             && let Some(assignment) =
                 self.slurm()?.filter(|own| (own.rank, own.size) == (rank, size))
@@ -370,8 +378,8 @@ fn dmlc_location() -> Result<Location> {
     })
 }
 
-/// Returns the process of MPICH that started this host's ranks, even if it started them through a
-/// wrapper script.
+/// Returns the pid of MPICH's proxy process, which started this host's ranks, even if it started
+/// them through a wrapper script.
 fn pmi_proxy() -> Result<Option<rustix::process::Pid>> {
     let descriptor = parsed("PMI_FD", "a descriptor", |text| text.parse::<u16>().ok())?;
     let peer = descriptor.and_then(|number| crate::sys::sockets::peer_of(number.into()));
