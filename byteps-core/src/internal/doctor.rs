@@ -1,7 +1,7 @@
 //! For `byteps doctor`: measures the link between each two hosts, on every network that they share.
 //!
-//! In step `t` of the measurement, host `h` sends to host `h + t`, so every link is busy both ways,
-//! as in an all-reduce.
+//! In step `t` of the measurement, host `h` sends to host `h + t`, so every host sends and receives
+//! at once, as in an all-reduce.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -41,7 +41,7 @@ pub struct MeasuredNetwork {
     pub links: Vec<Link>,
 }
 
-/// The measurement of one direction between two hosts.
+/// The measured speed of the link from one host to another, in that direction.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Link {
     /// The host that sent.
@@ -50,7 +50,7 @@ pub struct Link {
     pub to: usize,
     /// The rate of one TCP connection, or 0 if the measurement failed.
     pub bytes_per_second: f64,
-    /// The round trip of the idle link, in microseconds.
+    /// The round-trip time of the idle link, in microseconds.
     pub round_trip_us: f64,
     /// Why the measurement failed, if it did.
     pub error: Option<String>,
@@ -133,12 +133,13 @@ fn shared_subnets(by_host: &[Vec<IpNet>]) -> Vec<(IpNet, Vec<IpAddr>)> {
     subnets.into_iter().filter_map(addresses).collect()
 }
 
-/// One rank's part in the measurements.
+/// One rank's state while `byteps doctor` measures the networks between the hosts.
 struct NetworkTester<'a> {
     bps: &'a Runtime,
     /// The first rank of each host.
     leaders: Vec<usize>,
-    /// The index of this rank's host, or `None` unless this rank is the host's first.
+    /// The index of this rank's host if this rank is the host's lowest, which does the measuring.
+    /// Otherwise it is `None`.
     host: Option<usize>,
     secret: Secret,
     route: ControlRoute,
@@ -189,8 +190,8 @@ impl NetworkTester<'_> {
         }))
     }
 
-    /// Measures the link from host `from` to the host `turn` places after it, and meanwhile answers
-    /// the measurement of the host `turn` places before.
+    /// Measures the link from this host, `from`, to host `from + turn`. Meanwhile it acknowledges
+    /// the test messages of host `from - turn`. Host numbers wrap around.
     fn take_turn(
         &self,
         fabric: &TcpFabric,
@@ -243,7 +244,8 @@ impl NetworkTester<'_> {
     }
 }
 
-/// Returns a `keep_waiting` function that fails once `limit` has passed.
+/// Returns a function that fails once `limit` has passed. Given to a blocking call as its
+/// `keep_waiting`, it acts as a timeout.
 fn deadline_in(limit: Duration) -> impl Fn() -> io::Result<()> {
     let due = Instant::now() + limit;
     move || if Instant::now() < due { Ok(()) } else { Err(io::ErrorKind::TimedOut.into()) }

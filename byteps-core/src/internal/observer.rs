@@ -33,8 +33,8 @@ fn request_status(address: SocketAddr, secret: Secret, expected: ListenerId) -> 
         loop {
             match connection.receive(Some(STATUS_TIMEOUT))? {
                 Notice::Status(status) => return Ok(Ok(*status)),
-                // The job ended while the members were being asked. A second request gets its final
-                // status.
+                // The job ended before the coordinator had collected the members' states. A second
+                // request gets its final status.
                 Notice::Finish | Notice::Verdict(_) => connection.send(&Request::Status)?,
                 _ => {}
             }
@@ -96,15 +96,16 @@ pub fn local_statuses() -> Result<Vec<Result<(SocketAddr, Status)>>> {
 }
 
 /// A launcher's connection to a coordinator on another host. The launcher gets the verdict and
-/// aborts the job through it, in place of a local [`Scheduler`](crate::Scheduler).
+/// aborts the job through this connection, as it would through a local
+/// [`Scheduler`](crate::Scheduler).
 pub struct Observer {
     connection: Arc<OnceLock<ControlConnection>>,
     verdict: Arc<OnceLock<Error>>,
 }
 
 impl Observer {
-    /// Starts a thread that connects to the coordinator and waits for a verdict, until the job or
-    /// the process ends.
+    /// Starts a thread that connects to the coordinator and waits for a verdict. The thread ends
+    /// when a verdict comes or the connection closes.
     ///
     /// # Errors
     /// Fails if `config` is not valid or names no coordinator, or if the thread cannot be started.
@@ -115,8 +116,8 @@ impl Observer {
         let connection = observer.connection.clone();
         let verdict = observer.verdict.clone();
         let observe = move || {
-            // This thread reports no failure to reach the coordinator, nor its loss, because the
-            // ranks report both.
+            // This thread stays silent if it cannot reach the coordinator or loses it, because the
+            // ranks report both failures.
             let hello = |_: &ControlConnection, _| Ok(Request::Observe(VERSION.into()));
             let Ok(Admitted { connection: own, .. }) =
                 connect_to_coordinator(&config, ClientRole::Launcher, hello)
