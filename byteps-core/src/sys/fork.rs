@@ -15,10 +15,11 @@ use crate::error::{Error, Result};
 use crate::reentry;
 
 /// A bitmap of the descriptors that a forked child must not keep. It covers the descriptors up to
-/// Linux's usual limit. A child does keep a higher descriptor, and then only the missing heartbeats
-/// show its parent's death.
+/// Linux's usual limit. A socket with a higher number stays open in the child, and then only
+/// missing heartbeats reveal the parent's death.
 static CLOSE_ON_FORK: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
-/// How many words of `CLOSE_ON_FORK` have ever had a bit set.
+/// One more than the highest index in the bitmap `CLOSE_ON_FORK` that has ever had a bit set. A
+/// forked child scans only that far.
 static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
 /// How many forks lie between this process and the first of its ancestors that used byteps.
 static FORKS: AtomicU64 = AtomicU64::new(0);
@@ -37,9 +38,10 @@ extern "C" fn before_fork() {
 /// neither allocates nor locks, since the child of a process with threads may do neither.
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
-    // SAFETY: `CloseOnFork` keeps a descriptor's bit set only while that descriptor is open. Its
-    // owner only ever reads, writes or closes it, which stays sound after `dup3` has replaced the
-    // socket.
+    // SAFETY: `dup3` must replace only descriptors whose owners allow that. `CloseOnFork` keeps a
+    // descriptor's bit set only while it owns that open socket, and the socket is only ever read,
+    // written or closed, which stays sound after the replacement. `dead_end` is opened and closed
+    // only here.
     unsafe {
         let dead_end = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
         for (at, word) in CLOSE_ON_FORK.iter().enumerate().take(WORDS_USED.load(Relaxed)) {
@@ -58,7 +60,8 @@ extern "C" fn in_child() {
 pub(crate) struct ForkGuard(u64);
 
 impl ForkGuard {
-    /// Makes a guard for this process. The first call installs the fork handlers.
+    /// Makes a `ForkGuard` that remembers this process. The first call installs the
+    /// `pthread_atfork` handlers.
     pub fn here() -> Self {
         static HANDLER: Once = Once::new();
         // SAFETY: `pthread_atfork` needs handlers that may run during a fork, and these use only
@@ -75,9 +78,9 @@ impl ForkGuard {
         self.0 != FORKS.load(Relaxed)
     }
 
-    /// Fails if the caller must not take the locks of this guard's job. A forked child must not,
-    /// since it has none of the threads that may have held them. Neither must the program's own
-    /// code while byteps is calling that code (see `reentry`).
+    /// Fails if a byteps call from here could deadlock. That is so in a forked child, which has
+    /// none of the threads that may have held byteps's locks. It is also so in user code that
+    /// byteps is itself calling, such as a `tracing` subscriber.
     #[inline]
     pub fn check_caller(self) -> Result<()> {
         if self.is_elsewhere() {
@@ -91,21 +94,24 @@ impl ForkGuard {
 
 /// A socket that forked children do not keep open.
 pub(crate) struct CloseOnFork<T> {
-    /// The descriptor's bit in `CLOSE_ON_FORK`. It must be dropped before `socket`, since another
-    /// file may get the descriptor's number once the socket is closed.
+    /// Marks the descriptor as one that a forked child must not keep. The mark must be dropped
+    /// before `socket`, since another file may get the descriptor's number once the socket is
+    /// closed.
     flag: DescriptorFlag,
     socket: T,
 }
 
-/// A descriptor's bit in `CLOSE_ON_FORK`, which is set for as long as this lives.
+/// Marks a descriptor as one that a forked child must not keep. Its bit in `CLOSE_ON_FORK` stays
+/// set until this value is dropped.
 struct DescriptorFlag {
     descriptor: usize,
     fork_guard: ForkGuard,
 }
 
 impl DescriptorFlag {
-    /// Returns the index of the descriptor's word and its bit in that word, unless the descriptor
-    /// is not tracked.
+    /// Returns the descriptor's word index and bit mask in the bitmap `CLOSE_ON_FORK`. Returns
+    /// `None` if the descriptor is too high for the bitmap, or was marked by the process that
+    /// forked this one.
     fn position(&self) -> Option<(usize, u64)> {
         let is_tracked =
             self.descriptor / 64 < CLOSE_ON_FORK.len() && !self.fork_guard.is_elsewhere();

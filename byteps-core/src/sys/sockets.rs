@@ -23,7 +23,7 @@ const BACKLOG: i32 = 4096;
 /// A function that a blocking call runs now and then. The call gives up if the function fails.
 pub(crate) type KeepWaiting<'a> = &'a dyn Fn() -> io::Result<()>;
 
-/// Draws a random number from the kernel, which is fit for secrets.
+/// Draws a cryptographically secure random number from the kernel.
 pub(crate) fn random() -> io::Result<u128> {
     let mut bytes = [0; 16];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
@@ -78,7 +78,7 @@ pub(crate) fn listen_everywhere(port: u16) -> io::Result<CloseOnFork<TcpListener
     }
 }
 
-/// Calls `listen` with each of `ports`, until one is not in use.
+/// Listens on the first of `ports` that is not in use, by calling `listen` with each in turn.
 pub(crate) fn listen_on_any(
     ports: impl IntoIterator<Item = u16>,
     listen: impl Fn(u16) -> io::Result<CloseOnFork<TcpListener>>,
@@ -90,8 +90,8 @@ pub(crate) fn listen_on_any(
     found.unwrap_or_else(|| Err(io::Error::from_raw_os_error(libc::EADDRINUSE)))
 }
 
-/// Connects to the abstract Unix socket `name`. This succeeds only within one network namespace and
-/// one user, which is how byteps defines a host.
+/// Connects to the abstract Unix socket `name`. This succeeds only if the listener is in the same
+/// network namespace and runs as the same user, which is how byteps defines a host.
 pub(crate) fn connect_local(name: u128) -> io::Result<Socket> {
     let socket = new_socket(Domain::UNIX, Type::STREAM)?;
     socket.connect(&local_address(name)?)?;
@@ -145,8 +145,8 @@ pub(crate) fn connect_tcp(
         return Err(error);
     }
     socket.set_nonblocking(false)?;
-    // If the kernel gives a socket the very port that it is connecting to, TCP connects it to
-    // itself.
+    // If the kernel picks the destination port as the socket's own port, TCP connects the socket to
+    // itself. Nothing listens there, so report a refusal.
     if socket.local_addr()?.as_socket() == Some(address) {
         socket.set_linger(Some(Duration::ZERO))?;
         return Err(io::ErrorKind::ConnectionRefused.into());
