@@ -9,7 +9,8 @@ use crossbeam_utils::CachePadded;
 use super::stage::{Stage, StageEvent};
 use crate::wire::status::HeartbeatCounters;
 
-/// A number with one writer at a time, which therefore needs no locked instruction.
+/// A counter that any thread may read, but only one thread at a time writes. So it needs no atomic
+/// read-modify-write instruction.
 #[derive(Default)]
 pub(crate) struct Counter(AtomicU64);
 
@@ -70,14 +71,15 @@ pub(crate) struct Meter {
     origin: Instant,
     stages: [StageMeter; Stage::ALL.len()],
     blocked: Stopwatch,
-    /// The last reading of the clock: when a stage last became empty or non-empty, or a blocked
-    /// caller began to run the engine.
+    /// When a pipeline stage last became empty or non-empty, or a waiting caller began to run the
+    /// engine. It is kept so that the clock has to be read less often.
     changed_at: Counter,
-    /// Whether `block` has set `changed_at` during the current `Engine::step` or just before it. If
-    /// so, the first stage that gets a chunk reuses that time, and does not read the clock.
+    /// Whether `changed_at` is recent enough to stand for the present: a waiting caller set it just
+    /// before the current `Engine::step`. If so, the first stage that gets a chunk reuses that
+    /// time, and does not read the clock.
     is_reading_new: AtomicBool,
-    /// When a stage first got a chunk after the rank had been idle. It is zero while the rank is
-    /// idle.
+    /// When this rank last went from having no operation under way to having a chunk in a pipeline
+    /// stage. It is zero while the rank is idle.
     busy_since: Counter,
     pub chunk_bytes: usize,
     pub operations: Counter,
@@ -130,8 +132,8 @@ impl Meter {
         self.elapsed().as_nanos() as u64
     }
 
-    /// Updates the stages' counts and times for `chunks` chunks, each of which has had all these
-    /// `events`.
+    /// Records that `chunks` chunks have each entered or left pipeline stages as `events` says.
+    /// This updates each stage's number of chunks and its busy time.
     #[inline]
     pub fn count(&self, chunks: usize, events: &[StageEvent]) {
         let chunks = chunks as i64;
@@ -152,8 +154,8 @@ impl Meter {
         }
     }
 
-    /// Adds `by` to the number of chunks in `stage`. If the clock has to be read, `now` keeps the
-    /// reading for further calls.
+    /// Adds `by` to the number of chunks in `stage`, and starts or stops the stage's stopwatch if
+    /// the stage becomes non-empty or empty. `now` caches the clock's reading across calls.
     #[inline]
     fn change(&self, stage: Stage, by: i64, now: &mut Option<u64>) {
         let StageMeter { chunks, time } = &self.stages[stage as usize];
@@ -171,9 +173,9 @@ impl Meter {
         }
     }
 
-    /// Counts a finished operation. `last` is the rank that contributed last, and is given only for
-    /// the first operation to finish since this rank was idle. `is_idle` says whether this rank is
-    /// idle again.
+    /// Counts a finished operation. `last` is the rank whose contribution came last, and is charged
+    /// with the time since this rank became busy. It is given only for the first operation to
+    /// finish in that time. `is_idle` says whether this rank has no operations left.
     pub fn finish(&self, bytes: usize, last: Option<usize>, is_idle: bool) {
         self.operations.add(1);
         self.bytes.add(bytes as u64);
@@ -187,14 +189,14 @@ impl Meter {
         }
     }
 
-    /// Empties every stage, at the end of the job.
+    /// Stops timing the pipeline's stages at the end of the job, by counting each as empty.
     pub fn stop(&self) {
         for stage in Stage::ALL {
             self.change(stage, -self.stages[stage as usize].chunks.load(Relaxed), &mut None);
         }
     }
 
-    /// Each stage's name, and for how long it has had chunks.
+    /// Each pipeline stage's name, and for how long it has had chunks.
     pub fn stage_times(&self) -> impl Iterator<Item = (&'static str, Duration)> {
         let time = |stage: Stage| self.stages[stage as usize].time.read(|| self.now());
         Stage::ALL.into_iter().map(move |stage| (stage.name(), time(stage)))
@@ -204,20 +206,23 @@ impl Meter {
         self.busy_since.get() == 0
     }
 
-    /// Starts to count time as blocked, when a caller begins to run the engine while it waits.
+    /// Starts to count the rank's blocked time. A caller that waits for an operation calls this
+    /// when it begins to run the engine.
     pub fn block(&self) {
         self.changed_at.set(self.now());
         self.is_reading_new.store(true, Relaxed);
         self.blocked.switch(true, self.changed_at.get());
     }
 
-    /// Marks the time that `block` has read as too old to be reused.
+    /// Marks the cached time `changed_at` as stale, so that the next stage to get a chunk reads the
+    /// clock again. It is called after each `Engine::step`, and when the rank becomes idle.
     pub fn end_turn(&self) {
         self.is_reading_new.store(false, Relaxed);
     }
 
-    /// Stops counting time as blocked. If the wait has succeeded and the rank is idle, the last
-    /// stage has only just emptied, so `changed_at` is used and the clock is not read again.
+    /// Stops counting the rank's blocked time. If the wait has succeeded and the rank is idle, its
+    /// last chunk has only just finished, so that moment (`changed_at`) is used and the clock is
+    /// not read again.
     pub fn unblock(&self, has_succeeded: bool) {
         let now = if has_succeeded && self.is_idle() { self.changed_at.get() } else { self.now() };
         self.blocked.switch(false, now);

@@ -1,4 +1,5 @@
-//! The names of the stages, and what can happen to a chunk in a stage.
+//! The stages of the engine's pipeline, such as REDUCE and PUSH, and what can happen to a chunk in
+//! a stage.
 
 use crate::collective::host_log::Work;
 
@@ -18,7 +19,7 @@ pub(crate) enum Stage {
     Broadcast,
 }
 
-/// A step in a chunk's progress through the stages.
+/// A step in a chunk's progress through the pipeline's stages.
 #[derive(Clone, Copy)]
 pub(crate) enum StageEvent {
     /// The chunk joins the queue of its first stage.
@@ -45,7 +46,8 @@ impl Stage {
         Self::Broadcast,
     ];
 
-    /// Returns the stage in which a chunk starts when the host's leader orders this `work`.
+    /// Returns the pipeline stage, REDUCE or BROADCAST, that a chunk is in while the host's ranks
+    /// do the `work` that their leader has ordered.
     pub fn doing(work: Work) -> Self {
         if work == Work::Broadcast { Self::Broadcast } else { Self::Reduce }
     }

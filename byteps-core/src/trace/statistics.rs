@@ -12,9 +12,9 @@ use super::meter::{Counter, LaneMeter, Meter};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Statistics {
-    /// How many operations have finished.
+    /// How many of this rank's operations, such as all-reduces, have finished.
     pub operations: u64,
-    /// The total size of those operations' tensors, in bytes.
+    /// The total size of the finished operations' tensors, in bytes.
     pub bytes: u64,
     /// The bytes copied into and out of the shared memory through which a host's ranks exchange
     /// chunks. A tensor in a `SharedBuffer` is not copied, unless it is
@@ -30,9 +30,9 @@ pub struct Statistics {
     pub elapsed: Duration,
     /// The time during which some thread was in a blocking call or in `wait`.
     pub blocked: Duration,
-    /// The name of each stage, in the order of the pipeline, with the time during which some chunk
-    /// was queued or being worked on there. Stages overlap, so the times add up to more than the
-    /// communication takes.
+    /// The name of each stage of the pipeline, such as REDUCE or PUSH, in order, with the time
+    /// during which some chunk was queued or being worked on there. Stages overlap, so the times
+    /// add up to more than the communication takes.
     pub stages: Vec<(&'static str, Duration)>,
     /// For each rank `r`, the total time of this rank's operations to which `r` was the last to
     /// contribute. If operations overlap, as those of a training step do, only the first to finish
@@ -40,8 +40,8 @@ pub struct Statistics {
     pub time_last: Vec<Duration>,
     /// The size of the chunks into which tensors are cut, in bytes.
     pub chunk_bytes: usize,
-    /// How many bytes this rank may currently have sent without having their results yet. It is
-    /// zero if the rank has no connections to other hosts.
+    /// The current limit on the bytes that this rank has sent to other hosts and has no result for
+    /// yet. It is zero if the rank has no connections to other hosts.
     pub window_bytes: u64,
     /// How many threads share this rank's connections to other hosts. It is zero if there are no
     /// such connections.
@@ -71,9 +71,9 @@ impl Statistics {
     }
 
     /// Returns the likely straggler: the rank with the greatest [`time_last`](Self::time_last), and
-    /// its fraction of the sum over all ranks. Check that rank's `time_last` too. Even among
-    /// equally fast ranks one has the greatest, and a slow rank's own statistics show little, since
-    /// it hardly waits.
+    /// that time as a fraction of the sum over all ranks. Check how large that time is too, since
+    /// even among equally fast ranks some rank has the greatest. A slow rank's own statistics show
+    /// little, since it hardly waits.
     pub fn usually_last(&self) -> Option<(usize, f64)> {
         let times = self.time_last.iter().copied().enumerate().rev();
         let (rank, time) = times.max_by_key(|&(_, time)| time).filter(|(_, t)| !t.is_zero())?;

@@ -23,7 +23,7 @@ pub(crate) fn now() -> Nanoseconds {
     time.tv_sec * 1_000_000_000 + time.tv_nsec
 }
 
-/// The coordinator's start, which is time zero of its job's timelines.
+/// The coordinator's start, which is time zero of its job's timelines (profiling traces).
 pub(crate) struct TimeZero {
     at: Nanoseconds,
     job: u64,
@@ -37,8 +37,8 @@ impl TimeZero {
         }
     }
 
-    /// The coordinator's answer to a rank that asked for the time at `asked_at`, on that rank's
-    /// clock.
+    /// Reads the coordinator's clock, to answer a rank's request for the time. `asked_at` is when
+    /// the rank asked, on the rank's own clock.
     pub fn read(&self, asked_at: Nanoseconds) -> ClockReading {
         ClockReading { asked_at, read_at: now(), origin: self.at, job: self.job }
     }
@@ -64,8 +64,8 @@ impl OffsetBounds {
         Self { at, low: self.low.saturating_sub(drift), high: self.high.saturating_add(drift) }
     }
 
-    /// The best guess of the offset. It is zero if the bounds allow that, so that times are exact
-    /// for ranks on the coordinator's machine.
+    /// The best guess of the coordinator's clock minus ours. It is zero if the bounds allow that,
+    /// so that times are exact for ranks on the coordinator's machine.
     fn offset(self) -> Nanoseconds {
         if self.low <= 0 && 0 <= self.high { 0 } else { self.low.midpoint(self.high) }
     }
@@ -80,7 +80,8 @@ impl OffsetBounds {
 pub(super) struct ClockEstimate {
     origin: Nanoseconds,
     latest: OffsetBounds,
-    /// The offset's bounds at the start and at the end of the interval that `convert` covers.
+    /// Bounds on the coordinator's clock minus ours, at the start and at the end of the interval
+    /// that `convert` covers.
     from: OffsetBounds,
     to: OffsetBounds,
 }
@@ -95,13 +96,14 @@ impl ClockEstimate {
         let (old, new) =
             (self.latest.moved_to(answered_at), OffsetBounds::of(reading, answered_at));
         let both = OffsetBounds { low: old.low.max(new.low), high: old.high.min(new.high), ..new };
-        // The old and the new bounds contradict each other if a clock has stood still, as in a
-        // suspended machine.
+        // Narrow the bounds on the clocks' difference. If the old and the new bounds contradict
+        // each other, a clock has stood still, as in a suspended machine, so keep only the new
+        // bounds.
         self.latest = if both.low <= both.high { both } else { new };
     }
 
-    /// Makes `convert` cover a new interval, which ends at `until`. It begins where the last
-    /// interval ended, so that converted times never jump.
+    /// Moves on the interval of our clock's times that `convert` accepts. The new interval ends at
+    /// `until`, and begins where the last interval ended, so that converted times never jump.
     pub fn advance(&mut self, until: Nanoseconds) {
         self.from = std::mem::replace(&mut self.to, self.latest.moved_to(until));
     }
@@ -112,12 +114,14 @@ impl ClockEstimate {
         let (first, last) = (self.from.offset(), self.to.offset());
         let passed = (ours - self.from.at) as f64 / (self.to.at - self.from.at).max(1) as f64;
         let drift = (last.saturating_sub(first) as f64 * passed) as Nanoseconds;
-        // Clamp, so that an absurd time from a peer stays far from the ends of the type.
+        // Saturate and clamp, so that an absurd time from the coordinator cannot overflow later
+        // arithmetic.
         let theirs = ours.saturating_add(first).saturating_add(drift);
         theirs.saturating_sub(self.origin).clamp(0, Nanoseconds::MAX / 2)
     }
 
-    /// The most by which `convert` is wrong in the interval that the last `advance` has set.
+    /// The most by which a time that was converted to the coordinator's clock can be wrong, within
+    /// the interval that the last `advance` has set.
     pub fn error(&self) -> Nanoseconds {
         self.from.error().max(self.to.error())
     }

@@ -14,13 +14,14 @@ const ENDING: &str = "\n]}\n";
 
 pub(super) struct TraceFile {
     file: File,
-    /// The offset of `ENDING`, where the next addition goes.
+    /// The file offset of the JSON's closing brackets (`ENDING`), which the next append overwrites.
     end: u64,
 }
 
 impl TraceFile {
-    /// Replaces the file at `path`. `events` must hold at least one event, so that every addition
-    /// can begin with a comma.
+    /// Starts a trace file at `path`, replacing any old file. `about` is the trace's metadata.
+    /// `events` must hold at least one JSON event, so that every later event can begin with a
+    /// comma.
     pub fn create(path: &Path, about: &Value, events: &str) -> io::Result<Self> {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         // Make a new file, and do not truncate the old one, since an earlier job may still be

@@ -41,12 +41,12 @@ const PERIOD: Duration = Duration::from_millis(200);
 /// megabyte.
 const RECORDS_PER_WRITE: usize = 4096;
 
-/// How many round trips one comparison with the coordinator's clock makes, and how long each may
-/// take.
+/// How many round trips to the coordinator are made each time that this rank synchronises with the
+/// coordinator's clock, and how long each round trip may take.
 const ROUND_TRIPS: usize = 8;
 const ROUND_TRIP_MAX: Duration = Duration::from_millis(500);
 
-/// Where the user wants timelines, and for which steps.
+/// The folder to which the ranks write their timelines (profiling traces), and the steps to trace.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub directory: PathBuf,
@@ -76,8 +76,9 @@ pub(crate) struct Timeline {
 }
 
 impl Timeline {
-    /// Replaces this rank's file with an empty timeline. `readings` gives the coordinator's answers
-    /// to `Request::Clock`, and closes when the job ends.
+    /// Replaces this rank's trace file with an empty timeline, and starts the thread that appends
+    /// to it. `readings` gives the coordinator's answers to `Request::Clock`, and closes when the
+    /// job ends.
     pub fn start(
         settings: &Settings,
         welcome: &Welcome,
@@ -144,8 +145,8 @@ struct ClockLink {
 }
 
 impl ClockLink {
-    /// Asks for one reading, and returns it with the time at which it came. Late answers to earlier
-    /// calls are skipped.
+    /// Asks the coordinator for the time, and returns its answer with our time of arrival. Late
+    /// answers to earlier calls are skipped.
     fn ask(&self, timeout: Duration) -> Option<(ClockReading, Nanoseconds)> {
         let asked_at = now();
         self.control.send(Request::Clock(asked_at));
@@ -207,8 +208,9 @@ impl TimelineWriter {
         self.file.append(&self.tracks.take_text())
     }
 
-    /// Writes the counters that say how far the events from `at` on can be trusted: the clock's
-    /// error, and how many operations were not traced because the writer had fallen behind.
+    /// Writes the trace counters that say how far the events from `at` on can be trusted: the
+    /// possible error of their timestamps, and how many operations were not traced because the
+    /// writer had fallen behind.
     fn write_counters(&mut self, left_out: u64, at: Nanoseconds) {
         self.tracks.count("clock error", "us", self.clock.error() as f64 / 1e3, at);
         if left_out == 0 {

@@ -1,4 +1,5 @@
-//! The engine's side of a timeline: it notes events, and never waits for the disk or the network.
+//! The engine's side of a timeline (a profiling trace): it records events in memory, and never
+//! waits for the disk or the network.
 
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -9,9 +10,9 @@ use crate::lock;
 use crate::plan::Name;
 use crate::trace::stage::StageEvent;
 
-/// The limit on events that wait to be written, which take 32 MB. At the limit, new operations are
-/// not traced. Operations under way are still traced, so that every chunk in the timeline has all
-/// its stages.
+/// The limit on events that wait to be written to the timeline's file. This many take 32 MB. At the
+/// limit, new operations are not traced. Operations under way are still traced, so that every chunk
+/// in the timeline has all its stages.
 pub(super) const BACKLOG_MAX: usize = 1 << 20;
 
 /// Identifies one operation in the timeline.
@@ -21,7 +22,7 @@ pub(super) struct TracedOperation {
     pub step: u64,
 }
 
-/// One event of one chunk.
+/// A timestamped event of one chunk, such as its moving from one pipeline stage to the next.
 pub(super) struct ChunkRecord {
     pub operation: Arc<TracedOperation>,
     pub part: usize,
@@ -29,26 +30,28 @@ pub(super) struct ChunkRecord {
     pub at: Nanoseconds,
 }
 
-/// The records that the writer thread takes at one time.
+/// The recorded events that the thread which writes the timeline's file takes at one time.
 #[derive(Default)]
 pub(super) struct RecordBatch {
     /// The records in order of time. None is later than `until`.
     pub records: Vec<ChunkRecord>,
     pub until: Nanoseconds,
-    /// How many operations were not traced, because the writer had fallen behind.
+    /// How many operations were not traced, because the thread that writes the file had fallen
+    /// behind.
     pub left_out: u64,
     pub is_last: bool,
 }
 
-/// Passes events from the engine to the writer thread. Clones share one batch.
+/// Passes events from the engine to the thread that writes the timeline's file. All clones add to
+/// the same list of unwritten events.
 #[derive(Clone)]
 pub(crate) struct Recorder(Arc<RecorderState>);
 
 struct RecorderState {
     steps: RangeInclusive<u64>,
     batch: Mutex<RecordBatch>,
-    /// Wakes the writer thread when the batch gets its first record, and when the timeline is
-    /// closed.
+    /// Wakes the thread that writes the timeline's file, when the list of unwritten events stops
+    /// being empty, and when the timeline is closed.
     changed: Condvar,
 }
 
@@ -63,8 +66,9 @@ impl Recorder {
         Self(Arc::new(RecorderState { steps, batch: Mutex::default(), changed: Condvar::new() }))
     }
 
-    /// Starts to trace an operation, or returns `None` if it does not belong in the timeline.
-    /// `declared` is the name's number, and `round` counts the earlier operations on that name.
+    /// Starts to trace an operation, or returns `None` if it is outside the traced steps, or too
+    /// many events wait to be written. `declared` is the tensor name's number, and `round` counts
+    /// the earlier operations on that name.
     #[cold]
     pub fn begin(&self, name: &Name, declared: u32, round: u64) -> Option<Box<TraceHandle>> {
         let step = Some(round + 1).filter(|step| self.0.steps.contains(step))?;
@@ -83,8 +87,9 @@ impl Recorder {
         self.0.changed.notify_all();
     }
 
-    /// Waits until there is a record or the timeline is closed, and moves the new records into
-    /// `spent`. The old records in `spent` are dropped, and their allocation is reused.
+    /// Waits until an event has been recorded or the timeline is closed, and moves all unwritten
+    /// events into `spent`. The events that `spent` held before are dropped, and their allocation
+    /// is reused.
     pub(super) fn take(&self, spent: &mut RecordBatch) {
         spent.records.clear();
         let is_idle = |batch: &mut RecordBatch| batch.records.is_empty() && !batch.is_last;

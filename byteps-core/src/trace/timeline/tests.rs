@@ -1,4 +1,4 @@
-//! What a real job meets too rarely to be tested with one.
+//! Tests of the timeline in cases that are too rare to be tested with a real job.
 
 use serde_json::Value;
 

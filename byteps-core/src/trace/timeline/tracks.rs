@@ -18,11 +18,11 @@ use super::recorder::{ChunkRecord, TracedOperation};
 use crate::plan::Key;
 use crate::trace::stage::{Stage, StageEvent};
 
-/// Events are at least this far apart, and slices half as far, so that no viewer's rounding or
-/// sorting can change their order.
+/// The least time between two events in the trace. Slices (a viewer's bars) are at least half as
+/// far apart. So no viewer's rounding or sorting can change their order.
 const EVENT_GAP: Nanoseconds = 10;
 
-/// A chunk's time in one stage.
+/// A chunk's time in one stage of the pipeline, such as PUSH.
 struct StageSpan {
     operation: Arc<TracedOperation>,
     part: usize,
@@ -33,7 +33,7 @@ struct StageSpan {
     is_first: bool,
 }
 
-/// Why a chunk's time in a stage has ended.
+/// Why a chunk's time in a pipeline stage has ended.
 #[derive(Clone, Copy, PartialEq)]
 enum SpanEnd {
     Moved,
@@ -45,8 +45,8 @@ enum SpanEnd {
 pub(super) struct Tracks {
     rank: usize,
     spans: FxHashMap<Key, StageSpan>,
-    /// When the last chunk left each stage, by the stage's thread id in the trace. A stage has no
-    /// entry until its first slice is written.
+    /// When a chunk last left each pipeline stage, by the thread id that stands for the stage in
+    /// the trace. A stage has no entry until a chunk has left it.
     left_at: FxHashMap<usize, Nanoseconds>,
     /// Each tensor name as a JSON string, by the name's number.
     names: FxHashMap<u32, String>,
@@ -56,13 +56,13 @@ pub(super) struct Tracks {
 }
 
 /// Returns the process id that stands for `rank` in the trace. It is never 0, which viewers take
-/// for the kernel. The gaps leave room for the stages' thread ids, since viewers take a thread with
-/// its process's id for the main thread.
+/// for the kernel. The numbers after it are the thread ids of the rank's pipeline stages. Those
+/// must differ from the process id, or viewers would take that stage for the main thread.
 fn pid(rank: usize) -> usize {
     (rank + 1) * 100
 }
 
-/// The metadata events that name a rank in a viewer.
+/// The metadata events that give a rank its name and its sort order in a trace viewer.
 pub(super) fn process(rank: usize, name: &str) -> String {
     describe("process", pid(rank), pid(rank), name)
 }
@@ -95,8 +95,8 @@ impl Tracks {
         self.now
     }
 
-    /// Handles one event of a chunk, and writes a slice if the chunk leaves a stage. `at` is the
-    /// event's time on the coordinator's clock.
+    /// Handles one event of a chunk. If the chunk leaves a pipeline stage, this writes the slice
+    /// (the viewer's bar) for its time there. `at` is the event's time on the coordinator's clock.
     pub fn handle(&mut self, record: &ChunkRecord, at: Nanoseconds) {
         let ChunkRecord { ref operation, part, event, .. } = *record;
         let key = Key::new(operation.declared, part);
@@ -147,7 +147,8 @@ impl Tracks {
         StageSpan { stage, entered_at: self.now, started_at: None, is_first: false, ..span }
     }
 
-    /// Writes the slices of the chunks that were still on their way when the job ended.
+    /// Writes a slice (a viewer's bar), marked as unfinished, for each chunk that was still in a
+    /// pipeline stage when the timeline ended.
     pub fn cut_off(&mut self, at: Nanoseconds) {
         let mut spans: Vec<_> = self.spans.drain().map(|(_, span)| span).collect();
         spans.sort_unstable_by_key(|span| span.entered_at);
