@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 /// The result of any call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, for programs that act on it.
+/// The category of an `Error`, for programs that handle errors differently by their cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -18,14 +18,14 @@ pub enum ErrorKind {
     Config,
     /// An argument was refused. Nothing was sent, and the job goes on.
     Input,
-    /// The operating system refused a socket, a mapping or a thread.
+    /// The operating system refused a socket, a memory mapping or a thread.
     System,
     /// The job did not form: a process is missing, unreachable or set up differently, or one too
     /// many has joined.
     Startup,
     /// A rank, a server, the coordinator or a link is gone.
     PeerLost,
-    /// Ranks disagree about a tensor or a model.
+    /// Ranks disagree about a tensor or a model, or have used more tensor names than byteps allows.
     Mismatch,
     /// A process ended the job on purpose.
     Aborted,
@@ -55,7 +55,7 @@ pub fn with_limit(cause: impl Into<io::Error>) -> String {
         Some(Errno::MFILE | Errno::TOOMANYREFS) => format!("{cause}; raise ulimit -n"),
         Some(Errno::NFILE) => format!("{cause}; raise the system's fs.file-max"),
         Some(Errno::NOMEM) => format!("{cause}; {MEMORY_ADVICE}, or vm.max_map_count"),
-        // Starting a thread fails with this code.
+        // Starting a thread fails with `EAGAIN` when a limit has been reached.
         Some(Errno::AGAIN) => {
             format!("{cause}; raise ulimit -u or -v, or the container's limit on processes")
         }
@@ -149,8 +149,8 @@ impl Error {
         Self::new(ErrorKind::ShutDown, "the byteps runtime has been shut down")
     }
 
-    /// The verdict of a job that has lost these `processes`. The first rank among them is the
-    /// culprit.
+    /// Makes the verdict of a job that has lost these `processes`. The first rank among them is the
+    /// one that `culprit` returns.
     pub(crate) fn loss(processes: &[Process], message: impl fmt::Display) -> Self {
         let culprit = processes.iter().find_map(|process| match process {
             Process::Rank(rank) => Some(*rank),
@@ -159,7 +159,7 @@ impl Error {
         Self { culprit, lost: processes.into(), ..Self::new(ErrorKind::PeerLost, message) }
     }
 
-    /// Sets the rank that `culprit` returns.
+    /// Sets the rank that this error blames, which `Error::culprit` returns.
     pub(crate) fn blaming(self, culprit: Option<usize>) -> Self {
         Self { culprit, ..self }
     }
@@ -169,13 +169,15 @@ impl Error {
         Self { job_has_ended: true, ..self }
     }
 
-    /// Attaches the tensor of the asynchronous call that has failed with this error.
+    /// Attaches the tensor of the asynchronous call that has failed with this error, so that the
+    /// caller can get it back with `take_tensor`.
     pub(crate) fn returning<B: Send + 'static>(self, tensor: B) -> Self {
         let slot = Mutex::new(Some(Box::new(tensor) as Box<dyn Any + Send>));
         Self { tensor: ReturnedTensor(Some(Arc::new(slot))), ..self }
     }
 
-    /// Drops the attached tensor, for a call whose buffer is byteps's own and not the caller's.
+    /// Removes the attached tensor, so that `take_tensor` returns `None`. This is for an
+    /// asynchronous call that worked on byteps's own buffer, and not on the caller's tensor.
     pub(crate) fn without_tensor(self) -> Self {
         Self { tensor: ReturnedTensor::default(), ..self }
     }
@@ -213,9 +215,9 @@ impl Error {
     /// The processes whose loss ended the job: they died, froze, were cut off, or shut down while
     /// another rank still needed them.
     ///
-    /// The list is empty unless the kind is [`PeerLost`](ErrorKind::PeerLost), and also when a link
-    /// broke between two processes that both live. The list has only the first loss, which is one
-    /// process, or rank 0 and the coordinator that ran in it.
+    /// The list is empty unless the kind is [`PeerLost`](ErrorKind::PeerLost). It is also empty if
+    /// a link broke between two processes that are both alive. The list has only the first loss,
+    /// which is one process, or rank 0 and the coordinator that ran in it.
     pub fn lost(&self) -> &[Process] {
         &self.lost
     }

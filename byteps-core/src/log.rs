@@ -35,13 +35,14 @@ pub(crate) fn parse_level(text: &str) -> Option<LevelFilter> {
         "INFO" => LevelFilter::INFO,
         "WARNING" | "WARN" => LevelFilter::WARN,
         "ERROR" => LevelFilter::ERROR,
-        // Nothing is fatal to the process: what ends a job is returned as an error.
+        // byteps logs nothing at FATAL, since it returns an error for whatever ends a job.
         "FATAL" => LevelFilter::OFF,
         _ => return None,
     })
 }
 
-/// Whether a line of this level belongs on standard error.
+/// Whether a log line of this level goes to standard error. It does if `BYTEPS_LOG_LEVEL` allows
+/// the level, and the program has no `tracing` subscriber.
 #[inline]
 pub(crate) fn wants_stderr(level: Level) -> bool {
     static LIMIT: LazyLock<LevelFilter> = LazyLock::new(|| {
@@ -59,7 +60,7 @@ pub(crate) fn to_stderr(level: Level, text: fmt::Arguments<'_>) {
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
-/// Returns the time in UTC followed by a space, or nothing if `BYTEPS_LOG_HIDE_TIME` is 1.
+/// Returns the time in UTC followed by a space, or nothing if `BYTEPS_LOG_HIDE_TIME` is on.
 fn timestamp() -> String {
     static IS_HIDDEN: LazyLock<bool> = LazyLock::new(|| {
         std::env::var(HIDE_TIME_VARIABLE).is_ok_and(|text| parse_switch(text.trim()) == Some(true))
@@ -81,7 +82,7 @@ pub(crate) fn call_subscriber<R: Default>(call: impl FnOnce() -> R) -> R {
     reentry::forbid(|| catch_unwind(AssertUnwindSafe(call)).unwrap_or_default())
 }
 
-/// Whether a line of this level would be written anywhere.
+/// Whether a log line of this level would be written anywhere.
 macro_rules! enabled {
     ($level:ident) => {
         $crate::log::call_subscriber(|| tracing::enabled!(target: "byteps", tracing::Level::$level))
@@ -89,7 +90,7 @@ macro_rules! enabled {
     };
 }
 
-/// Logs a line at this level, to the subscriber or else to standard error.
+/// Logs a line at this level, to the program's `tracing` subscriber or else to standard error.
 macro_rules! line_at {
     ($level:ident, $($text:tt)*) => {
         if $crate::log::wants_stderr(tracing::Level::$level) {

@@ -9,7 +9,8 @@ use crate::error::{Error, Result};
 
 thread_local!(static IS_IN_USER_CODE: Cell<bool> = const { Cell::new(false) });
 
-/// Runs `user_code`. Until it returns or unwinds, [`check`] fails on this thread.
+/// Runs `user_code`, and makes any call into byteps from that code fail: until it returns or
+/// unwinds, [`check`] fails on this thread.
 pub(crate) fn forbid<R>(user_code: impl FnOnce() -> R) -> R {
     struct RestoreFlag(bool);
 
@@ -23,7 +24,8 @@ pub(crate) fn forbid<R>(user_code: impl FnOnce() -> R) -> R {
     user_code()
 }
 
-/// Fails if this thread is inside [`forbid`].
+/// Fails if this thread is running user code that byteps has called through [`forbid`], since such
+/// code must not call byteps.
 #[inline]
 pub(crate) fn check() -> Result<()> {
     if !IS_IN_USER_CODE.get() {
