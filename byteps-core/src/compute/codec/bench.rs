@@ -1,11 +1,11 @@
-//! A codec behind safe calls, for `benches/codecs.rs`.
+//! A safe wrapper around the gradient compression codecs, for `benches/codecs.rs`.
 
 use super::{CodecScratch, Compression, Format, Sender, Sink};
 use crate::compute::kernels::Isa;
 use crate::tensor::DType;
 use crate::tensor::values::Values;
 
-/// One sender and one receiver of f32 tensors, on one instruction set.
+/// Encodes and decodes f32 tensors with one compression setting, on one instruction set.
 #[derive(Default)]
 pub struct CodecKernel {
     scratch: CodecScratch,
@@ -18,7 +18,7 @@ pub struct CodecKernel {
 }
 
 impl CodecKernel {
-    /// Returns one kernel for each instruction set that this processor has.
+    /// Returns one `CodecKernel` for each instruction set that this processor has.
     pub fn available(compression: Compression) -> Vec<Self> {
         let new = |isa| {
             let mut kernel = Self { compression, ..Self::default() };

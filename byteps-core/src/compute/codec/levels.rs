@@ -10,11 +10,11 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::counter_rng::CounterRng;
 use super::{Codec, largest};
 
-/// The number of elements that share a scale.
+/// The number of consecutive elements that share one scale factor when they are quantised.
 const GROUP: usize = 256;
 
-/// Elements that share a scale are encoded as zeros if all their magnitudes are below this, since
-/// the inverse of that scale would overflow.
+/// Elements that share a scale factor are quantised to zeros if all their magnitudes are below
+/// this, since the inverse of that factor could overflow. `Codec::OneBit` needs no such limit.
 const MAGNITUDE_MIN: f32 = 1e-35;
 
 /// The number of bits per quantised element.
@@ -40,7 +40,7 @@ fn scale_bytes(codec: Codec, len: usize) -> usize {
     }
 }
 
-/// The encoded size of a block of `len` elements, without padding.
+/// The size in bytes of `len` quantised elements and their scale factors, without padding.
 pub(super) fn bytes(codec: Codec, len: usize) -> usize {
     scale_bytes(codec, len) + (len * width(codec)).div_ceil(8)
 }
@@ -133,7 +133,8 @@ fn encode_group(
             top / f32::from(levels)
         }
         Codec::Natural { levels } => {
-            // The quantised value `c > 0` stands for `2^(c - levels)` times the largest magnitude.
+            // The quantised value `c > 0` stands for `2^(c - levels)` times `top`, the largest
+            // magnitude among `values`.
             let bias = 127 - u32::from(levels);
             let inverse = top.recip();
             let lowest = f32::from_bits((bias + 1) << 23);
@@ -192,7 +193,7 @@ pub(super) fn decode(codec: Codec, bytes: &[u8], codes: &mut [i8], values: &mut 
     for ((values, codes), &scale) in groups.zip(cast_slice::<_, f32>(scales)) {
         let Codec::Natural { levels } = codec else {
             // With `OneBit`, an element unpacks as 0 or -1, which stand for 1 and -1. Setting the
-            // lowest bit converts them.
+            // lowest bit turns 0 into 1, and leaves -1 as it is.
             scale_codes(codes, (codec == Codec::OneBit).into(), scale, values);
             continue;
         };

@@ -1,8 +1,8 @@
-//! Gradient compression: the user's setting, and the codecs that senders and owners run.
+//! Gradient compression: the user's setting, and the codecs that encode and decode chunks.
 //!
-//! A codec works on *blocks* of a fixed length, in f32. So its results depend on neither the chunk
-//! size nor the owners. Like the reduction kernels, it gives the same bits on every instruction
-//! set.
+//! A codec works on *blocks* of a fixed number of elements, in f32. So its results depend on
+//! neither the chunk size nor the owners. Like the reduction kernels, it gives the same bits on
+//! every instruction set.
 
 pub(crate) mod bench;
 mod counter_rng;
@@ -31,7 +31,8 @@ pub(crate) const BLOCK_BYTES: usize = 16 << 10;
 
 const BLOCK_LEN_MAX: usize = BLOCK_BYTES / size_of::<f32>();
 
-/// The largest magnitude that is encoded. Up to it, no codec's arithmetic overflows.
+/// The largest magnitude that a codec encodes. Up to it, no codec's arithmetic overflows. A block
+/// of elements with a larger magnitude is sent as plain f32.
 const MAGNITUDE_MAX: f32 = 1e34;
 
 /// The number of elements that a codec encodes at once, as one block, in a tensor of `dtype`.
@@ -43,7 +44,7 @@ fn block_len(dtype: DType) -> usize {
 /// can choose.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Codec {
-    /// Plain f32.
+    /// No compression: the elements are sent as f32.
     Exact,
     F16,
     Bf16,
@@ -74,7 +75,7 @@ pub(crate) enum Codec {
     },
 }
 
-/// The error for a payload that no encoder could have written.
+/// The error for a compressed payload that no encoder could have written.
 #[derive(Debug, PartialEq)]
 pub(crate) struct MalformedPayload;
 
@@ -98,13 +99,14 @@ impl Codec {
         bytes.next_multiple_of(4)
     }
 
-    /// The compression ratio for elements of `dtype`.
+    /// The compression ratio for elements of `dtype`: their size divided by their encoded size.
     pub fn ratio(self, dtype: DType) -> f64 {
         let len = block_len(dtype);
         (len * dtype.size()) as f64 / self.bytes(len) as f64
     }
 
-    /// Whether owners encode their replies too. With MXNet's two-bit codec they do not.
+    /// Whether owners also compress the results that they send back. With MXNet's two-bit codec
+    /// they do not.
     pub fn shrinks_pulls(self) -> bool {
         !matches!(self, Self::Exact | Self::TwoBit { .. } | Self::Tally { .. })
     }
@@ -160,13 +162,14 @@ impl Codec {
     }
 }
 
-/// The bits of `|value|`. They are ordered as magnitudes are, with NaN above infinity.
+/// Returns the bits of `|value|`. As integers, these sort as the magnitudes do, with NaN above
+/// infinity.
 #[inline(always)]
 fn magnitude(value: f32) -> u32 {
     value.to_bits() & 0x7fff_ffff
 }
 
-/// The largest [`magnitude`] among `values`.
+/// Returns the bits of the largest absolute value among `values`. A NaN counts as the largest.
 #[inline(always)]
 fn largest(values: &[f32]) -> u32 {
     let mut largest = 0;

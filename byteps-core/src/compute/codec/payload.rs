@@ -16,7 +16,8 @@ use crate::tensor::values::Values;
 const PLAIN: [u8; 4] = [0; 4];
 const CODED: [u8; 4] = [1, 0, 0, 0];
 
-/// The facts about a payload that its sender and its receiver both know.
+/// What both ends must know to encode and decode one chunk: the codec, which elements the chunk
+/// holds, and the random seed.
 #[derive(Clone, Copy)]
 pub(crate) struct Format {
     pub codec: Codec,
@@ -31,7 +32,7 @@ pub(crate) struct Format {
 }
 
 impl Format {
-    /// The largest size that the payload can have.
+    /// The most bytes that the encoded chunk can take.
     pub fn bytes_max(self) -> usize {
         self.bytes_by(|len| self.codec.bytes(len).max(4 * len))
     }
@@ -57,12 +58,13 @@ impl Format {
     }
 }
 
-/// A sender's options and state for the elements of one chunk.
+/// The options, and the momentum and residual, with which one chunk is encoded.
 #[derive(Default)]
 pub(crate) struct Sender<'a> {
-    /// The sender's number, which keeps its dithering independent of other senders'.
+    /// A number that identifies the host, rank or owner that encodes. It seeds the random rounding
+    /// of the dithering codecs, so that different encoders round independently.
     pub id: u32,
-    /// A factor that the input is multiplied by first.
+    /// A number that the input is multiplied by, before the momentum and the residual are applied.
     pub factor: Option<f32>,
     /// The coefficient and the velocities of Nesterov's momentum:
     /// `velocity = momentum·velocity + x`, and `x + momentum·velocity` is sent.
@@ -70,7 +72,8 @@ pub(crate) struct Sender<'a> {
     /// The error-feedback residual. It is added to the input, and then set to what encoding has
     /// lost.
     pub residual: Option<&'a mut [f32]>,
-    /// Whether random-k scales up the elements that it draws, which makes the result unbiased.
+    /// Whether the random-k codec scales up the elements that it samples, which makes the result
+    /// unbiased.
     pub extrapolates: bool,
 }
 
@@ -79,7 +82,7 @@ pub(crate) enum Sink<'a> {
     /// Overwrites elements of the tensor's type. With `saturates`, a finite value that the type
     /// cannot hold becomes its largest number, not an infinity.
     Set { elements: &'a mut [u8], saturates: bool },
-    /// Adds to elements of the tensor's type, which is f32 or f64.
+    /// Adds the decoded elements to these bytes, which hold the tensor's dtype: f32 or f64.
     Step(&'a mut [u8]),
     /// Overwrites f32 elements, whatever the tensor's type.
     Floats(&'a mut [f32]),
@@ -88,7 +91,8 @@ pub(crate) enum Sink<'a> {
     Add(&'a mut [f32], f32),
 }
 
-/// An encoder and decoder of payloads. It keeps its scratch space, so that no call allocates.
+/// An encoder and decoder of compressed chunks. It keeps its scratch space, so that no call
+/// allocates.
 pub(crate) struct CodecScratch {
     pub(super) isa: Isa,
     buffers: Box<BlockBuffers>,
@@ -269,7 +273,7 @@ impl Sender<'_> {
         if self.factor.is_none() && self.momentum.is_none() && self.residual.is_none() {
             return input;
         }
-        // Adding negative zero changes no bit.
+        // These zeros stand in for a missing residual. Adding negative zero changes no bit.
         const ZEROS: &[f32] = &[-0.0; BLOCK_LEN_MAX];
         let factor = self.factor.unwrap_or(1.0);
         let len = buffer.len();
@@ -320,7 +324,7 @@ fn subtract(values: &[f32], less: &[f32], differences: &mut [f32]) {
     }
 }
 
-/// Converts elements of any floating-point type but f32 into `values`, and returns those.
+/// Converts `bytes`, which hold f16, bf16 or f64, to f32 in `values`, and returns `values`.
 #[inline(always)]
 fn load<'a>(bytes: &[u8], dtype: DType, values: &'a mut [f32]) -> &'a [f32] {
     match dtype {

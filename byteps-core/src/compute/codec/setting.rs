@@ -1,4 +1,4 @@
-//! The setting that users give to an operation, a trainer or a store.
+//! The compression setting that users give to an operation, a trainer or a store.
 
 use super::{Codec, MAGNITUDE_MAX};
 use crate::error::{Error, Result};
@@ -51,7 +51,7 @@ impl Compression {
     }
 
     /// `f16`: rounds to 11 significant bits. Magnitudes under 3e-8 become zero, and an element over
-    /// 65,504 is sent uncompressed, with its block of up to 4,096 neighbours.
+    /// 65,504 is sent uncompressed, as is the rest of its block of up to 4,096 elements.
     pub const fn f16() -> Self {
         Self::of(Codec::F16)
     }
@@ -61,22 +61,24 @@ impl Compression {
         Self::of(Codec::Bf16)
     }
 
-    /// `int8`: rounds to a multiple of 1/127 of the largest magnitude among 256 neighbours.
+    /// `int8`: rounds to a multiple of 1/127 of the largest magnitude in each group of 256
+    /// elements.
     pub const fn int8() -> Self {
         Self::of(Codec::Int8)
     }
 
-    /// `onebit`: sends each element's sign, times the mean magnitude of 256 neighbours. Error
-    /// feedback is on by default.
+    /// `onebit`: sends each element's sign, times the mean magnitude in its group of 256 elements.
+    /// Error feedback is on by default.
     pub const fn one_bit() -> Self {
         Self::of(Codec::OneBit)
     }
 
     /// `2bit:T`, MXNet's codec: sends `threshold`, with the element's sign, for an element that
-    /// reaches it, and zero for any other. Error feedback is on by default. Pulls are not
-    /// compressed.
+    /// reaches it, and zero for any other. Error feedback is on by default. The sums that come back
+    /// are not compressed.
     ///
-    /// On a store, each rank applies it to its own pushes, of any size and on any host.
+    /// On a store, each rank applies this codec to its own pushes, however small they are, and even
+    /// in a job of one host.
     pub const fn two_bit(threshold: f64) -> Self {
         Self::of(Codec::TwoBit { threshold: threshold as f32 })
     }
@@ -95,8 +97,8 @@ impl Compression {
     }
 
     /// `dithering:L`: rounds up or down at random, without bias, to a multiple of 1/`levels` of the
-    /// largest magnitude among 256 neighbours. An element takes 2 bits with one level, 4 bits with
-    /// up to 7, and 8 bits with up to 127.
+    /// largest magnitude in each group of 256 elements. An element takes 2 bits with one level, 4
+    /// bits with up to 7, and 8 bits with up to 127.
     pub const fn dithering(levels: u8) -> Self {
         Self::of(Codec::Dithering { levels })
     }
@@ -106,7 +108,7 @@ impl Compression {
         Self::of(Codec::Natural { levels })
     }
 
-    /// `feedback` or `no-feedback`: whether each sender keeps what it could not send, and adds that
+    /// `feedback` or `no-feedback`: whether each sender keeps its compression error, and adds that
     /// to the next tensor of the same name. Feedback takes four bytes an element on each host, and
     /// as many again over all owners.
     pub const fn error_feedback(self, is_on: bool) -> Self {

@@ -56,8 +56,9 @@ pub(super) fn encode_top(
     }
 }
 
-/// Returns a magnitude that at least `k` elements reach, and usually few more. With `values` laid
-/// out as the rows of a matrix, it is the `k`-th largest of the columns' maxima.
+/// Returns a threshold for top-k, as the bits of an f32: a magnitude that at least `k` elements
+/// reach, and usually few more. With `values` laid out as the rows of a matrix, it is the `k`-th
+/// largest of the columns' maxima.
 #[inline(always)]
 fn floor_of_top(values: &[f32], k: usize, maxima: &mut [u32]) -> u32 {
     let maxima = &mut maxima[..(2 * k).next_multiple_of(64).min(values.len())];
@@ -84,8 +85,8 @@ pub(super) fn decode_top(
     Ok(())
 }
 
-/// Cuts `len` elements into random-k's `k` ranges. Lists, for each range, the index of the element
-/// drawn from it and the range's length.
+/// Chooses the `k` of `len` elements that random-k sends, by cutting them into `k` ranges and
+/// sampling one element from each. Yields each chosen index with the length of its range.
 #[inline(always)]
 fn draws(fraction: f32, len: usize, rng: CounterRng) -> impl Iterator<Item = (usize, usize)> {
     let k = kept(fraction, len);

@@ -4,11 +4,13 @@
 //! time. When the rate changes, the residual is multiplied by the old rate over the new one, so
 //! that it still moves the weights as far as it would have.
 
-/// The largest ratio by which a residual is rescaled. A larger ratio is ignored: it comes from a
-/// new learning rate so close to zero that no residual could still move the weights as intended.
+/// The largest ratio by which a residual is rescaled. A larger ratio is treated as 1: it comes from
+/// a new learning rate or gradient scale so close to zero that no residual could still move the
+/// weights as intended.
 const GROWTH_MAX: f32 = 1e12;
 
-/// The learning rate and the scale that a gradient will be multiplied by once it has been summed.
+/// The learning rate and the gradient scale that an optimizer will apply to a summed gradient.
+/// Residuals are rescaled when these change.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct StepSize {
     pub learning_rate: f32,
@@ -21,13 +23,13 @@ pub(crate) struct StepSize {
 }
 
 impl StepSize {
-    /// The step size of an optimizer of which only the learning rate is known.
+    /// Makes a `StepSize` for an optimizer of which only the learning rate is known.
     pub fn of_rate(learning_rate: f64) -> Self {
         Self { learning_rate: learning_rate as f32, gradient_scale: 1.0, is_linear: false }
     }
 
-    /// Returns the number to multiply a residual by, if the residual was left at the step size
-    /// `earlier` and is sent at this step size.
+    /// Returns the number to multiply a residual by, to make up for the change in learning rate and
+    /// gradient scale from `earlier` to `self`.
     pub fn factor_since(self, earlier: Self) -> f32 {
         let ratio = |old: f32, new: f32| {
             Some(old / new).filter(|x| (0.0..=GROWTH_MAX).contains(x)).unwrap_or(1.0)

@@ -8,18 +8,19 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Codec, Compression};
 
-/// How much of a compression setting applies to one tensor in one job.
+/// Which part of a compression setting is in effect for one tensor: the codec, only the momentum,
+/// or nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Usage {
-    /// Nothing is compressed, because the tensor is small or stays on one host. Ranks must still
-    /// agree on the setting.
+    /// Chunks are sent uncompressed, because the tensor is small, would not shrink, or stays on one
+    /// host. Ranks must still agree on the compression setting.
     Idle,
     /// Nothing is compressed, but the carriers apply the setting's momentum.
     Momentum,
     /// Chunks are compressed between hosts.
     Wire,
-    /// Each rank has applied the two-bit codec to its own push to a store. Each host sends the sum
-    /// of its ranks' quantised values, as `Codec::Tally`.
+    /// Each rank has quantised its own push to a store with the two-bit codec. Each host sends the
+    /// sum of those values as small integers (`Codec::Tally`).
     Tally,
 }
 
@@ -27,14 +28,14 @@ pub(crate) enum Usage {
 /// residuals, in place of a tensor, between the owners and the first host.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Transfer {
-    /// The owners send their residuals to the first host.
+    /// The owners send their residuals to the first host, to be saved in a checkpoint.
     Recall = 1,
-    /// The owners take their residuals from the first host.
+    /// The first host sends the owners their residuals from a checkpoint.
     Restore = 2,
 }
 
 /// A compression setting and its [`Usage`], in eight bytes. It is all zeros for no compression. Its
-/// fields are bytes, so that it has one size in any encoding.
+/// fields are bytes, so that its serialised size is fixed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub(crate) struct CodecTag {
@@ -116,13 +117,14 @@ impl CodecTag {
         [Usage::Idle, Usage::Momentum, Usage::Wire, Usage::Tally][usize::from(self.flags & 3)]
     }
 
-    /// Whether chunks pass through COMPRESS and DECOMPRESS, and so go to their owners.
+    /// Whether the operation's chunks pass through a `Compressor`, which encodes them or at least
+    /// applies the momentum. Such chunks go to their owners even in a job of one host.
     #[inline]
     pub fn is_active(self) -> bool {
         self.usage() != Usage::Idle
     }
 
-    /// Whether owners encode their replies too.
+    /// Whether owners may also compress the results that they send back.
     pub fn shrinks_pulls(self) -> bool {
         self.usage() == Usage::Wire && self.codec().shrinks_pulls()
     }
@@ -135,7 +137,7 @@ impl CodecTag {
         self.flags & FEEDBACK != 0
     }
 
-    /// Rebuilds the user's setting, except for its momentum and seed.
+    /// Rebuilds the user's compression setting, except for its momentum and seed.
     pub fn setting(self) -> Compression {
         Compression::of(self.codec()).error_feedback(self.has_feedback())
     }

@@ -1,4 +1,4 @@
-//! Seeded properties of every codec, on one hop.
+//! Checks properties of every codec, by encoding and decoding seeded random inputs once.
 
 use std::cmp::Reverse;
 

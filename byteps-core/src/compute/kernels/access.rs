@@ -5,11 +5,11 @@ use std::arch::x86_64::*;
 
 use super::number::{TILE, Tile};
 
-/// The size of a cache line and of an AVX-512 vector. A tile is a whole number of them.
+/// The size of a cache line and of an AVX-512 vector. The size of a `Tile` is a multiple of it.
 #[cfg(target_arch = "x86_64")]
 const LINE_BYTES: usize = 64;
 
-/// Asks for the tile at `from` to be brought into the cache. Any address will do.
+/// Prefetches one `Tile` of elements at `from` into the cache. The address need not be valid.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub(super) fn prefetch<E>(from: *const u8) {
@@ -20,7 +20,7 @@ pub(super) fn prefetch<E>(from: *const u8) {
     }
 }
 
-/// Loads a tile from `bytes` at `from`. The elements beyond those bytes are zero.
+/// Loads a `Tile` from the `bytes` bytes at `from`. Any elements beyond those bytes are zero.
 ///
 /// # Safety
 /// `from` must be readable for `bytes` bytes, at most the size of a `Tile`, and any bits must be a
@@ -50,7 +50,7 @@ pub(super) unsafe fn read<E: Copy + Default, const BITS: usize>(
     tile
 }
 
-/// Stores the first `bytes` of a tile at `to`.
+/// Stores the first `bytes` bytes of `tile` at `to`.
 ///
 /// # Safety
 /// `to` must be writable for `bytes` bytes, at most the size of a `Tile`. The processor must have
@@ -75,7 +75,7 @@ pub(super) unsafe fn write<E, const BITS: usize>(tile: &Tile<E>, to: *mut u8, by
 }
 
 /// Returns a mask with a bit for each of the 64 bytes from `start` that lies before `end`. For a
-/// partly filled tile, masked access avoids calls to `memcpy`, and the stall of a wide load that
+/// partly filled `Tile`, masked access avoids calls to `memcpy`, and the stall of a wide load that
 /// follows small stores.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]

@@ -11,14 +11,15 @@ use half::{bf16, f16};
 
 use super::number::{TILE, Tile, Widen, map};
 
-/// Returns `nan` if `bits` is a NaN, and else `otherwise`. This is `Accumulator::canonical` on 16
-/// bits, where `nan` is what `f32::NAN` narrows to.
+/// Returns `nan` if the 16-bit float `bits` is a NaN, and else `otherwise`. `infinity` and `nan`
+/// are the bits of that type's infinity and of `f32::NAN` converted to it. So every NaN gets the
+/// same bits.
 #[inline(always)]
 fn unless_nan(bits: u16, infinity: u16, nan: u16, otherwise: u16) -> u16 {
     if (bits & 0x7fff) as i16 > infinity as i16 { nan } else { otherwise }
 }
 
-/// Whether every element's magnitude is below that of `infinity`.
+/// Whether all these 16-bit floats are finite. `infinity` is the bits of their type's infinity.
 #[inline(always)]
 fn are_below(tile: Tile<u16>, infinity: u16) -> bool {
     let mut are_below = true;
@@ -28,8 +29,9 @@ fn are_below(tile: Tile<u16>, infinity: u16) -> bool {
     are_below
 }
 
-/// A bf16 is the upper half of an f32. So of two neighbours in 32 bits, a shift widens the first
-/// and a mask the second, and no element has to move to another SIMD lane.
+/// Converts between bf16 and f32. A bf16 is the upper half of an f32. So of two neighbours in 32
+/// bits, a shift widens the first and a mask the second, and no element has to move to another SIMD
+/// lane.
 impl Widen<f32> for bf16 {
     #[inline(always)]
     unsafe fn widen<const BITS: usize>(tile: &Tile<Self>) -> Tile<f32> {
@@ -54,7 +56,8 @@ impl Widen<f32> for bf16 {
         for i in 0..TILE {
             // Round to nearest, with ties to even.
             let rounded = kept[i].wrapping_add(u16::from(dropped[i] | kept[i] & 1 > 0x8000));
-            // A NaN here either was a bf16 input or is quiet, so its upper half is a NaN too.
+            // Testing the upper 16 bits finds every NaN, since a NaN here either came from a bf16
+            // input or has its quiet bit set.
             kept[i] = unless_nan(kept[i], 0x7f80, 0x7fc0, rounded);
         }
         cast(kept)
@@ -100,7 +103,7 @@ impl Widen<f32> for f16 {
     }
 }
 
-/// Converts a tile with an instruction that takes a vector `V` of `T` and gives a vector `W` of
+/// Converts a `Tile` with an instruction that takes a vector `V` of `T` and gives a vector `W` of
 /// `U`.
 ///
 /// # Safety

@@ -1,9 +1,10 @@
-//! The reduction kernels: the arithmetic of an all-reduce, with the same bits on every route.
+//! The reduction kernels: the arithmetic of an all-reduce, with the same bits whichever way the
+//! data travels.
 //!
 //! Contributions are combined in a fixed pairwise tree over their positions: `((0+1)+(2+3))+4`. A
-//! contribution without data leaves a hole in the tree and moves nothing else. A carrier reduces
-//! its host's ranks and an owner reduces the hosts. So hosts with the same power-of-two number of
-//! ranks build the same tree as one large host.
+//! contribution without data is skipped, and the others keep their places in the tree. A carrier
+//! reduces its host's ranks and an owner reduces the hosts. So hosts with the same power-of-two
+//! number of ranks build the same tree as one large host.
 
 mod access;
 pub(crate) mod bench;
@@ -32,7 +33,8 @@ pub(crate) enum Combine {
     Copy,
 }
 
-/// The weight of a contribution or a result, and the number of ranks whose data it holds.
+/// The weight of a contribution or a result in a weighted average, and the number of ranks whose
+/// data it holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Weighting {
     pub weight: f64,
@@ -54,8 +56,8 @@ impl Weighting {
 pub(crate) struct Input {
     pub weighting: Weighting,
     pub data: Span,
-    /// The overflow array, which holds the values of any elements of `data` that overflowed their
-    /// dtype in a partial sum. It is usually empty. See the module `overflow`.
+    /// The overflow array of `data`: each element of a partial sum that did not fit the dtype,
+    /// divided by 2^64. It is usually empty.
     pub overflow: Span,
 }
 
@@ -85,7 +87,8 @@ pub(crate) enum Extent {
     Job,
 }
 
-/// Reduces contributions. It keeps its scratch space, so that a reduction allocates nothing.
+/// Reduces contributions. It keeps its scratch space, so that a reduction normally allocates
+/// nothing.
 pub(crate) struct Reducer {
     isa: Isa,
     inputs: Vec<Input>,
@@ -103,20 +106,20 @@ impl Reducer {
         Isa::best().name()
     }
 
-    /// Takes the last result's overflow array, which holds the values of the elements that did not
-    /// fit their dtype. It is empty unless that result was a partial sum with such elements. Call
-    /// this after every reduction of [`Extent::Host`].
+    /// Takes the last result's overflow array. It is empty unless that result was one host's
+    /// partial sum and had elements that did not fit the dtype. Call this after every reduction of
+    /// [`Extent::Host`].
     pub fn take_overflow(&mut self) -> Vec<f32> {
         std::mem::take(&mut self.overflow)
     }
 
-    /// Reduces `inputs`, in order of position, into `output` and also into `copies`, and returns
-    /// the result's total weight and number of contributors. If no input has data, nothing is
-    /// written.
+    /// Reduces `inputs`, in a fixed pairwise tree, into `output` and also into `copies`, and
+    /// returns the result's total weight and number of contributors. If no input has data, nothing
+    /// is written.
     ///
     /// An f32 or f64 average is `Σ weight·x`, divided by the total weight in the job's final
     /// reduction (`Extent::Job`). Other types could overflow that way, so they take
-    /// `Σ (weight/total)·x` at each level.
+    /// `Σ (weight/total)·x` both within a host and between hosts.
     ///
     /// # Safety
     /// The outputs, and the inputs that have data, must be alive and not in use elsewhere. Any two
@@ -171,7 +174,8 @@ impl Reducer {
             if divides_now { FinalScale::divide_by(total.weight) } else { FinalScale::Keep };
         let may_overflow = match (dtype, combine) {
             (DType::F32, Combine::Average) | (DType::BF16, Combine::Sum) => true,
-            // No sum of f16 overflows the f32 that it is taken in.
+            // An f16 sum is computed in f32, where it cannot overflow. So overflow matters only if
+            // the result is a partial sum, or if an input has overflowed already.
             (DType::F16, Combine::Sum) => {
                 extent == Extent::Host || self.inputs.iter().any(|input| input.overflow.len() > 0)
             }

@@ -1,6 +1,7 @@
 //! The type that each element type is computed in, and the conversions to and from it.
 
-/// The number of elements handled at a time, which fill a few vector registers.
+/// The number of elements that the reduction kernel handles at a time. They fill a few vector
+/// registers.
 pub(super) const TILE: usize = 64;
 pub(super) type Tile<T> = [T; TILE];
 
@@ -38,15 +39,17 @@ pub(super) trait Accumulator: Copy + Default + PartialOrd {
     }
 }
 
-/// An element type that can be computed in `A`. `BITS` is the width of the vectors in use.
+/// An element type that can be converted to `A` for arithmetic, and back. In the methods, `BITS` is
+/// the width of the SIMD vectors in use.
 pub(super) trait Widen<A: Accumulator>: Copy + Default {
-    /// Converts a tile to `A`. The elements may come out in any order that `narrow` undoes.
+    /// Converts a `Tile` of elements to `A`. The elements may come out in any order that `narrow`
+    /// undoes.
     ///
     /// # Safety
     /// The processor must have the instruction set (`Isa`) whose vectors are `BITS` wide.
     unsafe fn widen<const BITS: usize>(tile: &Tile<Self>) -> Tile<A>;
 
-    /// Converts a tile back from `A`, and replaces each NaN by one fixed NaN.
+    /// Converts a `Tile` of elements back from `A`, and replaces each NaN by one fixed NaN.
     ///
     /// # Safety
     /// The processor must have the instruction set (`Isa`) whose vectors are `BITS` wide.
@@ -105,8 +108,8 @@ macro_rules! floats {
             fn over(self, divisor: f64) -> Self { self / divisor as Self }
             #[inline(always)]
             fn canonical(self) -> Self {
-                // This works on the bits, because the compiler may treat one NaN as being as good
-                // as another.
+                // This tests and replaces the bits as integers, because the compiler may treat any
+                // two float NaNs as interchangeable.
                 let (bits, sign) = (self.to_bits(), (-0.0 as Self).to_bits());
                 let is_nan = bits & !sign > Self::INFINITY.to_bits();
                 Self::from_bits(if is_nan { Self::NAN.to_bits() } else { bits })

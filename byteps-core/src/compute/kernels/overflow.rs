@@ -1,9 +1,9 @@
-//! Sums whose result fits their type although a partial sum does not.
+//! The slow path for sums that overflow on the way, although their result may fit its type.
 //!
-//! The fast kernel stops at the first tile whose result is not finite, and the rest is reduced
-//! here. Each element is computed as usual. One that comes out as an infinity or a NaN is computed
-//! again, by the same tree, from inputs that are 2^64 times smaller. So no other element's bits
-//! change.
+//! The fast kernel stops at the first `Tile` of elements whose result is not finite, and the rest
+//! is reduced here. Each element is computed as usual. One that comes out as an infinity or a NaN
+//! is computed again, by the same tree, from inputs that are 2^64 times smaller. So no other
+//! element's bits change.
 //!
 //! A partial sum that does not fit is an infinity in its tensor, and its value is sent beside it in
 //! an *overflow array*. That array has one f32 for each element: the value divided by 2^64, or zero
@@ -28,7 +28,8 @@ type F32Block = [f32; BLOCK_LEN];
 
 /// Whether `value` stays finite when it is rounded to `dtype`.
 fn fits(value: f32, dtype: DType) -> bool {
-    // The limit lies half way between the type's largest number and the next power of two.
+    // Rounding gives infinity from half way between the type's largest number and the next power of
+    // two.
     let limit = match dtype {
         DType::F16 => f32::from(f16::MAX) + 16.0,
         DType::BF16 => f32::from_bits(f32::from(bf16::MAX).to_bits() + 0x8000),
@@ -37,14 +38,14 @@ fn fits(value: f32, dtype: DType) -> bool {
     value.abs() < limit
 }
 
-/// Returns the true value of element `index`, divided by 2^64. `value` is what the tensor holds
-/// there.
+/// Returns element `index` of a partial sum, divided by 2^64. It comes from the overflow array if
+/// the element overflowed, and otherwise from `value`, which the tensor holds there.
 fn shrunk(value: f32, overflow: &[f32], index: usize) -> f32 {
     overflow.get(index).copied().filter(|&kept| kept != 0.0).unwrap_or(value * SHRINK)
 }
 
-/// Reads `elements` of a tensor of f32, f16 or bf16, which may be unaligned, and pads them with
-/// zeros.
+/// Reads `elements` of a tensor of f32, f16 or bf16, which may be unaligned, as f32, and pads them
+/// with zeros to `BLOCK_LEN`.
 fn read_block(tensor: &[u8], dtype: DType, elements: Range<usize>) -> F32Block {
     let bytes = &tensor[elements.start * dtype.size()..elements.end * dtype.size()];
     let mut block = [0.0; BLOCK_LEN];
@@ -63,7 +64,8 @@ fn blocks(elements: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     elements.step_by(BLOCK_LEN).map(move |start| start..end.min(start + BLOCK_LEN))
 }
 
-/// The slow path of a reduction that the fast kernel has left unfinished.
+/// The slow path that finishes a reduction after the SIMD kernel has stopped at an infinity or a
+/// NaN. It recomputes such elements from inputs that are 2^64 times smaller.
 pub(super) struct OverflowPass<'a> {
     pub pass: &'a ReducePass<'a>,
     pub inputs: &'a [Input],
@@ -121,7 +123,7 @@ impl OverflowPass<'_> {
         overflow
     }
 
-    /// Scales `small` back up by 2^64.
+    /// Multiplies `small`, a result computed from inputs that were divided by 2^64, by 2^64 again.
     fn grow(&self, small: f32) -> f32 {
         let is_average = self.combine == Combine::Average && self.extent == Extent::Job;
         if small.is_nan() {

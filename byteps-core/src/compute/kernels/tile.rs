@@ -25,11 +25,11 @@ const PREFETCH_BYTES: usize = 4096;
 /// input is multiplied by in an average.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum TreeStep {
-    /// Starts a subtree with an input.
+    /// Starts a new subtree of the reduction tree with this input.
     Push(Span, f64),
     /// Combines the current subtree with an input on its right.
     Join(Span, f64),
-    /// Combines the current subtree with the one on its left.
+    /// Combines the two most recent subtrees of the reduction tree.
     Merge,
 }
 
@@ -54,19 +54,20 @@ impl FinalScale {
     }
 }
 
-/// One reduction, planned: the tree's steps and the spans that get the result.
+/// One reduction, ready to run: the steps of its pairwise tree, and the memory that gets the
+/// result.
 pub(super) struct ReducePass<'a> {
     pub steps: &'a [TreeStep],
     pub final_scale: FinalScale,
     pub output: Span,
     pub copies: &'a [Span],
     /// Whether the pass stops at a result that is not finite, so that `OverflowPass` can finish it.
-    /// Only the kernels for a 16-bit sum and an f32 average make that check.
+    /// It is set only for a 16-bit sum or an f32 average.
     pub may_overflow: bool,
 }
 
-/// The outcome of a `ReducePass`. The error is the index of the first element of a tile whose
-/// result is not finite. Nothing is written from there on.
+/// The outcome of a `ReducePass`. The error is the index of the first element of the first `Tile`
+/// whose result has an infinity or a NaN. Nothing is written from there on.
 type PassResult = Result<(), usize>;
 
 const SUM: u8 = 0;
@@ -176,7 +177,7 @@ impl ReducePass<'_> {
         Ok(())
     }
 
-    /// Reduces the first `len` elements, which are whole tiles.
+    /// Reduces the first `len` elements, where `len` is a multiple of `TILE`.
     #[inline(always)]
     unsafe fn tiles<E: Widen<A>, A: Accumulator, const OP: u8, const BITS: usize>(
         &self,
@@ -256,7 +257,8 @@ impl ReducePass<'_> {
     }
 }
 
-/// Loads a tile of an input in the accumulator's type, and scales it if it is part of an average.
+/// Loads one `Tile` of an input, converts it to the arithmetic type `A`, and multiplies it by
+/// `scale` if the reduction is an average.
 ///
 /// # Safety
 /// `from` must be readable for `bytes` bytes, which must be at most the size of a `Tile`.

@@ -61,7 +61,7 @@ impl Adam {
         check_epsilon(self.epsilon)
     }
 
-    /// Applies update number `updates`, counted from 1.
+    /// Applies one Adam step. `updates` is the step's number, counted from 1.
     ///
     /// The order of the operations decides the last bit of each weight, so it must not change.
     pub(super) fn update<O: Operands>(
@@ -83,7 +83,7 @@ impl Adam {
             let g = g.mix(gradient_scale, penalty, &w);
             *m = m.mix(beta1, 1.0 - beta1, &g);
             *v = v.mix(beta2, 1.0, &g.times(1.0 - beta2).multiplied_by(&g));
-            // On a device this frees an array before the next ones are allocated.
+            // If `g` is an array on a device, this frees its memory before more is allocated.
             drop(g);
             let direction = m.divided_by(&v.square_root().divide_then_add(bias2_root, epsilon));
             w.mix(shrink, -corrected_rate, &direction)
@@ -99,8 +99,8 @@ pub(super) enum WeightDecay {
     Decoupled,
 }
 
-/// Raises `base` to `exponent` by repeated squaring. The last bit of `powi` and `powf` may differ
-/// between machines.
+/// Raises `base` to `exponent` by repeated squaring. It avoids `powi` and `powf`, whose last bit
+/// may differ between machines.
 pub(super) fn power(mut base: f64, mut exponent: i64) -> f64 {
     let mut product = 1.0;
     while exponent > 0 {
@@ -135,7 +135,8 @@ impl AdamW {
         Self(self.0.epsilon(epsilon))
     }
 
-    /// Sets the fraction of each weight that a step at rate 1 takes away. The default is 0.01.
+    /// Sets the fraction of each weight that a step with a learning rate of 1 takes away. The
+    /// default is 0.01.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self(self.0.weight_decay(weight_decay))
     }

@@ -69,8 +69,8 @@ impl<'a> Hyperparameters<'a> {
     }
 }
 
-/// A formula's loop over slices. Its arguments are the weights, the gradient, the moments, the
-/// gradient's scale and the settings.
+/// A function that applies a `Formula` to every element of a slice. Its arguments are the weights,
+/// the gradient, the moments, the gradient's scale and the settings.
 type SliceUpdate = fn(&mut [f32], &[f32], [&mut [f32]; MOMENTS_MAX], f32, &Hyperparameters<'_>);
 
 /// A [`Formula`] with its type erased, so that it can be stored and looked up by name.
@@ -152,7 +152,8 @@ impl Custom {
         Err(Error::input(format_args!("the formula {name:?} {problem}")))
     }
 
-    /// Applies the formula to f32 slices in host memory, as update number `updates`.
+    /// Applies one step of the formula to f32 slices in host memory. `updates` is the step's
+    /// number, counted from 1.
     pub fn update(&self, slices: Slices<'_, f32>, updates: i64, rates: Rates) {
         let Slices { weights, gradient, moments } = slices;
         let now = Hyperparameters::new(rates.learning_rate, &self.settings, updates as u64);
@@ -162,8 +163,8 @@ impl Custom {
         });
     }
 
-    /// Updates arrays, and returns the new weights. A formula is code for the host, so the arrays
-    /// are downloaded, updated and uploaded again.
+    /// Applies one step of the formula to arrays on a device, and returns the new weights. A
+    /// `Formula` runs on the CPU, so the arrays are downloaded, updated and uploaded again.
     pub fn update_array<A: Array>(
         &self,
         weights: &A,

@@ -29,7 +29,8 @@ use crate::tensor::array::Array;
 use crate::tensor::values::{Layout, OwnedValues, Values};
 use crate::{DType, Element, Error, Result};
 
-/// The most running averages that an optimizer may keep.
+/// The most *moments* that an optimizer may keep. A moment is a number kept for each element, such
+/// as a running average of the gradient.
 const MOMENTS_MAX: usize = 4;
 
 /// Any optimizer. [`Sgd`], [`Adam`] and [`AdamW`], which follow PyTorch, convert into it. MXNet's
@@ -192,8 +193,8 @@ impl Optimizer {
 }
 
 impl UpdateRule {
-    /// Applies a built-in optimizer's update number `updates`, counted from 1. A custom `Formula`
-    /// has its own loop, and must not come here.
+    /// Applies one step of a built-in optimizer. `updates` is the step's number, counted from 1.
+    /// Panics for a custom `Formula`, which has its own loop.
     fn run_built_in<O: Operands>(&self, operands: O, updates: i64, rates: Rates) -> O::Output {
         match self {
             Self::Sgd(sgd) => sgd.update(operands, updates, rates),
@@ -211,11 +212,13 @@ impl UpdateRule {
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Rates {
     pub learning_rate: f64,
-    /// Multiplies the gradient as it is read, so that clipping needs no pass of its own.
+    /// A number that the gradient is multiplied by as the optimizer reads it, so that clipping
+    /// needs no pass of its own.
     pub gradient_scale: f64,
 }
 
-/// An optimizer's state for one tensor. `V` holds one moment: memory on the host, or an array.
+/// An optimizer's state for one tensor. `V` holds one moment, such as a running average of the
+/// gradient, in host memory or in an `Array`.
 pub(crate) struct State<V> {
     /// How many updates the tensor has had. Each tensor has its own count, because one without a
     /// gradient skips the step.
@@ -226,7 +229,7 @@ pub(crate) struct State<V> {
 
 /// An optimizer's state for a range of a tensor's elements, borrowed for one update.
 pub(crate) struct Moments<'a> {
-    /// The number of this update, from 1.
+    /// The number of this optimizer step, counted from 1.
     updates: i64,
     /// The bytes of each moment. The entries beyond the optimizer's moments are empty.
     slices: [&'a mut [u8]; MOMENTS_MAX],

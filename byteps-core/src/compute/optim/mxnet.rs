@@ -1,4 +1,4 @@
-//! MXNet's optimizers, by the names that it gives them and their settings.
+//! MXNet's optimizers, under MXNet's names for them and for their settings.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use super::{Optimizer, Rates, UpdateRule, check_epsilon, check_fraction, check_n
 use crate::compute::codec::StepSize;
 use crate::{Error, Result};
 
-/// One of MXNet's optimizers, apart from its settings.
+/// Which of MXNet's optimizers is meant.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum MxnetKind {
     Test,
@@ -29,7 +29,8 @@ const KINDS: [(&str, MxnetKind); 6] = [
     ("rmsprop", MxnetKind::RmsProp),
 ];
 
-/// The meaning of a setting, which is also its index in [`Mxnet::settings`].
+/// One setting of an MXNet optimizer, whatever that optimizer calls it. The discriminant is its
+/// index in [`Mxnet::settings`].
 #[derive(Clone, Copy, PartialEq)]
 enum MxnetOption {
     LearningRate,
@@ -38,7 +39,7 @@ enum MxnetOption {
     DecayFactor,
     Rescale,
     GradientLimit,
-    /// The decay rates of the first and the second running average.
+    /// The decay rate of the first running average. `Beta2` is that of the second.
     Beta1,
     Beta2,
     Epsilon,
@@ -48,7 +49,7 @@ enum MxnetOption {
 
 const SETTINGS: usize = WeightLimit as usize + 1;
 
-/// A setting's name, its meaning and its default.
+/// A setting's name in MXNet, which `MxnetOption` it is, and its default.
 type OptionSpec = (&'static str, MxnetOption, f64);
 
 impl MxnetKind {
@@ -113,7 +114,7 @@ impl Optimizer {
     /// ```
     ///
     /// # Errors
-    /// Fails if MXNet has no such optimizer, if the optimizer has no such setting, or if a value is
+    /// Fails if `name` is not in the table, if the optimizer has no such setting, or if a value is
     /// out of range.
     pub fn mxnet(name: &str, settings: &[(&str, f64)]) -> Result<Self> {
         let mut mxnet = Mxnet::named(name).ok_or_else(|| {
@@ -162,7 +163,8 @@ impl Mxnet {
         let has_rate = self.kind != MxnetKind::Test;
         let rate = if has_rate { rates.learning_rate * self.get(RateFactor) } else { 1.0 };
         // The momentum of SGD and NAG holds steps that are already multiplied by their learning
-        // rate, so a later rate does not affect them.
+        // rate. So even with momentum, the update depends only on the product of the rate and the
+        // gradient, which is what `is_linear` means.
         let is_sgd = matches!(self.kind, MxnetKind::Sgd | MxnetKind::Nag);
         StepSize {
             learning_rate: rate as f32,
@@ -197,14 +199,14 @@ impl Mxnet {
         }
     }
 
-    /// Applies update number `updates`, counted from 1.
+    /// Applies one optimizer step. `updates` is the step's number, counted from 1.
     pub fn update<O: Operands>(&self, operands: O, updates: i64, rates: Rates) -> O::Output {
         let rate = rates.learning_rate * self.get(RateFactor);
         let decay = self.get(WeightDecay) * self.get(DecayFactor);
         let scale = self.get(Rescale) * rates.gradient_scale;
         let [limit, beta1, beta2, epsilon, weight_limit] =
             [GradientLimit, Beta1, Beta2, Epsilon, WeightLimit].map(|setting| self.get(setting));
-        // Some optimizers clip the gradient before they add the decay, and some after.
+        // Some optimizers clip the gradient before they add the weight decay, and some after.
         let clip_first =
             move |g: O::Value, w: &O::Value| g.times(scale).clamped(limit).mix(1.0, decay, w);
         let clip_last = move |g: O::Value, w: &O::Value| g.mix(scale, decay, w).clamped(limit);

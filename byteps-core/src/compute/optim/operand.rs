@@ -1,4 +1,5 @@
-//! Lets a formula be written once, and run on each element of slices or on whole arrays.
+//! Lets an optimizer's formula be written once, and run either on each element of slices in host
+//! memory or on whole `Array`s on a device.
 
 use std::rc::Rc;
 
@@ -8,7 +9,7 @@ use super::{MOMENTS_MAX, Real};
 use crate::tensor::array::{Arithmetic, Array, Elementwise};
 use crate::{Error, Result};
 
-/// A value in an update rule: one element of a slice, or a whole array.
+/// A value in an optimizer's formula: one number, or a whole `Array` on a device.
 pub(super) trait Operand: Clone {
     /// `keep * self + take * other`.
     fn mix(&self, keep: f64, take: f64, other: &Self) -> Self;
@@ -78,7 +79,8 @@ impl<R: Real> Operand for R {
     }
 }
 
-/// Operands on the host, which are updated in place in one pass.
+/// The weights, gradient and moments of one update, in host memory. They are updated in place, in
+/// one pass.
 pub(super) struct Slices<'a, R> {
     pub weights: &'a mut [R],
     pub gradient: &'a [R],
@@ -118,7 +120,8 @@ impl<R: Real> Operands for Slices<'_, R> {
     }
 }
 
-/// Operands that are a framework's arrays. Each step of a formula makes a new array.
+/// The weights, gradient and moments of one update, as a framework's arrays. Each arithmetic
+/// operation on them makes a new array.
 pub(super) struct Arrays<'a, A> {
     pub weights: &'a A,
     pub gradient: &'a A,
@@ -131,7 +134,8 @@ pub(super) struct UpdatedArrays<A> {
     pub moments: Vec<A>,
 }
 
-/// An array within a formula: an input, an intermediate result, or the first error so far.
+/// A value in an optimizer's formula that runs on arrays: an input array, an intermediate result,
+/// or the first error so far.
 pub(super) enum Term<'a, A> {
     Given(&'a A),
     Made(Rc<A>),

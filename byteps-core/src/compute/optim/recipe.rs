@@ -6,8 +6,8 @@ use super::custom::Custom;
 use super::mxnet::Mxnet;
 use super::{Adam, AdamW, Formulas, Optimizer, Sgd, UpdateRule};
 
-/// An optimizer's name and settings. The learning rate is left out, since each update is given its
-/// own.
+/// An optimizer's name and settings, in a form that can be sent to an owner. The learning rate is
+/// not taken from here, since each update is given its own.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Recipe {
     /// The name that [`Optimizer::family`] returns.

@@ -71,7 +71,7 @@ impl Sgd {
         if self.momentum == 0.0 { &[] } else { &["momentum"] }
     }
 
-    /// Applies update number `updates`, counted from 1.
+    /// Applies one SGD step. `updates` is the step's number, counted from 1.
     ///
     /// The order of the operations decides the last bit of each weight, so it must not change.
     pub(super) fn update<O: Operands>(&self, operands: O, updates: i64, rates: Rates) -> O::Output {
