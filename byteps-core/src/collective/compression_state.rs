@@ -12,7 +12,7 @@ use crate::plan::Signature;
 use crate::tensor::values::{Layout, OwnedValues};
 use crate::tensor::{DType, Span};
 
-/// How an owner answers a compressed push.
+/// The form in which an owner sends back the result of a compressed chunk.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Answer {
     /// The owner sends the chunk uncompressed.
@@ -26,9 +26,9 @@ pub(crate) enum Answer {
 }
 
 impl Answer {
-    /// Chooses the answer to a push with this signature. `Steps` is not used for asynchronous
-    /// ranks, whose copies of the stored value differ, nor for a 16-bit value, in which small
-    /// changes would be lost to rounding.
+    /// Chooses the form in which the owner sends back its result. An encoded change (`Steps`) is
+    /// not used for asynchronous pushes, after which the ranks' copies of the stored value differ,
+    /// nor for a 16-bit value, in which small changes would be lost to rounding.
     pub fn to(signature: Signature, has_optimizer: bool) -> Self {
         if !signature.codec_tag.shrinks_pulls() || signature.rule.is_one_sided() {
             return Self::Whole;
@@ -39,15 +39,15 @@ impl Answer {
         if signature.dtype.is_narrow() { Self::Whole } else { Self::Steps }
     }
 
-    /// Whether the owners keep a residual of what encoding their answers has lost. They always do
+    /// Whether the owners keep a residual of what encoding their results has lost. They always do
     /// for `Steps`, and for `Sums` only with error feedback.
     pub fn leaves_residual(self, codec_tag: CodecTag) -> bool {
         self == Self::Steps || (self == Self::Sums && codec_tag.has_feedback())
     }
 }
 
-/// The settings that a name's `CompressionBuffers` depend on. When any setting changes, the buffers
-/// are replaced by zeroed ones.
+/// The settings that a tensor's `CompressionBuffers` depend on. When any setting changes, the
+/// buffers are replaced by zeroed ones.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct CompressionKey {
     pub compression: Compression,
@@ -62,8 +62,8 @@ pub(crate) struct CompressionKey {
     pub is_one_sided: bool,
 }
 
-/// One of the buffers that compression keeps for a name. Each has one element per element of the
-/// tensor.
+/// One of the buffers that compression keeps for a tensor's name from round to round. Each has as
+/// many elements as the tensor.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum BufferKind {
     /// The error-feedback residual, in f32: what encoding has lost so far.
@@ -75,8 +75,9 @@ pub(crate) enum BufferKind {
     Copy,
 }
 
-/// A name's compression buffers. Each has room for the whole tensor, or is empty. Only the pages of
-/// the chunks that this rank carries become resident.
+/// The buffers that compression keeps for a tensor's name from round to round, one per
+/// `BufferKind`. Each has room for the whole tensor, or is empty. Only the pages that this rank
+/// uses become resident, which are usually those of the chunks that it carries.
 pub(crate) struct CompressionBuffers {
     pub key: CompressionKey,
     /// How often this tensor's name has been given new, zeroed buffers. When the number changes, a
@@ -92,7 +93,7 @@ pub(crate) struct CompressionBuffers {
 unsafe impl Sync for CompressionBuffers {}
 
 impl CompressionKey {
-    /// Whether a name with these settings needs the given buffer.
+    /// Whether a tensor that is compressed with these settings needs this kind of buffer.
     pub fn has(self, kind: BufferKind) -> bool {
         match kind {
             BufferKind::Residual => self.compression.has_feedback && self.usage != Usage::Momentum,
@@ -149,11 +150,12 @@ impl CompressionBuffers {
     }
 }
 
-/// All that compression keeps for one name.
+/// All that compression keeps for one tensor's name from one operation to the next.
 #[derive(Default)]
 pub(crate) struct CompressionState {
     buffers: Option<Arc<CompressionBuffers>>,
-    /// The `CompressionBuffers::generation` of the newest buffers.
+    /// The `CompressionBuffers::generation` of the newest buffers: how many sets have been
+    /// allocated.
     generation: u32,
     /// How many compressed operations the name has had. This count seeds the random numbers of the
     /// next operation's codec.
@@ -166,8 +168,8 @@ pub(crate) struct CompressionState {
 }
 
 impl CompressionState {
-    /// Returns the name's buffers. They are newly allocated and zeroed, unless the previous buffers
-    /// had an equal `CompressionKey`.
+    /// Returns the buffers for the tensor's residual, momentum and copy of a stored value. They are
+    /// newly allocated and zeroed, unless the previous buffers had an equal `CompressionKey`.
     pub fn buffers_for(&mut self, key: CompressionKey) -> Result<Arc<CompressionBuffers>> {
         if let Some(buffers) = self.buffers.as_ref().filter(|buffers| buffers.key == key) {
             return Ok(buffers.clone());
@@ -201,8 +203,8 @@ impl CompressionState {
         self.step_size.replace(step_size).map_or(1.0, |earlier| step_size.factor_since(earlier))
     }
 
-    /// Drops the buffers, so that the next operation starts from zeros. Operations under way keep
-    /// theirs.
+    /// Drops the residual and the other compression buffers, so that the next operation starts from
+    /// zeros. Operations under way keep the buffers that they have.
     pub fn forget(&mut self) {
         self.buffers = None;
         self.spare_compressor = None;

@@ -1,8 +1,8 @@
-//! The COMPRESS and DECOMPRESS stages: how a carrier encodes a chunk, and decodes its owner's
-//! answer.
+//! How a carrier compresses a chunk before it sends it to the owner, and decompresses the result
+//! that comes back.
 //!
-//! A compressed frame's payload is a [`Prefix`], and then the codec's bytes if there is data. An
-//! answer that is not compressed has neither, and is received straight into the tensor.
+//! A compressed frame's payload is a [`Prefix`], and then the codec's bytes if there is data. A
+//! result that is not compressed has no `Prefix`, and is received straight into the tensor.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,14 +19,14 @@ use crate::tensor::values::Values;
 use crate::tensor::{DType, Span};
 use crate::wire::frame::Header;
 
-/// The start of every compressed payload.
+/// The fixed-size header at the start of every compressed payload.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Prefix {
     /// The seed of the random numbers that the codec draws in this operation.
     pub nonce: u64,
-    /// The sender's `CompressionBuffers::generation`. The owner clears its residual when this
-    /// number changes.
+    /// How often the sender has started afresh with zeroed compression buffers for this tensor. The
+    /// owner clears its residual when this number changes.
     pub generation: u32,
     /// The number by which the owner multiplies its residual, to make up for a changed learning
     /// rate or gradient scale. An owner that runs an optimizer ignores it.
@@ -78,7 +78,8 @@ impl Header {
     }
 }
 
-/// Compresses the chunks of one operation, with the buffers of its name.
+/// Compresses and decompresses the chunks of one operation. It uses the residual and the momentum
+/// that are kept for the tensor's name.
 #[derive(Clone)]
 pub(crate) struct Compressor {
     pub buffers: Arc<CompressionBuffers>,
@@ -88,7 +89,7 @@ pub(crate) struct Compressor {
     /// known.
     pub step_size: Option<StepSize>,
     /// The number by which the residuals are multiplied before use, to make up for a changed
-    /// `step_size`. Like `nonce`, it is set when the operation is submitted.
+    /// learning rate or gradient scale. Like `nonce`, it is set when the operation is submitted.
     pub residual_factor: f32,
 }
 
@@ -97,8 +98,8 @@ impl Compressor {
         Self { buffers, nonce: 0, step_size, residual_factor: 1.0 }
     }
 
-    /// About how many bytes a chunk of `len` bytes takes on the wire, in its push or in its pull,
-    /// whichever is larger.
+    /// About how many bytes a chunk of `len` bytes takes on the wire, on the way to its owner or
+    /// back, whichever is larger.
     pub fn wire_bytes(&self, header: &Header, len: usize) -> usize {
         match self.buffers.key.answer {
             Answer::Whole => len,
@@ -128,8 +129,8 @@ impl Compressor {
         }
     }
 
-    /// Encodes a contribution into the front of `payload`, and returns the length used. `id` is the
-    /// sender's number, which keeps its dithering independent of other senders'.
+    /// Encodes a contribution into the front of `payload`, and returns the length used. `id`
+    /// identifies the sending host or rank, so that different senders dither independently.
     ///
     /// # Safety
     /// `contribution` must be the bytes `chunk` of the tensor. The operation must be running, so
@@ -165,8 +166,9 @@ impl Compressor {
                 weighting.has_data().then(data)
             }
         };
-        // Send the host's mean, so that neither thresholds nor residuals depend on the size of a
-        // batch.
+        // If the data of an average is still multiplied by its weight, divide by that weight. The
+        // host then sends its mean, so neither a codec's threshold nor the residual depends on the
+        // size of a batch.
         let factor = weighting.weighted.then(|| weighting.weight.recip() as f32);
         let Some(input) = input else { return PREFIX_BYTES };
         if contribution.overflow.len() == 0 {
@@ -180,9 +182,10 @@ impl Compressor {
         PREFIX_BYTES + scratch.encode(format, Values::new(&wide), Sender { id, ..sender }, body)
     }
 
-    /// Decodes an owner's answer into `back`. Without a `payload`, the answer was not compressed
-    /// and is in `back` already. Either way, this rank's copy of a stored value
-    /// (`BufferKind::Copy`) is brought up to date.
+    /// Decodes an owner's result into `back`, the chunk's destination. Without a `payload`, the
+    /// result was not compressed and is in `back` already. Either way, this rank's copy of a stored
+    /// value (`BufferKind::Copy`) is brought up to date, if it keeps one. A residual that is read
+    /// for a checkpoint is decoded into `BufferKind::Residual` instead.
     ///
     /// # Safety
     /// `back` must be the bytes `chunk` of the tensor. The operation must be running, so that
@@ -197,8 +200,8 @@ impl Compressor {
     ) -> Result<(), MalformedPayload> {
         let format = header.format(chunk, 0);
         let elements = format.start..format.start + format.len;
-        // SAFETY: `decompress` requires `back` to be a chunk of a running operation, which nothing
-        // else uses.
+        // SAFETY: `decompress` requires the destination `back` to be a chunk of a running
+        // operation, which keeps it alive and otherwise unused.
         let back = unsafe { back.bytes_mut() };
         // SAFETY: `decompress` requires that nothing else uses this chunk's part of the buffers.
         let copy = unsafe { self.buffers.slice(BufferKind::Copy, elements.clone()) };

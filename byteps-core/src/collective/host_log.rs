@@ -1,4 +1,4 @@
-//! The leader's side of both COORDINATE stages.
+//! How a host's leader decides the order in which the host's ranks reduce and broadcast chunks.
 //!
 //! A host's ranks must use their shared memory, and call NCCL, in one order. So they send signals
 //! to the leader, the host's lowest rank, which turns them into a *log* of work that every rank
@@ -17,7 +17,7 @@ use crate::wire::fault::Fault;
 /// The most chunks in one `LogEntry`. It bounds the work that an urgent tensor has to wait behind.
 const ENTRY_PARTS_MAX: usize = 16;
 
-/// A group of NCCL calls is closed once it has this many calls.
+/// The leader ends a group of NCCL calls (as with `ncclGroupEnd`) once it has at least this many.
 const GROUP_CALLS: usize = 32;
 
 /// What a host's ranks do together with a range of consecutive chunks.
@@ -27,7 +27,8 @@ pub(crate) enum Work {
     Reduce,
     /// Copy from the carrier's buffer to everyone's.
     Broadcast,
-    /// Reduce and broadcast in one pass. This is the whole all-reduce in a job of one host.
+    /// Reduce and broadcast in one pass, with no network step between them. Only a job of one host
+    /// does this.
     Exchange,
 }
 
@@ -47,16 +48,16 @@ pub(crate) enum FallbackReason {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Backend {
     SharedMemory,
-    /// NCCL. It carries only the tensors' data, so the leader's log gives the result's total weight
+    /// NCCL. It carries only the tensors' data, so the leader supplies the result's total weight
     /// and number of contributors.
     Collectives(Weighting),
-    /// NCCL cannot be used. Each rank copies its tensor to the host, and then signals again that it
-    /// is ready.
+    /// NCCL cannot be used. Each rank copies its tensor to CPU memory, and then tells the leader
+    /// again that it is ready.
     Download(FallbackReason),
 }
 
-/// One entry of the leader's log: the work that all the host's ranks do next, on consecutive chunks
-/// of one tensor.
+/// One of the ordered instructions that a leader gives its host's ranks: the work that all the
+/// host's ranks do next, on consecutive chunks of one tensor.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LogEntry {
     pub work: Work,
@@ -64,15 +65,16 @@ pub(crate) struct LogEntry {
     /// The number that the coordinator gave the tensor's name.
     pub declared: u32,
     pub parts: Range<usize>,
-    /// The rank that was ready last. That is among this host's ranks, except in a `Work::Broadcast`
-    /// entry, where it is among all the job's.
+    /// The rank that contributed last, for the statistics. It is the last of this host's ranks,
+    /// except in a `Work::Broadcast` entry, where it is the last in the whole job.
     pub last: u32,
     /// Whether this entry ends a group of NCCL calls, so that the ranks launch the group. All ranks
     /// must group the calls alike.
     pub closes_group: bool,
 }
 
-/// What a rank says about a tensor that is on a device.
+/// What a rank tells its leader about a tensor on a device, so that the leader can choose between
+/// NCCL and shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct DeviceInfo {
     pub device: u64,
@@ -86,7 +88,8 @@ pub(crate) enum Signal {
     /// To the leader: this rank's tensor is ready for the operation on the name with the number
     /// `declared`.
     Ready { declared: u32, signature: Signature, priority: i32, device_info: Option<DeviceInfo> },
-    /// To the leader: this carrier has the chunk's result.
+    /// To the leader: this rank, the carrier of the chunk `key`, has that chunk's result from its
+    /// owner.
     Arrived { key: Key, priority: i32, backend: Backend, last: u32 },
     /// From the leader: the next work that the host's ranks do.
     Log(LogEntry),
@@ -158,13 +161,14 @@ pub(crate) struct HostLog {
     host_size: usize,
     job_size: usize,
     chunk_bytes: usize,
-    /// The most bytes that go through shared memory in one step.
+    /// The most bytes of a chunk that are copied through shared memory at a time.
     piece_bytes: usize,
-    /// The operations that wait for more ranks, by the number of their name.
+    /// The operations that not all of the host's ranks are ready for yet, by the number of their
+    /// name.
     matching: FxHashMap<u32, MatchEntry>,
-    /// The work that is ready, and not yet logged.
+    /// The work that is ready, and that `poll_entry` has not yet handed out to the ranks.
     queue: Queue<LogEntry>,
-    /// How many NCCL calls have been logged since a group was closed.
+    /// How many NCCL calls have been handed out since the last group of calls ended.
     group_calls: usize,
 }
 
@@ -198,9 +202,9 @@ impl HostLog {
                 }
                 let partition = Partition::new(signature, self.chunk_bytes, self.job_size);
                 let backend = entry.backend();
-                // `Work::Exchange` reduces and broadcasts in one pass. It can include an owner's
-                // work only if each chunk is uncompressed and passes through shared memory in one
-                // step.
+                // `Work::Exchange` reduces and broadcasts in one pass. An operation that needs an
+                // owner, as one on a stored value does, can use it only if each chunk is
+                // uncompressed and is copied through shared memory all at once.
                 let is_one_piece = partition.range(0).len() <= self.piece_bytes;
                 let may_exchange = !signature.needs_owner()
                     || (backend == Backend::SharedMemory
@@ -218,7 +222,8 @@ impl HostLog {
                 let work = Work::Broadcast;
                 let declared = key.declared();
                 let parts = key.part()..key.part() + 1;
-                // Results go first: a tensor that is finished lets its caller go on.
+                // Results go before reductions of the same priority, since a finished tensor lets
+                // its caller go on.
                 let entry = LogEntry { work, backend, declared, parts, last, closes_group };
                 self.queue.push_ahead(priority, entry);
             }
@@ -229,11 +234,11 @@ impl HostLog {
         Ok(())
     }
 
-    /// Takes the next entry of the log. Priority applies only to what has not been taken yet, so
-    /// take an entry only when there is room to work on it.
+    /// Takes the next work that all the host's ranks are to do. Priority applies only to what has
+    /// not been taken yet, so call this only when the ranks have room for more work.
     pub fn poll_entry(&mut self) -> Option<LogEntry> {
         // An entry with many chunks stays in the queue, and only its first `ENTRY_PARTS_MAX` chunks
-        // are taken.
+        // are taken, unless the tensor is handled as a whole.
         let head = self.queue.with_first(|run| {
             let start = run.parts.start;
             (!run.is_one_step() && run.parts.len() > ENTRY_PARTS_MAX).then(|| {

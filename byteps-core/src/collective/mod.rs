@@ -1,7 +1,7 @@
 //! The logic of an all-reduce and the other collectives, as state machines without I/O.
 //!
 //! `owner` reduces a chunk over all hosts. `host_log` puts the work of one host's ranks in one
-//! order. `window` limits the bytes in flight, and `queue` orders every stage by priority.
+//! order. `window` limits the bytes in flight, and `queue` orders waiting work by priority.
 //! `compressor` encodes and decodes a carrier's chunks, with the residuals that `compression_state`
 //! keeps.
 

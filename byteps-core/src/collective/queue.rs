@@ -1,4 +1,4 @@
-//! The priority queue of every stage.
+//! The priority queue in which work waits, at each step of an operation.
 
 use std::cmp::{Ordering, Reverse};
 use std::collections::{BinaryHeap, VecDeque};
@@ -44,7 +44,7 @@ impl<T> Queue<T> {
         }
     }
 
-    /// Whether the first task is in `in_order`, and not in `heap`.
+    /// Whether the next task to be popped is in `in_order`, and not in `heap`.
     fn is_first_in_order(&self) -> bool {
         self.in_order.front() > self.heap.peek()
     }

@@ -1,4 +1,4 @@
-//! Flow control: how many bytes a lane may have pushed but not yet pulled.
+//! Flow control: how many bytes a lane may have sent to owners without having their results back.
 //!
 //! A few chunks per owner keep a link of low latency busy. With higher latency the window must also
 //! cover what is on the wire, so it adds twice the bytes that come back in one round trip. While
@@ -12,14 +12,16 @@ use std::time::{Duration, Instant};
 
 const BYTES_MAX: usize = 256 << 20;
 
-/// A lane's limit on bytes in flight. A chunk takes *credit* from it when it is pushed, and gives
-/// that back when its owner answers.
+/// A lane's limit on bytes in flight. A chunk counts against the limit from when it is sent until
+/// its owner returns the result, or says that the chunk must wait for other hosts.
 pub(crate) struct Window {
-    /// The least that the limit shrinks to. It is `None` if the user has fixed the limit.
+    /// The smallest value that the adaptive `limit` may shrink to. It is `None` if the user has
+    /// fixed the limit.
     floor: Option<usize>,
     limit: usize,
     used: usize,
-    /// When the measurement of the rate began, and the bytes pulled since.
+    /// When the current measurement of the link's rate began, and the bytes whose results have come
+    /// back since.
     sample: Option<(Instant, usize)>,
 }
 
@@ -44,14 +46,15 @@ impl Window {
         fits
     }
 
-    /// Frees the room of a chunk that its owner holds while waiting for other hosts. That wait says
-    /// nothing about the link, so the current measurement of the link's rate is discarded.
+    /// Stops counting a chunk as in flight, because its owner has said that the chunk must wait for
+    /// other hosts. That wait says nothing about the link, so the current measurement of the link's
+    /// rate is discarded.
     pub fn handle_held(&mut self, bytes: usize) {
         self.used -= bytes;
         self.sample = None;
     }
 
-    /// Frees the room in the window of a chunk whose result has come.
+    /// Stops counting a chunk as in flight, because its result has come back.
     pub fn handle_pulled(&mut self, bytes: usize) {
         self.used -= bytes;
         if let Some((_, pulled)) = &mut self.sample {
@@ -71,7 +74,8 @@ impl Window {
         self.floor.is_some() && self.sample.is_none_or(|(_, pulled)| pulled >= self.limit)
     }
 
-    /// Ends one measurement of the rate, adjusts the limit to it, and begins the next.
+    /// Ends one measurement of the link's rate, adapts the limit on bytes in flight to that rate,
+    /// and begins the next measurement.
     pub fn handle_full(&mut self, now: Instant, round_trip: Duration) {
         let Some((since, pulled)) = self.sample.replace((now, 0)) else { return };
         let Some(floor) = self.floor else { return };
@@ -90,8 +94,8 @@ mod tests {
 
     const CHUNK: usize = 64 << 10;
 
-    /// Simulates 5,000 chunks on a link. Returns the fraction of the second half in which it was
-    /// busy.
+    /// Simulates sending 5,000 chunks over a link. Returns the fraction of the time for which the
+    /// link was busy, over the second half of the simulation.
     fn simulate(window: &mut Window, rate: f64, round_trip: Duration) -> f64 {
         let chunk_time = Duration::from_secs_f64(CHUNK as f64 / rate);
         let start = Instant::now();

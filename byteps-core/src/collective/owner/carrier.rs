@@ -1,6 +1,6 @@
-//! A lane's work as the carrier of compressed chunks. It is done by the lane's `Owner`, which has
-//! the buffer pool and the codec's scratch space, and which encodes its own host's chunks in the
-//! same way.
+//! How a lane compresses the chunks that it carries, and decompresses their results. These are
+//! methods of the lane's `Owner`, because that has the buffer pool and the codec's scratch space,
+//! and compresses its own host's chunks in the same way.
 
 use super::Owner;
 use super::compressed::malformed_from;
@@ -13,8 +13,8 @@ use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Outgoing};
 
 impl Owner {
-    /// The COMPRESS stage: builds the frame for a chunk that this rank carries. Give the frame's
-    /// pooled buffer back with `release`.
+    /// Compresses a chunk that this rank sends to its owner, and returns the frame. Give the
+    /// frame's pooled buffer back with `release`.
     ///
     /// # Safety
     /// `data` must be the header's chunk of a running operation, and `compressor` that operation's.
@@ -37,7 +37,8 @@ impl Owner {
         let overflow = Span::read_only(bytemuck::cast_slice(overflow));
         let input = Input { weighting: header.weighting, data, overflow };
         // SAFETY: `Owner::compress` requires `data` and `compressor` to belong to a running
-        // operation. `room` lies in a buffer just taken from the pool, which no one else has.
+        // operation, which has their memory to itself. `room` lies in a buffer just taken from the
+        // pool, which no one else has.
         let len = unsafe {
             compressor.compress(scratch, &header, chunk, sender, input, room.bytes_mut())
         };
@@ -46,8 +47,8 @@ impl Owner {
         Ok(Outgoing { header, payload: room.slice(0..len), block: Some(block) })
     }
 
-    /// The DECOMPRESS stage: decodes the answer of `owner` into `buffers.back`. An answer that is
-    /// not compressed is there already.
+    /// Decompresses the result that `owner` has sent into the chunk's destination, `buffers.back`.
+    /// A result that is not compressed is there already.
     ///
     /// # Safety
     /// `buffers` must be those of a running operation, and `payload` must have been received in
@@ -63,8 +64,8 @@ impl Owner {
         };
         let chunk = self.chunk(answer).unwrap_or_default();
         let scratch = &mut self.codec_state.get_or_insert_default().scratch;
-        // SAFETY: `Owner::decompress` requires `buffers` to belong to a running operation, and
-        // `payload` to have been received in full.
+        // SAFETY: `Owner::decompress` requires `buffers` to belong to a running operation, which
+        // keeps them alive and otherwise unused, and `payload` to have been received in full.
         unsafe {
             let payload = (answer.packet_bytes > 0).then(|| payload.bytes());
             compressor

@@ -37,16 +37,19 @@ pub(super) struct CodecState {
 /// What an owner keeps for one compressed chunk between rounds.
 #[derive(Default)]
 struct ChunkResidual {
-    /// The carriers' `CompressionBuffers::generation` that this state belongs to.
+    /// How often the carriers had reset their compression buffers when this state was made. A
+    /// payload with a different count clears the state.
     generation: u32,
-    /// The error-feedback residual: what encoding the owner's answers has lost so far. It is empty
+    /// The error-feedback residual: what encoding the owner's results has lost so far. It is empty
     /// until it is needed.
     residual: Vec<f32>,
-    /// The round in which the carriers' copies of a stored value are known to equal the owner's.
+    /// The round at whose start the carriers' copies of this chunk of a stored value are known to
+    /// equal the owner's. Only in that round is it enough to send them the change.
     in_sync_at: Option<u64>,
 }
 
-/// The payload of an owner's answer, and the pooled buffer that it lies in.
+/// The result that an owner sends back for a compressed chunk, and the pooled buffer that it lies
+/// in.
 struct AnswerPayload {
     block: Block,
     payload: Span,
@@ -59,7 +62,8 @@ pub(super) fn malformed_from(from: Peer) -> impl Fn(MalformedPayload) -> Fault {
 }
 
 impl Owner {
-    /// Lends `work` the owner and its codec state at the same time.
+    /// Calls `work` with both `self` and its `CodecState`, which is moved out meanwhile so that
+    /// both can be borrowed mutably.
     fn with_codec_state<R>(&mut self, work: impl FnOnce(&mut Self, &mut CodecState) -> R) -> R {
         let mut codec_state = self.codec_state.take().unwrap_or_default();
         let result = work(self, &mut codec_state);
@@ -118,7 +122,7 @@ impl Owner {
     }
 
     /// Reduces a compressed chunk that has every host's contribution, and queues the results.
-    /// `from`, `header` and `update_config` are those of the last contribution.
+    /// `from`, `header` and `update_config` come from the contribution that arrived last.
     pub(super) fn reduce_compressed(
         &mut self,
         from: Peer,
@@ -168,8 +172,9 @@ impl Owner {
                 update_config: None,
                 compressor: own.compressor.take(),
             };
-            // SAFETY: `handle_own` requires `back` to stay alive and otherwise unused until its
-            // result is polled. `payload` lies in `block`, and has been written in full.
+            // SAFETY: `handle_own` requires the destination `back` to stay alive and otherwise
+            // unused until its result is polled. `payload` lies in `block`, and has been written in
+            // full.
             unsafe {
                 if !is_compressed {
                     back.copy_from(payload);
@@ -182,8 +187,8 @@ impl Owner {
     }
 
     /// Saves or restores the owner's residual of a chunk, for a checkpoint. `Transfer::Restore`
-    /// sets the residual to `sums`. `Transfer::Recall` returns the residual as the answer, unless
-    /// it is empty.
+    /// sets the residual to `sums`, the decoded data that the hosts sent. `Transfer::Recall`
+    /// returns the residual as the payload to send back, unless it is empty.
     fn transfer(
         &mut self,
         CodecState { scratch, sums, residuals }: &mut CodecState,
@@ -202,13 +207,14 @@ impl Owner {
             .transpose()
     }
 
-    /// Takes a pooled buffer for an uncompressed answer of `len` bytes.
+    /// Takes a pooled buffer for an uncompressed result of `len` bytes.
     fn uncompressed(&mut self, len: usize) -> Result<AnswerPayload, Fault> {
         let (block, payload) = self.take(len)?;
         Ok(AnswerPayload { block, payload, is_compressed: false })
     }
 
-    /// Encodes `values` as a compressed answer, with error feedback if there is a `residual`.
+    /// Encodes `values` as the compressed result to send back, with error feedback if there is a
+    /// `residual`.
     fn encode(
         &mut self,
         scratch: &mut CodecScratch,
@@ -225,8 +231,8 @@ impl Owner {
         Ok(AnswerPayload { block, payload: room.slice(0..len), is_compressed: true })
     }
 
-    /// Builds the owner's answer from the sums over all hosts. If the chunk is part of a stored
-    /// value, this also updates that value.
+    /// Builds the result that the owner sends back, from the sums over all hosts. If the chunk is
+    /// part of a stored value, this also updates that value.
     fn answer(
         &mut self,
         CodecState { scratch, sums, residuals }: &mut CodecState,
@@ -257,7 +263,8 @@ impl Owner {
         let saturates = has_optimizer || signature.rule.combine() == Combine::Average;
         let whole = self.uncompressed(format.len * dtype.size())?;
         let value = whole.payload;
-        // The sums are already those of the whole job, so they need no weight.
+        // The sums are already reduced over the whole job, so a weight of 1 keeps them from being
+        // scaled again.
         let input = Input::from((Weighting { weight: 1.0, ..weighting }, value));
         // SAFETY: `value`, `after` and the encoded payload lie in buffers that this call took from
         // the pool, which no one else has. No slice of them outlives its use.
@@ -294,8 +301,8 @@ impl Owner {
                     encoded
                 }
                 (_, Some(access)) if access.action == Action::Round && dtype.is_narrow() => {
-                    // The store takes the sum of an `Action::Round` in f32, so elements that do not
-                    // fit the value's dtype are passed in an overflow array.
+                    // The update of a 16-bit stored value uses the summed push in f32, so elements
+                    // that do not fit the value's dtype are passed in an overflow array.
                     let overflow = overflow_of(sums, dtype);
                     scratch.convert(sums, dtype, false, value.bytes_mut());
                     let overflow = Span::read_only(cast_slice(&overflow));
@@ -321,8 +328,9 @@ impl Owner {
 }
 
 impl ChunkResidual {
-    /// Returns the state of the chunk `key`. Clears that state first if `prefix` has another
-    /// generation, or if the chunk's length has changed.
+    /// Returns the owner's residual state for the chunk `key`. Clears that state first if the
+    /// senders have reset their own residuals (`prefix.generation` has changed), or if the chunk's
+    /// length has changed.
     fn find(all: &mut FxHashMap<Key, Self>, key: Key, prefix: Prefix, format: Format) -> &mut Self {
         let state = all.entry(key).or_default();
         let generation = prefix.generation;
@@ -334,8 +342,9 @@ impl ChunkResidual {
 }
 
 impl CodecState {
-    /// Decodes the hosts' payloads and adds them up in `sums`. Returns the `Prefix` of the first
-    /// host's payload, and the sums' total weight and number of contributors.
+    /// Decodes the hosts' payloads and adds them up in `sums`, weighted if the operation is an
+    /// average. Returns the `Prefix` of the first host's payload, and the total weight and number
+    /// of contributors.
     fn sum(
         &mut self,
         header: Header,
@@ -369,7 +378,7 @@ impl CodecState {
     }
 }
 
-/// Adds the residual `unsent` to `values`, which are f32 or f64, and sets it to zero.
+/// Adds the residual `unsent` to `values`, which are f32 or f64, and then zeroes `unsent`.
 fn flush_residual(dtype: DType, unsent: &mut [f32], values: &mut [u8]) {
     let unsent = unsent.iter_mut().map(std::mem::take);
     if dtype == DType::F64 {

@@ -6,8 +6,8 @@
 //!
 //! A chunk normally takes up room in its carrier's window until the result returns, which paces all
 //! hosts alike. But when ranks submit in different orders, each could fill its window with chunks
-//! that the others have not reached. So an owner that makes no progress sends a `Held` frame for
-//! each contribution that waits, which also frees that room.
+//! that the others have not reached. So an owner that makes no progress acknowledges each waiting
+//! contribution with a `Held` frame, which also frees that room.
 
 mod carrier;
 mod compressed;
@@ -35,27 +35,29 @@ use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Kind, Outgoing};
 use crate::wire::pool::{Block, Pool};
 
-/// How often an owner checks whether it is making progress.
+/// How often an owner checks whether contributions have stopped arriving while chunks wait for
+/// them.
 pub(crate) const TICK: Duration = Duration::from_millis(20);
 
-/// Once a contribution has waited this many `TICK`s, the owner frees its room in the sender's
-/// window with a `Held` frame, even if other chunks are making progress.
+/// Once a contribution has waited this many `TICK`s for other hosts, the owner acknowledges it with
+/// a `Held` frame, even if other chunks are making progress. The sender then stops counting it
+/// against its window.
 const HELD_AFTER_TICKS: u64 = 10;
 
-/// One host's data for a chunk, or one rank's in a one-sided action.
+/// One host's data for a chunk, or one rank's in a request that it makes alone on a stored value.
 struct Contribution {
     from: Peer,
     weighting: Weighting,
     data: Span,
-    /// The overflow array, which holds the values of any elements of `data` that overflowed their
-    /// dtype. It is usually empty.
+    /// The overflow array of `data`. It is usually empty.
     overflow: Vec<f32>,
     /// Where the result goes, if this is the owner's own contribution.
     back: Option<Span>,
-    /// The compressor of the owner's own contribution, which is encoded only once all others have
-    /// come.
+    /// The compressor, if this is the owner's own contribution to a compressed chunk. That
+    /// contribution is encoded only once all the others have come.
     compressor: Option<Compressor>,
-    /// The pooled buffer that `data` lies in, unless it lies in the rank's tensor.
+    /// The pooled buffer that `data` lies in. It is `None` if there is no data, or if the data is
+    /// still in this rank's own memory.
     block: Option<Block>,
 }
 
@@ -77,12 +79,12 @@ struct PendingChunk {
     missing: usize,
 }
 
-/// A contribution that may have had neither its result nor a `Held` frame, and so may still take up
-/// room in its carrier's window.
+/// A contribution for which the owner may not yet have sent a result or an acknowledgement (a
+/// `Held` frame). Until then, it counts against its carrier's window.
 struct Unanswered {
     from: Peer,
     header: Header,
-    /// The value of `Owner::tick` when the contribution came.
+    /// The owner's count of `TICK` periods when the contribution arrived.
     tick: u64,
 }
 
@@ -93,7 +95,8 @@ pub(crate) struct Owner {
     roster: Arc<Roster>,
     chunk_bytes: usize,
     pending: FxHashMap<Key, PendingChunk>,
-    /// Emptied `by_host` lists, kept so that a chunk costs no allocation.
+    /// Emptied `PendingChunk::by_host` vectors, which are reused so that a chunk costs no
+    /// allocation.
     spare_lists: Vec<Vec<Option<Contribution>>>,
     pool: Pool,
     reducer: Reducer,
@@ -110,9 +113,10 @@ pub(crate) struct Owner {
     waiting: usize,
     tick: u64,
     received_since_tick: bool,
-    /// Whether the owner makes no progress. It is set when a `TICK` passes in which contributions
+    /// Whether contributions have stopped arriving. It is set when a `TICK` passes in which some
     /// wait and none arrives, and cleared when none waits. While it is set, each contribution that
-    /// must wait gets a `Held` frame at once.
+    /// must wait is acknowledged at once with a `Held` frame, which frees its room in the sender's
+    /// window.
     stalled: bool,
 }
 
@@ -174,8 +178,8 @@ impl Owner {
         self.chunk_len(header).filter(|_| header.has_payload == header.weighting.has_data())
     }
 
-    /// Checks the header of a contribution, an `UpdateConfig` or a compressed answer. Returns a
-    /// pooled buffer to receive the payload into, if the frame has a payload.
+    /// Checks the header of an incoming frame: a contribution, an update config or a compressed
+    /// result. Returns a pooled buffer to receive the payload into, if the frame has a payload.
     pub fn reserve(&mut self, from: Peer, header: &Header) -> Result<Option<(Block, Span)>, Fault> {
         let len = self.payload_len(header);
         let len = len
@@ -191,8 +195,8 @@ impl Owner {
         Ok((block, span))
     }
 
-    /// Handles a frame from another member. `block` is the pooled buffer that `reserve` returned,
-    /// with the payload received into it.
+    /// Handles a contribution or an update config from another member. `block` is the pooled buffer
+    /// that `reserve` returned, with the payload received into it.
     pub fn handle_push(
         &mut self,
         from: Peer,
@@ -229,7 +233,7 @@ impl Owner {
         Ok(())
     }
 
-    /// Takes the contribution of the owner's own host or rank, without copying it.
+    /// Adds the contribution that this member makes to a chunk that it owns, without copying it.
     ///
     /// # Safety
     /// The memory of `buffers` must stay alive and unused until `poll_own_result` gives this header
@@ -250,8 +254,8 @@ impl Owner {
         self.add_contribution(header, own, update_config.as_ref()).map(drop)
     }
 
-    /// Adds a contribution to its chunk, and reduces the chunk if it was the last. Returns whether
-    /// the chunk still waits for others.
+    /// Adds a contribution to its chunk, and reduces the chunk if no other is missing. Returns
+    /// whether the chunk still waits for others.
     fn add_contribution(
         &mut self,
         header: Header,
@@ -285,9 +289,8 @@ impl Owner {
     }
 
     /// Reduces a chunk that has every host's contribution, and queues the results. `from`, `header`
-    /// and `update_config` are those of the last contribution. `update_config` holds the
-    /// optimizer's settings for a push to a stored value. The signature has a hash of those, so all
-    /// contributions agree on them.
+    /// and `update_config` come from the contribution that arrived last. The signature has a hash
+    /// of the update config, so all contributions agree on it.
     fn reduce(
         &mut self,
         from: Peer,
@@ -322,9 +325,9 @@ impl Owner {
         Ok(())
     }
 
-    /// Queues a PULL frame for each other host, with `result` if that host `needs_payload`, and
-    /// frees the contributions. `result` lies in `block`. The owner's own host must have its result
-    /// already.
+    /// Queues a reply to each other host that contributed, with `result` if that host
+    /// `needs_payload`, and frees the contributions. `result` lies in the pooled buffer `block`. If
+    /// this member contributed too, its result must already be written.
     fn queue_results(
         &mut self,
         header: Header,
@@ -356,9 +359,9 @@ impl Owner {
         }
     }
 
-    /// Sends a `Held` frame for each contribution that is `overdue`, oldest first, which frees its
-    /// room in the sender's window. Removes those contributions from `unanswered`, along with those
-    /// whose result has been sent.
+    /// Acknowledges each waiting contribution that is `overdue`, oldest first, with a `Held` frame,
+    /// which frees its room in the sender's window. Removes those contributions from `unanswered`,
+    /// along with any on the way whose result has been sent.
     fn send_held(&mut self, overdue: impl Fn(&Self, &Unanswered) -> bool) {
         while let Some(oldest @ &Unanswered { from, header, .. }) = self.unanswered.front() {
             let chunk = self.pending.get(&header.key);

@@ -1,5 +1,5 @@
 //! Frames for a chunk whose partial sum did not fit its dtype. Such a chunk travels with an
-//! *overflow array*, which holds the values of the elements that overflowed.
+//! *overflow array*, which holds the elements that overflowed, divided by 2^64.
 //!
 //! The payload is the chunk, padding up to a multiple of four bytes, and one f32 for each element.
 //! The header's `packet_bytes` is the length of all that.
@@ -57,8 +57,8 @@ impl Owner {
         Ok(Outgoing { header, payload, block: Some(block) })
     }
 
-    /// Splits a payload into the chunk and its overflow array. `len_with_overflow` must have given
-    /// its length.
+    /// Splits a payload into the chunk and its overflow array. The payload's length must be the one
+    /// that `len_with_overflow` returns for `header`.
     ///
     /// # Safety
     /// `payload` must lie in a pooled buffer that has been received in full, and that no one is

@@ -1,4 +1,4 @@
-//! How an owner carries out actions on stored values, such as a store's pushes and pulls.
+//! How an owner carries out requests on stored values, such as a store's pushes and pulls.
 
 use std::sync::Arc;
 
@@ -24,8 +24,8 @@ impl Owner {
         Ok(())
     }
 
-    /// Builds the `Access` that tells this lane's stored values what a frame asks for. Returns
-    /// `None` if the frame is not about a stored value.
+    /// Describes a frame's request on a stored value as an `Access`, which `self.shard` takes.
+    /// Returns `None` if the frame is not about a stored value.
     #[inline]
     pub(super) fn access<'a>(
         &self,
@@ -37,8 +37,9 @@ impl Owner {
         Some(Access { from: from.member, ranks: self.roster.ranks, action, header, update_config })
     }
 
-    /// Carries out a collective action on a stored value in a job of one host, with one input per
-    /// rank. The result goes to `buffers.back` and to `copies`.
+    /// Reduces the ranks' inputs in a job of one host, and applies the header's `Action`, such as
+    /// an update, to the chunk of a stored value. The result goes to the chunk's destination,
+    /// `buffers.back`, and to `copies`.
     ///
     /// # Safety
     /// `buffers.back`, `copies` and the inputs that have data must be alive and not in use
@@ -57,8 +58,9 @@ impl Owner {
         unsafe { self.apply(access, inputs, buffers.back, copies) }
     }
 
-    /// Carries out a collective action on a stored value, with one input per host. The result goes
-    /// to `result` and to `copies`, unless the returned `Weighting` has no contributors.
+    /// Reduces `inputs`, and applies an `Action` in which all ranks take part, such as an update,
+    /// to a chunk of a stored value. The chunk is then read into `result` and `copies`, unless the
+    /// returned `Weighting` has no contributors or the action is `Action::Meet`.
     ///
     /// # Safety
     /// `result`, `copies` and the inputs that have data must be alive and not in use elsewhere. Any
@@ -77,8 +79,8 @@ impl Owner {
         // SAFETY: `apply` requires all spans to be alive, otherwise unused, and the same or
         // disjoint. Every slice that is read is dropped before a slice is written.
         unsafe {
-            // The inputs of an `Action::Round` need no reduction here if there is only one, or if
-            // they are f16 or bf16, which `self.shard.write` sums in f32.
+            // The inputs of a synchronous push (`Action::Round`) need no reduction here if there is
+            // only one, or if they are f16 or bf16, which `self.shard.write` sums in f32.
             let skips_reducer =
                 action == Action::Round && (dtype.is_narrow() || inputs.clone().count() == 1);
             let mut weighting = Weighting::default();
@@ -126,16 +128,17 @@ impl Owner {
         let action = access.action;
         let chunk_len = self.chunk_len(&header).unwrap_or(0);
         let pool = &mut self.pool;
-        // A request from this rank brings its result buffer, `back`. Another rank's answer goes
-        // into a pooled buffer, to be sent.
+        // For this rank's own request, the result goes straight to its destination, `back`. For
+        // another rank's, it goes into a pooled buffer, to be sent.
         let mut room = |len| {
             let block = back.is_none().then(|| pool.take(len)).transpose()?;
             let span = block.as_ref().map(|block| block.span(len)).or(back).unwrap_or(Span::EMPTY);
             Ok::<_, Fault>((span, block))
         };
         // SAFETY: `data` lies in a received pooled buffer that only this request holds, or else
-        // `handle_own` requires `data` and `back` to stay alive and otherwise unused. `data` and
-        // `back` can be the same memory only for a dense chunk, which is read before it is written.
+        // `handle_own` requires `data` and the destination `back` to stay alive and otherwise
+        // unused. `data` and `back` can be the same memory only for a dense chunk, which is read
+        // before it is written.
         let answer = unsafe {
             if matches!(
                 action,
@@ -174,7 +177,8 @@ impl Owner {
         Ok(())
     }
 
-    /// Tells a rank that its action is done, when there is no data to send it.
+    /// Tells a rank that its request is done, without sending data: either there is none, or the
+    /// rank is this member and its result is already written.
     fn finish_without_data(&mut self, rank: Peer, header: Header) {
         if rank == self.me {
             self.own_results.push_back(header);
@@ -183,8 +187,9 @@ impl Owner {
         }
     }
 
-    /// Records how many pushes a rank has made, and answers every rank that is then within its
-    /// staleness bound of the slowest rank.
+    /// Records how many pushes a rank has made in asynchronous training. Answers every waiting rank
+    /// that is then no further ahead of the slowest rank than its staleness bound allows, so that
+    /// it may push.
     fn handle_clock(
         &mut self,
         from: Peer,

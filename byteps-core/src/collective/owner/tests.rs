@@ -38,7 +38,7 @@ fn receive(
     payload: &[u8],
 ) -> Result<Option<(Block, Span)>, Fault> {
     let receive_buffer = owner.reserve(peer(1), header)?;
-    // SAFETY: the block is fresh.
+    // SAFETY: `room` lies in a buffer just taken from the pool, which no one else has.
     let room = receive_buffer.as_ref().map_or(&mut [][..], |(_, room)| unsafe { room.bytes_mut() });
     room.iter_mut().zip(payload.iter().cycle()).for_each(|(to, from)| *to = *from);
     Ok(receive_buffer)
@@ -102,7 +102,8 @@ fn damaged_frames_end_in_a_fault_or_a_result_and_never_in_a_panic() {
                     &buffers(),
                 );
             }
-            // Both hosts send the same, so that a changed signature gets beyond their comparison.
+            // Both hosts send the same frame, so that a damaged signature passes the check that
+            // theirs agree.
             owner.handle_push(peer(1), damaged, block)?;
             let block = receive(&mut owner, &damaged, &payload)?.map(|(block, _)| block);
             owner.handle_push(Peer { lane: 1, ..peer(0) }, damaged, block)
