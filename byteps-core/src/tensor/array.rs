@@ -9,7 +9,7 @@ use std::convert::Infallible;
 use super::values::Layout;
 use crate::{DType, Memory, Result, Tensor, Values};
 
-/// A flat tensor of a framework.
+/// A flat tensor that belongs to a machine-learning framework, usually on a GPU.
 ///
 /// The methods report a failure with [`Error::device`](crate::Error::device). That error ends the
 /// job, and every rank gets it as the verdict.
@@ -27,8 +27,9 @@ pub trait Array: Tensor + Send + Sized + 'static {
     /// Fails if the framework does, or if it does not know the operation.
     fn compute(&self, operation: Elementwise<'_, Self>) -> Result<Self>;
 
-    /// Returns the sum of each array's squares, computed in `f64`. There is at least one array. A
-    /// training step reads nothing else from the device, so this call should wait for it only once.
+    /// Returns, for each array, the sum of its elements' squares, computed in `f64`. There is at
+    /// least one array. A training step usually reads nothing else from the device, so this call
+    /// should wait for the device only once.
     ///
     /// # Errors
     /// Fails if the framework does.
@@ -49,9 +50,9 @@ pub trait Array: Tensor + Send + Sized + 'static {
 
 /// An operation on each element `x` of an [`Array`].
 ///
-/// Any other array in it has the same length. Arithmetic is only ever between arrays of one type,
-/// `f32` or `f64`. Return an error for a variant that you do not know: a variant that is added
-/// later is used only by the features that are added with it.
+/// Any array that a variant holds has the same length as the array of `x`. Arithmetic is only ever
+/// between arrays of one type, `f32` or `f64`. Return an error for a variant that you do not know:
+/// a variant that is added later is used only by the features that are added with it.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Elementwise<'a, A> {
@@ -67,11 +68,11 @@ pub enum Elementwise<'a, A> {
         /// The term that is added to the product.
         offset: f64,
     },
-    /// `x + y`.
+    /// `x + y`, where `y` is the matching element of this array.
     Add(&'a A),
-    /// `x * y`.
+    /// `x * y`, where `y` is the matching element of this array.
     Multiply(&'a A),
-    /// `x / y`.
+    /// `x / y`, where `y` is the matching element of this array.
     Divide(&'a A),
     /// The square root of `x`.
     Sqrt,
@@ -108,7 +109,7 @@ pub(crate) trait Arithmetic: Array {
         self.compute(Elementwise::Affine { factor, offset: -0.0 })
     }
 
-    /// `keep * self + take * other`, with no pass over memory for a factor that does nothing.
+    /// `keep * self + take * other`. It skips a multiplication by 1, and `other` if `take` is 0.
     fn mix(&self, keep: f64, take: f64, other: &Self) -> Result<Self> {
         if take == 0.0 {
             return self.times(keep);
@@ -121,7 +122,8 @@ pub(crate) trait Arithmetic: Array {
 
 impl<A: Array> Arithmetic for A {}
 
-/// The array type of a model whose tensors are all on the host.
+/// A placeholder `Array` type, which has no values, for a model whose tensors are all in CPU
+/// memory.
 impl Array for Infallible {
     fn layout(&self) -> (DType, usize) {
         match *self {}

@@ -79,7 +79,7 @@ pub unsafe trait Stream: Send {
 }
 
 /// The point in the caller's work on the device at which a tensor was handed to an operation. The
-/// fence is dropped when that operation has ended.
+/// fence is dropped, at the latest, when that operation has ended.
 pub trait Fence: Send {
     /// Whether the caller's earlier work on the tensor is complete.
     fn is_passed(&mut self) -> Result<bool>;
@@ -91,7 +91,8 @@ pub trait Fence: Send {
     }
 }
 
-/// The id that a host's leader gives the other local ranks, so that they all join one communicator.
+/// The id that a host's leader gives the other local ranks, so that they all join one NCCL
+/// communicator.
 #[doc(hidden)]
 pub type CommunicatorId = [u8; 128];
 
@@ -101,7 +102,7 @@ pub trait Collectives {
     /// The library's name in log lines.
     fn name(&self) -> String;
 
-    /// Creates the id of a new communicator.
+    /// Creates the id of a new device communicator, as `ncclGetUniqueId` does.
     fn new_id(&self) -> Result<CommunicatorId>;
 
     /// Starts to join the communicator `id`. `DeviceCommunicator::launch` may be called before the
@@ -117,15 +118,16 @@ pub trait Collectives {
 /// One rank's end of a communicator between the devices of a host.
 ///
 /// Dropping it aborts the calls under way, and waits until they touch no tensor any more. It must
-/// not abort before it is dropped, even after an error, because the other ranks have to be warned
-/// first.
+/// not abort before it is dropped, even after an error. The other ranks have to be warned first,
+/// since an abort lets their calls finish with wrong data.
 #[doc(hidden)]
 pub trait DeviceCommunicator: Send {
     /// Starts collective calls as one group, as between `ncclGroupStart` and `ncclGroupEnd`. All
     /// ranks launch the same groups in the same order.
     ///
     /// # Safety
-    /// The ranges must stay valid, and otherwise unused, until the group has finished.
+    /// The device memory of each call must stay valid, and otherwise unused, until the group has
+    /// finished.
     unsafe fn launch(&mut self, group: Vec<Collective>) -> Result<()>;
 
     /// Returns whether the oldest group of calls from `launch` has finished, and if so removes that
@@ -157,6 +159,6 @@ pub enum CollectiveKind {
     Broadcast {
         root: usize,
     },
-    /// An all-gather. The range has one equal section for each rank.
+    /// An all-gather. The call's memory has one equal section for each rank.
     Gather,
 }

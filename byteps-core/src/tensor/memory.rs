@@ -36,8 +36,9 @@ pub(crate) struct OnDevice {
     pub device: Arc<dyn Device>,
     pub address: u64,
     pub bytes: usize,
-    /// The point in the caller's stream after which the elements may be used. The engine takes the
-    /// fence out of this field if it must release that stream before the operation has ended.
+    /// The point in the caller's GPU stream after which the elements may be used. The engine drops
+    /// the fence early, leaving `None`, if it must let that stream go on before the operation has
+    /// ended.
     pub fence: Option<Box<dyn Fence>>,
 }
 
@@ -58,8 +59,8 @@ impl OnDevice {
         self.copy(bytes, |stream| unsafe { stream.copy_to_device(from.as_ptr(), to, bytes) })
     }
 
-    /// Waits for the fence, lets `start` queue a copy of `bytes` on a new stream, and waits for the
-    /// copy.
+    /// Runs one copy to or from the device, and blocks until it is done. It waits for the caller's
+    /// earlier GPU work, and then lets `start` queue the copy of `bytes` on a new stream.
     fn copy(
         &mut self,
         bytes: usize,
@@ -86,13 +87,14 @@ impl OnDevice {
 }
 
 impl<'a> Memory<'a> {
-    /// Elements in ordinary memory.
+    /// Lends elements that lie in CPU memory.
     pub fn host<T: Element>(elements: &'a mut [T]) -> Self {
         let host = Span::of(bytemuck::cast_slice_mut(elements));
         Self { dtype: T::DTYPE, host, device: None, is_in_stream: false, lent: PhantomData }
     }
 
-    /// `len` elements at `start`, which may be read-only if the call only reads.
+    /// Lends `len` elements at `start`, in CPU memory. They may be read-only if the operation only
+    /// reads them.
     ///
     /// # Safety
     /// `start` must be aligned and not null, and the elements lent for `'a` as by a reference.
@@ -102,7 +104,8 @@ impl<'a> Memory<'a> {
         Self { dtype, host, device: None, is_in_stream: false, lent: PhantomData }
     }
 
-    /// `len` elements at `address` on `device`, which the operation touches once `fence` is passed.
+    /// Lends `len` elements at `address` on `device`. The operation touches them only once `fence`
+    /// says that the caller's earlier work on them is complete.
     ///
     /// # Safety
     /// The elements must stay allocated for `'a`, and work that does not precede the fence must not
@@ -120,12 +123,12 @@ impl<'a> Memory<'a> {
         Self { dtype, host: Span::EMPTY, device, is_in_stream: false, lent: PhantomData }
     }
 
-    /// Makes an asynchronous call order the caller's later work on the device after the result,
+    /// Asks an asynchronous call to make the caller's later work on the device wait for the result,
     /// with [`Fence::hold_stream`].
     ///
-    /// The call waits on the host instead if the device cannot do that. It also does so the first
-    /// time that a name is used with this length, dtype, operation and root: a first use may load
-    /// kernels or allocate, and either can wait for the very stream that is held.
+    /// The call blocks the calling thread instead if the device cannot do that. It also does so the
+    /// first time that a name is used with this length, dtype, operation and root: a first use may
+    /// load kernels or allocate, and either can wait for the very stream that is held.
     #[doc(hidden)]
     pub fn in_stream(self) -> Self {
         Self { is_in_stream: true, ..self }
@@ -139,8 +142,8 @@ impl<'a> Memory<'a> {
         Layout::of_bytes(self.dtype, self.bytes())
     }
 
-    /// Returns the elements' bytes if they are on the host. Call it only on an output, because
-    /// `Memory::raw` lets an input be read-only.
+    /// Returns the elements' bytes if they are on the host. Call it only on memory that the
+    /// operation may write, because `Memory::raw` lets an input be read-only.
     pub(crate) fn on_host(&mut self) -> Option<&mut [u8]> {
         // SAFETY: `Memory::host` and `Memory::raw` require the elements to be lent to this `Memory`
         // as by a reference, and the returned slice borrows `self`.

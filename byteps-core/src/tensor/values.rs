@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{DType, Element, Span};
 use crate::error::{Error, MEMORY_ADVICE, Result};
 
-/// A type and a number of elements.
+/// A dtype and a number of elements.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Layout {
     pub dtype: DType,
@@ -180,9 +180,9 @@ impl OwnedValues {
 
     /// Converts the values to the type that arithmetic on them is done in.
     ///
-    /// A 16-bit element is replaced by its f32 copy in `master` if that copy rounds to the element.
-    /// Otherwise the program has set the element since the copy was made, and the element's own
-    /// value is used.
+    /// `master` holds the more precise f32 copies that an optimizer keeps of 16-bit elements. An
+    /// element is replaced by its copy if that copy rounds to the element. Otherwise the program
+    /// has set the element since the copy was made, and the element's own value is used.
     pub fn widened(self, master: Option<Values<'_>>) -> Result<Self> {
         let wide_dtype = self.layout.widened().dtype;
         let Some(master) = master else { return self.converted(wide_dtype) };
