@@ -37,22 +37,23 @@ pub struct Cluster {
 pub struct Forecast {
     /// The chunk size that suits these links.
     pub chunk_bytes: usize,
-    /// The load of each worker host.
+    /// The bytes that each worker host owns and sends.
     pub workers: Vec<Load>,
-    /// The load of each server host that a job would use.
+    /// The bytes that each server host owns and sends. It is empty if a job would use no server.
     pub servers: Vec<Load>,
-    /// The lower bound: the time of a perfect split, with no headers and no link ever idle.
+    /// The lower bound on the time: that of a perfect split between owners, with no headers and no
+    /// link ever idle.
     pub bound: f64,
     /// The time that the busiest link needs to carry its chunks and their headers.
     pub busiest: f64,
     /// The time that the busiest link is idle, while the pipeline fills or drains.
     pub filling: f64,
-    /// The lower bound for a ring all-reduce through all ranks, which enters and leaves each host
-    /// once.
+    /// The lower bound on the time of a ring all-reduce through all ranks, whose ring enters and
+    /// leaves each host once.
     pub ring: f64,
 }
 
-/// One host's part of the work.
+/// The bytes that one host owns and sends in an all-reduce.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
     /// The bytes of the tensors that the host owns.
@@ -87,7 +88,7 @@ impl Forecast {
 }
 
 impl Cluster {
-    /// Predicts the cost of all-reducing tensors of these sizes in bytes, declared in this order.
+    /// Predicts the cost of all-reducing tensors of these sizes in bytes, first used in this order.
     ///
     /// # Errors
     ///

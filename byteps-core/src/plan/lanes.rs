@@ -31,9 +31,10 @@ impl Roster {
 }
 
 impl Peer {
-    /// The lanes of the members `others` that this lane exchanges chunks with, given every member's
-    /// number of lanes. Each end takes the same number modulo its own count of lanes. So two lanes
-    /// exchange chunks exactly when their indices are equal modulo the gcd of those counts.
+    /// Lists the lanes of the members `others` that this lane exchanges chunks with, given every
+    /// member's number of lanes. Both ends choose a chunk's lane as one shared number modulo their
+    /// own count of lanes. So two lanes exchange chunks exactly when their indices are equal modulo
+    /// the gcd of those counts.
     pub fn peer_lanes(self, others: &[MemberId], lanes: &[usize]) -> Vec<Peer> {
         let of_member = |&member: &MemberId| {
             let step = gcd(lanes[self.member], lanes[member]);

@@ -11,9 +11,10 @@ use crate::compute::codec::BLOCK_BYTES;
 /// The most chunks in one tensor, since a key has 16 bits for the chunk's index.
 pub(crate) const PARTS_MAX: usize = 1 << 16;
 
-/// The largest chunk of a stored value of f16 or bf16. A chunk of this size passes through shared
-/// memory in one step, so in a job of one host the owner gets the ranks' data before it is summed
-/// and rounded to 16 bits. With larger chunks, the value's bits would depend on the chunk size.
+/// The largest chunk of a stored value of f16 or bf16, unless the value would need too many chunks.
+/// A chunk of this size is copied through shared memory all at once, so in a job of one host the
+/// owner gets the ranks' data before it is summed and rounded to 16 bits. With larger chunks, the
+/// value's bits would depend on the chunk size.
 pub(crate) const NARROW_VALUE_CHUNK_BYTES_MAX: usize = 64 << 10;
 
 /// The chunk size for links of `rate` bytes a second, when `owner_hosts` hosts own chunks.
@@ -26,13 +27,14 @@ pub(crate) fn chunk_bytes_for(rate: f64, owner_hosts: usize) -> usize {
     1 << ((rate / 1000.0) as usize).clamp(16 << 10, largest).ilog2()
 }
 
-/// Compression makes chunks no larger than this, so that they stay in a core's cache.
+/// Chunks that are enlarged because they will be compressed grow to at most this size, so that they
+/// stay in a core's cache.
 const COMPRESSED_CHUNK_BYTES_MAX: usize = 512 << 10;
 
-/// The chunk size of one tensor, given the job's usual size `chunk_bytes`. A compressed chunk is a
-/// multiple of the codecs' `BLOCK_BYTES`, and holds more elements, so that its frame has about the
-/// usual size. A stored value's chunks are never enlarged, since it keeps those that it was loaded
-/// in.
+/// The chunk size of one tensor, given the job's usual size `chunk_bytes`. For a compressed tensor
+/// it is a multiple of the codecs' `BLOCK_BYTES`. If results are compressed too, it is also
+/// enlarged, so that an encoded chunk has about the usual size. A stored value's chunks are never
+/// enlarged, since its owners keep it in the chunks in which it was first sent.
 fn chunk_bytes_of(signature: Signature, chunk_bytes: usize) -> usize {
     let Signature { codec_tag, dtype, rule, .. } = signature;
     if !codec_tag.is_active() || rule.action().is_some() {
@@ -43,8 +45,8 @@ fn chunk_bytes_of(signature: Signature, chunk_bytes: usize) -> usize {
     enlarged.min(COMPRESSED_CHUNK_BYTES_MAX).max(chunk_bytes).next_multiple_of(BLOCK_BYTES)
 }
 
-/// How many bytes a tensor takes up in the `TensorStream`. A chunk that is enlarged for compression
-/// counts as a chunk of the usual size, since each chunk has one position in that stream.
+/// How many bytes a tensor counts for when chunks are assigned to owners (see `TensorStream`). A
+/// chunk that is enlarged for compression counts as one chunk of the usual size.
 pub(crate) fn stream_bytes(signature: Signature, chunk_bytes: usize) -> u64 {
     signature.bytes / (chunk_bytes_of(signature, chunk_bytes) / chunk_bytes) as u64
 }
@@ -71,8 +73,8 @@ impl Key {
 /// How one tensor is cut into chunks.
 ///
 /// An all-gather's tensor has one *piece* per rank, and any other tensor is a single piece. No
-/// chunk spans two pieces, so each has one root. An empty piece has one empty chunk, so that the
-/// ranks still meet.
+/// chunk spans two pieces, so each chunk of an all-gather comes from one rank. An empty piece has
+/// one empty chunk, so that the ranks still synchronise and compare their signatures.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Partition {
     rule: Rule,
@@ -117,8 +119,8 @@ impl Partition {
         byte / self.part_bytes
     }
 
-    /// The one rank that has the data of chunk `part` in a broadcast, an all-gather or an
-    /// `Action::Load`. A reduction has no such rank.
+    /// The one rank that has the data of chunk `part` in a broadcast, an all-gather or the
+    /// initialisation of a stored value (`Action::Load`). A reduction has no such rank.
     pub fn root(&self, part: usize) -> Option<usize> {
         match self.rule {
             Rule::Broadcast { root } => Some(root as usize),

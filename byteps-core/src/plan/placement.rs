@@ -2,14 +2,14 @@
 //!
 //! With `n` worker hosts and `k` server hosts, the links are equally busy when each server host
 //! owns `2(n−1)` chunks for every `n−k` that a worker host owns (BytePS, OSDI 2020). Tensors are
-//! laid end to end in order of declaration, and the chunks of that stream are assigned in those
+//! laid end to end in order of first use, and the chunks of that stream are assigned in those
 //! proportions. So the owners' loads are even in bytes, and neighbouring small tensors have one
 //! owner.
 
 use super::{MemberId, TENSOR_BYTES_MAX};
 
-/// The fewest bytes that a tensor takes up in the `TensorStream`. Even an empty tensor costs a
-/// network message, so it counts when the load is spread over the owners.
+/// The fewest bytes that a tensor counts for when chunks are assigned to owners. Even an empty
+/// tensor costs a network message.
 const TENSOR_BYTES_MIN: u64 = 64;
 
 /// All tensors, laid end to end in the order of their first use. A chunk's position in this stream
@@ -20,7 +20,8 @@ pub(crate) struct TensorStream {
 }
 
 impl TensorStream {
-    /// Appends a tensor of `bytes`, and returns the position of its first chunk.
+    /// Appends a tensor of `bytes`, and returns the position of its first chunk, counted in chunks
+    /// from the start of the first tensor.
     pub fn append(&mut self, bytes: u64, chunk_bytes: usize) -> u64 {
         let position = self.bytes / chunk_bytes as u64;
         self.bytes = self.bytes.wrapping_add(bytes.clamp(TENSOR_BYTES_MIN, TENSOR_BYTES_MAX));
@@ -37,7 +38,7 @@ pub(crate) struct Roster {
     /// The servers of each host that has no rank. A server on a worker host adds no link, and a job
     /// with one worker host uses no link at all, so such servers own nothing and are not listed.
     pub server_hosts: Vec<Vec<MemberId>>,
-    /// For each rank, its index in `worker_hosts`.
+    /// For each rank, the index of its host in `worker_hosts`.
     host_of: Vec<usize>,
 }
 
@@ -45,16 +46,17 @@ pub(crate) struct Roster {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Placement {
     pub owner: MemberId,
-    /// The number that, modulo a host's size, gives the local index of the chunk's carrier on that
-    /// host. On the owner's host it gives the owner's.
+    /// The number that, modulo a host's number of members, gives the index of the chunk's carrier
+    /// within that host. On the owner's host, it gives the owner's index.
     rotation: u64,
-    /// How many earlier chunks of the `TensorStream` have the same owner. Modulo a member's number
-    /// of lanes, this gives the chunk's lane.
+    /// How many chunks at earlier positions have the same owner. Modulo a member's number of lanes,
+    /// this gives the chunk's lane.
     turn: u64,
 }
 
 impl Placement {
-    /// The local index of the carrier on a host of `size` ranks. An owner carries its own chunks.
+    /// The index of the chunk's carrier among the `size` ranks of a host. On the owner's host, that
+    /// is the owner itself.
     pub fn carrier(self, size: usize) -> usize {
         (self.rotation % size as u64) as usize
     }
@@ -125,7 +127,8 @@ impl Roster {
         self.server_hosts.len() + if self.do_ranks_own() { self.worker_hosts.len() } else { 0 }
     }
 
-    /// Chooses the owner, carriers and lanes of the chunk at `position` in the `TensorStream`.
+    /// Chooses the owner, carriers and lanes of the chunk at `position`, which counts chunks over
+    /// all tensors laid end to end (the `TensorStream`).
     pub fn place(&self, position: u64) -> Placement {
         let (servers, workers) = self.proportion();
         let to_servers_before = |position: u64| match servers {
@@ -135,7 +138,7 @@ impl Roster {
             }
         };
         let before = to_servers_before(position);
-        // `index` counts the earlier chunks that went to the same kind of host.
+        // `index` counts the earlier chunks that went to the same kind of host: server or worker.
         let (hosts, index) = if to_servers_before(position + 1) > before {
             (&self.server_hosts, before)
         } else {
@@ -180,13 +183,14 @@ impl Roster {
     }
 
     /// Whether some host has several ranks. A rank on such a host carries only some of the chunks,
-    /// so its `peers` may not include every owner.
+    /// so it may lack a link to some owners, which `indirect_peers` then lists.
     pub fn has_indirect_peers(&self) -> bool {
         self.worker_hosts.len() < self.ranks
     }
 
-    /// The members, besides its `peers`, that `member` needs links to for one-sided store requests,
-    /// which a rank sends straight to the owners and not through a carrier.
+    /// The members, besides its usual `peers`, that `member` needs links to for requests that a
+    /// rank makes alone on a stored value. Those go straight to the owners, and not through a
+    /// carrier.
     pub fn indirect_peers(&self, member: MemberId) -> Vec<MemberId> {
         let peers = self.peers(member);
         let is_rank = member < self.ranks;

@@ -1,26 +1,30 @@
-//! Which stages an operation passes through. This is where an all-reduce chooses its route.
+//! Chooses how an operation's data travels: not at all, within a host, or through the chunks'
+//! owners.
 
 use super::Signature;
 
-/// The stages that an operation's chunks take on one rank.
+/// The path that an operation's chunks take on one rank.
 ///
-/// A compressed tensor adds COMPRESS before PUSH and DECOMPRESS after PULL. A tensor on a device
-/// adds COPYD2H before those and COPYH2D after them.
+/// A compressed chunk is encoded before it is sent to its owner, and its result is decoded. A chunk
+/// on a device is copied to CPU memory before that, and its result is copied back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
-    /// No stage: the job has one rank, so its contribution is the result.
+    /// Nothing is sent: the job has one rank, so its contribution is the result.
     Local,
     /// A small tensor in a job of one host goes whole to every rank, and each rank reduces it.
     Eager,
-    /// COORDINATE_REDUCE → REDUCE → PUSH ⇢ owner ⇢ PULL → COORDINATE_BROADCAST → BROADCAST.
+    /// The host's ranks reduce each chunk to its carrier, which sends it to the owner, gets the
+    /// result back and broadcasts it within the host.
     ///
-    /// The host's ranks work on chunks in the order that their leader logs. In a job of one host, a
-    /// chunk usually goes straight from REDUCE to BROADCAST. The leader also chooses between shared
+    /// The host's ranks work on chunks in the order that their leader decides. In a job of one
+    /// host, a chunk usually needs no trip to an owner. The leader also chooses between shared
     /// memory and NCCL, since only it sees every rank's device.
     Hierarchical,
-    /// PUSH ⇢ owner ⇢ PULL, for a rank that is alone on its host.
+    /// A rank that is alone on its host sends each chunk straight to its owner, and gets the result
+    /// back.
     Direct,
-    /// PUSH ⇢ owner ⇢ PULL, for a store request in which the other ranks take no part.
+    /// A rank sends a request on a stored value straight to the owners. The other ranks take no
+    /// part.
     OneSided,
 }
 
@@ -41,8 +45,8 @@ pub(crate) struct Topology {
     pub eager_bytes_max: usize,
 }
 
-/// Chooses an operation's route. Ranks of one host that agree on the signature and the `Residence`
-/// get the same route.
+/// Chooses an operation's route. Ranks of one host that agree on the signature and on whether the
+/// tensor is on a device get the same route.
 #[inline]
 pub(crate) fn route(signature: &Signature, residence: Residence, topology: Topology) -> Route {
     let Topology { ranks, local_ranks, eager_bytes_max } = topology;
@@ -75,7 +79,8 @@ mod tests {
     #[test]
     fn the_route_follows_from_the_operation_and_the_layout() {
         let stored = |action| Rule::Store { action, check: 0 };
-        // The routes with 1 of 1 ranks on this host, 1 of 4, 2 of 4 and 4 of 4.
+        // `expected` has the routes when this host has 1 of the job's 1 ranks, 1 of 4, 2 of 4 and 4
+        // of 4.
         for (rule, bytes, residence, expected) in [
             (Rule::Sum, 1024, Host, [Local, Direct, Hierarchical, Eager]),
             (Rule::Barrier, 0, Host, [Local, Direct, Hierarchical, Eager]),

@@ -20,7 +20,7 @@ pub(crate) const NAMES_MAX: usize = 1 << 20;
 /// The most bytes in a name, and also in all its namespaces together.
 pub(crate) const NAME_BYTES_MAX: usize = 4096;
 
-/// A tensor's name within its namespaces. The empty name is used for the namespace's barrier.
+/// A tensor's name within its namespaces. A barrier uses the empty name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Name {
     pub namespaces: Vec<String>,
@@ -58,40 +58,43 @@ pub(crate) enum Rule {
     },
 }
 
-/// What an operation does with a stored value. All ranks take part in the actions up to `Meet`, and
-/// the rest are one-sided.
+/// What an operation does with a stored value. All ranks take part in the variants up to and
+/// including `Meet`. The rest are *one-sided*: they involve only one rank and the owners.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
 pub(crate) enum Action {
-    /// Stores rank 0's tensor at the owners, and broadcasts it.
+    /// Stores rank 0's tensor at the owners, as the value or a part of its optimizer's state, and
+    /// broadcasts that tensor.
     Load,
     /// Gives every rank the stored value, or a part of its optimizer's state.
     Save,
-    /// Updates the value with the sum of all ranks' data, unless some rank has no data. Either way,
-    /// the ranks get the value back.
+    /// A synchronous push: updates the stored value with the sum of all ranks' data, unless some
+    /// rank has no data. Either way, the ranks get the value back.
     Round,
-    /// Updates the value with the sum over the ranks that have data, if any do, and gives it back.
+    /// Updates the stored value with the sum over the ranks that have data, if any do. Every rank
+    /// then gets the value.
     Sum,
-    /// Updates the value with the weighted average over the ranks that have data, if any do, and
-    /// gives it back.
+    /// Updates the stored value with the weighted average over the ranks that have data, if any do.
+    /// Every rank then gets the value.
     Average,
     /// A barrier that the ranks enter after each has sent its sparse rows with `Deposit`. It has no
     /// data.
     Meet,
-    /// Updates the value with one rank's data.
+    /// Updates the stored value with one rank's data.
     Push,
-    /// Updates the value with one rank's data, and gives it back.
+    /// Updates the stored value with one rank's data, and gives that rank the new value.
     PushPull,
-    /// Gives one rank the value.
+    /// Gives one rank the stored value.
     Pull,
-    /// Updates some rows of the value with one rank's data.
+    /// Updates some rows of the stored value with one rank's data.
     PushRows,
     /// Sends one rank's sparse rows to the owners, which keep them. The owners sum them with the
-    /// other ranks' rows after the next `Meet`.
+    /// other ranks' rows after the next barrier (`Meet`).
     Deposit,
-    /// Gives one rank some rows of the value.
+    /// Gives one rank some rows of the stored value.
     PullRows,
-    /// Tells an owner that a rank is about to push, and ends when no other rank is more pushes
-    /// behind than the staleness bound allows. It has no data.
+    /// Tells an owner that a rank is about to push asynchronously. The operation ends once that
+    /// rank is no more pushes ahead of the slowest rank than the staleness bound allows. It has no
+    /// data.
     Clock,
 }
 
@@ -109,7 +112,8 @@ impl Action {
         self > Self::Meet
     }
 
-    /// Whether the action travels as one sparse-row message per owner, and not chunk by chunk.
+    /// Whether the action travels as one sparse-row message per lane of each owner, and not chunk
+    /// by chunk.
     pub fn has_packets(self) -> bool {
         matches!(self, Self::PushRows | Self::Deposit | Self::PullRows)
     }
@@ -161,8 +165,8 @@ impl Signature {
         self.rule.action().is_some() || self.codec_tag.is_active()
     }
 
-    /// Whether the operation sums or averages whole floating-point chunks. Only those can be
-    /// compressed.
+    /// Whether the operation sums or averages a dense floating-point tensor, and not sparse rows.
+    /// Only such an operation can be compressed.
     pub fn is_sum_of_floats(self) -> bool {
         let is_sum = matches!(self.rule.combine(), Combine::Sum | Combine::Average);
         is_sum && self.dtype.is_float() && !self.rule.action().is_some_and(Action::has_packets)
@@ -176,7 +180,7 @@ impl Signature {
     }
 
     /// Whether two unequal signatures have the same action on a stored value, and the same length
-    /// and dtype. The difference is then in their `UpdateConfig`s.
+    /// and dtype. If their compression agrees too, the difference is in their update configs.
     pub fn differs_only_in_update_config(self, other: Self) -> bool {
         let essentials = |one: Self| one.rule.action().map(|action| (one.bytes, one.dtype, action));
         essentials(self).is_some() && essentials(self) == essentials(other)

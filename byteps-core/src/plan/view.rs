@@ -36,7 +36,8 @@ impl View {
         }
     }
 
-    /// The member and the lane that own the chunk at `position` in the `TensorStream`.
+    /// The member and the lane that own the chunk at `position`, which counts chunks over all
+    /// tensors laid end to end (the `TensorStream`).
     pub fn owner(&self, position: u64) -> Peer {
         let place = self.roster.place(position);
         Peer { member: place.owner, lane: place.lane(self.lanes[place.owner]) }
