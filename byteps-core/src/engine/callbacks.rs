@@ -11,9 +11,9 @@ use std::task::Waker;
 use crossbeam_queue::SegQueue;
 
 pub(crate) enum Callback {
-    /// Wakes a task that awaits the operation.
+    /// Wakes an async task that awaits the operation.
     Wake(Waker),
-    /// Drops the tensor of an operation whose `Pending` was dropped.
+    /// Drops the tensor of an operation whose `Pending` handle the program has dropped.
     Drop(Box<dyn Send>),
 }
 

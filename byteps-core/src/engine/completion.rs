@@ -16,7 +16,7 @@ use crate::error::Result;
 pub(crate) struct Completion {
     result: OnceLock<Result<Weighting>>,
     /// Whether `result` has been set. It is sequentially consistent, so that either the thread that
-    /// runs the engine sees a parked caller, or that caller sees this flag.
+    /// runs the engine sees that a caller is going to sleep, or that caller sees this flag.
     done: AtomicBool,
 }
 
@@ -32,8 +32,8 @@ impl Completion {
     }
 }
 
-/// Owns the `Completion` and the tensor of an asynchronous call, whose handle may be dropped or
-/// forgotten.
+/// Owns the `Completion` and the tensor of an asynchronous call, so that both outlive the operation
+/// even if the program drops or leaks the call's handle.
 pub(crate) trait CompletionOwner: Send + Sync {
     fn completion(&self) -> &Completion;
 
@@ -47,7 +47,8 @@ pub(crate) trait CompletionOwner: Send + Sync {
 pub(crate) enum Completer {
     /// The `Completion` lies on the stack of a blocked caller, which costs no allocation.
     Lent(LentCompletion),
-    /// The `Completion` belongs to an asynchronous call, which the engine keeps alive.
+    /// The `Completion` belongs to an asynchronous call. This reference keeps the call's state
+    /// alive.
     Kept(Arc<dyn CompletionOwner>),
 }
 
@@ -58,8 +59,8 @@ pub(crate) struct LentCompletion(Option<NonNull<Completion>>);
 unsafe impl Send for LentCompletion {}
 
 impl Completer {
-    /// The `Completer` of an operation that no one will wait for. An `Option` would make every
-    /// submission larger.
+    /// A `Completer` that delivers the result to no one. A new submission has it until its real one
+    /// is set. An `Option` would make every submission larger.
     pub const NOBODY: Self = Self::Lent(LentCompletion(None));
 
     /// # Safety

@@ -17,9 +17,9 @@ use crate::wire::fault::Fault;
 /// How often an otherwise idle engine wakes to poll the devices that are at work.
 const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(100);
 
-/// Unwraps a stage that some operation's route needs. The stage exists, because routes and stages
-/// follow from the same layout of ranks and hosts, and stages are dropped only when the job has
-/// ended.
+/// Unwraps one of the engine's optional stages, for an operation whose route passes through it. The
+/// stage exists, because routes and stages follow from the same layout of ranks and hosts, and
+/// stages are dropped only when the job has ended.
 fn stage<T>(stage: &mut Option<T>) -> &mut T {
     stage.as_mut().expect("a route has only stages that this member has")
 }
@@ -71,8 +71,8 @@ impl Engine {
                 self.operations.finish_parts(id, parts);
             }
             Route::Eager => stage(&mut self.eager).push(id, operation),
-            // The device stages pass a device tensor's chunks on, once the caller's GPU stream has
-            // produced them.
+            // A GPU tensor goes to `Devices` first, which waits until the caller's GPU stream has
+            // produced it.
             _ if operation.submission.device.is_some() => {
                 stage(&mut self.devices).start(id, &mut self.operations).map_err(Fault::device)?;
             }
@@ -182,7 +182,7 @@ impl Engine {
         Ok(worked)
     }
 
-    /// Runs the devices' copies and collectives, and passes on the chunks that they are done with.
+    /// Polls the GPU copies and NCCL calls, and passes on the chunks that they are done with.
     fn poll_devices(&mut self) -> Result<bool, Fault> {
         let Some(devices) = self.devices.as_mut().filter(|devices| devices.has_tensors()) else {
             return Ok(false);

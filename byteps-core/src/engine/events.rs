@@ -1,5 +1,5 @@
-//! Reports each chunk's way through the stages to the `Meter`'s counters, the timeline and the log.
-//! The TRACE lines keep BytePS's wording, which its users search for.
+//! Reports each chunk's way through the stages to the statistics (`Meter`), the timeline and the
+//! log. The TRACE lines keep BytePS's wording, which its users search for.
 
 use std::ops::Range;
 
@@ -8,30 +8,31 @@ use crate::log;
 use crate::trace::stage::{Stage, StageEvent};
 
 impl Operation {
-    /// The stage in which a chunk enters the network.
+    /// A chunk's first stage on the way to its owner: COMPRESS or PUSH.
     pub(super) fn outbound(&self) -> Stage {
         if self.submission.compressor.is_some() { Stage::Compress } else { Stage::Push }
     }
 
-    /// The stage in which a chunk leaves the network.
+    /// A chunk's last stage on the way back from its owner: DECOMPRESS or PULL.
     pub(super) fn inbound(&self) -> Stage {
         if self.submission.compressor.is_some() { Stage::Decompress } else { Stage::Pull }
     }
 
-    /// Reports `events` for one chunk.
+    /// Reports one chunk's stage `events` to the statistics, the timeline and the log.
     #[inline]
     pub(super) fn trace(&self, part: usize, events: &[StageEvent]) {
         self.trace_all(part..part + 1, events);
     }
 
-    /// Reports `events` for each of these chunks.
+    /// Reports the stage `events` of each chunk in `parts` to the statistics, the timeline and the
+    /// log.
     #[inline]
     pub(super) fn trace_all(&self, parts: Range<usize>, events: &[StageEvent]) {
         self.meter.count(parts.len(), events);
         self.write_all(parts, events);
     }
 
-    /// Reports `events` to the log and the timeline, but does not count them in the `Meter`.
+    /// Reports `events` to the log and the timeline, but does not count them in the statistics.
     #[inline]
     pub(super) fn write_all(&self, parts: Range<usize>, events: &[StageEvent]) {
         if self.is_traced {

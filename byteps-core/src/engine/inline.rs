@@ -24,9 +24,9 @@ const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(20);
 /// The engine of a job of one rank, and the stand-in for its coordinator.
 pub(crate) struct InlineDriver {
     engine: Engine,
-    /// What the engine would send to a coordinator.
+    /// The engine's requests to the coordinator, which `answer` handles in the coordinator's place.
     requests: ControlReceiver,
-    /// How many names have been given a number.
+    /// How many tensor names have been given a number, as a coordinator would give them.
     keys_given: u32,
     fork_guard: ForkGuard,
 }
@@ -52,9 +52,9 @@ impl InlineDriver {
         Self { engine, requests, keys_given: 0, fork_guard: ForkGuard::here() }
     }
 
-    /// Runs an operation to its end on the calling thread, and never unwinds. No `Callback` needs
-    /// to run afterwards, because the caller cannot yet have awaited the operation or dropped its
-    /// handle.
+    /// Runs an operation to its end on the calling thread, and never unwinds. No `Callback` (a
+    /// waker, or a tensor's destructor) needs to run afterwards, because the caller cannot yet have
+    /// awaited the operation or dropped its handle.
     pub fn run(&mut self, mut submission: Submission) {
         let _guard = AbortOnPanic::new();
         let driven = catch_unwind(AssertUnwindSafe(|| {
@@ -67,7 +67,8 @@ impl InlineDriver {
                 devices.free_mirrors();
             }
         }));
-        // An operation that a panic left in the engine would outlive the tensor that it borrows.
+        // After a panic, end the job. An operation left in the engine would outlive the tensor that
+        // it borrows.
         if driven.is_err() {
             self.engine.crash();
         }
@@ -132,7 +133,8 @@ impl InlineDriver {
 impl Drop for InlineDriver {
     fn drop(&mut self) {
         if self.fork_guard.is_elsewhere() {
-            // A forked child must not call the CUDA driver, as closing the streams would.
+            // A forked child must not call the CUDA driver, so leak the GPU streams and do not
+            // close them.
             std::mem::forget(self.engine.devices.take());
         }
     }

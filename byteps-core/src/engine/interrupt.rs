@@ -5,20 +5,20 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-/// How often an idle wait runs the hook.
+/// How often a blocked call that makes no progress runs its thread's interrupt hook.
 pub(super) const PERIOD: Duration = Duration::from_millis(100);
 
 thread_local!(static HOOK: Cell<Option<Rc<dyn Fn()>>> = const { Cell::new(None) });
 
-/// Runs `work` with an interrupt hook. Every wait in `work` calls `hook` ten times a second while
-/// it makes no progress. The hook may call byteps, and can end the wait by aborting the job. It
-/// must not unwind.
+/// Runs `work` with an interrupt hook, such as a check for Ctrl-C. Every blocking byteps call in
+/// `work` calls `hook` ten times a second while it makes no progress. The hook may call byteps, and
+/// can end the wait by aborting the job. It must not unwind.
 pub fn with_interrupt_hook<R>(hook: impl Fn() + 'static, work: impl FnOnce() -> R) -> R {
     let _outer = OuterHook(HOOK.replace(Some(Rc::new(hook))));
     work()
 }
 
-/// Puts the thread's previous hook back when it is dropped.
+/// Puts the thread's previous interrupt hook back when it is dropped.
 struct OuterHook(Option<Rc<dyn Fn()>>);
 
 impl Drop for OuterHook {
@@ -39,8 +39,8 @@ pub(super) fn has_hook() -> bool {
     true
 }
 
-/// Runs the interrupt hook. The caller must not hold the engine. Waits made inside the hook do not
-/// run it again.
+/// Runs this thread's interrupt hook (see `with_interrupt_hook`), if it has one. The caller must
+/// not hold the engine. Waits made inside the hook do not run it again.
 pub(super) fn run_hook() {
     let Some(hook) = take() else { return };
     // Catch the hook's panic: if it unwound out of the wait, the engine would keep a tensor whose

@@ -27,8 +27,8 @@
 //!    (`completion.rs`). That releases a caller that waits, or wakes a task that awaits
 //!    (`callbacks.rs`).
 //!
-//! Other routes leave stages out. A rank that is alone on its host takes only step 5. In a job of
-//! one host a plain all-reduce skips step 5, and a small tensor goes whole to every rank
+//! Other routes leave stages out. A rank that is alone on its host skips steps 3, 4 and 6. In a job
+//! of one host a plain all-reduce skips step 5, and a small tensor goes whole to every rank
 //! (`stages/eager.rs`). A tensor on a GPU adds copies to and from the host, and may take steps 4
 //! and 6 with NCCL (`stages/devices/`). A job of one rank has no progress thread (`inline.rs`).
 //!
@@ -94,8 +94,8 @@ use stages::staging::Staging;
 use timer::Timer;
 use tokens::{DEVICE_TIMER, DOORBELL, watch};
 
-/// The name of the progress thread, which every member has. A child process looks for a thread of
-/// this name to tell that it descends from a member.
+/// The name of the progress thread, which every member has unless the job has only one rank. A
+/// child process looks for a thread of this name to tell that it descends from a member.
 pub(crate) const ENGINE_THREAD: &str = "byteps-engine";
 
 /// The longest that a waiting caller or the progress thread sleeps before the watchdog looks for
@@ -120,7 +120,8 @@ pub(crate) enum Command {
 pub(crate) struct Parts {
     pub view: View,
     pub shards: ShardStore,
-    /// The size of the window in chunks, if the user has fixed it.
+    /// The most chunks that this member may have pushed but not yet pulled, if the user has fixed
+    /// that limit.
     pub credit: Option<usize>,
     pub may_use_nccl: bool,
     pub timeouts: Timeouts,
@@ -156,11 +157,11 @@ enum Phase {
 /// One member's stages and operations. The thread that holds the engine gives it commands with
 /// `handle`, and runs it with `step`.
 pub(crate) struct Engine {
-    /// The stages between hosts. All stages refer to the tensors in `operations`, so they are
-    /// declared, and dropped, before that field.
+    /// The stages that exchange chunks with their owners. All stages refer to the tensors in
+    /// `operations`, so they are declared, and dropped, before that field.
     network: Option<Network>,
-    /// The one-sided operations that wait for connections to every owner. It is `None` once this
-    /// rank has those connections.
+    /// The one-sided operations (store requests in which other ranks take no part) that wait for
+    /// connections to every owner. It is `None` once this rank has those connections.
     awaiting_links: Option<Vec<NameId>>,
     /// The stages between the ranks of this host. It is `None` for a server, and for a rank that is
     /// alone on its host.
@@ -253,7 +254,8 @@ impl Engine {
         self.network.as_ref().is_some_and(|network| network.has_sockets)
     }
 
-    /// Whether other members may need this member to act, so that their messages must wake it.
+    /// Whether other members may need this member to act, so that their messages must wake it even
+    /// while no caller waits.
     fn is_needed(&self) -> bool {
         self.has_network() || !self.operations.is_idle()
     }
@@ -293,7 +295,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Tells the coordinator of the first fault, and stops all stages until its verdict.
+    /// Reports `fault` to the coordinator unless one was reported before, and stops all stages
+    /// until the verdict comes.
     fn report(&mut self, fault: Fault) {
         if std::mem::replace(&mut self.phase, Phase::Frozen) != Phase::Frozen {
             self.control.send(Request::Fault(fault));
@@ -355,11 +358,11 @@ impl Engine {
         })
     }
 
-    /// Tells the host's other ranks whether they must wake this rank through its `Doorbell`. After
-    /// passing `true`, call `step` once more before sleeping.
+    /// Tells the host's other ranks whether they must wake this rank through its `Doorbell` (an
+    /// eventfd). After passing `true`, call `step` once more before sleeping.
     pub(crate) fn set_asleep(&mut self, asleep: bool) {
-        // A rank that wakes this rank clears the shared flag, so `true` is written even if
-        // `is_asleep` was already set.
+        // Whoever wakes this rank clears its `asleep` flag in shared memory, so `true` is written
+        // there even if `is_asleep` was already set.
         if (std::mem::replace(&mut self.is_asleep, asleep) || asleep)
             && let Some((_, staging)) = &self.host
         {
@@ -367,8 +370,8 @@ impl Engine {
         }
     }
 
-    /// Waits up to `timeout` for a `Doorbell`, a socket or a timer. Returns whether there was an
-    /// event.
+    /// Waits up to `timeout` for an eventfd, a socket or a timer, and passes each event to the
+    /// stage that it is for. Returns whether there was an event.
     ///
     /// An event is reported only once, and what it announces may have come after the command queue
     /// or a stage was last looked at. So after `true` the commands must be read and the stages

@@ -31,18 +31,19 @@ pub(super) type NameId = usize;
 pub(crate) struct NameEntry {
     pub id: NameId,
     pub name: Name,
-    /// The signature for which this name is warmed up. An operation may ask that the caller's GPU
-    /// stream wait for it, but the first with a given signature blocks the calling thread instead.
-    /// That sets up all that the operation needs on the device, so the next operation with this
-    /// signature may make the stream wait.
+    /// The signature for which this name's GPU resources are known to be set up. A caller may ask
+    /// that its GPU stream, and not its thread, wait for an operation. That is granted only for
+    /// this signature. An operation with any other blocks the thread, and then stores its signature
+    /// here.
     pub warmed_up: Mutex<Option<Signature>>,
-    /// The `CallState` of the last asynchronous call, whose allocation the next call reuses.
+    /// The `CallState` (result and tensor) of this name's last asynchronous call, kept so that the
+    /// next call can reuse the allocation.
     pub spare_call_state: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
     /// The position of the name's first chunk when all tensors are laid end to end. It is set once
     /// the coordinator has numbered the name.
     pub position: OnceLock<u64>,
-    /// What compression keeps between the name's operations. A name that was never compressed needs
-    /// no lock.
+    /// What compression keeps between the name's operations, such as residuals. It is made at its
+    /// first use, so a name that was never compressed takes no lock.
     pub compression_state: OnceLock<Mutex<CompressionState>>,
 }
 
@@ -83,15 +84,15 @@ pub(crate) struct Submission {
     pub completer: Completer,
 }
 
-// A larger submission is moved by a call to `memcpy`, which shows in the time of a tiny sum.
+// Moving a larger `Submission` would call `memcpy`, which measurably slows a tiny all-reduce.
 const _: () = assert!(size_of::<Submission>() <= 128);
 
 /// The parts of a submission that only operations on stored values have.
 #[derive(Default)]
 pub(crate) struct Extras {
     pub update_config: Option<Arc<UpdateConfig>>,
-    /// The overflow array of a 16-bit contribution that is a sum over devices. It lies in memory
-    /// that the host's other ranks can read.
+    /// The overflow array of a 16-bit contribution that is itself a sum, over this rank's devices.
+    /// It lies in memory that the host's other ranks can read.
     pub overflow: Option<ArenaBlock>,
     /// For an operation on sparse rows: the messages that are sent in place of chunks, sorted by
     /// `Packet::part`.
@@ -107,7 +108,7 @@ pub(crate) struct Packet {
 }
 
 impl Submission {
-    /// The size of the tensor, wherever it lies.
+    /// The size of the tensor in bytes, whether it is in host memory or on a device.
     pub fn bytes(&self) -> usize {
         self.device.as_ref().map_or(self.destination.len(), |device| device.bytes)
     }
@@ -141,10 +142,10 @@ impl Submission {
         }
     }
 
-    /// Counts a compressed operation in its name's `CompressionState`, and takes from there its
-    /// random seed and the multiplier for the error-feedback residual. Call it only for operations
-    /// that are really submitted: if one rank counted a batch that it then dropped, the hosts would
-    /// draw different random elements.
+    /// Gives a compressed operation its name's next random seed, and the multiplier that adapts the
+    /// residual to a changed learning rate or gradient scale. Call it only for operations that are
+    /// really submitted: if one rank took seeds for operations that it then dropped, the hosts
+    /// would draw different random elements.
     #[inline]
     pub(super) fn advance_compression(&mut self) {
         let Self { compressor, name_entry, signature, .. } = self;
@@ -164,7 +165,8 @@ impl Submission {
     /// engine.
     pub fn finish(self, result: Result<Weighting>, callbacks: &mut Vec<Callback>) {
         drop(self.device);
-        // The engine must not wait for this lock, whose holder may be waiting for a device.
+        // Keep the compressor for the name's next operation, but only if the lock is free: its
+        // holder may be waiting for a device, and the engine must not.
         if let Some(compressor) = self.compressor
             && let Some(Ok(mut compression_state)) =
                 self.name_entry.compression_state.get().map(Mutex::try_lock)
@@ -175,7 +177,8 @@ impl Submission {
     }
 }
 
-/// A chunk on its way to the network or back, with the weight and the contributors of its data.
+/// A chunk on its way to the network or back, with its data's weight and number of contributing
+/// ranks.
 pub(super) struct Chunk {
     pub id: NameId,
     pub part: usize,
@@ -196,9 +199,11 @@ pub(super) struct Operation {
     pub is_traced: bool,
     pub trace_handle: Option<Box<TraceHandle>>,
     pub meter: Arc<Meter>,
-    /// The rank that contributed last to chunk 0, as far as is known yet. It is for the statistics.
+    /// The rank whose contribution to chunk 0 came last, as far as is known yet. The statistics use
+    /// it to find stragglers.
     pub last: u32,
-    /// The weight and the contributors of the result, which are the same in every chunk.
+    /// The result's total weight and number of contributing ranks, which are the same in every
+    /// chunk.
     pub result: Weighting,
     pub parts_left: usize,
     /// When the watchdog first saw the operation, and the age at which the operation is next
@@ -225,8 +230,9 @@ impl Operation {
         packets.iter().map(|packet| packet.part).chain(0..chunks)
     }
 
-    /// The header and the buffers that push chunk `part` to its owner. If `is_reduced`, the host's
-    /// sum is sent, from the destination. Otherwise the chunk is read from the source.
+    /// Builds the frame header and the buffers for pushing chunk `part` to its owner. If
+    /// `is_reduced`, the host's sum is sent, from the destination. Otherwise the chunk is read from
+    /// the source.
     pub fn frame(
         &self,
         part: usize,
@@ -272,7 +278,8 @@ impl Operation {
     /// overflowed 16 bits.
     fn own_overflow(&self, part: usize) -> Vec<f32> {
         let span = self.submission.overflow(self.partition.range(part));
-        // SAFETY: the submission owns the array, and no one writes it.
+        // SAFETY: `span` lies in `Extras::overflow`, which the submission owns and no one writes,
+        // so it is alive and unchanging, as `Span::bytes` requires.
         let bytes = unsafe { span.bytes() };
         if bytes.iter().all(|&byte| byte == 0) {
             return Vec::new();
@@ -280,12 +287,13 @@ impl Operation {
         bytemuck::cast_slice(bytes).to_vec()
     }
 
-    /// A chunk of this rank's contribution.
+    /// The memory that this rank's contribution to chunk `part` is read from.
     pub fn source_chunk(&self, part: usize) -> Span {
         self.submission.source().slice(self.partition.range(part))
     }
 
-    /// A chunk of the destination. A carrier also keeps its host's partial sum there.
+    /// The memory that the result of chunk `part` is written to. A carrier also keeps its host's
+    /// partial sum there.
     pub fn chunk(&self, part: usize) -> Span {
         self.submission.destination.slice(self.partition.range(part))
     }
@@ -315,8 +323,8 @@ impl Operation {
         }
     }
 
-    /// The weighting of this rank's contribution to a chunk. In a broadcast or a gather only the
-    /// root has data.
+    /// The weight of this rank's contribution to a chunk, and whether that contribution has data.
+    /// In a broadcast or a gather only the root has data.
     pub fn weighting(&self, part: usize) -> Weighting {
         match self.partition.root(part) {
             Some(root) => {

@@ -44,18 +44,18 @@ struct NameState {
 /// The table of a rank's operations. Indexing it by `NameId` gives the name's running operation.
 pub(super) struct Operations {
     rank: usize,
-    /// Whether nothing is logged about operations. A job of one logs nothing, because it may be a
-    /// local store inside a rank of another job.
+    /// Whether to leave out the log lines about new names and the final statistics. It is set in a
+    /// job of one rank, because that job may be a local store inside a rank of another job.
     pub is_quiet: bool,
     topology: Topology,
     meter: Arc<Meter>,
     names: Vec<NameState>,
     by_key: FxHashMap<u32, NameId>,
-    /// The new names to send to the coordinator, each with its tensor's size in bytes as
-    /// `stream_bytes` counts it.
+    /// The new names to send to the coordinator, each with the size in bytes that counts for
+    /// placing its tensor's chunks (`stream_bytes`).
     to_declare: VecDeque<(Name, u64)>,
-    /// The names that the coordinator has yet to number, in the order in which the coordinator
-    /// answers.
+    /// The tensor names that the coordinator has yet to give a number, in the order in which it
+    /// will answer.
     undeclared: VecDeque<NameId>,
     started: VecDeque<NameId>,
     uploads: VecDeque<(NameId, usize)>,
@@ -115,7 +115,8 @@ impl Operations {
         match (name.declaration, &name.running) {
             (Some(declaration), None) => self.start(submission, declaration),
             _ => {
-                // Most names never have a second operation waiting, and a job may have many names.
+                // Allocate room for only one at first: most names never have a second operation
+                // waiting, and a job may have many names.
                 name.waiting.reserve_exact(name.waiting.is_empty().into());
                 name.waiting.push_back(submission);
             }
@@ -123,7 +124,7 @@ impl Operations {
         self.check_against_leaver(id)
     }
 
-    /// The next batch of new names to declare to the coordinator.
+    /// Takes the next batch of new tensor names, with their sizes, for the coordinator to number.
     #[inline]
     pub fn poll_declare(&mut self) -> Option<Vec<(Name, u64)>> {
         let count = self.to_declare.len().min(DECLARATIONS_MAX);
@@ -240,8 +241,8 @@ impl Operations {
         self.started.pop_front()
     }
 
-    /// The name that the coordinator gave the number `declared`, if an operation on that name is
-    /// under way.
+    /// Looks up a tensor's name by the number `declared` that the coordinator gave it. Returns
+    /// `None` unless an operation on that name is under way.
     pub fn running(&self, declared: u32) -> Option<NameId> {
         self.by_key.get(&declared).copied().filter(|&id| self.names[id].running.is_some())
     }
@@ -267,7 +268,8 @@ impl Operations {
         self.uploads.pop_front()
     }
 
-    /// Lets every GPU stream that waits for an operation continue.
+    /// Drops the `Fence` of every unfinished operation, which releases any GPU stream that waits
+    /// for that operation.
     pub fn drop_fences(&mut self) {
         for name in &mut self.names {
             let running = name.running.iter_mut().map(|operation| &mut operation.submission);
@@ -316,8 +318,8 @@ impl Operations {
         self.names.iter_mut().filter_map(|name| name.running.as_mut())
     }
 
-    /// The running operation that the `Completion` at `address` waits for: its own operation, or an
-    /// earlier operation on the same name.
+    /// Finds the running operation that holds up a caller: the caller's own, or an earlier one on
+    /// the same name. `address` is that of the `Completion` which the caller waits on.
     pub fn ahead_of(&self, address: usize) -> Option<&Operation> {
         let has_it = |one: &Submission| one.completer.address() == address;
         self.names.iter().find_map(|name| {

@@ -4,7 +4,7 @@
 //! A caller that waits becomes the driver itself, so a blocking call involves no other thread.
 //! Further callers park until their operation ends or the engine is free. While no caller waits,
 //! the *progress thread* sleeps on the engine's descriptors and drives it when one has an event.
-//! That is how an exchange overlaps with computation, and how an owner serves other ranks
+//! That is how communication overlaps with computation, and how an owner serves other ranks
 //! meanwhile. The progress thread also runs the callbacks of operations that have ended.
 //!
 //! All other threads reach the engine through a queue of commands, which the driver reads before
@@ -32,32 +32,34 @@ use crate::sys::fork::ForkGuard;
 use crate::trace::meter::Meter;
 use crate::wire::control::Notice;
 
-/// How many idle steps of the engine a waiting caller takes back to back, if it has a core to
-/// itself. Another rank that is about to answer does so in the time that a pause and a look at the
-/// clock would take.
+/// How many times in a row a waiting caller with a core to itself polls an idle engine, before it
+/// starts to pause and read the clock between polls. A rank that is about to answer does so in the
+/// time that a pause and a clock read would take.
 const QUICK_TURNS: u32 = 16;
 
-/// How long a waiting caller spins after its first `QUICK_TURNS` idle steps. Then it also yields,
-/// in case the rank that it waits for has landed on the same core.
+/// How long a waiting caller busy-waits on an idle engine, after its first `QUICK_TURNS` polls.
+/// Then it yields between polls, in case the rank that it waits for has landed on the same core.
 const SPIN: Duration = Duration::from_micros(20);
 
-/// A yield that takes this long has let another thread run. Spinning would only hold that thread
-/// up.
+/// If `yield_now` takes this long, another thread has run on this core. The waiting caller then
+/// stops spinning, which would only hold that thread up.
 const YIELD_TAKEN: Duration = Duration::from_micros(2);
 
-/// How long a waiting caller stays awake while the engine is idle, with a core to itself and
-/// without. Waking costs tens of microseconds; staying awake on a shared core costs the others far
-/// more.
+/// How long a waiting caller stays awake while the engine is idle, if it has a core to itself
+/// (`AWAKE_SPARE`) and if not (`AWAKE_CROWDED`). Waking costs tens of microseconds; staying awake
+/// on a shared core costs the other threads far more.
 const AWAKE_SPARE: Duration = Duration::from_millis(2);
 const AWAKE_CROWDED: Duration = Duration::from_micros(50);
 
 /// Holds a member's engine while no thread drives it, and the commands that wait for the engine.
 pub(crate) struct Progress {
     state: Mutex<ProgressState>,
-    /// Tells parked callers that an operation has ended or the engine is free.
+    /// Wakes the callers that sleep while another thread runs the engine, when an operation has
+    /// ended or the engine is free.
     changed: Condvar,
     parked_callers: AtomicUsize,
-    /// Whether the command queue is not empty, so that an idle step of the engine needs no lock.
+    /// Whether any command is queued. The thread that runs the engine checks this flag, and so
+    /// takes no lock while the queue is empty.
     has_commands: AtomicBool,
     driver_sleeps: AtomicBool,
     wakeups: Wakeups,
@@ -74,16 +76,17 @@ struct ProgressState {
     /// The engine, while it is free. It is `None` while a thread runs the engine, and before the
     /// engine is installed.
     driver: Option<Box<Driver>>,
-    /// The command queue. It is under this lock so that a batch is queued whole or refused whole,
-    /// and the thread that runs the engine swaps it for an empty list, so that queueing allocates
-    /// nothing.
+    /// The commands that wait for the engine. They share a lock with `closed`, so a batch of
+    /// submissions is queued whole or refused whole. The thread that runs the engine swaps this
+    /// list for an empty one, so that queueing allocates nothing.
     commands: Vec<Command>,
-    /// The error that every submission gets from now on.
+    /// The error that refuses every further submission, once this rank has shut down or the job has
+    /// ended.
     closed: Option<Error>,
     /// Whether the engine's events wake the progress thread.
     is_armed: bool,
-    /// The number of the thread that has submitted; zero if none has, and `SEVERAL` if more than
-    /// one.
+    /// The `thread_number` of the thread that has submitted operations. It is zero if none has, and
+    /// `SEVERAL` if more than one has.
     caller: u64,
 }
 
@@ -108,7 +111,7 @@ struct Driver {
     engine: Engine,
     /// The commands that were taken from the queue and not yet handled, newest first.
     commands: Vec<Command>,
-    /// Whether another thread ran during the last yield.
+    /// Whether the last `yield_now` took so long that another thread must have run on this core.
     shares_core: bool,
 }
 
@@ -159,8 +162,8 @@ impl Progress {
         state.note_caller();
         let earlier = state.commands.len();
         state.commands.extend(submissions.map(Command::Submit));
-        // The submissions are changed in place, since each move of a submission shows in the time
-        // of a tiny sum.
+        // Set up compression after queueing, in place, since each move of a `Submission` measurably
+        // slows a tiny all-reduce.
         for command in &mut state.commands[earlier..] {
             if let Command::Submit(submission) = command {
                 submission.advance_compression();
@@ -205,7 +208,8 @@ impl Progress {
         }
     }
 
-    /// Returns `result`, and records for `has_told` whether it is an error.
+    /// Passes `result` through, and remembers if it is an error, so that `has_told` can say that
+    /// the program has seen one.
     fn return_to_caller<T>(&self, result: Result<T>) -> Result<T> {
         if result.is_err() {
             self.has_returned_error.store(true, Relaxed);
@@ -227,7 +231,8 @@ impl Progress {
     /// does. It never unwinds, since the engine may have borrowed the caller's tensor.
     pub fn wait(&self, completion: &Completion) -> Result<Weighting> {
         let mut blocked_since = None;
-        // Whether this wait has already been idle for a whole period of the interrupt hook.
+        // Whether this wait was broken off, after being idle for `interrupt::PERIOD`, to run the
+        // interrupt hook (which checks for Ctrl-C, for example).
         let mut is_resumed = false;
         loop {
             if let Some(result) = completion.result() {
@@ -238,8 +243,8 @@ impl Progress {
             }
             self.fork_guard.check_caller()?;
             if let Some(outcome) = self.end.result() {
-                // The job's end finishes every completion, except one that a panic in the engine
-                // has lost.
+                // Ending the job gives every operation a result, unless a panic in the engine
+                // dropped the operation. Then return the job's error.
                 let lost = || Err(closing_error(&outcome.clone().map(drop)));
                 return self.return_to_caller(completion.result().cloned().unwrap_or_else(lost));
             }
@@ -258,8 +263,8 @@ impl Progress {
                 // the network would wake it for nothing.
                 self.arm(&mut state, false);
             }
-            // Take the commands only if this thread is sure to step the engine: the thread that
-            // last ran the engine may have ended this wait.
+            // Take the queued commands only if this thread will go on to run the engine. It will
+            // not if another thread has meanwhile finished the awaited operation.
             if completion.result().is_none() {
                 self.take_commands(&mut state, &mut driver.commands);
             }
@@ -282,8 +287,8 @@ impl Progress {
         }
     }
 
-    /// Sleeps until an operation has ended or the engine is free. Returns whether it woke early,
-    /// because the interrupt hook is due.
+    /// Sleeps while another thread runs the engine, until an operation has ended or the engine is
+    /// free. Returns whether it woke early, to run the hook of `with_interrupt_hook`.
     fn park(&self, state: MutexGuard<'_, ProgressState>, completion: &Completion) -> bool {
         let mut timed_out = false;
         self.parked_callers.fetch_add(1, SeqCst);
@@ -296,9 +301,9 @@ impl Progress {
         timed_out
     }
 
-    /// Steps the engine until `completion` is done or the interrupt hook is due. With nothing to
-    /// do, it spins, then yields, then sleeps. A wait that `is_resumed` has long been idle, and
-    /// sleeps at once.
+    /// Steps the engine until `completion` has its result, or the hook of `with_interrupt_hook` is
+    /// due. With nothing to do, it spins, then yields, then sleeps. `is_resumed` says that the wait
+    /// was already idle before the hook ran, so it sleeps at once.
     fn drive(&self, driver: &mut Driver, completion: &Completion, mut is_resumed: bool) {
         let has_spare_cores = driver.engine.has_spare_cores;
         let awake = if has_spare_cores { AWAKE_SPARE } else { AWAKE_CROWDED };
@@ -336,8 +341,8 @@ impl Progress {
                     }
                     timeout = interrupt::PERIOD;
                 }
-                // No one wakes this thread for work that came before these flags were set, so step
-                // the engine once more after setting them.
+                // Announce that this thread will sleep, and then step the engine once more: no one
+                // wakes it for work that came before the announcement.
                 self.driver_sleeps.store(true, SeqCst);
                 driver.engine.set_asleep(true);
                 if self.turn(driver) {
@@ -382,7 +387,7 @@ impl Progress {
             state.closed = Some(closing_error(&outcome));
             commands.append(&mut state.commands);
             drop(state);
-            // The engine fails the submissions among these commands.
+            // The job has ended, so `handle` fails each submission that was still queued.
             commands.drain(..).for_each(|command| engine.handle(command));
             self.hand_over_callbacks(engine);
             self.end.finish(outcome.map(|()| Weighting::default()));
@@ -390,14 +395,16 @@ impl Progress {
         self.hand_over_callbacks(engine);
         let has_news = has_just_ended || engine.finished() > finished_before;
         if has_news && self.parked_callers.load(SeqCst) > 0 {
-            // A caller holds this lock from its last look at its `Completion` until it sleeps.
+            // Take the lock so that the wake-up cannot be lost: a caller in `park` holds it from
+            // its last check for a result until it sleeps.
             let _state = lock(&self.state);
             self.changed.notify_all();
         }
         worked || had_commands
     }
 
-    /// Gives the engine's callbacks to the progress thread, and wakes that thread.
+    /// Gives the callbacks of ended operations (wakers, and tensors to drop) to the progress
+    /// thread, and wakes that thread.
     #[inline]
     fn hand_over_callbacks(&self, engine: &mut Engine) {
         if !engine.callbacks().is_empty() {
@@ -406,8 +413,8 @@ impl Progress {
         }
     }
 
-    /// Puts the engine back, and arranges for the progress thread to wake when there is something
-    /// to do.
+    /// Gives up the engine so that another thread can run it, and arranges for the progress thread
+    /// to wake when there is something to do.
     fn release(&self, mut driver: Box<Driver>, mut has_work: bool) {
         if driver.engine.is_needed() {
             driver.engine.set_asleep(true);

@@ -13,7 +13,7 @@ use super::tokens::watch;
 use crate::simulator::clock;
 
 /// The current time, for code that makes decisions by it. The simulator may replace this clock.
-/// Code that only measures reads the system's clock.
+/// Code that only measures durations uses `Instant::now` instead.
 pub(super) fn now() -> Instant {
     #[cfg(test)]
     if let Some(simulated) = clock::now() {
@@ -29,7 +29,8 @@ pub(super) struct Timer {
 }
 
 impl Timer {
-    /// A timer that wakes the poll of `registry` with `token`.
+    /// Makes a timer that wakes the epoll of `registry` with `token`. Without a registry, the timer
+    /// never fires.
     pub fn new(registry: Option<&Registry>, token: Token) -> io::Result<Self> {
         let Some(registry) = registry else { return Ok(Self { descriptor: None, is_set: false }) };
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
@@ -38,7 +39,7 @@ impl Timer {
         Ok(Self { descriptor: Some(descriptor), is_set: false })
     }
 
-    /// Starts the timer, unless it is already running. `delay` is under a second.
+    /// Starts the timer, unless it is already running. `delay` must be under a second.
     pub fn set(&mut self, delay: Duration) {
         let Some(descriptor) = &self.descriptor else { return };
         if std::mem::replace(&mut self.is_set, true) {

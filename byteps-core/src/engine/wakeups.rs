@@ -51,10 +51,11 @@ impl Wakeups {
         );
     }
 
-    /// Wakes the progress thread whatever `set_armed` has set, and does not wake a caller that is
-    /// running the engine.
+    /// Wakes the progress thread, even after `set_armed(false)`. It does not wake a caller that
+    /// sleeps on the engine's epoll.
     pub fn wake_progress_thread(&self) {
-        // An eventfd is always writable, so this event is reported at once.
+        // Ask the progress thread's epoll to report when the eventfd is writable. It always is, so
+        // the thread wakes at once.
         self.report_once(&self.doorbell, EventFlags::OUT);
     }
 

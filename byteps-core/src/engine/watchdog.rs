@@ -14,15 +14,15 @@ use crate::trace::meter::{Counter, LaneMeter};
 use crate::wire::control::Request;
 use crate::wire::status::{CallerState, MemberTotals, Need, Snapshot, StallReport, Wait};
 
-/// How long a caller must be blocked before that may be a deadlock. The delay gives another thread
-/// of the program time to make its first call, which could end the wait.
+/// How long a caller must be blocked before the rank reports a possible deadlock. The delay gives
+/// another thread of the program time to make its first call, which could end the wait.
 const BLOCKED_MIN: Duration = Duration::from_secs(5);
 
-/// After how many checks, a second apart, a rank that has shut down warns that it still waits for
-/// the others.
+/// After how many watchdog checks, a second apart, a rank that has shut down warns that it still
+/// waits for the others.
 const DRAINED_WARNING_CHECKS: u64 = 10;
 
-/// The most operations that a `Snapshot` lists.
+/// The most unfinished operations that a member lists when the coordinator asks what it waits for.
 const WAITS_MAX: usize = 8;
 
 /// The user's limits on waiting.
@@ -58,9 +58,9 @@ impl Watchdog {
     }
 }
 
-/// Says what an operation waits for, for a report. `is_linked` is whether this rank has connections
-/// to all owners. Until it has, even an `Action::Clock` request waits for the owners, and not for
-/// other ranks' pushes.
+/// Describes a running operation, and what it waits for, to the coordinator. An `Action::Clock`
+/// request (the check of the staleness bound) waits for other ranks' pushes, but only once this
+/// rank has connections to all owners (`is_linked`). Until then it waits for the owners.
 fn describe(operation: &Operation, now: Instant, is_linked: bool) -> Wait {
     let rule = operation.submission.signature.rule;
     let need = if !rule.is_one_sided() {
@@ -80,7 +80,8 @@ impl Engine {
     pub(super) fn run_watchdog(&mut self) {
         let now = timer::now();
         let Timeouts { warning, limit, detects_deadlocks } = self.watchdog.timeouts;
-        // A sleep of one period may end a little early.
+        // Check once per period, with 10% of slack, since a sleep of one period may end a little
+        // early.
         if now - self.watchdog.checked_at < STALL_CHECK_PERIOD * 9 / 10 {
             return;
         }
@@ -111,8 +112,8 @@ impl Engine {
             self.control.send(Request::StallReport(report));
         }
         self.watchdog.checks_since_drained += u64::from(self.phase == Phase::Drained);
-        // The rank may be on its way out with an error, which it can print only once the job has
-        // ended.
+        // Warn if this rank has shut down and has long waited for the others. Its program may be
+        // exiting with an error, which it can print only once the job has ended.
         if self.watchdog.checks_since_drained == DRAINED_WARNING_CHECKS {
             log::warning!(
                 "{} has shut down, dropped its runtime or is exiting, and waits for the other ranks to \

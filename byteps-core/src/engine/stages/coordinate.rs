@@ -1,8 +1,9 @@
-//! The COORDINATE_REDUCE and COORDINATE_BROADCAST stages: signals go to the host's leader, and the
-//! leader's log comes back to every rank.
+//! The COORDINATE_REDUCE and COORDINATE_BROADCAST stages: each rank signals to its host's leader
+//! which chunks are ready, and the leader answers with a log that fixes the order in which all
+//! ranks work on them.
 //!
-//! This file moves both through `SignalRing`s in shared memory. `collective/host_log.rs` decides
-//! what the log says.
+//! This file moves the signals and the log through `SignalRing`s in shared memory.
+//! `collective/host_log.rs` decides what the log says.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,11 +21,12 @@ pub(in crate::engine) struct Coordinate {
     /// The host's ranks, and this rank's index among them.
     neighbours: Vec<MemberId>,
     me: usize,
-    /// The log's state machine, which only the leader has.
+    /// The state machine that decides the order of the host's work on chunks. Only the leader has
+    /// it.
     log: Option<HostLog>,
     unsent: VecDeque<Signal>,
-    /// How many signals this rank has written. The leader writes the same signals to every other
-    /// rank, so one count serves.
+    /// How many `Signal`s this rank has written to shared memory. The leader writes the same
+    /// signals to every other rank, so one count serves.
     written: u64,
     /// How many signals this rank has read from each rank of its host.
     read: Vec<u64>,
@@ -37,13 +39,14 @@ impl Coordinate {
         Self { segment, neighbours, me, log, unsent: VecDeque::new(), written: 0, read }
     }
 
-    /// Queues a signal for the leader.
+    /// Queues a message that tells the leader that a tensor is ready, or that a chunk's result has
+    /// arrived.
     pub fn signal(&mut self, signal: Signal) {
         self.unsent.push_back(signal);
     }
 
     /// Sends this rank's queued signals to the leader, or on the leader gives all ranks' signals to
-    /// the `HostLog`. Returns whether any signal moved.
+    /// the `HostLog`, which orders the host's work. Returns whether any signal moved.
     pub fn poll(&mut self) -> Result<bool, Fault> {
         let Some(log) = &mut self.log else {
             let ring = &self.segment.control_block(self.me).to_leader;
@@ -65,17 +68,18 @@ impl Coordinate {
                 moved = true;
             }
         }
-        // The leader's own signals come last, since the others' may have waited long in the ring
-        // buffers.
+        // The leader handles its own signals last, since the others' may have waited long in the
+        // ring buffers.
         while let Some(own) = self.unsent.pop_front() {
             log.handle_signal(self.neighbours[LEADER], own)?;
         }
         Ok(moved)
     }
 
-    /// Returns the next entry of the leader's log. The leader writes an entry only if it `has_room`
-    /// to work on it, so that an urgent chunk can overtake for as long as possible. The leader
-    /// calls `prepare` before the other ranks can see the entry.
+    /// Returns the next entry of the leader's log, which says what chunks the host works on next.
+    /// Other ranks only read entries. The leader writes one only if it `has_room` for more work, so
+    /// that an urgent chunk can overtake for as long as possible. It calls `prepare` before the
+    /// other ranks can see the entry.
     pub fn poll_entry(
         &mut self,
         has_room: bool,

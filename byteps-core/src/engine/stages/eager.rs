@@ -1,9 +1,9 @@
 //! COORDINATE_REDUCE and REDUCE for small tensors in a job of one host.
 //!
 //! A rank sends such a tensor whole to every other rank, as an *eager message*, and every rank
-//! reduces all the messages itself. That takes one trip between cores, where the leader's log and a
-//! carrier take four. The messages need no agreed order: one that comes early is copied aside, so
-//! it holds up no other.
+//! reduces all the messages itself. That takes one trip between cores, where the route of larger
+//! tensors, through the leader and a carrier, takes four. The messages need no agreed order: a
+//! message that cannot be reduced yet is copied out of its ring buffer, so it holds up no other.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -28,17 +28,20 @@ use crate::wire::fault::Fault;
 /// enough.
 type MatchKey = (u32, u32);
 
-/// The bit that says that data follows. It is set in the `EagerHeader` word that holds the length.
+/// The bit that says that a small tensor's message carries data. It is set in the `EagerHeader`
+/// word that holds the length.
 const HAS_DATA: u64 = 1 << 63;
 
-/// The most messages that one `poll` sends, and takes from each rank.
+/// The most messages that one `Eager::poll` sends, and the most that it receives from each rank.
 const BURST: usize = 16;
 
-/// The most finished `EagerMatch`es whose buffers are kept for reuse.
+/// The most sets of buffers, each for one operation's messages (`EagerMatch`), that are kept for
+/// reuse.
 const SPARE_MAX: usize = 1024;
 
-/// The stages that an operation passes when its last message comes. The `Meter` counts them as one
-/// stage, since reading the clock takes about as long as such a reduction.
+/// The stage events that are traced for a small tensor once every rank's message has come. The
+/// statistics count these stages as one, since reading the clock takes about as long as such a
+/// reduction.
 const ARRIVAL: [StageEvent; 6] = [
     Starts(CoordinateReduce),
     Moves(CoordinateReduce, Reduce),
@@ -59,19 +62,21 @@ struct EagerMessage {
     data: Span,
 }
 
-/// Each rank's weighting and data, by rank.
+/// Each rank's contribution to one operation, by rank: its weight and its data.
 type EagerInputs = Vec<(Weighting, Span)>;
 
-/// The messages of one operation that have come so far.
+/// The ranks' messages for one operation on a small tensor, collected until all have come.
 struct EagerMatch {
     /// The first message's sender and signature, which the others must agree with.
     first: (MemberId, Signature),
     last: MemberId,
-    /// This rank's operation, and the value of `Eager::polls` when its message was sent.
+    /// This rank's operation, once it has sent its own message, and which call of `Eager::poll`
+    /// sent that message.
     own: Option<(NameId, u64)>,
     missing: usize,
     inputs: EagerInputs,
-    /// The data of messages that came early. It lies in the vector's spare capacity.
+    /// Copies of the data of other ranks' messages, kept until the last message comes. They lie in
+    /// the vector's spare capacity.
     early_data: Vec<u8>,
 }
 
@@ -81,8 +86,8 @@ pub(in crate::engine) struct Eager {
     meter: Arc<Meter>,
     me: MemberId,
     capacity: usize,
-    /// Each rank's ring buffer, with how many messages this rank has read from it, or for its own
-    /// ring buffer has written.
+    /// Each rank's ring buffer, with the number of messages that this rank has read from it. For
+    /// this rank's own ring buffer, it is the number written.
     rings: Vec<(EagerRing, u64)>,
     /// How many messages this rank may have written in all, before it must check again how many the
     /// other ranks have read.
@@ -113,18 +118,19 @@ impl Eager {
         }
     }
 
-    /// The most bytes that an eager message holds.
+    /// The size in bytes of the largest tensor that can be sent whole to every rank, as one
+    /// message.
     pub fn capacity(&self) -> usize {
         self.capacity
     }
 
-    /// Takes an operation whose route is eager.
+    /// Queues an operation on a small tensor, which `poll` will send whole to every other rank.
     pub fn push(&mut self, id: NameId, operation: &Operation) {
         self.unsent.push(operation.submission.priority, id);
     }
 
-    /// Fails if some rank has sent an eager message for this operation, which takes another route
-    /// on this rank.
+    /// Checks an operation that takes the route of large or GPU tensors on this rank. Fails if
+    /// another rank has sent its part as a small CPU tensor, since the two ranks then disagree.
     pub fn check_no_rank_went_eager(&self, operation: &Operation) -> Result<(), Fault> {
         match self.matches.get(&match_key(operation)) {
             Some(matched) => check_against_message(operation, matched.first),
@@ -132,8 +138,8 @@ impl Eager {
         }
     }
 
-    /// Sends and receives messages, and finishes the operations that have all of theirs. Returns
-    /// whether any message moved.
+    /// Sends and receives messages, and finishes each operation for which every rank's message has
+    /// come. Returns whether any message moved.
     pub fn poll(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
         self.polls += 1;
         let mut sent = 0;
@@ -149,9 +155,9 @@ impl Eager {
         let mut has_received = false;
         for from in self.segment.others(self.me) {
             for _ in 0..BURST {
-                // While this rank has messages of its own to send, it leaves messages for later
-                // operations in their ring buffer. That holds their sender back, so little is
-                // copied aside.
+                // If this call has sent messages, take only those whose operation already has a
+                // message here. The rest stay in the ring buffer, which holds their sender back, so
+                // few need copying to `early_data`.
                 let is_due = |message: &EagerMessage| sent == 0 || self.is_awaited(message);
                 let Some(message) = self.peek(from)?.filter(is_due) else { break };
                 self.accept(message, None, operations)?;
@@ -233,8 +239,8 @@ impl Eager {
         }))
     }
 
-    /// Adds a message to its operation's `EagerMatch`, and reduces the messages once every rank's
-    /// has come. `own` is the operation, if the message is this rank's.
+    /// Collects one rank's message for an operation, and reduces that operation's messages once
+    /// every rank's has come. `own` is the operation, if the message is this rank's.
     fn accept(
         &mut self,
         message: EagerMessage,
@@ -243,7 +249,7 @@ impl Eager {
     ) -> Result<(), Fault> {
         let EagerMessage { from, signature, weighting, data, .. } = message;
         let ranks = self.rings.len();
-        // A buffer that will be kept as a spare must suit any message.
+        // Size the buffer for the largest possible message if it is likely to be kept for reuse.
         let room = if self.matches.len() < SPARE_MAX { self.capacity } else { data.len() };
         let mut entry = match self.matches.entry(message.match_key) {
             Entry::Occupied(entry) => entry,
@@ -271,8 +277,9 @@ impl Eager {
         let matched = entry.get_mut();
         Fault::check_agreement(message.match_key.0, matched.first, (from, signature))?;
         matched.inputs[from] = (weighting, data);
-        // Record the sender as the last to arrive, unless this same `poll` sent this rank's own
-        // message. In that case the sender's message was there first.
+        // For the statistics on stragglers, record the sender as the last to arrive, unless this
+        // same `poll` sent this rank's own message. In that case the sender's message was there
+        // first.
         if matched.own.is_none_or(|(_, sent_in)| sent_in != self.polls) {
             matched.last = from;
         }
@@ -307,9 +314,9 @@ impl Eager {
         let how = (dtype, rule.combine(), Extent::Job);
         // A gather has one chunk per rank, and any other operation here has one chunk.
         for (part, inputs) in matched.inputs.chunks(self.rings.len() / parts).enumerate() {
-            // SAFETY: every input is alive and unwritten by others. It lies in the running
-            // operation's tensor, in `early_data`, or in a ring buffer's message that has not been
-            // released with `EagerRing::finish`.
+            // SAFETY: every input is alive and unwritten by others while `Reducer::reduce` reads
+            // it. Each lies in the running operation's tensor, in `early_data`, or in a ring
+            // buffer's message that has not been released with `EagerRing::finish`.
             operation.result = unsafe {
                 self.reducer.reduce(how, inputs.iter().copied(), operation.chunk(part), &[])
             };
@@ -325,8 +332,9 @@ fn match_key(operation: &Operation) -> MatchKey {
     (operation.declaration.key, operation.round as u32)
 }
 
-/// Checks this rank's operation against another rank's message for it. Ranks that disagree may take
-/// different routes, and a rank that sends no message still gets the others'.
+/// Fails if another rank's message has a different signature from this rank's operation, or if this
+/// rank's tensor is on a device. A rank that disagrees may take another route and send no message,
+/// but it still gets the others' messages, and so notices here.
 fn check_against_message(own: &Operation, message: (MemberId, Signature)) -> Result<(), Fault> {
     let declared = own.declaration.key;
     Fault::check_agreement(declared, (own.rank, own.submission.signature), message)?;

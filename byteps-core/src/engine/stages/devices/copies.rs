@@ -36,18 +36,19 @@ struct ChunkCopy {
 /// A chunk, or part of one, in a pinned buffer. The `BufferedPiece`s of one buffer lie end to end.
 struct BufferedPiece {
     mirror: Span,
-    /// The chunk's name and index, if these are its last bytes.
+    /// The tensor and the index of the chunk that this `BufferedPiece` completes, if it holds a
+    /// chunk's last bytes.
     completes: Option<(NameId, usize)>,
 }
 
 pub(super) struct Copies {
-    /// `Stage::CopyToHost` or `Stage::CopyToDevice`.
+    /// The direction of the copies: `Stage::CopyToHost` or `Stage::CopyToDevice`.
     pub stage: Stage,
     device: Arc<dyn Device>,
     stream: Option<Box<dyn Stream>>,
     _pages: Vec<Page>,
     buffers: Span,
-    /// Why the buffers could not be pinned, if they are not.
+    /// The error from pinning (page-locking) the host buffers, if that failed.
     pub pin_error: Option<String>,
     queue: Queue<ChunkCopy>,
     /// How many pinned buffers have been filled, and how many emptied. The buffers are used
@@ -64,7 +65,8 @@ impl Copies {
         let stream = Some(device.stream()?);
         let mut pages = vec![Page::zeroed(); BUFFERS * BUFFER_BYTES / size_of::<Page>()];
         let buffers = Span::new(pages.as_mut_ptr().cast(), BUFFERS * BUFFER_BYTES);
-        // SAFETY: `drop` unpins the pages before they are freed.
+        // SAFETY: `Device::pin` requires the memory to stay allocated until it is unpinned, and
+        // `Copies::drop` unpins the pages before they are freed.
         let pinned = unsafe { device.pin(buffers.start(), buffers.len()) };
         Ok(Self {
             stage,
@@ -110,8 +112,8 @@ impl Copies {
         self.stage == Stage::CopyToHost
     }
 
-    /// Empties the buffers that the device is done with, and fills free ones. Returns whether it
-    /// did either.
+    /// Finishes the chunks in the pinned buffers whose device copies have ended, and starts copying
+    /// queued chunks through the free buffers. Returns whether it did either.
     pub fn poll(&mut self, operations: &Operations) -> Result<bool> {
         let before = (self.filled, self.emptied);
         while self.is_busy()

@@ -1,5 +1,5 @@
-//! REDUCE and BROADCAST between a host's devices: entries of the leader's log become groups of NCCL
-//! calls.
+//! REDUCE and BROADCAST between a host's devices: the work that the host's leader schedules becomes
+//! groups of NCCL calls.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,22 +11,25 @@ use crate::error::Result;
 use crate::plan::{Roster, Rule};
 use crate::tensor::device::{Collective, CollectiveKind, DeviceCommunicator};
 
-/// The leader adds nothing to its log while this many groups of NCCL calls are under way, so that
+/// The leader schedules no more chunks while this many groups of NCCL calls are under way, so that
 /// an urgent chunk can still overtake.
 const GROUPS_MAX: usize = 4;
 
-/// An entry of the leader's log that NCCL calls carry out.
+/// A reduction or broadcast of consecutive chunks, which the leader has scheduled and NCCL carries
+/// out.
 pub(super) struct CollectiveStep {
     pub work: Work,
     pub id: NameId,
     pub parts: Range<usize>,
-    /// The weight and the contributors of the step's result.
+    /// The total weight of this `CollectiveStep`'s result, and the number of ranks whose data it
+    /// holds.
     pub weighting: Weighting,
 }
 
 pub(super) struct CollectiveGroups {
     communicator: Box<dyn DeviceCommunicator>,
-    /// The NCCL calls of the next group, which is launched when the leader's log marks its end.
+    /// The NCCL calls of the next group, which is launched when the leader says that the group is
+    /// complete.
     open: Vec<Collective>,
     /// Every unfinished `CollectiveStep`: first those of the launched groups, then those of the
     /// group in `open`.
@@ -37,8 +40,8 @@ pub(super) struct CollectiveGroups {
     finished_steps: usize,
 }
 
-/// The index on this host of the chunk's root, which is the one rank that has its data. It is
-/// `None` for a reduction, and if the root is on another host.
+/// The index on this host of the chunk's root: in a broadcast or a gather, the one rank that has
+/// the chunk's data. It is `None` for a reduction, and if the root is on another host.
 pub(super) fn local_root(operation: &Operation, part: usize, roster: &Roster) -> Option<usize> {
     roster.neighbours(operation.rank).binary_search(&operation.partition.root(part)?).ok()
 }
@@ -95,8 +98,8 @@ impl CollectiveGroups {
                 let carrier = roster.place(operation.position(part)).carrier(size);
                 let from = |root| CollectiveKind::Broadcast { root };
                 let local_root = local_root(operation, part, roster);
-                // A root broadcasts its chunk to its whole host in REDUCE, so that host needs no
-                // call in BROADCAST.
+                // In a broadcast or a gather, the rank that has the chunk sends it to its whole
+                // host in the REDUCE stage already. So that host needs no NCCL call in BROADCAST.
                 let kind = match step.work {
                     Work::Reduce if operation.partition.root(part).is_some() => {
                         local_root.map(from)

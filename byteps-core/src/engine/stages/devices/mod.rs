@@ -2,8 +2,8 @@
 //!
 //! Such a tensor has a *mirror* in ordinary memory, which shared memory and the network work on as
 //! if it were a CPU tensor. Only the chunks that pass through the mirror take physical memory.
-//! Chunks wait for other ranks there, and never in a pinned buffer, so a bounded pool cannot
-//! deadlock.
+//! Chunks wait for other ranks there, and never in a pinned buffer, so the few pinned buffers
+//! cannot cause a deadlock.
 //!
 //! A chunk enters a stage only when its previous stage is seen to be complete, so the streams never
 //! wait for each other, and a late tensor holds up no other.
@@ -33,31 +33,33 @@ use crate::trace::stage::StageEvent::{Ends, Enters, Moves, Starts};
 
 /// What the device stages hand to the engine, for it to pass on to another stage.
 pub(in crate::engine) enum Handoff {
-    /// A signal for the host's leader.
+    /// A message for the host's leader: a tensor is ready, or a chunk's result has arrived.
     Signal(Signal),
     /// A chunk to push to its owner. The tensor's copy in host memory holds this host's
     /// contribution.
     Push(Chunk),
 }
 
-/// How a tensor's chunks get off the device. On the hierarchical route, the host's leader decides
-/// that.
+/// How a tensor's chunks get off the device. If several ranks of a host take part, their leader
+/// decides that.
 #[derive(Clone, Copy)]
 enum DevicePath {
     /// COPYD2H → PUSH → PULL → COPYH2D, for a rank that is alone on its host, or a one-sided
     /// request.
     Direct,
-    /// NCCL does REDUCE and BROADCAST. The weighting is that of the whole host's contribution.
+    /// NCCL does REDUCE and BROADCAST. The field has the weight and the number of contributors of
+    /// the whole host's contribution.
     Collectives(Weighting),
     /// The whole tensor is copied to host memory and takes a CPU tensor's route. The field counts
     /// the chunks that have yet to be copied.
     Mirrored(usize),
 }
 
-/// What the device stages keep for one name.
+/// The state of one name's GPU tensor: its copy in host memory, its device, and how its chunks get
+/// off that device.
 struct DeviceTensor {
     mirror: OwnedValues,
-    /// The device's index in `OpenDevices`.
+    /// The index of the tensor's device among those that this rank has used (`OpenDevices`).
     device: usize,
     path: DevicePath,
 }
@@ -122,7 +124,8 @@ impl Devices {
         self.tensors.clear();
     }
 
-    /// Takes a new operation whose tensor is on a device.
+    /// Gives a new operation's device tensor a copy in host memory, still unfilled, and queues the
+    /// operation until the caller's GPU stream has produced the tensor.
     pub fn start(&mut self, id: NameId, operations: &mut Operations) -> Result<()> {
         let submission = &operations[id].submission;
         let Some(on_device) = &submission.device else { return Ok(()) };
@@ -142,8 +145,8 @@ impl Devices {
         Ok(())
     }
 
-    /// Passes to their next stage the chunks whose `Fence`s, collectives or copies have finished.
-    /// Returns whether anything moved.
+    /// Passes chunks to their next stage once the GPU work that they wait for has finished: the
+    /// caller's own work, NCCL calls or copies. Returns whether anything moved.
     pub fn poll(&mut self, operations: &mut Operations) -> Result<bool> {
         let mut worked = self.poll_fences(operations)?;
         while let Some(step) = self.groups.as_mut().map_or(Ok(None), CollectiveGroups::poll_step)? {
@@ -165,8 +168,9 @@ impl Devices {
         Ok(worked)
     }
 
-    /// Starts the operations whose `Fence` the caller's GPU stream has passed. Fences are usually
-    /// passed in order, so each call checks the oldest, and one other fence chosen round-robin.
+    /// Starts the operations whose tensors the caller's GPU stream has produced, which each one's
+    /// `Fence` shows. Fences are usually passed in order, so each call checks the oldest, and one
+    /// other fence chosen round-robin.
     fn poll_fences(&mut self, operations: &mut Operations) -> Result<bool> {
         let before = self.fenced.len();
         self.polls = self.polls.wrapping_add(1);
@@ -199,7 +203,8 @@ impl Devices {
         Ok(())
     }
 
-    /// The `ControlBlock`s of the host's ranks, in order.
+    /// The flags and counters in shared memory (`ControlBlock`) of each of the host's ranks, in
+    /// order.
     fn control_blocks(&self) -> impl Iterator<Item = &ControlBlock> {
         let size = self.roster.neighbours(self.me).len();
         self.segment
@@ -211,7 +216,8 @@ impl Devices {
         self.tensors.entry(id).and_modify(|tensor| tensor.path = path);
     }
 
-    /// Takes an entry of the leader's log whose backend is not shared memory.
+    /// Queues work that the leader has scheduled for a device tensor: NCCL calls, or copies to host
+    /// memory if NCCL cannot be used.
     pub fn append(&mut self, id: NameId, entry: &LogEntry, operations: &Operations) -> Result<()> {
         let operation = &operations[id];
         let (work, parts) = (entry.work, entry.parts.clone());
@@ -245,8 +251,9 @@ impl Devices {
         self.groups.as_mut().map_or(Ok(()), CollectiveGroups::close)
     }
 
-    /// Prepares the leader to log a collective. Before the first collective, the leader puts the id
-    /// of a new NCCL communicator in its `ControlBlock`, where the other ranks find it.
+    /// Runs on the leader before it schedules NCCL calls for its host. The first time, it puts the
+    /// id of a new NCCL communicator in shared memory, where the other ranks find it, and joins
+    /// that communicator.
     pub fn prepare_to_log(&mut self) -> Result<()> {
         if let (Some(segment), None) = (&self.segment, &self.groups) {
             segment.control_block(0).set_communicator_id(self.opened.collectives()?.new_id()?);
@@ -263,7 +270,8 @@ impl Devices {
             .map(CollectiveGroups::new)
     }
 
-    /// Finishes the chunks whose collectives have ended, or passes them to their next stage.
+    /// Finishes the chunks of `step`, whose NCCL calls have ended, or passes them to their next
+    /// stage.
     fn handle_step(&mut self, step: CollectiveStep, operations: &mut Operations) -> Result<()> {
         let CollectiveStep { work, id, parts, weighting } = step;
         let operation = &operations[id];
@@ -287,7 +295,8 @@ impl Devices {
         Ok(())
     }
 
-    /// The weighting of a chunk that leaves this rank's device for the host.
+    /// The weight and the number of contributors of a chunk that is copied from this rank's device
+    /// to host memory.
     fn contribution(&self, id: NameId, part: usize, operations: &Operations) -> Weighting {
         let operation = &operations[id];
         match (self.tensors[&id].path, operation.partition.root(part)) {
@@ -300,7 +309,8 @@ impl Devices {
         }
     }
 
-    /// Queues a chunk's copy from the device to host memory, unless the chunk has no data.
+    /// Queues a chunk's copy from the device to host memory, or passes the chunk straight on if it
+    /// has no data.
     fn download(&mut self, id: NameId, part: usize, operations: &Operations) -> Result<()> {
         let operation = &operations[id];
         let device = self.tensors[&id].device;
@@ -329,13 +339,14 @@ impl Devices {
         }
     }
 
-    /// Whether the tensor's chunks go from PULL straight to the device.
+    /// Whether the tensor's results go from PULL straight to the device, without first being
+    /// broadcast through shared memory.
     pub fn uploads_when_pulled(&self, id: NameId) -> bool {
         !matches!(self.tensors[&id].path, DevicePath::Mirrored(_))
     }
 
-    /// Queues the copy of a chunk's result from host memory to the device, unless the result is
-    /// there already.
+    /// Queues the copy of a chunk's result from host memory to the device. A result that is there
+    /// already, or has no data, is passed straight on.
     pub fn upload(&mut self, id: NameId, part: usize, operations: &mut Operations) -> Result<()> {
         let operation = &operations[id];
         let is_copy = operation.partition.root(part).is_some();

@@ -29,7 +29,7 @@ pub(super) struct OpenDevices {
     /// The index of the device that has this rank's one NCCL communicator: the first device on
     /// which NCCL is available.
     with_collectives: Option<usize>,
-    /// The reasons for not using NCCL that have been logged.
+    /// The reasons for not using NCCL that were already logged, so that each is logged once.
     explained: Vec<FallbackReason>,
     has_warned: bool,
 }
@@ -39,7 +39,8 @@ impl OpenDevices {
         Self { rank, has_neighbours, may_use_collectives, ..Self::default() }
     }
 
-    /// The index of `device`. A device that is new is added, and logged.
+    /// The index of `device` among the devices that this rank has used. A new device is added and
+    /// logged.
     pub fn index_of(&mut self, device: &Arc<dyn Device>) -> usize {
         if let Some(index) = self.devices.iter().position(|open| open.id == device.id()) {
             return index;
@@ -71,7 +72,7 @@ impl OpenDevices {
         index
     }
 
-    /// The device's id, and whether it can take part in collectives.
+    /// The device's id, and whether this rank can use NCCL on that device.
     pub fn describe(&self, index: usize) -> (u64, bool) {
         (self.devices[index].id, self.with_collectives == Some(index))
     }
@@ -115,16 +116,16 @@ impl OpenDevices {
         library.join(id, index, size)
     }
 
-    /// Makes a device's streams and buffers for both directions, for a route that may copy. A later
-    /// operation on the same name may make the caller's GPU stream wait, and must then find
-    /// everything in place, even if this operation happens to need no copy.
+    /// Makes a device's streams and pinned buffers for copies in both directions, even if the
+    /// current operation happens to need no copy. A later operation on the same name may make the
+    /// caller's GPU stream wait for it, and must then find everything set up.
     pub fn prepare_copies(&mut self, index: usize) -> Result<()> {
         [Stage::CopyToHost, Stage::CopyToDevice]
             .into_iter()
             .try_for_each(|stage| self.copies(index, stage).map(drop))
     }
 
-    /// A device's copy queue for the direction `stage`, which is set up at its first use.
+    /// A device's copy queue for the direction `stage`. The queue is set up at its first use.
     pub fn copies(&mut self, index: usize, stage: Stage) -> Result<&mut Copies> {
         let open = &mut self.devices[index];
         if let Some(at) = open.copies.iter().position(|copies| copies.stage == stage) {

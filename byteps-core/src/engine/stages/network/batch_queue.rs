@@ -18,7 +18,7 @@ pub(super) struct BatchQueue<T> {
     /// The batch that the reader has yet to take. There is at most one, since the writer appends to
     /// an unread batch.
     unread: ArrayQueue<Vec<T>>,
-    /// The lists that the reader has emptied.
+    /// The lists that the reader has emptied, for the writer to reuse.
     spare: ArrayQueue<Vec<T>>,
     /// Whether the writer has woken the reader through `doorbell` since the reader's last
     /// `receive`.
@@ -46,15 +46,15 @@ impl<T> BatchQueue<T> {
         let mut batch = self.unread.pop().or_else(|| self.spare.pop()).unwrap_or_default();
         batch.append(items);
         assert!(self.unread.push(batch).is_ok(), "a batch queue has one writer");
-        // A reader that has missed the batch cleared the flag before it looked, so it is woken
-        // again.
+        // No wake-up is lost: `receive` clears `is_announced` before it looks for a batch, so a
+        // reader that has just missed this batch is woken again.
         if !self.is_announced.swap(true, AcqRel) {
             self.wake_reader();
         }
     }
 
-    /// Appends the queued items to `items`. Returns whether there has been a `send`, even of
-    /// nothing.
+    /// Appends the queued items to `items`. Returns whether `send` has been called since the last
+    /// `receive`, even with no items.
     pub fn receive(&self, items: &mut Vec<T>) -> bool {
         let has_news = self.is_announced.load(Acquire) && self.is_announced.swap(false, AcqRel);
         if has_news && let Some(mut batch) = self.unread.pop() {

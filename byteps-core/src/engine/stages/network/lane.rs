@@ -28,26 +28,29 @@ use crate::trace::meter::{LaneMeter, Meter};
 use crate::wire::fault::Fault;
 use crate::wire::frame::{HEADER_BYTES, Header, Kind, Outgoing};
 
-/// The initial size of a host's window (the limit on data pushed but not yet pulled), in chunks for
-/// each host that owns chunks, unless `BYTEPS_SCHEDULING_CREDIT` fixes it.
+/// A host's window (its limit on data pushed but not yet pulled) starts at this many chunks times
+/// the number of hosts that own chunks, and each lane gets at least this many.
+/// `BYTEPS_SCHEDULING_CREDIT` overrides that.
 const CHUNKS_PER_OWNER: usize = 4;
 
-/// A compressed chunk counts against the window as at least its uncompressed size divided by this.
-/// That bounds how long a lane compresses before it looks at its sockets again.
+/// A compressed chunk counts against the limit on data in flight (`Window`) as at least its
+/// uncompressed size divided by this. That bounds how long a lane compresses before it looks at its
+/// sockets again.
 const CREDIT_DIVISOR_MAX: usize = 32;
 
 /// What a member's lanes are made from.
 pub(in crate::engine) struct LaneConfig<'a> {
     pub view: &'a View,
     pub shards: &'a ShardStore,
-    /// The size of the whole member's window in chunks, if the user has fixed it.
+    /// The most chunks that all lanes together may have pushed but not yet pulled, if the user has
+    /// fixed that limit.
     pub credit: Option<usize>,
     pub meter: &'a Arc<Meter>,
 }
 
 impl LaneConfig<'_> {
-    /// Returns a lane's initial `Window`. A host's ranks and their lanes share its link, so each
-    /// gets a part of the host's window.
+    /// Returns a lane's initial `Window`, its limit on bytes pushed but not yet pulled. A host's
+    /// ranks and their lanes share its link, so each gets a part of the host's window.
     fn window(&self) -> Window {
         let View { me, roster, lanes, chunk_bytes, .. } = self.view;
         let frame_bytes = chunk_bytes + HEADER_BYTES;
@@ -66,7 +69,7 @@ pub(super) struct InFlightChunk {
     header: Header,
     buffers: ChunkBuffers,
     priority: i32,
-    /// How many bytes of the window the chunk takes.
+    /// How many bytes the chunk counts for in the lane's limit on data in flight (`Window`).
     credit: usize,
     /// Whether the transport has finished reading the chunk's buffers. Until then no result may be
     /// written there.
@@ -74,7 +77,8 @@ pub(super) struct InFlightChunk {
 }
 
 impl InFlightChunk {
-    /// Prepares a chunk for its `owner`, and works out how much of the window it needs.
+    /// Prepares a chunk for its `owner`, and works out how many bytes it counts for in the lane's
+    /// limit on data in flight.
     ///
     /// # Safety
     /// The memory of `buffers` must stay alive and unused until the lane reports `LaneStep::Pulled`
@@ -93,7 +97,7 @@ impl InFlightChunk {
 /// The steps that a chunk goes through in a lane, in this order.
 #[derive(Clone, Copy)]
 pub(super) enum LaneStep {
-    /// The window has admitted the chunk.
+    /// The chunk has left the PUSH queue, or has skipped it because this member is its owner.
     Started,
     /// The chunk has been compressed. An uncompressed chunk skips this step.
     Compressed,
@@ -101,12 +105,12 @@ pub(super) enum LaneStep {
     Sent,
     /// The compressed result has arrived. An uncompressed chunk skips this step.
     Arrived,
-    /// The result has been written to the chunk. The fields are the result's `Weighting`, and the
-    /// rank whose contribution came last.
+    /// The result has been written to the chunk. The fields are the result's weight and number of
+    /// contributors, and the rank whose contribution came last.
     Pulled(Weighting, u32),
 }
 
-/// A step that the chunk with this key has taken.
+/// A lane's report to the engine: a chunk's key, and how far that chunk has come.
 pub(super) type LaneUpdate = (Key, LaneStep);
 
 pub(super) struct Lane {
@@ -115,9 +119,9 @@ pub(super) struct Lane {
     transport: Box<dyn Transport>,
     endpoint: LaneEndpoint,
     me: MemberId,
-    /// The PUSH queue: the chunks that wait for room in the window.
+    /// The PUSH queue: the chunks that wait for room under the limit on data in flight (`Window`).
     queue: Queue<InFlightChunk>,
-    /// The chunks that the window has admitted, and that are about to be sent.
+    /// The chunks that have left the PUSH queue, and are about to be sent.
     admitted: Vec<InFlightChunk>,
     /// The last `UpdateConfig` (the optimizer's settings) that each owner was sent, so that it is
     /// sent only when it changes.
@@ -196,7 +200,8 @@ impl Lane {
         }
     }
 
-    /// The steps that chunks have taken, oldest first. The caller empties the list.
+    /// The lane's reports of how far its chunks have come, oldest first. The caller empties the
+    /// list.
     pub fn updates(&mut self) -> &mut Vec<LaneUpdate> {
         &mut self.endpoint.updates
     }
@@ -209,8 +214,8 @@ impl Lane {
         !self.endpoint.updates.is_empty()
     }
 
-    /// Queues a chunk for its owner. A chunk that this member owns bypasses the queue and the
-    /// window.
+    /// Queues a chunk for its owner. A chunk that this member owns goes straight to this lane's
+    /// `Owner`, and does not count as data in flight.
     pub fn push(&mut self, chunk: InFlightChunk) -> Result<(), Fault> {
         let InFlightChunk { owner, header, priority, .. } = chunk;
         if owner.member != self.me {
@@ -228,9 +233,9 @@ impl Lane {
         unsafe { self.endpoint.owner.handle_own(header, chunk.buffers) }
     }
 
-    /// Admits chunks to the window, queues their frames, polls the transport and collects results,
-    /// once each. It calls `report` with the list of updates after each of these steps. Returns
-    /// whether there may be more to do at once.
+    /// Runs the lane once: takes as many chunks from the PUSH queue as may be in flight, queues
+    /// their frames, polls the transport and collects results. After each of these four steps, it
+    /// calls `report` with the chunks' progress. Returns whether there may be more to do at once.
     pub fn take_turn(
         &mut self,
         mut report: impl FnMut(&mut Vec<LaneUpdate>),
@@ -249,7 +254,8 @@ impl Lane {
         Ok(worked)
     }
 
-    /// Moves as many chunks from the queue to `admitted` as the window allows.
+    /// Moves as many chunks from the PUSH queue to `admitted` as the limit on data in flight
+    /// allows. If chunks are waiting, that limit may grow first.
     fn admit(&mut self) {
         let endpoint = &mut self.endpoint;
         if self.queue.first().is_some() && endpoint.window.is_due() {
@@ -268,7 +274,8 @@ impl Lane {
         }
     }
 
-    /// Gives the transport the owner's replies, and then the admitted chunks.
+    /// Gives the transport frames to send: first the replies of this lane's `Owner`, and then the
+    /// chunks in `admitted`, which are compressed here if they need it.
     fn dispatch(&mut self) -> Result<(), Fault> {
         let endpoint = &mut self.endpoint;
         while let Some((to, reply)) = endpoint.owner.poll_reply() {
@@ -349,7 +356,8 @@ impl LaneEndpoint {
         Ok(())
     }
 
-    /// Takes a buffer from the owner's pool for a payload that is not read straight into a tensor.
+    /// Takes a pooled buffer to receive a frame's payload into, for a payload that is not read
+    /// straight into a tensor.
     fn reserve(&mut self, from: Peer, header: &Header) -> Result<ReceiveBuffer, Fault> {
         let (block, payload) = self.owner.reserve(from, header)?.unzip();
         Ok(ReceiveBuffer { payload: payload.unwrap_or(Span::EMPTY), block })

@@ -39,10 +39,10 @@ pub(in crate::engine) struct Network {
     first: Lane,
     further: Vec<LaneThread>,
     view: View,
-    /// Whether the member has any links. Without them, only its own operations can give the lanes
-    /// work.
+    /// Whether the member has any connections to other members. Without them, only its own
+    /// operations can give the lanes work.
     pub has_sockets: bool,
-    /// What the lanes that have their own threads have reported.
+    /// The progress of chunks, as reported by the lanes that have their own threads.
     updates: Vec<LaneUpdate>,
     /// The chunks whose results have arrived.
     pulled: VecDeque<Chunk>,
@@ -68,7 +68,7 @@ impl Network {
         Ok(Self { first, further, view, has_sockets, updates: Vec::new(), pulled: VecDeque::new() })
     }
 
-    /// Takes further connections for each lane. A `poll` must follow.
+    /// Adds the connections in `by_lane` to their lanes. A `poll` must follow.
     pub fn attach(&mut self, by_lane: Vec<Links>) -> Result<(), Fault> {
         self.has_sockets |= by_lane.iter().any(|links| !links.is_empty());
         let mut by_lane = by_lane.into_iter();
@@ -79,7 +79,8 @@ impl Network {
         Ok(())
     }
 
-    /// The first lane's `Owner`. In a job of one host, it owns all chunks that this rank carries.
+    /// The first lane's `Owner`, the state machine that does an owner's work. In a job of one host,
+    /// it owns all chunks that this rank carries.
     pub fn own_owner(&mut self) -> &mut Owner {
         self.first.owner()
     }
@@ -95,8 +96,9 @@ impl Network {
         self.first.notify(event);
     }
 
-    /// Sends a chunk that holds this host's contribution to its owner. The result will be written
-    /// to the same chunk. A `poll` must follow.
+    /// Queues this host's contribution to a chunk, or this rank's in a one-sided request, for the
+    /// chunk's owner. The result will be written to the operation's destination. A `poll` must
+    /// follow.
     pub fn push(&mut self, chunk: Chunk, operations: &Operations) -> Result<(), Fault> {
         self.push_with_overflow(chunk, Vec::new(), operations)
     }
@@ -131,9 +133,9 @@ impl Network {
         Ok(())
     }
 
-    /// Polls the first lane once, and exchanges commands and updates with the other lanes' threads.
-    /// Returns whether there may be more to do at once. Call `poll_pulled` next, until it returns
-    /// `None`.
+    /// Polls the first lane once, and passes new chunks to the other lanes' threads and takes their
+    /// progress reports. Returns whether there may be more to do at once. Call `poll_pulled` next,
+    /// until it returns `None`.
     pub fn poll(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
         self.further.iter_mut().try_for_each(|lane| lane.exchange(&mut self.updates))?;
         let mut report = |updates: &mut Vec<LaneUpdate>| {
@@ -141,17 +143,19 @@ impl Network {
                 .extend(updates.drain(..).filter_map(|update| trace_update(update, operations)));
         };
         report(&mut self.updates);
-        // Updates are traced after each stage, or a timeline could show a result before its cause.
+        // The lane calls `report` after each of its steps, and not once at the end, or the timeline
+        // could show a result before its cause.
         self.first.take_turn(report)
     }
 
-    /// Returns the next chunk that holds its result.
+    /// Returns the next chunk whose result has come back from its owner.
     pub fn poll_pulled(&mut self) -> Option<Chunk> {
         self.pulled.pop_front()
     }
 }
 
-/// Records a lane's update in the timeline. Returns the chunk if it now holds its result.
+/// Records a chunk's progress in a lane, for the statistics, the timeline and the log. Returns the
+/// chunk if it now holds its result.
 fn trace_update((key, step): LaneUpdate, operations: &mut Operations) -> Option<Chunk> {
     let id = operations.running(key.declared()).expect("lanes hold only running operations");
     let operation = &mut operations[id];

@@ -1,5 +1,5 @@
-//! A lane on a thread of its own. It gets commands from the engine, and sends back what has
-//! happened.
+//! A lane on a thread of its own. It gets commands from the engine, and reports back how far its
+//! chunks have come.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -20,7 +20,8 @@ use crate::wire::fault::Fault;
 /// The engine's handle on a lane's thread.
 pub(super) struct LaneThread {
     channel: Arc<LaneChannel>,
-    /// The commands that the next `exchange` sends.
+    /// The commands for the lane's thread, which wait here until `LaneThread::exchange` sends them
+    /// as one batch.
     unsent: Vec<LaneCommand>,
     thread: Option<JoinHandle<()>>,
 }
@@ -41,8 +42,8 @@ struct LaneChannel {
 }
 
 impl LaneThread {
-    /// Starts a thread that drives `lane` and sleeps in `poll`. Its updates wake the `engine`'s
-    /// poll.
+    /// Starts a thread that drives `lane` and sleeps in `poll`. The thread's reports wake the
+    /// engine's epoll, whose registry is `engine`.
     pub fn spawn(mut lane: Lane, mut poll: Poll, engine: &Registry) -> io::Result<Self> {
         let channel = Arc::new(LaneChannel {
             commands: BatchQueue::new(poll.registry())?,
@@ -57,8 +58,8 @@ impl LaneThread {
                 let _ = shared.fault.set(fault);
             }
             shared.updates.send(&mut Vec::new());
-            // The sockets stay open until the verdict, or peers would report their closing as a
-            // fault.
+            // Keep the lane, and so its sockets, until the job has ended. If they closed sooner,
+            // peers would report that as a second fault.
             while !shared.must_stop.load(Acquire) {
                 std::thread::park();
             }

@@ -3,8 +3,9 @@
 //! Each rank has a *staging ring*, a ring buffer in shared memory. The leader's log gives every
 //! rank the same sequence of *pieces*: chunks, cut to at most `PIECE_BYTES`. A piece's *slot*, its
 //! range of a staging ring, is the same in every rank's ring, so no rank tells another where to
-//! look. A rank takes three steps with each piece, and publishes a `Cursor` for each step that says
-//! how far it has come:
+//! look. A rank takes three steps with each piece, and publishes a counter (`Cursor`) for each step
+//! that says how far it has come. The columns are the kinds of `Work`, where `Exchange` is a
+//! reduction and a broadcast in one pass:
 //!
 //! | | `Reduce` | `Broadcast` | `Exchange` |
 //! |---|---|---|---|
@@ -43,14 +44,14 @@ use crate::trace::stage::Stage;
 use crate::trace::stage::StageEvent::{Moves, Starts};
 use crate::wire::fault::Fault;
 
-/// The leader adds to its log only while fewer than this many `StagedPiece`s wait to be put into
-/// the ring buffer.
+/// The leader schedules more work for its host only while fewer than this many chunks, or parts of
+/// chunks (`StagedPiece`s), wait to be put into the ring buffer.
 const UNSTAGED_MIN: usize = 16;
 
 const _: () = assert!(NARROW_VALUE_CHUNK_BYTES_MAX <= PIECE_BYTES);
 
-/// The most times that one `poll` repeats `stage`, `carry` and `drain` before it lets the other
-/// stages run.
+/// The most times that one `poll` repeats its three steps (copy in, reduce, copy out) before it
+/// lets the other stages run.
 const ROUNDS_MAX: usize = 4;
 
 /// The unit that passes through the ring buffers in shared memory: a chunk, or at most
@@ -61,20 +62,20 @@ struct StagedPiece {
     id: NameId,
     part: usize,
     carrier: usize,
-    /// The bytes that this `StagedPiece` covers in the operation's destination.
+    /// Where the result is written: this `StagedPiece`'s range of the operation's destination.
     data: Span,
-    /// The bytes that this `StagedPiece` covers in the operation's source, which is usually the
-    /// destination.
+    /// Where this rank's data is read from. It is usually the same memory as `data`.
     source: Span,
-    /// The data's offset in this rank's `Arena`, if the tensor lies there, where the host's other
-    /// ranks can reach it without a copy.
+    /// The data's offset in this rank's file of shared buffers (`Arena`), if the operation works in
+    /// place there. The host's other ranks then reach the data without a copy.
     shared_at: Option<usize>,
     /// The data's offset in the tensor, in bytes.
     start: usize,
-    /// The offset of this `StagedPiece`'s `RingSlot`, which is the same in every rank's ring
-    /// buffer.
+    /// The offset of this `StagedPiece`'s entry (`RingSlot`) in a ring buffer. It is the same for
+    /// every rank.
     offset: usize,
-    /// The value that a `Cursor` has once it has passed this `StagedPiece`.
+    /// Where this `StagedPiece` ends in the ring buffer, in bytes and without wrapping around. A
+    /// rank's progress counter (`Cursor`) has passed the piece once it reaches this value.
     end: u64,
     /// Whether this is the first `StagedPiece` of its chunk, and whether it is the last.
     is_first: bool,
@@ -97,21 +98,23 @@ pub(in crate::engine) struct Staging {
     size: usize,
     me: usize,
     reducer: Reducer,
-    /// The inputs and further outputs of the current reduction.
+    /// The inputs of the current reduction, and the places besides this rank's tensor that get its
+    /// result.
     inputs: Vec<Input>,
     copies: Vec<Span>,
     /// The overflow array of the chunk that is being reduced. It is empty if no element overflowed.
     overflow: Vec<f32>,
-    /// The `StagedPiece`s that have yet to pass `drain`, oldest first. The first `staged` of them
-    /// have passed `stage`, and the first `carried` have passed `carry`.
+    /// The unfinished `StagedPiece`s, oldest first. The first `staged` of them have passed the step
+    /// that copies data in (`stage`), and the first `carried` the step that reduces it (`carry`).
     pieces: VecDeque<StagedPiece>,
     staged: usize,
     carried: usize,
-    /// Where the next `RingSlot` starts: its offset in a ring buffer, and its position as a
-    /// `Cursor` counts, without wrapping around.
+    /// Where the next entry of a ring buffer starts, in bytes: `offset` wraps around at the
+    /// buffer's end, and `end` keeps counting.
     offset: usize,
     end: u64,
-    /// The `Cursor` position up to which the ring buffer is known to be free for writing.
+    /// The position up to which the ring buffer is known to be free for writing, in bytes and
+    /// without wrapping around.
     free_until: u64,
     reduced: VecDeque<(Chunk, Vec<f32>)>,
 }
@@ -140,7 +143,7 @@ impl Staging {
         }
     }
 
-    /// Whether the leader should log more work.
+    /// Whether so little data waits for the ring buffer that the leader may schedule more chunks.
     pub fn has_room(&self) -> bool {
         self.pieces.len() - self.staged < UNSTAGED_MIN
     }
@@ -163,8 +166,8 @@ impl Staging {
         unsafe { self.arena.retire(operations.running_tensors()) }
     }
 
-    /// Cuts the chunks of the next entry of the leader's log into `StagedPiece`s, and gives each
-    /// its place in the ring buffers.
+    /// Queues the chunks that the leader has scheduled next. It cuts them into `StagedPiece`s of at
+    /// most `PIECE_BYTES`, and gives each its place in the ring buffers.
     pub fn append(
         &mut self,
         work: Work,
@@ -177,8 +180,8 @@ impl Staging {
         let ring_bytes = self.segment.staging_ring(0).len();
         let tensor = operation.submission.destination;
         let source = if work == Work::Broadcast { tensor } else { operation.submission.source() };
-        // Share the memory only if the source is the destination, since `abandon` takes only
-        // destinations back from the other ranks if the job fails.
+        // Let other ranks access the tensor directly only if the operation is in place. If the job
+        // fails, `abandon` ends their access to destinations, but not to sources.
         let shared_at = self.arena.locate(tensor).filter(|_| source.start() == tensor.start());
         for part in parts {
             let carrier = roster.place(operation.position(part)).carrier(self.size);
@@ -209,8 +212,9 @@ impl Staging {
         }
     }
 
-    /// Runs `stage`, `carry` and `drain` up to `ROUNDS_MAX` times, and returns whether any made
-    /// progress. In a job of one host, `owner` acts on stored values between REDUCE and BROADCAST.
+    /// Copies queued data into the ring buffer, reduces it and copies results out, up to
+    /// `ROUNDS_MAX` times. Returns whether anything moved. In a job of one host, `owner` carries
+    /// out operations on stored values between REDUCE and BROADCAST.
     pub fn poll(&mut self, operations: &mut Operations, owner: &mut Owner) -> Result<bool, Fault> {
         for round in 0..ROUNDS_MAX {
             if !(self.stage(operations)
@@ -234,8 +238,9 @@ impl Staging {
         RingSlot::of(self.segment.staging_ring(rank), piece.offset..piece.offset + piece.data.len())
     }
 
-    /// Reads the `RingSlot` that `rank` has for `piece`. Also returns whether the data lies in that
-    /// rank's tensor, and not in its ring buffer.
+    /// Reads the entry (`RingSlot`) for `piece` in the ring buffer of `rank`, and returns the data
+    /// that it describes. Also returns whether the data lies in that rank's tensor, and not in its
+    /// ring buffer.
     ///
     /// # Safety
     /// No one may be writing that `RingSlot`.
@@ -252,15 +257,15 @@ impl Staging {
             })
         };
         let data = shared_at.map_or(Ok(slot.data), |offset| in_arena(offset, len))?;
-        // Only a 16-bit tensor comes with f32 values for its overflowed elements, so those take
-        // twice the bytes of the data.
+        // Only a 16-bit contribution comes with an overflow array, so that array of f32 takes twice
+        // the bytes of the data.
         let overflow = overflow_at.map_or(Ok(Span::EMPTY), |offset| in_arena(offset, 2 * len))?;
         Ok((Input { weighting, data, overflow }, shared_at.is_some()))
     }
 
-    /// Puts this rank's data for the next `StagedPiece`s into its ring buffer, where other ranks
-    /// need it, and advances `Cursor::Staged`. It stops after the first that needs a copy. Returns
-    /// whether the cursor moved.
+    /// Puts this rank's data for the next `StagedPiece`s into its ring buffer, if other ranks need
+    /// that data, and tells them by advancing `Cursor::Staged`. It stops after copying one piece,
+    /// or when the ring buffer is full. Returns whether the cursor moved.
     fn stage(&mut self, operations: &Operations) -> bool {
         let before = self.staged;
         while let Some(&piece) = self.pieces.get(self.staged) {
@@ -315,9 +320,10 @@ impl Staging {
         self.free_until >= piece.end
     }
 
-    /// Takes the next `StagedPiece` that has passed `stage`, and reduces it if this rank is its
-    /// carrier and the work is not a broadcast. Returns false if there is none, or if another
-    /// rank's contribution is missing.
+    /// The second of a `StagedPiece`'s three steps, between copying in (`stage`) and copying out
+    /// (`drain`). Reduces the next piece if this rank is its carrier and the work is not a
+    /// broadcast, and otherwise only passes it on. Returns false if no piece is ready, or if
+    /// another rank's contribution is missing.
     fn carry(&mut self, operations: &mut Operations, owner: &mut Owner) -> Result<bool, Fault> {
         let Some(&piece) = self.pieces.range(self.carried..self.staged).next() else {
             return Ok(false);
@@ -370,8 +376,8 @@ impl Staging {
             .copy_from_slice(&of_piece);
     }
 
-    /// Reduces all ranks' contributions to `piece`, which this rank carries. Every other rank's
-    /// `Cursor::Staged` must have passed it.
+    /// Reduces all ranks' contributions to `piece`, which this rank carries. Every other rank must
+    /// have published its contribution, by advancing its `Cursor::Staged` past `piece`.
     fn reduce(
         &mut self,
         piece: &StagedPiece,
@@ -432,15 +438,16 @@ impl Staging {
         }
     }
 
-    /// The rank whose ring buffer gets the result of a `Work::Exchange`. The result overwrites that
-    /// rank's input, which the carrier has in its cache.
+    /// The rank whose ring buffer gets the result when `carrier` reduces and broadcasts in one pass
+    /// (`Work::Exchange`). The result overwrites that rank's input, which the carrier has in its
+    /// cache.
     fn result_holder(&self, carrier: usize) -> usize {
         (carrier + 1) % self.size
     }
 
-    /// Finishes the oldest `StagedPiece` that has passed `carry`: copies its result into the tensor
-    /// if needed, and advances `Cursor::Drained`. Returns false if there is none, or if it must
-    /// wait for another rank.
+    /// Finishes the oldest `StagedPiece`: copies its result into the tensor if needed, and gives up
+    /// its place in the ring buffers by advancing `Cursor::Drained`. Returns false if no piece has
+    /// passed the reducing step (`carry`), or if this rank must wait for another rank.
     fn drain(&mut self, operations: &mut Operations) -> Result<bool, Fault> {
         let Some(&piece) = self.pieces.front().filter(|_| self.carried > 0) else {
             return Ok(false);
@@ -465,8 +472,8 @@ impl Staging {
         Ok(is_done)
     }
 
-    /// Copies the result of `piece` into this rank's tensor. Returns false if the carrier has not
-    /// published the result yet.
+    /// Copies the result of `piece` into this rank's tensor, unless it is there already or has no
+    /// data. Returns false if the carrier has not published the result yet.
     fn take_result(
         &mut self,
         piece: &StagedPiece,

@@ -1,5 +1,5 @@
-//! The range that one `StagedPiece` takes in a rank's ring buffer: a cache line of header, and then
-//! room for the data.
+//! One entry of a rank's ring buffer in shared memory, which holds a chunk or part of one (a
+//! `StagedPiece`): a cache line of header, and then room for the data.
 
 use std::ops::Range;
 
@@ -13,14 +13,16 @@ pub(super) struct RingSlot {
     pub data: Span,
 }
 
-/// The header of a `RingSlot`, decoded: the data's weighting, and where the data lies.
+/// The header of a `RingSlot`, decoded: the data's weight and number of contributors, and where the
+/// data lies.
 #[derive(Clone, Copy, Default)]
 pub(super) struct SlotHeader {
     pub weighting: Weighting,
-    /// The data's offset in the writing rank's `Arena`, if it was not copied into the ring buffer.
+    /// The data's offset in the writing rank's file of shared buffers (`Arena`), if the data lies
+    /// there and so was not copied into the ring buffer.
     pub shared_at: Option<usize>,
-    /// The offset of the data's overflow array in the writing rank's `Arena`, if it has such an
-    /// array.
+    /// The offset of the data's overflow array in the writing rank's file of shared buffers
+    /// (`Arena`), if the data has such an array.
     pub overflow_at: Option<usize>,
 }
 
@@ -28,7 +30,8 @@ pub(super) struct SlotHeader {
 const NOWHERE: u64 = u64::MAX;
 
 impl RingSlot {
-    /// How many bytes of a ring buffer `len` bytes of data take up, with their header and padding.
+    /// The size in bytes of a ring buffer's entry for `len` bytes of data, with its header and
+    /// padding.
     pub fn bytes(len: usize) -> usize {
         LINE_BYTES + len.next_multiple_of(LINE_BYTES)
     }
