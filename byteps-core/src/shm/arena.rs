@@ -27,15 +27,16 @@ pub(crate) struct Arena {
     file: OwnedFd,
     /// The process that made the arena. A forked child has the same pages, and must not free them.
     pid: u32,
-    /// Whether a buffer was ever allocated. A job without shared buffers then never takes the lock.
+    /// Whether a buffer was ever allocated. `locate` checks this first, so that operations in a job
+    /// without shared buffers take no lock.
     was_used: AtomicBool,
     state: Mutex<ArenaState>,
 }
 
 #[derive(Default)]
 struct ArenaState {
-    /// The size of the file. It only grows, by doubling, so that other ranks rarely map it anew.
-    /// Free pages take no memory.
+    /// The size of the file. It only grows, at least doubling each time, so that other ranks rarely
+    /// map it anew. Free pages take no memory.
     file_bytes: usize,
     /// The start and end of each free range of the file. No two touch.
     free: BTreeMap<usize, usize>,
@@ -48,11 +49,13 @@ struct ArenaState {
     may_be_in_use: bool,
 }
 
-/// The zeroed pages of one buffer.
+/// The memory of one shared buffer, which starts as zeros. Its pages are private if they cannot be
+/// shared.
 pub(crate) struct ArenaBlock {
     mapping: Mapping,
     arena: Option<Arc<Arena>>,
-    /// The value of `children_forked` before the pages were mapped.
+    /// How many children this process had forked before the pages were mapped. Any later child maps
+    /// them too.
     children_before: u64,
 }
 
@@ -60,8 +63,8 @@ impl ArenaBlock {
     /// Allocates at least `bytes`. Without an arena there is no one to share with, and the pages
     /// are private.
     pub fn new(arena: Option<&Arc<Arena>>, bytes: usize) -> io::Result<Self> {
-        // Check the size first, since the kernel would hand out shared pages until it must kill a
-        // process.
+        // Refuse more than the machine's RAM and swap. The kernel would not: it would hand out
+        // shared pages until it had to kill a process.
         let machine = rustix::system::sysinfo();
         if bytes as u64 / u64::from(machine.mem_unit.max(1)) > machine.totalram + machine.totalswap
         {
@@ -105,8 +108,8 @@ impl Arena {
         Self { file, pid, was_used: AtomicBool::new(false), state: Mutex::default() }
     }
 
-    /// Maps `bytes` of the file. Returns `None` in a forked child and after the job's end, where
-    /// the memory could not be shared.
+    /// Allocates `bytes` in the arena's file, which grows if needed, and maps them. Returns `None`
+    /// in a forked child and after the job's end, where the memory could not be shared.
     fn allocate(&self, bytes: usize) -> io::Result<Option<Mapping>> {
         if self.pid != std::process::id() {
             return Ok(None);
@@ -121,9 +124,10 @@ impl Arena {
                 None => self.grow(&mut state, bytes)?,
             }
         };
-        // Filling the pages takes long, and the engine needs the lock.
+        // Unlock first: allocating the pages takes long, and the engine needs the lock for
+        // `locate`.
         drop(state);
-        // Taking the pages now makes a lack of memory an error, and not a SIGBUS later.
+        // Allocating the pages up front makes a lack of memory an error, and not a SIGBUS later.
         let take_pages = || {
             rustix::fs::fallocate(&self.file, FallocateFlags::empty(), start as u64, bytes as u64)
         };
@@ -141,7 +145,7 @@ impl Arena {
     /// Extends the file by at least `bytes`, and marks the new range as free.
     fn grow(&self, state: &mut ArenaState, bytes: usize) -> io::Result<()> {
         let grown = state.file_bytes + bytes.max(state.file_bytes);
-        // Going over the limit would raise SIGXFSZ.
+        // Growing the file beyond `RLIMIT_FSIZE` would raise SIGXFSZ.
         if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|max| grown as u64 > max)
         {
             return Err(io::Error::other("it is over the limit on file sizes (ulimit -f)"));
@@ -164,16 +168,16 @@ impl Arena {
         rustix::fs::fallocate(&self.file, punch, range.start as u64, range.len() as u64).is_ok()
     }
 
-    /// Where in the file a tensor starts, if it lies within one shared buffer.
+    /// The offset of `tensor` in the arena's file, if it lies within one shared buffer.
     pub fn locate(&self, tensor: Span) -> Option<usize> {
         // A relaxed load is enough: whoever passed the tensor to this thread also made its
         // allocation visible.
         if self.was_used.load(Relaxed) { lock(&self.state).locate(tensor) } else { None }
     }
 
-    /// Stops sharing at the end of the job, of which another rank may hear much later or never.
-    /// Each of `tensors` gets private copies of its pages, so that no other rank can change it, nor
-    /// read what this rank writes there next.
+    /// Stops sharing memory at the end of the job, since another rank may hear of that end much
+    /// later or never. Each of `tensors` that lies in a shared buffer gets private copies of its
+    /// pages, so that no other rank can change it, nor read what this rank writes there next.
     ///
     /// # Safety
     /// The tensors must be alive, and not in use in this process.
@@ -184,9 +188,9 @@ impl Arena {
         let shared = tensors.filter(|tensor| tensor.len() > 0);
         let shared: Vec<_> = shared.filter(|&tensor| state.locate(tensor).is_some()).collect();
         state.may_be_in_use = !shared.is_empty();
-        // Whole buffers are mapped anew, since splitting a mapping fails at `vm.max_map_count`.
-        // Each is mapped once, before any tensor is copied, since two tensors may lie in one
-        // buffer.
+        // Remap each tensor's whole buffer as private, since remapping a part would split the
+        // mapping, which fails at `vm.max_map_count`. Each buffer is remapped once, before any
+        // tensor is copied, since two tensors may lie in one buffer.
         let buffers = BTreeMap::from_iter(shared.iter().filter_map(|&tensor| {
             let (&address, range) = state.buffer_at(tensor)?;
             Some((address, (tensor.start().with_addr(address), range)))
@@ -200,8 +204,8 @@ impl Arena {
             let mapped =
                 unsafe { rustix::mm::mmap(start.cast(), len, access, flags, &self.file, offset) };
             if let Err(cause) = mapped {
-                // Returning would give the program a `&mut` to memory that another process may
-                // write.
+                // Abort, because returning would give the program a `&mut` to memory that another
+                // process may write.
                 log::error!(
                     "the job has ended, but a shared buffer cannot be taken back from the other ranks \
                      of this host, so the process must abort: {}",
@@ -252,7 +256,7 @@ impl ArenaState {
     }
 }
 
-/// This rank's mappings of the `Arena` of another rank on its host.
+/// This rank's mappings of the file of shared buffers (`Arena`) of another rank on its host.
 pub(crate) struct NeighbourArena {
     file: OwnedFd,
     /// The mappings made so far, oldest first. Each covers the whole file at the size that it had
@@ -265,8 +269,8 @@ impl NeighbourArena {
         Self { file, mappings: Vec::new() }
     }
 
-    /// Maps these bytes of the other rank's file, if they are not mapped yet. The span is valid as
-    /// long as `self` lives.
+    /// Returns `len` bytes at `offset` in the other rank's file, and maps the file anew if they are
+    /// not mapped yet. The span is valid as long as `self` lives.
     pub fn span(&mut self, offset: usize, len: usize) -> io::Result<Span> {
         let end = offset.saturating_add(len);
         if let Some(whole) = self.mappings.last().map(Mapping::span).filter(|m| end <= m.len()) {

@@ -37,13 +37,14 @@ impl ControlBlock {
         self.cursors[cursor as usize].load(Acquire)
     }
 
-    /// Sets a progress counter to `position`, which publishes all that this rank has written
-    /// before.
+    /// Sets a progress counter to `position`. A rank that sees the new value also sees all that
+    /// this rank wrote before.
     pub fn advance(&self, cursor: Cursor, position: u64) {
         self.cursors[cursor as usize].store(position, Release);
     }
 
-    /// Stores the id of the host's NCCL communicator. The leader's next signal publishes it.
+    /// Stores the id of the host's NCCL communicator. The other ranks may read it once they have
+    /// received the leader's next `Signal`.
     pub fn set_communicator_id(&self, id: CommunicatorId) {
         self.communicator_id.iter().zip(id).for_each(|(place, byte)| place.store(byte, Relaxed));
     }
@@ -52,7 +53,8 @@ impl ControlBlock {
         self.communicator_id.each_ref().map(|byte| byte.load(Relaxed))
     }
 
-    /// Says that this rank is about to abort its NCCL communicator.
+    /// Tells the host's other ranks that this rank is about to abort its NCCL communicator, after
+    /// which their NCCL results may be wrong.
     pub fn set_aborting(&self) {
         self.is_aborting.store(1, SeqCst);
     }
@@ -61,15 +63,15 @@ impl ControlBlock {
         self.is_aborting.load(SeqCst) != 0
     }
 
-    /// Says whether the host's other ranks must wake this rank through its `Doorbell`. After
-    /// passing `true`, the rank must look for work once more before it sleeps.
+    /// Says whether the host's other ranks must wake this rank through its `Doorbell` (an eventfd).
+    /// After passing `true`, the rank must look for work once more before it sleeps.
     pub fn set_asleep(&self, asleep: bool) {
         self.asleep.store(asleep.into(), Relaxed);
         fence(SeqCst);
     }
 }
 
-/// Wakes each of `ranks` that sleeps by calling `ring` with it, and clears its `asleep` flag. The
+/// For each of `ranks` that sleeps, clears its `asleep` flag and calls `ring` to wake it. The
 /// fences here and in `set_asleep` ensure that the sleeper sees what was published before this
 /// call, or this call sees the sleeper.
 #[inline]

@@ -21,11 +21,13 @@ pub(super) const MESSAGES_PER_RECEIPT: u64 = 16;
 /// itself, so that readers do not slow each other down.
 const RECEIPT_BYTES: usize = size_of::<CachePadded<AtomicU64>>();
 
-/// The most data of one operation from all ranks together. Every rank reads every message, so a
-/// message may have its rank's share of this, rounded up.
+/// Roughly the most bytes that all ranks together send through their `EagerRing`s for one
+/// operation. Every rank reads all of them. One message may hold this divided by the number of
+/// ranks, rounded up.
 const HOST_BYTES_MAX: usize = 16 << 10;
 
-/// The words that describe a message. `engine/stages/eager.rs` gives them their meaning.
+/// The header of a small tensor's message: its name's number, round, signature and weight, as
+/// `engine/stages/eager.rs` encodes them.
 pub(crate) type EagerHeader = [u64; 5];
 
 const HEADER_END: usize = size_of::<u64>() + size_of::<EagerHeader>();
@@ -65,14 +67,14 @@ impl EagerRing {
         self.slots.slice(start..start + len)
     }
 
-    /// The sequence number at the start of the entry that message `count` uses.
+    /// The sequence number at the start of the entry that holds the message with index `count`.
     fn number(&self, count: u64) -> &AtomicU64 {
         // SAFETY: `EagerRing::new` requires the memory to be aligned, to outlive `self` and to have
         // no other use. An entry's first word is aligned, and only used atomically.
         unsafe { AtomicU64::from_ptr(self.slot(count).start().cast()) }
     }
 
-    /// How many messages `reader` has last said that it has read.
+    /// The count of read messages that `reader` publishes for the writer. It may lag behind.
     fn receipt(&self, reader: usize) -> &AtomicU64 {
         let place = self.receipts.slice(reader * RECEIPT_BYTES..(reader + 1) * RECEIPT_BYTES);
         // SAFETY: `EagerRing::new` requires the memory to be aligned, to outlive `self` and to have
@@ -80,8 +82,8 @@ impl EagerRing {
         unsafe { AtomicU64::from_ptr(place.start().cast()) }
     }
 
-    /// Where the `len` bytes of a message lie. They share the header's cache line if they fit in
-    /// it.
+    /// Where the `len` bytes of data of the message with index `count` lie. They share the header's
+    /// cache line if they fit in it.
     pub fn data(&self, count: u64, len: usize) -> Span {
         let start = if HEADER_END + len <= LINE_BYTES { HEADER_END } else { LINE_BYTES };
         self.slot(count).slice(start..start + len)
@@ -95,11 +97,11 @@ impl EagerRing {
     /// Publishes the next message.
     ///
     /// # Safety
-    /// Only one rank may write, every reader must have room, and `data` must be alive and
-    /// unwritten.
+    /// Only one rank may write, and `written` must be below every reader's `write_limit`. `data`
+    /// must be alive, and no one may be writing it.
     pub unsafe fn write(&self, written: &mut u64, header: EagerHeader, data: Span) {
-        // SAFETY: this function requires a single writer, live `data`, and room for every reader,
-        // which means that all readers are done with this entry.
+        // SAFETY: this function requires a single writer, live `data`, and a count below every
+        // reader's `write_limit`, which means that all readers are done with this entry.
         unsafe {
             self.data(*written, data.len()).copy_from(data);
             self.slot(*written).start().cast::<u64>().add(1).cast::<EagerHeader>().write(header);
@@ -116,8 +118,8 @@ impl EagerRing {
         (self.number(read).load(Acquire) == read + 1).then(|| unsafe { header.read() })
     }
 
-    /// Ends a reader's use of the next message. Returns whether that made room which the writer may
-    /// be waiting for.
+    /// Marks the message that `peek` returned as read by `reader`. Returns whether that made room
+    /// which the writer may be waiting for.
     pub fn finish(&self, reader: usize, read: &mut u64) -> bool {
         *read += 1;
         let made_room = read.is_multiple_of(MESSAGES_PER_RECEIPT);

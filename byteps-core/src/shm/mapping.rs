@@ -18,8 +18,8 @@ pub(crate) fn page_bytes() -> usize {
     rustix::param::page_size()
 }
 
-/// Creates a `memfd` of `bytes`. It is sealed against shrinking, so no one's mapping of it can
-/// fault.
+/// Creates a `memfd` of `bytes`. It is sealed against shrinking, so no process can cause a SIGBUS
+/// in another by truncating it.
 pub(crate) fn memory_file(bytes: usize) -> io::Result<OwnedFd> {
     let file = rustix::fs::memfd_create("byteps", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::ftruncate(&file, bytes as u64)?;
@@ -35,8 +35,8 @@ pub(crate) struct Mapping(Span);
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Maps `range` of a file, which must start on a page, so that other processes see what is
-    /// written.
+    /// Maps `range` of a file, so that other processes see what is written. The range must start on
+    /// a page boundary.
     pub fn shared(file: &OwnedFd, range: Range<usize>) -> io::Result<Self> {
         let (offset, len) = (range.start as u64, range.len());
         // SAFETY: a new mapping at an address that the kernel picks overlaps nothing.

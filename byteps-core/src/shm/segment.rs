@@ -16,8 +16,8 @@ use super::eager_ring::EagerRing;
 use super::mapping::{Mapping, memory_file};
 use crate::tensor::Span;
 
-/// The most bytes of a chunk that are copied into a ring buffer as one unit. A ring buffer holds
-/// only a few such units, so it stays in cache.
+/// The most bytes of a chunk that are copied into a ring buffer as one unit. A ring buffer holds at
+/// most 32 units of this size, so it stays in cache.
 pub(crate) const PIECE_BYTES: usize = 64 << 10;
 
 /// The size of a cache line. Each unit of data in a ring buffer for large tensors starts on a line,
@@ -57,25 +57,29 @@ pub(crate) struct Segment {
 pub(crate) struct HostMemory {
     pub segment: Arc<Segment>,
     pub arena: Arc<Arena>,
-    /// This rank's mappings of the `Arena` of each of the host's ranks, by its index on the host.
+    /// This rank's mappings of each rank's file of shared buffers (`Arena`), by that rank's index
+    /// on the host.
     pub neighbour_arenas: Vec<NeighbourArena>,
 }
 
 impl HostMemory {
-    /// How many descriptors `create` returns.
+    /// How many file descriptors a host with `ranks` ranks shares, which is as many as `create`
+    /// returns.
     pub fn descriptors(ranks: usize) -> usize {
         1 + 2 * ranks
     }
 
-    /// Makes the descriptors that the leader hands to each rank: the `Segment`'s file, every rank's
-    /// `Doorbell`, and the file of every rank's `Arena`.
+    /// Makes the descriptors that the leader hands to each rank: the host's shared memory
+    /// (`Segment`), every rank's eventfd (`Doorbell`), and every rank's file of shared buffers
+    /// (`Arena`).
     pub fn create(ranks: usize) -> io::Result<Vec<OwnedFd>> {
         let doorbells = (0..ranks).map(|_| Ok(Doorbell::new()?.0));
         let arenas = (0..ranks).map(|_| memory_file(0));
         [memory_file(Segment::bytes(ranks))].into_iter().chain(doorbells).chain(arenas).collect()
     }
 
-    /// Maps what `create` has made. `me` is this rank's index on the host.
+    /// Maps the host's shared memory, from the descriptors that the leader made with `create`. `me`
+    /// is this rank's index on the host.
     pub fn open(mut descriptors: Vec<OwnedFd>, me: usize) -> io::Result<Self> {
         let memory = descriptors.remove(0);
         let arenas = descriptors.split_off(descriptors.len() / 2);
@@ -97,8 +101,9 @@ impl HostMemory {
 }
 
 impl Segment {
-    /// The size of a rank's ring buffer for large tensors. A rank copies in the data that other
-    /// ranks carry, so this is room for about four times `PIECE_BYTES` per carrier.
+    /// The size of a rank's ring buffer for large tensors. A rank copies into it the data that
+    /// other ranks reduce, so it has room for four entries of `PIECE_BYTES` per rank of the host,
+    /// up to 32 entries.
     fn ring_bytes(ranks: usize) -> usize {
         ((4 * ranks).min(32) * (LINE_BYTES + PIECE_BYTES))
             .next_multiple_of(align_of::<ControlBlock>())
@@ -149,8 +154,8 @@ impl Segment {
         &self.doorbells[rank]
     }
 
-    /// Wakes each of `ranks` that sleeps, through its `Doorbell`. Call it after publishing what
-    /// they may wait for.
+    /// Wakes each of `ranks` that sleeps, through its eventfd. Call it after publishing what they
+    /// may wait for.
     pub fn wake(&self, ranks: impl Iterator<Item = usize>) {
         wake_sleepers(ranks, |rank| self.control_block(rank), |rank| self.doorbells[rank].ring());
     }

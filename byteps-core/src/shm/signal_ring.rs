@@ -1,4 +1,5 @@
-//! A ring buffer in shared memory, which takes fixed-size `Signal`s from one rank to one other.
+//! A ring buffer in shared memory, which takes fixed-size messages (`Signal`s) from a host's leader
+//! to one other rank, or the other way.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -12,7 +13,8 @@ pub(super) const SLOTS: u64 = 256;
 /// The reader publishes its count of read signals to the writer once in this many signals.
 pub(super) const SIGNALS_PER_RECEIPT: u64 = 64;
 
-/// One signal. The first word is its sequence number plus one, and is written last.
+/// One entry of a `SignalRing`. Its first word is the signal's sequence number, counted from 1, and
+/// is written last. The other words are the encoded `Signal`.
 #[repr(C, align(64))]
 struct SignalSlot([AtomicU64; 8]);
 
@@ -20,7 +22,7 @@ struct SignalSlot([AtomicU64; 8]);
 /// count of signals, and passes it in.
 #[repr(C)]
 pub(crate) struct SignalRing {
-    /// How many signals the reader has last said that it has read.
+    /// The count of read signals that the reader publishes for the writer. It may lag behind.
     receipt: CachePadded<AtomicU64>,
     slots: [SignalSlot; SLOTS as usize],
 }
