@@ -18,9 +18,10 @@ use crate::plan::{MemberId, Name};
 /// with an error that names both strings.
 pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 2)");
 
-/// The longest message from a process that has proven the token but has not joined.
+/// The most bytes in a message from a process that has proven that it knows the job's token, but
+/// has not joined.
 pub(crate) const HELLO_BYTES_MAX: usize = 16 << 10;
-/// The longest message from a member or from the coordinator.
+/// The most bytes in a message from a member or from the coordinator.
 pub(crate) const MESSAGE_BYTES_MAX: usize = 256 << 20;
 
 /// What a process tells the others about itself.
@@ -116,13 +117,15 @@ impl fmt::Display for LinkAddress {
 /// One member's part of a start-up round, which is an all-gather through the coordinator.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum RoundAnswer {
-    /// The lowest member that the sender can share memory with.
+    /// The lowest-numbered member that the sender can share memory with, which is its host's
+    /// leader.
     Leader(MemberId),
-    /// Where the sender accepts its peers, if it must accept any.
+    /// Where the sender listens for connections from other members, if any will connect to it.
     Address(Option<LinkAddress>),
-    /// What the sender has measured. Only the answer of rank 0 counts.
+    /// The link rate that the sender has measured, and the chunk size that it has chosen. Only the
+    /// answer of rank 0 counts.
     Link(LinkSettings),
-    /// The sender has its links and its engine.
+    /// The sender has connected to its peers and built its engine.
     Connected,
 }
 
@@ -142,7 +145,7 @@ pub(crate) type Rounds = Vec<(u32, u64)>;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Request {
     Hello(Box<Hello>),
-    /// Sent in place of a hello by a launcher or `byteps status`, with its version. This observer
+    /// Sent in place of `Hello` by a launcher or `byteps status`, with its version. This observer
     /// is then told how the job ends, and may send `Status` and `Abort`.
     Observe(String),
     /// Asks for the job's status.
@@ -151,30 +154,32 @@ pub(crate) enum Request {
     Abort(Error),
     Heartbeat(HeartbeatCounters),
     StallReport(StallReport),
-    /// Answers a `Notice::Probe`.
+    /// Says what the member waits for, in answer to a `Notice::Probe`.
     Snapshot(Box<Snapshot>),
     Answer(RoundAnswer),
     /// Asks the coordinator to number these tensor names. Each name comes with its tensor's size in
     /// bytes.
     Declare(Vec<(Name, u64)>),
     Fault(Fault),
-    /// The rank is shutting down, and will submit no more than these operations.
+    /// The rank is shutting down, and says how many collective operations it has submitted on each
+    /// name. It will submit no more.
     Leaving(Rounds),
-    /// All operations that the rank submitted have finished.
+    /// The rank has shut down, and all operations that it submitted have finished.
     Drained,
     /// Asks for the coordinator's time, and gives the member's own in nanoseconds.
     Clock(i64),
-    /// The rank must reach owners that are not among its peers, and asks for links to them.
+    /// Asks that every rank be connected to every owner. The sender has a one-sided store request,
+    /// and start-up connected it to only some owners.
     Links,
 }
 
 /// What the coordinator tells each member once all have joined.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Welcome {
-    /// The receiver's own id.
+    /// The id of the member that gets this message.
     pub member: MemberId,
     pub config: SharedConfig,
-    /// A random number that tells this job from others with the same token.
+    /// A random number that distinguishes this job from others with the same token.
     pub salt: u128,
     /// What each member has said about itself.
     pub infos: Vec<PeerInfo>,
@@ -185,19 +190,22 @@ pub(crate) struct Welcome {
 pub(crate) enum Notice {
     /// The job's verdict, or the refusal of a process that does not belong to it.
     Verdict(Error),
-    /// Answers a hello that should be sent again later, and says why.
+    /// Tells a process that it cannot join yet, and why. It should send its `Hello` again later.
     Later(RetryReason),
     Heartbeat,
-    /// Asks the member for a `Snapshot`. The fields are this request's sequence number, and the
-    /// numbers of the names whose submitted operations the member must count.
+    /// Asks the member what it waits for, which it answers with a `Snapshot`. The fields are this
+    /// request's sequence number, and the numbers of the names whose submitted operations the
+    /// member must count.
     Probe(u64, Vec<u32>),
     /// A warning for the member to log.
     Warning(String),
     Status(Box<Status>),
     Welcome(Welcome),
-    /// Every member's answer in a start-up round.
+    /// The result of one start-up round (an all-gather through the coordinator): every member's
+    /// part.
     Answers(Vec<RoundAnswer>),
-    /// Answers a `Declare`, with one `Declaration` for each of its names, in the same order.
+    /// Answers a `Request::Declare`: the number and the placement of each of its tensor names, in
+    /// the same order.
     Declared(Vec<Declaration>),
     /// Names the first rank to shut down, and how many collective operations it had submitted on
     /// each name. No rank can complete more than that many.
@@ -214,7 +222,8 @@ pub(crate) enum Notice {
 pub(crate) enum RetryReason {
     /// The job has finished, and the coordinator has not begun another job.
     Finished,
-    /// The size of the job comes from its first rank, which has yet to join.
+    /// The coordinator learns the job's size from the first rank that joins, and none has joined
+    /// yet.
     SizeUnknown,
 }
 
@@ -226,8 +235,8 @@ pub(crate) struct ClockReading {
     pub read_at: i64,
     /// When the coordinator started.
     pub origin: i64,
-    /// When the coordinator started, counted from 1970. It serves as the job's id, which tells its
-    /// timelines from those of an earlier job.
+    /// When the coordinator started, counted from 1970. It serves as the job's id, which
+    /// distinguishes this job's timeline files from those of an earlier job.
     pub job: u64,
 }
 

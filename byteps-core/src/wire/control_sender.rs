@@ -1,7 +1,8 @@
 //! The queue of a member's requests to the coordinator.
 
-// The program's own threads send on this channel. A send on one of crossbeam's would give a C
-// program's thread a Rust thread handle that is never freed, and that Valgrind reports as a leak.
+// This is std's channel because the program's own threads send on it. A send on a crossbeam channel
+// would give a C program's thread a Rust thread handle that is never freed, and that Valgrind
+// reports as a leak.
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use super::control::Request;
@@ -24,7 +25,8 @@ impl ControlSender {
         let _ = self.0.send(Some(request));
     }
 
-    /// Tells the reader to stop, although clones of this sender may live on.
+    /// Tells the thread that reads the requests to stop, although clones of this sender may live
+    /// on.
     pub fn close(&self) {
         let _ = self.0.send(None);
     }

@@ -1,5 +1,5 @@
-//! What a member reports when it sees something wrong. The coordinator turns the first cause into
-//! the verdict, because only it knows every name and who has died.
+//! What a member reports when it sees something wrong. The coordinator turns the first report into
+//! the verdict, because only it knows every tensor's name, and who has died.
 
 use std::io;
 
@@ -46,14 +46,14 @@ impl Fault {
         Self::Failed { kind: ErrorKind::Protocol, what: BUG.into() }
     }
 
-    /// The fault for a notice of the coordinator that start-up did not expect.
+    /// The fault for an unexpected message from the coordinator during start-up.
     pub fn out_of_turn() -> Self {
         let what = "got a message out of turn from the coordinator".into();
         Self::Failed { kind: ErrorKind::Protocol, what }
     }
 
-    /// Returns a function for `map_err`, which says that the system refused the member's attempt to
-    /// do `what`.
+    /// Returns a function for `map_err`, which turns an OS error into a fault that says "cannot
+    /// `what`", or that descriptors have run out.
     pub fn system(what: &str) -> impl Fn(io::Error) -> Self {
         move |cause| {
             Self::out_of_descriptors(&cause).unwrap_or_else(|| Self::Failed {
@@ -63,8 +63,8 @@ impl Fault {
         }
     }
 
-    /// Returns a function for `map_err`, which says that the link to `peer` failed during this
-    /// `activity` of start-up.
+    /// Returns a function for `map_err`, which turns an I/O error into a fault that says that the
+    /// link to `peer` failed during `activity`, or that descriptors have run out.
     pub fn unreachable(peer: MemberId, activity: &str) -> impl Fn(io::Error) -> Self {
         move |cause| {
             let lost = Self::LinkLost { peer, cause: format!("{activity}: {cause}") };

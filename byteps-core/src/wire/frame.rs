@@ -19,7 +19,7 @@ pub(crate) enum Kind {
     /// The result, from the owner to each carrier.
     Pull = 2,
     /// The owner has the contribution and is waiting for others. The carrier stops counting the
-    /// chunk against its window.
+    /// chunk against its limit on data in flight.
     Held = 3,
     /// The optimizer's settings (`UpdateConfig`) for the pushes to stored values that follow on
     /// this connection.
@@ -32,17 +32,18 @@ pub(crate) struct Header {
     pub kind: Kind,
     pub view_number: u16,
     pub key: Key,
-    /// How many operations on this name came before.
+    /// How many collective operations on this tensor's name came before.
     pub round: u64,
     pub signature: Signature,
     pub weighting: Weighting,
-    /// The rank whose part of this contribution or result came last.
+    /// Of the ranks whose data this frame combines, the one that was ready last. The statistics use
+    /// it to find stragglers.
     pub last: u32,
-    /// Whether the chunk's bytes follow.
+    /// Whether a payload follows the header.
     pub has_payload: bool,
     /// The length of a payload that is not the plain chunk: an `UpdateConfig`, a sparse-row
-    /// message, a compressed chunk, or a chunk followed by the f32 values of its overflowed
-    /// elements.
+    /// message, a compressed chunk, or a chunk followed by its overflow array. It is zero for a
+    /// plain chunk.
     pub packet_bytes: u32,
 }
 

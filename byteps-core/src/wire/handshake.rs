@@ -19,14 +19,15 @@ use sha2::Sha256;
 const MAGIC: &[u8; 8] = b"byteps\x00\x01";
 const PROOF_BYTES: usize = 32;
 const CHALLENGE_BYTES: usize = 32;
-/// The length of the caller's message without its proof.
+/// The length of the connecting end's message (a nonce and an id), without the HMAC that follows
+/// it.
 const RESPONSE_BYTES: usize = 24;
 
-/// What a listener sends in place of its proof to a caller with another token, while its job still
-/// lacks members.
+/// What a listener sends in place of its HMAC to a connecting process that has the wrong token,
+/// while its job still lacks members.
 const REFUSAL: [u8; PROOF_BYTES] = [0; PROOF_BYTES];
-/// What a listener sends in place of its proof to a caller with another token, once its job has all
-/// its members.
+/// What a listener sends in place of its HMAC to a connecting process that has the wrong token,
+/// once its job has all its members.
 const REFUSAL_WHEN_FULL: [u8; PROOF_BYTES] = [1; PROOF_BYTES];
 
 /// The length of the longest message of a handshake.
@@ -48,7 +49,8 @@ impl Secret {
         self.derive(b"members", &salt.to_le_bytes())
     }
 
-    /// Returns a hash that tells most secrets apart, and is too short to confirm a guess of one.
+    /// Returns a 16-bit hash of the secret. It tells most secrets apart, but is too short to
+    /// confirm a guessed secret.
     pub fn checksum(self) -> u16 {
         let [low, high, ..] = self.derive(b"checksum", &[]).0;
         u16::from_le_bytes([low, high])
@@ -80,7 +82,8 @@ impl ListenerId {
         self.job << 16 | u64::from(self.port)
     }
 
-    /// Fails unless `found`, an encoded id, is the listener that a caller with this id expects.
+    /// Fails unless `found`, the encoded id that a listener has sent, matches `self`, the id that
+    /// the connecting end expects.
     fn check(self, found: u64) -> Result<(), HandshakeError> {
         if self.job != 0 && self.encode() >> 16 != found >> 16 {
             return Err(HandshakeError::OtherJob);
@@ -97,12 +100,13 @@ impl ListenerId {
 pub(crate) enum HandshakeError {
     /// The other end is not byteps.
     Foreign,
-    /// The listener belongs to another job: it has another id, or it has another token and all its
-    /// members.
+    /// The listener belongs to another job: its job id differs, or its token differs and its job
+    /// already has all its members.
     OtherJob,
-    /// The other end has another token.
+    /// The other end did not prove that it knows the same token.
     OtherToken,
-    /// The listener has this port, which is not the one that the caller connected to.
+    /// The listener says that it is on `port`, which is not the port that was dialled. So something
+    /// forwards the connection.
     Forwarded { port: u16 },
 }
 
@@ -134,16 +138,18 @@ enum ExpectedMessage {
 pub(crate) struct Handshake {
     secret: Secret,
     awaited: ExpectedMessage,
-    /// The messages so far, and the part of the next one that has arrived.
+    /// The bytes of the handshake so far, which the HMACs cover, and then what has arrived of the
+    /// next message.
     transcript: Vec<u8>,
     /// The bytes to send next.
     pub unsent: Vec<u8>,
-    /// Whether the listener's job has all its members. A refusal tells the caller that.
+    /// Whether the listener's job has all its members. A listener that refuses a wrong token passes
+    /// this on to the connecting end.
     pub is_full: bool,
 }
 
 impl Handshake {
-    /// Starts the listener's end. `nonce` must be random.
+    /// Starts the listening end of a handshake. `nonce` must be random.
     pub fn listener(secret: Secret, own: ListenerId, nonce: u128) -> Self {
         let challenge = [MAGIC, &own.encode().to_le_bytes()[..], &nonce.to_le_bytes()].concat();
         Self {
@@ -155,7 +161,8 @@ impl Handshake {
         }
     }
 
-    /// Starts the caller's end. `id` tells the listener who calls, and `nonce` must be random.
+    /// Starts the connecting end of a handshake. `id` tells the listener who connects, and `nonce`
+    /// must be random.
     pub fn caller(secret: Secret, listener: ListenerId, id: u64, nonce: u128) -> Self {
         let awaited = ExpectedMessage::Challenge { listener, id, nonce };
         Self { secret, awaited, transcript: Vec::new(), unsent: Vec::new(), is_full: false }
@@ -170,8 +177,8 @@ impl Handshake {
         end - self.transcript.len()
     }
 
-    /// Takes bytes from the other end, and returns the caller's id once the other end has proven
-    /// that it knows the token. Send `unsent` afterwards, even after an error.
+    /// Takes bytes from the other end, and returns the connecting end's id once the other end has
+    /// proven that it knows the token. Send `unsent` afterwards, even after an error.
     pub fn handle(&mut self, bytes: &[u8]) -> Result<Option<u64>, HandshakeError> {
         self.transcript.extend(&bytes[..bytes.len().min(self.missing())]);
         if !self.transcript.iter().zip(MAGIC).all(|(got, want)| got == want) {

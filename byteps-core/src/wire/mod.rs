@@ -1,5 +1,5 @@
-//! What processes send to each other: frame headers, control messages and the handshake. Nothing here
-//! touches a socket, a thread or a clock.
+//! What processes send to each other: frame headers, control messages and the handshake. Nothing
+//! here touches a socket, a thread or a clock.
 
 pub(crate) mod control;
 pub(crate) mod control_sender;

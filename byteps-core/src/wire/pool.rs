@@ -1,4 +1,5 @@
-//! An owner's buffers, reused so that the steady state allocates nothing per chunk.
+//! The buffers for frames' payloads and an owner's sums, reused so that the steady state allocates
+//! nothing per chunk.
 
 use std::cell::UnsafeCell;
 use std::sync::Arc;
@@ -58,7 +59,7 @@ impl Pool {
         Ok(Block(Arc::new(BlockWords(words))))
     }
 
-    /// Gives a buffer back. The pool keeps it if this was its last user, and there is room.
+    /// Gives a buffer back. The pool keeps it if no clone of `block` is left, and there is room.
     pub fn release(&mut self, block: Block) {
         let size = block.size();
         if Arc::strong_count(&block.0) == 1 && self.free_bytes + size <= FREE_BYTES_MAX {

@@ -6,11 +6,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 /// A member's progress. It travels with each heartbeat, so the coordinator knows it even of a
-/// member that has since frozen.
+/// member that has since stopped responding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct HeartbeatCounters {
-    /// The step count of the member's `DistributedTrainer`. With several, it is that of the last to
-    /// take a step.
+    /// The step count of the member's `DistributedTrainer`. With several trainers, it is the count
+    /// of the one that stepped last.
     pub step: Option<u64>,
     /// How many operations the member has finished.
     pub operations: u64,
@@ -19,11 +19,12 @@ pub(crate) struct HeartbeatCounters {
 /// Why a rank asks the coordinator to find out who waits for whom.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum StallReport {
-    /// The rank's caller has long been blocked. The rank repeats this report every second.
+    /// A thread of the rank has been blocked in a call for several seconds, which may be a
+    /// deadlock. The rank repeats this report every second.
     Blocked,
     /// An operation has taken long enough for a warning.
     Stalled(Wait),
-    /// An operation has exceeded this operation timeout.
+    /// An operation has exceeded the user's time limit, which is the second field.
     Overdue(Wait, Duration),
 }
 
@@ -35,16 +36,17 @@ pub(crate) enum Need {
     /// The slowest rank must make more pushes to a stored value, because the staleness bound keeps
     /// this rank from getting further ahead.
     Pushes,
-    /// Only the owners of the operation's chunks must answer.
+    /// The operation needs only an answer from the owners of its chunks, and nothing from other
+    /// ranks' programs.
     Owners,
 }
 
-/// An operation that is under way.
+/// An unfinished operation, as a member describes it to the coordinator.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Wait {
     /// The number that the coordinator gave to the operation's name.
     pub declared: u32,
-    /// How many operations on the same name came before this operation.
+    /// How many collective operations on the same name came before this operation.
     pub round: u64,
     pub need: Need,
     pub age: Duration,
@@ -57,7 +59,7 @@ pub(crate) enum CallerState {
     Busy,
     /// A thread is blocked until this operation has ended.
     Blocked(Wait),
-    /// The rank will submit nothing more.
+    /// The rank has shut down or failed, and will submit nothing more.
     Gone,
 }
 
@@ -67,8 +69,8 @@ pub(crate) struct Snapshot {
     /// The sequence number of the `Notice::Probe` that this answers.
     pub probe: u64,
     pub caller: CallerState,
-    /// Whether more than one thread has ever called, so that another thread might yet make a
-    /// missing call.
+    /// Whether more than one thread has ever submitted an operation. If so, one blocked thread does
+    /// not prove a deadlock.
     pub has_threads: bool,
     pub detects_deadlocks: bool,
     /// The few oldest operations that are under way.
@@ -81,7 +83,8 @@ pub(crate) struct Snapshot {
     pub counters: HeartbeatCounters,
 }
 
-/// What a member has done since its start. While these stay the same, it is making no progress.
+/// What a member has done since its start. While these counts stay the same, the member is making
+/// no progress.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct MemberTotals {
     pub submitted: u64,
@@ -93,7 +96,7 @@ pub(crate) struct MemberTotals {
 /// A job as `byteps status` shows it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
-    /// An id that tells this job from others.
+    /// An id that distinguishes this job from others.
     pub job: String,
     /// The job's state: one of `forming`, `running`, `finished` and `failed`.
     pub state: String,
@@ -110,8 +113,9 @@ pub struct Status {
 pub struct MemberStatus {
     /// The process's role and number, such as `rank 3` or `server 0`.
     pub name: String,
-    /// The process's state: one of `missing`, `joined`, `computing`, `blocked`, `serving`, `left`
-    /// and `silent`.
+    /// The process's state: `missing` (it has not joined), `joined` (no more is known),
+    /// `computing`, `blocked` (in a call), `serving` (a server), `left` (it has shut down) or
+    /// `silent` (it did not answer).
     pub state: String,
     /// The name of the process's host.
     pub host: Option<String>,
@@ -134,7 +138,7 @@ pub struct WaitStatus {
     pub seconds: f64,
     /// The ranks that have submitted the operation.
     pub waiting: Vec<usize>,
-    /// The ranks that have not submitted it.
+    /// The ranks that have not submitted the operation.
     pub missing: Vec<usize>,
     /// The other fields, summed up in one sentence.
     pub summary: String,
