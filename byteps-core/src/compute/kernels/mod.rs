@@ -122,8 +122,8 @@ impl Reducer {
     /// `Σ (weight/total)·x` both within a host and between hosts.
     ///
     /// # Safety
-    /// The outputs, and the inputs that have data, must be alive and not in use elsewhere. Any two
-    /// of them are the same span or do not overlap.
+    /// The outputs, and the inputs that have data, must be alive. No one else may write to any of
+    /// them, or read the outputs. Any two of them are the same span or do not overlap.
     pub unsafe fn reduce(
         &mut self,
         (dtype, combine, extent): (DType, Combine, Extent),
