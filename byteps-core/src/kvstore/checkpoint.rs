@@ -12,8 +12,9 @@ use crate::state::{self, Checkpoint, Manifest, StateDict, optimizer_part_name};
 use crate::tensor::values::{OwnedValues, Values};
 use crate::{DType, Result};
 
-/// The name, in a checkpoint, of the learning rate and gradient scale that keys get when they are
-/// initialised later.
+/// The name of the checkpoint entry that holds a `KVStore`'s default learning rate and gradient
+/// scale, which each new key of the store starts with. An existing key's own pair is saved under
+/// `rates_name(key)`.
 const RATES: &str = "byteps/rates";
 
 fn rates_name(key: &str) -> String {

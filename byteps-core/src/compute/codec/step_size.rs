@@ -4,9 +4,10 @@
 //! time. When the rate changes, the residual is multiplied by the old rate over the new one, so
 //! that it still moves the weights as far as it would have.
 
-/// The largest ratio by which a residual is rescaled. A larger ratio is treated as 1: it comes from
-/// a new learning rate or gradient scale so close to zero that no residual could still move the
-/// weights as intended.
+/// When the learning rate or the gradient scale changes, a residual is rescaled by the old value
+/// over the new, to keep its effect on the weights. This is the limit of each of those two ratios.
+/// A larger one is treated as 1: the new value is so near zero that no residual could still have
+/// that effect.
 const GROWTH_MAX: f32 = 1e12;
 
 /// The learning rate and the gradient scale that an optimizer will apply to a summed gradient.
