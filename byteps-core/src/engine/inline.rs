@@ -14,12 +14,10 @@ use crate::net::no_links::NoLinks;
 use crate::plan::View;
 use crate::store::ShardStore;
 use crate::sys::fork::ForkGuard;
+use crate::tensor::memory::BLOCKING_POLL_PERIOD;
 use crate::wire::control::{Declaration, Notice, Request};
 use crate::wire::control_sender::{ControlReceiver, ControlSender};
 use crate::wire::fault::Fault;
-
-/// How long the caller sleeps between two polls of a device.
-const DEVICE_POLL_PERIOD: Duration = Duration::from_micros(20);
 
 /// The engine of a job of one rank, and the stand-in for its coordinator.
 pub(crate) struct InlineDriver {
@@ -86,7 +84,7 @@ impl InlineDriver {
             }
             if !worked {
                 // Only a device can keep an operation waiting.
-                std::thread::sleep(DEVICE_POLL_PERIOD);
+                std::thread::sleep(BLOCKING_POLL_PERIOD);
             }
         }
     }

@@ -222,9 +222,7 @@ impl OwnerUnderTest {
     fn drain(&mut self) {
         while let Some((_, reply)) = self.owner.poll_reply() {
             assert!(Header::decode(&reply.header.encode()).is_some());
-            if let Some(block) = reply.block {
-                self.owner.release(block);
-            }
+            self.owner.release(reply.block);
         }
         while self.owner.poll_own_result().is_some() {}
     }

@@ -8,7 +8,7 @@ use super::key_state::KeyState;
 use crate::compute::optim::Rates;
 use crate::runtime::ResidualSnapshot;
 use crate::state::Scope::Replicated;
-use crate::state::{self, Checkpoint, Manifest, StateDict, optimizer_part_name};
+use crate::state::{self, Checkpoint, Manifest, StateDict};
 use crate::tensor::values::{OwnedValues, Values};
 use crate::{DType, Result};
 
@@ -55,13 +55,7 @@ impl KVStore {
         for (key, KeyState { tensor, .. }) in &self.state()?.keys {
             let name = key.name();
             dict.insert(Replicated, rates_name(&name), encode_rates(tensor.rates())?);
-            for (part, values) in tensor.read_optimizer_state()? {
-                dict.insert(Replicated, optimizer_part_name(&name, part), values);
-            }
-            dict.insert(Replicated, &name, tensor.pull_together()?.into_values()?);
-            if let Some(residuals) = tensor.residuals() {
-                dict.insert_residuals(&name, &residuals)?;
-            }
+            dict.insert_stored(&name, &[tensor.layout.len], tensor)?;
         }
         state::save(self.runtime(), path.as_ref(), self.manifest()?, dict)
     }

@@ -196,10 +196,10 @@ impl Roster {
         let is_rank = member < self.ranks;
         let is_owner = self.is_owner(member);
         let all = (0..self.ranks).chain(self.server_hosts.iter().flatten().copied());
-        let peer_lanes = |&other: &MemberId| {
+        let needs_link = |&other: &MemberId| {
             (is_rank && self.is_owner(other)) || (is_owner && other < self.ranks)
         };
-        all.filter(peer_lanes).filter(|other| *other != member && !peers.contains(other)).collect()
+        all.filter(needs_link).filter(|other| *other != member && !peers.contains(other)).collect()
     }
 }
 

@@ -60,7 +60,7 @@ pub(crate) enum Rule {
 
 /// What an operation does with a stored value. All ranks take part in the variants up to and
 /// including `Meet`. The rest are *one-sided*: they involve only one rank and the owners.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Action {
     /// Stores rank 0's tensor at the owners, as the value or a part of its optimizer's state, and
     /// broadcasts that tensor.
@@ -109,7 +109,8 @@ impl Action {
 
     /// Whether the action is between one rank and the owners, with no part for the other ranks.
     pub fn is_one_sided(self) -> bool {
-        self > Self::Meet
+        use Action::*;
+        matches!(self, Push | PushPull | Pull | PushRows | Deposit | PullRows | Clock)
     }
 
     /// Whether the action travels as one sparse-row message per lane of each owner, and not chunk

@@ -8,6 +8,7 @@ mod dict;
 pub(crate) mod file;
 mod manifest;
 mod residuals;
+mod stored;
 mod transfer;
 
 pub(crate) use checkpoint::{Checkpoint, save};

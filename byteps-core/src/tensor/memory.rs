@@ -10,6 +10,9 @@ use super::values::{Layout, OnHost, OwnedValues, Values};
 use super::{DType, Element, Span};
 use crate::error::Result;
 
+/// How long a caller that waits for a device by itself sleeps between two polls of that device.
+pub(crate) const BLOCKING_POLL_PERIOD: Duration = Duration::from_micros(20);
+
 /// Contiguous elements that an operation can work on in place: one [`Element`]; a slice, array,
 /// `Vec` or boxed slice of them; or a tensor on a GPU.
 pub trait Tensor {
@@ -68,7 +71,7 @@ impl OnDevice {
     ) -> Result<()> {
         fn wait_until(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
             while !is_done()? {
-                std::thread::sleep(Duration::from_micros(20));
+                std::thread::sleep(BLOCKING_POLL_PERIOD);
             }
             Ok(())
         }

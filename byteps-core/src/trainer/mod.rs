@@ -255,7 +255,7 @@ impl<M: Model> DistributedTrainer<M> {
     ///
     /// If the model's tensors cannot be read, or a deferred update fails.
     pub fn parameter_hash(&mut self) -> Result<u64> {
-        self.replica.apply_all_deferred().map_err(|cause| self.replica.end_job(cause))?;
+        self.replica.or_end_job(Replica::apply_all_deferred)?;
         let hashes = self.replica.tensors.iter().map(|tensor| tensor.hash(&mut self.replica.model));
         Ok(agreement::combine(&hashes.collect::<Result<Vec<_>>>()?))
     }

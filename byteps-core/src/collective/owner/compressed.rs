@@ -117,7 +117,7 @@ impl Owner {
             scratch.decode(format, body, sink).map_err(malformed_from(push.from))?;
         }
         push.data = room;
-        self.release_if_some(push.block.replace(block));
+        self.release(push.block.replace(block));
         Ok(())
     }
 

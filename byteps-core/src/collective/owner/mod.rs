@@ -349,7 +349,7 @@ impl Owner {
                 };
                 self.replies.push_back((contribution.from, reply));
             }
-            self.release_if_some(contribution.block);
+            self.release(contribution.block);
         }
         self.pool.release(block);
         self.spare_lists.push(by_host);
@@ -403,11 +403,8 @@ impl Owner {
         self.own_results.pop_front()
     }
 
-    pub fn release(&mut self, block: Block) {
-        self.pool.release(block);
-    }
-
-    fn release_if_some(&mut self, block: Option<Block>) {
+    /// Returns a pooled buffer to the pool, if there is one.
+    pub fn release(&mut self, block: Option<Block>) {
         if let Some(block) = block {
             self.pool.release(block);
         }

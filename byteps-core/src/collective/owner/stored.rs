@@ -20,7 +20,7 @@ impl Owner {
         let bytes = unsafe { frame.data.bytes() };
         let update_config = UpdateConfig::decode(frame.from.member, bytes, self.shard.formulas())?;
         self.update_configs.insert(frame.from, update_config);
-        self.release_if_some(frame.block);
+        self.release(frame.block);
         Ok(())
     }
 
@@ -163,7 +163,7 @@ impl Owner {
                 _ => None,
             }
         };
-        self.release_if_some(block);
+        self.release(block);
         let weighting = Weighting { contributors: answer.is_some().into(), ..Weighting::default() };
         let header = Header { weighting, ..header };
         match answer {

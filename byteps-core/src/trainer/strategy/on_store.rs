@@ -3,7 +3,7 @@
 
 use super::{FetchedWeights, Strategy, StrategyRestore};
 use crate::compute::optim::Rates;
-use crate::state::{Checkpoint, Scope, StateDict, optimizer_part_name};
+use crate::state::{Checkpoint, Scope, StateDict};
 use crate::store_client::{Aggregation, Rows, StalenessClock, StoredTensor};
 use crate::tensor::values::OwnedValues;
 use crate::trainer::control::Activity;
@@ -237,15 +237,7 @@ impl<M: Model> Strategy<M> for OnStore {
         // store's weights, which may be newer.
         replica.save_tensors(dict, Scope::Replicated)?;
         for (trained, stored) in replica.trained.iter().zip(&self.weights) {
-            let name = trained.name();
-            let values = stored.pull_together()?.into_values()?;
-            dict.insert_shaped(Scope::Replicated, name, trained.tensor.parameter.shape(), values);
-            for (part, values) in stored.read_optimizer_state()? {
-                dict.insert(Scope::Replicated, optimizer_part_name(name, part), values);
-            }
-            if let Some(residuals) = stored.residuals() {
-                dict.insert_residuals(name, &residuals)?;
-            }
+            dict.insert_stored(trained.name(), trained.tensor.parameter.shape(), stored)?;
         }
         Ok(())
     }

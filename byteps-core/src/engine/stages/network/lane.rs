@@ -340,9 +340,7 @@ impl LaneEndpoint {
             // until this lane reports `LaneStep::Pulled`, which it does below. A result enters
             // `arrived` only once its whole payload has been received.
             unsafe { self.owner.decompress((chunk.owner, &answer), payload, &chunk.buffers)? };
-            if let Some(block) = block {
-                self.owner.release(block);
-            }
+            self.owner.release(block);
             self.updates.push((answer.key, LaneStep::Pulled(answer.weighting, answer.last)));
         }
         while let Some(Header { key, weighting, last, signature, .. }) =
@@ -426,9 +424,7 @@ unsafe impl Endpoint for LaneEndpoint {
 
     fn sent(&mut self, Outgoing { header, payload, block }: Outgoing) {
         self.meter().sent_bytes.add((HEADER_BYTES + payload.len()) as u64);
-        if let Some(block) = block {
-            self.owner.release(block);
-        }
+        self.owner.release(block);
         if header.kind == Kind::Push
             && let Some(chunk) = self.in_flight.get_mut(&header.key)
         {
