@@ -11,6 +11,8 @@ import os
 import random
 import signal
 import time
+import traceback
+from pathlib import Path
 
 import byteps.torch as bps
 import numpy
@@ -43,12 +45,23 @@ def parse(arguments):
     parser.add_argument("--update-every", type=int, default=1, help="the steps of one update")
     parser.add_argument("--pause", type=float, default=0.0, help="the seconds that a batch takes")
     parser.add_argument("--checkpoint", help="the file to resume from and to save to")
+    parser.add_argument("--checkpoint-every", type=int, default=0, help="the steps between saves")
+    parser.add_argument("--until", type=Path, help="leave after an epoch, once this file exists")
+    parser.add_argument("--hold", type=Path, help="wait for this file before the first batch")
+    parser.add_argument("--poison", type=int, help="with --one-hot, a sample that kills in epoch 1")
     parser.add_argument("--one-hot", action="store_true", help="count the samples instead")
     parser.add_argument(
         "--fault",
         nargs=3,
         metavar=("KILL|STOP|TERM|abort", "before|after", "STEP"),
         help="what this process does to itself, before or after the backward pass of a step",
+    )
+    parser.add_argument(
+        "--state-fault",
+        nargs=2,
+        metavar=("KILL|STOP", "waiting|giving|taking"),
+        help="what this process does to itself before its first batch, while the trainer reads its "
+        "state for a joiner or a checkpoint, or when it has taken a part of the state",
     )
     return parser.parse_args(arguments)
 
@@ -75,8 +88,45 @@ def backward(loop, loss, options):
         print(f"step={loop.steps}", flush=True)
 
 
+def strike_at(moment, options):
+    """Causes the --state-fault, if this is its moment."""
+    if options.state_fault and options.state_fault[1] == moment:
+        fault, options.state_fault = options.state_fault[0], None
+        print(f"{fault} while {moment}", flush=True)
+        os.killpg(0, signal.Signals[f"SIG{fault}"])
+
+
+def watch_state(optimizer, options):
+    def on_read(_):
+        # The loop also calls `state_dict` for the optimizer's settings, when nothing is handed over.
+        if any(frame.name == "_read_moments" for frame in traceback.extract_stack()):
+            strike_at("giving", options)
+
+    if options.state_fault:
+        optimizer.register_state_dict_pre_hook(on_read)
+        # The objects in `keep` are loaded after the optimizer.
+        optimizer.register_load_state_dict_post_hook(lambda _: strike_at("taking", options))
+
+
+def batches(loop, options):
+    """Yields the loop's batches, as far as --hold and --until allow."""
+    strike_at("waiting", options)
+    if options.hold:
+        print("holding", flush=True)
+        while not options.hold.exists():
+            time.sleep(0.01)
+    for batch in loop:
+        yield batch
+        # The ranks may see the file at different times, but must leave at the same step.
+        may_leave = options.until and loop.ends_epoch
+        if may_leave and loop.average_metric("released", options.until.exists(), 1) > 0:
+            print(f"released after {loop.steps} steps")
+            break
+
+
 def loop_over(model, optimizer, dataset, keep, options):
     loader = DataLoader(dataset, batch_size=3, shuffle=True, num_workers=options.workers)
+    watch_state(optimizer, options)
     return bps.resilient(
         model,
         optimizer,
@@ -86,6 +136,7 @@ def loop_over(model, optimizer, dataset, keep, options):
         steps=options.steps,
         accumulate=options.accumulate,
         checkpoint=options.checkpoint,
+        checkpoint_every=options.checkpoint_every,
     )
 
 
@@ -101,7 +152,7 @@ def train(options):
     counts = {"batches": 0}
     keep = {"scheduler": scheduler, "counts": counts}
     loop = loop_over(model, optimizer, Augmented(), keep, options)
-    for inputs, labels in loop:
+    for inputs, labels in batches(loop, options):
         # A joiner repeats this, so it must get the count from before it.
         counts["batches"] += 1
         smoothing = 0.1 / counts["batches"]
@@ -121,7 +172,9 @@ def count_samples(options):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     counts = {}
     loop = loop_over(model, optimizer, range(SAMPLES), {"counts": counts}, options)
-    for indices in loop:
+    for indices in batches(loop, options):
+        if loop.epoch == 1 and loop.samples > 0 and options.poison in indices.tolist():
+            os.killpg(0, signal.SIGKILL)
         optimizer.zero_grad()
         backward(loop, model(indices).mean(), options)
         if loop.ends_step:

@@ -3,10 +3,8 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
-import time
 from contextlib import suppress
 
 import byteps.torch as bps
@@ -14,7 +12,8 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import LIMIT, call, environment
+from jobs import call, environment
+from ranks import Rank, common_hash, job_variables
 
 import byteps
 
@@ -26,38 +25,17 @@ input()
 """
 
 
-class Rank:
-    def __init__(self, log, code, arguments, variables):
-        self._log = log
-        with log.open("w") as output:
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", GATE + code, *map(str, arguments)],
-                env=environment(**variables),
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-
-    def wait_for(self, pattern):
-        deadline = time.monotonic() + LIMIT
-        while True:
-            is_over = self.process.poll() is not None or time.monotonic() > deadline
-            if re.search(pattern, output := self._log.read_text()):
-                return
-            assert not is_over, output
-            time.sleep(0.02)
-
-    def signal(self, number):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
-
-    def ends(self, status=0):
-        """Waits for the exit, and returns all that the process wrote."""
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(LIMIT)
-        assert self.process.returncode == status, self._log.read_text()
-        return self._log.read_text()
+def gated_rank(log, code, arguments, variables):
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-u", "-c", GATE + code, *map(str, arguments)],
+            env=environment(**variables),
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    return Rank(process, log)
 
 
 def start(*ranks):
@@ -68,40 +46,26 @@ def start(*ranks):
         rank.process.stdin.close()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 @pytest.fixture
 def job(tmp_path):
     """Describes a job, and returns a function that prepares a process of it."""
     all_ranks = []
 
     def describe(size, flags="", function=None, **settings):
-        variables = {f"BYTEPS_{name.upper()}": str(value) for name, value in settings.items()}
-        variables |= {"BYTEPS_SIZE": str(size), "BYTEPS_COORDINATOR": f"127.0.0.1:{free_port()}"}
+        variables = job_variables(size, **settings)
         code = call(function)[1] if function else "resilient_train.main()"
 
         def prepare(rank, fault=None):
             arguments = f"{flags} --fault {fault}" if fault else flags
             log, own = tmp_path / f"{len(all_ranks)}.log", {"BYTEPS_RANK": str(rank)}
-            all_ranks.append(Rank(log, code, arguments.split(), variables | own))
+            all_ranks.append(gated_rank(log, code, arguments.split(), variables | own))
             return all_ranks[-1]
 
         return prepare
 
     yield describe
     for rank in all_ranks:
-        if rank.process.poll() is None:
-            rank.signal(signal.SIGKILL)
-            rank.process.wait()
-
-
-def common_hash(*ranks):
-    hashes = {re.search(r"finished=True parameters=(\w+)", rank.ends())[1] for rank in ranks}
-    assert len(hashes) == 1
-    return hashes.pop()
+        rank.kill()
 
 
 def unbroken_hash(job, flags):
