@@ -6,7 +6,7 @@ use std::fmt::{self, Write as _};
 use std::io::Write as _;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tracing::Level;
 use tracing::level_filters::LevelFilter;
@@ -17,6 +17,9 @@ use crate::reentry;
 pub(crate) const LEVEL_VARIABLE: &str = "BYTEPS_LOG_LEVEL";
 pub(crate) const HIDE_TIME_VARIABLE: &str = "BYTEPS_LOG_HIDE_TIME";
 pub(crate) const LEVELS: &str = "TRACE, DEBUG, INFO, WARNING, ERROR or FATAL";
+
+/// How often a process that waits for others to join says so.
+pub(crate) const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
 /// Parses the value of an environment variable that turns something on or off.
 pub(crate) fn parse_switch(text: &str) -> Option<bool> {

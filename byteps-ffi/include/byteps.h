@@ -668,6 +668,12 @@ int byteps_store_set_learning_rate(byteps_store store, double rate);
 int byteps_store_set_compression(byteps_store store, const char *codec);
 
 /*
+ Writes to `count` how many times this rank has pushed the key. On a synchronous store, a joiner
+ starts from the number of rounds that the key has had.
+ */
+int byteps_store_pushes(byteps_store store, byteps_key key, uint64_t *count);
+
+/*
  Waits for this rank's pushes, and then for all ranks.
  */
 int byteps_store_barrier(byteps_store store);
@@ -686,8 +692,8 @@ int byteps_store_load(byteps_store store, const char *path);
 
 /*
  Waits for the job's next view, or set of members, and makes all later calls use it. Call it after
- the status BYTEPS_VIEW_CHANGED. This rank's number and the number of ranks may change. Groups and
- stores do not carry over. An operation of the old view may have succeeded on some ranks and failed
+ the status BYTEPS_VIEW_CHANGED. This rank's number and the number of ranks may change. Stores
+ carry over, and groups do not. An operation of the old view may have succeeded on some ranks and failed
  on others, so the ranks must agree on where to go on.
  */
 int byteps_next_view(void);

@@ -248,6 +248,23 @@ pub unsafe extern "C" fn byteps_store_set_compression(
     status_of(|| find(store)?.set_gradient_compression(unsafe { text("codec", codec)? }.parse()?))
 }
 
+/// Writes to `count` how many times this rank has pushed the key. On a synchronous store, a joiner
+/// starts from the number of rounds that the key has had.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn byteps_store_pushes(
+    store: byteps_store,
+    key: byteps_key,
+    count: *mut u64,
+) -> c_int {
+    status_of(|| {
+        let count = checked("count", count)?;
+        // SAFETY: the key's name is null or a C string, and `count` points to a number that the call
+        // may write.
+        unsafe { count.write(find(store)?.pushes(key.read()?)?) };
+        Ok(())
+    })
+}
+
 /// Waits for this rank's pushes, and then for all ranks.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_store_barrier(store: byteps_store) -> c_int {

@@ -28,8 +28,8 @@ pub struct byteps_view_change {
 thread_local!(static DESCRIPTION: RefCell<CString> = RefCell::default());
 
 /// Waits for the job's next view, or set of members, and makes all later calls use it. Call it after
-/// the status BYTEPS_VIEW_CHANGED. This rank's number and the number of ranks may change. Groups and
-/// stores do not carry over. An operation of the old view may have succeeded on some ranks and failed
+/// the status BYTEPS_VIEW_CHANGED. This rank's number and the number of ranks may change. Stores
+/// carry over, and groups do not. An operation of the old view may have succeeded on some ranks and failed
 /// on others, so the ranks must agree on where to go on.
 #[unsafe(no_mangle)]
 pub extern "C" fn byteps_next_view() -> c_int {

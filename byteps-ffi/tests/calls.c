@@ -203,6 +203,9 @@ static void store(void) {
     EXPECT(pulled[0] == 1);
     OK(byteps_store_set_compression(kv, "2bit:0.5"));
     OK(byteps_store_barrier(kv));
+    uint64_t pushes = 0;
+    OK(byteps_store_pushes(kv, key, &pushes));
+    EXPECT(pushes > 0);
 
     REFUSED(byteps_store_create("redis", -1, &kv), "redis");
     REFUSED(byteps_store_push(kv, key, NULL, 1, 0), "null");

@@ -185,6 +185,10 @@ impl Store {
         self.call(py, |kv| kv.set_gradient_compression(codec.parse()?))
     }
 
+    fn pushes(&self, key: Key) -> PyResult<u64> {
+        self.kv.pushes(key).map_err(raise)
+    }
+
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {
         self.call(py, KVStore::barrier)
     }

@@ -184,6 +184,31 @@ def test_a_program_with_its_own_protocol_goes_on_in_the_next_view(job):
     joiner.ends()
 
 
+def elastic_averaging():
+    bps.init()
+    synchronous, is_victim = sys.argv[1] == "synchronous", bps.rank() == 0
+    weights = torch.nn.Parameter(torch.zeros(50_000))
+    optimizer = bps.EASGD(torch.optim.SGD([weights], lr=0.2), period=2, synchronous=synchronous)
+    for step in range(60):
+        if is_victim and step == 40:
+            os.kill(os.getpid(), signal.SIGKILL)
+        # Only the first steps learn, so a centre that was lost could not come back.
+        weights.grad = weights.detach() - 3 if step < 30 else torch.zeros_like(weights)
+        optimizer.step()
+    optimizer.finish()
+    assert (weights - 3).abs().max() < 0.5, weights
+    bps.shutdown()
+
+
+@pytest.mark.parametrize("timing", ["synchronous", "asynchronous"])
+def test_the_centre_of_easgd_outlives_a_rank(job, timing):
+    rank = job(3, timing, function=elastic_averaging, on_loss="shrink")
+    victim, *survivors = ranks = rank(0), rank(1), rank(2)
+    start(*ranks)
+    victim.ends(-signal.SIGKILL)
+    assert "was lost" in "".join(survivor.ends() for survivor in survivors)
+
+
 def interrupted_wait():
     # A test run that was started in the background ignores the signal, and so would this process.
     signal.signal(signal.SIGINT, signal.default_int_handler)

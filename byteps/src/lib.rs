@@ -111,6 +111,8 @@ mod pages {
     struct KvStoreGuide;
     #[doc = include_str!("../../docs/guides/recovery.md")]
     struct RecoveryGuide;
+    #[doc = include_str!("../../docs/guides/store-recovery.md")]
+    struct StoreRecoveryGuide;
     #[doc = include_str!("../../docs/guides/training.md")]
     struct TrainingGuide;
     #[doc = include_str!("../../docs/guides/language-model.md")]

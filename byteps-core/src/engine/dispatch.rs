@@ -13,7 +13,7 @@ use super::stages::network::Arrival;
 use super::stages::pinned::PinnedBlock;
 use crate::collective::host_log::{Backend, LogEntry, Work};
 use crate::net::Links;
-use crate::plan::{Participants, Route};
+use crate::plan::{CopyId, Participants, Route};
 use crate::trace::stage::Stage;
 use crate::trace::stage::StageEvent::{Enters, Moves, Starts};
 use crate::wire::control::Request;
@@ -82,9 +82,16 @@ impl Engine {
         let operation = &mut self.operations[id];
         let (route, number) = (operation.route, operation.view().number);
         let parts = operation.partition.parts();
-        if route == Route::OneSided && !self.has_links_to_owners {
-            self.has_links_to_owners = self.links.ensure(self.groups.views.job.roster.owners());
-            if !self.has_links_to_owners {
+        if route == Route::OneSided {
+            let roster = &self.groups.views.job.roster;
+            let is_linked = if CopyId::of(operation.partition.rule()).is_some() {
+                self.links.ensure(0..roster.ranks)
+            } else {
+                self.has_links_to_owners =
+                    self.has_links_to_owners || self.links.ensure(roster.owners());
+                self.has_links_to_owners
+            };
+            if !is_linked {
                 self.awaiting_links.push(id);
                 return Ok(());
             }

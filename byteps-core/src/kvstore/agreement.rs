@@ -63,10 +63,18 @@ impl KVStore {
     /// Waits until all workers are in `call` and this worker's pushes and pulls have ended. On a
     /// synchronous store, ends the job if some worker has pushed a key more often than another.
     pub(super) fn quiesce(&self, call: StoreCall) -> Result<()> {
+        if self.is_behind_others() {
+            return Ok(());
+        }
+        self.commit(|kv| kv.agree_on_pushes(call))?;
+        self.wait_for_own()
+    }
+
+    fn agree_on_pushes(&self, call: StoreCall) -> Result<()> {
         let pushes = self.state()?.keys.values().map(|key_state| key_state.pushes as i64).collect();
         let pushes: Vec<i64> = if self.is_async() { Vec::new() } else { pushes };
         if self.agree_on_call(call, xxh3_64(bytemuck::cast_slice(&pushes)))?.has_same_arguments {
-            return self.wait_for_own();
+            return Ok(());
         }
         let mut extremes: Vec<i64> = pushes.iter().flat_map(|&count| [count, !count]).collect();
         self.runtime().push_pull("pushes", &mut extremes, Op::Max)?;
@@ -83,7 +91,7 @@ impl KVStore {
 
     /// Waits until this worker's pushes and pulls have ended, on the keys that every worker is
     /// known to have initialised.
-    fn wait_for_own(&self) -> Result<()> {
+    pub(super) fn wait_for_own(&self) -> Result<()> {
         let state = self.state()?;
         let confirmed = state.keys.values().filter(|key_state| key_state.is_confirmed);
         let last: Vec<_> = confirmed.filter_map(|key_state| key_state.last.clone()).collect();
@@ -91,14 +99,16 @@ impl KVStore {
         last.iter().try_for_each(|last| last.wait().map(drop))
     }
 
+    /// Waits until all workers are in `call`, and returns whether they gave the same `arguments_hash`.
+    pub(super) fn agree_on_setting(&self, call: StoreCall, arguments_hash: u64) -> Result<bool> {
+        Ok(self.is_behind_others()
+            || self.commit(|kv| kv.agree_on_call(call, arguments_hash))?.has_same_arguments)
+    }
+
     /// Waits until all workers are in `call`, and ends the job unless they have the same keys. The
     /// result says whether they gave the same `arguments_hash`. On an asynchronous store, all their
     /// earlier pushes have then been applied.
-    pub(super) fn agree_on_call(
-        &self,
-        call: StoreCall,
-        arguments_hash: u64,
-    ) -> Result<CallAgreement> {
+    fn agree_on_call(&self, call: StoreCall, arguments_hash: u64) -> Result<CallAgreement> {
         let keys_hash = self.state()?.keys_hash;
         let agreement = self.compare(call, keys_hash, arguments_hash)?;
         if !agreement.has_same_keys {
@@ -149,7 +159,7 @@ impl KVStore {
     fn reduce_call_words(&self, call: StoreCall, words: [[i64; 2]; 4]) -> Result<[[i64; 2]; 4]> {
         let clocks = self.clocks();
         let is_init = matches!(call, StoreCall::Init);
-        let has_pushed = clocks.is_some_and(StalenessClocks::restart_unannounced);
+        let has_pushed = clocks.map_or(Ok(false), StalenessClocks::restart_unannounced)?;
         let announce = || clocks.map_or(Ok(()), StalenessClocks::announce);
         // Under a bound on staleness, telling the owners every key's count of pushes at every
         // `init` would take time that grows with the square of the number of keys. So an `init`

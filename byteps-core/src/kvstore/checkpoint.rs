@@ -51,7 +51,14 @@ impl KVStore {
     /// the job goes on. Any error of a `barrier` that ends the job is possible too.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.quiesce(StoreCall::Save)?;
-        state::save(self.runtime(), path.as_ref(), self.manifest()?, |writer| {
+        if self.is_behind_others() {
+            return Ok(());
+        }
+        self.commit(|kv| kv.write_checkpoint(path.as_ref()))
+    }
+
+    fn write_checkpoint(&self, path: &Path) -> Result<()> {
+        state::save(self.runtime(), path, self.manifest()?, |writer| {
             add_rates(writer, RATES, self.state()?.rates)?;
             for (key, KeyState { tensor, .. }) in &self.state()?.keys {
                 let name = key.name();
@@ -94,7 +101,22 @@ impl KVStore {
     }
 
     fn restore(&self, path: &Path, must_exist: bool) -> Result<bool> {
+        if self.is_behind_others() {
+            return Ok(true);
+        }
         self.quiesce(StoreCall::Load)?;
+        let mut has_begun = false;
+        let loaded = self.commit(|kv| kv.read_checkpoint(path, must_exist, &mut has_begun));
+        if has_begun && self.survives_losses() && loaded != Ok(true) {
+            return Err(self.runtime().abort(&format!(
+                "worker 0 was lost in the middle of a load, and the next worker cannot load {path:?}"
+            )));
+        }
+        loaded
+    }
+
+    /// Makes one attempt at a load, and notes in `has_begun` if that has changed the store.
+    fn read_checkpoint(&self, path: &Path, must_exist: bool, has_begun: &mut bool) -> Result<bool> {
         let bps = self.runtime();
         let Some(mut checkpoint) = Checkpoint::load(bps, path, &self.manifest()?, must_exist)?
         else {
@@ -102,6 +124,7 @@ impl KVStore {
         };
         let (saved, rates) = state::agree_on_result(bps, self.take_keys(&mut checkpoint))?;
         checkpoint.warn_of_unused_residuals(&self.shared.label);
+        *has_begun = true;
         self.state()?.rates = read_rates(&checkpoint, &rates)?;
         for (key_state, saved) in self.state()?.keys.values_mut().zip(saved) {
             key_state.invalidate_value();

@@ -7,6 +7,10 @@ use super::agreement::StoreCall;
 use crate::{Compression, Result};
 
 impl KVStore {
+    /// Why a job that survives losses refuses to compress asynchronous pushes.
+    pub(crate) const ASYNC_COMPRESSION: &str =
+        "compression on a dist_async store, whose two copies would get different pushes";
+
     /// Compresses later pushes of whole values, for all keys, and for the trainers that are built
     /// on the store afterwards. All workers must give the same compression. A change drops the
     /// error-feedback residuals.
@@ -21,13 +25,17 @@ impl KVStore {
     ///
     /// # Errors
     ///
-    /// [`Input`](crate::ErrorKind::Input) if the compression's settings are invalid.
+    /// [`Input`](crate::ErrorKind::Input) if the compression's settings are invalid, or the store is
+    /// asynchronous and the job has a [policy for losses](crate::OnLoss).
     /// [`Mismatch`](crate::ErrorKind::Mismatch), which ends the job, if the workers give different
     /// compressions.
     pub fn set_gradient_compression(&self, compression: Compression) -> Result<()> {
         compression.check()?;
+        if self.survives_losses() && self.is_async() && !compression.is_none() {
+            return Err(self.runtime().on_loss().refusal(Self::ASYNC_COMPRESSION));
+        }
         let hash = xxh3_64(compression.to_string().as_bytes());
-        if !self.agree_on_call(StoreCall::SetCompression, hash)?.has_same_arguments {
+        if !self.agree_on_setting(StoreCall::SetCompression, hash)? {
             let rank = self.rank();
             return Err(self.disagree(format_args!(
                 "set different compressions; that of worker {rank} is {compression}"

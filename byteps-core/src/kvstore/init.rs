@@ -90,7 +90,7 @@ impl KVStore {
         };
         let aggregation =
             if self.is_async() { Aggregation::Asynchronous } else { Aggregation::SumOfAll };
-        let mut buffers = DeviceBuffers::new(self.store_type().works_on_devices());
+        let mut buffers = DeviceBuffers::new(self.works_on_devices());
         let value = match copy_of(first.values, &mut buffers, bps.copier()) {
             Ok(value) => value,
             Err(cause) => {
@@ -102,12 +102,17 @@ impl KVStore {
             StoredTensor::create(bps, key.name(), value, state.optimizer.as_ref(), aggregation)?;
         let mut tensor = tensor.with_compression(state.compression);
         tensor.set_rates(state.rates);
-        let clock = self.clocks().map(|clocks| clocks.add(bps, key.name()));
+        let clock = self.clocks().map(|clocks| clocks.add(bps, &key.name()));
+        let mut key_state = KeyState::new(key.clone(), tensor, init, clock.transpose()?, buffers);
+        if self.is_behind_others() {
+            key_state.pushes = key_state.tensor.rounds_before_joining()?;
+            key_state.invalidate_value();
+            key_state.is_confirmed = true;
+        } else {
+            state.unconfirmed.push(key.clone());
+        }
         state.keys_hash = state.keys_hash.wrapping_add(xxh3_64(key.name().as_bytes()));
-        state.unconfirmed.push(key.clone());
-        state
-            .keys
-            .insert(key.clone(), KeyState::new(key, tensor, init, clock.transpose()?, buffers));
+        state.keys.insert(key, key_state);
         Ok(())
     }
 
@@ -122,11 +127,39 @@ impl KVStore {
         let mut hash = hashes.iter().fold(state.keys_hash, |sum, hash| sum.wrapping_sub(*hash));
         drop(state);
         let mut is_same = false;
-        for more in hashes {
-            hash = hash.wrapping_add(more);
-            is_same = self.compare(StoreCall::Init, hash, 0)?.has_same_keys;
+        for (at, more) in hashes.iter().enumerate() {
+            hash = hash.wrapping_add(*more);
+            is_same = self.commit(|kv| kv.compare(StoreCall::Init, hash, 0))?.has_same_keys;
+            if is_same && self.survives_losses() {
+                self.share_first_values(hashes.len() - 1 - at)?;
+            }
         }
         if is_same { self.wait_for_inits() } else { Ok(()) }
+    }
+
+    /// In a store that survives losses, stores worker 0's values of the unconfirmed keys, and confirms
+    /// those. It leaves out the `newest` keys, which other workers may not have yet.
+    fn share_first_values(&self, newest: usize) -> Result<()> {
+        let mut state = self.state()?;
+        let count = state.unconfirmed.len().saturating_sub(newest);
+        let mut keys = Vec::from_iter(state.unconfirmed.drain(..count));
+        drop(state);
+        keys.sort_unstable();
+        let shared = self.commit(|kv| {
+            let state = kv.state()?;
+            let share = |key| {
+                let KeyState { tensor, last, .. } = state.keys.get(key)?;
+                Some(tensor.share(kv.runtime(), last.as_ref()?))
+            };
+            keys.iter().filter_map(share).collect::<Result<Vec<_>>>()
+        })?;
+        for (key, init) in keys.iter().zip(shared) {
+            if let Some(key_state) = self.state()?.keys.get_mut(key) {
+                key_state.record_request(init, true);
+                key_state.is_confirmed = true;
+            }
+        }
+        Ok(())
     }
 
     fn wait_for_inits(&self) -> Result<()> {

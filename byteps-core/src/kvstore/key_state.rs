@@ -64,12 +64,6 @@ impl KeyState {
         }
     }
 
-    /// How many ranks must send data for the owners to apply a synchronous push. It is 0 on an
-    /// asynchronous store.
-    fn contributors_needed(&self) -> usize {
-        if self.tensor.is_async() { 0 } else { self.tensor.runtime().size() }
-    }
-
     /// Records `request` as the key's newest request, and returns it. `brings_value` says whether
     /// its answer is the whole value, which later pulls on a synchronous store then reuse.
     pub fn record_request(
@@ -143,7 +137,7 @@ impl KeyState {
             self.unchecked.push_front(push);
         }
         while let Some(push) = self.unchecked.pop_front_if(|push| push.is_done()) {
-            if push.wait()?.contributors() < self.contributors_needed() {
+            if push.wait()?.contributors() < self.tensor.contributors_needed() {
                 self.skipped = Some(push);
             }
         }
@@ -206,8 +200,7 @@ impl KeyState {
             LocalSum::Whole(values) => {
                 let mut sum = self.take_buffer()?;
                 let overflow = sum_whole(&values, self.tensor.layout.dtype, sum.bytes_mut());
-                let options =
-                    PushOptions::of_partial_sum(self.tensor.runtime(), reduction, &overflow)?;
+                let options = self.tensor.options_for_sum(reduction, overflow)?;
                 self.push_whole(sum.into(), options, brings_value)?
             }
             LocalSum::OnDevice(value) => {
@@ -282,7 +275,7 @@ impl KeyState {
         }
         Ok(UncheckedRounds {
             key: self.key.clone(),
-            contributors_needed: self.contributors_needed(),
+            contributors_needed: self.tensor.contributors_needed(),
             pushes,
             is_reported: false.into(),
             returned: self.returned.clone(),

@@ -15,6 +15,7 @@ mod pull;
 mod pull_calls;
 mod push;
 mod push_pull;
+mod rounds;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -55,11 +56,14 @@ use crate::{Compression, Error, Memory, Result, Runtime, lock};
 /// and can be used from any thread.
 ///
 /// Besides the errors that each call lists, any call that sends fails once the job has ended, with
-/// the reason why it did.
+/// the reason why it did. In a job with a [policy for losses](crate::OnLoss), the store and its calls
+/// outlive a lost process.
 #[derive(Clone)]
 pub struct KVStore {
     shared: Arc<SharedStore>,
     priority: i32,
+    /// The view of the round that this handle is for, if it is for one; see `KVStore::commit`.
+    view: Option<Runtime>,
 }
 
 /// What all clones of a [`KVStore`] share.
@@ -112,7 +116,7 @@ impl KVStore {
             Runtime::alone(bps.node().config.devices, bps.cores().clone())
         };
         let (bps, label) = job.claim("kvstore", options.name.as_deref());
-        let clocks = options.staleness.map(StalenessClocks::new);
+        let clocks = options.staleness.map(|staleness| StalenessClocks::new(&bps, staleness));
         let state = StoreState {
             keys: BTreeMap::new(),
             keys_hash: 0,
@@ -124,17 +128,18 @@ impl KVStore {
         Ok(Self {
             shared: Arc::new(SharedStore { bps, label, options, clocks, state: state.into() }),
             priority: 0,
+            view: None,
         })
     }
 
-    /// This worker's rank, from 0. On a local store it is 0.
+    /// This worker's rank, from 0. On a local store it is 0. It may change when the job loses a worker.
     pub fn rank(&self) -> usize {
-        self.runtime().rank()
+        self.runtime().current_view().as_ref().unwrap_or(self.runtime()).rank()
     }
 
     /// The number of workers. On a local store it is 1.
     pub fn num_workers(&self) -> usize {
-        self.runtime().size()
+        self.runtime().current_view().as_ref().unwrap_or(self.runtime()).size()
     }
 
     /// The type that the store was created with.
@@ -146,11 +151,11 @@ impl KVStore {
     /// `kv.priority(-3).push(3, &gradient)`. Higher goes first, and the default is 0.
     #[must_use]
     pub fn priority(&self, priority: i32) -> Self {
-        Self { shared: self.shared.clone(), priority }
+        Self { priority, ..self.clone() }
     }
 
     pub(crate) fn runtime(&self) -> &Runtime {
-        &self.shared.bps
+        self.view.as_ref().unwrap_or(&self.shared.bps)
     }
 
     pub(crate) fn options(&self) -> &StoreOptions {
@@ -163,6 +168,11 @@ impl KVStore {
 
     pub(crate) fn is_async(&self) -> bool {
         self.store_type() == StoreType::DistAsync
+    }
+
+    /// Whether the store may take GPU memory for its copies of GPU tensors, and sum them with NCCL.
+    fn works_on_devices(&self) -> bool {
+        self.store_type().works_on_devices() && !self.survives_losses()
     }
 
     fn state(&self) -> Result<MutexGuard<'_, StoreState>> {

@@ -129,6 +129,21 @@ impl KVStore {
         keys.iter().try_for_each(|key| self.with_key(key, |_| Ok(()))).map(|()| keys)
     }
 
+    /// Clears the optimizer's state of these `keys`, or of all, in a store that survives losses. Other
+    /// stores leave that to the next push.
+    fn clear_held_states(&self, keys: Option<&[StoreKey]>) -> Result<()> {
+        if !self.survives_losses() || self.is_behind_others() {
+            return Ok(());
+        }
+        self.wait_for_own()?;
+        let is_chosen = |key: &StoreKey| keys.is_none_or(|keys| keys.binary_search(key).is_ok());
+        self.commit(|kv| {
+            let state = kv.state()?;
+            let mut chosen = state.keys.values().filter(|one| is_chosen(&one.key));
+            chosen.try_for_each(|key_state| key_state.tensor.clear_held_state())
+        })
+    }
+
     /// Checks an optimizer, and ends the job unless all workers set the same one for the same keys.
     fn agree_on_optimizer(&self, optimizer: &Optimizer, keys: Option<&[StoreKey]>) -> Result<()> {
         self.runtime().check_caller()?;
@@ -136,8 +151,8 @@ impl KVStore {
         self.runtime().formulas().learn(optimizer)?;
         let description = format!("{keys:?} {}", optimizer.describe());
         let hash = xxh3_64(description.as_bytes());
-        if self.agree_on_call(StoreCall::SetOptimizer, hash)?.has_same_arguments {
-            return Ok(());
+        if self.agree_on_setting(StoreCall::SetOptimizer, hash)? {
+            return self.clear_held_states(keys);
         }
         Err(self.disagree(format_args!(
             "set different optimizers, or for different keys; that of worker {} is {}",

@@ -48,6 +48,7 @@ impl KVStore {
         let outputs = borrow_outputs(outputs).map_err(|cause| self.runtime().escalate(cause))?;
         let started = self.with_key(&key, |key_state| {
             let is_direct = !key_state.has_current_value()
+                && !self.survives_losses()
                 && check_outputs(&outputs, key_state.tensor.layout, false).is_ok()
                 && outputs[0].device.is_some();
             if is_direct {

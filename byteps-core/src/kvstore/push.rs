@@ -16,6 +16,7 @@ impl KVStore {
     /// the owners skip that update for all workers, and the other workers get an `Input` error from
     /// their next pull of the key or barrier.
     pub fn push<'a>(&self, key: impl Into<StoreKey>, values: impl Inputs<'a>) -> Result<()> {
+        self.check_may_push()?;
         let inputs = StoreInputs::of(values);
         let overdue = self.with_key(&key.into(), |key_state| {
             key_state.push(inputs, false, self.priority)?;

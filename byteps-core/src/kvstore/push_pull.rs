@@ -35,6 +35,7 @@ impl KVStore {
         &self,
         all_keys: impl IntoIterator<Item = (impl Into<StoreKey>, impl Inputs<'a>, impl Outputs<'b>)>,
     ) -> Result<()> {
+        self.check_may_push()?;
         let mut items: Vec<_> = all_keys
             .into_iter()
             .map(|(key, values, outputs)| {
@@ -45,14 +46,15 @@ impl KVStore {
         keys.sort_unstable();
         // A request that works in place in its output starts only when the batch runs, after all
         // other requests. That would reorder the requests on a key that is listed twice, so in that
-        // case all requests work on copies.
-        let may_use_outputs = keys.windows(2).all(|pair| pair[0] != pair[1]);
+        // case all requests work on copies. So do those that a loss may interrupt.
+        let may_use_outputs =
+            !self.survives_losses() && keys.windows(2).all(|pair| pair[0] != pair[1]);
         let mut batch = self.runtime().batch();
         let mut started = Vec::new();
         for item in &mut items {
             started.push(self.start_item(item, may_use_outputs.then_some(&mut batch)));
         }
-        let mut outcomes = batch.run()?.into_iter();
+        let mut outcomes = if may_use_outputs { batch.run()? } else { Vec::new() }.into_iter();
         first_error(items.into_iter().zip(started).map(|(mut item, started)| match started? {
             StartedItem::InBackground(pull) => pull.deliver(item.outputs),
             StartedItem::InFirstOutput(rounds) => {
@@ -80,7 +82,7 @@ impl KVStore {
         let PushPullItem { key, inputs, outputs, source } = item;
         let mut inputs = std::mem::take(inputs);
         let (priority, copier) = (self.priority, self.runtime().copier());
-        let works_on_devices = self.store_type().works_on_devices();
+        let works_on_devices = self.works_on_devices();
         self.with_key(key, |key_state| {
             if let Err(cause) = check_outputs(outputs, key_state.tensor.layout, false) {
                 inputs.failure.get_or_insert(cause);
@@ -133,6 +135,7 @@ impl KVStore {
         key: impl Into<StoreKey>,
         values: impl Inputs<'a>,
     ) -> Result<Pull> {
+        self.check_may_push()?;
         let inputs = StoreInputs::of(values);
         let (pull, overdue) = self.with_key(&key.into(), |key_state| {
             let pushed = key_state.push(inputs, true, self.priority)?;
@@ -199,5 +202,5 @@ fn sum_into<'a>(
         Some(LocalSum::OnDevice(mut value)) => copier.copy(&mut value, output)?,
         Some(LocalSum::Rows(..)) | None => {}
     }
-    PushOptions::of_partial_sum(key_state.tensor.runtime(), Op::Sum.priority(priority), &overflow)
+    key_state.tensor.options_for_sum(Op::Sum.priority(priority), overflow)
 }

@@ -2,6 +2,7 @@
 //! tensor is cut into chunks, who carries and owns each chunk, and which route an operation takes.
 //! The module `cost` uses these to predict how long an all-reduce takes.
 
+mod copies;
 pub mod cost;
 mod lanes;
 mod partition;
@@ -11,6 +12,7 @@ mod scope;
 mod signature;
 mod view;
 
+pub(crate) use copies::CopyId;
 pub(crate) use lanes::{LANES_MAX, Peer};
 pub(crate) use partition::{
     Key, NARROW_VALUE_CHUNK_BYTES_MAX, PARTS_MAX, Partition, USUAL_CHUNK_BYTES_MAX,

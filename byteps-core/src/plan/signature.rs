@@ -88,7 +88,7 @@ pub(crate) enum Rule {
     Message,
     /// An action on a stored value. `check` is a hash of the `UpdateConfig` (the optimizer and its
     /// settings), so that ranks which would do different things to the value have different
-    /// signatures.
+    /// signatures. For a one-sided action it is 0, or a `CopyId`.
     Store {
         action: Action,
         check: u32,
@@ -133,21 +133,23 @@ pub(crate) enum Action {
     /// rank is no more pushes ahead of the slowest rank than the staleness bound allows. It has no
     /// data.
     Clock,
+    /// Gives one rank the stored value, or a part of its optimizer's state.
+    PullPiece,
 }
 
 impl Action {
-    const ALL: [Self; 13] = {
+    const ALL: [Self; 14] = {
         use Action::*;
         [
             Load, Save, Round, Sum, Average, Meet, Push, PushPull, Pull, PushRows, Deposit,
-            PullRows, Clock,
+            PullRows, Clock, PullPiece,
         ]
     };
 
     /// Whether the action is between one rank and the owners, with no part for the other ranks.
     pub fn is_one_sided(self) -> bool {
         use Action::*;
-        matches!(self, Push | PushPull | Pull | PushRows | Deposit | PullRows | Clock)
+        matches!(self, Push | PushPull | Pull | PushRows | Deposit | PullRows | Clock | PullPiece)
     }
 
     /// Whether the action travels as one sparse-row message per lane of each owner, and not chunk
@@ -300,7 +302,9 @@ impl fmt::Display for Signature {
             Rule::Barrier => f.write_str("barrier"),
             Rule::Store { action: Action::Load, .. } => write!(f, "init of {elements}"),
             Rule::Store { action: Action::Save, .. } => write!(f, "reading of {elements}"),
-            Rule::Store { action: Action::Meet, .. } => f.write_str("push of rows"),
+            Rule::Store { action: Action::Meet | Action::Deposit, .. } => {
+                f.write_str("push of rows")
+            }
             Rule::Store { .. } => write!(f, "push of {elements}"),
         }
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, RwLock};
 use rustc_hash::FxHashMap;
 
 use super::placement::Placement;
-use super::{MemberId, Partition, Peer, Roster, Rule};
+use super::{CopyId, MemberId, Partition, Peer, Roster, Rule};
 
 /// The size of a chunk in a job that has a single member.
 const ALONE_CHUNK_BYTES: usize = 64 << 10;
@@ -122,6 +122,9 @@ impl View {
     /// is an exception, so that ranks which disagree about an operation still meet at its owner.
     pub fn place(&self, position: u64, partition: &Partition, part: usize) -> Placement {
         let roster = &self.roster;
+        if let Some(copy) = CopyId::of(partition.rule()) {
+            return roster.place_at_rank(copy.owner(roster, part), 0);
+        }
         let position = position + part as u64;
         if part == 0 || !roster.do_ranks_own() {
             return roster.place(position);

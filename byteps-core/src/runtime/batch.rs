@@ -83,6 +83,10 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.submissions.is_empty()
+    }
+
     /// Runs the operations, and returns their outcomes in the order in which they were added.
     ///
     /// # Errors

@@ -1,9 +1,10 @@
 //! `Runtime`, a rank's handle to its job: starting it, making namespaces, and shutting down or
 //! aborting.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::group::GroupHandle;
@@ -17,6 +18,7 @@ use crate::config::{Config, invalid};
 use crate::engine::DeviceSettings;
 use crate::engine::{NameEntry, Progress, Submission};
 use crate::error::{Error, ErrorKind, Result};
+use crate::lock;
 use crate::log::{self, Text};
 use crate::plan::View;
 use crate::shm::arena::Arena;
@@ -290,7 +292,15 @@ impl Runtime {
     /// `kind` and `name`, and come at the same place in the order of such calls.
     pub(crate) fn claim(&self, kind: &str, name: Option<&str>) -> (Self, String) {
         let parent = self.namespace(&name.map_or(kind.into(), |name| format!("{kind}:{name}")));
-        let id = parent.namespace.claims.fetch_add(1, Relaxed);
+        let id = if self.membership.is_some() && self.group.is_none() {
+            // A store outlives its view, so a later view must not give its namespace out again.
+            let counts: Arc<Mutex<HashMap<Vec<String>, usize>>> = self.attachment();
+            let mut counts = lock(&counts);
+            let count = counts.entry(parent.namespace.path.clone()).or_default();
+            std::mem::replace(count, *count + 1)
+        } else {
+            parent.namespace.claims.fetch_add(1, Relaxed)
+        };
         let label = name.map_or(format!("{kind} {id}"), |name| format!("{kind} '{}'", Text(name)));
         (parent.namespace(&id.to_string()), label)
     }

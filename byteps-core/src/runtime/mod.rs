@@ -47,7 +47,9 @@ pub(crate) use sigterm::SigtermWatch;
 pub(crate) use stop_request::StopRequest;
 #[cfg(test)]
 pub(crate) use threaded_driver::ThreadedDriver;
-pub(crate) use views::{Admission, StateTransfer};
+pub(crate) use views::{
+    Admission, Holders, StateTransfer, SurvivingValue, ValueName, ViewFollower,
+};
 
 pub(crate) use crate::trace::timeline::StepEvent;
 pub(crate) use crate::wire::election::ViewPlan;

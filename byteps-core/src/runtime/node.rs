@@ -70,13 +70,14 @@ pub(super) struct Namespace {
 impl Node {
     /// Makes a node, which opens no descriptor and starts no thread.
     pub fn new(config: Config) -> Self {
-        Self::with_attachments(config, Attachments::default())
+        let formulas = config.formulas.detached();
+        Self::with_attachments(Config { formulas, ..config }, Attachments::default())
     }
 
     pub(super) fn with_attachments(config: Config, attachments: Attachments) -> Self {
         Self {
             fabric: fabric_of(&config),
-            shards: ShardStore::new(config.formulas.detached()),
+            shards: ShardStore::new(config.formulas.clone()),
             config,
             copier: Copier::new(),
             fork_guard: ForkGuard::here(),

@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use bytemuck::cast_slice;
+use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::update_config::StoredPiece;
 use crate::compute::cores::Cores;
 use crate::compute::optim::{Moments, Optimizer, Rates};
 use crate::error::{Error, Result};
 use crate::tensor::DType;
-use crate::tensor::values::{OwnedValues, Values, narrow};
+use crate::tensor::values::{Layout, OwnedValues, Values, narrow};
 
 /// One chunk's elements, and its optimizer's state for them.
 pub(super) struct StoredChunk {
@@ -34,6 +34,15 @@ pub(super) struct OptimizerStep<'a> {
     /// How many sparse-row updates the whole value has had. The optimizer's step count is this
     /// number plus the chunk's own count of updates.
     pub updates: i64,
+}
+
+/// What precedes a chunk's arrays when it moves to another rank.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct EncodedCounts {
+    updates: i64,
+    has_master: u32,
+    moments: u32,
 }
 
 impl StoredChunk {
@@ -110,6 +119,46 @@ impl StoredChunk {
             narrow(&cast_slice(master.bytes())[run], dtype, &mut self.value.bytes_mut()[bytes]);
         }
         Ok(())
+    }
+
+    /// Copies the array that `piece` names to `output`. `row_updates` is the count of the whole value's
+    /// sparse-row updates.
+    pub fn read(&mut self, piece: StoredPiece, row_updates: i64, output: &mut [u8]) -> Result<()> {
+        if piece == StoredPiece::Updates {
+            output.copy_from_slice(&self.updates.saturating_add(row_updates).to_le_bytes());
+            return Ok(());
+        }
+        self.visit(piece, |own, at| output[at..at + own.len()].copy_from_slice(own))
+    }
+
+    /// Appends the chunk to `bytes`, with the value's `row_updates` as a part of its own count.
+    pub fn encode(&self, row_updates: i64, bytes: &mut Vec<u8>) {
+        bytes.extend(bytemuck::bytes_of(&EncodedCounts {
+            updates: self.updates.saturating_add(row_updates),
+            has_master: self.master.is_some().into(),
+            moments: self.moments.len() as u32,
+        }));
+        for array in [&self.value].into_iter().chain(&self.master).chain(&self.moments) {
+            bytes.extend(array.bytes());
+        }
+    }
+
+    /// Takes a chunk of this `layout` from the front of `bytes`, which [`encode`](Self::encode) wrote.
+    pub fn decode(layout: Layout, bytes: &mut &[u8]) -> Result<Self> {
+        let mut take = |len: usize| {
+            bytes.split_off(..len).ok_or_else(|| Error::input("a stored chunk has come incomplete"))
+        };
+        let counts: EncodedCounts = bytemuck::pod_read_unaligned(take(size_of::<EncodedCounts>())?);
+        let mut array = |layout: Layout| {
+            let mut array = OwnedValues::zeros(layout)?;
+            array.bytes_mut().copy_from_slice(take(layout.bytes())?);
+            Ok(array)
+        };
+        let value = array(layout)?;
+        let master = (counts.has_master != 0).then(|| array(layout.widened())).transpose()?;
+        let moments = 0..counts.moments.min(u8::MAX.into());
+        let moments = moments.map(|_| array(layout.widened())).collect::<Result<_>>()?;
+        Ok(Self { value, master, moments, updates: counts.updates })
     }
 
     /// Calls `visit` with the bytes of the array that `piece` names, one contiguous slice at a

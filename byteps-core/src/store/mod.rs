@@ -5,6 +5,8 @@
 
 mod chunk;
 mod clocks;
+mod held;
+mod inbox;
 pub(crate) mod packet;
 mod shard;
 mod update_config;
@@ -12,9 +14,11 @@ mod value;
 
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 pub(crate) use self::clocks::Clocks;
+pub(crate) use self::held::HeldChunks;
+pub(crate) use self::inbox::RowInbox;
 pub(crate) use self::shard::{Access, Shard};
 pub(crate) use self::update_config::{
     PushCount, StoredPiece, UPDATE_CONFIG_BYTES_MAX, UpdateConfig, UpdateKind,
@@ -28,14 +32,23 @@ use crate::sys::fork::ForkGuard;
 #[derive(Clone, Default)]
 pub(crate) struct ShardStore {
     pub formulas: Formulas,
+    pub inbox: RowInbox,
     /// Each lane's part of the stored values, by lane index. A part is missing here while its lane
     /// has borrowed it.
     idle: Arc<Mutex<HashMap<usize, Shard>>>,
+    /// The values that outlive this view, by the numbers of their names. No lane borrows these.
+    surviving: Arc<Mutex<HashMap<u32, Weak<Mutex<HeldChunks>>>>>,
 }
 
 impl ShardStore {
     pub fn new(formulas: Formulas) -> Self {
-        Self { formulas, idle: Arc::default() }
+        Self { formulas, ..Self::default() }
+    }
+
+    /// Has the lanes serve the requests for a copy of the value `declared` from these `chunks`, for as
+    /// long as the caller keeps them.
+    pub fn serve(&self, declared: u32, chunks: &Arc<Mutex<HeldChunks>>) {
+        lock(&self.surviving).insert(declared, Arc::downgrade(chunks));
     }
 
     /// Gives a lane exclusive access to its part of the stored values. Any earlier `ShardLoan` for
@@ -58,6 +71,15 @@ pub(crate) struct ShardLoan {
 impl ShardLoan {
     pub fn formulas(&self) -> &Formulas {
         &self.store.formulas
+    }
+
+    pub fn inbox(&self) -> &RowInbox {
+        &self.store.inbox
+    }
+
+    /// The chunks that `ShardStore::serve` was given for the value `declared`.
+    pub fn surviving(&self, declared: u32) -> Option<Arc<Mutex<HeldChunks>>> {
+        lock(&self.store.surviving).get(&declared)?.upgrade()
     }
 }
 

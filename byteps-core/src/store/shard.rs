@@ -34,6 +34,14 @@ impl ShardError {
         Self::ProtocolViolation("an action with the wrong update config");
     pub const GARBLED_PACKET: Self = Self::ProtocolViolation("a garbled packet of rows");
 
+    /// The error for a request that this rank has made of its own chunks.
+    pub fn into_error(self) -> Error {
+        match self {
+            Self::ProtocolViolation(what) => Error::input(format_args!("it has got {what}")),
+            Self::Failed(cause) => cause,
+        }
+    }
+
     fn into_fault(self, from: MemberId) -> Fault {
         match self {
             Self::ProtocolViolation(what) => Fault::protocol_violation(from, what),
@@ -72,6 +80,11 @@ impl<'a> Access<'a> {
         self.update_config.ok_or(ShardError::WRONG_CONFIG)
     }
 
+    /// Whether the request reads the array that its update config names, and not always the value.
+    fn reads_piece(self) -> bool {
+        matches!(self.action, Action::Save | Action::PullPiece)
+    }
+
     /// Returns the settings of a request that loads or saves a stored value: the number whose
     /// change resets the optimizer's state, which array to move, and the count of updates.
     fn transfer(self) -> Result<(u64, StoredPiece, i64), ShardError> {
@@ -92,6 +105,11 @@ pub(crate) struct Shard {
 }
 
 impl Shard {
+    /// Returns the value whose name has the number `declared`. A new one has no chunks.
+    pub(super) fn value_or_new(&mut self, declared: u32, layout: Layout) -> &mut StoredValue {
+        self.values.entry(declared).or_insert_with(|| StoredValue::new(layout))
+    }
+
     /// Writes to a stored value: sets one chunk for a load, or applies a push.
     ///
     /// Each of `inputs` is a pair: the bytes of a chunk or of a sparse-row message, aligned for
@@ -118,7 +136,7 @@ impl Shard {
         let first = inputs.clone().next();
         let (input, _) = first.ok_or(ShardError::ProtocolViolation("a push without data"))?;
         if action == Action::Load {
-            self.values.entry(header.key.declared()).or_insert_with(|| StoredValue::new(layout));
+            self.value_or_new(header.key.declared(), layout);
         }
         let value = find(&mut self.values, access)?;
         let of_layout = |bytes| Values::of_bytes(layout.dtype, bytes);
@@ -166,18 +184,13 @@ impl Shard {
         let mut read = || {
             let value = find(&mut self.values, access)?;
             let mut piece = StoredPiece::Value;
-            if access.action == Action::Save {
+            if access.reads_piece() {
                 let (generation, wanted, _) = access.transfer()?;
                 value.set_generation(generation);
                 piece = wanted;
             }
             let row_updates = value.row_updates;
-            let chunk = value.chunk(access.header.key.part())?;
-            if piece == StoredPiece::Updates {
-                output.copy_from_slice(&chunk.updates.saturating_add(row_updates).to_le_bytes());
-                return Ok(());
-            }
-            Ok(chunk.visit(piece, |own, at| output[at..at + own.len()].copy_from_slice(own))?)
+            Ok(value.chunk(access.header.key.part())?.read(piece, row_updates, output)?)
         };
         read().map_err(|error: ShardError| error.into_fault(access.from))
     }
@@ -215,7 +228,7 @@ fn find<'a>(
     values: &'a mut FxHashMap<u32, StoredValue>,
     access: Access<'_>,
 ) -> Result<&'a mut StoredValue, ShardError> {
-    let is_count = access.action == Action::Save && access.transfer()?.1 == StoredPiece::Updates;
+    let is_count = access.reads_piece() && access.transfer()?.1 == StoredPiece::Updates;
     let fits = |value: &&mut StoredValue| {
         access.layout() == if is_count { Layout::COUNT } else { value.layout }
     };

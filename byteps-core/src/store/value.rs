@@ -54,9 +54,13 @@ impl StoredValue {
     /// that number in order to reset the optimizer.
     pub fn set_generation(&mut self, generation: u64) {
         if std::mem::replace(&mut self.generation, generation) != generation {
-            self.chunks.values_mut().for_each(StoredChunk::clear_state);
-            self.row_updates = 0;
+            self.clear_state();
         }
+    }
+
+    pub fn clear_state(&mut self) {
+        self.chunks.values_mut().for_each(StoredChunk::clear_state);
+        self.row_updates = 0;
     }
 
     /// Returns the optimizer and the rates for one update. First clears the optimizer's state, if

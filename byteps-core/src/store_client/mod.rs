@@ -5,13 +5,16 @@
 //! `Action`s, `UpdateConfig`s and sparse-row messages that the owners understand.
 
 mod optimizer_state;
+mod pending;
 mod request;
 mod row_packets;
 mod rows;
 mod staleness;
 mod stored_tensor;
+mod surviving;
 
-pub(crate) use request::{PendingRequest, PushOptions, ValueBuffer};
+pub(crate) use pending::PendingRequest;
+pub(crate) use request::{PushOptions, ValueBuffer};
 pub(crate) use row_packets::RowPull;
 pub(crate) use rows::Rows;
 pub(crate) use staleness::{StalenessClock, StalenessClocks};

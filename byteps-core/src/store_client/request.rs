@@ -1,24 +1,21 @@
 //! Requests to the owners of a stored tensor, and how they become the engine's submissions.
 
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::task::{Context, Poll, Waker};
+use std::sync::Arc;
 
-use crate::engine::{
-    Callback, Completer, Completion, CompletionOwner, Extras, Packet, Progress, Submission,
-};
+use super::pending::{PendingRequest, RequestState};
+use crate::engine::{Completer, Extras, Packet, Submission};
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::plan::{Action, Rule, WHOLE_JOB};
+use crate::plan::{Action, CopyId, Rule, WHOLE_JOB};
 use crate::runtime::batch::Batch;
 use crate::runtime::calls::CallArgs;
 use crate::runtime::handle::Runtime;
-use crate::runtime::op::{Outcome, Reduction};
-use crate::runtime::pending::wait;
+use crate::runtime::op::{CompressionOptions, Reduction};
 use crate::shm::arena::ArenaBlock;
 use crate::store::UpdateConfig;
 use crate::tensor::Span;
 use crate::tensor::device_values::DeviceValues;
-use crate::tensor::memory::{Memory, Tensor};
+use crate::tensor::memory::Memory;
 use crate::tensor::values::{Layout, OwnedValues};
 
 /// A request that the owners perform one `Action` on the stored tensor called `name`.
@@ -27,25 +24,34 @@ pub(super) struct StoreRequest<'a> {
     pub action: Action,
     pub update_config: Option<Arc<UpdateConfig>>,
     pub options: PushOptions,
+    /// The copy that the request is for, if the tensor has two.
+    pub copy: Option<CopyId>,
 }
 
 /// The options of one rank's push to a stored tensor.
 pub(crate) struct PushOptions {
     /// The weight, the priority, the compression, and whether this rank has data.
     pub(super) reduction: Reduction,
+    /// The push's overflow array, for the engine.
     overflow: Option<ArenaBlock>,
+    /// The same for a tensor that survives losses, whose push may be sent in a later view.
+    pub(super) kept_overflow: Vec<f32>,
 }
 
 impl From<Reduction> for PushOptions {
     fn from(reduction: Reduction) -> Self {
-        Self { reduction, overflow: None }
+        Self { reduction, overflow: None, kept_overflow: Vec::new() }
     }
 }
 
 impl PushOptions {
     /// The options for pushing a sum that this rank has made itself. `overflow` is the sum's
     /// overflow array, and is copied to where the other ranks of this host can read it.
-    pub fn of_partial_sum(bps: &Runtime, reduction: Reduction, overflow: &[f32]) -> Result<Self> {
+    pub(super) fn of_partial_sum(
+        bps: &Runtime,
+        reduction: Reduction,
+        overflow: &[f32],
+    ) -> Result<Self> {
         if overflow.is_empty() {
             return Ok(reduction.into());
         }
@@ -57,7 +63,7 @@ impl PushOptions {
         // elsewhere. `block` was just allocated and no one else has it, and `bytes` is borrowed for
         // the call.
         unsafe { block.span().slice(0..bytes.len()).copy_from(Span::read_only(bytes)) };
-        Ok(Self { reduction, overflow: Some(block) })
+        Ok(Self { overflow: Some(block), ..reduction.into() })
     }
 }
 
@@ -73,6 +79,14 @@ impl ValueBuffer {
         match self {
             Self::OnHost(values) => values.layout(),
             Self::OnDevice(values) => values.layout,
+        }
+    }
+
+    /// The values, for a tensor that survives losses. Those take no buffers on devices.
+    pub(super) fn into_host(self) -> Result<OwnedValues> {
+        match self {
+            Self::OnHost(values) => Ok(values),
+            Self::OnDevice(_) => Err(Error::input("is on a device, and must be on the CPU")),
         }
     }
 }
@@ -98,6 +112,12 @@ impl RequestBuffers {
     pub const NONE: Self = Self::Whole(OwnedValues::EMPTY);
 }
 
+impl Default for RequestBuffers {
+    fn default() -> Self {
+        Self::NONE
+    }
+}
+
 impl From<ValueBuffer> for RequestBuffers {
     fn from(buffer: ValueBuffer) -> Self {
         match buffer {
@@ -116,91 +136,31 @@ pub(super) struct PacketBuffers {
     pub answer: OwnedValues,
 }
 
-/// A request that runs in the background. Any number of callers may wait for it.
-pub(crate) struct PendingRequest {
-    progress: Option<Arc<Progress>>,
-    state: Arc<RequestState>,
+/// Starts a plain all-reduce of `values`, as a request.
+pub(super) fn start_all_reduce(
+    bps: &Runtime,
+    name: &str,
+    values: OwnedValues,
+    reduction: Reduction,
+) -> Result<PendingRequest> {
+    // The compression is set up once the submission has its tensor.
+    let call = CallArgs::push_pull(name, reduction.codec(CompressionOptions::NONE))?;
+    let mut submission = bps.prepare(call, Ok(Memory::host::<u8>(&mut [])))?;
+    let state = attach(&mut submission, RequestBuffers::Whole(values));
+    bps.compress(&mut submission, reduction.codec)?;
+    PendingRequest::submit(bps, submission, state)
 }
 
-/// What the engine and a [`PendingRequest`] share.
-struct RequestState {
-    completion: Completion,
-    /// The request's data and the space for its answer. The engine reads and writes them until
-    /// `completion` has a result.
-    buffers: Mutex<RequestBuffers>,
-    wakers: Mutex<Vec<Waker>>,
-}
-
-impl CompletionOwner for RequestState {
-    fn address(&self) -> usize {
-        std::ptr::from_ref(&self.completion).addr()
+impl<'n> StoreRequest<'n> {
+    /// Makes a request without an update config, on a tensor that has one copy.
+    pub fn new(name: &'n str, action: Action, options: PushOptions) -> Self {
+        Self { name, action, update_config: None, options, copy: None }
     }
 
-    fn finish(self: Arc<Self>, result: Result<Outcome>, callbacks: &mut Vec<Callback>) {
-        self.completion.finish(result);
-        callbacks.extend(lock(&self.wakers).drain(..).map(Callback::Wake));
-        // Freeing device memory may wait for the device, which the engine must not do.
-        if let Some(abandoned) = Arc::into_inner(self)
-            && matches!(*lock(&abandoned.buffers), RequestBuffers::WholeOnDevice(_))
-        {
-            callbacks.push(Callback::Drop(Box::new(abandoned)));
-        }
-    }
-}
-
-impl PendingRequest {
-    pub fn is_done(&self) -> bool {
-        self.state.completion.result().is_some()
-    }
-
-    pub fn poll(&self, context: &Context<'_>) -> Poll<()> {
-        let mut wakers = lock(&self.state.wakers);
-        if self.is_done() {
-            return Poll::Ready(());
-        }
-        if !wakers.iter().any(|waker| waker.will_wake(context.waker())) {
-            wakers.push(context.waker().clone());
-        }
-        Poll::Pending
-    }
-
-    pub fn wait(&self) -> Result<Outcome> {
-        wait(self.progress.as_ref(), &self.state.completion)
-    }
-
-    /// Waits for the request to end, and locks its buffers, which then hold the owners' answer.
-    pub(super) fn buffers(&self) -> Result<MutexGuard<'_, RequestBuffers>> {
-        self.wait()?;
-        Ok(lock(&self.state.buffers))
-    }
-
-    /// Waits for the request to end, and calls `read` with the tensor that has come back. For a
-    /// sparse-row request, that tensor is empty.
-    pub fn with_value<R>(&self, read: impl FnOnce(Memory<'_>) -> R) -> Result<R> {
-        Ok(match &mut *self.buffers()? {
-            RequestBuffers::Whole(values) => read(values.memory()?),
-            // SAFETY: only this request may use the buffer. Its operation has ended, and the lock on
-            // its buffers is held.
-            RequestBuffers::WholeOnDevice(values) => read(unsafe { values.lend() }),
-            RequestBuffers::Packets(..) => read(Memory::host::<u8>(&mut [])),
-        })
-    }
-
-    /// Waits for the request to end, and returns the tensor that has come back. A sparse-row
-    /// request gives an empty tensor. So does a request on a device, which lets go of its buffer.
-    pub fn into_values(self) -> Result<OwnedValues> {
-        Ok(match std::mem::replace(&mut *self.buffers()?, RequestBuffers::NONE) {
-            RequestBuffers::Whole(values) => values,
-            RequestBuffers::WholeOnDevice(_) | RequestBuffers::Packets(..) => OwnedValues::EMPTY,
-        })
-    }
-}
-
-impl StoreRequest<'_> {
     /// Starts the request. Requests on one name run in the order in which they were started.
     pub fn start(self, bps: &Runtime, buffers: RequestBuffers) -> Result<PendingRequest> {
         let (submission, state) = self.prepare_owned(bps, buffers)?;
-        Ok(PendingRequest { progress: bps.submit([submission], false)?.cloned(), state })
+        PendingRequest::submit(bps, submission, state)
     }
 
     /// Arranges for the request, which has no data, to start when this rank shuts down.
@@ -233,8 +193,8 @@ impl StoreRequest<'_> {
     /// Builds the engine's `Submission` for this request. Whoever submits it must keep `memory`
     /// borrowed until the operation ends.
     fn prepare(self, bps: &Runtime, memory: Result<Memory<'_>>) -> Result<Submission> {
-        let Self { name, action, update_config, options } = self;
-        let PushOptions { reduction, overflow } = options;
+        let Self { name, action, update_config, options, copy } = self;
+        let PushOptions { reduction, overflow, .. } = options;
         if bps.view().number != WHOLE_JOB {
             return Err(Error::input(
                 "stored values belong to the whole job, and a group of some ranks cannot have them",
@@ -242,7 +202,7 @@ impl StoreRequest<'_> {
         }
         let check = match &update_config {
             Some(config) if !action.is_one_sided() => config.check(),
-            _ => 0,
+            _ => copy.map_or(0, CopyId::encode),
         };
         let mut call = CallArgs::named(name, Rule::Store { action, check })?;
         call.weighting = reduction.weighting(name)?;
@@ -259,36 +219,38 @@ impl StoreRequest<'_> {
     ) -> Result<(Submission, Arc<RequestState>)> {
         let codec = self.options.reduction.codec;
         let mut submission = self.prepare(bps, Ok(Memory::host::<u8>(&mut [])))?;
-        let state = Arc::new(RequestState {
-            completion: Completion::default(),
-            buffers: buffers.into(),
-            wakers: Mutex::default(),
-        });
-        let layout = match &mut *lock(&state.buffers) {
-            RequestBuffers::Whole(values) => {
-                submission.set_tensor(values.span());
-                values.layout()
-            }
-            RequestBuffers::WholeOnDevice(values) => {
-                // SAFETY: only this request may use the buffer. The submission's completer keeps it
-                // alive, and `PendingRequest` reads it only once the operation has ended.
-                submission.device = unsafe { values.lend() }.device;
-                values.layout
-            }
-            RequestBuffers::Packets(layout, packets) => {
-                let spans = packets.iter_mut().map(|packet| Packet {
-                    part: packet.part,
-                    out: packet.request.span(),
-                    back: packet.answer.span(),
-                });
-                submission.extras.get_or_insert_default().packets.extend(spans);
-                *layout
-            }
-        };
-        submission.signature.dtype = layout.dtype;
-        submission.signature.bytes = layout.bytes() as u64;
-        submission.completer = Completer::Kept(state.clone());
+        let state = attach(&mut submission, buffers);
         bps.compress(&mut submission, codec)?;
         Ok((submission, state))
     }
+}
+
+/// Makes a `submission` work on `buffers`, and keep them alive until it completes.
+fn attach(submission: &mut Submission, buffers: RequestBuffers) -> Arc<RequestState> {
+    let state = RequestState::new(buffers);
+    let layout = match &mut *lock(&state.buffers) {
+        RequestBuffers::Whole(values) => {
+            submission.set_tensor(values.span());
+            values.layout()
+        }
+        RequestBuffers::WholeOnDevice(values) => {
+            // SAFETY: only this request may use the buffer. The submission's completer keeps it
+            // alive, and `PendingRequest` reads it only once the operation has ended.
+            submission.device = unsafe { values.lend() }.device;
+            values.layout
+        }
+        RequestBuffers::Packets(layout, packets) => {
+            let spans = packets.iter_mut().map(|packet| Packet {
+                part: packet.part,
+                out: packet.request.span(),
+                back: packet.answer.span(),
+            });
+            submission.extras.get_or_insert_default().packets.extend(spans);
+            *layout
+        }
+    };
+    submission.signature.dtype = layout.dtype;
+    submission.signature.bytes = layout.bytes() as u64;
+    submission.completer = Completer::Kept(state.clone());
+    state
 }

@@ -5,16 +5,23 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::request::{PacketBuffers, PendingRequest, RequestBuffers};
+use super::pending::PendingRequest;
+use super::request::{PacketBuffers, RequestBuffers};
 use super::rows::Rows;
-use crate::plan::{Action, Partition, Rule, Signature, View};
+use crate::plan::{Action, CopyId, Partition, Peer, Rule, Signature, View};
 use crate::store::packet::{self, Run};
 use crate::tensor::values::{Layout, OwnedValues, Values};
 use crate::{Error, Result};
 
 /// Sparse rows, packed into messages for their owners and ready for
 /// [`StoredTensor::push_rows`](super::StoredTensor::push_rows).
-pub(crate) struct RowPush(pub(super) RequestBuffers);
+pub(crate) struct RowPush(pub(super) PreparedRows);
+
+pub(super) enum PreparedRows {
+    Packets(RequestBuffers),
+    /// For a tensor that survives losses, whose owners depend on the view.
+    Unpacked(Rows, OwnedValues),
+}
 
 /// A pull of rows that is under way.
 pub(crate) struct RowPull {
@@ -28,19 +35,30 @@ pub(crate) struct RowPull {
 impl RowPull {
     /// Waits for the pull to end, and returns the pulled rows end to end, in ascending order.
     pub fn values(&self) -> Result<OwnedValues> {
-        let buffers = self.request.buffers()?;
-        let mut values = OwnedValues::zeros(self.layout)?;
-        let RequestBuffers::Packets(_, packets) = &*buffers else { return Ok(values) };
-        for (packet, ranges) in packets.iter().zip(&self.ranges) {
-            let mut rest = packet.answer.bytes();
-            for range in ranges {
-                let (run, after) = rest.split_at(range.len());
-                values.bytes_mut()[range.clone()].copy_from_slice(run);
-                rest = after;
-            }
+        match &*self.request.buffers()? {
+            RequestBuffers::Packets(_, packets) => unpack_rows(packets, &self.ranges, self.layout),
+            RequestBuffers::Whole(rows) => rows.copy(),
+            RequestBuffers::WholeOnDevice(_) => OwnedValues::zeros(self.layout),
         }
-        Ok(values)
     }
+}
+
+/// Puts the answers to a sparse-row pull together. The rows, end to end, have this `layout`.
+pub(super) fn unpack_rows(
+    packets: &[PacketBuffers],
+    all_ranges: &RunRanges,
+    layout: Layout,
+) -> Result<OwnedValues> {
+    let mut values = OwnedValues::zeros(layout)?;
+    for (packet, ranges) in packets.iter().zip(all_ranges) {
+        let mut rest = packet.answer.bytes();
+        for range in ranges {
+            let (run, after) = rest.split_at(range.len());
+            values.bytes_mut()[range.clone()].copy_from_slice(run);
+            rest = after;
+        }
+    }
+    Ok(values)
 }
 
 /// Says where the answers to a sparse-row pull go in its result, which is the selected rows laid
@@ -63,18 +81,30 @@ impl ChunkOwners {
     /// Builds the index. `position` is the place of the tensor's first chunk among the chunks of
     /// all tensors, laid end to end in order of first use.
     pub fn new(layout: Layout, position: u64, view: &View) -> Self {
+        Self::with_owners(layout, view, |part| {
+            view.owner(view.roster.place(position + part as u64))
+        })
+    }
+
+    /// Builds the index for one `copy` of a tensor that survives losses.
+    pub fn of_copy(layout: Layout, copy: CopyId, view: &View) -> Self {
+        Self::with_owners(layout, view, |part| Peer {
+            member: copy.owner(&view.roster, part),
+            lane: 0,
+        })
+    }
+
+    fn with_owners(layout: Layout, view: &View, owner_of: impl Fn(usize) -> Peer) -> Self {
         let rule = Rule::Store { action: Action::Load, check: 0 };
         let signature = Signature::new(layout.bytes() as u64, layout.dtype, rule);
         let partition = Partition::new(signature, view.chunk_bytes, 1);
         let mut first_parts = Vec::new();
         let mut indices = FxHashMap::default();
         let index_of = |part: usize| {
-            *indices.entry(view.owner(view.roster.place(position + part as u64))).or_insert_with(
-                || {
-                    first_parts.push(part);
-                    first_parts.len() - 1
-                },
-            )
+            *indices.entry(owner_of(part)).or_insert_with(|| {
+                first_parts.push(part);
+                first_parts.len() - 1
+            })
         };
         let by_part = (0..partition.parts()).map(index_of).collect();
         Self { layout, partition, first_parts, by_part }

@@ -6,6 +6,7 @@ use crate::tensor::values::{Layout, OwnedValues, Values};
 use crate::{Error, Result};
 
 /// Row numbers that are sorted, distinct and within the tensor.
+#[derive(Clone)]
 pub(crate) struct Rows {
     pub ids: Vec<usize>,
     row_len: usize,
@@ -45,11 +46,19 @@ impl Rows {
         let rows = bytes.chunks(row_len * size);
         let ids = rows.enumerate().filter(|(_, row)| !row.chunks(size).all(is_zero));
         let found = Self { ids: ids.map(|(id, _)| id).collect(), row_len };
-        let mut packed = OwnedValues::zeros(found.layout(values.layout()))?;
-        for (place, row) in packed.bytes_mut().chunks_mut(row_len * size).zip(found.bytes(size)) {
+        let packed = found.take_from(bytes, values.layout())?;
+        Ok((found, packed))
+    }
+
+    /// Copies these rows, end to end, out of the `bytes` of a whole tensor with this `layout`.
+    pub fn take_from(&self, bytes: &[u8], layout: Layout) -> Result<OwnedValues> {
+        let size = layout.dtype.size();
+        let mut packed = OwnedValues::zeros(self.layout(layout))?;
+        for (place, row) in packed.bytes_mut().chunks_mut(self.row_len * size).zip(self.bytes(size))
+        {
             place.copy_from_slice(&bytes[row]);
         }
-        Ok((found, packed))
+        Ok(packed)
     }
 
     /// The length and dtype of these rows laid end to end. The dtype is taken from `value`.

@@ -7,12 +7,14 @@
 //! has ended, announces a later period.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::request::{PendingRequest, RequestBuffers, StoreRequest};
+use super::pending::PendingRequest;
+use super::request::{RequestBuffers, StoreRequest};
 use crate::plan::Action;
+use crate::runtime::{ValueName, ViewFollower};
 use crate::store::{PushCount, UpdateConfig, UpdateKind};
-use crate::{Op, Result, Runtime, lock};
+use crate::{ErrorKind, OnLoss, Op, Result, Runtime, lock};
 
 /// How much the number of a counting period (`PushCount::period`) grows at each
 /// `StalenessClocks::restart`. That number counts the restarts in its high 32 bits, and the calls
@@ -28,22 +30,28 @@ const LAST_PERIOD: u64 = u64::MAX;
 /// bound on staleness. The counts restart together, because a rank that waits in a collective call
 /// for one key or trainer cannot push to the others either.
 #[derive(Clone)]
-pub(crate) struct StalenessClocks(Arc<Mutex<ClockTable>>);
+pub(crate) struct StalenessClocks {
+    bps: Runtime,
+    table: Arc<Mutex<ClockTable>>,
+}
 
 #[derive(Default)]
 struct ClockTable {
     staleness: u64,
+    /// How often the counts have restarted. Under a policy for losses it is the number of the committed
+    /// round that restarted them, which is the same however often that round was tried, and on a joiner.
     restarts: u64,
     /// Whether this rank has announced any push since the counts last restarted.
     has_advanced: bool,
     clocks: BTreeMap<u64, ClockState>,
     last_id: u64,
+    /// The names under which this rank will push no more. The owners of each new view must hear of them.
+    ended: Vec<ClockState>,
 }
 
 /// This rank's count of pushes under one name.
 struct ClockState {
-    bps: Runtime,
-    name: String,
+    name: ValueName,
     now: PushCount,
 }
 
@@ -53,55 +61,93 @@ impl ClockState {
         // The request that announces this rank's count of pushes has the highest priority, since
         // the next push waits for it and it has no data.
         let options = Op::Sum.without_data().priority(i32::MAX).into();
-        StoreRequest { name: &self.name, action: Action::Clock, update_config, options }
+        StoreRequest { update_config, ..StoreRequest::new(&self.name.name, Action::Clock, options) }
     }
 
-    fn announce(&self) -> Result<PendingRequest> {
-        self.request(self.now).start(&self.bps, RequestBuffers::NONE)
+    fn announce(&self, view: &Runtime) -> Result<PendingRequest> {
+        self.request(self.now).start(&self.name.namespace_in(view), RequestBuffers::NONE)
+    }
+
+    fn announce_end_at_shutdown(&self, view: &Runtime) -> Result<()> {
+        let last = self.request(PushCount { period: LAST_PERIOD, ..self.now });
+        last.start_at_shutdown(&self.name.namespace_in(view))
+    }
+}
+
+impl ClockTable {
+    fn restart_at(&mut self, restarts: u64) {
+        self.restarts = restarts;
+        for clock in self.clocks.values_mut() {
+            clock.now.period = restarts * PERIODS_PER_RESTART;
+            clock.now.count = 0;
+        }
+    }
+}
+
+/// The owners of a new view know no counts, so all ranks count from zero there.
+impl ViewFollower for Mutex<ClockTable> {
+    fn enter_view(&self, view: &Runtime) -> Result<()> {
+        let table = &mut *lock(self);
+        table.restart_at(table.restarts.max(view.plan().map_or(0, |plan| plan.committed)));
+        table.clocks.values().try_for_each(|clock| clock.announce_end_at_shutdown(view))?;
+        let mut all = table.clocks.values().chain(&table.ended);
+        all.try_for_each(|clock| clock.announce(view).map(drop))
     }
 }
 
 impl StalenessClocks {
-    pub fn new(staleness: u64) -> Self {
-        Self(Arc::new(ClockTable { staleness, ..ClockTable::default() }.into()))
+    pub fn new(bps: &Runtime, staleness: u64) -> Self {
+        let restarts = bps.committed_rounds().unwrap_or(0);
+        let table =
+            Arc::new(Mutex::new(ClockTable { staleness, restarts, ..ClockTable::default() }));
+        if bps.on_loss() != OnLoss::Stop {
+            bps.add_follower(table.clone());
+        }
+        Self { bps: bps.clone(), table }
     }
 
-    /// Starts counting this rank's pushes under `name`, and returns the handle to that count.
-    pub fn add(&self, bps: &Runtime, name: String) -> Result<StalenessClock> {
-        let table = &mut *lock(&self.0);
+    fn lock(&self) -> Result<(Runtime, MutexGuard<'_, ClockTable>)> {
+        self.bps.lock_in_view(&self.table)
+    }
+
+    /// Starts counting this rank's pushes under `name` in the namespace of `bps`, and returns the handle
+    /// to that count.
+    pub fn add(&self, bps: &Runtime, name: &str) -> Result<StalenessClock> {
+        let (view, mut table) = self.lock()?;
         let period = table.restarts * PERIODS_PER_RESTART;
         let now = PushCount { period, count: 0, staleness: table.staleness };
-        let clock = ClockState { bps: bps.clone(), name, now };
-        clock.request(PushCount { period: LAST_PERIOD, ..now }).start_at_shutdown(bps)?;
+        let clock = ClockState { name: ValueName::new(bps, name), now };
+        clock.announce_end_at_shutdown(&view)?;
         table.last_id += 1;
-        table.clocks.insert(table.last_id, clock);
-        Ok(StalenessClock { clocks: self.clone(), id: table.last_id })
+        let id = table.last_id;
+        table.clocks.insert(id, clock);
+        Ok(StalenessClock { clocks: self.clone(), id })
     }
 
     /// Starts all of this rank's counts of pushes anew, and tells the owners. Call it before
     /// waiting for all ranks, so that none of them waits for this rank's pushes.
     pub fn restart(&self) -> Result<()> {
-        self.restart_unannounced();
+        self.restart_unannounced()?;
         self.announce()
     }
 
     /// Starts all counts of pushes anew without telling the owners, so other ranks may wait for
     /// this one until it calls [`announce`](Self::announce). Returns whether this rank has pushed
     /// since the last restart.
-    pub fn restart_unannounced(&self) -> bool {
-        let table = &mut *lock(&self.0);
-        table.restarts += 1;
-        for clock in table.clocks.values_mut() {
-            clock.now.period = table.restarts * PERIODS_PER_RESTART;
-            clock.now.count = 0;
+    pub fn restart_unannounced(&self) -> Result<bool> {
+        let (_, mut table) = self.lock()?;
+        if !self.bps.is_outside() {
+            let last = self.bps.committed_rounds().unwrap_or(table.restarts);
+            table.restart_at(last + 1);
         }
-        std::mem::take(&mut table.has_advanced)
+        Ok(std::mem::take(&mut table.has_advanced))
     }
 
     /// Tells the owners this rank's current count of pushes under every name, so that they can
     /// release ranks that wait for this one.
     pub fn announce(&self) -> Result<()> {
-        lock(&self.0).clocks.values().try_for_each(|clock| clock.announce().map(drop))
+        let (view, table) = self.lock()?;
+        table.clocks.values().try_for_each(|clock| clock.announce(&view).map(drop))
     }
 }
 
@@ -114,11 +160,12 @@ pub(crate) struct StalenessClock {
 
 impl StalenessClock {
     fn set(&self, next: impl FnOnce(PushCount) -> PushCount) -> Result<PendingRequest> {
-        let table = &mut *lock(&self.clocks.0);
+        let (view, mut table) = self.clocks.lock()?;
+        let table = &mut *table;
         let clock = table.clocks.get_mut(&self.id).expect("a clock is listed until it is dropped");
         clock.now = next(clock.now);
         table.has_advanced |= clock.now.count > 0;
-        clock.announce()
+        clock.announce(&view)
     }
 
     /// Counts the next push and announces it to the owner. The returned request, and every later
@@ -126,6 +173,18 @@ impl StalenessClock {
     /// staleness allows.
     pub fn advance(&self) -> Result<PendingRequest> {
         self.set(|now| PushCount { count: now.count + 1, ..now })
+    }
+
+    /// [Counts](Self::advance) the next push, and waits until this rank may make it.
+    pub fn wait_for_turn(&self) -> Result<()> {
+        loop {
+            match self.advance()?.wait() {
+                Err(cause) if cause.kind() == ErrorKind::ViewChanged => {
+                    self.clocks.bps.running_view()?;
+                }
+                result => return result.map(drop),
+            }
+        }
     }
 
     /// Says that this rank has finished its pushes for the moment, as at the end of an epoch, and
@@ -144,12 +203,13 @@ impl StalenessClock {
 
 impl Drop for StalenessClock {
     fn drop(&mut self) {
-        // Tell the owner that this rank will push no more. That fails only once the job has ended,
-        // and then no one waits.
-        let _ = self.set(|now| PushCount { period: LAST_PERIOD, count: 0, ..now });
-        // The removed `ClockState` may hold the last `Runtime`. Dropping that waits for the job's
-        // shutdown, which must not happen under the lock.
-        let state = lock(&self.clocks.0).clocks.remove(&self.id);
-        drop(state);
+        // These calls fail only once the job has ended, and then no one waits.
+        let Ok((view, mut table)) = self.clocks.lock() else { return };
+        let Some(mut clock) = table.clocks.remove(&self.id) else { return };
+        clock.now = PushCount { period: LAST_PERIOD, count: 0, ..clock.now };
+        let _ = clock.announce(&view);
+        if view.on_loss() != OnLoss::Stop {
+            table.ended.push(clock);
+        }
     }
 }

@@ -2,15 +2,17 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::request::{PendingRequest, PushOptions, RequestBuffers, StoreRequest, ValueBuffer};
-use super::row_packets::{ChunkOwners, RowPull, RowPush};
+use super::pending::PendingRequest;
+use super::request::{PushOptions, RequestBuffers, StoreRequest, ValueBuffer};
+use super::row_packets::{ChunkOwners, PreparedRows, RowPull, RowPush};
 use super::rows::Rows;
+use super::surviving::{Gradient, HeldValue, Push, Read, SurvivingRequests};
 use crate::compute::optim::{Optimizer, Rates};
 use crate::plan::{Action, Rule};
 use crate::runtime::{CompressionOptions, Residuals, ResidualsGuard};
 use crate::store::{StoredPiece, UpdateConfig, UpdateKind};
 use crate::tensor::values::{Layout, OwnedValues};
-use crate::{Batch, Compression, Memory, Op, Reduction, Result, Runtime};
+use crate::{Batch, Compression, Error, Memory, OnLoss, Op, Reduction, Result, Runtime, lock};
 
 /// How the owners combine the ranks' pushes before they update a tensor. Except with
 /// `Asynchronous`, one push from each rank makes a *round*, and a push of the whole tensor brings
@@ -45,12 +47,17 @@ pub(crate) struct StoredTensor {
     owners: OnceLock<ChunkOwners>,
     compression: Compression,
     residuals: ResidualsGuard,
+    /// In a job that survives losses, this rank's part of the tensor, and what carries out its requests.
+    surviving: Option<(HeldValue, Box<dyn SurvivingRequests>)>,
 }
 
 impl StoredTensor {
     /// Starts to store rank 0's `value` at the owners, and returns the handle to it and the request
     /// under way. That request also brings the value to every rank. All ranks must call this.
     /// Without an optimizer, an update replaces the tensor.
+    ///
+    /// If the tensor [survives losses](Self::survives_losses), this sends nothing, and the request has this
+    /// rank's own value. The ranks must then [`share`](Self::share) that.
     pub fn create(
         bps: &Runtime,
         name: String,
@@ -60,7 +67,9 @@ impl StoredTensor {
     ) -> Result<(Self, PendingRequest)> {
         let value = value.into();
         let rates = Rates { learning_rate: 0.0, gradient_scale: 1.0 };
+        let survives = bps.on_loss() != OnLoss::Stop && !bps.is_group();
         let mut tensor = Self {
+            surviving: survives.then(|| HeldValue::new(bps, &name, value.layout(), aggregation)),
             bps: bps.clone(),
             residuals: bps.guard_residuals(&name)?,
             name,
@@ -74,7 +83,10 @@ impl StoredTensor {
         };
         // The request that stores the initial value does not carry the optimizer. Ranks that
         // disagree on the optimizer find out at their first push.
-        let load = tensor.load_piece(StoredPiece::Value, 0, value)?;
+        let load = match survives {
+            true => PendingRequest::ended(value.into()),
+            false => tensor.load_piece(StoredPiece::Value, 0, value)?,
+        };
         tensor.set_optimizer(optimizer.cloned());
         Ok((tensor, load))
     }
@@ -92,6 +104,60 @@ impl StoredTensor {
 
     pub fn runtime(&self) -> &Runtime {
         &self.bps
+    }
+
+    /// Whether the tensor outlives the job's views. Its requests must then work on buffers of their own in
+    /// CPU memory, and not in a `Batch`.
+    pub fn survives_losses(&self) -> bool {
+        self.surviving.is_some()
+    }
+
+    /// Stores rank 0's first value of a tensor that survives losses, given this rank's `own` from `create`.
+    /// Returns an ended request with that value. All ranks must call it, in a round of `view`.
+    pub fn share(&self, view: &Runtime, own: &PendingRequest) -> Result<PendingRequest> {
+        let mut value = OwnedValues::zeros(self.layout)?;
+        if let RequestBuffers::Whole(own) = &*own.buffers()? {
+            value.bytes_mut().copy_from_slice(own.bytes());
+        }
+        match &self.surviving {
+            Some((held, _)) => held.share(view, value),
+            None => Ok(PendingRequest::ended(RequestBuffers::Whole(value))),
+        }
+    }
+
+    /// On a joiner, checks that the job has this tensor. Returns how many synchronous rounds it has had.
+    pub fn rounds_before_joining(&self) -> Result<u64> {
+        let Some((held, _)) = &self.surviving else { return Ok(0) };
+        held.with_record(|record| Ok(record.holding()?.version.rounds))
+    }
+
+    /// Clears this rank's part of the optimizer's state, if the tensor survives losses. All ranks must call
+    /// it in a round, once their pushes have ended. Other tensors need only `set_optimizer`.
+    pub fn clear_held_state(&self) -> Result<()> {
+        let Some((held, _)) = &self.surviving else { return Ok(()) };
+        held.with_record(|record| {
+            lock(&record.holding()?.chunks).clear_optimizer_state();
+            Ok(())
+        })
+    }
+
+    /// The fewest contributors that the `Outcome` of a push has, unless its update was skipped.
+    pub fn contributors_needed(&self) -> usize {
+        match self.surviving {
+            _ if self.is_async() => 0,
+            Some(_) => 1,
+            None => self.bps.size(),
+        }
+    }
+
+    /// The options for pushing a sum that this rank has made itself, and that has this `overflow` array.
+    pub fn options_for_sum(&self, reduction: Reduction, overflow: Vec<f32>) -> Result<PushOptions> {
+        if self.surviving.is_none() {
+            return PushOptions::of_partial_sum(&self.bps, reduction, &overflow);
+        }
+        let mut options = PushOptions::from(reduction);
+        options.kept_overflow = overflow;
+        Ok(options)
     }
 
     pub fn is_async(&self) -> bool {
@@ -113,7 +179,7 @@ impl StoredTensor {
     /// Replaces the optimizer from the next push on. The new optimizer starts with its own learning
     /// rate and a fresh state.
     pub fn set_optimizer(&mut self, optimizer: Option<Optimizer>) {
-        self.generation += 1;
+        self.raise_generation();
         self.rates.learning_rate = optimizer.as_ref().map_or(0.0, Optimizer::learning_rate);
         self.encode_update_config(optimizer);
     }
@@ -121,8 +187,13 @@ impl StoredTensor {
     /// Makes the owners clear the optimizer's state at the next push, load or save, by raising the
     /// `generation` number that those requests carry.
     pub(super) fn reset_optimizer_state(&mut self) {
-        self.generation += 1;
+        self.raise_generation();
         self.encode_update_config(self.optimizer().cloned());
+    }
+
+    /// A tensor that survives losses stays in generation 0, since a joiner could not know a later number.
+    fn raise_generation(&mut self) {
+        self.generation += u64::from(self.surviving.is_none());
     }
 
     pub fn set_rates(&mut self, rates: Rates) {
@@ -151,8 +222,12 @@ impl StoredTensor {
     }
 
     /// Gives access, for checkpoints, to the residuals and the momentum that the tensor's
-    /// compression keeps between pushes. Returns `None` if no compression applies.
+    /// compression keeps between pushes. Returns `None` if no compression applies, or if the tensor survives
+    /// losses, since the residuals then end with their view.
     pub fn residuals(&self) -> Option<Residuals<'_>> {
+        if self.survives_losses() {
+            return None;
+        }
         let rule = Rule::Store { action: self.push_pull_action(), check: 0 };
         let has_optimizer = self.optimizer().is_some();
         self.bps.residuals(&self.name, self.layout, rule, self.push_codec(), has_optimizer)
@@ -166,7 +241,7 @@ impl StoredTensor {
         options: PushOptions,
     ) -> Result<PendingRequest> {
         let action = if self.is_async() { Action::Push } else { self.push_pull_action() };
-        self.push_request(action, options).start(&self.bps, RequestBuffers::from(values.into()))
+        self.push_whole(action, values.into(), options)
     }
 
     /// Starts a push that always ends with the updated tensor in `values`.
@@ -175,8 +250,25 @@ impl StoredTensor {
         values: impl Into<ValueBuffer>,
         options: PushOptions,
     ) -> Result<PendingRequest> {
-        let request = self.push_request(self.push_pull_action(), options);
-        request.start(&self.bps, RequestBuffers::from(values.into()))
+        self.push_whole(self.push_pull_action(), values.into(), options)
+    }
+
+    fn push_whole(
+        &self,
+        action: Action,
+        values: ValueBuffer,
+        options: PushOptions,
+    ) -> Result<PendingRequest> {
+        let Some((_, surviving)) = &self.surviving else {
+            return self.push_request(action, options).start(&self.bps, values.into());
+        };
+        let gradient = Gradient::Whole(values.into_host()?, options.kept_overflow);
+        let reduction = options.reduction.codec(self.push_codec());
+        surviving.push(Push { pulls: action != Action::Push, ..self.push_of(gradient, reduction) })
+    }
+
+    fn push_of(&self, gradient: Gradient, reduction: Reduction) -> Push {
+        Push { gradient, reduction, update_config: self.update_config.clone(), pulls: false }
     }
 
     /// Adds a [`push_pull`](Self::push_pull) to a batch. The updated tensor goes to `destination`.
@@ -200,6 +292,9 @@ impl StoredTensor {
     /// Starts to fetch the tensor into `buffer`, which has its length and dtype. The other ranks
     /// take no part.
     pub fn pull_into(&self, buffer: OwnedValues, priority: i32) -> Result<PendingRequest> {
+        if let Some((_, surviving)) = &self.surviving {
+            return surviving.read(Read::Piece(StoredPiece::Value, self.layout), priority);
+        }
         let request = self.pull_request(Action::Pull, Op::Sum.priority(priority).without_data());
         request.start(&self.bps, RequestBuffers::Whole(buffer))
     }
@@ -223,20 +318,38 @@ impl StoredTensor {
     /// Readies `rows`, whose `values` lie end to end, for [`push_rows`](Self::push_rows). It sends
     /// nothing. The request that created the tensor must have ended.
     pub fn prepare_rows(&self, rows: &Rows, values: &OwnedValues) -> Result<RowPush> {
+        if self.survives_losses() {
+            // A synchronous tensor is then one chunk, and one message has all the rows.
+            let longest = self.layout.len.max(values.bytes().len() + 16 * (rows.ids.len() + 1));
+            if !self.is_async() && u32::try_from(longest).is_err() {
+                return Err(Error::input(
+                    "has over 4 GiB of rows, or rows of a value with over 2^32 elements, which is too much \
+                     in a job that survives losses; use several keys",
+                ));
+            }
+            return Ok(RowPush(PreparedRows::Unpacked(rows.clone(), values.copy()?)));
+        }
         let (buffers, _) = self.owners().pack(rows, Some(values.as_values()))?;
-        Ok(RowPush(buffers))
+        Ok(RowPush(PreparedRows::Packets(buffers)))
     }
 
     /// Starts a push of rows. Unless the tensor is asynchronous, the owners apply the rows once
     /// every rank has pushed its own.
     pub fn push_rows(&self, rows: RowPush, priority: i32) -> Result<PendingRequest> {
         let reduction = Op::Sum.priority(priority);
+        let packets = match rows.0 {
+            PreparedRows::Packets(packets) => packets,
+            PreparedRows::Unpacked(rows, values) => {
+                let (_, surviving) = self.surviving.as_ref().expect("only its rows are not packed");
+                return surviving.push(self.push_of(Gradient::Rows(rows, values), reduction));
+            }
+        };
         if self.is_async() {
             return self
                 .update_request(Action::PushRows, reduction.into())
-                .start(&self.bps, rows.0);
+                .start(&self.bps, packets);
         }
-        self.update_request(Action::Deposit, reduction.into()).start(&self.bps, rows.0)?;
+        self.update_request(Action::Deposit, reduction.into()).start(&self.bps, packets)?;
         self.update_request(Action::Meet, reduction.into()).start(&self.bps, RequestBuffers::NONE)
     }
 
@@ -244,16 +357,27 @@ impl StoredTensor {
     /// cancels that update. No rank's rows are applied, and every rank's `Outcome` shows fewer
     /// contributors than there are ranks.
     pub fn cancel_round_of_rows(&self) -> Result<PendingRequest> {
+        if let Some((_, surviving)) = &self.surviving {
+            let none = Gradient::Rows(Rows::new(Vec::new(), 1, self.layout)?, OwnedValues::EMPTY);
+            return surviving.push(self.push_of(none, Op::Sum.without_data()));
+        }
         let request = self.update_request(Action::Meet, Op::Sum.without_data().into());
         request.start(&self.bps, RequestBuffers::NONE)
     }
 
     /// Starts to fetch some rows. The request that created the tensor must have ended.
     pub fn pull_rows(&self, rows: Rows, priority: i32) -> Result<RowPull> {
-        let (buffers, ranges) = self.owners().pack(&rows, None)?;
-        let request = self.pull_request(Action::PullRows, Op::Sum.priority(priority));
-        let request = Arc::new(request.start(&self.bps, buffers)?);
-        Ok(RowPull { request, layout: rows.layout(self.layout), rows, ranges })
+        let (request, ranges) = match &self.surviving {
+            Some((_, surviving)) => {
+                (surviving.read(Read::Rows(rows.clone()), priority)?, Vec::new())
+            }
+            None => {
+                let (buffers, ranges) = self.owners().pack(&rows, None)?;
+                let request = self.pull_request(Action::PullRows, Op::Sum.priority(priority));
+                (request.start(&self.bps, buffers)?, ranges)
+            }
+        };
+        Ok(RowPull { request: request.into(), layout: rows.layout(self.layout), rows, ranges })
     }
 
     fn owners(&self) -> &ChunkOwners {
@@ -296,22 +420,27 @@ impl StoredTensor {
     /// scale.
     fn update_request(&self, action: Action, options: PushOptions) -> StoreRequest<'_> {
         let update_config = Some(self.update_config.clone());
-        StoreRequest { name: &self.name, action, update_config, options }
+        StoreRequest { update_config, ..StoreRequest::new(&self.name, action, options) }
     }
 
     fn pull_request(&self, action: Action, reduction: Reduction) -> StoreRequest<'_> {
-        StoreRequest { name: &self.name, action, update_config: None, options: reduction.into() }
+        StoreRequest::new(&self.name, action, reduction.into())
     }
 
     /// Starts to replace one array that the owners store, such as the tensor or an optimizer's
     /// moment, by rank 0's `values`. `updates` is the number of updates that the optimizer has
-    /// made. All ranks must call it.
+    /// made. All ranks must call it, and with the same `values` if the tensor survives losses.
     pub(super) fn load_piece(
         &self,
         piece: StoredPiece,
         updates: i64,
         values: impl Into<ValueBuffer>,
     ) -> Result<PendingRequest> {
+        if let Some((held, _)) = &self.surviving {
+            let values = values.into().into_host()?;
+            held.with_record(|record| record.load(piece, updates, values.bytes()))?;
+            return Ok(PendingRequest::ended(RequestBuffers::NONE));
+        }
         let request = self.transfer_request(Action::Load, piece, updates, Op::Sum.into());
         request.start(&self.bps, RequestBuffers::from(values.into()))
     }
@@ -319,6 +448,9 @@ impl StoredTensor {
     /// Starts to fetch the tensor, or the part of its optimizer's state, that `piece` names. All
     /// ranks must call it.
     pub(super) fn read_piece(&self, piece: StoredPiece, layout: Layout) -> Result<PendingRequest> {
+        if let Some((_, surviving)) = &self.surviving {
+            return surviving.read(Read::Piece(piece, layout), 0);
+        }
         let request = self.transfer_request(Action::Save, piece, 0, Op::Sum.without_data());
         request.start(&self.bps, RequestBuffers::Whole(OwnedValues::zeros(layout)?))
     }
@@ -332,6 +464,6 @@ impl StoredTensor {
     ) -> StoreRequest<'_> {
         let kind = UpdateKind::Transfer { generation: self.generation, piece, updates };
         let update_config = Some(UpdateConfig::new(None, kind));
-        StoreRequest { name: &self.name, action, update_config, options: reduction.into() }
+        StoreRequest { update_config, ..StoreRequest::new(&self.name, action, reduction.into()) }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use super::auto_checkpoint::AutoCheckpoint;
 use super::minibatch::{BatchPlace, DataPlace, DataPlan};
-use super::recovery::{Deal, refusal};
+use super::recovery::Deal;
 use super::update::Apply;
 use super::{DistributedTrainer, Minibatch, Model, Replica, Sampler, Step, Trainers, Update};
 use crate::{Error, OnLoss, Result, lock};
@@ -145,13 +145,9 @@ impl<M: Model> DistributedTrainer<M> {
             .handed_out
             .filter(|own| (own.start, own.plan) == (batch.place.start, batch.place.plan));
         let mut place = own.unwrap_or(batch.place);
-        if self.replica.bps.on_loss() == OnLoss::Replace
-            && (own.is_none() || self.replica.place() > place.start)
-        {
-            return Err(refusal(
-                OnLoss::Replace,
-                "a second step on a batch, which a new rank could not repeat",
-            ));
+        if self.replica.repeats_steps() && (own.is_none() || self.replica.place() > place.start) {
+            return Err(OnLoss::Replace
+                .refusal("a second step on a batch, which a new rank could not repeat"));
         }
         self.replica.plan_schedule(&place, self.batches_per_step);
         self.add_batch(gradients, batch.samples())?;
@@ -172,6 +168,7 @@ impl<M: Model> DistributedTrainer<M> {
         let data_samples = accumulated.data_samples;
         let (steps_before, learning_rate) = (self.steps(), self.learning_rate());
         let replica = &mut self.replica;
+        let returned_before = replica.returned.count();
         replica.stepping_on = Some(place);
         replica.loss.begin(replica.accumulated.loss_sum, replica.accumulated.samples);
         let outcome = replica.make_step(&mut *self.strategy, apply);
@@ -179,13 +176,13 @@ impl<M: Model> DistributedTrainer<M> {
         let loss = replica.loss.end();
         let outcome = outcome.map_err(|cause| Trainers::of(self).halt_step(cause))?;
         let replica = &mut self.replica;
-        let lost_samples = std::mem::take(&mut replica.lost_samples);
+        let lost_samples = replica.returned.count() - returned_before;
         if lost_samples > 0 {
             place.ends_epoch = false;
             self.batch_loop.handed_out = Some(place);
         }
         if replica.steps > steps_before {
-            replica.schedule.count_step(data_samples - lost_samples, &place);
+            replica.schedule.count_step(data_samples as i64 - lost_samples as i64, &place);
         }
         // A trainer may step several times on one batch.
         let is_first_end = place.ends_epoch && replica.epoch <= place.start.epoch;
@@ -264,7 +261,7 @@ impl<M: Model> Trainers<'_, M> {
         if self.save_or_stop(is_finished)? {
             return Ok(None);
         }
-        if on_loss == OnLoss::Replace && begins_step {
+        if self.first.replica.repeats_steps() && begins_step {
             self.remember_step_start()?;
         }
 

@@ -250,8 +250,9 @@ impl<M: Model> Replica<M> {
             cursor: data.map_or(0, |data| data.cursors[row]),
             retaken: 0,
         };
-        if data.is_some() && !is_same_size {
-            // Asynchronous ranks may have come unequally far. No sample is left out from the slowest.
+        if data.is_some() && (!is_same_size || self.survives_losses()) {
+            // Asynchronous ranks may have come unequally far, and these must go on from one place. No
+            // sample is left out from the slowest.
             row = (0..saved_ranks).min_by_key(|&row| place_of(row)).unwrap_or(ROOT);
         }
         Ok(SavedProgress {

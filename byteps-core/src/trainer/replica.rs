@@ -46,8 +46,6 @@ pub(super) struct Replica<M: Model> {
     /// `Sampler`.
     pub cursor: u64,
     pub returned: ReturnedSamples,
-    /// How many samples of the last step have been `returned`.
-    pub lost_samples: u64,
     /// The order of the samples that `cursor` refers to.
     pub order: Option<DataOrder>,
     /// Whether the last batch from a `Sampler` ended its epoch, so that `finish_epoch` has none to end.

@@ -81,13 +81,14 @@ impl ScheduleState {
     }
 
     /// Counts a step that has taken this many `samples` of the data, the last of them from `batch`.
-    pub fn count_step(&mut self, samples: u64, batch: &BatchPlace) {
+    /// The number is negative if a lost rank has given more back.
+    pub fn count_step(&mut self, samples: i64, batch: &BatchPlace) {
         let ScheduleClock { step_samples, lead_samples, .. } = &mut self.clock;
         if batch.plan.steps.is_some() {
             return;
         }
         let step_samples = *step_samples as i64;
-        *lead_samples = lead_samples.saturating_add(samples as i64 - step_samples);
+        *lead_samples = lead_samples.saturating_add(samples - step_samples);
         if batch.ends_epoch {
             // An epoch's last step counts as a whole one, however few samples it has.
             *lead_samples = lead_samples.saturating_add((-*lead_samples).rem_euclid(step_samples));

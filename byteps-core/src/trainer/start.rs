@@ -85,7 +85,7 @@ impl<M: Model> TrainerBuilder<M> {
             new.shards = shards.unwrap_or_default();
             trained.push(new);
         }
-        let coupling = kind.coupling();
+        let coupling = kind.coupling(bps.on_loss());
         let mut replica = Replica {
             buffers: ModelBuffers::new(&mut model, &tensors).map_err(escalate)?,
             control: ControlTensor::new(groups.len()),
@@ -105,7 +105,6 @@ impl<M: Model> TrainerBuilder<M> {
             epoch: 0,
             cursor: 0,
             returned: Default::default(),
-            lost_samples: 0,
             order: None,
             has_just_ended_epoch: false,
             stepping_on: None,
@@ -121,6 +120,7 @@ impl<M: Model> TrainerBuilder<M> {
         };
         let strategy =
             kind.start(options, &mut replica).map_err(|error| replica.bps.escalate(error))?;
+        replica.recovery.is_updated_on_store = strategy.stored_weights().is_some();
         let Replica { bps, label, trained, tensors, .. } = &replica;
         info!(
             "{label} trains {} of the model's {} tensors on {} rank(s) rank={}",

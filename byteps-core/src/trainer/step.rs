@@ -3,7 +3,6 @@
 
 use std::fmt::Display;
 
-use super::recovery::refusal;
 use super::update::Apply;
 use super::{DistributedTrainer, Model, Replica, Strategy, Trainers};
 use crate::runtime::StepEvent;
@@ -163,7 +162,7 @@ impl<M: Model> DistributedTrainer<M> {
         self.replica.check_running()?;
         if self.replica.survives_losses() {
             let feature = "step, since only the trainer can take a lost rank's samples back; use next_batch and step_on";
-            return Err(refusal(self.replica.bps.on_loss(), feature));
+            return Err(self.replica.bps.on_loss().refusal(feature));
         }
         self.add_batch(gradients, samples)?;
         if self.replica.accumulated.batches < self.batches_per_step {

@@ -8,7 +8,7 @@ use super::saving::GatheredState;
 use super::{DistributedTrainer, Model, Replica};
 use crate::runtime::StateTransfer;
 use crate::state::{Checkpoint, CheckpointWriter, Manifest};
-use crate::{Error, ErrorKind, Result, Runtime};
+use crate::{Error, Result, Runtime};
 
 /// Several trainers whose state goes into one checkpoint file, from [`DistributedTrainer::with`].
 /// Make it anew for each call, so that the trainers are free in between.
@@ -60,13 +60,9 @@ impl<'a, M: Model> Trainers<'a, M> {
         loop {
             self.first.follow_view()?;
             self.others.iter_mut().try_for_each(|other| other.follow_view())?;
-            // All ranks have the same error of a file, so that is a result like any other.
-            let round = self.first.runtime().clone().try_commit(|| match attempt(self) {
-                Err(cause) if cause.kind() != ErrorKind::Checkpoint => Err(cause),
-                result => Ok(result),
-            });
-            if let Some(result) = round? {
-                return result;
+            let bps = self.first.runtime().clone();
+            if let Some(result) = bps.try_commit_with_file(|| attempt(self))? {
+                return Ok(result);
             }
         }
     }
@@ -141,6 +137,9 @@ pub(super) trait AnyTrainer {
     fn hand_over(&mut self, transfer: &mut StateTransfer<'_>) -> Result<()>;
 
     fn finish_joining(&mut self);
+
+    /// On a joiner that has got the state, takes any weights that the owners store.
+    fn take_shared_weights(&mut self) -> Result<()>;
 }
 
 impl<M: Model> AnyTrainer for DistributedTrainer<M> {
@@ -223,5 +222,9 @@ impl<M: Model> AnyTrainer for DistributedTrainer<M> {
 
     fn finish_joining(&mut self) {
         self.replica.finish_joining();
+    }
+
+    fn take_shared_weights(&mut self) -> Result<()> {
+        self.replica.or_end_job(|replica| self.strategy.take_shared_weights(replica))
     }
 }

@@ -25,6 +25,13 @@ pub enum OnLoss {
     Replace,
 }
 
+impl OnLoss {
+    /// The error for a `feature` that a job with this policy cannot have.
+    pub(crate) fn refusal(self, feature: &str) -> Error {
+        Error::input(format_args!("BYTEPS_ON_LOSS={self} cannot go with {feature}"))
+    }
+}
+
 impl fmt::Display for OnLoss {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -174,6 +181,11 @@ pub(crate) struct ViewPlan {
 impl ViewPlan {
     pub fn ranks(&self) -> &[Contact] {
         &self.members[..self.members.partition_point(|member| member.seat.is_some())]
+    }
+
+    /// Whether the view has fewer ranks than may make a step.
+    pub fn has_too_few_ranks(&self) -> bool {
+        self.ranks().len() < self.terms.ranks_min
     }
 
     pub fn member(&self, id: NodeId) -> Option<&Contact> {

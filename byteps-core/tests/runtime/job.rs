@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use byteps_core::{Config, Runtime, Scheduler, serve};
+use byteps_core::{Config, OnLoss, Runtime, Scheduler, serve};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Job {
@@ -16,10 +16,19 @@ pub struct Job {
     pub lanes: &'static [usize],
     /// How many threads each member computes on, unless the machine decides.
     pub threads: Option<usize>,
+    pub on_loss: OnLoss,
 }
 
 const fn layout(hosts: &'static [usize]) -> Job {
-    Job { hosts, servers: 0, chunk_bytes: 64 << 10, credit: None, lanes: &[1], threads: None }
+    Job {
+        hosts,
+        servers: 0,
+        chunk_bytes: 64 << 10,
+        credit: None,
+        lanes: &[1],
+        threads: None,
+        on_loss: OnLoss::Stop,
+    }
 }
 
 pub const ONE_HOST: Job = layout(&[0, 0, 0, 0]);
@@ -46,7 +55,7 @@ pub fn scheduler(config: Config) -> (Scheduler, Config) {
 impl Job {
     pub fn run<R: Send>(self, work: impl Fn(Runtime) -> R + Sync) -> Vec<R> {
         let size = self.hosts.len();
-        let config = Config::new().size(size).servers(self.servers);
+        let config = Config::new().size(size).servers(self.servers).on_loss(self.on_loss);
         let config =
             if let Some(chunks) = self.credit { config.scheduling_credit(chunks) } else { config };
         let config =

@@ -43,7 +43,7 @@ fn a_push_waits_for_no_one_and_keys_may_come_in_any_order() {
 #[test]
 fn a_pull_in_the_background_has_the_value_as_of_its_start() {
     for (job, store_type) in
-        layouts().zip([StoreType::DistSync, StoreType::DistDeviceSync].repeat(3))
+        layouts().zip([StoreType::DistSync, StoreType::DistDeviceSync].repeat(4))
     {
         job.with_store(store_type, |kv| {
             kv.init("w", &[7_i64; 30])?;

@@ -180,7 +180,7 @@ fn an_init_with_different_sizes_or_types_fails() {
                 Ok(assert_fails(
                     kv.init(3, &value),
                     Mismatch,
-                    &["init of 7 x f32", "init of 600 x f32"],
+                    &["init", "of 7 x f32", "of 600 x f32"],
                 ))
             });
         }
@@ -216,7 +216,7 @@ fn workers_that_disagree_get_a_verdict_that_says_about_what() {
             "push of rows",
         ),
     ];
-    for job in [PAIR, TWO_HOSTS] {
+    for job in pairs() {
         for (work, phrase) in cases {
             job.with_store(SYNC, |kv| {
                 let begun = kv.init(3, &[0_f32]).and_then(|()| kv.set_optimizer(Sgd::new(0.1)));

@@ -1,7 +1,7 @@
 //! A sum or an average whose result fits its type does not overflow on the way.
 
 use byteps_core::{
-    Compression, Config, KVStore, Op, Optimizer, RowSparse, Runtime, StoreType, bf16, f16,
+    Compression, Config, KVStore, OnLoss, Op, Optimizer, RowSparse, Runtime, StoreType, bf16, f16,
 };
 
 use crate::job::*;
@@ -132,6 +132,10 @@ fn a_store_sums_a_workers_devices_without_overflow() {
     for compression in [Compression::none(), Compression::top_k(0.1)] {
         for (job, len) in jobs() {
             for store_type in [StoreType::DistSync, StoreType::DistAsync] {
+                let is_refused = store_type == StoreType::DistAsync && job.on_loss != OnLoss::Stop;
+                if is_refused && compression != Compression::none() {
+                    continue;
+                }
                 let all =
                     job.with_store(store_type, |kv| Ok(push_from_devices(kv, len, compression)));
                 assert!(all == vec![halves(len, 0.0, -768.0); 4], "{job:?}, {store_type}");

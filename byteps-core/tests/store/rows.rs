@@ -1,9 +1,11 @@
 //! Row-sparse pushes and pulls.
 
 use byteps_core::ErrorKind::Input;
-use byteps_core::{Adam, KVStore, Optimizer, Result, RowSparse, Runtime, Sgd, StoreType, f16};
+use byteps_core::{
+    Adam, KVStore, OnLoss, Optimizer, Result, RowSparse, Runtime, Sgd, StoreType, f16,
+};
 
-use crate::job::{Job, TWO_BY_TWO};
+use crate::job::{FOUR_HOSTS, Job, TWO_BY_TWO};
 use crate::support::*;
 
 #[test]
@@ -109,6 +111,25 @@ fn traffic_follows_the_rows_and_not_the_value() {
                     "{moved} for {payload}"
                 );
             }
+        });
+    }
+}
+
+#[test]
+fn under_a_policy_for_losses_only_the_pushed_rows_travel_too() {
+    for store_type in [StoreType::DistSync, StoreType::DistAsync] {
+        Job { on_loss: OnLoss::Shrink, ..FOUR_HOSTS }.run(|bps| {
+            let kv = KVStore::new(&bps, store_type).unwrap();
+            kv.init(0, &vec![0_f32; 5000 * 64]).and_then(|()| kv.set_optimizer(adder())).unwrap();
+            let (before, ids) = (bps.statistics().sent_bytes, Vec::from_iter(0..100));
+            kv.push(0, RowSparse::new(&ids, 64, &[1_f32; 100 * 64])).unwrap();
+            kv.barrier().unwrap();
+            // They go to the three other ranks, or to two owners.
+            let sent = bps.statistics().sent_bytes - before;
+            assert!(sent < 3 * 100 * (256 + 12) + 3000, "{sent} bytes");
+            kv.barrier().unwrap();
+            assert_eq!(pulled::<f32>(&kv, 0, 5000 * 64).unwrap()[6399..6401], [4.0, 0.0]);
+            kv.barrier().unwrap();
         });
     }
 }

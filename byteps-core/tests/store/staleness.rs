@@ -10,7 +10,7 @@ use crate::support::*;
 
 #[test]
 fn no_worker_gets_further_ahead_than_the_bound() {
-    for (job, bound) in layouts().zip([0, 1, 2, 5, 3]) {
+    for (job, bound) in layouts().zip([0, 1, 2, 5, 3, 0, 2]) {
         let slowest = AtomicUsize::new(0);
         let leads = job.with_store(StoreType::DistAsync.staleness(bound as u64), |kv| {
             // One by one or as a list, which must not put the workers' clocks apart.
@@ -37,7 +37,7 @@ fn no_worker_gets_further_ahead_than_the_bound() {
 
 #[test]
 fn a_worker_may_be_ahead_by_the_bound_and_no_one_waits_for_one_that_cannot_push() {
-    for job in [PAIR, TWO_HOSTS] {
+    for job in pairs() {
         for ending in ["barrier", "drop", "shutdown"] {
             let ahead = std::sync::Barrier::new(2);
             job.run(|bps| {
@@ -70,7 +70,7 @@ fn a_worker_may_be_ahead_by_the_bound_and_no_one_waits_for_one_that_cannot_push(
 
 #[test]
 fn no_one_waits_for_a_worker_in_init_or_one_that_has_passed_it() {
-    for job in [PAIR, TWO_HOSTS] {
+    for job in pairs() {
         job.with_store(StoreType::DistAsync.staleness(1), |kv| {
             kv.init(0, &[0_f32]).and_then(|()| kv.set_optimizer(adder()))?;
             let own = 5 * kv.rank();

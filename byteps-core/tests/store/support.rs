@@ -1,17 +1,26 @@
 //! Helpers for the tests.
 
-use byteps_core::{Element, Error, ErrorKind, KVStore, Optimizer, Result, StoreKey, StoreOptions};
+use byteps_core::{
+    Element, Error, ErrorKind, KVStore, OnLoss, Optimizer, Result, StoreKey, StoreOptions,
+};
 
 use crate::job::*;
 
-/// Jobs of four ranks, whose values of some hundred bytes have several owners and lanes.
+/// Jobs of four ranks, whose values of some hundred bytes have several owners and lanes. The last two have
+/// a policy for losses, under which the ranks keep copies of the values.
 pub fn layouts() -> impl Iterator<Item = Job> {
     let in_lanes = Job { lanes: &[2, 1, 3], credit: Some(1), ..TWO_BY_TWO };
-    ROUTES.into_iter().chain([in_lanes]).map(|job| Job { chunk_bytes: 40, ..job })
+    let surviving = [ONE_HOST, Job { servers: 2, ..in_lanes }]
+        .map(|job| Job { on_loss: OnLoss::Shrink, ..job });
+    ROUTES.into_iter().chain([in_lanes]).chain(surviving).map(|job| Job { chunk_bytes: 40, ..job })
 }
 
 pub const PAIR: Job = Job { hosts: &[0, 0], ..ONE_HOST };
 pub const TWO_HOSTS: Job = Job { hosts: &[0, 1], ..ONE_HOST };
+
+pub fn pairs() -> [Job; 3] {
+    [PAIR, TWO_HOSTS, Job { on_loss: OnLoss::Replace, ..PAIR }]
+}
 
 impl Job {
     /// Runs the job with a store on every rank, each of which must succeed.

@@ -183,6 +183,13 @@ class KVStore:
             )
         )
 
+    def pushes(self, key: int | str) -> int:
+        """How many times this worker has pushed the key.
+
+        On a synchronous store, a joiner starts from the number of rounds that the key has had.
+        """
+        return self._store.pushes(key)
+
     def barrier(self) -> None:
         """Waits for this worker's pushes, and then for all workers."""
         self._store.barrier()

@@ -63,7 +63,7 @@ def change_of(
 def next_view() -> None:
     """Waits for the job's next view, and makes later calls use it. Call it after `ViewChangedError`.
 
-    `rank` and `size` may change. Groups and stores do not carry over. A call of the old view may have
+    `rank` and `size` may change. Stores carry over, and groups do not. A call of the old view may have
     succeeded on some ranks and failed on others, so the ranks must agree on where to go on.
     """
     _job.move_to(_job.current().next_view())
@@ -73,8 +73,8 @@ def admit_joiners() -> None:
     """Takes in the processes that wait to join, and makes later calls use the view that has them.
 
     While the job has fewer ranks than its minimum, it waits for more. All ranks must call it at the
-    same point, with no operation under way, and a joiner must call it first of all. Afterwards, give
-    the joiners your program's state.
+    same point, with no operation under way, and a joiner must call it first of all, once it has set up
+    its stores. Afterwards, give the joiners your program's state.
     """
     _job.move_to(_job.current().admit_joiners())
 

@@ -4,6 +4,7 @@
 #[allow(dead_code)]
 #[path = "../command/cluster.rs"]
 mod cluster;
+mod elastic;
 mod endings;
 #[allow(dead_code)]
 #[path = "../failures/job.rs"]
@@ -28,3 +29,4 @@ mod rank;
 mod remote;
 mod soak;
 mod steering;
+mod stores;

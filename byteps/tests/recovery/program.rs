@@ -33,7 +33,15 @@ pub fn die() -> ! {
 
 /// In a rank's process, runs the program and exits.
 pub fn as_trainer() {
-    as_process(|| train(&Rank::new(byteps::init()?)));
+    as_member(train);
+}
+
+/// In a rank's process, joins the job, runs `part`, shuts down and exits.
+pub fn as_member(part: impl FnOnce(&Rank) -> Result<()>) {
+    as_process(|| {
+        let rank = Rank::new(byteps::init()?);
+        part(&rank).and_then(|()| rank.shutdown())
+    });
 }
 
 pub fn build(rank: &Rank) -> Result<Trainer> {
@@ -159,5 +167,5 @@ fn train(rank: &Rank) -> Result<()> {
         }
     }
     eprintln!("result: {} {:016x}", trainer.steps(), trainer.parameter_hash()?);
-    rank.shutdown()
+    Ok(())
 }

@@ -4,7 +4,7 @@
 use std::thread;
 use std::time::Duration;
 
-use byteps::{Elastic, ErrorKind, KVStore, OnLoss, Op, Sampler, Sgd, StoreType};
+use byteps::{Compression, ErrorKind, KVStore, OnLoss, Op, Sampler, Sgd, StoreType};
 
 use crate::job::Who::Rank;
 use crate::model::{Net, Trainer};
@@ -102,12 +102,11 @@ fn what_cannot_recover_is_refused() {
             "replace cannot go with shard_optimizer",
         );
         assert_refused(builder().layer_by_layer(true).build(sgd()), "layer_by_layer");
-        assert_refused(builder().elastic(Elastic::downpour()).build(sgd()), "elastic");
         assert_refused(builder().build_external(0.1), "build_external");
-        assert_refused(
-            builder().kvstore(&KVStore::new(rank, StoreType::DistAsync)?).build(sgd()),
-            "dist_async",
-        );
+        let kv = KVStore::new(rank, StoreType::DistAsync)?;
+        assert_refused(kv.set_gradient_compression(Compression::two_bit(0.5)), "dist_async");
+        let compressed = builder().kvstore(&kv).compression(Compression::two_bit(0.5));
+        assert_refused(compressed.build(sgd()), "dist_async");
         let mut trainer = builder().build(sgd())?;
         assert_refused(trainer.step(Vec::new(), 1), "use next_batch and step_on");
         let batch = trainer.next_batch(&mut Sampler::indexed(10, 2))?.unwrap();

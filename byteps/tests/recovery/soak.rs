@@ -10,18 +10,19 @@ use fastrand::Rng;
 use rustix::process::Signal;
 
 use crate::job::Who::{self, Rank};
-use crate::job::{Job, error_of};
+use crate::job::{Job, Running, error_of};
 use crate::process::{Process, eventually};
 use crate::program::{as_trainer, number};
 use crate::steering::{impatient_job, job};
+use crate::{elastic, stores};
 
 /// One fault in so many is a freeze, which takes as long as the heartbeat timeout.
 const FREEZE_PERIOD: u64 = 12;
 
-fn soak(policy: &str) {
+/// Runs a job through its faults. If they `may_coincide`, one in four comes with a second.
+fn soak(policy: &str, case: &str, may_coincide: bool) -> Running {
     let mut rng = Rng::with_seed(number("RECOVERY_SEED").unwrap_or(1));
-    let job =
-        Job { servers: 1, has_scheduler: true, ..impatient_job("aabc", policy) }.case("accumulate");
+    let job = Job { servers: 1, has_scheduler: true, ..impatient_job("aabc", policy) }.case(case);
     let mut running = job.start().under_way();
     let (mut faults, mut freezes) = (0, 0);
     while faults < number("RECOVERY_FAULTS").unwrap_or(15) {
@@ -29,7 +30,8 @@ fn soak(policy: &str) {
         let mut victims = vec![running.members[rng.usize(..running.members.len())].0];
         // The loss of the hosts b and c together would leave no majority.
         let second = *rng.choice(&[Rank(0), Rank(1), Who::Server(0)]).unwrap();
-        victims.extend((rng.u8(..4) == 0 && second != victims[0]).then_some(second));
+        victims
+            .extend((rng.u8(..4) == 0 && second != victims[0] && may_coincide).then_some(second));
         let mut frozen = Vec::new();
         for &victim in &victims {
             faults += 1;
@@ -50,20 +52,44 @@ fn soak(policy: &str) {
         victims.iter().for_each(|&victim| running.add(victim));
         victims.iter().for_each(|&victim| running.wait_until_joined(victim));
     }
-    running.finish();
-    println!("{policy}: {faults} faults, of which {freezes} were freezes");
+    println!("{policy}, {case}: {faults} faults, of which {freezes} were freezes");
+    running
 }
 
 #[test]
 fn random_faults_under_shrink() {
     as_trainer();
-    soak("shrink");
+    soak("shrink", "accumulate", true).finish();
 }
 
 #[test]
 fn random_faults_under_replace() {
     as_trainer();
-    soak("replace");
+    soak("replace", "accumulate", true).finish();
+}
+
+#[test]
+#[ignore = "a soak"]
+fn random_faults_of_a_synchronous_store() {
+    stores::as_synchronous_worker();
+    soak("replace", "exact", true).release().result();
+    soak("shrink", "plain", true).release().result();
+}
+
+#[test]
+#[ignore = "a soak"]
+fn random_faults_of_an_asynchronous_store() {
+    stores::as_asynchronous_worker();
+    soak("shrink", "bounded", false).release().result();
+}
+
+#[test]
+#[ignore = "a soak"]
+fn random_faults_of_ranks_that_step_by_themselves() {
+    elastic::as_trainer();
+    soak("shrink", "synchronous downpour", true).release().result();
+    soak("replace", "easgd", false).release().result();
+    soak("shrink", "store", false).release().result();
 }
 
 /// A process's threads, descriptors, mappings and kilobytes of memory.

@@ -5,9 +5,12 @@ use std::sync::Arc;
 use super::{Contribution, Owner};
 use crate::collective::chunk_buffers::ChunkBuffers;
 use crate::compute::kernels::{Input, Weighting};
-use crate::plan::{Action, Peer};
+use crate::error::{Error, ErrorKind};
+use crate::lock;
+use crate::plan::{Action, CopyId, Peer};
 use crate::store::{Access, UpdateConfig, UpdateKind};
 use crate::tensor::Span;
+use crate::tensor::values::{OwnedValues, Values};
 use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Kind, Outgoing};
 
@@ -137,6 +140,24 @@ impl Owner {
         };
         let action = access.action;
         let chunk_len = self.chunk_len(&header).unwrap_or(0);
+        let copy = CopyId::of(header.signature.rule);
+        if copy.is_some() && action == Action::Deposit {
+            // SAFETY: `data` lies in a received pooled buffer that only this request holds, or else
+            // `handle_own` requires it to stay alive and otherwise unused.
+            let message = OwnedValues::new(Values::new(unsafe { data.bytes() }));
+            let no_memory = |cause: Error| Fault::Failed {
+                kind: ErrorKind::System,
+                what: format!("cannot keep another rank's rows: {cause}"),
+            };
+            self.shard.inbox().add(header.key.declared(), from.member, message.map_err(no_memory)?);
+            self.release(block);
+            self.finish_without_data(from, Header { weighting: Weighting::default(), ..header });
+            return Ok(());
+        }
+        let surviving = copy.and_then(|_| self.shard.surviving(header.key.declared()));
+        let mut surviving = surviving.as_deref().map(lock);
+        let held = surviving.as_mut().zip(copy).map(|(held, copy)| held.shard(copy));
+        let shard = held.unwrap_or(&mut self.shard);
         let pool = &mut self.pool;
         // For this rank's own request, the result goes straight to its destination, `back`. For
         // another rank's, it goes into a pooled buffer, to be sent.
@@ -155,16 +176,16 @@ impl Owner {
                 Action::Push | Action::PushPull | Action::PushRows | Action::Deposit
             ) {
                 let input = header.has_payload.then(|| (data.bytes(), &overflow[..]));
-                self.shard.write(access, input.into_iter(), &self.cores)?;
+                shard.write(access, input.into_iter(), &self.cores)?;
             }
             match action {
-                Action::PushPull | Action::Pull => {
+                Action::PushPull | Action::Pull | Action::PullPiece => {
                     let (payload, block) = room(chunk_len)?;
-                    self.shard.read(access, payload.bytes_mut())?;
+                    shard.read(access, payload.bytes_mut())?;
                     Some((payload, block))
                 }
                 Action::PullRows => {
-                    let pieces = self.shard.read_rows(access, data.bytes())?;
+                    let pieces = shard.read_rows(access, data.bytes())?;
                     let (payload, block) = room(pieces.clone().map(<[u8]>::len).sum())?;
                     let mut rest = payload.bytes_mut();
                     pieces.for_each(|piece| drop(std::io::Write::write(&mut rest, piece)));
@@ -173,6 +194,7 @@ impl Owner {
                 _ => None,
             }
         };
+        drop(surviving);
         self.release(block);
         let weighting = Weighting { contributors: answer.is_some().into(), ..Weighting::default() };
         let header = Header { weighting, ..header };

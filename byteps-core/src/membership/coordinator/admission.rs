@@ -1,18 +1,16 @@
 //! The coordinator's side of start-up: who may join, the rounds of all-gather in which members find
 //! each other, and the start-up timeout.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::signpost::job_is_running;
 use super::{ConnectionId, Coordinator, JobSpec, MemberRecord};
 use crate::error::{Error, ErrorKind};
+use crate::log::REMINDER_PERIOD;
 use crate::log::{self, Text};
 use crate::plan::{MemberId, PARTS_MAX};
 use crate::wire::control::{Hello, Notice, RetryReason, RoundAnswer, VERSION, Welcome};
 use crate::wire::election::OnLoss;
-
-/// How often, during start-up, the coordinator logs which members it is still waiting for.
-const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
 impl Coordinator {
     /// Answers a process's request to join (`Hello`). The process becomes a member, is told to try

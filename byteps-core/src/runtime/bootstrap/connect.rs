@@ -8,6 +8,7 @@ use crate::config::token::Token;
 use crate::config::{Config, invalid};
 use crate::error::{Error, ErrorKind, Process, Result};
 use crate::log;
+use crate::log::REMINDER_PERIOD;
 use crate::net::authenticate::refusal_in;
 use crate::net::control::connection::ControlConnection;
 use crate::runtime::scheduler::{Scheduler, StartedBy};
@@ -16,7 +17,6 @@ use crate::wire::handshake::{HandshakeError, Secret};
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_DELAY_MAX: Duration = Duration::from_millis(250);
-const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
 /// How long a process goes on looking for its own coordinator, once it has met a coordinator with
 /// another token whose job has the same name and still lacks members. That coordinator may be

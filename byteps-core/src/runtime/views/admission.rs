@@ -7,12 +7,12 @@ use bytemuck::{Pod, Zeroable};
 use super::StateTransfer;
 use crate::engine::run_interrupt_hook;
 use crate::error::{Error, ErrorKind, Result};
+use crate::log::REMINDER_PERIOD;
 use crate::runtime::handle::Runtime;
 use crate::{lock, log};
 
-/// How often ranks that are too few look for joiners, and how often they say so.
+/// How often ranks that are too few look for joiners.
 const WAIT_PERIOD: Duration = Duration::from_millis(20);
-const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
 /// How the wait for joiners has ended.
 pub(crate) enum Admission {
@@ -37,7 +37,7 @@ struct RankFlags {
 impl Runtime {
     /// Whether this view has fewer ranks than may make a step.
     pub(crate) fn has_too_few_ranks(&self) -> bool {
-        self.plan().is_some_and(|plan| plan.ranks().len() < plan.terms.ranks_min)
+        self.plan().is_some_and(|plan| plan.has_too_few_ranks())
     }
 
     /// Whether a process has asked this rank to take it in, and this view has a place for it.

@@ -263,7 +263,7 @@ impl Agent {
 
         let (offer, attachments) = (self.host.offer.take(), self.attachments.clone());
         let form = move || {
-            let formed = forming::form(&shared, &plan, offer, attachments).map(Arc::new);
+            let formed = forming::form(&shared, &plan, offer, attachments);
             // If the agent has ended, no one will ever use the view.
             if let Err(unsent) = shared.events.send(Event::Formed(plan.number, formed))
                 && let Event::Formed(_, Ok(late)) = unsent.0

@@ -32,7 +32,8 @@ impl Runtime {
     ///
     /// The new handle has its own [`rank`](Self::rank) and [`size`](Self::size), and counts the uses of
     /// each name from 0. An operation of the old view may have succeeded on some ranks and failed on
-    /// others, so the ranks must agree on where to go on. Groups and stores do not carry over.
+    /// others, so the ranks must agree on where to go on. Groups do not carry over. Stores do,
+    /// by themselves.
     ///
     /// # Errors
     ///
@@ -65,16 +66,15 @@ impl Runtime {
     /// job has fewer ranks than its minimum, it waits for more.
     ///
     /// All ranks must call it at the same point, and a [joiner](Self::is_joiner) must call it first of
-    /// all. No operation may be under way. Afterwards, give the joiners your program's state.
+    /// all, once it has set up its stores. No operation may be under way. Afterwards, give the joiners your program's state.
     ///
     /// # Errors
     ///
     /// As for [`next_view`](Self::next_view), and [`PeerLost`](ErrorKind::PeerLost) if the ranks are still
     /// too few after the start-up timeout.
     pub fn admit_joiners(&self) -> Result<Self> {
-        let membership = self.expect_membership("admit_joiners")?;
-        let has_state = !self.is_joiner() || lock(&membership.shared.state).last_round.is_some();
-        match self.admit(has_state, 0, &|| false, &mut |_| Ok(()))? {
+        self.expect_membership("admit_joiners")?;
+        match self.admit(!self.is_outside(), 0, &|| false, &mut |_| Ok(()))? {
             (view, Admission::TooFew(verdict)) => {
                 Err(view.fail(verdict.kind(), &verdict.to_string()))
             }
@@ -102,7 +102,7 @@ impl Runtime {
     }
 
     /// Returns a handle in this one's namespace to the first view from `first` on that runs.
-    fn view_from(&self, first: u32) -> Result<Self> {
+    pub(super) fn view_from(&self, first: u32) -> Result<Self> {
         let view = self.expect_membership("a change of views")?.view_from(first)?;
         if view.number() == self.view_number() && self.group.is_none() {
             return Ok(self.clone());
@@ -110,6 +110,11 @@ impl Runtime {
         let root = Self::at_root(view, self.membership.clone());
         let path = self.namespace.path.iter().filter(|_| self.group.is_none());
         Ok(path.fold(root, |parent, name| parent.namespace(name)))
+    }
+
+    /// Whether this process came to a running job, and has not yet made a round with the other ranks.
+    pub(crate) fn is_outside(&self) -> bool {
+        self.is_joiner() && self.last_round_plan().is_none()
     }
 
     /// Whether this handle is for a group of the job's ranks.

@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use crossbeam_channel::Sender;
 
-use super::Shared;
 use super::agent::Event;
+use super::{Shared, stored};
 use crate::config::Config;
 use crate::config::token::Token;
+use crate::engine::mark_helper_thread;
 use crate::error::{Error, ErrorKind, Process, Result};
 use crate::runtime::bootstrap::ViewHooks;
+use crate::runtime::handle::Runtime;
 use crate::runtime::node::{Attachments, Node};
 use crate::runtime::scheduler::{Scheduler, StartedBy};
 use crate::runtime::view_parts::RuntimeInner;
@@ -52,14 +54,14 @@ pub(super) fn watch_for_end(
     })
 }
 
-/// Joins the view of `plan`, and returns when all its members are connected. `offer` is the listener
-/// that this process offered for the view's coordinator.
+/// Joins the view of `plan`, and returns when all its members are connected and the stored values are
+/// restored. `offer` is the listener that this process offered for the view's coordinator.
 pub(super) fn form(
     shared: &Shared,
     plan: &Arc<ViewPlan>,
     offer: Option<CloseOnFork<TcpListener>>,
     attachments: Attachments,
-) -> Result<RuntimeInner> {
+) -> Result<Arc<RuntimeInner>> {
     let Some((host, address)) = plan.coordinator else {
         return Err(Error::new(
             ErrorKind::System,
@@ -100,5 +102,10 @@ pub(super) fn form(
     };
     let (rank, node) = (config.rank, Node::with_attachments(config, attachments));
     let (view, _) = RuntimeInner::join(node, rank, hooks)?;
-    Ok(view.of_plan(plan.clone()))
+    let view = Arc::new(view.of_plan(plan.clone()));
+    if rank.is_some() {
+        mark_helper_thread();
+        stored::restore(&Runtime::at_root(view.clone(), None))?;
+    }
+    Ok(view)
 }

@@ -12,6 +12,7 @@ use super::start::{Newcomer, Reachable};
 use crate::config::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log;
+use crate::log::REMINDER_PERIOD;
 use crate::net::fabric::ControlRoute;
 use crate::net::mailbox::{self, Mail};
 use crate::wire::control::Request;
@@ -23,8 +24,6 @@ const KNOCKED_MAX: usize = 3;
 
 /// The process takes the job for ended when it has known of no live rank for so many heartbeat timeouts.
 const TIMEOUTS_MAX: u32 = 3;
-
-const REMINDER_PERIOD: Duration = Duration::from_secs(10);
 
 /// The first few ranks of `plan` that are not known to be `gone`.
 fn ranks_to_ask<'a>(plan: &'a ViewPlan, gone: &HashSet<NodeId>) -> Vec<&'a Contact> {

@@ -15,6 +15,7 @@
 //! | `rounds` | runs rounds that commit on all ranks or none |
 //! | `admission` | takes joiners in, and waits for them |
 //! | `transfer` | gives joiners the job's state |
+//! | `stored` | carries the stored values into each view |
 
 mod admission;
 mod agent;
@@ -24,6 +25,7 @@ mod knocking;
 mod rounds;
 mod signpost;
 mod start;
+mod stored;
 mod transfer;
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -35,6 +37,7 @@ use crossbeam_channel::Sender;
 pub(crate) use self::admission::Admission;
 use self::agent::Event;
 pub(super) use self::start::join;
+pub(crate) use self::stored::{Holders, SurvivingValue, ValueName, ViewFollower};
 pub(crate) use self::transfer::StateTransfer;
 use super::view_parts::RuntimeInner;
 use crate::config::Config;

@@ -13,6 +13,11 @@ impl Runtime {
         lock(&self.membership.as_ref()?.shared.state).last_round.clone()
     }
 
+    /// How many rounds the job has committed, or `None` without a policy for losses.
+    pub(crate) fn committed_rounds(&self) -> Option<u64> {
+        Some(lock(&self.membership.as_ref()?.shared.state).ledger.applied())
+    }
+
     /// Runs `attempt` in this handle's view as the job's next round. Returns its result if the round has
     /// committed, and `None` if the view has ended first and no rank has applied the round. The caller then
     /// tries again in the current view. Without a policy for losses, it only runs `attempt`.
@@ -21,6 +26,19 @@ impl Runtime {
     /// attempt needs, and its result must be the same on all ranks as far as they act on it together.
     pub(crate) fn try_commit<T>(&self, attempt: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         self.try_round(false, attempt)
+    }
+
+    /// [`try_commit`](Self::try_commit) for a round that may fail because of a checkpoint's file. All ranks
+    /// then have the same error, so that is a result like any other.
+    pub(crate) fn try_commit_with_file<T>(
+        &self,
+        attempt: impl FnOnce() -> Result<T>,
+    ) -> Result<Option<T>> {
+        let round = self.try_commit(|| match attempt() {
+            Err(cause) if cause.kind() != ErrorKind::Checkpoint => Err(cause),
+            result => Ok(result),
+        });
+        round?.transpose()
     }
 
     pub(super) fn try_round<T>(

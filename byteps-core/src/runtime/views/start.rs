@@ -47,7 +47,9 @@ pub(super) struct Newcomer {
 }
 
 /// Joins the job of `config` as this `rank`, or as a server if that is `None`.
-pub(in crate::runtime) fn join(config: Config, rank: Option<usize>) -> Result<Started> {
+pub(in crate::runtime) fn join(mut config: Config, rank: Option<usize>) -> Result<Started> {
+    // The formulas that this process learns are for all its views, and for no other job.
+    config.formulas = config.formulas.detached();
     let unprepared = || Error::system("prepare to join the job");
     // A handshake names a listener by 48 bits, which must not be 0.
     let id = (sockets::random().map_err(unprepared())? as u64 >> 16).max(1);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::runtime::{OnLoss, ViewPlan};
+use crate::runtime::ViewPlan;
 use crate::trainer::minibatch::{BatchPlace, DataOrder, DataPlace};
 use crate::trainer::sharder::permutation;
 use crate::trainer::{Model, Replica};
@@ -15,6 +15,10 @@ use crate::{Error, ErrorKind, Result};
 
 /// The job ends when this many ranks, one after another, were lost while they had the same sample.
 pub(super) const LOSSES_MAX: usize = 4;
+
+/// The same for ranks that step by themselves. Those give back many batches at once, so a few losses by
+/// chance would often have a sample in common.
+const LOSSES_BETWEEN_MEETINGS_MAX: usize = 12;
 
 /// The most samples that an error message lists.
 const LISTED_MAX: usize = 16;
@@ -27,6 +31,23 @@ pub(in crate::trainer) struct Deal {
     pub own: usize,
     /// The view that has those ranks, if a lost one's samples must go back.
     view: Option<Arc<ViewPlan>>,
+}
+
+/// A batch whose samples go back if one of its ranks is lost before they count.
+pub(super) struct DealtBatch {
+    pub place: BatchPlace,
+    deal: Deal,
+    /// The returned samples with which the batch begins.
+    retaken: Vec<(u64, usize)>,
+}
+
+impl DealtBatch {
+    /// Lists the samples that the rank at index `rank` of the deal has got, each with its count of losses.
+    pub fn share_of(&self, rank: usize) -> Vec<(u64, usize)> {
+        let fresh = (self.place.start.cursor..).map(|position| (position, 0));
+        let all = self.retaken.iter().copied().chain(fresh).take(self.place.samples as usize);
+        all.skip(rank).step_by(self.deal.ranks).collect()
+    }
 }
 
 /// The samples of the present epoch that lie before the cursor, and have not been trained on.
@@ -43,6 +64,10 @@ impl ReturnedSamples {
         Self { retaken: 0, waiting: positions.iter().map(|&position| (position, 0)).collect() }
     }
 
+    pub fn count(&self) -> usize {
+        self.waiting.len()
+    }
+
     /// The positions of the samples that no batch before `place` has.
     pub fn positions_from(&self, place: DataPlace) -> Vec<u64> {
         self.waiting_from(place).iter().map(|&(position, _)| position).collect()
@@ -57,18 +82,6 @@ impl ReturnedSamples {
         self.waiting = self.waiting_from(place).to_vec();
         self.retaken = place.retaken;
     }
-
-    /// Lists the samples of a `batch` that was dealt to so many `ranks`, which the one at `place` has got.
-    pub(super) fn share_of(
-        &self,
-        batch: &BatchPlace,
-        place: usize,
-        ranks: usize,
-    ) -> Vec<(u64, usize)> {
-        let retaken = self.waiting_from(batch.start).iter().copied().take(batch.retaken as usize);
-        let fresh = (batch.start.cursor..).map(|position| (position, 0));
-        retaken.chain(fresh).take(batch.samples as usize).skip(place).step_by(ranks).collect()
-    }
 }
 
 impl<M: Model> Replica<M> {
@@ -80,7 +93,7 @@ impl<M: Model> Replica<M> {
             return plain;
         };
         let own = view.ranks().iter().position(|rank| rank.id == id).unwrap_or_default();
-        if view.terms.on_loss == OnLoss::Replace {
+        if self.repeats_steps() {
             let own = view.ranks()[own].seat.unwrap_or_default();
             return Deal { ranks: view.terms.ranks_min, own, view: None };
         }
@@ -90,39 +103,45 @@ impl<M: Model> Replica<M> {
     /// Notes that the coming step has a `batch`, which this trainer has handed out by this `deal`. Only the
     /// first step on a batch counts.
     pub fn note_dealt(&mut self, batch: BatchPlace, deal: &Deal) {
-        let is_new = self.recovery.dealt.last().is_none_or(|(last, _)| last.start < batch.start);
+        let is_new = self.recovery.dealt.last().is_none_or(|last| last.place.start < batch.start);
         if self.survives_losses() && is_new && self.place() <= batch.start {
-            self.recovery.dealt.push((batch, deal.clone()));
+            let waiting = self.returned.waiting_from(batch.start).iter().copied();
+            let retaken = waiting.take(batch.retaken as usize).collect();
+            self.recovery.dealt.push(DealtBatch { place: batch, deal: deal.clone(), retaken });
         }
     }
 
-    /// After a step, takes back the samples of the ranks that were lost before it counted. Returns how many
-    /// there are.
-    pub fn take_back_lost_samples(&mut self) -> Result<u64> {
-        let Some(contributors) = self.bps.last_round_plan() else { return Ok(0) };
-        let mut count = 0;
+    /// After a committed step or meeting, takes back the samples of the ranks that were lost before it.
+    pub fn take_back_lost_samples(&mut self) -> Result<()> {
+        let Some(contributors) = self.bps.last_round_plan() else { return Ok(()) };
         let dealt = std::mem::take(&mut self.recovery.dealt);
         // If the program has skipped an epoch's last batch, then that epoch is over.
-        let epoch = dealt.last().map(|(batch, _)| batch.start.epoch);
-        for (batch, deal) in dealt.into_iter().filter(|(batch, _)| Some(batch.start.epoch) == epoch)
-        {
-            let Some(view) = deal.view.filter(|view| view.number != contributors.number) else {
+        let epoch = dealt.last().map(|batch| batch.place.start.epoch);
+        for batch in dealt.iter().filter(|batch| Some(batch.place.start.epoch) == epoch) {
+            let view = batch.deal.view.as_ref();
+            let Some(view) = view.filter(|view| view.number != contributors.number) else {
                 continue;
             };
-            let lost =
-                (0..deal.ranks).filter(|&at| contributors.member(view.ranks()[at].id).is_none());
-            let samples = lost.flat_map(|at| self.returned.share_of(&batch, at, deal.ranks));
+            let is_lost = |&rank: &usize| contributors.member(view.ranks()[rank].id).is_none();
+            let samples =
+                (0..batch.deal.ranks).filter(is_lost).flat_map(|rank| batch.share_of(rank));
             let samples: Vec<_> =
                 samples.map(|(position, losses)| (position, losses + 1)).collect();
-            let deadly: Vec<_> =
-                samples.iter().copied().filter(|&(_, losses)| losses >= LOSSES_MAX).collect();
+            let deadly: Vec<_> = samples
+                .iter()
+                .copied()
+                .filter(|&(_, losses)| losses >= self.losses_max())
+                .collect();
             if !deadly.is_empty() {
-                return Err(self.blame_samples(&batch, &deadly));
+                return Err(self.blame_samples(&batch.place, &deadly));
             }
-            count += samples.len() as u64;
             self.returned.waiting.extend(samples);
         }
-        Ok(count)
+        Ok(())
+    }
+
+    fn losses_max(&self) -> usize {
+        if self.steps_alone() { LOSSES_BETWEEN_MEETINGS_MAX } else { LOSSES_MAX }
     }
 
     /// Ends the job, because every rank that has got these `samples` of a `batch` was lost.
@@ -135,8 +154,9 @@ impl<M: Model> Replica<M> {
         };
         let listed: Vec<_> = samples.iter().take(LISTED_MAX).map(index_of).collect();
         let message = format!(
-            "{LOSSES_MAX} ranks in a row were lost while they had the same {} sample(s) of epoch {epoch}, \
+            "{} ranks in a row were lost while they had the same {} sample(s) of epoch {epoch}, \
              such as those with the indices {listed:?}; check that data, and the ranks' output",
+            self.losses_max(),
             samples.len()
         );
         self.bps.fail(ErrorKind::PeerLost, &message)

@@ -90,13 +90,15 @@ impl<M: Model> Replica<M> {
         let own =
             self.recovery.step_start.clone().map(|start| (start, self.recovery.results.clone()));
         let (start, results) = transfer.object(&own)?;
+        // The ranks' buffers differ once they have made a forward pass. If the ranks step by themselves,
+        // so does all else.
+        let steps_alone = self.steps_alone();
         for tensor in &self.tensors {
-            // The ranks' buffers differ once they have made a forward pass.
-            transfer.set_from_first(tensor.role == TensorRole::Buffer);
+            transfer.set_from_first(steps_alone || tensor.role == TensorRole::Buffer);
             tensor.hand_over(&mut self.model, transfer)?;
         }
-        transfer.set_from_first(false);
-        for trained in &mut self.trained {
+        transfer.set_from_first(steps_alone);
+        for trained in self.trained.iter_mut().filter(|_| !self.recovery.is_updated_on_store) {
             for (part, layout) in trained.optimizer_parts(&self.groups) {
                 if transfer.is_joiner() {
                     trained.slot.fill_part(part, layout, |bytes| transfer.receive(bytes))?;

@@ -49,6 +49,31 @@ impl<M: Model> Replica<M> {
         Ok(admission)
     }
 
+    /// Lets the ranks leave that have had SIGTERM, and returns on the others once they have gone.
+    fn part_with_leavers(&mut self, wishes: Wishes) -> Result<()> {
+        // Two ranks that leave together could take both copies of an asynchronous value's chunk with them.
+        let takes_turns = self.bps.has_values_on_two_ranks();
+        for _ in 0..if takes_turns { wishes.leavers } else { 1 } {
+            let is_next = |replica: &mut Self| {
+                let own = replica.bps.rank() as i64;
+                let mut lowest = if wishes.is_leaver == 1 { own } else { i64::MAX };
+                replica.bps.push_pull("next to leave", &mut lowest, Op::Min).map(|_| lowest == own)
+            };
+            let leaves = if takes_turns { self.commit(is_next)? } else { wishes.is_leaver == 1 };
+            if leaves {
+                self.bps.leave();
+                warning!(
+                    "{} got SIGTERM, and has left the job after step {}; it exits with status {REQUEUE_STATUS}",
+                    self.label,
+                    self.steps
+                );
+                std::process::exit(REQUEUE_STATUS.into());
+            }
+        }
+        // This round cannot commit until the leavers have gone, so the next batch is not dealt to them.
+        self.commit(|_| Ok(()))
+    }
+
     /// Under `replace`, waits within a step until the view has all its ranks. If no replacement comes, it
     /// fails with an error that the caller must give to `Trainers::halt_step`.
     pub fn await_replacements(&mut self) -> Result<()> {
@@ -80,11 +105,9 @@ impl<M: Model> Replica<M> {
         {
             self.recovery.replaced.push(seat);
             let losses = self.recovery.replaced.iter().filter(|&&one| one == seat).count();
-            if let Some((first, _)) = self.recovery.dealt.first().filter(|_| losses >= LOSSES_MAX) {
-                let batches = self.recovery.dealt.iter();
-                let samples =
-                    batches.flat_map(|(batch, _)| self.returned.share_of(batch, seat, ranks));
-                return Err(self.blame_samples(first, &Vec::from_iter(samples)));
+            if let Some(first) = self.recovery.dealt.first().filter(|_| losses >= LOSSES_MAX) {
+                let samples = self.recovery.dealt.iter().flat_map(|batch| batch.share_of(seat));
+                return Err(self.blame_samples(&first.place, &Vec::from_iter(samples)));
             }
         }
         Ok(())
@@ -110,7 +133,11 @@ impl<M: Model> Trainers<'_, M> {
 
     /// Between two steps, lets the ranks leave that have had SIGTERM, and takes in joiners.
     pub(in crate::trainer) fn change_members(&mut self) -> Result<()> {
-        let wishes = std::mem::take(&mut self.first.replica.recovery.wishes);
+        let wishes = match self.first.replica.recovery.wishes.take() {
+            // Ranks that step by themselves change their members only after a meeting.
+            None if self.first.replica.steps_alone() => return Ok(()),
+            wishes => wishes.unwrap_or_default(),
+        };
         let is_stopping = self.first.has_stop() || self.others.iter().any(|other| other.has_stop());
         let replica = &mut self.first.replica;
         let Some(view) = replica.bps.last_round_plan().filter(|_| !is_stopping) else {
@@ -131,22 +158,9 @@ impl<M: Model> Trainers<'_, M> {
                 replica.control.set_stop();
                 return Ok(());
             }
-            if wishes.is_leaver == 1 {
-                replica.bps.leave();
-                warning!(
-                    "{} got SIGTERM, and has left the job after step {}; it exits with status {REQUEUE_STATUS}",
-                    replica.label,
-                    replica.steps
-                );
-                std::process::exit(REQUEUE_STATUS.into());
-            }
-            // This round cannot commit until the leavers have gone, so the next batch is not dealt to them.
-            replica.or_end_job(|replica| replica.commit(|_| Ok(())))?;
+            replica.or_end_job(|replica| replica.part_with_leavers(wishes))?;
         }
-        let is_short = replica
-            .bps
-            .last_round_plan()
-            .is_some_and(|view| view.ranks().len() < view.terms.ranks_min);
+        let is_short = replica.bps.last_round_plan().is_some_and(|view| view.has_too_few_ranks());
         if is_short || wishes.joiners_seen > 0 {
             self.remember_step_start()?;
             self.admit_between_steps()?;
@@ -155,8 +169,13 @@ impl<M: Model> Trainers<'_, M> {
     }
 
     fn admit_between_steps(&mut self) -> Result<()> {
+        let is_joiner = self.first.replica.recovery.lacks_state;
         let admission = self.first.replica.or_end_job(|replica| replica.admit(&mut self.others))?;
         self.others.iter_mut().for_each(|other| other.finish_joining());
+        if is_joiner {
+            self.first.take_shared_weights()?;
+            self.others.iter_mut().try_for_each(|other| other.take_shared_weights())?;
+        }
         if let Some(start) = self.first.replica.recovery.step_start.take() {
             self.first.batch_loop.note_save_at(start.saved_at_step);
         }

@@ -23,30 +23,33 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
+use self::deal::DealtBatch;
 pub(super) use self::deal::{Deal, ReturnedSamples};
 use self::handover::Progress;
 use self::loop_count::LoopCount;
 pub(super) use self::members::Wishes;
 use super::agreement::TrainerDescription;
-use super::minibatch::BatchPlace;
 use super::{DistributedTrainer, Model, ROOT, Replica};
 use crate::runtime::{Admission, OnLoss, ViewChange};
-use crate::{Error, Result, Runtime};
+use crate::store_client::{PendingRequest, StoredTensor};
+use crate::{Result, Runtime};
 
 /// What a trainer keeps in order to survive losses. It is idle in a job without a policy.
 #[derive(Default)]
 pub(super) struct Recovery {
     /// Whether this process came to a running job, and has yet to get this trainer's state.
     pub lacks_state: bool,
+    /// Whether a store has the optimizer's state, which is then no part of a handover.
+    pub is_updated_on_store: bool,
     loops: LoopCount,
     /// The view in which this trainer made its last step.
     pub stepped_in_view: u32,
     /// The trainer's parameters and settings, which a joiner must have too.
     description: TrainerDescription,
-    /// What the ranks have said in the last step, if they have not acted on it yet.
-    pub wishes: Wishes,
-    /// The batches of the coming step, each with the ranks that share it.
-    dealt: Vec<(BatchPlace, Deal)>,
+    /// What the ranks have said in the last step or meeting, if they have not acted on it yet.
+    pub wishes: Option<Wishes>,
+    /// The batches since the last committed step or meeting.
+    dealt: Vec<DealtBatch>,
     /// What a joiner must start the present step from, while one may be taken in.
     step_start: Option<Progress>,
     /// The results of the rounds since `step_start`, such as metrics. A joiner's program makes those
@@ -78,17 +81,14 @@ impl Recovery {
 
         let on_loss = bps.on_loss();
         if on_loss != OnLoss::Stop && bps.is_group() {
-            return Err(refusal(on_loss, "a trainer of a group, since groups end with their view"));
+            return Err(on_loss.refusal("a trainer of a group, since groups end with their view"));
         }
         if on_loss == OnLoss::Replace
             && bps.attachment::<TrainerCount>().0.fetch_add(1, Relaxed) > 0
         {
-            return Err(refusal(
-                on_loss,
-                "a second trainer, whose step a new rank could not repeat",
-            ));
+            return Err(on_loss.refusal("a second trainer, whose step a new rank could not repeat"));
         }
-        let lacks_state = is_outside(bps);
+        let lacks_state = bps.is_outside();
         Ok(Self { lacks_state, loops: bps.attachment(), description, ..Self::default() })
     }
 
@@ -127,16 +127,6 @@ impl Recovery {
     }
 }
 
-/// Whether this process came to a running job, and has not yet made a round with the other ranks.
-fn is_outside(bps: &Runtime) -> bool {
-    bps.is_joiner() && bps.last_round_plan().is_none()
-}
-
-/// The error for a feature that a job with the policy `on_loss` cannot have.
-pub(super) fn refusal(on_loss: OnLoss, feature: &str) -> Error {
-    Error::input(format_args!("BYTEPS_ON_LOSS={on_loss} cannot go with {feature}"))
-}
-
 /// Runs `attempt` as the job's next round, in one view after another until it commits. It leaves `bps` in
 /// the view in which it did.
 pub(super) fn commit_in(
@@ -156,9 +146,15 @@ impl<M: Model> Replica<M> {
         self.bps.on_loss() != OnLoss::Stop
     }
 
+    /// Whether a replacement repeats the lost rank's part of a step. It cannot if the ranks step by
+    /// themselves, since the lost rank's weights were its own.
+    pub fn repeats_steps(&self) -> bool {
+        self.bps.on_loss() == OnLoss::Replace && !self.steps_alone()
+    }
+
     /// Whether the other ranks made this rank's present call before it came, so that it must send nothing.
     pub fn is_behind_others(&self) -> bool {
-        self.recovery.lacks_state && is_outside(&self.bps)
+        self.recovery.lacks_state && self.bps.is_outside()
     }
 
     /// Ends this rank's part in the job if it has joined without this trainer's state.
@@ -195,6 +191,22 @@ impl<M: Model> Replica<M> {
                 return Ok(result);
             }
         }
+    }
+
+    /// Completes the creation of stored `tensors`, given the requests that `StoredTensor::create` returned.
+    /// Returns requests with the tensors' first values. All ranks must call it.
+    pub fn store_first_values(
+        &mut self,
+        tensors: &[StoredTensor],
+        created: Vec<PendingRequest>,
+    ) -> Result<Vec<PendingRequest>> {
+        if !self.survives_losses() || self.recovery.lacks_state {
+            return Ok(created);
+        }
+        self.commit(|replica| {
+            let pairs = tensors.iter().zip(&created);
+            pairs.map(|(tensor, own)| tensor.share(&replica.bps, own)).collect()
+        })
     }
 }
 

@@ -11,6 +11,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::elastic::{Algorithm, Elastic};
+use super::meetings::Exchanges;
 use super::{FetchedWeights, Strategy, StrategyRestore};
 use crate::compute::optim::Real;
 use crate::state::{Checkpoint, CheckpointWriter, PREFIX, Scope};
@@ -70,6 +71,7 @@ impl LocalSgd {
             pushes: Vec::new(),
             anchors: Vec::new(),
         };
+        let loads = replica.store_first_values(&strategy.centre, loads)?;
         let values = loads.into_iter().map(PendingRequest::into_values).collect::<Result<_>>()?;
         strategy.start_from(values)?;
         Ok(strategy)
@@ -82,6 +84,16 @@ impl LocalSgd {
         }
         self.last_seen = values;
         Ok(())
+    }
+
+    /// The steps in which this rank exchanges with the shared weights.
+    pub fn exchanges(&self) -> Exchanges {
+        let Elastic { period, is_synchronous, .. } = self.settings;
+        Exchanges {
+            first_step: if self.is_downpour() { period } else { 1 },
+            period,
+            is_synchronous,
+        }
     }
 
     fn is_downpour(&self) -> bool {
@@ -142,10 +154,10 @@ impl LocalSgd {
 
     /// Returns whether an exchange with the shared weights in `centre` is due at this count of
     /// steps. If so, a synchronous rank first tells the ranks that have run out of batches, which
-    /// must join the exchange.
+    /// must join the exchange. A job that survives losses has no such ranks.
     fn begin_exchange<M: Model>(&self, replica: &mut Replica<M>) -> Result<bool> {
         let is_due = replica.steps.is_multiple_of(self.settings.period);
-        if is_due && self.settings.is_synchronous {
+        if is_due && self.settings.is_synchronous && !replica.survives_losses() {
             replica.exchange_control(Activity::Stepping)?;
             replica.check_shares()?;
         }
@@ -265,9 +277,7 @@ impl<M: Model> Strategy<M> for LocalSgd {
         // exchange. An asynchronous rank adds those steps before it waits for the other ranks.
         // Synchronous ranks first wait for each other, in `finish_epoch`, and then add them.
         self.finish_epoch(replica, apply)?;
-        if self.is_downpour() {
-            self.downpour_exchange(replica)?;
-        }
+        self.push_unsent(replica)?;
         if !self.settings.is_synchronous {
             replica.join_until_all_finish(self, apply)?;
         }
@@ -276,6 +286,22 @@ impl<M: Model> Strategy<M> for LocalSgd {
             self.anchors = OwnedValues::copy_all(&self.last_seen)?;
         }
         replica.adopt_trained_model(weights)
+    }
+
+    fn push_unsent(&mut self, replica: &mut Replica<M>) -> Result<()> {
+        if self.is_downpour() { self.downpour_exchange(replica) } else { Ok(()) }
+    }
+
+    fn take_shared_weights(&mut self, replica: &mut Replica<M>) -> Result<()> {
+        self.wait_for_pushes()?;
+        let pulls = self.centre.iter().map(StoredTensor::pull).collect::<Result<Vec<_>>>()?;
+        self.start_from(
+            pulls.into_iter().map(PendingRequest::into_values).collect::<Result<_>>()?,
+        )?;
+        for (trained, centre) in replica.trained.iter_mut().zip(&self.last_seen) {
+            trained.set_wide_weights(&mut replica.model, centre.copy()?)?;
+        }
+        Ok(())
     }
 
     fn quiesce(&mut self) -> Result<()> {

@@ -9,11 +9,12 @@
 //! | `local_sgd` | every rank, on its own gradients | periodic changes to shared weights |
 //!
 //! `options` chooses a strategy from the builder's settings, and `elastic` has the settings of
-//! `local_sgd`. Code outside this folder never asks which strategy is in use. It calls
+//! `local_sgd`. `meetings` lets `local_sgd` and an asynchronous `on_store` survive losses. Code outside this folder never asks which strategy is in use. It calls
 //! [`Strategy`], and asks [`Coupling`] whether ranks wait for each other.
 
 mod elastic;
 mod local_sgd;
+mod meetings;
 mod on_store;
 mod options;
 mod replicated;
@@ -39,8 +40,11 @@ pub(super) trait Strategy<M: Model>: Send {
     fn step(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<Step>;
 
     /// Takes part in the other ranks' step, on a rank that has run out of batches. The
-    /// `ControlTensor` has been all-reduced, and says whether any other rank steps.
-    fn join_step(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()>;
+    /// `ControlTensor` has been all-reduced, and says whether any other rank steps. The default does
+    /// nothing, which suits a strategy whose ranks all get every batch.
+    fn join_step(&mut self, _replica: &mut Replica<M>, _apply: Apply<'_, M>) -> Result<()> {
+        Ok(())
+    }
 
     /// Ends this rank's epoch, with a last step for any batches that are still accumulating.
     fn finish_epoch(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()>;
@@ -66,16 +70,34 @@ pub(super) trait Strategy<M: Model>: Send {
         Ok(Vec::new())
     }
 
+    /// Gives the model the weights that the owners store, if there are any. No other rank takes part.
+    fn take_shared_weights(&mut self, replica: &mut Replica<M>) -> Result<()> {
+        let mut fetched = self.fetch_weights(replica)?.into_iter();
+        fetched.try_for_each(|(at, weights)| {
+            replica.trained[at].set_wide_weights(&mut replica.model, weights)
+        })
+    }
+
+    /// At the end of training, sends what this rank has learnt since its last exchange, if the strategy
+    /// would otherwise lose that. All ranks call it.
+    fn push_unsent(&mut self, _replica: &mut Replica<M>) -> Result<()> {
+        Ok(())
+    }
+
     /// Adds the trained tensors, the optimizer's state and the strategy's own state to a checkpoint. All
-    /// ranks call it.
-    fn save(&self, replica: &mut Replica<M>, writer: &mut CheckpointWriter<'_>) -> Result<()>;
+    /// ranks call it. The default suits a strategy whose ranks have the same weights.
+    fn save(&self, replica: &mut Replica<M>, writer: &mut CheckpointWriter<'_>) -> Result<()> {
+        replicated::save(replica, writer)
+    }
 
     /// Takes from a checkpoint what [`Self::save`] added, and changes nothing yet.
     fn load(
         &mut self,
         replica: &Replica<M>,
         checkpoint: &mut Checkpoint,
-    ) -> Result<StrategyRestore<'_, M>>;
+    ) -> Result<StrategyRestore<'_, M>> {
+        replicated::load(replica, checkpoint)
+    }
 
     /// The kind of trainer, as a checkpoint records it. A trainer refuses a checkpoint of another
     /// kind.
@@ -102,7 +124,8 @@ pub(super) trait Strategy<M: Model>: Send {
 pub(super) enum Coupling {
     /// Every step combines the gradients of all ranks, so all ranks have the same count of steps.
     Lockstep,
-    /// A rank steps on its own gradients, and all ranks wait for each other every so many steps.
+    /// A rank steps on its own gradients, and all ranks wait for each other every so many steps: for an
+    /// exchange, or in a job that survives losses for a meeting.
     Periodic,
     /// A rank steps on its own gradients, and waits for no other rank's steps.
     Asynchronous,

@@ -48,8 +48,9 @@ impl OnStore {
             weights.push(stored.with_compression(tensor.compression.unwrap_or_default()));
             loads.push(load);
         }
+        let loads = replica.store_first_values(&weights, loads)?;
         loads.iter().try_for_each(|load| load.wait().map(drop))?;
-        let clock = store.clocks().map(|clocks| clocks.add(bps, "steps".into())).transpose()?;
+        let clock = store.clocks().map(|clocks| clocks.add(&replica.bps, "steps")).transpose()?;
         Ok(Self { weights, aggregation, clock })
     }
 
@@ -61,7 +62,7 @@ impl OnStore {
     fn step_async<M: Model>(&mut self, replica: &mut Replica<M>) -> Result<Step> {
         replica.step_alone(&mut |replica, gradient_scale| {
             if let Some(clock) = &self.clock {
-                clock.advance()?.wait()?;
+                clock.wait_for_turn()?;
             }
             let contribution =
                 UpdateShare { weight: 1.0, total_weight: 1.0, present: &own_present(replica) };
@@ -135,6 +136,17 @@ impl OnStore {
             let stored = &mut self.weights[at];
             let learning_rate = replica.schedule.rate_of(&replica.groups[trained.group]);
             stored.set_rates(Rates { learning_rate, gradient_scale });
+            if trained.tensor.sparsity == Sparsity::Dense && stored.survives_losses() {
+                let request = match trained.has_gradient {
+                    true => {
+                        let options = trained.reduction(contribution.weight, true).into();
+                        stored.push_pull(trained.slot.read(1.0)?.into_owned()?, options)?
+                    }
+                    false => stored.pull()?,
+                };
+                pulls.push((at, request));
+                continue;
+            }
             if trained.tensor.sparsity == Sparsity::Dense {
                 // The owners' reply, which has the new weights, overwrites the gradient's memory.
                 if stored.is_async() && !trained.has_gradient {
@@ -160,7 +172,7 @@ impl OnStore {
                 pulls.push((at, pull?));
             }
         }
-        let outcomes = batch.run()?;
+        let outcomes = if batch.is_empty() { Vec::new() } else { batch.run()? };
         row_pushes.iter().try_for_each(|push| push.wait().map(drop))?;
         let pulled = pulls.into_iter().map(|(at, pull)| Ok((at, pull.into_values()?)));
         let pulled = pulled.collect::<Result<Vec<_>>>()?;

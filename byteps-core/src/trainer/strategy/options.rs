@@ -1,6 +1,7 @@
 //! Chooses a strategy from a trainer's settings, and refuses settings that do not go together.
 
 use super::local_sgd::LocalSgd;
+use super::meetings::{Exchanges, WithMeetings};
 use super::on_store::OnStore;
 use super::replicated::Replicated;
 use super::resilient::Resilient;
@@ -10,7 +11,6 @@ use crate::compute::optim::Optimizer;
 use crate::kvstore::{KVStore, StoreType};
 use crate::log::warning;
 use crate::trainer::groups::ParameterGroup;
-use crate::trainer::recovery::refusal;
 use crate::trainer::{Model, ROOT, Replica};
 use crate::{Error, OnLoss, Result, Runtime};
 
@@ -62,8 +62,11 @@ impl StrategyKind {
         if self.updates_on_store() { None } else { group.optimizer.as_ref() }
     }
 
-    pub fn coupling(&self) -> Coupling {
+    pub fn coupling(&self, on_loss: OnLoss) -> Coupling {
         match self {
+            Self::OnStore(_) | Self::LocalSgd { .. } if on_loss != OnLoss::Stop => {
+                Coupling::Periodic
+            }
             Self::OnStore(store) if store.is_async() => Coupling::Asynchronous,
             Self::Replicated | Self::Resilient | Self::Sharded | Self::OnStore(_) => {
                 Coupling::Lockstep
@@ -84,11 +87,28 @@ impl StrategyKind {
             Self::Replicated => Box::new(Replicated::new(options)),
             Self::Resilient => Box::new(Resilient::new(options, replica)?),
             Self::Sharded => Box::new(Sharded::new(options, replica)),
-            Self::OnStore(store) => Box::new(OnStore::start(&store, options.sums, replica)?),
+            Self::OnStore(store) => {
+                let exchanges = Exchanges { first_step: 1, period: 1, is_synchronous: false };
+                let strategy = OnStore::start(&store, options.sums, replica)?;
+                with_meetings_if_needed(strategy, exchanges, replica)
+            }
             Self::LocalSgd { settings, lookaheads } => {
-                Box::new(LocalSgd::start(settings, lookaheads, replica)?)
+                let strategy = LocalSgd::start(settings, lookaheads, replica)?;
+                let exchanges = strategy.exchanges();
+                with_meetings_if_needed(strategy, exchanges, replica)
             }
         })
+    }
+}
+
+fn with_meetings_if_needed<M: Model>(
+    strategy: impl Strategy<M> + 'static,
+    exchanges: Exchanges,
+    replica: &Replica<M>,
+) -> Box<dyn Strategy<M>> {
+    match replica.survives_losses() {
+        true => Box::new(WithMeetings::new(strategy, exchanges)),
+        false => Box::new(strategy),
     }
 }
 
@@ -103,7 +123,12 @@ impl StrategyOptions {
         groups: &mut [ParameterGroup],
     ) -> Result<StrategyKind> {
         if bps.on_loss() != OnLoss::Stop {
-            return self.choose_resilient(bps.on_loss(), needs);
+            self.check_can_recover(bps.on_loss(), needs)?;
+            // In lockstep every rank has the whole state. So the ranks also make the updates that a
+            // synchronous store otherwise would.
+            if self.elastic.is_none() && !self.has_async_store() {
+                return Ok(StrategyKind::Resilient);
+            }
         }
         let kind = self.choose_unsharded(bps, needs, groups)?;
         if !self.is_sharded {
@@ -124,22 +149,21 @@ impl StrategyOptions {
         }
     }
 
-    /// In a job that survives losses every rank has the whole state. So the ranks also make the updates
-    /// that a synchronous store otherwise would.
-    fn choose_resilient(&self, on_loss: OnLoss, needs: &Requirements) -> Result<StrategyKind> {
+    fn has_async_store(&self) -> bool {
+        self.store.as_ref().is_some_and(KVStore::is_async)
+    }
+
+    /// Refuses the settings under which a lost process would take state with it.
+    fn check_can_recover(&self, on_loss: OnLoss, needs: &Requirements) -> Result<()> {
         let store_type = self.store.as_ref().map(KVStore::store_type);
         let conflicts = [
             (self.is_sharded, "shard_optimizer, since a lost rank's shard has no second copy"),
-            (
-                self.elastic.is_some(),
-                "elastic, since a lost owner's part of the centre has no second copy",
-            ),
-            (
-                store_type == Some(StoreType::DistAsync),
-                "a dist_async store, whose values have no second copy",
-            ),
+            (self.has_async_store() && needs.compresses, KVStore::ASYNC_COMPRESSION),
             (store_type.is_some_and(|one| !one.is_distributed()), "a local store; use dist_sync"),
-            (needs.has_sparse, "sparse parameters, which only a store can update"),
+            (
+                needs.has_sparse && !self.has_async_store(),
+                "sparse parameters, unless they are on a dist_async store",
+            ),
             (
                 self.is_layer_by_layer,
                 "layer_by_layer, which applies a step before all ranks hold it",
@@ -150,8 +174,8 @@ impl StrategyOptions {
             ),
         ];
         match conflicts.iter().find(|(is_used, _)| *is_used) {
-            Some((_, feature)) => Err(refusal(on_loss, feature)),
-            None => Ok(StrategyKind::Resilient),
+            Some((_, feature)) => Err(on_loss.refusal(feature)),
+            None => Ok(()),
         }
     }
 

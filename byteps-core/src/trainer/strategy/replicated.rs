@@ -161,18 +161,6 @@ impl<M: Model> Strategy<M> for Replicated {
         replica.adopt_trained_model(Vec::new())
     }
 
-    fn save(&self, replica: &mut Replica<M>, writer: &mut CheckpointWriter<'_>) -> Result<()> {
-        save(replica, writer)
-    }
-
-    fn load(
-        &mut self,
-        replica: &Replica<M>,
-        checkpoint: &mut Checkpoint,
-    ) -> Result<StrategyRestore<'_, M>> {
-        load(replica, checkpoint)
-    }
-
     fn send_early(&mut self, replica: &mut Replica<M>, at: usize, samples: f64) -> Result<()> {
         set_step_size(replica, at);
         replica.trained[at].send(&replica.bps, samples, self.counts.as_mut())

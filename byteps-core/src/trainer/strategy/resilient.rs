@@ -3,8 +3,7 @@
 //! It gives the bits of `replicated`. But the averaged gradients arrive beside each rank's own, and are
 //! applied only once all ranks hold them. So a step that a loss has interrupted can be exchanged again.
 
-use super::{Strategy, StrategyOptions, StrategyRestore, replicated};
-use crate::state::{Checkpoint, CheckpointWriter};
+use super::{Strategy, StrategyOptions, replicated};
 use crate::trainer::control::Activity;
 use crate::trainer::recovery::Wishes;
 use crate::trainer::update::Apply;
@@ -85,9 +84,9 @@ impl<M: Model> Strategy<M> for Resilient {
             }
         };
         replica.accumulated = Default::default();
-        replica.recovery.wishes = wishes;
+        replica.recovery.wishes = Some(wishes);
         replica.recovery.end_step();
-        replica.lost_samples = replica.take_back_lost_samples()?;
+        replica.take_back_lost_samples()?;
         for (trained, outcome) in replica.trained.iter_mut().zip(&outcomes) {
             trained.has_gradient = outcome.contributors() > 0;
             trained.slot.take_average();
@@ -113,11 +112,6 @@ impl<M: Model> Strategy<M> for Resilient {
         Ok(step)
     }
 
-    /// No rank runs out of batches before the others, since the trainer hands them out.
-    fn join_step(&mut self, _: &mut Replica<M>, _: Apply<'_, M>) -> Result<()> {
-        Ok(())
-    }
-
     fn finish_epoch(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
         self.leave_loop(replica, apply)?;
         self.check_drift(replica)
@@ -131,17 +125,5 @@ impl<M: Model> Strategy<M> for Resilient {
         self.leave_loop(replica, apply)?;
         self.check_drift(replica)?;
         replica.commit(|replica| replica.adopt_trained_model(Vec::new()))
-    }
-
-    fn save(&self, replica: &mut Replica<M>, writer: &mut CheckpointWriter<'_>) -> Result<()> {
-        replicated::save(replica, writer)
-    }
-
-    fn load(
-        &mut self,
-        replica: &Replica<M>,
-        checkpoint: &mut Checkpoint,
-    ) -> Result<StrategyRestore<'_, M>> {
-        replicated::load(replica, checkpoint)
     }
 }

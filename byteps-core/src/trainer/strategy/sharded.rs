@@ -7,10 +7,10 @@
 //! The new weights travel in the gradient's memory, and reach the model only once all have come. So
 //! a failure leaves the model whole.
 
-use super::{Strategy, StrategyOptions, StrategyRestore, replicated};
+use super::{Strategy, StrategyOptions};
 use crate::compute::optim::Rates;
 use crate::runtime::Call;
-use crate::state::{Checkpoint, CheckpointWriter, Shard};
+use crate::state::Shard;
 use crate::trainer::control::Activity;
 use crate::trainer::slot::GradientSlot;
 use crate::trainer::update::Apply;
@@ -163,17 +163,5 @@ impl<M: Model> Strategy<M> for Sharded {
     fn finish_training(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
         replica.join_until_all_finish(self, apply)?;
         replica.adopt_trained_model(Vec::new())
-    }
-
-    fn save(&self, replica: &mut Replica<M>, writer: &mut CheckpointWriter<'_>) -> Result<()> {
-        replicated::save(replica, writer)
-    }
-
-    fn load(
-        &mut self,
-        replica: &Replica<M>,
-        checkpoint: &mut Checkpoint,
-    ) -> Result<StrategyRestore<'_, M>> {
-        replicated::load(replica, checkpoint)
     }
 }

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._errors import Error, InputError
-from .._job import rank, size
+from .._job import current, rank, size
 from .._kvstore import KVStore
 from ._drift import hash_bits
 from ._wrapper import Wrapper, wrap
@@ -209,6 +209,10 @@ def EASGD(
         )
     if period < 1:
         raise InputError(f"the period is {period}, but must be at least 1 step")
+    if synchronous and current().on_loss == "replace":
+        raise InputError(
+            "BYTEPS_ON_LOSS=replace cannot go with synchronous EASGD, since a new rank would not know where your loop is; use shrink"
+        )
     wrapped = wrap(optimizer, Elastic)
     wrapped._begin(alpha, period, synchronous)
     return wrapped

@@ -1,0 +1,63 @@
+//! How a store's collective calls outlive the views of a job that has a policy for losses.
+//!
+//! Each is one or more rounds that take effect on all workers or on none. A joiner sets its stores up before
+//! it calls `admit_joiners`. The others have made those calls long ago, so on a joiner they send nothing.
+
+use super::{KVStore, StoreKey};
+use crate::{Error, OnLoss, Result};
+
+impl KVStore {
+    /// How many times this worker has pushed the key. On a synchronous store, a
+    /// [joiner](crate::Runtime::is_joiner) starts from the number of rounds that the key has had, and so
+    /// learns where to go on.
+    ///
+    /// # Errors
+    ///
+    /// [`Input`](crate::ErrorKind::Input) if the key has not been initialised.
+    pub fn pushes(&self, key: impl Into<StoreKey>) -> Result<u64> {
+        self.with_key(&key.into(), |key_state| Ok(key_state.pushes))
+    }
+
+    pub(super) fn survives_losses(&self) -> bool {
+        self.runtime().on_loss() != OnLoss::Stop && !self.runtime().is_group()
+    }
+
+    /// Whether this process came to a running job, which has not taken it in yet.
+    pub(super) fn is_behind_others(&self) -> bool {
+        self.runtime().is_outside()
+    }
+
+    /// Fails on a joiner that has not been taken in, whose pushes would repeat the program's start.
+    pub(super) fn check_may_push(&self) -> Result<()> {
+        if !self.is_behind_others() {
+            return Ok(());
+        }
+        Err(Error::input(format_args!(
+            "this process has joined a running job, so it must call admit_joiners before it pushes to {}; \
+             the store's `pushes` then says where to go on",
+            self.shared.label
+        )))
+    }
+
+    /// Runs `attempt` as the job's next round, in one view after another until it commits. It gets a handle
+    /// whose runtime is for that view. Without a policy for losses, there is only one attempt.
+    ///
+    /// `attempt` must not wait for a synchronous push, since that wait may take in joiners.
+    pub(super) fn commit<T>(&self, mut attempt: impl FnMut(&Self) -> Result<T>) -> Result<T> {
+        if !self.survives_losses() {
+            return attempt(self);
+        }
+        // Joiners can come only once the store has been set up, and only its rounds wait for them.
+        let has_pushed = self.state()?.keys.values().any(|key_state| key_state.pushes > 0);
+        loop {
+            let view = match has_pushed && !self.is_async() {
+                true => self.runtime().view_with_enough_ranks()?,
+                false => self.runtime().current_view()?,
+            };
+            let in_view = Self { view: Some(view.clone()), ..self.clone() };
+            if let Some(result) = view.try_commit_with_file(|| attempt(&in_view))? {
+                return Ok(result);
+            }
+        }
+    }
+}
