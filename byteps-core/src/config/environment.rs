@@ -63,6 +63,7 @@ impl Config {
             .with(seconds("BYTEPS_STALL_WARNING")?, Self::stall_warning)
             .with(seconds("BYTEPS_OPERATION_TIMEOUT")?, Self::operation_timeout)
             .with(switch("BYTEPS_DEADLOCK_DETECTION")?, Self::deadlock_detection)
+            .with(switch("BYTEPS_ENCRYPT")?, Self::encrypt)
             .with(switch("BYTEPS_NCCL")?, Self::nccl))
     }
 

@@ -37,6 +37,7 @@ pub struct Config {
     /// The job's token, which is the secret that its processes share. If it is empty, the token in
     /// the user's token file is used.
     pub(crate) token: TokenText,
+    pub(crate) encrypts: bool,
     pub(crate) job_id: Option<String>,
     pub(crate) partition_bytes: Option<usize>,
     pub(crate) min_compress_bytes: usize,
@@ -69,6 +70,7 @@ impl Default for Config {
             servers: 0,
             host_id: String::new(),
             token: TokenText::default(),
+            encrypts: true,
             job_id: None,
             partition_bytes: None,
             min_compress_bytes: crate::plan::cost::COMPRESSED_BYTES_MIN,
@@ -140,12 +142,18 @@ impl Config {
 
     /// Sets the secret that all processes of the job share (`BYTEPS_TOKEN`, or the text of the file
     /// `BYTEPS_TOKEN_FILE`). Both ends of every connection prove that they know it, without sending
-    /// it. Traffic is not encrypted.
+    /// it.
     ///
     /// The default is the token in `~/.byteps/token`, which is made at first use. That is enough
     /// for one host, and for hosts that share the home folder.
     pub fn token(self, token: impl Into<String>) -> Self {
         Self { token: TokenText(token.into()), ..self }
+    }
+
+    /// Chooses whether all TCP connections are encrypted, with TLS 1.3 (`BYTEPS_ENCRYPT`). They are by
+    /// default. Turn that off only on a network that you trust, and in all ranks and servers alike.
+    pub fn encrypt(self, encrypts: bool) -> Self {
+        Self { encrypts, ..self }
     }
 
     /// Sets an id that tells this job from others with the same token (shared secret), for the

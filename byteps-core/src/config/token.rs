@@ -55,6 +55,11 @@ impl Token {
     /// Returns the token (the job's shared secret) that `config` sets, or else the token in this
     /// user's token file, which is made if it is missing.
     pub fn of(config: &Config) -> Result<Self> {
+        let Self { secret, source } = Self::find(config)?;
+        Ok(Self { secret: secret.with_tls(config.encrypts), source })
+    }
+
+    fn find(config: &Config) -> Result<Self> {
         if !config.token.0.is_empty() {
             return Ok(Self {
                 secret: Secret::of_token(&config.token.0),

@@ -13,8 +13,9 @@ pub(super) fn handshakes(input: &mut FuzzInput) {
     let own = ListenerId { job: 1, port: 1 };
     let expected = ListenerId { job: input.below(3) as u64, port: input.below(3) as u16 };
     let token = if has_other_token { "other" } else { "token" };
-    let mut listener = Handshake::listener(Secret::of_token("token"), own, input.word().into());
-    let mut caller = Handshake::caller(Secret::of_token(token), expected, id, input.word().into());
+    let plain = |token| Secret::of_token(token).with_tls(false);
+    let mut listener = Handshake::listener(plain("token"), own, input.word().into());
+    let mut caller = Handshake::caller(plain(token), expected, id, input.word().into());
     let mut is_valid = !has_other_token && expected.job <= 1 && expected.port <= 1;
     let challenged = pass(input, &mut listener, &mut caller, &mut is_valid);
     assert!(!matches!(challenged, Ok(Some(_))), "a challenge proves nothing");
@@ -36,11 +37,18 @@ fn pass(
     is_valid: &mut bool,
 ) -> Result<Option<u64>, HandshakeError> {
     let sent = std::mem::take(&mut from.unsent);
-    assert!(sent.len().max(to.missing()) <= HANDSHAKE_MESSAGE_BYTES_MAX);
+    assert!(to.missing() <= HANDSHAKE_MESSAGE_BYTES_MAX);
     let mut bytes = sent.clone();
     input.damage(&mut bytes);
     *is_valid &= bytes == sent;
-    bytes
-        .chunks(1 + input.below(HANDSHAKE_MESSAGE_BYTES_MAX))
-        .try_fold(None, |_, piece| to.handle(piece))
+    let (mut rest, most) = (&bytes[..], 1 + input.below(HANDSHAKE_MESSAGE_BYTES_MAX));
+    // A changed byte can ask for TLS, of which this handshake has none.
+    while !rest.is_empty() && !to.needs_binding() {
+        let (piece, after) = rest.split_at(rest.len().min(most).min(to.missing()));
+        if let Some(id) = to.handle(piece)? {
+            return Ok(Some(id));
+        }
+        rest = after;
+    }
+    Ok(None)
 }

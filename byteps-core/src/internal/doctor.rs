@@ -5,7 +5,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::de::DeserializeOwned;
@@ -15,6 +15,7 @@ use crate::config::Config;
 use crate::config::token::Token;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::fabric::{ControlRoute, Effort, Fabric, Measurement, PeerHandshakes};
+use crate::net::peer_socket::give_up_after;
 use crate::net::tcp::{Acceptor, TcpFabric};
 use crate::runtime::handle::Runtime;
 use crate::runtime::op::Op;
@@ -246,6 +247,5 @@ impl NetworkTester<'_> {
 /// Returns a function that fails once `limit` has passed. Given to a blocking call as its
 /// `keep_waiting`, it acts as a timeout.
 fn deadline_in(limit: Duration) -> impl Fn() -> io::Result<()> {
-    let due = Instant::now() + limit;
-    move || if Instant::now() < due { Ok(()) } else { Err(io::ErrorKind::TimedOut.into()) }
+    give_up_after(limit, io::ErrorKind::TimedOut)
 }

@@ -2,14 +2,12 @@
 //! real sockets: on one socket, or between a member and all its peers at once.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::time::Instant;
 
-use rustix::net::{RecvFlags, SendFlags};
-
 use super::fabric::{HandshakeFailure, PeerHandshakes};
+use super::peer_socket::PeerSocket;
 use crate::sys::fork::CloseOnFork;
-use crate::sys::sockets::{Socket, is_own_user, is_transient, poll_readable, random};
+use crate::sys::sockets::{KeepWaiting, Socket, is_own_user, is_transient, poll_readable, random};
 use crate::wire::handshake::{
     HANDSHAKE_MESSAGE_BYTES_MAX, Handshake, HandshakeError, ListenerId, Secret,
 };
@@ -39,13 +37,13 @@ pub(crate) fn refusal_in(error: &io::Error) -> Option<HandshakeError> {
 ///
 /// The error's kind is `InvalidData` if the other end is another program, and `PermissionDenied`
 /// for any other refusal.
-pub(crate) fn advance(handshake: &mut Handshake, socket: impl AsFd) -> io::Result<Option<usize>> {
+pub(crate) fn advance(handshake: &mut Handshake, socket: &PeerSocket) -> io::Result<Option<usize>> {
     let mut outcome = Ok(None);
     loop {
         // A handshake's messages are so short that they always fit into a new socket's send buffer.
         let unsent = std::mem::take(&mut handshake.unsent);
         if !unsent.is_empty() {
-            rustix::net::send(&socket, &unsent, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?;
+            socket.send_short(&unsent)?;
         }
         match outcome {
             Ok(None) => {}
@@ -55,22 +53,44 @@ pub(crate) fn advance(handshake: &mut Handshake, socket: impl AsFd) -> io::Resul
             }
             Err(refusal) => return Err(io::Error::new(io::ErrorKind::PermissionDenied, refusal)),
         }
+        if handshake.needs_binding() {
+            let Some(binding) = socket.advance_tls(handshake.role)? else { return Ok(None) };
+            handshake.bind(binding);
+            continue;
+        }
         let room = &mut [0; HANDSHAKE_MESSAGE_BYTES_MAX][..handshake.missing()];
-        match rustix::net::recv(&socket, &mut *room, RecvFlags::DONTWAIT).map_err(io::Error::from) {
-            Ok((0, _)) => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it hung up")),
-            Ok((count, _)) => outcome = handshake.handle(&room[..count]),
-            Err(error) if is_transient(&error) => return Ok(None),
+        match socket.receive(room) {
+            Ok(0) => return Ok(None),
+            Ok(count) => outcome = handshake.handle(&room[..count]),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                return Err(io::Error::new(error.kind(), "it hung up"));
+            }
             Err(error) => return Err(error),
         }
+    }
+}
+
+/// Blocks until a handshake has ended, or `keep_waiting` fails. It returns what [`advance`] does.
+pub(crate) fn run(
+    handshake: &mut Handshake,
+    socket: &PeerSocket,
+    keep_waiting: KeepWaiting<'_>,
+) -> io::Result<usize> {
+    loop {
+        if let Some(id) = advance(handshake, socket)? {
+            return Ok(id);
+        }
+        keep_waiting()?;
+        poll_readable([socket].into_iter())?;
     }
 }
 
 /// Accepts the expected peers, and runs the authentication handshakes on their sockets and on the
 /// outgoing sockets, as `Fabric::accept` describes. It serves the Unix sockets of one host.
 pub(crate) fn all_peers<E>(
-    handshakes: PeerHandshakes<'_, Socket, Socket>,
+    handshakes: PeerHandshakes<'_, Socket, PeerSocket>,
     report: impl FnOnce(HandshakeFailure) -> E,
-) -> Result<Vec<(usize, Socket)>, E> {
+) -> Result<Vec<(usize, PeerSocket)>, E> {
     // These sockets stay open until `report` has returned, so that no peer sees a socket close and
     // reports that as the cause of the failure.
     let (mut unproven, mut accepted) = (Vec::new(), Vec::new());
@@ -82,12 +102,13 @@ pub(crate) fn all_peers<E>(
 /// incoming socket waits in `unproven`, and moves to `accepted` once it has authenticated as an
 /// expected link.
 fn run_all(
-    handshakes: PeerHandshakes<'_, Socket, Socket>,
-    unproven: &mut Vec<(Socket, Handshake)>,
-    accepted: &mut Vec<(usize, Socket)>,
+    handshakes: PeerHandshakes<'_, Socket, PeerSocket>,
+    unproven: &mut Vec<(PeerSocket, Handshake)>,
+    accepted: &mut Vec<(usize, PeerSocket)>,
 ) -> Result<(), HandshakeFailure> {
     let PeerHandshakes { secret, mut expected, outgoing, timeout, keep_waiting, .. } = handshakes;
-    let begun = Instant::now();
+    // These sockets never leave the host.
+    let (secret, begun) = (secret.with_tls(false), Instant::now());
     let mut unanswered = Vec::new();
     for (index, &(id, _)) in outgoing.iter().enumerate() {
         unanswered.push((index, caller(secret, ListenerId::ANY, id)?));
@@ -107,7 +128,10 @@ fn run_all(
         if let Some(listening) = handshakes.listener.filter(|_| !expected.is_empty()) {
             match listening.accept() {
                 Ok((socket, address)) if !address.is_unix() || is_own_user(&socket) => {
-                    unproven.push((CloseOnFork::new(socket), listener(secret, ListenerId::ANY)?));
+                    unproven.push((
+                        PeerSocket::new(CloseOnFork::new(socket)),
+                        listener(secret, ListenerId::ANY)?,
+                    ));
                 }
                 Err(cause) if !is_transient(&cause) => return Err(cause.into()),
                 _ => {}
@@ -132,6 +156,74 @@ fn run_all(
         let connected = unanswered.iter().map(|&(index, _)| &outgoing[index].1);
         let incoming = unproven.iter().map(|(socket, _)| socket);
         let listening = handshakes.listener.filter(|_| !expected.is_empty());
-        poll_readable(connected.chain(incoming).chain(listening))?;
+        poll_readable(connected.chain(incoming).map(|socket| &**socket).chain(listening))?;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::time::Duration;
+
+    use super::*;
+    use crate::net::peer_socket::give_up_after;
+    use crate::wire::handshake::Role;
+
+    /// Returns the calling and the listening end of a new connection.
+    fn connection() -> [PeerSocket; 2] {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let calling = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let ends = [calling, listener.accept().unwrap().0];
+        ends.map(|end| PeerSocket::new(CloseOnFork::new(end.into())))
+    }
+
+    fn patience() -> impl Fn() -> io::Result<()> {
+        give_up_after(Duration::from_secs(30), io::ErrorKind::TimedOut)
+    }
+
+    /// Runs both ends of a handshake, while `meanwhile` runs. Returns the caller's and the listener's result.
+    fn shake(ends: [&PeerSocket; 2], meanwhile: impl FnOnce()) -> [io::Result<usize>; 2] {
+        let secret = Secret::of_token("a");
+        let handshakes = [caller(secret, ListenerId::ANY, 7), listener(secret, ListenerId::ANY)];
+        let mut ends = ends.into_iter();
+        std::thread::scope(|scope| {
+            let threads = handshakes.map(|handshake| {
+                let end = ends.next().unwrap();
+                scope.spawn(move || run(&mut handshake.unwrap(), end, &patience()))
+            });
+            meanwhile();
+            threads.map(|thread| thread.join().unwrap())
+        })
+    }
+
+    #[test]
+    fn both_ends_prove_the_token_inside_tls() {
+        let [calling, listening] = connection();
+        assert_eq!(shake([&calling, &listening], || ()).map(Result::unwrap), [7, 7]);
+        assert!(calling.is_encrypted() && listening.is_encrypted());
+    }
+
+    #[test]
+    fn a_relay_between_two_tls_sessions_is_refused() {
+        let ([calling, facing_caller], [facing_listener, listening]) = (connection(), connection());
+        let pass = |from: &PeerSocket, to: &PeerSocket, len| {
+            let mut message = vec![0; len];
+            from.receive_all(&mut message, &patience()).unwrap();
+            to.send_short(&message).unwrap();
+        };
+        let results = shake([&calling, &listening], || {
+            pass(&facing_listener, &facing_caller, 32);
+            pass(&facing_caller, &facing_listener, 1);
+            for (end, role) in [(&facing_caller, Role::Listener), (&facing_listener, Role::Caller)]
+            {
+                while end.advance_tls(role).unwrap().is_none() {
+                    poll_readable([end].into_iter()).unwrap();
+                }
+            }
+            pass(&facing_caller, &facing_listener, HANDSHAKE_MESSAGE_BYTES_MAX);
+            pass(&facing_listener, &facing_caller, 32);
+        });
+        let refusals = results.map(|result| refusal_in(&result.unwrap_err()));
+        assert_eq!(refusals, [Some(HandshakeError::OtherToken); 2]);
     }
 }

@@ -5,7 +5,7 @@
 //! so that a frozen process holds up no one. Such messages are rare.
 
 use std::collections::HashSet;
-use std::io::{self, Read};
+use std::io;
 use std::mem::{Discriminant, discriminant};
 use std::net::{Shutdown, SocketAddr};
 use std::sync::{Arc, Mutex};
@@ -15,10 +15,11 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 
 use super::authenticate;
-use super::control::connection::ControlConnection;
+use super::control::connection::{ControlConnection, read_message};
+use super::peer_socket::{PeerSocket, give_up_after};
 use crate::lock;
 use crate::sys::fork::CloseOnFork;
-use crate::sys::sockets::{self, Socket, is_transient, send_all};
+use crate::sys::sockets::{Socket, is_transient};
 use crate::wire::control::{self, MESSAGE_BYTES_MAX};
 use crate::wire::election::{Envelope, Message, NodeId};
 use crate::wire::handshake::{ListenerId, Secret};
@@ -95,10 +96,9 @@ impl Mailbox {
             let connection = connect(to, address, secret, timeout);
             // The answer may come before this thread ends, and call for another such message.
             lock(&sending).remove(&key);
-            let sent = connection.and_then(|connection| {
-                connection.stream.set_write_timeout(Some(timeout))?;
-                send_all(&*connection.stream, &bytes)
-            });
+            let is_in_time = give_up_after(timeout, io::ErrorKind::TimedOut);
+            let sent =
+                connection.and_then(|connection| connection.socket.send_all(&bytes, &is_in_time));
             use io::ErrorKind::{ConnectionRefused, InvalidData, PermissionDenied};
             if sent.is_err_and(|cause| {
                 matches!(cause.kind(), ConnectionRefused | InvalidData | PermissionDenied)
@@ -142,7 +142,7 @@ fn accept_all(
         // The poll can only fail by being interrupted, and `accept` then finds nothing.
         let _ = rustix::event::poll(&mut [PollFd::new(&**listener, PollFlags::IN)], None);
         let socket = match listener.accept() {
-            Ok((socket, _)) => CloseOnFork::new(socket),
+            Ok((socket, _)) => PeerSocket::new(CloseOnFork::new(socket)),
             Err(cause) if cause.kind() == io::ErrorKind::InvalidInput => return,
             Err(cause) => {
                 // Without a free descriptor the listener stays readable, and this loop would spin.
@@ -155,7 +155,7 @@ fn accept_all(
         if Arc::strong_count(&readers) <= READERS_MAX {
             let (deliver, reader) = (deliver.clone(), readers.clone());
             let read = move || {
-                if let Ok(Some(envelope)) = read_message(&socket, own, secret, timeout) {
+                if let Ok(Some(envelope)) = read_envelope(&socket, own, secret, timeout) {
                     deliver(Mail::Received(envelope.into()));
                 }
                 drop(reader);
@@ -165,24 +165,15 @@ fn accept_all(
     }
 }
 
-/// Authenticates the caller, and reads its one message. Returns `None` if that is garbled or late.
-fn read_message(
-    socket: &Socket,
+/// Authenticates the caller, and reads its one message. Returns `None` if that is garbled.
+fn read_envelope(
+    socket: &PeerSocket,
     own: ListenerId,
     secret: Secret,
     timeout: Duration,
 ) -> io::Result<Option<Envelope>> {
-    let deadline = Instant::now() + timeout;
-    let mut handshake = authenticate::listener(secret, own)?;
-    while authenticate::advance(&mut handshake, socket)?.is_none() {
-        if Instant::now() >= deadline {
-            return Ok(None);
-        }
-        sockets::poll_readable([socket].into_iter())?;
-    }
-    socket.set_nonblocking(false)?;
-    socket.set_read_timeout(Some(timeout))?;
-    let mut bytes = Vec::new();
-    Read::take(&**socket, MESSAGE_BYTES_MAX as u64).read_to_end(&mut bytes)?;
+    let is_in_time = give_up_after(timeout, io::ErrorKind::TimedOut);
+    authenticate::run(&mut authenticate::listener(secret, own)?, socket, &is_in_time)?;
+    let mut bytes = read_message(socket, &give_up_after(timeout, io::ErrorKind::TimedOut))?;
     Ok(control::decode(&mut bytes, MESSAGE_BYTES_MAX).ok().flatten())
 }

@@ -15,8 +15,10 @@ pub(crate) mod fabric;
 pub(crate) mod mailbox;
 pub(crate) mod neighbours;
 pub(crate) mod no_links;
+pub(crate) mod peer_socket;
 pub(crate) mod resume;
 pub(crate) mod tcp;
+mod tls;
 pub(crate) mod vote_log;
 
 use std::any::Any;

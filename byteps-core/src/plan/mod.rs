@@ -31,3 +31,4 @@ pub(crate) type MemberId = usize;
 
 /// The size of the header that goes before each chunk on a link.
 pub(crate) const HEADER_BYTES: usize = 64;
+pub(crate) const LONG_ROUND_TRIP: std::time::Duration = std::time::Duration::from_millis(4);

@@ -165,17 +165,34 @@ pub(crate) fn connect_tcp(
     Ok(socket)
 }
 
-/// Writes everything to a blocking socket, without raising SIGPIPE.
-pub(crate) fn send_all(socket: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        let send = || rustix::net::send(&socket, bytes, SendFlags::NOSIGNAL);
-        bytes = &bytes[rustix::io::retry_on_intr(send)?..];
+/// Writes some of the bytes without waiting, and without raising SIGPIPE. Returns how many, which is 0 if
+/// there is no room.
+pub(crate) fn send_now(socket: &Socket, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+    let send = || rustix::net::sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), flags);
+    match rustix::io::retry_on_intr(send) {
+        Err(rustix::io::Errno::WOULDBLOCK) => Ok(0),
+        sent => Ok(sent?),
     }
-    Ok(())
+}
+
+/// Reads into the `outputs` in turn, without waiting. Returns 0 if nothing has come, and fails if the
+/// connection has ended.
+pub(crate) fn receive_now(socket: &Socket, outputs: [&mut [u8]; 2]) -> io::Result<usize> {
+    let mut outputs = outputs.map(IoSliceMut::new);
+    let mut no_control = RecvAncillaryBuffer::default();
+    let read = || rustix::net::recvmsg(socket, &mut outputs, &mut no_control, RecvFlags::DONTWAIT);
+    match rustix::io::retry_on_intr(read).map(|message| message.bytes) {
+        Ok(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")),
+        Err(rustix::io::Errno::WOULDBLOCK) => Ok(0),
+        count => Ok(count?),
+    }
 }
 
 /// Waits up to 50 ms for one of `sockets` to be readable. Returns whether one is.
-pub(crate) fn poll_readable<'a>(sockets: impl Iterator<Item = &'a Socket>) -> io::Result<bool> {
+pub(crate) fn poll_readable<'a>(
+    sockets: impl Iterator<Item = &'a (impl AsFd + 'a)>,
+) -> io::Result<bool> {
     poll_briefly(&mut Vec::from_iter(sockets.map(|socket| PollFd::new(socket, PollFlags::IN))))
 }
 

@@ -17,7 +17,7 @@ use crate::plan::{MemberId, Name};
 /// The version string that all processes of a job must agree on. Raise the protocol's number with
 /// any change to a message or a frame, so that two builds of one crate version refuse each other
 /// with an error that names both strings.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 6)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 7)");
 
 /// The most bytes in a message from a process that has proven that it knows the job's token, but
 /// has not joined.
@@ -44,6 +44,7 @@ pub(crate) struct PeerInfo {
     pub cores: usize,
     /// The process's number of lanes, if the user has set it.
     pub lanes: Option<usize>,
+    pub encrypts: bool,
     /// The random name of the process's abstract Unix socket, at which the other ranks of its host
     /// reach it.
     pub local_socket: u128,

@@ -158,6 +158,7 @@ pub(crate) struct JobTerms {
     pub ranks_min: usize,
     pub chunk_bytes: usize,
     pub min_compress_bytes: usize,
+    pub encrypts: bool,
 }
 
 /// A view's members, and all else that an election decides.
@@ -186,6 +187,12 @@ impl ViewPlan {
     /// Whether the view has fewer ranks than may make a step.
     pub fn has_too_few_ranks(&self) -> bool {
         self.ranks().len() < self.terms.ranks_min
+    }
+
+    /// Whether the view has a rank that has made no round yet. The other ranks are then taking it in.
+    pub fn has_waiting_joiner(&self) -> bool {
+        let is_rank = |id| self.member(id).is_some_and(|member| member.seat.is_some());
+        self.troubles.newcomers.iter().any(|&(id, since)| since == self.committed && is_rank(id))
     }
 
     pub fn member(&self, id: NodeId) -> Option<&Contact> {

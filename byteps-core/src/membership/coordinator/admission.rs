@@ -107,6 +107,17 @@ impl Coordinator {
                 "a process ({info}) runs byteps {theirs}, the coordinator {VERSION}"
             ));
         }
+        let mut others = self.members.iter().enumerate();
+        if let Some((first, other)) = others.find_map(|(id, other)| Some((id, other.as_ref()?)))
+            && other.info.encrypts != info.encrypts
+        {
+            let (theirs, ours) = (u8::from(info.encrypts), u8::from(other.info.encrypts));
+            let who = info.rank.map_or("a server".into(), |rank| format!("rank {rank}"));
+            let first = self.who(first);
+            return Err(format!(
+                "{who} ({info}) has BYTEPS_ENCRYPT={theirs}, but {first} has {ours}"
+            ));
+        }
         let (Some(rank), Some(config)) = (info.rank, hello.config) else {
             return (ranks..ranks + servers).find(|&id| self.members[id].is_none()).ok_or_else(
                 || format!("a server ({info}) is one too many: BYTEPS_NUM_SERVERS is {servers}"),

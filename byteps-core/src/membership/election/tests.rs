@@ -25,7 +25,14 @@ fn plan_of(number: u32, hosts: &[&str]) -> ViewPlan {
     };
     let on_loss = OnLoss::Shrink;
     ViewPlan {
-        terms: JobTerms { id: 1, on_loss, ranks_min: 1, chunk_bytes: 0, min_compress_bytes: 0 },
+        terms: JobTerms {
+            id: 1,
+            on_loss,
+            ranks_min: 1,
+            chunk_bytes: 0,
+            min_compress_bytes: 0,
+            encrypts: true,
+        },
         number,
         members: hosts.iter().enumerate().map(contact).collect(),
         coordinator: None,

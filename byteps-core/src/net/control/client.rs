@@ -5,10 +5,8 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::stream::SendLog;
-use crate::net::resume::{
-    PositionExchange, STALL_TIMEOUT, break_when_silent, receive, reset_on_close,
-};
-use crate::sys::sockets::Socket;
+use crate::net::peer_socket::PeerSocket;
+use crate::net::resume::{PositionExchange, STALL_TIMEOUT, break_when_silent, reset_on_close};
 use crate::wire::handshake::Handshake;
 
 /// How long a member has to call again, if it has probably died.
@@ -32,7 +30,7 @@ enum Evidence {
 /// One process that is connected to the coordinator, or a member that may call again.
 pub(super) struct Client {
     /// The socket of the session's streams, unless it has broken.
-    pub socket: Option<Socket>,
+    pub socket: Option<PeerSocket>,
     /// The state of the authentication handshake. It becomes `None` once the other end has proven
     /// that it knows the job's token (shared secret).
     pub handshake: Option<Handshake>,
@@ -51,7 +49,7 @@ pub(super) struct Client {
     /// Why a write has failed. The kernel reports that only once, and a later read would look like
     /// an orderly close.
     write_error: Option<io::Error>,
-    lifeline: Option<Socket>,
+    lifeline: Option<PeerSocket>,
     has_had_lifeline: bool,
     evidence: Evidence,
     /// Since when the member has had neither a socket nor a lifeline.
@@ -59,7 +57,7 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn new(socket: Socket, handshake: Handshake, now: Instant) -> Self {
+    pub fn new(socket: PeerSocket, handshake: Handshake, now: Instant) -> Self {
         Self {
             socket: Some(socket),
             handshake: Some(handshake),
@@ -79,7 +77,7 @@ impl Client {
     }
 
     /// Goes on with the session on a new socket.
-    pub fn resume(&mut self, socket: Socket) {
+    pub fn resume(&mut self, socket: PeerSocket) {
         let Ok(exchange) = PositionExchange::start(&socket, self.received) else { return };
         self.resuming = Some(exchange);
         self.write_error = None;
@@ -87,7 +85,7 @@ impl Client {
         self.handle_return(old);
     }
 
-    pub fn set_lifeline(&mut self, socket: Socket) {
+    pub fn set_lifeline(&mut self, socket: PeerSocket) {
         self.has_had_lifeline = true;
         let old = self.lifeline.replace(socket);
         self.handle_return(old);
@@ -95,7 +93,7 @@ impl Client {
 
     /// Notes that the member has made a new connection, in place of the `old` one if that had not
     /// been found broken.
-    fn handle_return(&mut self, old: Option<Socket>) {
+    fn handle_return(&mut self, old: Option<PeerSocket>) {
         if let Some(old) = old {
             reset_on_close(&old);
         }
@@ -140,19 +138,19 @@ impl Client {
             self.resuming = None;
             self.write_error = self.log.flush(socket).err();
         }
-        receive(socket, buffer)
+        socket.receive(buffer)
     }
 
     /// Looks whether the lifeline has ended.
     pub fn check_lifeline(&mut self, now: Instant) {
-        if let Some(Err(cause)) = self.lifeline.as_ref().map(|one| receive(one, &mut [0; 8])) {
+        if let Some(Err(cause)) = self.lifeline.as_ref().map(|one| one.receive(&mut [0; 8])) {
             let lifeline = self.lifeline.take();
             self.handle_end(now, lifeline, &cause);
         }
     }
 
     /// Weighs the `cause` for which one of the two connections has ended, and closes its socket.
-    fn handle_end(&mut self, now: Instant, socket: Option<Socket>, cause: &io::Error) {
+    fn handle_end(&mut self, now: Instant, socket: Option<PeerSocket>, cause: &io::Error) {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
         // A write fails with `BrokenPipe` if the other end had closed in an orderly way before.
         let evidence = match cause.kind() {

@@ -1,24 +1,24 @@
 //! A blocking connection to the coordinator, which a process uses directly until the heartbeat and
 //! reading threads of a `ControlLink` take it over.
 
-use std::io::{self, Read};
-use std::net::{SocketAddr, TcpStream};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::caller::{CallerId, Purpose};
 use crate::net::authenticate;
+use crate::net::peer_socket::{PeerSocket, give_up_after};
 use crate::net::resume::{DialTarget, round_trip_of};
-use crate::sys::fork::CloseOnFork;
-use crate::sys::sockets::{self, send_all};
+use crate::sys::sockets::{self, KeepWaiting};
 use crate::wire::control::{self, MESSAGE_BYTES_MAX, Notice, Request};
 use crate::wire::handshake::{ListenerId, Secret};
 
 /// An authenticated connection to the coordinator: both ends have proven that they know the job's
 /// token (shared secret).
 pub(crate) struct ControlConnection {
-    pub stream: CloseOnFork<TcpStream>,
+    pub socket: PeerSocket,
     /// How this connection was made.
     target: DialTarget,
     sent: AtomicU64,
@@ -34,30 +34,34 @@ impl ControlConnection {
         expected: ListenerId,
         timeout: Duration,
     ) -> io::Result<Self> {
-        let socket = sockets::connect_tcp(address, timeout, &|| Ok(()))?;
+        let socket = PeerSocket::new(sockets::connect_tcp(address, timeout, &|| Ok(()))?);
         let own_port = socket.local_addr()?.as_socket().map_or(0, |own| own.port());
         let id = CallerId::new(own_port)?.encode();
         let mut handshake = authenticate::caller(secret, expected, id)?;
-        let begun = Instant::now();
-        while authenticate::advance(&mut handshake, &socket)?.is_none() {
-            if begun.elapsed() >= timeout {
-                return Err(io::Error::new(
-                    io::ErrorKind::WouldBlock,
-                    "something listens there, but says nothing",
-                ));
-            }
-            sockets::poll_readable([&socket].into_iter())?;
-        }
-        socket.set_tcp_nodelay(true)?;
+        let is_in_time = give_up_after(timeout, io::ErrorKind::WouldBlock);
+        let silence = |cause: io::Error| {
+            io::Error::new(cause.kind(), "something listens there, but says nothing")
+        };
+        authenticate::run(&mut handshake, &socket, &|| is_in_time().map_err(silence))?;
         let round_trip = round_trip_of(&socket).unwrap_or_default();
         let target = DialTarget { address, secret, listener: expected, id, round_trip };
         let (sent, received) = Default::default();
-        Ok(Self { stream: socket.map(Into::into), target, sent, received })
+        Ok(Self { socket, target, sent, received })
     }
 
     /// The address at which this connection has reached the coordinator.
     pub fn address(&self) -> SocketAddr {
         self.target.address
+    }
+
+    /// The coordinator's IP address, as the kernel has routed the connection.
+    pub fn reached_at(&self) -> io::Result<IpAddr> {
+        Ok(self.socket.peer_addr()?.as_socket().unwrap_or(self.target.address).ip())
+    }
+
+    /// This process's end of the connection.
+    pub fn own_address(&self) -> io::Result<SocketAddr> {
+        self.socket.local_addr()?.as_socket().ok_or_else(|| io::ErrorKind::Unsupported.into())
     }
 
     /// Returns how to make a further connection of the same session.
@@ -78,20 +82,14 @@ impl ControlConnection {
         let mut bytes = Vec::new();
         control::encode(request, &mut bytes);
         self.sent.fetch_add(bytes.len() as u64, Relaxed);
-        send_all(&*self.stream, &bytes)
+        self.socket.send_all(&bytes, &|| Ok(()))
     }
 
     /// Reads one message from the coordinator, and no byte beyond it. The error's kind is
     /// `WouldBlock` if nothing comes within `timeout`.
     pub fn receive(&self, timeout: Option<Duration>) -> io::Result<Notice> {
-        self.stream.set_read_timeout(timeout)?;
-        let mut stream = &*self.stream;
-        let mut len = [0; 4];
-        stream.read_exact(&mut len)?;
-        let mut bytes = len.to_vec();
-        stream
-            .take(u32::from_le_bytes(len).min(MESSAGE_BYTES_MAX as u32).into())
-            .read_to_end(&mut bytes)?;
+        let is_in_time = give_up_after(timeout.unwrap_or(Duration::MAX), io::ErrorKind::WouldBlock);
+        let mut bytes = read_message(&self.socket, &is_in_time)?;
         self.received.fetch_add(bytes.len() as u64, Relaxed);
         let garbled = |_| {
             io::Error::new(io::ErrorKind::InvalidData, "another version of byteps answers there")
@@ -100,4 +98,17 @@ impl ControlConnection {
             .map_err(garbled)?
             .ok_or(io::ErrorKind::UnexpectedEof.into())
     }
+}
+
+/// Reads one message with the length before it, and no byte beyond it.
+pub(crate) fn read_message(
+    socket: &PeerSocket,
+    keep_waiting: KeepWaiting<'_>,
+) -> io::Result<Vec<u8>> {
+    let mut len = [0; 4];
+    socket.receive_all(&mut len, keep_waiting)?;
+    let mut bytes = vec![0; len.len() + (u32::from_le_bytes(len) as usize).min(MESSAGE_BYTES_MAX)];
+    let (front, message) = bytes.split_at_mut(len.len());
+    front.copy_from_slice(&len);
+    socket.receive_all(message, keep_waiting).map(|()| bytes)
 }

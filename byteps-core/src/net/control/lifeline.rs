@@ -4,10 +4,8 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use crate::net::resume::{
-    Dial, DialTarget, STALL_TIMEOUT, break_when_silent, receive, reset_on_close,
-};
-use crate::sys::sockets::Socket;
+use crate::net::peer_socket::PeerSocket;
+use crate::net::resume::{Dial, DialTarget, STALL_TIMEOUT, break_when_silent, reset_on_close};
 
 /// How long a member waits before it tries again, after the coordinator has refused or closed its
 /// lifeline.
@@ -24,7 +22,7 @@ pub(super) struct Lifeline {
 
 enum State {
     Calling(Box<Dial>),
-    Open(Socket),
+    Open(PeerSocket),
 }
 
 impl Lifeline {
@@ -32,7 +30,7 @@ impl Lifeline {
         Self { target, state: State::Calling(Box::new(Dial::new(target, now))), closed_at: None }
     }
 
-    pub fn socket(&self) -> Option<&Socket> {
+    pub fn socket(&self) -> Option<&PeerSocket> {
         match &self.state {
             State::Calling(dial) => dial.socket(),
             State::Open(socket) => Some(socket),
@@ -56,7 +54,7 @@ impl Lifeline {
                 Err(_) => self.call_at(now + RETRY_PAUSE),
             },
             State::Open(socket) => {
-                let Err(error) = receive(socket, &mut [0; 8]) else { return };
+                let Err(error) = socket.receive(&mut [0; 8]) else { return };
                 reset_on_close(socket);
                 let is_orderly = error.kind() == io::ErrorKind::UnexpectedEof;
                 self.closed_at = is_orderly.then_some(now);

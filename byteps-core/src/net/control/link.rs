@@ -120,7 +120,8 @@ fn read_notices(
         let now = Instant::now();
         let due = session.due(now).into_iter().fold(monitor.poll_timeout(), Instant::min);
         let timeout = due.saturating_duration_since(now);
-        let sockets = [&discovery.listener].into_iter().chain(session.sockets());
+        let sockets =
+            [&discovery.listener].into_iter().chain(session.sockets().map(|socket| &**socket));
         let mut watched = Vec::from_iter(sockets.map(|one| PollFd::new(one, PollFlags::IN)));
         // The poll can only fail by being interrupted, and then nothing is ready.
         let _ = rustix::event::poll(&mut watched, Timespec::try_from(timeout).ok().as_ref());

@@ -17,6 +17,7 @@ use crate::error::Error;
 use crate::membership::coordinator::{ConnectionId, Coordinator, TICK};
 use crate::net::authenticate::{self, UNADMITTED_MAX};
 use crate::net::discovery::DiscoverySocket;
+use crate::net::peer_socket::PeerSocket;
 use crate::net::resume::PositionExchange;
 use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::is_transient;
@@ -175,7 +176,7 @@ impl ControlServer {
         self.has_backlog = false;
         for _ in 0..ACCEPTS_MAX {
             let socket = match self.listener.accept() {
-                Ok((stream, _)) => CloseOnFork::new(socket2::Socket::from(OwnedFd::from(stream))),
+                Ok((stream, _)) => PeerSocket::new(CloseOnFork::new(OwnedFd::from(stream).into())),
                 Err(error) if is_transient(&error) => return,
                 Err(error) => return self.handle_accept_error(now, error),
             };
@@ -184,8 +185,8 @@ impl ControlServer {
             let source = &mut SourceFd(&socket.as_raw_fd());
             let registered =
                 self.poll.registry().register(source, Token(connection), READ_AND_WRITE);
-            let ready = registered.and_then(|()| socket.set_tcp_nodelay(true));
-            if let Ok(handshake) = ready.and_then(|()| authenticate::listener(self.secret, self.id))
+            if let Ok(handshake) =
+                registered.and_then(|()| authenticate::listener(self.secret, self.id))
             {
                 self.clients.insert(connection, Client::new(socket, handshake, now));
             }

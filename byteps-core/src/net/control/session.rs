@@ -10,10 +10,10 @@ use super::caller::Purpose;
 use super::connection::ControlConnection;
 use super::lifeline::Lifeline;
 use super::stream::{NO_POSITION, SendLog};
+use crate::net::peer_socket::PeerSocket;
 use crate::net::resume::{
-    Dial, DialTarget, PositionExchange, STALL_TIMEOUT, break_when_silent, receive, reset_on_close,
+    Dial, DialTarget, PositionExchange, STALL_TIMEOUT, break_when_silent, reset_on_close,
 };
-use crate::sys::sockets::Socket;
 use crate::wire::control::{MalformedMessage, Request};
 use crate::{lock, log};
 
@@ -34,7 +34,7 @@ pub(super) struct SessionWriter(Arc<Mutex<Shared>>);
 struct Shared {
     log: SendLog,
     /// The socket, while the session is open.
-    socket: Option<Arc<Socket>>,
+    socket: Option<Arc<PeerSocket>>,
     /// How many bytes of the coordinator's stream have been read.
     received: u64,
     has_hung_up: bool,
@@ -65,7 +65,10 @@ impl SessionWriter {
     pub fn flush(&self) -> bool {
         let mut shared = lock(&self.0);
         shared.flush();
-        shared.socket.is_some() && shared.log.has_unwritten()
+        shared
+            .socket
+            .as_ref()
+            .is_some_and(|socket| shared.log.has_unwritten() || socket.has_unsent())
     }
 
     /// Ends the session for good, and wakes the reading thread.
@@ -92,10 +95,10 @@ pub(super) struct Session {
 }
 
 enum State {
-    Open(Arc<Socket>),
+    Open(Arc<PeerSocket>),
     Calling(Box<Dial>),
     /// The member waits to hear how much the coordinator has received.
-    Resuming(Socket, PositionExchange),
+    Resuming(PeerSocket, PositionExchange),
 }
 
 impl Session {
@@ -106,7 +109,7 @@ impl Session {
         let lifeline = Lifeline::new(connection.target_for(Purpose::Lifeline), Instant::now());
         let log = SendLog::starting_at(connection.bytes_sent());
         let received = connection.bytes_received();
-        let socket: Arc<Socket> = Arc::new(connection.stream.map(Into::into));
+        let socket = Arc::new(connection.socket);
         // After an outage that is too short to break the connection, TCP may pause for as long
         // again. That must end well within the heartbeat timeout.
         let stall_timeout = (silence_max / 8).clamp(STALL_TIMEOUT_MIN, STALL_TIMEOUT);
@@ -117,7 +120,7 @@ impl Session {
         Ok(Self { writer, state, target, lifeline, stall_timeout, outage: None })
     }
 
-    pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
+    pub fn sockets(&self) -> impl Iterator<Item = &PeerSocket> {
         let own = match &self.state {
             State::Open(socket) => Some(&**socket),
             State::Calling(dial) => dial.socket(),
@@ -129,7 +132,7 @@ impl Session {
     /// When `read` must be called, even if no socket is readable.
     pub fn due(&self, now: Instant) -> Option<Instant> {
         let own = match &self.state {
-            State::Open(_) => None,
+            State::Open(socket) => socket.has_buffered().then_some(now),
             State::Calling(dial) => Some(dial.due().min(now + CHECK_PERIOD)),
             State::Resuming(..) => Some(now + CHECK_PERIOD),
         };
@@ -149,7 +152,7 @@ impl Session {
         }
         self.lifeline.advance(now);
         if let State::Open(socket) = &self.state {
-            match receive(socket, buffer) {
+            match socket.receive(buffer) {
                 Ok(count) => {
                     lock(&self.writer.0).received += count as u64;
                     return Ok(count);
@@ -208,8 +211,7 @@ impl Session {
         Ok(())
     }
 
-    fn start_resuming(&self, socket: &Socket) -> io::Result<PositionExchange> {
-        socket.set_tcp_nodelay(true)?;
+    fn start_resuming(&self, socket: &PeerSocket) -> io::Result<PositionExchange> {
         break_when_silent(socket, self.stall_timeout)?;
         PositionExchange::start(socket, lock(&self.writer.0).received)
     }

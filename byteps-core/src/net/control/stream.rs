@@ -3,14 +3,12 @@
 //! It holds messages, and between them *acknowledgements*, which say how many bytes have come the
 //! other way. A member sends one with each heartbeat, and the coordinator answers with its own.
 
-use std::io;
+use std::io::{self, IoSlice};
 
-use rustix::net::SendFlags;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::net::resume::is_retry;
-use crate::sys::sockets::Socket;
+use crate::net::peer_socket::PeerSocket;
 use crate::wire::control::{self, MalformedMessage};
 
 /// What an acknowledgement has in place of a message's length. No message is that long.
@@ -71,17 +69,14 @@ impl SendLog {
     }
 
     /// Writes as much as the socket takes without waiting.
-    pub fn flush(&mut self, socket: &Socket) -> io::Result<()> {
-        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+    pub fn flush(&mut self, socket: &PeerSocket) -> io::Result<()> {
         while self.has_unwritten() {
-            let send = || rustix::net::send(socket, &self.bytes[self.written..], flags);
-            match rustix::io::retry_on_intr(send).map_err(io::Error::from) {
-                Ok(count) => self.written += count,
-                Err(error) if is_retry(&error) => break,
-                Err(error) => return Err(error),
+            match socket.send(&[IoSlice::new(&self.bytes[self.written..])])? {
+                0 => break,
+                count => self.written += count,
             }
         }
-        Ok(())
+        socket.flush().map(drop)
     }
 
     /// Forgets the stream's first `received` bytes, which the other end has. Fails if it claims more

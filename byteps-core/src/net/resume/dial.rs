@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::{STALL_TIMEOUT, reset_on_close};
 use crate::net::authenticate::{self, refusal_in};
-use crate::sys::sockets::{self, Socket};
+use crate::net::peer_socket::PeerSocket;
+use crate::sys::sockets;
 use crate::wire::handshake::{Handshake, ListenerId, Secret};
 
 /// How long an attempt waits for the other host to answer, in addition to a few round trips. It is
@@ -45,7 +46,7 @@ pub(crate) struct Dial {
 
 /// One connection that is being made or authenticated.
 struct Attempt {
-    socket: Socket,
+    socket: PeerSocket,
     handshake: Handshake,
     begun_at: Instant,
 }
@@ -62,7 +63,7 @@ impl Dial {
     }
 
     /// The socket of the current attempt. There is none between two attempts.
-    pub fn socket(&self) -> Option<&Socket> {
+    pub fn socket(&self) -> Option<&PeerSocket> {
         self.attempt.as_ref().map(|attempt| &attempt.socket)
     }
 
@@ -73,7 +74,7 @@ impl Dial {
 
     /// Goes as far as it can without waiting. Returns the socket, which does not block, once both
     /// ends have authenticated. Fails only if the call is refused.
-    pub fn advance(&mut self, now: Instant) -> io::Result<Option<Socket>> {
+    pub fn advance(&mut self, now: Instant) -> io::Result<Option<PeerSocket>> {
         let error = match self.advance_attempt(now) {
             Ok(true) => return Ok(self.attempt.take().map(|attempt| attempt.socket)),
             Ok(false) => return Ok(None),
@@ -100,7 +101,8 @@ impl Dial {
             let handshake = authenticate::caller(secret, listener, id)?;
             let socket = sockets::start_connecting(address)?;
             sockets::refuse_own_echo(&socket, address)?;
-            self.attempt = Some(Attempt { socket, handshake, begun_at: now });
+            self.attempt =
+                Some(Attempt { socket: PeerSocket::new(socket), handshake, begun_at: now });
             self.due = now + ATTEMPT_PERIOD + 4 * round_trip;
         }
         let Some(attempt) = &mut self.attempt else { return Ok(false) };

@@ -12,10 +12,10 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use rustix::net::{RecvFlags, SendFlags};
 use socket2::TcpKeepalive;
 
 pub(crate) use self::dial::{Dial, DialTarget, is_refusal};
+use crate::net::peer_socket::PeerSocket;
 use crate::sys::sockets::Socket;
 
 /// How long a connection may go without an acknowledgement from the other kernel before it counts as
@@ -36,27 +36,6 @@ pub(crate) fn break_when_silent(socket: &socket2::Socket, timeout: Duration) -> 
 pub(crate) fn reset_on_close(socket: &socket2::Socket) {
     // This can fail only for a descriptor that is no socket.
     let _ = socket.set_linger(Some(Duration::ZERO));
-}
-
-/// Whether an error of a read or a write says only to try again later.
-pub(crate) fn is_retry(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
-}
-
-/// The error for a connection that the other end has closed in an orderly way.
-pub(crate) fn closed() -> io::Error {
-    io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")
-}
-
-/// Reads without waiting. Returns 0 if nothing has come, and fails if the connection has ended.
-pub(crate) fn receive(socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
-    let read = || rustix::net::recv(socket, &mut *buffer, RecvFlags::DONTWAIT);
-    match rustix::io::retry_on_intr(read).map_err(io::Error::from) {
-        Ok((0, _)) => Err(closed()),
-        Ok((count, _)) => Ok(count),
-        Err(error) if is_retry(&error) => Ok(0),
-        Err(error) => Err(error),
-    }
 }
 
 /// Returns the shortest round-trip time that the kernel has lately seen on a connection.
@@ -81,17 +60,15 @@ pub(crate) struct PositionExchange {
 
 impl PositionExchange {
     /// Tells the other end that this end has `received` so many bytes.
-    pub fn start(socket: &Socket, received: u64) -> io::Result<Self> {
-        // Eight bytes always fit into a new socket's send buffer.
-        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
-        rustix::net::send(socket, &received.to_le_bytes(), flags)?;
+    pub fn start(socket: &PeerSocket, received: u64) -> io::Result<Self> {
+        socket.send_short(&received.to_le_bytes())?;
         Ok(Self { theirs: [0; 8], filled: 0 })
     }
 
     /// Returns the other end's position once it has come. It reads no byte beyond that.
-    pub fn advance(&mut self, socket: &Socket) -> io::Result<Option<u64>> {
+    pub fn advance(&mut self, socket: &PeerSocket) -> io::Result<Option<u64>> {
         while self.filled < self.theirs.len() {
-            match receive(socket, &mut self.theirs[self.filled..])? {
+            match socket.receive(&mut self.theirs[self.filled..])? {
                 0 => return Ok(None),
                 count => self.filled += count,
             }

@@ -16,6 +16,7 @@ use rustix::event::{PollFd, PollFlags};
 use super::watch;
 use crate::lock;
 use crate::net::authenticate::{self, UNADMITTED_MAX};
+use crate::net::peer_socket::PeerSocket;
 use crate::sys::fork::CloseOnFork;
 use crate::sys::sockets::{KeepWaiting, Socket, is_transient};
 use crate::wire::handshake::{Handshake, ListenerId, Secret};
@@ -62,7 +63,7 @@ struct Mailbox {
 
 #[derive(Default)]
 struct MailboxContents {
-    socket: Option<Socket>,
+    socket: Option<PeerSocket>,
     /// The epoll of the lane that uses the link, and the link's token there.
     lane: Option<(Arc<Registry>, Token)>,
 }
@@ -105,7 +106,7 @@ impl Acceptor {
         &self,
         id: usize,
         keep_waiting: KeepWaiting<'_>,
-    ) -> io::Result<(Socket, IncomingCalls)> {
+    ) -> io::Result<(PeerSocket, IncomingCalls)> {
         let Shared { arrivals, has_changed, .. } = &*self.0.shared;
         let mut arrivals = lock(arrivals);
         let mailbox = arrivals.mailboxes.entry(id).or_default().clone();
@@ -134,7 +135,7 @@ impl Drop for AcceptorThread {
 impl Shared {
     /// Accepts connections and runs their handshakes, until the `Acceptor` is dropped.
     fn run(&self, secret: Secret) {
-        let mut unproven: Vec<(Socket, Handshake)> = Vec::new();
+        let mut unproven: Vec<(PeerSocket, Handshake)> = Vec::new();
         while !self.must_stop.load(Acquire) {
             match self.accept(secret) {
                 Ok(accepted) => {
@@ -160,7 +161,7 @@ impl Shared {
                     Err(_) => {}
                 }
             }
-            let sockets = unproven.iter().map(|(socket, _)| socket).chain([&self.listener]);
+            let sockets = unproven.iter().map(|(socket, _)| &**socket).chain([&self.listener]);
             let mut watched = Vec::from_iter(sockets.map(|one| PollFd::new(one, PollFlags::IN)));
             // The poll can only fail by being interrupted, and the loop then looks at all again.
             let _ = rustix::event::poll(&mut watched, None);
@@ -168,10 +169,10 @@ impl Shared {
     }
 
     /// Accepts one connection, if one is waiting, and starts its handshake.
-    fn accept(&self, secret: Secret) -> io::Result<Option<(Socket, Handshake)>> {
+    fn accept(&self, secret: Secret) -> io::Result<Option<(PeerSocket, Handshake)>> {
         match self.listener.accept() {
             Ok((socket, _)) => {
-                let socket = CloseOnFork::new(socket);
+                let socket = PeerSocket::new(CloseOnFork::new(socket));
                 Ok(Some((socket, authenticate::listener(secret, ListenerId::ANY)?)))
             }
             Err(error) if is_transient(&error) => Ok(None),
@@ -182,7 +183,7 @@ impl Shared {
 
 impl Mailbox {
     /// Leaves a socket in place of any older one, and wakes the lane.
-    fn put(&self, socket: Socket) {
+    fn put(&self, socket: PeerSocket) {
         let mut contents = lock(&self.contents);
         self.is_full.store(true, Release);
         // A new socket is writable, so the lane's epoll reports it at once. If it cannot be
@@ -193,7 +194,7 @@ impl Mailbox {
         }
     }
 
-    fn take(&self) -> Option<Socket> {
+    fn take(&self) -> Option<PeerSocket> {
         if !self.is_full.load(Acquire) {
             return None;
         }
@@ -210,7 +211,7 @@ impl IncomingCalls {
     }
 
     /// Takes the socket with which the peer has called again, if it has.
-    pub fn take(&self) -> Option<Socket> {
+    pub fn take(&self) -> Option<PeerSocket> {
         self.mailbox.take()
     }
 }

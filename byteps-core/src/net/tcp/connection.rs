@@ -12,8 +12,8 @@ use mio::{Interest, Registry, Token};
 use super::link::{NewLink, Reconnection};
 use super::{tune, watch};
 use crate::log;
+use crate::net::peer_socket::PeerSocket;
 use crate::net::resume::{Dial, PositionExchange, reset_on_close};
-use crate::sys::sockets::Socket;
 
 /// How often `Connection::advance` must be called while a connection is broken.
 pub(super) const RECONNECT_TICK: Duration = Duration::from_millis(20);
@@ -36,10 +36,10 @@ pub(super) struct Connection {
 
 enum State {
     /// The socket is authenticated, and this end has yet to say how much it has received.
-    Authenticated(Socket),
+    Authenticated(PeerSocket),
     /// This end waits to hear how much the peer has received.
-    Resuming(Socket, PositionExchange),
-    Open(Socket),
+    Resuming(PeerSocket, PositionExchange),
+    Open(PeerSocket),
     /// This end is calling the peer.
     Calling(Box<Dial>),
     /// This end waits for the peer's call.
@@ -71,7 +71,7 @@ impl Connection {
     }
 
     /// The socket, if it is ready for frames.
-    pub fn socket(&self) -> Option<&Socket> {
+    pub fn socket(&self) -> Option<&PeerSocket> {
         if let State::Open(socket) = &self.state { Some(socket) } else { None }
     }
 

@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 use super::acceptor::IncomingCalls;
 use super::tune;
 use crate::net::authenticate;
+use crate::net::peer_socket::PeerSocket;
 use crate::net::resume::{Dial, DialTarget, is_refusal, round_trip_of};
-use crate::sys::sockets::{KeepWaiting, Socket, connect_tcp, poll_readable};
+use crate::sys::sockets::{KeepWaiting, connect_tcp, poll_readable};
 use crate::wire::handshake::{ListenerId, Secret};
 
 /// A link's first socket, and the way to get another.
 pub(crate) struct NewLink {
     /// The socket, which `authenticate` replaces if it breaks during the handshake.
-    socket: RefCell<Socket>,
+    socket: RefCell<PeerSocket>,
     end: End,
 }
 
@@ -40,15 +41,15 @@ impl NewLink {
         timeout: Duration,
         keep_waiting: KeepWaiting<'_>,
     ) -> io::Result<Self> {
-        let socket = RefCell::new(connect_tcp(address, timeout, keep_waiting)?);
+        let socket = RefCell::new(PeerSocket::new(connect_tcp(address, timeout, keep_waiting)?));
         Ok(Self { socket, end: End::Calling { address, target: Cell::new(None) } })
     }
 
-    pub(super) fn accepted(socket: Socket, calls: IncomingCalls) -> Self {
+    pub(super) fn accepted(socket: PeerSocket, calls: IncomingCalls) -> Self {
         Self { socket: RefCell::new(socket), end: End::Accepting(calls) }
     }
 
-    pub(super) fn socket(&self) -> Ref<'_, Socket> {
+    pub(super) fn socket(&self) -> Ref<'_, PeerSocket> {
         self.socket.borrow()
     }
 
@@ -68,7 +69,7 @@ impl NewLink {
         tune(&self.socket())?;
         let mut handshake = authenticate::caller(secret, target.listener, id)?;
         loop {
-            match authenticate::advance(&mut handshake, &*self.socket()) {
+            match authenticate::advance(&mut handshake, &self.socket()) {
                 Ok(Some(_)) => return Ok(()),
                 Ok(None) => keep_waiting()?,
                 Err(error) if is_refusal(&error) => return Err(error),
@@ -88,7 +89,7 @@ impl NewLink {
     }
 
     /// Takes the link apart. Fails if it is an outgoing link that has not been authenticated.
-    pub(super) fn into_parts(self) -> io::Result<(Socket, Reconnection)> {
+    pub(super) fn into_parts(self) -> io::Result<(PeerSocket, Reconnection)> {
         let reconnection = match self.end {
             End::Calling { target, .. } => {
                 Reconnection::Call(target.get().ok_or(io::ErrorKind::InvalidInput)?)

@@ -22,7 +22,8 @@ use self::link::NewLink;
 use self::transport::TcpTransport;
 use super::Transport;
 use super::fabric::{ControlRoute, Effort, Fabric, HandshakeFailure, Measurement, PeerHandshakes};
-use super::resume::{STALL_TIMEOUT, break_when_silent};
+use super::resume::{STALL_TIMEOUT, break_when_silent, round_trip_of};
+use crate::plan::LONG_ROUND_TRIP;
 use crate::sys::sockets::{KeepWaiting, Socket};
 use crate::wire::control::LinkAddress;
 use crate::wire::fault::Fault;
@@ -132,10 +133,11 @@ fn run_handshakes(
 
 /// Sets the options of a socket that carries tensors.
 fn tune(socket: &Socket) -> io::Result<()> {
-    // Prefer CUBIC: transfers with BBR take up to five times as long on rate-limited links. Where
-    // CUBIC is not allowed, the system's default stays.
-    let _ = socket.set_tcp_congestion(b"cubic");
-    socket.set_tcp_nodelay(true)?;
+    // On a short link, transfers with BBR take up to five times as long as with CUBIC if the rate is
+    // limited. On a long one, CUBIC slows to a crawl at the smallest loss. Where the better one is not
+    // allowed, the system's default stays.
+    let is_long = round_trip_of(socket).is_some_and(|round_trip| round_trip >= LONG_ROUND_TRIP);
+    let _ = socket.set_tcp_congestion(if is_long { b"bbr" } else { b"cubic" });
     break_when_silent(socket, STALL_TIMEOUT)
 }
 

@@ -9,8 +9,8 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 
 use crate::log;
+use crate::net::peer_socket::PeerSocket;
 use crate::net::{Endpoint, Retention};
-use crate::sys::sockets::Socket;
 use crate::tensor::Span;
 use crate::wire::fault::Fault;
 use crate::wire::frame::{HEADER_BYTES, Outgoing};
@@ -131,8 +131,12 @@ impl Outbox {
         }
     }
 
-    /// Writes as many entries as one system call takes. Call `report_written` next.
-    pub fn write(&mut self, socket: &Socket) -> io::Result<()> {
+    /// Writes as many entries as one system call takes, and returns whether the socket had room. Call
+    /// `report_written` next.
+    pub fn write(&mut self, socket: &PeerSocket) -> io::Result<bool> {
+        if !self.has_unwritten() {
+            return socket.flush();
+        }
         let mut slices = [IoSlice::new(&[]); 2 * FRAMES_PER_WRITE];
         for (pair, entry) in slices.chunks_mut(2).zip(self.entries.range(self.next..)) {
             // SAFETY: the payload lies in the entry's own copy, or belongs to a frame that has not
@@ -142,16 +146,14 @@ impl Outbox {
         }
         let mut slices = &mut slices[..2 * (self.entries.len() - self.next).min(FRAMES_PER_WRITE)];
         IoSlice::advance_slices(&mut slices, self.offset);
-        // Without NOSIGNAL a dead peer would kill this process, unless the program ignores SIGPIPE.
-        let flags = rustix::net::SendFlags::NOSIGNAL.bits() as i32;
-        let count = socket.send_vectored_with_flags(slices, flags)?;
+        let count = socket.send(slices)?;
         self.position += count as u64;
         self.offset += count;
         while let Some(entry) = self.entries.get(self.next).filter(|e| e.len() <= self.offset) {
             self.offset -= entry.len();
             self.next += 1;
         }
-        Ok(())
+        Ok(count > 0 && !socket.has_unsent())
     }
 
     /// Tells the lane of the frames that have now been written for the first time.

@@ -1,7 +1,7 @@
-//! Sends and receives frames over TCP. Payloads are written straight from the tensors' memory, and
-//! large payloads are read straight into it.
+//! Sends and receives frames over TCP. Without TLS, payloads are written straight from the tensors'
+//! memory, and large payloads are read straight into it.
 
-use std::io::{self, IoSliceMut, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,7 +14,8 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 use super::connection::{Connection, RECONNECT_TICK};
 use super::link::NewLink;
 use super::outbox::{BadPosition, HEAD_BYTES, Outbox, PREFIX_BYTES, Prefix};
-use crate::net::resume::{closed, round_trip_of};
+use crate::net::peer_socket::PeerSocket;
+use crate::net::resume::round_trip_of;
 use crate::net::{Endpoint, Links, Readiness, ReceiveBuffer, Transport};
 use crate::plan::Peer;
 use crate::wire::fault::Fault;
@@ -244,7 +245,7 @@ impl TcpLink {
     /// forgets its own minimum after some minutes, and its new minimum would include the queueing
     /// delay that our own traffic causes.
     fn round_trip(&mut self) -> Option<Duration> {
-        let seen = self.connection.socket().and_then(round_trip_of);
+        let seen = self.connection.socket().and_then(|socket| round_trip_of(socket));
         self.round_trip = self.round_trip.into_iter().chain(seen).min();
         self.round_trip
     }
@@ -254,7 +255,8 @@ impl TcpLink {
     }
 
     fn can_write(&self) -> bool {
-        self.writable && self.outbox.has_unwritten() && self.connection.socket().is_some()
+        let has_bytes = |socket: &PeerSocket| self.outbox.has_unwritten() || socket.has_unsent();
+        self.writable && self.connection.socket().is_some_and(has_bytes)
     }
 
     /// Whether the peer needs an acknowledgement, even if no frame goes its way.
@@ -317,9 +319,7 @@ impl TcpLink {
     fn write(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
         let Some(socket) = self.connection.socket() else { return Ok(()) };
         match self.outbox.write(socket) {
-            Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.writable = false,
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Ok(had_room) => self.writable = had_room,
             Err(error) => self.handle_break(error),
         }
         self.outbox.report_written(endpoint)
@@ -345,13 +345,9 @@ impl TcpLink {
         let room = if self.small_bytes < LOOKAHEAD_BYTES { LOOKAHEAD_BYTES } else { BUFFER_BYTES };
         let wanted = payload.len();
         let spare = room - self.buffered;
-        let spill = IoSliceMut::new(&mut self.buffer[self.buffered..room]);
-        let read = (&**socket).read_vectored(&mut [IoSliceMut::new(payload), spill]);
-        let count = match read.and_then(|count| if count == 0 { Err(closed()) } else { Ok(count) })
-        {
+        let is_encrypted = socket.is_encrypted();
+        let count = match socket.receive_into([payload, &mut self.buffer[self.buffered..room]]) {
             Ok(count) => count,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(()),
             Err(error) => {
                 self.handle_break(error);
                 return Ok(());
@@ -360,7 +356,8 @@ impl TcpLink {
         self.received += count as u64;
         // A read that returns less than was asked for has emptied the socket, and more data will
         // bring another epoll event. After a hang-up no event will come, so read on until the end.
-        self.readable = count == wanted + spare || (self.hung_up && count > 0);
+        // A read through TLS says less, so that too goes on until it gets nothing.
+        self.readable = count == wanted + spare || (count > 0 && (self.hung_up || is_encrypted));
         if let Some((_, _, filled)) = &mut self.incoming {
             *filled += count.min(wanted);
         }

@@ -10,6 +10,7 @@ use crate::config::Config;
 use crate::membership::join::cores_among;
 use crate::net::authenticate;
 use crate::net::fabric::Fabric;
+use crate::net::peer_socket::PeerSocket;
 use crate::plan::MemberId;
 use crate::shm::ring_size::RingSize;
 use crate::shm::segment::HostMemory;
@@ -39,6 +40,7 @@ pub(in crate::runtime) fn own_info(config: &Config, rank: Option<usize>) -> io::
             .collect(),
         cores: std::thread::available_parallelism().map_or(1, usize::from),
         lanes: config.lanes,
+        encrypts: config.encrypts,
         local_socket: sockets::random()?,
         runs_coordinator: false,
         coordinator_ip: None,
@@ -92,7 +94,7 @@ impl<F: Fabric> Bootstrap<F> {
         } else {
             let receive = || -> io::Result<_> {
                 let name = self.welcome.infos[leader].local_socket;
-                let outgoing = [(me, sockets::connect_local(name)?)];
+                let outgoing = [(me, PeerSocket::new(sockets::connect_local(name)?))];
                 let handshakes = self.handshakes(None, Vec::new(), &outgoing, &keep_waiting);
                 authenticate::all_peers(handshakes, |failure| failure.cause)?;
                 let [(_, socket)] = &outgoing;

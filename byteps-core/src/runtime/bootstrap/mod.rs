@@ -106,7 +106,7 @@ pub(super) fn join(node: &Node, rank: Option<usize>, hooks: ViewHooks<'_>) -> Re
     let progress = Arc::new(progress);
 
     let hello = |connection: &ControlConnection, runs_coordinator: bool| {
-        let reached_at = connection.stream.peer_addr()?.ip();
+        let reached_at = connection.reached_at()?;
         let coordinator_ip = (!reached_at.is_loopback()).then_some(reached_at);
         let runs_coordinator = runs_coordinator || hooks.scheduler.is_some();
         let info = PeerInfo { runs_coordinator, coordinator_ip, ..info.clone() };
@@ -131,7 +131,7 @@ pub(super) fn join(node: &Node, rank: Option<usize>, hooks: ViewHooks<'_>) -> Re
     let metered = progress.clone();
     let counters = move || metered.meter().map(|meter| meter.counters()).unwrap_or_default();
     let unusable = |cause: io::Error| Error::system("talk to the coordinator")(cause);
-    let own_address = connection.stream.local_addr().map_err(unusable)?;
+    let own_address = connection.own_address().map_err(unusable)?;
     let link = ControlLink::start(connection, secret, config.heartbeat_timeout, counters, deliver)
         .map_err(unusable)?;
 

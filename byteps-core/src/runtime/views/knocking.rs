@@ -56,6 +56,12 @@ impl Newcomer {
                         "has BYTEPS_ON_LOSS={own}, but the job that is running has {theirs}"
                     ));
                 }
+                let (own, theirs) = (u8::from(self.config.encrypts), u8::from(plan.terms.encrypts));
+                if own != theirs {
+                    return refuse(format!(
+                        "has BYTEPS_ENCRYPT={own}, but the job that is running has {theirs}"
+                    ));
+                }
                 if reachable.is_none() {
                     reachable = self.reach(plan, &mut gone, &who)?;
                 }
@@ -109,7 +115,7 @@ impl Newcomer {
             {
                 gone.insert(rank.id);
             }
-            connection.ok()?.stream.local_addr().ok()
+            connection.ok()?.own_address().ok()
         });
         let Some(own_address) = own_address else { return Ok(None) };
         let logs = plan.ranks().iter();

@@ -90,6 +90,7 @@ pub(in crate::runtime) fn join(mut config: Config, rank: Option<usize>) -> Resul
                 ranks_min: shared.ranks_min,
                 chunk_bytes: view.communicator.view.chunk_bytes,
                 min_compress_bytes: shared.min_compress_bytes,
+                encrypts: config.encrypts,
             };
             let (changes, troubles) = Default::default();
             let plan = ViewPlan {

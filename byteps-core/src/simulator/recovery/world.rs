@@ -134,7 +134,14 @@ impl<'a> World<'a> {
         }
         let Scenario { on_loss, ranks_min, .. } = *scenario;
         let first = Arc::new(ViewPlan {
-            terms: JobTerms { id: 1, on_loss, ranks_min, chunk_bytes: 0, min_compress_bytes: 0 },
+            terms: JobTerms {
+                id: 1,
+                on_loss,
+                ranks_min,
+                chunk_bytes: 0,
+                min_compress_bytes: 0,
+                encrypts: true,
+            },
             number: 0,
             members: processes.iter().map(|process| process.contact.clone()).collect(),
             coordinator: None,
