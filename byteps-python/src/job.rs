@@ -144,6 +144,11 @@ impl Job {
     }
 
     #[getter]
+    fn min_ranks(&self) -> usize {
+        self.0.min_ranks()
+    }
+
+    #[getter]
     fn view_number(&self) -> u32 {
         self.0.view_number()
     }

@@ -45,7 +45,8 @@ pub(super) struct CallAgreement {
 
 impl KVStore {
     /// Waits until all workers have called `barrier`, and this worker's pushes and pulls have
-    /// ended. A pull after the barrier sees every worker's pushes from before it.
+    /// ended. A pull after the barrier sees every worker's pushes from before it, except asynchronous ones
+    /// that the loss of a process has interrupted.
     ///
     /// # Errors
     ///
@@ -66,8 +67,15 @@ impl KVStore {
         if self.is_behind_others() {
             return Ok(());
         }
-        self.commit(|kv| kv.agree_on_pushes(call))?;
-        self.wait_for_own()
+        loop {
+            self.commit(|kv| kv.agree_on_pushes(call))?;
+            let committed = self.runtime().committed_rounds();
+            self.wait_for_own()?;
+            // If a push has taken in a joiner, then the joiner has yet to begin this call.
+            if self.runtime().committed_rounds() == committed {
+                return Ok(());
+            }
+        }
     }
 
     fn agree_on_pushes(&self, call: StoreCall) -> Result<()> {

@@ -132,14 +132,14 @@ impl KVStore {
         })
     }
 
-    /// This worker's rank, from 0. On a local store it is 0. It may change when the job loses a worker.
+    /// This worker's rank, from 0. On a local store it is 0. Under `shrink` it may change.
     pub fn rank(&self) -> usize {
-        self.runtime().current_view().as_ref().unwrap_or(self.runtime()).rank()
+        self.place_among_workers().0
     }
 
     /// The number of workers. On a local store it is 1.
     pub fn num_workers(&self) -> usize {
-        self.runtime().current_view().as_ref().unwrap_or(self.runtime()).size()
+        self.place_among_workers().1
     }
 
     /// The type that the store was created with.

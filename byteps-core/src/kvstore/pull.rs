@@ -95,7 +95,7 @@ impl Pull {
 
     /// Whether the value has arrived, so that [`wait`](Self::wait) would only copy it.
     pub fn is_done(&self) -> bool {
-        self.request.is_done()
+        self.request.is_ready()
     }
 
     /// Completes when the pull [is done](Self::is_done). It works on any executor.

@@ -1,6 +1,6 @@
 //! How a store's collective calls outlive the views of a job that has a policy for losses.
 //!
-//! Each is one or more rounds that take effect on all workers or on none. A joiner sets its stores up before
+//! Each is one or more committed rounds, which take effect on all workers or on none. A joiner sets its stores up before
 //! it calls `admit_joiners`. The others have made those calls long ago, so on a joiner they send nothing.
 
 use super::{KVStore, StoreKey};
@@ -8,14 +8,26 @@ use crate::{Error, OnLoss, Result};
 
 impl KVStore {
     /// How many times this worker has pushed the key. On a synchronous store, a
-    /// [joiner](crate::Runtime::is_joiner) starts from the number of rounds that the key has had, and so
-    /// learns where to go on.
+    /// [joiner](crate::Runtime::is_joiner) starts from the number of updates that the key has had, and
+    /// so learns where to go on.
     ///
     /// # Errors
     ///
     /// [`Input`](crate::ErrorKind::Input) if the key has not been initialised.
     pub fn pushes(&self, key: impl Into<StoreKey>) -> Result<u64> {
         self.with_key(&key.into(), |key_state| Ok(key_state.pushes))
+    }
+
+    /// This worker's rank and the number of workers. Under `replace` they stay as they are while a worker is
+    /// missing, since its replacement will take its place.
+    pub(super) fn place_among_workers(&self) -> (usize, usize) {
+        let view = self.runtime().current_view().unwrap_or_else(|_| self.runtime().clone());
+        match view.plan().filter(|_| self.survives_losses() && view.on_loss() == OnLoss::Replace) {
+            Some(plan) => {
+                (plan.ranks()[view.rank()].seat.unwrap_or_default(), plan.terms.ranks_min)
+            }
+            None => (view.rank(), view.size()),
+        }
     }
 
     pub(super) fn survives_losses(&self) -> bool {
@@ -39,7 +51,7 @@ impl KVStore {
         )))
     }
 
-    /// Runs `attempt` as the job's next round, in one view after another until it commits. It gets a handle
+    /// Runs `attempt` as the job's next committed round, in one view after another until it commits. It gets a handle
     /// whose runtime is for that view. Without a policy for losses, there is only one attempt.
     ///
     /// `attempt` must not wait for a synchronous push, since that wait may take in joiners.
@@ -47,13 +59,8 @@ impl KVStore {
         if !self.survives_losses() {
             return attempt(self);
         }
-        // Joiners can come only once the store has been set up, and only its rounds wait for them.
-        let has_pushed = self.state()?.keys.values().any(|key_state| key_state.pushes > 0);
         loop {
-            let view = match has_pushed && !self.is_async() {
-                true => self.runtime().view_with_enough_ranks()?,
-                false => self.runtime().current_view()?,
-            };
+            let view = self.runtime().current_view()?;
             let in_view = Self { view: Some(view.clone()), ..self.clone() };
             if let Some(result) = view.try_commit_with_file(|| attempt(&in_view))? {
                 return Ok(result);

@@ -14,7 +14,7 @@ use crate::tensor::values::{Layout, OwnedValues, Values};
 pub(crate) struct HeldChunks {
     /// The chunks of the value's first copy, and those of any second. Each copy counts its own updates.
     copies: [Shard; 2],
-    /// The number of the value's name in those requests.
+    /// The number of the value's name in the view that the chunks are for.
     declared: u32,
     layout: Layout,
 }

@@ -113,6 +113,15 @@ impl PendingRequest {
         self.resumption().map_or_else(|| self.state.has_ended(), |one| one.is_done(&self.state))
     }
 
+    /// Whether it is time to call `wait`: the request is done, or only `wait` can take in the joiners that it
+    /// needs.
+    pub fn is_ready(&self) -> bool {
+        match self.resumption() {
+            Some(one) => one.poll(&self.state, &Context::from_waker(Waker::noop())).is_ready(),
+            None => self.state.has_ended(),
+        }
+    }
+
     pub fn poll(&self, context: &Context<'_>) -> Poll<()> {
         if let Some(resumption) = self.resumption() {
             return resumption.poll(&self.state, context);

@@ -84,11 +84,14 @@ impl ClockTable {
     }
 }
 
-/// The owners of a new view know no counts, so all ranks count from zero there.
+/// The owners of a new view know no counts, so each rank announces its own again. The counts restart only
+/// for a joiner, since all ranks are then at the same point in their programs.
 impl ViewFollower for Mutex<ClockTable> {
     fn enter_view(&self, view: &Runtime) -> Result<()> {
         let table = &mut *lock(self);
-        table.restart_at(table.restarts.max(view.plan().map_or(0, |plan| plan.committed)));
+        if let Some(plan) = view.plan().filter(|plan| plan.has_waiting_joiner()) {
+            table.restart_at(table.restarts.max(plan.committed));
+        }
         table.clocks.values().try_for_each(|clock| clock.announce_end_at_shutdown(view))?;
         let mut all = table.clocks.values().chain(&table.ended);
         all.try_for_each(|clock| clock.announce(view).map(drop))
@@ -177,10 +180,12 @@ impl StalenessClock {
 
     /// [Counts](Self::advance) the next push, and waits until this rank may make it.
     pub fn wait_for_turn(&self) -> Result<()> {
+        let mut announcement = self.advance()?;
         loop {
-            match self.advance()?.wait() {
+            match announcement.wait() {
                 Err(cause) if cause.kind() == ErrorKind::ViewChanged => {
                     self.clocks.bps.running_view()?;
+                    announcement = self.set(|now| now)?;
                 }
                 result => return result.map(drop),
             }

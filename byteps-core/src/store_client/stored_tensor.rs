@@ -207,6 +207,13 @@ impl StoredTensor {
     pub fn set_compression(&mut self, compression: Compression) {
         if std::mem::replace(&mut self.compression, compression) != compression {
             self.residuals.forget();
+            // Each later view has residuals of its own.
+            if self.survives_losses()
+                && let Ok(guard) =
+                    self.bps.current_view().and_then(|view| view.guard_residuals(&self.name))
+            {
+                guard.forget();
+            }
         }
     }
 

@@ -207,7 +207,7 @@ impl<M: Model> Replica<M> {
             data: self.order.map(|order| SavedData {
                 order,
                 cursors: cast_slice(&cursors).into(),
-                returned: self.returned.positions_from(self.place()),
+                returned: self.positions_to_retake(),
             }),
             schedule: self.schedule.to_save(),
             frozen,

@@ -58,6 +58,7 @@ from ._views import (
     changes_since,
     is_joiner,
     next_view,
+    on_loss,
     view_number,
 )
 
@@ -98,6 +99,7 @@ __all__ = [
     "local_rank",
     "local_size",
     "next_view",
+    "on_loss",
     "push_pull",
     "push_pull_async",
     "rank",

@@ -73,10 +73,15 @@ def admit_joiners() -> None:
     """Takes in the processes that wait to join, and makes later calls use the view that has them.
 
     While the job has fewer ranks than its minimum, it waits for more. All ranks must call it at the
-    same point, with no operation under way, and a joiner must call it first of all, once it has set up
-    its stores. Afterwards, give the joiners your program's state.
+    same point, with no operation under way, and a joiner must call it before any other collective, once
+    it has set up its stores. Afterwards, give the joiners your program's state.
     """
     _job.move_to(_job.current().admit_joiners())
+
+
+def on_loss() -> str:
+    """What the job does when it loses a process: "stop", "shrink" or "replace"."""
+    return _job.current().on_loss
 
 
 def is_joiner() -> bool:

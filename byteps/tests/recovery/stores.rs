@@ -4,7 +4,8 @@ use std::thread;
 use std::time::Duration;
 
 use byteps::{
-    Adam, Formula, Hyperparameters, KVStore, Optimizer, Result, RowSparse, StoreOptions, StoreType,
+    Adam, Formula, Hyperparameters, KVStore, Optimizer, Result, RowSparse, Sgd, StoreOptions,
+    StoreType,
 };
 
 use crate::job::Job;
@@ -104,6 +105,53 @@ fn a_synchronous_store_goes_on_with_the_ranks_that_remain() {
     running.restart(Rank(0));
     running.kill(Rank(1));
     running.release().result();
+}
+
+/// Pushes its rank's number, and never waits for that. Rank 1 dies once, just before the call that the case
+/// names.
+pub fn as_worker_that_only_pushes() {
+    as_member(|rank| {
+        let kv = KVStore::new(rank, StoreType::DistSync)?;
+        kv.init("w", &[0.0_f32])?;
+        kv.set_optimizer(Sgd::new(1.0))?;
+        let die_before = |call: &str| {
+            if rank.case() == call && kv.rank() == 1 && !rank.is_joiner() {
+                eprintln!("waits to be killed");
+                thread::sleep(Duration::MAX);
+            }
+        };
+        eprintln!("under way");
+        while rank.admit_joiners().and_then(|_| kv.pushes("w"))? < 8 {
+            let is_saving = kv.pushes("w")? == 4;
+            if kv.pushes("w")? == 2 {
+                die_before("push");
+            } else if is_saving {
+                die_before("push and save");
+            }
+            kv.push("w", &[(kv.num_workers() * 10_usize.pow(kv.rank() as u32)) as f32])?;
+            if is_saving {
+                die_before("save");
+                kv.save("store.safetensors")?;
+            }
+        }
+        let mut weight = [0.0_f32];
+        kv.pull("w", &mut weight)?;
+        assert_eq!(weight, [-8.0 * 333.0]);
+        eprintln!("result: {weight:?}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_replacement_finds_its_place_in_a_loop_that_pushes_and_saves() {
+    as_worker_that_only_pushes();
+    for case in ["push", "push and save", "save"] {
+        let mut running = job("aab", "replace").case(case).start();
+        running.wait_until(Rank(1), "waits to be killed");
+        running.kill(Rank(1));
+        running.restart(Rank(1));
+        running.release().result();
+    }
 }
 
 /// Sums the gradients in its state, and makes that sum the weight. So the weights show a loss of the state.

@@ -32,7 +32,11 @@ struct RankFlags {
     has_joiners: u8,
     is_overdue: u8,
     wants_stop: u8,
+    is_in_trainer: u8,
 }
+
+/// Gives a trainer's state from the ranks that have it to those that do not.
+type Handover<'a> = &'a mut dyn FnMut(&mut StateTransfer<'_>) -> Result<()>;
 
 impl Runtime {
     /// Whether this view has fewer ranks than may make a step.
@@ -51,15 +55,14 @@ impl Runtime {
         self.plan().map_or(0, |plan| plan.place_in_program)
     }
 
-    /// Takes in the processes that wait to join, and waits for more while the ranks are too few. `exchange`
-    /// gives the state of the ranks that have it to those that do not. `wants_stop` says whether this rank
-    /// would rather stop than wait. Returns the view of the last round.
+    /// Takes in the processes that wait to join, and waits for more while the ranks are too few. `wants_stop`
+    /// says whether this rank would rather stop than wait. Returns the view of the last round.
     pub(crate) fn admit(
         &self,
         mut has_state: bool,
         place_in_program: u64,
         wants_stop: &dyn Fn() -> bool,
-        exchange: &mut dyn FnMut(&mut StateTransfer<'_>) -> Result<()>,
+        mut handover: Option<Handover<'_>>,
     ) -> Result<(Self, Admission)> {
         let membership = self.expect_membership("taking joiners in")?;
         lock(&membership.shared.state).place_in_program = place_in_program;
@@ -76,13 +79,22 @@ impl Runtime {
                     has_joiners: job.has_joiners().into(),
                     is_overdue: (began_at.elapsed() >= limit).into(),
                     wants_stop: wants_stop().into(),
+                    is_in_trainer: handover.is_some().into(),
                 };
-                let all = job.all_gather::<u8>("admission", bytemuck::bytes_of(&own))?;
+                let all = job.all_gather::<u8>("admit_joiners", bytemuck::bytes_of(&own))?;
                 let all: Vec<RankFlags> = bytemuck::cast_slice(&all).to_vec();
+                if all.iter().any(|rank| rank.is_in_trainer != own.is_in_trainer) {
+                    return Err(job.fail(
+                        ErrorKind::Mismatch,
+                        "some ranks take in a joiner in a trainer, and others in admit_joiners or in a \
+                         synchronous store's push; beside a trainer, use such a store only under \
+                         BYTEPS_ON_LOSS=shrink with a minimum of 1 rank",
+                    ));
+                }
                 if all.iter().any(|rank| rank.has_state == 0) {
                     let mut transfer =
                         StateTransfer::new(&job, all.iter().map(|rank| rank.has_state == 1))?;
-                    exchange(&mut transfer)?;
+                    handover.as_mut().map_or(Ok(()), |hand_over| hand_over(&mut transfer))?;
                     transfer.check()?;
                 } else if all.iter().any(|rank| rank.has_joiners == 1) {
                     return Err(membership.end_view(&job.inner, "a process has asked to join"));

@@ -15,6 +15,11 @@ impl Runtime {
         self.plan().map_or(OnLoss::Stop, |plan| plan.terms.on_loss)
     }
 
+    /// The fewest ranks with which a job that survives losses makes a step. It is 1 without a policy.
+    pub fn min_ranks(&self) -> usize {
+        self.plan().map_or(1, |plan| plan.terms.ranks_min)
+    }
+
     /// The number of the view, or set of members, that this handle is for. A job starts with view 0, and
     /// only one with a policy for losses has others.
     pub fn view_number(&self) -> u32 {
@@ -65,8 +70,9 @@ impl Runtime {
     /// Takes in the processes that wait to join, and returns a handle to the view that has them. While the
     /// job has fewer ranks than its minimum, it waits for more.
     ///
-    /// All ranks must call it at the same point, and a [joiner](Self::is_joiner) must call it first of
-    /// all, once it has set up its stores. No operation may be under way. Afterwards, give the joiners your program's state.
+    /// All ranks must call it at the same point, and a [joiner](Self::is_joiner) must call it before any
+    /// other collective, once it has set up its stores. It waits for this rank's synchronous pushes to
+    /// stores, and no other operation may be under way. Afterwards, give the joiners your program's state.
     ///
     /// # Errors
     ///
@@ -74,7 +80,14 @@ impl Runtime {
     /// too few after the start-up timeout.
     pub fn admit_joiners(&self) -> Result<Self> {
         self.expect_membership("admit_joiners")?;
-        match self.admit(!self.is_outside(), 0, &|| false, &mut |_| Ok(()))? {
+        // A replacement must make the lost rank's push before it makes this call with the others.
+        self.finish_stored_pushes()?;
+        self.admit_without_state()
+    }
+
+    /// Takes in joiners, and hands no state over to them.
+    pub(super) fn admit_without_state(&self) -> Result<Self> {
+        match self.admit(!self.is_outside(), 0, &|| false, None)? {
             (view, Admission::TooFew(verdict)) => {
                 Err(view.fail(verdict.kind(), &verdict.to_string()))
             }

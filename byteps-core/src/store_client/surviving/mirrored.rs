@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
 use super::round::Round;
-use super::{Gradient, HeldValue, Push, Read, SurvivingRequests};
+use super::{Gradient, HeldValue, Push, Read, SurvivingRequests, end_job_if_lost};
 use crate::compute::kernels::Weighting;
 use crate::runtime::{SurvivingValue, ValueName, ViewFollower};
 use crate::store::StoredPiece;
@@ -122,6 +122,40 @@ impl ViewFollower for Mutex<Queue> {
         }
         Ok(())
     }
+
+    fn finish_pushes(&self, job: &Runtime) -> Result<()> {
+        let last = lock(self).requests.back().map(|request| request.state.clone());
+        last.map_or(Ok(()), |last| finish(job, self, &last))
+    }
+}
+
+/// [`Queue::advance`] in the present view. A failure ends the job, since the copies would differ.
+fn advance(job: &Runtime, queue: &Mutex<Queue>) -> Result<(Runtime, Awaited)> {
+    let (view, mut queue) = job.lock_in_view(queue)?;
+    let awaited = queue.advance(&view);
+    drop(queue);
+    match awaited {
+        Ok(awaited) => Ok((view, awaited)),
+        Err(cause) if cause.kind() == ErrorKind::Input => {
+            Err(view.abort(&format!("cannot update a stored value: {cause}")))
+        }
+        Err(cause) => Err(end_job_if_lost(job, cause)),
+    }
+}
+
+/// Blocks until a `request` of the `queue` has ended, or the job has.
+fn finish(job: &Runtime, queue: &Mutex<Queue>, request: &RequestState) -> Result<()> {
+    loop {
+        match advance(job, queue)? {
+            _ if request.has_ended() => return Ok(()),
+            (view, Awaited::Operation(operation)) => match operation.wait() {
+                Err(cause) if cause.kind() == ErrorKind::ViewChanged => drop(view.next_view()?),
+                result => drop(result?),
+            },
+            (view, Awaited::Joiners) => drop(view.view_with_enough_ranks()?),
+            (view, Awaited::Nothing) => return Err(view.abort("a store has lost a request")),
+        }
+    }
 }
 
 impl Mirrored {
@@ -154,18 +188,8 @@ impl Mirrored {
         Ok(PendingRequest::resumable(state, Box::new(self.clone())))
     }
 
-    /// [`Queue::advance`] in the present view. A failure ends the job, since the copies would differ.
     fn advance(&self) -> Result<(Runtime, Awaited)> {
-        let (view, mut queue) = self.value.bps.lock_in_view(&self.queue)?;
-        let awaited = queue.advance(&view);
-        drop(queue);
-        match awaited {
-            Ok(awaited) => Ok((view, awaited)),
-            Err(cause) if cause.kind() == ErrorKind::Input => {
-                Err(view.abort(&format!("cannot update a stored value: {cause}")))
-            }
-            Err(cause) => Err(self.value.end_job_if_lost(cause)),
-        }
+        advance(&self.value.bps, &self.queue)
     }
 }
 
@@ -210,16 +234,6 @@ impl Resumption for Mirrored {
     }
 
     fn finish(&self, state: &RequestState) -> Result<()> {
-        loop {
-            match self.advance()? {
-                _ if state.has_ended() => return Ok(()),
-                (view, Awaited::Operation(operation)) => match operation.wait() {
-                    Err(cause) if cause.kind() == ErrorKind::ViewChanged => drop(view.next_view()?),
-                    result => drop(result?),
-                },
-                (view, Awaited::Joiners) => drop(view.view_with_enough_ranks()?),
-                (view, Awaited::Nothing) => return Err(view.abort("a store has lost a request")),
-            }
-        }
+        finish(&self.value.bps, &self.queue, state)
     }
 }

@@ -57,6 +57,14 @@ pub(super) trait SurvivingRequests: Send + Sync {
     fn read(&self, read: Read, priority: i32) -> Result<PendingRequest>;
 }
 
+/// Ends the job if `cause` says that a stored tensor has been lost.
+fn end_job_if_lost(job: &Runtime, cause: Error) -> Error {
+    match cause.kind() {
+        ErrorKind::PeerLost => job.fail(cause.kind(), &cause.to_string()),
+        _ => cause,
+    }
+}
+
 /// A rank's handle to its part of a tensor that survives losses.
 #[derive(Clone)]
 pub(super) struct HeldValue {
@@ -104,14 +112,7 @@ impl HeldValue {
     pub fn with_record<R>(&self, work: impl FnOnce(&mut SurvivingValue) -> Result<R>) -> Result<R> {
         let record = self.record()?;
         let result = work(&mut lock(&record));
-        result.map_err(|cause| self.end_job_if_lost(cause))
-    }
-
-    fn end_job_if_lost(&self, cause: Error) -> Error {
-        match cause.kind() {
-            ErrorKind::PeerLost => self.bps.fail(cause.kind(), &cause.to_string()),
-            _ => cause,
-        }
+        result.map_err(|cause| end_job_if_lost(&self.bps, cause))
     }
 
     /// Stores rank 0's `value`, and returns it as an ended request. All ranks must call it, in a round of

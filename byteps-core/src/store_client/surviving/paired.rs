@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 
 use super::{Gradient, HeldValue, Push, Read, SurvivingRequests};
+use crate::log::warning;
 use crate::plan::{Action, CopyId};
 use crate::store::{StoredPiece, UpdateConfig, UpdateKind};
 use crate::store_client::pending::{PendingRequest, RequestState, Resumption};
@@ -21,6 +22,7 @@ pub(super) struct Paired(pub HeldValue);
 
 /// A request in one view. For a pull of rows, `ranges` says where the answers go.
 struct Attempt {
+    is_push: bool,
     request: PendingRequest,
     ranges: RunRanges,
 }
@@ -76,13 +78,17 @@ impl Paired {
                     ..self.request(copy, Action::PullPiece, reduction.without_data().into())
                 };
                 let buffers = RequestBuffers::Whole(OwnedValues::zeros(layout)?);
-                Ok(Attempt { request: request.start(&view, buffers)?, ranges: Vec::new() })
+                Ok(Attempt {
+                    request: request.start(&view, buffers)?,
+                    ranges: Vec::new(),
+                    is_push: false,
+                })
             }
             Read::Rows(rows) => {
                 let owners = ChunkOwners::of_copy(self.0.layout, copy, view.view());
                 let (buffers, ranges) = owners.pack(rows, None)?;
                 let request = self.request(copy, Action::PullRows, reduction.into());
-                Ok(Attempt { request: request.start(&view, buffers)?, ranges })
+                Ok(Attempt { request: request.start(&view, buffers)?, ranges, is_push: false })
             }
         }
     }
@@ -103,7 +109,8 @@ impl SurvivingRequests for Paired {
         }
         let request = self.push_to(&view, first, &mut push, true)?;
         let read = push.pulls.then_some(Read::Piece(StoredPiece::Value, self.0.layout));
-        Ok(self.pending(Attempt { request, ranges: Vec::new() }, read, push.reduction.priority))
+        let attempt = Attempt { request, ranges: Vec::new(), is_push: true };
+        Ok(self.pending(attempt, read, push.reduction.priority))
     }
 
     fn read(&self, read: Read, priority: i32) -> Result<PendingRequest> {
@@ -153,6 +160,14 @@ impl Resumption for PairedRequest {
             // Several threads may wait, and the first to wake acts on the result.
             if state.has_ended() || !Arc::ptr_eq(&current, &attempt) {
                 continue;
+            }
+            let is_cut = result.as_ref().is_err_and(|one| one.kind() == ErrorKind::ViewChanged);
+            if is_cut && attempt.is_push {
+                warning!(
+                    "a change of the job's members has interrupted a push to {}; it is not sent again, so \
+                     some or all of it may be missing",
+                    self.tensor.0.name.name
+                );
             }
             match (result, &self.read) {
                 (Ok(outcome), _) => state.end(outcome, self.take_answer(&attempt)?),

@@ -48,6 +48,17 @@ impl DealtBatch {
         let all = self.retaken.iter().copied().chain(fresh).take(self.place.samples as usize);
         all.skip(rank).step_by(self.deal.ranks).collect()
     }
+
+    /// Lists the samples of the ranks that a later `view` lacks, each with its count of losses, this one
+    /// included.
+    fn lost_before(&self, view: &ViewPlan) -> Vec<(u64, usize)> {
+        let Some(dealt_in) = self.deal.view.as_ref().filter(|one| one.number != view.number) else {
+            return Vec::new();
+        };
+        let is_lost = |&rank: &usize| view.member(dealt_in.ranks()[rank].id).is_none();
+        let samples = (0..self.deal.ranks).filter(is_lost).flat_map(|rank| self.share_of(rank));
+        samples.map(|(position, losses)| (position, losses + 1)).collect()
+    }
 }
 
 /// The samples of the present epoch that lie before the cursor, and have not been trained on.
@@ -118,15 +129,7 @@ impl<M: Model> Replica<M> {
         // If the program has skipped an epoch's last batch, then that epoch is over.
         let epoch = dealt.last().map(|batch| batch.place.start.epoch);
         for batch in dealt.iter().filter(|batch| Some(batch.place.start.epoch) == epoch) {
-            let view = batch.deal.view.as_ref();
-            let Some(view) = view.filter(|view| view.number != contributors.number) else {
-                continue;
-            };
-            let is_lost = |&rank: &usize| contributors.member(view.ranks()[rank].id).is_none();
-            let samples =
-                (0..batch.deal.ranks).filter(is_lost).flat_map(|rank| batch.share_of(rank));
-            let samples: Vec<_> =
-                samples.map(|(position, losses)| (position, losses + 1)).collect();
+            let samples = batch.lost_before(&contributors);
             let deadly: Vec<_> = samples
                 .iter()
                 .copied()
@@ -138,6 +141,19 @@ impl<M: Model> Replica<M> {
             self.returned.waiting.extend(samples);
         }
         Ok(())
+    }
+
+    /// The positions of the samples that a resumed run must still train on, though they lie before the cursor.
+    /// Between two meetings, those include the samples of a rank that has been lost since the first.
+    pub fn positions_to_retake(&self) -> Vec<u64> {
+        let place = self.place();
+        let mut positions = self.returned.positions_from(place);
+        if let Some(view) = self.bps.plan().filter(|_| self.steps_alone()) {
+            let is_passed = |start: DataPlace| start.epoch == place.epoch && start < place;
+            let passed = self.recovery.dealt.iter().filter(|batch| is_passed(batch.place.start));
+            positions.extend(passed.flat_map(|batch| batch.lost_before(view)).map(|(at, _)| at));
+        }
+        positions
     }
 
     fn losses_max(&self) -> usize {

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::deal::LOSSES_MAX;
 use crate::log::warning;
-use crate::runtime::{Admission, OnLoss};
+use crate::runtime::{Admission, OnLoss, StateTransfer};
 use crate::trainer::minibatch::DataPlan;
 use crate::trainer::trainers::AnyTrainer;
 use crate::trainer::{Model, REQUEUE_STATUS, ROOT, Replica, Trainers};
@@ -40,10 +40,12 @@ impl<M: Model> Replica<M> {
     fn admit(&mut self, others: &mut [&mut dyn AnyTrainer]) -> Result<Admission> {
         let (bps, wants_stop) = (self.bps.clone(), self.stop.checker());
         let (has_state, loop_number) = (!self.recovery.lacks_state, self.recovery.loops.get());
-        let (_, admission) = bps.admit(has_state, loop_number, &wants_stop, &mut |transfer| {
+        let mut hand_over = |transfer: &mut StateTransfer<'_>| {
             self.hand_over(transfer, others.len())?;
             others.iter_mut().try_for_each(|other| other.hand_over(transfer))
-        })?;
+        };
+        let (_, admission) =
+            bps.admit(has_state, loop_number, &wants_stop, Some(&mut hand_over))?;
         self.recovery.lacks_state = false;
         self.follow_view()?;
         Ok(admission)

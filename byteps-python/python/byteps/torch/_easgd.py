@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._errors import Error, InputError
-from .._job import current, rank, size
+from .._job import current, move_to, rank, size
 from .._kvstore import KVStore
 from ._drift import hash_bits
 from ._wrapper import Wrapper, wrap
@@ -42,6 +42,12 @@ def _saved_centre(
         _widened_copy(parameter).copy_(values)
         for parameter, values in zip(parameters, centre, strict=True)
     ]
+
+
+def _follow_view() -> None:
+    """Makes `rank` and `size` count the ranks that remain, so that there is a rank 0 after any loss."""
+    if current().on_loss != "stop":
+        move_to(current().current_view())
 
 
 class Elastic(Wrapper):
@@ -123,6 +129,7 @@ class Elastic(Wrapper):
         for parameter, move in zip(self._trained, moves, strict=False):
             parameter.detach().sub_(move)
         self._steps += 1
+        _follow_view()
         return loss
 
     def _state_dict_with(self, **entries: Any) -> dict[str, Any]:
@@ -183,6 +190,7 @@ class Elastic(Wrapper):
         self._store.barrier()
         self._set(self._read_centre())
         self._store.barrier()
+        _follow_view()
 
 
 def EASGD(
@@ -209,9 +217,9 @@ def EASGD(
         )
     if period < 1:
         raise InputError(f"the period is {period}, but must be at least 1 step")
-    if synchronous and current().on_loss == "replace":
+    if synchronous and (current().on_loss == "replace" or current().min_ranks > 1):
         raise InputError(
-            "BYTEPS_ON_LOSS=replace cannot go with synchronous EASGD, since a new rank would not know where your loop is; use shrink"
+            "BYTEPS_ON_LOSS=replace and BYTEPS_MIN_RANKS cannot go with synchronous EASGD, since a new rank would not know where your loop is; use shrink alone"
         )
     wrapped = wrap(optimizer, Elastic)
     wrapped._begin(alpha, period, synchronous)

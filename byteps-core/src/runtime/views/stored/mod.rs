@@ -29,6 +29,11 @@ pub(crate) trait ViewFollower: Send + Sync {
 
     /// Goes on in a `view` whose stored values have been restored. It must not wait for other ranks.
     fn enter_view(&self, view: &Runtime) -> Result<()>;
+
+    /// Waits until this rank's synchronous pushes have ended, which may take in joiners.
+    fn finish_pushes(&self, _job: &Runtime) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// All of a rank's surviving values, and their followers.
@@ -70,6 +75,12 @@ impl Runtime {
         lock(&self.catalogue().followers).push(follower);
     }
 
+    /// Waits until this rank's synchronous pushes to all stores have ended.
+    pub(super) fn finish_stored_pushes(&self) -> Result<()> {
+        let followers = lock(&self.catalogue().followers).clone();
+        followers.iter().try_for_each(|follower| follower.finish_pushes(self))
+    }
+
     /// Returns the view that runs now. Unlike `current_view`, it also waits if the view has failed and the
     /// election has yet to begin.
     pub(crate) fn running_view(&self) -> Result<Self> {
@@ -108,7 +119,7 @@ impl Runtime {
             if !view.has_too_few_ranks() {
                 return Ok(view);
             }
-            view.admit_joiners()?;
+            view.admit_without_state()?;
         }
     }
 }

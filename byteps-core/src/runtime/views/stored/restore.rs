@@ -72,8 +72,9 @@ pub(in crate::runtime::views) fn restore(view: &Runtime) -> Result<()> {
         bps.barrier()?;
         for Restoration { value, moves, .. } in restorations {
             let holdings = &mut lock(&value).holdings;
-            let kept = usize::from(moves.is_some());
-            holdings.drain(..holdings.len().saturating_sub(kept));
+            // A value that lacks a chunk is lost as a whole. Of any other, the newest holding stays.
+            let newest = holdings.pop().filter(|_| moves.is_some());
+            *holdings = Vec::from_iter(newest);
         }
     }
     followers.iter().try_for_each(|follower| follower.enter_view(view))
