@@ -175,6 +175,11 @@ class Lab(Machine):
         except (KeyError, ValueError) as error:
             raise BenchError(f"iperf3 measured nothing:\n{report[-2000:]}") from error
 
+    def bytes_sent(self, host: int) -> int:
+        """What the host has sent so far, with all headers."""
+        listing = ["tc", "-n", self.name(host), "-s", "-json", "qdisc", "show", "dev", "eth0"]
+        return int(json.loads(run_together([Process(listing)]))[0]["bytes"])
+
     def remove(self, hosts: int) -> None:
         """Ends what still runs on the hosts, such as a failed mpirun's daemons, then the lab."""
         for host in range(hosts):
@@ -186,13 +191,35 @@ class Lab(Machine):
 
 
 @contextmanager
-def open_lab(hosts: int, rate: str) -> Iterator[Lab]:
+def open_lab(hosts: int, rate: str, **settings: str) -> Iterator[Lab]:
+    """`settings` are variables of netlab."""
     lab = Lab()
+    lab.env |= settings
     lab.netlab("up", str(hosts), rate)
     try:
         yield lab
     finally:
         lab.remove(hosts)
+
+
+@contextmanager
+def open_long_link(
+    rate: str, round_trip_ms: float, loss: float, congestion_control: str = "cubic"
+) -> Iterator[Lab]:
+    """Two hosts whose link has a delay, and loses this fraction of the packets in each direction."""
+    with ExitStack() as stack:
+        line = f"{stack.enter_context(tempfile.TemporaryDirectory())}/delay_line"
+        run_together([Process(["cc", "-O2", "-o", line, str(PEERS / "delay_line.c")])])
+        lab = stack.enter_context(
+            open_lab(2, rate, NETLAB_QUEUE="20ms", NETLAB_CC=congestion_control)
+        )
+        lab.netlab("far", "1")
+        command = ["ip", "netns", "exec", f"{lab.prefix}-sw", "nice", "-n", "-10", line]
+        command += ["near", "far", str(round_trip_ms / 2), str(loss)]
+        stack.callback(_stop, subprocess.Popen(command, start_new_session=True))
+        # A bridge forwards nothing until it has noticed that its port has come up.
+        time.sleep(1.2)
+        yield lab
 
 
 def exit_on_signals() -> None:

@@ -45,6 +45,8 @@ mod state;
 
 mod kvstore;
 
+mod diloco;
+
 mod trainer;
 
 #[doc(hidden)]
@@ -60,6 +62,7 @@ pub mod fuzz;
 pub use compute::codec::Compression;
 pub use compute::optim::{Adam, AdamW, Formula, Hyperparameters, Optimizer, Sgd};
 pub use config::Config;
+pub use diloco::{DiLoCo, LocalWeights, OuterOptimizer};
 pub use error::{Error, ErrorKind, Process, Result};
 pub use half::{bf16, f16};
 pub use kvstore::{

@@ -72,8 +72,10 @@ fn compressed(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
 fn a_step_of_a_thousand_tensors_allocates_a_few_lists() {
     let names: Vec<_> = (0..TENSORS).map(|index| format!("tensor {index}")).collect();
     for (hosts, lanes) in [([0, 0, 0], 1), ([0, 0, 1], 1), ([0, 1, 2], 2)] {
-        let place =
-            |rank: usize, config: Config| config.host_id(format!("{}", hosts[rank])).lanes(lanes);
+        // rustls allocates for each record.
+        let place = |rank: usize, config: Config| {
+            config.host_id(format!("{}", hosts[rank])).lanes(lanes).encrypt(false)
+        };
         for (index, step) in
             [blocking as Step, batched, asynchronous, compressed].into_iter().enumerate()
         {

@@ -102,8 +102,17 @@ fn no_layer_uses_a_later_one() {
 /// build a packet nor choose an action.
 #[test]
 fn the_trainer_and_the_kvstore_know_nothing_of_the_wire() {
-    let allowed =
-        ["compute", "kvstore", "log", "runtime", "state", "store_client", "tensor", "trainer"];
+    let allowed = [
+        "compute",
+        "diloco",
+        "kvstore",
+        "log",
+        "runtime",
+        "state",
+        "store_client",
+        "tensor",
+        "trainer",
+    ];
     // These methods of the runtime deal in the types of lower layers, and need no import.
     let lower_methods = [".rule()", ".prepare(", ".submit(", ".name_entry(", ".view()"];
     let root = product_code(&source_folder().join("lib.rs"));

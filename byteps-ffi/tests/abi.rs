@@ -91,8 +91,9 @@ fn the_example_is_clean_under_valgrind() {
     if Command::new("valgrind").arg("--version").output().is_err() && env::var_os("CI").is_none() {
         return eprintln!("skipped: there is no valgrind");
     }
+    // Valgrind takes the tags that ring's assembly code computes for uninitialised values.
     let wrap = r#"mv program plain
-        printf '#!/bin/sh\nexec %s -q --leak-check=full --error-exitcode=9 ./plain\n' "$(command -v valgrind)" >program
+        printf '#!/bin/sh\nBYTEPS_ENCRYPT=0 exec %s -q --leak-check=full --error-exitcode=9 ./plain\n' "$(command -v valgrind)" >program
         chmod +x program"#;
     let folder = build("examples/average.c", &format!("{SHARED}\n{wrap}"));
     let ranks = job(folder.path(), "", &[]);

@@ -1,6 +1,7 @@
 //! `byteps._native`, on which the Python package is built. `_native.pyi` has its types.
 
 mod call;
+mod diloco;
 mod dlpack;
 mod handle;
 mod job;
@@ -17,6 +18,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::call::Call;
+    #[pymodule_export]
+    use crate::diloco::Outer;
     #[pymodule_export]
     use crate::handle::Handle;
     #[pymodule_export]

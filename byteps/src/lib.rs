@@ -39,6 +39,7 @@
 //! | change the learning rate over a run | [`Schedule`] |
 //! | survive pre-emption | [`DistributedTrainer::auto_checkpoint`] |
 //! | train with EASGD or Downpour | [`Elastic`] |
+//! | train across sites with DiLoCo | [`DiLoCo`] |
 //! | use a parameter server | [`KVStore`] |
 //! | train with another framework | [`Model`] |
 //! | see where the time goes | [`Runtime::statistics`] |
@@ -77,13 +78,13 @@ mod init;
 pub mod internal;
 
 pub use byteps_core::{
-    Adam, AdamW, Batch, ChangedProcess, Compression, Config, DType, DistributedTrainer, Elastic,
-    Element, Error, ErrorKind, Formula, Hyperparameters, InPlace, Inputs, IntoModel, KVStore, Kept,
-    Memory, Minibatch, Model, OnLoss, Op, Optimizer, OptimizerState, Outcome, Outputs, Parameter,
-    Pending, Process, Pull, REQUEUE_STATUS, Readable, Reduction, Result, RowSparse, Runtime,
-    Sampler, Schedule, Scheduler, Sgd, Sharder, SharedBuffer, Statistics, Step, StepSummary,
-    StoreKey, StoreOptions, StoreType, Tensor, TrainerBuilder, Trainers, Update, Values, ValuesMut,
-    ViewChange, array, bf16, f16, serve,
+    Adam, AdamW, Batch, ChangedProcess, Compression, Config, DType, DiLoCo, DistributedTrainer,
+    Elastic, Element, Error, ErrorKind, Formula, Hyperparameters, InPlace, Inputs, IntoModel,
+    KVStore, Kept, Memory, Minibatch, Model, OnLoss, Op, Optimizer, OptimizerState, Outcome,
+    Outputs, Parameter, Pending, Process, Pull, REQUEUE_STATUS, Readable, Reduction, Result,
+    RowSparse, Runtime, Sampler, Schedule, Scheduler, Sgd, Sharder, SharedBuffer, Statistics, Step,
+    StepSummary, StoreKey, StoreOptions, StoreType, Tensor, TrainerBuilder, Trainers, Update,
+    Values, ValuesMut, ViewChange, array, bf16, f16, serve,
 };
 #[cfg(feature = "cuda")]
 pub use byteps_cuda as cuda;
@@ -104,6 +105,8 @@ mod pages {
     struct CompressionGuide;
     #[doc = include_str!("../../docs/guides/elastic.md")]
     struct ElasticGuide;
+    #[doc = include_str!("../../docs/guides/two-sites.md")]
+    struct TwoSitesGuide;
     #[cfg(feature = "cuda")]
     #[doc = include_str!("../../docs/guides/gpu.md")]
     struct GpuGuide;

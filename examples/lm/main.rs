@@ -5,14 +5,14 @@ mod model;
 #[cfg(test)]
 mod tests;
 
-use std::io::{Write, stdout};
-use std::{fs, path::PathBuf};
+use std::io::{Write, stderr, stdout};
+use std::{fs, path::PathBuf, time::Duration, time::Instant};
 
 use anyhow::{Context, Result, ensure};
-use byteps::{AdamW, Compression, DistributedTrainer, Runtime, Sampler, Schedule};
+use byteps::{AdamW, Compression, DiLoCo, DistributedTrainer, Elastic, Runtime, Sampler, Schedule};
 use candle_core::{Device, Tensor};
 use candle_nn::{VarMap, loss::cross_entropy, ops::softmax};
-use clap::{Parser, value_parser};
+use clap::{Parser, ValueEnum, value_parser};
 use indicatif::ProgressBar;
 use model::{CONTEXT, Transformer};
 use rand::{SeedableRng, distr::Distribution, distr::weighted::WeightedIndex, rngs::StdRng};
@@ -23,6 +23,16 @@ const DOCS: [&str; 4] = [
     include_str!("../../docs/guides/training.md"),
     include_str!("../../docs/internals/architecture.md"),
 ];
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Mode {
+    /// Average the gradients at every step
+    Sync,
+    /// Pull each worker's weights towards a shared centre, once in a period
+    Easgd,
+    /// Average the workers' changes once in a period, half of the model at a time and in the background
+    Diloco,
+}
 
 /// Trains a character-level transformer on several workers.
 #[derive(Parser)]
@@ -45,10 +55,16 @@ struct Options {
     /// Chooses the first weights and the order of the passages
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// How the workers combine what they learn
+    #[arg(long, value_enum, default_value_t = Mode::Sync)]
+    mode: Mode,
+    /// The steps between two exchanges of a weight, under easgd and diloco
+    #[arg(long, value_name = "N", default_value_t = 32)]
+    period: u64,
     /// Divide the optimizer's state among the workers
     #[arg(long)]
     shard: bool,
-    /// Compress gradients between hosts: f16, int8, onebit, topk:0.01 and so on
+    /// Compress what crosses between hosts: f16, int8, onebit, topk:0.01 and so on
     #[arg(long, value_name = "CODEC", default_value_t = Compression::none())]
     compression: Compression,
     /// Resume from this file, and save to it every 100 steps, at the end and after SIGTERM
@@ -98,7 +114,17 @@ fn train(bps: &Runtime, options: &Options) -> Result<()> {
         cross_entropy(&logits, &passages.narrow(1, 1, CONTEXT)?.flatten_all()?)
     };
 
-    let mut trainer = DistributedTrainer::builder(bps, &varmap)
+    let builder = DistributedTrainer::builder(bps, &varmap);
+    let builder = match options.mode {
+        Mode::Sync => builder,
+        Mode::Easgd => builder.elastic(Elastic::easgd().period(options.period)),
+        Mode::Diloco => {
+            let outer = DiLoCo::new().outer_learning_rate(0.8).outer_momentum(0.7);
+            let streaming = outer.fragments(2).delay(options.period / 4).mix(0.5);
+            builder.diloco(streaming.period(options.period))
+        }
+    };
+    let mut trainer = builder
         .group("norms", |p| p.shape().len() == 1, AdamW::new(6e-3).weight_decay(0.0))
         .schedule(Schedule::cosine(0.1).warm_up(options.steps / 20))
         .clip_norm(1.0)
@@ -113,9 +139,13 @@ fn train(bps: &Runtime, options: &Options) -> Result<()> {
 
     let bar =
         if trainer.is_root() { ProgressBar::new(options.steps) } else { ProgressBar::hidden() };
+    let (start, mut in_model) = (Instant::now(), Duration::ZERO);
     while let Some(batch) = trainer.next_batch(&mut sampler)? {
+        let pass = Instant::now();
         let loss = loss_of(batch.iter().map(|&at| passages[at].1).collect())?;
-        let step = trainer.step_on(&batch, loss.backward()?, loss.to_scalar::<f32>()?)?;
+        let gradients = loss.backward()?;
+        in_model += pass.elapsed();
+        let step = trainer.step_on(&batch, gradients, loss.to_scalar::<f32>()?)?;
         let Some(step) = step.filter(|_| trainer.is_root()) else { continue };
         bar.set_position(step.number);
         if step.number.is_multiple_of(options.log_every) {
@@ -125,6 +155,10 @@ fn train(bps: &Runtime, options: &Options) -> Result<()> {
     bar.finish_and_clear();
 
     if trainer.is_root() {
+        let [all, passes] = [start.elapsed(), in_model].map(|time| time.as_secs_f64());
+        let line =
+            format!("trained for {all:.2} s, of which {passes:.2} s in the model's passes\n");
+        stderr().write_all(line.as_bytes())?;
         let loss = loss_of(held_out.iter().map(|(_, passage)| *passage).collect())?;
         let sample = write_sample(&model, &alphabet, &tokens[..CONTEXT])?;
         writeln!(stdout(), "sample: {sample:?}\nheld-out loss={:.6}", loss.to_scalar::<f32>()?)?;

@@ -51,7 +51,7 @@ impl Config {
         variables::log_ignored();
         // As in BytePS, `BYTEPS_SCHEDULING_CREDIT=0` means the default.
         let credit = count("BYTEPS_SCHEDULING_CREDIT")?.filter(|&chunks| chunks > 0);
-        Ok(Self { timeline: timeline()?, ..Self::new() }
+        Ok(Self { timeline: timeline()?, site: text("BYTEPS_SITE")?, ..Self::new() }
             .with(credit, Self::scheduling_credit)
             .with(count("BYTEPS_PARTITION_BYTES")?, Self::partition_bytes)
             .with(count("BYTEPS_MIN_COMPRESS_BYTES")?, Self::min_compress_bytes)

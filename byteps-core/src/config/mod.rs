@@ -38,6 +38,8 @@ pub struct Config {
     /// the user's token file is used.
     pub(crate) token: TokenText,
     pub(crate) encrypts: bool,
+    /// The site that this rank belongs to under DiLoCo.
+    pub(crate) site: Option<String>,
     pub(crate) job_id: Option<String>,
     pub(crate) partition_bytes: Option<usize>,
     pub(crate) min_compress_bytes: usize,
@@ -71,6 +73,7 @@ impl Default for Config {
             host_id: String::new(),
             token: TokenText::default(),
             encrypts: true,
+            site: None,
             job_id: None,
             partition_bytes: None,
             min_compress_bytes: crate::plan::cost::COMPRESSED_BYTES_MIN,

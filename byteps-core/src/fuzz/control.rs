@@ -48,7 +48,11 @@ fn requests(input: &mut FuzzInput) {
         coordinator.handle_request(now, member, samples::hello(config, member, false));
     }
     for member in 0..input.pick(&[joined, 0]) {
-        coordinator.handle_request(now, member, Request::Answer(RoundAnswer::Connected(None)));
+        coordinator.handle_request(
+            now,
+            member,
+            Request::Answer(RoundAnswer::Connected { contact: None, chunk_bytes: 1 }),
+        );
     }
     // A connection's number is never used again.
     let mut streams: [_; CONNECTIONS] = std::array::from_fn(|index| (index, Vec::new()));

@@ -14,9 +14,11 @@ use serde::{Deserialize, Serialize};
 use crate::config::Config;
 use crate::config::token::Token;
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::fabric::{ControlRoute, Effort, Fabric, Measurement, PeerHandshakes};
+use crate::net::fabric::{ControlRoute, Effort, Fabric, PeerHandshakes};
 use crate::net::peer_socket::give_up_after;
 use crate::net::tcp::{Acceptor, TcpFabric};
+pub use crate::plan::LONG_ROUND_TRIP;
+use crate::plan::LinkSpeed;
 use crate::runtime::handle::Runtime;
 use crate::runtime::op::Op;
 use crate::sys::sockets;
@@ -236,7 +238,7 @@ impl NetworkTester<'_> {
         });
         let failed = Link { from, to, bytes_per_second: 0.0, round_trip_us: 0.0, error: None };
         Ok(match reading.map_err(Error::system("start a thread"))? {
-            Ok(Measurement { bytes_per_second, round_trip }) => {
+            Ok(LinkSpeed { bytes_per_second, round_trip, .. }) => {
                 Link { bytes_per_second, round_trip_us: 1e6 * round_trip.as_secs_f64(), ..failed }
             }
             Err(cause) => Link { error: Some(format!("{}: {cause}", addresses[to])), ..failed },

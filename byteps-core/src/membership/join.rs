@@ -9,7 +9,7 @@
 //! |---|---|---|
 //! | leaders | the lowest member that it can share memory with | the roster |
 //! | addresses | where it listens for its peers | where to connect |
-//! | link | a link's rate; only rank 0's answer counts | the chunk size, the lanes, and the view |
+//! | links | the speeds of the links that it has measured | the chunk size, the lanes, the owners' shares, and the view |
 //! | connected | that it has its links and its engine | that the job runs |
 //!
 //! Later, two members may need a link that start-up did not make, for a message, a group or a
@@ -23,10 +23,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::plan::{LANES_MAX, MemberId, Peer, Roster, View, chunk_bytes_for};
+use crate::plan::{LANES_MAX, LinkSpeed, MemberId, Peer, Probe, Roster, View, chunk_bytes_for};
 use crate::wire::control::{
-    Hello, LinkAddress, LinkSettings, Notice, PeerInfo, Request, RoundAnswer, SharedConfig,
-    VERSION, Welcome,
+    Hello, LinkAddress, Notice, PeerInfo, Request, RoundAnswer, SharedConfig, VERSION, Welcome,
 };
 use crate::wire::election::Contact;
 use crate::wire::fault::Fault;
@@ -51,15 +50,15 @@ pub(crate) enum JoinAction {
     /// In that case, close the listener at once: it is opened only so that a wrong network setting
     /// fails on every rank alike.
     Listen { is_needed: bool },
-    /// Measure the network's speed: make the only link in this plan, time test messages on it, and
-    /// call `handle_measured`. The end that accepts the link sends the messages, and the other end
+    /// Measure the network's speed: make the only link of each plan in turn, and time test messages on it.
+    /// Then call `handle_measured`. The end that accepts a link sends the messages, and the other end
     /// acknowledges them.
-    MeasureLink(LinkPlan),
+    MeasureLinks(Vec<LinkPlan>),
     /// Make these links, build the engine, and call `handle_connected`.
     Connect(View, LinkPlan),
     /// Start the engine: every member is connected. If the job has a policy for losses, the list
     /// says how each member is reached between views.
-    Start(LinkSettings, Vec<Contact>),
+    Start(Vec<Contact>),
     /// Add these links to a running job: make them, and give them to the engine.
     ConnectMore(LinkPlan),
 }
@@ -88,7 +87,7 @@ enum Expected {
     Welcome,
     Leaders,
     Addresses,
-    Link,
+    Links,
     Connected,
     MoreLinks,
 }
@@ -108,11 +107,10 @@ pub(crate) struct Joiner {
     fixed_chunk_bytes: Option<usize>,
     /// Where each member listens for its peers, as it has last said.
     addresses: Vec<Option<LinkAddress>>,
-    link: LinkSettings,
     /// The members whose links this one is about to accept in a running job.
     awaited: Vec<MemberId>,
-    /// The job's view. It is filled in during start-up, and is complete once the chunk size has
-    /// arrived, which rank 0 chooses by measuring a link.
+    /// The job's view. It is filled in during start-up, and is complete once the links have been
+    /// measured.
     view: View,
 }
 
@@ -130,6 +128,8 @@ impl Joiner {
     /// `one_host_chunk_bytes` is the default chunk size of a job on one host, which has no network
     /// link whose speed could decide that size.
     pub fn new(one_host_chunk_bytes: usize) -> Self {
+        let mut view = View::alone();
+        view.chunk_bytes = one_host_chunk_bytes;
         Self {
             expected: Expected::Welcome,
             actions: VecDeque::new(),
@@ -137,9 +137,8 @@ impl Joiner {
             ranks: 0,
             fixed_chunk_bytes: None,
             addresses: Vec::new(),
-            link: LinkSettings { rate: 0.0, chunk_bytes: one_host_chunk_bytes },
             awaited: Vec::new(),
-            view: View::alone(),
+            view,
         }
     }
 
@@ -197,21 +196,15 @@ impl Joiner {
         }
     }
 
-    /// Reports the result of `JoinAction::MeasureLink`: the link's rate in bytes a second, or
-    /// `None` if this member has not measured the link.
-    pub fn handle_measured(&mut self, rate: Option<f64>) {
-        let mut link = self.link;
-        if let Some(rate) = rate {
-            let chunk_bytes = chunk_bytes_for(rate, self.view.roster.owner_hosts());
-            link = LinkSettings { rate, chunk_bytes };
-        }
-        link.chunk_bytes = self.fixed_chunk_bytes.unwrap_or(link.chunk_bytes);
-        self.answer(RoundAnswer::Link(link));
+    /// Reports the result of `JoinAction::MeasureLinks`: the links on which this member has sent.
+    pub fn handle_measured(&mut self, probes: Vec<Probe>) {
+        self.answer(RoundAnswer::Links(probes));
     }
 
     /// Tells the coordinator that this member has its links and its engine.
     pub fn handle_connected(&mut self, contact: Option<Contact>) {
-        self.answer(RoundAnswer::Connected(contact.map(Box::new)));
+        let (contact, chunk_bytes) = (contact.map(Box::new), self.view.chunk_bytes);
+        self.answer(RoundAnswer::Connected { contact, chunk_bytes });
     }
 
     fn answer(&mut self, answer: RoundAnswer) {
@@ -253,17 +246,15 @@ impl Joiner {
             }
             Expected::Addresses => {
                 self.addresses = read_addresses(answers)?;
-                self.measure_link()?;
-                Ok(Expected::Link)
+                self.measure_links()?;
+                Ok(Expected::Links)
             }
-            Expected::Link => {
-                let links = read_all(answers, |answer| match answer {
-                    RoundAnswer::Link(link) if link.chunk_bytes > 0 => Some(link),
+            Expected::Links => {
+                self.adapt_to_links(&read_all(answers, |answer| match answer {
+                    RoundAnswer::Links(probes) => Some(probes),
                     _ => None,
-                })?;
-                self.link = links[0];
+                })?);
                 let peers = self.view.roster.peers(me);
-                self.view.chunk_bytes = self.link.chunk_bytes;
                 self.view.lanes = self.count_lanes(!peers.is_empty());
                 let plan = self.plan_links(&peers)?;
                 self.actions.push_back(JoinAction::Connect(self.view.clone(), plan));
@@ -271,11 +262,11 @@ impl Joiner {
             }
             Expected::Connected => {
                 let contacts = read_all(answers, |answer| match answer {
-                    RoundAnswer::Connected(contact) => Some(contact),
+                    RoundAnswer::Connected { contact, .. } => Some(contact),
                     _ => None,
                 })?;
                 let contacts = contacts.into_iter().flatten().map(|contact| *contact).collect();
-                self.actions.push_back(JoinAction::Start(self.link, contacts));
+                self.actions.push_back(JoinAction::Start(contacts));
                 Ok(Expected::MoreLinks)
             }
             Expected::Welcome | Expected::MoreLinks => Err(Fault::out_of_turn()),
@@ -293,25 +284,41 @@ impl Joiner {
         }
     }
 
-    /// Has rank 0 measure the speed of the link to its highest-numbered peer, which is a server if
-    /// any server owns chunks.
-    fn measure_link(&mut self) -> Result<(), Fault> {
-        let me = self.view.me;
-        let last = self.view.roster.peers(0).into_iter().max();
-        let Some(last) = last.filter(|&last| me == 0 || me == last) else {
-            self.handle_measured(None);
-            return Ok(());
-        };
-        let link_to =
-            |member| PlannedLink { own_lane: 0, peer: Peer { member, lane: 0 }, id: last };
-        let mut plan = LinkPlan::default();
-        if me == 0 {
-            plan.incoming.push(link_to(last));
-        } else {
-            plan.outgoing.push((link_to(0), self.address_of(0)?));
+    /// Has the caller measure those of the roster's chosen links that end at this member.
+    fn measure_links(&mut self) -> Result<(), Fault> {
+        let mut links = self.view.roster.links_to_measure();
+        // The links of a job that has no way out of its machine are all alike.
+        if self.infos.iter().all(|info| info.coordinator_ip.is_none()) {
+            links.truncate(1);
         }
-        self.actions.push_back(JoinAction::MeasureLink(plan));
+        let mut plans = Vec::new();
+        for [lower, higher] in links.into_iter().filter(|ends| ends.contains(&self.view.me)) {
+            let link_to =
+                |member| PlannedLink { own_lane: 0, peer: Peer { member, lane: 0 }, id: higher };
+            let mut plan = LinkPlan::default();
+            if self.view.me == lower {
+                plan.incoming.push(link_to(higher));
+            } else {
+                plan.outgoing.push((link_to(lower), self.address_of(lower)?));
+            }
+            plans.push(plan);
+        }
+        self.actions.push_back(JoinAction::MeasureLinks(plans));
         Ok(())
+    }
+
+    /// Chooses the owners' shares and the chunk size, given what each member has measured.
+    fn adapt_to_links(&mut self, probes: &[Vec<Probe>]) {
+        let view = &mut self.view;
+        view.link = LinkSpeed::of_job(probes);
+        if let Some(rates) = view.roster.unequal_rates(probes) {
+            view.roster = Arc::new(view.roster.with_rates(&rates));
+        }
+        if view.link.bytes_per_second > 0.0 {
+            view.chunk_bytes =
+                chunk_bytes_for(view.link.bytes_per_second, view.roster.owner_hosts());
+        }
+        view.chunk_bytes = self.fixed_chunk_bytes.unwrap_or(view.chunk_bytes).max(1);
     }
 
     /// Returns each member's number of lanes: as many as its user has set, or else as many as suit
@@ -321,7 +328,7 @@ impl Joiner {
         let roster = &self.view.roster;
         let lanes_of = |member: MemberId| {
             let suited =
-                || roster.lanes_for(member, own_cores(member, &self.infos, roster), self.link.rate);
+                || roster.lanes_for(member, own_cores(member, &self.infos, roster), self.view.link);
             let is_linked = roster.worker_hosts.len() > 1 && (member != self.view.me || has_peers);
             let lanes_max = if is_linked { LANES_MAX } else { 1 };
             self.infos[member].lanes.unwrap_or_else(suited).clamp(1, lanes_max)

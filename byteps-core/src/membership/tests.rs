@@ -5,7 +5,8 @@ use std::time::Instant;
 use super::heartbeat::{CoordinatorMonitor, HeartbeatTimer, heartbeat_period};
 use super::join::{JoinAction, Joiner};
 use super::samples::{SILENCE_MAX, shared_config};
-use crate::wire::control::{LinkAddress, LinkSettings, Notice, PeerInfo, RoundAnswer, Welcome};
+use crate::plan::{LinkSpeed, Probe};
+use crate::wire::control::{LinkAddress, Notice, PeerInfo, RoundAnswer, Welcome};
 use crate::wire::fault::Fault;
 
 /// The `Welcome` that `member` gets in a job of two ranks. Rank 0 has two lanes, and rank 1 has
@@ -19,14 +20,15 @@ fn welcome(member: usize) -> Notice {
 /// The answers that the coordinator gathers in the first three steps of start-up (leaders,
 /// addresses and link settings), for two ranks on two hosts.
 fn rounds() -> [Notice; 3] {
-    let link = |chunk_bytes| RoundAnswer::Link(LinkSettings { rate: 0.0, chunk_bytes });
+    let link = LinkSpeed { bytes_per_second: 7e7, ..LinkSpeed::default() };
+    let links = [vec![Probe { peer: 1, link }], Vec::new()].map(RoundAnswer::Links);
     let addresses = [Some(LinkAddress("first".into())), None];
-    [[0, 1].map(RoundAnswer::Leader), addresses.map(RoundAnswer::Address), [link(64), link(8)]]
+    [[0, 1].map(RoundAnswer::Leader), addresses.map(RoundAnswer::Address), links]
         .map(|answers| Notice::Answers(answers.into()))
 }
 
 #[test]
-fn both_ends_plan_the_same_links_and_take_rank_0s_chunk_size() {
+fn both_ends_plan_the_same_links_and_the_same_chunk_size() {
     let [first, second] = [0, 1].map(|member| {
         let mut joiner = Joiner::new(8);
         for notice in [welcome(member)].into_iter().chain(rounds()) {
@@ -34,7 +36,7 @@ fn both_ends_plan_the_same_links_and_take_rank_0s_chunk_size() {
         }
         let last = std::iter::from_fn(|| joiner.poll_action()).last();
         let Some(JoinAction::Connect(view, plan)) = last else { panic!("no order to connect") };
-        assert_eq!((view.me, view.chunk_bytes, view.lanes), (member, 64, vec![2, 4]));
+        assert_eq!((view.me, view.chunk_bytes, view.lanes), (member, 64 << 10, vec![2, 4]));
         plan
     });
     assert!(first.outgoing.is_empty() && second.incoming.is_empty());

@@ -7,6 +7,7 @@ use std::time::Duration;
 use mio::Registry;
 
 use super::Transport;
+use crate::plan::LinkSpeed;
 use crate::sys::sockets::KeepWaiting;
 use crate::wire::control::LinkAddress;
 use crate::wire::fault::Fault;
@@ -59,7 +60,7 @@ pub(crate) trait Fabric: Clone + Send + 'static {
         link: &Self::Link,
         effort: Effort,
         keep_waiting: KeepWaiting<'_>,
-    ) -> io::Result<Measurement>;
+    ) -> io::Result<LinkSpeed>;
 
     /// Answers a peer that calls `measure` on this link, and returns when the measurement is over.
     fn answer_measurement(
@@ -130,10 +131,4 @@ impl Effort {
     /// The measurement of a link's speed by `byteps doctor`, which takes ten times as long as the
     /// measurement at start-up. That outlasts a switch's burst allowance and TCP's slow start.
     pub const THOROUGH: Self = Self { block_bytes_max: 64 << 20, slow: Duration::from_millis(80) };
-}
-
-/// A link's speed, as `Fabric::measure` has found it.
-pub(crate) struct Measurement {
-    pub bytes_per_second: f64,
-    pub round_trip: Duration,
 }

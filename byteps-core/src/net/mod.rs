@@ -4,11 +4,13 @@
 //! Start-up and the engine reach the links through two traits. A `Fabric` makes links: it listens,
 //! connects, accepts and measures. A `Transport` then moves one lane's frames over them.
 //!
-//! **A new transport** gets a folder beside `tcp/`, and implements both traits.
+//! **A new transport** gets a folder beside `tcp/`, and implements both traits. It must pass `conformance`.
 //! `runtime::node::Node` is the one place that chooses the fabric. The connections to the
 //! coordinator (`control/`) are always TCP.
 
 pub(crate) mod authenticate;
+#[cfg(test)]
+mod conformance;
 pub(crate) mod control;
 pub(crate) mod discovery;
 pub(crate) mod fabric;

@@ -1,7 +1,7 @@
 //! Lanes: the threads between which a member splits its chunks, each with connections of its own.
 
 use super::placement::gcd;
-use super::{MemberId, Roster};
+use super::{LinkSpeed, MemberId, Roster};
 
 pub(crate) const LANES_MAX: usize = 64;
 
@@ -13,6 +13,13 @@ const LANE_RATE_MIN: f64 = 5e8;
 /// about this many. Each lane has one to every peer.
 const CONNECTIONS_MAX: usize = 256;
 
+/// How many bytes one connection can surely keep under way on a lossy link. That is a quarter of the most
+/// that Linux gives a socket's send buffer by default, since a lost packet holds the buffer up.
+const BYTES_UNDER_WAY_PER_LANE: usize = 1 << 20;
+
+/// The most lanes that a long link asks for.
+const LONG_LINK_LANES_MAX: usize = 8;
+
 /// One lane of one member, which is what a connection leads to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Peer {
@@ -21,9 +28,24 @@ pub(crate) struct Peer {
 }
 
 impl Roster {
-    /// How many lanes suit a member that has `cores` to itself, on links of `rate` bytes a second.
-    /// A rank leaves most cores to training.
-    pub fn lanes_for(&self, member: MemberId, cores: usize, rate: f64) -> usize {
+    /// How many lanes suit a member that has `cores` to itself, and such a `link`.
+    pub fn lanes_for(&self, member: MemberId, cores: usize, link: LinkSpeed) -> usize {
+        let for_rate = self.lanes_for_rate(member, cores, link.bytes_per_second);
+        for_rate.max(if link.is_long() { self.lanes_for_long_link(member, link) } else { 1 })
+    }
+
+    /// How many connections to each peer fill a long link. If a lost packet halves a connection's rate,
+    /// then more of them lose less.
+    fn lanes_for_long_link(&self, member: MemberId, link: LinkSpeed) -> usize {
+        let wanted = match link.tolerates_loss {
+            true => link.bytes_under_way().div_ceil(BYTES_UNDER_WAY_PER_LANE),
+            false => LONG_LINK_LANES_MAX,
+        };
+        wanted.min(LONG_LINK_LANES_MAX).min(CONNECTIONS_MAX / self.peers(member).len().max(1))
+    }
+
+    /// How many threads keep up with `rate` bytes a second. A rank leaves most cores to training.
+    fn lanes_for_rate(&self, member: MemberId, cores: usize, rate: f64) -> usize {
         let for_rank = (cores / 4).clamp(1, 4);
         match self.neighbours(member).len() {
             _ if rate < LANE_RATE_MIN => 1,
@@ -55,7 +77,8 @@ mod tests {
     #[test]
     fn members_with_cores_to_spare_on_fast_links_get_more_lanes() {
         let roster = Roster::new(3, &[0, 0, 2, 3]);
-        let lanes = |cores, rate| [0, 2, 3].map(|member| roster.lanes_for(member, cores, rate));
+        let lanes =
+            |cores, rate| [0, 2, 3].map(|member| roster.lanes_for_rate(member, cores, rate));
         assert_eq!(lanes(64, 1e10), [4, 4, 8]);
         assert_eq!(lanes(2, 1e10), [1, 1, 2]);
         assert_eq!(lanes(0, 1e10), [1, 1, 1]);

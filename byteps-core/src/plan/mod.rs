@@ -5,15 +5,19 @@
 mod copies;
 pub mod cost;
 mod lanes;
+mod network;
 mod partition;
 mod placement;
 mod route;
 mod scope;
+mod shares;
 mod signature;
 mod view;
 
 pub(crate) use copies::CopyId;
 pub(crate) use lanes::{LANES_MAX, Peer};
+pub use network::LONG_ROUND_TRIP;
+pub(crate) use network::{LinkSpeed, Probe};
 pub(crate) use partition::{
     Key, NARROW_VALUE_CHUNK_BYTES_MAX, PARTS_MAX, Partition, USUAL_CHUNK_BYTES_MAX,
     chunk_bytes_for, stream_bytes,
@@ -31,4 +35,3 @@ pub(crate) type MemberId = usize;
 
 /// The size of the header that goes before each chunk on a link.
 pub(crate) const HEADER_BYTES: usize = 64;
-pub(crate) const LONG_ROUND_TRIP: std::time::Duration = std::time::Duration::from_millis(4);

@@ -4,8 +4,9 @@
 //! owns `2(n−1)` chunks for every `n−k` that a worker host owns (BytePS, OSDI 2020). Tensors are
 //! laid end to end in order of first use, and the chunks of that stream are assigned in those
 //! proportions. So the owners' loads are even in bytes, and neighbouring small tensors have one
-//! owner.
+//! owner. If some hosts have slower links than others, `shares` gives the proportions.
 
+use super::shares::UnequalShares;
 use super::{MemberId, TENSOR_BYTES_MAX};
 
 /// The fewest bytes that a tensor counts for when chunks are assigned to owners. Even an empty
@@ -40,6 +41,7 @@ pub(crate) struct Roster {
     pub server_hosts: Vec<Vec<MemberId>>,
     /// For each rank, the index of its host in `worker_hosts`.
     host_of: Vec<usize>,
+    unequal: Option<UnequalShares>,
 }
 
 /// A chunk's owner, and the numbers that choose its carriers and its lanes.
@@ -92,7 +94,19 @@ impl Roster {
         if hosts.len() == 1 {
             server_hosts.clear();
         }
-        Self { ranks, worker_hosts: hosts, server_hosts, host_of }
+        Self { ranks, worker_hosts: hosts, server_hosts, host_of, unequal: None }
+    }
+
+    /// The same hosts, owning as many chunks as suit the `rates` that `unequal_rates` has given.
+    pub fn with_rates(&self, rates: &[f64]) -> Self {
+        Self { unequal: Some(UnequalShares::new(self.worker_hosts.len(), rates)), ..self.clone() }
+    }
+
+    /// The part of the bytes that each host owns, workers first, if the hosts' links are unequal.
+    pub fn unequal_shares(&self) -> Option<Vec<f64>> {
+        let counts = &self.unequal.as_ref()?.counts;
+        let all = counts.iter().sum::<u64>() as f64;
+        Some(counts.iter().map(|&count| count as f64 / all).collect())
     }
 
     /// The index of a rank's host, or `None` for a server.
@@ -112,12 +126,16 @@ impl Roster {
 
     /// The ratio of the chunks that all server hosts own to those that all worker hosts own.
     fn proportion(&self) -> (u64, u64) {
+        if let Some(unequal) = &self.unequal {
+            let (workers, servers) = unequal.counts.split_at(self.worker_hosts.len());
+            return (servers.iter().sum(), workers.iter().sum());
+        }
         let (n, k) = (self.worker_hosts.len() as u64, self.server_hosts.len() as u64);
         (k * 2 * (n - 1), n * n.saturating_sub(k))
     }
 
-    /// Whether the ranks own chunks. They own none once there are as many server hosts as worker
-    /// hosts.
+    /// Whether the ranks own chunks. With equal links, they own none once there are as many server hosts
+    /// as worker hosts.
     pub fn do_ranks_own(&self) -> bool {
         self.proportion().1 > 0
     }
@@ -136,6 +154,12 @@ impl Roster {
     /// Chooses the owner, carriers and lanes of the chunk at `position`, which counts chunks over
     /// all tensors laid end to end (the `TensorStream`).
     pub fn place(&self, position: u64) -> Placement {
+        if let Some(unequal) = &self.unequal {
+            let (host, turn) = unequal.host_and_turn(position);
+            let server = || &self.server_hosts[host - self.worker_hosts.len()];
+            let members = self.worker_hosts.get(host).unwrap_or_else(server);
+            return Placement::among(members, turn, host as u64);
+        }
         let (servers, workers) = self.proportion();
         let to_servers_before = |position: u64| match servers {
             0 => 0,

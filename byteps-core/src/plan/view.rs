@@ -5,7 +5,7 @@ use std::sync::{Arc, RwLock};
 use rustc_hash::FxHashMap;
 
 use super::placement::Placement;
-use super::{CopyId, MemberId, Partition, Peer, Roster, Rule};
+use super::{CopyId, LinkSpeed, MemberId, Partition, Peer, Roster, Rule};
 
 /// The size of a chunk in a job that has a single member.
 const ALONE_CHUNK_BYTES: usize = 64 << 10;
@@ -28,6 +28,8 @@ pub(crate) struct View {
     /// How many lanes each member has.
     pub lanes: Vec<usize>,
     pub chunk_bytes: usize,
+    /// The speed of the links between hosts, as measured at start-up.
+    pub link: LinkSpeed,
     /// Tensors that are smaller than this are not compressed.
     pub min_compress_bytes: usize,
     /// Which ranks of the job the view has, unless it is the whole job's.
@@ -53,6 +55,7 @@ impl View {
             lanes: vec![1; roster.ranks + roster.server_hosts.iter().flatten().count()],
             roster: Arc::new(roster),
             chunk_bytes,
+            link: LinkSpeed::default(),
             min_compress_bytes: 0,
             subset: None,
         }
@@ -76,6 +79,7 @@ impl View {
             roster: Arc::new(Roster::new(members.len(), &leaders)),
             lanes: members.iter().map(|&member| self.lanes[member]).collect(),
             chunk_bytes: self.chunk_bytes,
+            link: self.link,
             min_compress_bytes: self.min_compress_bytes,
             subset: Some(Arc::new(Subset { members: members.to_vec(), ranks })),
         }

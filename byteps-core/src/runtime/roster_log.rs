@@ -3,7 +3,7 @@
 use crate::compute::kernels::Reducer;
 use crate::log;
 use crate::plan::{MemberId, View};
-use crate::wire::control::{LinkSettings, Welcome, Who};
+use crate::wire::control::{Welcome, Who};
 
 /// Logs that this process is the only rank of its job.
 pub(super) fn alone() {
@@ -11,11 +11,11 @@ pub(super) fn alone() {
 }
 
 /// Logs how this member is connected to the others. Rank 0 also describes the whole job.
-pub(super) fn joined(welcome: &Welcome, view: &View, link: LinkSettings, fabric: &str) {
+pub(super) fn joined(welcome: &Welcome, view: &View, fabric: &str) {
     if !log::enabled!(INFO) {
         return;
     }
-    let View { me, ref roster, .. } = *view;
+    let View { me, ref roster, link, .. } = *view;
     let config = welcome.config;
     let lanes = view.lanes[me];
     let who = |member, info| Who { member, ranks: config.ranks, info };
@@ -30,10 +30,22 @@ pub(super) fn joined(welcome: &Welcome, view: &View, link: LinkSettings, fabric:
             config.ranks,
             roster.worker_hosts.len(),
             config.servers,
-            link.chunk_bytes,
+            view.chunk_bytes,
         );
-        if link.rate > 0.0 {
-            log::info!("roster: a brief test of one link gave {:.2} Gbit/s", link.rate * 8e-9);
+        if link.bytes_per_second > 0.0 {
+            log::info!(
+                "roster: a brief test of the links gave {:.3} Gbit/s, and a round trip of up to {:.1?}",
+                link.bytes_per_second * 8e-9,
+                link.round_trip
+            );
+        }
+        if let Some(shares) = roster.unequal_shares() {
+            let shares =
+                Vec::from_iter(shares.iter().map(|share| format!("{:.1}%", 100.0 * share)));
+            log::info!(
+                "roster: the links are unequal, so the hosts own {} of the bytes",
+                shares.join(", ")
+            );
         }
         for (kind, hosts) in [("worker", &roster.worker_hosts), ("server", &roster.server_hosts)] {
             for (index, host) in hosts.iter().enumerate() {

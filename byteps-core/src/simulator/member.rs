@@ -187,7 +187,7 @@ impl Member {
             JoinAction::Listen { is_needed } => {
                 self.joiner.handle_listening(is_needed.then(|| LinkAddress(self.id.to_string())));
             }
-            JoinAction::MeasureLink(_) => self.joiner.handle_measured(None),
+            JoinAction::MeasureLinks(_) => self.joiner.handle_measured(Vec::new()),
             JoinAction::Connect(view, plan) => {
                 self.diary.peers = peers_of(&plan);
                 let shards = self.start_program(&view, scenario, network);

@@ -11,6 +11,7 @@ use super::checker::{Ending, check, step_result};
 use super::scenario::Scenario;
 use super::workload::Workload;
 use super::world::{Record, World};
+use crate::plan::LinkSpeed;
 
 pub(super) const SEEDS_VARIABLE: &str = "SIMULATOR_SEEDS";
 
@@ -137,7 +138,11 @@ fn run_large(hosts: usize, host_size: usize) -> usize {
     for (rank, diary) in record.diaries.iter().enumerate() {
         // The simulator has a single lane. No machine or link gives a rank so many more that their
         // connections exceed the bound.
-        let lanes = roster.lanes_for(rank, usize::MAX, f64::MAX);
+        let lanes = roster.lanes_for(
+            rank,
+            usize::MAX,
+            LinkSpeed { bytes_per_second: f64::MAX, ..LinkSpeed::default() },
+        );
         assert!(lanes * diary.peers.len() <= 300, "rank {rank} may have {lanes} lanes");
         assert_eq!(diary.addressees.len(), diary.peers.len(), "rank {rank} has an idle connection");
     }

@@ -215,6 +215,14 @@ impl<M: Model> TrainerBuilder<M> {
         self
     }
 
+    /// Trains with DiLoCo: each site applies the optimizer to its own gradients, and the sites exchange their
+    /// changes once in many steps. The trainer's [`compression`](Self::compression) then applies to those
+    /// changes, and not to gradients.
+    pub fn diloco(mut self, settings: crate::DiLoCo) -> Self {
+        self.strategy.diloco = Some(settings);
+        self
+    }
+
     /// Says that a joiner gets the state of your own optimizer through
     /// [`keep_bytes`](DistributedTrainer::keep_bytes), so that the job may have a policy for losses.
     #[doc(hidden)]

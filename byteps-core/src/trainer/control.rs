@@ -118,6 +118,15 @@ impl ControlTensor {
         self.pairs.as_flattened_mut()
     }
 
+    /// Returns the elements for an all-reduce in the background, whose result must go to `take_result`.
+    pub fn words(status: ControlStatus, groups: &[ParameterGroup]) -> Vec<i64> {
+        Self::new(groups.len()).fill(status, groups).to_vec()
+    }
+
+    pub fn take_result(&mut self, words: &[i64]) {
+        self.pairs.as_flattened_mut().copy_from_slice(words);
+    }
+
     /// Adds this tensor's all-reduce to `batch`. Only a rank in `step` calls this. A rank that has
     /// run out of data all-reduces the tensor separately, to learn whether others are still
     /// training.

@@ -35,6 +35,9 @@ impl<M: Model> TrainerBuilder<M> {
         self.groups.insert(0, ParameterGroup::new("default", rate, optimizer));
         self.model.as_ref().map_err(Error::clone)?;
         self.check_settings()?;
+        if self.strategy.diloco.is_some() {
+            self.strategy.outer_compression = self.compression.take().unwrap_or_default();
+        }
         self.choose_compression()?;
         let kind = self.choose_strategy()?;
         let options = &self.strategy;
@@ -192,6 +195,7 @@ impl<M: Model> TrainerBuilder<M> {
         let is_sparse =
             |tensor: &ModelTensor| tensor.role.is_trained() && tensor.sparsity != Sparsity::Dense;
         let needs = Requirements {
+            trained_tensors: self.tensors.iter().filter(|tensor| tensor.role.is_trained()).count(),
             has_sparse: self.tensors.iter().any(is_sparse),
             is_external: self.groups[0].optimizer.is_none(),
             clips: self.norm_max.is_some(),

@@ -38,9 +38,14 @@ impl<M: Model> Replica<M> {
     /// `apply` does.
     pub fn step_alone(&mut self, apply: Apply<'_, M>) -> Result<Step> {
         let samples = self.pack_own_gradients()?;
+        self.step_with_packed(samples, apply)
+    }
+
+    /// [`step_alone`](Self::step_alone) with gradients over `samples` samples that have been packed.
+    pub fn step_with_packed(&mut self, samples: f64, apply: Apply<'_, M>) -> Result<Step> {
         self.buffers.keep_own(&mut self.model)?;
         let step = self.apply_or_skip(samples, apply)?;
-        // EASGD and Downpour exchange weights every so many steps, so a step without samples counts
+        // Ranks that step by themselves exchange every so many steps, so a step without samples counts
         // too.
         if step == Step::Empty {
             self.steps += 1;

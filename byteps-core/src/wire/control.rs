@@ -12,7 +12,7 @@ use super::fault::Fault;
 use super::status::{HeartbeatCounters, Snapshot, StallReport, Status};
 use crate::error::{Error, Result};
 use crate::log::Text;
-use crate::plan::{MemberId, Name};
+use crate::plan::{MemberId, Name, Probe};
 
 /// The version string that all processes of a job must agree on. Raise the protocol's number with
 /// any change to a message or a frame, so that two builds of one crate version refuse each other
@@ -97,14 +97,6 @@ pub(crate) struct SharedConfig {
     pub ranks_min: usize,
 }
 
-/// The rate that rank 0 has measured on one link, and the job's chunk size.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct LinkSettings {
-    /// The rate in bytes a second. It is zero in a job of one host.
-    pub rate: f64,
-    pub chunk_bytes: usize,
-}
-
 /// A process's request to join the job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Hello {
@@ -134,12 +126,11 @@ pub(crate) enum RoundAnswer {
     Leader(MemberId),
     /// Where the sender listens for connections from other members, if any will connect to it.
     Address(Option<LinkAddress>),
-    /// The link rate that the sender has measured, and the chunk size that it has chosen. Only the
-    /// answer of rank 0 counts.
-    Link(LinkSettings),
+    /// The links that the sender has measured.
+    Links(Vec<Probe>),
     /// The sender has connected to its peers and built its engine. If the job has a policy for losses,
     /// it says how the others reach it between views.
-    Connected(Option<Box<Contact>>),
+    Connected { contact: Option<Box<Contact>>, chunk_bytes: usize },
 }
 
 /// What the coordinator assigns to a tensor's name: its number, and the position of its first chunk

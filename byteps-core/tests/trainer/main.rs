@@ -5,6 +5,7 @@ mod batch_loop;
 mod checkpoints;
 mod cores;
 mod device;
+mod diloco;
 mod elastic;
 mod equivalence;
 mod faults;

@@ -96,7 +96,10 @@ fn run_steps(bps: Runtime) -> String {
 #[test]
 fn resnet_50_takes_few_nccl_calls_little_memory_and_no_copy_or_allocation() {
     as_process(run_steps);
-    for rank in (Job { chunk_bytes: CHUNK_BYTES, ..TWO_BY_TWO }).run() {
+    // rustls allocates for each record.
+    for rank in
+        (Job { chunk_bytes: CHUNK_BYTES, env: &[("BYTEPS_ENCRYPT", "0")], ..TWO_BY_TWO }).run()
+    {
         println!("{}", rank.answer);
     }
 }

@@ -33,6 +33,12 @@ def move_to(view: _native.Job) -> None:
             follow(view)
 
 
+def follow_view() -> None:
+    """Makes `rank` and `size` count the ranks that remain, so that there is a rank 0 after any loss."""
+    if current().on_loss != "stop":
+        move_to(current().current_view())
+
+
 def init(lazy: bool = True) -> None:
     """Joins the job that the environment describes; with no launcher, a job of one.
 

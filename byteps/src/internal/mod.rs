@@ -6,3 +6,5 @@ pub mod foreign;
 pub use byteps_core::internal::*;
 
 pub use crate::init::end_at_exit;
+
+pub use byteps_core::{LocalWeights, OuterOptimizer};

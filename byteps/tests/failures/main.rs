@@ -7,6 +7,7 @@ mod chaos;
 mod cluster;
 mod disagreement;
 mod doctor;
+mod encryption;
 mod endings;
 mod endurance;
 mod forks;

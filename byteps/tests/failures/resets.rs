@@ -19,7 +19,7 @@ use crate::tokens::forward_to;
 
 /// Sums random numbers until the test releases the ranks, or for as many rounds as the case says.
 /// Then it prints the number of rounds, and a hash of all results.
-fn work_and_hash(rank: &Rank) -> Result<()> {
+pub fn work_and_hash(rank: &Rank) -> Result<()> {
     let mut rounds = rank.rounds("weights", 4 * LEN)?;
     // The numbers are drawn once, so that the ranks spend their time on the network.
     let mut rng = Rng::with_seed(rank.rank() as u64);
@@ -51,7 +51,7 @@ fn work_and_hash(rank: &Rank) -> Result<()> {
 }
 
 /// Waits for a job that runs `work_and_hash`, and returns what each rank has printed.
-fn results(running: Running) -> Vec<String> {
+pub fn results(running: Running) -> Vec<String> {
     let running = running.succeed();
     let result = |rank: usize| {
         let stderr = running.rank(rank).stderr();

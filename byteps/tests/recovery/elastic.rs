@@ -1,9 +1,9 @@
-//! Trainers whose ranks step by themselves: EASGD, Downpour, and those on an asynchronous store.
+//! Trainers whose ranks step by themselves: EASGD, Downpour, DiLoCo, and those on an asynchronous store.
 
 use std::thread;
 use std::time::Duration;
 
-use byteps::{Elastic, KVStore, REQUEUE_STATUS, Sampler, Sgd, StoreType};
+use byteps::{DiLoCo, Elastic, KVStore, REQUEUE_STATUS, Sampler, Sgd, StoreType};
 use rustix::process::Signal;
 
 use crate::job::Job;
@@ -23,10 +23,24 @@ pub fn as_trainer() {
         let tensors = vec![("marks", vec![0.0; SAMPLES]), ("weights", vec![0.0; WEIGHTS])];
         let builder = Trainer::builder(rank, Net::new(&rank.place, tensors));
         let builder = builder.group("marks", |p| p.name() == "marks", Sgd::new(1.0));
+        let averaging = DiLoCo::new().outer_learning_rate(1.0).outer_momentum(0.0);
         let builder = match &rank.case()[..] {
             "easgd" => builder.elastic(Elastic::easgd().period(3)),
             "synchronous easgd" => builder.elastic(Elastic::eamsgd().period(3).synchronous()),
             "synchronous downpour" => builder.elastic(Elastic::downpour().period(1).synchronous()),
+            "diloco" => builder.diloco(averaging.period(1)),
+            "streaming diloco" => {
+                let site = (number("BYTEPS_RANK").unwrap() / 2).to_string();
+                builder.diloco(
+                    DiLoCo::new()
+                        .period(10)
+                        .fragments(2)
+                        .delay(3)
+                        .mix(0.5)
+                        .outer_momentum(0.3)
+                        .site(site),
+                )
+            }
             _ => builder
                 .kvstore(&KVStore::new(rank, StoreType::DistAsync.staleness(3))?)
                 .sparse_gradients(|p| p.name() == "marks"),
@@ -37,7 +51,12 @@ pub fn as_trainer() {
         let mut first_step = None;
         while let Some(batch) = trainer.next_batch(&mut sampler)? {
             let mut marks = vec![0.0; SAMPLES];
-            batch.iter().for_each(|&sample| marks[sample] = -1.0);
+            // DiLoCo weighs each rank's change by its part of the batch.
+            let mark = match rank.case() == "diloco" {
+                true => -1.0 / batch.len() as f32,
+                false => -1.0,
+            };
+            batch.iter().for_each(|&sample| marks[sample] = mark);
             let target = batch.iter().sum::<usize>() as f32 / batch.len() as f32;
             let weights = trainer.model().tensors[1].1.iter().map(|own| own - target).collect();
             trainer.step_on(&batch, vec![("marks", marks), ("weights", weights)], 0.0)?;
@@ -65,6 +84,9 @@ pub fn as_trainer() {
             let counts = epochs - missing..=epochs + 1.0 + losses as f32;
             assert!(marks.iter().all(|count| counts.contains(count)), "{counts:?}: {marks:?}");
         }
+        if rank.case() == "diloco" {
+            assert!(marks.iter().all(|&mark| mark >= 0.999 * epochs / 8.0), "{epochs}: {marks:?}");
+        }
         eprintln!("result: {} {:016x}", trainer.steps(), trainer.parameter_hash()?);
         Ok(())
     });
@@ -77,6 +99,21 @@ fn the_centre_and_the_samples_outlive_the_loss_of_each_rank() {
     for (case, policy) in cases.into_iter().zip(POLICIES.into_iter().cycle()) {
         let mut running = job("aabc", policy).case(case).start().under_way();
         for victim in [Rank(0), Rank(3)] {
+            running.kill(victim);
+            running.restart(victim);
+        }
+        running.release().result();
+    }
+}
+
+#[test]
+fn diloco_goes_on_without_a_rank_or_a_site_and_takes_them_back() {
+    as_trainer();
+    for (case, policy) in
+        [("diloco", "shrink"), ("streaming diloco", "shrink"), ("streaming diloco", "replace")]
+    {
+        let mut running = job("aabcd", policy).case(case).start().under_way();
+        for victim in [Rank(0), Rank(3), Rank(4)] {
             running.kill(victim);
             running.restart(victim);
         }

@@ -198,14 +198,11 @@ impl Coordinator {
     pub(super) fn try_finish_round(&mut self) {
         let answers = self.members.iter().map(|member| member.as_ref()?.answer.clone());
         let Some(answers) = answers.collect::<Option<Vec<_>>>() else { return };
-        match answers[0] {
-            RoundAnswer::Link(link) => self.chunk_bytes = link.chunk_bytes.max(1),
-            RoundAnswer::Connected(_) => {
-                self.forming_since = None;
-                self.signpost.is_up =
-                    self.agreed_config.is_some_and(|(_, agreed)| agreed.on_loss != OnLoss::Stop);
-            }
-            _ => {}
+        if let RoundAnswer::Connected { chunk_bytes, .. } = answers[0] {
+            self.chunk_bytes = chunk_bytes.max(1);
+            self.forming_since = None;
+            self.signpost.is_up =
+                self.agreed_config.is_some_and(|(_, agreed)| agreed.on_loss != OnLoss::Stop);
         }
         for member in self.members.iter_mut().flatten() {
             member.answer = None;

@@ -34,7 +34,12 @@ impl Job {
             };
             job.hear(rank, Request::Hello(hello.into()));
         }
-        (0..3).for_each(|rank| job.hear(rank, Request::Answer(RoundAnswer::Connected(None))));
+        (0..3).for_each(|rank| {
+            job.hear(
+                rank,
+                Request::Answer(RoundAnswer::Connected { contact: None, chunk_bytes: 1 }),
+            )
+        });
         job
     }
 

@@ -8,8 +8,9 @@ use std::io;
 use std::net::Shutdown;
 use std::time::Instant;
 
-use crate::net::fabric::{Effort, Measurement};
+use crate::net::fabric::Effort;
 use crate::net::peer_socket::PeerSocket;
+use crate::plan::LinkSpeed;
 use crate::sys::sockets::KeepWaiting;
 
 const BLOCK_BYTES_MIN: usize = 16 << 10;
@@ -19,7 +20,7 @@ pub(super) fn measure(
     socket: &PeerSocket,
     Effort { block_bytes_max, slow }: Effort,
     keep_waiting: KeepWaiting<'_>,
-) -> io::Result<Measurement> {
+) -> io::Result<LinkSpeed> {
     let mut block = vec![0; 8 + block_bytes_max];
     let mut time = |bytes: usize| {
         let start = Instant::now();
@@ -40,7 +41,8 @@ pub(super) fn measure(
         if is_last(took) {
             socket.shutdown(Shutdown::Write)?;
             let rate = bytes as f64 / took.saturating_sub(round_trip).max(took / 8).as_secs_f64();
-            return Ok(Measurement { bytes_per_second: rate, round_trip });
+            let tolerates_loss = socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr"));
+            return Ok(LinkSpeed { bytes_per_second: rate, round_trip, tolerates_loss });
         }
         bytes *= 2;
     }

@@ -7,6 +7,7 @@ mod link;
 mod listen;
 mod measure;
 mod outbox;
+mod ticker;
 mod transport;
 
 use std::io;
@@ -21,9 +22,9 @@ pub(crate) use self::acceptor::Acceptor;
 use self::link::NewLink;
 use self::transport::TcpTransport;
 use super::Transport;
-use super::fabric::{ControlRoute, Effort, Fabric, HandshakeFailure, Measurement, PeerHandshakes};
+use super::fabric::{ControlRoute, Effort, Fabric, HandshakeFailure, PeerHandshakes};
 use super::resume::{STALL_TIMEOUT, break_when_silent, round_trip_of};
-use crate::plan::LONG_ROUND_TRIP;
+use crate::plan::{LONG_ROUND_TRIP, LinkSpeed};
 use crate::sys::sockets::{KeepWaiting, Socket};
 use crate::wire::control::LinkAddress;
 use crate::wire::fault::Fault;
@@ -78,7 +79,7 @@ impl Fabric for TcpFabric {
         link: &NewLink,
         effort: Effort,
         keep_waiting: KeepWaiting<'_>,
-    ) -> io::Result<Measurement> {
+    ) -> io::Result<LinkSpeed> {
         self.tune_for_measuring(&link.socket())?;
         measure::measure(&link.socket(), effort, keep_waiting)
     }

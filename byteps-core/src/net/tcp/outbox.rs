@@ -107,6 +107,14 @@ impl Outbox {
         self.next < self.entries.len()
     }
 
+    /// Whether the peer has yet to acknowledge some frame. It need not acknowledge an acknowledgement.
+    pub fn awaits_acknowledgement(&self) -> bool {
+        let is_bare = |entry: &Entry| {
+            entry.head.first_chunk().is_some_and(|&bytes| Prefix::decode(bytes).is_bare)
+        };
+        !self.entries.iter().all(is_bare)
+    }
+
     /// Appends the queued frames to the stream, each with an acknowledgement of `received` bytes. If
     /// there is no frame, it appends the acknowledgement alone.
     pub fn stamp(&mut self, received: u64, endpoint: &dyn Endpoint) {

@@ -2,18 +2,16 @@
 //! memory, and large payloads are read straight into it.
 
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
+use mio::{Registry, Token};
 use rustc_hash::FxHashMap;
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use super::connection::{Connection, RECONNECT_TICK};
 use super::link::NewLink;
 use super::outbox::{BadPosition, HEAD_BYTES, Outbox, PREFIX_BYTES, Prefix};
+use super::ticker::Ticker;
 use crate::net::peer_socket::PeerSocket;
 use crate::net::resume::round_trip_of;
 use crate::net::{Endpoint, Links, Readiness, ReceiveBuffer, Transport};
@@ -37,8 +35,16 @@ const ROUND_TRIP_AGE_MAX: Duration = Duration::from_millis(100);
 const UNACKNOWLEDGED_BYTES_MAX: u64 = 1 << 20;
 const UNACKNOWLEDGED_FRAMES_MAX: usize = 256;
 
-/// The token of the timer that ticks while some link is broken.
-const RECONNECT_TIMER: Token = Token(usize::MAX / 2);
+/// The token of the timer that ticks while some link is broken, or has frames that are not acknowledged.
+const TICKER: Token = Token(usize::MAX / 2);
+
+/// The period of that timer while no link is broken. At each tick, a link acknowledges what it has got.
+const WATCH_TICK: Duration = Duration::from_secs(1);
+
+/// For how much longer than the heartbeat timeout a peer may acknowledge nothing before the connection is made
+/// again. TCP does not notice if something on the path takes the bytes and drops them. A frozen peer must
+/// be found by its heartbeats first.
+const SILENCE_MARGIN: Duration = Duration::from_secs(3);
 
 /// One lane's TCP connections.
 pub(super) struct TcpTransport {
@@ -52,8 +58,7 @@ pub(super) struct TcpTransport {
     /// times.
     round_trip: Option<(Instant, Duration)>,
     registry: Arc<Registry>,
-    /// The timer, which exists only while some link is broken.
-    reconnect_timer: Option<OwnedFd>,
+    ticker: Ticker,
     silence_max: Duration,
 }
 
@@ -81,6 +86,8 @@ struct TcpLink {
     owes_answer: bool,
     /// The position from which the link last had to write again, and when it first had to.
     stuck_at: Option<(u64, Instant)>,
+    /// For how long the peer has owed an acknowledgement and sent nothing, and `received` at the last tick.
+    silence: (Duration, u64),
     /// The frame that is being read, and how many bytes of its payload have arrived.
     incoming: Option<(Header, ReceiveBuffer, usize)>,
     buffer: Box<[u8]>,
@@ -101,7 +108,7 @@ impl TcpTransport {
             active: Vec::new(),
             round_trip: None,
             registry: Arc::new(registry.try_clone()?),
-            reconnect_timer: None,
+            ticker: Ticker::new(registry, TICKER)?,
             silence_max,
         })
     }
@@ -115,31 +122,20 @@ impl TcpTransport {
         Some(link)
     }
 
-    /// Has `poll` visit the broken links, and stops the timer if there is none.
+    /// Has `poll` visit the links that need the tick, and stops the timer if there is none.
     fn handle_tick(&mut self) {
-        let Some(timer) = self.reconnect_timer.take() else { return };
-        // The timer reports its next tick only once this one has been read.
-        let _ = rustix::io::read(&timer, &mut [0; 8]);
-        let mut is_needed = false;
+        self.ticker.take_tick();
+        let mut next: Option<Duration> = None;
         for index in 0..self.links.len() {
-            if self.links[index].connection.is_broken() {
+            self.links[index].handle_tick(self.ticker.period());
+            if let Some(period) = self.links[index].tick_period() {
                 self.activate(index);
-                is_needed = true;
+                next = Some(next.map_or(period, |next| next.min(period)));
             }
         }
-        self.reconnect_timer = is_needed.then_some(timer);
+        // A timer that cannot be set goes on as it is.
+        let _ = self.ticker.set_period(next.unwrap_or_default());
     }
-}
-
-/// Makes a timer that `registry` reports every `RECONNECT_TICK`.
-fn start_reconnect_timer(registry: &Registry) -> io::Result<OwnedFd> {
-    let flags = TimerfdFlags::NONBLOCK | TimerfdFlags::CLOEXEC;
-    let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
-    let tick = Timespec::try_from(RECONNECT_TICK).map_err(io::Error::other)?;
-    let ticks = Itimerspec { it_interval: tick, it_value: tick };
-    rustix::time::timerfd_settime(&timer, TimerfdTimerFlags::empty(), &ticks)?;
-    registry.register(&mut SourceFd(&timer.as_raw_fd()), RECONNECT_TIMER, Interest::READABLE)?;
-    Ok(timer)
 }
 
 // SAFETY: `Transport` forbids touching a payload after giving it back, or after the drop. When a
@@ -176,6 +172,7 @@ unsafe impl Transport for TcpTransport {
                 wants_answer: false,
                 owes_answer: false,
                 stuck_at: None,
+                silence: (Duration::ZERO, 0),
                 incoming: None,
                 buffer: vec![0; BUFFER_BYTES].into(),
                 buffered: 0,
@@ -190,7 +187,7 @@ unsafe impl Transport for TcpTransport {
     }
 
     fn notify(&mut self, readiness: Readiness) {
-        if readiness.token == RECONNECT_TIMER.0 {
+        if readiness.token == TICKER.0 {
             self.handle_tick();
         } else if let Some(link) = self.activate(readiness.token) {
             link.hung_up |= readiness.is_closed;
@@ -218,9 +215,9 @@ unsafe impl Transport for TcpTransport {
             let index = self.active[turn];
             let link = &mut self.links[index];
             worked |= link.take_turn(endpoint)?;
-            if link.connection.is_broken() && self.reconnect_timer.is_none() {
-                let timer = start_reconnect_timer(&self.registry);
-                self.reconnect_timer = Some(timer.map_err(Fault::system("reconnect a link"))?);
+            if link.connection.is_broken() || self.ticker.period().is_zero() {
+                let period = link.tick_period().unwrap_or_default();
+                self.ticker.set_period(period).map_err(Fault::system("watch a link"))?;
             }
             link.is_active =
                 link.can_read() || link.can_write() || link.is_stalled || link.must_acknowledge();
@@ -248,6 +245,32 @@ impl TcpLink {
         let seen = self.connection.socket().and_then(|socket| round_trip_of(socket));
         self.round_trip = self.round_trip.into_iter().chain(seen).min();
         self.round_trip
+    }
+
+    /// How often the link needs `handle_tick`, if it does.
+    fn tick_period(&self) -> Option<Duration> {
+        if self.connection.is_broken() {
+            return Some(RECONNECT_TICK);
+        }
+        (self.is_receiving() || self.outbox.awaits_acknowledgement()).then_some(WATCH_TICK)
+    }
+
+    /// Whether the peer waits for an acknowledgement from this end.
+    fn is_receiving(&self) -> bool {
+        self.unacknowledged_frames > 0 || self.incoming.is_some() || self.is_stalled
+    }
+
+    /// Shows the peer that this end is alive, and gives up a socket on which the peer has not done so.
+    fn handle_tick(&mut self, period: Duration) {
+        let is_open = self.connection.socket().is_some();
+        let (silence, received_before) = self.silence;
+        let has_heard = self.received != received_before || self.is_stalled;
+        self.owes_answer |= is_open && has_heard && self.is_receiving();
+        let is_silent = is_open && !has_heard && self.outbox.awaits_acknowledgement();
+        self.silence = (if is_silent { silence + period } else { Duration::ZERO }, self.received);
+        if self.silence.0 > self.connection.outage_max().saturating_add(SILENCE_MARGIN) {
+            self.handle_break(io::Error::other("the peer has acknowledged nothing"));
+        }
     }
 
     fn can_read(&self) -> bool {

@@ -40,7 +40,7 @@ impl NoticeDispatcher {
         };
         if let Notice::Answers(answers) = &notice {
             self.survives_losses |=
-                matches!(answers.first(), Some(RoundAnswer::Connected(Some(_))));
+                matches!(answers.first(), Some(RoundAnswer::Connected { contact: Some(_), .. }));
         }
         (self.watch)(&notice);
         match &notice {

@@ -12,6 +12,7 @@ use crate::membership::join::{LinkPlan, PlannedLink};
 use crate::net::Links;
 use crate::net::fabric::{Effort, Fabric, HandshakeFailure, PeerHandshakes};
 use crate::net::resume::is_refusal;
+use crate::plan::Probe;
 use crate::sys::sockets::KeepWaiting;
 use crate::wire::control::LinkAddress;
 use crate::wire::fault::Fault;
@@ -74,18 +75,18 @@ impl<F: Fabric> Bootstrap<F> {
         PeerHandshakes { secret: self.secret, listener, expected, outgoing, timeout, keep_waiting }
     }
 
-    /// Makes the one link of `plan`, and measures its bandwidth. Returns the bytes per second at
+    /// Makes the one link of `plan`, and measures its speed. Returns that at
     /// the end that accepted the link, and `None` at any other member.
-    pub(super) fn measure_link(&self, plan: &LinkPlan) -> Result<Option<f64>, Fault> {
+    pub(super) fn measure_link(&self, plan: &LinkPlan) -> Result<Option<Probe>, Fault> {
         let Some((planned, link)) = self.make_links(plan)?.pop() else { return Ok(None) };
         let keep_waiting = || self.client.keep_waiting();
-        let rate = if plan.incoming.is_empty() {
+        let probe = if plan.incoming.is_empty() {
             self.fabric.answer_measurement(&link, &keep_waiting).map(|()| None)
         } else {
             let measured = self.fabric.measure(&link, Effort::BRIEF, &keep_waiting);
-            measured.map(|measurement| Some(measurement.bytes_per_second))
+            measured.map(|link| Some(Probe { peer: planned.peer.member, link }))
         };
-        rate.map_err(Fault::unreachable(planned.peer.member, "measuring the link"))
+        probe.map_err(Fault::unreachable(planned.peer.member, "measuring the link"))
     }
 
     /// Makes the links of `plan`. Returns the links of each of `lanes` lanes.

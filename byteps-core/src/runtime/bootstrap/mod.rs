@@ -260,9 +260,11 @@ impl<F: Fabric> Bootstrap<F> {
                     let address = self.listen(is_needed)?;
                     self.joiner.handle_listening(address);
                 }
-                JoinAction::MeasureLink(plan) => {
-                    let rate = self.measure_link(&plan)?;
-                    self.joiner.handle_measured(rate);
+                JoinAction::MeasureLinks(plans) => {
+                    let probes =
+                        plans.iter().filter_map(|plan| self.measure_link(plan).transpose());
+                    let probes = probes.collect::<Result<_, _>>()?;
+                    self.joiner.handle_measured(probes);
                 }
                 other => return Ok(other),
             }
@@ -312,10 +314,10 @@ impl<F: Fabric> Bootstrap<F> {
         };
         let engine = Engine::new(parts).map_err(Fault::system("start its engine"))?;
         self.joiner.handle_connected(contact);
-        let JoinAction::Start(link, contacts) = self.next_action()? else {
+        let JoinAction::Start(contacts) = self.next_action()? else {
             return Err(Fault::out_of_turn());
         };
-        roster_log::joined(&self.welcome, &view, link, F::NAME);
+        roster_log::joined(&self.welcome, &view, F::NAME);
         Ok(BuiltEngine { view, engine, arena, cores, contacts })
     }
 

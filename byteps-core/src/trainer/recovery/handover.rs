@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use super::ReturnedSamples;
-use crate::Result;
 use crate::runtime::StateTransfer;
 use crate::trainer::agreement;
 use crate::trainer::groups::GroupRate;
@@ -12,6 +11,7 @@ use crate::trainer::model_tensor::TensorRole;
 use crate::trainer::schedule_state::ScheduleClock;
 use crate::trainer::skips::SkipCounts;
 use crate::trainer::{Model, Replica};
+use crate::{Result, lock};
 
 /// The small parts of a trainer's state at the start of a step. The program may change them before it
 /// gives its gradients, and a joiner's program will do the same.
@@ -108,6 +108,9 @@ impl<M: Model> Replica<M> {
             }
         }
         self.kept.hand_over(transfer)?;
+        if let Some(outer) = &self.recovery.outer_optimizer {
+            lock(outer).hand_over(transfer)?;
+        }
         if transfer.is_joiner() {
             self.take_progress_of_step(start.clone())?;
             self.buffers.remember(&mut self.model)?;

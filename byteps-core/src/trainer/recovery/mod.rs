@@ -17,9 +17,9 @@ mod handover;
 mod loop_count;
 mod members;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,7 @@ use self::loop_count::LoopCount;
 pub(super) use self::members::Wishes;
 use super::agreement::TrainerDescription;
 use super::{DistributedTrainer, Model, ROOT, Replica};
+use crate::diloco::OuterOptimizer;
 use crate::runtime::{Admission, OnLoss, ViewChange};
 use crate::store_client::{PendingRequest, StoredTensor};
 use crate::{Result, Runtime};
@@ -41,6 +42,8 @@ pub(super) struct Recovery {
     pub lacks_state: bool,
     /// Whether a store has the optimizer's state, which is then no part of a handover.
     pub is_updated_on_store: bool,
+    /// Under DiLoCo, the shared state that a joiner needs too.
+    pub outer_optimizer: Option<Arc<Mutex<OuterOptimizer>>>,
     loops: LoopCount,
     /// The view in which this trainer made its last step.
     pub stepped_in_view: u32,

@@ -6,12 +6,12 @@
 //! learn who wants to stop, leave or join.
 
 use super::{FetchedWeights, Strategy, StrategyRestore};
-use crate::Result;
 use crate::state::{Checkpoint, CheckpointWriter};
 use crate::store_client::StoredTensor;
 use crate::trainer::control::Activity;
 use crate::trainer::update::Apply;
 use crate::trainer::{Model, Replica, Step};
+use crate::{Result, Runtime};
 
 /// The fewest steps between two meetings of asynchronous ranks. With more, a joiner or a SIGTERM would wait
 /// longer. With fewer, a slow rank would hold the others up more often.
@@ -49,7 +49,19 @@ impl<S> WithMeetings<S> {
         S: Strategy<M>,
     {
         self.inner.quiesce()?;
-        let wishes = replica.commit(|replica| {
+        replica.meet(activity, |_| Ok(()))
+    }
+}
+
+impl<M: Model> Replica<M> {
+    /// Meets the other ranks in a committed round, each attempt at which begins with `exchange`.
+    pub fn meet(
+        &mut self,
+        activity: Activity,
+        mut exchange: impl FnMut(&Runtime) -> Result<()>,
+    ) -> Result<()> {
+        let wishes = self.commit(|replica| {
+            exchange(&replica.bps)?;
             let (status, mut wishes) = (replica.status(activity), replica.own_wishes());
             let mut batch = replica.bps.batch();
             replica.control.add_to(&mut batch, status, &replica.groups)?;
@@ -57,8 +69,8 @@ impl<S> WithMeetings<S> {
             batch.run()?;
             replica.check_shares().map(|()| wishes)
         })?;
-        replica.recovery.wishes = Some(wishes);
-        replica.take_back_lost_samples()
+        self.recovery.wishes = Some(wishes);
+        self.take_back_lost_samples()
     }
 }
 

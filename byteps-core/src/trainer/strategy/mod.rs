@@ -7,11 +7,13 @@
 //! | `sharded` | every rank, on its own shard | a reduce-scatter of the gradients, and an all-gather of the weights |
 //! | `on_store` | the owners | gradients to the owners, and weights back |
 //! | `local_sgd` | every rank, on its own gradients | periodic changes to shared weights |
+//! | `with_diloco` | every rank, on its site's gradients | those within the site, and periodic changes between sites |
 //!
 //! `options` chooses a strategy from the builder's settings, and `elastic` has the settings of
 //! `local_sgd`. `meetings` lets `local_sgd` and an asynchronous `on_store` survive losses. Code outside this folder never asks which strategy is in use. It calls
 //! [`Strategy`], and asks [`Coupling`] whether ranks wait for each other.
 
+mod diloco_checkpoint;
 mod elastic;
 mod local_sgd;
 mod meetings;
@@ -20,6 +22,7 @@ mod options;
 mod replicated;
 mod resilient;
 mod sharded;
+mod with_diloco;
 
 pub use self::elastic::Elastic;
 pub(super) use self::options::{Requirements, StrategyKind, StrategyOptions};

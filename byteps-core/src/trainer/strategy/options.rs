@@ -6,13 +6,14 @@ use super::on_store::OnStore;
 use super::replicated::Replicated;
 use super::resilient::Resilient;
 use super::sharded::Sharded;
+use super::with_diloco::WithDiLoCo;
 use super::{Coupling, Elastic, Strategy};
 use crate::compute::optim::Optimizer;
 use crate::kvstore::{KVStore, StoreType};
 use crate::log::warning;
 use crate::trainer::groups::ParameterGroup;
 use crate::trainer::{Model, ROOT, Replica};
-use crate::{Error, OnLoss, Result, Runtime};
+use crate::{Compression, DiLoCo, Error, OnLoss, Result, Runtime};
 
 /// The builder's settings that choose a strategy, or that only a strategy uses.
 #[derive(Default)]
@@ -20,6 +21,9 @@ pub(in crate::trainer) struct StrategyOptions {
     pub store: Option<KVStore>,
     pub update_on_kvstore: Option<bool>,
     pub elastic: Option<Elastic>,
+    pub diloco: Option<DiLoCo>,
+    /// Under DiLoCo, the compression of the sites' changes.
+    pub outer_compression: Compression,
     /// Whether the ranks' gradients are summed, and not averaged.
     pub sums: bool,
     pub is_layer_by_layer: bool,
@@ -31,6 +35,7 @@ pub(in crate::trainer) struct StrategyOptions {
 
 /// The trainer's features that rule out some strategies, apart from those in `StrategyOptions`.
 pub(in crate::trainer) struct Requirements {
+    pub trained_tensors: usize,
     pub has_sparse: bool,
     pub is_external: bool,
     pub clips: bool,
@@ -43,6 +48,7 @@ pub(in crate::trainer) enum StrategyKind {
     Resilient,
     Sharded,
     OnStore(KVStore),
+    DiLoCo(DiLoCo),
     /// EASGD, EAMSGD or Downpour. `lookaheads` has EAMSGD's momentum factor for each parameter
     /// group, or 0 for the other algorithms; see [`Elastic::adapt`].
     LocalSgd {
@@ -64,6 +70,7 @@ impl StrategyKind {
 
     pub fn coupling(&self, on_loss: OnLoss) -> Coupling {
         match self {
+            Self::DiLoCo(_) => Coupling::Periodic,
             Self::OnStore(_) | Self::LocalSgd { .. } if on_loss != OnLoss::Stop => {
                 Coupling::Periodic
             }
@@ -87,6 +94,9 @@ impl StrategyKind {
             Self::Replicated => Box::new(Replicated::new(options)),
             Self::Resilient => Box::new(Resilient::new(options, replica)?),
             Self::Sharded => Box::new(Sharded::new(options, replica)),
+            Self::DiLoCo(settings) => {
+                Box::new(WithDiLoCo::start(settings, options.outer_compression, replica)?)
+            }
             Self::OnStore(store) => {
                 let exchanges = Exchanges { first_step: 1, period: 1, is_synchronous: false };
                 let strategy = OnStore::start(&store, options.sums, replica)?;
@@ -124,11 +134,16 @@ impl StrategyOptions {
     ) -> Result<StrategyKind> {
         if bps.on_loss() != OnLoss::Stop {
             self.check_can_recover(bps.on_loss(), needs)?;
-            // In lockstep every rank has the whole state. So the ranks also make the updates that a
-            // synchronous store otherwise would.
-            if self.elastic.is_none() && !self.has_async_store() {
-                return Ok(StrategyKind::Resilient);
-            }
+        }
+        if let Some(settings) = &self.diloco {
+            return self
+                .check_diloco(settings, needs)
+                .map(|()| StrategyKind::DiLoCo(settings.clone()));
+        }
+        // In lockstep every rank has the whole state. So under a policy for losses, the ranks also make the
+        // updates that a synchronous store otherwise would.
+        if bps.on_loss() != OnLoss::Stop && self.elastic.is_none() && !self.has_async_store() {
+            return Ok(StrategyKind::Resilient);
         }
         let kind = self.choose_unsharded(bps, needs, groups)?;
         if !self.is_sharded {
@@ -211,6 +226,23 @@ impl StrategyOptions {
         }
     }
 
+    fn check_diloco(&self, settings: &DiLoCo, needs: &Requirements) -> Result<()> {
+        let conflicts = [
+            (self.elastic.is_some(), "elastic"),
+            (self.store.is_some() || self.update_on_kvstore == Some(true), "a kvstore"),
+            (self.sums, "sum_over_workers"),
+            (self.is_sharded, "shard_optimizer"),
+            (needs.has_sparse, "sparse parameters"),
+            (self.is_layer_by_layer, "layer_by_layer"),
+            (needs.compresses, "a compression for only some parameters"),
+        ];
+        match conflicts.iter().find(|(is_used, _)| *is_used) {
+            Some((_, what)) => Err(Error::input(format_args!("DiLoCo cannot go with {what}"))),
+            // A model with nothing to train gets a better error later.
+            None => settings.check(needs.trained_tensors.max(1)),
+        }
+    }
+
     fn check_local_sgd(&self, elastic: &Elastic, needs: &Requirements) -> Result<()> {
         let conflicts = [
             (self.store.is_some() || self.update_on_kvstore == Some(true), "a kvstore"),
@@ -271,13 +303,16 @@ impl StrategyOptions {
     }
 
     /// The settings that must be equal on all ranks, by name.
-    pub fn describe(&self, kind: &StrategyKind) -> [(&'static str, String); 7] {
+    pub fn describe(&self, kind: &StrategyKind) -> [(&'static str, String); 8] {
         let store = self.store.as_ref().map(|store| store.options().to_string());
+        let describe_diloco =
+            |one: &DiLoCo| format!("{}, compression {}", one.describe(), self.outer_compression);
         [
             ("kvstore", store.unwrap_or("none".into())),
             ("update_on_kvstore", kind.updates_on_store().to_string()),
             ("sum_over_workers", self.sums.to_string()),
             ("elastic", self.elastic.as_ref().map_or("off".into(), Elastic::describe)),
+            ("diloco", self.diloco.as_ref().map_or("off".into(), describe_diloco)),
             ("drift_check_interval", self.drift_check_interval.to_string()),
             ("shard_optimizer", self.is_sharded.to_string()),
             ("layer_by_layer", self.is_layer_by_layer.to_string()),

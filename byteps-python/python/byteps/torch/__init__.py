@@ -14,6 +14,7 @@ from ._broadcasts import (
     broadcast_optimizer_state,
     broadcast_parameters,
 )
+from ._diloco import DiLoCo
 from ._easgd import EASGD
 from ._horovod import (
     Adasum,
@@ -84,6 +85,7 @@ HorovodInternalError = Error
 
 __all__ = [
     "EASGD",
+    "DiLoCo",
     "Adasum",
     "Average",
     "Compression",

@@ -7,18 +7,14 @@ from typing import Any
 import torch
 
 from .._errors import Error, InputError
-from .._job import current, move_to, rank, size
+from .._job import current, follow_view, rank, size
 from .._kvstore import KVStore
 from ._drift import hash_bits
-from ._wrapper import Wrapper, wrap
+from ._wrapper import Wrapper, parameters_of, wrap
 
 # The entry of `state_dict()["state"]` that holds the centre and the count of steps. PyTorch keeps such
 # an entry when it loads a state dict, so the centre also survives a load before the optimizer is wrapped.
 _STATE_KEY = "easgd"
-
-
-def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _widened_copy(parameter: torch.Tensor) -> torch.Tensor:
@@ -44,12 +40,6 @@ def _saved_centre(
     ]
 
 
-def _follow_view() -> None:
-    """Makes `rank` and `size` count the ranks that remain, so that there is a rank 0 after any loss."""
-    if current().on_loss != "stop":
-        move_to(current().current_view())
-
-
 class Elastic(Wrapper):
     """The methods that `EASGD` adds to an optimizer."""
 
@@ -58,7 +48,7 @@ class Elastic(Wrapper):
 
     def _begin(self, alpha: float, period: int, synchronous: bool) -> None:
         self._alpha, self._period, self._is_synchronous = alpha, period, synchronous
-        self._trained = _parameters_of(self)
+        self._trained = parameters_of(self)
         self._keys = list(range(len(self._trained)))
         saved = self.state.pop(_STATE_KEY, {})
         self._steps: int = saved.get("steps", 0)
@@ -114,7 +104,7 @@ class Elastic(Wrapper):
                 yield weights
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if len(_parameters_of(self)) != len(self._trained):
+        if len(parameters_of(self)) != len(self._trained):
             raise InputError("parameters cannot be added to an optimizer that EASGD has wrapped")
         if self._is_store_outdated:
             self._make_store()
@@ -129,7 +119,7 @@ class Elastic(Wrapper):
         for parameter, move in zip(self._trained, moves, strict=False):
             parameter.detach().sub_(move)
         self._steps += 1
-        _follow_view()
+        follow_view()
         return loss
 
     def _state_dict_with(self, **entries: Any) -> dict[str, Any]:
@@ -190,7 +180,7 @@ class Elastic(Wrapper):
         self._store.barrier()
         self._set(self._read_centre())
         self._store.barrier()
-        _follow_view()
+        follow_view()
 
 
 def EASGD(

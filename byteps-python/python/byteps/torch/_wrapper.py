@@ -18,6 +18,10 @@ def never_compiled(function: Function) -> Function:
     return cast(Function, torch._disable_dynamo(function))
 
 
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 class Wrapper:
     """The base of the mixins that `wrap` puts in front of an optimizer's own class."""
 
@@ -27,12 +31,16 @@ class Wrapper:
         )
 
 
-def wrap(optimizer: torch.optim.Optimizer, mixin: Any) -> Any:
-    """Adds `mixin` to the optimizer's class in place, so that a scheduler that has it still works."""
+def check_unwrapped(optimizer: torch.optim.Optimizer) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"expected a torch.optim.Optimizer, but got a {type(optimizer).__name__}")
     if isinstance(optimizer, Wrapper):
         raise InputError("the optimizer is already wrapped by byteps")
+
+
+def wrap(optimizer: torch.optim.Optimizer, mixin: Any) -> Any:
+    """Adds `mixin` to the optimizer's class in place, so that a scheduler that has it still works."""
+    check_unwrapped(optimizer)
 
     def step(self: Any, closure: Callable[[], Any] | None = None) -> Any:
         self._opt_called = True

@@ -7,6 +7,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use mio::Registry;
 use mio::event::Event;
@@ -45,9 +46,16 @@ const LARGE_CHUNKS_MIN: usize = 2;
 /// window would let two senders overlap for long at each change.
 const FETCHED_CHUNKS: usize = 3;
 
+/// On a long link, a host's windows start larger by this many times the bytes that the link has under way.
+/// Each lost packet holds up the chunks behind it for a round trip or two, in both directions.
+const ROUND_TRIPS_COVERED: usize = 4;
+
 /// How many bytes of messages a rank asks its host's other ranks for at a time. That is enough to
 /// keep the ring buffers from them full.
 const NEIGHBOUR_WINDOW_BYTES: usize = 2 << 20;
+
+/// The most bytes that a link is taken to have under way at the start.
+const UNDER_WAY_BYTES_MAX: usize = 32 << 20;
 
 /// What a member's lanes are made from.
 pub(in crate::engine) struct LaneConfig<'a> {
@@ -65,7 +73,7 @@ impl LaneConfig<'_> {
     /// for, without having got them back. A host's ranks and their lanes share its link, so each gets a
     /// part of the host's window for pushes.
     fn windows(&self) -> [Window; 2] {
-        let View { me, roster, lanes, chunk_bytes, .. } = &*self.views.job;
+        let View { me, roster, lanes, chunk_bytes, link, .. } = &*self.views.job;
         let frame_bytes = chunk_bytes + HEADER_BYTES;
         if let Some(chunks) = self.credit {
             return [chunks.div_ceil(lanes[*me]).saturating_mul(frame_bytes); 2].map(Window::fixed);
@@ -77,7 +85,10 @@ impl LaneConfig<'_> {
             (CHUNKS_PER_OWNER, CHUNKS_PER_OWNER)
         };
         let chunks = (per_owner * roster.owner_hosts()).div_ceil(sharers);
-        [chunks.max(least), FETCHED_CHUNKS].map(|chunks| Window::growing_from(chunks * frame_bytes))
+        let under_way =
+            ROUND_TRIPS_COVERED * link.bytes_under_way().min(UNDER_WAY_BYTES_MAX) / sharers;
+        [chunks.max(least), FETCHED_CHUNKS]
+            .map(|chunks| Window::growing_from(chunks * frame_bytes + under_way))
     }
 }
 
@@ -97,6 +108,9 @@ pub(super) struct Lane {
     /// sent only when it changes.
     sent_configs: FxHashMap<Peer, Arc<UpdateConfig>>,
     timer: Timer,
+    /// How often the owner looks for contributions that have stopped. On a long link, a pause of a round
+    /// trip is only a lost packet.
+    tick: Duration,
 }
 
 impl Lane {
@@ -117,7 +131,12 @@ impl Lane {
         );
         let endpoint =
             LaneEndpoint::new(Some(index), owner, config.windows(), config.meter.clone());
-        Ok(Self::of(transport, endpoint, own_lane.member, Timer::new(registry, OWNER_TIMER)?))
+        let lane =
+            Self::of(transport, endpoint, own_lane.member, Timer::new(registry, OWNER_TIMER)?);
+        Ok(Self {
+            tick: config.views.job.link.round_trip.clamp(TICK, Duration::from_secs(1)),
+            ..lane
+        })
     }
 
     /// Makes the lane for the messages between the ranks of this host. It owns no chunks.
@@ -145,7 +164,7 @@ impl Lane {
     ) -> Self {
         let (admitted, sent_configs) = Default::default();
         let (queue, fetches) = (Queue::new(), Queue::new());
-        Self { transport, endpoint, me, queue, fetches, admitted, sent_configs, timer }
+        Self { transport, endpoint, me, queue, fetches, admitted, sent_configs, timer, tick: TICK }
     }
 
     /// Sends a frame of a message past the queue and the window. Its payload may lie in `block`.
@@ -252,7 +271,7 @@ impl Lane {
         self.endpoint.collect_results()?;
         report(self.updates());
         if self.endpoint.owner.wants_tick() {
-            self.timer.set(TICK);
+            self.timer.set(self.tick);
         }
         Ok(worked)
     }

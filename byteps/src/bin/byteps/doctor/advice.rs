@@ -1,6 +1,6 @@
 //! What to change, given what was found.
 
-use byteps::internal::doctor::{Link, MeasuredNetwork};
+use byteps::internal::doctor::{LONG_ROUND_TRIP, Link, MeasuredNetwork};
 use serde::Serialize;
 
 use super::facts::Facts;
@@ -39,6 +39,7 @@ pub fn on(job: &Examination) -> Vec<Finding> {
     findings.check_devices();
     if let [used, others @ ..] = &job.networks[..] {
         findings.check_links(used);
+        findings.check_congestion_control(used);
         findings.compare_networks(used, others);
     }
     findings.all.sort_by_key(|finding| finding.severity);
@@ -115,7 +116,6 @@ impl Findings<'_> {
     }
 
     fn check_limits(&mut self) {
-        let hosts = self.job.hosts.len();
         let members = self.job.ranks.len() + self.job.servers;
         // Any rank may come to need a connection to every member, and rank 0 a second one.
         let needed = |neighbours| (12 + 2 * neighbours + 2 * members + SPARE_FILES) as u64;
@@ -137,9 +137,21 @@ impl Findings<'_> {
                 )
             })
         });
+    }
+
+    /// A job uses BBR on long links and CUBIC on short ones, where it may.
+    fn check_congestion_control(&mut self, used: &MeasuredNetwork) {
+        let is_long = |link: &Link| link.round_trip_us >= 1e6 * LONG_ROUND_TRIP.as_secs_f64();
+        let working = || used.links.iter().filter(|link| link.error.is_none());
+        let (has_long, has_short) = (working().any(is_long), !working().all(is_long));
         self.of_ranks(Severity::Advice, |facts, _| {
-            (hosts > 1 && !facts.may_use_cubic).then(|| {
-                "may not use TCP's CUBIC, and BBR is much slower here; add cubic to the sysctl net.ipv4.tcp_allowed_congestion_control".into()
+            (has_long && !facts.may_use_bbr).then(|| {
+                "may not use TCP's BBR, without which a long link slows down at each lost packet; run modprobe tcp_bbr, and add bbr to the sysctl net.ipv4.tcp_allowed_congestion_control".into()
+            })
+        });
+        self.of_ranks(Severity::Advice, |facts, _| {
+            (has_short && !facts.may_use_cubic).then(|| {
+                "may not use TCP's CUBIC, which is faster than BBR on short links; add cubic to the sysctl net.ipv4.tcp_allowed_congestion_control".into()
             })
         });
     }

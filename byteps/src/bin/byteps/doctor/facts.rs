@@ -18,6 +18,7 @@ pub struct Facts {
     pub open_files_limit: Option<u64>,
     pub address_space_limit: Option<u64>,
     pub may_use_cubic: bool,
+    pub may_use_bbr: bool,
     pub gpus: usize,
     pub nccl: Option<String>,
     /// Why there is no GPU, or else no NCCL.
@@ -32,7 +33,12 @@ pub struct Facts {
 
 impl Facts {
     pub fn own() -> Self {
-        let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None);
+        let may_use = |congestion_control| {
+            let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None);
+            socket
+                .and_then(|socket| sockopt::set_tcp_congestion(socket, congestion_control))
+                .is_ok()
+        };
         let gpus = cuda::devices();
         let nccl = gpus.clone().and_then(|_| cuda::nccl_version());
         // SAFETY: `sysconf` takes no pointer, and only returns a number.
@@ -48,9 +54,8 @@ impl Facts {
             machine_cores: online.max(1) as usize,
             open_files_limit: getrlimit(Resource::Nofile).current,
             address_space_limit: getrlimit(Resource::As).current,
-            may_use_cubic: socket
-                .and_then(|socket| sockopt::set_tcp_congestion(socket, "cubic"))
-                .is_ok(),
+            may_use_cubic: may_use("cubic"),
+            may_use_bbr: may_use("bbr"),
             gpus: gpus.unwrap_or(0),
             lack: nccl.as_ref().err().map(ToString::to_string),
             nccl: nccl.ok(),

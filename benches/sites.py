@@ -1,0 +1,130 @@
+#!/usr/bin/env python3
+"""Trains the example lm on two distant hosts: synchronously, with EASGD and with DiLoCo.
+
+docs/reference/performance.md gives the method.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from compare import positive
+from contenders import build_example, launch
+from lab import Lab, main_in_lab, open_lab, open_long_link
+from plots import PALETTE, WIDTH, Canvas
+
+LINK_MBIT, ROUND_TRIP_MS, SMOOTHED_STEPS, PLOTTED_S = 20, 50, 20, 50
+MODES = {
+    "synchronous": [],
+    "EASGD": ["--mode=easgd"],
+    "DiLoCo": ["--mode=diloco", "--compression=int8"],
+}
+# Puts the time before each line of a command's output.
+STAMPED = 'set -o pipefail; "$@" 2>&1 | while IFS= read -r line; do echo "$EPOCHREALTIME $line"; done'
+
+Curve = list[tuple[float, float]]
+"""The seconds since the first step, and rank 0's training loss."""
+
+
+@dataclass(frozen=True)
+class Run:
+    curve: Curve
+    held_out_loss: float
+    seconds: float
+    outside_model: float
+    """The part of the time that rank 0 spent outside its forward and backward passes."""
+    bytes_sent: int
+
+
+def output_of(lab: Lab, options: Sequence[str], limit_s: int = 0) -> str:
+    """Runs the example, for at most so many seconds unless that is 0."""
+    program = [build_example("byteps-examples", "lm"), "--log-every=1", *options]
+    if limit_s:
+        program = ["sh", "-c", f'timeout --signal=KILL {limit_s} "$@" || true', "sh", *program]
+    command = ["env", "RAYON_NUM_THREADS=1", "bash", "-c", STAMPED, "bash", *program]
+    return lab.run(launch(command, lab, [0, 1]))
+
+
+def curve_of(output: str) -> Curve:
+    steps = re.findall(r"(\S+) step=\d+ loss=(\S+)", output)
+    return [(float(time) - float(steps[0][0]), float(loss)) for time, loss in steps]
+
+
+def train(lab: Lab, options: Sequence[str]) -> Run:
+    output = output_of(lab, options)
+    curve = curve_of(output)
+    (held_out,) = re.findall(r"held-out loss=(\S+)", output)
+    ((seconds, in_model),) = re.findall(r"trained for (\S+) s, of which (\S+) s in", output)
+    outside = 1 - float(in_model) / float(seconds)
+    return Run(curve, float(held_out), float(seconds), outside, sum(map(lab.bytes_sent, (0, 1))))
+
+
+def draw(curves: Mapping[str, Curve]) -> str:
+    canvas = Canvas(
+        430,
+        f"The example lm on 2 sites, at {LINK_MBIT} Mbit/s and a round trip of {ROUND_TRIP_MS} ms",
+        f"Rank 0's training loss against time, as the mean of {SMOOTHED_STEPS} steps. A line ends with its run.",
+    )
+    left, right, top, bottom, lowest, highest = 64, WIDTH - 30, 104, 390, 1.0, 4.0
+
+    def place(seconds: float, loss: float) -> tuple[float, float]:
+        height = (min(max(loss, lowest), highest) - lowest) / (highest - lowest)
+        return left + (right - left) * seconds / PLOTTED_S, bottom - (bottom - top) * height
+
+    for halves in range(round(2 * lowest), round(2 * highest) + 1):
+        y = place(0, halves / 2)[1]
+        canvas.path([(left, y), (right, y)], 'class="grid"')
+        canvas.text(left - 8, y, f"{halves / 2:.1f}", "end")
+    for second in range(0, PLOTTED_S + 1, 10):
+        canvas.text(place(second, 0)[0], bottom + 20, f"{second} s", "middle")
+    for index, ((mode, whole), colour) in enumerate(zip(curves.items(), PALETTE, strict=False)):
+        line = f'fill="none" stroke="{colour}" stroke-width="2.5"'
+        curve = [point for point in whole if point[0] <= PLOTTED_S]
+        starts = range(0, len(curve), SMOOTHED_STEPS)
+        windows = [curve[start : start + SMOOTHED_STEPS] for start in starts]
+        canvas.path([place(w[-1][0], statistics.mean(p[1] for p in w)) for w in windows], line)
+        canvas.path([(20 + 150 * index, 76), (44 + 150 * index, 76)], line)
+        canvas.text(52 + 150 * index, 76, mode)
+    return canvas.finish()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("sites.svg"), help="default: sites.svg")
+    parser.add_argument("--seeds", type=positive, default=3, help="default: 3")
+    parser.add_argument("--steps", type=positive, default=2000, help="default: 2000")
+    args = parser.parse_args()
+    args.out.touch()
+    distant = partial(open_long_link, f"{LINK_MBIT}mbit", ROUND_TRIP_MS, 0)
+    curves = {}
+    print("| mode | held-out loss | mean | MB sent | seconds | outside the model's passes |")
+    print("|---|---|---|---|---|---|")
+    for mode, options in MODES.items():
+        options, runs = [f"--steps={args.steps}", *options], []
+        # A synchronous run's loss and payload do not depend on the link, so its seeds use a fast one.
+        is_near = mode == "synchronous"
+        for seed in range(args.seeds):
+            with open_lab(2, "10gbit") if is_near else distant() as lab:
+                runs.append(train(lab, [f"--seed={seed}", *options]))
+        curves[mode] = runs[0].curve
+        seconds = ", ".join(f"{run.seconds:.1f}" for run in runs)
+        outside = ", ".join(f"{run.outside_model:.1%}" for run in runs)
+        if is_near:
+            with distant() as lab:
+                curves[mode] = curve_of(output_of(lab, options, PLOTTED_S + 4))
+            seconds, outside = f"{curves[mode][-1][0] / len(curves[mode]):.3f} a step", ""
+        losses = ", ".join(f"{run.held_out_loss:.3f}" for run in runs)
+        mean = statistics.mean(run.held_out_loss for run in runs)
+        sent = ", ".join(f"{run.bytes_sent / 1e6:.1f}" for run in runs)
+        print(f"| {mode} | {losses} | {mean:.3f} | {sent} | {seconds} | {outside} |", flush=True)
+    args.out.write_text(draw(curves))
+
+
+if __name__ == "__main__":
+    main_in_lab(main)
