@@ -19,7 +19,7 @@ from contenders import build_example, launch
 from lab import Lab, main_in_lab, open_lab, open_long_link
 from plots import PALETTE, WIDTH, Canvas
 
-LINK_MBIT, ROUND_TRIP_MS, SMOOTHED_STEPS, PLOTTED_S = 20, 50, 20, 50
+LINK_MBIT, ROUND_TRIP_MS, SMOOTHED_STEPS, PLOTTED_S = 20, 50, 20, 30
 MODES = {
     "synchronous": [],
     "EASGD": ["--mode=easgd"],
@@ -69,7 +69,7 @@ def draw(curves: Mapping[str, Curve]) -> str:
     canvas = Canvas(
         430,
         f"The example lm on 2 sites, at {LINK_MBIT} Mbit/s and a round trip of {ROUND_TRIP_MS} ms",
-        f"Rank 0's training loss against time, as the mean of {SMOOTHED_STEPS} steps. A line ends with its run.",
+        f"Rank 0's training loss against time, as the mean of {SMOOTHED_STEPS} steps. Only DiLoCo ends its run here.",
     )
     left, right, top, bottom, lowest, highest = 64, WIDTH - 30, 104, 390, 1.0, 4.0
 
@@ -81,7 +81,7 @@ def draw(curves: Mapping[str, Curve]) -> str:
         y = place(0, halves / 2)[1]
         canvas.path([(left, y), (right, y)], 'class="grid"')
         canvas.text(left - 8, y, f"{halves / 2:.1f}", "end")
-    for second in range(0, PLOTTED_S + 1, 10):
+    for second in range(0, PLOTTED_S + 1, 5):
         canvas.text(place(second, 0)[0], bottom + 20, f"{second} s", "middle")
     for index, ((mode, whole), colour) in enumerate(zip(curves.items(), PALETTE, strict=False)):
         line = f'fill="none" stroke="{colour}" stroke-width="2.5"'
@@ -105,24 +105,26 @@ def main() -> None:
     curves = {}
     print("| mode | held-out loss | mean | MB sent | seconds | outside the model's passes |")
     print("|---|---|---|---|---|---|")
-    for mode, options in MODES.items():
-        options, runs = [f"--steps={args.steps}", *options], []
+    options = {mode: [f"--steps={args.steps}", *own] for mode, own in MODES.items()}
+    for mode in ["synchronous", "DiLoCo"]:
         # A synchronous run's loss and payload do not depend on the link, so its seeds use a fast one.
-        is_near = mode == "synchronous"
+        is_distant, runs = mode == "DiLoCo", []
         for seed in range(args.seeds):
-            with open_lab(2, "10gbit") if is_near else distant() as lab:
-                runs.append(train(lab, [f"--seed={seed}", *options]))
+            with distant() if is_distant else open_lab(2, "10gbit") as lab:
+                runs.append(train(lab, [f"--seed={seed}", *options[mode]]))
         curves[mode] = runs[0].curve
-        seconds = ", ".join(f"{run.seconds:.1f}" for run in runs)
-        outside = ", ".join(f"{run.outside_model:.1%}" for run in runs)
-        if is_near:
-            with distant() as lab:
-                curves[mode] = curve_of(output_of(lab, options, PLOTTED_S + 4))
-            seconds, outside = f"{curves[mode][-1][0] / len(curves[mode]):.3f} a step", ""
-        losses = ", ".join(f"{run.held_out_loss:.3f}" for run in runs)
-        mean = statistics.mean(run.held_out_loss for run in runs)
-        sent = ", ".join(f"{run.bytes_sent / 1e6:.1f}" for run in runs)
-        print(f"| {mode} | {losses} | {mean:.3f} | {sent} | {seconds} | {outside} |", flush=True)
+        cells = [
+            ", ".join(f"{run.held_out_loss:.3f}" for run in runs),
+            f"{statistics.mean(run.held_out_loss for run in runs):.3f}",
+            ", ".join(f"{run.bytes_sent / 1e6:.1f}" for run in runs),
+            ", ".join(f"{run.seconds:.1f}" for run in runs if is_distant),
+            ", ".join(f"{run.outside_model:.1%}" for run in runs if is_distant),
+        ]
+        print(f"| {mode} | {' | '.join(cells)} |", flush=True)
+    for mode in ["synchronous", "EASGD"]:
+        with distant() as lab:
+            curve = curves[mode] = curve_of(output_of(lab, options[mode], PLOTTED_S + 4))
+        print(f"\n{mode}: {len(curve)} steps in the first {curve[-1][0]:.1f} s")
     args.out.write_text(draw(curves))
 
 

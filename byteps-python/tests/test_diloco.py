@@ -63,6 +63,8 @@ def sites_and_unequal_steps():
     options = {"fragments": 2, "delay": 2, "mix": 0.5, "compression": "int8", "site": site}
     optimizer = bps.DiLoCo(inner, 10, outer_momentum=0.5, **options)
 
+    scaler = torch.amp.GradScaler("cpu")
+
     def loss_of(inputs):
         return torch.nn.functional.mse_loss(model(inputs), inputs[:, :1] - inputs[:, 1:2])
 
@@ -71,8 +73,10 @@ def sites_and_unequal_steps():
 
     for step in range(150 if site == "north" else 123):
         optimizer.zero_grad()
-        loss_of(torch.randn(16, 4)).backward()
-        optimizer.step()
+        overflow = torch.inf if (step, bps.rank()) == (7, 1) else 1
+        scaler.scale(loss_of(torch.randn(16, 4)) * overflow).backward()
+        scaler.step(optimizer)
+        scaler.update()
         scheduler.step()
         if step == 21:
             first, second, third = everyones_weights()
@@ -93,6 +97,8 @@ def lose_rank_0(folder):
     options = {"fragments": 3, "delay": 1, "site": str(seat // 2)}
     optimizer = bps.DiLoCo(inner, 6, outer_momentum=0.5, **options)
     assert (optimizer.steps > 0) == is_joiner
+    if is_joiner:
+        model[0].detach().fill_(1e6)  # as a load of old weights would
     while optimizer.steps < 120:
         if optimizer.steps == 31 and seat == 0 and not is_joiner:
             (Path(folder) / "killed").touch()
@@ -101,6 +107,7 @@ def lose_rank_0(folder):
         optimizer.step()
         time.sleep(0.001)
     optimizer.finish()
+    assert model[0].abs().max() < 10
     print(f"{bps.size()} ranks end with {torch.cat(list(model)).tolist()}")
 
 

@@ -13,6 +13,7 @@ PROGRAM_COUNTS = {
     "docs/guides/python.md": 7,
     "docs/guides/pytorch-backend.md": 1,
     "docs/guides/pytorch-recovery.md": 1,
+    "docs/guides/two-sites.md": 1,
 }
 CASES = [(page, index) for page, count in PROGRAM_COUNTS.items() for index in range(count)]
 

@@ -100,8 +100,11 @@ impl Exchange {
 
     /// Waits for the average in this `view`, whose ranks must all call it. It may be called again.
     pub fn receive(&mut self, view: &Runtime, sites: Option<&Sites>) -> Result<&Average> {
-        let stage = std::mem::replace(&mut self.stage, Stage::Unsent);
-        let average = match if self.view == view.view_number() { stage } else { Stage::Unsent } {
+        // What was sent in another view may lack a rank, or may have reached only some.
+        if self.view != view.view_number() {
+            self.stage = Stage::Unsent;
+        }
+        let average = match std::mem::replace(&mut self.stage, Stage::Unsent) {
             Stage::Unsent => self.start(view, 1)?.wait()?,
             Stage::Sent(started) => {
                 let average = started.map(AllReduces::wait).transpose()?;

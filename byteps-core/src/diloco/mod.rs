@@ -18,6 +18,6 @@ mod settings;
 mod sites;
 mod standalone;
 
-pub(crate) use self::outer::SavedProgress;
+pub(crate) use self::outer::OuterProgress;
 pub use self::outer::{LocalWeights, OuterOptimizer};
 pub use self::settings::DiLoCo;

@@ -10,7 +10,7 @@ use super::sites::{Sites, change_name};
 use crate::log::warning;
 use crate::runtime::{Residuals, StateTransfer};
 use crate::tensor::values::Layout;
-use crate::{Compression, DType, ErrorKind, Op, Result, Runtime};
+use crate::{Compression, DType, ErrorKind, OnLoss, Op, Result, Runtime};
 
 /// A rank's own copy of the trained tensors, in f32.
 #[doc(hidden)]
@@ -38,19 +38,22 @@ pub struct OuterOptimizer {
     fragments: Vec<Range<usize>>,
     pub(super) shared: Vec<f32>,
     pub(super) momentum: Vec<f32>,
-    /// The steps that decide which fragment is due. It also counts those for which this rank only waited.
+    /// The count that decides which fragment is due. Besides the inner steps, it has the idle ones with which
+    /// this rank has caught up with others or finished, so it is not the trainer's count of steps.
     pub(super) clock: u64,
     /// For each fragment, this rank's part of its site's samples since the fragment was last sent.
     samples: Vec<f64>,
     exchange: Option<Exchange>,
-    /// The view whose ranks were last grouped, and their sites unless that view has ended.
-    grouping: Option<(u32, Option<Sites>)>,
+    /// The view of the last attempt to group the ranks.
+    grouped_in_view: Option<u32>,
+    /// The sites of that view, unless it ended during the attempt.
+    sites: Option<Sites>,
     /// Whether this rank has got its state from a running job, and made no step since.
     pub(super) has_just_joined: bool,
 }
 
 /// What a checkpoint must have, besides the shared weights and the momentum, to go on with the same bits.
-pub(crate) struct SavedProgress {
+pub(crate) struct OuterProgress {
     /// The clock, and then the period, the fragments and the delay that it counts for.
     pub counts: [i64; 4],
     /// The average that has been received and not applied. It is empty if there is none.
@@ -84,7 +87,8 @@ impl OuterOptimizer {
             starts,
             clock: 0,
             exchange: None,
-            grouping: None,
+            grouped_in_view: None,
+            sites: None,
             has_just_joined: false,
         };
         outer.shared = outer.read(weights, 0..lengths.len())?;
@@ -137,13 +141,9 @@ impl OuterOptimizer {
         self.write(weights, 0..self.starts.len() - 1, &self.shared)
     }
 
-    fn sites(&self) -> Option<&Sites> {
-        self.grouping.as_ref()?.1.as_ref()
-    }
-
     /// The ranks with which this one averages its gradients, if there are any.
     pub fn site(&self) -> Option<&Runtime> {
-        self.sites()?.own.as_ref()
+        self.sites.as_ref()?.own.as_ref()
     }
 
     /// Groups the ranks into sites, unless they have been since the job's members changed. Call it before
@@ -153,10 +153,10 @@ impl OuterOptimizer {
     /// average their weights when they come together again.
     pub(crate) fn group_ranks(&mut self, weights: &mut dyn LocalWeights) -> Result<()> {
         let agreed = self.bps.last_round_plan().map_or(0, |plan| plan.number);
-        if self.grouping.as_ref().is_some_and(|(view, _)| *view == agreed) {
+        if self.grouped_in_view == Some(agreed) {
             return Ok(());
         }
-        self.grouping = Some((agreed, None));
+        (self.grouped_in_view, self.sites) = (Some(agreed), None);
         let view = self.bps.current_view()?;
         if view.view_number() != agreed {
             return Ok(());
@@ -174,7 +174,7 @@ impl OuterOptimizer {
         let formed: Result<Sites> = form(weights);
         match formed {
             Err(cause) if cause.kind() == ErrorKind::ViewChanged => {}
-            sites => self.grouping = Some((agreed, Some(sites?))),
+            sites => self.sites = Some(sites?),
         }
         Ok(())
     }
@@ -214,8 +214,10 @@ impl OuterOptimizer {
         // A joiner, or a rank that has loaded a state, may have missed the step for sending.
         if is_sending || (self.is_due() && self.exchange.is_none()) {
             let mut exchange = self.new_exchange(weights, is_training)?;
-            if let Some((view, Some(sites))) = self.grouping.as_ref().filter(|_| is_sending) {
-                exchange.send(sites, *view)?;
+            if let Some((view, sites)) =
+                self.grouped_in_view.zip(self.sites.as_ref()).filter(|_| is_sending)
+            {
+                exchange.send(sites, view)?;
             }
             self.exchange = Some(exchange);
         }
@@ -230,7 +232,7 @@ impl OuterOptimizer {
     /// Waits for the average of the fragment that has been sent, and returns it. It is empty if there is none.
     /// All ranks of the `view` must call it.
     pub(crate) fn receive(&mut self, view: &Runtime) -> Result<&[f32]> {
-        let sites = self.grouping.as_ref().and_then(|(_, sites)| sites.as_ref());
+        let sites = self.sites.as_ref();
         let Some(exchange) = &mut self.exchange else { return Ok(&[]) };
         Ok(&exchange.receive(view, sites)?.change)
     }
@@ -249,7 +251,7 @@ impl OuterOptimizer {
                 "DiLoCo skips an outer step, since some site's weights are not finite; all sites go back to the shared weights"
             );
             mix = 0.0;
-            if let Some(leaders) = self.sites().and_then(|sites| sites.leaders.as_ref()) {
+            if let Some(leaders) = self.sites.as_ref().and_then(|sites| sites.leaders.as_ref()) {
                 leaders.forget_residuals(&change_name(fragment))?;
             }
         } else if average.is_any_training {
@@ -277,6 +279,27 @@ impl OuterOptimizer {
             self.write(weights, tensors, shared)?;
         }
         Ok(average.is_any_training)
+    }
+
+    /// Counts a step for which this rank has no batch, in a job without a policy for losses. Returns whether a
+    /// fragment was sent.
+    pub(crate) fn idle(&mut self, weights: &mut dyn LocalWeights) -> Result<bool> {
+        let is_sent = self.count_step(weights, 0.0, true)?;
+        if self.is_due() {
+            self.receive(&self.bps.clone())?;
+            self.apply(weights)?;
+        }
+        Ok(is_sent)
+    }
+
+    /// Idles until this rank's clock is that of the furthest rank. All ranks must call it, and must have taken
+    /// part in every exchange that any has begun. Under a policy for losses the clocks never differ.
+    pub(crate) fn catch_up(&mut self, weights: &mut dyn LocalWeights) -> Result<()> {
+        let mut furthest = self.clock as i64;
+        if self.bps.on_loss() == OnLoss::Stop {
+            self.bps.push_pull("clock", &mut furthest, Op::Max)?;
+        }
+        (self.clock..furthest as u64).try_for_each(|_| self.idle(weights).map(drop))
     }
 
     /// Takes part in the other ranks' outer steps until they have all stopped training, and every fragment has
@@ -343,10 +366,10 @@ impl OuterOptimizer {
     }
 
     /// Returns what a checkpoint needs. All ranks of the `view` must call it.
-    pub(crate) fn progress(&mut self, view: &Runtime) -> Result<SavedProgress> {
+    pub(crate) fn progress(&mut self, view: &Runtime) -> Result<OuterProgress> {
         let of_tensors = |(tensors, &samples): (&Range<usize>, &f64)| vec![samples; tensors.len()];
         let samples = self.fragments.iter().zip(&self.samples).flat_map(of_tensors).collect();
-        Ok(SavedProgress {
+        Ok(OuterProgress {
             counts: self.counts(),
             average: self.receive(view)?.into(),
             samples: Some(samples),
@@ -360,7 +383,7 @@ impl OuterOptimizer {
         view: &Runtime,
         shared: &[f32],
         momentum: &[f32],
-        saved: SavedProgress,
+        saved: OuterProgress,
     ) {
         self.shared.copy_from_slice(shared);
         self.momentum.copy_from_slice(momentum);
@@ -368,6 +391,7 @@ impl OuterOptimizer {
         self.clock = if is_same_schedule { saved.counts[0] as u64 } else { 0 };
         for (samples, tensors) in self.samples.iter_mut().zip(&self.fragments) {
             let own = saved.samples.as_ref().map_or(0.0, |samples| samples[tensors.start]);
+            // The changes of an exchange that is dropped must get some weight in the next.
             *samples = if is_same_schedule { own } else { own.max(1.0) };
         }
         let fragment = self.current_fragment();
@@ -386,14 +410,14 @@ impl OuterOptimizer {
             &self.bps.clone(),
             shared,
             momentum,
-            SavedProgress { counts, average: Vec::new(), samples },
+            OuterProgress { counts, average: Vec::new(), samples },
         );
     }
 
     /// The residuals of each fragment's compression. Only a job whose ranks are all leaders can save them.
     pub(crate) fn residuals(&self, view: &Runtime) -> Vec<(String, Residuals<'_>)> {
         let sites =
-            self.sites().filter(|sites| sites.are_single && view.on_loss() == crate::OnLoss::Stop);
+            self.sites.as_ref().filter(|sites| sites.are_single && view.on_loss() == OnLoss::Stop);
         let Some(leaders) = sites.and_then(|sites| sites.leaders.as_ref()) else {
             return Vec::new();
         };

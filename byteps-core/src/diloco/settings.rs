@@ -88,7 +88,7 @@ impl DiLoCo {
     }
 
     /// Names this rank's site, in place of `BYTEPS_SITE`. The ranks of a site average their gradients at every
-    /// step, and must take equally many steps. A rank without a name is a site by itself.
+    /// step. A rank without a name is a site by itself.
     #[must_use]
     pub fn site(self, name: impl Into<String>) -> Self {
         Self { site: Some(name.into()), ..self }

@@ -91,7 +91,10 @@ impl OuterOptimizer {
     ///
     /// If the job has ended, or the weights cannot be read or written.
     pub fn end_step(&mut self, weights: &mut dyn LocalWeights) -> Result<()> {
-        self.has_just_joined = false;
+        // A restarted program may have loaded old weights since it joined, which would pull the job back.
+        if std::mem::take(&mut self.has_just_joined) {
+            self.adopt_shared(weights)?;
+        }
         self.group_ranks(weights)?;
         self.count_step(weights, 1.0, true)?;
         if self.is_due() {

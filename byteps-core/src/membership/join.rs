@@ -293,8 +293,9 @@ impl Joiner {
         }
         let mut plans = Vec::new();
         for [lower, higher] in links.into_iter().filter(|ends| ends.contains(&self.view.me)) {
-            let link_to =
-                |member| PlannedLink { own_lane: 0, peer: Peer { member, lane: 0 }, id: higher };
+            let id = link_id(Peer { member: higher, lane: 0 }, Peer { member: lower, lane: 0 })
+                | IS_FOR_MEASURING;
+            let link_to = |member| PlannedLink { own_lane: 0, peer: Peer { member, lane: 0 }, id };
             let mut plan = LinkPlan::default();
             if self.view.me == lower {
                 plan.incoming.push(link_to(higher));
@@ -344,10 +345,10 @@ impl Joiner {
             let own = Peer { member: me, lane: own_lane };
             for peer in own.peer_lanes(peers, lanes) {
                 if peer.member < me {
-                    let link = PlannedLink { own_lane, peer, id: link_id(own, peer.lane) };
+                    let link = PlannedLink { own_lane, peer, id: link_id(own, peer) };
                     plan.outgoing.push((link, self.address_of(peer.member)?));
                 } else {
-                    plan.incoming.push(PlannedLink { own_lane, peer, id: link_id(peer, own_lane) });
+                    plan.incoming.push(PlannedLink { own_lane, peer, id: link_id(peer, own) });
                 }
             }
         }
@@ -359,9 +360,14 @@ impl Joiner {
     }
 }
 
-/// Returns a link's number, which is unique among the links that one member accepts.
-fn link_id(connecting: Peer, accepting_lane: usize) -> usize {
-    (connecting.member * LANES_MAX + connecting.lane) * LANES_MAX + accepting_lane
+/// The bit of a link's number that marks a link which is only measured.
+const IS_FOR_MEASURING: usize = 1 << 62;
+
+/// Returns a link's number, which names both its ends. The handshake's proofs cover the number, so no one on
+/// the path can lead a call to another member than the one that was called.
+fn link_id(connecting: Peer, accepting: Peer) -> usize {
+    let number = |end: Peer| end.member * LANES_MAX + end.lane;
+    number(accepting) << 31 | number(connecting)
 }
 
 /// Extracts a value from each member's answer in one all-gather of start-up. Fails if `read`

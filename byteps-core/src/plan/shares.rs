@@ -55,7 +55,11 @@ fn best_shares(workers: usize, rates: &[f64]) -> Vec<f64> {
     let mut enough = 2.0 * too_short;
     for _ in 0..40 {
         let time = f64::midpoint(too_short, enough);
-        *if shares_within(time).sum::<f64>() < 1.0 { &mut too_short } else { &mut enough } = time;
+        if shares_within(time).sum::<f64>() < 1.0 {
+            too_short = time;
+        } else {
+            enough = time;
+        }
     }
     shares_within(enough).collect()
 }

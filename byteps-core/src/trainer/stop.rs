@@ -2,7 +2,7 @@
 //!
 //! Ranks that wait for each other send the wish in the `ControlTensor`, so all learn of it at the
 //! same step. Asynchronous ranks exchange no such tensor while they train. So one that wants to stop
-//! adds 1 to a number that the owners store, and all of them read that number at every batch.
+//! adds 1 to a number that the owners store, and all of them keep reading that number in the background.
 
 use super::minibatch::{BatchPlace, DataPlace, DataPlan};
 use super::{Model, Replica};
@@ -19,7 +19,7 @@ pub(super) struct StopWish {
     leaves_alone: bool,
     /// The stored count of the ranks that want to stop, while asynchronous ranks are in the loop.
     count: Option<StoredTensor>,
-    /// The read of `count` that the last batch started.
+    /// The read of `count` that an earlier batch started.
     pull: Option<PendingRequest>,
     /// How many loops have ended. Each has a `count` of its own.
     loops: usize,
@@ -69,7 +69,8 @@ impl StopWish {
         let Some(count) = &self.count else { return Ok(false) };
         if self.is_set() {
             count.push(number(1.0)?, Reduction::from(Op::Sum).into())?.wait()?;
-        } else if let Some(last_pull) = self.pull.replace(count.pull()?)
+        } else if self.pull.as_ref().is_none_or(PendingRequest::is_done)
+            && let Some(last_pull) = self.pull.replace(count.pull()?)
             && last_pull.into_values()?.as_values() != Values::new(&[0.0_f32])
         {
             self.request.set();

@@ -118,11 +118,13 @@ fn the_ranks_of_a_site_have_the_same_weights_at_every_step() {
 
 #[test]
 fn ranks_with_unequal_numbers_of_batches_lose_no_step() {
-    for settings in
-        [DiLoCo::new().period(4), DiLoCo::new().period(9).fragments(3).delay(2).mix(0.5)]
+    let streaming = DiLoCo::new().period(9).fragments(3).delay(2).mix(0.5);
+    for (settings, sites) in
+        [(DiLoCo::new().period(4), "abc"), (streaming.clone(), "abc"), (streaming, "aab")]
     {
         let (steps, last) = agreed(3, |bps| {
             let settings = settings.clone().outer_learning_rate(1.0).outer_momentum(0.0);
+            let settings = settings.site(&sites[bps.rank()..=bps.rank()]);
             let mut trainer =
                 Trainer::builder(&bps, toy(&[0.0; 3])).diloco(settings).build(Sgd::new(1.0))?;
             for epoch in 0..3 {
@@ -138,6 +140,30 @@ fn ranks_with_unequal_numbers_of_batches_lose_no_step() {
         assert_eq!(steps, 30);
         assert!(last.iter().all(|weight| (15.0..=30.0).contains(weight)), "{last:?}");
     }
+}
+
+#[test]
+fn a_checkpoint_that_a_rank_without_batches_has_joined_resumes_with_the_same_bits() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("uneven");
+    let run = |is_resumed: bool| {
+        agreed(2, |bps| {
+            let builder =
+                Trainer::builder(&bps, start(3)).diloco(DiLoCo::new().period(10).delay(4));
+            let mut trainer = builder.build(Sgd::new(0.1))?;
+            if is_resumed {
+                trainer.load(&path)?;
+            }
+            for step in if is_resumed { 23 } else { 1 }..=[13, 32][bps.rank()] {
+                trainer.step(toy(&weights(&trainer)).0, 1)?;
+                if step == 22 {
+                    trainer.save(&path)?;
+                }
+            }
+            trainer.finish_training().map(|()| weights(&trainer))
+        })
+    };
+    assert_eq!(run(false), run(true));
 }
 
 #[test]

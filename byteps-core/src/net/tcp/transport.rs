@@ -86,8 +86,9 @@ struct TcpLink {
     owes_answer: bool,
     /// The position from which the link last had to write again, and when it first had to.
     stuck_at: Option<(u64, Instant)>,
-    /// For how long the peer has owed an acknowledgement and sent nothing, and `received` at the last tick.
-    silence: (Duration, u64),
+    /// For how long the peer has owed an acknowledgement and sent nothing.
+    silence: Duration,
+    received_at_last_tick: u64,
     /// The frame that is being read, and how many bytes of its payload have arrived.
     incoming: Option<(Header, ReceiveBuffer, usize)>,
     buffer: Box<[u8]>,
@@ -172,7 +173,8 @@ unsafe impl Transport for TcpTransport {
                 wants_answer: false,
                 owes_answer: false,
                 stuck_at: None,
-                silence: (Duration::ZERO, 0),
+                silence: Duration::ZERO,
+                received_at_last_tick: 0,
                 incoming: None,
                 buffer: vec![0; BUFFER_BYTES].into(),
                 buffered: 0,
@@ -263,12 +265,12 @@ impl TcpLink {
     /// Shows the peer that this end is alive, and gives up a socket on which the peer has not done so.
     fn handle_tick(&mut self, period: Duration) {
         let is_open = self.connection.socket().is_some();
-        let (silence, received_before) = self.silence;
+        let received_before = std::mem::replace(&mut self.received_at_last_tick, self.received);
         let has_heard = self.received != received_before || self.is_stalled;
         self.owes_answer |= is_open && has_heard && self.is_receiving();
         let is_silent = is_open && !has_heard && self.outbox.awaits_acknowledgement();
-        self.silence = (if is_silent { silence + period } else { Duration::ZERO }, self.received);
-        if self.silence.0 > self.connection.outage_max().saturating_add(SILENCE_MARGIN) {
+        self.silence = if is_silent { self.silence + period } else { Duration::ZERO };
+        if self.silence > self.connection.outage_max().saturating_add(SILENCE_MARGIN) {
             self.handle_break(io::Error::other("the peer has acknowledged nothing"));
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use bytemuck::cast_slice;
 
 use super::StrategyRestore;
-use crate::diloco::{OuterOptimizer, SavedProgress};
+use crate::diloco::{OuterOptimizer, OuterProgress};
 use crate::state::{Checkpoint, CheckpointWriter, PREFIX, Scope};
 use crate::tensor::values::{Layout, OwnedValues};
 use crate::trainer::model_tensor::TensorRole;
@@ -21,6 +21,8 @@ pub(super) fn save<M: Model>(
     replica: &mut Replica<M>,
     writer: &mut CheckpointWriter<'_>,
 ) -> Result<()> {
+    // A rank that has run out of batches may be an outer step behind the ranks that save.
+    outer.catch_up(replica)?;
     replica.save_tensors(writer, Scope::PerRank, |_| true)?;
     replica.save_optimizer_states(writer, Scope::PerRank)?;
     let scope = Scope::Replicated;
@@ -37,7 +39,7 @@ pub(super) fn save<M: Model>(
         let momentum = Values::new(&outer.momentum()[elements]);
         writer.add_flat(scope, &name_of(&format!("momentum/{name}")), momentum)?;
     }
-    let SavedProgress { counts, average, samples } = outer.progress(&replica.bps)?;
+    let OuterProgress { counts, average, samples } = outer.progress(&replica.bps)?;
     writer.add_flat(scope, &name_of("counts"), Values::new(&counts))?;
     writer.add_flat(scope, &name_of("average"), Values::new(&average))?;
     writer.add_flat(
@@ -93,7 +95,7 @@ pub(super) fn load<'a, M: Model>(
         };
         let samples =
             own_state.as_ref().map(|(_, _, samples)| checkpoint.read(samples)).transpose()?;
-        let progress = SavedProgress {
+        let progress = OuterProgress {
             counts: bytemuck::pod_read_unaligned(checkpoint.read(&counts)?.bytes()),
             average: read_all(&[average])?,
             samples: samples.map(|samples| cast_slice(samples.bytes()).to_vec()),

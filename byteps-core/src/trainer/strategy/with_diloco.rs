@@ -19,6 +19,9 @@ use crate::{
     lock,
 };
 
+/// The name of the all-reduce that says whether any rank of a site still has batches.
+const STEPPING: &str = "step_or_finish";
+
 pub(super) struct WithDiLoCo {
     /// `Recovery` has it too, for joiners.
     outer: Arc<Mutex<OuterOptimizer>>,
@@ -26,6 +29,8 @@ pub(super) struct WithDiLoCo {
     control: Option<Pending<Vec<i64>>>,
     /// Whether the gradients have the second buffers that a site's average arrives in.
     has_average_buffers: bool,
+    /// Whether the coming step is one that only the other ranks of this site have a batch for.
+    is_joining_site: bool,
 }
 
 impl<M: Model> LocalWeights for Replica<M> {
@@ -67,7 +72,7 @@ impl WithDiLoCo {
         }
         let outer = Arc::new(Mutex::new(outer));
         replica.recovery.outer_optimizer = Some(outer.clone());
-        Ok(Self { outer, control: None, has_average_buffers: false })
+        Ok(Self { outer, control: None, has_average_buffers: false, is_joining_site: false })
     }
 
     /// Makes an inner step with the mean of the `site`'s gradients. After a loss, it uses this rank's own.
@@ -86,7 +91,8 @@ impl WithDiLoCo {
         }
         let loss_sum = replica.accumulated.loss_sum;
         let own_samples = replica.pack_own_gradients()?;
-        let (samples, ranks) = match average_gradients(replica, site, own_samples) {
+        let is_stepping = !std::mem::take(&mut self.is_joining_site);
+        let (samples, ranks) = match average_gradients(replica, site, own_samples, is_stepping) {
             Err(cause) if cause.kind() == ErrorKind::ViewChanged => {
                 replica.loss.begin(loss_sum, own_samples);
                 (own_samples, 1)
@@ -110,31 +116,38 @@ impl WithDiLoCo {
         replica.check_shares()
     }
 
-    /// Counts a step for which this rank has no batch. Returns whether a fragment was sent.
-    fn idle(&mut self, replica: &mut Replica<impl Model>) -> Result<bool> {
-        let mut outer = lock(&self.outer);
-        replica.steps += 1;
-        let is_sent = outer.count_step(replica, 0.0, true)?;
-        if outer.is_due() {
-            outer.receive(&replica.bps)?;
-            outer.apply(replica)?;
+    /// On a rank that has run out of batches, takes part in its site's steps until all there have run out.
+    fn join_site<M: Model>(&mut self, replica: &mut Replica<M>, apply: Apply<'_, M>) -> Result<()> {
+        let Some(site) = lock(&self.outer).site().cloned() else { return Ok(()) };
+        loop {
+            let mut is_any_stepping = 0_u8;
+            site.push_pull(STEPPING, &mut is_any_stepping, Op::Max)?;
+            if is_any_stepping == 0 {
+                return Ok(());
+            }
+            self.is_joining_site = true;
+            replica.make_step(self, apply)?;
         }
-        Ok(is_sent)
     }
 }
 
+/// All-reduces the gradients within the `site`. A rank that `is_stepping` says so, for those in `join_site`.
 fn average_gradients(
     replica: &mut Replica<impl Model>,
     site: &Runtime,
     samples: f64,
+    is_stepping: bool,
 ) -> Result<Vec<Outcome>> {
     (0..replica.trained.len()).for_each(|at| replicated::set_step_size(replica, at));
-    let mut batch = site.batch();
+    let (mut stepping, mut batch) = (1_u8, site.batch());
     for trained in &mut replica.trained {
         let has_data = trained.has_gradient;
         trained.add_keeping_own(&mut batch, samples, has_data)?;
     }
     replica.loss.add_to(&mut batch)?;
+    if is_stepping {
+        batch.push_pull(STEPPING, &mut stepping, Op::Max)?;
+    }
     batch.run()
 }
 
@@ -154,6 +167,8 @@ impl<M: Model> Strategy<M> for WithDiLoCo {
                 replica.meet(Activity::Stepping, |view| outer.receive(view).map(drop))?;
             } else if replica.stepping_on.is_some_and(|batch| batch.ends_epoch) {
                 replica.meet(Activity::Stepping, |_| Ok(()))?;
+                // A rank that left now would take its steps since the last exchange with it.
+                replica.recovery.wishes = None;
             }
         } else {
             if is_sent {
@@ -172,16 +187,15 @@ impl<M: Model> Strategy<M> for WithDiLoCo {
         Ok(step)
     }
 
-    /// Catches up with the ranks that have had more batches.
+    /// Takes part in the next exchange of the ranks that still step. Once none does, it catches up with them.
     fn join_step(&mut self, replica: &mut Replica<M>, _: Apply<'_, M>) -> Result<()> {
         replica.check_shares()?;
-        if replica.control.activity() == Activity::Stepping {
-            while !self.idle(replica)? {}
-        } else {
-            while (replica.steps as i64) < *replica.control.steps().end() {
-                self.idle(replica)?;
-            }
+        let mut outer = lock(&self.outer);
+        replica.steps = *replica.control.steps().end() as u64;
+        if replica.control.activity() != Activity::Stepping {
+            return outer.catch_up(replica);
         }
+        while !outer.idle(replica)? {}
         Ok(())
     }
 
@@ -192,6 +206,7 @@ impl<M: Model> Strategy<M> for WithDiLoCo {
         if replica.survives_losses() {
             return replica.meet(Activity::Finishing, |_| Ok(()));
         }
+        self.join_site(replica, apply)?;
         self.collect_control(replica)?;
         replica.join_until_all_finish(self, apply)
     }
@@ -230,6 +245,7 @@ impl<M: Model> Strategy<M> for WithDiLoCo {
         replica: &Replica<M>,
         checkpoint: &mut Checkpoint,
     ) -> Result<StrategyRestore<'_, M>> {
+        self.control = None;
         diloco_checkpoint::load(&self.outer, replica, checkpoint)
     }
 

@@ -82,6 +82,9 @@ class WithOuterSteps(Wrapper):
     steps: int
     """How many inner steps the run has made. A joiner and a loaded state go on from the job's count."""
 
+    # `GradScaler` then calls `step` even after an overflow, so the ranks count the same steps.
+    _step_supports_amp_scaling = True
+
     def _begin(self, outer: _native.Outer) -> None:
         self._outer, self._trained = outer, parameters_of(self)
         self.steps = outer.clock()
@@ -91,10 +94,23 @@ class WithOuterSteps(Wrapper):
         if self._outer.clock() == saved["clock"]:
             self.steps = saved["steps"]
 
+    def _unscale(self) -> None:
+        """Does what `GradScaler` has left to `step`. After an overflow this rank has no gradients."""
+        if (found_inf := getattr(self, "found_inf", None)) is None:
+            return
+        has_overflowed, scale = bool(found_inf), getattr(self, "grad_scale", None)
+        for parameter in self._trained:
+            if has_overflowed:
+                parameter.grad = None
+            elif scale is not None and parameter.grad is not None:
+                parameter.grad.div_(scale.to(parameter.device))
+        self.found_inf = self.grad_scale = None
+
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if len(parameters_of(self)) != len(self._trained):
             raise InputError("parameters cannot be added to an optimizer that DiLoCo has wrapped")
+        self._unscale()
         site = self._outer.site()
         loss = None
         if site is not None:
