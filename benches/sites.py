@@ -26,7 +26,9 @@ MODES = {
     "DiLoCo": ["--mode=diloco", "--compression=int8"],
 }
 # Puts the time before each line of a command's output.
-STAMPED = 'set -o pipefail; "$@" 2>&1 | while IFS= read -r line; do echo "$EPOCHREALTIME $line"; done'
+STAMPED = (
+    'set -o pipefail; "$@" 2>&1 | while IFS= read -r line; do echo "$EPOCHREALTIME $line"; done'
+)
 
 Curve = list[tuple[float, float]]
 """The seconds since the first step, and rank 0's training loss."""

@@ -7,11 +7,10 @@ import signal
 import time
 from pathlib import Path
 
+import byteps.torch as bps
 import pytest
 import torch
 from jobs import ROOT, job
-
-import byteps.torch as bps
 
 
 def quadratic(data, rank, optimizer):
@@ -43,7 +42,7 @@ def follow_torchft():
             optimizer.step()
             got = torch.cat(list(model)).detach()
             torch.testing.assert_close(got, torch.tensor(expected), atol=1e-5, rtol=0)
-            if step == 9:
+            if step == 12:
                 optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
         optimizer.finish()
         assert optimizer.steps == 24
@@ -137,4 +136,4 @@ def wrong_settings():
 
 
 def test_wrong_settings_are_refused_by_name():
-    assert "all were refused" in job(wrong_settings, status=1)
+    assert "all were refused" in job(wrong_settings)

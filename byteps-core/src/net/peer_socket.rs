@@ -23,7 +23,7 @@ const CHECK_PERIOD: Duration = Duration::from_millis(50);
 /// go on until it gets nothing, or ask `has_buffered`, and a writer must `flush` while it `has_unsent`.
 pub(crate) struct PeerSocket {
     socket: Socket,
-    tls: OnceLock<Mutex<TlsSession>>,
+    tls: OnceLock<Box<Mutex<TlsSession>>>,
 }
 
 impl Deref for PeerSocket {
@@ -58,7 +58,7 @@ impl PeerSocket {
             Some(session) => session,
             None => {
                 let new = TlsSession::new(role)?;
-                self.tls.get_or_init(|| new.into())
+                self.tls.get_or_init(|| Box::new(new.into()))
             }
         };
         lock(session).advance_handshake(&self.socket)

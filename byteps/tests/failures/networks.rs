@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use crate::job::{Job, Running, Who};
+use crate::chaos::exchange_in_every_way;
+use crate::job::{Job, Running, Who, Work};
 use crate::lab::{Lab, address, in_lab};
 use crate::rank::as_rank;
 
@@ -151,5 +152,19 @@ fn c1_a_host_that_goes_silent_is_named() {
         let error = crate::job::error_of(&mut running.take(Who::Rank(2))).unwrap();
         assert!(error.starts_with("rank 0 (") && error.contains("died or is cut off"), "{error}");
         running.verdict(&["rank 2 (", "frozen or cut off"]);
+    });
+}
+
+#[test]
+fn a_host_with_a_slow_link_owns_nothing_and_every_call_still_works() {
+    as_rank(|rank| rank.work(2).and_then(|()| exchange_in_every_way(rank, 0)));
+    in_lab(|| {
+        let lab = Lab::new(4);
+        lab.run_on(0, "tc qdisc add dev eth0 root tbf rate 40mbit burst 32kb latency 50ms");
+        for work in [Work::Operations, Work::Store] {
+            let job = Job { work, servers: 1, ..Job::new("abbc") }.with("BYTEPS_LOG_LEVEL", "INFO");
+            let logs = lab.start(job, &address(0)).succeed().logs();
+            assert!(logs.contains("the links are unequal, so the hosts own 0.0%, "), "{logs}");
+        }
     });
 }

@@ -85,10 +85,10 @@ HorovodInternalError = Error
 
 __all__ = [
     "EASGD",
-    "DiLoCo",
     "Adasum",
     "Average",
     "Compression",
+    "DiLoCo",
     "DistributedOptimizer",
     "HorovodInternalError",
     "Max",

@@ -199,7 +199,7 @@ def DiLoCo(
         site,
     )
     _job.init()
-    saved = optimizer.state.pop(_STATE_KEY, None)  # type: ignore[call-overload]
+    saved = optimizer.state.pop(_STATE_KEY, None)
     lengths = [one.numel() for one in parameters]
     outer = _native.Outer(_job.current(), settings, lengths, _Parameters(parameters))
     wrapped = wrap(optimizer, WithOuterSteps)
