@@ -137,3 +137,22 @@ def wrong_settings():
 
 def test_wrong_settings_are_refused_by_name():
     assert "all were refused" in job(wrong_settings)
+
+
+def resume_on_one_rank(sites):
+    bps.init()
+    _, inner, backward = quadratic(recorded(), bps.rank(), "sgd")
+    optimizer = bps.DiLoCo(inner, 6, fragments=3, site=sites[bps.rank()])
+    for step in range(20):
+        backward()
+        optimizer.step()
+        if step == 1:
+            saved = copy.deepcopy(optimizer.state_dict())
+        if step == 5 and bps.rank() == 1:
+            optimizer.load_state_dict(saved)
+    optimizer.finish()
+
+
+@pytest.mark.parametrize("sites", [(0, 1), (0, 0)])
+def test_ranks_that_resume_from_different_states_get_an_error(sites):
+    assert "the ranks differ in DiLoCo's shared" in job(resume_on_one_rank, sites, status=1)

@@ -43,15 +43,25 @@ pub(super) struct Exchange {
 
 struct AllReduces {
     change: Pending<Vec<f32>>,
-    is_training: Pending<[u8; 1]>,
+    /// The maxima of whether a rank trains, of the state's hash, and of that hash's complement.
+    status: Pending<[i64; 3]>,
 }
 
 impl AllReduces {
-    fn wait(self) -> Result<Average> {
+    fn wait(self, view: &Runtime) -> Result<Average> {
+        let ([is_any_training, greatest, not_least], _) = self.status.wait()?;
+        check_same_state(view, greatest == !not_least)?;
         let (change, outcome) = self.change.wait()?;
         let change = if outcome.weight() > 0.0 { change } else { Vec::new() };
-        Ok(Average { change, is_any_training: self.is_training.wait()?.0 == [1] })
+        Ok(Average { change, is_any_training: is_any_training == 1 })
     }
+}
+
+/// Ends the job unless the ranks have the same shared state. They would never come together again.
+fn check_same_state(view: &Runtime, is_same: bool) -> Result<()> {
+    let message = "the ranks differ in DiLoCo's shared weights or its count of outer steps; to resume, load \
+                   a state that was saved after the same step on every rank, or on none";
+    if is_same { Ok(()) } else { Err(view.fail(ErrorKind::Mismatch, message)) }
 }
 
 pub(super) fn reduction(compression: Compression) -> Reduction {
@@ -72,26 +82,28 @@ impl Exchange {
     }
 
     /// Starts the all-reduces among `ranks`, of which this one stands for so many `members`.
-    fn start(&mut self, ranks: &Runtime, members: usize) -> Result<AllReduces> {
+    fn start(&mut self, ranks: &Runtime, members: usize, state_hash: i64) -> Result<AllReduces> {
         let change = match ranks.on_loss() {
             OnLoss::Stop => std::mem::take(&mut self.own.change),
             _ => self.own.change.clone(),
         };
         let reduction = reduction(self.compression).weight(self.own.samples * members as f64);
+        let status = [self.own.is_training.into(), state_hash, !state_hash];
         Ok(AllReduces {
             change: ranks.push_pull_async(&change_name(self.fragment), change, reduction)?,
-            is_training: ranks.push_pull_async(
-                "training",
-                [self.own.is_training.into()],
-                Op::Max,
-            )?,
+            status: ranks.push_pull_async("step_or_finish", status, Op::Max)?,
         })
     }
 
     /// Starts to send, among the `sites` of the view with this number.
-    pub fn send(&mut self, sites: &Sites, view: u32) -> Result<()> {
+    pub fn send(&mut self, sites: &Sites, view: u32, state_hash: i64) -> Result<()> {
         let members = sites.own.as_ref().map_or(1, Runtime::size);
-        match sites.leaders.as_ref().map(|leaders| self.start(leaders, members)).transpose() {
+        match sites
+            .leaders
+            .as_ref()
+            .map(|leaders| self.start(leaders, members, state_hash))
+            .transpose()
+        {
             Err(cause) if cause.kind() == ErrorKind::ViewChanged => {}
             started => (self.stage, self.view) = (Stage::Sent(started?), view),
         }
@@ -99,16 +111,21 @@ impl Exchange {
     }
 
     /// Waits for the average in this `view`, whose ranks must all call it. It may be called again.
-    pub fn receive(&mut self, view: &Runtime, sites: Option<&Sites>) -> Result<&Average> {
+    pub fn receive(
+        &mut self,
+        view: &Runtime,
+        sites: Option<&Sites>,
+        state_hash: i64,
+    ) -> Result<&Average> {
         // What was sent in another view may lack a rank, or may have reached only some.
         if self.view != view.view_number() {
             self.stage = Stage::Unsent;
         }
         let average = match std::mem::replace(&mut self.stage, Stage::Unsent) {
-            Stage::Unsent => self.start(view, 1)?.wait()?,
+            Stage::Unsent => self.start(view, 1, state_hash)?.wait(view)?,
             Stage::Sent(started) => {
-                let average = started.map(AllReduces::wait).transpose()?;
-                self.share(average, sites.and_then(|sites| sites.own.as_ref()))?
+                let average = started.map(|started| started.wait(view)).transpose()?;
+                self.share(average, sites.and_then(|sites| sites.own.as_ref()), state_hash)?
             }
             Stage::Arrived(average) => average,
         };
@@ -118,11 +135,18 @@ impl Exchange {
     }
 
     /// Gives the leader's `average` to the other ranks of its `site`.
-    fn share(&self, average: Option<Average>, site: Option<&Runtime>) -> Result<Average> {
+    fn share(
+        &self,
+        average: Option<Average>,
+        site: Option<&Runtime>,
+        state_hash: i64,
+    ) -> Result<Average> {
         let mut average = average.unwrap_or(Average { change: Vec::new(), is_any_training: false });
         if let Some(site) = site {
-            let mut facts = [average.change.len() as i64, average.is_any_training.into()];
+            let mut facts =
+                [average.change.len() as i64, average.is_any_training.into(), state_hash];
             site.broadcast("outer step", &mut facts, 0)?;
+            check_same_state(site, facts[2] == state_hash)?;
             average.is_any_training = facts[1] == 1;
             if facts[0] > 0 {
                 average.change.resize(facts[0] as usize, 0.0);

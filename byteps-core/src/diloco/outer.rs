@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::DiLoCo;
 use super::exchange::{Contribution, Exchange, reduction};
@@ -185,6 +186,14 @@ impl OuterOptimizer {
             as usize
     }
 
+    /// A hash of the present exchange's number and of its fragment's shared weights, which all ranks must have
+    /// alike.
+    fn state_hash(&self) -> i64 {
+        let shared =
+            &self.shared[self.elements_of(self.fragments[self.current_fragment()].clone())];
+        xxh3_64_with_seed(cast_slice(shared), self.clock.div_ceil(self.settings.interval())) as i64
+    }
+
     fn new_exchange(
         &mut self,
         weights: &mut dyn LocalWeights,
@@ -217,7 +226,7 @@ impl OuterOptimizer {
             if let Some((view, sites)) =
                 self.grouped_in_view.zip(self.sites.as_ref()).filter(|_| is_sending)
             {
-                exchange.send(sites, view)?;
+                exchange.send(sites, view, self.state_hash())?;
             }
             self.exchange = Some(exchange);
         }
@@ -232,9 +241,9 @@ impl OuterOptimizer {
     /// Waits for the average of the fragment that has been sent, and returns it. It is empty if there is none.
     /// All ranks of the `view` must call it.
     pub(crate) fn receive(&mut self, view: &Runtime) -> Result<&[f32]> {
-        let sites = self.sites.as_ref();
+        let (sites, state_hash) = (self.sites.as_ref(), self.state_hash());
         let Some(exchange) = &mut self.exchange else { return Ok(&[]) };
-        Ok(&exchange.receive(view, sites)?.change)
+        Ok(&exchange.receive(view, sites, state_hash)?.change)
     }
 
     /// Makes the outer step with the average that has been received. Returns whether any rank still trains.

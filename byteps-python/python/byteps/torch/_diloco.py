@@ -150,11 +150,13 @@ class WithOuterSteps(Wrapper):
         super().load_state_dict({**state_dict, "state": state})  # type: ignore[misc]
 
 
-def _whole_number(name: str, number: Any) -> int:
+def _whole_number(name: str, number: Any, least: int) -> int:
     with suppress(TypeError):
-        if 0 <= (whole := operator.index(number)) < 2**63:
+        if least <= (whole := operator.index(number)) < 2**63:
             return whole
-    raise InputError(f"DiLoCo's {name} is {number!r}, but must be a whole number of 0 or more")
+    raise InputError(
+        f"DiLoCo's {name} is {number!r}, but must be a whole number of {least} or more"
+    )
 
 
 def DiLoCo(
@@ -167,7 +169,7 @@ def DiLoCo(
     delay: int = 0,
     mix: float = 0.0,
     compression: str | None = None,
-    site: str | None = None,
+    site: str | int | None = None,
 ) -> Any:
     """Makes each site's optimizer train its own copy of rank 0's parameters, and returns it.
 
@@ -189,14 +191,14 @@ def DiLoCo(
         if one.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise InputError(f"a parameter is {one.dtype}, but DiLoCo keeps its weights in float32")
     settings = _Settings(
-        _whole_number("period", period),
+        _whole_number("period", period, 1),
         outer_lr,
         outer_momentum,
-        _whole_number("number of fragments", fragments),
-        _whole_number("delay", delay),
+        _whole_number("number of fragments", fragments, 1),
+        _whole_number("delay", delay, 0),
         mix,
         compression,
-        site,
+        None if site is None else str(site),
     )
     _job.init()
     saved = optimizer.state.pop(_STATE_KEY, None)
