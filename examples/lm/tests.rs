@@ -131,13 +131,15 @@ fn the_losses_do_not_depend_on_the_ranks_and_sharding_keeps_the_bits() {
     act_as_member();
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("lm.safetensors");
-    let alone = Job::start(1, 0, &with_checkpoint("--steps 50", &path)).wait().losses();
+    // How far rounding errors grow depends on the text, and the default one changes with the docs.
+    let options = "--steps 50 --data ../LICENSE";
+    let alone = Job::start(1, 0, &with_checkpoint(options, &path)).wait().losses();
     assert!(alone.len() == 51 && alone[50] < alone[0] - 1.0, "{alone:?}");
     for ranks in [2, 3] {
-        let plain = Job::start(ranks, 0, "--steps 50").wait();
+        let plain = Job::start(ranks, 0, options).wait();
         let errors = plain.losses().into_iter().zip(&alone).map(|(got, want)| (got - want).abs());
         assert!(errors.fold(0.0, f64::max) < 1e-4, "{:?}, not {alone:?}", plain.losses());
-        assert_eq!(Job::start(ranks, 0, "--steps 50 --shard").wait().hash(), plain.hash());
+        assert_eq!(Job::start(ranks, 0, &format!("{options} --shard")).wait().hash(), plain.hash());
     }
 
     // Weight decay moves every weight, so Adam's first moment shows which ones had a gradient.
