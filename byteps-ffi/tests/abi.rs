@@ -51,7 +51,9 @@ fn launcher(
     argument: &str,
     variables: &[(&str, OsString)],
 ) -> impl Fn(&str) -> Child {
-    let scheduler = Scheduler::start(&Config::new().size(2).coordinator("127.0.0.1:0")).unwrap();
+    let encrypts = !variables.contains(&("BYTEPS_ENCRYPT", "0".into()));
+    let config = Config::new().size(2).coordinator("127.0.0.1:0").encrypt(encrypts);
+    let scheduler = Scheduler::start(&config).unwrap();
     move |rank| {
         let mut command = Command::new(folder.join("program"));
         command.arg(argument).current_dir(folder).env_clear().envs(variables.iter().cloned());
@@ -91,12 +93,12 @@ fn the_example_is_clean_under_valgrind() {
     if Command::new("valgrind").arg("--version").output().is_err() && env::var_os("CI").is_none() {
         return eprintln!("skipped: there is no valgrind");
     }
-    // Valgrind takes the tags that ring's assembly code computes for uninitialised values.
     let wrap = r#"mv program plain
-        printf '#!/bin/sh\nBYTEPS_ENCRYPT=0 exec %s -q --leak-check=full --error-exitcode=9 ./plain\n' "$(command -v valgrind)" >program
+        printf '#!/bin/sh\nexec %s -q --leak-check=full --error-exitcode=9 ./plain\n' "$(command -v valgrind)" >program
         chmod +x program"#;
     let folder = build("examples/average.c", &format!("{SHARED}\n{wrap}"));
-    let ranks = job(folder.path(), "", &[]);
+    // Valgrind takes the tags that ring's assembly code computes for uninitialised values.
+    let ranks = job(folder.path(), "", &[("BYTEPS_ENCRYPT", "0".into())]);
     assert!(
         ranks.iter().all(|rank| rank.status.success() && !rank.stdout.is_empty()),
         "{ranks:#?}"
