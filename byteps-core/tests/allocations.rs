@@ -71,10 +71,13 @@ fn compressed(bps: &Runtime, names: &[String], tensors: &mut Vec<Vec<f32>>) {
 #[test]
 fn a_step_of_a_thousand_tensors_allocates_a_few_lists() {
     let names: Vec<_> = (0..TENSORS).map(|index| format!("tensor {index}")).collect();
-    for (hosts, lanes) in [([0, 0, 0], 1), ([0, 0, 1], 1), ([0, 1, 2], 2)] {
+    byteps_verbs_sim::load();
+    for (hosts, lanes, is_rdma) in
+        [([0, 0, 0], 1, false), ([0, 0, 1], 1, false), ([0, 1, 2], 2, false), ([0, 0, 1], 1, true)]
+    {
         // rustls allocates for each record.
         let place = |rank: usize, config: Config| {
-            config.host_id(format!("{}", hosts[rank])).lanes(lanes).encrypt(false)
+            config.host_id(format!("{}", hosts[rank])).lanes(lanes).encrypt(false).rdma(is_rdma)
         };
         for (index, step) in
             [blocking as Step, batched, asynchronous, compressed].into_iter().enumerate()

@@ -8,6 +8,7 @@ use super::variables::{self, count, parsed, seconds, switch, text};
 use crate::error::Result;
 use crate::log;
 use crate::trace::timeline;
+use crate::wire::control::transport_name;
 
 impl Config {
     /// Reads the settings from the `BYTEPS_*` environment variables. The rank, the size and the
@@ -42,7 +43,7 @@ impl Config {
         Ok(config)
     }
 
-    /// Reads only the environment variables for timeouts, tuning and tracing, and none that gives
+    /// Reads only the environment variables for the transport, timeouts, tuning and tracing, and none that gives
     /// ranks, addresses or the token.
     pub(crate) fn tuning_from_env() -> Result<Self> {
         parsed(log::LEVEL_VARIABLE, log::LEVELS, log::parse_level)?;
@@ -51,7 +52,7 @@ impl Config {
         variables::log_ignored();
         // As in BytePS, `BYTEPS_SCHEDULING_CREDIT=0` means the default.
         let credit = count("BYTEPS_SCHEDULING_CREDIT")?.filter(|&chunks| chunks > 0);
-        Ok(Self { timeline: timeline()?, site: text("BYTEPS_SITE")?, ..Self::new() }
+        Self { timeline: timeline()?, site: text("BYTEPS_SITE")?, ..Self::new() }
             .with(credit, Self::scheduling_credit)
             .with(count("BYTEPS_PARTITION_BYTES")?, Self::partition_bytes)
             .with(count("BYTEPS_MIN_COMPRESS_BYTES")?, Self::min_compress_bytes)
@@ -64,7 +65,17 @@ impl Config {
             .with(seconds("BYTEPS_OPERATION_TIMEOUT")?, Self::operation_timeout)
             .with(switch("BYTEPS_DEADLOCK_DETECTION")?, Self::deadlock_detection)
             .with(switch("BYTEPS_ENCRYPT")?, Self::encrypt)
-            .with(switch("BYTEPS_NCCL")?, Self::nccl))
+            .with(switch("BYTEPS_NCCL")?, Self::nccl)
+            .with_transport_from_env()
+    }
+
+    pub(crate) fn with_transport_from_env(self) -> Result<Self> {
+        let byte = |name| parsed(name, "a number from 0 to 255", |text| text.parse().ok());
+        Ok(self
+            .with(parsed("BYTEPS_TRANSPORT", "tcp or rdma", is_rdma)?, Self::rdma)
+            .with(text("BYTEPS_RDMA_DEVICE")?, Self::rdma_device)
+            .with(byte("BYTEPS_RDMA_GID_INDEX")?, Self::rdma_gid_index)
+            .with(byte("BYTEPS_RDMA_TRAFFIC_CLASS")?, Self::rdma_traffic_class))
     }
 
     /// Applies an environment variable's value, if it is set, through the public setter `set`, so
@@ -72,6 +83,11 @@ impl Config {
     fn with<T>(self, value: Option<T>, set: fn(Self, T) -> Self) -> Self {
         if let Some(value) = value { set(self, value) } else { self }
     }
+}
+
+/// Parses the name of a transport, and returns whether it is RDMA.
+fn is_rdma(text: &str) -> Option<bool> {
+    [false, true].into_iter().find(|&is_rdma| text.eq_ignore_ascii_case(transport_name(is_rdma)))
 }
 
 /// Parses a range of ports: `LOW-HIGH`, `LOW:HIGH` or a single port.

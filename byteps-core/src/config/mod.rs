@@ -15,6 +15,7 @@ use crate::compute::cores::THREADS_MAX;
 use crate::compute::optim::{Formula, Formulas};
 use crate::engine::{DeviceSettings, Timeouts};
 use crate::error::{Error, ErrorKind, Result};
+use crate::net::rdma::RdmaSettings;
 use crate::plan::{LANES_MAX, PARTS_MAX};
 use crate::trace::timeline;
 use crate::wire::control::SharedConfig;
@@ -38,6 +39,7 @@ pub struct Config {
     /// the user's token file is used.
     pub(crate) token: TokenText,
     pub(crate) encrypts: bool,
+    pub(crate) rdma: RdmaSettings,
     /// The site that this rank belongs to under DiLoCo.
     pub(crate) site: Option<String>,
     pub(crate) job_id: Option<String>,
@@ -73,6 +75,7 @@ impl Default for Config {
             host_id: String::new(),
             token: TokenText::default(),
             encrypts: true,
+            rdma: RdmaSettings::default(),
             site: None,
             job_id: None,
             partition_bytes: None,
@@ -157,6 +160,31 @@ impl Config {
     /// default. Turn that off only on a network that you trust, and in all ranks and servers alike.
     pub fn encrypt(self, encrypts: bool) -> Self {
         Self { encrypts, ..self }
+    }
+
+    /// Chooses whether tensors go between hosts over RDMA, on InfiniBand or RoCE (`BYTEPS_TRANSPORT=rdma`).
+    /// They go over TCP by default, because RDMA is not encrypted. All ranks and servers must agree.
+    pub fn rdma(self, is_on: bool) -> Self {
+        Self { rdma: RdmaSettings { is_on, ..self.rdma }, ..self }
+    }
+
+    /// Sets the adapters or ports that RDMA may use, such as `mlx5_0` or `mlx5_0:1,mlx5_1:1`
+    /// (`BYTEPS_RDMA_DEVICE`). By default it may use any. Of the fastest, a process takes the one that is
+    /// nearest to its GPU or its cores.
+    pub fn rdma_device(self, names: impl Into<String>) -> Self {
+        Self { rdma: RdmaSettings { devices: Some(names.into()), ..self.rdma }, ..self }
+    }
+
+    /// Sets which of its port's addresses RDMA uses (`BYTEPS_RDMA_GID_INDEX`). On RoCE, the default is the
+    /// first IPv4 address with RoCE v2.
+    pub fn rdma_gid_index(self, index: u8) -> Self {
+        Self { rdma: RdmaSettings { gid_index: Some(index), ..self.rdma }, ..self }
+    }
+
+    /// Sets the traffic class of RDMA's packets (`BYTEPS_RDMA_TRAFFIC_CLASS`), by which a RoCE network picks
+    /// its lossless queue. It is four times the DSCP plus the ECN bits, as `NCCL_IB_TC` is. The default is 0.
+    pub fn rdma_traffic_class(self, traffic_class: u8) -> Self {
+        Self { rdma: RdmaSettings { traffic_class, ..self.rdma }, ..self }
     }
 
     /// Sets an id that tells this job from others with the same token (shared secret), for the

@@ -12,18 +12,20 @@ const PREFIX: &str = "BYTEPS_";
 const KNOWN: &str = "ADVERTISE_ADDRESS COORDINATOR DEADLOCK_DETECTION ENCRYPT FORCE_DISTRIBUTED GLOBAL_RANK \
     HEARTBEAT_TIMEOUT HOST_ID INTERFACE LANES LOCAL_RANK LOCAL_SIZE LOG_HIDE_TIME LOG_LEVEL \
     MIN_COMPRESS_BYTES MIN_RANKS NCCL NUM_SERVERS ON_LOSS OPERATION_TIMEOUT PARTITION_BYTES \
-    PINNED_BYTES PORT_RANGE RANK RESTARTS SCHEDULING_CREDIT SITE SIZE STALL_WARNING STARTUP_TIMEOUT \
-    THREADS TOKEN TOKEN_FILE TORCH TRACE_DIR TRACE_END_STEP TRACE_ON TRACE_START_STEP";
+    PINNED_BYTES PORT_RANGE RANK RDMA_DEVICE RDMA_GID_INDEX RDMA_TRAFFIC_CLASS RESTARTS \
+    SCHEDULING_CREDIT SITE SIZE STALL_WARNING STARTUP_TIMEOUT THREADS TOKEN TOKEN_FILE TORCH TRACE_DIR \
+    TRACE_END_STEP TRACE_ON TRACE_START_STEP TRANSPORT";
 
 /// Prefixes of the environment variables that the original BytePS reads at run time or when it is
 /// built, and that mean nothing here. Each is given without its leading `BYTEPS_`.
 const LEGACY_PREFIXES: &str = "BUILT_IN_HASH_COEF CPU_BLACKLIST CUDA_ DEBUG_SAMPLE_TENSOR ENABLE_ASYNC ENABLE_GDB \
     ENABLE_IPC ENABLE_MIXED_MODE IPC_ KEY_HASH_FN MIXED_MODE_BOUND MPICXX_SHOW MULTITHREADED_CPU \
-    NCCL_GROUP_SIZE NCCL_HOME NCCL_LINK NCCL_NUM_RINGS NUMA_ OMP_THREAD_PER_GPU PCIE_SWITCH_SIZE RDMA_ \
-    REDUCE_ROOTS SERVER_ SOCKET_PATH TELEMETRY_ON THREADPOOL_SIZE UCX_ USE_MPI VISIBLE_CPU_CORES WITHOUT_ WITH_";
+    NCCL_GROUP_SIZE NCCL_HOME NCCL_LINK NCCL_NUM_RINGS NUMA_ OMP_THREAD_PER_GPU PCIE_SWITCH_SIZE \
+    RDMA_RX_DEPTH RDMA_START_DEPTH REDUCE_ROOTS SERVER_ SOCKET_PATH TELEMETRY_ON THREADPOOL_SIZE UCX_ USE_MPI VISIBLE_CPU_CORES WITHOUT_ WITH_";
 /// The variables of ps-lite, BytePS's transport, that mean nothing here.
-const PS_LITE_VARIABLES: [&str; 5] =
-    ["DMLC_ENABLE_RDMA", "DMLC_USE_RDMA", "DMLC_ENABLE_UCX", "DMLC_LOCAL", "PS_VERBOSE"];
+const PS_LITE_VARIABLES: [&str; 3] = ["DMLC_ENABLE_UCX", "DMLC_LOCAL", "PS_VERBOSE"];
+/// The variables that turn RDMA on in ps-lite.
+const PS_LITE_RDMA_VARIABLES: [&str; 2] = ["DMLC_ENABLE_RDMA", "DMLC_USE_RDMA"];
 
 /// Logs each variable that is set but ignored. A variable that may be misspelt gets a warning with
 /// the nearest known name.
@@ -34,7 +36,11 @@ pub(crate) fn log_ignored() {
         let shown = log::Text(&name);
         let is_inherited =
             |own: &str| LEGACY_PREFIXES.split(' ').any(|start| own.starts_with(start));
-        if PS_LITE_VARIABLES.contains(&&*name) || own.is_some_and(is_inherited) {
+        if PS_LITE_RDMA_VARIABLES.contains(&&*name) {
+            log::info!(
+                "{shown} is a setting of BytePS that has no meaning here; BYTEPS_TRANSPORT=rdma turns RDMA on"
+            );
+        } else if PS_LITE_VARIABLES.contains(&&*name) || own.is_some_and(is_inherited) {
             log::info!("{shown} is a setting of BytePS that has no meaning here, and is ignored");
         } else if let Some(own) = own.filter(|&own| !KNOWN.split(' ').any(|known| known == own)) {
             let own = own.to_ascii_uppercase();

@@ -2,7 +2,6 @@
 
 use super::*;
 use crate::net::fabric::Fabric;
-use crate::net::tcp::TcpFabric;
 use crate::plan::Roster;
 use crate::shm::segment::Doorbell;
 
@@ -14,7 +13,7 @@ fn a_step_that_takes_the_doorbells_event_asks_for_another() {
         (Poll::new().unwrap(), Doorbell::new().unwrap(), Duration::from_secs(60));
     watch(poll.registry(), &doorbell, DOORBELL).unwrap();
     let (control, _requests) = ControlSender::new();
-    let first = TcpFabric::default().transport(poll.registry()).unwrap();
+    let first = Fabric::default().transport(poll.registry()).unwrap();
     let parts = Parts {
         view: View::of_job(0, Roster::new(2, &[0, 1]), 64 << 10),
         shards: ShardStore::default(),

@@ -14,11 +14,14 @@ use serde::{Deserialize, Serialize};
 use crate::config::Config;
 use crate::config::token::Token;
 use crate::error::{Error, ErrorKind, Result};
+use crate::net::Acceptor;
 use crate::net::fabric::{ControlRoute, Effort, Fabric, PeerHandshakes};
 use crate::net::peer_socket::give_up_after;
-use crate::net::tcp::{Acceptor, TcpFabric};
+use crate::net::rdma::{self, LocalProcess};
+pub use crate::net::rdma::{Gid, Port};
 pub use crate::plan::LONG_ROUND_TRIP;
 use crate::plan::LinkSpeed;
+use crate::runtime::bootstrap::own_info;
 use crate::runtime::handle::Runtime;
 use crate::runtime::op::Op;
 use crate::sys::sockets;
@@ -50,7 +53,7 @@ pub struct Link {
     pub from: usize,
     /// The host that received.
     pub to: usize,
-    /// The rate of one TCP connection, or 0 if the measurement failed.
+    /// The rate of one connection, or 0 if the measurement failed.
     pub bytes_per_second: f64,
     /// The round-trip time of the idle link, in microseconds.
     pub round_trip_us: f64,
@@ -61,6 +64,34 @@ pub struct Link {
 /// Returns the ranks of each host.
 pub fn hosts(bps: &Runtime) -> Vec<Vec<usize>> {
     bps.view().roster.worker_hosts.clone()
+}
+
+/// Reads only the variables that choose the transport.
+///
+/// # Errors
+/// Fails if one cannot be parsed.
+pub fn transport_from_env() -> Result<Config> {
+    Config::new().with_transport_from_env()
+}
+
+/// Whether a job with these settings sends over RDMA.
+pub fn uses_rdma(config: &Config) -> bool {
+    config.rdma.is_on
+}
+
+/// Returns the RDMA port over which this rank sends, unless it uses TCP.
+pub fn rdma_port_in_use(bps: &Runtime) -> Option<Port> {
+    Some(bps.communicator().threaded_driver()?.fabric.adapter.as_ref()?.port.clone())
+}
+
+/// Returns the RDMA port that the rank with this `local_rank` would choose.
+///
+/// # Errors
+/// Says why there is none.
+pub fn choose_rdma_port(config: &Config, local_rank: usize) -> Result<Port, String> {
+    let processors = own_info(config, None).map_err(|cause| cause.to_string())?.processors;
+    let index = config.launch.local_rank.unwrap_or(local_rank);
+    rdma::choose_port(&config.rdma, LocalProcess { index, is_rank: true, processors: &processors })
 }
 
 /// Gives every rank's `own` value to all ranks, in order of rank.
@@ -92,7 +123,7 @@ pub fn gather<T: Serialize + DeserializeOwned>(
 pub fn measure_networks(bps: &Runtime, config: &Config) -> Result<Vec<MeasuredNetwork>> {
     let driver = bps.communicator().threaded_driver().filter(|_| bps.hosts() > 1);
     let Some(driver) = driver else { return Ok(Vec::new()) };
-    let own_fabric = TcpFabric { silence_max: MEASURING_TIMEOUT, ..bps.node().fabric.clone() };
+    let own_fabric = Fabric { silence_max: MEASURING_TIMEOUT, ..driver.fabric.clone() };
     let leaders: Vec<_> = hosts(bps).iter().map(|ranks| ranks[0]).collect();
     let salt = sockets::random().map_err(Error::system("draw a random number"))?;
     let secret = Token::of(config)?.secret.salted(gather(bps, "salt", &salt)?[0]);
@@ -101,9 +132,11 @@ pub fn measure_networks(bps: &Runtime, config: &Config) -> Result<Vec<MeasuredNe
     let interfaces: Vec<Vec<IpNet>> = tester.by_host("interfaces", Some(own_interfaces()))?;
     let mut networks = Vec::from_iter(tester.measure(&own_fabric, None)?);
     for (subnet, addresses) in shared_subnets(&interfaces) {
-        if networks.iter().all(|known| known.addresses != addresses) {
+        // RDMA takes the same way whichever network its TCP connection is on.
+        if own_fabric.adapter.is_none() && networks.iter().all(|known| known.addresses != addresses)
+        {
             let interface = Some(addresses[host.unwrap_or(0)].to_string());
-            let fabric = TcpFabric { interface, advertised: None, ..own_fabric.clone() };
+            let fabric = Fabric { interface, advertised: None, ..own_fabric.clone() };
             networks.extend(tester.measure(&fabric, Some(subnet.to_string()))?);
         }
     }
@@ -161,11 +194,7 @@ impl NetworkTester<'_> {
 
     /// Measures all links of one network. Returns `None` for a network other than the job's on
     /// which some host cannot listen, as when its interface is down.
-    fn measure(
-        &self,
-        fabric: &TcpFabric,
-        subnet: Option<String>,
-    ) -> Result<Option<MeasuredNetwork>> {
+    fn measure(&self, fabric: &Fabric, subnet: Option<String>) -> Result<Option<MeasuredNetwork>> {
         let (address, listener) = match self.host.map(|_| fabric.bind(self.route)).transpose() {
             Err(fault) if subnet.is_none() => return Err(self.bps.report(fault)),
             opened => opened.unwrap_or_default().unzip(),
@@ -196,7 +225,7 @@ impl NetworkTester<'_> {
     /// the test messages of host `from - turn`. Host numbers wrap around.
     fn take_turn(
         &self,
-        fabric: &TcpFabric,
+        fabric: &Fabric,
         from: usize,
         turn: usize,
         listener: &Acceptor,
@@ -214,18 +243,18 @@ impl NetworkTester<'_> {
                 keep_waiting: &deadline_in(CONNECT_TIMEOUT),
             };
             for (_, link) in fabric.accept(handshakes, drop).unwrap_or_default() {
-                let _ = fabric.answer_measurement(&link, &deadline_in(MEASURING_TIMEOUT));
+                let _ = fabric.answer_measurement(link, &deadline_in(MEASURING_TIMEOUT));
             }
         };
         let send = || {
             let keep_waiting = &deadline_in(CONNECT_TIMEOUT);
             let address = LinkAddress(addresses[to].to_string());
-            let outgoing = &[(turn, fabric.connect(&address, CONNECT_TIMEOUT, keep_waiting)?)];
+            let outgoing = [(turn, fabric.connect(&address, CONNECT_TIMEOUT, keep_waiting)?)];
             let handshakes = PeerHandshakes {
                 secret: self.secret,
                 listener: None,
                 expected: Vec::new(),
-                outgoing,
+                outgoing: &outgoing,
                 timeout: CONNECT_TIMEOUT,
                 keep_waiting,
             };

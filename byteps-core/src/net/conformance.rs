@@ -8,18 +8,20 @@ use mio::{Events, Poll};
 
 use super::fabric::{ControlRoute, Fabric, PeerHandshakes};
 use super::neighbours::NeighbourTransport;
-use super::tcp::TcpFabric;
-use super::{Endpoint, Readiness, ReceiveBuffer, Retention, Transport};
+use super::rdma::{Adapter, LocalProcess, RdmaSettings};
+use super::{Acceptor, Endpoint, NewLink, Readiness, ReceiveBuffer, Retention, Transport};
 use crate::compute::kernels::Weighting;
 use crate::plan::{Key, Peer, Rule, Signature};
 use crate::shm::ring_size::RingSize;
 use crate::shm::segment::HostMemory;
+use crate::tensor::registrable::Pages;
 use crate::tensor::{DType, Span};
 use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Kind, Outgoing};
 use crate::wire::handshake::Secret;
 
 const PATIENCE: Duration = Duration::from_secs(60);
+const PAGES_BYTES: usize = 24 << 20;
 
 /// One end of a link, with the lane that uses it.
 struct End {
@@ -34,7 +36,12 @@ struct Lane {
     retention: Retention,
     has_room: bool,
     /// The payloads that the transport has not given back, and whether it has reported each as written.
-    lent: HashMap<u64, (Vec<u8>, bool)>,
+    lent: HashMap<u64, (Span, bool)>,
+    /// The memory of the payloads that have an even number, which an RDMA adapter can read in place.
+    pages: Pages,
+    pages_used: usize,
+    /// The memory of the other payloads.
+    heap: HashMap<u64, Vec<u8>>,
     incoming: Vec<u8>,
     sent: u64,
     received: u64,
@@ -44,6 +51,22 @@ fn payload(number: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(number).fill(&mut bytes);
     bytes
+}
+
+impl Lane {
+    /// Makes the payload of a frame, and keeps it until the frame is released.
+    fn lend(&mut self, number: u64, len: usize) -> Span {
+        let span = if number.is_multiple_of(2) {
+            self.pages_used += len;
+            self.pages.span().slice(self.pages_used - len..self.pages_used)
+        } else {
+            Span::of(self.heap.entry(number).or_insert(vec![0; len]))
+        };
+        // SAFETY: nothing else has used this memory.
+        unsafe { span.bytes_mut() }.copy_from_slice(&payload(number, len));
+        self.lent.insert(number, (span, false));
+        span
+    }
 }
 
 // SAFETY: `incoming` is replaced only in `buffer_for`, and read only in `received`.
@@ -73,18 +96,32 @@ unsafe impl Endpoint for Lane {
     }
 
     fn released(&mut self, frame: Outgoing) {
-        let (mut bytes, is_written) = self.lent.remove(&frame.header.round).unwrap();
+        let (span, is_written) = self.lent.remove(&frame.header.round).unwrap();
         assert!(is_written);
         // A transport that read the payload from now on would deliver wrong bytes.
-        std::hint::black_box(&mut bytes).fill(0xee);
+        // SAFETY: the payload lies in `pages` or `heap`, and the transport has given it back.
+        std::hint::black_box(unsafe { span.bytes_mut() }).fill(0xee);
+        self.heap.remove(&frame.header.round);
     }
 }
 
 impl End {
     fn new(me: usize, transport: Box<dyn Transport>, poll: Poll) -> Self {
         let (peer, retention) = (Peer { member: 1 - me, lane: 0 }, Retention::UntilAcknowledged);
-        let (lent, incoming) = Default::default();
-        let lane = Lane { peer, retention, has_room: true, lent, incoming, sent: 0, received: 0 };
+        let (lent, heap, incoming, pages_used, sent, received) = Default::default();
+        let (pages, has_room) = (Pages::new(PAGES_BYTES).unwrap(), true);
+        let lane = Lane {
+            peer,
+            retention,
+            has_room,
+            lent,
+            pages,
+            pages_used,
+            heap,
+            incoming,
+            sent,
+            received,
+        };
         Self { transport, poll, lane }
     }
 
@@ -102,8 +139,7 @@ impl End {
             has_payload: len > 0,
             packet_bytes: len as u32,
         };
-        let (bytes, _) = self.lane.lent.entry(number).or_insert((payload(number, len), false));
-        let frame = Outgoing { header, payload: Span::read_only(bytes), block: None };
+        let frame = Outgoing { header, payload: self.lane.lend(number, len), block: None };
         // SAFETY: the lane keeps the bytes as they are until the frame is released.
         assert!(unsafe { self.transport.send(self.lane.peer, frame) }.is_ok());
     }
@@ -148,6 +184,12 @@ fn check(mut ends: [End; 2]) {
         }
         run_until(&mut ends, have_all_arrived);
     }
+    // So do more small frames than any queue has places, which come while the receiver does nothing.
+    for _ in 0..1000 {
+        ends[0].send(10);
+        ends[0].take_turn();
+    }
+    run_until(&mut ends, have_all_arrived);
     // Every frame is given back in the end, although nothing more is sent.
     run_until(&mut ends, |ends| ends.iter().all(|end| end.lane.lent.is_empty()));
 
@@ -165,10 +207,10 @@ fn check(mut ends: [End; 2]) {
     assert!((0..1000).any(|_| !ends[0].take_turn() & !ends[1].take_turn()));
 }
 
-fn ends_on<F: Fabric + Sync>(fabric: &F, secret: Secret) -> [End; 2] {
+fn ends_on(fabric: &Fabric, secret: Secret) -> [End; 2] {
     let route = ControlRoute { own_address: ([127, 0, 0, 1], 0).into(), coordinator_ip: None };
     let (address, listener) = fabric.listen(route).unwrap();
-    let shake = |listener: Option<&F::Listener>, outgoing: &[(usize, F::Link)]| {
+    let shake = |listener: Option<&Acceptor>, outgoing: &[(usize, NewLink)]| {
         let expected = listener.map_or(Vec::new(), |_| vec![7]);
         let (timeout, keep_waiting) = (PATIENCE, &|| Ok(()));
         let handshakes =
@@ -194,10 +236,29 @@ fn ends_on<F: Fabric + Sync>(fabric: &F, secret: Secret) -> [End; 2] {
 
 #[test]
 fn tcp_conforms_with_and_without_tls() {
-    let fabric = TcpFabric { silence_max: PATIENCE, ..TcpFabric::default() };
+    let fabric = Fabric { silence_max: PATIENCE, ..Fabric::default() };
     for wants_tls in [false, true] {
         check(ends_on(&fabric, Secret::of_token("token").with_tls(wants_tls)));
     }
+}
+
+fn check_rdma(device: Option<&str>) {
+    byteps_verbs_sim::load();
+    let settings = RdmaSettings { devices: device.map(Into::into), ..RdmaSettings::default() };
+    let process = LocalProcess { index: 0, is_rank: true, processors: &[] };
+    let adapter = Some(Adapter::open(&settings, process).unwrap());
+    let fabric = Fabric { silence_max: PATIENCE, adapter, ..Fabric::default() };
+    check(ends_on(&fabric, Secret::of_token("token").with_tls(true)));
+}
+
+#[test]
+fn rdma_conforms() {
+    check_rdma(None);
+}
+
+#[test]
+fn simulated_rdma_conforms_while_its_queue_pairs_fail() {
+    check_rdma(Some("flaky"));
 }
 
 #[test]

@@ -1,12 +1,11 @@
 //! How bytes move between hosts: the links that carry tensors, and the connections to the
 //! coordinator.
 //!
-//! Start-up and the engine reach the links through two traits. A `Fabric` makes links: it listens,
-//! connects, accepts and measures. A `Transport` then moves one lane's frames over them.
+//! The `Fabric` makes links: it listens, connects, accepts and measures. The engine sees only a `Transport`,
+//! which moves one lane's frames. `links` has the transport between hosts, whose bytes go over TCP or `rdma`,
+//! and `neighbours` has the one within a host. Each must pass `conformance`.
 //!
-//! **A new transport** gets a folder beside `tcp/`, and implements both traits. It must pass `conformance`.
-//! `runtime::node::Node` is the one place that chooses the fabric. The connections to the
-//! coordinator (`control/`) are always TCP.
+//! The connections to the coordinator (`control`) are always TCP.
 
 pub(crate) mod authenticate;
 #[cfg(test)]
@@ -14,12 +13,14 @@ mod conformance;
 pub(crate) mod control;
 pub(crate) mod discovery;
 pub(crate) mod fabric;
+mod links;
 pub(crate) mod mailbox;
 pub(crate) mod neighbours;
 pub(crate) mod no_links;
 pub(crate) mod peer_socket;
+pub(crate) mod rdma;
 pub(crate) mod resume;
-pub(crate) mod tcp;
+mod swap;
 mod tls;
 pub(crate) mod vote_log;
 
@@ -27,14 +28,15 @@ use std::any::Any;
 use std::io;
 use std::time::{Duration, Instant};
 
+pub(crate) use self::links::{Acceptor, NewLink};
 use crate::plan::Peer;
 use crate::tensor::Span;
 use crate::wire::fault::Fault;
 use crate::wire::frame::{Header, Outgoing};
 use crate::wire::pool::Block;
 
-/// Links for one lane, each with the peer at its other end. A link is a `Fabric::Link`. The engine
-/// passes it on as `dyn Any`, and the same `Fabric`'s `Transport` downcasts it.
+/// Links for one lane, each with the peer at its other end. A link is a `NewLink`, except in the simulator.
+/// The engine only passes it on, and the `Transport` downcasts it.
 pub(crate) type Links = Vec<(Peer, Box<dyn Any + Send>)>;
 
 /// The memory that an incoming frame's payload is read into. If `payload` lies in a pooled buffer,
@@ -59,7 +61,8 @@ pub(crate) struct Readiness {
 /// Whether a transport may keep a frame that it has written, in case it must write it again.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Retention {
-    /// An operation waits for the frame's release, so the transport must keep a copy instead.
+    /// An operation waits for the frame's release, so the transport should keep a copy instead. It must, unless
+    /// the frame is larger than a small message. The peer has then asked for it, and acknowledges it promptly.
     Never,
     /// The payload lies in scarce memory, so the transport should have it acknowledged at once.
     Briefly,
@@ -127,6 +130,9 @@ pub(crate) unsafe trait Endpoint {
 
     /// Notes that an outgoing frame is on its way. It is called once for each frame.
     fn written(&mut self, frame: &Outgoing);
+
+    /// Notes that a payload of so many `bytes` must be copied, since an RDMA adapter cannot read it in place.
+    fn staged(&mut self, _bytes: usize) {}
 
     /// Takes back a written frame, whose payload the transport will not read again. A frame must be
     /// released before the peer's answer to it goes to `buffer_for`.

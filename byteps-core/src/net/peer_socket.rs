@@ -100,6 +100,14 @@ impl PeerSocket {
         self.receive_into([output, &mut []])
     }
 
+    /// Fails if the connection has ended, or has brought bytes although none are due.
+    pub fn check_quiet(&self) -> io::Result<()> {
+        match self.receive(&mut [0])? {
+            0 => Ok(()),
+            _ => Err(io::Error::other("the peer has sent bytes out of turn")),
+        }
+    }
+
     /// Whether `receive` may return bytes although the kernel has none.
     pub fn has_buffered(&self) -> bool {
         self.tls.get().is_some_and(|session| lock(session).has_buffered())

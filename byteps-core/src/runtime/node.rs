@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::engine::NameEntry;
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::net::tcp::TcpFabric;
+use crate::net::fabric::Fabric;
 use crate::plan::{NAME_BYTES_MAX, NAMES_MAX, Name, Participants, WHOLE_JOB};
 use crate::store::ShardStore;
 use crate::sys::fork::ForkGuard;
@@ -22,8 +22,6 @@ use crate::tensor::copier::Copier;
 /// A process's own state. It holds no rank, size or link: those belong to a `Communicator`.
 pub(crate) struct Node {
     pub config: Config,
-    /// Opens the listeners for this process's peers, and makes its links to other hosts.
-    pub fabric: TcpFabric,
     /// The stored values that this process owns. A communicator's lanes only borrow them.
     pub shards: ShardStore,
     pub copier: Copier,
@@ -42,13 +40,14 @@ pub(crate) struct Node {
 /// its views. There is at most one value of each type.
 pub(super) type Attachments = Arc<Mutex<Vec<Box<dyn Any + Send>>>>;
 
-/// Returns what opens a process's listeners and makes its links.
-pub(super) fn fabric_of(config: &Config) -> TcpFabric {
-    TcpFabric {
+/// Returns what opens a process's listeners and makes its links. It has no RDMA adapter yet.
+pub(super) fn fabric_of(config: &Config) -> Fabric {
+    Fabric {
         interface: config.interface.clone(),
         advertised: config.advertised.clone(),
         ports: config.ports.clone(),
         silence_max: config.heartbeat_timeout,
+        adapter: None,
     }
 }
 
@@ -76,7 +75,6 @@ impl Node {
 
     pub(super) fn with_attachments(config: Config, attachments: Attachments) -> Self {
         Self {
-            fabric: fabric_of(&config),
             shards: ShardStore::new(config.formulas.clone()),
             config,
             copier: Copier::new(),

@@ -10,7 +10,7 @@ use crate::compute::cores::Cores;
 use crate::engine::{ENGINE_THREAD, Progress, is_in_callback};
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::net::fabric::ControlRoute;
+use crate::net::fabric::{ControlRoute, Fabric};
 use crate::plan::View;
 use crate::shm::arena::Arena;
 use crate::sys::fork::ForkGuard;
@@ -28,6 +28,7 @@ pub(crate) struct ThreadedDriver {
     pub arena: Option<Arc<Arena>>,
     pub cores: Cores,
     pub route: ControlRoute,
+    pub fabric: Fabric,
     /// Takes the events for this rank's timeline, if it writes one.
     pub recorder: Option<Recorder>,
     pub control: ControlSender,
@@ -45,7 +46,7 @@ impl ThreadedDriver {
         rank: Option<usize>,
         hooks: ViewHooks<'_>,
     ) -> Result<(View, Self, Vec<Contact>)> {
-        let Joined { view, progress, arena, cores, route, contacts, threads } =
+        let Joined { view, progress, arena, cores, route, fabric, contacts, threads } =
             bootstrap::join(node, rank, hooks)?;
         let watched = progress.clone();
         let progress_thread = thread::Builder::new()
@@ -57,6 +58,7 @@ impl ThreadedDriver {
             arena,
             cores,
             route,
+            fabric,
             recorder: threads.timeline.as_ref().map(|timeline| timeline.recorder.clone()),
             control: threads.link.control.clone(),
             _rank_in_process: rank.map(|_| RankInProcess::new()),
@@ -108,6 +110,7 @@ impl ThreadedDriver {
             arena: None,
             cores: Cores::default(),
             route: ControlRoute { own_address: ([127, 0, 0, 1], 0).into(), coordinator_ip: None },
+            fabric: Fabric::default(),
             recorder: None,
             control,
             _rank_in_process: None,

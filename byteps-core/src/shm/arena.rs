@@ -16,10 +16,11 @@ use rustix::fs::FallocateFlags;
 use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::Resource;
 
-use super::mapping::{Mapping, page_bytes};
 use crate::error::with_limit;
 use crate::sys::fork::children_forked;
 use crate::tensor::Span;
+use crate::tensor::mapping::{Mapping, page_bytes};
+use crate::tensor::registrable::{self, Pages};
 use crate::{lock, log};
 
 /// The file that this rank's shared buffers are allocated from.
@@ -52,7 +53,7 @@ struct ArenaState {
 /// The memory of one shared buffer, which starts as zeros. Its pages are private if they cannot be
 /// shared.
 pub(crate) struct ArenaBlock {
-    mapping: Mapping,
+    pages: Pages,
     arena: Option<Arc<Arena>>,
     /// How many children this process had forked before the pages were mapped. Any later child maps
     /// them too.
@@ -72,10 +73,11 @@ impl ArenaBlock {
         }
         let bytes = bytes.max(1).next_multiple_of(page_bytes());
         let children_before = children_forked();
-        match arena.map_or(Ok(None), |arena| arena.allocate(bytes))? {
-            Some(mapping) => Ok(Self { mapping, arena: arena.cloned(), children_before }),
-            None => Ok(Self { mapping: Mapping::private(bytes)?, arena: None, children_before }),
-        }
+        let (pages, arena) = match arena.map_or(Ok(None), |arena| arena.allocate(bytes))? {
+            Some(mapping) => (Pages::from_mapping(mapping), arena.cloned()),
+            None => (Pages::visible_to_children(bytes)?, None),
+        };
+        Ok(Self { pages, arena, children_before })
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -84,7 +86,7 @@ impl ArenaBlock {
 
     /// All of the buffer's memory, which is a whole number of pages.
     pub fn span(&self) -> Span {
-        self.mapping.span()
+        self.pages.span()
     }
 }
 
@@ -218,6 +220,7 @@ impl Arena {
             Some((address, (tensor.start().with_addr(address), range)))
         }));
         for (start, range) in buffers.into_values() {
+            registrable::unlist(start.addr());
             let access = ProtFlags::READ | ProtFlags::WRITE;
             let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
             let (len, offset) = (range.len(), range.start as u64);

@@ -9,7 +9,6 @@ pub(crate) mod arena;
 pub(crate) mod control_block;
 pub(crate) mod copying;
 pub(crate) mod eager_ring;
-mod mapping;
 #[cfg(test)]
 mod model_tests;
 pub(crate) mod pair_ring;

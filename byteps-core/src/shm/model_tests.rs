@@ -26,8 +26,8 @@ use loom::sync::{Condvar, Mutex};
 
 use self::control_block::{ControlBlock, Cursor, wake_sleepers};
 use self::eager_ring::EagerRing;
-use super::mapping::Mapping;
 use crate::tensor;
+use crate::tensor::mapping::Mapping;
 
 const RANKS: usize = 2;
 

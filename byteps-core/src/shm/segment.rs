@@ -17,11 +17,11 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::arena::{Arena, NeighbourArena};
 use super::control_block::{ControlBlock, wake_sleepers};
 use super::eager_ring::EagerRing;
-use super::mapping::{Mapping, memory_file};
 use super::pair_ring::PairRing;
 use super::ring_size::RingSize;
 use crate::compute::LINE_BYTES;
 use crate::tensor::Span;
+use crate::tensor::mapping::{Mapping, memory_file};
 
 /// The most bytes of a chunk that are copied into a ring buffer as one unit.
 pub(crate) const PIECE_BYTES: usize = 64 << 10;

@@ -5,9 +5,11 @@ pub(crate) mod copier;
 pub mod device;
 pub(crate) mod device_values;
 pub(crate) mod divided;
+pub(crate) mod mapping;
 pub(crate) mod memory;
 pub(crate) mod on_device;
 pub(crate) mod readable;
+pub(crate) mod registrable;
 pub(crate) mod values;
 
 use std::fmt;

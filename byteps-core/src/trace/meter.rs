@@ -67,6 +67,7 @@ struct StageMeter {
 pub(crate) struct LaneMeter {
     pub sent_bytes: Counter,
     pub received_bytes: Counter,
+    pub staged_bytes: Counter,
     pub window_bytes: Counter,
 }
 

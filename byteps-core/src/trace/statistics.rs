@@ -20,12 +20,15 @@ pub struct Statistics {
     /// chunks. A tensor in a `SharedBuffer` is not copied, unless it is
     /// [small](crate::SharedBuffer) or its result comes from another host.
     pub copied_bytes: u64,
-    /// The bytes sent over TCP, with headers. They include this host's contributions, and the
+    /// The bytes sent to other hosts, with headers. They include this host's contributions, and the
     /// results of the chunks that this rank sums for all hosts.
     pub sent_bytes: u64,
-    /// The bytes received over TCP, with headers. They include results, and other hosts'
+    /// The bytes received from other hosts, with headers. They include results, and other hosts'
     /// contributions to the chunks that this rank sums for all hosts.
     pub received_bytes: u64,
+    /// How many of the `sent_bytes` were first copied into registered memory, to go over RDMA. GPU tensors
+    /// and `SharedBuffer`s need no such copy, unless they are small. It is zero over TCP.
+    pub staged_bytes: u64,
     /// The bytes that operations have copied from this rank's GPUs to host memory.
     pub bytes_from_gpu: u64,
     /// The bytes that operations have copied from host memory to this rank's GPUs.
@@ -71,6 +74,7 @@ impl Statistics {
                 + meter.neighbour_lane.received_bytes.get(),
             sent_bytes: over_lanes(|lane| &lane.sent_bytes),
             received_bytes: over_lanes(|lane| &lane.received_bytes),
+            staged_bytes: over_lanes(|lane| &lane.staged_bytes),
             bytes_from_gpu: meter.bytes_from_gpu.get(),
             bytes_to_gpu: meter.bytes_to_gpu.get(),
             pinned_bytes: meter.pinned_bytes.get(),
@@ -103,9 +107,12 @@ impl fmt::Display for Statistics {
         }
         write!(
             f,
-            "{} bytes copied through shared memory, {} sent and {} received over TCP",
+            "{} bytes copied through shared memory, {} sent and {} received between hosts",
             self.copied_bytes, self.sent_bytes, self.received_bytes,
         )?;
+        if self.staged_bytes > 0 {
+            write!(f, "; {} bytes copied to be sent over RDMA", self.staged_bytes)?;
+        }
         if self.bytes_from_gpu + self.bytes_to_gpu + self.nccl_calls > 0 {
             write!(
                 f,

@@ -17,7 +17,7 @@ use crate::plan::{MemberId, Name, Probe};
 /// The version string that all processes of a job must agree on. Raise the protocol's number with
 /// any change to a message or a frame, so that two builds of one crate version refuse each other
 /// with an error that names both strings.
-pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 7)");
+pub(crate) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 8)");
 
 /// The most bytes in a message from a process that has proven that it knows the job's token, but
 /// has not joined.
@@ -45,6 +45,7 @@ pub(crate) struct PeerInfo {
     /// The process's number of lanes, if the user has set it.
     pub lanes: Option<usize>,
     pub encrypts: bool,
+    pub uses_rdma: bool,
     /// The random name of the process's abstract Unix socket, at which the other ranks of its host
     /// reach it.
     pub local_socket: u128,
@@ -68,6 +69,11 @@ impl fmt::Display for Who<'_> {
         }
         self.info.map_or(Ok(()), |info| write!(f, " ({info})"))
     }
+}
+
+/// Returns the value of `BYTEPS_TRANSPORT`.
+pub(crate) fn transport_name(uses_rdma: bool) -> &'static str {
+    if uses_rdma { "rdma" } else { "tcp" }
 }
 
 impl PeerInfo {
@@ -107,8 +113,7 @@ pub(crate) struct Hello {
     pub info: PeerInfo,
 }
 
-/// Where a member listens for its peers, as text that only the `Fabric` which wrote it can
-/// interpret.
+/// Where a member listens for its peers, as the text of a socket address.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LinkAddress(pub String);
 

@@ -159,6 +159,7 @@ pub(crate) struct JobTerms {
     pub chunk_bytes: usize,
     pub min_compress_bytes: usize,
     pub encrypts: bool,
+    pub uses_rdma: bool,
 }
 
 /// A view's members, and all else that an election decides.

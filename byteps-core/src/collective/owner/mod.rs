@@ -134,7 +134,7 @@ impl Owner {
             views,
             pending: FxHashMap::default(),
             spare_lists: Vec::new(),
-            pool: Pool::default(),
+            pool: Pool::for_sending(),
             fold: Fold::new(cores.clone()),
             cores,
             codec_state: None,

@@ -11,15 +11,13 @@
 //!   host's leader has ordered. It waits only for the device, for the rest of a frame, or for the
 //!   host's other ranks to follow that order.
 
-use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
-
-use bytemuck::Zeroable;
 
 use crate::error::{Error, MEMORY_ADVICE, Result};
 use crate::lock;
 use crate::tensor::Span;
+use crate::tensor::registrable::Pages;
 
 /// The size of the pool, unless the user has set another. Each of its two regions covers the
 /// window of a 100 Gbit/s link with a round trip of over half a millisecond.
@@ -28,19 +26,11 @@ pub(crate) const PINNED_BYTES_DEFAULT: usize = 16 << 20;
 /// Blocks start at multiples of this, which suits both SIMD loads and a GPU's copy engines.
 const ALIGNMENT: usize = 256;
 
-#[derive(Zeroable)]
-#[repr(C, align(4096))]
-struct Page(UnsafeCell<[u8; 4096]>);
-
 /// One region of the pool, from which any thread can take blocks of any size.
 pub(in crate::engine) struct Region {
-    pages: Box<[Page]>,
+    pages: Pages,
     free_list: Mutex<FreeList>,
 }
-
-// SAFETY: the pages are exposed only as a `Span` (address and length). Access through that is
-// `unsafe`, so its user must rule out races.
-unsafe impl Sync for Region {}
 
 struct FreeList {
     /// The free byte ranges, in order. No two of them touch.
@@ -58,18 +48,17 @@ struct FreeList {
 impl Region {
     /// Allocates at least `bytes`. The memory is not pinned yet.
     pub fn new(bytes: usize) -> Result<Arc<Self>> {
-        let pages: Box<[Page]> = bytemuck::try_zeroed_slice_box(bytes.div_ceil(size_of::<Page>()))
-            .map_err(|()| {
-                Error::device(format_args!("no host memory for {bytes} bytes; {MEMORY_ADVICE}"))
-            })?;
-        let ranges = Vec::from_iter(std::iter::once(0..size_of_val(&*pages)));
+        let pages = Pages::new(bytes).map_err(|_| {
+            Error::device(format_args!("no host memory for {bytes} bytes; {MEMORY_ADVICE}"))
+        })?;
+        let ranges = Vec::from_iter(std::iter::once(0..pages.span().len()));
         let free_list = FreeList { ranges, cursor: 0, has_refused: false, is_relieved: false };
         Ok(Arc::new(Self { pages, free_list: Mutex::new(free_list) }))
     }
 
     /// All of the region's memory.
     pub fn span(&self) -> Span {
-        Span::new(self.pages.as_ptr().cast_mut().cast(), size_of_val(&*self.pages))
+        self.pages.span()
     }
 
     /// Takes a block of `len` bytes, which keeps whatever it last held. Returns `None` if there is

@@ -9,7 +9,9 @@ use crate::error::{Error, ErrorKind};
 use crate::log::REMINDER_PERIOD;
 use crate::log::{self, Text};
 use crate::plan::{MemberId, PARTS_MAX};
-use crate::wire::control::{Hello, Notice, RetryReason, RoundAnswer, VERSION, Welcome};
+use crate::wire::control::{
+    Hello, Notice, PeerInfo, RetryReason, RoundAnswer, VERSION, Welcome, transport_name,
+};
 use crate::wire::election::OnLoss;
 
 impl Coordinator {
@@ -108,15 +110,19 @@ impl Coordinator {
             ));
         }
         let mut others = self.members.iter().enumerate();
-        if let Some((first, other)) = others.find_map(|(id, other)| Some((id, other.as_ref()?)))
-            && other.info.encrypts != info.encrypts
-        {
-            let (theirs, ours) = (u8::from(info.encrypts), u8::from(other.info.encrypts));
-            let who = info.rank.map_or("a server".into(), |rank| format!("rank {rank}"));
-            let first = self.who(first);
-            return Err(format!(
-                "{who} ({info}) has BYTEPS_ENCRYPT={theirs}, but {first} has {ours}"
-            ));
+        if let Some((first, other)) = others.find_map(|(id, other)| Some((id, other.as_ref()?))) {
+            let settings = |info: &PeerInfo| {
+                let encrypts = if info.encrypts { "1" } else { "0" };
+                [("BYTEPS_ENCRYPT", encrypts), ("BYTEPS_TRANSPORT", transport_name(info.uses_rdma))]
+            };
+            let mut pairs = settings(info).into_iter().zip(settings(&other.info));
+            if let Some(((variable, theirs), (_, ours))) = pairs.find(|(one, other)| one != other) {
+                let who = info.rank.map_or("a server".into(), |rank| format!("rank {rank}"));
+                let first = self.who(first);
+                return Err(format!(
+                    "{who} ({info}) has {variable}={theirs}, but {first} has {ours}"
+                ));
+            }
         }
         let (Some(rank), Some(config)) = (info.rank, hello.config) else {
             return (ranks..ranks + servers).find(|&id| self.members[id].is_none()).ok_or_else(

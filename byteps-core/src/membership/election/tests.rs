@@ -32,6 +32,7 @@ fn plan_of(number: u32, hosts: &[&str]) -> ViewPlan {
             chunk_bytes: 0,
             min_compress_bytes: 0,
             encrypts: true,
+            uses_rdma: false,
         },
         number,
         members: hosts.iter().enumerate().map(contact).collect(),

@@ -15,7 +15,7 @@ use std::time::Duration;
 use socket2::TcpKeepalive;
 
 pub(crate) use self::dial::{Dial, DialTarget, is_refusal};
-use crate::net::peer_socket::PeerSocket;
+use crate::net::swap::Swap;
 use crate::sys::sockets::Socket;
 
 /// How long a connection may go without an acknowledgement from the other kernel before it counts as
@@ -53,26 +53,4 @@ pub(crate) fn round_trip_of(socket: &Socket) -> Option<Duration> {
 
 /// The first exchange on a newly authenticated socket, in which each end says how many bytes of the
 /// stream it has received.
-pub(crate) struct PositionExchange {
-    theirs: [u8; 8],
-    filled: usize,
-}
-
-impl PositionExchange {
-    /// Tells the other end that this end has `received` so many bytes.
-    pub fn start(socket: &PeerSocket, received: u64) -> io::Result<Self> {
-        socket.send_short(&received.to_le_bytes())?;
-        Ok(Self { theirs: [0; 8], filled: 0 })
-    }
-
-    /// Returns the other end's position once it has come. It reads no byte beyond that.
-    pub fn advance(&mut self, socket: &PeerSocket) -> io::Result<Option<u64>> {
-        while self.filled < self.theirs.len() {
-            match socket.receive(&mut self.theirs[self.filled..])? {
-                0 => return Ok(None),
-                count => self.filled += count,
-            }
-        }
-        Ok(Some(u64::from_le_bytes(self.theirs)))
-    }
-}
+pub(crate) type PositionExchange = Swap<u64>;

@@ -9,8 +9,8 @@ use super::Bootstrap;
 use crate::config::Config;
 use crate::membership::join::cores_among;
 use crate::net::authenticate;
-use crate::net::fabric::Fabric;
 use crate::net::peer_socket::PeerSocket;
+use crate::net::rdma::LocalProcess;
 use crate::plan::MemberId;
 use crate::shm::ring_size::RingSize;
 use crate::shm::segment::HostMemory;
@@ -21,7 +21,7 @@ use crate::wire::fault::Fault;
 
 /// Describes this process to the other members. The fields that depend on how it reaches the
 /// coordinator, and those for elections, are filled in later.
-pub(in crate::runtime) fn own_info(config: &Config, rank: Option<usize>) -> io::Result<PeerInfo> {
+pub(crate) fn own_info(config: &Config, rank: Option<usize>) -> io::Result<PeerInfo> {
     let hostname = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
     Ok(PeerInfo {
@@ -41,10 +41,27 @@ pub(in crate::runtime) fn own_info(config: &Config, rank: Option<usize>) -> io::
         cores: std::thread::available_parallelism().map_or(1, usize::from),
         lanes: config.lanes,
         encrypts: config.encrypts,
+        uses_rdma: config.rdma.is_on,
         local_socket: sockets::random()?,
         runs_coordinator: false,
         coordinator_ip: None,
     })
+}
+
+/// Says which of its machine's processes the member `me` is, given what all members have told of themselves.
+pub(super) fn local_process<'a>(
+    config: &Config,
+    infos: &'a [PeerInfo],
+    me: MemberId,
+) -> LocalProcess<'a> {
+    let own = &infos[me];
+    let earlier = infos[..me].iter().filter(|other| other.machine == own.machine).count();
+    let local_rank = config.launch.local_rank.filter(|_| own.rank.is_some());
+    LocalProcess {
+        index: local_rank.unwrap_or(earlier),
+        is_rank: own.rank.is_some(),
+        processors: &own.processors,
+    }
 }
 
 /// Finds the lowest member on this host, which may be this member itself, by trying the lower
@@ -60,7 +77,7 @@ pub(super) fn find_leader(welcome: &Welcome) -> MemberId {
     welcome.infos[..welcome.member].iter().position(is_neighbour).unwrap_or(welcome.member)
 }
 
-impl<F: Fabric> Bootstrap<F> {
+impl Bootstrap {
     /// Maps the memory that the ranks of `host` share. The first of them, the leader, creates it,
     /// and passes its descriptors to the others over its Unix `listener`.
     pub(super) fn share_memory(

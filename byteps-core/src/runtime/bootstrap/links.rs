@@ -9,9 +9,9 @@ use mio::{Poll, Registry};
 use super::Bootstrap;
 use crate::engine::Connections;
 use crate::membership::join::{LinkPlan, PlannedLink};
-use crate::net::Links;
-use crate::net::fabric::{Effort, Fabric, HandshakeFailure, PeerHandshakes};
+use crate::net::fabric::{Effort, HandshakeFailure, PeerHandshakes};
 use crate::net::resume::is_refusal;
+use crate::net::{Links, NewLink, rdma};
 use crate::plan::Probe;
 use crate::sys::sockets::KeepWaiting;
 use crate::wire::control::LinkAddress;
@@ -27,7 +27,7 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(900);
 /// The pause before such a repetition.
 const ATTEMPT_PAUSE: Duration = Duration::from_millis(50);
 
-impl<F: Fabric> Bootstrap<F> {
+impl Bootstrap {
     /// Opens the listener for peers, unless it is open. If it `is_needed`, it stays open for all
     /// later links, and its address is returned.
     pub(super) fn listen(&mut self, is_needed: bool) -> Result<Option<LinkAddress>, Fault> {
@@ -38,7 +38,7 @@ impl<F: Fabric> Bootstrap<F> {
     }
 
     /// Connects to a peer. In a running job it outlasts an outage, as the links that exist do.
-    fn connect(&self, address: &LinkAddress, keep_waiting: KeepWaiting<'_>) -> io::Result<F::Link> {
+    fn connect(&self, address: &LinkAddress, keep_waiting: KeepWaiting<'_>) -> io::Result<NewLink> {
         if !self.joiner.has_started() {
             return self.fabric.connect(address, self.connect_timeout(), keep_waiting);
         }
@@ -81,12 +81,13 @@ impl<F: Fabric> Bootstrap<F> {
         let Some((planned, link)) = self.make_links(plan)?.pop() else { return Ok(None) };
         let keep_waiting = || self.client.keep_waiting();
         let probe = if plan.incoming.is_empty() {
-            self.fabric.answer_measurement(&link, &keep_waiting).map(|()| None)
+            self.fabric.answer_measurement(link, &keep_waiting).map(|()| None)
         } else {
-            let measured = self.fabric.measure(&link, Effort::BRIEF, &keep_waiting);
+            let measured = self.fabric.measure(link, Effort::BRIEF, &keep_waiting);
             measured.map(|link| Some(Probe { peer: planned.peer.member, link }))
         };
-        probe.map_err(Fault::unreachable(planned.peer.member, "measuring the link"))
+        let unreachable = Fault::unreachable(planned.peer.member, "measuring the link");
+        probe.map_err(|cause| rdma::own_fault(&cause).unwrap_or_else(|| unreachable(cause)))
     }
 
     /// Makes the links of `plan`. Returns the links of each of `lanes` lanes.
@@ -121,7 +122,7 @@ impl<F: Fabric> Bootstrap<F> {
     }
 
     /// Connects the outgoing links of `plan`, accepts the incoming ones, and returns both.
-    fn make_links(&self, plan: &LinkPlan) -> Result<Vec<(PlannedLink, F::Link)>, Fault> {
+    fn make_links(&self, plan: &LinkPlan) -> Result<Vec<(PlannedLink, NewLink)>, Fault> {
         let keep_waiting = || self.client.keep_waiting();
         let report = |HandshakeFailure { outgoing, cause }| {
             self.client.report(match outgoing.map(|index| &plan.outgoing[index]) {

@@ -17,8 +17,8 @@ use mio::Poll;
 
 use self::connect::{Admitted, ClientRole, connect_to_coordinator};
 use self::dispatcher::NoticeDispatcher;
-pub(super) use self::host::own_info;
-use super::node::Node;
+pub(crate) use self::host::own_info;
+use super::node::{Node, fabric_of};
 use super::roster_log;
 use super::scheduler::Scheduler;
 use crate::compute::cores::Cores;
@@ -26,9 +26,11 @@ use crate::config::Config;
 use crate::engine::{Engine, Parts, Progress};
 use crate::error::{Error, Result};
 use crate::membership::join::{self, JoinAction, Joiner};
+use crate::net::Acceptor;
 use crate::net::control::connection::ControlConnection;
 use crate::net::control::link::ControlLink;
 use crate::net::fabric::{ControlRoute, Fabric};
+use crate::net::rdma::Adapter;
 use crate::plan::View;
 use crate::shm::arena::Arena;
 use crate::shm::segment::PIECE_BYTES;
@@ -67,6 +69,7 @@ pub(super) struct Joined {
     pub arena: Option<Arc<Arena>>,
     pub cores: Cores,
     pub route: ControlRoute,
+    pub fabric: Fabric,
     /// How each member is reached between views, if the job has a policy for losses.
     pub contacts: Vec<Contact>,
     pub threads: JobThreads,
@@ -146,13 +149,16 @@ pub(super) fn join(node: &Node, rank: Option<usize>, hooks: ViewHooks<'_>) -> Re
     let coordinator_ip = welcome.infos.iter().find_map(|info| info.coordinator_ip);
     let route = ControlRoute { own_address, coordinator_ip };
     let contact = (hooks.make_contact)(&welcome, route).map_err(fail)?;
+    let process = host::local_process(config, &welcome.infos, welcome.member);
+    let adapter = config.rdma.is_on.then(|| Adapter::open(&config.rdma, process));
+    let fabric = Fabric { adapter: adapter.transpose().map_err(fail)?, ..fabric_of(config) };
     let mut bootstrap = Bootstrap {
         joiner,
         client: client.clone(),
         config: config.clone(),
         secret: secret.salted(welcome.salt),
         welcome,
-        fabric: node.fabric.clone(),
+        fabric: fabric.clone(),
         route,
         listener: None,
     };
@@ -163,7 +169,7 @@ pub(super) fn join(node: &Node, rank: Option<usize>, hooks: ViewHooks<'_>) -> Re
     let link_thread = bootstrap.into_link_thread(&view, progress.clone()).map_err(fail)?;
     progress.install(engine);
     let threads = JobThreads { link, link_thread, scheduler, timeline };
-    Ok(Joined { view, progress, arena, cores, route, contacts, threads })
+    Ok(Joined { view, progress, arena, cores, route, fabric, contacts, threads })
 }
 
 /// What start-up uses to send requests to the coordinator, and to receive its messages and the
@@ -228,7 +234,7 @@ impl BootstrapClient {
 
 /// The state of start-up once the coordinator has sent its `Welcome`, which lists the job's
 /// members.
-struct Bootstrap<F: Fabric> {
+struct Bootstrap {
     joiner: Joiner,
     client: BootstrapClient,
     config: Config,
@@ -236,10 +242,10 @@ struct Bootstrap<F: Fabric> {
     /// The secret that members prove they know when they connect to each other. It is salted for
     /// this job.
     secret: Secret,
-    fabric: F,
+    fabric: Fabric,
     route: ControlRoute,
     /// The listener for peers and its address, once some peer has had to connect to this member.
-    listener: Option<(LinkAddress, F::Listener)>,
+    listener: Option<(LinkAddress, Acceptor)>,
 }
 
 struct BuiltEngine {
@@ -250,7 +256,7 @@ struct BuiltEngine {
     contacts: Vec<Contact>,
 }
 
-impl<F: Fabric> Bootstrap<F> {
+impl Bootstrap {
     /// Returns the next step of start-up that the state machine `Joiner` asks for. Steps that only
     /// listen for peers or measure a link are carried out here, and not returned.
     fn next_action(&mut self) -> Result<JoinAction, Fault> {
@@ -317,7 +323,7 @@ impl<F: Fabric> Bootstrap<F> {
         let JoinAction::Start(contacts) = self.next_action()? else {
             return Err(Fault::out_of_turn());
         };
-        roster_log::joined(&self.welcome, &view, F::NAME);
+        roster_log::joined(&self.welcome, &view, &self.fabric.describe());
         Ok(BuiltEngine { view, engine, arena, cores, contacts })
     }
 

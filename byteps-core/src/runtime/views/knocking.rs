@@ -16,6 +16,7 @@ use crate::log::REMINDER_PERIOD;
 use crate::net::fabric::ControlRoute;
 use crate::net::mailbox::{self, Mail};
 use crate::wire::control::Request;
+use crate::wire::control::transport_name;
 use crate::wire::election::{Contact, Envelope, Message, NodeId, ViewPlan};
 
 /// How often the process asks again, and how many ranks it asks.
@@ -60,6 +61,13 @@ impl Newcomer {
                 if own != theirs {
                     return refuse(format!(
                         "has BYTEPS_ENCRYPT={own}, but the job that is running has {theirs}"
+                    ));
+                }
+                let [own, theirs] =
+                    [self.config.rdma.is_on, plan.terms.uses_rdma].map(transport_name);
+                if own != theirs {
+                    return refuse(format!(
+                        "has BYTEPS_TRANSPORT={own}, but the job that is running has {theirs}"
                     ));
                 }
                 if reachable.is_none() {

@@ -91,6 +91,7 @@ pub(in crate::runtime) fn join(mut config: Config, rank: Option<usize>) -> Resul
                 chunk_bytes: view.communicator.view.chunk_bytes,
                 min_compress_bytes: shared.min_compress_bytes,
                 encrypts: config.encrypts,
+                uses_rdma: config.rdma.is_on,
             };
             let (changes, troubles) = Default::default();
             let plan = ViewPlan {

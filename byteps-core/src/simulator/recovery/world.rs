@@ -141,6 +141,7 @@ impl<'a> World<'a> {
                 chunk_bytes: 0,
                 min_compress_bytes: 0,
                 encrypts: true,
+                uses_rdma: false,
             },
             number: 0,
             members: processes.iter().map(|process| process.contact.clone()).collect(),

@@ -230,6 +230,10 @@ unsafe impl Endpoint for LaneEndpoint {
         }
     }
 
+    fn staged(&mut self, bytes: usize) {
+        self.meter().staged_bytes.add(bytes as u64);
+    }
+
     fn released(&mut self, Outgoing { header, block, .. }: Outgoing) {
         self.owner.release(block);
         if let Some(key) = served_key(&header) {

@@ -37,9 +37,12 @@ pub fn on(job: &Examination) -> Vec<Finding> {
     findings.check_layout();
     findings.check_limits();
     findings.check_devices();
+    findings.check_rdma();
     if let [used, others @ ..] = &job.networks[..] {
         findings.check_links(used);
-        findings.check_congestion_control(used);
+        if !job.uses_rdma {
+            findings.check_congestion_control(used);
+        }
         findings.compare_networks(used, others);
     }
     findings.all.sort_by_key(|finding| finding.severity);
@@ -65,19 +68,23 @@ pub fn rates(network: &MeasuredNetwork) -> Option<LinkRates> {
     })
 }
 
-struct Findings<'a> {
-    job: &'a Examination,
+pub struct Findings<'a> {
+    pub job: &'a Examination,
     all: Vec<Finding>,
 }
 
 impl Findings<'_> {
-    fn add(&mut self, severity: Severity, message: impl Into<String>) {
+    pub fn add(&mut self, severity: Severity, message: impl Into<String>) {
         self.all.push(Finding { severity, message: message.into() });
     }
 
     /// Adds one finding for all the ranks about which `check` has a message, in the words of the
     /// first. `check` gets a rank's facts, and the number of ranks on its host.
-    fn of_ranks(&mut self, severity: Severity, check: impl Fn(&Facts, usize) -> Option<String>) {
+    pub fn of_ranks(
+        &mut self,
+        severity: Severity,
+        check: impl Fn(&Facts, usize) -> Option<String>,
+    ) {
         let job = self.job;
         let ranks = job
             .hosts
@@ -118,7 +125,9 @@ impl Findings<'_> {
     fn check_limits(&mut self) {
         let members = self.job.ranks.len() + self.job.servers;
         // Any rank may come to need a connection to every member, and rank 0 a second one.
-        let needed = |neighbours| (12 + 2 * neighbours + 2 * members + SPARE_FILES) as u64;
+        // RDMA takes one more descriptor for each.
+        let per_member = 2 + usize::from(self.job.uses_rdma);
+        let needed = |neighbours| (12 + 2 * neighbours + per_member * members + SPARE_FILES) as u64;
         self.of_ranks(Severity::Problem, |facts, neighbours| {
             let limit = facts.open_files_limit?;
             let needed = needed(neighbours);

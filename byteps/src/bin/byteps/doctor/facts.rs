@@ -1,6 +1,7 @@
 //! What a rank finds out about its own process and machine.
 
-use byteps::cuda;
+use byteps::internal::doctor::{self, Port};
+use byteps::{Config, Runtime, cuda};
 use rustix::net::{AddressFamily, SocketType, sockopt};
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,7 @@ pub struct Facts {
     pub machine_cores: usize,
     pub open_files_limit: Option<u64>,
     pub address_space_limit: Option<u64>,
+    pub locked_memory_limit: Option<u64>,
     pub may_use_cubic: bool,
     pub may_use_bbr: bool,
     pub gpus: usize,
@@ -29,10 +31,16 @@ pub struct Facts {
     pub nccl_warning: Option<String>,
     /// Whether the kernel has NVIDIA's module, and so probably a GPU.
     pub has_gpu_module: bool,
+    /// The RDMA port that the rank uses, or would use.
+    pub rdma_port: Option<Port>,
+    /// Why there is no such port.
+    pub rdma_lack: Option<String>,
+    /// Whether the kernel knows of an RDMA adapter.
+    pub has_rdma_device: bool,
 }
 
 impl Facts {
-    pub fn own() -> Self {
+    pub fn own(bps: &Runtime, config: &Config) -> Self {
         let may_use = |congestion_control| {
             let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None);
             socket
@@ -41,6 +49,8 @@ impl Facts {
         };
         let gpus = cuda::devices();
         let nccl = gpus.clone().and_then(|_| cuda::nccl_version());
+        let rdma_port = doctor::rdma_port_in_use(bps)
+            .map_or_else(|| doctor::choose_rdma_port(config, bps.local_rank()), Ok);
         // SAFETY: `sysconf` takes no pointer, and only returns a number.
         let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
         Self {
@@ -54,6 +64,7 @@ impl Facts {
             machine_cores: online.max(1) as usize,
             open_files_limit: getrlimit(Resource::Nofile).current,
             address_space_limit: getrlimit(Resource::As).current,
+            locked_memory_limit: getrlimit(Resource::Memlock).current,
             may_use_cubic: may_use("cubic"),
             may_use_bbr: may_use("bbr"),
             gpus: gpus.unwrap_or(0),
@@ -62,6 +73,10 @@ impl Facts {
             nccl_refusal: cuda::check_nccl_settings().err().as_ref().map(ToString::to_string),
             nccl_warning: cuda::nccl_settings_warning(),
             has_gpu_module: std::path::Path::new("/proc/driver/nvidia").exists(),
+            rdma_lack: rdma_port.clone().err(),
+            rdma_port: rdma_port.ok(),
+            has_rdma_device: std::fs::read_dir("/sys/class/infiniband")
+                .is_ok_and(|mut devices| devices.next().is_some()),
         }
     }
 }

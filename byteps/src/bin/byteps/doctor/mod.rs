@@ -2,6 +2,7 @@
 
 mod advice;
 mod facts;
+mod rdma;
 mod report;
 
 use byteps::internal::doctor::{self, MeasuredNetwork};
@@ -26,6 +27,7 @@ struct Examination {
     /// The ranks of each host.
     hosts: Vec<Vec<usize>>,
     servers: usize,
+    uses_rdma: bool,
     networks: Vec<MeasuredNetwork>,
 }
 
@@ -42,9 +44,10 @@ pub fn main(Args { json }: Args) -> Result {
     let job = Runtime::start(config.clone())?;
     let bps = job.namespace("doctor");
     let examination = Examination {
-        ranks: doctor::gather(&bps, "facts", &Facts::own())?,
+        ranks: doctor::gather(&bps, "facts", &Facts::own(&bps, &config))?,
         hosts: doctor::hosts(&bps),
         servers: bps.servers(),
+        uses_rdma: doctor::uses_rdma(&config),
         networks: doctor::measure_networks(&bps, &config)?,
     };
     job.shutdown()?;

@@ -28,9 +28,14 @@ pub fn as_text(job: &Examination, findings: &[Finding]) -> String {
         lines.push(format!(
             "{name}: {ranks} rank(s), {cores} core(s), {devices}, {files} open files"
         ));
+        for &rank in &job.hosts[host] {
+            let port = job.ranks[rank].rdma_port.as_ref();
+            let verb = if job.uses_rdma { "uses" } else { "could use" };
+            lines.extend(port.map(|port| format!("  rank {rank} {verb} RDMA on {port}")));
+        }
     }
     for network in &job.networks {
-        describe(network, &mut lines);
+        describe(network, job.uses_rdma, &mut lines);
     }
     lines.extend(findings.iter().map(|Finding { severity, message }| match severity {
         Severity::Problem => format!("problem: {message}"),
@@ -42,8 +47,9 @@ pub fn as_text(job: &Examination, findings: &[Finding]) -> String {
     lines.join("\n")
 }
 
-fn describe(network: &MeasuredNetwork, lines: &mut Vec<String>) {
-    let name = network.subnet.as_deref().unwrap_or("in use");
+fn describe(network: &MeasuredNetwork, uses_rdma: bool, lines: &mut Vec<String>) {
+    let name =
+        network.subnet.as_deref().unwrap_or(if uses_rdma { "in use, over RDMA" } else { "in use" });
     let failed = network.links.iter().filter(|link| link.error.is_some()).count();
     lines.push(match rates(network) {
         Some(rates) if failed == 0 => {

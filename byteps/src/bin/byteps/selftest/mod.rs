@@ -16,6 +16,8 @@ mod trial;
 
 use std::time::{Duration, Instant};
 
+use byteps::internal::doctor;
+
 use self::hardware::Hardware;
 use self::rank::Task;
 use self::rows::{CPU_ROWS, GPU_ROWS, Row};
@@ -53,7 +55,8 @@ pub fn main(args: Args) -> Result {
         return task.run(args.gpu);
     }
     let limit = Duration::from_secs(args.timeout);
-    let mut table = Table { limit, passed: 0, failed: 0, skipped: 0 };
+    let uses_rdma = announce_rdma()?;
+    let mut table = Table { limit, uses_rdma, passed: 0, failed: 0, skipped: 0 };
     let probed = (args.device != Some(DeviceFilter::Cpu)).then(|| Hardware::probe(limit));
     match (&probed, args.device) {
         (Some(Err(RowResult::Skipped(why) | RowResult::Failed(why))), Some(_)) => {
@@ -82,10 +85,26 @@ pub fn main(args: Args) -> Result {
     }
 }
 
+/// Returns whether the rows between hosts are to use RDMA, and says so if this machine could.
+fn announce_rdma() -> Result<bool> {
+    let config = doctor::transport_from_env()?;
+    let uses_rdma = doctor::uses_rdma(&config);
+    match (doctor::choose_rdma_port(&config, 0), uses_rdma) {
+        (Ok(port), true) => print_line(format_args!("RDMA on {port}"))?,
+        (Ok(port), false) => print_line(format_args!(
+            "RDMA on {port} is not tested, since BYTEPS_TRANSPORT is not rdma"
+        ))?,
+        (Err(why), true) => return Err(Failure::new(format_args!("cannot use RDMA: {why}"))),
+        (Err(_), false) => {}
+    }
+    Ok(uses_rdma)
+}
+
 /// The table of results. Each row is printed as soon as it is known, so that an interrupted run
 /// still tells something.
 struct Table {
     limit: Duration,
+    uses_rdma: bool,
     passed: usize,
     failed: usize,
     skipped: usize,
@@ -93,7 +112,7 @@ struct Table {
 
 impl Table {
     fn run(&mut self, row: &Row, hardware: Option<&Hardware>) -> Result {
-        let plan = match row.plan(hardware) {
+        let plan = match row.plan(hardware, self.uses_rdma) {
             Ok(plan) => plan,
             Err(why) => return self.add(row.name, "", None, RowResult::Skipped(why)),
         };

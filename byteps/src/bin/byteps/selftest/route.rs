@@ -13,7 +13,8 @@ pub struct Route {
     pub copies: bool,
     pub shared_memory: bool,
     pub tcp: bool,
-    /// Whether the job that used TCP had a server. The ranks do not count its bytes separately.
+    pub rdma: bool,
+    /// Whether the job that used the network had a server. The ranks do not count its bytes separately.
     pub server: bool,
 }
 
@@ -31,8 +32,9 @@ impl Route {
             nccl: any(|traffic| traffic.nccl_calls > 0),
             copies: any(|traffic| traffic.gpu_copy_bytes > 0),
             shared_memory: any(|traffic| traffic.shared_memory_bytes > 0),
-            tcp: any(|traffic| traffic.tcp_bytes > 0),
-            server: any(|traffic| traffic.tcp_bytes > 0 && traffic.servers > 0),
+            tcp: any(|traffic| traffic.network_bytes > 0 && !traffic.is_rdma),
+            rdma: any(|traffic| traffic.network_bytes > 0 && traffic.is_rdma),
+            server: any(|traffic| traffic.network_bytes > 0 && traffic.servers > 0),
         }
     }
 }
@@ -61,6 +63,7 @@ impl fmt::Display for Route {
             (self.copies, "copies"),
             (self.shared_memory, "shared memory"),
             (self.tcp, "TCP"),
+            (self.rdma, "RDMA"),
             (self.server, "server"),
         ];
         let used: Vec<_> = parts.iter().filter(|part| part.0).map(|part| part.1).collect();

@@ -86,7 +86,7 @@ pub struct RowPlan {
 
 impl Row {
     /// Lays the row out on `hardware`. The error says why the row cannot run.
-    pub fn plan(&self, hardware: Option<&Hardware>) -> Result<RowPlan, String> {
+    pub fn plan(&self, hardware: Option<&Hardware>, uses_rdma: bool) -> Result<RowPlan, String> {
         let present = hardware.map_or(0, |hardware| hardware.gpus.len());
         let gpus = if self.nccl == Nccl::Impossible { 1 } else { present };
         let hosts = match self.hosts {
@@ -106,7 +106,8 @@ impl Row {
             nccl: uses_nccl,
             copies: gpus > 0 && (!uses_nccl || hosts.len() > 1),
             shared_memory: largest > 1 && !uses_nccl,
-            tcp: hosts.len() > 1,
+            tcp: hosts.len() > 1 && !uses_rdma,
+            rdma: hosts.len() > 1 && uses_rdma,
             server: self.servers > 0,
         };
         let is_nccl_off = self.nccl == Nccl::Off;
@@ -134,7 +135,7 @@ mod tests {
     fn gpus_that_admit_one_process_get_no_more() {
         let gpus = vec![String::new(); 3];
         let hardware = Hardware { gpus, is_exclusive: true, driver: 0, nccl: Ok(String::new()) };
-        let skipped = GPU_ROWS.iter().filter(|row| row.plan(Some(&hardware)).is_err());
+        let skipped = GPU_ROWS.iter().filter(|row| row.plan(Some(&hardware), false).is_err());
         let skipped: Vec<_> = skipped.map(|row| row.name).collect();
         assert_eq!(
             skipped,

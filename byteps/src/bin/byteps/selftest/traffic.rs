@@ -1,6 +1,7 @@
 //! What a rank's counters say about one kind of tensor, and how a rank reports that to the command.
 
 use byteps::Runtime;
+use byteps::internal::doctor::rdma_port_in_use;
 use serde_json::{Value, json};
 
 use super::processes::{Report, TestProcesses};
@@ -41,8 +42,10 @@ pub struct Traffic {
     /// The bytes copied between a GPU and the host, in both directions.
     pub gpu_copy_bytes: u64,
     pub shared_memory_bytes: u64,
-    /// The bytes sent and received over TCP.
-    pub tcp_bytes: u64,
+    /// The bytes sent to other hosts and received from them.
+    pub network_bytes: u64,
+    /// Whether those went over RDMA.
+    pub is_rdma: bool,
     /// The size of the rank's pinned memory afterwards.
     pub pinned_bytes: u64,
     /// How many servers the rank's job has.
@@ -66,7 +69,8 @@ impl Traffic {
             "nccl_calls": growth(|counts| counts.nccl_calls),
             "gpu_copy_bytes": growth(|counts| counts.bytes_from_gpu + counts.bytes_to_gpu),
             "shared_memory_bytes": growth(|counts| counts.copied_bytes),
-            "tcp_bytes": growth(|counts| counts.sent_bytes + counts.received_bytes),
+            "network_bytes": growth(|counts| counts.sent_bytes + counts.received_bytes),
+            "is_rdma": rdma_port_in_use(bps).is_some(),
             "pinned_bytes": after.pinned_bytes,
             "servers": bps.servers(),
         }));
@@ -84,7 +88,8 @@ impl Traffic {
             nccl_calls: report["nccl_calls"].as_u64()?,
             gpu_copy_bytes: report["gpu_copy_bytes"].as_u64()?,
             shared_memory_bytes: report["shared_memory_bytes"].as_u64()?,
-            tcp_bytes: report["tcp_bytes"].as_u64()?,
+            network_bytes: report["network_bytes"].as_u64()?,
+            is_rdma: report["is_rdma"].as_bool()?,
             pinned_bytes: report["pinned_bytes"].as_u64()?,
             servers: report["servers"].as_u64()?,
         })

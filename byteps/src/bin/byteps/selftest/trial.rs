@@ -72,10 +72,11 @@ fn commands(plan: &RowPlan) -> Result<Vec<(Role, Command)>> {
 }
 
 /// Sets a process's environment. A row is a job of its own on loopback, whatever job the command's
-/// environment describes.
+/// environment describes. Only the settings for RDMA are kept.
 fn prepare(command: &mut Command, plan: &RowPlan, host: usize) {
     for (name, _) in env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"BYTEPS_") || name == "NCCL_COMM_ID" {
+        let starts_with = |start: &str| name.as_encoded_bytes().starts_with(start.as_bytes());
+        if (starts_with("BYTEPS_") && !starts_with("BYTEPS_RDMA_")) || name == "NCCL_COMM_ID" {
             command.env_remove(name);
         }
     }
@@ -83,6 +84,7 @@ fn prepare(command: &mut Command, plan: &RowPlan, host: usize) {
         .env("BYTEPS_SIZE", plan.hosts.iter().sum::<usize>().to_string())
         .env("BYTEPS_NUM_SERVERS", plan.servers.to_string())
         .env("BYTEPS_HOST_ID", host.to_string())
+        .env("BYTEPS_TRANSPORT", if plan.intended.rdma { "rdma" } else { "tcp" })
         .env("BYTEPS_NCCL", if plan.is_nccl_off { "0" } else { "1" })
         // The log is only shown after a failure. No result depends on it.
         .env("BYTEPS_LOG_LEVEL", env::var_os("BYTEPS_LOG_LEVEL").unwrap_or_else(|| "INFO".into()))

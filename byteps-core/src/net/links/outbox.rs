@@ -1,5 +1,5 @@
 //! The frames that one link has to write, and those that it keeps until the peer has acknowledged
-//! them, so that it can write them again on a new socket.
+//! them, so that it can write them again on a new channel.
 //!
 //! On the wire, each frame starts with a `Prefix`, which acknowledges what has come the other way.
 //! A result thus acknowledges its contribution, and the next contribution acknowledges that result.
@@ -8,13 +8,14 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 
+use super::channel::Channel;
 use crate::log;
-use crate::net::peer_socket::PeerSocket;
+use crate::net::rdma::{Adapter, LocalKey};
 use crate::net::{Endpoint, Retention};
 use crate::tensor::Span;
 use crate::wire::fault::Fault;
-use crate::wire::frame::{HEADER_BYTES, Outgoing};
-use crate::wire::pool::{Block, Pool};
+use crate::wire::frame::{HEADER_BYTES, Outgoing, SMALL_MESSAGE_BYTES_MAX};
+use crate::wire::pool::{Block, IN_PLACE_BYTES_MIN, Pool};
 
 pub(super) const PREFIX_BYTES: usize = 8;
 
@@ -52,6 +53,9 @@ struct Entry {
     head: [u8; HEAD_BYTES],
     payload: Span,
     keeper: Keeper,
+    /// The key under which an RDMA adapter reads the payload in place. The frame is then kept until it has
+    /// been acknowledged.
+    key: Option<LocalKey>,
 }
 
 /// What keeps an entry's payload alive.
@@ -117,33 +121,47 @@ impl Outbox {
 
     /// Appends the queued frames to the stream, each with an acknowledgement of `received` bytes. If
     /// there is no frame, it appends the acknowledgement alone.
-    pub fn stamp(&mut self, received: u64, endpoint: &dyn Endpoint) {
+    pub fn stamp(
+        &mut self,
+        received: u64,
+        adapter: Option<&Adapter>,
+        endpoint: &mut dyn Endpoint,
+    ) -> Result<(), Fault> {
         let mut head = [0; HEAD_BYTES];
         if self.queued.is_empty() {
             let prefix = Prefix { received, wants_answer: false, is_bare: true };
             head[..PREFIX_BYTES].copy_from_slice(&prefix.encode());
-            self.entries.push_back(Entry { head, payload: Span::EMPTY, keeper: Keeper::Nothing });
+            let (payload, keeper) = (Span::EMPTY, Keeper::Nothing);
+            self.entries.push_back(Entry { head, payload, keeper, key: None });
         }
         for frame in self.queued.drain(..) {
-            let retention = endpoint.retention(&frame);
+            let payload = frame.payload;
+            let mut retention = endpoint.retention(&frame);
+            let mut key = None;
+            if let Some(adapter) = adapter {
+                if retention == Retention::Never && payload.len() > SMALL_MESSAGE_BYTES_MAX {
+                    retention = Retention::Briefly;
+                }
+                if retention != Retention::Never && payload.len() >= IN_PLACE_BYTES_MIN {
+                    key = adapter.key_for(payload)?;
+                }
+                endpoint.staged(if key.is_some() { 0 } else { payload.len() });
+            }
             let wants_answer = retention == Retention::Briefly;
             let prefix = Prefix { received, wants_answer, is_bare: false };
             head[..PREFIX_BYTES].copy_from_slice(&prefix.encode());
             head[PREFIX_BYTES..].copy_from_slice(&frame.header.encode());
-            let payload = frame.payload;
-            self.entries.push_back(Entry {
-                head,
-                payload,
-                keeper: Keeper::Frame(frame, retention),
-            });
+            let keeper = Keeper::Frame(frame, retention);
+            self.entries.push_back(Entry { head, payload, keeper, key });
         }
+        Ok(())
     }
 
-    /// Writes as many entries as one system call takes, and returns whether the socket had room. Call
+    /// Writes as many entries as one system call takes, and returns whether the channel had room. Call
     /// `report_written` next.
-    pub fn write(&mut self, socket: &PeerSocket) -> io::Result<bool> {
+    pub fn write(&mut self, channel: &mut Channel) -> io::Result<bool> {
         if !self.has_unwritten() {
-            return socket.flush();
+            return channel.socket.flush();
         }
         let mut slices = [IoSlice::new(&[]); 2 * FRAMES_PER_WRITE];
         for (pair, entry) in slices.chunks_mut(2).zip(self.entries.range(self.next..)) {
@@ -152,16 +170,24 @@ impl Outbox {
             let payload = unsafe { entry.payload.bytes() };
             pair.copy_from_slice(&[IoSlice::new(&entry.head), IoSlice::new(payload)]);
         }
-        let mut slices = &mut slices[..2 * (self.entries.len() - self.next).min(FRAMES_PER_WRITE)];
+        let slice_count = 2 * (self.entries.len() - self.next).min(FRAMES_PER_WRITE);
+        let mut slices = &mut slices[..slice_count];
         IoSlice::advance_slices(&mut slices, self.offset);
-        let count = socket.send(slices)?;
+        let skipped = slice_count - slices.len();
+        let key_of = |index: usize| {
+            let is_payload = (skipped + index) % 2 == 1;
+            self.entries[self.next + (skipped + index) / 2].key.filter(|_| is_payload)
+        };
+        // SAFETY: a frame with a key is given back only in `acknowledge`, whose caller waits until the channel
+        // no longer reads it. Its memory stays registered for as long as it is mapped.
+        let count = unsafe { channel.send(slices, key_of)? };
         self.position += count as u64;
         self.offset += count;
         while let Some(entry) = self.entries.get(self.next).filter(|e| e.len() <= self.offset) {
             self.offset -= entry.len();
             self.next += 1;
         }
-        Ok(count > 0 && !socket.has_unsent())
+        Ok(count > 0 && !channel.socket.has_unsent())
     }
 
     /// Tells the lane of the frames that have now been written for the first time.
@@ -169,7 +195,7 @@ impl Outbox {
         self.report_first(self.next, endpoint)
     }
 
-    /// Tells the lane that all frames are written, although there is no socket. They then count as
+    /// Tells the lane that all frames are written, although there is no channel. They then count as
     /// on their way, which keeps an outage from looking like a deadlock.
     pub fn report_all(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
         self.report_first(self.entries.len(), endpoint)
@@ -203,7 +229,8 @@ impl Outbox {
         Ok(())
     }
 
-    /// Frees the entries that lie within the first `received` bytes, which the peer has.
+    /// Frees the entries that lie within the first `received` bytes, which the peer has. No channel may still
+    /// be reading them.
     pub fn acknowledge(
         &mut self,
         received: u64,

@@ -8,16 +8,16 @@ use std::io;
 use std::net::Shutdown;
 use std::time::Instant;
 
+use super::Channel;
 use crate::net::fabric::Effort;
-use crate::net::peer_socket::PeerSocket;
 use crate::plan::LinkSpeed;
 use crate::sys::sockets::KeepWaiting;
 
 const BLOCK_BYTES_MIN: usize = 16 << 10;
 
 /// Measures the rate and the round trip of a link. The other end must call `answer`.
-pub(super) fn measure(
-    socket: &PeerSocket,
+pub(in crate::net) fn measure(
+    mut channel: Channel,
     Effort { block_bytes_max, slow }: Effort,
     keep_waiting: KeepWaiting<'_>,
 ) -> io::Result<LinkSpeed> {
@@ -25,8 +25,8 @@ pub(super) fn measure(
     let mut time = |bytes: usize| {
         let start = Instant::now();
         block[..8].copy_from_slice(&bytes.to_le_bytes());
-        socket.send_all(&block[..8 + bytes], keep_waiting)?;
-        socket.receive_all(&mut [0], keep_waiting).map(|()| start.elapsed())
+        channel.send_all(&block[..8 + bytes], keep_waiting)?;
+        channel.receive_all(&mut [0], keep_waiting).map(|()| start.elapsed())
     };
     let round_trip = time(0)?.min(time(0)?).min(time(0)?);
     let mut bytes = BLOCK_BYTES_MIN;
@@ -39,9 +39,10 @@ pub(super) fn measure(
             took = took.min(time(bytes)?);
         }
         if is_last(took) {
-            socket.shutdown(Shutdown::Write)?;
+            channel.socket.shutdown(Shutdown::Write)?;
             let rate = bytes as f64 / took.saturating_sub(round_trip).max(took / 8).as_secs_f64();
-            let tolerates_loss = socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr"));
+            let tolerates_loss = !channel.is_rdma()
+                && channel.socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr"));
             return Ok(LinkSpeed { bytes_per_second: rate, round_trip, tolerates_loss });
         }
         bytes *= 2;
@@ -49,20 +50,23 @@ pub(super) fn measure(
 }
 
 /// Acknowledges each test message that `measure` sends, until the other end closes the link.
-pub(super) fn answer(socket: &PeerSocket, keep_waiting: KeepWaiting<'_>) -> io::Result<()> {
+pub(in crate::net) fn answer(
+    mut channel: Channel,
+    keep_waiting: KeepWaiting<'_>,
+) -> io::Result<()> {
     let mut block = vec![0; 256 << 10];
     let mut len = [0; 8];
     loop {
-        match socket.receive_all(&mut len, keep_waiting) {
+        match channel.receive_all(&mut len, keep_waiting) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
             received => received?,
         }
         let mut left = usize::from_le_bytes(len);
         while left > 0 {
             let next = left.min(block.len());
-            socket.receive_all(&mut block[..next], keep_waiting)?;
+            channel.receive_all(&mut block[..next], keep_waiting)?;
             left -= next;
         }
-        socket.send_all(&[0], keep_waiting)?;
+        channel.send_all(&[0], keep_waiting)?;
     }
 }

@@ -1,4 +1,4 @@
-//! The socket under one link, and its replacement after a break. Nothing here blocks, so a lane's
+//! The channel under one link, and its replacement after a break. Nothing here blocks, so a lane's
 //! other links go on meanwhile.
 
 use std::io;
@@ -9,11 +9,15 @@ use std::time::{Duration, Instant};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
+use super::channel::Channel;
 use super::link::{NewLink, Reconnection};
 use super::{tune, watch};
 use crate::log;
 use crate::net::peer_socket::PeerSocket;
+use crate::net::rdma::{self, Adapter, Pairing};
 use crate::net::resume::{Dial, PositionExchange, reset_on_close};
+use crate::plan::MemberId;
+use crate::wire::fault::Fault;
 
 /// How often `Connection::advance` must be called while a connection is broken.
 pub(super) const RECONNECT_TICK: Duration = Duration::from_millis(20);
@@ -26,6 +30,9 @@ const GAP_MAX: Duration = Duration::from_millis(500);
 /// `RECONNECT_TICK` while it `is_broken`.
 pub(super) struct Connection {
     state: State,
+    peer: MemberId,
+    /// The adapter that carries the link's bytes, unless its socket does.
+    adapter: Option<Arc<Adapter>>,
     reconnection: Reconnection,
     outage: Option<Outage>,
     registry: Arc<Registry>,
@@ -39,7 +46,9 @@ enum State {
     Authenticated(PeerSocket),
     /// This end waits to hear how much the peer has received.
     Resuming(PeerSocket, PositionExchange),
-    Open(PeerSocket),
+    /// The two ends are connecting their queue pairs. The peer has received so many bytes.
+    Pairing(PeerSocket, Box<Pairing>, u64),
+    Open(Channel),
     /// This end is calling the peer.
     Calling(Box<Dial>),
     /// This end waits for the peer's call.
@@ -57,6 +66,8 @@ impl Connection {
     /// Takes over a link's socket, and registers it under `token`.
     pub fn new(
         link: NewLink,
+        peer: MemberId,
+        adapter: Option<Arc<Adapter>>,
         registry: Arc<Registry>,
         token: Token,
         outage_max: Duration,
@@ -67,12 +78,20 @@ impl Connection {
         }
         watch(&registry, &socket, token)?;
         let state = State::Authenticated(socket);
-        Ok(Self { state, reconnection, outage: None, registry, token, outage_max })
+        Ok(Self { state, peer, adapter, reconnection, outage: None, registry, token, outage_max })
     }
 
-    /// The socket, if it is ready for frames.
-    pub fn socket(&self) -> Option<&PeerSocket> {
-        if let State::Open(socket) = &self.state { Some(socket) } else { None }
+    /// The channel, if it is ready for frames.
+    pub fn channel(&self) -> Option<&Channel> {
+        if let State::Open(channel) = &self.state { Some(channel) } else { None }
+    }
+
+    pub fn channel_mut(&mut self) -> Option<&mut Channel> {
+        if let State::Open(channel) = &mut self.state { Some(channel) } else { None }
+    }
+
+    pub fn adapter(&self) -> Option<&Adapter> {
+        self.adapter.as_deref()
     }
 
     pub fn is_broken(&self) -> bool {
@@ -83,36 +102,37 @@ impl Connection {
         self.outage_max
     }
 
-    /// Gives up the socket, which has failed for this `cause`, and starts to get another.
+    /// Gives up the channel, which has failed for this `cause`, and starts to get another.
     pub fn handle_break(&mut self, cause: impl ToString) {
         let now = Instant::now();
         let begin = || Outage { cause: cause.to_string(), length: Duration::ZERO, counted_at: now };
+        // A failure that repeats at once, as on a port that is down, must not make the two ends spin.
+        let call_at = if self.is_broken() { now + RECONNECT_TICK } else { now };
         self.outage.get_or_insert_with(begin);
         let next = match self.reconnection {
-            Reconnection::Call(target) => State::Calling(Box::new(Dial::new(target, now))),
+            Reconnection::Call(target) => State::Calling(Box::new(Dial::new(target, call_at))),
             Reconnection::Await(_) => State::Awaiting,
         };
-        if let State::Open(socket) = std::mem::replace(&mut self.state, next) {
-            reset_on_close(&socket);
+        if let State::Open(channel) = std::mem::replace(&mut self.state, next) {
+            reset_on_close(&channel.socket);
         }
     }
 
-    /// Works towards an open socket, given that this end has `received` so many bytes. When a socket
-    /// has just opened, it returns how many bytes the peer has received. The error says why the link
-    /// is lost.
+    /// Works towards an open channel, given that this end has `received` so many bytes. When a channel
+    /// has just opened, it returns how many bytes the peer has received. It fails if the link is lost.
     #[inline]
-    pub fn advance(&mut self, received: u64) -> Result<Option<u64>, String> {
+    pub fn advance(&mut self, received: u64) -> Result<Option<u64>, Fault> {
         if let Reconnection::Await(calls) = &self.reconnection
             && let Some(socket) = calls.take()
         {
             self.handle_break("the peer found it broken");
             self.state = State::Authenticated(socket);
         }
-        if self.socket().is_some() { Ok(None) } else { self.reconnect(received) }
+        if self.channel().is_some() { Ok(None) } else { self.reconnect(received) }
     }
 
     #[cold]
-    fn reconnect(&mut self, received: u64) -> Result<Option<u64>, String> {
+    fn reconnect(&mut self, received: u64) -> Result<Option<u64>, Fault> {
         let now = Instant::now();
         if let Some(outage) = &mut self.outage {
             outage.length += (now - std::mem::replace(&mut outage.counted_at, now)).min(GAP_MAX);
@@ -127,10 +147,13 @@ impl Connection {
                 Err(refusal) => return Err(self.loss(&format!("was refused: {refusal}"))),
             }
         }
-        match self.exchange_positions(received) {
+        match self.open(received) {
             Ok(None) => {}
             Ok(position) => return Ok(position),
-            Err(cause) => self.handle_break(cause),
+            Err(cause) => match rdma::own_fault(&cause) {
+                Some(fault) => return Err(fault),
+                None => self.handle_break(cause),
+            },
         }
         if self.outage.as_ref().is_some_and(|outage| outage.length >= self.outage_max) {
             let limit = self.outage_max;
@@ -140,29 +163,52 @@ impl Connection {
     }
 
     /// Takes an authenticated socket as far towards `State::Open` as it can go without waiting.
-    fn exchange_positions(&mut self, received: u64) -> io::Result<Option<u64>> {
-        let (socket, mut exchange) = match std::mem::replace(&mut self.state, State::Awaiting) {
-            State::Authenticated(socket) => {
-                tune(&socket)?;
-                socket.set_nonblocking(true)?;
-                watch(&self.registry, &socket, self.token)?;
-                let exchange = PositionExchange::start(&socket, received)?;
-                (socket, exchange)
-            }
-            State::Resuming(socket, exchange) => (socket, exchange),
-            other => {
-                self.state = other;
-                return Ok(None);
-            }
-        };
-        let Some(position) = exchange.advance(&socket)? else {
-            self.state = State::Resuming(socket, exchange);
-            return Ok(None);
-        };
+    fn open(&mut self, received: u64) -> io::Result<Option<u64>> {
+        loop {
+            self.state = match std::mem::replace(&mut self.state, State::Awaiting) {
+                State::Authenticated(socket) => {
+                    tune(&socket)?;
+                    socket.set_nonblocking(true)?;
+                    watch(&self.registry, &socket, self.token)?;
+                    let exchange = PositionExchange::start(&socket, received)?;
+                    State::Resuming(socket, exchange)
+                }
+                State::Resuming(socket, mut exchange) => {
+                    let Some(position) = exchange.advance(&socket)? else {
+                        self.state = State::Resuming(socket, exchange);
+                        return Ok(None);
+                    };
+                    let Some(adapter) = &self.adapter else {
+                        self.take_up(Channel::new(socket, None, position))?;
+                        return Ok(Some(position));
+                    };
+                    let pairing = Pairing::start(adapter, &socket)?;
+                    watch(&self.registry, &pairing.stream, self.token)?;
+                    State::Pairing(socket, Box::new(pairing), position)
+                }
+                State::Pairing(socket, mut pairing, position) => {
+                    if !pairing.advance(&socket)? {
+                        self.state = State::Pairing(socket, pairing, position);
+                        return Ok(None);
+                    }
+                    self.take_up(Channel::new(socket, Some(pairing.stream), position))?;
+                    return Ok(Some(position));
+                }
+                other => {
+                    self.state = other;
+                    return Ok(None);
+                }
+            };
+        }
+    }
+
+    /// Starts to use a channel that is ready, which ends any outage.
+    fn take_up(&mut self, channel: Channel) -> io::Result<()> {
         // The event for a close that came together with the position has been used up, so have the
         // socket reported once more.
         let interest = Interest::READABLE | Interest::WRITABLE;
-        self.registry.reregister(&mut SourceFd(&socket.as_raw_fd()), self.token, interest)?;
+        let socket = channel.socket.as_raw_fd();
+        self.registry.reregister(&mut SourceFd(&socket), self.token, interest)?;
         // Only the calling end logs, so that one break makes one line.
         if let (Some(Outage { cause, length, .. }), Reconnection::Call(target)) =
             (self.outage.take(), &self.reconnection)
@@ -170,13 +216,13 @@ impl Connection {
             let address = target.address;
             log::warning!("reconnected the link to {address} after {length:.1?}: {cause}");
         }
-        self.state = State::Open(socket);
-        Ok(Some(position))
+        self.state = State::Open(channel);
+        Ok(())
     }
 
-    /// Says why the link is lost. `how` continues a sentence about the reconnection.
-    fn loss(&self, how: &str) -> String {
+    /// The fault of a link that is lost. `how` continues a sentence about the reconnection.
+    fn loss(&self, how: &str) -> Fault {
         let cause = self.outage.as_ref().map_or("it broke", |outage| &outage.cause);
-        format!("{cause}, and reconnecting {how}")
+        Fault::LinkLost { peer: self.peer, cause: format!("{cause}, and reconnecting {how}") }
     }
 }

@@ -1,5 +1,5 @@
-//! Sends and receives frames over TCP. Without TLS, payloads are written straight from the tensors'
-//! memory, and large payloads are read straight into it.
+//! Sends and receives frames over the links between hosts. Over TCP without TLS, payloads are written straight
+//! from the tensors' memory, and large payloads are read straight into it.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use mio::{Registry, Token};
 use rustc_hash::FxHashMap;
 
+use super::channel::Channel;
 use super::connection::{Connection, RECONNECT_TICK};
 use super::link::NewLink;
 use super::outbox::{BadPosition, HEAD_BYTES, Outbox, PREFIX_BYTES, Prefix};
 use super::ticker::Ticker;
-use crate::net::peer_socket::PeerSocket;
+use crate::net::rdma::Adapter;
 use crate::net::resume::round_trip_of;
 use crate::net::{Endpoint, Links, Readiness, ReceiveBuffer, Transport};
 use crate::plan::Peer;
@@ -24,7 +25,7 @@ const BUFFER_BYTES: usize = 16 << 10;
 
 /// How many bytes past the end of a large payload one read from the socket may take. The number is
 /// small because another large payload probably follows, and any part of it that lands in
-/// `TcpLink::buffer` has to be copied.
+/// `Link::buffer` has to be copied.
 const LOOKAHEAD_BYTES: usize = 1 << 10;
 
 /// How often the kernel is asked for the links' round-trip times.
@@ -46,10 +47,10 @@ const WATCH_TICK: Duration = Duration::from_secs(1);
 /// be found by its heartbeats first.
 const SILENCE_MARGIN: Duration = Duration::from_secs(3);
 
-/// One lane's TCP connections.
-pub(super) struct TcpTransport {
+/// One lane's links.
+pub(in crate::net) struct LinkTransport {
     /// The connections. A link's index is also its `mio::Token`.
-    links: Vec<TcpLink>,
+    links: Vec<Link>,
     by_peer: FxHashMap<Peer, usize>,
     /// The indices of the links that `poll` must visit, because they may have data to read or
     /// write.
@@ -60,20 +61,24 @@ pub(super) struct TcpTransport {
     registry: Arc<Registry>,
     ticker: Ticker,
     silence_max: Duration,
+    adapter: Option<Arc<Adapter>>,
 }
 
 /// A connection to one lane of a peer, with the frames that are on their way in both directions.
-struct TcpLink {
+struct Link {
     peer: Peer,
     /// The shortest round-trip time that the kernel has ever reported for this connection.
     round_trip: Option<Duration>,
+    /// It is dropped before `outbox`, whose payloads an RDMA adapter may be reading.
     connection: Connection,
-    /// Whether the link is in `TcpTransport::active`, the list of links that may have data to read
+    /// Whether the link is in `LinkTransport::active`, the list of links that may have data to read
     /// or write.
     is_active: bool,
     readable: bool,
     writable: bool,
     hung_up: bool,
+    /// Whether one of the link's descriptors has been reported since its last turn.
+    has_event: bool,
     outbox: Outbox,
     /// How many bytes have been read, from all of the link's sockets together.
     received: u64,
@@ -97,12 +102,17 @@ struct TcpLink {
     buffered: usize,
     /// How many bytes of small frames have come since the last large payload began.
     small_bytes: usize,
-    /// Whether `buffer` starts with the header of a frame that the lane had no room for.
+    /// Whether `buffer` starts with the header of a frame that must wait: for room in the lane, or for
+    /// the RDMA adapter to finish with the frames that it acknowledges.
     is_stalled: bool,
 }
 
-impl TcpTransport {
-    pub fn new(registry: &Registry, silence_max: Duration) -> io::Result<Self> {
+impl LinkTransport {
+    pub fn new(
+        registry: &Registry,
+        silence_max: Duration,
+        adapter: Option<Arc<Adapter>>,
+    ) -> io::Result<Self> {
         Ok(Self {
             links: Vec::new(),
             by_peer: FxHashMap::default(),
@@ -111,11 +121,12 @@ impl TcpTransport {
             registry: Arc::new(registry.try_clone()?),
             ticker: Ticker::new(registry, TICKER)?,
             silence_max,
+            adapter,
         })
     }
 
     /// Adds a link to those that the next `poll` reads and writes, and returns the link.
-    fn activate(&mut self, index: usize) -> Option<&mut TcpLink> {
+    fn activate(&mut self, index: usize) -> Option<&mut Link> {
         let link = self.links.get_mut(index)?;
         if !std::mem::replace(&mut link.is_active, true) {
             self.active.push(index);
@@ -141,9 +152,10 @@ impl TcpTransport {
 
 // SAFETY: `Transport` forbids touching a payload after giving it back, or after the drop. When a
 // frame goes to `Endpoint::released`, the `Outbox` forgets its payload or has a copy of it. A buffer
-// is removed from `incoming` when it goes, full, to `Endpoint::received`. Payloads are touched only
-// inside `poll`, by copies and system calls that finish before `poll` returns.
-unsafe impl Transport for TcpTransport {
+// is removed from `incoming` when it goes, full, to `Endpoint::received`. This process touches payloads
+// only inside `poll`. An RDMA adapter reads outgoing ones later, but `deliver` waits for it before it
+// gives them back, and dropping a channel stops it.
+unsafe impl Transport for LinkTransport {
     unsafe fn send(&mut self, to: Peer, frame: Outgoing) -> Result<(), Fault> {
         let link = self.by_peer.get(&to).copied().and_then(|index| self.activate(index));
         let link = link.ok_or_else(|| lost(to, "there is no connection"))?;
@@ -156,9 +168,16 @@ unsafe impl Transport for TcpTransport {
         for (peer, link) in links {
             let link = *link.downcast::<NewLink>().or(Err(io::ErrorKind::InvalidInput))?;
             let index = self.links.len();
-            let registry = self.registry.clone();
-            let connection = Connection::new(link, registry, Token(index), self.silence_max)?;
-            let link = TcpLink {
+            let (adapter, registry) = (self.adapter.clone(), self.registry.clone());
+            let connection = Connection::new(
+                link,
+                peer.member,
+                adapter,
+                registry,
+                Token(index),
+                self.silence_max,
+            )?;
+            let link = Link {
                 peer,
                 round_trip: None,
                 connection,
@@ -166,6 +185,7 @@ unsafe impl Transport for TcpTransport {
                 readable: false,
                 writable: true,
                 hung_up: false,
+                has_event: false,
                 outbox: Outbox::default(),
                 received: 0,
                 acknowledged: 0,
@@ -192,6 +212,7 @@ unsafe impl Transport for TcpTransport {
         if readiness.token == TICKER.0 {
             self.handle_tick();
         } else if let Some(link) = self.activate(readiness.token) {
+            link.has_event = true;
             link.hung_up |= readiness.is_closed;
             link.readable |= readiness.is_readable || link.hung_up;
             link.writable |= readiness.is_writable;
@@ -204,8 +225,7 @@ unsafe impl Transport for TcpTransport {
         {
             return longest;
         }
-        let longest =
-            self.links.iter_mut().filter_map(TcpLink::round_trip).max().unwrap_or_default();
+        let longest = self.links.iter_mut().filter_map(Link::round_trip).max().unwrap_or_default();
         self.round_trip = Some((now, longest));
         longest
     }
@@ -239,12 +259,12 @@ fn bad_position(peer: Peer) -> impl Fn(BadPosition) -> Fault {
     move |_| Fault::protocol_violation(peer.member, "an acknowledgement that fits nothing")
 }
 
-impl TcpLink {
+impl Link {
     /// Returns the link's shortest round-trip time. The minimum is kept here, because the kernel
     /// forgets its own minimum after some minutes, and its new minimum would include the queueing
     /// delay that our own traffic causes.
     fn round_trip(&mut self) -> Option<Duration> {
-        let seen = self.connection.socket().and_then(|socket| round_trip_of(socket));
+        let seen = self.connection.channel().and_then(|channel| round_trip_of(&channel.socket));
         self.round_trip = self.round_trip.into_iter().chain(seen).min();
         self.round_trip
     }
@@ -264,7 +284,7 @@ impl TcpLink {
 
     /// Shows the peer that this end is alive, and gives up a socket on which the peer has not done so.
     fn handle_tick(&mut self, period: Duration) {
-        let is_open = self.connection.socket().is_some();
+        let is_open = self.connection.channel().is_some();
         let received_before = std::mem::replace(&mut self.received_at_last_tick, self.received);
         let has_heard = self.received != received_before || self.is_stalled;
         self.owes_answer |= is_open && has_heard && self.is_receiving();
@@ -276,12 +296,13 @@ impl TcpLink {
     }
 
     fn can_read(&self) -> bool {
-        self.readable && self.connection.socket().is_some()
+        self.readable && self.connection.channel().is_some()
     }
 
     fn can_write(&self) -> bool {
-        let has_bytes = |socket: &PeerSocket| self.outbox.has_unwritten() || socket.has_unsent();
-        self.writable && self.connection.socket().is_some_and(has_bytes)
+        let has_bytes =
+            |channel: &Channel| self.outbox.has_unwritten() || channel.socket.has_unsent();
+        self.writable && self.connection.channel().is_some_and(has_bytes)
     }
 
     /// Whether the peer needs an acknowledgement, even if no frame goes its way.
@@ -291,22 +312,21 @@ impl TcpLink {
             || self.unacknowledged_frames >= UNACKNOWLEDGED_FRAMES_MAX
     }
 
-    /// Makes at most one write and one read, or works on a new socket. Returns whether there may be
+    /// Makes at most one write and one read, or works on a new channel. Returns whether there may be
     /// more to do at once.
     fn take_turn(&mut self, endpoint: &mut dyn Endpoint) -> Result<bool, Fault> {
         let peer = self.peer;
-        let reopened = self.connection.advance(self.received).map_err(|cause| lost(peer, cause))?;
-        if let Some(position) = reopened {
+        if std::mem::take(&mut self.has_event) {
+            self.handle_rdma_event();
+        }
+        if let Some(position) = self.connection.advance(self.received)? {
             self.resume(position, endpoint)?;
         }
         if self.is_stalled {
             self.deliver(peer, endpoint)?;
         }
         if self.outbox.has_queued() || self.must_acknowledge() {
-            self.outbox.stamp(self.received, endpoint);
-            self.acknowledged = self.received;
-            self.unacknowledged_frames = 0;
-            self.owes_answer = false;
+            self.stamp(endpoint)?;
         }
         let worked = !self.is_stalled || self.can_write();
         if self.can_write() {
@@ -315,13 +335,37 @@ impl TcpLink {
         if self.can_read() && !self.is_stalled {
             self.read(peer, endpoint)?;
         }
-        if self.connection.socket().is_none() {
+        if self.owes_answer && self.connection.adapter().is_some() {
+            // The peer's send may be waiting for this, and the frame may have been this lane's last work.
+            self.stamp(endpoint)?;
+            self.write(endpoint)?;
+        }
+        if self.connection.channel().is_none() {
             self.outbox.report_all(endpoint)?;
         }
         Ok(worked)
     }
 
-    /// Starts on a new socket, whose other end has received `position` bytes.
+    /// Takes an RDMA adapter's completions, which may bring both bytes and room.
+    fn handle_rdma_event(&mut self) {
+        let channel = self.connection.channel_mut().filter(|channel| channel.is_rdma());
+        let Some(channel) = channel else { return };
+        self.readable = true;
+        self.writable = true;
+        if let Err(error) = channel.handle_event(self.hung_up) {
+            self.handle_break(error);
+        }
+    }
+
+    /// Appends the queued frames to the outgoing stream, or else an acknowledgement alone.
+    fn stamp(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
+        self.acknowledged = self.received;
+        self.unacknowledged_frames = 0;
+        self.owes_answer = false;
+        self.outbox.stamp(self.received, self.connection.adapter(), endpoint)
+    }
+
+    /// Starts on a new channel, whose other end has received `position` bytes.
     ///
     /// Some networks pass a handshake but no large packet. So the link is lost if new sockets have
     /// brought the peer no further byte for as long as an outage may last.
@@ -342,24 +386,24 @@ impl TcpLink {
 
     /// Writes as many frames as one system call takes, and tells `endpoint` of them.
     fn write(&mut self, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
-        let Some(socket) = self.connection.socket() else { return Ok(()) };
-        match self.outbox.write(socket) {
+        let Some(channel) = self.connection.channel_mut() else { return Ok(()) };
+        match self.outbox.write(channel) {
             Ok(had_room) => self.writable = had_room,
             Err(error) => self.handle_break(error),
         }
         self.outbox.report_written(endpoint)
     }
 
-    /// Gives up the socket. What has been read from it stays, also a part of a frame.
+    /// Gives up the channel. What has been read from it stays, also a part of a frame.
     fn handle_break(&mut self, cause: io::Error) {
         self.hung_up = false;
         self.connection.handle_break(cause);
     }
 
-    /// Makes one read from the socket. The bytes fill the rest of the incoming frame's payload, and
+    /// Makes one read from the channel. The bytes fill the rest of the incoming frame's payload, and
     /// any further bytes go into `buffer`.
     fn read(&mut self, peer: Peer, endpoint: &mut dyn Endpoint) -> Result<(), Fault> {
-        let Some(socket) = self.connection.socket() else { return Ok(()) };
+        let Some(channel) = self.connection.channel_mut() else { return Ok(()) };
         let mut payload: &mut [u8] = &mut [];
         if let Some((_, receive_buffer, filled)) = &self.incoming {
             // SAFETY: `Endpoint` promises that a buffer from `buffer_for` stays alive and otherwise
@@ -370,8 +414,8 @@ impl TcpLink {
         let room = if self.small_bytes < LOOKAHEAD_BYTES { LOOKAHEAD_BYTES } else { BUFFER_BYTES };
         let wanted = payload.len();
         let spare = room - self.buffered;
-        let is_encrypted = socket.is_encrypted();
-        let count = match socket.receive_into([payload, &mut self.buffer[self.buffered..room]]) {
+        let must_read_on = self.hung_up || !channel.empties_on_short_read();
+        let count = match channel.receive_into([payload, &mut self.buffer[self.buffered..room]]) {
             Ok(count) => count,
             Err(error) => {
                 self.handle_break(error);
@@ -382,7 +426,7 @@ impl TcpLink {
         // A read that returns less than was asked for has emptied the socket, and more data will
         // bring another epoll event. After a hang-up no event will come, so read on until the end.
         // A read through TLS says less, so that too goes on until it gets nothing.
-        self.readable = count == wanted + spare || (count > 0 && (self.hung_up || is_encrypted));
+        self.readable = count == wanted + spare || (count > 0 && must_read_on);
         if let Some((_, _, filled)) = &mut self.incoming {
             *filled += count.min(wanted);
         }
@@ -402,6 +446,11 @@ impl TcpLink {
             {
                 (Some(incoming), _) => incoming,
                 (None, Some((prefix, bytes))) => {
+                    let is_read = |channel: &Channel| channel.is_reading_first(prefix.received);
+                    if self.connection.channel().is_some_and(is_read) {
+                        self.is_stalled = true;
+                        break;
+                    }
                     // This comes first, since a result may land where its contribution lay.
                     let acknowledged = self.outbox.acknowledge(prefix.received, endpoint);
                     acknowledged.map_err(bad_position(peer))?;

@@ -10,7 +10,7 @@ use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags};
 
-use crate::tensor::Span;
+use super::Span;
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -47,9 +47,17 @@ impl Mapping {
 
     /// Maps `len` zeroed bytes that only this process sees.
     pub fn private(len: usize) -> io::Result<Self> {
+        Self::anonymous(len, MapFlags::PRIVATE)
+    }
+
+    /// Maps `len` zeroed bytes that this process shares with the children that it forks.
+    pub fn inherited(len: usize) -> io::Result<Self> {
+        Self::anonymous(len, MapFlags::SHARED)
+    }
+
+    fn anonymous(len: usize, sharing: MapFlags) -> io::Result<Self> {
         // SAFETY: a new mapping at an address that the kernel picks overlaps nothing.
-        let start =
-            unsafe { rustix::mm::mmap_anonymous(null_mut(), len, ACCESS, MapFlags::PRIVATE) };
+        let start = unsafe { rustix::mm::mmap_anonymous(null_mut(), len, ACCESS, sharing) };
         Self::new(start, len)
     }
 

@@ -36,7 +36,7 @@ pub(super) enum Reconnection {
 }
 
 impl NewLink {
-    pub(super) fn connect(
+    pub(in crate::net) fn connect(
         address: SocketAddr,
         timeout: Duration,
         keep_waiting: KeepWaiting<'_>,
@@ -45,17 +45,17 @@ impl NewLink {
         Ok(Self { socket, end: End::Calling { address, target: Cell::new(None) } })
     }
 
-    pub(super) fn accepted(socket: PeerSocket, calls: IncomingCalls) -> Self {
+    pub(in crate::net) fn accepted(socket: PeerSocket, calls: IncomingCalls) -> Self {
         Self { socket: RefCell::new(socket), end: End::Accepting(calls) }
     }
 
-    pub(super) fn socket(&self) -> Ref<'_, PeerSocket> {
+    fn socket(&self) -> Ref<'_, PeerSocket> {
         self.socket.borrow()
     }
 
     /// Runs the handshake of a link that this member has connected. If the connection breaks
     /// meanwhile, it is made again. It gives up when `keep_waiting` fails.
-    pub(super) fn authenticate(
+    pub(in crate::net) fn authenticate(
         &self,
         secret: Secret,
         id: usize,
@@ -86,6 +86,11 @@ impl NewLink {
             keep_waiting()?;
             poll_readable(dial.socket().into_iter())?;
         }
+    }
+
+    /// Returns the first socket, for a link that is not made again if it breaks.
+    pub(in crate::net) fn into_socket(self) -> PeerSocket {
+        self.socket.into_inner()
     }
 
     /// Takes the link apart. Fails if it is an outgoing link that has not been authenticated.

@@ -69,7 +69,7 @@ struct MailboxContents {
 }
 
 /// The accepting end of one link, which gets each socket with which the peer calls.
-pub(super) struct IncomingCalls {
+pub(in crate::net) struct IncomingCalls {
     acceptor: Acceptor,
     id: usize,
     mailbox: Arc<Mailbox>,
@@ -90,7 +90,7 @@ impl Acceptor {
 
     /// Prepares for `count` more links. Callers must prove that they know `secret`, which must be
     /// the same at every call.
-    pub(super) fn expect(&self, count: usize, secret: Secret) -> io::Result<()> {
+    pub(in crate::net) fn expect(&self, count: usize, secret: Secret) -> io::Result<()> {
         self.0.shared.expected.fetch_add(count, Relaxed);
         let mut thread = lock(&self.0.thread);
         if thread.is_none() {
@@ -102,7 +102,7 @@ impl Acceptor {
     }
 
     /// Waits for the first socket of the link `id`.
-    pub(super) fn wait_for(
+    pub(in crate::net) fn wait_for(
         &self,
         id: usize,
         keep_waiting: KeepWaiting<'_>,

@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
 use ipnet::IpNet;
 
-use super::{Acceptor, TcpFabric};
+use super::Acceptor;
 use crate::error::ErrorKind;
-use crate::net::fabric::ControlRoute;
+use crate::net::fabric::{ControlRoute, Fabric};
 use crate::sys::sockets::{Socket, listen_everywhere, listen_on_any, listen_tcp, unbracketed};
 use crate::wire::fault::Fault;
 
@@ -47,7 +47,7 @@ fn resolve_advertised(host: &str) -> Result<IpAddr, Fault> {
     }
 }
 
-impl TcpFabric {
+impl Fabric {
     /// Starts to listen. Returns the address that peers should connect to, and the listener.
     pub fn bind(&self, route: ControlRoute) -> Result<(SocketAddr, Acceptor), Fault> {
         self.bind_socket(route).map(|(address, listener)| (address, Acceptor::new(listener)))
