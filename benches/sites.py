@@ -71,7 +71,7 @@ def draw(curves: Mapping[str, Curve]) -> str:
     canvas = Canvas(
         430,
         f"The example lm on 2 sites, at {LINK_MBIT} Mbit/s and a round trip of {ROUND_TRIP_MS} ms",
-        f"Rank 0's training loss against time, as the mean of {SMOOTHED_STEPS} steps. Only DiLoCo ends its run here.",
+        f"Rank 0's training loss against time, as the mean of {SMOOTHED_STEPS} steps.",
     )
     left, right, top, bottom, lowest, highest = 64, WIDTH - 30, 104, 390, 1.0, 4.0
 

@@ -18,7 +18,10 @@ use crate::require;
 use crate::sys::*;
 
 /// How long an idle adapter may take to report that its writes have finished.
-const REPORT_DELAY_MICROS_MAX: u64 = 1500;
+const REPORT_DELAY_MICROS_MAX: u64 = 1000;
+
+/// Now and then it may take so many times as long, in which the peer can read a whole ring.
+const SLOW_REPORT_FACTOR: u64 = 8;
 
 /// A flaky queue pair lasts for so many writes. That is enough for the measurement at start-up.
 const FLAKY_WRITES: std::ops::Range<u32> = 100..300;
@@ -145,7 +148,7 @@ fn send(pair: &QueuePair) {
 
 /// Waits for a posted write, and meanwhile reports the finished ones after a random delay.
 fn next_request(pair: &QueuePair, unreported: &mut Vec<(Request, Vec<u8>)>) -> Option<Request> {
-    if fastrand::u32(..16) == 0 {
+    if fastrand::u32(..64) == 0 {
         report(pair, unreported);
     }
     let mut state = pair.state.lock().unwrap();
@@ -161,7 +164,8 @@ fn next_request(pair: &QueuePair, unreported: &mut Vec<(Request, Vec<u8>)>) -> O
             state = pair.has_changed.wait(state).unwrap();
             continue;
         }
-        let delay = Duration::from_micros(fastrand::u64(..REPORT_DELAY_MICROS_MAX));
+        let factor = if fastrand::u32(..8) == 0 { SLOW_REPORT_FACTOR } else { 1 };
+        let delay = Duration::from_micros(fastrand::u64(..factor * REPORT_DELAY_MICROS_MAX));
         let (waited, outcome) = pair.has_changed.wait_timeout(state, delay).unwrap();
         state = waited;
         if outcome.timed_out() {
