@@ -21,7 +21,7 @@ use crate::wire::frame::{Header, Kind, Outgoing};
 use crate::wire::handshake::Secret;
 
 const PATIENCE: Duration = Duration::from_secs(60);
-const PAGES_BYTES: usize = 24 << 20;
+const PAGES_BYTES: usize = 32 << 20;
 
 /// One end of a link, with the lane that uses it.
 struct End {
@@ -184,6 +184,9 @@ fn check(mut ends: [End; 2]) {
         }
         run_until(&mut ends, have_all_arrived);
     }
+    // So do frames that are several times as large as any buffer on their way.
+    (0..4).for_each(|_| ends[0].send(5 << 20));
+    run_until(&mut ends, have_all_arrived);
     // So do more small frames than any queue has places, which come while the receiver does nothing.
     for _ in 0..1000 {
         ends[0].send(10);
