@@ -31,6 +31,24 @@ fn every_call_matches_its_reference_on_every_layout() {
 }
 
 #[test]
+fn a_reduce_into_an_output_and_an_unequal_gather_in_place_work_alone_and_in_a_batch() {
+    TWO_BY_TWO.run(|bps| {
+        let (me, counts) = (bps.rank(), [1, 0, 2, 1]);
+        let input = [me as i32 + 1; 2];
+        let own_piece = [0, 2, 2, 3].map(|rank| if rank == me { 10 + me as i32 } else { -1 });
+        let (mut sums, mut gathered) = ([[-1; 2]; 2], [own_piece; 2]);
+        bps.reduce_into("sum", &input, &mut sums[0], Op::Sum, 2).unwrap();
+        bps.all_gather_unequal_in_place("pieces", &mut gathered[0], &counts).unwrap();
+        let mut batch = bps.batch();
+        batch.reduce_into("sum", &input, &mut sums[1], Op::Sum, 2).unwrap();
+        batch.all_gather_unequal_in_place("pieces", &mut gathered[1], &counts).unwrap();
+        batch.run().unwrap();
+        assert_eq!(sums, [[if me == 2 { 10 } else { -1 }; 2]; 2]);
+        assert_eq!(gathered, [[10, 12, 12, 13]; 2]);
+    });
+}
+
+#[test]
 fn a_rooted_reduction_has_the_bits_of_the_all_reduce() {
     const PIECE: usize = 1001;
     for job in ROUTES.into_iter().chain([FOUR_HOSTS, INTERLEAVED]) {

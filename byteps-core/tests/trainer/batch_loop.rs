@@ -65,6 +65,19 @@ fn any_number_of_ranks_makes_the_steps_of_one_process() {
 }
 
 #[test]
+fn a_batch_counts_for_the_samples_that_it_is_set_to_even_without_its_items() {
+    let loss = agreed(2, |bps| {
+        let mut trainer = Trainer::builder(&bps, zeros()).build(Sgd::new(1.0))?;
+        let mut batch = trainer.next_batch(&mut sampler(false, 4))?.unwrap();
+        let items = batch.take_items();
+        assert_eq!((items.len(), batch.len()), (2, 0));
+        batch.set_samples([3, 1][bps.rank()]);
+        Ok(trainer.step_on(&batch, one_hot(&items), [1.0, 5.0][bps.rank()])?.unwrap().loss)
+    });
+    assert_eq!(loss, 2.0);
+}
+
+#[test]
 fn a_resume_under_other_ranks_and_batch_sizes_takes_each_sample_once_and_ends_the_schedule() {
     let mut random = fastrand::Rng::with_seed(19);
     for case in 0..12 {

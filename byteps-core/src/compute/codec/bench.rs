@@ -34,7 +34,8 @@ impl CodecKernel {
     }
 
     /// The error-feedback residual: the part of the inputs that has not been sent yet.
-    pub fn residual(&self) -> &[f32] {
+    #[cfg(test)]
+    pub(super) fn residual(&self) -> &[f32] {
         &self.residual
     }
 

@@ -23,15 +23,15 @@ pub struct Port {
     /// The port's number, from 1.
     pub number: u8,
     /// Whether the port is up, and on InfiniBand has been set up by the subnet manager.
-    pub is_active: bool,
+    pub(super) is_active: bool,
     /// Whether the network is Ethernet (RoCE), and not InfiniBand.
     pub is_ethernet: bool,
     /// The most bytes of payload in one packet.
     pub mtu: usize,
     /// The link's nominal rate.
-    pub megabits_per_second: u32,
+    pub(super) megabits_per_second: u32,
     /// The port's address within an InfiniBand subnet.
-    pub lid: u16,
+    pub(super) lid: u16,
     /// The port's address that byteps would use, if it has one.
     pub gid: Option<Gid>,
 }

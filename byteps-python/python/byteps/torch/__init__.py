@@ -81,7 +81,6 @@ from .ops import (
 )
 
 byteps_push_pull = push_pull_async_inplace
-HorovodInternalError = Error
 
 __all__ = [
     "EASGD",
@@ -90,7 +89,6 @@ __all__ = [
     "Compression",
     "DiLoCo",
     "DistributedOptimizer",
-    "HorovodInternalError",
     "Max",
     "Min",
     "ProcessSet",

@@ -1,12 +1,10 @@
 """An operation on tensors of any layout, and what is left to do when it has ended."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 
-from .. import _native
 from .._dlpack import export
 from .._errors import InputError
 
@@ -88,25 +86,3 @@ def name_of_piece(name: str, rank: int) -> str:
     keeps the call's name, so that it is compared with the call of a rank whose pieces are equal.
     """
     return f"{name}[{rank}]" if rank else name
-
-
-class Transfer:
-    """Operations under way. `finish` runs once, in the first `wait` after they have ended."""
-
-    def __init__(
-        self, handles: Sequence[_native.Handle], finish: Callable[[], torch.Tensor]
-    ) -> None:
-        self.handles, self._finish = handles, finish
-        self._lock = threading.Lock()
-        self._result = None
-
-    def done(self) -> bool:
-        return all(handle.done() for handle in self.handles)
-
-    def wait(self) -> torch.Tensor:
-        for handle in self.handles:
-            handle.wait()
-        with self._lock:
-            if self._result is None:
-                self._result = self._finish()
-        return self._result
