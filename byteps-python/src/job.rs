@@ -123,6 +123,11 @@ impl Job {
     }
 
     #[getter]
+    fn gains_from_shared_buffers(&self) -> bool {
+        self.0.gains_from_shared_buffers()
+    }
+
+    #[getter]
     fn hosts(&self) -> usize {
         self.0.hosts()
     }

@@ -274,7 +274,8 @@ def buckets_on_two_hosts():
     model = DistributedDataParallel(new_model(), gradient_as_bucket_view=True)
     for seed in range(3):
         gradients = step(model, seed)
-    assert is_shared(gradients[0].data_ptr()) == (CAN_MOVE_STORAGE and dist.get_rank() < 2)
+    gains = dist.get_rank() < 2 or os.environ.get("BYTEPS_TRANSPORT") == "rdma"
+    assert is_shared(gradients[0].data_ptr()) == (CAN_MOVE_STORAGE and gains)
     for gradient, own in zip(gradients, step(new_model(), 2), strict=True):
         dist.all_reduce(own.mul_(1 / 3))
         assert torch.equal(gradient, own)
@@ -283,3 +284,9 @@ def buckets_on_two_hosts():
 
 def test_only_ranks_with_a_neighbour_share_their_buckets():
     job(buckets_on_two_hosts, hosts="aab")
+
+
+def test_over_simulated_rdma_a_lone_rank_shares_its_buckets_too():
+    library = Path(__file__).parents[2] / "target/quick/libbyteps_verbs_sim.so"
+    assert library.exists(), "run cargo build --profile quick -p byteps-verbs-sim"
+    job(buckets_on_two_hosts, hosts="aab", BYTEPS_TRANSPORT="rdma", LD_PRELOAD=str(library))

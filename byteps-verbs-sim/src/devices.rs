@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 
 use crate::sys::*;
 use crate::{Object, completions, queue_pair, require};
@@ -11,13 +13,15 @@ pub enum Behaviour {
     Sound,
     Roce,
     Flaky,
+    Dying,
     Down,
     Unplugged,
     Tight,
 }
 
-const DEVICES: [(&CStr, Behaviour); 6] = [
+const DEVICES: [(&CStr, Behaviour); 7] = [
     (c"down", Behaviour::Down),
+    (c"dying", Behaviour::Dying),
     (c"flaky", Behaviour::Flaky),
     (c"roce", Behaviour::Roce),
     (c"sound", Behaviour::Sound),
@@ -25,8 +29,8 @@ const DEVICES: [(&CStr, Behaviour); 6] = [
     (c"unplugged", Behaviour::Unplugged),
 ];
 
-/// The only entry of each port's table of GIDs. A program that assumes index 0 is caught.
-pub const GID_INDEX: u8 = 3;
+/// The first index of each port's only GID. A program that assumes index 0 is caught.
+const GID_INDEX: u8 = 3;
 
 struct Device {
     name: &'static CStr,
@@ -39,6 +43,10 @@ impl Object for Device {
 
 pub struct Context {
     pub behaviour: Behaviour,
+    /// The GID moves whenever a queue pair fails, as it can when a port goes down and comes back.
+    pub gid_index: AtomicU8,
+    pub has_resolved_an_address: AtomicBool,
+    pub is_down: AtomicBool,
 }
 
 impl Object for Context {
@@ -86,7 +94,13 @@ unsafe extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_ch
 unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
     // SAFETY: the device is in a list that has not been freed.
     let behaviour = unsafe { Device::of(device) }.behaviour;
-    Arc::new(Context { behaviour }).export(ibv_context {
+    let context = Context {
+        behaviour,
+        gid_index: GID_INDEX.into(),
+        has_resolved_an_address: (behaviour != Behaviour::Roce).into(),
+        is_down: (behaviour == Behaviour::Down).into(),
+    };
+    Arc::new(context).export(ibv_context {
         poll_cq: Some(completions::poll),
         req_notify_cq: Some(completions::arm),
         post_send: Some(queue_pair::post_send),
@@ -115,7 +129,7 @@ unsafe extern "C" fn ibv_query_port(
     let context = unsafe { Context::of(context) };
     let is_infiniband = matches!(context.behaviour, Behaviour::Sound | Behaviour::Down);
     *attributes = ibv_port_attr {
-        state: if context.behaviour == Behaviour::Down { 1 } else { IBV_PORT_ACTIVE },
+        state: if context.is_down.load(Relaxed) { 1 } else { IBV_PORT_ACTIVE },
         active_mtu: context.mtu(),
         active_width: 2,
         active_speed: 32,
@@ -134,10 +148,11 @@ unsafe extern "C" fn _ibv_query_gid_table(
     entry_bytes: usize,
 ) -> isize {
     require(entries_max > 0 && flags == 0 && entry_bytes == size_of_val(first), "a bad GID query");
+    // SAFETY: the context is open.
+    let context = unsafe { Context::of(context) };
     *first = ibv_gid_entry {
-        // SAFETY: the context is open.
-        gid: unsafe { Context::of(context) }.gid(),
-        gid_index: GID_INDEX.into(),
+        gid: context.gid(),
+        gid_index: context.gid_index.load(Relaxed).into(),
         port_num: 1,
         gid_type: IBV_GID_TYPE_ROCE_V2,
         ndev_ifindex: 0,

@@ -1,13 +1,14 @@
 //! A simulation of libibverbs and its adapters, for tests only. It says nothing about speed.
 //!
-//! A test calls [`load`], or gives [`env`] to its child processes. It then picks a behaviour by naming a device
+//! A test calls [`load`], or gives [`env()`] to its child processes. It then picks a behaviour by naming a device
 //! in `BYTEPS_RDMA_DEVICE`:
 //!
 //! | Device | Behaviour |
 //! |---|---|
 //! | `sound` | Works. It is the default, since it is the only InfiniBand adapter that is up. |
-//! | `roce` | Works, on Ethernet with a small MTU and only a link-local address. |
-//! | `flaky` | Fails each queue pair after a few hundred writes, before or after delivering the last. |
+//! | `roce` | Works, on Ethernet with a small MTU and only a link-local address. Its first connection times out once. |
+//! | `flaky` | Fails each queue pair after a few hundred writes, before or after delivering the last. Its GID then moves. |
+//! | `dying` | Does that once, and its port then stays down. |
 //! | `down` | Has a port that is down. |
 //! | `unplugged` | Has an active port, but its packets reach no one. |
 //! | `tight` | Refuses to register more than 4 MiB at once. |

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex};
 
 use crate::completions::CompletionQueue;
-use crate::devices::GID_INDEX;
 use crate::memory::Domain;
 use crate::sys::*;
 use crate::wire::{Address, Request, Wire};
@@ -90,8 +89,15 @@ unsafe extern "C" fn ibv_modify_qp(
         }
         IBV_QPS_RTR => {
             let ibv_ah_attr { grh, is_global, port_num, .. } = attributes.ah_attr;
-            require((is_global, port_num, grh.sgid_index) == (1, 1, GID_INDEX), "a bad route");
-            require(attributes.path_mtu <= pair.domain.context.mtu(), "an MTU beyond the port's");
+            let context = &pair.domain.context;
+            require((is_global, port_num) == (1, 1), "a bad route");
+            if grh.sgid_index != context.gid_index.load(Relaxed) {
+                return libc::ENODATA;
+            }
+            if !context.has_resolved_an_address.swap(true, Relaxed) {
+                return libc::ETIMEDOUT;
+            }
+            require(attributes.path_mtu <= context.mtu(), "an MTU beyond the port's");
             state.peer = Address { gid: grh.dgid, number: attributes.dest_qp_num.into() };
             state.mtu = attributes.path_mtu;
             state.receive_sequence = attributes.rq_psn;

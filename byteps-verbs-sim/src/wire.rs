@@ -6,6 +6,7 @@ use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -122,7 +123,8 @@ fn adopt(pair: &QueuePair, stream: UnixStream) -> io::Result<Arc<UnixStream>> {
 /// Sends the posted writes in order, until the queue pair is destroyed or one of them fails.
 fn send(pair: &QueuePair) {
     let behaviour = pair.domain.context.behaviour;
-    let mut writes_left = (behaviour == Behaviour::Flaky).then(|| fastrand::u32(FLAKY_WRITES));
+    let mut writes_left = matches!(behaviour, Behaviour::Flaky | Behaviour::Dying)
+        .then(|| fastrand::u32(FLAKY_WRITES));
     let mut stream = None;
     let mut unreported: Vec<(Request, Vec<u8>)> = Vec::new();
     while let Some(mut request) = next_request(pair, &mut unreported) {
@@ -138,6 +140,10 @@ fn send(pair: &QueuePair) {
         }
         report(pair, &mut unreported);
         pair.state.lock().unwrap().has_failed = true;
+        if must_fail {
+            pair.domain.context.gid_index.fetch_xor(1, Relaxed);
+            pair.domain.context.is_down.store(behaviour == Behaviour::Dying, Relaxed);
+        }
         let status = if is_delivered { GENERAL_ERROR } else { IBV_WC_RETRY_EXC_ERR };
         // The other fields of a failed completion hold garbage.
         let entry =

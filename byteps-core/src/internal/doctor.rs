@@ -23,6 +23,7 @@ pub use crate::plan::LONG_ROUND_TRIP;
 use crate::plan::LinkSpeed;
 use crate::runtime::bootstrap::own_info;
 use crate::runtime::handle::Runtime;
+use crate::runtime::node::fabric_of;
 use crate::runtime::op::Op;
 use crate::sys::sockets;
 use crate::wire::control::LinkAddress;
@@ -81,7 +82,7 @@ pub fn uses_rdma(config: &Config) -> bool {
 
 /// Returns the RDMA port over which this rank sends, unless it uses TCP.
 pub fn rdma_port_in_use(bps: &Runtime) -> Option<Port> {
-    Some(bps.communicator().threaded_driver()?.fabric.adapter.as_ref()?.port.clone())
+    Some(bps.communicator().threaded_driver()?.adapter.upgrade()?.port.clone())
 }
 
 /// Returns the RDMA port that the rank with this `local_rank` would choose.
@@ -123,7 +124,11 @@ pub fn gather<T: Serialize + DeserializeOwned>(
 pub fn measure_networks(bps: &Runtime, config: &Config) -> Result<Vec<MeasuredNetwork>> {
     let driver = bps.communicator().threaded_driver().filter(|_| bps.hosts() > 1);
     let Some(driver) = driver else { return Ok(Vec::new()) };
-    let own_fabric = Fabric { silence_max: MEASURING_TIMEOUT, ..driver.fabric.clone() };
+    let own_fabric = Fabric {
+        silence_max: MEASURING_TIMEOUT,
+        adapter: driver.adapter.upgrade(),
+        ..fabric_of(config)
+    };
     let leaders: Vec<_> = hosts(bps).iter().map(|ranks| ranks[0]).collect();
     let salt = sockets::random().map_err(Error::system("draw a random number"))?;
     let secret = Token::of(config)?.secret.salted(gather(bps, "salt", &salt)?[0]);

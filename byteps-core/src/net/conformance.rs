@@ -175,7 +175,7 @@ fn have_all_arrived([one, other]: &[End; 2]) -> bool {
 fn check(mut ends: [End; 2]) {
     // Frames of every size arrive whole, once and in order, while both ends send.
     let mut rng = fastrand::Rng::with_seed(1);
-    for retention in [Retention::Never, Retention::Briefly, Retention::UntilAcknowledged] {
+    for retention in [Retention::PreferCopy, Retention::Briefly, Retention::UntilAcknowledged] {
         ends.iter_mut().for_each(|end| end.lane.retention = retention);
         for _ in 0..300 {
             let (end, bits) = (&mut ends[rng.usize(..2)], rng.u32(..=19));

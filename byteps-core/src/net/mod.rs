@@ -61,9 +61,9 @@ pub(crate) struct Readiness {
 /// Whether a transport may keep a frame that it has written, in case it must write it again.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Retention {
-    /// An operation waits for the frame's release, so the transport should keep a copy instead. It must, unless
-    /// the frame is larger than a small message. The peer has then asked for it, and acknowledges it promptly.
-    Never,
+    /// A send waits for the frame's release, so the transport keeps a copy instead. If the payload is larger
+    /// than a small message, the peer is waiting for it. The transport may then treat it as `Briefly`.
+    PreferCopy,
     /// The payload lies in scarce memory, so the transport should have it acknowledged at once.
     Briefly,
     /// The transport may keep the frame until the peer's next frame acknowledges it.

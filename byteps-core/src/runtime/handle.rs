@@ -145,6 +145,12 @@ impl Runtime {
         self.view().roster.neighbours(self.rank()).len()
     }
 
+    /// Whether a shared buffer spares copies: if the host has other ranks, or RDMA can send from it.
+    #[doc(hidden)]
+    pub fn gains_from_shared_buffers(&self) -> bool {
+        self.local_size() > 1 || (self.hosts() > 1 && self.node().config.rdma.is_on)
+    }
+
     /// The number of hosts that have ranks.
     pub fn hosts(&self) -> usize {
         self.view().roster.worker_hosts.len()

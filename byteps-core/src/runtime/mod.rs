@@ -16,7 +16,7 @@ mod group;
 pub(crate) mod handle;
 mod messages;
 mod names;
-mod node;
+pub(crate) mod node;
 pub(crate) mod op;
 pub(crate) mod pending;
 mod reductions;

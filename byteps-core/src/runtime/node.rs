@@ -41,7 +41,7 @@ pub(crate) struct Node {
 pub(super) type Attachments = Arc<Mutex<Vec<Box<dyn Any + Send>>>>;
 
 /// Returns what opens a process's listeners and makes its links. It has no RDMA adapter yet.
-pub(super) fn fabric_of(config: &Config) -> Fabric {
+pub(crate) fn fabric_of(config: &Config) -> Fabric {
     Fabric {
         interface: config.interface.clone(),
         advertised: config.advertised.clone(),

@@ -1,6 +1,6 @@
 //! The threads of a rank or a server that has joined a job, and how they end.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
 use super::bootstrap::{self, JobThreads, Joined, ViewHooks};
@@ -10,7 +10,8 @@ use crate::compute::cores::Cores;
 use crate::engine::{ENGINE_THREAD, Progress, is_in_callback};
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::net::fabric::{ControlRoute, Fabric};
+use crate::net::fabric::ControlRoute;
+use crate::net::rdma::Adapter;
 use crate::plan::View;
 use crate::shm::arena::Arena;
 use crate::sys::fork::ForkGuard;
@@ -28,7 +29,8 @@ pub(crate) struct ThreadedDriver {
     pub arena: Option<Arc<Arena>>,
     pub cores: Cores,
     pub route: ControlRoute,
-    pub fabric: Fabric,
+    /// The RDMA adapter. It closes with the engine, so that a view that has ended keeps no memory registered.
+    pub adapter: Weak<Adapter>,
     /// Takes the events for this rank's timeline, if it writes one.
     pub recorder: Option<Recorder>,
     pub control: ControlSender,
@@ -46,7 +48,7 @@ impl ThreadedDriver {
         rank: Option<usize>,
         hooks: ViewHooks<'_>,
     ) -> Result<(View, Self, Vec<Contact>)> {
-        let Joined { view, progress, arena, cores, route, fabric, contacts, threads } =
+        let Joined { view, progress, arena, cores, route, adapter, contacts, threads } =
             bootstrap::join(node, rank, hooks)?;
         let watched = progress.clone();
         let progress_thread = thread::Builder::new()
@@ -58,7 +60,7 @@ impl ThreadedDriver {
             arena,
             cores,
             route,
-            fabric,
+            adapter,
             recorder: threads.timeline.as_ref().map(|timeline| timeline.recorder.clone()),
             control: threads.link.control.clone(),
             _rank_in_process: rank.map(|_| RankInProcess::new()),
@@ -110,7 +112,7 @@ impl ThreadedDriver {
             arena: None,
             cores: Cores::default(),
             route: ControlRoute { own_address: ([127, 0, 0, 1], 0).into(), coordinator_ip: None },
-            fabric: Fabric::default(),
+            adapter: Weak::new(),
             recorder: None,
             control,
             _rank_in_process: None,

@@ -13,7 +13,7 @@ const SHARED_BYTES_MIN: usize = 16 << 10;
 /// Elements in CPU memory that the trainer owns.
 pub(super) enum HostBuffer {
     Private(OwnedValues),
-    /// Memory that the host's other ranks can reach, so that a collective needs no staging copy.
+    /// Memory that the host's other ranks or an RDMA adapter can reach, so that a collective needs no staging copy.
     Shared(Layout, SharedBuffer<u8>),
 }
 
@@ -27,7 +27,7 @@ impl HostBuffer {
     /// such as `ulimit -f` forbids it. Nor are they under any `ulimit -v`, because a rank maps its
     /// neighbours' buffers too, and a failure to do that ends the job.
     pub fn for_collectives(bps: &Runtime, layout: Layout) -> Result<Self> {
-        if bps.local_size() > 1
+        if bps.gains_from_shared_buffers()
             && layout.bytes() >= SHARED_BYTES_MIN
             && getrlimit(Resource::As).current.is_none()
             && let Ok(buffer) = bps.shared(layout.bytes())

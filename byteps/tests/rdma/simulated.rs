@@ -1,11 +1,14 @@
 //! What needs the simulated adapters: their counts, and their faults.
 
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use byteps::{Op, Result, Tensor};
+use byteps::{Op, Result, Runtime, Tensor};
 use byteps_verbs_sim::registrations;
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
-use crate::job::{Job, Running, Who};
+use crate::job::{Job, Running, Who, Work};
 use crate::jobs::{layouts, use_everything};
 use crate::process::{Process, byteps};
 use crate::rank::{Rank, as_rank};
@@ -16,11 +19,12 @@ const CHUNK_BYTES: usize = 64 << 10;
 /// The length of a tensor of 6 MiB.
 const LARGE_LEN: usize = 3 << 19;
 
-/// Sums and sends a tensor until a step has registered nothing on any rank. No step may copy any of it.
+/// Reduces and sends a tensor until a step has registered nothing on any rank. No step may copy any of it.
 fn send_in_place(rank: &Rank, tensor: &mut impl Tensor) -> Result<()> {
     for _ in 0..30 {
         let (before, registered_before) = (rank.statistics(), registrations());
         rank.push_pull("tensor", tensor, Op::Max)?;
+        Runtime::reduce(rank, "reduced", tensor, Op::Max, 0)?;
         match rank.rank() {
             0 => rank.send(&mut *tensor, rank.size() - 1, 0)?,
             last if last == rank.size() - 1 => rank.recv(tensor, 0, 0).map(drop)?,
@@ -28,7 +32,7 @@ fn send_in_place(rank: &Rank, tensor: &mut impl Tensor) -> Result<()> {
         }
         let after = rank.statistics();
         assert!(after.sent_bytes - before.sent_bytes > LARGE_LEN as u64);
-        // The other ranks' next sums may have begun, and their results are copied.
+        // The next small reduction may have begun on other ranks, and its result is copied.
         assert!(after.staged_bytes - before.staged_bytes <= 16, "{after}");
         let mut count = (registrations() - registered_before) as i64;
         rank.push_pull("count", &mut count, Op::Max)?;
@@ -48,6 +52,18 @@ fn gpu_tensors_and_shared_buffers_are_sent_with_no_copy_and_no_new_registration(
     for job in ["ab", "aabb"].into_iter().flat_map(Job::on_both) {
         job.over_rdma().with("BYTEPS_PARTITION_BYTES", CHUNK_BYTES).succeed();
     }
+}
+
+#[test]
+fn a_trainer_that_is_alone_on_its_host_sends_its_gradients_with_no_copy() {
+    as_rank(|rank| {
+        let mut rounds = rank.rounds("weights", LARGE_LEN)?;
+        let before = rank.statistics().staged_bytes;
+        rounds.run(2)?;
+        assert!(rank.statistics().staged_bytes - before < 4096, "{}", rank.statistics());
+        Ok(())
+    });
+    Job { work: Work::Trainer, ..Job::new("ab") }.over_rdma().succeed();
 }
 
 /// The simulation refuses a heap's memory, so this also shows that none is registered.
@@ -85,7 +101,7 @@ fn what_keeps_a_rank_from_using_rdma_is_named() {
     for (job, phrase) in [
         (no_library, "cannot use RDMA: libibverbs.so.1 cannot be loaded"),
         (second(job(), DEVICE, "down"), "cannot use RDMA: down:1 is down"),
-        (second(job(), DEVICE, "mlx5_9"), "names mlx5_9, but this host has only down:1, flaky:1"),
+        (second(job(), DEVICE, "mlx5_9"), "names mlx5_9, but this host has only down:1, dying:1"),
         (second(job(), "BYTEPS_RDMA_GID_INDEX", "1"), "BYTEPS_RDMA_GID_INDEX is 1, but"),
         (
             second(job().with(DEVICE, "roce"), DEVICE, "tight"),
@@ -99,13 +115,11 @@ fn what_keeps_a_rank_from_using_rdma_is_named() {
     }
 }
 
-/// With a chunk size and a number of lanes, start-up may not have to measure the link.
 #[test]
-fn a_link_that_carries_nothing_ends_in_a_verdict() {
-    as_rank(|rank| rank.work(1));
-    let job = Job::new("ab").over_rdma().with(DEVICE, "unplugged").with("BYTEPS_LANES", 1);
-    let job = job.with("BYTEPS_PARTITION_BYTES", CHUNK_BYTES).with("BYTEPS_HEARTBEAT_TIMEOUT", 3);
-    job.start().verdict(&["RDMA on unplugged:1", "does not reach the peer"]);
+fn a_port_that_goes_down_for_good_is_named() {
+    as_rank(|rank| rank.work(usize::MAX));
+    let job = Job::new("ab").over_rdma().with(DEVICE, "dying").with("BYTEPS_HEARTBEAT_TIMEOUT", 3);
+    job.start().verdict(&["the RDMA port dying:1", "is down"]);
 }
 
 fn doctor(job: Job, adjust: impl Fn(&mut Command)) -> Running {
@@ -128,9 +142,6 @@ fn assert_reports(mut running: Running, status: i32, phrases: &[&str]) {
 
 #[test]
 fn doctor_says_when_rdma_could_be_used_and_what_is_wrong_with_it() {
-    use rustix::process::{Resource, Rlimit, setrlimit};
-    use std::os::unix::process::CommandExt;
-
     let over_tcp = || Job::new("ab").over_rdma().with("BYTEPS_TRANSPORT", "tcp");
     let could = "rank 1 could use RDMA on sound:1 (InfiniBand, 100 Gbit/s, MTU 4096, GID 3: ";
     assert_reports(doctor(over_tcp(), |_| {}), 0, &[could, "set BYTEPS_TRANSPORT=rdma"]);
@@ -139,8 +150,14 @@ fn doctor_says_when_rdma_could_be_used_and_what_is_wrong_with_it() {
 
     let lower_limit = |command: &mut Command| {
         let limit = Rlimit { current: Some(64 << 10), maximum: Some(64 << 10) };
-        // SAFETY: between fork and exec the closure only makes a system call.
-        unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Memlock, limit)?)) };
+        // SAFETY: between fork and exec the closure only makes system calls.
+        unsafe {
+            command.pre_exec(move || {
+                // Only root has this capability, which lifts the limit, and only root can give it up.
+                let _ = remove_capability_from_bounding_set(CapabilitySet::IPC_LOCK);
+                Ok(setrlimit(Resource::Memlock, limit)?)
+            })
+        };
     };
     let running = doctor(Job::new("ab").over_rdma().with(DEVICE, "roce"), lower_limit);
     let findings =

@@ -8,6 +8,10 @@ use crate::net::peer_socket::PeerSocket;
 use crate::net::rdma::{Adapter, LocalKey, Pairing, RdmaStream};
 use crate::sys::sockets::{KeepWaiting, poll_readable};
 
+/// How often the first connecting of a queue pair may time out, as it can on RoCE while the hosts' ARP caches
+/// are empty.
+const TIMEOUTS_MAX: usize = 10;
+
 pub(in crate::net) struct Channel {
     rdma: Option<Box<RdmaStream>>,
     /// With `rdma`, the socket carries nothing. Its end shows that the peer has gone, or has found the link
@@ -31,7 +35,18 @@ impl Channel {
     ) -> io::Result<Self> {
         let Some(adapter) = adapter else { return Ok(Self::new(socket, None, 0)) };
         let mut pairing = Pairing::start(adapter, &socket)?;
-        while !pairing.advance(&socket)? {
+        let mut timeouts = 0;
+        loop {
+            match pairing.advance(&socket) {
+                Ok(true) => break,
+                Ok(false) => {}
+                Err(cause)
+                    if cause.kind() == io::ErrorKind::TimedOut && timeouts < TIMEOUTS_MAX =>
+                {
+                    timeouts += 1;
+                }
+                Err(cause) => return Err(cause),
+            }
             keep_waiting()?;
             poll_readable([socket.as_fd(), pairing.stream.as_fd()].iter())?;
         }

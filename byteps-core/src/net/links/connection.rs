@@ -1,5 +1,5 @@
-//! The channel under one link, and its replacement after a break. Nothing here blocks, so a lane's
-//! other links go on meanwhile.
+//! The channel under one link, and its replacement after a break. Nothing here waits for the peer, so a
+//! lane's other links go on meanwhile.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -135,7 +135,9 @@ impl Connection {
     fn reconnect(&mut self, received: u64) -> Result<Option<u64>, Fault> {
         let now = Instant::now();
         if let Some(outage) = &mut self.outage {
-            outage.length += (now - std::mem::replace(&mut outage.counted_at, now)).min(GAP_MAX);
+            let gap = now - std::mem::replace(&mut outage.counted_at, now);
+            // Under RDMA, a long gap may also come from the kernel's search for unreachable peers.
+            outage.length += if self.adapter.is_some() { gap } else { gap.min(GAP_MAX) };
         }
         if let State::Calling(dial) = &mut self.state {
             match dial.advance(now) {
@@ -155,8 +157,11 @@ impl Connection {
                 None => self.handle_break(cause),
             },
         }
-        if self.outage.as_ref().is_some_and(|outage| outage.length >= self.outage_max) {
-            let limit = self.outage_max;
+        let length = self.outage.as_ref().map_or(Duration::ZERO, |outage| outage.length);
+        let limit = self.outage_max;
+        // The first report makes the verdict. So an end that knows the cause gives up a little sooner.
+        let knows_cause = || length >= limit - limit / 10 && self.port_error().is_some();
+        if self.is_broken() && (length >= limit || knows_cause()) {
             return Err(self.loss(&format!("timed out after {limit:?} (BYTEPS_HEARTBEAT_TIMEOUT)")));
         }
         Ok(None)
@@ -220,9 +225,15 @@ impl Connection {
         Ok(())
     }
 
+    /// Says that this end's RDMA port is down, if it is.
+    fn port_error(&self) -> Option<io::Error> {
+        self.adapter.as_ref()?.current_port().err()
+    }
+
     /// The fault of a link that is lost. `how` continues a sentence about the reconnection.
     fn loss(&self, how: &str) -> Fault {
-        let cause = self.outage.as_ref().map_or("it broke", |outage| &outage.cause);
+        let first_cause = self.outage.as_ref().map_or("it broke", |outage| &outage.cause);
+        let cause = self.port_error().map_or(first_cause.into(), |error| error.to_string());
         Fault::LinkLost { peer: self.peer, cause: format!("{cause}, and reconnecting {how}") }
     }
 }

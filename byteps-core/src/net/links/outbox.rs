@@ -139,10 +139,10 @@ impl Outbox {
             let mut retention = endpoint.retention(&frame);
             let mut key = None;
             if let Some(adapter) = adapter {
-                if retention == Retention::Never && payload.len() > SMALL_MESSAGE_BYTES_MAX {
+                if retention == Retention::PreferCopy && payload.len() > SMALL_MESSAGE_BYTES_MAX {
                     retention = Retention::Briefly;
                 }
-                if retention != Retention::Never && payload.len() >= IN_PLACE_BYTES_MIN {
+                if retention != Retention::PreferCopy && payload.len() >= IN_PLACE_BYTES_MIN {
                     key = adapter.key_for(payload)?;
                 }
                 endpoint.staged(if key.is_some() { 0 } else { payload.len() });
@@ -212,7 +212,7 @@ impl Outbox {
             let len = entry.payload.len();
             let keeper = match retention {
                 _ if len == 0 => Keeper::Nothing,
-                Retention::Never => {
+                Retention::PreferCopy => {
                     let block = self.copies.take(len)?;
                     // SAFETY: the block was just taken, so nothing else uses it. The frame has not
                     // been given back, so its payload is alive and unwritten, as `push` requires.

@@ -8,7 +8,7 @@ use rustix::mm::Advice;
 use rustix::process::{Resource, getrlimit};
 
 use super::library::{Owned, open_devices, verbs};
-use super::ports::{Port, query_port};
+use super::ports::{Port, ports_of};
 use super::sys::*;
 use super::{LocalProcess, RdmaSettings, Unusable, choose_port};
 use crate::tensor::Span;
@@ -24,8 +24,9 @@ pub(crate) struct Adapter {
     pub(super) domain: Owned<ibv_pd>,
     pub(super) context: Owned<ibv_context>,
     pub(super) verbs: &'static Functions,
+    /// The port as it was when it was chosen.
     pub port: Port,
-    pub(super) traffic_class: u8,
+    pub(super) settings: RdmaSettings,
 }
 
 impl Registration for Owned<ibv_mr> {
@@ -38,13 +39,13 @@ impl Adapter {
     /// Chooses a port for `process`, and opens it.
     pub fn open(settings: &RdmaSettings, process: LocalProcess<'_>) -> Result<Arc<Self>, Fault> {
         let port = choose_port(settings, process);
-        let opened = port.and_then(|port| Self::open_port(port, settings.traffic_class));
+        let opened = port.and_then(|port| Self::open_port(port, settings.clone()));
         let adapter = opened.map_err(|why| Fault::from(&Unusable(why)))?;
         registrable::enable();
         Ok(Arc::new(adapter))
     }
 
-    fn open_port(port: Port, traffic_class: u8) -> Result<Self, String> {
+    fn open_port(port: Port, settings: RdmaSettings) -> Result<Self, String> {
         let verbs = verbs()?;
         let unopened = |cause| format!("the adapter {} cannot be opened: {cause}", port.device);
         let opened = open_devices(verbs, |name| name == port.device).pop();
@@ -53,7 +54,7 @@ impl Adapter {
         // SAFETY: the context is open, and the order of the fields makes it outlive the domain.
         let domain =
             unsafe { Owned::new((verbs.ibv_alloc_pd)(context.as_ptr()), verbs.ibv_dealloc_pd) };
-        Ok(Self { domain: domain.map_err(unopened)?, context, verbs, port, traffic_class })
+        Ok(Self { domain: domain.map_err(unopened)?, context, verbs, port, settings })
     }
 
     /// Returns the key under which the adapter can read `payload` in place. That is so only in
@@ -95,16 +96,24 @@ impl Adapter {
     pub(super) fn refusal(&self, what: &str, cause: &io::Error) -> Unusable {
         let advice = match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
             (Some(libc::EMFILE), _) => "; raise ulimit -n".into(),
-            (_, Some(limit)) => format!("; ulimit -l is {} KiB, so raise it", limit >> 10),
-            (_, None) => String::new(),
+            (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => {
+                format!("; ulimit -l is {} KiB, so raise it", limit >> 10)
+            }
+            _ => String::new(),
         };
         Unusable(format!("{} refuses to {what}: {cause}{advice}", self.port.name()))
     }
 
-    /// Whether the port is up now.
-    pub(super) fn is_active(&self) -> bool {
-        let attributes = query_port(self.verbs, &self.context, self.port.number);
-        attributes.is_ok_and(|attributes| attributes.state == IBV_PORT_ACTIVE)
+    /// Returns the port as it is now, or fails if it is down. A port that has been down may come back with
+    /// its address at another place of the table of GIDs, or with another LID.
+    pub fn current_port(&self) -> io::Result<Port> {
+        let Port { device, number, gid, .. } = &self.port;
+        let known = gid.map(|gid| gid.address);
+        let ports = ports_of(self.verbs, device, &self.context, self.settings.gid_index, known);
+        let is_usable =
+            |port: &Port| port.number == *number && port.is_active && port.gid.is_some();
+        let port = ports.unwrap_or_default().into_iter().find(is_usable);
+        port.ok_or_else(|| io::Error::other(format!("the RDMA port {} is down", self.port)))
     }
 
     fn id(&self) -> usize {

@@ -1,4 +1,4 @@
-//! Connects two `RdmaStream`s over an authenticated socket, without blocking.
+//! Connects two `RdmaStream`s over an authenticated socket. No step waits for the peer's process.
 
 use std::io;
 use std::sync::Arc;
@@ -30,7 +30,8 @@ impl Pairing {
         Ok(Self { stream, step })
     }
 
-    /// Goes as far as it can without waiting, and returns whether `stream` is ready.
+    /// Goes as far as it can without waiting, and returns whether `stream` is ready. After an error of the kind
+    /// `TimedOut`, it may be called again.
     pub fn advance(&mut self, socket: &PeerSocket) -> io::Result<bool> {
         loop {
             self.step = match &mut self.step {

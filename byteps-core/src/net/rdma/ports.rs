@@ -79,7 +79,7 @@ pub(super) fn list(gid_index: Option<u8>) -> Result<Vec<Port>, String> {
                         ibv_devinfo, and in a container that it has /dev/infiniband"
             .to_owned();
     for (device, context) in open_devices(verbs, |_| true) {
-        match context.and_then(|context| ports_of(verbs, &device, &context, gid_index)) {
+        match context.and_then(|context| ports_of(verbs, &device, &context, gid_index, None)) {
             Ok(own) => ports.extend(own),
             Err(cause) => why_none = format!("the adapter {device} cannot be opened: {cause}"),
         }
@@ -88,7 +88,7 @@ pub(super) fn list(gid_index: Option<u8>) -> Result<Vec<Port>, String> {
     if ports.is_empty() { Err(why_none) } else { Ok(ports) }
 }
 
-pub(super) fn query_port(
+fn query_port(
     verbs: &Functions,
     context: &Owned<ibv_context>,
     number: u8,
@@ -99,11 +99,13 @@ pub(super) fn query_port(
     Ok(attributes)
 }
 
-fn ports_of(
+/// Reads the present state of a device's ports. `gid_index` and `known` are as for `best_gid`.
+pub(super) fn ports_of(
     verbs: &Functions,
     device: &str,
     context: &Owned<ibv_context>,
     gid_index: Option<u8>,
+    known: Option<Ipv6Addr>,
 ) -> io::Result<Vec<Port>> {
     let mut gids = vec![ibv_gid_entry::default(); GIDS_MAX];
     let entry_bytes = size_of::<ibv_gid_entry>();
@@ -124,7 +126,7 @@ fn ports_of(
             mtu: 128 << attributes.active_mtu.clamp(IBV_MTU_256, IBV_MTU_4096),
             megabits_per_second: rate_of(&attributes),
             lid: attributes.lid,
-            gid: best_gid(own_gids, gid_index),
+            gid: best_gid(own_gids, gid_index, known),
         })
     };
     Ok((1..=u8::MAX).map_while(port).collect())
@@ -152,10 +154,12 @@ fn rate_of(attributes: &ibv_port_attr) -> u32 {
 }
 
 /// Returns the GID with the `wanted` index, or else the one that reaches furthest: RoCE v2 before v1, and
-/// among those IPv4, then global IPv6, then a link-local address.
+/// among those IPv4, then global IPv6, then a link-local address. An address that is `known` from an earlier
+/// choice comes first.
 fn best_gid<'a>(
     entries: impl Iterator<Item = &'a ibv_gid_entry>,
     wanted: Option<u8>,
+    known: Option<Ipv6Addr>,
 ) -> Option<Gid> {
     let ranked = entries.filter_map(|entry| {
         let index = u8::try_from(entry.gid_index).ok()?;
@@ -163,14 +167,20 @@ fn best_gid<'a>(
         let is_routable =
             entry.gid_type == IBV_GID_TYPE_ROCE_V2 && !address.is_unicast_link_local();
         let is_old = entry.gid_type == IBV_GID_TYPE_ROCE_V1;
-        let order = (is_old, !is_routable, address.to_ipv4_mapped().is_none(), index);
+        let order = (
+            known != Some(address),
+            is_old,
+            !is_routable,
+            address.to_ipv4_mapped().is_none(),
+            index,
+        );
         Some((order, Gid { index, address, is_routable }))
     });
     let allowed = ranked.filter(|(_, gid)| wanted.is_none_or(|wanted| wanted == gid.index));
     allowed.min_by_key(|(order, _)| *order).map(|(_, gid)| gid)
 }
 
-/// Chooses among the active `ports` that the settings allow: InfiniBand before RoCE, then the fastest, then
+/// Chooses among the active `ports` that the settings allow: the fastest, then InfiniBand before RoCE, then
 /// the nearest. A host's processes take equally good ports in turn, by their `local_rank`.
 pub(super) fn choose(
     ports: &[Port],
@@ -199,7 +209,7 @@ pub(super) fn choose(
         ));
     }
     fitting.retain(|port| port.is_active);
-    let merit = |port: &Port| (!port.is_ethernet, port.megabits_per_second, nearness(port));
+    let merit = |port: &Port| (port.megabits_per_second, !port.is_ethernet, nearness(port));
     let addressed = fitting.iter().filter(|port| port.gid.is_some());
     let rated = Vec::from_iter(addressed.map(|&port| (merit(port), port)));
     let Some(best) = rated.iter().map(|(merit, _)| *merit).max() else {
@@ -231,13 +241,15 @@ mod tests {
             gid_entry(3, "fd00::1", IBV_GID_TYPE_ROCE_V2),
             gid_entry(4, "::ffff:10.0.0.1", IBV_GID_TYPE_ROCE_V2),
         ];
-        let best = |len: usize, wanted| best_gid(table[..len].iter(), wanted).map(|gid| gid.index);
+        let best =
+            |len: usize, wanted| best_gid(table[..len].iter(), wanted, None).map(|gid| gid.index);
         assert_eq!([0, 1, 2, 3, 4, 5].map(|len| best(len, None).unwrap_or(9)), [9, 0, 1, 1, 3, 4]);
         assert_eq!([best(5, Some(2)), best(5, Some(7))], [Some(2), None]);
+        assert_eq!(best_gid(table.iter(), None, "fd00::1".parse().ok()).unwrap().index, 3);
     }
 
     #[test]
-    fn ranks_spread_over_the_nearest_of_the_fastest_infiniband_ports() {
+    fn ranks_spread_over_the_nearest_of_the_fastest_ports() {
         let port = |device: &str, is_ethernet, gigabits: u32| Port {
             device: device.into(),
             number: 1,
@@ -250,7 +262,7 @@ mod tests {
         };
         let ports = [
             port("down", false, 400),
-            port("ethernet", true, 400),
+            port("ethernet", true, 200),
             port("far", false, 200),
             port("near0", false, 200),
             port("near1", false, 200),
@@ -265,6 +277,7 @@ mod tests {
             choose(&ports, &settings, local_rank, nearness).unwrap().device
         };
         assert_eq!([0, 1, 2].map(|rank| chosen(None, rank)), ["near0", "near1", "near0"]);
+        assert_eq!(chosen(Some("near_slow,ethernet"), 0), "ethernet");
         assert_eq!(chosen(Some("down, far:1,ethernet,"), 1), "far");
     }
 }

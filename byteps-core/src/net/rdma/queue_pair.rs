@@ -10,6 +10,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::adapter::Adapter;
 use super::library::{Owned, check};
+use super::ports::Port;
 use super::sys::*;
 use crate::sys::sockets::random;
 
@@ -65,7 +66,9 @@ pub(super) struct QueuePair {
     pair: Owned<ibv_qp>,
     completions: Owned<ibv_cq>,
     events: Owned<ibv_comp_channel>,
-    pub adapter: Arc<Adapter>,
+    adapter: Arc<Adapter>,
+    /// The port as it was when the queue pair was made.
+    port: Port,
     calls: Calls,
     first_sequence_number: u32,
 }
@@ -102,7 +105,8 @@ impl QueuePair {
     /// Makes a queue pair that can have `sends` writes and notes under way, and can take `receives` of the
     /// peer's between two calls of `poll`.
     pub fn new(adapter: Arc<Adapter>, sends: usize, receives: usize) -> io::Result<Self> {
-        let made = Self::make(adapter.clone(), sends as u32, receives as u32);
+        let made =
+            Self::make(adapter.clone(), adapter.current_port()?, sends as u32, receives as u32);
         let pair = made.map_err(|cause| adapter.refusal("make a queue pair", &cause))?;
         rustix::io::ioctl_fionbio(&pair, true)?;
         let attributes = ibv_qp_attr {
@@ -117,7 +121,7 @@ impl QueuePair {
         Ok(pair)
     }
 
-    fn make(adapter: Arc<Adapter>, sends: u32, receives: u32) -> io::Result<Self> {
+    fn make(adapter: Arc<Adapter>, port: Port, sends: u32, receives: u32) -> io::Result<Self> {
         let (verbs, context) = (adapter.verbs, adapter.context.as_ptr());
         let calls = Calls::of(adapter.context.fields()).ok_or(io::ErrorKind::Unsupported)?;
         let first_sequence_number = random()? as u32 & SEQUENCE_MASK;
@@ -145,12 +149,12 @@ impl QueuePair {
             };
             let pair = (verbs.ibv_create_qp)(adapter.domain.as_ptr(), &mut attributes);
             let pair = Owned::new(pair, verbs.ibv_destroy_qp)?;
-            Ok(Self { pair, completions, events, adapter, calls, first_sequence_number })
+            Ok(Self { pair, completions, events, adapter, port, calls, first_sequence_number })
         }
     }
 
     pub fn address(&self) -> QueuePairAddress {
-        let port = &self.adapter.port;
+        let port = &self.port;
         QueuePairAddress {
             gid: port.gid.map_or([0; 2], |gid| bytemuck::cast(gid.address.octets())),
             number: self.pair.fields().qp_num,
@@ -162,8 +166,10 @@ impl QueuePair {
     }
 
     /// Connects to the `peer`'s queue pair. Nothing may be sent until the peer has done so too.
+    ///
+    /// On RoCE it waits for the peer's Ethernet address to be resolved. If that times out, it may be called again.
     pub fn connect(&self, peer: &QueuePairAddress) -> io::Result<()> {
-        let (own, Adapter { port, traffic_class, .. }) = (self.address(), &*self.adapter);
+        let (own, port) = (self.address(), &self.port);
         if peer.is_ethernet != own.is_ethernet {
             let advice = "choose ports of one kind with BYTEPS_RDMA_DEVICE";
             return Err(self.failure(&format!("cannot join InfiniBand and RoCE; {advice}")));
@@ -174,7 +180,7 @@ impl QueuePair {
             flow_label: 0,
             sgid_index: port.gid.map_or(0, |gid| gid.index),
             hop_limit: u8::MAX,
-            traffic_class: *traffic_class,
+            traffic_class: self.adapter.settings.traffic_class,
         };
         let (dlid, port_num) = (peer.lid, port.number);
         let ready_to_receive = ibv_qp_attr {
@@ -207,7 +213,7 @@ impl QueuePair {
         let modify = self.adapter.verbs.ibv_modify_qp;
         // SAFETY: the queue pair is alive, and the attributes hold no pointer.
         check(unsafe { modify(self.pair.as_ptr(), &mut attributes, mask | IBV_QP_STATE) })
-            .map_err(|cause| self.unreachable(&cause.to_string()))
+            .map_err(|cause| io::Error::new(cause.kind(), self.unreachable(&cause.to_string())))
     }
 
     /// Starts to write the `ranges`, one after another, to the peer's memory at `target`. Without any range
@@ -307,15 +313,12 @@ impl QueuePair {
     }
 
     fn unreachable(&self, cause: &str) -> io::Error {
-        if self.adapter.is_active() {
-            self.failure(&format!("does not reach the peer ({cause})"))
-        } else {
-            self.failure("has a port that is down")
-        }
+        let what = format!("does not reach the peer ({cause}); check BYTEPS_RDMA_DEVICE");
+        self.adapter.current_port().err().unwrap_or_else(|| self.failure(&what))
     }
 
     /// The error for a queue pair that cannot go on. `what` continues a sentence about it.
     pub fn failure(&self, what: &str) -> io::Error {
-        io::Error::other(format!("RDMA on {} {what}", self.adapter.port))
+        io::Error::other(format!("RDMA on {} {what}", self.port))
     }
 }

@@ -22,7 +22,7 @@ use super::sys::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, ibv_mr, ibv_sg
 use crate::tensor::Span;
 use crate::tensor::registrable::Pages;
 
-/// The size of a ring. It covers 80 µs of a link with 100 Gbit/s, and stays in a core's cache.
+/// The size of a ring. It covers 80 µs of a link with 100 Gbit/s.
 const RING_BYTES: usize = 1 << 20;
 
 /// The most bytes in one write, so that the receiver copies one part of its ring while the next arrives.

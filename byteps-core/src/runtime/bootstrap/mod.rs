@@ -9,7 +9,7 @@ mod host;
 mod links;
 
 use std::io;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::{Builder, JoinHandle};
 
 use crossbeam_channel::Receiver;
@@ -69,7 +69,7 @@ pub(super) struct Joined {
     pub arena: Option<Arc<Arena>>,
     pub cores: Cores,
     pub route: ControlRoute,
-    pub fabric: Fabric,
+    pub adapter: Weak<Adapter>,
     /// How each member is reached between views, if the job has a policy for losses.
     pub contacts: Vec<Contact>,
     pub threads: JobThreads,
@@ -152,13 +152,14 @@ pub(super) fn join(node: &Node, rank: Option<usize>, hooks: ViewHooks<'_>) -> Re
     let process = host::local_process(config, &welcome.infos, welcome.member);
     let adapter = config.rdma.is_on.then(|| Adapter::open(&config.rdma, process));
     let fabric = Fabric { adapter: adapter.transpose().map_err(fail)?, ..fabric_of(config) };
+    let adapter = fabric.adapter.as_ref().map_or_else(Weak::new, Arc::downgrade);
     let mut bootstrap = Bootstrap {
         joiner,
         client: client.clone(),
         config: config.clone(),
         secret: secret.salted(welcome.salt),
         welcome,
-        fabric: fabric.clone(),
+        fabric,
         route,
         listener: None,
     };
@@ -169,7 +170,7 @@ pub(super) fn join(node: &Node, rank: Option<usize>, hooks: ViewHooks<'_>) -> Re
     let link_thread = bootstrap.into_link_thread(&view, progress.clone()).map_err(fail)?;
     progress.install(engine);
     let threads = JobThreads { link, link_thread, scheduler, timeline };
-    Ok(Joined { view, progress, arena, cores, route, fabric, contacts, threads })
+    Ok(Joined { view, progress, arena, cores, route, adapter, contacts, threads })
 }
 
 /// What start-up uses to send requests to the coordinator, and to receive its messages and the

@@ -1,6 +1,6 @@
 """byteps for PyTorch: the backend "byteps" of `torch.distributed`, and the calls of BytePS and Horovod."""
 
-from .._errors import Error, ViewChangedError
+from .._errors import ViewChangedError
 from .._job import is_initialized, local_rank, local_size, rank, resume, shutdown, size, suspend
 from .._views import admit_joiners, changes_since, is_joiner, next_view, view_number
 from . import (

@@ -26,7 +26,7 @@ class _Abilities:
         """
         is_cpu = isinstance(device, torch.device) and device.type == "cpu"
         # Only a storage that can be moved can be kept from a forked child.
-        return is_cpu and CAN_MOVE_STORAGE and self._member.job.local_size > 1
+        return is_cpu and CAN_MOVE_STORAGE and self._member.job.gains_from_shared_buffers
 
     def allocate_tensor(
         self, size: int, *, dtype: torch.dtype, device: torch.device

@@ -104,7 +104,7 @@ class Member:
         """Moves DDP's buckets among the tensors of an all-reduce into shared buffers."""
         _forks.drop_copies()
         for tensor in tensors:
-            if self.job.local_size > 1 and _buckets.is_ready_to_move(tensor, caller):
+            if self.job.gains_from_shared_buffers and _buckets.is_ready_to_move(tensor, caller):
                 self.order.finish_users_of([], [tensor])
                 _buckets.move(self.job, tensor)
 

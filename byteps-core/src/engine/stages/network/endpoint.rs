@@ -213,8 +213,8 @@ unsafe impl Endpoint for LaneEndpoint {
 
     fn retention(&self, frame: &Outgoing) -> Retention {
         if served_key(&frame.header).is_some() {
-            // A send must not wait for its receiver's acknowledgement.
-            return Retention::Never;
+            // A send should not wait for its receiver's acknowledgement.
+            return Retention::PreferCopy;
         }
         let is_pinned = frame.header.kind == Kind::Push
             && self.in_flight.get(&frame.header.key).is_some_and(InFlightChunk::has_block);

@@ -202,7 +202,7 @@ impl Staging {
             free_until: 0,
             reduced: VecDeque::new(),
             sums: FxHashMap::default(),
-            pool: Pool::default(),
+            pool: Pool::for_sending(),
             reserve: None,
             wanted: VecDeque::new(),
             blocks: FxHashMap::default(),

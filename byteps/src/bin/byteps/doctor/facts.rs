@@ -4,6 +4,7 @@ use byteps::internal::doctor::{self, Port};
 use byteps::{Config, Runtime, cuda};
 use rustix::net::{AddressFamily, SocketType, sockopt};
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 use serde::{Deserialize, Serialize};
 
 /// One rank's machine, limits and devices. A limit of `None` means unlimited.
@@ -51,6 +52,8 @@ impl Facts {
         let nccl = gpus.clone().and_then(|_| cuda::nccl_version());
         let rdma_port = doctor::rdma_port_in_use(bps)
             .map_or_else(|| doctor::choose_rdma_port(config, bps.local_rank()), Ok);
+        let may_lock_freely =
+            capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
         // SAFETY: `sysconf` takes no pointer, and only returns a number.
         let online = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
         Self {
@@ -64,7 +67,7 @@ impl Facts {
             machine_cores: online.max(1) as usize,
             open_files_limit: getrlimit(Resource::Nofile).current,
             address_space_limit: getrlimit(Resource::As).current,
-            locked_memory_limit: getrlimit(Resource::Memlock).current,
+            locked_memory_limit: getrlimit(Resource::Memlock).current.filter(|_| !may_lock_freely),
             may_use_cubic: may_use("cubic"),
             may_use_bbr: may_use("bbr"),
             gpus: gpus.unwrap_or(0),
