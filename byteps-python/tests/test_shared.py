@@ -23,11 +23,15 @@ WIDTH = 256
 
 
 def is_shared(address):
-    """Whether the address lies in a shared mapping of one of byteps's files."""
+    """Whether the address lies in a shared mapping of one of byteps's files.
+
+    A rank that is alone on its host has no such file, and Linux lists its mappings as `/dev/zero`.
+    """
     for line in Path("/proc/self/maps").read_text().splitlines():
         start, end = (int(number, 16) for number in line.split()[0].split("-"))
         if start <= address < end:
-            return "memfd:byteps" in line and line.split()[1].endswith("s")
+            is_ours = "memfd:byteps" in line or "/dev/zero" in line
+            return is_ours and line.split()[1].endswith("s")
     return False
 
 
