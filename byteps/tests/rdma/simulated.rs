@@ -166,6 +166,18 @@ fn doctor_says_when_rdma_could_be_used_and_what_is_wrong_with_it() {
 }
 
 #[test]
+fn doctor_checks_the_port_without_a_launcher_too() {
+    let report = |device, status| {
+        let mut command = byteps(["doctor"]);
+        Process::run(command.envs(byteps_verbs_sim::env()).env(DEVICE, device), status).stdout()
+    };
+    let unknown = report("mlx5_0", 1);
+    assert!(unknown.contains("cannot use RDMA: BYTEPS_RDMA_DEVICE names"), "{unknown}");
+    let down = report("down", 1);
+    assert!(down.contains("cannot use RDMA: down:1 is down"), "{down}");
+}
+
+#[test]
 fn selftest_sends_gpu_tensors_over_rdma_and_names_a_port_that_is_down() {
     let simulation = byteps_cuda_sim::Simulation::new();
     let selftest = |device| {

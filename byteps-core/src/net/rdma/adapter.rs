@@ -88,7 +88,7 @@ impl Adapter {
             let region = Owned::new(region, self.verbs.ibv_dereg_mr);
             // libibverbs may have hidden the pages from forked children, which may read a shared buffer.
             let _ = rustix::mm::madvise(start, len, Advice::LinuxDoFork);
-            region.map_err(|cause| self.refusal(&format!("register {len} bytes"), &cause))
+            region.map_err(|cause| self.refusal(&format!("register {len} more bytes"), &cause))
         }
     }
 
@@ -97,7 +97,8 @@ impl Adapter {
         let advice = match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
             (Some(libc::EMFILE), _) => "; raise ulimit -n".into(),
             (Some(libc::ENOMEM | libc::EPERM | libc::EAGAIN), Some(limit)) => {
-                format!("; ulimit -l is {} KiB, so raise it", limit >> 10)
+                let limit = limit >> 10;
+                format!("; ulimit -l allows {limit} KiB in all, so set it to unlimited")
             }
             _ => String::new(),
         };

@@ -313,7 +313,9 @@ impl QueuePair {
     }
 
     fn unreachable(&self, cause: &str) -> io::Error {
-        let what = format!("does not reach the peer ({cause}); check BYTEPS_RDMA_DEVICE");
+        let what = format!(
+            "does not reach the peer ({cause}); check BYTEPS_RDMA_DEVICE and BYTEPS_RDMA_GID_INDEX on both hosts"
+        );
         self.adapter.current_port().err().unwrap_or_else(|| self.failure(&what))
     }
 

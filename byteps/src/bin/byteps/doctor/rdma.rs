@@ -14,19 +14,22 @@ const MTU_MAX: usize = 4096;
 impl Findings<'_> {
     pub fn check_rdma(&mut self) {
         let job = self.job;
-        if job.hosts.len() == 1 {
+        if job.hosts.len() == 1 && !job.uses_rdma {
             return;
         }
+        let severity = if job.uses_rdma { Severity::Problem } else { Severity::Advice };
         let ports = Vec::from_iter(job.ranks.iter().filter_map(|facts| facts.rdma_port.as_ref()));
-        self.of_ranks(Severity::Advice, |facts, _| {
-            let why =
-                facts.rdma_lack.as_ref().filter(|_| facts.has_rdma_device || !ports.is_empty())?;
+        self.of_ranks(severity, |facts, _| {
+            let is_expected = job.uses_rdma || facts.has_rdma_device || !ports.is_empty();
+            let why = facts.rdma_lack.as_ref().filter(|_| is_expected)?;
             Some(format!("cannot use RDMA: {}", why.replace(char::is_control, " ")))
         });
         if ports.len() < job.ranks.len() {
             return;
         }
-        let severity = if job.uses_rdma { Severity::Problem } else { Severity::Advice };
+        if job.hosts.len() == 1 {
+            self.add(Severity::Advice, "no RDMA link was tested, since all ranks share one host; run this on several hosts, or run `byteps selftest`");
+        }
         let is_of_another_kind = |port: &Port| port.is_ethernet != ports[0].is_ethernet;
         self.of_ports(severity, |port| {
             is_of_another_kind(port).then(|| {

@@ -30,7 +30,7 @@ pub fn as_text(job: &Examination, findings: &[Finding]) -> String {
         ));
         for &rank in &job.hosts[host] {
             let port = job.ranks[rank].rdma_port.as_ref();
-            let verb = if job.uses_rdma { "uses" } else { "could use" };
+            let verb = if job.uses_rdma && job.hosts.len() > 1 { "uses" } else { "could use" };
             lines.extend(port.map(|port| format!("  rank {rank} {verb} RDMA on {port}")));
         }
     }
@@ -67,6 +67,8 @@ fn describe(network: &MeasuredNetwork, uses_rdma: bool, lines: &mut Vec<String>)
         let rate = in_bits(link.bytes_per_second);
         let result =
             link.error.clone().unwrap_or(format!("{rate}, round trip {round_trip_us:.0} µs"));
-        lines.push(format!("  host {from} to host {to} at {}: {result}", network.addresses[to]));
+        // Over RDMA, that address carries only the set-up.
+        let at = if uses_rdma { String::new() } else { format!(" at {}", network.addresses[to]) };
+        lines.push(format!("  host {from} to host {to}{at}: {result}"));
     }
 }
