@@ -41,6 +41,8 @@ class Run:
     seconds: float
     outside_model: float
     """The part of the time that rank 0 spent outside its forward and backward passes."""
+    blocked: float
+    """The greatest part of its time that a rank waited in byteps, with the start-up."""
     bytes_sent: int
 
 
@@ -49,7 +51,8 @@ def output_of(lab: Lab, options: Sequence[str], limit_s: int = 0) -> str:
     program = [build_example("byteps-examples", "lm"), "--log-every=1", *options]
     if limit_s:
         program = ["sh", "-c", f'timeout --signal=KILL {limit_s} "$@" || true', "sh", *program]
-    command = ["env", "RAYON_NUM_THREADS=1", "bash", "-c", STAMPED, "bash", *program]
+    settings = ["RAYON_NUM_THREADS=1", "BYTEPS_LOG_LEVEL=INFO"]
+    command = ["env", *settings, "bash", "-c", STAMPED, "bash", *program]
     return lab.run(launch(command, lab, [0, 1]))
 
 
@@ -58,13 +61,22 @@ def curve_of(output: str) -> Curve:
     return [(float(time) - float(steps[0][0]), float(loss)) for time, loss in steps]
 
 
+def seconds_of(duration: str) -> float:
+    """Reads a duration as byteps logs it, such as `984.9ms`."""
+    ((number, prefix),) = re.findall(r"([\d.]+)(\D?)s", duration)
+    return float(number) * {"": 1, "m": 1e-3, "µ": 1e-6, "n": 1e-9}[prefix]
+
+
 def train(lab: Lab, options: Sequence[str]) -> Run:
     output = output_of(lab, options)
     curve = curve_of(output)
     (held_out,) = re.findall(r"held-out loss=(\S+)", output)
     ((seconds, in_model),) = re.findall(r"trained for (\S+) s, of which (\S+) s in", output)
     outside = 1 - float(in_model) / float(seconds)
-    return Run(curve, float(held_out), float(seconds), outside, sum(map(lab.bytes_sent, (0, 1))))
+    waits = re.findall(r"blocked for (\S+) of (\S+);", output)
+    blocked = max(seconds_of(waited) / seconds_of(elapsed) for waited, elapsed in waits)
+    bytes_sent = sum(map(lab.bytes_sent, (0, 1)))
+    return Run(curve, float(held_out), float(seconds), outside, blocked, bytes_sent)
 
 
 def draw(curves: Mapping[str, Curve]) -> str:
@@ -105,8 +117,8 @@ def main() -> None:
     args.out.touch()
     distant = partial(open_long_link, f"{LINK_MBIT}mbit", ROUND_TRIP_MS, 0)
     curves = {}
-    print("| mode | held-out loss | mean | MB sent | seconds | outside the model's passes |")
-    print("|---|---|---|---|---|---|")
+    print("| mode | held-out loss | mean | MB sent | seconds | outside the passes | blocked |")
+    print("|---|---|---|---|---|---|---|")
     options = {mode: [f"--steps={args.steps}", *own] for mode, own in MODES.items()}
     for mode in ["synchronous", "DiLoCo"]:
         # A synchronous run's loss and payload do not depend on the link, so its seeds use a fast one.
@@ -121,6 +133,7 @@ def main() -> None:
             ", ".join(f"{run.bytes_sent / 1e6:.1f}" for run in runs),
             ", ".join(f"{run.seconds:.1f}" for run in runs if is_distant),
             ", ".join(f"{run.outside_model:.1%}" for run in runs if is_distant),
+            ", ".join(f"{run.blocked:.1%}" for run in runs if is_distant),
         ]
         print(f"| {mode} | {' | '.join(cells)} |", flush=True)
     for mode in ["synchronous", "EASGD"]:

@@ -120,7 +120,9 @@ fn train(bps: &Runtime, options: &Options) -> Result<()> {
         Mode::Easgd => builder.elastic(Elastic::easgd().period(options.period)),
         Mode::Diloco => {
             let outer = DiLoCo::new().outer_learning_rate(0.8).outer_momentum(0.7);
-            let streaming = outer.fragments(2).delay(options.period / 4).mix(0.5);
+            // This is the longest delay that two fragments allow, so it hides the most of the link.
+            let delay = (options.period / 2).saturating_sub(1);
+            let streaming = outer.fragments(2).delay(delay).mix(0.5);
             builder.diloco(streaming.period(options.period))
         }
     };
