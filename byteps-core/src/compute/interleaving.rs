@@ -2,8 +2,11 @@
 //!
 //! Such a pass waits for each cache line, and the processor's prefetcher fetches only so many ahead
 //! of one *stream* of addresses. So the pass cuts its memory into a few streams, which take turns.
-//! Between cores that share no cache, that saves a quarter of the time. Prefetch instructions gain
-//! nothing on top of it.
+//! Between AMD Zen 2 cores that share no cache, that saves a quarter of the time, and prefetch
+//! instructions gain nothing on top of it.
+//!
+//! On Zen 5 it is the other way round: a sum in four streams takes up to four times as long as in one.
+//! So the newer processors, which are those with AVX-512, make each pass in a single stream.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
@@ -21,18 +24,19 @@ const STREAMS_MAX: usize = 4;
 /// The shortest stream. The prefetcher follows only one stream in each page.
 const STREAM_BYTES_MIN: usize = 4096;
 
-/// Into how many streams a pass over `bytes` is cut. It is at least 1.
+/// Into how many streams a pass over `bytes` is cut, on a processor whose vectors are `vector_bits`
+/// wide. It is at least 1.
 #[inline(always)]
-pub(crate) fn streams_for(bytes: usize) -> usize {
-    (bytes / STREAM_BYTES_MIN).clamp(1, STREAMS_MAX)
+pub(crate) fn streams_for(bytes: usize, vector_bits: usize) -> usize {
+    if vector_bits == 512 { 1 } else { (bytes / STREAM_BYTES_MIN).clamp(1, STREAMS_MAX) }
 }
 
-/// Copies `from` to `to`, which has the same length, in several streams.
+/// Copies `from` to `to`, which has the same length, in as many streams as suit the processor.
 ///
 /// # Safety
 /// Both spans must be alive, not in use elsewhere, and either the same or disjoint.
 pub(crate) unsafe fn copy_interleaved(isa: Isa, to: Span, from: Span) {
-    let streams = streams_for(to.len());
+    let streams = streams_for(to.len(), isa.vector_bits());
     if streams == 1 || to.start() == from.start() {
         // SAFETY: the caller's promise.
         return unsafe { to.copy_from(from) };

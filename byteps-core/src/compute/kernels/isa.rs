@@ -49,6 +49,17 @@ impl Isa {
         }
     }
 
+    #[inline(always)]
+    pub fn vector_bits(self) -> usize {
+        match self {
+            Self::Baseline => 128,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => 256,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => 512,
+        }
+    }
+
     /// Runs `work` compiled for this instruction set. Only code that is inlined into `work` uses
     /// that instruction set. The thread's floating-point mode has no effect on `work`.
     #[inline(always)]

@@ -15,6 +15,7 @@ use super::number::{Accumulator, TILE, Tile, Widen, map};
 use super::{Combine, Isa, access};
 use crate::compute::LINE_BYTES;
 use crate::compute::interleaving::streams_for;
+use crate::compute::streaming::prefetch_for_writing;
 use crate::tensor::{DType, Span};
 
 /// The most partial results that evaluating a reduction tree keeps on its stack. It is enough for
@@ -24,6 +25,9 @@ const DEPTH_MAX: usize = 24;
 /// The shortest output for which the kernel first reduces the elements before the next cache line,
 /// so that its other loads and stores do not straddle lines.
 const ALIGNED_BYTES_MIN: usize = 2048;
+
+/// How far ahead of its stores the AVX-512 kernel takes cache lines from other cores.
+const AHEAD_BYTES: usize = 2048;
 
 /// One step of evaluating the pairwise reduction tree, in postfix order. The `f64` is what the
 /// input is multiplied by in an average.
@@ -190,7 +194,7 @@ impl ReducePass<'_> {
         let to_line = self.output.start().addr().wrapping_neg() % LINE_BYTES;
         let head = if self.output.len() < ALIGNED_BYTES_MIN { 0 } else { to_line / size_of::<E>() };
         // More than two inputs are enough streams by themselves.
-        let count = if self.steps.len() == 2 { streams_for(self.output.len()) } else { 1 };
+        let count = if self.steps.len() == 2 { streams_for(self.output.len(), BITS) } else { 1 };
         let whole = Streams { start: head, count, len: (len - head) / TILE / count * TILE };
         // SAFETY: `ReducePass::run` requires all spans to be alive, otherwise unused and of one
         // length, which is `len` elements. Every tile lies within that length.
@@ -241,6 +245,10 @@ impl ReducePass<'_> {
         for offset in (0..streams.len).step_by(TILE) {
             for stream in 0..streams.count {
                 let start = streams.start_of(stream) + offset;
+                // The memory after a stream may be in use on another core, so it is left alone.
+                if BITS == 512 && offset + AHEAD_BYTES / size_of::<E>() < streams.len {
+                    self.prefetch_outputs::<E>(copies, start * size_of::<E>() + AHEAD_BYTES);
+                }
                 // SAFETY: `sweep` passes `streams` that lie within every span, and `ReducePass::run`
                 // requires the spans to be alive and otherwise unused.
                 if !unsafe { self.tile::<E, A, OP, BITS>(steps, copies, start, TILE) } {
@@ -250,6 +258,18 @@ impl ReducePass<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Starts to take the outputs' lines for the tile that begins at byte `offset`.
+    #[inline(always)]
+    fn prefetch_outputs<E>(&self, copies: &[Span], offset: usize) {
+        for line in 0..size_of::<Tile<E>>() / LINE_BYTES {
+            let at = offset + line * LINE_BYTES;
+            prefetch_for_writing(self.output.start().wrapping_add(at));
+            for copy in copies {
+                prefetch_for_writing(copy.start().wrapping_add(at));
+            }
+        }
     }
 
     /// Reduces the `count` elements from `start`. Every input is read before an output is written,
