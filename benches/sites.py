@@ -41,8 +41,8 @@ class Run:
     seconds: float
     outside_model: float
     """The part of the time that rank 0 spent outside its forward and backward passes."""
-    blocked: float
-    """The greatest part of its time that a rank waited in byteps, with the start-up."""
+    blocked: Sequence[float]
+    """The part of its time that each rank waited in byteps, with the start-up, from the least."""
     bytes_sent: int
 
 
@@ -74,7 +74,7 @@ def train(lab: Lab, options: Sequence[str]) -> Run:
     ((seconds, in_model),) = re.findall(r"trained for (\S+) s, of which (\S+) s in", output)
     outside = 1 - float(in_model) / float(seconds)
     waits = re.findall(r"blocked for (\S+) of (\S+);", output)
-    blocked = max(seconds_of(waited) / seconds_of(elapsed) for waited, elapsed in waits)
+    blocked = sorted(seconds_of(waited) / seconds_of(elapsed) for waited, elapsed in waits)
     bytes_sent = sum(map(lab.bytes_sent, (0, 1)))
     return Run(curve, float(held_out), float(seconds), outside, blocked, bytes_sent)
 
@@ -133,7 +133,7 @@ def main() -> None:
             ", ".join(f"{run.bytes_sent / 1e6:.1f}" for run in runs),
             ", ".join(f"{run.seconds:.1f}" for run in runs if is_distant),
             ", ".join(f"{run.outside_model:.1%}" for run in runs if is_distant),
-            ", ".join(f"{run.blocked:.1%}" for run in runs if is_distant),
+            ", ".join("{:.1%} and {:.1%}".format(*run.blocked) for run in runs if is_distant),
         ]
         print(f"| {mode} | {' | '.join(cells)} |", flush=True)
     for mode in ["synchronous", "EASGD"]:
