@@ -12,8 +12,7 @@ use super::kernels::Isa;
 
 /// How far ahead of a pass its memory is prefetched. The processor's own prefetcher stops at the
 /// end of each page.
-#[cfg(target_arch = "x86_64")]
-const AHEAD_BYTES: usize = 2048;
+pub(crate) const AHEAD_BYTES: usize = 2048;
 
 /// Prefetches the memory that a pass will need soon after it has reached `block`.
 #[inline(always)]

@@ -15,7 +15,7 @@ use super::number::{Accumulator, TILE, Tile, Widen, map};
 use super::{Combine, Isa, access};
 use crate::compute::LINE_BYTES;
 use crate::compute::interleaving::streams_for;
-use crate::compute::streaming::prefetch_for_writing;
+use crate::compute::streaming::{AHEAD_BYTES, prefetch_for_writing};
 use crate::tensor::{DType, Span};
 
 /// The most partial results that evaluating a reduction tree keeps on its stack. It is enough for
@@ -25,9 +25,6 @@ const DEPTH_MAX: usize = 24;
 /// The shortest output for which the kernel first reduces the elements before the next cache line,
 /// so that its other loads and stores do not straddle lines.
 const ALIGNED_BYTES_MIN: usize = 2048;
-
-/// How far ahead of its stores the AVX-512 kernel takes cache lines from other cores.
-const AHEAD_BYTES: usize = 2048;
 
 /// One step of evaluating the pairwise reduction tree, in postfix order. The `f64` is what the
 /// input is multiplied by in an average.
